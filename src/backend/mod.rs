@@ -1,0 +1,173 @@
+//! What runs kernels. A back end owns its memory, its clock and the cold rule; `measure` owns the
+//! sampling policy, and `verify` the check.
+
+pub mod cpu;
+pub mod cuda;
+mod ggml;
+pub mod worker;
+
+use std::time::Duration;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use crate::matrix::{Product, Shape};
+use crate::record::{Cache, Clock, Conditions, DeviceInfo, Kernel, Peer, Resources};
+
+/// A cold launch's weights were last read at least this many last-level caches of traffic ago.
+pub const COLD_CACHES: usize = 10;
+
+/// Floats of guard zone on each side of a y.
+pub const GUARD_FLOATS: usize = 256;
+
+/// The bits that y and its guard zones hold before a run: a NaN that no arithmetic produces.
+pub const POISON: u32 = 0xffff_ffff;
+
+/// The products of one pass, in order: one tensor, or all of a token's.
+///
+/// There is one x, and each product reads its first `x_len` floats, followed by NaN after the
+/// longest. Each product has a y of its own, which every pass overwrites.
+#[derive(Clone)]
+pub struct Job {
+    pub products: Vec<Product>,
+    pub cache: Cache,
+    pub clock: Clock,
+    /// Each product after the first reads the y of the one before it, in place of x.
+    pub chained: bool,
+}
+
+impl Job {
+    /// Weight bytes that one pass reads.
+    pub fn read_bytes(&self) -> usize {
+        self.shapes().map(|shape| shape.read_bytes()).sum()
+    }
+
+    pub fn x_len(&self) -> usize {
+        self.shapes().map(|shape| shape.x_len()).max().unwrap_or(0)
+    }
+
+    pub fn shapes(&self) -> impl Iterator<Item = Shape> {
+        self.products.iter().map(|product| product.shape)
+    }
+}
+
+/// For each product of a job, the index in [`Backend::kernels`] of the kernel that runs it.
+pub type Lineup = Vec<usize>;
+
+/// The arithmetic that a kernel uses, which sets the error that it is allowed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Precision {
+    /// f32 throughout.
+    F32,
+    /// x is rounded to int8 blocks; the rest is integer or f32.
+    Int8,
+    /// Some product or sum is rounded to a 16-bit float.
+    Half,
+}
+
+/// The error of a kernel that cannot take a job. Its row is `skipped`; any other error is `failed`.
+#[derive(Debug)]
+pub struct Unsupported(pub String);
+
+impl std::fmt::Display for Unsupported {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Unsupported {}
+
+/// A set of kernels on one device.
+pub trait Backend {
+    fn kernels(&self) -> Vec<Kernel>;
+
+    /// How the kernel would compute this shape, or [`Unsupported`] with the reason.
+    fn supports(&self, kernel: usize, shape: Shape) -> Result<Precision>;
+
+    /// One workload for each lineup, whose every kernel supports its product. They may share the
+    /// resident weights, and hold no device memory once all are dropped.
+    fn prepare(&self, job: &Job, lineups: &[Lineup]) -> Vec<Result<Box<dyn Workload>>>;
+
+    /// Whose code this is, when it is not qgemv's.
+    fn peer(&self) -> Option<Peer> {
+        None
+    }
+}
+
+/// Something that can be timed.
+pub trait Timed {
+    /// Sets how many passes a run makes. Returns the number chosen, which is another where the
+    /// cold rule or the memory needs it.
+    fn set_passes(&mut self, wanted: usize) -> Result<usize>;
+
+    /// Makes the passes, and returns the time that they took together. In a cold job none finds
+    /// its weights in a cache, whatever ran before.
+    fn run(&mut self) -> Result<Duration>;
+}
+
+/// A job made ready for one lineup. The object that is timed is the one that is checked.
+pub trait Workload: Timed {
+    /// Sets x, of [`Job::x_len`] floats, and fills every y and guard zone with [`POISON`].
+    fn load(&mut self, x: &[f32]) -> Result<()>;
+
+    /// What the last run left.
+    fn output(&mut self) -> Result<Output>;
+
+    /// What the first product's kernel takes of an SM.
+    fn resources(&self) -> Option<Resources> {
+        None
+    }
+}
+
+pub struct Output {
+    /// For each product, its y. Where a kernel fuses a gate with its up product, the gate's is
+    /// empty and the up's holds `silu(gate) * up`.
+    pub y: Vec<Vec<f32>>,
+    /// The first product with a guard zone that no longer holds [`POISON`].
+    pub overrun: Option<usize>,
+}
+
+/// A stream through memory far larger than the last cache.
+pub struct Stream {
+    pub name: String,
+    /// Bytes that one pass moves; for a copy, those read and those written.
+    pub bytes: usize,
+    pub timed: Box<dyn Timed>,
+}
+
+/// A processor and its memory: qgemv's own kernels, and the roof that all kernels are held to.
+pub trait Device: Backend {
+    fn info(&self) -> DeviceInfo;
+
+    /// The readers whose best is the roof.
+    fn readers(&self, clock: Clock) -> Result<Vec<Stream>>;
+
+    fn copier(&self, clock: Clock) -> Result<Stream>;
+
+    /// Empties the caches by reading other memory, and waits until that is done.
+    fn evict(&self) -> Result<()>;
+
+    /// Bytes of memory that workloads may take now.
+    fn free_bytes(&self) -> Result<usize>;
+
+    /// Clocks, throttling and other users of the device, as far as they can be read.
+    fn conditions(&self) -> Option<Conditions> {
+        None
+    }
+}
+
+/// Which device to open.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Target {
+    Cuda { ordinal: usize },
+    Cpu { threads: usize },
+}
+
+impl Target {
+    pub fn open(self) -> Result<Box<dyn Device>> {
+        match self {
+            Self::Cuda { ordinal } => cuda::open(ordinal),
+            Self::Cpu { threads } => cpu::open(threads),
+        }
+    }
+}

@@ -1,0 +1,77 @@
+//! The command line. Nothing outside this module prints or knows clap.
+
+mod compare;
+mod export;
+mod fetch;
+mod inspect;
+mod report;
+mod source;
+mod synth;
+mod ui;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+
+use crate::observer::Observer;
+use ui::Ui;
+
+/// How a command ended; its value is the exit code.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Status {
+    Fine = 0,
+    /// A kernel was wrong or failed, or `compare` found a regression.
+    Fault = 1,
+    /// Bad input or usage, or nothing could be measured. Every error ends so.
+    BadInput = 2,
+    Interrupted = 130,
+}
+
+/// Measures how far each decode GEMV of a GGUF model is from the memory roof
+#[derive(Parser)]
+#[command(version, max_term_width = 100)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Inspect(inspect::Args),
+    Fetch(fetch::Args),
+    Synth(synth::Args),
+    Compare(compare::Args),
+    Report(report::Args),
+    /// Runs code that is not qgemv's, for the process that started it
+    #[command(hide = true)]
+    Worker,
+}
+
+/// Runs the `qgemv` command on the process's arguments.
+pub fn main() -> ExitCode {
+    let command = Cli::parse().command;
+    let ui = Ui::new().expect("nothing else has set a Ctrl-C handler");
+    let result = dispatch(command, &ui);
+    ui.clear();
+    let status = match result {
+        _ if ui.interrupted() => Status::Interrupted,
+        Ok(status) => status,
+        Err(error) => {
+            ui.tell(&format!("error: {error:#}"));
+            Status::BadInput
+        }
+    };
+    ExitCode::from(status as u8)
+}
+
+fn dispatch(command: Command, ui: &Ui) -> Result<Status> {
+    match command {
+        Command::Inspect(args) => inspect::run(args, ui),
+        Command::Fetch(args) => fetch::run(args, ui),
+        Command::Synth(args) => synth::run(args, ui),
+        Command::Compare(args) => compare::run(args, ui),
+        Command::Report(args) => report::run(args, ui),
+        Command::Worker => crate::backend::worker::serve().map(|()| Status::Fine),
+    }
+}

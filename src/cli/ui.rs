@@ -1,0 +1,83 @@
+//! The terminal: results on standard output; progress and warnings on standard error.
+
+use std::io::{self, ErrorKind, Write};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use anyhow::{Context, Result};
+use indicatif::{ProgressBar, ProgressStyle};
+
+use super::Status;
+use crate::observer::{Observer, Unit};
+use crate::text::{printable, printable_lines};
+
+static INTERRUPTED: AtomicBool = AtomicBool::new(false);
+
+pub struct Ui {
+    bar: Mutex<ProgressBar>,
+}
+
+impl Ui {
+    /// Takes over Ctrl-C: the first asks the work to stop, and the second exits at once.
+    pub fn new() -> Result<Self> {
+        ctrlc::set_handler(|| {
+            if INTERRUPTED.swap(true, Ordering::Relaxed) {
+                std::process::exit(Status::Interrupted as i32);
+            }
+        })?;
+        let bar = Mutex::new(ProgressBar::hidden());
+        Ok(Self { bar })
+    }
+
+    /// Writes to standard output. A reader that has gone away is no error.
+    pub fn print(&self, text: impl AsRef<[u8]>) -> Result<()> {
+        self.clear();
+        let mut out = io::stdout().lock();
+        match out.write_all(text.as_ref()).and_then(|()| out.flush()) {
+            Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
+            result => result.context("cannot write to standard output"),
+        }
+    }
+
+    /// Writes a line to standard error.
+    pub fn tell(&self, message: &str) {
+        // If standard error is closed there is nowhere left to say so.
+        let write = || _ = writeln!(io::stderr(), "{}", printable_lines(message));
+        self.bar().suspend(write);
+    }
+
+    /// Removes the progress bar.
+    pub fn clear(&self) {
+        self.bar().finish_and_clear();
+    }
+
+    fn bar(&self) -> std::sync::MutexGuard<'_, ProgressBar> {
+        self.bar.lock().expect("no holder of the bar panics")
+    }
+}
+
+impl Observer for Ui {
+    fn stage(&self, title: &str, total: u64, unit: Unit) {
+        let template = match unit {
+            Unit::Items => "{msg} {wide_bar} {pos}/{len}, {eta} left",
+            Unit::Bytes => "{msg} {wide_bar} {decimal_bytes}/{decimal_total_bytes}, {eta} left",
+        };
+        let style = ProgressStyle::with_template(template).expect("the templates are valid");
+        self.clear();
+        let bar = ProgressBar::new(total).with_style(style);
+        bar.set_message(printable(title));
+        *self.bar() = bar;
+    }
+
+    fn advance(&self, units: u64) {
+        self.bar().inc(units);
+    }
+
+    fn warn(&self, message: &str) {
+        self.tell(&format!("warning: {message}"));
+    }
+
+    fn interrupted(&self) -> bool {
+        INTERRUPTED.load(Ordering::Relaxed)
+    }
+}

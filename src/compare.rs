@@ -1,0 +1,1 @@
+//! Sets two runs against each other.

@@ -1,0 +1,112 @@
+//! An output file: checked before the work, and written whole or not at all.
+
+use std::fs::{self, File, Permissions};
+use std::io::{BufWriter, Write};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use tempfile::NamedTempFile;
+
+#[derive(Debug, PartialEq)]
+pub struct Destination {
+    /// Absolute, with links resolved, so that two spellings of one file are equal.
+    path: PathBuf,
+}
+
+impl Destination {
+    /// Makes sure that `path` can be written and is none of `inputs`. Changes nothing.
+    pub fn check(path: &Path, inputs: &[PathBuf]) -> Result<Self> {
+        Self::resolve(path, inputs).with_context(|| format!("cannot write {}", path.display()))
+    }
+
+    fn resolve(path: &Path, inputs: &[PathBuf]) -> Result<Self> {
+        let names_folder = path.is_dir() || path.as_os_str().as_encoded_bytes().ends_with(b"/");
+        ensure!(!names_folder, "it names a folder");
+        let identity = |path: &Path| fs::metadata(path).ok().map(|file| (file.dev(), file.ino()));
+        let path = if let Some(existing) = identity(path) {
+            let is_input = inputs.iter().any(|input| identity(input) == Some(existing));
+            ensure!(!is_input, "it is an input of this command");
+            if !path.is_file() {
+                return Ok(Self { path: path.into() });
+            }
+            path.canonicalize()?
+        } else {
+            let path = std::path::absolute(path)?;
+            let (folder, name) = path
+                .parent()
+                .zip(path.file_name())
+                .context("no file name")?;
+            let missing = || format!("no folder {}", folder.display());
+            folder.canonicalize().with_context(missing)?.join(name)
+        };
+        let destination = Self { path };
+        destination.scratch()?;
+        Ok(destination)
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Replaces the file with what `fill` writes. If that fails, the file is as it was.
+    pub fn write(&self, fill: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
+        let buffered = |file: &File| -> Result<()> {
+            let mut writer = BufWriter::new(file);
+            fill(&mut writer)?;
+            Ok(writer.flush()?)
+        };
+        let write = || -> Result<()> {
+            // A device or a pipe, such as /dev/null, must not be replaced.
+            if self.path.exists() && !self.path.is_file() {
+                return buffered(&File::create(&self.path)?);
+            }
+            let scratch = self.scratch()?;
+            buffered(scratch.as_file())?;
+            scratch.persist(&self.path)?;
+            Ok(())
+        };
+        write().with_context(|| format!("cannot write {}", self.path.display()))
+    }
+
+    fn scratch(&self) -> Result<NamedTempFile> {
+        let folder = self.path.parent().context("no folder")?;
+        Ok(tempfile::Builder::new()
+            .prefix(".qgemv-")
+            .suffix(".part")
+            .permissions(Permissions::from_mode(0o666))
+            .tempfile_in(folder)?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_failed_write_leaves_the_old_file_and_nothing_else() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("run.json");
+        fs::write(&path, "old").unwrap();
+        let result = Destination::check(&path, &[]).unwrap().write(|file| {
+            file.write_all(b"half")?;
+            anyhow::bail!("disk full")
+        });
+        assert!(result.is_err());
+        assert_eq!(fs::read(&path).unwrap(), b"old");
+        assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);
+    }
+
+    #[test]
+    fn an_input_is_refused_under_any_name() {
+        let folder = tempfile::tempdir().unwrap();
+        let [model, hard, soft] = ["m.gguf", "hard", "soft"].map(|name| folder.path().join(name));
+        fs::write(&model, "GGUF").unwrap();
+        fs::hard_link(&model, &hard).unwrap();
+        std::os::unix::fs::symlink(&model, &soft).unwrap();
+        for path in [&model, &hard, &soft] {
+            let error = Destination::check(path, std::slice::from_ref(&model)).unwrap_err();
+            assert!(format!("{error:#}").contains("is an input"));
+        }
+    }
+}

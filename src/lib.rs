@@ -1,0 +1,20 @@
+//! Measures how far each decode GEMV of a GGUF model is from the memory roof.
+
+mod backend;
+mod bytes;
+mod cli;
+mod compare;
+mod destination;
+mod matrix;
+mod model;
+mod observer;
+mod output;
+mod quant;
+mod random;
+mod record;
+mod stats;
+mod suggest;
+mod text;
+
+#[doc(hidden)]
+pub use cli::main;

@@ -1,0 +1,5 @@
+//! The `qgemv` command.
+
+fn main() -> std::process::ExitCode {
+    qgemv::main()
+}

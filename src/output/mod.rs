@@ -1,0 +1,1 @@
+//! Renders a run: each output is a record in, and text out.

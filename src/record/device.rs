@@ -1,0 +1,62 @@
+//! The device that a run measured, its roof, and the state it was in.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum DeviceKind {
+    Cuda,
+    Cpu,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct DeviceInfo {
+    pub kind: DeviceKind,
+    pub name: String,
+    /// `sm_90`, or the vector instructions in use: `avx2`.
+    pub arch: String,
+    /// SMs, or the processors that this process may use.
+    pub units: usize,
+    /// The last-level cache: a GPU's L2, the sum of a CPU's L3s.
+    pub cache_bytes: usize,
+    pub memory_bytes: usize,
+    /// The published bandwidth: memory clock times bus width.
+    pub pin_gbps: Option<f64>,
+    pub driver: Option<String>,
+    /// What compiled the kernels: `NVRTC 13.0`.
+    pub compiler: Option<String>,
+}
+
+/// The fastest that the device was seen to read its memory.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Roof {
+    /// On a CPU.
+    pub threads: Option<usize>,
+    /// The best of `readers`.
+    pub read_gbps: f64,
+    /// Bytes read plus bytes written.
+    pub copy_gbps: f64,
+    pub readers: Vec<Rate>,
+}
+
+/// The median rate of one stream, its interval, and the samples behind them.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Rate {
+    pub name: String,
+    pub gbps: f64,
+    pub gbps_low: f64,
+    pub gbps_high: f64,
+    pub samples_gbps: Vec<f64>,
+}
+
+/// One reading of the device's state.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Conditions {
+    pub sm_mhz: Option<u32>,
+    pub memory_mhz: Option<u32>,
+    pub celsius: Option<u32>,
+    /// Why the clocks are held down, if they are.
+    pub throttle: Vec<String>,
+    /// Processes on the device besides qgemv and its workers.
+    pub other_processes: usize,
+}

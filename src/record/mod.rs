@@ -1,0 +1,134 @@
+//! The saved form of a run. Every output is rendered from it.
+//!
+//! Files of every released schema must keep opening: a new field needs `#[serde(default)]`, and
+//! any other change a new [`SCHEMA`] with a migration.
+
+mod device;
+mod probe;
+mod row;
+
+use serde::{Deserialize, Serialize};
+
+pub use device::{Conditions, DeviceInfo, DeviceKind, Rate, Roof};
+pub use probe::{Finding, Probe, Series};
+pub use row::{Cache, Diagnosis, Energy, Limit, Outcome, Resources, Row, Timing};
+
+pub const SCHEMA: u32 = 1;
+
+/// The `tensor` and `role` of a token replay's rows.
+pub const TOKEN: &str = "token";
+
+/// Everything that one command measured.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Run {
+    pub schema: u32,
+    /// Of qgemv.
+    pub version: String,
+    /// `model`, `token`, `shape`, `roof` or `probe`.
+    pub command: String,
+    /// Seconds since 1970.
+    pub started: u64,
+    pub model: Option<ModelInfo>,
+    pub device: DeviceInfo,
+    pub settings: Settings,
+    pub peers: Vec<Peer>,
+    /// In ladder order. The first is the baseline that gains are counted from.
+    pub kernels: Vec<Kernel>,
+    /// One, or on a CPU one for each thread count.
+    pub roofs: Vec<Roof>,
+    /// Read at intervals while measuring.
+    pub conditions: Vec<Conditions>,
+    pub probes: Vec<Probe>,
+    pub warnings: Vec<String>,
+    /// Whether the run was stopped early, and holds only the rows so far.
+    pub interrupted: bool,
+    pub rows: Vec<Row>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ModelInfo {
+    pub name: String,
+    pub weights: Weights,
+    /// Weight bytes that one token of the whole model reads, without tensors of unknown types.
+    pub token_bytes: u64,
+    /// Tensors that a token multiplies, and whose size is not in `token_bytes`.
+    pub unsized_tensors: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Weights {
+    Real,
+    Generated,
+}
+
+/// The choices that two runs must share for their times to be comparable.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Settings {
+    pub seed: u64,
+    pub clock: Clock,
+    /// The length that a sample aims at.
+    pub sample_us: f64,
+    /// The `--tensor` patterns.
+    pub tensors: Vec<String>,
+    /// The `--layers` list.
+    pub layers: Option<String>,
+    /// The types that every tensor was requantized to, if any. Each tensor then has rows in each.
+    pub requantized: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Clock {
+    /// CUDA events around a graph.
+    Event,
+    /// The host's monotonic clock, around a launch and the wait for it.
+    Host,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Kernel {
+    pub name: String,
+    /// Its one idea, in a line. Says so if it repacks the weights.
+    pub about: String,
+    pub origin: Origin,
+    /// Whether it merges neighbouring products, and so appears in the token replay alone.
+    pub fuses: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Origin {
+    /// A rung of qgemv's ladder.
+    Ladder,
+    /// The token replay that takes the fastest rung for each tensor.
+    Best,
+    /// Reads the weights and computes nothing. It has no rows: its time is their `read_us`.
+    ReadOnly,
+    /// From `--cu`.
+    User,
+    Ggml,
+    Triton,
+    /// cuBLAS, on an f16 copy of the matrix: its rows count that copy's bytes.
+    Cublas,
+}
+
+impl Origin {
+    pub fn is_ours(self) -> bool {
+        matches!(self, Self::Ladder | Self::Best)
+    }
+}
+
+/// Code that is not qgemv's and took part in a run.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Peer {
+    pub label: String,
+    pub version: Option<String>,
+    pub commit: Option<String>,
+    /// What it was built with: `AVX2`, `USE_GRAPHS`.
+    pub features: Vec<String>,
+    /// Whether it was seen to replay CUDA graphs; `None` where that does not apply.
+    pub cuda_graphs: Option<bool>,
+    /// What makes it a weaker peer than it could be.
+    pub warnings: Vec<String>,
+}

@@ -1,0 +1,274 @@
+//! One tensor under one kernel in one cache state.
+
+use serde::{Deserialize, Serialize};
+
+use super::TOKEN;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(into = "Columns", try_from = "Columns")]
+pub struct Row {
+    /// [`TOKEN`] for the token replay, whose `rows` and `cols` are 0.
+    pub tensor: String,
+    pub layer: Option<u32>,
+    pub role: String,
+    /// For a token of several types, `mixed`.
+    pub type_name: String,
+    pub rows: usize,
+    pub cols: usize,
+    /// Matrices read in the one launch: 1 when dense.
+    pub experts: usize,
+    /// Weight bytes that one token reads; `None` for an unknown type.
+    pub bytes: Option<u64>,
+    /// Empty when the tensor as a whole was skipped.
+    pub kernel: String,
+    pub cache: Cache,
+    /// On a CPU.
+    pub threads: Option<usize>,
+    pub outcome: Outcome,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Cache {
+    Cold,
+    Hot,
+}
+
+/// Only a kernel that passed its check has a time.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Outcome {
+    Ok(Box<Timing>),
+    Wrong(String),
+    Skipped(String),
+    Failed(String),
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Timing {
+    /// Median time of one GEMV or token, and its 95% interval.
+    pub us: f64,
+    pub us_low: f64,
+    pub us_high: f64,
+    /// Each is the mean of `passes` launches in a row.
+    pub samples_us: Vec<f64>,
+    pub passes: usize,
+    pub roof_gbps: f64,
+    /// A read-only kernel of the same bytes, launched plainly.
+    pub read_us: Option<f64>,
+    /// Against the f64 reference; `None` when that is all zeros.
+    pub nmse: Option<f64>,
+    /// What a reader of this time should know; mostly empty.
+    pub note: String,
+    pub resources: Option<Resources>,
+    pub diagnosis: Option<Diagnosis>,
+    pub energy: Option<Energy>,
+}
+
+/// What a CUDA kernel takes of an SM.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Resources {
+    /// Per thread.
+    pub registers: u32,
+    /// Local memory per thread.
+    pub spill_bytes: u32,
+    /// Per block.
+    pub shared_bytes: u32,
+    /// The warps of this launch that can be resident, as a share of all that the device holds.
+    pub occupancy: f64,
+}
+
+/// What keeps a row from the roof.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Diagnosis {
+    pub limit: Limit,
+    /// The measurements that say so.
+    pub evidence: String,
+    /// What to try.
+    pub advice: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Limit {
+    /// The memory is as busy as it can be.
+    Memory,
+    /// The tensor is too small to outweigh a launch and the latency of its first loads.
+    Latency,
+    /// Work inside the SM or core.
+    Compute,
+    Unclear,
+}
+
+/// The whole card's power while it runs nothing but this row's GEMV.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Energy {
+    pub watts: f64,
+    pub idle_watts: f64,
+    /// For one GEMV or token, idle power included.
+    pub millijoules: f64,
+}
+
+impl Row {
+    pub fn is_token(&self) -> bool {
+        self.tensor == TOKEN && self.rows == 0
+    }
+
+    pub fn timing(&self) -> Option<&Timing> {
+        match &self.outcome {
+            Outcome::Ok(timing) => Some(timing),
+            _ => None,
+        }
+    }
+
+    /// Weight bytes over time, in 10^9 bytes a second.
+    pub fn gbps(&self) -> Option<f64> {
+        Some(self.bytes? as f64 / self.timing()?.us / 1e3)
+    }
+
+    /// The time that the row's bytes take at the roof.
+    pub fn roof_us(&self) -> Option<f64> {
+        Some(self.bytes? as f64 / self.timing()?.roof_gbps / 1e3)
+    }
+
+    /// Never clamped.
+    pub fn pct_roof(&self) -> Option<f64> {
+        Some(100.0 * self.roof_us()? / self.timing()?.us)
+    }
+}
+
+impl Outcome {
+    pub fn status(&self) -> &'static str {
+        match self {
+            Self::Ok(_) => "ok",
+            Self::Wrong(_) => "wrong",
+            Self::Skipped(_) => "skipped",
+            Self::Failed(_) => "failed",
+        }
+    }
+
+    pub fn note(&self) -> &str {
+        match self {
+            Self::Ok(timing) => &timing.note,
+            Self::Wrong(note) | Self::Skipped(note) | Self::Failed(note) => note,
+        }
+    }
+
+    /// Whether the kernel was wrong or failed.
+    pub fn is_fault(&self) -> bool {
+        matches!(self, Self::Wrong(_) | Self::Failed(_))
+    }
+}
+
+/// A row as JSON holds it: flat, under the names of the CSV's columns.
+#[derive(Serialize, Deserialize)]
+struct Columns {
+    tensor: String,
+    layer: Option<u32>,
+    role: String,
+    #[serde(rename = "type")]
+    type_name: String,
+    rows: usize,
+    cols: usize,
+    experts: usize,
+    bytes: Option<u64>,
+    kernel: String,
+    cache: Cache,
+    threads: Option<usize>,
+    status: String,
+    note: String,
+    us: Option<f64>,
+    us_low: Option<f64>,
+    us_high: Option<f64>,
+    gbps: Option<f64>,
+    roof_gbps: Option<f64>,
+    pct_roof: Option<f64>,
+    read_us: Option<f64>,
+    nmse: Option<f64>,
+    passes: Option<usize>,
+    samples_us: Vec<f64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    resources: Option<Resources>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    diagnosis: Option<Diagnosis>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    energy: Option<Energy>,
+}
+
+impl From<Row> for Columns {
+    fn from(row: Row) -> Self {
+        let timing = row.timing();
+        Self {
+            status: row.outcome.status().to_owned(),
+            note: row.outcome.note().to_owned(),
+            us: timing.map(|timing| timing.us),
+            us_low: timing.map(|timing| timing.us_low),
+            us_high: timing.map(|timing| timing.us_high),
+            gbps: row.gbps(),
+            roof_gbps: timing.map(|timing| timing.roof_gbps),
+            pct_roof: row.pct_roof(),
+            read_us: timing.and_then(|timing| timing.read_us),
+            nmse: timing.and_then(|timing| timing.nmse),
+            passes: timing.map(|timing| timing.passes),
+            samples_us: timing.map_or(Vec::new(), |timing| timing.samples_us.clone()),
+            resources: timing.and_then(|timing| timing.resources),
+            diagnosis: timing.and_then(|timing| timing.diagnosis.clone()),
+            energy: timing.and_then(|timing| timing.energy),
+            tensor: row.tensor,
+            layer: row.layer,
+            role: row.role,
+            type_name: row.type_name,
+            rows: row.rows,
+            cols: row.cols,
+            experts: row.experts,
+            bytes: row.bytes,
+            kernel: row.kernel,
+            cache: row.cache,
+            threads: row.threads,
+        }
+    }
+}
+
+impl TryFrom<Columns> for Row {
+    type Error = String;
+
+    fn try_from(stored: Columns) -> Result<Self, String> {
+        let positive = |name: &str, value: Option<f64>| {
+            let problem = || format!("an ok row of {:?} has no positive {name}", stored.tensor);
+            value.filter(|&value| value > 0.0).ok_or_else(problem)
+        };
+        let outcome = match stored.status.as_str() {
+            "ok" => Outcome::Ok(Box::new(Timing {
+                us: positive("us", stored.us)?,
+                us_low: positive("us_low", stored.us_low)?,
+                us_high: positive("us_high", stored.us_high)?,
+                roof_gbps: positive("roof_gbps", stored.roof_gbps)?,
+                samples_us: stored.samples_us,
+                passes: stored.passes.unwrap_or(1),
+                read_us: stored.read_us,
+                nmse: stored.nmse,
+                note: stored.note,
+                resources: stored.resources,
+                diagnosis: stored.diagnosis,
+                energy: stored.energy,
+            })),
+            "wrong" => Outcome::Wrong(stored.note),
+            "skipped" => Outcome::Skipped(stored.note),
+            "failed" => Outcome::Failed(stored.note),
+            other => return Err(format!("unknown status {other:?}")),
+        };
+        Ok(Self {
+            tensor: stored.tensor,
+            layer: stored.layer,
+            role: stored.role,
+            type_name: stored.type_name,
+            rows: stored.rows,
+            cols: stored.cols,
+            experts: stored.experts,
+            bytes: stored.bytes,
+            kernel: stored.kernel,
+            cache: stored.cache,
+            threads: stored.threads,
+            outcome,
+        })
+    }
+}

@@ -1,0 +1,9 @@
+//! Drives the `qgemv` binary as a user does. One test binary, so that there is one link step.
+
+mod compare;
+mod cpu;
+mod ggml;
+mod measure;
+mod models;
+mod outputs;
+mod support;
