@@ -1,1 +1,0 @@
-//! Sets two runs against each other.

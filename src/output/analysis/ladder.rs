@@ -1,0 +1,138 @@
+//! Each kernel over all the tensors of a type, and the types against each other.
+
+use std::cmp::Reverse;
+
+use super::track::{Entry, Field, Total, Track};
+use super::{ShapeResult, build_label, distinct, grouped};
+use crate::record::{Kernel, Origin, Run};
+
+pub struct Ladder<'a> {
+    pub type_name: &'a str,
+    /// How many tensors any kernel timed, and their bytes.
+    pub tensors: usize,
+    pub bytes: u64,
+    /// The kernel that gains are counted from.
+    pub baseline: Option<&'a Kernel>,
+    pub rungs: Vec<Rung<'a>>,
+}
+
+pub struct Rung<'a> {
+    pub kernel: &'a Kernel,
+    pub faulty: bool,
+    pub best: bool,
+    pub cold: Option<Total>,
+    pub hot: Option<Total>,
+    pub gain: Option<f64>,
+    pub versus: Vec<Option<f64>>,
+}
+
+impl<'a> Ladder<'a> {
+    pub(super) fn all(
+        run: &'a Run,
+        cold: &Field<'a>,
+        hot: &Field<'a>,
+        builds: &[&str],
+    ) -> Vec<Self> {
+        let tensors = run.rows.iter().filter(|row| !row.is_token());
+        let types = distinct(tensors.map(|row| row.type_name.as_str()));
+        let ladder = |type_name: &'a str| {
+            let of_type = |field: &Field<'a>| field.only(|row| row.type_name == type_name);
+            Self::of(run, type_name, &of_type(cold), &of_type(hot), builds)
+        };
+        let mut ladders: Vec<_> = types.into_iter().map(ladder).collect();
+        ladders.retain(|ladder| !ladder.rungs.is_empty());
+        ladders.sort_by_key(|ladder| Reverse(ladder.bytes));
+        ladders
+    }
+
+    fn of(
+        run: &Run,
+        type_name: &'a str,
+        cold: &Field<'a>,
+        hot: &Field<'a>,
+        builds: &[&str],
+    ) -> Self {
+        let baseline = cold.0.iter().find(|entry| entry.track.total().is_some());
+        let best = cold.fastest(|_| true).map(|entry| entry.kernel);
+        let rivals: Vec<_> = builds
+            .iter()
+            .map(|&label| (label, cold.build(label)))
+            .collect();
+        let faults = run
+            .rows
+            .iter()
+            .filter(|row| row.outcome.is_fault() && !row.is_token());
+        let faults = faults.filter(|row| row.type_name == type_name);
+        let faulted_here = distinct(faults.map(|row| &row.kernel));
+        let rung = |(cold, hot): (&Entry<'a>, &Entry)| Rung {
+            kernel: cold.kernel,
+            faulty: cold.faulty,
+            best: best == Some(cold.kernel),
+            cold: cold.track.total(),
+            hot: hot.track.total(),
+            gain: baseline.and_then(|baseline| cold.track.speedup_over(&baseline.track)),
+            versus: versus(cold, &rivals),
+        };
+        let took_part = |rung: &Rung| {
+            rung.cold.or(rung.hot).is_some() || faulted_here.contains(&&rung.kernel.name)
+        };
+        let same_bytes = cold
+            .0
+            .iter()
+            .filter(|entry| entry.kernel.origin != Origin::Cublas);
+        let timed = Track::of(same_bytes.flat_map(|entry| entry.track.rows())).total();
+        Self {
+            type_name,
+            tensors: timed.map_or(0, |total| total.count),
+            bytes: timed.map_or(0, |total| total.bytes),
+            baseline: baseline.map(|entry| entry.kernel),
+            rungs: cold
+                .0
+                .iter()
+                .zip(&hot.0)
+                .map(rung)
+                .filter(took_part)
+                .collect(),
+        }
+    }
+}
+
+/// A kernel's speed as a multiple of each build's but its own.
+pub(super) fn versus(entry: &Entry, builds: &[(&str, Track)]) -> Vec<Option<f64>> {
+    let ratio = |(label, build): &(&str, Track)| {
+        let is_rival = build_label(entry.kernel) != Some(label);
+        entry.track.speedup_over(build).filter(|_| is_rival)
+    };
+    builds.iter().map(ratio).collect()
+}
+
+/// The types that a model was requantized to, each under its best kernels, over the tensors that
+/// were timed in all of them.
+pub struct Contest<'a> {
+    /// At least two, and the quickest first.
+    pub standings: Vec<(&'a str, Total)>,
+}
+
+impl<'a> Contest<'a> {
+    pub(super) fn of(run: &Run, shapes: &[ShapeResult<'a>]) -> Option<Self> {
+        let entered = |name: &str| {
+            run.settings
+                .requantized
+                .iter()
+                .any(|to| to.eq_ignore_ascii_case(name))
+        };
+        let shapes = shapes.iter().filter(|shape| entered(shape.type_name));
+        let types = distinct(shapes.clone().map(|shape| shape.type_name));
+        let tensors = grouped(shapes.flat_map(|shape| &shape.rows), |row| &row.tensor);
+        let in_all = tensors
+            .into_iter()
+            .filter(|(_, rows)| rows.len() == types.len());
+        let by_type = grouped(in_all.flat_map(|(_, rows)| rows).copied(), |row| {
+            row.type_name.as_str()
+        });
+        let total = |(name, rows)| Some((name, Total::of(rows)?));
+        let mut standings: Vec<(&str, Total)> = by_type.into_iter().filter_map(total).collect();
+        standings.sort_by(|(_, a), (_, b)| a.us.total_cmp(&b.us));
+        (standings.len() > 1).then_some(Self { standings })
+    }
+}

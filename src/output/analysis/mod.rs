@@ -1,0 +1,127 @@
+//! A run's aggregates, computed once for every renderer.
+
+mod coverage;
+mod ladder;
+mod shapes;
+mod sweep;
+mod token;
+mod track;
+
+use std::collections::{HashMap, HashSet};
+use std::hash::Hash;
+
+use crate::record::{Cache, Kernel, Roof, Row, Run, Weights};
+
+pub use coverage::Coverage;
+pub use ladder::{Contest, Ladder, Rung};
+pub use shapes::ShapeResult;
+pub use sweep::Sweep;
+pub use token::{Replay, TokenResult};
+pub use track::{Field, Total, build_label};
+
+/// Figures are of cold rows at the largest thread count, unless they say otherwise.
+pub struct Analysis<'a> {
+    pub run: &'a Run,
+    pub threads: Option<usize>,
+    /// The labels of the ggml builds. Every `versus` has a ratio for each.
+    pub builds: Vec<&'a str>,
+    /// The type with the most bytes comes first.
+    pub ladders: Vec<Ladder<'a>>,
+    pub shapes: Vec<ShapeResult<'a>>,
+    pub replays: Vec<Replay<'a>>,
+    pub sweeps: Vec<Sweep<'a>>,
+    pub contest: Option<Contest<'a>>,
+    pub coverage: Option<Coverage>,
+}
+
+impl<'a> Analysis<'a> {
+    pub fn of(run: &'a Run) -> Self {
+        let timed = run.rows.iter().filter(|row| row.timing().is_some());
+        let threads = timed.filter_map(|row| row.threads).max();
+        let builds = distinct(run.kernels.iter().filter_map(build_label));
+        let cold = Field::of(run, Cache::Cold, threads);
+        let hot = Field::of(run, Cache::Hot, threads);
+        let shapes = ShapeResult::all(run, &cold, &builds);
+        Self {
+            ladders: Ladder::all(run, &cold, &hot, &builds),
+            replays: Replay::all(run, threads, &builds),
+            sweeps: Sweep::all(run),
+            contest: Contest::of(run, &shapes),
+            coverage: Coverage::of(run),
+            run,
+            threads,
+            builds,
+            shapes,
+        }
+    }
+
+    /// The roof at the thread count of the figures.
+    pub fn roof(&self) -> Option<&'a Roof> {
+        let roofs = &self.run.roofs;
+        let matching = roofs.iter().find(|roof| roof.threads == self.threads);
+        matching.or_else(|| roofs.iter().max_by_key(|roof| roof.threads))
+    }
+
+    /// Each tensor's row under the best kernel for its shape, in the order that a token runs them.
+    pub fn best_rows(&self) -> Vec<&'a Row> {
+        let rows = self.shapes.iter().flat_map(|shape| &shape.rows);
+        let best: HashSet<_> = rows.map(|&row| std::ptr::from_ref(row)).collect();
+        let in_order = self.run.rows.iter();
+        in_order
+            .filter(|&row| best.contains(&std::ptr::from_ref(row)))
+            .collect()
+    }
+
+    /// A row's role. Where each tensor ran in several types, its type too.
+    pub fn role(&self, row: &Row) -> String {
+        match self.run.settings.requantized.len() {
+            0 | 1 => row.role.clone(),
+            _ => format!("{} {}", row.role, row.type_name),
+        }
+    }
+
+    pub fn cold_replays(&self) -> impl Iterator<Item = &Replay<'a>> {
+        self.replays
+            .iter()
+            .filter(|replay| replay.cache == Cache::Cold)
+    }
+
+    pub fn is_generated(&self) -> bool {
+        let model = self.run.model.as_ref();
+        model.is_some_and(|model| model.weights == Weights::Generated)
+    }
+
+    pub fn kernel(&self, row: &Row) -> Option<&'a Kernel> {
+        self.run
+            .kernels
+            .iter()
+            .find(|kernel| kernel.name == row.kernel)
+    }
+}
+
+pub fn pj_per_byte(row: &Row) -> Option<f64> {
+    Some(row.timing()?.energy?.millijoules * 1e9 / row.bytes? as f64)
+}
+
+/// Sorts `items` into groups of equal key, in order of first appearance.
+pub fn grouped<T, K: Clone + Eq + Hash>(
+    items: impl IntoIterator<Item = T>,
+    key: impl Fn(&T) -> K,
+) -> Vec<(K, Vec<T>)> {
+    let mut places = HashMap::new();
+    let mut groups = Vec::new();
+    for item in items {
+        let place = *places.entry(key(&item)).or_insert_with_key(|key| {
+            groups.push((key.clone(), Vec::new()));
+            groups.len() - 1
+        });
+        groups[place].1.push(item);
+    }
+    groups
+}
+
+/// `items` without repeats, in order of first appearance.
+pub fn distinct<T: Clone + Eq + Hash>(items: impl IntoIterator<Item = T>) -> Vec<T> {
+    let groups = grouped(items, T::clone);
+    groups.into_iter().map(|(item, _)| item).collect()
+}

@@ -1,0 +1,67 @@
+//! The tensors of one type and shape, which take the same time whatever their values.
+
+use super::distinct;
+use super::ladder::versus;
+use super::track::{Field, Total, Track};
+use crate::compare::{Change, Drift};
+use crate::output::units;
+use crate::record::{Kernel, Row, Run};
+
+pub struct ShapeResult<'a> {
+    pub type_name: &'a str,
+    /// `4096x11008`.
+    pub name: String,
+    /// The best kernel for the shape, its rows, and their sum.
+    pub kernel: &'a Kernel,
+    pub rows: Vec<&'a Row>,
+    pub total: Total,
+    pub versus: Vec<Option<f64>>,
+    /// For each build after the first, its time against the first's.
+    pub duels: Vec<Option<Change>>,
+}
+
+impl<'a> ShapeResult<'a> {
+    /// By type, and within it by size.
+    pub(super) fn all(run: &'a Run, cold: &Field<'a>, builds: &[&str]) -> Vec<Self> {
+        let rows = run.rows.iter().filter(|row| !row.is_token());
+        let shapes = distinct(rows.map(key));
+        let mut results: Vec<_> = shapes
+            .into_iter()
+            .filter_map(|shape| Self::of(run, &cold.only(|row| key(row) == shape), builds))
+            .collect();
+        results.sort_by_key(|result| (result.type_name, result.rows[0].bytes));
+        results
+    }
+
+    fn of(run: &Run, field: &Field<'a>, builds: &[&str]) -> Option<Self> {
+        let best = field.champion()?;
+        let rows: Vec<_> = best.track.rows().collect();
+        let (type_name, experts, height, width) = key(rows.first()?);
+        let builds: Vec<_> = builds
+            .iter()
+            .map(|&label| (label, field.build(label)))
+            .collect();
+        let duel = |(_, later): &(&str, Track)| {
+            let (old, new) = builds[0].1.shared(later);
+            Change::between(&old, &new, Drift::on(run.device.kind))
+        };
+        Some(Self {
+            type_name,
+            name: units::shape(experts, height, width),
+            kernel: best.kernel,
+            total: best.track.total()?,
+            versus: versus(best, &builds),
+            duels: builds.iter().skip(1).map(duel).collect(),
+            rows,
+        })
+    }
+
+    /// Whether `row` is of this type and shape.
+    pub fn holds(&self, row: &Row) -> bool {
+        key(row) == key(self.rows[0])
+    }
+}
+
+fn key(row: &Row) -> (&str, usize, usize, usize) {
+    (&row.type_name, row.experts, row.rows, row.cols)
+}

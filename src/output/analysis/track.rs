@@ -1,0 +1,173 @@
+//! Sums over rows. A rate is always total bytes over total time, never a mean of rates.
+
+use std::collections::BTreeMap;
+
+use crate::record::{Cache, Kernel, Origin, Row, Run};
+
+/// What some timed rows add up to.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Total {
+    pub count: usize,
+    pub bytes: u64,
+    pub us: f64,
+    pub roof_us: f64,
+    /// Only if every row has one.
+    pub read_us: Option<f64>,
+}
+
+impl Total {
+    /// Of those `rows` that have a time; `None` if none has.
+    pub fn of<'a>(rows: impl IntoIterator<Item = &'a Row>) -> Option<Self> {
+        let single = |row: &Row| {
+            let timing = row.timing()?;
+            Some(Self {
+                count: 1,
+                bytes: row.bytes?,
+                us: timing.us,
+                roof_us: row.roof_us()?,
+                read_us: timing.read_us,
+            })
+        };
+        rows.into_iter().filter_map(single).reduce(|a, b| Self {
+            count: a.count + b.count,
+            bytes: a.bytes.saturating_add(b.bytes),
+            us: a.us + b.us,
+            roof_us: a.roof_us + b.roof_us,
+            read_us: a.read_us.zip(b.read_us).map(|(a, b)| a + b),
+        })
+    }
+
+    pub fn gbps(&self) -> f64 {
+        self.bytes as f64 / self.us / 1e3
+    }
+
+    pub fn roof_gbps(&self) -> f64 {
+        self.bytes as f64 / self.roof_us / 1e3
+    }
+
+    pub fn pct_roof(&self) -> f64 {
+        100.0 * self.roof_us / self.us
+    }
+}
+
+/// The timed rows of one contender, by tensor and type.
+#[derive(Clone, Debug, Default)]
+pub struct Track<'a>(BTreeMap<(&'a str, &'a str), &'a Row>);
+
+impl<'a> Track<'a> {
+    /// Of two rows for one tensor, keeps the faster.
+    pub fn of(rows: impl IntoIterator<Item = &'a Row>) -> Self {
+        let mut track = BTreeMap::new();
+        for row in rows.into_iter().filter(|row| row.gbps().is_some()) {
+            let kept = track.entry((&*row.tensor, &*row.type_name)).or_insert(row);
+            if row.gbps() > kept.gbps() {
+                *kept = row;
+            }
+        }
+        Self(track)
+    }
+
+    pub fn rows(&self) -> impl Iterator<Item = &'a Row> {
+        self.0.values().copied()
+    }
+
+    pub fn only(&self, keep: impl Fn(&Row) -> bool) -> Self {
+        Self::of(self.rows().filter(|row| keep(row)))
+    }
+
+    pub fn total(&self) -> Option<Total> {
+        Total::of(self.rows())
+    }
+
+    /// Each side's rows for the tensors that both ran.
+    pub fn shared(&self, other: &Self) -> (Vec<&'a Row>, Vec<&'a Row>) {
+        let pairs = self
+            .0
+            .iter()
+            .filter_map(|(key, &row)| Some((row, *other.0.get(key)?)));
+        pairs.unzip()
+    }
+
+    /// How many times as fast as `other` this is, over the tensors that both ran.
+    pub fn speedup_over(&self, other: &Self) -> Option<f64> {
+        let (ours, theirs) = self.shared(other);
+        Some(Total::of(theirs)?.us / Total::of(ours)?.us)
+    }
+}
+
+/// A kernel and its timed rows.
+#[derive(Clone)]
+pub struct Entry<'a> {
+    pub kernel: &'a Kernel,
+    /// Whether any of its rows, anywhere in the run, was wrong or failed.
+    pub faulty: bool,
+    pub track: Track<'a>,
+}
+
+/// The kernels' rows for single tensors in one cache state at one thread count, in ladder order.
+#[derive(Clone)]
+pub struct Field<'a>(pub Vec<Entry<'a>>);
+
+impl<'a> Field<'a> {
+    pub fn of(run: &'a Run, cache: Cache, threads: Option<usize>) -> Self {
+        let entry = |kernel: &'a Kernel| {
+            let rows = run.rows.iter().filter(|row| row.kernel == kernel.name);
+            let here = |row: &&Row| !row.is_token() && (row.cache, row.threads) == (cache, threads);
+            Entry {
+                kernel,
+                faulty: is_faulty(run, kernel),
+                track: Track::of(rows.filter(here)),
+            }
+        };
+        Self(run.kernels.iter().map(entry).collect())
+    }
+
+    pub fn only(&self, keep: impl Fn(&Row) -> bool) -> Self {
+        let narrowed = |entry: &Entry<'a>| Entry {
+            track: entry.track.only(&keep),
+            ..*entry
+        };
+        Self(self.0.iter().map(narrowed).collect())
+    }
+
+    /// The fastest sound kernel among those that ran the most tensors. cuBLAS reads other bytes,
+    /// and does not compete.
+    pub fn fastest(&self, admit: impl Fn(Origin) -> bool) -> Option<&Entry<'a>> {
+        let sound = self.0.iter().filter(|entry| !entry.faulty);
+        sound
+            .filter(|entry| entry.kernel.origin != Origin::Cublas && admit(entry.kernel.origin))
+            .filter_map(|entry| Some((entry, entry.track.total()?)))
+            .max_by(|(_, a), (_, b)| a.count.cmp(&b.count).then(a.gbps().total_cmp(&b.gbps())))
+            .map(|(entry, _)| entry)
+    }
+
+    /// The kernel to set against llama.cpp: the fastest besides it, or where only it ran, its own.
+    pub fn champion(&self) -> Option<&Entry<'a>> {
+        self.fastest(|origin| origin != Origin::Ggml)
+            .or_else(|| self.fastest(|_| true))
+    }
+
+    /// A ggml build at its strongest: for each tensor, the faster of plain and repacked.
+    pub fn build(&self, label: &str) -> Track<'a> {
+        let variants = self
+            .0
+            .iter()
+            .filter(|entry| build_label(entry.kernel) == Some(label));
+        Track::of(variants.flat_map(|entry| entry.track.rows()))
+    }
+}
+
+pub fn is_faulty(run: &Run, kernel: &Kernel) -> bool {
+    let mut rows = run.rows.iter();
+    rows.any(|row| row.outcome.is_fault() && row.kernel == kernel.name)
+}
+
+/// The label of the ggml build that a kernel belongs to.
+pub fn build_label(kernel: &Kernel) -> Option<&str> {
+    let name = kernel.name.as_str();
+    let name = name
+        .strip_suffix("-fused")
+        .filter(|_| kernel.fuses)
+        .unwrap_or(name);
+    (kernel.origin == Origin::Ggml).then(|| name.strip_suffix("-repacked").unwrap_or(name))
+}

@@ -1,0 +1,114 @@
+//! One line for each row, in plain numbers.
+
+use anyhow::Result;
+
+use super::analysis::pj_per_byte;
+use super::units::{self, significant};
+use crate::record::{Energy, Resources, Row, Run};
+use crate::text::printable;
+
+/// `text` as a cell that neither a spreadsheet nor a terminal will act on.
+pub fn csv_cell(text: &str) -> String {
+    let defuse = |part: &str| match part.trim_start_matches([' ', '"']).chars().next() {
+        Some('=' | '+' | '-' | '@') => format!("'{part}"),
+        _ => part.to_owned(),
+    };
+    // Spreadsheets also split at semicolons, so a formula could begin after any of them.
+    let parts: Vec<_> = printable(text).split(';').map(defuse).collect();
+    parts.join(";")
+}
+
+type Cell = fn(&Run, &Row) -> Option<String>;
+
+const COLUMNS: &[(&str, Cell)] = &[
+    ("model", |run, _| text(&run.model.as_ref()?.name)),
+    ("device", |run, _| text(&run.device.name)),
+    ("weights", |run, _| {
+        text(units::weights(run.model.as_ref()?.weights))
+    }),
+    ("tensor", |_, row| text(&row.tensor)),
+    ("layer", |_, row| whole(row.layer?)),
+    ("role", |_, row| text(&row.role)),
+    ("type", |_, row| text(&row.type_name)),
+    ("rows", |_, row| whole(row.rows)),
+    ("cols", |_, row| whole(row.cols)),
+    ("bytes", |_, row| whole(row.bytes?)),
+    ("kernel", |_, row| text(&row.kernel)),
+    ("cache", |_, row| text(units::cache(row.cache))),
+    ("status", |_, row| text(row.outcome.status())),
+    ("note", |_, row| text(row.outcome.note())),
+    ("us", |_, row| real(row.timing()?.us)),
+    ("us_low", |_, row| real(row.timing()?.us_low)),
+    ("us_high", |_, row| real(row.timing()?.us_high)),
+    ("gbps", |_, row| real(row.gbps()?)),
+    ("roof_gbps", |_, row| real(row.timing()?.roof_gbps)),
+    ("pct_roof", |_, row| real(row.pct_roof()?)),
+    ("read_us", |_, row| real(row.timing()?.read_us?)),
+    ("nmse", |_, row| {
+        Some(format!("{:.3e}", row.timing()?.nmse?))
+    }),
+    ("experts", |_, row| whole(row.experts)),
+    ("threads", |_, row| whole(row.threads?)),
+    ("pct_pin", |run, row| {
+        real(100.0 * row.gbps()? / run.device.pin_gbps?)
+    }),
+    ("limit", |_, row| {
+        text(units::limit(row.timing()?.diagnosis.as_ref()?.limit))
+    }),
+    ("registers", |_, row| whole(resources(row)?.registers)),
+    ("spill_bytes", |_, row| whole(resources(row)?.spill_bytes)),
+    ("occupancy", |_, row| real(resources(row)?.occupancy)),
+    ("watts", |_, row| real(energy(row)?.watts)),
+    ("idle_watts", |_, row| real(energy(row)?.idle_watts)),
+    ("mj", |_, row| real(energy(row)?.millijoules)),
+    ("pj_per_byte", |_, row| real(pj_per_byte(row)?)),
+];
+
+pub fn render(run: &Run) -> Result<Vec<u8>> {
+    let mut writer = csv::Writer::from_writer(Vec::new());
+    writer.write_record(COLUMNS.iter().map(|(name, _)| name))?;
+    for row in &run.rows {
+        let cells = COLUMNS.iter().map(|(_, cell)| cell(run, row));
+        writer.write_record(cells.map(Option::unwrap_or_default))?;
+    }
+    Ok(writer.into_inner()?)
+}
+
+fn text(value: &str) -> Option<String> {
+    Some(csv_cell(value))
+}
+
+fn whole(value: impl ToString) -> Option<String> {
+    Some(value.to_string())
+}
+
+fn real(value: f64) -> Option<String> {
+    value.is_finite().then(|| significant(value, 7))
+}
+
+fn resources(row: &Row) -> Option<Resources> {
+    row.timing()?.resources
+}
+
+fn energy(row: &Row) -> Option<Energy> {
+    row.timing()?.energy
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_cell_begins_a_formula_or_an_escape() {
+        for (name, cell) in [
+            ("blk.0.attn-q", "blk.0.attn-q"),
+            ("=1+1", "'=1+1"),
+            (" @SUM(A1)", "' @SUM(A1)"),
+            ("a;-2+3", "a;'-2+3"),
+            ("\t=1", r"\t=1"),
+            ("\x1b[2J", r"\u{1b}[2J"),
+        ] {
+            assert_eq!(csv_cell(name), cell);
+        }
+    }
+}

@@ -1,0 +1,62 @@
+//! Words and tables, before the terminal, Markdown or HTML gives them a look.
+
+use super::Table;
+
+/// The first section of a document bears its title.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Section {
+    pub(super) title: String,
+    pub(super) blocks: Vec<Block>,
+}
+
+/// Text is raw: each renderer makes it safe.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) enum Block {
+    Text(String),
+    List(Vec<String>),
+    Table(Table),
+}
+
+impl Section {
+    pub(super) fn new(title: impl Into<String>) -> Self {
+        Self {
+            title: title.into(),
+            blocks: Vec::new(),
+        }
+    }
+
+    pub(super) fn text(&mut self, text: impl Into<String>) {
+        self.blocks.push(Block::Text(text.into()));
+    }
+
+    /// Adds a list, unless it is empty.
+    pub(super) fn list(&mut self, items: impl IntoIterator<Item = String>) {
+        let items: Vec<_> = items.into_iter().collect();
+        if !items.is_empty() {
+            self.blocks.push(Block::List(items));
+        }
+    }
+
+    /// Adds the first `shown` items of a list, and says how many are left.
+    pub(super) fn short_list(&mut self, items: impl IntoIterator<Item = String>, shown: usize) {
+        let mut items: Vec<_> = items.into_iter().collect();
+        if items.len() > shown + 1 {
+            let left = items.split_off(shown).len();
+            items.push(format!("and {left} more"));
+        }
+        self.list(items);
+    }
+
+    /// Adds what a table holds, if anything.
+    pub(super) fn table(&mut self, table: Table) {
+        if !table.rows.is_empty() {
+            self.blocks
+                .push(Block::Table(table.without_empty_columns()));
+        }
+    }
+
+    /// This section, unless it has nothing to say.
+    pub(super) fn filled(self) -> Option<Self> {
+        (!self.blocks.is_empty()).then_some(self)
+    }
+}

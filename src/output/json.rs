@@ -1,0 +1,143 @@
+//! The saved form of a run: writing it, and loading it again.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Write};
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::Serialize;
+use serde_json::Value;
+use serde_json::error::Category;
+use serde_json::ser::{Formatter, Serializer};
+
+use crate::record::{Run, SCHEMA};
+use crate::text::printable;
+
+pub fn render(run: &Run) -> Result<Vec<u8>> {
+    let mut json = Vec::new();
+    run.serialize(&mut Serializer::with_formatter(
+        &mut json,
+        RowPerLine::default(),
+    ))?;
+    json.push(b'\n');
+    Ok(json)
+}
+
+/// Reads a run that `--json` saved. An error names the file and the cause.
+pub fn load(path: &Path) -> Result<Run> {
+    let open = || parse(BufReader::new(File::open(path)?));
+    open().with_context(|| format!("cannot read {}", path.display()))
+}
+
+fn parse(mut file: impl BufRead) -> Result<Run> {
+    const REMEDY: &str = "give a file that qgemv wrote with --json";
+    let start = file.fill_buf()?;
+    ensure!(!start.is_empty(), "it is empty");
+    ensure!(
+        !start.starts_with(b"model,device,"),
+        "it is a CSV; {REMEDY}"
+    );
+    ensure!(!start.starts_with(b"GGUF"), "it is a model; {REMEDY}");
+    // The schema is read first, since a newer file need not fit today's types.
+    let value: Value = match serde_json::from_reader(file) {
+        Ok(value) => value,
+        Err(error) => match error.classify() {
+            Category::Eof => bail!("it is cut short, at line {}", error.line()),
+            Category::Io => bail!(error),
+            _ => bail!("it is not plain UTF-8 JSON ({error}); {REMEDY}"),
+        },
+    };
+    let Some(schema) = value["schema"].as_u64().filter(|&schema| schema > 0) else {
+        bail!("it is JSON, but not a qgemv run: it has no schema number; {REMEDY}");
+    };
+    ensure!(
+        schema <= SCHEMA.into(),
+        "it has schema {schema}, newer than the {SCHEMA} that this qgemv reads; update qgemv"
+    );
+    serde_json::from_value(value).context("it is not a whole qgemv run")
+}
+
+/// Gives a line to each field of the run and each item of its lists, and none to what they hold.
+#[derive(Default)]
+struct RowPerLine {
+    depth: usize,
+    /// Whether the innermost open array or object has an item yet.
+    filled: bool,
+}
+
+impl RowPerLine {
+    const DEEPEST_LINE: usize = 2;
+
+    fn open(&mut self, out: &mut (impl Write + ?Sized), bracket: &[u8]) -> io::Result<()> {
+        self.depth += 1;
+        self.filled = false;
+        out.write_all(bracket)
+    }
+
+    fn item(&mut self, out: &mut (impl Write + ?Sized), first: bool) -> io::Result<()> {
+        self.filled = true;
+        if !first {
+            out.write_all(b",")?;
+        }
+        if self.depth <= Self::DEEPEST_LINE {
+            write!(out, "\n{}", "  ".repeat(self.depth))?;
+        }
+        Ok(())
+    }
+
+    fn close(&mut self, out: &mut (impl Write + ?Sized), bracket: &[u8]) -> io::Result<()> {
+        self.depth -= 1;
+        if self.filled && self.depth < Self::DEEPEST_LINE {
+            write!(out, "\n{}", "  ".repeat(self.depth))?;
+        }
+        self.filled = true;
+        out.write_all(bracket)
+    }
+}
+
+impl Formatter for RowPerLine {
+    fn begin_array<W: Write + ?Sized>(&mut self, out: &mut W) -> io::Result<()> {
+        self.open(out, b"[")
+    }
+
+    fn begin_array_value<W: Write + ?Sized>(&mut self, out: &mut W, first: bool) -> io::Result<()> {
+        self.item(out, first)
+    }
+
+    fn end_array<W: Write + ?Sized>(&mut self, out: &mut W) -> io::Result<()> {
+        self.close(out, b"]")
+    }
+
+    fn begin_object<W: Write + ?Sized>(&mut self, out: &mut W) -> io::Result<()> {
+        self.open(out, b"{")
+    }
+
+    fn begin_object_key<W: Write + ?Sized>(&mut self, out: &mut W, first: bool) -> io::Result<()> {
+        self.item(out, first)
+    }
+
+    fn begin_object_value<W: Write + ?Sized>(&mut self, out: &mut W) -> io::Result<()> {
+        let spaced = self.depth <= Self::DEEPEST_LINE;
+        out.write_all(if spaced { b": " } else { b":" })
+    }
+
+    fn end_object<W: Write + ?Sized>(&mut self, out: &mut W) -> io::Result<()> {
+        self.close(out, b"}")
+    }
+
+    /// JSON demands escapes only below U+0020, and a terminal obeys more than those.
+    fn write_string_fragment<W: Write + ?Sized>(
+        &mut self,
+        out: &mut W,
+        text: &str,
+    ) -> io::Result<()> {
+        if printable(text) == text {
+            return out.write_all(text.as_bytes());
+        }
+        text.encode_utf16()
+            .try_for_each(|unit| match u8::try_from(unit) {
+                Ok(ascii @ b' '..=b'~') => out.write_all(&[ascii]),
+                _ => write!(out, "\\u{unit:04x}"),
+            })
+    }
+}

@@ -1,0 +1,71 @@
+//! A document as GitHub's Markdown.
+
+use super::Table;
+use super::document::{Block, Section};
+use crate::text::printable;
+
+pub fn render(sections: &[Section]) -> String {
+    let mut parts = Vec::new();
+    for (index, section) in sections.iter().enumerate() {
+        let level = if index == 0 { "##" } else { "###" };
+        parts.push(format!("{level} {}\n", escape(&section.title)));
+        parts.extend(section.blocks.iter().map(|block| {
+            match block {
+                Block::Text(text) => escape(text) + "\n",
+                Block::List(items) => items
+                    .iter()
+                    .map(|item| format!("- {}\n", escape(item)))
+                    .collect(),
+                Block::Table(cells) => table(cells),
+            }
+        }));
+    }
+    parts.join("\n")
+}
+
+fn table(table: &Table) -> String {
+    let line = |cells: Vec<String>| format!("| {} |\n", cells.join(" | "));
+    let columns = table.columns.iter();
+    let mut text = line(
+        columns
+            .clone()
+            .map(|column| escape(&column.heading))
+            .collect(),
+    );
+    let rules = columns.map(|column| if column.numeric { "--:" } else { "---" });
+    text += &line(rules.map(String::from).collect());
+    for row in &table.rows {
+        text += &line(row.iter().map(|cell| escape(cell)).collect());
+    }
+    text
+}
+
+/// `text` with nothing in it that Markdown would take for markup.
+fn escape(text: &str) -> String {
+    let chars: Vec<char> = printable(text).chars().collect();
+    let is_word = |index: usize| chars.get(index).is_some_and(|c| c.is_alphanumeric());
+    let mut escaped = String::new();
+    for (index, &c) in chars.iter().enumerate() {
+        match c {
+            // Within a word it means nothing, and `q4_0` should read well unrendered too.
+            '_' if index > 0 && is_word(index - 1) && is_word(index + 1) => escaped.push(c),
+            '<' => escaped += "&lt;",
+            '>' => escaped += "&gt;",
+            '&' => escaped += "&amp;",
+            '\\' | '`' | '*' | '_' | '[' | ']' | '|' | '~' | '#' | '$' => escaped.extend(['\\', c]),
+            _ => escaped.push(c),
+        }
+    }
+    escaped
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn markup_is_escaped_and_plain_names_are_not() {
+        assert_eq!(escape("blk.0.attn_q.weight"), "blk.0.attn_q.weight");
+        assert_eq!(escape("<b>|_a_\n![](x)"), r"&lt;b&gt;\|\_a\_\\n!\[\](x)");
+    }
+}

@@ -1,0 +1,156 @@
+//! Why the best kernels are off the roof, and the energy that they take.
+
+use super::{cell, titled};
+use crate::output::Table;
+use crate::output::analysis::{Analysis, Total, grouped, pj_per_byte};
+use crate::output::document::Section;
+use crate::output::units::{self, figure};
+use crate::record::{Cache, Diagnosis, Limit, Origin, Row};
+
+pub fn diagnosis(analysis: &Analysis) -> Option<Section> {
+    let mut section = Section::new("What limits the best kernels");
+    let best = analysis.best_rows();
+    section.list(limits(&best).into_iter().map(|found| found.describe("")));
+    // Whoever brought a kernel wants to hear about it, best or not.
+    let guests = analysis
+        .run
+        .kernels
+        .iter()
+        .filter(|kernel| matches!(kernel.origin, Origin::User | Origin::Ggml));
+    let guests = guests.filter(|kernel| best.iter().all(|row| row.kernel != kernel.name));
+    section.list(guests.filter_map(|kernel| {
+        let rows: Vec<_> = cold_rows(analysis)
+            .filter(|row| row.kernel == kernel.name && !row.is_token())
+            .collect();
+        Some(
+            limits(&rows)
+                .first()?
+                .describe(&format!("For {}, ", kernel.name)),
+        )
+    }));
+    section.filled()
+}
+
+/// The rows that one limit holds back, shown by the one among them that loses the most time.
+struct Found<'a> {
+    /// Of the time of all the rows.
+    share: f64,
+    row: &'a Row,
+    diagnosis: &'a Diagnosis,
+}
+
+/// The limit with the largest share first.
+fn limits<'a>(rows: &[&'a Row]) -> Vec<Found<'a>> {
+    let time = |rows: &[&Row]| Total::of(rows.iter().copied()).map_or(0.0, |total| total.us);
+    let lost = |row: &Row| Total::of([row]).map_or(0.0, |total| total.us - total.roof_us);
+    let diagnosis = |row: &'a Row| row.timing()?.diagnosis.as_ref();
+    let groups = grouped(rows.iter().copied(), |row| {
+        diagnosis(row).map(|found| found.limit)
+    });
+    let mut found: Vec<_> = groups
+        .iter()
+        .filter_map(|(_, held)| {
+            let row = *held.iter().max_by(|a, b| lost(a).total_cmp(&lost(b)))?;
+            Some(Found {
+                share: time(held) / time(rows),
+                row,
+                diagnosis: diagnosis(row)?,
+            })
+        })
+        .collect();
+    found.sort_by(|a, b| b.share.total_cmp(&a.share));
+    found
+}
+
+impl Found<'_> {
+    fn describe(&self, subject: &str) -> String {
+        let Self {
+            share,
+            row,
+            diagnosis,
+        } = self;
+        let cause = match diagnosis.limit {
+            Limit::Memory => "is bound by memory",
+            Limit::Latency => "is bound by launch and latency",
+            Limit::Compute => "is bound by work in the cores",
+            Limit::Unclear => "has no clear limit",
+        };
+        let shape = units::shape(row.experts, row.rows, row.cols);
+        let advice = match diagnosis.advice.trim_end_matches('.') {
+            "" => String::new(),
+            advice => format!(" Next: {advice}."),
+        };
+        format!(
+            "{subject}{:.0}% of the time {cause}. {} on {} {shape}: {}.{advice}",
+            100.0 * share,
+            row.kernel,
+            row.type_name,
+            diagnosis.evidence.trim_end_matches('.'),
+        )
+    }
+}
+
+/// For each shape its best kernel and the guests, then every token replay.
+pub fn energy(analysis: &Analysis) -> Option<Section> {
+    let metered: Vec<_> = cold_rows(analysis)
+        .filter(|row| pj_per_byte(row).is_some())
+        .collect();
+    let is_guest = |row: &Row| {
+        analysis
+            .kernel(row)
+            .is_some_and(|kernel| !kernel.origin.is_ours())
+    };
+    let mut shown = Vec::new();
+    for shape in &analysis.shapes {
+        let rows = metered.iter().filter(|row| shape.holds(row));
+        let rows = rows.filter(|row| row.kernel == shape.kernel.name || is_guest(row));
+        shown.extend(
+            grouped(rows, |row| &row.kernel)
+                .into_iter()
+                .map(|(_, rows)| (&*shape.name, *rows[0])),
+        );
+    }
+    shown.extend(
+        metered
+            .iter()
+            .filter(|row| row.is_token())
+            .map(|&row| ("token", row)),
+    );
+
+    let mut table = Table::default()
+        .left(["type"])
+        .right(["shape"])
+        .left(["kernel"])
+        .right(["W", "idle W", "mJ/GEMV", "J/token", "pJ/byte"]);
+    for &(shape, row) in &shown {
+        let energy = row.timing()?.energy?;
+        table.push([
+            row.type_name.clone(),
+            shape.into(),
+            row.kernel.clone(),
+            figure(energy.watts),
+            figure(energy.idle_watts),
+            cell((!row.is_token()).then_some(energy.millijoules), figure),
+            cell(row.is_token().then_some(energy.millijoules / 1e3), figure),
+            cell(pj_per_byte(row), figure),
+        ]);
+    }
+    let mut section = titled(analysis, "Energy");
+    section.table(table);
+    let mut section = section.filled()?;
+    let mut note = "The whole card, idle power included.".to_owned();
+    if analysis
+        .cold_replays()
+        .flat_map(|replay| &replay.results)
+        .any(|result| !result.is_whole())
+    {
+        note += " J/token is for the part of the token that was replayed.";
+    }
+    section.text(note);
+    Some(section)
+}
+
+fn cold_rows<'a>(analysis: &Analysis<'a>) -> impl Iterator<Item = &'a Row> {
+    let rows = analysis.run.rows.iter();
+    rows.filter(|row| (row.cache, row.threads) == (Cache::Cold, analysis.threads))
+}

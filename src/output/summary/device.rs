@@ -1,0 +1,180 @@
+//! What was measured on what: the device, its roof and its probes.
+
+use super::cell;
+use crate::output::Table;
+use crate::output::analysis::{Analysis, distinct};
+use crate::output::document::Section;
+use crate::output::units::{self, binary_bytes, counted, figure, percent};
+use crate::record::{DeviceKind, Finding, Peer, Run};
+
+/// `llama-2-7b on NVIDIA H100, generated weights`.
+pub fn title(run: &Run) -> String {
+    let device = &run.device.name;
+    match &run.model {
+        Some(model) => format!(
+            "{} on {device}, {} weights",
+            model.name,
+            units::weights(model.weights)
+        ),
+        None => device.clone(),
+    }
+}
+
+pub fn overview(analysis: &Analysis) -> Section {
+    let run = analysis.run;
+    let mut section = Section::new(title(run));
+    if run.interrupted {
+        section.text("INTERRUPTED: these figures cover only what was measured before the stop.");
+    }
+    section.text(hardware(run));
+    if let Some(roof) = analysis.roof() {
+        let threads = cell(roof.threads, |threads| {
+            format!(" with {}", counted(threads, "thread"))
+        });
+        let pin = cell(run.device.pin_gbps, |pin| {
+            format!(", pin rate {}", figure(pin))
+        });
+        let (read, copy) = (figure(roof.read_gbps), figure(roof.copy_gbps));
+        section.text(format!(
+            "Roof{threads}: {read} GB/s read (copy {copy}{pin})"
+        ));
+    }
+    for peer in &run.peers {
+        section.text(peer_line(peer));
+    }
+    section
+}
+
+fn hardware(run: &Run) -> String {
+    let device = &run.device;
+    let cache = binary_bytes(device.cache_bytes as f64);
+    let (kind, units, cache) = match device.kind {
+        DeviceKind::Cuda => ("GPU", counted(device.units, "SM"), format!("{cache} L2")),
+        DeviceKind::Cpu => (
+            "CPU",
+            counted(device.units, "processor"),
+            format!("{cache} cache"),
+        ),
+    };
+    let clocks = run.conditions.iter().filter_map(|reading| reading.sm_mhz);
+    let clock = clocks.clone().min().zip(clocks.max()).map(|(low, high)| {
+        if low == high {
+            format!("{low} MHz")
+        } else {
+            format!("{low}-{high} MHz")
+        }
+    });
+    let driver = device
+        .driver
+        .as_ref()
+        .map(|driver| format!("driver {driver}"));
+    let facts = [
+        Some(device.arch.clone()),
+        Some(units),
+        clock,
+        Some(cache),
+        driver,
+        device.compiler.clone(),
+    ];
+    let facts: Vec<_> = facts.into_iter().flatten().collect();
+    format!("{kind}: {}", facts.join(", "))
+}
+
+fn peer_line(peer: &Peer) -> String {
+    let graphs = peer
+        .cuda_graphs
+        .map(|seen| format!("CUDA graphs {}", if seen { "in use" } else { "NOT in use" }));
+    let facts = [
+        peer.version
+            .as_ref()
+            .map(|version| format!("version {version}")),
+        peer.commit
+            .as_ref()
+            .map(|commit| format!("commit {commit}")),
+        graphs,
+        Some(peer.features.join(" ")).filter(|features| !features.is_empty()),
+    ];
+    let facts: Vec<_> = facts.into_iter().flatten().collect();
+    let facts = if facts.is_empty() {
+        "version unknown".into()
+    } else {
+        facts.join(", ")
+    };
+    format!("Peer {}: {facts}", peer.label)
+}
+
+/// The readers behind the roof, for a run that measured nothing else.
+pub fn roofs(analysis: &Analysis) -> Option<Section> {
+    let run = analysis.run;
+    if run.command != "roof" {
+        return None;
+    }
+    let mut table = Table::default()
+        .right(["threads"])
+        .left(["stream"])
+        .right(["GB/s", "interval", "% pin"])
+        .left([""]);
+    let of_pin = |gbps: f64| cell(run.device.pin_gbps, |pin| percent(100.0 * gbps / pin));
+    for roof in &run.roofs {
+        let threads = cell(roof.threads, |threads| threads.to_string());
+        for reader in &roof.readers {
+            table.push([
+                threads.clone(),
+                reader.name.clone(),
+                figure(reader.gbps),
+                format!("{}-{}", figure(reader.gbps_low), figure(reader.gbps_high)),
+                of_pin(reader.gbps),
+                if reader.gbps == roof.read_gbps {
+                    "roof"
+                } else {
+                    ""
+                }
+                .into(),
+            ]);
+        }
+        let copy = roof.copy_gbps;
+        table.push([
+            &threads,
+            "copy (read + written)",
+            &figure(copy),
+            "",
+            &of_pin(copy),
+            "",
+        ]);
+    }
+    let mut section = Section::new("Streams through memory");
+    section.table(table);
+    section.filled()
+}
+
+pub fn probes(run: &Run) -> Option<Section> {
+    let mut table = Table::default()
+        .left(["probe", "finding"])
+        .right(["value"])
+        .left([""]);
+    for probe in &run.probes {
+        for (index, finding) in probe.findings.iter().enumerate() {
+            let (value, unit) = reading(finding);
+            let name = if index == 0 { &probe.name } else { "" };
+            table.push([name, &finding.name, &value, &unit]);
+        }
+    }
+    let mut section = Section::new("Probes");
+    section.table(table);
+    let notes = run
+        .probes
+        .iter()
+        .filter_map(|probe| Some(format!("{}: {}", probe.name, probe.note.as_ref()?)));
+    section.list(distinct(notes));
+    section.filled()
+}
+
+/// A finding's value and unit.
+fn reading(finding: &Finding) -> (String, String) {
+    let size = binary_bytes(finding.value);
+    match size.split_once(' ') {
+        Some((value, unit)) if finding.unit == "bytes" => (value.into(), unit.into()),
+        _ if finding.value.fract() == 0.0 => (finding.value.to_string(), finding.unit.clone()),
+        _ => (figure(finding.value), finding.unit.clone()),
+    }
+}

@@ -1,0 +1,102 @@
+//! What has no time, and why.
+
+use crate::output::analysis::{Analysis, Coverage, distinct, grouped};
+use crate::output::document::Section;
+use crate::output::units::{bytes, counted, share, some_of};
+use crate::record::{Outcome, Row, Run};
+
+/// Lists stop here; the rows hold the rest.
+const SHOWN: usize = 6;
+
+pub fn coverage(analysis: &Analysis) -> Option<Section> {
+    let run = analysis.run;
+    let mut section = Section::new("Coverage");
+    if let Some(coverage) = &analysis.coverage {
+        section.text(measured(run, coverage));
+    }
+    let skipped = run
+        .rows
+        .iter()
+        .filter(|row| matches!(row.outcome, Outcome::Skipped(_)));
+    let mut reasons = grouped(skipped, |row| row.outcome.note());
+    // A tensor that no kernel could take matters more than one that some kernel could not.
+    reasons.sort_by_key(|(_, rows)| !rows[0].kernel.is_empty());
+    let lines = reasons.iter().map(|(reason, rows)| {
+        let kernels = distinct(
+            rows.iter()
+                .map(|row| &row.kernel)
+                .filter(|name| !name.is_empty()),
+        );
+        let by = if kernels.is_empty() {
+            String::new()
+        } else {
+            format!(" for {}", some_of(&kernels, 3))
+        };
+        format!("Skipped {}{by}: {reason}", tensors(rows))
+    });
+    section.short_list(lines, SHOWN);
+    section.filled()
+}
+
+fn measured(run: &Run, coverage: &Coverage) -> String {
+    let tensors = counted(coverage.tensors, "tensor");
+    let Some(token_bytes) = coverage.token_bytes else {
+        return format!(
+            "Measured {tensors}, requantized to {}.",
+            run.settings.requantized.join(", ")
+        );
+    };
+    let unknown = match run.model.as_ref().map_or(0, |model| model.unsized_tensors) {
+        0 => String::new(),
+        count => format!(
+            ", not counting {} of unknown size",
+            counted(count, "tensor")
+        ),
+    };
+    format!(
+        "Measured {} of a token's bytes ({} of {}, {tensors}){unknown}.",
+        share(coverage.bytes, token_bytes),
+        bytes(coverage.bytes),
+        bytes(token_bytes),
+    )
+}
+
+pub fn faults(run: &Run) -> Option<Section> {
+    let faults = run.rows.iter().filter(|row| row.outcome.is_fault());
+    let groups = grouped(faults, |row| (&row.kernel, row.outcome.status()));
+    let mut section = Section::new("FAULTY kernels, never counted as best");
+    section.list(groups.iter().map(|((kernel, status), rows)| {
+        let first = rows[0];
+        let others = match rows.len() - 1 {
+            0 => String::new(),
+            more => format!(" and {}", counted(more, "more row")),
+        };
+        let reason = first.outcome.note().lines().next().unwrap_or_default();
+        format!(
+            "{kernel}: {status} on {} ({}){others}: {reason}",
+            first.tensor, first.type_name
+        )
+    }));
+    section.filled()
+}
+
+pub fn warnings(run: &Run) -> Option<Section> {
+    let of_peers = run.peers.iter().flat_map(|peer| {
+        let untold = |warning: &&String| !run.warnings.iter().any(|told| told.contains(*warning));
+        peer.warnings
+            .iter()
+            .filter(untold)
+            .map(|warning| format!("{}: {warning}", peer.label))
+    });
+    let mut section = Section::new("Warnings");
+    section.list(distinct(of_peers.chain(run.warnings.iter().cloned())));
+    section.filled()
+}
+
+/// The one tensor's name, or how many there are.
+fn tensors(rows: &[&Row]) -> String {
+    match distinct(rows.iter().map(|row| &row.tensor))[..] {
+        [name] => name.clone(),
+        ref names => counted(names.len(), "tensor"),
+    }
+}

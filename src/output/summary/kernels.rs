@@ -1,0 +1,140 @@
+//! Kernel against kernel, thread count against thread count, and type against type.
+
+use super::{cell, titled, versus_cells, versus_headings};
+use crate::output::Table;
+use crate::output::analysis::{Analysis, Ladder, Rung, Sweep, distinct};
+use crate::output::document::Section;
+use crate::output::units::{bytes, counted, figure, percent, ratio};
+use crate::record::Origin;
+
+/// From this % of the roof up, a kernel that more threads do not help is held by the memory.
+const AT_THE_ROOF: f64 = 80.0;
+
+pub fn ladder(analysis: &Analysis) -> Option<Section> {
+    let mut table = Table::default()
+        .left(["type", "kernel"])
+        .right(["GB/s", "% roof", "gain"])
+        .right(versus_headings(analysis))
+        .right(["hot GB/s"])
+        .left([""]);
+    for ladder in &analysis.ladders {
+        for (index, rung) in ladder.rungs.iter().enumerate() {
+            let mut cells = vec![
+                if index == 0 { ladder.type_name } else { "" }.into(),
+                rung.kernel.name.clone(),
+                cell(rung.cold, |total| figure(total.gbps())),
+                cell(rung.cold, |total| percent(total.pct_roof())),
+                cell(rung.gain, ratio),
+            ];
+            cells.extend(versus_cells(&rung.versus));
+            cells.extend([
+                cell(rung.hot, |total| figure(total.gbps())),
+                remark(ladder, rung),
+            ]);
+            table.push(cells);
+        }
+    }
+    let mut section = titled(analysis, "Ladder");
+    section.table(table);
+    let baselines = distinct(
+        analysis
+            .ladders
+            .iter()
+            .filter_map(|ladder| Some(&ladder.baseline?.name)),
+    );
+    match baselines[..] {
+        [] => {}
+        [name] => section.text(format!("Total bytes over total time; gain is over {name}.")),
+        _ => section.text("Total bytes over total time; gain is over each type's first kernel."),
+    }
+    section.filled()
+}
+
+/// What a reader must know before trusting a rung's figures.
+pub fn remark(ladder: &Ladder, rung: &Rung) -> String {
+    let partial = rung.cold.filter(|total| total.count < ladder.tensors);
+    let remarks = [
+        rung.best.then(|| "best".into()),
+        rung.faulty.then(|| "FAULTY".into()),
+        (rung.kernel.origin == Origin::Cublas).then(|| "f16 bytes".into()),
+        partial.map(|total| format!("{}/{} tensors", total.count, ladder.tensors)),
+    ];
+    let remarks: Vec<String> = remarks.into_iter().flatten().collect();
+    remarks.join(", ")
+}
+
+pub fn sweep(analysis: &Analysis) -> Option<Section> {
+    let mut table = Table::default()
+        .left(["type"])
+        .right(["threads"])
+        .left(["best kernel"])
+        .right(["GB/s", "roof GB/s", "% roof", "scaling"]);
+    for sweep in &analysis.sweeps {
+        for (index, step) in sweep.steps.iter().enumerate() {
+            let total = step.total;
+            table.push([
+                if index == 0 { sweep.type_name } else { "" }.into(),
+                step.threads.to_string(),
+                step.kernel.name.clone(),
+                figure(total.gbps()),
+                figure(total.roof_gbps()),
+                percent(total.pct_roof()),
+                ratio(total.gbps() / sweep.steps[0].total.gbps()),
+            ]);
+        }
+    }
+    let of_token = analysis.sweeps.first()?.of_token;
+    let mut section = Section::new(if of_token {
+        "Threads (cold token replay)"
+    } else {
+        "Threads (cold)"
+    });
+    section.table(table);
+    section.list(analysis.sweeps.iter().map(sweep_verdict));
+    Some(section)
+}
+
+fn sweep_verdict(sweep: &Sweep) -> String {
+    let name = sweep.type_name;
+    let Some(knee) = sweep.knee() else {
+        return format!(
+            "{name}: the last step still gains, so the cores are the limit throughout."
+        );
+    };
+    let last = &sweep.steps[sweep.steps.len() - 1];
+    let cause = match last.total.pct_roof() >= AT_THE_ROOF {
+        true => "memory is the limit",
+        false => "more of them do not help, though the roof is not reached",
+    };
+    format!(
+        "{name}: the cores stop being the limit at {}; from there {cause}.",
+        counted(knee.threads, "thread")
+    )
+}
+
+pub fn contest(analysis: &Analysis) -> Option<Section> {
+    let standings = &analysis.contest.as_ref()?.standings;
+    let [(winner, won), (second, next), ..] = standings[..] else {
+        return None;
+    };
+    let mut table = Table::default()
+        .left(["type"])
+        .right(["bytes", "us", "% roof", "time"]);
+    for (name, total) in standings {
+        table.push([
+            *name,
+            &bytes(total.bytes),
+            &figure(total.us),
+            &percent(total.pct_roof()),
+            &ratio(total.us / won.us),
+        ]);
+    }
+    let mut section = titled(analysis, "Types on the same weights");
+    section.table(table);
+    section.text(format!(
+        "{winner} wins: it takes {:.1}% less time than {second}, over the {} timed in every type, each under its best kernel.",
+        100.0 * (1.0 - won.us / next.us),
+        counted(won.count, "tensor"),
+    ));
+    Some(section)
+}

@@ -1,0 +1,113 @@
+//! What a run found, in words and tables. Each function gives one section, if the run has
+//! anything for it.
+
+pub mod causes;
+pub mod device;
+pub mod gaps;
+pub mod kernels;
+pub mod tensors;
+pub mod token;
+
+use super::Table;
+use super::analysis::Analysis;
+use super::document::Section;
+use super::units::{self, figure, percent};
+use crate::record::Run;
+
+pub fn of(analysis: &Analysis) -> Vec<Section> {
+    let sections = [
+        Some(device::overview(analysis)),
+        device::roofs(analysis),
+        kernels::ladder(analysis),
+        kernels::sweep(analysis),
+        kernels::contest(analysis),
+        tensors::layers(analysis),
+        tensors::shapes(analysis),
+        tensors::builds(analysis),
+        token::replay(analysis),
+        causes::diagnosis(analysis),
+        causes::energy(analysis),
+        device::probes(analysis.run),
+        gaps::coverage(analysis),
+        gaps::faults(analysis.run),
+        gaps::warnings(analysis.run),
+    ];
+    sections.into_iter().flatten().collect()
+}
+
+pub fn every_row(run: &Run) -> Option<Section> {
+    let mut section = Section::new("Every row");
+    section.table(row_table(run));
+    section.filled()
+}
+
+pub fn row_table(run: &Run) -> Table {
+    let mut table = Table::default()
+        .left(["tensor", "type", "shape", "kernel", "cache"])
+        .right(["threads"])
+        .left(["status"])
+        .right(["us", "low", "high", "GB/s", "% roof", "read us", "nmse"])
+        .left(["limit", "note"]);
+    for row in &run.rows {
+        let timing = row.timing();
+        let time = |us| units::significant(us, 4);
+        let shape = units::shape(row.experts, row.rows, row.cols);
+        let diagnosis = timing.and_then(|timing| timing.diagnosis.as_ref());
+        table.push([
+            row.tensor.clone(),
+            row.type_name.clone(),
+            if row.is_token() { String::new() } else { shape },
+            row.kernel.clone(),
+            units::cache(row.cache).into(),
+            cell(row.threads, |threads| threads.to_string()),
+            row.outcome.status().into(),
+            cell(timing, |timing| time(timing.us)),
+            cell(timing, |timing| time(timing.us_low)),
+            cell(timing, |timing| time(timing.us_high)),
+            cell(row.gbps(), figure),
+            cell(row.pct_roof(), percent),
+            cell(timing.and_then(|timing| timing.read_us), time),
+            cell(timing.and_then(|timing| timing.nmse), |nmse| {
+                format!("{nmse:.1e}")
+            }),
+            cell(diagnosis, |diagnosis| units::limit(diagnosis.limit).into()),
+            row.outcome.note().into(),
+        ]);
+    }
+    table
+}
+
+/// A cell that is empty when there is no value.
+pub fn cell<T>(value: Option<T>, show: impl FnOnce(T) -> String) -> String {
+    value.map(show).unwrap_or_default()
+}
+
+fn versus_headings(analysis: &Analysis) -> Vec<String> {
+    analysis
+        .builds
+        .iter()
+        .map(|label| format!("vs {label}"))
+        .collect()
+}
+
+fn versus_cells(ratios: &[Option<f64>]) -> impl Iterator<Item = String> {
+    ratios.iter().map(|&ratio| cell(ratio, units::ratio))
+}
+
+/// A section's title with the conditions of its figures, since it may be quoted alone.
+fn titled(analysis: &Analysis, title: &str) -> Section {
+    Section::new(format!("{title} ({})", conditions(analysis)))
+}
+
+/// `cold, 8 threads, generated weights`.
+pub fn conditions(analysis: &Analysis) -> String {
+    let threads = cell(analysis.threads, |threads| {
+        format!(", {}", units::counted(threads, "thread"))
+    });
+    let generated = if analysis.is_generated() {
+        ", generated weights"
+    } else {
+        ""
+    };
+    format!("cold{threads}{generated}")
+}

@@ -1,0 +1,122 @@
+//! The best kernel layer by layer and shape by shape, and ggml builds against each other.
+
+use super::{cell, titled, versus_cells, versus_headings};
+use crate::compare::Change;
+use crate::output::Table;
+use crate::output::analysis::{Analysis, Total, distinct, grouped};
+use crate::output::document::Section;
+use crate::output::units::{figure, percent, ratio};
+use crate::record::Row;
+
+/// The grid has at most this many columns; beyond that, neighbouring layers share one.
+const BANDS: usize = 16;
+
+pub fn layers(analysis: &Analysis) -> Option<Section> {
+    let mut rows = analysis.best_rows();
+    rows.retain(|row| row.layer.is_some());
+    let mut layers = distinct(rows.iter().filter_map(|row| row.layer));
+    layers.sort_unstable();
+    let pct = |row: &Row| row.pct_roof().unwrap_or_default();
+    let lowest = rows.iter().min_by(|a, b| pct(a).total_cmp(&pct(b)))?;
+    let per_band = layers.len().div_ceil(BANDS);
+    let bands = layers.chunks(per_band);
+    let mut table = Table::default()
+        .left(["layer"])
+        .right(bands.clone().map(|band| band[0].to_string()));
+    for (role, rows) in grouped(rows.iter().copied(), |row| analysis.role(row)) {
+        let cells = bands.clone().map(|band| {
+            let within = |row: &&Row| row.layer.is_some_and(|layer| band.contains(&layer));
+            cell(Total::of(rows.iter().copied().filter(within)), |total| {
+                format!("{:.0}", total.pct_roof())
+            })
+        });
+        table.push([role].into_iter().chain(cells));
+    }
+    let mut section = titled(analysis, "% of roof, best kernel");
+    section.table(table);
+    if per_band > 1 {
+        section.text(format!(
+            "{per_band} layers a column. Lowest: {}, {:.0}%.",
+            lowest.tensor,
+            pct(lowest)
+        ));
+    }
+    Some(section)
+}
+
+pub fn shapes(analysis: &Analysis) -> Option<Section> {
+    let mut table = Table::default()
+        .left(["type"])
+        .right(["shape", "n"])
+        .left(["kernel"])
+        .right(["us", "at roof", "read", "% roof"])
+        .right(versus_headings(analysis));
+    for shape in &analysis.shapes {
+        let total = shape.total;
+        let each = |us: f64| figure(us / total.count as f64);
+        let cells = [
+            shape.type_name.into(),
+            shape.name.clone(),
+            total.count.to_string(),
+            shape.kernel.name.clone(),
+            each(total.us),
+            each(total.roof_us),
+            cell(total.read_us, each),
+            percent(total.pct_roof()),
+        ];
+        table.push(cells.into_iter().chain(versus_cells(&shape.versus)));
+    }
+    let mut section = titled(analysis, "Shapes, best kernel");
+    section.table(table);
+    let mut section = section.filled()?;
+    section.text("us for one GEMV: as measured, at the roof, and for a kernel that only reads.");
+    Some(section)
+}
+
+pub fn builds(analysis: &Analysis) -> Option<Section> {
+    let (first, later) = analysis.builds.split_first()?;
+    let mut section = titled(analysis, &format!("Builds against {first}"));
+    for (index, label) in later.iter().enumerate() {
+        let mut table = Table::default()
+            .left(["type"])
+            .right(["shape".into(), format!("{first} us"), format!("{label} us")])
+            .right(["speed", "time", "interval"])
+            .left([*label]);
+        let shapes = analysis
+            .shapes
+            .iter()
+            .map(|shape| (shape.type_name, &*shape.name, &shape.duels));
+        let tokens = analysis
+            .cold_replays()
+            .map(|replay| (replay.type_name, "token", &replay.duels));
+        for (type_name, name, duels) in shapes.chain(tokens) {
+            if let Some(change) = duels[index] {
+                let [old, new, time, interval, verdict] = change_cells(&change);
+                let speed = ratio(change.old_us / change.new_us);
+                table.push([
+                    type_name.into(),
+                    name.into(),
+                    old,
+                    new,
+                    speed,
+                    time,
+                    interval,
+                    verdict,
+                ]);
+            }
+        }
+        section.table(table);
+    }
+    section.filled()
+}
+
+/// The old time, the new, the change, its interval and the verdict.
+pub fn change_cells(change: &Change) -> [String; 5] {
+    [
+        figure(change.old_us),
+        figure(change.new_us),
+        format!("{:+.1}%", change.percent()),
+        format!("{:+.1}..{:+.1}", change.low, change.high),
+        change.verdict.name().into(),
+    ]
+}

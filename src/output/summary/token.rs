@@ -1,0 +1,110 @@
+//! The token replay.
+
+use super::{cell, conditions, versus_cells, versus_headings};
+use crate::output::Table;
+use crate::output::analysis::{Analysis, Replay, TokenResult, grouped};
+use crate::output::document::Section;
+use crate::output::units::{figure, percent, significant, some_of};
+use crate::record::Cache;
+
+pub const CAVEAT: &str = "A chain of bare products, without attention or the KV cache: tok/s is \
+    what the weights alone allow.";
+
+pub fn replay(analysis: &Analysis) -> Option<Section> {
+    let mut table = Table::default()
+        .left(["type", "kernel"])
+        .right(["ms", "% roof", "tok/s"])
+        .right(versus_headings(analysis))
+        .right(["hot ms"])
+        .left([""]);
+    for replay in analysis.cold_replays() {
+        for (index, result) in replay.results.iter().enumerate() {
+            let mut cells = vec![
+                if index == 0 { replay.type_name } else { "" }.into(),
+                result.kernel.name.clone(),
+                cell(result.total, |total| milliseconds(total.us)),
+                cell(result.total, |total| percent(total.pct_roof())),
+                tokens_per_second(result),
+            ];
+            cells.extend(versus_cells(&result.versus));
+            cells.extend([
+                cell(hot_us(analysis, replay, result), milliseconds),
+                remark(result),
+            ]);
+            table.push(cells);
+        }
+    }
+    let mut section = Section::new(format!("Token replay ({})", conditions(analysis)));
+    section.table(table);
+    let mut section = section.filled()?;
+    let results: Vec<_> = analysis
+        .cold_replays()
+        .flat_map(|replay| &replay.results)
+        .collect();
+    let mut caveat = CAVEAT.to_owned();
+    if results
+        .iter()
+        .any(|result| result.tokens_per_second().is_some() && !result.is_whole())
+    {
+        caveat += " ~ is scaled from the part replayed to a whole token's bytes.";
+    }
+    if results.iter().any(|result| result.kernel.fuses) {
+        caveat += " Fused rows are set against fused rows only.";
+    }
+    section.text(caveat);
+    section.list(notes(&results));
+    Some(section)
+}
+
+pub fn milliseconds(us: f64) -> String {
+    significant(us / 1e3, 4)
+}
+
+pub fn tokens_per_second(result: &TokenResult) -> String {
+    let mark = if result.is_whole() { "" } else { "~" };
+    cell(result.tokens_per_second(), |rate| {
+        format!("{mark}{}", figure(rate))
+    })
+}
+
+fn hot_us(analysis: &Analysis, cold: &Replay, result: &TokenResult) -> Option<f64> {
+    let mut replays = analysis.replays.iter();
+    let hot = replays.find(|hot| (hot.cache, hot.type_name) == (Cache::Hot, cold.type_name))?;
+    Some(
+        hot.results
+            .iter()
+            .find(|hot| hot.kernel == result.kernel)?
+            .total?
+            .us,
+    )
+}
+
+fn remark(result: &TokenResult) -> String {
+    let remarks = [(result.kernel.fuses, "fused"), (result.faulty, "FAULTY")];
+    let remarks: Vec<_> = remarks
+        .iter()
+        .filter(|(holds, _)| *holds)
+        .map(|(_, word)| *word)
+        .collect();
+    remarks.join(", ")
+}
+
+/// Each note once, with the kernels that bear it unless all do.
+fn notes(results: &[&TokenResult]) -> Vec<String> {
+    let timed: Vec<_> = results
+        .iter()
+        .filter(|result| result.total.is_some())
+        .collect();
+    let groups = grouped(&timed, |result| result.row.outcome.note());
+    let noted = groups.into_iter().filter(|(note, _)| !note.is_empty());
+    noted
+        .map(|(note, bearers)| {
+            let names: Vec<_> = bearers.iter().map(|result| &result.kernel.name).collect();
+            if names.len() == timed.len() {
+                note.to_owned()
+            } else {
+                format!("{}: {note}", some_of(&names, 3))
+            }
+        })
+        .collect()
+}

@@ -1,0 +1,45 @@
+//! A document as plain text. It has no colour, so it is the same on a terminal and in a pipe.
+
+use super::document::{Block, Section};
+use crate::text::printable;
+
+pub(super) const WIDTH: usize = 80;
+
+pub fn render(sections: &[Section]) -> String {
+    let rendered: Vec<_> = sections.iter().map(section).collect();
+    rendered.join("\n")
+}
+
+fn section(section: &Section) -> String {
+    let mut text = wrapped(&format!("== {}", section.title), "   ");
+    for (index, block) in section.blocks.iter().enumerate() {
+        match block {
+            Block::Text(words) => text += &wrapped(words, ""),
+            Block::List(items) => {
+                text.extend(items.iter().map(|item| wrapped(&format!("- {item}"), "  ")));
+            }
+            Block::Table(table) => {
+                if matches!(section.blocks[..index].last(), Some(Block::Table(_))) {
+                    text.push('\n');
+                }
+                text += &table.fitted();
+            }
+        }
+    }
+    text
+}
+
+/// Breaks `text` at spaces into lines that fit, and begins all but the first with `indent`.
+fn wrapped(text: &str, indent: &str) -> String {
+    let mut lines: Vec<String> = Vec::new();
+    for word in printable(text).split(' ') {
+        match lines.last_mut() {
+            None => lines.push(word.into()),
+            Some(line) if line.chars().count() + word.chars().count() < WIDTH => {
+                line.extend([" ", word]);
+            }
+            Some(_) => lines.push(format!("{indent}{word}")),
+        }
+    }
+    lines.join("\n") + "\n"
+}

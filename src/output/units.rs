@@ -1,0 +1,120 @@
+//! How numbers and the record's enums are spelt.
+
+use crate::record::{Cache, Limit, Weights};
+
+/// `value` in plain decimals, with at least `digits` significant digits.
+pub fn significant(value: f64, digits: i32) -> String {
+    if !value.is_normal() {
+        return value.to_string();
+    }
+    let whole_digits = value.abs().log10().floor() as i32 + 1;
+    let decimals = (digits - whole_digits).clamp(0, 12) as usize;
+    format!("{value:.decimals$}")
+}
+
+/// A time or a rate, to the three digits that a measurement supports.
+pub fn figure(value: f64) -> String {
+    significant(value, 3)
+}
+
+pub fn percent(value: f64) -> String {
+    format!("{value:.1}")
+}
+
+/// A part of a whole, which is 100% only when nothing is missing, and 0% only when all is.
+pub fn share(part: u64, whole: u64) -> String {
+    let percent = 100.0 * part as f64 / whole as f64;
+    match part {
+        0 => "0%".into(),
+        _ if part == whole => "100%".into(),
+        _ if percent < 0.1 => "under 0.1%".into(),
+        _ if part < whole => format!("{:.1}%", percent.min(99.9)),
+        _ => format!("{percent:.1}%"),
+    }
+}
+
+pub fn ratio(value: f64) -> String {
+    format!("{value:.2}x")
+}
+
+/// A size in powers of 1000, as GB/s counts them.
+pub fn bytes(count: u64) -> String {
+    let mut units = [(1e9, "GB"), (1e6, "MB"), (1e3, "kB")].into_iter();
+    match units.find(|(size, _)| count as f64 >= *size) {
+        Some((size, unit)) => format!("{} {unit}", figure(count as f64 / size)),
+        None => format!("{count} B"),
+    }
+}
+
+/// A size in powers of 1024, as caches are built.
+pub fn binary_bytes(count: f64) -> String {
+    let mut units = [(30, "GiB"), (20, "MiB"), (10, "KiB")].into_iter();
+    let found = units.find(|(power, _)| count >= 2f64.powi(*power));
+    let (power, unit) = found.unwrap_or((0, "B"));
+    format!(
+        "{} {unit}",
+        (count / 2f64.powi(power) * 10.0).round() / 10.0
+    )
+}
+
+/// `1 tensor`, `2 tensors`.
+pub fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// The first few of `names`, and how many more there are.
+pub fn some_of(names: &[impl AsRef<str>], shown: usize) -> String {
+    let first: Vec<_> = names.iter().take(shown).map(AsRef::as_ref).collect();
+    match names.len() - first.len() {
+        0 => first.join(", "),
+        more => format!("{} and {more} more", first.join(", ")),
+    }
+}
+
+/// `4096x11008`, or `8x768x2048` for eight experts.
+pub fn shape(experts: usize, rows: usize, cols: usize) -> String {
+    match experts {
+        0 | 1 => format!("{rows}x{cols}"),
+        _ => format!("{experts}x{rows}x{cols}"),
+    }
+}
+
+pub fn weights(weights: Weights) -> &'static str {
+    match weights {
+        Weights::Real => "real",
+        Weights::Generated => "generated",
+    }
+}
+
+pub fn cache(cache: Cache) -> &'static str {
+    match cache {
+        Cache::Cold => "cold",
+        Cache::Hot => "hot",
+    }
+}
+
+pub fn limit(limit: Limit) -> &'static str {
+    match limit {
+        Limit::Memory => "memory",
+        Limit::Latency => "latency",
+        Limit::Compute => "compute",
+        Limit::Unclear => "unclear",
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn figures_keep_three_digits_and_no_exponent() {
+        let figures = [3241.7, 27.46, 2.5, 0.01234, 0.0].map(figure);
+        assert_eq!(figures, ["3242", "27.5", "2.50", "0.0123", "0"]);
+    }
+
+    #[test]
+    fn a_share_is_never_rounded_to_all_or_nothing() {
+        let shares = [0, 1, 50_000, 99_999, 100_000].map(|part| share(part, 100_000));
+        assert_eq!(shares, ["0%", "under 0.1%", "50.0%", "99.9%", "100%"]);
+    }
+}
