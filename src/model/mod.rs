@@ -1,12 +1,31 @@
 //! A model's tensors, and which of them decoding a token multiplies.
 
+mod catalogue;
+mod derived;
+mod gguf;
+mod layout;
+mod mix;
+mod open;
+mod role;
+mod synth;
+
 use std::path::PathBuf;
 
 use crate::bytes::Bytes;
 use crate::matrix::{Link, Product, Shape};
+use crate::quant::Format;
 use crate::random::substream;
 use crate::record::Weights;
 
+pub use catalogue::Catalogue;
+pub use layout::Layout;
+pub use mix::Mix;
+pub use synth::synth;
+
+/// The metadata key and value of a file whose weights are generated.
+const GENERATED_MARK: (&str, &str) = ("qgemv.weights", "generated");
+
+#[derive(Clone)]
 pub struct Model {
     pub name: String,
     pub weights: Weights,
@@ -19,7 +38,9 @@ pub struct Model {
 impl Model {
     /// The tensors that a token multiplies, in the order that it does.
     pub fn gemvs(&self) -> Vec<&Tensor> {
-        self.tensors.iter().filter(|tensor| tensor.gemv).collect()
+        let mut gemvs: Vec<_> = self.tensors.iter().filter(|tensor| tensor.gemv).collect();
+        gemvs.sort_by_cached_key(|tensor| role::decode_order(tensor.layer, &tensor.role));
+        gemvs
     }
 
     /// Weight bytes that one token reads, as far as the types are known.
@@ -29,6 +50,7 @@ impl Model {
     }
 }
 
+#[derive(Clone)]
 pub struct Tensor {
     /// As the file has it, which may be any text.
     pub name: String,
@@ -41,59 +63,52 @@ pub struct Tensor {
     pub cols: usize,
     /// Matrices in the tensor: 1 when dense.
     pub experts: usize,
-    /// How many of them a token reads.
+    /// How many of them a token reads; 0 if the file does not say.
     pub experts_used: usize,
     /// Of the whole tensor; `None` for an unknown type.
     pub bytes: Option<u64>,
     /// Whether decoding a token multiplies it by a vector.
     pub gemv: bool,
+    /// Of `data`.
     shape: Result<Shape, String>,
+    /// `None` for weights that are generated when they are used.
     data: Option<Bytes>,
+    requantized: Option<&'static Format>,
 }
 
 impl Tensor {
-    /// Weight bytes that one token reads; `None` for an unknown type.
+    /// Weight bytes that one token reads; `None` for an unknown type or number of experts.
     pub fn read_bytes(&self) -> Option<u64> {
-        Some(self.bytes? / self.experts as u64 * self.experts_used as u64)
+        let matrix_bytes = self.bytes? / self.experts as u64;
+        (self.experts_used > 0).then_some(matrix_bytes * self.experts_used as u64)
     }
 
     /// The tensor's product with a token, or why it cannot be measured.
     pub fn shape(&self) -> Result<Shape, String> {
-        self.shape.clone()
+        let shape = self.shape.clone()?;
+        let format = self.requantized.unwrap_or(shape.format);
+        derived::retyped(shape, format).map_err(|error| error.to_string())
     }
 
     /// The product itself. Generated and requantized weights are made anew by each call.
     pub fn product(&self, seed: u64) -> Result<Product, String> {
-        let shape = self.shape()?;
+        let shape = self.shape.clone()?;
+        // A layer's tensors share a seed, and so their choice of experts.
         let seed = substream(seed, self.layer.unwrap_or_default().into());
-        Ok(match &self.data {
+        let product = match &self.data {
             Some(data) => Product::new(shape, data.clone(), seed),
             None => Product::generated(shape, seed),
-        })
+        };
+        let format = self.requantized.unwrap_or(shape.format);
+        product.converted(format).map_err(|error| error.to_string())
     }
 
     /// How this tensor's product stands to that of `previous`, which a token runs just before it.
     pub fn link(&self, previous: &Tensor) -> Link {
-        match (previous.role.as_str(), self.role.as_str()) {
-            _ if previous.layer != self.layer => Link::Follows,
-            ("attn_q", "attn_k") | ("attn_k", "attn_v") => Link::SharesX,
-            ("ffn_gate", "ffn_up") => Link::Gated,
-            _ => Link::Follows,
+        if previous.layer == self.layer {
+            role::link(&previous.role, &self.role)
+        } else {
+            Link::Follows
         }
-    }
-}
-
-impl Model {
-    /// One tensor of generated weights for each `(rows, cols)` and format, named `ROWSxCOLS`.
-    pub fn generated(
-        _shapes: &[(usize, usize)],
-        _formats: &[&'static crate::quant::Format],
-    ) -> anyhow::Result<Self> {
-        anyhow::bail!("not built yet")
-    }
-
-    /// This model with each GEMV weight decoded and quantized to `format` when it is used.
-    pub fn requantized(&self, _format: &'static crate::quant::Format) -> anyhow::Result<Self> {
-        anyhow::bail!("not built yet")
     }
 }

@@ -1,23 +1,62 @@
-//! ggml's block formats: their sizes, reference decoders, and generated blocks.
+//! ggml's block formats: their sizes, reference decoders, quantizers and generated blocks.
 
+mod bf16;
+mod block;
+mod f16;
+mod f32;
+mod iq4_nl;
+mod iq4_xs;
+mod mxfp4;
+mod q2_k;
+mod q3_k;
 mod q4_0;
+mod q4_1;
+mod q4_k;
+mod q5_0;
+mod q5_1;
+mod q5_k;
+mod q6_k;
 mod q8_0;
+#[cfg(test)]
+mod tests;
+mod types;
 
 use std::fmt;
 use std::hash::{Hash, Hasher};
 
 use anyhow::{Result, anyhow};
 use fastrand::Rng;
-use half::f16;
 use rayon::prelude::*;
 
 use crate::random::substream;
+use crate::suggest;
 
+pub use bf16::BF16;
+pub use f16::F16;
+pub use f32::F32;
+pub use iq4_nl::IQ4_NL;
+pub use iq4_xs::IQ4_XS;
+pub use mxfp4::MXFP4;
+pub use q2_k::Q2_K;
+pub use q3_k::Q3_K;
 pub use q4_0::Q4_0;
+pub use q4_1::Q4_1;
+pub use q4_k::Q4_K;
+pub use q5_0::Q5_0;
+pub use q5_1::Q5_1;
+pub use q5_k::Q5_K;
+pub use q6_k::Q6_K;
 pub use q8_0::Q8_0;
+pub use types::Type;
 
 /// Every format that can be decoded, and so checked and measured.
-pub static FORMATS: &[&Format] = &[&Q4_0, &Q8_0];
+pub static FORMATS: &[&Format] = &[
+    &Q4_0, &Q4_1, &Q5_0, &Q5_1, &Q8_0, &Q2_K, &Q3_K, &Q4_K, &Q5_K, &Q6_K, &IQ4_NL, &IQ4_XS, &MXFP4,
+    &F16, &BF16, &F32,
+];
+
+/// Turns weights into whole blocks.
+type Quantize = fn(&[f32], &mut [u8]);
 
 /// One of ggml's tensor types.
 pub struct Format {
@@ -32,6 +71,8 @@ pub struct Format {
     decode: fn(&[u8], &mut [f32]),
     /// Fills whole blocks with weights that resemble trained ones.
     generate: fn(&mut Rng, &mut [u8]),
+    /// Gives the blocks that `llama-quantize` does.
+    quantize: Option<Quantize>,
 }
 
 impl Format {
@@ -40,7 +81,14 @@ impl Format {
         let mut formats = FORMATS.iter().copied();
         formats
             .find(|format| format.name.eq_ignore_ascii_case(name))
-            .ok_or_else(|| anyhow!("unknown type {name:?}"))
+            .ok_or_else(|| {
+                let names: Vec<_> = FORMATS.iter().map(|format| format.name).collect();
+                let hint = suggest::nearest(name, names.iter().copied());
+                anyhow!(
+                    "unknown type {name:?}{hint}\nThe types are {}",
+                    names.join(", ")
+                )
+            })
     }
 
     /// Bytes of `cols` weights, which must be whole blocks.
@@ -61,6 +109,45 @@ impl Format {
             (self.generate)(&mut Rng::with_seed(substream(seed, index as u64)), stretch);
         });
         blocks
+    }
+
+    /// Makes sure that weights can be quantized to this format.
+    pub fn check_quantizer(&self) -> Result<()> {
+        self.quantizer().map(drop)
+    }
+
+    /// `blocks` of the format `from`, quantized to this one. They must be whole blocks of both.
+    pub fn convert(&self, from: &Format, blocks: &[u8]) -> Result<Vec<u8>> {
+        /// Weights that stay in the first cache between the two steps.
+        const BATCH: usize = 4096;
+        let quantize = self.quantizer()?;
+        let count = |blocks: &[u8]| blocks.len() / from.block_bytes * from.block_len;
+        assert!(count(blocks).is_multiple_of(self.block_len));
+        let mut converted = vec![0; self.row_bytes(count(blocks))];
+        let batches = converted
+            .par_chunks_mut(self.row_bytes(BATCH))
+            .zip(blocks.par_chunks(from.row_bytes(BATCH)));
+        batches.for_each_init(
+            || vec![0.0; BATCH],
+            |weights, (converted, blocks)| {
+                let weights = &mut weights[..count(blocks)];
+                from.decode(blocks, weights);
+                quantize(weights, converted);
+            },
+        );
+        Ok(converted)
+    }
+
+    fn quantizer(&self) -> Result<Quantize> {
+        self.quantize.ok_or_else(|| {
+            let able = FORMATS.iter().filter(|format| format.quantize.is_some());
+            let names: Vec<_> = able.map(|format| format.name).collect();
+            anyhow!(
+                "qgemv cannot quantize to {}, only to {}",
+                self.name,
+                names.join(", ")
+            )
+        })
     }
 }
 
@@ -97,14 +184,4 @@ pub mod by_name {
     pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<&'static Format, D::Error> {
         Format::by_name(&String::deserialize(from)?).map_err(D::Error::custom)
     }
-}
-
-/// The f16 at the start of `bytes`.
-fn half_at(bytes: &[u8]) -> f32 {
-    f16::from_le_bytes([bytes[0], bytes[1]]).to_f32()
-}
-
-/// Writes an f16 within half of `typical` either way at the start of `bytes`.
-fn random_half(rng: &mut Rng, bytes: &mut [u8], typical: f32) {
-    bytes[..2].copy_from_slice(&f16::from_f32(typical * (0.5 + rng.f32())).to_le_bytes());
 }

@@ -1,30 +1,47 @@
 //! q4_0: an f16 scale, then 16 bytes. Byte j holds weight j in its low nibble and weight j + 16 in
 //! its high one, both offset by 8.
 
-use super::{Format, half_at, random_half};
+use fastrand::Rng;
+
+use super::Format;
+use super::block::{
+    decode_each, generate_each, half_at, largest_magnitude, nibbles, put_half, quantize_each,
+    reciprocal, signed_scale,
+};
 
 pub static Q4_0: Format = Format {
     name: "q4_0",
     id: 2,
     block_len: 32,
     block_bytes: 18,
-    decode,
-    generate,
+    decode: |blocks, weights| decode_each(blocks, weights, decode),
+    generate: |rng, blocks| generate_each(rng, blocks, set_scales),
+    quantize: Some(|weights, blocks| quantize_each(weights, blocks, quantize)),
 };
 
-fn decode(blocks: &[u8], weights: &mut [f32]) {
-    for (block, weights) in blocks.chunks_exact(18).zip(weights.chunks_exact_mut(32)) {
-        let scale = half_at(block);
-        for (j, &pair) in block[2..].iter().enumerate() {
-            weights[j] = scale * f32::from((pair & 15) as i8 - 8);
-            weights[j + 16] = scale * f32::from((pair >> 4) as i8 - 8);
-        }
+fn decode(block: &[u8; 18], weights: &mut [f32; 32]) {
+    let scale = half_at(block);
+    for (weight, quant) in weights.iter_mut().zip(nibbles(&block[2..])) {
+        *weight = scale * f32::from(quant as i8 - 8);
     }
 }
 
-fn generate(rng: &mut fastrand::Rng, blocks: &mut [u8]) {
-    rng.fill(blocks);
-    for block in blocks.chunks_exact_mut(18) {
-        random_half(rng, block, 5e-3);
+fn set_scales(rng: &mut Rng, block: &mut [u8; 18]) {
+    put_half(block, signed_scale(rng, 4.6));
+}
+
+/// The first weight of the largest magnitude becomes -8. The quants come from the scale before it
+/// is rounded to f16, by a multiply and an add that round separately.
+fn quantize(weights: &[f32; 32], block: &mut [u8; 18]) {
+    let largest = largest_magnitude(weights);
+    let extreme = weights
+        .iter()
+        .find(|weight| **weight != 0.0 && weight.abs() == largest);
+    let scale = extreme.unwrap_or(&largest) / -8.0;
+    put_half(block, scale);
+    let inverse = reciprocal(scale);
+    let quant = |weight: f32| ((weight * inverse + 8.5) as u8).min(15);
+    for (j, pair) in block[2..].iter_mut().enumerate() {
+        *pair = quant(weights[j]) | quant(weights[j + 16]) << 4;
     }
 }

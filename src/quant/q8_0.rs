@@ -1,28 +1,47 @@
 //! q8_0: an f16 scale, then 32 signed bytes.
 
-use super::{Format, half_at, random_half};
+use fastrand::Rng;
+
+use super::Format;
+use super::block::{
+    decode_each, generate_each, half_at, largest_magnitude, put_half, quantize_each, reciprocal,
+    scale,
+};
 
 pub static Q8_0: Format = Format {
     name: "q8_0",
     id: 8,
     block_len: 32,
     block_bytes: 34,
-    decode,
-    generate,
+    decode: |blocks, weights| decode_each(blocks, weights, decode),
+    generate: |rng, blocks| generate_each(rng, blocks, set_scales),
+    quantize: Some(|weights, blocks| quantize_each(weights, blocks, quantize)),
 };
 
-fn decode(blocks: &[u8], weights: &mut [f32]) {
-    for (block, weights) in blocks.chunks_exact(34).zip(weights.chunks_exact_mut(32)) {
-        let scale = half_at(block);
-        for (weight, &quant) in weights.iter_mut().zip(&block[2..]) {
-            *weight = scale * f32::from(quant as i8);
+fn decode(block: &[u8; 34], weights: &mut [f32; 32]) {
+    let scale = half_at(block);
+    for (weight, &quant) in weights.iter_mut().zip(&block[2..]) {
+        *weight = scale * f32::from(quant as i8);
+    }
+}
+
+fn set_scales(rng: &mut Rng, block: &mut [u8; 34]) {
+    put_half(block, scale(rng, 74.0));
+    // -128 has no opposite and would shift the mean, so few blocks keep it.
+    if rng.u8(..) >= 16 {
+        for quant in &mut block[2..] {
+            *quant = if *quant == 0x80 { 0 } else { *quant };
         }
     }
 }
 
-fn generate(rng: &mut fastrand::Rng, blocks: &mut [u8]) {
-    rng.fill(blocks);
-    for block in blocks.chunks_exact_mut(34) {
-        random_half(rng, block, 3e-4);
+/// The largest magnitude becomes 127. The quants come from the scale before it is rounded to f16,
+/// and ties go away from zero.
+fn quantize(weights: &[f32; 32], block: &mut [u8; 34]) {
+    let scale = largest_magnitude(weights) / 127.0;
+    put_half(block, scale);
+    let inverse = reciprocal(scale);
+    for (quant, weight) in block[2..].iter_mut().zip(weights) {
+        *quant = (weight * inverse).round() as i8 as u8;
     }
 }

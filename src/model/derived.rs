@@ -1,0 +1,117 @@
+//! Models that no file holds: generated shapes, and another model's weights in a new type.
+
+use std::hint::black_box;
+
+use anyhow::{Context, Result, ensure};
+
+use super::{Model, Tensor};
+use crate::matrix::{Product, Shape};
+use crate::quant::Format;
+use crate::record::Weights;
+
+/// Kernels take rows and K as 32-bit integers.
+const MAX_SIDE: usize = i32::MAX as usize;
+const MAX_GENERATED_BYTES: usize = 64 << 30;
+
+impl Model {
+    /// One tensor of generated weights for each `(rows, cols)` and format, named `ROWSxCOLS`.
+    pub fn generated(shapes: &[(usize, usize)], formats: &[&'static Format]) -> Result<Self> {
+        let mut tensors: Vec<Tensor> = Vec::new();
+        for &(rows, cols) in shapes {
+            for &format in formats {
+                let shape = Shape::dense(format, rows, cols);
+                check(&shape)
+                    .with_context(|| format!("cannot generate {rows}x{cols} {}", format.name))?;
+                if !tensors.iter().any(|tensor| tensor.shape == Ok(shape)) {
+                    tensors.push(generated(shape));
+                }
+            }
+        }
+        Ok(Self {
+            name: "shapes".into(),
+            weights: Weights::Generated,
+            files: Vec::new(),
+            tensors,
+        })
+    }
+
+    /// This model with each GEMV weight decoded and quantized to `format` when it is used.
+    pub fn requantized(&self, format: &'static Format) -> Result<Self> {
+        format.check_quantizer()?;
+        let mut model = self.clone();
+        for tensor in model.tensors.iter_mut().filter(|tensor| tensor.gemv) {
+            let weights = tensor.experts * tensor.rows * tensor.cols;
+            tensor.type_name = format.name.into();
+            tensor.requantized = Some(format);
+            tensor.bytes = tensor.bytes.map(|_| format.row_bytes(weights) as u64);
+        }
+        Ok(model)
+    }
+}
+
+impl Product {
+    /// The same product with its weights quantized to `format`; as it is if they are already.
+    pub fn converted(&self, format: &'static Format) -> Result<Self> {
+        let mut product = self.clone();
+        if format != self.shape.format {
+            product.shape = retyped(self.shape, format)?;
+            product.weights = format.convert(self.shape.format, &self.weights)?.into();
+        }
+        Ok(product)
+    }
+}
+
+/// `shape` in another format, if its rows are whole blocks of that.
+pub(super) fn retyped(shape: Shape, format: &'static Format) -> Result<Shape> {
+    ensure!(
+        shape.cols.is_multiple_of(format.block_len),
+        "K = {} is not a multiple of {}'s block size, {}",
+        shape.cols,
+        format.name,
+        format.block_len
+    );
+    Ok(Shape { format, ..shape })
+}
+
+fn check(shape: &Shape) -> Result<()> {
+    let in_range = |side| (1..=MAX_SIDE).contains(&side);
+    ensure!(
+        in_range(shape.rows) && in_range(shape.cols),
+        "rows and K must be from 1 to {MAX_SIDE}"
+    );
+    let bytes = retyped(*shape, shape.format)?.stored_bytes();
+    let gib = bytes.div_ceil(1 << 30);
+    ensure!(
+        bytes <= MAX_GENERATED_BYTES,
+        "it takes {gib} GiB, and the limit is {}",
+        MAX_GENERATED_BYTES >> 30
+    );
+    // An allocation that failed later would abort the run.
+    let fits = black_box(&mut Vec::<u8>::new())
+        .try_reserve_exact(bytes)
+        .is_ok();
+    ensure!(
+        fits,
+        "it takes {gib} GiB, which this machine's memory does not hold"
+    );
+    Ok(())
+}
+
+fn generated(shape: Shape) -> Tensor {
+    let name = format!("{}x{}", shape.rows, shape.cols);
+    Tensor {
+        role: name.clone(),
+        name,
+        layer: None,
+        type_name: shape.format.name.into(),
+        rows: shape.rows,
+        cols: shape.cols,
+        experts: 1,
+        experts_used: 1,
+        bytes: Some(shape.stored_bytes() as u64),
+        gemv: true,
+        shape: Ok(shape),
+        data: None,
+        requantized: None,
+    }
+}

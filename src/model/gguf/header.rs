@@ -1,0 +1,118 @@
+//! Reads one file's header and holds it against the file's size.
+
+use std::fs::{self, File};
+use std::io::ErrorKind;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use anyhow::{Result, bail, ensure};
+
+use super::cursor::Cursor;
+use super::{DEFAULT_ALIGNMENT, Entry, MAGIC, Metadata, foreign, metadata};
+
+const MAX_TENSORS: u64 = 1 << 16;
+const MAX_KEYS: u64 = 1 << 16;
+
+pub struct Header {
+    pub metadata: Metadata,
+    /// Every one lies within the file.
+    pub entries: Vec<Entry>,
+    /// Where the entries' offsets count from.
+    pub data_start: u64,
+}
+
+impl Header {
+    /// Maps nothing, so that a file too large to map is still refused for its own fault.
+    pub fn read(path: &Path) -> Result<Self> {
+        let (file, file_bytes) = open(path)?;
+        let mut cursor = Cursor::new(&file, file_bytes);
+        cursor.skip(MAGIC.len() as u64)?;
+        check_version(cursor.u32()?)?;
+        let tensors = cursor.count("tensor count", MAX_TENSORS)?;
+        let keys = cursor.count("metadata key count", MAX_KEYS)?;
+        let index = metadata::index(&mut cursor, keys)?;
+        let entries = (0..tensors)
+            .map(|_| Entry::read(&mut cursor))
+            .collect::<Result<_>>()?;
+        let end = cursor.position();
+
+        let metadata = Metadata::new(file, index);
+        let alignment = metadata
+            .count("general.alignment")?
+            .unwrap_or(DEFAULT_ALIGNMENT);
+        ensure!(alignment != 0, "general.alignment is zero");
+        ensure!(
+            alignment.is_power_of_two(),
+            "general.alignment is {alignment}, not a power of two"
+        );
+        let data_start = end.next_multiple_of(alignment);
+        let header = Self {
+            metadata,
+            entries,
+            data_start,
+        };
+        header.check_extents(alignment, file_bytes)?;
+        Ok(header)
+    }
+
+    fn check_extents(&self, alignment: u64, file_bytes: u64) -> Result<()> {
+        let start = |entry: &Entry| self.data_start.saturating_add(entry.offset);
+        let end = |entry: &Entry| start(entry).saturating_add(entry.bytes.unwrap_or(1));
+        let mut entries: Vec<_> = self.entries.iter().collect();
+        entries.sort_by_key(|entry| entry.offset);
+        let needed = entries.last().map_or(0, |entry| end(entry));
+        let mut previous: Option<&Entry> = None;
+        for entry in entries {
+            let Entry { name, offset, .. } = entry;
+            // Tensors are packed, so the first that a cut reaches starts before it or just after.
+            let may_be_cut = start(entry).saturating_sub(alignment) < file_bytes
+                || previous.is_some_and(|previous| previous.bytes.is_none());
+            ensure!(
+                may_be_cut,
+                "tensor {name} has offset {offset}, past the end of the file"
+            );
+            ensure!(
+                end(entry) <= file_bytes,
+                "the data is cut short: the file has {file_bytes} of {needed} bytes; an incomplete download?"
+            );
+            ensure!(
+                offset.is_multiple_of(alignment),
+                "tensor {name} has offset {offset}, not a multiple of the alignment, {alignment}"
+            );
+            if let Some(previous) = previous.replace(entry) {
+                ensure!(
+                    end(previous) <= start(entry),
+                    "tensors {} and {name} overlap",
+                    previous.name
+                );
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Opens a file that starts as GGUF does, and gives its size.
+fn open(path: &Path) -> Result<(File, u64)> {
+    let status = match fs::metadata(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => bail!("no such file"),
+        status => status?,
+    };
+    ensure!(!status.is_dir(), "it is a folder; name a .gguf file");
+    ensure!(
+        status.is_file(),
+        "it is a pipe or a device, which cannot be mapped; save it to a file"
+    );
+    let file = File::open(path)?;
+    let mut start = vec![0; status.len().min(64) as usize];
+    file.read_exact_at(&mut start, 0)?;
+    ensure!(start.starts_with(MAGIC), foreign::describe(&start));
+    Ok((file, status.len()))
+}
+
+fn check_version(version: u32) -> Result<()> {
+    match (version, version.swap_bytes()) {
+        (2 | 3, _) => Ok(()),
+        (_, 1..=3) => bail!("it is big-endian; llama.cpp's gguf_convert_endian.py converts it"),
+        _ => bail!("it is GGUF version {version}, and qgemv reads versions 2 and 3"),
+    }
+}

@@ -1,0 +1,18 @@
+//! The GGUF container: reading a header that may be damaged, and writing a file.
+
+mod cursor;
+mod foreign;
+mod header;
+mod metadata;
+mod shards;
+mod table;
+mod write;
+
+pub use header::Header;
+pub use metadata::Metadata;
+pub use shards::ShardName;
+pub use table::Entry;
+pub use write::{Planned, Value, write};
+
+const MAGIC: &[u8; 4] = b"GGUF";
+const DEFAULT_ALIGNMENT: u64 = 32;

@@ -1,0 +1,64 @@
+//! A header's table of tensors. gguf-rs fails on recent types and has some sizes wrong.
+
+use anyhow::{Context, Result, ensure};
+
+use super::cursor::Cursor;
+use crate::quant::Type;
+
+const MAX_DIMENSIONS: u32 = 4;
+
+/// One tensor, as the table lists it.
+pub struct Entry {
+    pub name: String,
+    /// K first. None is zero, and their product fits an `i64`.
+    pub dims: Vec<u64>,
+    pub type_id: u32,
+    /// From the start of the data.
+    pub offset: u64,
+    /// `None` for an unknown type.
+    pub bytes: Option<u64>,
+}
+
+impl Entry {
+    pub(super) fn read(cursor: &mut Cursor) -> Result<Self> {
+        let name = cursor.name()?;
+        let rank = cursor.u32()?;
+        ensure!(
+            rank <= MAX_DIMENSIONS,
+            "tensor {name} has {rank} dimensions, and the limit is {MAX_DIMENSIONS}"
+        );
+        let dims = (0..rank)
+            .map(|_| cursor.u64())
+            .collect::<Result<Vec<_>>>()?;
+        let (type_id, offset) = (cursor.u32()?, cursor.u64()?);
+        let bytes = size(&dims, type_id).with_context(|| format!("tensor {name} {dims:?}"))?;
+        Ok(Self {
+            name,
+            dims,
+            type_id,
+            offset,
+            bytes,
+        })
+    }
+}
+
+fn size(dims: &[u64], type_id: u32) -> Result<Option<u64>> {
+    ensure!(!dims.contains(&0), "a dimension is zero");
+    let times = |a: u64, b: u64| {
+        let product = a
+            .checked_mul(b)
+            .filter(|&product| product <= i64::MAX as u64);
+        product.context("its size overflows")
+    };
+    let weights = dims.iter().copied().try_fold(1, times)?;
+    let Some(kind) = Type::by_id(type_id) else {
+        return Ok(None);
+    };
+    let (cols, block_len) = (dims.first().unwrap_or(&1), kind.block_len as u64);
+    ensure!(
+        cols.is_multiple_of(block_len),
+        "K = {cols} is not a multiple of {}'s block size, {block_len}",
+        kind.name
+    );
+    times(weights / block_len, kind.block_bytes as u64).map(Some)
+}

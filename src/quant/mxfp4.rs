@@ -1,0 +1,34 @@
+//! mxfp4: a byte of exponent, then four-bit floats (E2M1) in the order of q4_0.
+
+use fastrand::Rng;
+
+use super::Format;
+use super::block::{decode_each, generate_each, look_up};
+
+pub static MXFP4: Format = Format {
+    name: "mxfp4",
+    id: 39,
+    block_len: 32,
+    block_bytes: 17,
+    decode: |blocks, weights| decode_each(blocks, weights, decode),
+    generate: |rng, blocks| generate_each(rng, blocks, set_scales),
+    quantize: None,
+};
+
+/// Twice the floats' values, which makes them whole.
+const VALUES: [f32; 16] = [
+    0., 1., 2., 3., 4., 6., 8., 12., 0., -1., -2., -3., -4., -6., -8., -12.,
+];
+
+fn decode(block: &[u8; 17], weights: &mut [f32; 32]) {
+    // 2^(exponent - 128), which is subnormal for the first two.
+    let scale = f32::from_bits(match u32::from(block[0]) {
+        exponent @ 0..2 => 1 << (21 + exponent),
+        exponent => (exponent - 1) << 23,
+    });
+    look_up(&VALUES, scale, &block[1..], weights);
+}
+
+fn set_scales(rng: &mut Rng, block: &mut [u8; 17]) {
+    block[0] = rng.u8(117..=121);
+}

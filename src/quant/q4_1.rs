@@ -1,0 +1,29 @@
+//! q4_1: an f16 scale, an f16 that is added to every weight, then nibbles in the order of q4_0.
+
+use fastrand::Rng;
+
+use super::Format;
+use super::block::{decode_each, generate_each, half_at, jitter, nibbles, put_half, scale};
+
+pub static Q4_1: Format = Format {
+    name: "q4_1",
+    id: 3,
+    block_len: 32,
+    block_bytes: 20,
+    decode: |blocks, weights| decode_each(blocks, weights, decode),
+    generate: |rng, blocks| generate_each(rng, blocks, set_scales),
+    quantize: None,
+};
+
+fn decode(block: &[u8; 20], weights: &mut [f32; 32]) {
+    let (scale, min) = (half_at(block), half_at(&block[2..]));
+    for (weight, quant) in weights.iter_mut().zip(nibbles(&block[4..])) {
+        *weight = scale * f32::from(quant) + min;
+    }
+}
+
+fn set_scales(rng: &mut Rng, block: &mut [u8; 20]) {
+    let scale = scale(rng, 5.1);
+    put_half(block, scale);
+    put_half(&mut block[2..], -7.5 * scale * jitter(rng));
+}

@@ -1,0 +1,35 @@
+//! q5_K: q4_K with 32 bytes of fifth bits before its nibbles.
+
+use fastrand::Rng;
+
+use super::Format;
+use super::block::{decode_each, generate_each, jitter, put_half, scale, unpack};
+use super::q4_k::apply_scales;
+
+pub static Q5_K: Format = Format {
+    name: "q5_K",
+    id: 13,
+    block_len: 256,
+    block_bytes: 176,
+    decode: |blocks, weights| decode_each(blocks, weights, decode),
+    generate: |rng, blocks| generate_each(rng, blocks, set_scales),
+    quantize: None,
+};
+
+fn decode(block: &[u8; 176], weights: &mut [f32; 256]) {
+    let (high, low) = (
+        unpack::<1, 32>(&block[16..48]),
+        unpack::<4, 32>(&block[48..]),
+    );
+    apply_scales(
+        block,
+        &std::array::from_fn(|j| low[j] | high[j] << 4),
+        weights,
+    );
+}
+
+fn set_scales(rng: &mut Rng, block: &mut [u8; 176]) {
+    let d = scale(rng, 550.0);
+    put_half(block, d);
+    put_half(&mut block[2..], 15.5 * d * jitter(rng));
+}

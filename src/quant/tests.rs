@@ -1,0 +1,193 @@
+use super::block::{SPREAD, half_at};
+use super::*;
+
+// Hashes of what the `gguf` Python package gives: `quants.dequantize` of `noise` with each NaN set
+// to 0, and `quants.quantize` of `noise` as signed thousandths.
+const DECODED: [(&Format, u64); 16] = [
+    (&Q4_0, 0x07ce_42e5_06ae_c053),
+    (&Q4_1, 0x007f_276f_a4ec_82ca),
+    (&Q5_0, 0x24fa_d2bc_7ace_5104),
+    (&Q5_1, 0x79ea_8f5d_e1ab_ecbf),
+    (&Q8_0, 0xb217_10fd_cce1_0db9),
+    (&Q2_K, 0x7867_2e97_7a16_c1a6),
+    (&Q3_K, 0x311a_3cec_59d7_5b56),
+    (&Q4_K, 0x3273_1f29_ca33_3dd4),
+    (&Q5_K, 0x0a04_5733_74e4_f3f3),
+    (&Q6_K, 0x6e53_2242_faf8_2276),
+    (&IQ4_NL, 0x862c_9818_0456_4d25),
+    (&IQ4_XS, 0xd494_24d0_2531_f92c),
+    (&MXFP4, 0xf4c3_cd09_86b9_72ca),
+    (&F16, 0x4cbc_d4ff_9183_74f7),
+    (&BF16, 0xc5c9_3bfb_7048_07d8),
+    (&F32, 0x47d2_282a_c956_1005),
+];
+const QUANTIZED: [(&Format, u64); 4] = [
+    (&Q4_0, 0xdbf2_cca3_65bc_603e),
+    (&Q8_0, 0x2e55_156e_0a00_22f2),
+    (&F16, 0x0a6f_6220_0bca_ce4f),
+    (&BF16, 0x50a5_9710_b7aa_dae1),
+];
+const WEIGHTS: usize = 32768;
+
+fn noise(bytes: usize) -> Vec<u8> {
+    let mut state = 1u32;
+    let next = |_| {
+        state = state.wrapping_mul(1_664_525).wrapping_add(1_013_904_223);
+        (state >> 24) as u8
+    };
+    (0..bytes).map(next).collect()
+}
+
+fn fnv1a(bytes: &[u8]) -> u64 {
+    let step = |hash: u64, &byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
+    bytes.iter().fold(0xcbf2_9ce4_8422_2325, step)
+}
+
+fn decoded(format: &Format, blocks: &[u8]) -> Vec<f32> {
+    let mut weights = vec![f32::NAN; blocks.len() / format.block_bytes * format.block_len];
+    format.decode(blocks, &mut weights);
+    weights
+}
+
+fn quantized(format: &Format, weights: &[f32]) -> Vec<u8> {
+    format.convert(&F32, bytemuck::cast_slice(weights)).unwrap()
+}
+
+#[test]
+fn decoders_equal_the_gguf_package() {
+    assert_eq!(DECODED.map(|(format, _)| format), FORMATS);
+    for (format, hash) in DECODED {
+        let mut weights = decoded(format, &noise(format.row_bytes(WEIGHTS)));
+        weights
+            .iter_mut()
+            .filter(|weight| weight.is_nan())
+            .for_each(|weight| *weight = 0.0);
+        assert_eq!(fnv1a(bytemuck::cast_slice(&weights)), hash, "{format:?}");
+    }
+}
+
+#[test]
+fn quantizers_equal_the_gguf_package() {
+    let thousandths = |byte| f32::from(byte as i8) / 1000.0;
+    let weights: Vec<_> = noise(WEIGHTS).into_iter().map(thousandths).collect();
+    for (format, hash) in QUANTIZED {
+        assert_eq!(fnv1a(&quantized(format, &weights)), hash, "{format:?}");
+    }
+}
+
+#[test]
+fn subnormal_scales_are_kept() {
+    let block = [&[1, 0][..], &[127; 32]].concat();
+    assert_eq!(decoded(&Q8_0, &block), [127.0 / 16_777_216.0; 32]);
+}
+
+#[test]
+fn zeros_of_either_sign_quantize_as_in_ggml() {
+    for zeros in [[0.0; 32], [-0.0; 32]] {
+        assert_eq!(quantized(&Q8_0, &zeros), [0; 34]);
+        assert_eq!(
+            quantized(&Q4_0, &zeros),
+            [&[0, 0x80][..], &[0x88; 16]].concat()
+        );
+    }
+}
+
+#[test]
+fn ties_break_as_in_ggml() {
+    let mut weights = [0.0; 32];
+    weights[..4].copy_from_slice(&[127.0, -127.0, 2.5, -2.5]);
+    assert_eq!(
+        decoded(&Q8_0, &quantized(&Q8_0, &weights))[..4],
+        [127.0, -127.0, 3.0, -3.0]
+    );
+    assert_eq!(half_at(&quantized(&Q4_0, &weights)), 127.0 / -8.0);
+}
+
+#[test]
+fn quantizing_hides_no_infinity_or_nan() {
+    for (format, _) in QUANTIZED {
+        for bad in [f32::NAN, f32::INFINITY] {
+            let mut weights = [0.5; 32];
+            weights[7] = bad;
+            assert!(
+                !decoded(format, &quantized(format, &weights))[7].is_finite(),
+                "{format:?}"
+            );
+        }
+    }
+}
+
+#[test]
+fn generated_weights_look_trained() {
+    for format in FORMATS {
+        let weights = decoded(format, &format.generate(format.row_bytes(1 << 21), 1));
+        let mean_of = |f: fn(f64) -> f64| {
+            weights
+                .iter()
+                .map(|&weight| f(f64::from(weight / SPREAD)))
+                .sum::<f64>()
+                / weights.len() as f64
+        };
+        let (mean, spread) = (
+            mean_of(|weight| weight),
+            mean_of(|weight| weight * weight).sqrt(),
+        );
+        assert!(mean.abs() < 0.02, "{format:?} has mean {mean}");
+        assert!(
+            (0.8..1.25).contains(&spread),
+            "{format:?} has spread {spread}"
+        );
+    }
+}
+
+#[test]
+fn generated_blocks_hold_every_value() {
+    for format in FORMATS.iter().filter(|format| format.block_len > 1) {
+        let blocks = format.generate(format.block_bytes << 17, 1);
+        let mut seen = vec![[false; 256]; format.block_bytes];
+        for block in blocks.chunks(format.block_bytes) {
+            seen.iter_mut()
+                .zip(block)
+                .for_each(|(seen, &byte)| seen[usize::from(byte)] = true);
+        }
+        // The exponents of at most two scales are held near the size of trained weights.
+        let narrow = seen.iter().filter(|seen| seen.contains(&false)).count();
+        assert!((1..=2).contains(&narrow), "{format:?}");
+    }
+}
+
+#[test]
+fn generated_scales_have_the_signs_of_real_ones() {
+    for (format, offset, signed) in [
+        (&Q4_0, 0, true),
+        (&Q5_0, 0, true),
+        (&Q3_K, 108, true),
+        (&Q6_K, 208, true),
+        (&IQ4_NL, 0, true),
+        (&IQ4_XS, 0, true),
+        (&Q8_0, 0, false),
+        (&Q4_K, 0, false),
+    ] {
+        let blocks = format.generate(64 * format.block_bytes, 1);
+        let scales = || {
+            blocks
+                .chunks(format.block_bytes)
+                .map(|block| half_at(&block[offset..]))
+        };
+        assert!(scales().any(|scale| scale > 0.0));
+        assert_eq!(scales().any(|scale| scale < 0.0), signed, "{format:?}");
+    }
+}
+
+#[test]
+fn names_are_found_in_any_case_or_suggested() {
+    assert_eq!(Format::by_name("Q4_k").unwrap().name, "q4_K");
+    let error = Format::by_name("mxpf4").unwrap_err().to_string();
+    assert!(error.contains("did you mean \"mxfp4\"?"), "{error}");
+}
+
+#[test]
+fn every_type_of_ggml_has_a_size() {
+    let missing: Vec<_> = (0..=43).filter(|&id| Type::by_id(id).is_none()).collect();
+    assert_eq!(missing, [4, 5, 31, 32, 33, 36, 37, 38, 43]);
+}
