@@ -1,4 +1,15 @@
 //! Runs code that is not ours in a child process, so that its faults are rows and not the end.
+//!
+//! The parent holds a [`Backend`] that forwards each call; the child holds the real one. Any fault
+//! ends the child, and the next call starts another and stages the surviving workloads again.
+
+mod patience;
+mod process;
+mod protocol;
+mod proxy;
+mod server;
+mod session;
+mod wire;
 
 use std::path::PathBuf;
 
@@ -6,6 +17,8 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use super::{Backend, Target};
+
+pub use server::serve;
 
 /// What a worker runs.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -16,12 +29,22 @@ pub enum Guest {
     Cuda(super::cuda::Guest),
 }
 
-/// Starts a worker. A guest that cannot be loaded is an error here, not a row.
-pub fn spawn(_target: Target, _guest: Guest) -> Result<Box<dyn Backend>> {
-    anyhow::bail!("not built yet")
+impl Guest {
+    /// Loads the guest into this process.
+    fn open(&self, target: Target) -> Result<Box<dyn Backend>> {
+        match (self, target) {
+            (Self::Ggml { label, folder }, _) => super::ggml::open(label, folder, target),
+            (Self::Cuda(guest), Target::Cuda { ordinal }) => {
+                super::cuda::open_guest(ordinal, guest)
+            }
+            (Self::Cuda(_), Target::Cpu { .. }) => {
+                anyhow::bail!("a CUDA kernel cannot run on the CPU")
+            }
+        }
+    }
 }
 
-/// The child's side: serves the parent until it goes away.
-pub fn serve() -> Result<()> {
-    anyhow::bail!("not built yet")
+/// Starts a worker. A guest that cannot be loaded is an error here, not a row.
+pub fn spawn(target: Target, guest: Guest) -> Result<Box<dyn Backend>> {
+    Ok(Box::new(proxy::Proxy::start(target, guest)?))
 }

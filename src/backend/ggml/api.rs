@@ -1,0 +1,103 @@
+//! The part of `libggml-base` that is used. Its structs change between versions, so all but the
+//! smallest stay opaque.
+
+use std::ffi::{c_char, c_int, c_void};
+
+use anyhow::Result;
+
+use super::library::Library;
+
+/// A pointer to any of ggml's objects.
+pub type Handle = *mut c_void;
+
+/// Values of `enum ggml_type`.
+pub const TYPE_F32: u32 = 0;
+pub const TYPE_I32: u32 = 26;
+
+pub const USAGE_WEIGHTS: c_int = 1;
+pub const STATUS_SUCCESS: c_int = 0;
+
+pub type Logger = unsafe extern "C" fn(level: c_int, text: *const c_char, user: *mut c_void);
+
+#[repr(C)]
+pub struct InitParams {
+    pub mem_size: usize,
+    pub mem_buffer: *mut c_void,
+    pub no_alloc: bool,
+}
+
+/// Declares functions by their names without `ggml_`.
+macro_rules! api {
+    (
+        $(fn $name:ident($($argument:ty),*) $(-> $result:ty)?;)*
+        newer:
+        $(fn $newer:ident($($newer_argument:ty),*) -> $newer_result:ty;)*
+    ) => {
+        pub struct Api {
+            $(pub $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
+            $(pub $newer: Option<unsafe extern "C" fn($($newer_argument),*) -> $newer_result>,)*
+        }
+
+        impl Api {
+            pub fn bind(base: Library) -> Result<&'static Self> {
+                // SAFETY: each type is the one that ggml.h or ggml-backend.h declares.
+                let api = unsafe {
+                    Self {
+                        $($name: base.function(concat!("ggml_", stringify!($name)))?,)*
+                        $($newer: base.function(concat!("ggml_", stringify!($newer))).ok(),)*
+                    }
+                };
+                Ok(Box::leak(Box::new(api)))
+            }
+        }
+    };
+}
+
+api! {
+    fn log_set(Logger, *mut c_void);
+    fn type_name(u32) -> *const c_char;
+    fn type_size(u32) -> usize;
+    fn blck_size(u32) -> i64;
+
+    fn init(InitParams) -> Handle;
+    fn free(Handle);
+    fn tensor_overhead() -> usize;
+    fn graph_overhead_custom(usize, bool) -> usize;
+    fn new_tensor_3d(Handle, u32, i64, i64, i64) -> Handle;
+    fn mul_mat(Handle, Handle, Handle) -> Handle;
+    fn mul_mat_id(Handle, Handle, Handle, Handle) -> Handle;
+    fn new_graph_custom(Handle, usize, bool) -> Handle;
+    fn build_forward_expand(Handle, Handle);
+
+    fn backend_reg_dev_count(Handle) -> usize;
+    fn backend_reg_dev_get(Handle, usize) -> Handle;
+    fn backend_reg_get_proc_address(Handle, *const c_char) -> *mut c_void;
+    fn backend_dev_init(Handle, *const c_char) -> Handle;
+    fn backend_dev_buffer_type(Handle) -> Handle;
+    fn backend_dev_supports_op(Handle, Handle) -> bool;
+
+    fn backend_buft_get_alloc_size(Handle, Handle) -> usize;
+    fn backend_buft_alloc_buffer(Handle, usize) -> Handle;
+    fn backend_buffer_free(Handle);
+    fn backend_buffer_get_base(Handle) -> *mut u8;
+    fn backend_buffer_set_usage(Handle, c_int);
+    // Its status is newer than the function, and only back ends that are not used here can fail.
+    fn backend_tensor_alloc(Handle, Handle, *mut u8);
+    fn backend_tensor_set(Handle, *const u8, usize, usize);
+    fn backend_tensor_get(Handle, *mut u8, usize, usize);
+    fn backend_tensor_copy(Handle, Handle);
+
+    fn backend_free(Handle);
+    fn backend_graph_compute_async(Handle, Handle) -> c_int;
+    fn backend_synchronize(Handle);
+    fn backend_event_new(Handle) -> Handle;
+    fn backend_event_free(Handle);
+    fn backend_event_record(Handle, Handle);
+    fn backend_event_wait(Handle, Handle);
+    fn backend_event_synchronize(Handle);
+
+    newer:
+    fn version() -> *const c_char;
+    fn commit() -> *const c_char;
+    fn swiglu_split(Handle, Handle, Handle) -> Handle;
+}

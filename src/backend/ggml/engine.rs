@@ -1,0 +1,228 @@
+//! One device of one ggml build: what it can compute, and the queues that compute it.
+
+use std::ffi::{CStr, c_char, c_void};
+use std::path::Path;
+
+use anyhow::{Result, bail, ensure};
+
+use super::api::{Api, Handle, STATUS_SUCCESS};
+use super::graph::Graph;
+use super::library::{Libraries, text};
+use super::log;
+use super::tensor::{Buffer, Context, Storage};
+use crate::backend::{Target, Unsupported};
+use crate::matrix::Shape;
+use crate::quant::Format;
+
+pub struct Engine {
+    pub api: &'static Api,
+    pub libraries: Libraries,
+    /// Holds tensors in ggml's own layout.
+    pub plain: Storage,
+    registry: Handle,
+    device: Handle,
+}
+
+#[repr(C)]
+struct Feature {
+    name: *const c_char,
+    value: *const c_char,
+}
+
+impl Engine {
+    pub fn open(folder: &Path, target: Target) -> Result<Self> {
+        let (name, index) = match target {
+            Target::Cuda { ordinal } => ("cuda", ordinal),
+            Target::Cpu { .. } => ("cpu", 0),
+        };
+        let libraries = Libraries::open(folder, name)?;
+        let api = Api::bind(libraries.base)?;
+        log::listen(api);
+        let registry = libraries.registry()?;
+        // SAFETY: a registry is never freed.
+        if index >= unsafe { (api.backend_reg_dev_count)(registry) } {
+            let reason = log::last_error().map_or(String::new(), |error| format!(": {error}"));
+            bail!(
+                "the ggml in {} finds no device {name}:{index}{reason}",
+                folder.display()
+            );
+        }
+        // SAFETY: the index is in range, and a device is never freed.
+        let (device, raw) = unsafe {
+            let device = (api.backend_reg_dev_get)(registry, index);
+            (device, (api.backend_dev_buffer_type)(device))
+        };
+        let on_host = matches!(target, Target::Cpu { .. });
+        Ok(Self {
+            api,
+            libraries,
+            plain: Storage { raw, on_host },
+            registry,
+            device,
+        })
+    }
+
+    /// A function that only some back ends offer.
+    ///
+    /// # Safety
+    /// `F` must be the type of a pointer to that function.
+    unsafe fn extension<F: Copy>(&self, name: &CStr) -> Option<F> {
+        // SAFETY: a registry is never freed, and the caller answers for the type.
+        unsafe {
+            let address = (self.api.backend_reg_get_proc_address)(self.registry, name.as_ptr());
+            (!address.is_null()).then(|| std::mem::transmute_copy::<*mut c_void, F>(&address))
+        }
+    }
+
+    /// What the back end was built with, where it says: `AVX2`, `ARCHS=900`.
+    pub fn features(&self) -> Option<Vec<String>> {
+        type List = unsafe extern "C" fn(Handle) -> *const Feature;
+        let mut features = Vec::new();
+        // SAFETY: ggml-backend.h declares it so. The list is static, and ends with a null name.
+        unsafe {
+            let mut feature = self.extension::<List>(c"ggml_backend_get_features")?(self.registry);
+            while let Some(name) = text(feature.as_ref()?.name) {
+                features.push(match text((*feature).value) {
+                    Some(value) if value != "1" => format!("{name}={value}"),
+                    _ => name,
+                });
+                feature = feature.add(1);
+            }
+        }
+        Some(features)
+    }
+
+    /// The storage that llama.cpp would repack these weights into, if any takes them.
+    pub fn repacking(&self, shape: Shape) -> Result<Option<Storage>> {
+        type List = unsafe extern "C" fn(Handle) -> *const Handle;
+        // SAFETY: ggml-backend.h declares it so. The list is static, and ends with a null.
+        let types: Vec<Handle> = unsafe {
+            let list = self.extension::<List>(c"ggml_backend_dev_get_extra_bufts");
+            let first = list
+                .map(|list| list(self.device))
+                .filter(|first| !first.is_null());
+            let types = (0..).map_while(|index| Some(*first?.add(index)));
+            types.take_while(|raw| !raw.is_null()).collect()
+        };
+        for raw in types {
+            let storage = Storage { raw, ..self.plain };
+            if self.computes(shape, storage)? {
+                return Ok(Some(storage));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Whether the device multiplies such weights when they lie in `storage`.
+    pub fn computes(&self, shape: Shape, storage: Storage) -> Result<bool> {
+        let context = Context::new(self.api, 4, 0)?;
+        let weights = context.weights(shape);
+        // The answer for repacked weights depends on their buffer. Its pages are never touched.
+        let buffer = (storage != self.plain)
+            .then(|| Buffer::new(self.api, storage, storage.bytes_of(self.api, weights)))
+            .transpose()?;
+        if let Some(buffer) = &buffer {
+            buffer.place(weights, 0);
+        }
+        let product = context.product(weights, context.input(shape), context.ids(shape));
+        // SAFETY: the device and the tensors are live.
+        Ok(unsafe { (self.api.backend_dev_supports_op)(self.device, product.0) })
+    }
+
+    /// Refuses a type that this build lacks, or whose number a fork has given to another.
+    pub fn knows(&self, format: &Format) -> Result<()> {
+        let (api, id) = (self.api, format.id);
+        // SAFETY: builds that are older than a type name it "NONE", and are asked no more of it.
+        let same = unsafe {
+            text((api.type_name)(id)).is_some_and(|name| name.eq_ignore_ascii_case(format.name))
+                && (api.blck_size)(id) == format.block_len as i64
+                && (api.type_size)(id) == format.block_bytes
+        };
+        let name = format.name;
+        ensure!(
+            same,
+            Unsupported(format!(
+                "this ggml's type {id} is not {name} as files hold it"
+            ))
+        );
+        Ok(())
+    }
+
+    pub fn queue(&self) -> Result<Queue> {
+        // SAFETY: a device is never freed, and takes no parameters.
+        let raw = unsafe { (self.api.backend_dev_init)(self.device, std::ptr::null()) };
+        ensure!(!raw.is_null(), "ggml could not start its back end");
+        Ok(Queue { api: self.api, raw })
+    }
+
+    /// `None` in a build without events.
+    pub fn event(&self) -> Option<Event> {
+        // SAFETY: a device is never freed.
+        let raw = unsafe { (self.api.backend_event_new)(self.device) };
+        (!raw.is_null()).then(|| Event { api: self.api, raw })
+    }
+}
+
+/// A `ggml_backend_t`: on CUDA, a stream with its own cache of captured graphs.
+pub struct Queue {
+    api: &'static Api,
+    pub raw: Handle,
+}
+
+impl Queue {
+    /// On CUDA this returns once the work is queued; on the CPU, once it is done.
+    pub fn compute(&self, graph: &Graph) -> Result<()> {
+        // SAFETY: a graph keeps its tensors and their memory alive, and freeing device memory
+        // waits for the work that uses it.
+        let status = unsafe { (self.api.backend_graph_compute_async)(self.raw, graph.raw) };
+        ensure!(
+            status == STATUS_SUCCESS,
+            "ggml's compute ended with status {status}"
+        );
+        Ok(())
+    }
+
+    pub fn finish(&self) {
+        // SAFETY: the queue is live.
+        unsafe { (self.api.backend_synchronize)(self.raw) };
+    }
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        // SAFETY: it is ours, and freed once.
+        unsafe { (self.api.backend_free)(self.raw) };
+    }
+}
+
+/// A point in a queue. It holds no time.
+pub struct Event {
+    api: &'static Api,
+    raw: Handle,
+}
+
+impl Event {
+    /// Marks the end of all that `first` holds now, and has `second` wait for that.
+    pub fn join(&self, first: &Queue, second: &Queue) {
+        // SAFETY: all three are live, and of one device.
+        unsafe {
+            (self.api.backend_event_record)(self.raw, first.raw);
+            if first.raw != second.raw {
+                (self.api.backend_event_wait)(second.raw, self.raw);
+            }
+        }
+    }
+
+    /// Blocks until the device has reached the mark.
+    pub fn wait(&self) {
+        // SAFETY: the event is live.
+        unsafe { (self.api.backend_event_synchronize)(self.raw) };
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        // SAFETY: it is ours, and freed once.
+        unsafe { (self.api.backend_event_free)(self.raw) };
+    }
+}

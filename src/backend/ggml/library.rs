@@ -1,0 +1,158 @@
+//! Loading one build's libraries, and no other's.
+//!
+//! Only `libggml-base` and the one back end are opened, each by its path. The back end then finds
+//! its base already loaded, so neither `LD_LIBRARY_PATH` nor a copied build's `RUNPATH` has a say.
+//! `libggml` is left out: it is only a registry, and it needs every back end to load.
+
+use std::ffi::{CStr, c_int};
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use libloading::os::unix::{self, RTLD_LOCAL, RTLD_NOW};
+
+use super::api::Handle;
+use super::locate::Build;
+
+/// A shared library that is never unloaded, so its functions may be kept.
+#[derive(Clone, Copy)]
+pub struct Library(&'static unix::Library);
+
+impl Library {
+    fn open(path: &Path) -> Result<Self> {
+        // SAFETY: this runs the user's code, as they asked, in a process that exists to contain it.
+        let library = unsafe { unix::Library::open(Some(path), RTLD_NOW | RTLD_LOCAL) };
+        let library = library.map_err(|error| {
+            let (path, reason) = (path.display(), error.to_string());
+            anyhow!(
+                "cannot load {path}: {}",
+                reason.trim_start_matches(&format!("{path}: "))
+            )
+        })?;
+        Ok(Self(Box::leak(Box::new(library))))
+    }
+
+    /// A function of this library or of one that it needs.
+    ///
+    /// # Safety
+    /// `F` must be the type of a pointer to that function.
+    pub unsafe fn function<F: Copy>(self, name: &str) -> Result<F> {
+        // SAFETY: the caller answers for the type.
+        let symbol = unsafe { self.0.get::<F>(name.as_bytes()) };
+        Ok(*symbol.map_err(|_| anyhow!("this ggml has no {name}; it may be too old"))?)
+    }
+
+    /// How well a variant suits this processor: 0 if it cannot run.
+    fn score(self) -> c_int {
+        // SAFETY: ggml-backend-impl.h declares it so.
+        unsafe {
+            let score = self.function::<unsafe extern "C" fn() -> c_int>("ggml_backend_score");
+            score.map_or(0, |score| score())
+        }
+    }
+}
+
+pub struct Libraries {
+    pub base: Library,
+    pub backend: Library,
+    /// The back end's name, as its file spells it.
+    name: &'static str,
+    /// What a user should know of the choice of files.
+    pub warning: Option<String>,
+}
+
+impl Libraries {
+    /// Loads the back end `name`, `cpu` or `cuda`, of the build in `root`.
+    pub fn open(root: &Path, name: &'static str) -> Result<Self> {
+        let build = Build::find(root)?;
+        let (plain, variants) = (build.backend(name)?, build.variants(name));
+        let (root, option) = (root.display(), name.to_uppercase());
+        let base = Library::open(&build.base)?;
+        let mut warning = None;
+        let backend = match &plain {
+            _ if !variants.is_empty() => {
+                let (path, library) = best_variant(&variants)?;
+                warning = (plain.as_ref())
+                    .map(|plain| format!("uses {}, not {}", path.display(), plain.display()));
+                library
+            }
+            Some(plain) => Library::open(plain)?,
+            None => anyhow::bail!(
+                "{root} was built without {option}: it has no libggml-{name}.so. \
+                 Build it with -DGGML_{option}=ON, or choose another --device"
+            ),
+        };
+        refuse_strangers(variants.into_iter().chain(plain).chain([build.base]))?;
+        Ok(Self {
+            base,
+            backend,
+            name,
+            warning,
+        })
+    }
+
+    /// Starts the back end, whether it was built to be loaded or to be linked.
+    pub fn registry(&self) -> Result<Handle> {
+        let linked = format!("ggml_backend_{}_reg", self.name);
+        // SAFETY: both are declared to take nothing and return a `ggml_backend_reg_t`.
+        let registry = unsafe {
+            let find = |name| {
+                self.backend
+                    .function::<unsafe extern "C" fn() -> Handle>(name)
+            };
+            find("ggml_backend_init").or_else(|_| find(&linked))?()
+        };
+        ensure!(
+            !registry.is_null(),
+            "ggml's {} back end did not start",
+            self.name
+        );
+        Ok(registry)
+    }
+}
+
+/// The variant that ggml itself would choose. Where ggml passes over one that fails to load, and
+/// runs slower without a word, this fails.
+fn best_variant(variants: &[PathBuf]) -> Result<(&Path, Library)> {
+    let mut best = None;
+    for path in variants {
+        let library = Library::open(path)?;
+        if library.score() > best.map_or(0, |(_, best): (_, Library)| best.score()) {
+            best = Some((path.as_path(), library));
+        }
+    }
+    best.with_context(|| {
+        format!(
+            "neither {} nor any other variant runs here",
+            variants[0].display()
+        )
+    })
+}
+
+/// Fails if another build's ggml is in this process, by `LD_PRELOAD` or a soname that differs.
+fn refuse_strangers(own: impl Iterator<Item = PathBuf>) -> Result<()> {
+    let own: Vec<PathBuf> = own.map(fs::canonicalize).collect::<Result<_, _>>()?;
+    let maps = fs::read("/proc/self/maps").context("cannot read /proc/self/maps")?;
+    for line in String::from_utf8_lossy(&maps).lines() {
+        let path = Path::new(&line[line.find('/').unwrap_or(line.len())..]);
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        ensure!(
+            !name.starts_with("libggml") || own.iter().any(|own| own == path),
+            "{} was loaded beside this build's own libraries, and could be timed in their place; \
+             see to LD_PRELOAD, or build again in an empty folder",
+            path.display()
+        );
+    }
+    Ok(())
+}
+
+/// # Safety
+/// `pointer` must be null or point to a C string.
+pub unsafe fn text(pointer: *const std::ffi::c_char) -> Option<String> {
+    // SAFETY: the caller answers for a pointer that is not null.
+    (!pointer.is_null()).then(|| {
+        unsafe { CStr::from_ptr(pointer) }
+            .to_string_lossy()
+            .into_owned()
+    })
+}

@@ -1,0 +1,21 @@
+//! The arithmetic of ggml's matrix-vector kernels.
+
+use crate::backend::{Precision, Target};
+use crate::matrix::Shape;
+
+pub fn of(target: Target, shape: Shape) -> Precision {
+    let on_cuda = matches!(target, Target::Cuda { .. });
+    // CUDA's vector kernel for floats keeps x in f32. Experts and odd rows go to the tensor
+    // cores instead, which round x to 16 bits or to TF32.
+    let tensor_cores = shape.experts.is_some() || shape.cols % 2 == 1;
+    match shape.format.name {
+        "f32" | "bf16" if on_cuda && tensor_cores => Precision::Half,
+        "f32" => Precision::F32,
+        "bf16" if on_cuda => Precision::F32,
+        // The CPU rounds x to the weights' type; CUDA sums f16 products in f16.
+        "f16" | "bf16" => Precision::Half,
+        // Their offsets multiply a sum of x that is stored in f16, on CUDA by an f16 multiply.
+        "q4_1" | "q5_1" => Precision::Half,
+        _ => Precision::Int8,
+    }
+}

@@ -1,0 +1,246 @@
+//! Owners of ggml's contexts and buffers.
+//!
+//! A [`Tensor`] is a bare pointer, as in ggml: whoever keeps one also keeps the [`Context`] that
+//! made it and the [`Buffer`] that it lies in. ggml checks shapes and bounds itself, and aborts.
+
+use std::ops::Range;
+
+use anyhow::{Context as _, Result, ensure};
+use rayon::prelude::*;
+
+use super::api::{Api, Handle, InitParams, TYPE_F32, TYPE_I32, USAGE_WEIGHTS};
+use crate::backend::Unsupported;
+use crate::matrix::Shape;
+
+/// Bytes that every tensor is aligned to: a multiple of what any back end asks.
+pub const ALIGNMENT: usize = 256;
+
+const HUGE_PAGE: usize = 2 << 20;
+
+#[derive(Clone, Copy)]
+pub struct Tensor(pub Handle);
+
+/// Descriptions of tensors and graphs, without their data.
+pub struct Context {
+    api: &'static Api,
+    raw: Handle,
+}
+
+impl Context {
+    /// With room for this many tensors, and for a graph of `graph_size`.
+    pub fn new(api: &'static Api, tensors: usize, graph_size: usize) -> Result<Self> {
+        // SAFETY: ggml allocates the pool itself.
+        let raw = unsafe {
+            (api.init)(InitParams {
+                mem_size: tensors * (api.tensor_overhead)()
+                    + (api.graph_overhead_custom)(graph_size, false),
+                mem_buffer: std::ptr::null_mut(),
+                no_alloc: true,
+            })
+        };
+        ensure!(!raw.is_null(), "ggml could not make a context");
+        Ok(Self { api, raw })
+    }
+
+    pub fn weights(&self, shape: Shape) -> Tensor {
+        let stored = shape.experts.map_or(1, |experts| experts.stored);
+        self.tensor(shape.format.id, [shape.cols, shape.rows, stored])
+    }
+
+    /// The x of a product: one vector, or one for each expert.
+    pub fn input(&self, shape: Shape) -> Tensor {
+        self.tensor(TYPE_F32, [shape.cols, shape.x_len() / shape.cols, 1])
+    }
+
+    /// The list of a product's experts, if it has any.
+    pub fn ids(&self, shape: Shape) -> Option<Tensor> {
+        shape
+            .experts
+            .map(|experts| self.tensor(TYPE_I32, [experts.used, 1, 1]))
+    }
+
+    fn tensor(&self, type_id: u32, lengths: [usize; 3]) -> Tensor {
+        let [cols, rows, matrices] = lengths.map(|length| length as i64);
+        // SAFETY: the context is live.
+        Tensor(unsafe { (self.api.new_tensor_3d)(self.raw, type_id, cols, rows, matrices) })
+    }
+
+    /// MUL_MAT, or with `ids` MUL_MAT_ID.
+    pub fn product(&self, weights: Tensor, x: Tensor, ids: Option<Tensor>) -> Tensor {
+        // SAFETY: the context and the tensors are live.
+        Tensor(unsafe {
+            match ids {
+                Some(ids) => (self.api.mul_mat_id)(self.raw, weights.0, x.0, ids.0),
+                None => (self.api.mul_mat)(self.raw, weights.0, x.0),
+            }
+        })
+    }
+
+    /// `silu(gate) * up`.
+    pub fn swiglu(&self, gate: Tensor, up: Tensor) -> Result<Tensor> {
+        let swiglu = self.api.swiglu_split.context("this ggml has no SWIGLU")?;
+        // SAFETY: the context and the tensors are live.
+        Ok(Tensor(unsafe { swiglu(self.raw, gate.0, up.0) }))
+    }
+
+    /// A graph that computes `nodes` in order.
+    pub fn graph(&self, size: usize, nodes: &[Tensor]) -> Handle {
+        // SAFETY: the context and the tensors are live.
+        unsafe {
+            let graph = (self.api.new_graph_custom)(self.raw, size, false);
+            for node in nodes {
+                (self.api.build_forward_expand)(graph, node.0);
+            }
+            graph
+        }
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        // SAFETY: it is ours, and freed once.
+        unsafe { (self.api.free)(self.raw) };
+    }
+}
+
+/// One of ggml's buffer types: a kind of memory, and the layout that weights take in it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Storage {
+    pub raw: Handle,
+    pub on_host: bool,
+}
+
+impl Storage {
+    /// The bytes that a tensor takes here, with any padding.
+    pub fn bytes_of(self, api: &Api, tensor: Tensor) -> usize {
+        // SAFETY: buffer types are never freed, and the tensor is live.
+        unsafe { (api.backend_buft_get_alloc_size)(self.raw, tensor.0) }
+    }
+}
+
+/// Memory in which tensors are placed by hand.
+pub struct Buffer {
+    api: &'static Api,
+    raw: Handle,
+    start: *mut u8,
+    len: usize,
+    on_host: bool,
+}
+
+impl Buffer {
+    pub fn new(api: &'static Api, storage: Storage, len: usize) -> Result<Self> {
+        Self::aligned(api, storage, len, ALIGNMENT)
+    }
+
+    /// On the host, the weights get huge pages, as those of qgemv's kernels and roof do.
+    pub fn for_weights(api: &'static Api, storage: Storage, len: usize) -> Result<Self> {
+        let page = if storage.on_host {
+            HUGE_PAGE
+        } else {
+            ALIGNMENT
+        };
+        let buffer = Self::aligned(api, storage, len.next_multiple_of(page), page)?;
+        // SAFETY: the buffer is live, and the advice changes no contents.
+        unsafe {
+            (api.backend_buffer_set_usage)(buffer.raw, USAGE_WEIGHTS);
+            if storage.on_host {
+                // Where this is refused, every kernel gets small pages.
+                libc::madvise(buffer.start.cast(), buffer.len, libc::MADV_HUGEPAGE);
+            }
+        }
+        Ok(buffer)
+    }
+
+    fn aligned(api: &'static Api, storage: Storage, len: usize, alignment: usize) -> Result<Self> {
+        // SAFETY: buffer types are never freed.
+        let raw = unsafe { (api.backend_buft_alloc_buffer)(storage.raw, len + alignment) };
+        if raw.is_null() {
+            let mib = len.div_ceil(1 << 20);
+            return Err(Unsupported(format!("no room: ggml could not allocate {mib} MiB")).into());
+        }
+        // SAFETY: the buffer is live.
+        let base = unsafe { (api.backend_buffer_get_base)(raw) };
+        Ok(Self {
+            api,
+            raw,
+            start: base.map_addr(|address| address.next_multiple_of(alignment)),
+            len,
+            on_host: storage.on_host,
+        })
+    }
+
+    /// Gives a new tensor the memory at `offset`.
+    pub fn place(&self, tensor: Tensor, offset: usize) -> Tensor {
+        // SAFETY: both are live, and ggml checks that the tensor fits.
+        unsafe {
+            (self.api.backend_tensor_alloc)(self.raw, tensor.0, self.start.wrapping_add(offset))
+        };
+        tensor
+    }
+
+    /// Fills a tensor of this buffer, which repacks weights where the storage does.
+    pub fn upload(&self, tensor: Tensor, bytes: &[u8]) {
+        // SAFETY: the tensor is live, and ggml reads no more than the length given.
+        unsafe { (self.api.backend_tensor_set)(tensor.0, bytes.as_ptr(), 0, bytes.len()) };
+    }
+
+    /// Overwrites the start of the buffer.
+    pub fn write(&self, words: &[u32]) -> Result<()> {
+        let context = Context::new(self.api, 1, 0)?;
+        self.upload(
+            self.window(&context, 0, size_of_val(words)),
+            bytemuck::cast_slice(words),
+        );
+        Ok(())
+    }
+
+    pub fn read(&self) -> Result<Vec<u32>> {
+        let context = Context::new(self.api, 1, 0)?;
+        let all = self.window(&context, 0, self.len);
+        let mut words = vec![0u32; self.len / 4];
+        let bytes: &mut [u8] = bytemuck::cast_slice_mut(&mut words);
+        // SAFETY: the tensor is live, and ggml writes no more than the length given.
+        unsafe { (self.api.backend_tensor_get)(all.0, bytes.as_mut_ptr(), 0, bytes.len()) };
+        Ok(words)
+    }
+
+    /// Repeats the first `stride` bytes to make `copies` of them. On the host, where untouched
+    /// pages cost nothing, only the `needed` parts are written.
+    pub fn replicate(&self, stride: usize, copies: usize, needed: &[Range<usize>]) -> Result<()> {
+        assert!(stride * copies <= self.len);
+        if self.on_host {
+            // SAFETY: the memory is the host's and ours, and no graph is running.
+            let all = unsafe { std::slice::from_raw_parts_mut(self.start, stride * copies) };
+            let (first, rest) = all.split_at_mut(stride);
+            rest.par_chunks_mut(stride).for_each(|copy| {
+                for part in needed {
+                    copy[part.clone()].copy_from_slice(&first[part.clone()]);
+                }
+            });
+            return Ok(());
+        }
+        let mut made = 1;
+        while made < copies {
+            let more = made.min(copies - made);
+            let context = Context::new(self.api, 2, 0)?;
+            let [from, to] =
+                [0, made].map(|copy| self.window(&context, copy * stride, more * stride));
+            // SAFETY: both tensors are live, and they do not overlap.
+            unsafe { (self.api.backend_tensor_copy)(from.0, to.0) };
+            made += more;
+        }
+        Ok(())
+    }
+
+    /// A stretch of the buffer as a tensor of floats.
+    fn window(&self, context: &Context, offset: usize, bytes: usize) -> Tensor {
+        self.place(context.tensor(TYPE_F32, [bytes / 4, 1, 1]), offset)
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        // SAFETY: it is ours, and freed once.
+        unsafe { (self.api.backend_buffer_free)(self.raw) };
+    }
+}

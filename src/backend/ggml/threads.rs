@@ -1,0 +1,128 @@
+//! ggml's CPU threads: on the processors of qgemv's own, and asleep between runs.
+
+use std::ffi::c_int;
+use std::fs;
+
+use anyhow::{Result, ensure};
+
+use super::api::Handle;
+use super::engine::Queue;
+use super::library::Library;
+
+const MASK_LEN: usize = 512;
+
+/// `omp_pause_soft`.
+const SOFT_PAUSE: c_int = 1;
+
+/// `struct ggml_threadpool_params`, and room for it to grow.
+#[repr(C)]
+struct Params {
+    cpumask: [bool; MASK_LEN],
+    n_threads: c_int,
+    prio: c_int,
+    poll: u32,
+    strict_cpu: bool,
+    paused: bool,
+    spare: [u8; 4096],
+}
+
+/// A pool that lasts as long as the process.
+pub struct Threads {
+    pool: Handle,
+    count: c_int,
+    set_pool: unsafe extern "C" fn(Handle, Handle),
+    set_count: unsafe extern "C" fn(Handle, c_int),
+    pause: unsafe extern "C" fn(Handle),
+    /// In a build with OpenMP, whose threads ggml's own pause leaves spinning.
+    pause_openmp: Option<unsafe extern "C" fn(c_int) -> c_int>,
+    /// Of the calling thread, which ggml pins as one of its workers.
+    affinity: Option<libc::cpu_set_t>,
+}
+
+impl Threads {
+    /// Takes the processors to which threads of this process are pinned: those of qgemv's pool,
+    /// which must have run. So both sides work on the same cores and caches.
+    pub fn start(base: Library, cpu: Library, count: usize) -> Result<Self> {
+        ensure!(count <= MASK_LEN, "ggml runs at most {MASK_LEN} threads");
+        let count = count as c_int;
+        let affinity = affinity(0);
+        // SAFETY: each type is the one that ggml.h, ggml-cpu.h or omp.h declares, and zeros are
+        // valid parameters.
+        unsafe {
+            let init: unsafe extern "C" fn(*mut Params, c_int) =
+                base.function("ggml_threadpool_params_init")?;
+            let new: unsafe extern "C" fn(*mut Params) -> Handle =
+                cpu.function("ggml_threadpool_new")?;
+            let mut params: Params = std::mem::zeroed();
+            init(&mut params, count);
+            let seats = pinned_processors();
+            if params.n_threads == count && seats.iter().all(|&seat| seat < MASK_LEN) {
+                seats.iter().for_each(|&seat| params.cpumask[seat] = true);
+                params.strict_cpu = true;
+            }
+            let threads = Self {
+                pool: new(&mut params),
+                count,
+                set_pool: cpu.function("ggml_backend_cpu_set_threadpool")?,
+                set_count: cpu.function("ggml_backend_cpu_set_n_threads")?,
+                pause: cpu.function("ggml_threadpool_pause")?,
+                pause_openmp: cpu.function("omp_pause_resource_all").ok(),
+                affinity,
+            };
+            ensure!(
+                !threads.pool.is_null(),
+                "ggml could not start {count} threads"
+            );
+            threads.rest();
+            Ok(threads)
+        }
+    }
+
+    pub fn serve(&self, queue: &Queue) {
+        // SAFETY: the queue is the CPU's, and the pool outlives it.
+        unsafe {
+            (self.set_count)(queue.raw, self.count);
+            (self.set_pool)(queue.raw, self.pool);
+        }
+    }
+
+    /// Stops the threads from spinning, which would slow the next rival. A compute wakes them.
+    pub fn rest(&self) {
+        // SAFETY: the pool is live and idle, and the mask is only read.
+        unsafe {
+            (self.pause)(self.pool);
+            if let Some(pause) = self.pause_openmp {
+                pause(SOFT_PAUSE);
+            }
+            if let Some(mask) = &self.affinity {
+                // Threads that are started later would inherit a single processor.
+                libc::sched_setaffinity(0, size_of_val(mask), mask);
+            }
+        }
+    }
+}
+
+fn affinity(thread: libc::pid_t) -> Option<libc::cpu_set_t> {
+    // SAFETY: all zeros is the empty set, and the call writes no more than the size given.
+    unsafe {
+        let mut mask: libc::cpu_set_t = std::mem::zeroed();
+        (libc::sched_getaffinity(thread, size_of_val(&mask), &mut mask) == 0).then_some(mask)
+    }
+}
+
+fn pinned_processors() -> Vec<usize> {
+    let only_processor = |mask: libc::cpu_set_t| {
+        // SAFETY: every id is within the set.
+        let mut ids =
+            (0..libc::CPU_SETSIZE as usize).filter(|&id| unsafe { libc::CPU_ISSET(id, &mask) });
+        ids.next().filter(|_| ids.next().is_none())
+    };
+    let threads = fs::read_dir("/proc/self/task")
+        .into_iter()
+        .flatten()
+        .flatten();
+    let ids = threads.filter_map(|thread| thread.file_name().to_str()?.parse().ok());
+    ids.filter_map(affinity)
+        .filter_map(only_processor)
+        .collect()
+}

@@ -1,0 +1,71 @@
+//! How long a worker may be silent before it is taken for hung.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+
+use crate::backend::{Job, Target};
+
+/// The environment variable that sets every deadline, in seconds.
+pub const TIMEOUT: &str = "QGEMV_WORKER_TIMEOUT";
+
+/// Covers the driver compiling a library's PTX at its first launch.
+const ANY_CALL: Duration = Duration::from_secs(60);
+/// Covers compiling a long sweep of kernels.
+const OPENING: Duration = Duration::from_secs(600);
+
+/// Bytes a second of a slow disk, an unoptimized CPU build and a very poor GPU kernel.
+const SLOWEST_STAGING: f64 = 20e6;
+const SLOWEST_CPU: f64 = 20e6;
+const SLOWEST_GPU: f64 = 1e9;
+
+#[derive(Clone, Copy)]
+pub struct Patience {
+    fixed: Option<Duration>,
+    slowest_kernel: f64,
+}
+
+impl Patience {
+    pub fn from_env(target: Target) -> Result<Self> {
+        let fixed = std::env::var_os(TIMEOUT).filter(|value| !value.is_empty());
+        let fixed = fixed.map(|value| {
+            let seconds = value.to_str().and_then(|text| text.trim().parse().ok());
+            seconds
+                .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok())
+                .filter(|deadline| !deadline.is_zero())
+                .with_context(|| {
+                    format!("{TIMEOUT} must be a positive number of seconds, not {value:?}")
+                })
+        });
+        Ok(Self {
+            fixed: fixed.transpose()?,
+            slowest_kernel: match target {
+                Target::Cuda { .. } => SLOWEST_GPU,
+                Target::Cpu { .. } => SLOWEST_CPU,
+            },
+        })
+    }
+
+    pub fn opening(self) -> Duration {
+        self.fixed.unwrap_or(OPENING)
+    }
+
+    /// For a call that launches nothing.
+    pub fn asking(self) -> Duration {
+        self.fixed.unwrap_or(ANY_CALL)
+    }
+
+    pub fn staging(self, job: &Job) -> Duration {
+        let bytes: usize = job.shapes().map(|shape| shape.stored_bytes()).sum();
+        self.working(bytes as f64 / SLOWEST_STAGING)
+    }
+
+    pub fn running(self, job: &Job, passes: usize) -> Duration {
+        self.working(job.read_bytes() as f64 * passes as f64 / self.slowest_kernel)
+    }
+
+    fn working(self, seconds: f64) -> Duration {
+        let work = Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX);
+        self.fixed.unwrap_or(ANY_CALL.saturating_add(work))
+    }
+}

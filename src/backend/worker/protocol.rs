@@ -1,0 +1,204 @@
+//! What the parent asks of a worker, and how a job and an error cross between them.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::ffi::OsString;
+use std::ops::Range;
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow};
+use serde::{Deserialize, Serialize};
+
+use super::Guest;
+use super::wire::Blobs;
+use crate::backend::{Job, Lineup, Target, Unsupported};
+use crate::bytes::Bytes;
+use crate::matrix::{Link, Product, Shape};
+use crate::record::{Cache, Clock};
+
+/// The parent's name for a workload.
+pub type Id = u64;
+
+/// The first message, answered with the kernels and the peer.
+pub type Open = (Target, Guest);
+
+/// Each is answered with a [`Reply`] of what the like-named method returns.
+#[derive(Serialize, Deserialize)]
+pub enum Request {
+    Supports(usize, Shape),
+    /// With the weights that no file holds. Answered with a [`Reply`] of resources for each lineup.
+    Prepare(PackedJob, Vec<(Id, Lineup)>),
+    SetPasses(Id, usize),
+    Run(Id),
+    /// With x.
+    Load(Id),
+    /// Answered with the overrun, and each y.
+    Output(Id),
+    Drop(Id),
+    Peer,
+}
+
+pub type Reply<T> = Result<T, Refusal>;
+
+/// An error that can be sent and kept.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Refusal {
+    Unsupported(String),
+    /// The child is not trusted after this: a CUDA error, for one, is sticky.
+    Failed(String),
+    /// The deadline passed.
+    Silent(String),
+}
+
+impl Refusal {
+    pub fn is_fault(&self) -> bool {
+        !matches!(self, Self::Unsupported(_))
+    }
+}
+
+impl From<anyhow::Error> for Refusal {
+    fn from(error: anyhow::Error) -> Self {
+        match error.downcast_ref::<Unsupported>() {
+            Some(Unsupported(reason)) => Self::Unsupported(reason.clone()),
+            None => Self::Failed(format!("{error:#}")),
+        }
+    }
+}
+
+impl From<Refusal> for anyhow::Error {
+    fn from(refusal: Refusal) -> Self {
+        match refusal {
+            Refusal::Unsupported(reason) => Unsupported(reason).into(),
+            Refusal::Failed(reason) | Refusal::Silent(reason) => anyhow!(reason),
+        }
+    }
+}
+
+/// A [`Job`] without its weights.
+#[derive(Serialize, Deserialize)]
+pub struct PackedJob {
+    products: Vec<PackedProduct>,
+    cache: Cache,
+    clock: Clock,
+    chained: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+struct PackedProduct {
+    shape: Shape,
+    /// Where the child can map the weights; without it, they are the next blob.
+    file: Option<(OsString, Range<usize>)>,
+    chosen: Vec<u32>,
+    link: Link,
+}
+
+impl PackedJob {
+    pub fn pack(job: &Job) -> (Self, Vec<&[u8]>) {
+        let mut blobs = Vec::new();
+        let mut products = Vec::new();
+        for product in &job.products {
+            // A name such as /dev/stdin means another file to the child.
+            let real = |(path, range): (&Path, _)| Some((path.canonicalize().ok()?.into(), range));
+            let file = product.weights.origin().and_then(real);
+            if file.is_none() {
+                blobs.push(&*product.weights);
+            }
+            products.push(PackedProduct {
+                shape: product.shape,
+                file,
+                chosen: product.chosen.clone(),
+                link: product.link,
+            });
+        }
+        let packed = Self {
+            products,
+            cache: job.cache,
+            clock: job.clock,
+            chained: job.chained,
+        };
+        (packed, blobs)
+    }
+
+    pub fn unpack(self, blobs: Blobs) -> Result<Job> {
+        let mut blobs = blobs.into_iter();
+        let mut files = HashMap::new();
+        let mut products = Vec::new();
+        for product in self.products {
+            let weights = match product.file {
+                Some((path, range)) => stretch(&mut files, path, range)?,
+                None => blobs.next().context("weights are missing")?.into(),
+            };
+            products.push(Product {
+                shape: product.shape,
+                weights,
+                chosen: product.chosen,
+                link: product.link,
+            });
+        }
+        Ok(Job {
+            products,
+            cache: self.cache,
+            clock: self.clock,
+            chained: self.chained,
+        })
+    }
+}
+
+/// Part of a file, which is mapped once however many tensors it holds.
+fn stretch(
+    files: &mut HashMap<OsString, Bytes>,
+    path: OsString,
+    range: Range<usize>,
+) -> Result<Bytes> {
+    let name = path.display().to_string();
+    let file = match files.entry(path) {
+        Entry::Occupied(mapped) => mapped.into_mut(),
+        Entry::Vacant(entry) => {
+            let file = Bytes::map(Path::new(entry.key()));
+            entry.insert(file.with_context(|| format!("cannot map {name}"))?)
+        }
+    };
+    anyhow::ensure!(range.end <= file.len(), "{name} has changed during the run");
+    Ok(file.slice(range))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use super::*;
+    use crate::backend::worker::wire;
+    use crate::quant::Q8_0;
+
+    #[test]
+    fn only_weights_without_a_file_are_sent() {
+        let generated = Product::generated(Shape::dense(&Q8_0, 2, 32), 1);
+        let mut file = tempfile::NamedTempFile::new().unwrap();
+        file.write_all(&(0..100).collect::<Vec<u8>>()).unwrap();
+        let weights = Bytes::map(file.path()).unwrap().slice(7..75);
+        let job = Job {
+            products: vec![Product::new(generated.shape, weights, 1), generated],
+            cache: Cache::Cold,
+            clock: Clock::Host,
+            chained: false,
+        };
+        let (packed, blobs) = PackedJob::pack(&job);
+        assert_eq!(blobs, [&*job.products[1].weights]);
+
+        let mut stream = Vec::new();
+        wire::send(&mut stream, &packed, &blobs).unwrap();
+        let (packed, blobs) = wire::receive::<PackedJob>(&stream[..]).unwrap();
+        let arrived = packed.unpack(blobs).unwrap();
+        assert_eq!(arrived.products.len(), 2);
+        for (got, sent) in arrived.products.iter().zip(&job.products) {
+            assert_eq!(*got.weights, *sent.weights);
+        }
+    }
+
+    #[test]
+    fn unsupported_survives_the_trip() {
+        let error = anyhow::Error::from(Unsupported("no room".into())).context("staging");
+        let error = anyhow::Error::from(Refusal::from(error));
+        assert_eq!(error.downcast_ref::<Unsupported>().unwrap().0, "no room");
+    }
+}

@@ -1,0 +1,154 @@
+//! A succession of children that serve one guest, and what is remembered across them.
+
+use std::collections::{HashMap, HashSet};
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+
+use super::patience::Patience;
+use super::process::Process;
+use super::protocol::{Id, Open, PackedJob, Refusal, Reply, Request};
+use super::wire::Blobs;
+use crate::backend::{Job, Lineup};
+use crate::quant::Format;
+use crate::record::{Kernel, Peer, Resources};
+
+pub struct Session {
+    pub patience: Patience,
+    open: Open,
+    process: Option<Process>,
+    /// The workloads that the present child holds.
+    staged: HashSet<Id>,
+    next_id: Id,
+    peer: Option<Peer>,
+    /// Why a kernel is not tried again on a type.
+    hung: HashMap<(usize, &'static Format), String>,
+}
+
+impl Session {
+    pub fn start(open: Open, patience: Patience) -> Reply<(Self, Vec<Kernel>)> {
+        let (process, kernels, peer) = launch(&open, patience)?;
+        let session = Self {
+            patience,
+            open,
+            process: Some(process),
+            staged: HashSet::new(),
+            next_id: 0,
+            peer,
+            hung: HashMap::new(),
+        };
+        Ok((session, kernels))
+    }
+
+    /// Asks the child, after starting one if the last has ended. A fault ends it.
+    pub fn call<T: DeserializeOwned>(
+        &mut self,
+        request: &Request,
+        blobs: &[&[u8]],
+        deadline: Duration,
+    ) -> Reply<(T, Blobs)> {
+        let process = match &mut self.process {
+            Some(process) => process,
+            none => none.insert(launch(&self.open, self.patience)?.0),
+        };
+        let reply = process.call(request, blobs, deadline);
+        if reply.as_ref().is_err_and(Refusal::is_fault) {
+            self.end_child();
+        }
+        reply
+    }
+
+    /// [`Self::call`] for a request that launches nothing and carries no bytes.
+    pub fn ask<T: DeserializeOwned>(&mut self, request: &Request) -> Reply<T> {
+        Ok(self.call(request, &[], self.patience.asking())?.0)
+    }
+
+    fn end_child(&mut self) {
+        self.process = None;
+        self.staged.clear();
+    }
+
+    pub fn new_id(&mut self) -> Id {
+        self.next_id += 1;
+        self.next_id
+    }
+
+    pub fn holds(&self, id: Id) -> bool {
+        self.staged.contains(&id)
+    }
+
+    /// Prepares workloads together. A fault in any is a fault of the whole, as it spoils the child.
+    pub fn stage(
+        &mut self,
+        job: &Job,
+        lineups: &[(Id, Lineup)],
+    ) -> Reply<Vec<Reply<Option<Resources>>>> {
+        let (packed, blobs) = PackedJob::pack(job);
+        let request = Request::Prepare(packed, lineups.to_vec());
+        let deadline = self.patience.staging(job);
+        let (replies, _): (Vec<Reply<_>>, _) = self.call(&request, &blobs, deadline)?;
+        for ((id, _), reply) in lineups.iter().zip(&replies) {
+            match reply {
+                Ok(_) => _ = self.staged.insert(*id),
+                Err(refusal) if refusal.is_fault() => {
+                    self.end_child();
+                    return Err(refusal.clone());
+                }
+                Err(_) => {}
+            }
+        }
+        Ok(replies)
+    }
+
+    /// Frees a workload in the child, and waits until its memory is free for others.
+    pub fn release(&mut self, id: Id) {
+        if self.staged.remove(&id) {
+            // If this fails the child is gone, and its memory with it.
+            _ = self.ask::<()>(&Request::Drop(id));
+            // What the child has seen of its peer would be lost with it in a later fault.
+            self.peer();
+        }
+    }
+
+    /// The fullest account of the peer that any child gave.
+    pub fn peer(&mut self) -> Option<Peer> {
+        if let Some(known) = self.peer.as_ref().map(|peer| peer.cuda_graphs)
+            && self.process.is_some()
+            && let Ok(Some(peer)) = self.ask::<Option<Peer>>(&Request::Peer)
+            && peer.cuda_graphs >= known
+        {
+            self.peer = Some(peer);
+        }
+        self.peer.clone()
+    }
+
+    /// Remembers a hang, so that its deadline is not waited out again on every tensor.
+    pub fn blame(&mut self, job: &Job, lineup: &Lineup, refusal: &Refusal) {
+        let Refusal::Silent(reason) = refusal else {
+            return;
+        };
+        for (&kernel, shape) in lineup.iter().zip(job.shapes()) {
+            let why = format!(
+                "not run, as it hung on {} before: {reason}",
+                shape.format.name
+            );
+            self.hung.insert((kernel, shape.format), why);
+        }
+    }
+
+    /// Refuses a lineup with a kernel that has hung on its type.
+    pub fn admit(&self, job: &Job, lineup: &Lineup) -> Reply<()> {
+        let mut uses = lineup.iter().zip(job.shapes());
+        match uses.find_map(|(&kernel, shape)| self.hung.get(&(kernel, shape.format))) {
+            Some(why) => Err(Refusal::Failed(why.clone())),
+            None => Ok(()),
+        }
+    }
+}
+
+fn launch(open: &Open, patience: Patience) -> Reply<(Process, Vec<Kernel>, Option<Peer>)> {
+    let failed = |error| Refusal::Failed(format!("cannot start a worker: {error}"));
+    let mut process = Process::start().map_err(failed)?;
+    let ((kernels, peer), _) = process.call(open, &[], patience.opening())?;
+    Ok((process, kernels, peer))
+}
