@@ -1,12 +1,81 @@
 //! `qgemv compare`.
 
-use anyhow::{Result, bail};
+use std::path::PathBuf;
 
+use anyhow::{Result, ensure};
+
+use super::export::Sink;
 use super::{Status, Ui};
+use crate::compare::Comparison;
+use crate::observer::Observer;
+use crate::output::comparison::{inventory, sections};
+use crate::output::units::counted;
+use crate::output::{json, markdown, terminal};
 
+const EXAMPLES: &str = "\
+Examples:
+  qgemv compare master.json branch.json
+  qgemv compare master.json branch.json --markdown -     for a pull request
+  qgemv compare master.json branch.json --fail-slower 2  for CI
+
+Exits 1 if a row that was ok is now wrong or failed, or --fail-slower is met.";
+
+/// Says which kernels got faster or slower between two saved runs
 #[derive(clap::Args)]
-pub struct Args {}
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    /// The run to compare against, saved with --json
+    #[arg(value_name = "OLD.json")]
+    old: PathBuf,
+    /// The run to judge
+    #[arg(value_name = "NEW.json")]
+    new: PathBuf,
+    /// Write the comparison as Markdown; - is standard output
+    #[arg(long, value_name = "PATH")]
+    markdown: Option<PathBuf>,
+    /// Exit 1 if a line is slower, and by more than PCT percent
+    #[arg(long, value_name = "PCT", value_parser = percentage, allow_negative_numbers = true)]
+    fail_slower: Option<f64>,
+}
 
-pub(super) fn run(_args: Args, _ui: &Ui) -> Result<Status> {
-    bail!("not built yet")
+fn percentage(text: &str) -> Result<f64, &'static str> {
+    let value = text.strip_suffix('%').unwrap_or(text).parse().ok();
+    let valid = value.filter(|value| (0.0..f64::INFINITY).contains(value));
+    valid.ok_or("give a percentage of 0 or more, such as 2.5")
+}
+
+pub(super) fn run(args: Args, ui: &Ui) -> Result<Status> {
+    let (old, new) = (json::load(&args.old)?, json::load(&args.new)?);
+    let inputs = [args.old, args.new];
+    let sink = args
+        .markdown
+        .map(|path| Sink::check(&path, &inputs))
+        .transpose()?;
+    let [old_name, new_name] = inputs.map(|path| path.display().to_string());
+
+    let comparison = Comparison::of(&old, &new);
+    comparison
+        .warnings
+        .iter()
+        .for_each(|warning| ui.warn(warning));
+    ensure!(
+        !comparison.lines.is_empty(),
+        "{old_name} and {new_name} have nothing in common to compare.\n{}\n{}",
+        inventory("old", &comparison.only_old),
+        inventory("new", &comparison.only_new),
+    );
+    let sections = sections(&comparison, (&old_name, &old), (&new_name, &new));
+    if sink != Some(Sink::Stdout) {
+        ui.print(terminal::render(&sections))?;
+    }
+    if let Some(sink) = sink {
+        sink.write(markdown::render(&sections).as_bytes(), ui)?;
+    }
+    match comparison.regressions(args.fail_slower) {
+        0 => Ok(Status::Fine),
+        count => {
+            ui.tell(&format!("found {}", counted(count, "regression")));
+            Ok(Status::Fault)
+        }
+    }
 }

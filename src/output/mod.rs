@@ -4,10 +4,11 @@
 //! `document`, and the terminal, Markdown and HTML each show that document in their own way.
 
 mod analysis;
+pub mod comparison;
 mod csv;
 mod document;
 pub mod json;
-mod markdown;
+pub mod markdown;
 mod summary;
 mod table;
 pub mod terminal;

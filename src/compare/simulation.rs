@@ -1,0 +1,132 @@
+//! The rule's two error rates, on simulated runs.
+
+use fastrand::Rng;
+
+use super::{Change, Drift, Verdict};
+use crate::random::normal;
+use crate::record::{Cache, DeviceKind, Outcome, Row, Timing};
+use crate::stats::Estimate;
+
+/// Standard deviations, as shares of the time.
+struct Noise {
+    /// Of a run as a whole. Two runs differ by 1.4 times this, and at worst by three times that.
+    run: f64,
+    sample: f64,
+}
+
+/// Runs that lie up to about 1% apart, with intervals of 0.1% to 0.5%.
+const GPU: Noise = Noise {
+    run: 0.0025,
+    sample: 0.006,
+};
+
+/// Runs of a 2 us kernel, which lie up to about 3% apart.
+const SHORT: Noise = Noise {
+    run: 0.007,
+    sample: 0.006,
+};
+
+fn measure(rng: &mut Rng, us: f64, roof_gbps: f64, tensors: usize, noise: &Noise) -> Vec<Row> {
+    let us = us * (1.0 + noise.run * f64::from(normal(rng)));
+    let row = |_| {
+        let spread = noise.sample * (0.2 + 0.8 * rng.f64());
+        let samples: Vec<_> = (0..12)
+            .map(|_| us * (1.0 + spread * f64::from(normal(rng))))
+            .collect();
+        let Estimate {
+            median: us,
+            low: us_low,
+            high: us_high,
+        } = Estimate::of(&samples);
+        let timing = Timing {
+            us,
+            us_low,
+            us_high,
+            roof_gbps,
+            ..Timing::default()
+        };
+        Row {
+            tensor: "t".into(),
+            layer: None,
+            role: "t".into(),
+            type_name: "q4_0".into(),
+            rows: 1,
+            cols: 32,
+            experts: 1,
+            bytes: Some(18),
+            kernel: "k".into(),
+            cache: Cache::Cold,
+            threads: None,
+            outcome: Outcome::Ok(Box::new(timing)),
+        }
+    };
+    (0..tensors).map(row).collect()
+}
+
+fn verdict(old: &[Row], new: &[Row], drift: Drift) -> Verdict {
+    let [old, new] = [old, new].map(|rows| rows.iter().collect::<Vec<_>>());
+    Change::between(&old, &new, drift).unwrap().verdict
+}
+
+/// How many of 1000 comparisons on a GPU come out slower, faster, unclear and the same.
+fn tally(us: f64, factor: f64, tensors: usize, noise: &Noise) -> [usize; 4] {
+    let rng = &mut Rng::with_seed(7);
+    let mut counts = [0; 4];
+    for _ in 0..1000 {
+        let [old, new] = [us, us * factor].map(|us| measure(rng, us, 3000.0, tensors, noise));
+        counts[verdict(&old, &new, Drift::on(DeviceKind::Cuda)) as usize] += 1;
+    }
+    counts
+}
+
+#[test]
+fn ten_comparisons_of_a_hundred_unchanged_lines_call_nothing() {
+    for (us, tensors, noise) in [
+        (9.0, 1, GPU),
+        (9.0, 32, GPU),
+        (1500.0, 1, GPU),
+        (2.0, 8, SHORT),
+    ] {
+        let [slower, faster, _, same] = tally(us, 1.0, tensors, &noise);
+        assert_eq!((slower, faster), (0, 0), "{us} us");
+        assert!(same > 950, "{us} us: {same}");
+    }
+}
+
+#[test]
+fn three_percent_is_flagged_and_never_called_the_same() {
+    for (us, tensors) in [(4.2, 1), (9.0, 1), (9.0, 32), (1500.0, 1)] {
+        let [slower, _, _, same] = tally(us, 1.03, tensors, &GPU);
+        assert!(slower > 980 && same == 0, "{us} us: {slower} {same}");
+        let [_, faster, ..] = tally(us, 0.97, tensors, &GPU);
+        assert!(faster > 980, "{us} us: {faster}");
+    }
+}
+
+#[test]
+fn noisy_samples_are_unclear_and_not_the_same() {
+    let [slower, faster, unclear, _] = tally(
+        9.0,
+        1.0,
+        1,
+        &Noise {
+            run: 0.0,
+            sample: 0.1,
+        },
+    );
+    assert!(
+        unclear > 980 && slower + faster < 15,
+        "{slower} {faster} {unclear}"
+    );
+}
+
+#[test]
+fn a_slowdown_that_the_cpu_roof_shares_is_not_the_kernels() {
+    let rng = &mut Rng::with_seed(7);
+    let drift = Drift::on(DeviceKind::Cpu).with_wandering_roof(0.0);
+    let old = measure(rng, 400.0, 30.0, 4, &GPU);
+    let crowded = measure(rng, 500.0, 24.0, 4, &GPU);
+    let slower = measure(rng, 500.0, 30.0, 4, &GPU);
+    assert_eq!(verdict(&old, &crowded, drift), Verdict::Unclear);
+    assert_eq!(verdict(&old, &slower, drift), Verdict::Slower);
+}
