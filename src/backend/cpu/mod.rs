@@ -1,16 +1,161 @@
 //! The CPU ladder and its DRAM roof.
 
-use anyhow::Result;
+mod activations;
+mod blocks;
+mod cache;
+mod host;
+mod image;
+mod ladder;
+mod layout;
+mod machine;
+mod pages;
+mod pool;
+mod roof;
+mod rungs;
+mod simd;
+#[cfg(test)]
+mod tests;
+mod workload;
 
-use super::Device;
-use crate::record::Kernel;
+use std::rc::Rc;
+
+use anyhow::{Result, anyhow, ensure};
+
+use self::host::{Memory, Processors};
+use self::image::Image;
+use self::ladder::{LADDER, Routine};
+use self::layout::Layout;
+use self::machine::Machine;
+use self::simd::Isa;
+use self::workload::Replay;
+use super::{Backend, Device, Job, Lineup, Precision, Stream, Unsupported, Workload};
+use crate::matrix::Shape;
+use crate::record::{Clock, DeviceInfo, DeviceKind, Kernel};
+
+const MOST_THREADS: usize = 1024;
 
 /// The CPU with a pool of `threads`.
-pub fn open(_threads: usize) -> Result<Box<dyn Device>> {
-    anyhow::bail!("not built yet")
+pub fn open(threads: usize) -> Result<Box<dyn Device>> {
+    Ok(Box::new(Cpu::new(threads, Isa::chosen()?)?))
 }
 
 /// The ladder, for `qgemv list kernels`.
 pub fn kernels() -> Vec<Kernel> {
-    Vec::new()
+    LADDER.iter().map(ladder::Rung::describe).collect()
+}
+
+/// A thread for each physical core that the affinity mask and the quota allow. SMT siblings share
+/// their core's path to memory, and llama.cpp leaves them out too.
+pub fn default_threads() -> usize {
+    let cores = Processors::allowed().map_or(usize::MAX, |processors| processors.cores());
+    cores.min(host::parallelism())
+}
+
+struct Cpu {
+    machine: Rc<Machine>,
+    info: DeviceInfo,
+}
+
+impl Cpu {
+    fn new(threads: usize, isa: Isa) -> Result<Self> {
+        ensure!(
+            (1..=MOST_THREADS).contains(&threads),
+            "the CPU runs 1 to {MOST_THREADS} threads, not {threads}"
+        );
+        let machine = Rc::new(Machine::new(threads, isa)?);
+        let info = DeviceInfo {
+            kind: DeviceKind::Cpu,
+            name: host::processor_name(),
+            arch: isa.name().to_owned(),
+            units: host::parallelism(),
+            cache_bytes: machine.cache_bytes,
+            memory_bytes: Memory::now()?.total,
+            pin_gbps: None,
+            driver: None,
+            compiler: None,
+        };
+        Ok(Self { machine, info })
+    }
+
+    fn routine(&self, kernel: usize, shape: Shape) -> Result<Routine> {
+        let routine = LADDER[kernel].routine(self.machine.isa, shape.format);
+        routine.ok_or_else(|| Unsupported(format!("no code for {}", shape.format.name)).into())
+    }
+
+    /// The image of what `plans` read in ggml's layout, or of what they read repacked.
+    fn stage(
+        &self,
+        job: &Job,
+        plans: &[Result<Vec<Routine>>],
+        repacked: bool,
+    ) -> Result<Rc<Image>> {
+        let layout = |product: usize| {
+            let mut layouts = plans.iter().flatten().map(|plan| plan[product].layout);
+            layouts.find(|&layout| repacked == (layout != Layout::Rows))
+        };
+        let layouts: Vec<_> = (0..job.products.len()).map(layout).collect();
+        Image::new(&self.machine, &job.products, &layouts).map(Rc::new)
+    }
+}
+
+impl Backend for Cpu {
+    fn kernels(&self) -> Vec<Kernel> {
+        kernels()
+    }
+
+    fn supports(&self, kernel: usize, shape: Shape) -> Result<Precision> {
+        Ok(self.routine(kernel, shape)?.precision)
+    }
+
+    fn prepare(&self, job: &Job, lineups: &[Lineup]) -> Vec<Result<Box<dyn Workload>>> {
+        let plan = |lineup: &Lineup| -> Result<Vec<Routine>> {
+            let products = lineup.iter().zip(job.shapes());
+            products
+                .map(|(&kernel, shape)| self.routine(kernel, shape))
+                .collect()
+        };
+        let plans: Vec<_> = lineups.iter().map(plan).collect();
+        // ggml's layout comes first, so that it is the repacked copy that finds no room.
+        let images = [false, true].map(|repacked| self.stage(job, &plans, repacked));
+        let image = |routine: &Routine| {
+            let image = &images[usize::from(routine.layout != Layout::Rows)];
+            image.as_ref().map(Rc::clone).map_err(repeat)
+        };
+        let workload = |plan: Result<Vec<Routine>>| -> Result<Box<dyn Workload>> {
+            let plan = plan?;
+            let images = plan.iter().map(image).collect::<Result<_>>()?;
+            Ok(Box::new(Replay::new(&self.machine, job, &plan, images)?))
+        };
+        plans.into_iter().map(workload).collect()
+    }
+}
+
+impl Device for Cpu {
+    fn info(&self) -> DeviceInfo {
+        self.info.clone()
+    }
+
+    fn readers(&self, _: Clock) -> Result<Vec<Stream>> {
+        roof::readers(&self.machine)
+    }
+
+    fn copier(&self, _: Clock) -> Result<Stream> {
+        roof::copier(&self.machine)
+    }
+
+    fn evict(&self) -> Result<()> {
+        self.machine.evict()
+    }
+
+    fn free_bytes(&self) -> Result<usize> {
+        pages::free_bytes()
+    }
+}
+
+/// The same error for another lineup.
+fn repeat(error: &anyhow::Error) -> anyhow::Error {
+    match error.downcast_ref() {
+        Some(Unsupported(reason)) => Unsupported(reason.clone()).into(),
+        None => anyhow!("{error:#}"),
+    }
 }

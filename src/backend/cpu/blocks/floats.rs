@@ -1,0 +1,46 @@
+//! The float types, which have no blocks.
+
+use crate::backend::cpu::simd::Simd;
+
+pub trait Float: Copy + 'static {
+    const BYTES: usize;
+
+    /// A weight for each lane.
+    fn load<S: Simd>(s: S, bytes: &[u8]) -> S::Floats;
+}
+
+#[derive(Clone, Copy)]
+pub struct F32;
+
+impl Float for F32 {
+    const BYTES: usize = 4;
+
+    #[inline(always)]
+    fn load<S: Simd>(s: S, bytes: &[u8]) -> S::Floats {
+        s.cast(s.load(bytes))
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct F16;
+
+impl Float for F16 {
+    const BYTES: usize = 2;
+
+    #[inline(always)]
+    fn load<S: Simd>(s: S, bytes: &[u8]) -> S::Floats {
+        s.load_f16(bytes)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Bf16;
+
+impl Float for Bf16 {
+    const BYTES: usize = 2;
+
+    #[inline(always)]
+    fn load<S: Simd>(s: S, bytes: &[u8]) -> S::Floats {
+        s.cast(s.shl(s.load_u16(bytes), 16))
+    }
+}

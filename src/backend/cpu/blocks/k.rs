@@ -1,0 +1,262 @@
+//! Blocks of 256 weights, with sub-scales.
+
+use bytemuck::{bytes_of, pod_read_unaligned};
+
+use super::{Block, IQ4_VALUES, InTile, Source, halves, words};
+use crate::backend::cpu::layout::Fields;
+use crate::backend::cpu::simd::{Narrow, Simd};
+
+/// A 1 in each byte.
+const BYTES: u32 = 0x0101_0101;
+
+/// 4-bit sub-scales and sub-mins, 2-bit codes, scale, negated min.
+#[derive(Clone, Copy)]
+pub struct Q2K;
+
+impl Block for Q2K {
+    const LEN: usize = 256;
+    const SPAN: usize = 16;
+    const FIELDS: &'static [Fields] = &[words(20), halves(2)];
+    const LARGEST: Option<i32> = Some(3);
+    const HAS_MIN: bool = true;
+
+    #[inline(always)]
+    fn codes<S: Simd>(s: S, block: impl Source<S>, stretch: usize) -> S::Ints {
+        s.byte_bits(block.bytes(16 + stretch / 4 * 32), stretch % 4 * 2, 2, 0)
+    }
+
+    #[inline(always)]
+    fn scale<S: Simd>(_: S, block: impl Source<S>) -> S::Floats {
+        block.half(80)
+    }
+
+    #[inline(always)]
+    fn min<S: Simd>(s: S, block: impl Source<S>) -> S::Floats {
+        s.times(block.half(82), s.splat_float(-1.0))
+    }
+
+    #[inline(always)]
+    fn row_subs<S: Narrow>(s: S, block: &[u8]) -> [S::Ints; 2] {
+        let (both, nibble) = (s.widen(block), s.splat(0x000f_000f));
+        [s.and(both, nibble), s.and(s.shr(both, 4), nibble)]
+    }
+
+    #[inline(always)]
+    fn tile_subs<S: Simd>(_: S, tile: InTile<S>, span: usize) -> [S::Ints; 2] {
+        [tile.bits(0, span, 0, 4), tile.bits(0, span, 4, 4)]
+    }
+}
+
+/// Third bits, low two bits, 6-bit sub-scales offset by 32, scale.
+#[derive(Clone, Copy)]
+pub struct Q3K;
+
+impl Block for Q3K {
+    const LEN: usize = 256;
+    const SPAN: usize = 16;
+    const FIELDS: &'static [Fields] = &[words(27), halves(1)];
+    const LARGEST: Option<i32> = Some(7);
+    const OFFSET: i32 = 4;
+
+    #[inline(always)]
+    fn codes<S: Simd>(s: S, block: impl Source<S>, stretch: usize) -> S::Ints {
+        let low = s.byte_bits(block.bytes(32 + stretch / 4 * 32), stretch % 4 * 2, 2, 0);
+        s.or(low, s.byte_bits(block.bytes(0), stretch, 1, 2))
+    }
+
+    #[inline(always)]
+    fn scale<S: Simd>(_: S, block: impl Source<S>) -> S::Floats {
+        block.half(108)
+    }
+
+    #[inline(always)]
+    fn row_subs<S: Narrow>(s: S, block: &[u8]) -> [S::Ints; 2] {
+        let packed: [u32; 3] = pod_read_unaligned(&block[96..108]);
+        let scales: [u32; 4] = std::array::from_fn(|word| {
+            let low = (packed[word % 2] >> (word / 2 * 4)) & (15 * BYTES);
+            less_32(low | ((packed[2] >> (2 * word)) & (3 * BYTES)) << 4)
+        });
+        [s.widen(bytes_of(&scales)), s.splat(0)]
+    }
+
+    #[inline(always)]
+    fn tile_subs<S: Simd>(s: S, tile: InTile<S>, span: usize) -> [S::Ints; 2] {
+        let low = tile.bits(96, span % 8, span / 8 * 4, 4);
+        let high = tile.bits(104, span % 4, span / 4 * 2, 2);
+        [s.sub(s.or(low, s.shl(high, 4)), s.splat(32)), s.splat(0)]
+    }
+}
+
+/// Scale, negated min, 6-bit sub-scales and sub-mins, nibbles.
+#[derive(Clone, Copy)]
+pub struct Q4K;
+
+impl Block for Q4K {
+    const LEN: usize = 256;
+    const FIELDS: &'static [Fields] = &[halves(2), words(35)];
+    const LARGEST: Option<i32> = Some(15);
+    const HAS_MIN: bool = true;
+
+    #[inline(always)]
+    fn codes<S: Simd>(s: S, block: impl Source<S>, stretch: usize) -> S::Ints {
+        s.byte_bits(block.bytes(16 + stretch / 2 * 32), stretch % 2 * 4, 4, 0)
+    }
+
+    #[inline(always)]
+    fn min<S: Simd>(s: S, block: impl Source<S>) -> S::Floats {
+        s.times(block.half(2), s.splat_float(-1.0))
+    }
+
+    #[inline(always)]
+    fn row_subs<S: Narrow>(s: S, block: &[u8]) -> [S::Ints; 2] {
+        six_bit_row_subs(s, block)
+    }
+
+    #[inline(always)]
+    fn tile_subs<S: Simd>(s: S, tile: InTile<S>, span: usize) -> [S::Ints; 2] {
+        six_bit_tile_subs(s, tile, span)
+    }
+}
+
+/// As q4_K, with fifth bits before the nibbles.
+#[derive(Clone, Copy)]
+pub struct Q5K;
+
+impl Block for Q5K {
+    const LEN: usize = 256;
+    const FIELDS: &'static [Fields] = &[halves(2), words(43)];
+    const LARGEST: Option<i32> = Some(31);
+    const HAS_MIN: bool = true;
+
+    #[inline(always)]
+    fn codes<S: Simd>(s: S, block: impl Source<S>, stretch: usize) -> S::Ints {
+        let low = s.byte_bits(block.bytes(48 + stretch / 2 * 32), stretch % 2 * 4, 4, 0);
+        s.or(low, s.byte_bits(block.bytes(16), stretch, 1, 4))
+    }
+
+    #[inline(always)]
+    fn min<S: Simd>(s: S, block: impl Source<S>) -> S::Floats {
+        s.times(block.half(2), s.splat_float(-1.0))
+    }
+
+    #[inline(always)]
+    fn row_subs<S: Narrow>(s: S, block: &[u8]) -> [S::Ints; 2] {
+        six_bit_row_subs(s, block)
+    }
+
+    #[inline(always)]
+    fn tile_subs<S: Simd>(s: S, tile: InTile<S>, span: usize) -> [S::Ints; 2] {
+        six_bit_tile_subs(s, tile, span)
+    }
+}
+
+/// Nibbles, high two bits, signed bytes of sub-scales, scale.
+#[derive(Clone, Copy)]
+pub struct Q6K;
+
+impl Block for Q6K {
+    const LEN: usize = 256;
+    const SPAN: usize = 16;
+    const FIELDS: &'static [Fields] = &[words(52), halves(1)];
+    const LARGEST: Option<i32> = Some(63);
+    const OFFSET: i32 = 32;
+
+    #[inline(always)]
+    fn codes<S: Simd>(s: S, block: impl Source<S>, stretch: usize) -> S::Ints {
+        let (half, quarter) = (stretch / 4, stretch % 4);
+        let low = s.byte_bits(
+            block.bytes(half * 64 + quarter % 2 * 32),
+            quarter / 2 * 4,
+            4,
+            0,
+        );
+        s.or(
+            low,
+            s.byte_bits(block.bytes(128 + half * 32), quarter * 2, 2, 4),
+        )
+    }
+
+    #[inline(always)]
+    fn scale<S: Simd>(_: S, block: impl Source<S>) -> S::Floats {
+        block.half(208)
+    }
+
+    #[inline(always)]
+    fn row_subs<S: Narrow>(s: S, block: &[u8]) -> [S::Ints; 2] {
+        [s.widen(&block[192..]), s.splat(0)]
+    }
+
+    #[inline(always)]
+    fn tile_subs<S: Simd>(s: S, tile: InTile<S>, span: usize) -> [S::Ints; 2] {
+        let topmost = s.shl(tile.word(192 + span / 4 * 4), 24 - span % 4 * 8);
+        [s.sar(topmost, 24), s.splat(0)]
+    }
+}
+
+/// Scale, high and low bits of 6-bit sub-scales offset by 32, nibbles that index a table.
+#[derive(Clone, Copy)]
+pub struct Iq4Xs;
+
+impl Block for Iq4Xs {
+    const LEN: usize = 256;
+    const FIELDS: &'static [Fields] = &[halves(2), words(33)];
+    const LARGEST: Option<i32> = None;
+
+    #[inline(always)]
+    fn codes<S: Simd>(s: S, block: impl Source<S>, stretch: usize) -> S::Ints {
+        s.lookup(&IQ4_VALUES, block.nibbles(8 + 16 * stretch))
+    }
+
+    #[inline(always)]
+    fn row_subs<S: Narrow>(s: S, block: &[u8]) -> [S::Ints; 2] {
+        let high: u16 = pod_read_unaligned(&block[2..4]);
+        let scales: [u8; 8] = std::array::from_fn(|span| {
+            let low = (block[4 + span / 2] >> (span % 2 * 4)) & 15;
+            (low | ((high >> (2 * span)) as u8 & 3) << 4).wrapping_sub(32)
+        });
+        [s.widen_twice(u64::from_le_bytes(scales)), s.splat(0)]
+    }
+
+    #[inline(always)]
+    fn tile_subs<S: Simd>(s: S, tile: InTile<S>, span: usize) -> [S::Ints; 2] {
+        let low = s.lane_bits(tile.word(4), 4 * span, 4);
+        let high = s.lane_bits(tile.short(2), 2 * span, 2);
+        [s.sub(s.or(low, s.shl(high, 4)), s.splat(32)), s.splat(0)]
+    }
+}
+
+/// Takes 32 from each byte, which is under 64, with no borrow from the next.
+#[inline(always)]
+fn less_32(bytes: u32) -> u32 {
+    (bytes + (128 - 32) * BYTES) ^ (128 * BYTES)
+}
+
+/// Three words hold them. The first two have the first four scales and mins in the low six bits
+/// of each byte. The last four have their nibbles in the third, and their top bits above those six.
+#[inline(always)]
+fn six_bit_row_subs<S: Narrow>(s: S, block: &[u8]) -> [S::Ints; 2] {
+    let [scales, mins, nibbles]: [u32; 3] = pod_read_unaligned(&block[4..16]);
+    let eight = |word: u32, nibbles: u32| {
+        let last = (nibbles & (15 * BYTES)) | ((word >> 2) & (48 * BYTES));
+        u64::from(word & (63 * BYTES)) | u64::from(last) << 32
+    };
+    [
+        s.widen_twice(eight(scales, nibbles)),
+        s.widen_twice(eight(mins, nibbles >> 4)),
+    ]
+}
+
+#[inline(always)]
+fn six_bit_tile_subs<S: Simd>(s: S, tile: InTile<S>, span: usize) -> [S::Ints; 2] {
+    let mut subs = [tile.word(4), tile.word(8)];
+    for (which, word) in subs.iter_mut().enumerate() {
+        if span >= 4 {
+            *word = s.or(
+                s.byte_bits(tile.word(12), 4 * which, 4, 0),
+                s.byte_bits(*word, 6, 2, 4),
+            );
+        }
+        *word = s.lane_bits(*word, span % 4 * 8, 6);
+    }
+    subs
+}

@@ -1,0 +1,83 @@
+//! Each format's unpacking, written once for both layouts and every instruction set.
+//!
+//! A quantized weight is `scale * sub_scale * (code - OFFSET) + min * sub_min`. Blocks of 32 have
+//! no sub-scales or sub-mins, and no format has both an offset and a min.
+
+mod floats;
+mod k;
+mod small;
+mod source;
+
+pub use floats::{Bf16, F16, F32, Float};
+pub use k::{Iq4Xs, Q2K, Q3K, Q4K, Q5K, Q6K};
+pub use small::{Iq4Nl, Mxfp4, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0};
+pub use source::{InRow, InTile, Source};
+
+use super::layout::Fields;
+use super::simd::{Narrow, Simd};
+
+/// Weights whose codes fill a [`Narrow`] vector.
+pub const STRETCH: usize = 32;
+
+/// A block format.
+pub trait Block: Copy + 'static {
+    /// Weights in a block: one stretch, or eight.
+    const LEN: usize;
+    /// Weights that share a sub-scale: a stretch, or half of one.
+    const SPAN: usize = STRETCH;
+    /// The whole block, in the units that a tile interleaves.
+    const FIELDS: &'static [Fields];
+    /// The largest code, or `None` where codes are signed.
+    const LARGEST: Option<i32>;
+    const OFFSET: i32 = 0;
+    const HAS_MIN: bool = false;
+
+    const BYTES: usize = {
+        let (mut bytes, mut index) = (0, 0);
+        while index < Self::FIELDS.len() {
+            bytes += Self::FIELDS[index].width * Self::FIELDS[index].count;
+            index += 1;
+        }
+        bytes
+    };
+    const STRETCHES: usize = Self::LEN / STRETCH;
+    const HAS_SUB_SCALES: bool = Self::LEN > STRETCH;
+
+    /// The codes of one stretch, a byte each.
+    fn codes<S: Simd>(s: S, block: impl Source<S>, stretch: usize) -> S::Ints;
+
+    #[inline(always)]
+    fn scale<S: Simd>(_: S, block: impl Source<S>) -> S::Floats {
+        block.half(0)
+    }
+
+    #[inline(always)]
+    fn min<S: Simd>(s: S, _: impl Source<S>) -> S::Floats {
+        s.splat_float(0.0)
+    }
+
+    /// A block's sub-scales and sub-mins: for each 16 weights, a 16-bit value.
+    #[inline(always)]
+    fn row_subs<S: Narrow>(s: S, _block: &[u8]) -> [S::Ints; 2] {
+        [s.splat(0x0001_0001); 2]
+    }
+
+    /// The sub-scale and sub-min of one span, for each row of a tile.
+    #[inline(always)]
+    fn tile_subs<S: Simd>(s: S, _: InTile<S>, _span: usize) -> [S::Ints; 2] {
+        [s.splat(1); 2]
+    }
+}
+
+/// What the codes of iq4_nl and iq4_xs stand for.
+const IQ4_VALUES: [i8; 16] = [
+    -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113,
+];
+
+const fn halves(count: usize) -> Fields {
+    Fields { width: 2, count }
+}
+
+const fn words(count: usize) -> Fields {
+    Fields { width: 4, count }
+}

@@ -1,0 +1,140 @@
+//! Blocks of 32 weights.
+
+use super::{Block, IQ4_VALUES, Source, halves, words};
+use crate::backend::cpu::layout::Fields;
+use crate::backend::cpu::simd::Simd;
+
+/// Scale, signed bytes.
+#[derive(Clone, Copy)]
+pub struct Q8_0;
+
+impl Block for Q8_0 {
+    const LEN: usize = 32;
+    const FIELDS: &'static [Fields] = &[halves(1), words(8)];
+    const LARGEST: Option<i32> = None;
+
+    #[inline(always)]
+    fn codes<S: Simd>(_: S, block: impl Source<S>, _: usize) -> S::Ints {
+        block.bytes(2)
+    }
+}
+
+/// Scale, nibbles.
+#[derive(Clone, Copy)]
+pub struct Q4_0;
+
+impl Block for Q4_0 {
+    const LEN: usize = 32;
+    const FIELDS: &'static [Fields] = &[halves(1), words(4)];
+    const LARGEST: Option<i32> = Some(15);
+    const OFFSET: i32 = 8;
+
+    #[inline(always)]
+    fn codes<S: Simd>(_: S, block: impl Source<S>, _: usize) -> S::Ints {
+        block.nibbles(2)
+    }
+}
+
+/// Scale, min, nibbles.
+#[derive(Clone, Copy)]
+pub struct Q4_1;
+
+impl Block for Q4_1 {
+    const LEN: usize = 32;
+    const FIELDS: &'static [Fields] = &[halves(2), words(4)];
+    const LARGEST: Option<i32> = Some(15);
+    const HAS_MIN: bool = true;
+
+    #[inline(always)]
+    fn codes<S: Simd>(_: S, block: impl Source<S>, _: usize) -> S::Ints {
+        block.nibbles(4)
+    }
+
+    #[inline(always)]
+    fn min<S: Simd>(_: S, block: impl Source<S>) -> S::Floats {
+        block.half(2)
+    }
+}
+
+/// Scale, fifth bits, nibbles.
+#[derive(Clone, Copy)]
+pub struct Q5_0;
+
+impl Block for Q5_0 {
+    const LEN: usize = 32;
+    const FIELDS: &'static [Fields] = &[halves(1), words(5)];
+    const LARGEST: Option<i32> = Some(31);
+    const OFFSET: i32 = 16;
+
+    #[inline(always)]
+    fn codes<S: Simd>(s: S, block: impl Source<S>, _: usize) -> S::Ints {
+        s.or(block.fifth_bits(2), block.nibbles(6))
+    }
+}
+
+/// Scale, min, fifth bits, nibbles.
+#[derive(Clone, Copy)]
+pub struct Q5_1;
+
+impl Block for Q5_1 {
+    const LEN: usize = 32;
+    const FIELDS: &'static [Fields] = &[halves(2), words(5)];
+    const LARGEST: Option<i32> = Some(31);
+    const HAS_MIN: bool = true;
+
+    #[inline(always)]
+    fn codes<S: Simd>(s: S, block: impl Source<S>, _: usize) -> S::Ints {
+        s.or(block.fifth_bits(4), block.nibbles(8))
+    }
+
+    #[inline(always)]
+    fn min<S: Simd>(_: S, block: impl Source<S>) -> S::Floats {
+        block.half(2)
+    }
+}
+
+/// Scale, nibbles that index a table.
+#[derive(Clone, Copy)]
+pub struct Iq4Nl;
+
+impl Block for Iq4Nl {
+    const LEN: usize = 32;
+    const FIELDS: &'static [Fields] = &[halves(1), words(4)];
+    const LARGEST: Option<i32> = None;
+
+    #[inline(always)]
+    fn codes<S: Simd>(s: S, block: impl Source<S>, _: usize) -> S::Ints {
+        s.lookup(&IQ4_VALUES, block.nibbles(2))
+    }
+}
+
+/// An exponent byte, nibbles that are 4-bit floats.
+#[derive(Clone, Copy)]
+pub struct Mxfp4;
+
+impl Block for Mxfp4 {
+    const LEN: usize = 32;
+    const FIELDS: &'static [Fields] = &[Fields { width: 1, count: 1 }, words(4)];
+    const LARGEST: Option<i32> = Some(24);
+    const OFFSET: i32 = 12;
+
+    #[inline(always)]
+    fn codes<S: Simd>(s: S, block: impl Source<S>, _: usize) -> S::Ints {
+        // Twice each float, plus the offset.
+        const CODES: [i8; 16] = [12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0];
+        s.lookup(&CODES, block.nibbles(1))
+    }
+
+    #[inline(always)]
+    fn scale<S: Simd>(s: S, block: impl Source<S>) -> S::Floats {
+        // 2^(exponent - 128) can be subnormal, so it is built as the product of two halves.
+        let exponent = block.byte(0);
+        let low = s.shr(exponent, 1);
+        let high = s.sub(exponent, low);
+        let bias = s.splat(127 - 64);
+        s.times(
+            s.cast(s.shl(s.add(low, bias), 23)),
+            s.cast(s.shl(s.add(high, bias), 23)),
+        )
+    }
+}

@@ -1,0 +1,63 @@
+//! Moving lines into and out of the caches.
+
+/// Bytes of a cache line.
+pub const LINE: usize = 64;
+
+/// Whether this processor lets a program [`flush`].
+pub const CAN_FLUSH: bool = cfg!(any(target_arch = "x86_64", target_arch = "aarch64"));
+
+/// Asks for the line at `address`, which need not be mapped.
+#[inline(always)]
+pub fn prefetch(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults and changes nothing that a program can see.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T0>(address.cast());
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: as above.
+    unsafe {
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly));
+    }
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+    let _ = address;
+}
+
+/// Writes `bytes` back and drops them from every cache of every core, and waits until that is done.
+pub fn flush(bytes: &[u8]) {
+    let lines = bytes.iter().step_by(LINE).chain(bytes.last());
+    flush_lines(lines.map(std::ptr::from_ref));
+}
+
+#[cfg(target_arch = "x86_64")]
+fn flush_lines(lines: impl Iterator<Item = *const u8>) {
+    use std::arch::x86_64::{_mm_clflush, _mm_mfence};
+
+    // Plain `clflush` waits for each line on Intel processors. All that have XSAVEC, which unlike
+    // `clflushopt` the standard library detects, have the faster form.
+    let unordered = is_x86_feature_detected!("xsavec");
+    // SAFETY: the lines are mapped, flushing leaves their contents alone, and the instruction exists.
+    unsafe {
+        if unordered {
+            lines.for_each(
+                |line| std::arch::asm!("clflushopt [{}]", in(reg) line, options(nostack)),
+            );
+        } else {
+            lines.for_each(|line| _mm_clflush(line));
+        }
+        _mm_mfence();
+    }
+}
+
+#[cfg(target_arch = "aarch64")]
+fn flush_lines(lines: impl Iterator<Item = *const u8>) {
+    // SAFETY: the lines are mapped, flushing leaves their contents alone, and Linux permits it.
+    unsafe {
+        lines.for_each(|line| std::arch::asm!("dc civac, {}", in(reg) line, options(nostack)));
+        std::arch::asm!("dsb sy", options(nostack));
+    }
+}
+
+#[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+fn flush_lines(_: impl Iterator<Item = *const u8>) {}

@@ -1,0 +1,157 @@
+//! The list of rungs, and the code that each runs for a format on an instruction set.
+
+use super::activations::Scratch;
+use super::blocks::{self, Block, Float};
+use super::layout::Layout;
+use super::rungs::{int8, read, repack, scalar, simd};
+use super::simd::{Isa, Simd, for_isa};
+use crate::backend::Precision;
+use crate::quant::Format;
+use crate::record::{Kernel, Origin};
+
+/// Rows that `rows` takes at once, and the bytes that it prefetches ahead in each.
+const STREAMS: usize = 4;
+const AHEAD: usize = 512;
+
+/// The same for tiles.
+const TILE_STREAMS: usize = 2;
+const TILE_AHEAD: usize = 1024;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Rung {
+    Scalar,
+    Simd,
+    Int8,
+    Rows,
+    Repack,
+    Read,
+}
+
+pub const LADDER: [Rung; 6] = [
+    Rung::Scalar,
+    Rung::Simd,
+    Rung::Int8,
+    Rung::Rows,
+    Rung::Repack,
+    Rung::Read,
+];
+
+/// One thread's part of one matrix: whole groups of rows, and at least one.
+pub struct Task<'a> {
+    pub format: &'static Format,
+    pub weights: &'a [u8],
+    pub x: &'a [f32],
+    pub y: &'a mut [f32],
+}
+
+type Run = fn(Task, &mut Scratch);
+
+/// A rung's code for one format.
+#[derive(Clone, Copy)]
+pub struct Routine {
+    pub run: Run,
+    pub layout: Layout,
+    pub precision: Precision,
+}
+
+impl Routine {
+    fn on_rows(precision: Precision, run: Run) -> Self {
+        Self {
+            run,
+            layout: Layout::Rows,
+            precision,
+        }
+    }
+}
+
+impl Rung {
+    pub fn describe(&self) -> Kernel {
+        let (name, about) = match self {
+            Self::Scalar => (
+                "scalar",
+                "The reference decoder, then one multiply at a time",
+            ),
+            Self::Simd => (
+                "simd",
+                "Weights unpacked to floats in vector registers, f32 x",
+            ),
+            Self::Int8 => ("int8", "x quantized to int8, integer dot products"),
+            Self::Rows => ("rows", "Several rows at once, far apart, with prefetch"),
+            Self::Repack => (
+                "repack",
+                "Repacks quantized weights so that each lane has a row",
+            ),
+            Self::Read => ("read", "Reads the weights and computes nothing"),
+        };
+        Kernel {
+            name: name.to_owned(),
+            about: about.to_owned(),
+            origin: if *self == Self::Read {
+                Origin::ReadOnly
+            } else {
+                Origin::Ladder
+            },
+            fuses: false,
+        }
+    }
+
+    /// `None` for a format that has a decoder but no vector code.
+    pub fn routine(self, isa: Isa, format: &Format) -> Option<Routine> {
+        for_isa!(isa, routine(self, format))
+    }
+}
+
+fn routine<S: Simd>(rung: Rung, format: &Format) -> Option<Routine> {
+    let code = match (rung, format.name) {
+        (Rung::Scalar, _) => return Some(Routine::on_rows(Precision::F32, scalar::run)),
+        (Rung::Read, _) => {
+            return Some(Routine::on_rows(
+                Precision::F32,
+                read::run::<S, STREAMS, AHEAD>,
+            ));
+        }
+        (_, "q8_0") => quantized::<S, blocks::Q8_0>,
+        (_, "q4_0") => quantized::<S, blocks::Q4_0>,
+        (_, "q4_1") => quantized::<S, blocks::Q4_1>,
+        (_, "q5_0") => quantized::<S, blocks::Q5_0>,
+        (_, "q5_1") => quantized::<S, blocks::Q5_1>,
+        (_, "iq4_nl") => quantized::<S, blocks::Iq4Nl>,
+        (_, "mxfp4") => quantized::<S, blocks::Mxfp4>,
+        (_, "q2_K") => quantized::<S, blocks::Q2K>,
+        (_, "q3_K") => quantized::<S, blocks::Q3K>,
+        (_, "q4_K") => quantized::<S, blocks::Q4K>,
+        (_, "q5_K") => quantized::<S, blocks::Q5K>,
+        (_, "q6_K") => quantized::<S, blocks::Q6K>,
+        (_, "iq4_xs") => quantized::<S, blocks::Iq4Xs>,
+        (_, "f32") => float::<S, blocks::F32>,
+        (_, "f16") => float::<S, blocks::F16>,
+        (_, "bf16") => float::<S, blocks::Bf16>,
+        _ => return None,
+    };
+    Some(code(rung))
+}
+
+fn quantized<S: Simd, B: Block>(rung: Rung) -> Routine {
+    match rung {
+        Rung::Simd => Routine::on_rows(Precision::F32, simd::run::<S::Narrow, B>),
+        Rung::Int8 => Routine::on_rows(Precision::Int8, int8::run::<S::Narrow, B, 1, 0>),
+        Rung::Rows => Routine::on_rows(Precision::Int8, int8::run::<S::Narrow, B, STREAMS, AHEAD>),
+        _ => Routine {
+            run: repack::run::<S, B, TILE_STREAMS, TILE_AHEAD>,
+            layout: Layout::Tiles {
+                lanes: S::LANES,
+                fields: B::FIELDS,
+            },
+            precision: Precision::Int8,
+        },
+    }
+}
+
+/// Floats are neither quantized nor repacked: those rungs run the one below them, so that each
+/// can replay a whole token.
+fn float<S: Simd, F: Float>(rung: Rung) -> Routine {
+    match rung {
+        Rung::Simd | Rung::Int8 => Routine::on_rows(Precision::F32, simd::run_floats::<S, F, 1, 0>),
+        _ => Routine::on_rows(Precision::F32, simd::run_floats::<S, F, STREAMS, AHEAD>),
+    }
+}

@@ -1,0 +1,88 @@
+//! How the rows of a matrix lie in memory.
+
+use crate::matrix::{Product, Shape};
+
+/// `count` fields of `width` bytes each, next to one another in a block.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Fields {
+    pub width: usize,
+    pub count: usize,
+}
+
+/// A matrix is a run of groups, each of which holds whole rows.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Layout {
+    /// ggml's own: a group is a row.
+    Rows,
+    /// A group is `lanes` rows, interleaved field by field, so that a vector load takes the same
+    /// field of each. Zeros fill the last group.
+    Tiles {
+        lanes: usize,
+        fields: &'static [Fields],
+    },
+}
+
+impl Layout {
+    pub fn group_rows(self) -> usize {
+        match self {
+            Self::Rows => 1,
+            Self::Tiles { lanes, .. } => lanes,
+        }
+    }
+
+    pub fn group_bytes(self, shape: Shape) -> usize {
+        self.group_rows() * shape.row_bytes()
+    }
+
+    /// Groups of one matrix.
+    pub fn groups(self, shape: Shape) -> usize {
+        shape.rows.div_ceil(self.group_rows())
+    }
+
+    /// Bytes of the matrices that one product reads.
+    pub fn read_bytes(self, shape: Shape) -> usize {
+        shape.used() * self.groups(shape) * self.group_bytes(shape)
+    }
+
+    /// Writes group `index`, counted through the product's chosen matrices.
+    pub fn write_group(self, product: &Product, index: usize, group: &mut [u8]) {
+        let Self::Tiles { lanes, fields } = self else {
+            return group.copy_from_slice(product.row(index));
+        };
+        let shape = product.shape;
+        let (slot, first) = (
+            index / self.groups(shape),
+            index % self.groups(shape) * lanes,
+        );
+        let rows = lanes.min(shape.rows - first);
+        if rows < lanes {
+            group.fill(0);
+        }
+        let block_bytes = shape.format.block_bytes;
+        for lane in 0..rows {
+            let blocks = product
+                .row(slot * shape.rows + first + lane)
+                .chunks_exact(block_bytes);
+            for (block, tile) in blocks.zip(group.chunks_exact_mut(lanes * block_bytes)) {
+                let mut offset = 0;
+                for &Fields { width, count } in fields {
+                    let from = &block[offset..][..width * count];
+                    let to = &mut tile[offset * lanes..];
+                    match width {
+                        1 => scatter::<1>(from, to, lane, lanes),
+                        2 => scatter::<2>(from, to, lane, lanes),
+                        _ => scatter::<4>(from, to, lane, lanes),
+                    }
+                    offset += from.len();
+                }
+            }
+        }
+    }
+}
+
+fn scatter<const WIDTH: usize>(from: &[u8], to: &mut [u8], lane: usize, lanes: usize) {
+    let to = to.as_chunks_mut::<WIDTH>().0;
+    for (index, field) in from.as_chunks().0.iter().enumerate() {
+        to[index * lanes + lane] = *field;
+    }
+}

@@ -1,0 +1,121 @@
+//! What the device and all its workloads share: the pool, and the means to keep the cold rule.
+
+use std::cell::{OnceCell, RefCell, RefMut};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use fastrand::Rng;
+
+use super::cache::{self, LINE};
+use super::host::Processors;
+use super::pages::{self, Pages};
+use super::pool::{Member, Pool};
+use super::rungs::read;
+use super::simd::Isa;
+use crate::backend::COLD_CACHES;
+use crate::random::substream;
+
+/// The least size of the roof's buffer, whatever a virtual machine says of its cache.
+const LEAST_FIELD_BYTES: usize = 256 << 20;
+
+pub struct Machine {
+    pub isa: Isa,
+    pub cache_bytes: usize,
+    pool: RefCell<Pool>,
+    field: OnceCell<RefCell<Field>>,
+    /// Buffers of finished jobs: faulting in new ones takes longer than timing a small tensor.
+    spare: RefCell<Vec<Pages>>,
+}
+
+/// Random data, far larger than the last cache, that the readers move through.
+pub struct Field {
+    pub pages: Pages,
+    /// Where the last reader stopped.
+    pub cursor: usize,
+}
+
+impl Machine {
+    pub fn new(threads: usize, isa: Isa) -> Result<Self> {
+        let processors = Processors::allowed()?;
+        Ok(Self {
+            isa,
+            cache_bytes: processors.cache_bytes(),
+            pool: RefCell::new(Pool::new(threads, &processors.seats())?),
+            field: OnceCell::new(),
+            spare: RefCell::default(),
+        })
+    }
+
+    pub fn pool(&self) -> RefMut<'_, Pool> {
+        self.pool.borrow_mut()
+    }
+
+    /// Traffic after which nothing that was read before it is in a cache.
+    pub fn cold_bytes(&self) -> usize {
+        COLD_CACHES * self.cache_bytes
+    }
+
+    /// Runs `work` on the pool, with none of the bytes of `cold` in any cache.
+    pub fn run_cold(&self, cold: &[&[u8]], work: impl Fn(&Member) + Sync) -> Result<Duration> {
+        if !cache::CAN_FLUSH && !cold.is_empty() {
+            self.evict()?;
+        }
+        self.pool().run(|member| {
+            for bytes in cold {
+                cache::flush(&bytes[member.share(bytes.len())]);
+            }
+            work(member);
+        })
+    }
+
+    /// Reads the whole field.
+    pub fn evict(&self) -> Result<()> {
+        let (field, sum) = (self.field()?, read::single_stream(self.isa));
+        let bytes = &field.pages[..];
+        let work = |member: &Member| sum(&bytes[member.share(bytes.len())]);
+        self.pool().run(work).map(drop)
+    }
+
+    pub fn field(&self) -> Result<RefMut<'_, Field>> {
+        if let Some(field) = self.field.get() {
+            return Ok(field.borrow_mut());
+        }
+        let pages = self.random_pages().context("cannot measure the roof")?;
+        let field = RefCell::new(Field { pages, cursor: 0 });
+        Ok(self.field.get_or_init(|| field).borrow_mut())
+    }
+
+    fn random_pages(&self) -> Result<Pages> {
+        let mut len = self.cold_bytes().max(LEAST_FIELD_BYTES);
+        if cache::CAN_FLUSH {
+            // Flushing keeps a smaller field as cold, and the weights need room too.
+            len = len.min(pages::free_bytes()? / 2).max(LEAST_FIELD_BYTES / 4) / LINE * LINE;
+        }
+        let mut pages = Pages::with_capacity(len)?;
+        pages.grow(len)?;
+        self.pool().fill(&mut pages, LINE, |first, part| {
+            Rng::with_seed(substream(0, first as u64)).fill(part);
+            cache::flush(part);
+        })?;
+        Ok(pages)
+    }
+
+    /// A buffer of at least this capacity, with any length and contents.
+    pub fn take_pages(&self, capacity: usize) -> Result<Pages> {
+        let mut spare = self.spare.borrow_mut();
+        match spare.pop() {
+            Some(pages) if pages.capacity() >= capacity => Ok(pages),
+            _ => {
+                spare.clear();
+                Pages::with_capacity(capacity.max(self.cold_bytes()))
+            }
+        }
+    }
+
+    /// Keeps a buffer for the next job, unless it is a large one.
+    pub fn return_pages(&self, pages: Pages) {
+        if pages.len() <= self.cold_bytes() {
+            self.spare.borrow_mut().push(pages);
+        }
+    }
+}

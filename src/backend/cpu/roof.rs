@@ -1,0 +1,100 @@
+//! The streams that measure memory: on the kernels' pool and pages, and under their cold rule.
+
+use std::rc::Rc;
+use std::sync::Mutex;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::cache::{self, LINE};
+use super::machine::Machine;
+use super::rungs::read::{self, Reader};
+use crate::backend::{Stream, Timed};
+
+/// What a thread reads in a pass: about a millisecond's worth, like a kernel's sample.
+const THREAD_BYTES: usize = 16 << 20;
+
+pub fn readers(machine: &Rc<Machine>) -> Result<Vec<Stream>> {
+    let field_bytes = machine.field()?.pages.len();
+    let bytes = (machine.pool().size() * THREAD_BYTES).min(field_bytes / 2);
+    let stream = |(name, reader): (&str, Reader)| Stream {
+        name: name.to_owned(),
+        bytes,
+        timed: Box::new(Reading {
+            machine: Rc::clone(machine),
+            reader,
+            bytes,
+            most_passes: field_bytes / bytes,
+            passes: 1,
+        }),
+    };
+    Ok(read::readers(machine.isa).into_iter().map(stream).collect())
+}
+
+pub fn copier(machine: &Rc<Machine>) -> Result<Stream> {
+    Ok(Stream {
+        name: "copy".to_owned(),
+        bytes: machine.field()?.pages.len(),
+        timed: Box::new(Copying(Rc::clone(machine))),
+    })
+}
+
+/// Each pass reads the next stretch of the field.
+struct Reading {
+    machine: Rc<Machine>,
+    reader: Reader,
+    bytes: usize,
+    most_passes: usize,
+    passes: usize,
+}
+
+impl Timed for Reading {
+    fn set_passes(&mut self, wanted: usize) -> Result<usize> {
+        self.passes = wanted.clamp(1, self.most_passes);
+        Ok(self.passes)
+    }
+
+    fn run(&mut self) -> Result<Duration> {
+        let (len, reader) = (self.passes * self.bytes, self.reader);
+        let mut field = self.machine.field()?;
+        if field.cursor + len > field.pages.len() {
+            field.cursor = 0;
+        }
+        field.cursor += len;
+        let stretch = &field.pages[field.cursor - len..field.cursor];
+        // Without a flush, the way round the field is what makes the stretch cold.
+        let cold = if cache::CAN_FLUSH {
+            &[stretch][..]
+        } else {
+            &[]
+        };
+        self.machine.run_cold(cold, |member| {
+            let lines = member.share(len / LINE);
+            member.timed(|| reader(&stretch[lines.start * LINE..lines.end * LINE]));
+        })
+    }
+}
+
+/// Copies one half of the field over the other: too much for the writes to stay in a cache.
+struct Copying(Rc<Machine>);
+
+impl Timed for Copying {
+    fn set_passes(&mut self, _: usize) -> Result<usize> {
+        Ok(1)
+    }
+
+    fn run(&mut self) -> Result<Duration> {
+        let mut field = self.0.field()?;
+        let (half, mut pool) = (field.pages.len() / 2, self.0.pool());
+        let (from, to) = field.pages.split_at_mut(half);
+        let part = half.div_ceil(pool.size());
+        let parts = Mutex::new(from.chunks(part).zip(to.chunks_mut(part)));
+        pool.run(|member| {
+            let (from, to) = parts.lock().unwrap().next().unwrap_or_default();
+            cache::flush(from);
+            member.timed(|| to.copy_from_slice(from));
+            // Dirty lines would be written back during the next rival's sample.
+            cache::flush(to);
+        })
+    }
+}

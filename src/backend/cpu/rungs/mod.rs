@@ -1,0 +1,79 @@
+//! The rungs, a file each, and the walk over a thread's rows that they share.
+
+pub mod int8;
+pub mod read;
+pub mod repack;
+pub mod scalar;
+pub mod simd;
+
+use super::blocks::{Block, Source};
+use super::ladder::Task;
+use super::simd::Simd;
+
+/// The product of x with groups of rows.
+pub trait Dot: Copy {
+    /// Rows in a group.
+    const ROWS: usize = 1;
+    type Sums: Copy;
+
+    /// Goes through `N` groups in step, and prefetches `AHEAD` bytes on in each unless that is 0.
+    fn dot<const N: usize, const AHEAD: usize>(self, groups: [&[u8]; N]) -> [Self::Sums; N];
+
+    /// Writes the results of one group; the last of a matrix may have fewer rows.
+    fn store(self, sums: Self::Sums, y: &mut [f32]);
+}
+
+/// Cuts a thread's groups into `N` runs and takes one from each at a time, so that memory sees `N`
+/// long streams. The last run repeats its last group if it is short.
+#[inline(always)]
+fn walk<D: Dot, const N: usize, const AHEAD: usize>(dot: D, task: Task) {
+    let count = task.y.len().div_ceil(D::ROWS);
+    let (group_bytes, run) = (task.weights.len() / count, count.div_ceil(N));
+    for step in 0..run {
+        let indices: [usize; N] =
+            std::array::from_fn(|stream| (stream * run + step).min(count - 1));
+        let groups = indices.map(|index| &task.weights[index * group_bytes..][..group_bytes]);
+        for (index, sums) in indices.into_iter().zip(dot.dot::<N, AHEAD>(groups)) {
+            let end = task.y.len().min((index + 1) * D::ROWS);
+            dot.store(sums, &mut task.y[index * D::ROWS..end]);
+        }
+    }
+}
+
+/// Prefetches as many bytes as `bytes` has, `AHEAD` further on.
+#[inline(always)]
+fn fetch<const AHEAD: usize>(bytes: &[u8]) {
+    const { assert!(AHEAD < super::image::GAP / 2) };
+    if AHEAD > 0 {
+        for line in 0..bytes.len().div_ceil(super::cache::LINE) {
+            super::cache::prefetch(
+                bytes
+                    .as_ptr()
+                    .wrapping_add(AHEAD + line * super::cache::LINE),
+            );
+        }
+    }
+}
+
+/// Adds a block's integer dot product and sum of mins to `sum`, under their scales.
+#[inline(always)]
+fn add_scaled<S: Simd, B: Block>(
+    s: S,
+    mut sum: S::Floats,
+    block: impl Source<S>,
+    [dot, mins]: [S::Ints; 2],
+    x_scale: f32,
+) -> S::Floats {
+    let x_scale = s.splat_float(x_scale);
+    if B::HAS_MIN {
+        let mins = s.times(B::min(s, block), s.convert(mins));
+        sum = s.mul_add(
+            s.mul_add(B::scale(s, block), s.convert(dot), mins),
+            x_scale,
+            sum,
+        );
+    } else {
+        sum = s.mul_add(s.times(B::scale(s, block), x_scale), s.convert(dot), sum);
+    }
+    sum
+}

@@ -1,0 +1,64 @@
+//! Readers, which take bytes from memory and compute nothing: the roof, and the `read` kernel.
+
+use super::fetch;
+use crate::backend::cpu::activations::{Scratch, nth};
+use crate::backend::cpu::cache::LINE;
+use crate::backend::cpu::ladder::Task;
+use crate::backend::cpu::simd::{Isa, Simd, for_isa};
+
+pub type Reader = fn(&[u8]);
+
+/// Processors differ in how many streams their prefetchers follow, and in whether help pays.
+pub fn readers(isa: Isa) -> Vec<(&'static str, Reader)> {
+    fn all<S: Simd>() -> Vec<(&'static str, Reader)> {
+        vec![
+            ("1 stream", read::<S, 1, 0>),
+            ("2 streams", read::<S, 2, 0>),
+            ("4 streams", read::<S, 4, 0>),
+            ("8 streams", read::<S, 8, 0>),
+            ("1 stream, prefetch", read::<S, 1, 2048>),
+            ("2 streams, prefetch", read::<S, 2, 1024>),
+            ("4 streams, prefetch", read::<S, 4, 512>),
+            ("8 streams, prefetch", read::<S, 8, 512>),
+        ]
+    }
+    for_isa!(isa, all())
+}
+
+pub fn single_stream(isa: Isa) -> Reader {
+    readers(isa)[0].1
+}
+
+pub fn run<S: Simd, const N: usize, const AHEAD: usize>(task: Task, _: &mut Scratch) {
+    read::<S, N, AHEAD>(task.weights);
+}
+
+/// Reads `N` equal runs of `bytes` in step, a line of each at a time.
+fn read<S: Simd, const N: usize, const AHEAD: usize>(bytes: &[u8]) {
+    let s = S::new();
+    s.vectorize(
+        #[inline(always)]
+        || {
+            let lines = bytes.len() / LINE / N;
+            let streams: [_; N] = std::array::from_fn(|stream| nth(bytes, stream, lines * LINE));
+            let mut sums = [s.splat(0); N];
+            for index in 0..lines {
+                for (stream, sum) in streams.iter().zip(&mut sums) {
+                    let line = nth(stream, index, LINE);
+                    fetch::<AHEAD>(line);
+                    for vector in line.chunks_exact(4 * S::LANES) {
+                        *sum = s.or(*sum, s.load(vector));
+                    }
+                }
+            }
+            let rest = bytes[N * lines * LINE..]
+                .iter()
+                .fold(0, |sum, byte| sum | byte);
+            let mut total = s.splat(rest.into());
+            for sum in sums {
+                total = s.or(total, sum);
+            }
+            std::hint::black_box(total);
+        },
+    );
+}

@@ -1,0 +1,122 @@
+//! simd: weights are unpacked to floats in vector registers, and meet f32 x there.
+
+use std::marker::PhantomData;
+
+use super::{Dot, fetch, walk};
+use crate::backend::cpu::activations::{Scratch, nth};
+use crate::backend::cpu::blocks::{Block, Float, InRow, STRETCH};
+use crate::backend::cpu::cache::LINE;
+use crate::backend::cpu::ladder::Task;
+use crate::backend::cpu::simd::{Narrow, Simd};
+
+pub fn run<S: Narrow, B: Block>(task: Task, _: &mut Scratch) {
+    let s = S::new();
+    s.vectorize(
+        #[inline(always)]
+        || {
+            let rows = task.weights.chunks_exact(task.x.len() / B::LEN * B::BYTES);
+            for (row, y) in rows.zip(task.y) {
+                *y = dot::<S, B>(s, row, task.x);
+            }
+        },
+    );
+}
+
+#[inline(always)]
+fn dot<S: Narrow, B: Block>(s: S, row: &[u8], x: &[f32]) -> f32 {
+    let mut sums = [s.splat_float(0.0); 4];
+    for (block, x) in row.chunks_exact(B::BYTES).zip(x.chunks_exact(B::LEN)) {
+        let source = InRow(s, block);
+        let (scale, min) = (B::scale(s, source), B::min(s, source));
+        // The sub-scales and sub-mins of each stretch's first and second half.
+        let mut subs = [[[1.0; 8]; 2]; 2];
+        if B::HAS_SUB_SCALES {
+            for (values, [first, second]) in B::row_subs(s, block).into_iter().zip(&mut subs) {
+                s.store(s.convert(s.sar(s.shl(values, 16), 16)), first);
+                s.store(s.convert(s.sar(values, 16)), second);
+            }
+        }
+        for stretch in 0..B::STRETCHES {
+            let codes = B::codes(s, source, stretch);
+            for (quarter, sum) in sums.iter_mut().enumerate() {
+                let scale = s.times(scale, s.splat_float(subs[0][quarter / 2][stretch]));
+                let min = s.times(min, s.splat_float(subs[1][quarter / 2][stretch]));
+                let codes = s.convert(s.sub(s.quarter(codes, quarter), s.splat(B::OFFSET)));
+                let weights = if B::HAS_MIN {
+                    s.mul_add(scale, codes, min)
+                } else {
+                    s.times(scale, codes)
+                };
+                *sum = s.mul_add(
+                    weights,
+                    s.load_f32(&x[stretch * STRETCH + quarter * 8..]),
+                    *sum,
+                );
+            }
+        }
+    }
+    (s.sum(sums[0]) + s.sum(sums[1])) + (s.sum(sums[2]) + s.sum(sums[3]))
+}
+
+/// The float types have nothing to unpack, so this is their kernel on every rung above `scalar`.
+pub fn run_floats<S: Simd, F: Float, const N: usize, const AHEAD: usize>(
+    task: Task,
+    _: &mut Scratch,
+) {
+    let s = S::new();
+    let dot = FloatDot::<S, F>(s, task.x, PhantomData);
+    s.vectorize(
+        #[inline(always)]
+        || walk::<_, N, AHEAD>(dot, task),
+    );
+}
+
+#[derive(Clone, Copy)]
+struct FloatDot<'a, S, F>(S, &'a [f32], PhantomData<F>);
+
+impl<S: Simd, F: Float> FloatDot<'_, S, F> {
+    /// Weights in a step: two vectors, each with a sum of its own.
+    const STEP: usize = 2 * S::LANES;
+
+    #[inline(always)]
+    fn step(self, sums: &mut [S::Floats; 2], weights: &[u8], x: &[f32]) {
+        let s = self.0;
+        for (index, sum) in sums.iter_mut().enumerate() {
+            let weights = F::load(s, &weights[index * S::LANES * F::BYTES..]);
+            *sum = s.mul_add(weights, s.load_f32(&x[index * S::LANES..]), *sum);
+        }
+    }
+}
+
+impl<S: Simd, F: Float> Dot for FloatDot<'_, S, F> {
+    type Sums = [S::Floats; 2];
+
+    #[inline(always)]
+    fn dot<const N: usize, const AHEAD: usize>(self, rows: [&[u8]; N]) -> [Self::Sums; N] {
+        let mut sums = [[self.0.splat_float(0.0); 2]; N];
+        let steps = self.1.chunks_exact(Self::STEP);
+        let rest = steps.remainder();
+        for (index, x) in steps.enumerate() {
+            for (row, sums) in rows.iter().zip(&mut sums) {
+                let weights = nth(row, index, Self::STEP * F::BYTES);
+                fetch::<AHEAD>(weights);
+                self.step(sums, weights, x);
+            }
+        }
+        if !rest.is_empty() {
+            let (mut weights, mut x) = ([0; 2 * LINE], [0.0; 2 * LINE / 4]);
+            let bytes = rest.len() * F::BYTES;
+            x[..rest.len()].copy_from_slice(rest);
+            for (row, sums) in rows.iter().zip(&mut sums) {
+                weights[..bytes].copy_from_slice(&row[row.len() - bytes..]);
+                self.step(sums, &weights, &x);
+            }
+        }
+        sums
+    }
+
+    #[inline(always)]
+    fn store(self, [first, second]: Self::Sums, y: &mut [f32]) {
+        y[0] = self.0.sum(first) + self.0.sum(second);
+    }
+}

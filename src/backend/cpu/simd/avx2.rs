@@ -1,0 +1,169 @@
+//! 256-bit vectors: AVX2 with FMA and F16C, and the narrow half of AVX-512.
+
+use std::arch::x86_64::*;
+
+use super::{Isa, Narrow, Simd};
+
+/// With `VNNI`, AVX-512's dot product instructions on 256-bit vectors.
+#[derive(Clone, Copy)]
+pub struct Avx2<const VNNI: bool = false>(());
+
+#[target_feature(enable = "avx2,fma,f16c")]
+fn with_avx2<R>(kernel: impl FnOnce() -> R) -> R {
+    kernel()
+}
+
+impl<const VNNI: bool> Simd for Avx2<VNNI> {
+    const LANES: usize = 8;
+    type Ints = __m256i;
+    type Floats = __m256;
+    type Narrow = Self;
+
+    #[inline(always)]
+    fn new() -> Self {
+        assert!(Isa::best() >= if VNNI { Isa::Avx512 } else { Isa::Avx2 });
+        Self(())
+    }
+
+    #[inline(always)]
+    fn vectorize<R>(self, kernel: impl FnOnce() -> R) -> R {
+        // SAFETY: `self` proves that the instructions exist.
+        unsafe {
+            if VNNI {
+                super::avx512::with_avx512(kernel)
+            } else {
+                with_avx2(kernel)
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn dot<const N: usize>(
+        self,
+        mut sum: __m256i,
+        codes: [__m256i; N],
+        x: [__m256i; N],
+        largest: i32,
+    ) -> __m256i {
+        // As many pairs of products as 16 bits hold are added before they are widened.
+        let chain = (i32::from(i16::MAX) / (2 * largest * 127)) as usize;
+        let mut pairs = self.splat(0);
+        for index in 0..N {
+            // SAFETY: `self` proves that the instructions exist.
+            unsafe {
+                if VNNI {
+                    sum = _mm256_dpbusd_epi32(sum, codes[index], x[index]);
+                    continue;
+                }
+                pairs = _mm256_add_epi16(pairs, self.pairs(codes[index], x[index]));
+            }
+            if (index + 1) % chain == 0 || index + 1 == N {
+                sum = self.dot_16(sum, pairs, self.splat(0x0001_0001));
+                pairs = self.splat(0);
+            }
+        }
+        sum
+    }
+
+    #[inline(always)]
+    fn dot_signed(self, sum: __m256i, codes: __m256i, x: __m256i) -> __m256i {
+        self.dot_16(sum, self.pairs_signed(codes, x), self.splat(0x0001_0001))
+    }
+
+    intrinsics! {
+        fn splat(value: i32) -> __m256i { _mm256_set1_epi32(value) }
+        fn load(bytes: &[u8]) -> __m256i { _mm256_loadu_si256(bytes[..32].as_ptr().cast()) }
+        fn load_u8(bytes: &[u8]) -> __m256i {
+            _mm256_cvtepu8_epi32(_mm_loadl_epi64(bytes[..8].as_ptr().cast()))
+        }
+        fn load_u16(bytes: &[u8]) -> __m256i { _mm256_cvtepu16_epi32(load_128(bytes)) }
+        fn and(a: __m256i, b: __m256i) -> __m256i { _mm256_and_si256(a, b) }
+        fn or(a: __m256i, b: __m256i) -> __m256i { _mm256_or_si256(a, b) }
+        fn add(a: __m256i, b: __m256i) -> __m256i { _mm256_add_epi32(a, b) }
+        fn sub(a: __m256i, b: __m256i) -> __m256i { _mm256_sub_epi32(a, b) }
+        fn mul(a: __m256i, b: __m256i) -> __m256i { _mm256_mullo_epi32(a, b) }
+        fn shl(a: __m256i, bits: usize) -> __m256i {
+            _mm256_sllv_epi32(a, _mm256_set1_epi32(bits as i32))
+        }
+        fn shr(a: __m256i, bits: usize) -> __m256i {
+            _mm256_srlv_epi32(a, _mm256_set1_epi32(bits as i32))
+        }
+        fn sar(a: __m256i, bits: usize) -> __m256i {
+            _mm256_srav_epi32(a, _mm256_set1_epi32(bits as i32))
+        }
+        fn lookup(table: &[i8; 16], indices: __m256i) -> __m256i {
+            let table = _mm256_broadcastsi128_si256(load_128(bytemuck::bytes_of(table)));
+            _mm256_shuffle_epi8(table, indices)
+        }
+
+        fn splat_float(value: f32) -> __m256 { _mm256_set1_ps(value) }
+        fn load_f16(bytes: &[u8]) -> __m256 { _mm256_cvtph_ps(load_128(bytes)) }
+        fn convert(a: __m256i) -> __m256 { _mm256_cvtepi32_ps(a) }
+        fn cast(a: __m256i) -> __m256 { _mm256_castsi256_ps(a) }
+        fn times(a: __m256, b: __m256) -> __m256 { _mm256_mul_ps(a, b) }
+        fn mul_add(a: __m256, b: __m256, sum: __m256) -> __m256 { _mm256_fmadd_ps(a, b, sum) }
+        fn store(a: __m256, to: &mut [f32]) -> () { _mm256_storeu_ps(to[..8].as_mut_ptr(), a) }
+        fn sum(a: __m256) -> f32 {
+            let four = _mm_add_ps(_mm256_castps256_ps128(a), _mm256_extractf128_ps::<1>(a));
+            let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
+        }
+    }
+}
+
+impl<const VNNI: bool> Narrow for Avx2<VNNI> {
+    intrinsics! {
+        fn load_nibbles(bytes: &[u8]) -> __m256i {
+            let twice = _mm256_broadcastsi128_si256(load_128(bytes));
+            let shifted = _mm256_srlv_epi64(twice, _mm256_setr_epi64x(0, 0, 4, 4));
+            _mm256_and_si256(shifted, _mm256_set1_epi8(15))
+        }
+        fn spread_bits(bits: u32) -> __m256i {
+            let each = 0x0101_0101_0101_0101;
+            let source = _mm256_setr_epi64x(0, each, 2 * each, 3 * each);
+            let bytes = _mm256_shuffle_epi8(_mm256_set1_epi32(bits as i32), source);
+            let bit = _mm256_set1_epi64x(0x8040_2010_0804_0201_u64 as i64);
+            let set = _mm256_cmpeq_epi8(_mm256_and_si256(bytes, bit), bit);
+            _mm256_and_si256(set, _mm256_set1_epi8(16))
+        }
+        fn first_lane(value: i32) -> __m256i { _mm256_setr_epi32(value, 0, 0, 0, 0, 0, 0, 0) }
+        fn splat_f16(bits: u16) -> __m256 { _mm256_cvtph_ps(_mm_set1_epi16(bits as i16)) }
+        fn quarter(bytes: __m256i, index: usize) -> __m256i {
+            let low = _mm256_castsi256_si128(bytes);
+            let half = if index < 2 { low } else { _mm256_extracti128_si256::<1>(bytes) };
+            _mm256_cvtepi8_epi32(if index % 2 == 1 { _mm_bsrli_si128::<8>(half) } else { half })
+        }
+        fn widen(bytes: &[u8]) -> __m256i { _mm256_cvtepi8_epi16(load_128(bytes)) }
+        fn widen_twice(bytes: u64) -> __m256i {
+            let bytes = _mm_cvtsi64_si128(bytes as i64);
+            _mm256_cvtepi8_epi16(_mm_unpacklo_epi8(bytes, bytes))
+        }
+        fn spread_pair(values: __m256i, index: usize) -> __m256i {
+            let half = if index < 4 {
+                _mm256_permute2x128_si256::<0x00>(values, values)
+            } else {
+                _mm256_permute2x128_si256::<0x11>(values, values)
+            };
+            let first = 0x0100 + 0x0404 * (index % 4) as i16;
+            let source = _mm256_setr_m128i(_mm_set1_epi16(first), _mm_set1_epi16(first + 0x0202));
+            _mm256_shuffle_epi8(half, source)
+        }
+        fn dot_16(sum: __m256i, a: __m256i, b: __m256i) -> __m256i {
+            if VNNI {
+                _mm256_dpwssd_epi32(sum, a, b)
+            } else {
+                _mm256_add_epi32(sum, _mm256_madd_epi16(a, b))
+            }
+        }
+        fn pairs(codes: __m256i, x: __m256i) -> __m256i { _mm256_maddubs_epi16(codes, x) }
+        // The sign moves to x, which can be negated; a code of -128 becomes an unsigned 128.
+        fn pairs_signed(codes: __m256i, x: __m256i) -> __m256i {
+            _mm256_maddubs_epi16(_mm256_abs_epi8(codes), _mm256_sign_epi8(x, codes))
+        }
+    }
+}
+
+#[inline(always)]
+pub fn load_128(bytes: &[u8]) -> __m128i {
+    bytemuck::pod_read_unaligned(&bytes[..16])
+}

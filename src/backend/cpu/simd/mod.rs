@@ -1,0 +1,194 @@
+//! The few vector operations that the rungs are written in, once for each instruction set.
+//!
+//! A value of a [`Simd`] type is proof that the processor has its instructions, so kernels are safe
+//! code. They are inlined whole into [`Simd::vectorize`], which is why every function and closure on
+//! the way is `#[inline(always)]`.
+
+/// Defines methods whose bodies are intrinsics.
+#[cfg(target_arch = "x86_64")]
+macro_rules! intrinsics {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty $body:block)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($argument: $type),*) -> $result {
+            // SAFETY: `self` proves that the instructions exist, and every load and store is of a
+            // slice that was cut to its length.
+            unsafe { $body }
+        }
+    )*};
+}
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+mod portable;
+
+use anyhow::{Result, bail};
+
+#[cfg(target_arch = "x86_64")]
+pub use self::{avx2::Avx2, avx512::Avx512};
+pub use portable::Portable;
+
+/// The most lanes of any [`Simd`].
+pub const MOST_LANES: usize = 16;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Isa {
+    Portable,
+    /// With FMA and F16C.
+    Avx2,
+    /// With BW, VL and VNNI.
+    Avx512,
+}
+
+impl Isa {
+    /// The best that the processor has, or that `QGEMV_CPU_ISA` allows.
+    pub fn chosen() -> Result<Self> {
+        let cap = std::env::var_os("QGEMV_CPU_ISA").unwrap_or_default();
+        let cap = match &*cap.to_string_lossy().to_ascii_lowercase() {
+            "portable" => Self::Portable,
+            "avx2" => Self::Avx2,
+            "avx512" | "" => Self::Avx512,
+            other => bail!("QGEMV_CPU_ISA is {other:?}; use portable, avx2 or avx512"),
+        };
+        Ok(Self::best().min(cap))
+    }
+
+    pub fn best() -> Self {
+        #[cfg(target_arch = "x86_64")]
+        {
+            use std::arch::is_x86_feature_detected as has;
+            if has!("avx2") && has!("fma") && has!("f16c") {
+                let vnni =
+                    has!("avx512f") && has!("avx512bw") && has!("avx512vl") && has!("avx512vnni");
+                return if vnni { Self::Avx512 } else { Self::Avx2 };
+            }
+        }
+        Self::Portable
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Portable => "portable",
+            Self::Avx2 => "avx2",
+            Self::Avx512 => "avx512",
+        }
+    }
+}
+
+/// Calls a function that is generic over [`Simd`] with the type for an [`Isa`].
+macro_rules! for_isa {
+    ($isa:expr, $function:ident($($argument:expr),*)) => {{
+        use $crate::backend::cpu::simd;
+        match $isa {
+            #[cfg(target_arch = "x86_64")]
+            simd::Isa::Avx512 => $function::<simd::Avx512>($($argument),*),
+            #[cfg(target_arch = "x86_64")]
+            simd::Isa::Avx2 => $function::<simd::Avx2>($($argument),*),
+            _ => $function::<simd::Portable>($($argument),*),
+        }
+    }};
+}
+pub(super) use for_isa;
+
+/// Vectors of 32-bit lanes. Loads take the start of a slice, and panic if it is too short.
+pub trait Simd: Copy + 'static {
+    const LANES: usize;
+    type Ints: Copy;
+    type Floats: Copy;
+    /// The same instructions, eight lanes wide.
+    type Narrow: Narrow;
+
+    /// Panics if the processor lacks the instructions.
+    fn new() -> Self;
+    /// Calls `kernel` in a function that is compiled with the instructions.
+    fn vectorize<R>(self, kernel: impl FnOnce() -> R) -> R;
+
+    fn splat(self, value: i32) -> Self::Ints;
+    fn load(self, bytes: &[u8]) -> Self::Ints;
+    /// A byte for each lane, with zeros above it.
+    fn load_u8(self, bytes: &[u8]) -> Self::Ints;
+    fn load_u16(self, bytes: &[u8]) -> Self::Ints;
+    fn and(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    fn or(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    fn add(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    fn sub(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    fn mul(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    fn shl(self, a: Self::Ints, bits: usize) -> Self::Ints;
+    /// Shifts in zeros.
+    fn shr(self, a: Self::Ints, bits: usize) -> Self::Ints;
+    /// Shifts in the sign.
+    fn sar(self, a: Self::Ints, bits: usize) -> Self::Ints;
+    /// Replaces each byte, which is under 16, by its entry.
+    fn lookup(self, table: &[i8; 16], indices: Self::Ints) -> Self::Ints;
+
+    /// Adds to each lane the products of its bytes: `codes` unsigned and at most `largest`, which
+    /// is under 128, and `x` within ±127.
+    fn dot<const N: usize>(
+        self,
+        sum: Self::Ints,
+        codes: [Self::Ints; N],
+        x: [Self::Ints; N],
+        largest: i32,
+    ) -> Self::Ints;
+    /// The same for any signed `codes`.
+    fn dot_signed(self, sum: Self::Ints, codes: Self::Ints, x: Self::Ints) -> Self::Ints;
+
+    fn splat_float(self, value: f32) -> Self::Floats;
+    fn load_f16(self, bytes: &[u8]) -> Self::Floats;
+    /// The floats of the same values.
+    fn convert(self, a: Self::Ints) -> Self::Floats;
+    /// The floats of the same bits.
+    fn cast(self, a: Self::Ints) -> Self::Floats;
+    fn times(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn mul_add(self, a: Self::Floats, b: Self::Floats, sum: Self::Floats) -> Self::Floats;
+    fn store(self, a: Self::Floats, to: &mut [f32]);
+    fn sum(self, a: Self::Floats) -> f32;
+
+    #[inline(always)]
+    fn load_f32(self, floats: &[f32]) -> Self::Floats {
+        self.cast(self.load(bytemuck::cast_slice(floats)))
+    }
+
+    /// The `width` bits from bit `from` of every byte, moved to bit `to`.
+    #[inline(always)]
+    fn byte_bits(self, a: Self::Ints, from: usize, width: usize, to: usize) -> Self::Ints {
+        let moved = if from > to {
+            self.shr(a, from - to)
+        } else {
+            self.shl(a, to - from)
+        };
+        self.and(moved, self.splat((((1 << width) - 1) << to) * 0x0101_0101))
+    }
+
+    /// The `width` bits from bit `from` of every lane.
+    #[inline(always)]
+    fn lane_bits(self, a: Self::Ints, from: usize, width: usize) -> Self::Ints {
+        self.and(self.shr(a, from), self.splat((1 << width) - 1))
+    }
+}
+
+/// Vectors of 32 bytes, which is one stretch of a row in ggml's layout.
+pub trait Narrow: Simd {
+    /// The low nibbles of 16 bytes, then their high ones.
+    fn load_nibbles(self, bytes: &[u8]) -> Self::Ints;
+    /// For each of 32 bits a byte: 16 where it is set, else 0.
+    fn spread_bits(self, bits: u32) -> Self::Ints;
+    /// Zeros in the other lanes.
+    fn first_lane(self, value: i32) -> Self::Ints;
+    fn splat_f16(self, bits: u16) -> Self::Floats;
+    /// Eight of 32 signed bytes, a lane each.
+    fn quarter(self, bytes: Self::Ints, index: usize) -> Self::Ints;
+    /// 16 signed bytes as 16-bit values.
+    fn widen(self, bytes: &[u8]) -> Self::Ints;
+    /// 8 signed bytes as 16-bit values, each twice.
+    fn widen_twice(self, bytes: u64) -> Self::Ints;
+    /// Of 16 16-bit values, number `2 * index` throughout the low half and the next in the high.
+    fn spread_pair(self, values: Self::Ints, index: usize) -> Self::Ints;
+    /// Adds to each lane the products of its two signed 16-bit halves.
+    fn dot_16(self, sum: Self::Ints, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    /// 16-bit sums of neighbouring products of bytes: `codes` in 0..128, and `x` within ±127.
+    fn pairs(self, codes: Self::Ints, x: Self::Ints) -> Self::Ints;
+    /// The same for any signed `codes`.
+    fn pairs_signed(self, codes: Self::Ints, x: Self::Ints) -> Self::Ints;
+}

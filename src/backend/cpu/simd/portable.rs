@@ -1,0 +1,147 @@
+//! Plain arrays, which the compiler vectorizes as far as the target allows.
+
+use std::array::from_fn;
+
+use bytemuck::{cast, pod_read_unaligned};
+use half::f16;
+
+use super::{Narrow, Simd};
+
+type Ints = [i32; 8];
+type Floats = [f32; 8];
+
+#[derive(Clone, Copy)]
+pub struct Portable;
+
+/// Defines methods that work on each lane `i` by itself.
+macro_rules! lanewise {
+    ($i:ident; $(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty $body:block)*) => {$(
+        #[inline]
+        fn $name(self, $($argument: $type),*) -> $result {
+            from_fn(|$i| $body)
+        }
+    )*};
+}
+
+impl Simd for Portable {
+    const LANES: usize = 8;
+    type Ints = Ints;
+    type Floats = Floats;
+    type Narrow = Self;
+
+    fn new() -> Self {
+        Self
+    }
+
+    fn vectorize<R>(self, kernel: impl FnOnce() -> R) -> R {
+        kernel()
+    }
+
+    fn splat(self, value: i32) -> Ints {
+        [value; 8]
+    }
+
+    #[inline]
+    fn load(self, bytes: &[u8]) -> Ints {
+        pod_read_unaligned(&bytes[..32])
+    }
+
+    fn lookup(self, table: &[i8; 16], indices: Ints) -> Ints {
+        cast(cast::<_, [u8; 32]>(indices).map(|index| table[usize::from(index & 15)]))
+    }
+
+    fn dot<const N: usize>(self, sum: Ints, codes: [Ints; N], x: [Ints; N], _: i32) -> Ints {
+        (0..N).fold(sum, |sum, index| {
+            self.dot_signed(sum, codes[index], x[index])
+        })
+    }
+
+    #[inline]
+    fn dot_signed(self, sum: Ints, codes: Ints, x: Ints) -> Ints {
+        self.dot_16(sum, self.pairs_signed(codes, x), [0x0001_0001; 8])
+    }
+
+    fn splat_float(self, value: f32) -> Floats {
+        [value; 8]
+    }
+
+    fn store(self, a: Floats, to: &mut [f32]) {
+        to[..8].copy_from_slice(&a);
+    }
+
+    fn sum(self, a: Floats) -> f32 {
+        a.iter().sum()
+    }
+
+    lanewise! { i;
+        fn load_u8(bytes: &[u8]) -> Ints { bytes[..8][i].into() }
+        fn load_u16(bytes: &[u8]) -> Ints { pod_read_unaligned::<[u16; 8]>(&bytes[..16])[i].into() }
+        fn and(a: Ints, b: Ints) -> Ints { a[i] & b[i] }
+        fn or(a: Ints, b: Ints) -> Ints { a[i] | b[i] }
+        fn add(a: Ints, b: Ints) -> Ints { a[i].wrapping_add(b[i]) }
+        fn sub(a: Ints, b: Ints) -> Ints { a[i].wrapping_sub(b[i]) }
+        fn mul(a: Ints, b: Ints) -> Ints { a[i].wrapping_mul(b[i]) }
+        fn shl(a: Ints, bits: usize) -> Ints { a[i] << bits }
+        fn shr(a: Ints, bits: usize) -> Ints { (a[i] as u32 >> bits) as i32 }
+        fn sar(a: Ints, bits: usize) -> Ints { a[i] >> bits }
+        fn load_f16(bytes: &[u8]) -> Floats {
+            f16::from_bits(pod_read_unaligned::<[u16; 8]>(&bytes[..16])[i]).to_f32()
+        }
+        fn convert(a: Ints) -> Floats { a[i] as f32 }
+        fn cast(a: Ints) -> Floats { f32::from_bits(a[i] as u32) }
+        fn times(a: Floats, b: Floats) -> Floats { a[i] * b[i] }
+        fn mul_add(a: Floats, b: Floats, sum: Floats) -> Floats { a[i] * b[i] + sum[i] }
+    }
+}
+
+impl Narrow for Portable {
+    #[inline]
+    fn load_nibbles(self, bytes: &[u8]) -> Ints {
+        let words: [i32; 4] = pod_read_unaligned(&bytes[..16]);
+        cast([0, 4].map(|shift| words.map(|word| (word >> shift) & 0x0f0f_0f0f)))
+    }
+
+    fn splat_f16(self, bits: u16) -> Floats {
+        [f16::from_bits(bits).to_f32(); 8]
+    }
+
+    #[inline]
+    fn widen(self, bytes: &[u8]) -> Ints {
+        cast(pod_read_unaligned::<[i8; 16]>(&bytes[..16]).map(i16::from))
+    }
+
+    fn widen_twice(self, bytes: u64) -> Ints {
+        cast(bytes.to_le_bytes().map(|byte| [i16::from(byte as i8); 2]))
+    }
+
+    fn spread_pair(self, values: Ints, index: usize) -> Ints {
+        cast(cast::<_, [i16; 2]>(values[index]).map(|value| [value; 8]))
+    }
+
+    #[inline]
+    fn pairs(self, codes: Ints, x: Ints) -> Ints {
+        self.pairs_signed(codes, x)
+    }
+
+    #[inline]
+    fn pairs_signed(self, codes: Ints, x: Ints) -> Ints {
+        let (codes, x): ([i16; 16], [i16; 16]) = (cast(codes), cast(x));
+        let low = |pair: i16| pair << 8 >> 8;
+        cast(from_fn::<_, 16, _>(|i| {
+            low(codes[i]) * low(x[i]) + (codes[i] >> 8) * (x[i] >> 8)
+        }))
+    }
+
+    lanewise! { i;
+        fn spread_bits(bits: u32) -> Ints {
+            ((bits >> (4 * i) & 15) * 0x0204_0810 & 0x1010_1010) as i32
+        }
+        fn first_lane(value: i32) -> Ints { if i == 0 { value } else { 0 } }
+        fn quarter(bytes: Ints, index: usize) -> Ints {
+            cast::<_, [[i8; 8]; 4]>(bytes)[index][i].into()
+        }
+        fn dot_16(sum: Ints, a: Ints, b: Ints) -> Ints {
+            sum[i] + (a[i] << 16 >> 16) * (b[i] << 16 >> 16) + (a[i] >> 16) * (b[i] >> 16)
+        }
+    }
+}

@@ -1,0 +1,251 @@
+//! Every rung on every instruction set, through the device, against the f64 product.
+
+use fastrand::Rng;
+
+use super::ladder::Rung;
+use super::*;
+use crate::matrix::{Experts, Product};
+use crate::quant::{FORMATS, Format, Q4_0, Q8_0};
+use crate::random::normal;
+use crate::record::Cache;
+
+/// The rungs that compute: all but `read`.
+const RUNGS: std::ops::Range<usize> = 0..LADDER.len() - 1;
+
+fn job(products: Vec<Product>) -> Job {
+    Job {
+        products,
+        cache: Cache::Cold,
+        clock: Clock::Host,
+        chained: false,
+    }
+}
+
+fn outputs(cpu: &Cpu, job: &Job, lineups: &[Lineup], x: &[f32]) -> Vec<Vec<Vec<f32>>> {
+    let output = |workload: Result<Box<dyn Workload>>| {
+        let mut workload = workload.unwrap();
+        assert_eq!(workload.set_passes(2).unwrap(), 2);
+        workload.load(x).unwrap();
+        workload.run().unwrap();
+        let output = workload.output().unwrap();
+        assert_eq!(output.overrun, None);
+        output.y
+    };
+    cpu.prepare(job, lineups).into_iter().map(output).collect()
+}
+
+/// Holds each element to f32 rounding, and to what rounding x by `x_error` can add.
+fn assert_product(product: &Product, x: &[f32], x_error: f64, y: &[f32], what: &str) {
+    let shape = product.shape;
+    let mut weights = vec![0.0; shape.cols];
+    assert_eq!(y.len(), shape.y_len());
+    for (index, &got) in y.iter().enumerate() {
+        shape.format.decode(product.row(index), &mut weights);
+        let (mut wanted, mut bound) = (0.0, 0.0);
+        for (&weight, &x) in weights
+            .iter()
+            .zip(&x[index / shape.rows * shape.x_stride()..])
+        {
+            let (weight, x) = (f64::from(weight), f64::from(x));
+            wanted += weight * x;
+            bound += weight.abs() * (4e-6 * x.abs() + x_error);
+        }
+        let error = (f64::from(got) - wanted).abs();
+        assert!(
+            error <= bound,
+            "{what}, {shape:?}, row {index}: {got}, not {wanted}"
+        );
+    }
+}
+
+/// Checks every rung. An `exact` x loses nothing as int8.
+fn check(cpu: &Cpu, product: &Product, x: &[f32], exact: bool) {
+    let lineups: Vec<_> = RUNGS.map(|rung| vec![rung]).collect();
+    let largest = x.iter().fold(0.0f32, |largest, x| largest.max(x.abs()));
+    for (rung, y) in outputs(cpu, &job(vec![product.clone()]), &lineups, x)
+        .iter()
+        .enumerate()
+    {
+        let rounds = !exact && cpu.supports(rung, product.shape).unwrap() == Precision::Int8;
+        let x_error = if rounds {
+            f64::from(largest) / 254.0
+        } else {
+            0.0
+        };
+        assert_product(product, x, x_error, &y[0], &format!("{:?}", LADDER[rung]));
+    }
+}
+
+/// Integers with a ±127 in every 32, times a power of two that changes every 256 of `cols`.
+fn exact_x(rng: &mut Rng, shape: Shape) -> Vec<f32> {
+    let value = |index: usize| {
+        let col = index % shape.cols;
+        let integer = if col % 32 == 0 {
+            [-127, 127][rng.usize(..2)]
+        } else {
+            rng.i32(-127..=127)
+        };
+        integer as f32 / (16 << (col / 256 % 3)) as f32
+    };
+    (0..shape.x_len()).map(value).collect()
+}
+
+fn random_shapes(cpu: &Cpu, format: &'static Format, rng: &mut Rng) {
+    for (rows, blocks) in [
+        (1, 1),
+        (3, 3),
+        (33, 9),
+        (rng.usize(34..150), rng.usize(1..40)),
+    ] {
+        let experts = Experts {
+            stored: 5,
+            used: 3,
+            own_x: rng.bool(),
+        };
+        let experts = (rows % 3 == 0).then_some(experts);
+        let cols = blocks * format.block_len
+            + if format.block_len == 1 {
+                32 * blocks
+            } else {
+                0
+            };
+        let shape = Shape {
+            format,
+            rows,
+            cols,
+            experts,
+        };
+        let product = Product::generated(shape, rng.u64(..));
+        check(cpu, &product, &exact_x(rng, shape), true);
+        let x: Vec<_> = (0..shape.x_len()).map(|_| normal(rng)).collect();
+        check(cpu, &product, &x, false);
+    }
+}
+
+/// Blocks of one repeated byte have the largest codes and sub-scales, q8_0's -128 among them, and
+/// subnormal scales. Against an x of one sign they overflow any sum that can.
+fn extremes(cpu: &Cpu, format: &'static Format) {
+    let shape = Shape::dense(format, 19, 768);
+    let generated = Product::generated(shape, 1);
+    let mut products = vec![generated.clone()];
+    for byte in [0x00, 0x01, 0x7f, 0x80, 0xff] {
+        let mut weights = generated.weights.to_vec();
+        for block in weights.chunks_exact_mut(format.block_bytes) {
+            // A byte stays as it was if the weights would then be too large or small for f32 sums.
+            let mut decoded = vec![0.0; format.block_len];
+            for index in 0..block.len() {
+                let old = std::mem::replace(&mut block[index], byte);
+                format.decode(block, &mut decoded);
+                if !decoded
+                    .iter()
+                    .all(|w| *w == 0.0 || (1e-20..1e20).contains(&w.abs()))
+                {
+                    block[index] = old;
+                }
+            }
+        }
+        products.push(Product::new(shape, weights.into(), 0));
+    }
+    for product in &products {
+        for value in [0.0, 2100.0, -1.0] {
+            check(cpu, product, &[value; 768], true);
+        }
+    }
+}
+
+fn check_isa(isa: Isa) {
+    assert!(Isa::best() >= isa, "this processor has no {}", isa.name());
+    let cpu = Cpu::new(2, isa).unwrap();
+    let mut rng = Rng::with_seed(6);
+    for format in FORMATS {
+        random_shapes(&cpu, format, &mut rng);
+        extremes(&cpu, format);
+    }
+    for (scale, quant) in [(0x0001u16, 127), (0x3c00, -128i8)] {
+        let block = [&scale.to_le_bytes()[..], &[quant as u8; 32]].concat();
+        let product = Product::new(Shape::dense(&Q8_0, 1, 96), block.repeat(3).into(), 0);
+        check(&cpu, &product, &[1.0; 96], true);
+        check(&cpu, &product, &[-1.0; 96], true);
+    }
+    for (_, reader) in rungs::read::readers(isa) {
+        reader(&[1; 1000]);
+    }
+}
+
+#[test]
+fn portable_rungs_match_the_reference() {
+    check_isa(Isa::Portable);
+}
+
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn avx2_rungs_match_the_reference() {
+    check_isa(Isa::Avx2);
+}
+
+#[test]
+#[cfg(target_arch = "x86_64")]
+#[ignore = "needs AVX-512 VNNI"]
+fn avx512_rungs_match_the_reference() {
+    check_isa(Isa::Avx512);
+}
+
+#[test]
+fn a_chain_of_mixed_rungs_feeds_each_y_to_the_next_product() {
+    let cpu = Cpu::new(3, Isa::best()).unwrap();
+    let shapes = [
+        (&Q4_0, 96, 64),
+        (&Q8_0, 160, 96),
+        (&Q4_0, 64, 160),
+        (&Q8_0, 2, 64),
+    ];
+    let products =
+        shapes.map(|(format, rows, cols)| Product::generated(Shape::dense(format, rows, cols), 2));
+    let job = Job {
+        chained: true,
+        ..job(products.to_vec())
+    };
+    let x = exact_x(&mut Rng::with_seed(3), products[2].shape);
+    let lineups = [vec![4, 0, 4, 3], vec![1, 4, 2, 4]];
+    for y in outputs(&cpu, &job, &lineups, &x) {
+        for ((product, x), y) in products.iter().zip([&x].into_iter().chain(&y)).zip(&y) {
+            let largest = x.iter().fold(0.0f32, |largest, x| largest.max(x.abs()));
+            assert_product(product, x, f64::from(largest) / 254.0, y, "chain");
+        }
+    }
+}
+
+#[test]
+fn every_cold_pass_has_a_copy_of_its_own() {
+    let cpu = Cpu::new(1, Isa::best()).unwrap();
+    let product = Product::generated(Shape::dense(&Q4_0, 3, 32), 0);
+    let image = Image::new(
+        &cpu.machine,
+        std::slice::from_ref(&product),
+        &[Some(Layout::Rows)],
+    )
+    .unwrap();
+    assert_eq!(image.multiply(2).unwrap(), 2);
+    assert_eq!(image.multiply(5).unwrap(), 5);
+    for copy in 1..5 {
+        assert_eq!(image.bytes()[image.place(0, copy)], product.weights[..]);
+        assert!(image.place(0, copy).start >= image.place(0, copy - 1).end + image::GAP);
+    }
+}
+
+#[test]
+fn read_writes_nothing() {
+    let cpu = Cpu::new(2, Isa::best()).unwrap();
+    let job = job(vec![Product::generated(Shape::dense(&Q8_0, 5, 96), 0)]);
+    assert_eq!(LADDER[RUNGS.end], Rung::Read);
+    let y = &outputs(&cpu, &job, &[vec![RUNGS.end]], &[1.0; 96])[0][0];
+    assert!(y.iter().all(|y| y.to_bits() == crate::backend::POISON));
+}
+
+#[test]
+fn no_room_is_unsupported() {
+    let more_than_all = Memory::now().unwrap().total + 1;
+    let grown =
+        pages::Pages::with_capacity(more_than_all).and_then(|mut pages| pages.grow(more_than_all));
+    assert!(grown.unwrap_err().is::<Unsupported>());
+}

@@ -1,0 +1,208 @@
+//! A job on the pool: each product is split by rows, and a barrier stands between it and the next.
+
+use std::cell::UnsafeCell;
+use std::ops::Range;
+use std::rc::Rc;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+
+use super::activations::Scratch;
+use super::image::Image;
+use super::ladder::{Routine, Task};
+use super::machine::Machine;
+use super::pool::Member;
+use crate::backend::{GUARD_FLOATS, Job, Output, POISON, Timed, Workload};
+use crate::matrix::Shape;
+use crate::record::Cache;
+
+/// One product of a job, as a lineup runs it.
+struct Step {
+    shape: Shape,
+    routine: Routine,
+    /// Both within [`Vectors`].
+    x: Range<usize>,
+    y: Range<usize>,
+}
+
+pub struct Replay {
+    machine: Rc<Machine>,
+    cache: Cache,
+    steps: Vec<Step>,
+    /// For each step, the image that holds its weights.
+    images: Vec<Rc<Image>>,
+    x_len: usize,
+    /// x, then each y between its guard zones.
+    vectors: Vec<f32>,
+    passes: usize,
+}
+
+impl Replay {
+    pub fn new(
+        machine: &Rc<Machine>,
+        job: &Job,
+        routines: &[Routine],
+        images: Vec<Rc<Image>>,
+    ) -> Result<Self> {
+        let mut steps: Vec<Step> = Vec::new();
+        let mut end = job.x_len();
+        for (shape, &routine) in job.shapes().zip(routines) {
+            let input = match steps.last() {
+                Some(last) if job.chained => last.y.clone(),
+                _ => 0..job.x_len(),
+            };
+            ensure!(
+                shape.x_len() <= input.len(),
+                "a chained product needs a longer y before it"
+            );
+            let x = input.start..input.start + shape.x_len();
+            let y = end + GUARD_FLOATS..end + GUARD_FLOATS + shape.y_len();
+            end = y.end + GUARD_FLOATS;
+            steps.push(Step {
+                shape,
+                routine,
+                x,
+                y,
+            });
+        }
+        Ok(Self {
+            machine: Rc::clone(machine),
+            cache: job.cache,
+            steps,
+            images,
+            x_len: job.x_len(),
+            vectors: vec![0.0; end],
+            passes: 1,
+        })
+    }
+}
+
+impl Timed for Replay {
+    fn set_passes(&mut self, wanted: usize) -> Result<usize> {
+        self.passes = wanted.max(1);
+        if self.cache == Cache::Cold {
+            for image in &self.images {
+                self.passes = image.multiply(self.passes)?;
+            }
+        }
+        Ok(self.passes)
+    }
+
+    fn run(&mut self) -> Result<Duration> {
+        let (steps, passes, hot) = (&self.steps, self.passes, self.cache == Cache::Hot);
+        let images: Vec<_> = self.images.iter().map(|image| image.bytes()).collect();
+        let copies = if hot { 1 } else { passes };
+        let places = |copy| {
+            self.images
+                .iter()
+                .enumerate()
+                .map(move |(i, image)| (i, image.place(i, copy)))
+        };
+        let weights: Vec<&[u8]> = (0..copies)
+            .flat_map(places)
+            .map(|(i, place)| &images[i][place])
+            .collect();
+        let vectors = Vectors::new(&mut self.vectors);
+        let longest = steps.iter().map(|step| step.shape.cols).max().unwrap_or(0);
+        let cold = if hot { &[] } else { &weights[..] };
+        self.machine.run_cold(cold, |member| {
+            let mut scratch = Scratch::new(longest);
+            let mut pass = |copy: usize| {
+                for (step, weights) in steps.iter().zip(&weights[copy * steps.len()..]) {
+                    step.run_share(member, weights, vectors, &mut scratch);
+                    member.barrier();
+                }
+            };
+            if hot {
+                pass(0);
+            }
+            member.timed(|| (0..passes).for_each(|index| pass(index % copies)));
+        })
+    }
+}
+
+impl Workload for Replay {
+    fn load(&mut self, x: &[f32]) -> Result<()> {
+        let (input, outputs) = self.vectors.split_at_mut(self.x_len);
+        input.copy_from_slice(x);
+        outputs.fill(f32::from_bits(POISON));
+        Ok(())
+    }
+
+    fn output(&mut self) -> Result<Output> {
+        let written = |zone: &[f32]| zone.iter().any(|value| value.to_bits() != POISON);
+        let overrun = self.steps.iter().position(|Step { y, .. }| {
+            written(&self.vectors[y.start - GUARD_FLOATS..y.start])
+                || written(&self.vectors[y.end..y.end + GUARD_FLOATS])
+        });
+        let y = self
+            .steps
+            .iter()
+            .map(|step| self.vectors[step.y.clone()].to_vec());
+        Ok(Output {
+            y: y.collect(),
+            overrun,
+        })
+    }
+}
+
+impl Step {
+    /// Computes one thread's rows, which may lie in several experts.
+    fn run_share(&self, member: &Member, weights: &[u8], vectors: &Vectors, scratch: &mut Scratch) {
+        let (shape, layout) = (self.shape, self.routine.layout);
+        let (groups, group_bytes) = (layout.groups(shape), layout.group_bytes(shape));
+        let mut share = member.share(shape.used() * groups);
+        while !share.is_empty() {
+            let slot = share.start / groups;
+            let end = share.end.min((slot + 1) * groups);
+            let element = |group: usize| {
+                let row = (group - slot * groups) * layout.group_rows();
+                self.y.start + slot * shape.rows + row.min(shape.rows)
+            };
+            let x = self.x.start + slot * shape.x_stride();
+            // SAFETY: the threads' shares are disjoint, x is no part of this step's y, and a
+            // barrier stands between this step and every other.
+            let (x, y) =
+                unsafe { vectors.split(x..x + shape.cols, element(share.start)..element(end)) };
+            let weights = &weights[share.start * group_bytes..end * group_bytes];
+            let format = shape.format;
+            (self.routine.run)(
+                Task {
+                    format,
+                    weights,
+                    x,
+                    y,
+                },
+                scratch,
+            );
+            share.start = end;
+        }
+    }
+}
+
+/// Floats that the threads of a run read and write in turn.
+#[repr(transparent)]
+struct Vectors([UnsafeCell<f32>]);
+
+// SAFETY: the only access is through `split`, whose callers rule out races.
+unsafe impl Sync for Vectors {}
+
+impl Vectors {
+    fn new(floats: &mut [f32]) -> &Self {
+        // SAFETY: the layouts are the same, and the borrow is exclusive.
+        unsafe { &*(std::ptr::from_mut(floats) as *const Self) }
+    }
+
+    /// # Safety
+    /// While the results live, nothing else may write `x`, or read or write `y`.
+    unsafe fn split<'a>(&self, x: Range<usize>, y: Range<usize>) -> (&'a [f32], &'a mut [f32]) {
+        let (x, y) = (&self.0[x], &self.0[y]);
+        // SAFETY: both are in bounds, and the caller answers for the rest.
+        unsafe {
+            (
+                std::slice::from_raw_parts(x.as_ptr().cast(), x.len()),
+                std::slice::from_raw_parts_mut(UnsafeCell::raw_get(y.as_ptr()), y.len()),
+            )
+        }
+    }
+}
