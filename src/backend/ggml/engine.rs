@@ -32,7 +32,7 @@ struct Feature {
 impl Engine {
     pub fn open(folder: &Path, target: Target) -> Result<Self> {
         let (name, index) = match target {
-            Target::Cuda { ordinal } => ("cuda", ordinal),
+            Target::Cuda { ordinal, .. } => ("cuda", ordinal),
             Target::Cpu { .. } => ("cpu", 0),
         };
         let libraries = Libraries::open(folder, name)?;

@@ -34,7 +34,7 @@ impl Guest {
     fn open(&self, target: Target) -> Result<Box<dyn Backend>> {
         match (self, target) {
             (Self::Ggml { label, folder }, _) => super::ggml::open(label, folder, target),
-            (Self::Cuda(guest), Target::Cuda { ordinal }) => {
+            (Self::Cuda(guest), Target::Cuda { ordinal, .. }) => {
                 super::cuda::open_guest(ordinal, guest)
             }
             (Self::Cuda(_), Target::Cpu { .. }) => {
