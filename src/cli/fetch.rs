@@ -1,12 +1,55 @@
 //! `qgemv fetch`.
 
-use anyhow::{Result, bail};
+use std::path::PathBuf;
 
+use anyhow::Result;
+
+use super::source::{CatalogueArgs, TypeArgs};
 use super::{Status, Ui};
+use crate::destination::Destination;
+use crate::model::Model;
 
+/// Gets a GGUF file of a model's real weights
 #[derive(clap::Args)]
-pub struct Args {}
+#[command(after_help = "\
+Examples:
+  qgemv fetch smollm2-135m --type q8_0
+  qgemv fetch smollm2-1.7b --type q4_0 --layers 1 -o slice.gguf
+  qgemv fetch hf://OWNER/REPO/FILE.gguf --layers 2 -o slice.gguf
 
-pub(super) fn run(_args: Args, _ui: &Ui) -> Result<Status> {
-    bail!("not built yet")
+Downloads go to the Hugging Face cache (HF_HOME, HF_ENDPOINT, HF_TOKEN). Without
+-o, what qgemv makes of them goes to QGEMV_CACHE, by default ~/.cache/qgemv.")]
+pub struct Args {
+    /// A name from `qgemv list models`, or hf://OWNER/REPO/FILE.gguf
+    name: String,
+    #[command(flatten)]
+    kind: TypeArgs,
+    /// Keep only the first N layers, and the head
+    #[arg(long, value_name = "N")]
+    layers: Option<usize>,
+    /// The file to write; without it, the path of a cached file is printed
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+    #[command(flatten)]
+    catalogue: CatalogueArgs,
+}
+
+pub(super) fn run(args: Args, ui: &Ui) -> Result<Status> {
+    let catalogue = args.catalogue.load()?;
+    let source = args.kind.source(&args.name, &catalogue)?;
+    if let Some(path) = args.output {
+        source.save(
+            args.layers,
+            &Destination::check(&path, args.catalogue.files())?,
+            ui,
+        )?;
+        ui.clear();
+        ui.tell(&format!("Wrote {}", path.display()));
+    } else {
+        let path = source.cached(args.layers, ui)?;
+        // What a server sends need not be a model.
+        Model::open(&path)?;
+        ui.print([path.as_os_str().as_encoded_bytes(), b"\n"].concat())?;
+    }
+    Ok(Status::Fine)
 }

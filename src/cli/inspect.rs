@@ -1,12 +1,205 @@
 //! `qgemv inspect`.
 
-use anyhow::{Result, bail};
+use std::cmp::Reverse;
+use std::collections::HashMap;
+use std::hash::Hash;
+use std::path::PathBuf;
 
+use anyhow::Result;
+
+use super::export::Sink;
+use super::source::ModelArgs;
 use super::{Status, Ui};
+use crate::model::{Model, Tensor};
+use crate::output::{Table, csv_cell, units};
 
+/// Rows of a table in the summary, beyond which a reader is better served by the CSV.
+const MAX_ROWS: usize = 40;
+
+/// Shows a model's types and shapes, and the bytes that a token reads
 #[derive(clap::Args)]
-pub struct Args {}
+#[command(after_help = "\
+Examples:
+  qgemv inspect llama-2-7b.q4_k_m.gguf
+  qgemv inspect smollm2-135m --type q8_0
+  qgemv inspect model-00001-of-00003.gguf --csv tensors.csv
 
-pub(super) fn run(_args: Args, _ui: &Ui) -> Result<Status> {
-    bail!("not built yet")
+Only the header is read, and no device is needed.")]
+pub struct Args {
+    #[command(flatten)]
+    model: ModelArgs,
+    /// Write every tensor as CSV; - for standard output
+    #[arg(long, value_name = "PATH")]
+    csv: Option<PathBuf>,
+}
+
+pub(super) fn run(args: Args, ui: &Ui) -> Result<Status> {
+    let model = args.model.open(ui)?;
+    let inputs = [&model.files, args.model.catalogue_files()].concat();
+    let sink = args
+        .csv
+        .map(|path| Sink::check(&path, &inputs))
+        .transpose()?;
+    if let Some(sink) = &sink {
+        sink.write(&csv(&model)?, ui)?;
+    }
+    if sink != Some(Sink::Stdout) {
+        ui.print(summary(&model))?;
+    }
+    Ok(Status::Fine)
+}
+
+fn csv(model: &Model) -> Result<Vec<u8>> {
+    let mut writer = csv::Writer::from_writer(Vec::new());
+    writer.write_record(["tensor", "type", "rows", "cols", "experts", "bytes", "gemv"])?;
+    for tensor in &model.tensors {
+        let Tensor {
+            name,
+            type_name,
+            rows,
+            cols,
+            experts,
+            bytes,
+            gemv,
+            ..
+        } = tensor;
+        writer.serialize((csv_cell(name), type_name, rows, cols, experts, bytes, gemv))?;
+    }
+    Ok(writer.into_inner()?)
+}
+
+fn summary(model: &Model) -> String {
+    let gemvs = model.gemvs();
+    let mut tables = vec![overview(model, &gemvs)];
+    if !gemvs.is_empty() {
+        let token_bytes = model.token_bytes();
+        tables.extend([by_type(&gemvs, token_bytes), by_role(&gemvs, token_bytes)]);
+    }
+    let tables = tables
+        .into_iter()
+        .map(|table| table.without_empty_columns().fitted());
+    tables.collect::<Vec<_>>().join("\n")
+}
+
+fn overview(model: &Model, gemvs: &[&Tensor]) -> Table {
+    let stored = model.tensors.iter().filter_map(|tensor| tensor.bytes).sum();
+    let mut token = format!(
+        "{} in {}",
+        units::bytes(model.token_bytes()),
+        units::counted(gemvs.len(), "GEMV")
+    );
+    match gemvs
+        .iter()
+        .filter(|tensor| tensor.read_bytes().is_none())
+        .count()
+    {
+        0 => {}
+        unknown => token += &format!(", not counting {unknown} of unknown size"),
+    }
+    let mut table = Table::default().left(["model", &model.name]);
+    table.push(["weights", units::weights(model.weights)]);
+    let (tensors, files) = (
+        model.tensors.len(),
+        units::counted(model.files.len(), "file"),
+    );
+    table.push([
+        "tensors",
+        &format!("{tensors}, {} in {files}", units::bytes(stored)),
+    ]);
+    table.push(["a token reads", &token]);
+    table
+}
+
+fn by_type(gemvs: &[&Tensor], token_bytes: u64) -> Table {
+    let mut groups = grouped(gemvs, |tensor| (&tensor.type_name, tensor.shape().err()));
+    groups.sort_by_key(|group| Reverse(read_bytes(group)));
+    let mut table = Table::default()
+        .left(["type"])
+        .right(TOTALS)
+        .left(["skipped because"]);
+    for group in groups.iter().take(MAX_ROWS) {
+        let [count, bytes, share] = totals(group, token_bytes);
+        let skipped = group[0].shape().err().unwrap_or_default();
+        table.push([group[0].type_name.clone(), count, bytes, share, skipped]);
+    }
+    table
+}
+
+fn by_role(gemvs: &[&Tensor], token_bytes: u64) -> Table {
+    let mut table = Table::default()
+        .left(["role", "type"])
+        .right(["rows x cols", "experts"])
+        .right(TOTALS);
+    let roles = grouped(gemvs, |tensor| &tensor.role);
+    let kind = |t: &Tensor| {
+        (
+            t.type_name.clone(),
+            t.rows,
+            t.cols,
+            t.experts,
+            t.experts_used,
+        )
+    };
+    let groups: Vec<_> = roles.iter().flat_map(|role| grouped(role, kind)).collect();
+    for group in groups.iter().take(MAX_ROWS) {
+        let Tensor {
+            role,
+            type_name,
+            rows,
+            cols,
+            experts,
+            experts_used,
+            ..
+        } = group[0];
+        let experts = match (experts, experts_used) {
+            (1, _) => String::new(),
+            (_, 0) => format!("? of {experts}"),
+            _ => format!("{experts_used} of {experts}"),
+        };
+        let described = [
+            role.clone(),
+            type_name.clone(),
+            format!("{rows}x{cols}"),
+            experts,
+        ];
+        table.push(described.into_iter().chain(totals(group, token_bytes)));
+    }
+    if let Some(rest) = groups.get(MAX_ROWS..).filter(|rest| !rest.is_empty()) {
+        let described = ["others (see --csv)", "", "", ""].map(String::from);
+        table.push(
+            described
+                .into_iter()
+                .chain(totals(&rest.concat(), token_bytes)),
+        );
+    }
+    table
+}
+
+const TOTALS: [&str; 3] = ["GEMVs", "a token reads", "share"];
+
+/// The cells under [`TOTALS`].
+fn totals(group: &[&Tensor], token_bytes: u64) -> [String; 3] {
+    let count = group.len().to_string();
+    match read_bytes(group) {
+        0 => [count, "?".into(), "?".into()],
+        bytes => [count, units::bytes(bytes), units::share(bytes, token_bytes)],
+    }
+}
+
+fn read_bytes(group: &[&Tensor]) -> u64 {
+    group.iter().filter_map(|tensor| tensor.read_bytes()).sum()
+}
+
+/// Tensors of equal key together, in the order in which the keys first appear.
+fn grouped<'a, K: Hash + Eq>(
+    tensors: &[&'a Tensor],
+    key: impl Fn(&'a Tensor) -> K,
+) -> Vec<Vec<&'a Tensor>> {
+    let (mut places, mut groups) = (HashMap::new(), Vec::<Vec<_>>::new());
+    for &tensor in tensors {
+        let place = *places.entry(key(tensor)).or_insert(groups.len());
+        groups.resize_with(places.len(), Vec::new);
+        groups[place].push(tensor);
+    }
+    groups
 }

@@ -1,28 +1,80 @@
 //! The flags that say where a model comes from.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, bail, ensure};
 
 use super::Ui;
-use crate::model::{Catalogue, Model};
+use crate::model::{Catalogue, Model, SCHEME, Source};
+use crate::output::Table;
+
+const DEFAULT_TYPE: &str = "q4_0";
 
 #[derive(clap::Args)]
 pub struct ModelArgs {
     /// A .gguf file (any shard), a name from `qgemv list models`, or hf://OWNER/REPO/FILE.gguf
     model: PathBuf,
     #[command(flatten)]
+    kind: TypeArgs,
+    #[command(flatten)]
     catalogue: CatalogueArgs,
 }
 
 impl ModelArgs {
-    pub(super) fn open(&self, _ui: &Ui) -> Result<Model> {
-        Model::open(Path::new(&self.model))
+    /// Opens the model, after fetching it if it is a name or an address. A file wins over a name.
+    pub(super) fn open(&self, ui: &Ui) -> Result<Model> {
+        let catalogue = self.catalogue.load()?;
+        let (path, name) = (&self.model, self.model.to_string_lossy());
+        let is_named = name.contains("://") || catalogue.get(&name).is_some();
+        if is_named && !path.is_file() {
+            return Model::open(&self.kind.source(&name, &catalogue)?.cached(None, ui)?);
+        }
+        if !path.exists() && !name.contains('/') && !name.ends_with(".gguf") {
+            bail!(
+                "no file or model is called {name:?}{}",
+                catalogue.hint(&name)
+            );
+        }
+        self.kind.refuse_for(&name)?;
+        Model::open(path)
     }
 
     /// The `--models` files, which no output may replace.
     pub(super) fn catalogue_files(&self) -> &[PathBuf] {
         self.catalogue.files()
+    }
+}
+
+#[derive(clap::Args)]
+pub struct TypeArgs {
+    /// The type to get a catalogue model in [default: q4_0]
+    #[arg(long = "type", value_name = "TYPE")]
+    fetched_type: Option<String>,
+}
+
+impl TypeArgs {
+    /// The source of a catalogue name in this type, or of an address.
+    pub(super) fn source<'a>(&self, name: &str, catalogue: &'a Catalogue) -> Result<Source<'a>> {
+        if name.contains("://") {
+            ensure!(
+                name.starts_with(SCHEME),
+                "qgemv downloads only from {SCHEME}OWNER/REPO/FILE.gguf"
+            );
+            self.refuse_for(name)?;
+            return name.parse().map(Source::Ready);
+        }
+        Source::of(
+            catalogue.find(name)?,
+            self.fetched_type.as_deref().unwrap_or(DEFAULT_TYPE),
+        )
+    }
+
+    fn refuse_for(&self, file: &str) -> Result<()> {
+        ensure!(
+            self.fetched_type.is_none(),
+            "--type is for catalogue names, and {file} has its own types; `model --as` requantizes"
+        );
+        Ok(())
     }
 }
 
@@ -44,11 +96,28 @@ impl CatalogueArgs {
 
     /// The text of `qgemv list models`.
     pub(super) fn listing(&self) -> Result<String> {
-        Ok(self
-            .load()?
-            .entries
-            .iter()
-            .map(|entry| format!("{}\n", entry.name))
-            .collect())
+        let mut table = Table::default()
+            .left(["model"])
+            .right(["layers", "width", "ffn", "experts"])
+            .left(["real weights"]);
+        for model in &self.load()?.entries {
+            let experts = model
+                .experts
+                .map(|experts| format!("{} of {}", experts.used, experts.stored));
+            let types = Source::types(model).join(" ");
+            table.push([
+                model.name.clone(),
+                model.layers.to_string(),
+                model.width.to_string(),
+                model.ffn.to_string(),
+                experts.unwrap_or_default(),
+                if types.is_empty() {
+                    "none: use synth".into()
+                } else {
+                    types
+                },
+            ]);
+        }
+        Ok(table.lines())
     }
 }

@@ -17,7 +17,7 @@ Examples:
   qgemv synth llama-3.1-70b --type q4_k_m --layers 4 -o 70b-slice.gguf
   qgemv synth gpt-oss-20b --type mxfp4 -o gpt-oss.gguf
 
-The file is marked, and every result from it says that its weights are generated.")]
+The file is marked, and every result from it says that it is generated.")]
 pub struct Args {
     /// A name from `qgemv list models`
     name: String,

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::Deserialize;
 
+use super::fetch::Address;
 use crate::suggest;
 
 const BUILT_IN: &str = include_str!("../../models.toml");
@@ -17,7 +18,7 @@ pub struct Catalogue {
 }
 
 /// A model's shapes, and where its real weights come from.
-#[derive(Deserialize)]
+#[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Entry {
     pub name: String,
@@ -35,12 +36,12 @@ pub struct Entry {
     pub experts: Option<ExpertCounts>,
     /// A Hub repository of safetensors files, as `OWNER/REPO`.
     pub checkpoint: Option<String>,
-    /// Ready files, as `hf://` addresses, by type.
+    /// Ready files, by type.
     #[serde(default)]
-    pub gguf: BTreeMap<String, String>,
+    pub gguf: BTreeMap<String, Address>,
 }
 
-#[derive(Clone, Copy, Deserialize)]
+#[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct ExpertCounts {
     pub stored: usize,
@@ -115,6 +116,14 @@ impl Entry {
             ensure!(
                 (1..=limit).contains(&value),
                 "{key} is {value}, and must be from 1 to {limit}"
+            );
+        }
+        if let Some(repo) = &self.checkpoint {
+            let is_repo = Address::new(repo, "file").is_ok_and(|address| address.repo == *repo);
+            ensure!(is_repo, "checkpoint {repo:?} is not of the form OWNER/REPO");
+            ensure!(
+                self.experts.is_none(),
+                "qgemv converts only dense checkpoints; give a ready file under `gguf`"
             );
         }
         Ok(())

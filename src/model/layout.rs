@@ -32,17 +32,12 @@ impl<'a> Layout<'a> {
         Ok(Self { model, layers })
     }
 
-    pub fn is_whole(&self) -> bool {
-        self.layers == self.model.layers
-    }
-
-    /// The model's name, which says so if this is a slice.
-    pub(super) fn title(&self) -> String {
+    fn title(&self) -> String {
         let Entry { name, layers, .. } = self.model;
-        if self.is_whole() {
+        if self.layers == *layers {
             name.clone()
         } else {
-            format!("{name} ({} of {layers} layers)", self.layers)
+            slice_title(name, self.layers, *layers)
         }
     }
 
@@ -79,7 +74,7 @@ impl<'a> Layout<'a> {
         &self,
         wanted: impl Fn(&str) -> &'static Format,
         observer: &dyn Observer,
-    ) -> Vec<Planned> {
+    ) -> Vec<Planned<&'static Format>> {
         let mut fallbacks = BTreeSet::new();
         let plan = |(stem, dims): (String, Vec<usize>)| {
             let name = format!("{stem}.weight");
@@ -91,7 +86,14 @@ impl<'a> Layout<'a> {
                     dims[0], wanted.block_len, format.name, wanted.name
                 ));
             }
-            Planned { name, dims, format }
+            let bytes = format.row_bytes(dims.iter().product());
+            Planned {
+                name,
+                dims,
+                type_id: format.id,
+                bytes,
+                source: format,
+            }
         };
         let tensors = self.shapes().into_iter().map(plan).collect();
         fallbacks.iter().for_each(|message| observer.warn(message));
@@ -149,4 +151,9 @@ impl<'a> Layout<'a> {
         }
         shapes
     }
+}
+
+/// The name of a file that holds only the first layers of the model `name`.
+pub fn slice_title(name: &str, kept: usize, all: usize) -> String {
+    format!("{name} ({kept} of {all} layers)")
 }

@@ -2,6 +2,7 @@
 
 mod catalogue;
 mod derived;
+mod fetch;
 mod gguf;
 mod layout;
 mod mix;
@@ -18,6 +19,7 @@ use crate::random::substream;
 use crate::record::Weights;
 
 pub use catalogue::Catalogue;
+pub use fetch::{SCHEME, Source};
 pub use layout::Layout;
 pub use mix::Mix;
 pub use synth::synth;

@@ -41,9 +41,7 @@ fn open(path: &Path) -> Result<Model> {
     for (path, header) in &shards {
         let file = Bytes::map(path).context("cannot map it into memory")?;
         for entry in &header.entries {
-            let start = (header.data_start + entry.offset) as usize;
-            let data = file.slice(start..start + entry.bytes.unwrap_or(0) as usize);
-            tensors.push(decoder.tensor(entry, data, tied));
+            tensors.push(decoder.tensor(entry, file.slice(header.extent(entry)), tied));
         }
     }
 

@@ -27,16 +27,16 @@ pub fn synth(
     let (key, mark) = GENERATED_MARK;
     metadata.push((key, Value::Text(mark.into())));
 
-    let total = tensors.iter().map(|tensor| tensor.bytes() as u64).sum();
-    observer.stage("Generating", total, Unit::Bytes);
+    observer.stage("Generating", gguf::data_bytes(&tensors), Unit::Bytes);
     let mut pieces = 0;
     destination.write(|out| {
         gguf::write(out, &metadata, &tensors, |tensor, out| {
-            let step = PIECE_BYTES.next_multiple_of(tensor.format.block_bytes);
-            for start in (0..tensor.bytes()).step_by(step) {
+            let format = tensor.source;
+            let step = PIECE_BYTES.next_multiple_of(format.block_bytes);
+            for start in (0..tensor.bytes).step_by(step) {
                 ensure!(!observer.interrupted(), Interrupted);
-                let bytes = step.min(tensor.bytes() - start);
-                out.write_all(&tensor.format.generate(bytes, substream(seed, pieces)))?;
+                let bytes = step.min(tensor.bytes - start);
+                out.write_all(&format.generate(bytes, substream(seed, pieces)))?;
                 pieces += 1;
                 observer.advance(bytes as u64);
             }

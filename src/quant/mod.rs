@@ -55,6 +55,14 @@ pub static FORMATS: &[&Format] = &[
     &F16, &BF16, &F32,
 ];
 
+/// The formats that weights can be quantized to.
+pub fn quantizable() -> impl Iterator<Item = &'static Format> {
+    FORMATS
+        .iter()
+        .copied()
+        .filter(|format| format.quantize.is_some())
+}
+
 /// Turns weights into whole blocks.
 type Quantize = fn(&[f32], &mut [u8]);
 
@@ -140,8 +148,7 @@ impl Format {
 
     fn quantizer(&self) -> Result<Quantize> {
         self.quantize.ok_or_else(|| {
-            let able = FORMATS.iter().filter(|format| format.quantize.is_some());
-            let names: Vec<_> = able.map(|format| format.name).collect();
+            let names: Vec<_> = quantizable().map(|format| format.name).collect();
             anyhow!(
                 "qgemv cannot quantize to {}, only to {}",
                 self.name,

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::ErrorKind;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
@@ -18,7 +19,7 @@ pub struct Header {
     /// Every one lies within the file.
     pub entries: Vec<Entry>,
     /// Where the entries' offsets count from.
-    pub data_start: u64,
+    data_start: u64,
 }
 
 impl Header {
@@ -53,6 +54,12 @@ impl Header {
         };
         header.check_extents(alignment, file_bytes)?;
         Ok(header)
+    }
+
+    /// Where the bytes of one of the entries are in the file. Empty for an unknown type.
+    pub fn extent(&self, entry: &Entry) -> Range<usize> {
+        let start = (self.data_start + entry.offset) as usize;
+        start..start + entry.bytes.unwrap_or(0) as usize
     }
 
     fn check_extents(&self, alignment: u64, file_bytes: u64) -> Result<()> {

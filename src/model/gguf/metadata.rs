@@ -14,11 +14,12 @@ use gguf_rs::{ByteOrder, GGUFContainer, MetadataValueType as Kind};
 use serde_json::Value;
 
 use super::cursor::Cursor;
+use super::{MAGIC, write};
 
 const MAX_NESTING: usize = 8;
 const MAX_DECODED_BYTES: u64 = 1 << 16;
 
-/// Where each key's entry lies in its file.
+/// Where each key's type and value lie in its file.
 pub type Index = HashMap<String, Range<u64>>;
 
 pub struct Metadata {
@@ -56,7 +57,23 @@ impl Metadata {
         values.iter().map(count).collect()
     }
 
-    /// Hands gguf-rs a file that holds this one entry.
+    /// Every entry, in file order, ready to be written again.
+    pub fn entries(&self) -> Result<Vec<(&str, super::Value)>> {
+        let mut entries: Vec<_> = self.index.iter().collect();
+        entries.sort_by_key(|(_, range)| range.start);
+        let entries = entries.into_iter();
+        entries
+            .map(|(key, range)| Ok((key.as_str(), super::Value::Encoded(self.read(range)?))))
+            .collect()
+    }
+
+    fn read(&self, range: &Range<u64>) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; (range.end - range.start) as usize];
+        self.file.read_exact_at(&mut bytes, range.start)?;
+        Ok(bytes)
+    }
+
+    /// Hands gguf-rs a file that holds this one entry, from after its magic number.
     fn value(&self, key: &str) -> Result<Option<Value>> {
         let Some(range) = self.index.get(key) else {
             return Ok(None);
@@ -66,10 +83,8 @@ impl Metadata {
             bytes <= MAX_DECODED_BYTES,
             "{key} is absurdly long: {bytes} bytes"
         );
-        let mut entry = vec![0; bytes as usize];
-        self.file.read_exact_at(&mut entry, range.start)?;
-        let (version, tensors, keys) = (3u32.to_le_bytes(), 0u64.to_le_bytes(), 1u64.to_le_bytes());
-        let file = io::Cursor::new([&version[..], &tensors, &keys, &entry].concat());
+        let entry = (key, super::Value::Encoded(self.read(range)?));
+        let file = io::Cursor::new(write::header::<()>(&[entry], &[]).split_off(MAGIC.len()));
         let decoded = GGUFContainer::new(ByteOrder::LE, Box::new(file), u64::MAX).decode();
         let decoded = decoded.with_context(|| format!("cannot decode {key}"))?;
         Ok(decoded.metadata().get(key).cloned())
@@ -80,8 +95,8 @@ impl Metadata {
 pub fn index(cursor: &mut Cursor, count: u64) -> Result<Index> {
     let mut index = Index::new();
     for _ in 0..count {
-        let start = cursor.position();
         let key = cursor.name()?;
+        let start = cursor.position();
         read_kind(cursor)
             .and_then(|kind| skip_values(cursor, &kind, 1, 0))
             .with_context(|| format!("in {key}"))?;

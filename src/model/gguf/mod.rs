@@ -12,7 +12,7 @@ pub use header::Header;
 pub use metadata::Metadata;
 pub use shards::ShardName;
 pub use table::Entry;
-pub use write::{Planned, Value, write};
+pub use write::{Planned, Value, data_bytes, write};
 
 const MAGIC: &[u8; 4] = b"GGUF";
 const DEFAULT_ALIGNMENT: u64 = 32;

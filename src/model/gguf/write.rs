@@ -6,34 +6,36 @@ use anyhow::Result;
 use gguf_rs::MetadataValueType as Kind;
 
 use super::{DEFAULT_ALIGNMENT, MAGIC};
-use crate::quant::Format;
 
 pub enum Value {
     Count(u32),
     Float(f32),
     Text(String),
+    /// A type and a value, as another file holds them.
+    Encoded(Vec<u8>),
 }
 
 /// A tensor that is yet to be written.
-pub struct Planned {
+pub struct Planned<S> {
     pub name: String,
     /// K first.
     pub dims: Vec<usize>,
-    pub format: &'static Format,
+    pub type_id: u32,
+    pub bytes: usize,
+    /// What the caller makes its bytes from.
+    pub source: S,
 }
 
-impl Planned {
-    pub fn bytes(&self) -> usize {
-        self.format.row_bytes(self.dims.iter().product())
-    }
+pub fn data_bytes<S>(tensors: &[Planned<S>]) -> u64 {
+    tensors.iter().map(|tensor| tensor.bytes as u64).sum()
 }
 
 /// Writes the header, then has `fill` write each tensor's bytes.
-pub fn write(
+pub fn write<S>(
     out: &mut dyn Write,
     metadata: &[(&str, Value)],
-    tensors: &[Planned],
-    mut fill: impl FnMut(&Planned, &mut dyn Write) -> Result<()>,
+    tensors: &[Planned<S>],
+    mut fill: impl FnMut(&Planned<S>, &mut dyn Write) -> Result<()>,
 ) -> Result<()> {
     let padding = |bytes: usize| vec![0; padded(bytes) - bytes];
     let header = header(metadata, tensors);
@@ -41,12 +43,12 @@ pub fn write(
     out.write_all(&padding(header.len()))?;
     for tensor in tensors {
         fill(tensor, out)?;
-        out.write_all(&padding(tensor.bytes()))?;
+        out.write_all(&padding(tensor.bytes))?;
     }
     Ok(())
 }
 
-fn header(metadata: &[(&str, Value)], tensors: &[Planned]) -> Vec<u8> {
+pub(super) fn header<S>(metadata: &[(&str, Value)], tensors: &[Planned<S>]) -> Vec<u8> {
     let word = |value: u32| value.to_le_bytes();
     let size = |value: usize| (value as u64).to_le_bytes();
     let text = |text: &str| [&size(text.len()), text.as_bytes()].concat();
@@ -56,23 +58,23 @@ fn header(metadata: &[(&str, Value)], tensors: &[Planned]) -> Vec<u8> {
     header.extend(size(tensors.len()));
     header.extend(size(metadata.len()));
     for (key, value) in metadata {
-        let (kind, bytes) = match value {
-            Value::Count(count) => (Kind::Uint32, word(*count).to_vec()),
-            Value::Float(float) => (Kind::Float32, float.to_le_bytes().to_vec()),
-            Value::Text(value) => (Kind::String, text(value)),
-        };
+        let typed = |kind: Kind, bytes: &[u8]| [&word(kind as u32), bytes].concat();
         header.extend(text(key));
-        header.extend(word(kind as u32));
-        header.extend(bytes);
+        header.extend(match value {
+            Value::Count(count) => typed(Kind::Uint32, &word(*count)),
+            Value::Float(float) => typed(Kind::Float32, &float.to_le_bytes()),
+            Value::Text(value) => typed(Kind::String, &text(value)),
+            Value::Encoded(bytes) => bytes.clone(),
+        });
     }
     let mut offset = 0;
     for tensor in tensors {
         header.extend(text(&tensor.name));
         header.extend(word(tensor.dims.len() as u32));
         header.extend(tensor.dims.iter().copied().flat_map(size));
-        header.extend(word(tensor.format.id));
+        header.extend(word(tensor.type_id));
         header.extend(size(offset));
-        offset += padded(tensor.bytes());
+        offset += padded(tensor.bytes);
     }
     header
 }

@@ -1,0 +1,99 @@
+//! A safetensors checkpoint on the Hub, in one file or several.
+
+use std::collections::HashMap;
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result, bail};
+use safetensors::{Dtype, SafeTensors};
+use serde::Deserialize;
+
+use super::hub::{Address, NotFound};
+use crate::bytes::Bytes;
+use crate::observer::Observer;
+use crate::quant::{BF16, F16, F32, Format};
+
+const SINGLE: &str = "model.safetensors";
+const INDEX: &str = "model.safetensors.index.json";
+
+pub struct Checkpoint {
+    tensors: HashMap<String, Stored>,
+}
+
+pub struct Stored {
+    dtype: Dtype,
+    /// K last.
+    pub shape: Vec<usize>,
+    pub data: Bytes,
+}
+
+#[derive(Deserialize)]
+struct Index {
+    /// The file of each tensor.
+    weight_map: HashMap<String, String>,
+}
+
+impl Checkpoint {
+    /// Downloads and maps the files that hold the tensors `wanted`.
+    pub fn get(repo: &str, wanted: &[String], observer: &dyn Observer) -> Result<Self> {
+        let mut tensors = HashMap::new();
+        for file in files(repo, wanted, observer)? {
+            let path = Address::new(repo, &file)?.get(observer)?;
+            tensors.extend(map(&path).with_context(|| format!("cannot read {}", path.display()))?);
+        }
+        Ok(Self { tensors })
+    }
+
+    pub fn tensor(&self, name: &str) -> Option<&Stored> {
+        self.tensors.get(name)
+    }
+}
+
+impl Stored {
+    pub fn format(&self) -> Result<&'static Format> {
+        Ok(match self.dtype {
+            Dtype::BF16 => &BF16,
+            Dtype::F16 => &F16,
+            Dtype::F32 => &F32,
+            other => bail!("it is {other:?}, and qgemv reads BF16, F16 and F32"),
+        })
+    }
+}
+
+fn files(repo: &str, wanted: &[String], observer: &dyn Observer) -> Result<Vec<String>> {
+    let index = Address::new(repo, INDEX)?;
+    if index.cached().is_none() {
+        match Address::new(repo, SINGLE)?.get(observer) {
+            Err(error) if error.is::<NotFound>() => {}
+            single => return single.map(|_| vec![SINGLE.into()]),
+        }
+    }
+    let path = index.get(observer)?;
+    let Index { mut weight_map } = serde_json::from_slice(&fs::read(&path)?)
+        .with_context(|| format!("cannot read {}", path.display()))?;
+    let mut files: Vec<_> = wanted
+        .iter()
+        .filter_map(|name| weight_map.remove(name))
+        .collect();
+    files.sort();
+    files.dedup();
+    Ok(files)
+}
+
+fn map(path: &Path) -> Result<Vec<(String, Stored)>> {
+    let file = Bytes::map(path)?;
+    let (header_bytes, header) = SafeTensors::read_metadata(&file)?;
+    let data = file.slice(size_of::<u64>() + header_bytes..file.len());
+    let tensors = header.tensors().into_iter().map(|(name, info)| {
+        let (start, end) = info.data_offsets;
+        (
+            name,
+            Stored {
+                dtype: info.dtype,
+                shape: info.shape.clone(),
+                data: data.slice(start..end),
+            },
+        )
+    });
+    Ok(tensors.collect())
+}

@@ -1,0 +1,143 @@
+//! Turns a Llama-style checkpoint into the tensors that llama.cpp's own tools make of it.
+
+use std::io::Write;
+
+use anyhow::{Context, Result, ensure};
+
+use super::checkpoint::{Checkpoint, Stored};
+use crate::destination::Destination;
+use crate::model::gguf::{self, Planned};
+use crate::model::{Layout, role};
+use crate::observer::{Interrupted, Observer, Unit};
+use crate::quant::{F16, Format, Q4_0, Q8_0};
+
+/// About as many weights as are converted before they are written.
+const PIECE_WEIGHTS: usize = 1 << 23;
+
+/// llama.cpp's roles, and the checkpoint's names for them.
+const NAMES: &[(&str, &str)] = &[
+    ("token_embd", "model.embed_tokens"),
+    ("attn_norm", "input_layernorm"),
+    ("attn_q", "self_attn.q_proj"),
+    ("attn_k", "self_attn.k_proj"),
+    ("attn_v", "self_attn.v_proj"),
+    ("attn_output", "self_attn.o_proj"),
+    ("ffn_norm", "post_attention_layernorm"),
+    ("ffn_gate", "mlp.gate_proj"),
+    ("ffn_up", "mlp.up_proj"),
+    ("ffn_down", "mlp.down_proj"),
+    ("output_norm", "model.norm"),
+    ("output", "lm_head"),
+];
+
+type Tensor = Planned<&'static Format>;
+
+pub fn convert(
+    layout: Layout,
+    repo: &str,
+    format: &'static Format,
+    destination: &Destination,
+    observer: &dyn Observer,
+) -> Result<()> {
+    // llama-quantize never leaves a head in q4_0. It takes q8_0 too, or q6_K where K allows.
+    let head = if format == &Q4_0 { &Q8_0 } else { format };
+    let head_role = if layout.model.tied {
+        role::EMBEDDING
+    } else {
+        role::HEAD
+    };
+    let wanted = |name: &str| {
+        if role::parse(name).1 == head_role {
+            head
+        } else {
+            format
+        }
+    };
+    let tensors = layout.tensors(wanted, observer);
+    let names: Vec<_> = tensors.iter().map(checkpoint_name).collect();
+    let checkpoint = Checkpoint::get(repo, &names, observer)?;
+    for tensor in &tensors {
+        source(&checkpoint, tensor).with_context(|| {
+            format!(
+                "{repo} does not match the catalogue's {}",
+                layout.model.name
+            )
+        })?;
+    }
+
+    observer.stage("Quantizing", gguf::data_bytes(&tensors), Unit::Bytes);
+    destination.write(|out| {
+        gguf::write(out, &layout.metadata(), &tensors, |tensor, out| {
+            write_tensor(
+                tensor,
+                source(&checkpoint, tensor)?,
+                layout.model.head_size,
+                out,
+                observer,
+            )
+        })
+    })
+}
+
+fn checkpoint_name(tensor: &Tensor) -> String {
+    let (layer, role) = role::parse(&tensor.name);
+    let name = NAMES
+        .iter()
+        .find(|names| names.0 == role)
+        .map_or(role, |names| names.1);
+    match layer {
+        Some(layer) => format!("model.layers.{layer}.{name}.weight"),
+        None => format!("{name}.weight"),
+    }
+}
+
+/// The checkpoint's tensor for `tensor`, if it has the planned shape and a type that can be read.
+fn source<'a>(checkpoint: &'a Checkpoint, tensor: &Tensor) -> Result<&'a Stored> {
+    let name = checkpoint_name(tensor);
+    let stored = checkpoint
+        .tensor(&name)
+        .with_context(|| format!("it has no tensor {name}"))?;
+    let shape: Vec<_> = tensor.dims.iter().rev().copied().collect();
+    ensure!(
+        stored.shape == shape,
+        "{name} is {:?}, not {shape:?}",
+        stored.shape
+    );
+    stored.format().context(name)?;
+    Ok(stored)
+}
+
+fn write_tensor(
+    tensor: &Tensor,
+    stored: &Stored,
+    head_size: usize,
+    out: &mut dyn Write,
+    observer: &dyn Observer,
+) -> Result<()> {
+    let (from, to, cols) = (stored.format()?, tensor.source, tensor.dims[0]);
+    let mut rows: Vec<_> = stored.data.chunks(from.row_bytes(cols)).collect();
+    if matches!(role::parse(&tensor.name).1, "attn_q" | "attn_k") {
+        rows.chunks_mut(head_size).for_each(pair_rotary_rows);
+    }
+    for rows in rows.chunks(PIECE_WEIGHTS.div_ceil(cols)) {
+        ensure!(!observer.interrupted(), Interrupted);
+        let piece = rows.concat();
+        // llama-quantize reads an F16 file, and that rounding changes the smallest weights.
+        let blocks = if to.block_len > 1 {
+            to.convert(&F16, &F16.convert(from, &piece)?)?
+        } else {
+            to.convert(from, &piece)?
+        };
+        out.write_all(&blocks)?;
+        observer.advance(blocks.len() as u64);
+    }
+    Ok(())
+}
+
+/// RoPE turns row i of a head with row i + half in a checkpoint, and 2i with 2i + 1 in llama.cpp.
+fn pair_rotary_rows(head: &mut [&[u8]]) {
+    let (rows, half) = (head.to_vec(), head.len() / 2);
+    for (index, row) in head.iter_mut().enumerate() {
+        *row = rows[index / 2 + index % 2 * half];
+    }
+}

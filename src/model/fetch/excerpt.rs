@@ -1,0 +1,96 @@
+//! Copies a GGUF model into one file, whole or as far as a layer.
+
+use std::io::Write;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::bytes::Bytes;
+use crate::destination::Destination;
+use crate::model::gguf::{self, Header, Planned, Value};
+use crate::model::layout::slice_title;
+use crate::model::{Model, role};
+use crate::observer::{Interrupted, Observer, Unit};
+
+const PIECE_BYTES: usize = 16 << 20;
+
+/// Keeps the first `layers` layers, or all, and every tensor that is in no layer.
+pub fn excerpt(
+    model: &Model,
+    layers: Option<usize>,
+    destination: &Destination,
+    observer: &dyn Observer,
+) -> Result<()> {
+    let last = model.tensors.iter().filter_map(|tensor| tensor.layer).max();
+    let all = last.map_or(0, |last| last as usize + 1);
+    let slice = layers.filter(|&layers| layers != all);
+    if let Some(layers) = slice {
+        ensure!(
+            (1..all).contains(&layers),
+            "--layers must be from 1 to {all} for {}",
+            model.name
+        );
+    } else if let [file] = model.files.as_slice() {
+        let file = Bytes::map(file)?;
+        observer.stage("Copying", file.len() as u64, Unit::Bytes);
+        return destination.write(|out| copy(&file, out, observer));
+    }
+
+    let source = Header::read(&model.files[0])?.metadata;
+    let architecture = source.text("general.architecture")?.unwrap_or_default();
+    let [block_count, drafts] =
+        ["block_count", "nextn_predict_layers"].map(|key| format!("{architecture}.{key}"));
+    let mut metadata = source.entries()?;
+    metadata.retain(|(key, _)| !key.starts_with("split.") && *key != "general.alignment");
+    if let Some(layers) = slice {
+        metadata.retain(|(key, _)| !["general.name", &block_count, &drafts].contains(key));
+        metadata.push((
+            "general.name",
+            Value::Text(slice_title(&model.name, layers, all)),
+        ));
+        metadata.push((&block_count, Value::Count(layers as u32)));
+    }
+
+    let mut tensors = Vec::new();
+    for file in &model.files {
+        tensors.extend(kept_tensors(file, slice.unwrap_or(all))?);
+    }
+    observer.stage("Copying", gguf::data_bytes(&tensors), Unit::Bytes);
+    destination.write(|out| {
+        gguf::write(out, &metadata, &tensors, |tensor, out| {
+            copy(&tensor.source, out, observer)
+        })
+    })
+}
+
+fn kept_tensors(path: &Path, layers: usize) -> Result<Vec<Planned<Bytes>>> {
+    let (header, file) = (Header::read(path)?, Bytes::map(path)?);
+    let is_kept = |name| {
+        role::parse(name)
+            .0
+            .is_none_or(|layer| (layer as usize) < layers)
+    };
+    let kept = header.entries.iter().filter(|entry| is_kept(&entry.name));
+    kept.map(|entry| {
+        let bytes = entry
+            .bytes
+            .with_context(|| format!("cannot copy {}: its type is unknown", entry.name))?;
+        Ok(Planned {
+            name: entry.name.clone(),
+            dims: entry.dims.iter().map(|&dim| dim as usize).collect(),
+            type_id: entry.type_id,
+            bytes: bytes as usize,
+            source: file.slice(header.extent(entry)),
+        })
+    })
+    .collect()
+}
+
+fn copy(bytes: &[u8], out: &mut dyn Write, observer: &dyn Observer) -> Result<()> {
+    for piece in bytes.chunks(PIECE_BYTES) {
+        ensure!(!observer.interrupted(), Interrupted);
+        out.write_all(piece)?;
+        observer.advance(piece.len() as u64);
+    }
+    Ok(())
+}

@@ -1,0 +1,157 @@
+//! Gets real weights: a ready GGUF file from the Hub, or a checkpoint that is quantized here.
+
+mod checkpoint;
+mod convert;
+mod excerpt;
+mod hub;
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::PathBuf;
+use std::{env, fs};
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::catalogue::Entry;
+use super::gguf::ShardName;
+use super::{Layout, Model};
+use crate::destination::Destination;
+use crate::observer::Observer;
+use crate::quant::{Format, quantizable};
+
+pub use hub::{Address, SCHEME};
+
+/// Where a model's real weights are.
+#[derive(Debug)]
+pub enum Source<'a> {
+    Ready(Address),
+    Checkpoint {
+        model: &'a Entry,
+        repo: &'a str,
+        format: &'static Format,
+    },
+}
+
+impl<'a> Source<'a> {
+    /// The catalogue's source for `model` in the type called `kind`. A ready file comes first.
+    pub fn of(model: &'a Entry, kind: &str) -> Result<Self> {
+        let ready = model
+            .gguf
+            .iter()
+            .find(|(name, _)| name.eq_ignore_ascii_case(kind));
+        let format = quantizable().find(|format| format.name.eq_ignore_ascii_case(kind));
+        let (name, types) = (&model.name, Self::types(model).join(", "));
+        match (ready, &model.checkpoint, format) {
+            (Some((_, address)), ..) => Ok(Self::Ready(address.clone())),
+            (None, Some(repo), Some(format)) => Ok(Self::Checkpoint {
+                model,
+                repo,
+                format,
+            }),
+            _ if types.is_empty() => bail!(
+                "the catalogue has no source of real weights for {name}\n\
+                 For its shapes with generated weights: qgemv synth {name} --type {kind} -o FILE"
+            ),
+            _ => bail!(
+                "{name} is not available as {kind}, only as {types}\n\
+                 `qgemv synth` writes other types with generated weights"
+            ),
+        }
+    }
+
+    /// The types in which `model` has a source.
+    pub fn types(model: &Entry) -> Vec<&str> {
+        let mut types: Vec<_> = model.gguf.keys().map(String::as_str).collect();
+        for format in quantizable().filter(|_| model.checkpoint.is_some()) {
+            if !types
+                .iter()
+                .any(|name| name.eq_ignore_ascii_case(format.name))
+            {
+                types.push(format.name);
+            }
+        }
+        types
+    }
+
+    /// The path of a GGUF file of the first `layers` layers, or all, in a cache.
+    pub fn cached(&self, layers: Option<usize>, observer: &dyn Observer) -> Result<PathBuf> {
+        let stem = match self {
+            Self::Ready(address) if layers.is_none() => return download(address, observer),
+            Self::Ready(address) => address.file.trim_end_matches(".gguf").replace('/', "-"),
+            Self::Checkpoint { model, format, .. } => format!("{}.{}", model.name, format.name),
+        };
+        // A user's catalogue can give a known name other shapes or another source.
+        let mut identity = DefaultHasher::new();
+        (env!("CARGO_PKG_VERSION"), format!("{self:?}")).hash(&mut identity);
+        let slice = layers.map_or(String::new(), |layers| format!(".{layers}-layers"));
+        let path = cache_folder()?.join(format!(
+            "{stem}{slice}.{:08x}.gguf",
+            identity.finish() as u32
+        ));
+        if !path.is_file() {
+            self.save(layers, &Destination::check(&path, &[])?, observer)?;
+        }
+        Ok(path)
+    }
+
+    /// Writes one GGUF file of the first `layers` layers, or all.
+    pub fn save(
+        &self,
+        layers: Option<usize>,
+        destination: &Destination,
+        observer: &dyn Observer,
+    ) -> Result<()> {
+        match *self {
+            Self::Ready(ref address) => {
+                let model = Model::open(&download(address, observer)?)?;
+                Destination::check(destination.path(), &model.files)?;
+                excerpt::excerpt(&model, layers, destination, observer)
+            }
+            Self::Checkpoint {
+                model,
+                repo,
+                format,
+            } => convert::convert(
+                Layout::new(model, layers)?,
+                repo,
+                format,
+                destination,
+                observer,
+            ),
+        }
+    }
+}
+
+/// Downloads a GGUF file, with the other shards if it is one.
+fn download(address: &Address, observer: &dyn Observer) -> Result<PathBuf> {
+    ensure!(
+        address.file.ends_with(".gguf"),
+        "{address} does not name a .gguf file"
+    );
+    for file in ShardName::parse(&address.file)
+        .iter()
+        .flat_map(ShardName::all)
+    {
+        Address::new(&address.repo, &file)?.get(observer)?;
+    }
+    address.get(observer)
+}
+
+/// The folder of the files that qgemv makes, created if need be.
+fn cache_folder() -> Result<PathBuf> {
+    let variable = |name| {
+        env::var_os(name)
+            .filter(|value| !value.is_empty())
+            .map(PathBuf::from)
+    };
+    let folder = variable("QGEMV_CACHE")
+        .or_else(|| Some(variable("XDG_CACHE_HOME")?.join("qgemv")))
+        .or_else(|| Some(env::home_dir()?.join(".cache/qgemv")))
+        .context("there is no home folder; set QGEMV_CACHE")?;
+    fs::create_dir_all(&folder).with_context(|| {
+        format!(
+            "cannot create the cache {}; set QGEMV_CACHE",
+            folder.display()
+        )
+    })?;
+    Ok(folder)
+}
