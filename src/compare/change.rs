@@ -18,7 +18,7 @@ struct Floor {
 const FLOOR: Floor = Floor {
     gpu: 0.015,
     cpu: 0.05,
-    us: 0.07,
+    us: 0.08,
 };
 
 /// What may set two runs apart besides their code.

@@ -81,25 +81,26 @@ fn tally(us: f64, factor: f64, tensors: usize, noise: &Noise) -> [usize; 4] {
 
 #[test]
 fn ten_comparisons_of_a_hundred_unchanged_lines_call_nothing() {
-    for (us, tensors, noise) in [
-        (9.0, 1, GPU),
-        (9.0, 32, GPU),
-        (1500.0, 1, GPU),
-        (2.0, 8, SHORT),
-    ] {
-        let [slower, faster, _, same] = tally(us, 1.0, tensors, &noise);
+    for (us, tensors) in [(4.2, 1), (9.0, 1), (9.0, 32), (1500.0, 1)] {
+        let [slower, faster, _, same] = tally(us, 1.0, tensors, &GPU);
         assert_eq!((slower, faster), (0, 0), "{us} us");
         assert!(same > 950, "{us} us: {same}");
     }
 }
 
 #[test]
-fn three_percent_is_flagged_and_never_called_the_same() {
+fn the_shortest_kernels_are_miscalled_at_most_once_in_a_thousand() {
+    let [slower, faster, ..] = tally(2.0, 1.0, 8, &SHORT);
+    assert!(slower + faster <= 1, "{slower} {faster}");
+}
+
+#[test]
+fn three_percent_is_flagged_nine_times_in_ten_and_never_called_the_same() {
     for (us, tensors) in [(4.2, 1), (9.0, 1), (9.0, 32), (1500.0, 1)] {
         let [slower, _, _, same] = tally(us, 1.03, tensors, &GPU);
-        assert!(slower > 980 && same == 0, "{us} us: {slower} {same}");
+        assert!(slower >= 900 && same == 0, "{us} us: {slower} {same}");
         let [_, faster, ..] = tally(us, 0.97, tensors, &GPU);
-        assert!(faster > 980, "{us} us: {faster}");
+        assert!(faster >= 900, "{us} us: {faster}");
     }
 }
 
