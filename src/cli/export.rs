@@ -1,12 +1,14 @@
 //! The flags that choose a run's outputs.
 
+use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 
 use super::Ui;
 use crate::destination::Destination;
-use crate::output::Form;
+use crate::observer::Observer;
+use crate::output::{Form, svg_files};
 use crate::record::Run;
 
 const HEADING: &str = "Outputs (PATH may be - for standard output)";
@@ -22,6 +24,102 @@ pub struct ExportArgs {
     /// Write the summary and every row as Markdown
     #[arg(long, value_name = "PATH", help_heading = HEADING)]
     markdown: Option<PathBuf>,
+    /// Write the report, a page that needs no network
+    #[arg(long, value_name = "PATH", help_heading = HEADING)]
+    html: Option<PathBuf>,
+    /// Write the report's charts into this folder
+    #[arg(long, value_name = "DIR", help_heading = HEADING)]
+    svg: Option<PathBuf>,
+}
+
+impl ExportArgs {
+    /// Makes sure that every output can be written, and that none is one of `inputs`.
+    pub(super) fn check(&self, inputs: &[PathBuf]) -> Result<Exports> {
+        let charts = self
+            .svg
+            .as_ref()
+            .map(|path| ChartFolder::check(path, inputs))
+            .transpose()?;
+        // The JSON goes first, since all the others can be made from it.
+        let asked = [
+            ("--json", Form::Json, &self.json),
+            ("--csv", Form::Csv, &self.csv),
+            ("--markdown", Form::Markdown, &self.markdown),
+            ("--html", Form::Html, &self.html),
+        ];
+        let mut outputs: Vec<Output> = Vec::new();
+        for (flag, form, path) in asked {
+            let Some(path) = path else { continue };
+            let sink = Sink::check(path, inputs)?;
+            let rival = outputs
+                .iter()
+                .find(|taken| taken.sink == sink)
+                .map(|taken| taken.flag);
+            let charts = charts.as_ref().filter(|charts| charts.claims(&sink));
+            if let Some(rival) = rival.or(charts.map(|_| "--svg")) {
+                let place = match sink {
+                    Sink::Stdout => "standard output".into(),
+                    Sink::File(_) => path.display().to_string(),
+                };
+                bail!("{rival} and {flag} would both write to {place}");
+            }
+            outputs.push(Output { flag, form, sink });
+        }
+        if outputs.iter().all(|output| output.sink != Sink::Stdout) {
+            outputs.push(Output {
+                flag: "the summary",
+                form: Form::Summary,
+                sink: Sink::Stdout,
+            });
+        }
+        Ok(Exports { outputs, charts })
+    }
+}
+
+/// The outputs of a run, each with a place of its own.
+pub struct Exports {
+    outputs: Vec<Output>,
+    charts: Option<ChartFolder>,
+}
+
+struct Output {
+    flag: &'static str,
+    form: Form,
+    sink: Sink,
+}
+
+impl Exports {
+    /// Writes every output, and prints the summary unless one of them takes standard output. One
+    /// that fails does not stop the others.
+    pub(super) fn write(&self, run: &Run, ui: &Ui) -> Result<()> {
+        self.write_several(std::slice::from_ref(run), ui)
+    }
+
+    /// The same for one or more runs, side by side.
+    pub(super) fn write_several(&self, runs: &[Run], ui: &Ui) -> Result<()> {
+        for Output { flag, form, .. } in &self.outputs {
+            let fits = runs.len() == 1 || form.takes_several_runs();
+            ensure!(
+                fits,
+                "{flag} holds one run; only --html and --svg take several"
+            );
+            if *form == Form::Csv && runs[0].rows.is_empty() {
+                ui.warn("this run has no rows for the CSV; --json holds its roofs and probes");
+            }
+        }
+        let write = |output: &Output| output.sink.write(&output.form.render(runs)?, ui);
+        let mut results: Vec<_> = self.outputs.iter().map(write).collect();
+        results.extend(self.charts.as_ref().map(|charts| charts.write(runs, ui)));
+        all_succeeded(results)
+    }
+}
+
+/// One error that tells of every failure among `results`.
+fn all_succeeded(results: impl IntoIterator<Item = Result<()>>) -> Result<()> {
+    let errors = results.into_iter().filter_map(Result::err);
+    let errors: Vec<_> = errors.map(|error| format!("{error:#}")).collect();
+    ensure!(errors.is_empty(), errors.join("\n"));
+    Ok(())
 }
 
 /// Where one output goes.
@@ -47,51 +145,53 @@ impl Sink {
     }
 }
 
-/// The outputs of a run, each with a place of its own.
-pub struct Exports {
-    outputs: Vec<(Form, Sink)>,
+/// The folder of `--svg`, which is made when there is something to put in it.
+struct ChartFolder {
+    path: PathBuf,
+    inputs: Vec<PathBuf>,
 }
 
-impl ExportArgs {
-    /// Makes sure that every output can be written, and that none is one of `inputs`.
-    pub(super) fn check(&self, inputs: &[PathBuf]) -> Result<Exports> {
-        // The JSON goes first, since all the others can be made from it.
-        let asked = [
-            ("--json", Form::Json, &self.json),
-            ("--csv", Form::Csv, &self.csv),
-            ("--markdown", Form::Markdown, &self.markdown),
-        ];
-        let (mut flags, mut outputs) = (Vec::new(), Vec::<(Form, Sink)>::new());
-        for (flag, form, path) in asked {
-            let Some(path) = path else { continue };
-            let sink = Sink::check(path, inputs)?;
-            if let Some(rival) = outputs.iter().position(|(_, taken)| *taken == sink) {
-                let place = match sink {
-                    Sink::Stdout => "standard output".into(),
-                    Sink::File(_) => path.display().to_string(),
-                };
-                bail!("{} and {flag} would both write to {place}", flags[rival]);
-            }
-            flags.push(flag);
-            outputs.push((form, sink));
-        }
-        if outputs.iter().all(|(_, sink)| *sink != Sink::Stdout) {
-            outputs.push((Form::Summary, Sink::Stdout));
-        }
-        Ok(Exports { outputs })
+impl ChartFolder {
+    fn check(path: &Path, inputs: &[PathBuf]) -> Result<Self> {
+        let is_folder = path != Path::new("-") && (path.is_dir() || !path.exists());
+        ensure!(
+            is_folder,
+            "--svg needs a folder, and {} is not one",
+            path.display()
+        );
+        let path = if path.exists() {
+            Destination::check(&path.join("ladder.svg"), inputs)?;
+            path.canonicalize()?
+        } else {
+            // Where a file could be made, so can a folder.
+            Destination::check(path.components().as_path(), inputs)?
+                .path()
+                .to_owned()
+        };
+        Ok(Self {
+            path,
+            inputs: inputs.to_vec(),
+        })
     }
-}
 
-impl Exports {
-    /// Writes every output, and prints the summary unless one of them takes standard output. One
-    /// that fails does not stop the others.
-    pub(super) fn write(&self, run: &Run, ui: &Ui) -> Result<()> {
-        let write = |(form, sink): &(Form, Sink)| sink.write(&form.render(run)?, ui);
-        let errors = self.outputs.iter().filter_map(|output| write(output).err());
-        let errors: Vec<_> = errors.map(|error| format!("{error:#}")).collect();
-        if !errors.is_empty() {
-            bail!(errors.join("\n"));
+    /// Whether the folder, or a chart in it, could take the place of `sink`.
+    fn claims(&self, sink: &Sink) -> bool {
+        let Sink::File(file) = sink else { return false };
+        let path = file.path();
+        let is_chart = path.extension().is_some_and(|extension| extension == "svg");
+        path == self.path || (is_chart && path.parent() == Some(&self.path))
+    }
+
+    fn write(&self, runs: &[Run], ui: &Ui) -> Result<()> {
+        let files = svg_files(runs);
+        if files.is_empty() {
+            ui.warn("there is nothing for --svg to draw");
+            return Ok(());
         }
-        Ok(())
+        fs::create_dir_all(&self.path)
+            .with_context(|| format!("cannot make {}", self.path.display()))?;
+        all_succeeded(files.iter().map(|(name, svg)| {
+            Sink::check(&self.path.join(name), &self.inputs)?.write(svg.as_bytes(), ui)
+        }))
     }
 }

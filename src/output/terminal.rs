@@ -11,12 +11,16 @@ pub fn render(sections: &[Section]) -> String {
 }
 
 fn section(section: &Section) -> String {
-    let mut text = wrapped(&format!("== {}", section.title), "   ");
+    let mut text = paragraph(&format!("== {}", section.title), "   ");
     for (index, block) in section.blocks.iter().enumerate() {
         match block {
-            Block::Text(words) => text += &wrapped(words, ""),
+            Block::Text(words) => text += &paragraph(words, ""),
             Block::List(items) => {
-                text.extend(items.iter().map(|item| wrapped(&format!("- {item}"), "  ")));
+                text.extend(
+                    items
+                        .iter()
+                        .map(|item| paragraph(&format!("- {item}"), "  ")),
+                );
             }
             Block::Table(table) => {
                 if matches!(section.blocks[..index].last(), Some(Block::Table(_))) {
@@ -29,17 +33,21 @@ fn section(section: &Section) -> String {
     text
 }
 
-/// Breaks `text` at spaces into lines that fit, and begins all but the first with `indent`.
-fn wrapped(text: &str, indent: &str) -> String {
+fn paragraph(text: &str, indent: &str) -> String {
+    wrapped(text, WIDTH, indent).join("\n") + "\n"
+}
+
+/// Breaks `text` at spaces into lines of `width`, and begins all but the first with `indent`.
+pub(super) fn wrapped(text: &str, width: usize, indent: &str) -> Vec<String> {
     let mut lines: Vec<String> = Vec::new();
     for word in printable(text).split(' ') {
         match lines.last_mut() {
             None => lines.push(word.into()),
-            Some(line) if line.chars().count() + word.chars().count() < WIDTH => {
+            Some(line) if line.chars().count() + word.chars().count() < width => {
                 line.extend([" ", word]);
             }
             Some(_) => lines.push(format!("{indent}{word}")),
         }
     }
-    lines.join("\n") + "\n"
+    lines
 }

@@ -2,10 +2,12 @@
 
 mod coverage;
 mod ladder;
+mod roles;
 mod shapes;
 mod sweep;
 mod token;
 mod track;
+mod verdict;
 
 use std::collections::{HashMap, HashSet};
 use std::hash::Hash;
@@ -14,10 +16,12 @@ use crate::record::{Cache, Kernel, Roof, Row, Run, Weights};
 
 pub use coverage::Coverage;
 pub use ladder::{Contest, Ladder, Rung};
+pub use roles::RoleTime;
 pub use shapes::ShapeResult;
 pub use sweep::Sweep;
 pub use token::{Replay, TokenResult};
 pub use track::{Field, Total, build_label};
+pub use verdict::{Standing, Verdict};
 
 /// Figures are of cold rows at the largest thread count, unless they say otherwise.
 pub struct Analysis<'a> {
@@ -25,6 +29,7 @@ pub struct Analysis<'a> {
     pub threads: Option<usize>,
     /// The labels of the ggml builds. Every `versus` has a ratio for each.
     pub builds: Vec<&'a str>,
+    pub cold: Field<'a>,
     /// The type with the most bytes comes first.
     pub ladders: Vec<Ladder<'a>>,
     pub shapes: Vec<ShapeResult<'a>>,
@@ -52,6 +57,7 @@ impl<'a> Analysis<'a> {
             threads,
             builds,
             shapes,
+            cold,
         }
     }
 

@@ -16,6 +16,8 @@ pub struct ShapeResult<'a> {
     pub rows: Vec<&'a Row>,
     pub total: Total,
     pub versus: Vec<Option<f64>>,
+    /// Each build's sum.
+    pub builds: Vec<Option<Total>>,
     /// For each build after the first, its time against the first's.
     pub duels: Vec<Option<Change>>,
 }
@@ -51,6 +53,7 @@ impl<'a> ShapeResult<'a> {
             kernel: best.kernel,
             total: best.track.total()?,
             versus: versus(best, &builds),
+            builds: builds.iter().map(|(_, build)| build.total()).collect(),
             duels: builds.iter().skip(1).map(duel).collect(),
             rows,
         })

@@ -9,6 +9,8 @@ use crate::record::{Cache, Kernel, Origin, Row, Run};
 pub struct Total {
     pub count: usize,
     pub bytes: u64,
+    /// A multiplication and an addition for each weight.
+    pub flop: f64,
     pub us: f64,
     pub roof_us: f64,
     /// Only if every row has one.
@@ -23,6 +25,7 @@ impl Total {
             Some(Self {
                 count: 1,
                 bytes: row.bytes?,
+                flop: 2.0 * row.experts as f64 * row.rows as f64 * row.cols as f64,
                 us: timing.us,
                 roof_us: row.roof_us()?,
                 read_us: timing.read_us,
@@ -31,6 +34,7 @@ impl Total {
         rows.into_iter().filter_map(single).reduce(|a, b| Self {
             count: a.count + b.count,
             bytes: a.bytes.saturating_add(b.bytes),
+            flop: a.flop + b.flop,
             us: a.us + b.us,
             roof_us: a.roof_us + b.roof_us,
             read_us: a.read_us.zip(b.read_us).map(|(a, b)| a + b),
@@ -43,6 +47,11 @@ impl Total {
 
     pub fn roof_gbps(&self) -> f64 {
         self.bytes as f64 / self.roof_us / 1e3
+    }
+
+    /// The time above that at the roof.
+    pub fn lost_us(&self) -> f64 {
+        self.us - self.roof_us
     }
 
     pub fn pct_roof(&self) -> f64 {

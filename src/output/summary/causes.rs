@@ -42,7 +42,7 @@ struct Found<'a> {
 /// The limit with the largest share first.
 fn limits<'a>(rows: &[&'a Row]) -> Vec<Found<'a>> {
     let time = |rows: &[&Row]| Total::of(rows.iter().copied()).map_or(0.0, |total| total.us);
-    let lost = |row: &Row| Total::of([row]).map_or(0.0, |total| total.us - total.roof_us);
+    let lost = |row: &Row| Total::of([row]).map_or(0.0, |total| total.lost_us());
     let diagnosis = |row: &'a Row| row.timing()?.diagnosis.as_ref();
     let groups = grouped(rows.iter().copied(), |row| {
         diagnosis(row).map(|found| found.limit)
@@ -90,8 +90,9 @@ impl Found<'_> {
     }
 }
 
-/// For each shape its best kernel and the guests, then every token replay.
-pub fn energy(analysis: &Analysis) -> Option<Section> {
+/// The rows whose energy is shown, under the name of their shape: for each shape its best kernel
+/// and the guests, then every token replay.
+pub fn metered<'a>(analysis: &'a Analysis) -> Vec<(&'a str, &'a Row)> {
     let metered: Vec<_> = cold_rows(analysis)
         .filter(|row| pj_per_byte(row).is_some())
         .collect();
@@ -116,13 +117,16 @@ pub fn energy(analysis: &Analysis) -> Option<Section> {
             .filter(|row| row.is_token())
             .map(|&row| ("token", row)),
     );
+    shown
+}
 
+pub fn energy(analysis: &Analysis) -> Option<Section> {
     let mut table = Table::default()
         .left(["type"])
         .right(["shape"])
         .left(["kernel"])
         .right(["W", "idle W", "mJ/GEMV", "J/token", "pJ/byte"]);
-    for &(shape, row) in &shown {
+    for (shape, row) in metered(analysis) {
         let energy = row.timing()?.energy?;
         table.push([
             row.type_name.clone(),

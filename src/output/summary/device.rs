@@ -1,23 +1,26 @@
 //! What was measured on what: the device, its roof and its probes.
 
 use super::cell;
+use super::token::milliseconds;
 use crate::output::Table;
-use crate::output::analysis::{Analysis, distinct};
+use crate::output::analysis::{Analysis, Standing, Verdict, distinct};
 use crate::output::document::Section;
 use crate::output::units::{self, binary_bytes, counted, figure, percent};
 use crate::record::{DeviceKind, Finding, Peer, Run};
 
+/// `llama-2-7b on NVIDIA H100`.
+pub fn subject(run: &Run) -> String {
+    let model = cell(run.model.as_ref(), |model| format!("{} on ", model.name));
+    model + &run.device.name
+}
+
 /// `llama-2-7b on NVIDIA H100, generated weights`.
 pub fn title(run: &Run) -> String {
-    let device = &run.device.name;
-    match &run.model {
-        Some(model) => format!(
-            "{} on {device}, {} weights",
-            model.name,
-            units::weights(model.weights)
-        ),
-        None => device.clone(),
-    }
+    let weights = run
+        .model
+        .as_ref()
+        .map(|model| units::weights(model.weights));
+    subject(run) + &cell(weights, |weights| format!(", {weights} weights"))
 }
 
 pub fn overview(analysis: &Analysis) -> Section {
@@ -177,4 +180,59 @@ fn reading(finding: &Finding) -> (String, String) {
         _ if finding.value.fract() == 0.0 => (finding.value.to_string(), finding.unit.clone()),
         _ => (figure(finding.value), finding.unit.clone()),
     }
+}
+
+/// The headline of each of several runs.
+pub fn side_by_side(analyses: &[Analysis]) -> Option<Section> {
+    let mut table = Table::default()
+        .right(["run"])
+        .left(["device", "weights"])
+        .right(["roof GB/s"])
+        .left(["measured", "kernel"])
+        .right(["ms", "% roof", "vs llama.cpp"]);
+    for (index, analysis) in analyses.iter().enumerate() {
+        let run = analysis.run;
+        let about = [
+            (index + 1).to_string(),
+            run.device.name.clone()
+                + if run.interrupted {
+                    " (interrupted)"
+                } else {
+                    ""
+                },
+            cell(run.model.as_ref(), |model| {
+                units::weights(model.weights).into()
+            }),
+            cell(analysis.roof(), |roof| figure(roof.read_gbps)),
+        ];
+        let headline = |verdict: &Verdict| {
+            let Standing { kernel, total } = verdict.leader();
+            let what = if verdict.of_token { "token" } else { "tensors" };
+            let ratios: Vec<_> = verdict
+                .rivals()
+                .map(|(_, ratio)| units::ratio(ratio))
+                .collect();
+            [
+                format!(
+                    "{} {what}, {}",
+                    verdict.type_name,
+                    units::bytes(total.bytes)
+                ),
+                kernel.name.clone(),
+                milliseconds(total.us),
+                percent(total.pct_roof()),
+                ratios.join(", "),
+            ]
+        };
+        let mut headlines: Vec<_> = Verdict::all(analysis).iter().map(headline).collect();
+        if headlines.is_empty() {
+            headlines.push(Default::default());
+        }
+        for headline in headlines {
+            table.push(about.iter().chain(&headline));
+        }
+    }
+    let mut section = Section::new("Each against its own roof (cold)");
+    section.table(table);
+    section.filled()
 }

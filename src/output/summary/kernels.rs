@@ -138,3 +138,10 @@ pub fn contest(analysis: &Analysis) -> Option<Section> {
     ));
     Some(section)
 }
+
+pub fn ideas(analysis: &Analysis) -> Option<Section> {
+    let kernels = analysis.run.kernels.iter();
+    let mut section = Section::new("What each kernel does");
+    section.list(kernels.map(|kernel| format!("{}: {}", kernel.name, kernel.about)));
+    section.filled().filter(|_| !analysis.ladders.is_empty())
+}

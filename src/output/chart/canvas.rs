@@ -1,0 +1,197 @@
+//! The few SVG shapes that charts are made of. Colours come from classes, so that one drawing
+//! serves both themes.
+
+use crate::output::markup::{element, escape, leaf};
+use crate::output::terminal::wrapped;
+use crate::text::printable;
+
+pub const LIGHT: &str = include_str!("light.css");
+pub const DARK: &str = include_str!("dark.css");
+
+/// A generous mean width of a character, for laying out text without a font.
+pub const CHAR_WIDTH: f64 = 6.9;
+pub const MARGIN: f64 = 20.0;
+const LINE_HEIGHT: f64 = 18.0;
+
+pub type Point = (f64, f64);
+
+#[derive(Clone, Copy)]
+pub enum Anchor {
+    Start,
+    Middle,
+    End,
+}
+
+/// A finished drawing.
+pub struct Chart {
+    title: String,
+    size: Point,
+    body: String,
+}
+
+impl Chart {
+    /// For a page that has the style sheets.
+    pub fn inline(&self) -> String {
+        self.svg("")
+    }
+
+    /// A file that brings its own.
+    pub fn file(&self) -> String {
+        let dark = format!("@media (prefers-color-scheme: dark) {{\n{DARK}}}\n");
+        self.svg(&element("style", &format!("\n{LIGHT}{dark}"))) + "\n"
+    }
+
+    fn svg(&self, style: &str) -> String {
+        let (width, height) = self.size;
+        format!(
+            r#"<svg xmlns="http://www.w3.org/2000/svg" class="chart" role="img" aria-label="{}" width="{width:.0}" height="{height:.0}" viewBox="0 0 {width:.0} {height:.0}">{style}<rect class="paper" width="100%" height="100%" rx="10"/>
+{}</svg>"#,
+            escape(&self.title),
+            self.body,
+        )
+    }
+}
+
+pub struct Canvas {
+    title: String,
+    body: String,
+    pub width: f64,
+    /// Where the heading and legend end.
+    pub top: f64,
+}
+
+impl Canvas {
+    pub fn new(width: f64, title: &str, subtitle: &str) -> Self {
+        let mut canvas = Self {
+            title: title.into(),
+            body: String::new(),
+            width,
+            top: 44.0,
+        };
+        let room = width - 2.0 * MARGIN;
+        canvas.text(
+            "title",
+            (MARGIN, 26.0),
+            Anchor::Start,
+            &clipped(title, room / 1.2),
+        );
+        // Wrapped and never clipped, since it says what the figures are of.
+        for line in wrapped(subtitle, (room / CHAR_WIDTH) as usize, "") {
+            canvas.text("muted", (MARGIN, canvas.top + 2.0), Anchor::Start, &line);
+            canvas.top += LINE_HEIGHT;
+        }
+        canvas
+    }
+
+    /// Lays out a legend below the heading. `swatch` draws the sample of item `index` at a point.
+    pub fn legend(&mut self, names: &[&str], swatch: impl Fn(&mut Self, usize, Point)) {
+        let mut x = MARGIN;
+        for (index, name) in names.iter().enumerate() {
+            let name = clipped(name, 260.0);
+            let width = text_width(&name) + 42.0;
+            if x + width > self.width && x > MARGIN {
+                (x, self.top) = (MARGIN, self.top + LINE_HEIGHT);
+            }
+            swatch(self, index, (x + 10.0, self.top + 8.0));
+            self.text("", (x + 26.0, self.top + 8.0), Anchor::Start, &name);
+            x += width;
+        }
+        self.top += if names.is_empty() {
+            0.0
+        } else {
+            LINE_HEIGHT + 6.0
+        };
+    }
+
+    /// Text whose middle is at height `y`.
+    pub fn text(&mut self, class: &str, (x, y): Point, anchor: Anchor, text: &str) {
+        let anchor = match anchor {
+            Anchor::Start => "",
+            Anchor::Middle => r#" text-anchor="middle""#,
+            Anchor::End => r#" text-anchor="end""#,
+        };
+        let y = y + 4.0;
+        self.push(leaf(
+            &format!(r#"text class="{class}" x="{x:.1}" y="{y:.1}"{anchor}"#),
+            text,
+        ));
+    }
+
+    /// Text that reads upwards.
+    pub fn upright_text(&mut self, (x, y): Point, text: &str) {
+        let place = format!(r#"transform="translate({x:.1} {y:.1}) rotate(-90)""#);
+        self.push(leaf(
+            &format!(r#"text class="muted" text-anchor="middle" {place}"#),
+            text,
+        ));
+    }
+
+    pub fn line(&mut self, class: &str, points: &[Point]) {
+        let points: Vec<_> = points
+            .iter()
+            .map(|(x, y)| format!("{x:.1},{y:.1}"))
+            .collect();
+        self.push(format!(
+            r#"<polyline class="{class}" points="{}"/>"#,
+            points.join(" ")
+        ));
+    }
+
+    /// `paint` is an attribute: a class or a fill.
+    pub fn rect(&mut self, paint: &str, (x, y): Point, (width, height): Point, tip: &str) {
+        let size = format!(r#"width="{:.1}" height="{height:.1}""#, width.max(0.0));
+        self.shape(
+            &format!(r#"rect {paint} x="{x:.1}" y="{y:.1}" {size}"#),
+            tip,
+        );
+    }
+
+    /// A disc, square, triangle or diamond, so that colour is never the only difference.
+    pub fn marker(&mut self, class: &str, kind: usize, (x, y): Point, tip: &str) {
+        const OUTLINES: [&str; 4] = [
+            "m-3.5 0a3.5 3.5 0 1 0 7 0a3.5 3.5 0 1 0-7 0",
+            "m-3-3h6v6h-6z",
+            "m0-4l4 7h-8z",
+            "m0-4.5l4 4.5l-4 4.5l-4-4.5z",
+        ];
+        let outline = OUTLINES[kind % OUTLINES.len()];
+        self.shape(
+            &format!(r#"path class="{class}" d="M{x:.1} {y:.1}{outline}""#),
+            tip,
+        );
+    }
+
+    fn shape(&mut self, tag: &str, tip: &str) {
+        self.push(if tip.is_empty() {
+            format!("<{tag}/>")
+        } else {
+            element(tag, &leaf("title", tip))
+        });
+    }
+
+    fn push(&mut self, markup: String) {
+        self.body.extend([&markup, "\n"]);
+    }
+
+    pub fn finish(self, height: f64) -> Chart {
+        Chart {
+            title: self.title,
+            size: (self.width, height),
+            body: self.body,
+        }
+    }
+}
+
+pub fn text_width(text: &str) -> f64 {
+    printable(text).chars().count() as f64 * CHAR_WIDTH
+}
+
+/// As much of `text` as fits in `width`.
+pub fn clipped(text: &str, width: f64) -> String {
+    let text = printable(text);
+    if text_width(&text) <= width + 0.1 {
+        return text;
+    }
+    let kept = ((width / CHAR_WIDTH) as usize).saturating_sub(1);
+    text.chars().take(kept).chain(['…']).collect()
+}

@@ -1,0 +1,208 @@
+//! The charts with two axes.
+
+use super::axis::{Axis, Scale};
+use super::canvas::{Canvas, Chart, Point, clipped};
+use super::plot::{Curve, Plot, Style};
+use super::{WIDTH, party, sheet};
+use crate::output::analysis::{Analysis, Total, distinct, grouped};
+use crate::output::summary::device;
+use crate::output::units::{figure, percent};
+use crate::record::{Origin, Probe, Run};
+
+const HEIGHT: f64 = 290.0;
+
+pub fn size(analysis: &Analysis) -> Option<Chart> {
+    let bytes = |total: Total| total.bytes as f64 / total.count as f64;
+    let point = |what: String, total: Total| {
+        (
+            (bytes(total), total.pct_roof()),
+            format!("{what}: {}%", percent(total.pct_roof())),
+        )
+    };
+    let mut curves = Vec::new();
+    for (type_name, shapes) in grouped(&analysis.shapes, |shape| shape.type_name) {
+        let best = shapes.iter().map(|shape| {
+            point(
+                format!("{}, {}", shape.name, shape.kernel.name),
+                shape.total,
+            )
+        });
+        curves.push(Curve {
+            name: format!("{type_name}, best kernel"),
+            style: Style::Line(curves.len()),
+            points: best.collect(),
+        });
+        for (index, label) in analysis.builds.iter().enumerate() {
+            let points = shapes.iter().filter_map(|shape| {
+                Some(point(
+                    format!("{}, {label}", shape.name),
+                    shape.builds[index]?,
+                ))
+            });
+            curves.push(Curve {
+                name: format!("{type_name}, {label}"),
+                style: Style::Dashed(curves.len()),
+                points: points.collect(),
+            });
+        }
+    }
+    let read_only = analysis.shapes.iter().filter_map(|shape| {
+        let total = Total {
+            us: shape.total.read_us?,
+            ..shape.total
+        };
+        Some(point(
+            format!("{} {}, read only", shape.type_name, shape.name),
+            total,
+        ))
+    });
+    curves.push(Curve {
+        name: "a kernel that only reads".into(),
+        style: Style::Yardstick,
+        points: read_only.collect(),
+    });
+    analysis.shapes.first()?;
+    let (low, high) = Axis::over(
+        analysis.shapes.iter().map(|shape| bytes(shape.total)),
+        Scale::Bytes,
+        12,
+    )
+    .ends();
+    curves.push(roof_line("roof", [(low, 100.0), (high, 100.0)]));
+    let plot = Plot {
+        x: ("weight bytes of one GEMV", Scale::Bytes),
+        y: ("% of roof", Scale::Linear),
+        curves,
+        labels: Vec::new(),
+    };
+    plot.draw(sheet(analysis, "What size costs"), HEIGHT)
+}
+
+pub fn roofline(analysis: &Analysis) -> Option<Chart> {
+    let place = |total: Total| (total.flop / total.bytes as f64, total.flop / total.us / 1e3);
+    let rungs = analysis.ladders.iter().flat_map(|ladder| {
+        let sound = ladder.rungs.iter().filter(|rung| !rung.faulty);
+        sound.filter_map(|rung| Some((ladder.type_name, rung, rung.cold?)))
+    });
+    let rungs: Vec<_> = rungs.collect();
+    let roof = rungs.first()?.2.roof_gbps();
+    let mut curves: Vec<_> = grouped(&rungs, |(_, rung, _)| party(rung.kernel.origin))
+        .into_iter()
+        .map(|((colour, name), rungs)| {
+            let points = rungs.iter().map(|(type_name, rung, total)| {
+                let tip = format!(
+                    "{type_name}, {}: {} GFLOP/s, {}% of roof",
+                    rung.kernel.name,
+                    figure(place(*total).1),
+                    percent(total.pct_roof())
+                );
+                (place(*total), tip)
+            });
+            Curve {
+                name: name.into(),
+                style: Style::Dots(colour),
+                points: points.collect(),
+            }
+        })
+        .collect();
+    let intensities = rungs.iter().map(|(.., total)| place(*total).0);
+    let (low, high) = Axis::over(
+        intensities.flat_map(|x| [x / 1.5, x * 1.3]),
+        Scale::Log10,
+        12,
+    )
+    .ends();
+    curves.push(roof_line(
+        &format!("memory roof, {} GB/s", figure(roof)),
+        [low, high].map(|x| (x, x * roof)),
+    ));
+    let named = rungs.iter().filter(|(_, rung, _)| {
+        rung.best || rung.gain == Some(1.0) || rung.kernel.origin == Origin::Ggml
+    });
+    let mut named: Vec<_> = named.collect();
+    named.sort_by_key(|(_, rung, _)| !rung.best);
+    let labels = named.iter().map(|(type_name, rung, total)| {
+        (
+            place(*total),
+            clipped(&format!("{type_name} {}", rung.kernel.name), 150.0),
+        )
+    });
+    let plot = Plot {
+        x: ("arithmetic intensity, FLOP per weight byte", Scale::Log10),
+        y: ("GFLOP/s", Scale::Log10),
+        curves,
+        labels: labels.collect(),
+    };
+    plot.draw(sheet(analysis, "Roofline"), HEIGHT)
+}
+
+pub fn threads(analysis: &Analysis) -> Option<Chart> {
+    let run = analysis.run;
+    if distinct(run.roofs.iter().filter_map(|roof| roof.threads)).len() < 2 {
+        return None;
+    }
+    let sweeps = analysis.sweeps.iter().enumerate().map(|(index, sweep)| {
+        let points = sweep.steps.iter().map(|step| {
+            let gbps = step.total.gbps();
+            (
+                (step.threads as f64, gbps),
+                format!("{}: {} GB/s", step.kernel.name, figure(gbps)),
+            )
+        });
+        Curve {
+            name: format!("{}, best kernel", sweep.type_name),
+            style: Style::Line(index),
+            points: points.collect(),
+        }
+    });
+    let roofs = run
+        .roofs
+        .iter()
+        .filter_map(|roof| Some((roof.threads? as f64, roof.read_gbps)));
+    let curves = sweeps.chain([roof_line("roof", roofs)]).collect();
+    let plot = Plot {
+        x: ("threads", Scale::Log2),
+        y: ("GB/s", Scale::Linear),
+        curves,
+        labels: Vec::new(),
+    };
+    plot.draw(
+        Canvas::new(WIDTH, "What more cores bring", &device::title(run)),
+        HEIGHT,
+    )
+}
+
+pub fn probe(run: &Run, probe: &Probe) -> Option<Chart> {
+    let curves = probe.series.iter().enumerate().map(|(index, series)| {
+        let points = series
+            .points
+            .iter()
+            .map(|&(x, y)| ((x, y), format!("{x}: {}", figure(y))));
+        Curve {
+            name: series.name.clone(),
+            style: Style::Line(index),
+            points: points.collect(),
+        }
+    });
+    let scale = match probe.log_x {
+        true if probe.x_label.ends_with("bytes") => Scale::Bytes,
+        true => Scale::Log2,
+        false => Scale::Linear,
+    };
+    let plot = Plot {
+        x: (&probe.x_label, scale),
+        y: (&probe.y_label, Scale::Linear),
+        curves: curves.collect(),
+        labels: Vec::new(),
+    };
+    plot.draw(Canvas::new(WIDTH, &probe.title, &run.device.name), 220.0)
+}
+
+fn roof_line(name: &str, points: impl IntoIterator<Item = Point>) -> Curve {
+    let points = points.into_iter().map(|point| (point, String::new()));
+    Curve {
+        name: name.into(),
+        style: Style::Roof,
+        points: points.collect(),
+    }
+}

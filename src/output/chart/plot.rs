@@ -1,0 +1,141 @@
+//! Points and lines over two axes.
+
+use super::axis::{Axis, Scale};
+use super::canvas::{Anchor, Canvas, Chart, MARGIN, Point};
+
+/// How many `c0`, `c1`, ... classes the style sheets have.
+const COLOURS: usize = 6;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Style {
+    /// Each of these three takes the number of a colour and a marker.
+    Line(usize),
+    Dashed(usize),
+    Dots(usize),
+    /// A grey dotted line to measure the others by.
+    Yardstick,
+    Roof,
+}
+
+pub struct Curve {
+    pub name: String,
+    pub style: Style,
+    /// Each with its tooltip.
+    pub points: Vec<(Point, String)>,
+}
+
+pub struct Plot<'a> {
+    pub x: (&'a str, Scale),
+    pub y: (&'a str, Scale),
+    pub curves: Vec<Curve>,
+    /// Text beside some points.
+    pub labels: Vec<(Point, String)>,
+}
+
+impl Plot<'_> {
+    /// `None` if there is nothing to draw.
+    pub fn draw(mut self, mut canvas: Canvas, height: f64) -> Option<Chart> {
+        for curve in &mut self.curves {
+            curve
+                .points
+                .retain(|((x, y), _)| self.x.1.holds(*x) && self.y.1.holds(*y));
+            curve.points.sort_by(|(a, _), (b, _)| a.0.total_cmp(&b.0));
+        }
+        self.curves.retain(|curve| !curve.points.is_empty());
+        self.curves.first()?;
+        let names: Vec<_> = self
+            .curves
+            .iter()
+            .map(|curve| curve.name.as_str())
+            .collect();
+        canvas.legend(&names, |canvas, index, (x, y)| {
+            let style = self.curves[index].style;
+            style.line(canvas, &[(x - 10.0, y), (x + 10.0, y)]);
+            style.marker(canvas, (x, y), "");
+        });
+
+        let (left, right) = (MARGIN + 58.0, canvas.width - MARGIN - 14.0);
+        let (top, bottom) = (canvas.top + 12.0, canvas.top + 12.0 + height);
+        let points = self
+            .curves
+            .iter()
+            .flat_map(|curve| &curve.points)
+            .map(|(point, _)| point);
+        let across = Axis::over(
+            points.clone().map(|point| point.0),
+            self.x.1,
+            ((right - left) / 62.0) as usize,
+        );
+        let up = Axis::over(
+            points.map(|point| point.1),
+            self.y.1,
+            (height / 36.0) as usize,
+        );
+        let x = |value| left + across.share(value) * (right - left);
+        let y = |value| bottom - up.share(value) * height;
+        for (tick, label) in across.ticks() {
+            canvas.line("grid", &[(x(tick), top), (x(tick), bottom)]);
+            canvas.text("muted", (x(tick), bottom + 14.0), Anchor::Middle, &label);
+        }
+        for (tick, label) in up.ticks() {
+            canvas.line("grid", &[(left, y(tick)), (right, y(tick))]);
+            canvas.text("muted", (left - 8.0, y(tick)), Anchor::End, &label);
+        }
+        canvas.line("axis", &[(left, top), (left, bottom), (right, bottom)]);
+        canvas.text(
+            "muted",
+            ((left + right) / 2.0, bottom + 34.0),
+            Anchor::Middle,
+            self.x.0,
+        );
+        canvas.upright_text((MARGIN + 6.0, (top + bottom) / 2.0), self.y.0);
+
+        let place = |(a, b): Point| (x(a), y(b));
+        for curve in self.curves.iter().rev() {
+            let placed: Vec<_> = curve
+                .points
+                .iter()
+                .map(|(point, _)| place(*point))
+                .collect();
+            curve.style.line(&mut canvas, &placed);
+            for (&point, (_, tip)) in placed.iter().zip(&curve.points) {
+                curve.style.marker(&mut canvas, point, tip);
+            }
+        }
+        let mut taken: Vec<Point> = Vec::new();
+        for (point, label) in &self.labels {
+            let (x, y) = place(*point);
+            if taken
+                .iter()
+                .all(|other| (other.0 - x).abs() > 110.0 || (other.1 - y).abs() > 12.0)
+            {
+                canvas.text("", (x + 9.0, y), Anchor::Start, label);
+                taken.push((x, y));
+            }
+        }
+        Some(canvas.finish(bottom + 54.0))
+    }
+}
+
+impl Style {
+    fn line(self, canvas: &mut Canvas, points: &[Point]) {
+        let class = match self {
+            Self::Line(number) => format!("curve c{}", number % COLOURS),
+            Self::Dashed(number) => format!("curve dashed c{}", number % COLOURS),
+            Self::Dots(_) => return,
+            Self::Yardstick => "curve dotted grey".into(),
+            Self::Roof => "roof".into(),
+        };
+        canvas.line(&class, points);
+    }
+
+    fn marker(self, canvas: &mut Canvas, point: Point, tip: &str) {
+        let (class, kind) = match self {
+            Self::Line(number) | Self::Dots(number) => (format!("c{}", number % COLOURS), number),
+            Self::Dashed(number) => (format!("hollow c{}", number % COLOURS), number),
+            Self::Yardstick => ("hollow grey".into(), 0),
+            Self::Roof => return,
+        };
+        canvas.marker(&class, kind, point, tip);
+    }
+}

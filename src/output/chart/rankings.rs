@@ -1,0 +1,248 @@
+//! The bar charts.
+
+use super::bars::{Bar, Bars, Ink};
+use super::canvas::{Canvas, Chart};
+use super::{WIDTH, party, sheet};
+use crate::output::analysis::{Analysis, RoleTime, Total, Verdict, grouped, pj_per_byte};
+use crate::output::summary::kernels::remark;
+use crate::output::summary::token::{milliseconds, tokens_per_second};
+use crate::output::summary::{causes, cell, conditions, device};
+use crate::output::units::{bytes, counted, figure, percent};
+use crate::record::Kernel;
+
+const AT_ROOF: Ink = Ink::Grey("time at the roof");
+const LOST: Ink = Ink::Colour(0, "lost above it, best kernel");
+const LOST_BY_GGML: Ink = Ink::Colour(1, "lost above it, llama.cpp");
+
+pub fn ladder(analysis: &Analysis) -> Option<Chart> {
+    let groups = analysis.ladders.iter().map(|ladder| {
+        let bars = ladder.rungs.iter().filter_map(|rung| {
+            let total = rung.cold?;
+            let value = joined([rate(total), remark(ladder, rung)]);
+            Some(Bar {
+                strong: rung.best,
+                ..kernel_bar(rung.kernel, rung.faulty, total.pct_roof(), value)
+            })
+        });
+        let size = format!(
+            "{}, {}",
+            counted(ladder.tensors, "tensor"),
+            bytes(ladder.bytes)
+        );
+        (format!("{}: {size}", ladder.type_name), bars.collect())
+    });
+    against_roof(analysis, groups.collect()).draw(sheet(analysis, "The ladder against the roof"))
+}
+
+pub fn token(analysis: &Analysis) -> Option<Chart> {
+    let mut groups = Vec::new();
+    for replay in analysis.cold_replays() {
+        for (fuses, results) in grouped(&replay.results, |result| result.kernel.fuses) {
+            let fastest = replay
+                .fastest(fuses, |_| true)
+                .map(|(result, _)| result.kernel);
+            let bars = results.iter().filter_map(|result| {
+                let total = result.total?;
+                let rate = cell(result.tokens_per_second(), |_| {
+                    format!("{} tok/s", tokens_per_second(result))
+                });
+                let value = joined([
+                    format!("{}%", percent(total.pct_roof())),
+                    format!("{} ms", milliseconds(total.us)),
+                    rate,
+                ]);
+                let bar = kernel_bar(result.kernel, result.faulty, total.pct_roof(), value);
+                Some(Bar {
+                    strong: fastest == Some(result.kernel),
+                    ..bar
+                })
+            });
+            let launches = if fuses {
+                "fused launches"
+            } else {
+                "a launch per tensor"
+            };
+            groups.push((format!("{}: {launches}", replay.type_name), bars.collect()));
+        }
+    }
+    let title = "The token replay: bare products, without attention or the KV cache";
+    against_roof(analysis, groups).draw(sheet(analysis, title))
+}
+
+pub fn time(analysis: &Analysis) -> Option<Chart> {
+    // Only a model's tensors add up to a token.
+    analysis.coverage.as_ref()?;
+    let bar = |label: &str, total: Total, lost: Ink, strong: bool| Bar {
+        label: label.into(),
+        parts: vec![
+            (AT_ROOF, total.roof_us.min(total.us) / 1e3),
+            (lost, total.lost_us().max(0.0) / 1e3),
+        ],
+        value: format!(
+            "{} ms · {} lost",
+            figure(total.us / 1e3),
+            figure(total.lost_us() / 1e3)
+        ),
+        tip: format!(
+            "{}, {}% of roof",
+            counted(total.count, "tensor"),
+            percent(total.pct_roof())
+        ),
+        strong,
+    };
+    let mut bars = Vec::new();
+    for role in RoleTime::all(analysis) {
+        bars.push(bar(
+            &role.role,
+            role.best,
+            LOST,
+            !analysis.builds.is_empty(),
+        ));
+        let builds = analysis.builds.iter().zip(role.builds);
+        bars.extend(
+            builds.filter_map(|(label, total)| Some(bar(label, total?, LOST_BY_GGML, false))),
+        );
+    }
+    let unit = "ms, summed over the measured tensors";
+    Bars {
+        unit,
+        groups: vec![(String::new(), bars)],
+        roof: None,
+    }
+    .draw(sheet(analysis, "Where a token's time goes"))
+}
+
+pub fn energy(analysis: &Analysis) -> Option<Chart> {
+    let metered = grouped(causes::metered(analysis), |(shape, row)| {
+        format!("{} {shape}", row.type_name)
+    });
+    let groups = metered.into_iter().map(|(heading, rows)| {
+        let bars = rows.into_iter().filter_map(|(_, row)| {
+            let (energy, pj) = (row.timing()?.energy?, pj_per_byte(row)?);
+            let idle = pj * (energy.idle_watts / energy.watts).min(1.0);
+            let value = format!("{} pJ/byte · {} W", figure(pj), figure(energy.watts));
+            let mut bar = kernel_bar(analysis.kernel(row)?, false, pj - idle, value);
+            bar.parts.insert(0, (Ink::Grey("idle power"), idle));
+            Some(bar)
+        });
+        (heading, bars.collect())
+    });
+    let bars = Bars {
+        unit: "pJ per weight byte, whole card",
+        groups: groups.collect(),
+        roof: None,
+    };
+    bars.draw(sheet(analysis, "Energy for each byte read"))
+}
+
+/// The readers, for a run that measured nothing else.
+pub fn roof(analysis: &Analysis) -> Option<Chart> {
+    let run = analysis.run;
+    let groups = run
+        .roofs
+        .iter()
+        .filter(|_| run.command == "roof")
+        .map(|roof| {
+            let bars = roof.readers.iter().map(|reader| Bar {
+                label: reader.name.clone(),
+                parts: vec![(Ink::Colour(0, "streaming read"), reader.gbps)],
+                value: format!("{} GB/s", figure(reader.gbps)),
+                tip: format!(
+                    "{} to {} GB/s",
+                    figure(reader.gbps_low),
+                    figure(reader.gbps_high)
+                ),
+                strong: reader.gbps == roof.read_gbps,
+            });
+            (
+                cell(roof.threads, |threads| counted(threads, "thread")),
+                bars.collect(),
+            )
+        });
+    let roof = run
+        .device
+        .pin_gbps
+        .map(|pin| (pin, format!("pin rate, {} GB/s", figure(pin))));
+    let canvas = Canvas::new(WIDTH, "The roof is the fastest reader", &run.device.name);
+    Bars {
+        unit: "GB/s",
+        groups: groups.collect(),
+        roof,
+    }
+    .draw(canvas)
+}
+
+/// Several runs, each against its own roof.
+pub fn devices(analyses: &[Analysis]) -> Option<Chart> {
+    let mut groups = Vec::new();
+    for analysis in analyses {
+        for verdict in Verdict::all(analysis) {
+            let bars = verdict.standings.iter().map(|standing| {
+                let total = standing.total;
+                let value = format!("{} of {}", rate(total), figure(total.roof_gbps()));
+                kernel_bar(standing.kernel, false, total.pct_roof(), value)
+            });
+            let what = if verdict.of_token { "token" } else { "tensors" };
+            let subject = device::subject(analysis.run);
+            groups.push((
+                format!(
+                    "{subject}: {} {what} ({})",
+                    verdict.type_name,
+                    conditions(analysis)
+                ),
+                bars.collect(),
+            ));
+        }
+    }
+    let canvas = Canvas::new(
+        WIDTH,
+        "Side by side",
+        "Each run against the roof that it measured",
+    );
+    Bars {
+        unit: "% of the run's own roof",
+        groups,
+        roof: Some((100.0, "roof".into())),
+    }
+    .draw(canvas)
+}
+
+fn against_roof(analysis: &Analysis, groups: Vec<(String, Vec<Bar>)>) -> Bars<'static> {
+    let rate = cell(analysis.roof(), |roof| {
+        format!(", {} GB/s", figure(roof.read_gbps))
+    });
+    Bars {
+        unit: "% of roof",
+        groups,
+        roof: Some((100.0, format!("roof{rate}"))),
+    }
+}
+
+fn kernel_bar(kernel: &Kernel, faulty: bool, length: f64, value: String) -> Bar {
+    let (colour, name) = party(kernel.origin);
+    let ink = if faulty {
+        Ink::Faulty
+    } else {
+        Ink::Colour(colour, name)
+    };
+    Bar {
+        label: kernel.name.clone(),
+        parts: vec![(ink, length)],
+        value,
+        tip: kernel.about.clone(),
+        strong: false,
+    }
+}
+
+fn rate(total: Total) -> String {
+    format!(
+        "{}% · {} GB/s",
+        percent(total.pct_roof()),
+        figure(total.gbps())
+    )
+}
+
+fn joined(parts: impl IntoIterator<Item = String>) -> String {
+    let parts: Vec<_> = parts.into_iter().filter(|part| !part.is_empty()).collect();
+    parts.join(" · ")
+}

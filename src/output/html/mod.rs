@@ -1,0 +1,222 @@
+//! The report: one page that needs nothing but itself.
+
+mod rows;
+mod verdict;
+
+use super::analysis::Analysis;
+use super::chart::{self, Chart, curves, heat, rankings};
+use super::document::{Block, Section};
+use super::markup::{element, escape, leaf};
+use super::summary::{causes, device, gaps, kernels, tensors, token};
+use super::{Table, units};
+
+/// The page for one or more runs.
+pub fn render(analyses: &[Analysis]) -> String {
+    let several = analyses.len() > 1;
+    let title = match analyses {
+        [only] => device::subject(only.run),
+        _ => format!("{} side by side", units::counted(analyses.len(), "run")),
+    };
+    let mut body = if several {
+        side_by_side(&title, analyses)
+    } else {
+        String::new()
+    };
+    body.extend(analyses.iter().map(article));
+    format!(
+        include_str!("page.html"),
+        title = escape(&title),
+        light = [include_str!("page.css"), chart::LIGHT].concat(),
+        dark = [include_str!("dark.css"), chart::DARK].concat(),
+        body = body,
+        script = include_str!("page.js"),
+    )
+}
+
+fn side_by_side(title: &str, analyses: &[Analysis]) -> String {
+    let tabs = analyses.iter().enumerate().map(|(index, analysis)| {
+        leaf(
+            r#"button type="button""#,
+            &format!("{}. {}", index + 1, device::subject(analysis.run)),
+        )
+    });
+    [
+        leaf("h1", title),
+        picture(rankings::devices(analyses)),
+        card(device::side_by_side(analyses)),
+        element(
+            r#"nav class="tabs" aria-label="Runs""#,
+            &tabs.collect::<String>(),
+        ),
+    ]
+    .concat()
+}
+
+fn article(analysis: &Analysis) -> String {
+    let run = analysis.run;
+    let probes = run
+        .probes
+        .iter()
+        .map(|probe| picture(curves::probe(run, probe)));
+    let chapters = [
+        ("Layers", heat_maps(analysis)),
+        (
+            "Ladder",
+            [
+                picture(rankings::ladder(analysis)),
+                folded(kernels::ladder(analysis)),
+                folded(kernels::ideas(analysis)),
+                card(kernels::contest(analysis)),
+            ]
+            .concat(),
+        ),
+        (
+            "Threads",
+            picture(curves::threads(analysis)) + &card(kernels::sweep(analysis)),
+        ),
+        (
+            "Shapes",
+            [
+                picture(curves::size(analysis)),
+                card(tensors::shapes(analysis)),
+                card(tensors::builds(analysis)),
+                card(causes::diagnosis(analysis)),
+                picture(curves::roofline(analysis)),
+            ]
+            .concat(),
+        ),
+        (
+            "Token",
+            [
+                picture(rankings::time(analysis)),
+                picture(rankings::token(analysis)),
+                folded(token::replay(analysis)),
+            ]
+            .concat(),
+        ),
+        (
+            "Roof",
+            picture(rankings::roof(analysis)) + &folded(device::roofs(analysis)),
+        ),
+        (
+            "Probes",
+            probes.collect::<String>() + &card(device::probes(run)),
+        ),
+        (
+            "Energy",
+            picture(rankings::energy(analysis)) + &folded(causes::energy(analysis)),
+        ),
+        ("Rows", rows::render(run)),
+    ];
+    let mut markup = verdict::render(analysis);
+    let alerts = card(gaps::faults(run)) + &card(gaps::warnings(run));
+    markup += &element(r#"div class="alerts""#, &alerts);
+    let setup = Section {
+        title: "Setup".into(),
+        ..device::overview(analysis)
+    };
+    markup += &element(
+        r#"div class="pair""#,
+        &(card(Some(setup)) + &card(gaps::coverage(analysis))),
+    );
+    for (title, content) in chapters.iter().filter(|(_, content)| !content.is_empty()) {
+        markup += &element("section", &(leaf("h2", title) + content));
+    }
+    let origin = format!(
+        "Measured by qgemv {} with the {} command, seed {}.",
+        run.version, run.command, run.settings.seed
+    );
+    element(
+        r#"article class="run""#,
+        &(markup + &leaf("footer", &origin)),
+    )
+}
+
+/// The first map is shown; the others wait in templates, which cost the browser little.
+fn heat_maps(analysis: &Analysis) -> String {
+    let maps = heat::maps(analysis);
+    let Some((_, first)) = maps.first() else {
+        return String::new();
+    };
+    let options: String = maps.iter().map(|(name, _)| leaf("option", name)).collect();
+    let chooser = element(
+        "label",
+        &format!(
+            "Kernel {}",
+            element(r#"select autocomplete="off""#, &options)
+        ),
+    );
+    let mut markup =
+        element(r#"div class="controls""#, &chooser) + &element("figure", &first.inline());
+    markup.extend(
+        maps.iter()
+            .map(|(_, chart)| element("template", &chart.inline())),
+    );
+    element(r#"div class="heat""#, &markup)
+}
+
+fn picture(chart: Option<Chart>) -> String {
+    chart.map_or(String::new(), |chart| element("figure", &chart.inline()))
+}
+
+fn card(section: Option<Section>) -> String {
+    section.map_or(String::new(), |section| {
+        element(
+            r#"div class="card""#,
+            &(leaf("h3", &section.title) + &blocks(&section)),
+        )
+    })
+}
+
+/// A card that opens on a click, for figures that a chart already shows.
+fn folded(section: Option<Section>) -> String {
+    section.map_or(String::new(), |section| {
+        element(
+            r#"details class="card""#,
+            &(leaf("summary", &section.title) + &blocks(&section)),
+        )
+    })
+}
+
+fn blocks(section: &Section) -> String {
+    let block = |block: &Block| match block {
+        Block::Text(text) => leaf("p", text),
+        Block::List(items) => element(
+            "ul",
+            &items
+                .iter()
+                .map(|item| leaf("li", item))
+                .collect::<String>(),
+        ),
+        Block::Table(cells) => table(cells),
+    };
+    section.blocks.iter().map(block).collect()
+}
+
+fn table(table: &Table) -> String {
+    let line = |tag: &str, cells: Vec<&String>| {
+        let cells =
+            cells
+                .into_iter()
+                .zip(&table.columns)
+                .map(|(cell, column)| match column.numeric {
+                    true => leaf(&format!(r#"{tag} class="number""#), cell),
+                    false => leaf(tag, cell),
+                });
+        element("tr", &cells.collect::<String>()) + "\n"
+    };
+    let head = line(
+        "th",
+        table.columns.iter().map(|column| &column.heading).collect(),
+    );
+    let body: String = table
+        .rows
+        .iter()
+        .map(|row| line("td", row.iter().collect()))
+        .collect();
+    let table = element(
+        "table",
+        &(element("thead", &head) + &element("tbody", &body)),
+    );
+    element(r#"div class="scroll""#, &table)
+}

@@ -1,0 +1,41 @@
+//! Every row, as data for the page's script. As markup they would be slow to open.
+
+use std::collections::HashMap;
+
+use serde_json::json;
+
+use crate::output::analysis::distinct;
+use crate::output::markup::element;
+use crate::output::summary::row_table;
+use crate::record::Run;
+use crate::text::printable;
+
+pub fn render(run: &Run) -> String {
+    if run.rows.is_empty() {
+        return String::new();
+    }
+    let table = row_table(run).without_empty_columns();
+    // Most cells repeat, so each text is stored once and the rows hold its number.
+    let texts = distinct(table.rows.iter().flatten());
+    let numbers: HashMap<_, _> = texts.iter().copied().zip(0_usize..).collect();
+    let rows = table
+        .rows
+        .iter()
+        .map(|row| row.iter().map(|cell| numbers[cell]).collect());
+    let columns = table
+        .columns
+        .iter()
+        .map(|column| json!({"name": column.heading, "numeric": column.numeric}));
+    let data = json!({
+        "columns": columns.collect::<Vec<_>>(),
+        "texts": texts.iter().map(|text| printable(text)).collect::<Vec<_>>(),
+        "rows": rows.collect::<Vec<Vec<_>>>(),
+    });
+    // With no `<` in it, nothing can end the script early.
+    let data = data.to_string().replace('<', "\\u003c");
+    let data = element(r#"script type="application/json""#, &data);
+    element(
+        r#"div class="rows card""#,
+        &(data + include_str!("rows.html")),
+    )
+}

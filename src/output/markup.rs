@@ -1,0 +1,31 @@
+//! Text inside HTML and SVG.
+
+use crate::text::printable;
+
+/// `text` as the content of an element or a quoted attribute.
+pub fn escape(text: &str) -> String {
+    let mut escaped = String::with_capacity(text.len());
+    for c in printable(text).chars() {
+        match c {
+            '&' => escaped += "&amp;",
+            '<' => escaped += "&lt;",
+            '>' => escaped += "&gt;",
+            '"' => escaped += "&quot;",
+            // XML has no way to hold these.
+            '\u{fffe}' | '\u{ffff}' => escaped.extend(c.escape_default()),
+            _ => escaped.push(c),
+        }
+    }
+    escaped
+}
+
+/// An element that holds `text`. A `tag` may bring attributes: `p class="note"`.
+pub fn leaf(tag: &str, text: &str) -> String {
+    element(tag, &escape(text))
+}
+
+/// An element that holds markup.
+pub fn element(tag: &str, markup: &str) -> String {
+    let name = tag.split(' ').next().unwrap_or(tag);
+    format!("<{tag}>{markup}</{name}>")
+}
