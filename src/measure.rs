@@ -1,0 +1,184 @@
+//! The sampling policy: how long a sample is, in what order rivals take theirs, and when to stop.
+
+use std::time::Duration;
+
+use anyhow::Result;
+
+use crate::backend::Timed;
+use crate::record::{Clock, DeviceKind};
+use crate::stats::Estimate;
+
+/// The fewest samples whose range is a 95% interval for their median.
+const FEWEST_ROUNDS: usize = 6;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Policy {
+    /// The length that a sample aims at. It holds at least one pass.
+    pub sample: Duration,
+    min_rounds: usize,
+    max_rounds: usize,
+    /// Sampling stops when half of every rival's interval is within this share of its median,
+    tight: f64,
+    /// or when the samples add up to this for each rival.
+    budget: Duration,
+}
+
+impl Policy {
+    /// For one tensor. A sample outlasts the cost of reading its clock a hundred times or more.
+    pub fn tensor(kind: DeviceKind, clock: Clock) -> Self {
+        let (sample_us, tight) = match (kind, clock) {
+            (DeviceKind::Cuda, Clock::Event) => (800, 0.005),
+            (DeviceKind::Cuda, Clock::Host) => (4000, 0.005),
+            (DeviceKind::Cpu, _) => (1000, 0.02),
+        };
+        let sample = Duration::from_micros(sample_us);
+        Self {
+            sample,
+            min_rounds: FEWEST_ROUNDS,
+            max_rounds: 20,
+            tight,
+            budget: 12 * sample,
+        }
+    }
+
+    /// For a figure that stands alone in a summary: a token, or the roof.
+    pub fn headline(self) -> Self {
+        Self {
+            sample: Duration::from_millis(10),
+            min_rounds: 9,
+            max_rounds: 31,
+            budget: Duration::from_millis(300),
+            ..self
+        }
+    }
+
+    /// Warms `timed` up, and gives it as many passes as fill a sample. Returns their number.
+    pub fn calibrate(&self, timed: &mut dyn Timed) -> Result<usize> {
+        // The first run pays for loading code, and a short one for the clock: close in by steps.
+        let mut passes = timed.set_passes(1)?;
+        timed.run()?;
+        for aim in [self.sample / 4, self.sample] {
+            let pass = timed.run()?.as_secs_f64().max(1e-9) / passes as f64;
+            let wanted = ((aim.as_secs_f64() / pass).round() as usize).max(1);
+            if wanted != passes {
+                passes = timed.set_passes(wanted)?;
+            }
+            if pass >= self.sample.as_secs_f64() {
+                break;
+            }
+        }
+        Ok(passes)
+    }
+
+    /// Samples the rivals in rounds, so that drift falls on all alike. Returns for each the
+    /// microseconds a pass in every round, or the error that took it out of the rounds.
+    pub fn sample(&self, rivals: &mut [Rival]) -> Vec<Result<Vec<f64>>> {
+        let mut samples: Vec<Result<Vec<f64>>> = rivals.iter().map(|_| Ok(Vec::new())).collect();
+        let mut spent = Duration::ZERO;
+        for round in 1..=self.max_rounds {
+            // Each round starts one rival later, so that none is always first.
+            for turn in 0..rivals.len() {
+                let index = (turn + round) % rivals.len();
+                let (rival, Ok(times)) = (&mut rivals[index], &mut samples[index]) else {
+                    continue;
+                };
+                match rival.timed.run() {
+                    Ok(time) => {
+                        spent += time;
+                        times.push(time.as_secs_f64() * 1e6 / rival.passes as f64);
+                    }
+                    Err(error) => samples[index] = Err(error),
+                }
+            }
+            let mut running = samples.iter().flatten();
+            let tight = running.all(|times| Estimate::of(times).spread() <= self.tight);
+            if round >= self.min_rounds && (tight || spent >= self.budget * rivals.len() as u32) {
+                break;
+            }
+        }
+        samples
+    }
+}
+
+/// Something calibrated, ready for the rounds.
+pub struct Rival<'a> {
+    pub timed: &'a mut dyn Timed,
+    pub passes: usize,
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+
+    use super::*;
+
+    /// A kernel on virtual time: `pass` gives the microseconds of a pass from the number of runs
+    /// that the device has made, and each run costs 6 us more.
+    struct Virtual<'a> {
+        pass: fn(u32) -> Option<f64>,
+        passes: usize,
+        runs: &'a Cell<u32>,
+    }
+
+    impl Timed for Virtual<'_> {
+        fn set_passes(&mut self, wanted: usize) -> Result<usize> {
+            self.passes = wanted;
+            Ok(wanted)
+        }
+
+        fn run(&mut self) -> Result<Duration> {
+            let pass = (self.pass)(self.runs.replace(self.runs.get() + 1));
+            let pass = pass.ok_or_else(|| anyhow::anyhow!("device lost"))?;
+            Ok(Duration::from_secs_f64(
+                (6.0 + pass * self.passes as f64) / 1e6,
+            ))
+        }
+    }
+
+    fn race(kernels: &[fn(u32) -> Option<f64>]) -> Vec<Result<Vec<f64>>> {
+        let policy = Policy::tensor(DeviceKind::Cuda, Clock::Event);
+        let runs = &Cell::new(0);
+        let new = |&pass| Virtual {
+            pass,
+            passes: 0,
+            runs,
+        };
+        let mut kernels: Vec<_> = kernels.iter().map(new).collect();
+        let rivals = kernels.iter_mut().map(|timed| {
+            let passes = policy.calibrate(timed).unwrap();
+            Rival { timed, passes }
+        });
+        policy.sample(&mut rivals.collect::<Vec<_>>())
+    }
+
+    fn median(samples: &Result<Vec<f64>>) -> f64 {
+        crate::stats::median(samples.as_ref().unwrap())
+    }
+
+    #[test]
+    fn the_clock_and_a_slow_first_run_leave_a_short_kernel_s_time_alone() {
+        let samples = race(&[|run| Some(if run == 0 { 90_000.0 } else { 2.0 })]);
+        assert!((2.0..2.02).contains(&median(&samples[0])));
+    }
+
+    #[test]
+    fn steady_kernels_stop_early_and_noisy_ones_at_the_budget() {
+        assert_eq!(race(&[|_| Some(5.0)])[0].as_ref().unwrap().len(), 6);
+        let noisy = race(&[|run| Some(5.0 + f64::from(run % 3) / 10.0)]);
+        assert!((11..=13).contains(&noisy[0].as_ref().unwrap().len()));
+    }
+
+    #[test]
+    fn drift_falls_on_both_rivals() {
+        let drifting: fn(u32) -> Option<f64> = |run| Some(5.0 * (1.0 + f64::from(run) / 100.0));
+        let samples = race(&[drifting, drifting]);
+        assert!((median(&samples[0]) / median(&samples[1]) - 1.0).abs() < 0.005);
+    }
+
+    #[test]
+    fn a_rival_that_fails_leaves_the_others_their_samples() {
+        let samples = race(&[|run| (run < 9).then_some(5.0), |_| Some(7.0)]);
+        assert_eq!(samples[0].as_ref().unwrap_err().to_string(), "device lost");
+        assert!((median(&samples[1]) - 7.0).abs() < 0.07);
+    }
+}

@@ -1,0 +1,161 @@
+//! The awkward shapes and values of `qgemv check`, each aimed at a fault that kernels have shipped.
+
+use super::Input;
+use crate::matrix::{Experts, Link, Product, Shape};
+use crate::quant::{Format, Q4_0, Q8_0};
+use crate::random::substream;
+
+pub struct Case {
+    pub name: String,
+    pub format: &'static Format,
+    /// Beyond the range of llama.cpp's f16 block sums, so that only our own kernels must pass.
+    pub extreme: bool,
+    /// Takes gigabytes.
+    pub large: bool,
+    shape: Shape,
+    kind: Kind,
+}
+
+enum Kind {
+    /// Generated weights under the usual two inputs, for this many seeds.
+    Generated { seeds: u64 },
+    /// Generated weights under an x made from each index.
+    Activations(fn(usize) -> f32),
+    /// Every block has these scale bits and this byte of quants, under a constant x.
+    Blocks { scale: u16, quants: u8 },
+    /// Each product's y is the next one's x.
+    Chain,
+    /// q, k, v, then gate and up, for kernels that merge products.
+    Siblings,
+}
+
+/// What a case asks of a kernel.
+pub struct Trial {
+    pub products: Vec<Product>,
+    pub inputs: Vec<Input>,
+    pub chained: bool,
+}
+
+impl Case {
+    pub fn trial(&self, seed: u64) -> Trial {
+        let (shape, len) = (self.shape, self.shape.x_len());
+        let generated = |index, shape| Product::generated(shape, substream(seed, index));
+        let pairs = |seeds| (0..seeds).flat_map(|i| Input::pair(len, substream(seed, i)));
+        let exact = |value: fn(usize) -> f32| {
+            let x = (0..len).map(value).collect();
+            vec![Input { x, exact: true }]
+        };
+        let (products, inputs) = match self.kind {
+            Kind::Generated { seeds } => (vec![generated(0, shape)], pairs(seeds).collect()),
+            Kind::Activations(value) => (vec![generated(0, shape)], exact(value)),
+            Kind::Blocks { scale, quants } => {
+                let mut block = vec![quants; shape.format.block_bytes];
+                block[..2].copy_from_slice(&scale.to_le_bytes());
+                let weights = block.repeat(shape.stored_bytes() / block.len());
+                // Ones need a scale of 1/127, which f16 rounds; 127/128 needs a power of two.
+                let product = Product::new(shape, weights.into(), seed);
+                (vec![product], exact(|_| 127.0 / 128.0))
+            }
+            Kind::Chain => {
+                let inputs = (0..4).map(|i| Input::normal(len, substream(seed, i)));
+                let products = (0..8).map(|index| generated(index, shape));
+                (products.collect(), inputs.collect())
+            }
+            Kind::Siblings => {
+                let siblings = [
+                    (1027, Link::Follows),
+                    (3, Link::SharesX),
+                    (130, Link::SharesX),
+                    (515, Link::Follows),
+                    (515, Link::Gated),
+                ];
+                let products = (0..).zip(siblings).map(|(index, (rows, link))| Product {
+                    link,
+                    ..generated(index, Shape { rows, ..shape })
+                });
+                (products.collect(), pairs(1).collect())
+            }
+        };
+        Trial {
+            products,
+            inputs,
+            chained: matches!(self.kind, Kind::Chain),
+        }
+    }
+}
+
+/// Every case for `format`, in the order that they run.
+pub fn cases(format: &'static Format) -> Vec<Case> {
+    let case = |name: &str, rows, cols, kind| Case {
+        name: name.to_owned(),
+        format,
+        extreme: false,
+        large: false,
+        shape: Shape::dense(format, rows, cols),
+        kind,
+    };
+    let once = || Kind::Generated { seeds: 1 };
+    let narrowest = format.block_len.max(32);
+
+    let mut cases = vec![case("first", 129, 1024, once())];
+    let sized = |(rows, cols)| case(&format!("{rows}x{cols}"), rows, cols, once());
+    let whole_blocks = |&(_, cols): &(usize, usize)| cols % format.block_len == 0;
+    cases.extend(shapes().filter(whole_blocks).map(sized));
+
+    let activations = |name, value| case(name, 33, 256, Kind::Activations(value));
+    cases.extend([
+        activations("one-hot-1", |i| if i == 1 { 127.0 } else { 0.0 }),
+        activations("one-hot-16", |i| if i == 16 { 127.0 } else { 0.0 }),
+        activations("zero-x", |_| 0.0),
+        Case {
+            extreme: true,
+            ..activations("x-2100", |_| 2100.0)
+        },
+        case("one-row", 1, narrowest, Kind::Generated { seeds: 50 }),
+        case("chain", 2048, 2048, Kind::Chain),
+        case("siblings", 1, 768, Kind::Siblings),
+    ]);
+
+    for (name, own_x) in [("experts", false), ("experts-own-x", true)] {
+        let mut case = case(name, 67, 3 * narrowest, once());
+        case.shape.experts = Some(Experts {
+            stored: 8,
+            used: 3,
+            own_x,
+        });
+        cases.push(case);
+    }
+
+    if format == &Q8_0 || format == &Q4_0 {
+        let blocks = |name, scale, quants| case(name, 3, 256, Kind::Blocks { scale, quants });
+        cases.extend([
+            blocks("subnormal-scale", 0x0001, 0x7f),
+            blocks(
+                "lowest-quant",
+                0x9400,
+                if format == &Q8_0 { 0x80 } else { 0 },
+            ),
+            Case {
+                large: true,
+                ..case("over-2g-weights", (1 << 19) + 1027, 4096, once())
+            },
+        ]);
+    }
+
+    // The first case again, for results that depend on what ran before.
+    cases.push(case("last", 129, 1024, once()));
+    cases
+}
+
+/// Row counts that end inside a warp or a block, K that ends inside a vector load or a lane's
+/// share, and sizes that take a pipeline round its ring many times.
+fn shapes() -> impl Iterator<Item = (usize, usize)> {
+    let grid = |rows: &'static [usize], cols: &'static [usize]| {
+        let across = move |&rows| cols.iter().map(move |&cols| (rows, cols));
+        rows.iter().flat_map(across)
+    };
+    grid(&[1, 3, 33], &[32, 96, 256, 576, 768, 2880])
+        .chain(grid(&[1025], &[32, 96, 256, 2080]))
+        .chain(grid(&[3], &[11008, 14336, 28672, 53248]))
+        .chain([(24001, 4096), (2003, 11008), (60001, 576)])
+}

@@ -1,0 +1,155 @@
+//! The product in f64, from the same bytes that the kernels read.
+
+use rayon::prelude::*;
+
+use crate::matrix::Product;
+
+/// Weights in the stretches over which [`Expected::envelope`] takes its maxima.
+const STRETCH: usize = 32;
+
+/// Independent partial sums, so that the compiler can use vector instructions.
+const LANES: usize = 8;
+
+/// One element of y, and the sizes that its error is held against.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Expected {
+    pub value: f64,
+    /// The sum of |w * x|.
+    pub magnitude: f32,
+    /// The same with each w and x replaced by the largest in its block. Rounding x to int8, or
+    /// taking a block's offset out of its sum, errs in proportion to this.
+    pub envelope: f32,
+}
+
+/// What one product must give for one x.
+#[derive(Clone)]
+pub struct Reference {
+    pub y: Vec<Expected>,
+}
+
+impl Reference {
+    /// One reference for each x, decoding the weights once.
+    pub fn of(product: &Product, xs: &[&[f32]]) -> Vec<Self> {
+        let shape = product.shape;
+        let span = shape.format.block_len.max(STRETCH);
+        let operands = |slot: usize| -> Vec<Operand> {
+            let start = slot * shape.x_stride();
+            let operand = |x: &&[f32]| Operand::new(&x[start..start + shape.cols], span);
+            xs.iter().map(operand).collect()
+        };
+        let operands: Vec<_> = (0..shape.used()).map(operands).collect();
+
+        let mut rows = vec![Expected::default(); shape.y_len() * xs.len()];
+        let buffer = || vec![0.0; shape.cols.next_multiple_of(STRETCH)];
+        let each_row = rows.par_chunks_mut(xs.len()).with_min_len(16).enumerate();
+        each_row.for_each_init(buffer, |weights, (index, results)| {
+            let blocks = product.row(index);
+            shape.format.decode(blocks, &mut weights[..shape.cols]);
+            for (result, x) in results.iter_mut().zip(&operands[index / shape.rows]) {
+                *result = x.multiply(weights);
+            }
+        });
+        let column = |input| rows.iter().skip(input).step_by(xs.len()).copied().collect();
+        (0..xs.len()).map(|i| Self { y: column(i) }).collect()
+    }
+
+    /// The first row that is not finite. With a finite x, that row has such a weight.
+    pub fn first_non_finite(&self) -> Option<usize> {
+        self.y.iter().position(|row| !row.value.is_finite())
+    }
+}
+
+/// An x in stretches, the last one padded with zeros.
+struct Operand(Vec<Stretch>);
+
+struct Stretch {
+    x: [f64; STRETCH],
+    size: [f32; STRETCH],
+    /// The largest |x| in the block that a kernel may quantize this stretch with.
+    peak: f32,
+}
+
+impl Operand {
+    fn new(x: &[f32], span: usize) -> Self {
+        let stretches = x.chunks(span).flat_map(|block| {
+            let peak = block.iter().fold(0.0, |peak, x| x.abs().max(peak));
+            block.chunks(STRETCH).map(move |part| {
+                let at = |i: usize| part.get(i).copied().unwrap_or(0.0);
+                Stretch {
+                    x: std::array::from_fn(|i| at(i).into()),
+                    size: std::array::from_fn(|i| at(i).abs()),
+                    peak,
+                }
+            })
+        });
+        Self(stretches.collect())
+    }
+
+    fn multiply(&self, weights: &[f32]) -> Expected {
+        let (mut value, mut magnitude, mut envelope) = ([0.0; LANES], [0.0; LANES], 0.0);
+        for (weights, stretch) in weights.as_chunks::<STRETCH>().0.iter().zip(&self.0) {
+            let mut peak = [0.0; LANES];
+            for start in (0..STRETCH).step_by(LANES) {
+                for lane in 0..LANES {
+                    let (i, size) = (start + lane, weights[start + lane].abs());
+                    value[lane] += f64::from(weights[i]) * stretch.x[i];
+                    magnitude[lane] += size * stretch.size[i];
+                    peak[lane] = larger(peak[lane], size);
+                }
+            }
+            envelope += peak.into_iter().fold(0.0, larger) * stretch.peak;
+        }
+        Expected {
+            value: value.iter().sum(),
+            magnitude: magnitude.iter().sum(),
+            envelope: envelope * STRETCH as f32,
+        }
+    }
+}
+
+/// Unlike `f32::max`, one instruction. A NaN shows in the value anyway.
+fn larger(a: f32, b: f32) -> f32 {
+    if a > b { a } else { b }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::matrix::{Experts, Shape};
+    use crate::quant::Q8_0;
+
+    /// A q8_0 block of scale 0.5 whose quants are all `quant`.
+    fn block(quant: i8) -> Vec<u8> {
+        [[0x00, 0x38].as_slice(), &[quant as u8; 32]].concat()
+    }
+
+    #[test]
+    fn sums_are_those_worked_out_on_paper() {
+        let weights = [block(2), block(-6)].concat();
+        let product = Product::new(Shape::dense(&Q8_0, 1, 64), weights.into(), 0);
+        let mut x = [0.0; 64];
+        (x[3], x[4], x[40]) = (5.0, -1.0, 2.0);
+        let row = Reference::of(&product, &[&x])[0].y[0];
+        assert_eq!(row.value, 5.0 - 1.0 - 6.0);
+        assert_eq!(row.magnitude, 12.0);
+        assert_eq!(row.envelope, 32.0 * (5.0 + 6.0));
+    }
+
+    #[test]
+    fn each_chosen_expert_meets_its_own_x() {
+        let experts = Some(Experts {
+            stored: 3,
+            used: 2,
+            own_x: true,
+        });
+        let shape = Shape {
+            experts,
+            ..Shape::dense(&Q8_0, 1, 32)
+        };
+        let mut product = Product::new(shape, [2, 4, 6].map(block).concat().into(), 0);
+        product.chosen = vec![2, 0];
+        let x = [[1.0; 32], [10.0; 32]].concat();
+        let y = &Reference::of(&product, &[&x])[0].y;
+        assert_eq!((y[0].value, y[1].value), (96.0, 320.0));
+    }
+}
