@@ -6,15 +6,18 @@ mod cli;
 mod compare;
 mod destination;
 mod matrix;
+mod measure;
 mod model;
 mod observer;
 mod output;
 mod quant;
 mod random;
 mod record;
+mod run;
 mod stats;
 mod suggest;
 mod text;
+mod verify;
 
 #[doc(hidden)]
 pub use cli::main;

@@ -12,6 +12,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use crate::matrix::{Product, Shape};
+use crate::quant::Format;
 use crate::record::{Cache, Clock, Conditions, DeviceInfo, Kernel, Peer, Resources};
 
 /// A cold launch's weights were last read at least this many last-level caches of traffic ago.
@@ -80,6 +81,9 @@ impl std::error::Error for Unsupported {}
 /// A set of kernels on one device.
 pub trait Backend {
     fn kernels(&self) -> Vec<Kernel>;
+
+    /// Says which kernels are about to meet which formats, so that they can be compiled together.
+    fn expect(&self, _kernels: &[usize], _formats: &[&'static Format]) {}
 
     /// How the kernel would compute this shape, or [`Unsupported`] with the reason.
     fn supports(&self, kernel: usize, shape: Shape) -> Result<Precision>;
@@ -159,14 +163,20 @@ pub trait Device: Backend {
 /// Which device to open.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Target {
-    Cuda { ordinal: usize },
-    Cpu { threads: usize },
+    /// `arch` is an older architecture, such as 75, whose code paths to take.
+    Cuda {
+        ordinal: usize,
+        arch: Option<u32>,
+    },
+    Cpu {
+        threads: usize,
+    },
 }
 
 impl Target {
     pub fn open(self) -> Result<Box<dyn Device>> {
         match self {
-            Self::Cuda { ordinal } => cuda::open(ordinal),
+            Self::Cuda { ordinal, arch } => cuda::open(ordinal, arch),
             Self::Cpu { threads } => cpu::open(threads),
         }
     }

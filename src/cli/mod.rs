@@ -1,9 +1,13 @@
 //! The command line. Nothing outside this module prints or knows clap.
 
+mod check;
 mod compare;
+mod device;
 mod export;
 mod fetch;
 mod inspect;
+mod list;
+mod measure;
 mod report;
 mod source;
 mod synth;
@@ -12,7 +16,7 @@ mod ui;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::observer::Observer;
 use ui::Ui;
@@ -31,6 +35,13 @@ enum Status {
 /// Measures how far each decode GEMV of a GGUF model is from the memory roof
 #[derive(Parser)]
 #[command(version, max_term_width = 100)]
+#[command(after_help = "Examples:
+  qgemv model smollm2-135m
+  qgemv token llama-7b.q4_0.gguf --ggml llama.cpp/build
+  qgemv check --cu mine.cu
+
+Exit codes: 0 fine; 1 a kernel was wrong or failed, or compare found a
+regression; 2 bad input, or nothing could be measured; 130 interrupted.")]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -38,11 +49,24 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    Model(measure::ModelCommand),
+    Token(measure::TokenCommand),
+    Shape(measure::ShapeCommand),
+    Check(check::Args),
+    Roof(measure::RoofCommand),
     Inspect(inspect::Args),
     Fetch(fetch::Args),
     Synth(synth::Args),
     Compare(compare::Args),
     Report(report::Args),
+    List(list::Args),
+    /// Print a shell's completion script
+    #[command(
+        after_help = "Example:\n  qgemv completions bash > ~/.local/share/bash-completion/completions/qgemv"
+    )]
+    Completions {
+        shell: clap_complete::Shell,
+    },
     /// Runs code that is not qgemv's, for the process that started it
     #[command(hide = true)]
     Worker,
@@ -67,6 +91,17 @@ pub fn main() -> ExitCode {
 
 fn dispatch(command: Command, ui: &Ui) -> Result<Status> {
     match command {
+        Command::Model(command) => command.run(ui),
+        Command::Token(command) => command.run(ui),
+        Command::Shape(command) => command.run(ui),
+        Command::Check(args) => check::run(args, ui),
+        Command::Roof(command) => command.run(ui),
+        Command::List(args) => list::run(args, ui),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "qgemv", &mut script);
+            ui.print(script).map(|()| Status::Fine)
+        }
         Command::Inspect(args) => inspect::run(args, ui),
         Command::Fetch(args) => fetch::run(args, ui),
         Command::Synth(args) => synth::run(args, ui),

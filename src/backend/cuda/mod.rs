@@ -1,18 +1,158 @@
-//! The CUDA ladder.
+//! The CUDA back end: the ladder, or a user's kernels, compiled for the device at run time.
+
+mod abi;
+mod driver;
+mod files;
+mod gpu;
+mod guest;
+mod monitor;
+mod nvrtc;
+mod programs;
+mod resident;
+mod roof;
+mod source;
+mod workload;
+
+use std::rc::Rc;
 
 use anyhow::Result;
-use serde::{Deserialize, Serialize};
 
-use super::{Backend, Device};
+use super::{Backend, Device, Job, Lineup, Precision, Stream, Unsupported, Workload};
+use crate::matrix::Shape;
+use crate::quant::Format;
+use crate::record::{Clock, Conditions, DeviceInfo, Kernel};
+use gpu::Gpu;
+pub use guest::{Guest, Sweep};
+use monitor::Monitor;
+use programs::Programs;
+use resident::Resident;
+use workload::Launches;
 
-/// Kernels that are not qgemv's, for a worker to run.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Guest {}
+/// The share of the free memory that one layout's copies may take, so that rivals have room.
+const RING_SHARE: f64 = 0.3;
 
-pub fn open(_ordinal: usize) -> Result<Box<dyn Device>> {
-    anyhow::bail!("not built yet")
+/// Whether there is a CUDA device; if not, why.
+pub fn available() -> Result<()> {
+    driver::device_count().map(drop)
 }
 
-pub fn open_guest(_ordinal: usize, _guest: &Guest) -> Result<Box<dyn Backend>> {
-    anyhow::bail!("not built yet")
+pub fn devices() -> Result<Vec<DeviceInfo>> {
+    let describe = |ordinal| gpu::describe(&*driver::Context::new(ordinal)?);
+    (0..driver::device_count()?).map(describe).collect()
+}
+
+/// The ladder, for `qgemv list kernels`.
+pub fn kernels() -> Vec<Kernel> {
+    source::ladder()
+        .into_iter()
+        .map(|source| source.kernel)
+        .collect()
+}
+
+/// `arch` is an older architecture whose code paths to take.
+pub fn open(ordinal: usize, arch: Option<u32>) -> Result<Box<dyn Device>> {
+    let gpu = Gpu::open(ordinal, arch)?;
+    Ok(Box::new(Cuda {
+        monitor: Monitor::open(&gpu.context),
+        programs: Programs::new(&gpu, source::ladder()),
+        gpu,
+    }))
+}
+
+/// Fails with the compiler's log if no variant compiles for the file's first type.
+pub fn open_guest(ordinal: usize, arch: Option<u32>, guest: &Guest) -> Result<Box<dyn Backend>> {
+    let gpu = Gpu::open(ordinal, arch)?;
+    let programs = Programs::new(&gpu, guest.sources.clone());
+    if let Some(format) = guest.sources[0].formats().next() {
+        let variants = (0..guest.sources.len()).map(|kernel| programs.require(kernel, format));
+        let any = variants.reduce(|first, next| next.or(first));
+        if let Some(Err(error)) =
+            any.filter(|any| any.as_ref().is_err_and(|e| !e.is::<Unsupported>()))
+        {
+            return Err(error);
+        }
+    }
+    Ok(Box::new(Cuda {
+        monitor: None,
+        programs,
+        gpu,
+    }))
+}
+
+struct Cuda {
+    programs: Programs,
+    monitor: Option<Monitor>,
+    gpu: Rc<Gpu>,
+}
+
+impl Backend for Cuda {
+    fn kernels(&self) -> Vec<Kernel> {
+        self.programs
+            .sources
+            .iter()
+            .map(|source| source.kernel.clone())
+            .collect()
+    }
+
+    fn expect(&self, kernels: &[usize], formats: &[&'static Format]) {
+        self.programs.compile(kernels, formats);
+    }
+
+    fn supports(&self, kernel: usize, shape: Shape) -> Result<Precision> {
+        self.programs.plan(kernel, &[shape])?;
+        Ok(self.programs.sources[kernel].precision(shape.format))
+    }
+
+    fn prepare(&self, job: &Job, lineups: &[Lineup]) -> Vec<Result<Box<dyn Workload>>> {
+        let (mut native, mut planar) = (None, None);
+        let mut weights = |kernel: usize| {
+            let native = once(&mut native, || Resident::upload(&self.gpu, job, RING_SHARE))?;
+            match self.programs.sources[kernel].features.planar {
+                true => once(&mut planar, || native.planar(&self.gpu, job, RING_SHARE)),
+                false => Ok(native),
+            }
+        };
+        let prepare = |lineup| {
+            let launches = Launches::new(&self.gpu, &self.programs, job, lineup, &mut weights)?;
+            Ok(Box::new(launches) as Box<dyn Workload>)
+        };
+        lineups.iter().map(prepare).collect()
+    }
+}
+
+fn once<T>(slot: &mut Option<Rc<T>>, make: impl FnOnce() -> Result<T>) -> Result<Rc<T>> {
+    let value = slot.take().map_or_else(|| make().map(Rc::new), Ok)?;
+    Ok(Rc::clone(slot.insert(value)))
+}
+
+impl Device for Cuda {
+    fn info(&self) -> DeviceInfo {
+        let mut info = self.gpu.info.clone();
+        let version = self.monitor.as_ref().and_then(Monitor::driver_version);
+        if let Some((version, cuda)) = version.zip(info.driver.as_ref()) {
+            info.driver = Some(format!("{version}, {cuda}"));
+        }
+        info
+    }
+
+    fn readers(&self, clock: Clock) -> Result<Vec<Stream>> {
+        roof::readers(&self.gpu, clock)
+    }
+
+    fn copier(&self, clock: Clock) -> Result<Stream> {
+        roof::copier(&self.gpu, clock)
+    }
+
+    fn evict(&self) -> Result<()> {
+        self.gpu.evict()?;
+        self.gpu.context.synchronize()
+    }
+
+    fn free_bytes(&self) -> Result<usize> {
+        Ok(self.gpu.context.memory()?.0)
+    }
+
+    fn conditions(&self) -> Option<Conditions> {
+        self.monitor.as_ref()?.conditions()
+    }
 }

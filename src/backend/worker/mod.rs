@@ -34,8 +34,8 @@ impl Guest {
     fn open(&self, target: Target) -> Result<Box<dyn Backend>> {
         match (self, target) {
             (Self::Ggml { label, folder }, _) => super::ggml::open(label, folder, target),
-            (Self::Cuda(guest), Target::Cuda { ordinal, .. }) => {
-                super::cuda::open_guest(ordinal, guest)
+            (Self::Cuda(guest), Target::Cuda { ordinal, arch }) => {
+                super::cuda::open_guest(ordinal, arch, guest)
             }
             (Self::Cuda(_), Target::Cpu { .. }) => {
                 anyhow::bail!("a CUDA kernel cannot run on the CPU")

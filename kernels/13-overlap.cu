@@ -1,0 +1,28 @@
+// overlap: bulk, started while the previous launch still runs.
+//
+// Weights do not depend on the previous launch; x and y do. So a block takes its place beside that
+// launch's and fills its ring, and only the teams wait. Which experts to read is a result too, and
+// for them everything waits.
+//
+// qgemv-interface: 1
+// qgemv-types: q8_0 q4_0
+// qgemv-features: int8 experts
+// qgemv-needs: sm_90
+#include "parts/ring.cuh"
+
+__device__ Launch plan(Gemv g, Gpu gpu) {
+  Launch launch = Ring::plan(g, gpu);
+  launch.overlap = 1;
+  return launch;
+}
+
+RING_KERNEL gemv(Gemv g) {
+  release_next_launch();
+  Ring ring(g);
+  if (g.experts) wait_for_previous_launch();
+  g.select_expert();
+  const Share share(g, ring.t);
+  if (Ring::feeds())
+    for (int stage = 0; stage < share.stages; stage++) ring.request(share, stage);
+  if (Ring::drains()) ring.drain(g, share, [] { wait_for_previous_launch(); });
+}

@@ -1,0 +1,10 @@
+// grouped: the top rung, with the projections that share an input in one launch.
+//
+// q, k and v read the same x, and so do gate and up. Each takes a share of the blocks, so a layer
+// has four hand-offs in place of seven.
+//
+// qgemv-interface: 1
+// qgemv-types: all
+// qgemv-features: int8 experts groups
+// qgemv-needs: sm_90
+#include "14-paced.cu"

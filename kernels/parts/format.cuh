@@ -1,0 +1,28 @@
+// The header of the type that is being compiled for. It defines:
+//
+//   weight(block, i)   weight i of a block, plainly: all that the f32 rungs need.
+//   UNIT               the weights of a row that one lane of a fast rung takes at a time.
+//   Activations, X     x as a block holds it, and the part of it that goes with one unit.
+//   unit_x(xs, unit)   that part.
+//   unit_dot<WHOLE>(row, unit, x, cols)
+//                      the unit's share of a row's dot product, from shared memory. WHOLE says
+//                      that the row is a whole number of units, and aligned to match.
+#pragma once
+#include FORMAT_HEADER
+
+// The dot product of one block with its stretch of x, a weight at a time.
+__device__ inline float block_dot(const uint8_t* block, const float* x) {
+  float sum = 0;
+#pragma unroll 32
+  for (int i = 0; i < BLOCK_LEN; i++) sum += weight(block, i) * x[i];
+  return sum;
+}
+
+// One lane's share of a row when a warp's lanes take its blocks in turn.
+__device__ inline float lane_dot(const Gemv& g, int row, const float* x) {
+  const uint8_t* blocks = g.w + row * g.row_bytes();
+  float sum = 0;
+  for (int b = threadIdx.x % 32; b < g.cols / BLOCK_LEN; b += 32)
+    sum += block_dot(blocks + b * BLOCK_BYTES, x + b * BLOCK_LEN);
+  return sum;
+}

@@ -1,0 +1,27 @@
+// What q2_K, q3_K and q6_K share. Each 16 weights have a scale, and in each half of a block of 256
+// one byte holds two bits of weights j, j + 32, j + 64 and j + 96. So 16 such bytes make a unit.
+#pragma once
+#include "parts/int8_x.cuh"
+
+constexpr int UNIT = 64;
+using Activations = Int8X;
+using X = XQuarters;
+
+__device__ inline X unit_x(const Activations& xs, int unit) { return xs.quarters(unit); }
+
+// The two bits of weight i.
+__device__ inline int crumb(const uint8_t* crumbs, int i) {
+  return crumbs[i / 128 * 32 + i % 32] >> i / 32 % 4 * 2 & 3;
+}
+
+// Of a block's 16 scales, the one for run `run` of unit `part`.
+__device__ inline int scale_index(int part, int run) { return part / 2 * 8 + 2 * run + part % 2; }
+
+// The dot product of x with the field of `bits` bits from bit `shift` of each of 16 bytes. The
+// field is multiplied where it lies, and the sum shifted once.
+template <class W> __device__ inline int field_dot(const W& w, int shift, int bits, const XRun<4>& x) {
+  uint32_t mask = each_byte((1 << bits) - 1) << shift;
+  int sum = 0;
+  for (int i = 0; i < 4; i++) sum = dot4_unsigned(w.words[i] & mask, x.q[i], sum);
+  return sum >> shift;
+}

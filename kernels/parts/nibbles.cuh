@@ -1,0 +1,48 @@
+// Blocks of 32 whose byte j holds weight j in its low nibble and weight j + 16 in its high one.
+#pragma once
+#include "parts/int8_x.cuh"
+
+__device__ inline int nibble(const uint8_t* quants, int i) {
+  return quants[i % 16] >> i / 16 * 4 & 15;
+}
+
+// `start` + the dot product of the nibbles at `at` with x. The high ones are multiplied where they
+// lie, 16 times too large, and shifted once at the end.
+template <class W> __device__ inline int nibble_dot(const W& w, int at, const XBlock& x, int start) {
+  int low = start, high = 0;
+  for (int i = 0; i < 4; i++) {
+    uint32_t word = w.word(at + 4 * i);
+    low = dot4_unsigned(word & each_byte(0x0f), x.q[i], low);
+    high = dot4_unsigned(word & each_byte(0xf0), x.q[i + 4], high);
+  }
+  return low + (high >> 4);
+}
+
+// The dot product of x with 32 bits, one for each weight.
+__device__ inline int bit_dot(uint32_t bits, const XBlock& x) {
+  uint32_t fours[2] = {bits & each_byte(0x0f), bits >> 4 & each_byte(0x0f)};
+  int sum = 0;
+  for (int i = 0; i < 8; i++) {
+    // The product holds copies of the four bits 7 apart, which puts bit k at the foot of byte k.
+    uint32_t four = __byte_perm(fours[i % 2], 0, 0x4440 + i / 2);
+    sum = dot4_unsigned(four * 0x00204081 & each_byte(1), x.q[i], sum);
+  }
+  return sum;
+}
+
+// For nibbles that index a table: the dot product with `below` where the nibble is under 8, minus
+// that with `above` where it is not. Both tables hold magnitudes.
+template <class W>
+__device__ inline int table_dot(const W& w, int at, const XBlock& x, uint2 below, uint2 above) {
+  int sums[2] = {};
+  for (int i = 0; i < 4; i++) {
+    uint32_t word = w.word(at + 4 * i), flipped = word ^ each_byte(0x88);
+    for (int half = 0; half < 2; half++) {
+      // Nibbles come as weights j, j + 16, j + 1, j + 17. Ordering x so is done once for all rows.
+      int xs = __byte_perm(x.q[i], x.q[i + 4], half ? 0x7362 : 0x5140);
+      sums[0] = dot4(look_up(below, word >> 16 * half), xs, sums[0]);
+      sums[1] = dot4(look_up(above, flipped >> 16 * half), xs, sums[1]);
+    }
+  }
+  return sums[0] - sums[1];
+}

@@ -1,0 +1,165 @@
+// Every piece of inline PTX, each in a function that says what it is for.
+#pragma once
+#include "qgemv.cuh"
+
+// Cache policy for weights: 1 marks them as read once, so that they leave x and y in the caches.
+#ifndef STREAMING
+#define STREAMING 1
+#endif
+
+__device__ inline uint32_t shared_address(const void* p) { return __cvta_generic_to_shared(p); }
+
+// ---- Arithmetic
+
+// sum + the dot product of four signed bytes with four signed bytes.
+__device__ inline int dot4(int w, int x, int sum) {
+#if ARCH >= 610
+  return __dp4a(w, x, sum);
+#else
+  for (int i = 0; i < 32; i += 8) sum += (int8_t)(w >> i) * (int8_t)(x >> i);
+  return sum;
+#endif
+}
+
+// The same for unsigned weights, which lets high nibbles be multiplied where they lie.
+__device__ inline int dot4_unsigned(uint32_t w, int x, int sum) {
+#if ARCH >= 610
+  asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(w), "r"(x));
+#else
+  for (int i = 0; i < 32; i += 8) sum += (uint8_t)(w >> i) * (int8_t)(x >> i);
+#endif
+  return sum;
+}
+
+// Looks four nibbles up in a table of eight bytes below 128. A nibble from 8 up gives 0, because
+// it selects the sign of a byte: __byte_perm would mask that bit off.
+__device__ inline uint32_t look_up(uint2 table, uint32_t nibbles) {
+  uint32_t bytes;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(table.x), "r"(table.y), "r"(nibbles));
+  return bytes;
+}
+
+// ---- Loads
+
+// Sixteen bytes of weights.
+__device__ inline uint4 load_weights(const uint4* p) {
+#if STREAMING && ARCH >= 700
+  uint4 v;
+  asm("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+      : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+      : "l"(p));
+  return v;
+#else
+  return __ldg(p);
+#endif
+}
+
+// Four floats that the previous launch may have just written: not from L1, and never moved above
+// the wait for that launch.
+__device__ inline float4 load_fresh(const float4* p) {
+  float4 v;
+  asm volatile("ld.global.cg.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
+               : "l"(p)
+               : "memory");
+  return v;
+}
+
+// A barrier for some of a block's warps. __syncthreads is number 0.
+__device__ inline void sync_warps(int barrier, int warps) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(32 * warps) : "memory");
+}
+
+#if ARCH >= 800
+// Starts a copy of 16 bytes from global to shared memory that takes no register.
+__device__ inline void copy_async(uint4* to, const uint4* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from)
+               : "memory");
+}
+
+// Makes a group of this thread's copies since the last group.
+__device__ inline void close_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all of this thread's groups but the newest PENDING.
+template <int PENDING> __device__ inline void wait_copy_groups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+#endif
+
+#if ARCH >= 900
+// ---- Barriers in shared memory, which the copy engine can signal
+
+// A barrier whose phase ends on one arrival.
+__device__ inline void barrier_init(uint64_t* barrier) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(barrier)) : "memory");
+}
+
+// Makes this thread's writes to shared memory visible to the copy engine.
+__device__ inline void fence_for_copy_engine() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+__device__ inline void barrier_arrive(uint64_t* barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier)) : "memory");
+}
+
+// Waits for the end of `phase`, which must be the current one or the one before it.
+__device__ inline void barrier_wait(uint64_t* barrier, int phase) {
+  asm volatile(
+      "{ .reg .pred done;\n"
+      "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+      "@!done bra again; }" ::"r"(shared_address(barrier)),
+      "r"(phase & 1)
+      : "memory");
+}
+
+// ---- The copy engine. Addresses and sizes are multiples of 16.
+
+__device__ inline uint64_t weight_policy() {
+  uint64_t policy;
+#if STREAMING
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+#else
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+#endif
+  return policy;
+}
+
+// Starts a copy from global to shared memory, and ends the barrier's phase when it has landed.
+__device__ inline void copy_bulk(void* to, const void* from, int bytes, uint64_t* barrier) {
+  asm volatile(
+      "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%3], %2;\n"
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to)),
+      "l"(from), "r"(bytes), "r"(shared_address(barrier)), "l"(weight_policy())
+      : "memory");
+}
+
+// Starts to bring bytes into L2.
+__device__ inline void prefetch_bulk(const void* from, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from),
+               "r"(bytes), "l"(weight_policy()));
+}
+
+// ---- Programmatic dependent launch
+
+// Lets the next launch start, once every block of this one has said so.
+__device__ inline void release_next_launch() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+// Returns when the previous launch has ended and its writes can be seen. Until then only weights
+// may be touched.
+__device__ inline void wait_for_previous_launch() {
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+
+// ---- Clusters
+
+__device__ inline void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
+__device__ inline void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+// The same place in the shared memory of block `rank` of this cluster.
+__device__ inline uint8_t* in_cluster_block(uint8_t* p, int rank) {
+  asm("mapa.u64 %0, %0, %1;" : "+l"(p) : "r"(rank));
+  return p;
+}
+#endif

@@ -1,0 +1,107 @@
+// Interface 1: what a kernel file and qgemv agree on. The rungs and your own kernels use it alike.
+//
+// A file defines `plan`, which qgemv runs once for each shape, and `gemv`, which it times. It is
+// compiled once for each type, with TYPE_Q4_0 (say), BLOCK_LEN and BLOCK_BYTES defined.
+#pragma once
+
+// NVRTC has no standard headers.
+using int8_t = signed char;
+using uint8_t = unsigned char;
+using int16_t = short;
+using uint16_t = unsigned short;
+using int32_t = int;
+using uint32_t = unsigned;
+using int64_t = long;
+using uint64_t = unsigned long;
+
+// The architecture whose code paths to take, such as 900. `--arch` lowers it.
+#ifndef ARCH
+#define ARCH __CUDA_ARCH__
+#endif
+
+// Another matrix that multiplies the same x in the same launch.
+struct Sibling {
+  const uint8_t* w;
+  float* y;
+  int rows;  // 0 if there is none
+};
+
+// One launch: y = W x.
+struct Gemv {
+  const uint8_t* w;  // 256-byte aligned, and readable up to the next multiple of 16 bytes
+  const float* x;
+  float* y;
+  int rows, cols;
+  void* scratch;  // Launch::scratch_bytes, for `prepare` to fill
+
+  // With the `experts` feature. Block row blockIdx.y multiplies matrix number experts[blockIdx.y].
+  const int* experts;  // null for a dense matrix
+  int used;            // gridDim.y
+  int x_stride;        // floats between the experts' inputs; 0 if they share one
+
+  Sibling siblings[2];  // with the `groups` feature
+
+  // The weights of the launch after this one, when they are known in advance.
+  const uint8_t* next_w;
+  uint64_t next_bytes;
+
+  int settings[16];  // from Launch::settings
+
+  __device__ uint64_t row_bytes() const { return (uint64_t)(cols / BLOCK_LEN) * BLOCK_BYTES; }
+
+  // Points w, x and y at the expert of this block row.
+  __device__ void select_expert() {
+    if (!experts) return;
+    w += __ldcg(experts + blockIdx.y) * (rows * row_bytes());
+    x += blockIdx.y * x_stride;
+    y += blockIdx.y * rows;
+  }
+};
+
+struct Gpu {
+  int sms;
+  int threads_per_sm;
+  int shared_per_sm;     // bytes
+  int shared_per_block;  // the most dynamic shared memory that `gemv` can have
+};
+
+// How to launch `gemv`. Only the first two are needed.
+struct Launch {
+  int grid, block;
+  int shared_bytes = 0;  // more than the device has makes the row `skipped`
+  int carveout = -1;     // percent of L1 to keep as shared memory; -1 leaves it to the driver
+  int cluster = 1;       // blocks in a cluster
+  int overlap = 0;       // 1 lets it start before the previous launch has ended (sm_90)
+
+  // With a grid, the file's `prepare` kernel runs before each `gemv`, and is timed with it.
+  int prepare_grid = 0, prepare_block = 0;
+  int scratch_bytes = 0;
+
+  int settings[16] = {};  // yours, handed on to `gemv`
+  char refusal[92] = {};
+};
+
+// What `plan` returns for a shape that the kernel cannot take.
+__device__ inline Launch refuse(const char* reason) {
+  Launch launch{};
+  for (int i = 0; reason[i] && i + 1 < sizeof launch.refusal; i++) launch.refusal[i] = reason[i];
+  return launch;
+}
+
+__device__ inline int ceil_div(int a, int b) { return (a + b - 1) / b; }
+
+// The f16 in the low 16 bits, subnormals included.
+__device__ inline float half_to_float(uint32_t bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"((uint16_t)bits));
+  return value;
+}
+
+// The f16 at an even address.
+__device__ inline float half_at(const uint8_t* p) { return half_to_float(*(const uint16_t*)p); }
+
+// The sum over a whole warp, in every lane.
+__device__ inline float warp_sum(float value) {
+  for (int offset = 16; offset; offset /= 2) value += __shfl_xor_sync(~0u, value, offset);
+  return value;
+}

@@ -1,0 +1,19 @@
+// read: reads the weights and computes nothing.
+//
+// Launched plainly, it shows what a tensor's size costs without overlap.
+//
+// qgemv-interface: 1
+// qgemv-types: all
+// qgemv-features: experts
+#include "support/stream.cuh"
+
+constexpr int LOADS = 4, THREADS = 256;
+
+__device__ uint64_t vectors(const Gemv& g) { return (g.rows * g.row_bytes() + 15) / 16; }
+
+__device__ Launch plan(Gemv g, Gpu) { return {int((vectors(g) - 1) / (LOADS * THREADS) + 1), THREADS}; }
+
+extern "C" __global__ void gemv(Gemv g) {
+  g.select_expert();
+  keep(stream<LOADS>((const uint4*)(g.w - (uint64_t)g.w % 16), vectors(g)), g.y);
+}

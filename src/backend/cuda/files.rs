@@ -1,0 +1,70 @@
+//! The `kernels` folder, embedded.
+
+/// A path within `kernels`, and that file's text.
+pub type File = (&'static str, &'static str);
+
+macro_rules! embed {
+    ($($path:literal),* $(,)?) => {
+        [$(($path, include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/kernels/", $path)))),*]
+    };
+}
+
+/// The rungs, in order.
+pub const LADDER: &[File] = &embed![
+    "01-naive.cu",
+    "02-warp.cu",
+    "03-smem-x.cu",
+    "04-soa.cu",
+    "05-split2.cu",
+    "06-split4.cu",
+    "07-soa-smem.cu",
+    "08-fast-unpack.cu",
+    "09-padded.cu",
+    "10-dp4a.cu",
+    "11-teams.cu",
+    "12-bulk.cu",
+    "13-overlap.cu",
+    "14-paced.cu",
+    "15-grouped.cu",
+];
+
+pub const READ: File = embed!["support/read.cu"][0];
+pub const MEMORY: File = embed!["support/memory.cu"][0];
+
+/// What a kernel may include, besides a rung.
+pub const HEADERS: &[File] = &embed![
+    "qgemv.cuh",
+    "formats/bf16.cuh",
+    "formats/f16.cuh",
+    "formats/f32.cuh",
+    "formats/iq4_nl.cuh",
+    "formats/iq4_xs.cuh",
+    "formats/mxfp4.cuh",
+    "formats/q2_K.cuh",
+    "formats/q3_K.cuh",
+    "formats/q4_0.cuh",
+    "formats/q4_1.cuh",
+    "formats/q4_K.cuh",
+    "formats/q5_0.cuh",
+    "formats/q5_1.cuh",
+    "formats/q5_K.cuh",
+    "formats/q6_K.cuh",
+    "formats/q8_0.cuh",
+    "parts/floats.cuh",
+    "parts/format.cuh",
+    "parts/int8_x.cuh",
+    "parts/iq4.cuh",
+    "parts/k_quarters.cuh",
+    "parts/k_scales.cuh",
+    "parts/nibbles.cuh",
+    "parts/pairs.cuh",
+    "parts/planar.cuh",
+    "parts/ptx.cuh",
+    "parts/ring.cuh",
+    "parts/rows.cuh",
+    "parts/team.cuh",
+    "parts/tiling.cuh",
+    "parts/words.cuh",
+    "support/entry.cuh",
+    "support/stream.cuh",
+];

@@ -1,0 +1,103 @@
+//! The streams that measure a GPU's memory: readers of several designs, and a copy.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+
+use super::driver::{Buffer, Graph, Grid};
+use super::gpu::{Gpu, THREADS};
+use crate::backend::{Stream, Timed};
+use crate::record::Clock;
+
+/// A shorter read spends a visible share of its time starting and draining.
+const STREAM_BYTES: usize = 4 << 30;
+
+pub fn readers(gpu: &Rc<Gpu>, clock: Clock) -> Result<Vec<Stream>> {
+    let data = Rc::new(random_data(gpu)?);
+    let (sms, vectors) = (gpu.info.units, data.len() / 16);
+    let flat = |loads: usize| vectors.div_ceil(loads * THREADS);
+    let mut designs = vec![
+        ("flat x1", "read1", flat(1)),
+        ("flat x2", "read2", flat(2)),
+        ("flat x4", "read4", flat(4)),
+        ("flat x8", "read8", flat(8)),
+        ("grid-stride x4", "read4", 8 * sms),
+        ("grid-stride x8", "read8", 4 * sms),
+    ];
+    let overlap = gpu.arch.real >= 90;
+    if overlap {
+        designs.extend([
+            ("bulk x2", "read_bulk", 2 * sms),
+            ("bulk flat", "read_bulk", flat(8)),
+        ]);
+    }
+    let reader = |(name, kernel, blocks): (&str, &str, usize)| {
+        let (function, data) = (gpu.memory.function(kernel)?, Rc::clone(&data));
+        let grid = Grid {
+            overlap,
+            ..Grid::plain(blocks, THREADS)
+        };
+        // SAFETY: these are every reader's parameters, and the closure keeps the data alive.
+        let pass = move || unsafe { function.launch(grid, &[&data.at(0), &vectors, &data.at(0)]) };
+        Ok(stream(gpu, clock, name, 16 * vectors, pass))
+    };
+    designs.into_iter().map(reader).collect()
+}
+
+pub fn copier(gpu: &Rc<Gpu>, clock: Clock) -> Result<Stream> {
+    let data = random_data(gpu)?;
+    let half = data.len() / 2;
+    Ok(stream(gpu, clock, "copy", 2 * half, move || {
+        data.repeat(half, half)
+    }))
+}
+
+fn random_data(gpu: &Gpu) -> Result<Buffer> {
+    gpu.evict()?;
+    let len = STREAM_BYTES.min(gpu.context.memory()?.0 / 4 * 3) >> 20 << 20;
+    ensure!(
+        len >= gpu.cold_bytes(),
+        "too little device memory is free to measure the roof"
+    );
+    gpu.random(len)
+}
+
+fn stream(
+    gpu: &Rc<Gpu>,
+    clock: Clock,
+    name: &str,
+    bytes: usize,
+    pass: impl Fn() -> Result<()> + 'static,
+) -> Stream {
+    let timed = Box::new(Repeated {
+        graph: None,
+        pass,
+        gpu: Rc::clone(gpu),
+        clock,
+    });
+    let name = name.to_owned();
+    Stream { name, bytes, timed }
+}
+
+/// Passes in one graph after an eviction, as a kernel's are.
+struct Repeated<F> {
+    graph: Option<Graph>,
+    pass: F,
+    gpu: Rc<Gpu>,
+    clock: Clock,
+}
+
+impl<F: Fn() -> Result<()>> Timed for Repeated<F> {
+    fn set_passes(&mut self, wanted: usize) -> Result<usize> {
+        let passes = || (0..wanted).try_for_each(|_| (self.pass)());
+        self.graph = Some(Graph::capture(&self.gpu.context, passes)?);
+        Ok(wanted)
+    }
+
+    fn run(&mut self) -> Result<Duration> {
+        let graph = self.graph.as_ref().expect("the passes were set");
+        self.gpu.evict()?;
+        self.gpu.context.time(self.clock, || graph.launch())
+    }
+}

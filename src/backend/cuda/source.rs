@@ -1,0 +1,331 @@
+//! A kernel file: its text, and what its `// qgemv-` lines declare.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::abi::INTERFACE;
+use super::files::{self, File};
+use super::nvrtc::{Nvrtc, Unit};
+use crate::backend::Precision;
+use crate::quant::{FORMATS, Format};
+use crate::record::{Kernel, Origin};
+use crate::suggest::nearest;
+
+/// One kernel, ready to compile for any of its types.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Source {
+    pub kernel: Kernel,
+    pub file: String,
+    pub text: String,
+    /// Names of the formats that it takes.
+    pub types: Vec<String>,
+    pub features: Features,
+    /// The oldest architecture that it runs on, such as 90.
+    pub needs: u32,
+    /// `NAME=VALUE`.
+    pub defines: Vec<String>,
+    /// Where else to look for headers.
+    pub folder: Option<PathBuf>,
+    /// Headers that take the place of the embedded ones of the same name.
+    pub overrides: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Features {
+    /// It quantizes x, where the weights are quantized.
+    pub int8: bool,
+    /// It rounds to 16-bit floats.
+    pub half: bool,
+    /// It wants q8_0 or q4_0 as a plane of quants and a plane of scales.
+    pub planar: bool,
+    pub experts: bool,
+    /// It takes the products that share an x in one launch.
+    pub groups: bool,
+}
+
+/// The architecture to compile for, and the one whose code paths to take.
+#[derive(Clone, Copy)]
+pub struct Architecture {
+    pub real: u32,
+    pub paths: u32,
+}
+
+impl Architecture {
+    fn options(self) -> Vec<String> {
+        vec![
+            format!("--gpu-architecture=sm_{}", self.real),
+            format!("-DARCH={}", 10 * self.paths),
+            "--std=c++17".to_owned(),
+            "--generate-line-info".to_owned(),
+        ]
+    }
+}
+
+/// The rungs, then the read-only kernel.
+pub fn ladder() -> Vec<Source> {
+    let rungs = files::LADDER.iter().map(|&file| (file, Origin::Ladder));
+    let parse = |((file, text), origin): (File, Origin)| {
+        let name = file.trim_start_matches(|c: char| c.is_ascii_digit() || c == '-');
+        let name = name.trim_start_matches("support/").trim_end_matches(".cu");
+        Source::parse(name, file, text, origin).expect("the embedded kernels are well-formed")
+    };
+    rungs
+        .chain([(files::READ, Origin::ReadOnly)])
+        .map(parse)
+        .collect()
+}
+
+/// Compiles the kernels that surround a measurement.
+pub fn compile_memory(nvrtc: &Nvrtc, arch: Architecture) -> Result<(Vec<u8>, String)> {
+    let (file, text) = files::MEMORY;
+    let mut options = arch.options();
+    options.extend(["-DBLOCK_LEN=1", "-DBLOCK_BYTES=1"].map(String::from));
+    nvrtc.compile(&Unit {
+        file,
+        text,
+        headers: files::HEADERS.to_vec(),
+        options,
+    })
+}
+
+impl Source {
+    pub fn parse(name: &str, file: &str, text: &str, origin: Origin) -> Result<Self> {
+        let text = text.trim_start_matches('\u{feff}');
+        let first_line = text.lines().next().and_then(|line| line.strip_prefix("//"));
+        let about = first_line
+            .map(str::trim)
+            .filter(|line| !line.starts_with("qgemv-"));
+        let about = about.map_or(file, |line| {
+            line.split_once(": ").map_or(line, |parts| parts.1)
+        });
+        let mut source = Self {
+            kernel: Kernel {
+                name: name.to_owned(),
+                about: about.trim_end_matches('.').to_owned(),
+                origin,
+                fuses: false,
+            },
+            file: file.to_owned(),
+            text: text.to_owned(),
+            types: Vec::new(),
+            features: Features::default(),
+            needs: 0,
+            defines: Vec::new(),
+            folder: None,
+            overrides: BTreeMap::new(),
+        };
+        let mut versioned = false;
+        for (number, line) in (1..).zip(text.lines()) {
+            let comment = line.trim().strip_prefix("//").map(str::trim_start);
+            let declaration = comment.and_then(|text| text.strip_prefix("qgemv-")?.split_once(':'));
+            if let Some((key, values)) = declaration {
+                versioned |= key == "interface";
+                for value in values
+                    .split([' ', '\t', ','])
+                    .filter(|value| !value.is_empty())
+                {
+                    source
+                        .declare(key, value)
+                        .with_context(|| format!("{file}:{number}"))?;
+                }
+            }
+        }
+        ensure!(
+            versioned,
+            "{file} has no line `// qgemv-interface: {INTERFACE}`"
+        );
+        ensure!(
+            !source.types.is_empty(),
+            "{file} has no line such as `// qgemv-types: q4_0 q8_0`"
+        );
+        let planes_exist = source
+            .types
+            .iter()
+            .all(|name| name == "q8_0" || name == "q4_0");
+        ensure!(
+            !source.features.planar || planes_exist && !source.features.experts,
+            "{file}: planes exist only for dense q8_0 and q4_0 tensors"
+        );
+        source.kernel.fuses = source.features.groups;
+        if source.features.planar && !source.kernel.about.contains("repack") {
+            source.kernel.about += " (repacked)";
+        }
+        Ok(source)
+    }
+
+    fn declare(&mut self, key: &str, value: &str) -> Result<()> {
+        match (key, value) {
+            ("interface", _) => ensure!(
+                value == INTERFACE.to_string(),
+                "written for interface {value}, but this qgemv has interface {INTERFACE}"
+            ),
+            ("types", "all") => self.types.extend(FORMATS.iter().map(|f| f.name.to_owned())),
+            ("types", _) => self.types.push(Format::by_name(value)?.name.to_owned()),
+            ("features", "int8") => self.features.int8 = true,
+            ("features", "half") => self.features.half = true,
+            ("features", "planar") => self.features.planar = true,
+            ("features", "experts") => self.features.experts = true,
+            ("features", "groups") => self.features.groups = true,
+            ("features", _) => {
+                let hint = nearest(value, ["int8", "half", "planar", "experts", "groups"]);
+                bail!("unknown feature {value:?}{hint}")
+            }
+            ("needs", _) => {
+                let number = value
+                    .strip_prefix("sm_")
+                    .and_then(|digits| digits.parse().ok());
+                self.needs = number.context("expected an architecture such as sm_80")?;
+            }
+            _ => {
+                let hint = nearest(key, ["interface", "types", "features", "needs"]);
+                bail!("unknown declaration qgemv-{key}{hint}")
+            }
+        }
+        Ok(())
+    }
+
+    pub fn formats(&self) -> impl Iterator<Item = &'static Format> {
+        self.types.iter().flat_map(|name| Format::by_name(name))
+    }
+
+    /// Why the kernel cannot run `format` with these code paths, if it cannot.
+    pub fn objection(&self, format: &Format, arch: Architecture) -> Option<String> {
+        if !self.types.iter().any(|name| name == format.name) {
+            return Some(format!("only for {}", self.types.join(", ")));
+        }
+        (arch.paths < self.needs).then(|| format!("needs sm_{}", self.needs))
+    }
+
+    pub fn precision(&self, format: &Format) -> Precision {
+        match self.features {
+            Features { half: true, .. } => Precision::Half,
+            Features { int8: true, .. } if format.block_len > 1 => Precision::Int8,
+            _ => Precision::F32,
+        }
+    }
+
+    /// The CUBIN, and the compiler's warnings.
+    pub fn compile(
+        &self,
+        nvrtc: &Nvrtc,
+        format: &Format,
+        arch: Architecture,
+    ) -> Result<(Vec<u8>, String)> {
+        let mut options = arch.options();
+        options.extend([
+            format!("-DTYPE_{}", format.name.to_uppercase()),
+            format!("-DBLOCK_LEN={}", format.block_len),
+            format!("-DBLOCK_BYTES={}", format.block_bytes),
+            format!("-DFORMAT_HEADER=\"formats/{}.cuh\"", format.name),
+        ]);
+        options.extend(self.defines.iter().map(|define| format!("-D{define}")));
+        options.extend(
+            self.folder
+                .iter()
+                .map(|folder| format!("-I{}", folder.display())),
+        );
+        let embedded = files::HEADERS.iter().chain(files::LADDER);
+        let header =
+            |&(name, text): &File| (name, self.overrides.get(name).map_or(text, |own| own));
+        nvrtc.compile(&Unit {
+            file: &self.file,
+            // After the text, so that the log's line numbers are the file's own.
+            text: &format!("{}\n#include \"support/entry.cuh\"\n", self.text),
+            headers: embedded
+                .filter(|file| file.0 != self.file)
+                .map(header)
+                .collect(),
+            options,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rayon::prelude::*;
+
+    use super::*;
+    use crate::quant::{Q4_0, Q8_0};
+
+    const HEAD: &str = "// qgemv-interface: 1\n// qgemv-types: Q4_0, q8_0\n";
+
+    fn parse(text: &str) -> Result<Source, String> {
+        Source::parse("mine", "mine.cu", text, Origin::User).map_err(|error| format!("{error:#}"))
+    }
+
+    #[test]
+    fn declarations_survive_a_windows_editor() {
+        let text = format!("\u{feff}// mine: an idea.\n{HEAD}  //qgemv-features: int8\n");
+        let source = parse(&text.replace('\n', "\r\n")).unwrap();
+        assert_eq!(source.kernel.about, "an idea");
+        assert_eq!(Vec::from_iter(source.formats()), [&Q4_0, &Q8_0]);
+        assert_eq!(source.precision(&Q4_0), Precision::Int8);
+    }
+
+    #[test]
+    fn bad_declarations_are_refused_by_line() {
+        for (text, expected) in [
+            ("", "has no line `// qgemv-interface: 1`"),
+            (
+                "// qgemv-interface: 2",
+                "mine.cu:1: written for interface 2",
+            ),
+            ("// qgemv-interface: 1", "qgemv-types"),
+            (
+                &format!("{HEAD}// qgemv-features: in8"),
+                "mine.cu:3: unknown feature \"in8\"; did",
+            ),
+            (
+                &format!("{HEAD}// qgemv-features: planar experts"),
+                "only for dense",
+            ),
+        ] {
+            let error = parse(text).unwrap_err();
+            assert!(error.contains(expected), "{error}");
+        }
+    }
+
+    fn compiler(arch: u32) -> (Nvrtc, Architecture) {
+        let (real, paths) = (arch, arch);
+        (Nvrtc::find(arch, 13).unwrap(), Architecture { real, paths })
+    }
+
+    #[test]
+    #[ignore = "needs NVRTC"]
+    fn nvrtc_errors_carry_the_file_s_own_line_numbers() {
+        let (nvrtc, arch) = compiler(90);
+        let source = parse(&format!("{HEAD}#include \"qgemv.cuh\"\nint x = missing;\n")).unwrap();
+        let error = source.compile(&nvrtc, &Q4_0, arch).unwrap_err().to_string();
+        assert!(error.contains("mine.cu(4): error"), "{error}");
+    }
+
+    #[test]
+    #[ignore = "needs NVRTC 12.8 or a later 12"]
+    fn nvrtc_compiles_every_kernel_for_every_architecture_without_warnings() {
+        let mut sources = ladder();
+        let example = include_str!("../../../examples/mine.cu");
+        sources.push(parse(example).unwrap());
+        for arch in [90, 60, 75, 80, 86, 89, 120] {
+            let (nvrtc, arch) = compiler(arch);
+            assert_eq!(compile_memory(&nvrtc, arch).unwrap().1, "");
+            let pairs = sources
+                .iter()
+                .flat_map(|s| s.formats().map(move |f| (s, f)));
+            let pairs: Vec<_> = pairs
+                .filter(|(s, f)| s.objection(f, arch).is_none())
+                .collect();
+            pairs.into_par_iter().for_each(|(source, format)| {
+                let context = format!("{} for {} on sm_{}", source.file, format.name, arch.real);
+                let compiled = source.compile(&nvrtc, format, arch);
+                let (cubin, log) = compiled.unwrap_or_else(|error| panic!("{context}: {error}"));
+                assert!(
+                    cubin.starts_with(b"\x7fELF") && log.is_empty(),
+                    "{context}: {log}"
+                );
+            });
+        }
+    }
+}

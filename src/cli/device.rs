@@ -1,0 +1,194 @@
+//! The flags that choose a device and the kernels to run on it.
+
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::builder::RangedU64ValueParser;
+
+use super::Ui;
+use crate::backend::cuda::{self, Sweep};
+use crate::backend::worker::Guest;
+use crate::backend::{Target, cpu};
+use crate::record::Clock;
+use crate::run::{Filter, Setup};
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Device")]
+pub struct DeviceArgs {
+    /// cuda, cuda:N or cpu [default: the first CUDA device, else the CPU]
+    #[arg(long)]
+    device: Option<Choice>,
+    /// CPU threads; a list such as 1,2,4,8 sweeps. Implies --device cpu [default: one a core]
+    #[arg(long, value_name = "N", value_delimiter = ',')]
+    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=1024))]
+    threads: Vec<usize>,
+    /// The clock to time a GPU with [default: event; host with --ggml]
+    #[arg(long)]
+    clock: Option<ClockChoice>,
+    /// Take the kernels' code paths for an older GPU, such as sm_75, on this one
+    #[arg(long, value_name = "sm_NN", value_parser = architecture)]
+    arch: Option<u32>,
+}
+
+#[derive(Clone, Copy)]
+enum Choice {
+    Cuda(usize),
+    Cpu,
+}
+
+impl FromStr for Choice {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let text = text.to_lowercase();
+        match (text.as_str(), text.strip_prefix("cuda:").map(str::parse)) {
+            ("cpu", _) => Ok(Self::Cpu),
+            ("cuda", _) => Ok(Self::Cuda(0)),
+            (_, Some(Ok(ordinal))) => Ok(Self::Cuda(ordinal)),
+            _ => bail!("expected cuda, cuda:N or cpu"),
+        }
+    }
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum ClockChoice {
+    Event,
+    Host,
+}
+
+fn architecture(text: &str) -> Result<u32> {
+    let number = text
+        .strip_prefix("sm_")
+        .and_then(|digits| digits.parse().ok());
+    number
+        .filter(|&number| number >= 60)
+        .context("expected sm_60 or later")
+}
+
+impl DeviceArgs {
+    /// One setup with the whole ladder and no guests, or one for each thread count.
+    pub(super) fn setups(&self, needs_cuda: bool, ui: &Ui) -> Result<Vec<Setup>> {
+        let needs_cuda = needs_cuda || self.arch.is_some();
+        let choice = match self.device {
+            Some(choice) => choice,
+            None if !self.threads.is_empty() => Choice::Cpu,
+            None if needs_cuda => Choice::Cuda(0),
+            None => cuda::available().map_or_else(
+                |why| {
+                    ui.tell(&format!("Running on the CPU: {why}."));
+                    Choice::Cpu
+                },
+                |()| Choice::Cuda(0),
+            ),
+        };
+        let targets = match choice {
+            Choice::Cuda(ordinal) => {
+                ensure!(self.threads.is_empty(), "--threads is for --device cpu");
+                let arch = self.arch;
+                vec![Target::Cuda { ordinal, arch }]
+            }
+            Choice::Cpu if needs_cuda => bail!("--cu and --arch need a CUDA device, not the CPU"),
+            Choice::Cpu if self.threads.is_empty() => {
+                let threads = cpu::default_threads();
+                vec![Target::Cpu { threads }]
+            }
+            Choice::Cpu => {
+                let counts = std::collections::BTreeSet::from_iter(&self.threads);
+                Vec::from_iter(counts.into_iter().map(|&threads| Target::Cpu { threads }))
+            }
+        };
+        let setup = |target| Setup {
+            target,
+            guests: Vec::new(),
+            kernels: Filter::default(),
+            clock: self.clock.map(|clock| match clock {
+                ClockChoice::Event => Clock::Event,
+                ClockChoice::Host => Clock::Host,
+            }),
+        };
+        Ok(targets.into_iter().map(setup).collect())
+    }
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Kernels")]
+pub struct KernelArgs {
+    /// Only kernels whose name matches; repeatable. A --ggml or --cu that none matches is kept
+    #[arg(long, value_name = "GLOB")]
+    kernel: Vec<String>,
+    /// Add MUL_MAT from the ggml libraries of a llama.cpp build; repeatable
+    #[arg(long, value_name = "[LABEL=]DIR")]
+    ggml: Vec<String>,
+    /// Add your own CUDA kernel, under its file's name; repeatable
+    #[arg(long, value_name = "FILE.cu")]
+    cu: Vec<PathBuf>,
+    /// Define a macro in the --cu kernels; several values sweep. Repeatable
+    #[arg(short = 'D', value_name = "NAME=A,B,C", requires = "cu")]
+    define: Vec<Sweep>,
+    /// Seed of x, of the choice of experts and of generated weights
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub seed: u64,
+    #[command(flatten)]
+    device: DeviceArgs,
+}
+
+impl KernelArgs {
+    /// The files that these flags read.
+    pub(super) fn files(&self) -> &[PathBuf] {
+        &self.cu
+    }
+
+    /// The flags that make `setup` again, but for the choice of kernels.
+    pub(super) fn repeat_flags(&self, setup: &Setup) -> Vec<String> {
+        let mut flags = Vec::new();
+        let mut add = |flag: &str, value: String| flags.extend([flag.to_owned(), value]);
+        match setup.target {
+            Target::Cpu { threads } => add("--threads", threads.to_string()),
+            Target::Cuda { ordinal, arch } => {
+                add("--device", format!("cuda:{ordinal}"));
+                arch.into_iter()
+                    .for_each(|arch| add("--arch", format!("sm_{arch}")));
+            }
+        }
+        add("--seed", self.seed.to_string());
+        self.ggml
+            .iter()
+            .for_each(|build| add("--ggml", build.clone()));
+        self.cu
+            .iter()
+            .for_each(|file| add("--cu", file.display().to_string()));
+        self.define
+            .iter()
+            .for_each(|sweep| add("-D", sweep.to_string()));
+        flags
+    }
+
+    pub(super) fn setups(&self, ui: &Ui) -> Result<Vec<Setup>> {
+        let kernels = Filter::new(&self.kernel)?;
+        let mut guests = Vec::new();
+        for file in &self.cu {
+            guests.push(Guest::Cuda(cuda::Guest::from_file(file, &self.define)?));
+        }
+        guests.extend(self.ggml.iter().map(|text| ggml_build(text)));
+        let mut setups = self.device.setups(!self.cu.is_empty(), ui)?;
+        for setup in &mut setups {
+            setup.guests.clone_from(&guests);
+            setup.kernels.clone_from(&kernels);
+        }
+        Ok(setups)
+    }
+}
+
+/// Reads `[LABEL=]DIR`. An `=` after a slash is part of the path.
+fn ggml_build(text: &str) -> Guest {
+    let labelled = text.split_once('=');
+    let labelled = labelled.filter(|(label, _)| !label.is_empty() && !label.contains('/'));
+    let (label, folder) = labelled.unwrap_or(("ggml", text));
+    // A shell leaves the tilde of `LABEL=~/dir` alone.
+    let in_home = folder.strip_prefix("~/").zip(std::env::home_dir());
+    Guest::Ggml {
+        label: label.to_owned(),
+        folder: in_home.map_or_else(|| folder.into(), |(rest, home)| home.join(rest)),
+    }
+}

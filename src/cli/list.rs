@@ -1,0 +1,64 @@
+//! `qgemv list`.
+
+use anyhow::Result;
+
+use super::source::CatalogueArgs;
+use super::{Status, Ui};
+use crate::backend::{cpu, cuda};
+use crate::output::Table;
+use crate::record::{DeviceInfo, Origin};
+
+/// List the kernels, the catalogue's models, or the devices
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  qgemv list kernels
+  qgemv list models --models mine.toml")]
+pub struct Args {
+    what: What,
+    #[command(flatten)]
+    catalogue: CatalogueArgs,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum What {
+    Kernels,
+    Models,
+    Devices,
+}
+
+pub(super) fn run(args: Args, ui: &Ui) -> Result<Status> {
+    ui.print(match args.what {
+        What::Kernels => kernels(),
+        What::Models => args.catalogue.listing()?,
+        What::Devices => devices(ui)?,
+    })?;
+    Ok(Status::Fine)
+}
+
+fn kernels() -> String {
+    let mut table = Table::default().left(["device", "kernel", "idea"]);
+    for (device, kernels) in [("cuda", cuda::kernels()), ("cpu", cpu::kernels())] {
+        for kernel in kernels.into_iter().filter(|k| k.origin == Origin::Ladder) {
+            table.push([device.to_owned(), kernel.name, kernel.about]);
+        }
+    }
+    table.lines()
+}
+
+fn devices(ui: &Ui) -> Result<String> {
+    let table = Table::default().left(["device", "name", "arch"]);
+    let mut table = table.right(["units", "cache MiB", "GiB"]);
+    let mut add = |flag: String, info: DeviceInfo| {
+        let sizes = [info.units, info.cache_bytes >> 20, info.memory_bytes >> 30];
+        let names = [flag, info.name, info.arch].into_iter();
+        table.push(names.chain(sizes.map(|size| size.to_string())));
+    };
+    match cuda::devices() {
+        Ok(gpus) => (0..)
+            .zip(gpus)
+            .for_each(|(n, gpu)| add(format!("cuda:{n}"), gpu)),
+        Err(why) => ui.tell(&format!("No CUDA device: {why}.")),
+    }
+    add("cpu".to_owned(), cpu::open(1)?.info());
+    Ok(table.lines())
+}

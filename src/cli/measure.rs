@@ -1,0 +1,239 @@
+//! `qgemv model`, `token`, `shape` and `roof`.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail};
+
+use super::device::{DeviceArgs, KernelArgs};
+use super::export::ExportArgs;
+use super::source::ModelArgs;
+use super::{Status, Ui};
+use crate::model::Model;
+use crate::quant::Format;
+use crate::record::Run;
+use crate::run::{self, Filter, Layers, Plan, Setup};
+
+/// Check and time every kernel on every decode GEMV of a model, then replay a token
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  qgemv model smollm2-135m
+  qgemv model llama-7b.q4_0.gguf --ggml llama.cpp/build --html report.html
+  qgemv model llama-7b.f16.gguf --as q4_0,q8_0 --layers 0-3 --csv rows.csv")]
+pub struct ModelCommand {
+    #[command(flatten)]
+    subject: Subject,
+    /// Add cache-hot rows beside the cold ones
+    #[arg(long, help_heading = "Tensors")]
+    hot: bool,
+    /// Leave out the token replay
+    #[arg(long, help_heading = "Tensors")]
+    no_token: bool,
+}
+
+/// Replay all the GEMVs of one token, in order: the quick loop while editing a kernel
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  qgemv token llama-7b.q4_0.gguf --ggml master=master/build --ggml mine=build
+  qgemv token llama-7b.q4_0.gguf --kernel dp4a --cu mine.cu -D WARPS=4,8,16")]
+pub struct TokenCommand {
+    #[command(flatten)]
+    subject: Subject,
+}
+
+/// Check and time every kernel on generated weights of the given shapes
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  qgemv shape 11008x4096 --type q4_0,q8_0
+  qgemv shape 4096x1024 4096x4096 4096x16384 --kernel 'soa*' --csv -")]
+pub struct ShapeCommand {
+    /// Rows, then K
+    #[arg(required = true, value_name = "ROWSxCOLS", value_parser = dimensions)]
+    shapes: Vec<(usize, usize)>,
+    /// Weight types
+    #[arg(
+        long = "type",
+        value_name = "T",
+        value_delimiter = ',',
+        default_value = "q4_0"
+    )]
+    #[arg(value_parser = Format::by_name)]
+    types: Vec<&'static Format>,
+    /// Add cache-hot rows beside the cold ones
+    #[arg(long)]
+    hot: bool,
+    #[command(flatten)]
+    kernels: KernelArgs,
+    #[command(flatten, next_help_heading = "Outputs")]
+    exports: ExportArgs,
+}
+
+/// Measure the device's memory roof
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  qgemv roof
+  qgemv roof --threads 1,2,4,8 --json roof.json")]
+pub struct RoofCommand {
+    #[command(flatten)]
+    device: DeviceArgs,
+    #[command(flatten, next_help_heading = "Outputs")]
+    exports: ExportArgs,
+}
+
+/// The flags that `model` and `token` share.
+#[derive(clap::Args)]
+struct Subject {
+    #[command(flatten)]
+    model: ModelArgs,
+    /// Only tensors whose name or role matches; repeatable
+    #[arg(long, value_name = "GLOB", help_heading = "Tensors")]
+    tensor: Vec<String>,
+    /// Only these layers, such as 0-3,31, and not the head
+    #[arg(long, value_name = "LIST", help_heading = "Tensors")]
+    layers: Option<Layers>,
+    /// Requantize each tensor to these types, to compare them on the same weights
+    #[arg(
+        long = "as",
+        value_name = "T",
+        value_delimiter = ',',
+        help_heading = "Tensors"
+    )]
+    #[arg(value_parser = Format::by_name)]
+    requantize: Vec<&'static Format>,
+    #[command(flatten)]
+    kernels: KernelArgs,
+    #[command(flatten, next_help_heading = "Outputs")]
+    exports: ExportArgs,
+}
+
+fn dimensions(text: &str) -> Result<(usize, usize)> {
+    let parts = text.split_once(['x', 'X', '×']);
+    let numbers = parts.and_then(|(rows, cols)| rows.parse().ok().zip(cols.parse().ok()));
+    numbers.context("expected ROWSxCOLS, such as 11008x4096")
+}
+
+impl ModelCommand {
+    pub(super) fn run(self, ui: &Ui) -> Result<Status> {
+        let plan = Plan {
+            command: "model",
+            each_tensor: true,
+            hot: self.hot,
+            token: !self.no_token,
+            ..Plan::default()
+        };
+        self.subject.measure(plan, ui)
+    }
+}
+
+impl TokenCommand {
+    pub(super) fn run(self, ui: &Ui) -> Result<Status> {
+        let plan = Plan {
+            command: "token",
+            token: true,
+            ..Plan::default()
+        };
+        self.subject.measure(plan, ui)
+    }
+}
+
+impl ShapeCommand {
+    pub(super) fn run(self, ui: &Ui) -> Result<Status> {
+        let plan = Plan {
+            command: "shape",
+            models: vec![Model::generated(
+                &distinct(self.shapes),
+                &distinct(self.types),
+            )?],
+            each_tensor: true,
+            hot: self.hot,
+            seed: self.kernels.seed,
+            ..Plan::default()
+        };
+        let setups = self.kernels.setups(ui)?;
+        carry_out(&plan, &setups, &self.exports, self.kernels.files(), ui)
+    }
+}
+
+impl RoofCommand {
+    pub(super) fn run(self, ui: &Ui) -> Result<Status> {
+        let plan = Plan {
+            command: "roof",
+            ..Plan::default()
+        };
+        carry_out(
+            &plan,
+            &self.device.setups(false, ui)?,
+            &self.exports,
+            &[],
+            ui,
+        )
+    }
+}
+
+impl Subject {
+    fn measure(self, plan: Plan, ui: &Ui) -> Result<Status> {
+        let tensors = Filter::new(&self.tensor)?;
+        // Before a download, too, so that a bad output path does not cost one.
+        self.exports.check(&[])?;
+        let model = self.model.open(ui)?;
+        let inputs = [
+            &model.files,
+            self.kernels.files(),
+            self.model.catalogue_files(),
+        ]
+        .concat();
+        let formats = distinct(self.requantize);
+        let models = match formats.as_slice() {
+            [] => vec![model],
+            formats => formats
+                .iter()
+                .map(|f| model.requantized(f))
+                .collect::<Result<_>>()?,
+        };
+        let plan = Plan {
+            models,
+            requantized: formats.iter().map(|f| f.name.to_owned()).collect(),
+            tensors,
+            layers: self.layers,
+            seed: self.kernels.seed,
+            ..plan
+        };
+        carry_out(&plan, &self.kernels.setups(ui)?, &self.exports, &inputs, ui)
+    }
+}
+
+fn carry_out(
+    plan: &Plan,
+    setups: &[Setup],
+    exports: &ExportArgs,
+    inputs: &[PathBuf],
+    ui: &Ui,
+) -> Result<Status> {
+    let exports = exports.check(inputs)?;
+    let run = run::measure(plan, setups, ui)?;
+    ui.clear();
+    exports.write(&run, ui)?;
+    status(&run)
+}
+
+fn status(run: &Run) -> Result<Status> {
+    if run.rows.iter().any(|row| row.outcome.is_fault()) {
+        return Ok(Status::Fault);
+    }
+    if run.model.is_some() && run.rows.iter().all(|row| row.timing().is_none()) {
+        let reason = run.rows.first().map(|row| row.outcome.note());
+        let reason = reason.unwrap_or("the chosen kernels only replay tokens");
+        bail!("nothing could be measured: {reason}");
+    }
+    Ok(Status::Fine)
+}
+
+/// `items` in order, each once.
+pub(super) fn distinct<T: PartialEq>(items: Vec<T>) -> Vec<T> {
+    let mut kept = Vec::new();
+    for item in items {
+        if !kept.contains(&item) {
+            kept.push(item);
+        }
+    }
+    kept
+}

@@ -1,0 +1,154 @@
+//! One device, with every kernel that is to run on it.
+
+use std::collections::HashSet;
+
+use anyhow::{Result, ensure};
+
+use super::select::Filter;
+use crate::backend::worker::{self, Guest};
+use crate::backend::{Backend, Device, Target};
+use crate::measure::Policy;
+use crate::quant::Format;
+use crate::record::{Clock, DeviceInfo, DeviceKind, Kernel, Origin, Peer};
+
+/// The name of the token replay that takes our fastest kernel for each tensor.
+pub const BEST: &str = "best";
+
+/// What a bench is made from.
+#[derive(Clone)]
+pub struct Setup {
+    pub target: Target,
+    pub guests: Vec<Guest>,
+    pub kernels: Filter,
+    /// By default the finest clock that can time every kernel.
+    pub clock: Option<Clock>,
+}
+
+/// A kernel, and where to find it.
+pub struct Entry {
+    /// 0 for the device's own, then the guests.
+    pub backend: usize,
+    pub index: usize,
+    pub kernel: Kernel,
+}
+
+pub struct Bench {
+    pub device: Box<dyn Device>,
+    guests: Vec<Box<dyn Backend>>,
+    pub info: DeviceInfo,
+    /// On a CPU.
+    pub threads: Option<usize>,
+    pub clock: Clock,
+    pub policy: Policy,
+    /// The chosen kernels, in ladder order.
+    pub entries: Vec<Entry>,
+    /// Index of the device's read-only kernel.
+    pub reader: Option<usize>,
+}
+
+impl Bench {
+    pub fn open(setup: &Setup) -> Result<Self> {
+        let device = setup.target.open()?;
+        let spawn = |guest: &Guest| worker::spawn(setup.target, guest.clone());
+        let guests = setup.guests.iter().map(spawn).collect::<Result<_>>()?;
+        Self::new(device, guests, setup)
+    }
+
+    pub(super) fn new(
+        device: Box<dyn Device>,
+        guests: Vec<Box<dyn Backend>>,
+        setup: &Setup,
+    ) -> Result<Self> {
+        let mut lists = vec![device.kernels()];
+        lists.extend(guests.iter().map(|guest| guest.kernels()));
+        let reader = lists[0].iter().position(|k| k.origin == Origin::ReadOnly);
+        let entries = choose(lists, &setup.kernels)?;
+
+        let info = device.info();
+        let has_ggml = entries.iter().any(|e| e.kernel.origin == Origin::Ggml);
+        let needs_host = has_ggml || info.kind == DeviceKind::Cpu;
+        ensure!(
+            !(needs_host && setup.clock == Some(Clock::Event)),
+            "only the host clock can time ggml or a CPU"
+        );
+        let finest = if needs_host {
+            Clock::Host
+        } else {
+            Clock::Event
+        };
+        let clock = setup.clock.unwrap_or(finest);
+        let threads = match setup.target {
+            Target::Cpu { threads } => Some(threads),
+            Target::Cuda { .. } => None,
+        };
+        Ok(Self {
+            policy: Policy::tensor(info.kind, clock),
+            device,
+            guests,
+            info,
+            threads,
+            clock,
+            entries,
+            reader,
+        })
+    }
+
+    /// The device's own back end, then the guests.
+    pub fn backends(&self) -> Vec<&dyn Backend> {
+        let guests = self.guests.iter().map(|guest| &**guest);
+        [&*self.device as &dyn Backend]
+            .into_iter()
+            .chain(guests)
+            .collect()
+    }
+
+    pub fn peers(&self) -> Vec<Peer> {
+        self.guests
+            .iter()
+            .filter_map(|guest| guest.peer())
+            .collect()
+    }
+
+    /// Gets the chosen kernels ready for these formats.
+    pub fn expect(&self, formats: impl Iterator<Item = &'static Format>) {
+        let formats = Vec::from_iter(formats.collect::<HashSet<_>>());
+        let ours = self.entries.iter().filter(|entry| entry.backend == 0);
+        let kernels: Vec<_> = ours.map(|entry| entry.index).chain(self.reader).collect();
+        self.device.expect(&kernels, &formats);
+    }
+}
+
+/// The kernels that pass `filter`. A guest was asked for by its own flag, so if none of its
+/// kernels pass it keeps them all, the fusing ones only when they have a rival.
+fn choose(lists: Vec<Vec<Kernel>>, filter: &Filter) -> Result<Vec<Entry>> {
+    let rungs = lists
+        .iter()
+        .flatten()
+        .filter(|k| k.origin != Origin::ReadOnly);
+    let names: Vec<&str> = rungs.clone().map(|kernel| kernel.name.as_str()).collect();
+    filter.require_matches("kernel", &names)?;
+    let mut seen = HashSet::from([BEST]);
+    for name in names {
+        ensure!(
+            seen.insert(name),
+            "two kernels are named {name:?}; give the build another label or the file another name"
+        );
+    }
+    let fusing = rungs.into_iter().any(|k| k.fuses && filter.passes(&k.name));
+
+    let mut entries = Vec::new();
+    for (backend, kernels) in lists.into_iter().enumerate() {
+        let unfiltered = backend > 0 && !kernels.iter().any(|k| filter.passes(&k.name));
+        for (index, kernel) in kernels.into_iter().enumerate() {
+            let wanted = filter.passes(&kernel.name) || unfiltered && (fusing || !kernel.fuses);
+            if wanted && kernel.origin != Origin::ReadOnly {
+                entries.push(Entry {
+                    backend,
+                    index,
+                    kernel,
+                });
+            }
+        }
+    }
+    Ok(entries)
+}

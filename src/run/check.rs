@@ -1,0 +1,123 @@
+//! Correctness alone: every kernel on every awkward case.
+
+use anyhow::Result;
+
+use super::contest::{Entrant, Prepared, prepare, setback};
+use super::{Bench, Filter};
+use crate::backend::{Job, Output};
+use crate::observer::{Observer, Unit};
+use crate::quant::Format;
+use crate::record::{Cache, Kernel, Outcome};
+use crate::verify::cases::{Case, cases};
+use crate::verify::{Input, Reference, judge};
+
+/// One kernel on one case.
+pub struct Verdict {
+    pub kernel: Kernel,
+    pub format: &'static Format,
+    pub case: String,
+    pub extreme: bool,
+    /// `None` if it passed.
+    pub setback: Option<Outcome>,
+}
+
+impl Verdict {
+    pub fn is_fault(&self) -> bool {
+        self.setback.as_ref().is_some_and(Outcome::is_fault)
+    }
+
+    /// Whether this fails the whole check. Only our kernels must pass an extreme case.
+    pub fn is_fatal(&self) -> bool {
+        self.is_fault() && (self.kernel.origin.is_ours() || !self.extreme)
+    }
+}
+
+/// The cases of `formats` that pass `filter`; with `quick`, not those that take gigabytes.
+pub fn select(formats: &[&'static Format], filter: &Filter, quick: bool) -> Result<Vec<Case>> {
+    let mut all: Vec<Case> = formats.iter().flat_map(|format| cases(format)).collect();
+    let names: Vec<&str> = all.iter().map(|case| case.name.as_str()).collect();
+    filter.require_matches("case", &names)?;
+    all.retain(|case| filter.passes(&case.name) && !(quick && case.large));
+    Ok(all)
+}
+
+/// Runs the cases until they end or the observer interrupts.
+pub fn check(bench: &Bench, cases: &[Case], seed: u64, observer: &dyn Observer) -> Vec<Verdict> {
+    observer.stage("cases", cases.len() as u64, Unit::Items);
+    bench.expect(cases.iter().map(|case| case.format));
+    let mut verdicts = Vec::new();
+    for case in cases.iter().take_while(|_| !observer.interrupted()) {
+        let trial = case.trial(seed);
+        let job = Job {
+            products: trial.products,
+            cache: Cache::Hot,
+            clock: bench.clock,
+            chained: trial.chained,
+        };
+        let entries = bench.entries.iter();
+        let entrants = entries.map(|e| Entrant::uniform(bench, e.backend, e.index, &job));
+        let prepared = prepare(bench, &job, entrants.collect());
+        let exam = Exam::new(&job, &trial.inputs);
+        let results = bench.entries.iter().zip(prepared);
+        verdicts.extend(results.map(|(entry, prepared)| Verdict {
+            kernel: entry.kernel.clone(),
+            format: case.format,
+            case: case.name.clone(),
+            extreme: case.extreme,
+            setback: exam.take(prepared).err(),
+        }));
+        observer.advance(1);
+    }
+    verdicts
+}
+
+struct Exam<'a> {
+    job: &'a Job,
+    inputs: &'a [Input],
+    /// For each product, its reference under each input.
+    references: Vec<Vec<Reference>>,
+}
+
+impl<'a> Exam<'a> {
+    fn new(job: &'a Job, inputs: &'a [Input]) -> Self {
+        let xs: Vec<&[f32]> = inputs.iter().map(|input| &input.x[..]).collect();
+        let references = job.products.iter().map(|p| Reference::of(p, &xs)).collect();
+        Self {
+            job,
+            inputs,
+            references,
+        }
+    }
+
+    fn take(&self, prepared: Prepared) -> Result<(), Outcome> {
+        let (entrant, mut workload) = prepared?;
+        // In a second pass, a launch that ran too early would find the right x left by the first.
+        workload.set_passes(1).map_err(setback)?;
+        for (index, input) in self.inputs.iter().enumerate() {
+            workload.load(&input.x).map_err(setback)?;
+            workload.run().map_err(setback)?;
+            let output = workload.output().map_err(setback)?;
+            let chained = self.chained_references(&output);
+            let direct = self.references.iter().map(|each| &each[index]);
+            let direct = direct.take(self.references.len() - chained.len());
+            let references: Vec<_> = direct.chain(&chained).collect();
+            let (products, precisions) = (&self.job.products, &entrant.precisions);
+            judge(&output, products, &references, precisions, input.exact).map_err(|fault| {
+                Outcome::Wrong(match products.len() {
+                    1 => fault.what,
+                    _ => format!("product {}, {}", fault.product, fault.what),
+                })
+            })?;
+        }
+        Ok(())
+    }
+
+    /// In a chain, what each product after the first must make of the y that the one before left.
+    fn chained_references(&self, output: &Output) -> Vec<Reference> {
+        let links = self.job.products[1..].iter().zip(&output.y);
+        let links = links.filter(|_| self.job.chained);
+        links
+            .flat_map(|(product, x)| Reference::of(product, &[x]))
+            .collect()
+    }
+}

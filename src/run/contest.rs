@@ -1,0 +1,211 @@
+//! Several kernels on one job: each is checked, timed in rounds with the others, and checked again.
+
+use anyhow::Error;
+
+use super::Bench;
+use super::roof::Yardstick;
+use crate::backend::{Job, Lineup, Precision, Unsupported, Workload};
+use crate::matrix::Shape;
+use crate::measure::{Policy, Rival};
+use crate::record::{Cache, Outcome, Rate, Timing};
+use crate::stats::{Estimate, median};
+use crate::verify::{Input, Reference, judge};
+
+/// The note of a cold row that is faster than the roof by more than the noise of both.
+pub const ABOVE_ROOF: &str = "faster than the roof";
+
+/// A kernel for each product of a job, all from one back end.
+#[derive(Clone)]
+pub struct Entrant {
+    pub backend: usize,
+    lineup: Lineup,
+    pub precisions: Vec<Precision>,
+}
+
+impl Entrant {
+    /// The entrant, or the outcome of one that cannot run all of `shapes`.
+    pub fn new(
+        bench: &Bench,
+        backend: usize,
+        lineup: impl Iterator<Item = (usize, Shape)>,
+    ) -> Result<Self, Outcome> {
+        let runner = bench.backends()[backend];
+        let supported = lineup.map(|(kernel, shape)| Ok((kernel, runner.supports(kernel, shape)?)));
+        let (lineup, precisions) = supported.collect::<Result<_, _>>().map_err(setback)?;
+        Ok(Self {
+            backend,
+            lineup,
+            precisions,
+        })
+    }
+
+    /// The entrant that runs every product of `job` with one kernel.
+    pub fn uniform(
+        bench: &Bench,
+        backend: usize,
+        kernel: usize,
+        job: &Job,
+    ) -> Result<Self, Outcome> {
+        Self::new(bench, backend, job.shapes().map(|shape| (kernel, shape)))
+    }
+}
+
+/// The outcome that a back end's error stands for.
+pub fn setback(error: Error) -> Outcome {
+    match error.downcast::<Unsupported>() {
+        Ok(Unsupported(reason)) => Outcome::Skipped(reason),
+        Err(error) => Outcome::Failed(format!("{error:#}")),
+    }
+}
+
+/// An entrant with its workload, or the outcome that has already put it out.
+pub type Prepared = Result<(Entrant, Box<dyn Workload>), Outcome>;
+
+/// Prepares the entrants of each back end together, so that they share their weights.
+pub fn prepare(bench: &Bench, job: &Job, entrants: Vec<Result<Entrant, Outcome>>) -> Vec<Prepared> {
+    let batch = |(index, backend): (usize, &dyn crate::backend::Backend)| {
+        let own = entrants.iter().flatten().filter(|e| e.backend == index);
+        let lineups: Vec<Lineup> = own.map(|entrant| entrant.lineup.clone()).collect();
+        match lineups.as_slice() {
+            [] => Vec::new().into_iter(),
+            lineups => backend.prepare(job, lineups).into_iter(),
+        }
+    };
+    let mut batches: Vec<_> = bench
+        .backends()
+        .into_iter()
+        .enumerate()
+        .map(batch)
+        .collect();
+    let claim = |entrant: Result<Entrant, Outcome>| {
+        let entrant = entrant?;
+        let workload = batches[entrant.backend].next();
+        let workload = workload.expect("a back end answers every lineup");
+        Ok((entrant, workload.map_err(setback)?))
+    };
+    entrants.into_iter().map(claim).collect()
+}
+
+/// A job, and what it must give.
+pub struct Contest<'a> {
+    pub job: &'a Job,
+    /// The last is the one that is timed.
+    pub inputs: &'a [Input],
+    /// For each product, its reference under each input.
+    pub references: &'a [&'a [Reference]],
+    /// For each product, what a note calls it; none for a job of one.
+    pub names: &'a [&'a str],
+    pub policy: Policy,
+}
+
+/// An entrant that has passed its checks so far.
+struct Runner {
+    entrant: Entrant,
+    workload: Box<dyn Workload>,
+    passes: usize,
+}
+
+impl Contest<'_> {
+    /// One outcome for each entrant.
+    pub fn hold(
+        &self,
+        bench: &Bench,
+        yardstick: &mut Yardstick,
+        mut entrants: Vec<Result<Entrant, Outcome>>,
+    ) -> Vec<Outcome> {
+        if entrants.iter().all(Result::is_err) {
+            return entrants.into_iter().filter_map(Result::err).collect();
+        }
+        let count = entrants.len();
+        entrants.extend(
+            bench
+                .reader
+                .map(|reader| Entrant::uniform(bench, 0, reader, self.job)),
+        );
+        let prepared = prepare(bench, self.job, entrants).into_iter().enumerate();
+        let qualify = |(index, prepared): (usize, Prepared)| self.qualify(prepared?, index < count);
+        let mut runners: Vec<Result<Runner, Outcome>> = prepared.map(qualify).collect();
+
+        let rivals = runners.iter_mut().flatten().map(|runner| Rival {
+            timed: &mut *runner.workload,
+            passes: runner.passes,
+        });
+        let (samples, roof) = yardstick.sample(rivals.collect(), self.policy);
+        let mut samples = samples.into_iter();
+        let sampled = runners.into_iter().map(|runner| {
+            let runner = runner?;
+            let samples = samples.next().expect("every rival was sampled");
+            Ok((runner, samples.map_err(setback)?))
+        });
+        let mut sampled: Vec<Result<(Runner, Vec<f64>), Outcome>> = sampled.collect();
+
+        let reader = sampled.split_off(count).into_iter().flatten().next();
+        let read_us = reader.map(|(_, samples)| median(&samples));
+        let finish = |sampled: Result<_, _>| {
+            let timing = sampled.and_then(|(runner, samples)| self.finish(runner, samples, &roof));
+            timing.map_or_else(
+                |outcome| outcome,
+                |timing| Outcome::Ok(Box::new(Timing { read_us, ..timing })),
+            )
+        };
+        sampled.into_iter().map(finish).collect()
+    }
+
+    /// Sizes the samples, and only then checks: what is checked is what will be timed.
+    fn qualify(
+        &self,
+        (entrant, mut workload): (Entrant, Box<dyn Workload>),
+        checked: bool,
+    ) -> Result<Runner, Outcome> {
+        workload.load(&self.inputs[0].x).map_err(setback)?;
+        let passes = self.policy.calibrate(&mut *workload).map_err(setback)?;
+        let mut runner = Runner {
+            entrant,
+            workload,
+            passes,
+        };
+        for (index, input) in self.inputs.iter().enumerate().filter(|_| checked) {
+            runner.workload.load(&input.x).map_err(setback)?;
+            runner.workload.run().map_err(setback)?;
+            self.check(&mut runner, index)?;
+        }
+        Ok(runner)
+    }
+
+    /// Checks what the last run left, under input number `input`, and returns its NMSE.
+    fn check(&self, runner: &mut Runner, input: usize) -> Result<Option<f64>, Outcome> {
+        let output = runner.workload.output().map_err(setback)?;
+        let references: Vec<_> = self.references.iter().map(|each| &each[input]).collect();
+        let (precisions, exact) = (&runner.entrant.precisions, self.inputs[input].exact);
+        judge(&output, &self.job.products, &references, precisions, exact).map_err(|fault| {
+            Outcome::Wrong(match self.names.get(fault.product) {
+                Some(name) => format!("{name}: {}", fault.what),
+                None => fault.what,
+            })
+        })
+    }
+
+    fn finish(
+        &self,
+        mut runner: Runner,
+        samples: Vec<f64>,
+        roof: &Rate,
+    ) -> Result<Timing, Outcome> {
+        let nmse = self.check(&mut runner, self.inputs.len() - 1)?;
+        let time = Estimate::of(&samples);
+        let slowest_gbps = self.job.read_bytes() as f64 / time.high / 1e3;
+        let above_roof = self.job.cache == Cache::Cold && slowest_gbps > roof.gbps_high;
+        Ok(Timing {
+            us: time.median,
+            us_low: time.low,
+            us_high: time.high,
+            samples_us: samples,
+            passes: runner.passes,
+            roof_gbps: roof.gbps,
+            nmse,
+            note: if above_roof { ABOVE_ROOF } else { "" }.to_owned(),
+            resources: runner.workload.resources(),
+            ..Timing::default()
+        })
+    }
+}

@@ -1,0 +1,128 @@
+//! Choosing tensors and kernels by name.
+
+use std::fmt;
+use std::ops::RangeInclusive;
+use std::str::FromStr;
+
+use anyhow::{Context, Result, bail, ensure};
+use glob::Pattern;
+
+use super::Plan;
+use crate::model::{Model, Tensor};
+use crate::suggest::nearest;
+
+/// Glob patterns, of which a name must match one. With none, every name passes.
+#[derive(Clone, Default)]
+pub struct Filter(Vec<Pattern>);
+
+impl Filter {
+    pub fn new(patterns: &[String]) -> Result<Self> {
+        let parse =
+            |text: &String| Pattern::new(text).with_context(|| format!("bad glob {text:?}"));
+        patterns.iter().map(parse).collect::<Result<_>>().map(Self)
+    }
+
+    pub fn patterns(&self) -> Vec<String> {
+        self.0.iter().map(Pattern::to_string).collect()
+    }
+
+    pub fn passes(&self, name: &str) -> bool {
+        self.0.is_empty() || self.0.iter().any(|pattern| matches(pattern, name))
+    }
+
+    /// Fails on a pattern that matches none of `names`: it is more likely a slip than a wish.
+    pub fn require_matches(&self, what: &str, names: &[&str]) -> Result<()> {
+        for pattern in &self.0 {
+            if !names.iter().any(|name| matches(pattern, name)) {
+                let hint = nearest(pattern.as_str(), names.iter().copied());
+                bail!("no {what} matches {:?}{hint}", pattern.as_str());
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The names in a sweep hold brackets, so a name typed out in full counts too.
+fn matches(pattern: &Pattern, name: &str) -> bool {
+    pattern.as_str() == name || pattern.matches(name)
+}
+
+/// Layer numbers, written `0-3,31`.
+#[derive(Clone, Debug)]
+pub struct Layers(Vec<RangeInclusive<u32>>);
+
+impl FromStr for Layers {
+    type Err = anyhow::Error;
+
+    fn from_str(list: &str) -> Result<Self> {
+        let range = |part: &str| {
+            let (first, last) = part.split_once('-').unwrap_or((part, part));
+            let number = |text: &str| text.trim().parse::<u32>().ok();
+            let ends = number(first).zip(number(last));
+            let (first, last) = ends.context("expected layer numbers such as 0-3,31")?;
+            ensure!(first <= last, "the range {part} runs backwards");
+            Ok(first..=last)
+        };
+        list.split(',').map(range).collect::<Result<_>>().map(Self)
+    }
+}
+
+impl fmt::Display for Layers {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let part = |range: &RangeInclusive<u32>| match (range.start(), range.end()) {
+            (first, last) if first == last => first.to_string(),
+            (first, last) => format!("{first}-{last}"),
+        };
+        f.write_str(&self.0.iter().map(part).collect::<Vec<_>>().join(","))
+    }
+}
+
+/// The GEMV weights that the plan asks for, in decode order. A pattern may match a tensor's name
+/// or its role.
+pub(super) fn tensors<'a>(model: &'a Model, plan: &Plan) -> Result<Vec<&'a Tensor>> {
+    let mut tensors = model.gemvs();
+    let name = &model.name;
+    ensure!(
+        !tensors.is_empty(),
+        "{name} has no weights that decoding multiplies"
+    );
+
+    let names = tensors.iter().flat_map(|t| [t.name.as_str(), &t.role]);
+    plan.tensors
+        .require_matches("tensor", &names.collect::<Vec<_>>())?;
+    if let Some(Layers(ranges)) = &plan.layers {
+        let within = |range: &RangeInclusive<u32>, tensor: &Tensor| {
+            tensor.layer.is_some_and(|layer| range.contains(&layer))
+        };
+        let last = tensors.iter().filter_map(|tensor| tensor.layer).max();
+        let last = last.with_context(|| format!("{name} has no numbered layers"))?;
+        for range in ranges {
+            let found = tensors.iter().any(|tensor| within(range, tensor));
+            ensure!(
+                found,
+                "{name} has no layer {}; its last is {last}",
+                range.start()
+            );
+        }
+        tensors.retain(|tensor| ranges.iter().any(|range| within(range, tensor)));
+    }
+    tensors.retain(|tensor| plan.tensors.passes(&tensor.name) || plan.tensors.passes(&tensor.role));
+    ensure!(
+        !tensors.is_empty(),
+        "no tensor is in both --tensor and --layers"
+    );
+    Ok(tensors)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn layer_lists_are_read_or_refused_with_a_reason() {
+        let read = |text: &str| text.parse::<Layers>().map_err(|error| error.to_string());
+        assert_eq!(read("0-3, 31").unwrap().to_string(), "0-3,31");
+        assert!(read("3-0").unwrap_err().contains("backwards"));
+        assert!(read("1,,2").unwrap_err().contains("such as 0-3,31"));
+    }
+}

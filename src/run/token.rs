@@ -1,0 +1,164 @@
+//! The token replay: all of a token's GEMVs in order, from the resident model.
+
+use super::Log;
+use super::bench::{BEST, Entry};
+use super::contest::{Entrant, setback};
+use super::tensors::Survey;
+use crate::backend::COLD_CACHES;
+use crate::matrix::{Link, Product, Shape};
+use crate::model::Tensor;
+use crate::observer::Unit;
+use crate::record::{Cache, Kernel, Origin, Outcome, Row, TOKEN};
+
+/// A kernel that supports less of the token than this sits out, rather than shrink it for all.
+const LEAST_SHARE: f64 = 0.5;
+
+pub(super) fn replay(survey: &mut Survey, selected: &[&Tensor], log: &mut Log) {
+    let bench = survey.bench;
+    let measurable = selected.iter().filter_map(|&t| Some((t, t.shape().ok()?)));
+    let mut members: Vec<(&Tensor, Shape)> = measurable.collect();
+    let sitting_out = keep_common(survey, &mut members);
+    let mut limits = Vec::from_iter(keep_what_fits(survey, &mut members));
+
+    log.observer
+        .stage("token", members.len() as u64 + 1, Unit::Items);
+    let (mut tensors, mut products) = (Vec::<&Tensor>::new(), Vec::new());
+    for (tensor, _) in members {
+        if log.observer.interrupted() {
+            return;
+        }
+        if let Ok(product) = survey.product(tensor) {
+            let link = tensors
+                .last()
+                .map_or(Link::Follows, |last| tensor.link(last));
+            products.push(Product { link, ..product });
+            tensors.push(tensor);
+        }
+        log.observer.advance(1);
+    }
+    let job = survey.job(products, Cache::Cold);
+
+    let entrant = |(entry, out): (&Entry, Option<Outcome>)| match out {
+        Some(outcome) => Err(outcome),
+        None if tensors.is_empty() => Err(Outcome::Skipped("no tensor can be replayed".into())),
+        None => Entrant::uniform(bench, entry.backend, entry.index, &job),
+    };
+    let mut entrants: Vec<_> = bench.entries.iter().zip(sitting_out).map(entrant).collect();
+    let mut names: Vec<&str> = bench
+        .entries
+        .iter()
+        .map(|e| e.kernel.name.as_str())
+        .collect();
+    let rungs = bench
+        .entries
+        .iter()
+        .filter(|e| e.kernel.origin.is_ours() && !e.kernel.fuses);
+    if rungs.count() > 1 && !tensors.is_empty() {
+        let fastest = |(&tensor, shape)| Some((survey.fastest(tensor, shape)?, shape));
+        let lineup: Option<Vec<_>> = tensors.iter().zip(job.shapes()).map(fastest).collect();
+        let unserved = || Outcome::Skipped("no rung is ok on one of the tensors".into());
+        let lineup = lineup.ok_or_else(unserved);
+        entrants.push(lineup.and_then(|lineup| Entrant::new(bench, 0, lineup.into_iter())));
+        names.push(BEST);
+        list_best(&mut log.run.kernels);
+    }
+
+    let outcomes = survey.hold(&tensors, &job, entrants, true);
+    log.note_conditions(bench);
+    let whole = survey.plan.models.iter().map(|model| model.token_bytes());
+    let whole = whole
+        .filter(|&bytes| bytes >= job.read_bytes() as u64)
+        .min();
+    if let Some(whole) = whole.filter(|&whole| whole > job.read_bytes() as u64) {
+        let share = 100.0 * job.read_bytes() as f64 / whole as f64;
+        limits.insert(0, format!("{:.1}% of a token's bytes", share.min(99.9)));
+    }
+    let type_name = match tensors.split_first() {
+        Some((first, rest)) if rest.iter().all(|t| t.type_name == first.type_name) => {
+            &first.type_name
+        }
+        _ => "mixed",
+    };
+    let row = |(kernel, mut outcome): (&str, Outcome)| {
+        if let Outcome::Ok(timing) = &mut outcome {
+            let own = Some(timing.note.clone()).filter(|note| !note.is_empty());
+            timing.note = [limits.clone(), Vec::from_iter(own)].concat().join("; ");
+            timing.resources = None;
+        }
+        Row {
+            tensor: TOKEN.to_owned(),
+            layer: None,
+            role: TOKEN.to_owned(),
+            type_name: type_name.to_owned(),
+            rows: 0,
+            cols: 0,
+            experts: 1,
+            bytes: Some(job.read_bytes() as u64),
+            kernel: kernel.to_owned(),
+            cache: Cache::Cold,
+            threads: bench.threads,
+            outcome,
+        }
+    };
+    log.add_rows(names.into_iter().zip(outcomes).map(row).collect());
+}
+
+fn bytes(members: &[(&Tensor, Shape)]) -> usize {
+    members.iter().map(|(_, shape)| shape.read_bytes()).sum()
+}
+
+/// Keeps the tensors that every kernel in the replay supports. Returns for each of the bench's
+/// entries the outcome that keeps it out, if one does.
+fn keep_common(survey: &Survey, members: &mut Vec<(&Tensor, Shape)>) -> Vec<Option<Outcome>> {
+    let backends = survey.bench.backends();
+    let all = members.clone();
+    let mut admit = |entry: &Entry| {
+        let supports = |shape| backends[entry.backend].supports(entry.index, shape);
+        let mut shared = members.clone();
+        shared.retain(|&(_, shape)| supports(shape).is_ok());
+        if bytes(&shared) as f64 >= LEAST_SHARE * bytes(&all) as f64 {
+            *members = shared;
+            return None;
+        }
+        let refusal = members.iter().find_map(|&(_, shape)| supports(shape).err());
+        refusal.map(setback)
+    };
+    survey.bench.entries.iter().map(&mut admit).collect()
+}
+
+/// Drops layers from the end until the device holds the rest. Returns a note if it had to.
+fn keep_what_fits(survey: &Survey, members: &mut Vec<(&Tensor, Shape)>) -> Option<String> {
+    let bench = survey.bench;
+    // Each back end may hold the weights twice, as they are and repacked, and pad them to a ring.
+    let images = 2 * bench.backends().len();
+    let free = bench.device.free_bytes().ok()? / 10 * 9 / images;
+    let room = free
+        .saturating_sub(COLD_CACHES * bench.info.cache_bytes)
+        .max(free / 2);
+    let mut stored = 0;
+    let fitting = members.iter().position(|(_, shape)| {
+        stored += shape.stored_bytes();
+        stored > room
+    })?;
+    let cut_layer = members[fitting].0.layer;
+    let whole_layers = members
+        .iter()
+        .position(|(tensor, _)| tensor.layer == cut_layer);
+    members.truncate(whole_layers.filter(|&count| count > 0).unwrap_or(fitting));
+    let last = members.last()?.0;
+    Some(format!(
+        "the model does not fit in memory: replayed up to {}",
+        last.name
+    ))
+}
+
+fn list_best(kernels: &mut Vec<Kernel>) {
+    if kernels.iter().all(|kernel| kernel.origin != Origin::Best) {
+        kernels.push(Kernel {
+            name: BEST.to_owned(),
+            about: "the fastest rung for each tensor".to_owned(),
+            origin: Origin::Best,
+            fuses: false,
+        });
+    }
+}
