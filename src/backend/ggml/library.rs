@@ -67,21 +67,20 @@ impl Libraries {
         let build = Build::find(root)?;
         let (plain, variants) = (build.backend(name)?, build.variants(name));
         let (root, option) = (root.display(), name.to_uppercase());
-        let base = Library::open(&build.base)?;
-        let mut warning = None;
-        let backend = match &plain {
-            _ if !variants.is_empty() => {
-                let (path, library) = best_variant(&variants)?;
-                warning = (plain.as_ref())
-                    .map(|plain| format!("uses {}, not {}", path.display(), plain.display()));
-                library
-            }
-            Some(plain) => Library::open(plain)?,
-            None => anyhow::bail!(
+        let only = plain.as_ref().or(variants.first()).with_context(|| {
+            format!(
                 "{root} was built without {option}: it has no libggml-{name}.so. \
                  Build it with -DGGML_{option}=ON, or choose another --device"
-            ),
+            )
+        })?;
+        let base = Library::open(&build.base)?;
+        let (chosen, backend) = match &variants[..] {
+            [] => (only.as_path(), Library::open(only)?),
+            variants => best_variant(variants)?,
         };
+        let unused = plain.as_deref().filter(|&plain| plain != chosen);
+        let warning =
+            unused.map(|plain| format!("uses {}, not {}", chosen.display(), plain.display()));
         refuse_strangers(variants.into_iter().chain(plain).chain([build.base]))?;
         Ok(Self {
             base,
@@ -155,4 +154,22 @@ pub unsafe fn text(pointer: *const std::ffi::c_char) -> Option<String> {
             .to_string_lossy()
             .into_owned()
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_cpu_build_asked_for_cuda_says_what_to_do() {
+        let root = tempfile::tempdir().unwrap();
+        for name in ["libggml-base.so", "libggml-cpu.so"] {
+            fs::write(root.path().join(name), "").unwrap();
+        }
+        let error = Libraries::open(root.path(), "cuda")
+            .err()
+            .unwrap()
+            .to_string();
+        assert!(error.contains("built without CUDA") && error.contains("-DGGML_CUDA=ON"));
+    }
 }

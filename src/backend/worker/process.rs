@@ -39,6 +39,8 @@ impl Process {
             .stderr(Stdio::piped())
             // ggml would start a debugger, and bury its message under a backtrace.
             .env("GGML_NO_BACKTRACE", "1")
+            // With any other value, LLVM's OpenMP threads spin on when they are told to pause.
+            .env("KMP_BLOCKTIME", "infinite")
             // Ctrl-C goes to the terminal's group, and must not cut a sample short.
             .process_group(0);
         // SAFETY: the closure makes one system call, and touches no memory.
