@@ -1,1 +1,156 @@
-//! Tests of compare.
+//! `qgemv compare`.
+
+use serde_json::json;
+
+use crate::outputs::fixture::{Saved, set};
+use crate::outputs::{assert_says, folder_with, run_in};
+
+/// A run in which each kernel took its time on two tensors of one shape.
+fn taking(times: &[(&str, f64)]) -> Saved {
+    let kernels: Vec<_> = times.iter().map(|(name, _)| (*name, "ladder")).collect();
+    let mut run = Saved::new(&kernels);
+    for (kernel, us) in times {
+        run.timed("blk.0.up", 30, kernel, *us);
+        run.timed("blk.1.up", 30, kernel, *us);
+    }
+    run
+}
+
+fn compare(old: &Saved, new: &Saved, flags: &str, code: i32) -> (String, String) {
+    let folder = folder_with(&[("old.json", old), ("new.json", new)]);
+    run_in(
+        &folder,
+        format!("compare old.json new.json {flags}").trim(),
+        code,
+    )
+}
+
+#[test]
+fn each_line_gets_a_change_an_interval_and_a_verdict() {
+    let old = taking(&[("d", 20.0), ("c", 20.0), ("b", 20.0), ("a", 20.0)]);
+    let new = taking(&[("d", 21.0), ("c", 18.0), ("b", 20.1), ("a", 20.31)]);
+    let (text, errors) = compare(&old, &new, "", 0);
+    assert_eq!(errors, "");
+    assert_says(
+        &text,
+        &[
+            "q4_0 12000x4096 d 20.0 21.0 +5.0% +3.3..+6.7 slower q4_0 12000x4096 c 20.0 18.0 -10.0% -11.4..-8.5 faster",
+            "b 20.0 20.1 +0.5% -1.1..+2.1 same",
+            "unclear",
+            "4 lines: 1 faster, 1 same, 1 slower, 1 unclear.",
+        ],
+    );
+    let (markdown, _) = compare(&old, &new, "--markdown -", 0);
+    assert!(markdown.starts_with("## new.json against old.json\n"));
+    assert_says(
+        &markdown,
+        &["| q4_0 | 12000x4096 | d | 20.0 | 21.0 | +5.0% | +3.3..+6.7 | slower |"],
+    );
+}
+
+#[test]
+fn fail_slower_needs_a_sure_slowdown_beyond_its_limit() {
+    let old = taking(&[("k", 20.0)]);
+    for (us, limit, code) in [
+        (21.0, "4", 1),
+        (21.0, "6%", 0),
+        (20.2, "0", 0),
+        (15.0, "0", 0),
+        (20.0, "-1", 2),
+        (20.0, "nan", 2),
+    ] {
+        compare(
+            &old,
+            &taking(&[("k", us)]),
+            &format!("--fail-slower {limit}"),
+            code,
+        );
+    }
+}
+
+#[test]
+fn a_row_that_broke_is_a_regression_however_fast_the_rest() {
+    let sound = taking(&[("k", 20.0)]);
+    let mut broken = taking(&[("k", 10.0)]);
+    set(
+        &mut broken.0["rows"][1],
+        json!({"status": "wrong", "note": "row 3 is NaN"}),
+    );
+    let (text, _) = compare(&sound, &broken, "", 1);
+    assert_says(
+        &text,
+        &[
+            "k BROKEN",
+            "k on blk.1.up (q4_0) was ok and is now wrong: row 3 is NaN",
+        ],
+    );
+    assert_says(&compare(&broken, &broken, "", 0).0, &["1 still broken"]);
+    assert_says(
+        &compare(&broken, &sound, "--fail-slower 1", 0).0,
+        &["1 mended"],
+    );
+}
+
+#[test]
+fn unlike_rows_are_listed_and_not_compared() {
+    let (mut old, mut new) = (
+        taking(&[("k", 20.0), ("gone", 9.0)]),
+        taking(&[("k", 20.0)]),
+    );
+    old.timed("token", 100, "k", 50.0);
+    new.timed("token", 90, "k", 45.0);
+    new.timed("blk.0.up", 30, "k", 5.0)["cache"] = json!("hot");
+    assert_says(
+        &compare(&old, &new, "", 0).0,
+        &[
+            "1 line: 1 same.",
+            "Only the old run has gone on q4_0 12000x4096",
+            "Only the old run has k on q4_0 token of 100000000 bytes",
+            "Only the new run has k on q4_0 12000x4096 hot, q4_0 token of 90000000 bytes",
+        ],
+    );
+}
+
+#[test]
+fn other_devices_and_settings_are_warned_of() {
+    let (old, mut new) = (taking(&[("k", 20.0)]), taking(&[("k", 20.0)]));
+    new.0["device"]["name"] = json!("Other GPU");
+    new.0["settings"]["clock"] = json!("host");
+    let (markdown, errors) = compare(&old, &new, "--markdown -", 0);
+    for text in [markdown, errors] {
+        assert_says(
+            &text,
+            &[
+                "device differs: Test GPU, then Other GPU",
+                "clock differs: CUDA events, then host",
+            ],
+        );
+    }
+}
+
+#[test]
+fn on_a_cpu_a_roof_that_moved_as_much_leaves_it_unclear() {
+    let [mut old, mut new] = [20.0, 25.0].map(|us| taking(&[("k", us)]));
+    for run in [&mut old, &mut new] {
+        run.0["device"]["kind"] = json!("cpu");
+    }
+    assert_says(&compare(&old, &new, "", 0).0, &["1 slower"]);
+    for row in new.0["rows"].as_array_mut().unwrap() {
+        row["roof_gbps"] = json!(2400.0);
+    }
+    assert_says(&compare(&old, &new, "", 0).0, &["1 unclear"]);
+}
+
+#[test]
+fn nothing_in_common_is_bad_input() {
+    let (text, errors) = compare(&taking(&[("a", 20.0)]), &Saved::new(&[]), "", 2);
+    assert_eq!(text, "");
+    assert_says(
+        &errors,
+        &[
+            "nothing in common",
+            "Only the old run has a",
+            "The new run has no measured rows",
+        ],
+    );
+}

@@ -1,1 +1,34 @@
-//! Tests of outputs.
+//! What is rendered from a run, driven through `qgemv report`.
+
+mod files;
+pub mod fixture;
+mod summary;
+
+use tempfile::TempDir;
+
+use crate::support::{exits, qgemv};
+use fixture::Saved;
+
+/// A folder to run commands in, which holds these runs.
+pub fn folder_with(runs: &[(&str, &Saved)]) -> TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    for (name, run) in runs {
+        run.save(&folder.path().join(name));
+    }
+    folder
+}
+
+/// Runs a command line, split at spaces, that must exit with `code`.
+pub fn run_in(folder: &TempDir, line: &str, code: i32) -> (String, String) {
+    let args: Vec<_> = line.split(' ').collect();
+    exits(qgemv(&args).current_dir(folder), code)
+}
+
+/// Asserts that `text` holds each phrase, however it is aligned or wrapped.
+#[track_caller]
+pub fn assert_says(text: &str, phrases: &[&str]) {
+    let words = text.split_whitespace().collect::<Vec<_>>().join(" ");
+    for phrase in phrases {
+        assert!(words.contains(phrase), "no {phrase:?} in:\n{text}");
+    }
+}

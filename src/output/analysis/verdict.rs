@@ -10,6 +10,8 @@ pub struct Verdict<'a> {
     pub of_token: bool,
     /// The share of a whole token that was replayed, where that is known.
     pub share: Option<f64>,
+    /// With fused launches on both sides, our speed as a multiple of the first build's.
+    pub fused: Option<f64>,
     /// Never empty. Ours comes first, then the user's, then each ggml build.
     pub standings: Vec<Standing<'a>>,
 }
@@ -51,7 +53,9 @@ impl<'a> Verdict<'a> {
         let bytes = standings.first()?.total.bytes;
         let alike = results.filter(|result| result.row.bytes == Some(bytes));
         let share = alike.filter_map(|result| result.share).next();
+        let fused = replay.fastest(true, |kernel| kernel.origin.is_ours());
         Some(Self {
+            fused: fused.and_then(|(ours, _)| *ours.versus.first()?),
             type_name: replay.type_name,
             of_token: true,
             share,
@@ -72,6 +76,7 @@ impl<'a> Verdict<'a> {
             type_name: ladder.type_name,
             of_token: false,
             share: None,
+            fused: None,
             standings,
         })
     }

@@ -11,6 +11,9 @@ use crate::record::{Origin, Probe, Run};
 
 const HEIGHT: f64 = 290.0;
 
+/// The roofline spans at least these, from f32 weights to two-bit ones, so that runs look alike.
+const INTENSITIES: [f64; 2] = [0.5, 10.0];
+
 pub fn size(analysis: &Analysis) -> Option<Chart> {
     let bytes = |total: Total| total.bytes as f64 / total.count as f64;
     let point = |what: String, total: Total| {
@@ -106,12 +109,7 @@ pub fn roofline(analysis: &Analysis) -> Option<Chart> {
         })
         .collect();
     let intensities = rungs.iter().map(|(.., total)| place(*total).0);
-    let (low, high) = Axis::over(
-        intensities.flat_map(|x| [x / 1.5, x * 1.3]),
-        Scale::Log10,
-        12,
-    )
-    .ends();
+    let (low, high) = Axis::over(intensities.chain(INTENSITIES), Scale::Log10, 12).ends();
     curves.push(roof_line(
         &format!("memory roof, {} GB/s", figure(roof)),
         [low, high].map(|x| (x, x * roof)),

@@ -60,8 +60,11 @@ fn sentence(verdict: &Verdict) -> String {
             build.kernel.name
         )
     });
+    let fused = cell(verdict.fused, |ratio| {
+        format!(" With launches fused on both sides it is {ratio:.2} times.")
+    });
     format!(
-        "{who} reads {what} at {}% of the roof{}.",
+        "{who} reads {what} at {}% of the roof{}.{fused}",
         percent(total.pct_roof()),
         ratios.collect::<String>()
     )

@@ -1,13 +1,13 @@
 //! Saved runs with invented times, so that every aggregate has a known answer.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use serde_json::{Value, json};
 
-pub const ROOF: f64 = 3000.0;
+const ROOF: f64 = 3000.0;
 
 /// A name that a page, a spreadsheet and a terminal would each act on.
-pub const HOSTILE: &str =
+const HOSTILE: &str =
     "=1|</script><img src=x onerror=\"window.pwned=1\">'&amp;\u{1b}[2J\u{9b}\u{202e}\u{ffff}\n";
 
 pub struct Saved(pub Value);
@@ -62,10 +62,8 @@ impl Saved {
         set(row, json!({"status": status, "note": note, "us": null}));
     }
 
-    pub fn save(&self, folder: &Path, name: &str) -> PathBuf {
-        let path = folder.join(name);
-        std::fs::write(&path, self.0.to_string()).unwrap();
-        path
+    pub fn save(&self, path: &Path) {
+        std::fs::write(path, self.0.to_string()).unwrap();
     }
 
     /// A 70B model's shapes under 16 kernels, cold and hot, with all that a run can hold.
@@ -144,7 +142,7 @@ impl Saved {
         saved
     }
 
-    /// A run in which every text that could come from a file is [`HOSTILE`].
+    /// A run in which every text that could come from a file is hostile.
     pub fn hostile() -> Self {
         let mut saved = Self::new(&[(HOSTILE, "user")]);
         let names = json!({"layer": 0, "type": HOSTILE, "note": HOSTILE});
@@ -154,6 +152,10 @@ impl Saved {
         saved.0["model"]["name"] = json!(HOSTILE);
         saved.0["device"]["name"] = json!(HOSTILE);
         saved.0["warnings"] = json!([HOSTILE]);
+        saved.0["probes"] = json!([{
+            "name": "../up", "title": HOSTILE, "x_label": HOSTILE, "y_label": HOSTILE, "log_x": false,
+            "series": [{"name": HOSTILE, "points": [[0.0, 1.0]]}], "findings": [], "note": HOSTILE,
+        }]);
         saved
     }
 }

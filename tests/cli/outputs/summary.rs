@@ -1,0 +1,232 @@
+//! The summary's figures, against sums worked out from the fixture's times.
+
+use serde_json::json;
+
+use super::fixture::{Saved, set};
+use super::{assert_says, folder_with, run_in};
+
+/// Every summary must fit the terminal and hold nothing that it would obey.
+fn summary(run: &Saved) -> String {
+    let (text, errors) = run_in(
+        &folder_with(&[("run.json", run)]),
+        "report run.json --html run.html",
+        0,
+    );
+    assert_eq!(errors, "");
+    assert!(text.chars().all(|c| c == '\n' || !c.is_control()));
+    assert!(
+        text.lines().all(|line| line.chars().count() <= 80),
+        "{text}"
+    );
+    text
+}
+
+fn two_rungs() -> Saved {
+    let mut run = Saved::new(&[("naive", "ladder"), ("tuned", "ladder")]);
+    run.timed("blk.0.up", 30, "naive", 100.0);
+    run.timed("blk.0.down", 60, "naive", 800.0);
+    run.timed("blk.0.up", 30, "tuned", 20.0);
+    run.timed("blk.0.down", 60, "tuned", 25.0);
+    run
+}
+
+#[test]
+fn rates_are_total_bytes_over_total_time() {
+    assert_says(
+        &summary(&two_rungs()),
+        &[
+            "toy on Test GPU, generated weights",
+            "Roof: 3000 GB/s read (copy 2800, pin rate 3200)",
+            "naive 100 3.3 1.00x tuned 2000 66.7 20.00x best",
+            "layer 0 up 50 down 80",
+            "12000x4096 1 tuned 20.0 10.0 11.7 50.0",
+            "Measured 90.0% of a token's bytes",
+        ],
+    );
+}
+
+#[test]
+fn hot_rows_change_no_cold_figure() {
+    let mut run = two_rungs();
+    run.timed("blk.0.up", 30, "naive", 5.0)["cache"] = json!("hot");
+    run.timed("blk.1.up", 10, "naive", 5.0)["cache"] = json!("hot");
+    assert_says(
+        &summary(&run),
+        &[
+            "naive 100 3.3 1.00x 4000 tuned 2000 66.7 20.00x best",
+            "Measured 90.0%",
+        ],
+    );
+}
+
+#[test]
+fn a_gain_counts_only_the_tensors_that_both_ran() {
+    let mut run = Saved::new(&[("naive", "ladder"), ("picky", "ladder")]);
+    run.timed("blk.0.up", 30, "naive", 100.0);
+    run.timed("blk.0.down", 60, "naive", 800.0);
+    run.timed("blk.0.up", 30, "picky", 20.0);
+    run.untimed("blk.0.down", 60, "picky", "skipped", "x does not fit");
+    run.untimed("blk.1.up", 5, "", "skipped", "unknown type");
+    run.untimed("blk.2.up", 5, "", "skipped", "unknown type");
+    assert_says(
+        &summary(&run),
+        &[
+            "picky 1500 50.0 5.00x 1/2 tensors",
+            "- Skipped 2 tensors: unknown type - Skipped blk.0.down for picky: x does not fit",
+        ],
+    );
+}
+
+#[test]
+fn a_kernel_with_one_wrong_row_is_never_best() {
+    let mut run = two_rungs();
+    run.untimed("token", 90, "tuned", "wrong", "row 7 is NaN");
+    assert_says(
+        &summary(&run),
+        &[
+            "naive 100 3.3 1.00x best tuned 2000 66.7 20.00x FAULTY",
+            "12000x4096 1 naive",
+            "tuned: wrong on token (q4_0): row 7 is NaN",
+        ],
+    );
+}
+
+#[test]
+fn cublas_is_neither_best_nor_coverage() {
+    let mut run = Saved::new(&[("naive", "ladder"), ("cublas-f16", "cublas")]);
+    run.timed("blk.0.up", 30, "naive", 100.0);
+    run.timed("blk.0.up", 30, "cublas-f16", 40.0)["bytes"] = json!(108_000_000);
+    run.timed("blk.1.up", 30, "cublas-f16", 40.0)["bytes"] = json!(108_000_000);
+    assert_says(
+        &summary(&run),
+        &[
+            "naive 300 10.0 1.00x best cublas-f16 2700 90.0 2.50x f16 bytes",
+            "Measured 30.0%",
+        ],
+    );
+}
+
+#[test]
+fn a_build_is_its_better_variant_and_two_builds_get_a_verdict() {
+    let kernels = [
+        ("ours", "ladder"),
+        ("master", "ggml"),
+        ("master-repacked", "ggml"),
+        ("branch", "ggml"),
+    ];
+    let mut run = Saved::new(&kernels);
+    for (tensor, mb, times) in [
+        ("a", 30, [20.0, 50.0, 30.0, 24.0]),
+        ("b", 60, [30.0, 45.0, 90.0, 45.1]),
+    ] {
+        for ((kernel, _), us) in kernels.iter().zip(times) {
+            run.timed(tensor, mb, kernel, us);
+        }
+    }
+    assert_says(
+        &summary(&run),
+        &[
+            "ours 1800 60.0 1.00x 1.50x 1.38x best",
+            "12000x4096 30.0 24.0 1.25x -20.0% -21.3..-18.7 faster",
+            "24000x4096 45.0 45.1 1.00x +0.2% -1.4..+1.9 same",
+        ],
+    );
+}
+
+#[test]
+fn token_rows_meet_only_their_like() {
+    let kernels = [
+        ("grouped", "ladder"),
+        ("short", "ladder"),
+        ("best", "best"),
+        ("ggml", "ggml"),
+        ("ggml-fused", "ggml"),
+    ];
+    let mut run = Saved::new(&kernels);
+    run.timed("token", 100, "grouped", 40.0);
+    run.timed("token", 50, "short", 25.0)["note"] = json!("half of the layers fit");
+    run.timed("token", 100, "best", 50.0);
+    run.timed("token", 100, "ggml", 100.0);
+    run.timed("token", 100, "ggml-fused", 60.0);
+    assert_says(
+        &summary(&run),
+        &[
+            "short 0.02500 66.7 ~20000 best 0.05000 66.7 20000 2.00x ggml",
+            "grouped 0.04000 83.3 25000 1.50x fused",
+            "bare products, without attention or the KV cache",
+            "short: half of the layers fit",
+        ],
+    );
+}
+
+#[test]
+fn a_sweep_shows_where_cores_stop_helping() {
+    let mut run = Saved::new(&[("simd", "ladder")]);
+    run.0["device"]["kind"] = json!("cpu");
+    for (threads, us) in [(1, 40.0), (2, 21.0), (4, 11.5), (8, 11.0)] {
+        run.timed("blk.0.up", 30, "simd", us)["threads"] = json!(threads);
+    }
+    assert_says(
+        &summary(&run),
+        &[
+            "Ladder (cold, 8 threads, generated weights)",
+            "4 simd 2609 3000 87.0 3.48x",
+            "the cores stop being the limit at 4 threads; from there memory is the limit",
+            "Measured 30.0%",
+        ],
+    );
+}
+
+#[test]
+fn requantized_types_are_ranked_by_time() {
+    let mut run = Saved::new(&[("tuned", "ladder")]);
+    run.0["settings"]["requantized"] = json!(["q8_0", "q4_0"]);
+    run.timed("blk.0.up", 60, "tuned", 25.0)["type"] = json!("q8_0");
+    run.timed("blk.1.up", 60, "tuned", 25.0)["type"] = json!("q8_0");
+    run.timed("blk.0.up", 30, "tuned", 20.0);
+    assert_says(
+        &summary(&run),
+        &["q4_0 wins: it takes 20.0% less time than q8_0, over the 1 tensor"],
+    );
+}
+
+#[test]
+fn energy_is_given_for_a_gemv_and_a_token() {
+    let mut run = Saved::new(&[("tuned", "ladder")]);
+    for (tensor, mb, us) in [("blk.0.up", 30, 20.0), ("token", 100, 50.0)] {
+        run.timed(tensor, mb, "tuned", us)["energy"] =
+            json!({"watts": 300.0, "idle_watts": 90.0, "millijoules": 0.3 * us});
+    }
+    assert_says(
+        &summary(&run),
+        &[
+            "12000x4096 tuned 300 90.0 6.00 200",
+            "token tuned 300 90.0 0.0150 150",
+        ],
+    );
+}
+
+#[test]
+fn runs_with_no_rows_still_say_what_they_have() {
+    let mut run = Saved::new(&[]);
+    run.0["interrupted"] = json!(true);
+    assert_says(&summary(&run), &["INTERRUPTED", "Measured 0%"]);
+    set(
+        &mut run.0,
+        json!({"interrupted": false, "command": "roof", "model": null}),
+    );
+    assert_says(&summary(&run), &["16-byte loads 3000 2990-3010 93.8 roof"]);
+}
+
+#[test]
+fn eighty_layers_fit_the_terminal() {
+    assert_says(
+        &summary(&Saved::full(80)),
+        &[
+            "5 layers a column",
+            "Measured 100% of a token's bytes",
+            "of the time is bound by launch and latency",
+            "L2 latency 273 cycles",
+        ],
+    );
+}
