@@ -9,13 +9,12 @@ use crate::backend::Precision;
 use crate::quant::Format;
 use crate::record::{Kernel, Origin};
 
-/// Rows that `rows` takes at once, and the bytes that it prefetches ahead in each.
-const STREAMS: usize = 4;
-const AHEAD: usize = 512;
+/// Rows or tiles that the upper rungs take at once. A core needs several streams to reach its
+/// share of the roof, and an odd number keeps their addresses from differing by powers of two.
+const STREAMS: usize = 3;
 
-/// The same for tiles.
-const TILE_STREAMS: usize = 2;
-const TILE_AHEAD: usize = 1024;
+/// Bytes that they prefetch ahead in each.
+const AHEAD: usize = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Rung {
@@ -105,10 +104,7 @@ fn routine<S: Simd>(rung: Rung, format: &Format) -> Option<Routine> {
     let code = match (rung, format.name) {
         (Rung::Scalar, _) => return Some(Routine::on_rows(Precision::F32, scalar::run)),
         (Rung::Read, _) => {
-            return Some(Routine::on_rows(
-                Precision::F32,
-                read::run::<S, STREAMS, AHEAD>,
-            ));
+            return Some(Routine::on_rows(Precision::F32, read::run::<S>));
         }
         (_, "q8_0") => quantized::<S, blocks::Q8_0>,
         (_, "q4_0") => quantized::<S, blocks::Q4_0>,
@@ -121,7 +117,7 @@ fn routine<S: Simd>(rung: Rung, format: &Format) -> Option<Routine> {
         (_, "q3_K") => quantized::<S, blocks::Q3K>,
         (_, "q4_K") => quantized::<S, blocks::Q4K>,
         (_, "q5_K") => quantized::<S, blocks::Q5K>,
-        (_, "q6_K") => quantized::<S, blocks::Q6K>,
+        (_, "q6_K") => recoded::<S, blocks::Q6K, blocks::Q6KRecoded>,
         (_, "iq4_xs") => quantized::<S, blocks::Iq4Xs>,
         (_, "f32") => float::<S, blocks::F32>,
         (_, "f16") => float::<S, blocks::F16>,
@@ -132,15 +128,21 @@ fn routine<S: Simd>(rung: Rung, format: &Format) -> Option<Routine> {
 }
 
 fn quantized<S: Simd, B: Block>(rung: Rung) -> Routine {
+    recoded::<S, B, B>(rung)
+}
+
+/// For a format `B` whose tiles hold blocks of `T`.
+fn recoded<S: Simd, B: Block, T: Block>(rung: Rung) -> Routine {
     match rung {
         Rung::Simd => Routine::on_rows(Precision::F32, simd::run::<S::Narrow, B>),
         Rung::Int8 => Routine::on_rows(Precision::Int8, int8::run::<S::Narrow, B, 1, 0>),
         Rung::Rows => Routine::on_rows(Precision::Int8, int8::run::<S::Narrow, B, STREAMS, AHEAD>),
         _ => Routine {
-            run: repack::run::<S, B, TILE_STREAMS, TILE_AHEAD>,
+            run: repack::run::<S, T, STREAMS, AHEAD>,
             layout: Layout::Tiles {
                 lanes: S::LANES,
-                fields: B::FIELDS,
+                fields: T::FIELDS,
+                recode: T::recode,
             },
             precision: Precision::Int8,
         },

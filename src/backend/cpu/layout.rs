@@ -3,14 +3,14 @@
 use crate::matrix::{Product, Shape};
 
 /// `count` fields of `width` bytes each, next to one another in a block.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy)]
 pub struct Fields {
     pub width: usize,
     pub count: usize,
 }
 
 /// A matrix is a run of groups, each of which holds whole rows.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy)]
 pub enum Layout {
     /// ggml's own: a group is a row.
     Rows,
@@ -19,10 +19,16 @@ pub enum Layout {
     Tiles {
         lanes: usize,
         fields: &'static [Fields],
+        /// Applied to each block first.
+        recode: fn(&mut [u8]),
     },
 }
 
 impl Layout {
+    pub fn is_repacked(self) -> bool {
+        matches!(self, Self::Tiles { .. })
+    }
+
     pub fn group_rows(self) -> usize {
         match self {
             Self::Rows => 1,
@@ -46,7 +52,12 @@ impl Layout {
 
     /// Writes group `index`, counted through the product's chosen matrices.
     pub fn write_group(self, product: &Product, index: usize, group: &mut [u8]) {
-        let Self::Tiles { lanes, fields } = self else {
+        let Self::Tiles {
+            lanes,
+            fields,
+            recode,
+        } = self
+        else {
             return group.copy_from_slice(product.row(index));
         };
         let shape = product.shape;
@@ -59,11 +70,12 @@ impl Layout {
             group.fill(0);
         }
         let block_bytes = shape.format.block_bytes;
+        let mut row = vec![0; shape.row_bytes()];
         for lane in 0..rows {
-            let blocks = product
-                .row(slot * shape.rows + first + lane)
-                .chunks_exact(block_bytes);
-            for (block, tile) in blocks.zip(group.chunks_exact_mut(lanes * block_bytes)) {
+            row.copy_from_slice(product.row(slot * shape.rows + first + lane));
+            let tiles = group.chunks_exact_mut(lanes * block_bytes);
+            for (block, tile) in row.chunks_exact_mut(block_bytes).zip(tiles) {
+                recode(block);
                 let mut offset = 0;
                 for &Fields { width, count } in fields {
                     let from = &block[offset..][..width * count];

@@ -3,6 +3,7 @@
 mod activations;
 mod blocks;
 mod cache;
+mod chunks;
 mod host;
 mod image;
 mod ladder;
@@ -24,7 +25,7 @@ use anyhow::{Result, anyhow, ensure};
 use self::host::{Memory, Processors};
 use self::image::Image;
 use self::ladder::{LADDER, Routine};
-use self::layout::Layout;
+
 use self::machine::Machine;
 use self::simd::Isa;
 use self::workload::Replay;
@@ -91,7 +92,7 @@ impl Cpu {
     ) -> Result<Rc<Image>> {
         let layout = |product: usize| {
             let mut layouts = plans.iter().flatten().map(|plan| plan[product].layout);
-            layouts.find(|&layout| repacked == (layout != Layout::Rows))
+            layouts.find(|layout| layout.is_repacked() == repacked)
         };
         let layouts: Vec<_> = (0..job.products.len()).map(layout).collect();
         Image::new(&self.machine, &job.products, &layouts).map(Rc::new)
@@ -118,7 +119,7 @@ impl Backend for Cpu {
         // ggml's layout comes first, so that it is the repacked copy that finds no room.
         let images = [false, true].map(|repacked| self.stage(job, &plans, repacked));
         let image = |routine: &Routine| {
-            let image = &images[usize::from(routine.layout != Layout::Rows)];
+            let image = &images[usize::from(routine.layout.is_repacked())];
             image.as_ref().map(Rc::clone).map_err(repeat)
         };
         let workload = |plan: Result<Vec<Routine>>| -> Result<Box<dyn Workload>> {

@@ -3,6 +3,7 @@
 use fastrand::Rng;
 
 use super::ladder::Rung;
+use super::layout::Layout;
 use super::*;
 use crate::matrix::{Experts, Product};
 use crate::quant::{FORMATS, Format, Q4_0, Q8_0};
@@ -80,7 +81,7 @@ fn check(cpu: &Cpu, product: &Product, x: &[f32], exact: bool) {
 fn exact_x(rng: &mut Rng, shape: Shape) -> Vec<f32> {
     let value = |index: usize| {
         let col = index % shape.cols;
-        let integer = if col % 32 == 0 {
+        let integer = if col.is_multiple_of(32) {
             [-127, 127][rng.usize(..2)]
         } else {
             rng.i32(-127..=127)

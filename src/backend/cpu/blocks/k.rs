@@ -150,49 +150,6 @@ impl Block for Q5K {
     }
 }
 
-/// Nibbles, high two bits, signed bytes of sub-scales, scale.
-#[derive(Clone, Copy)]
-pub struct Q6K;
-
-impl Block for Q6K {
-    const LEN: usize = 256;
-    const SPAN: usize = 16;
-    const FIELDS: &'static [Fields] = &[words(52), halves(1)];
-    const LARGEST: Option<i32> = Some(63);
-    const OFFSET: i32 = 32;
-
-    #[inline(always)]
-    fn codes<S: Simd>(s: S, block: impl Source<S>, stretch: usize) -> S::Ints {
-        let (half, quarter) = (stretch / 4, stretch % 4);
-        let low = s.byte_bits(
-            block.bytes(half * 64 + quarter % 2 * 32),
-            quarter / 2 * 4,
-            4,
-            0,
-        );
-        s.or(
-            low,
-            s.byte_bits(block.bytes(128 + half * 32), quarter * 2, 2, 4),
-        )
-    }
-
-    #[inline(always)]
-    fn scale<S: Simd>(_: S, block: impl Source<S>) -> S::Floats {
-        block.half(208)
-    }
-
-    #[inline(always)]
-    fn row_subs<S: Narrow>(s: S, block: &[u8]) -> [S::Ints; 2] {
-        [s.widen(&block[192..]), s.splat(0)]
-    }
-
-    #[inline(always)]
-    fn tile_subs<S: Simd>(s: S, tile: InTile<S>, span: usize) -> [S::Ints; 2] {
-        let topmost = s.shl(tile.word(192 + span / 4 * 4), 24 - span % 4 * 8);
-        [s.sar(topmost, 24), s.splat(0)]
-    }
-}
-
 /// Scale, high and low bits of 6-bit sub-scales offset by 32, nibbles that index a table.
 #[derive(Clone, Copy)]
 pub struct Iq4Xs;

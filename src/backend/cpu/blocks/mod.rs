@@ -5,11 +5,13 @@
 
 mod floats;
 mod k;
+mod q6_k;
 mod small;
 mod source;
 
 pub use floats::{Bf16, F16, F32, Float};
-pub use k::{Iq4Xs, Q2K, Q3K, Q4K, Q5K, Q6K};
+pub use k::{Iq4Xs, Q2K, Q3K, Q4K, Q5K};
+pub use q6_k::{Q6K, Q6KRecoded};
 pub use small::{Iq4Nl, Mxfp4, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0};
 pub use source::{InRow, InTile, Source};
 
@@ -42,6 +44,9 @@ pub trait Block: Copy + 'static {
     };
     const STRETCHES: usize = Self::LEN / STRETCH;
     const HAS_SUB_SCALES: bool = Self::LEN > STRETCH;
+
+    /// Turns a block of ggml's into one of this format, before it goes into a tile.
+    fn recode(_block: &mut [u8]) {}
 
     /// The codes of one stretch, a byte each.
     fn codes<S: Simd>(s: S, block: impl Source<S>, stretch: usize) -> S::Ints;

@@ -59,7 +59,12 @@ pub struct InTile<'a, S> {
     pub quad: usize,
 }
 
-impl<S: Simd> InTile<'_, S> {
+impl<'a, S: Simd> InTile<'a, S> {
+    #[inline(always)]
+    pub fn new(s: S, tile: &'a [u8]) -> Self {
+        Self { s, tile, quad: 0 }
+    }
+
     /// Each row's four bytes at `offset`.
     #[inline(always)]
     pub fn word(self, offset: usize) -> S::Ints {

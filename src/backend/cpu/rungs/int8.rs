@@ -3,8 +3,9 @@
 use std::marker::PhantomData;
 
 use super::{Dot, fetch, walk};
-use crate::backend::cpu::activations::{Quantized, Scratch, nth};
+use crate::backend::cpu::activations::{Quantized, Scratch, XBlock};
 use crate::backend::cpu::blocks::{Block, InRow, STRETCH};
+use crate::backend::cpu::chunks::Chunks;
 use crate::backend::cpu::ladder::Task;
 use crate::backend::cpu::simd::Narrow;
 
@@ -17,7 +18,7 @@ pub fn run<S: Narrow, B: Block, const N: usize, const AHEAD: usize>(
     s.vectorize(
         #[inline(always)]
         || {
-            let dot = RowDot::<S, B>(s, scratch.quantize::<B>(task.x), PhantomData);
+            let dot = RowDot::<S, B>(s, scratch.quantize::<S, B>(s, task.x), PhantomData);
             walk::<_, N, AHEAD>(dot, task);
         },
     );
@@ -32,11 +33,15 @@ impl<S: Narrow, B: Block> Dot for RowDot<'_, S, B> {
     #[inline(always)]
     fn dot<const N: usize, const AHEAD: usize>(self, rows: [&[u8]; N]) -> [S::Floats; N] {
         let Self(s, x, _) = self;
+        let rows = rows.map(
+            #[inline(always)]
+            |row| Chunks::new(row, x.blocks, B::BYTES),
+        );
         let mut sums = [s.splat_float(0.0); N];
-        for index in 0..x.scales.len() {
-            let x = x.block::<B>(index);
+        for index in 0..x.blocks {
+            let x = x.block(index);
             for (row, sum) in rows.iter().zip(&mut sums) {
-                let block = nth(row, index, B::BYTES);
+                let block = &row.get(index)[..B::BYTES];
                 fetch::<AHEAD>(block);
                 *sum = add_block::<S, B>(s, *sum, block, x);
             }
@@ -51,11 +56,11 @@ impl<S: Narrow, B: Block> Dot for RowDot<'_, S, B> {
 }
 
 #[inline(always)]
-fn add_block<S: Narrow, B: Block>(s: S, sum: S::Floats, block: &[u8], x: Quantized) -> S::Floats {
+fn add_block<S: Narrow, B: Block>(s: S, sum: S::Floats, block: &[u8], x: XBlock) -> S::Floats {
     let (source, zero) = (InRow(s, block), s.splat(0));
     let (dot, mins) = if B::HAS_SUB_SCALES {
         let [sub_scales, sub_mins] = B::row_subs(s, block);
-        let x_sums = s.load(x.short_sums);
+        let x_sums = s.load(x.half_sums);
         let mut dot = s.mul(s.dot_16(zero, sub_scales, x_sums), s.splat(-B::OFFSET));
         for stretch in 0..B::STRETCHES {
             let (codes, x) = (
@@ -78,5 +83,5 @@ fn add_block<S: Narrow, B: Block>(s: S, sum: S::Floats, block: &[u8], x: Quantiz
         };
         (dot, x_sum)
     };
-    super::add_scaled::<S, B>(s, sum, source, [dot, mins], x.scales[0])
+    super::add_scaled::<S, B>(s, sum, source, [dot, mins], x.scale)
 }

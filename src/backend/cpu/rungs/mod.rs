@@ -1,5 +1,19 @@
 //! The rungs, a file each, and the walk over a thread's rows that they share.
 
+/// A loop over a block's stretches, unrolled whatever its size, so that every offset and shift in
+/// it is a constant.
+macro_rules! for_stretches {
+    ($stretch:ident in $block:ty => $body:block) => {
+        for_stretches!($stretch, $block, $body, 0 1 2 3 4 5 6 7)
+    };
+    ($stretch:ident, $block:ty, $body:block, $($index:literal)*) => {{$(
+        if const { <$block>::STRETCHES > $index } {
+            let $stretch: usize = $index;
+            $body
+        }
+    )*}};
+}
+
 pub mod int8;
 pub mod read;
 pub mod repack;

@@ -1,8 +1,9 @@
 //! Readers, which take bytes from memory and compute nothing: the roof, and the `read` kernel.
 
 use super::fetch;
-use crate::backend::cpu::activations::{Scratch, nth};
+use crate::backend::cpu::activations::Scratch;
 use crate::backend::cpu::cache::LINE;
+use crate::backend::cpu::chunks::Chunks;
 use crate::backend::cpu::ladder::Task;
 use crate::backend::cpu::simd::{Isa, Simd, for_isa};
 
@@ -14,11 +15,13 @@ pub fn readers(isa: Isa) -> Vec<(&'static str, Reader)> {
         vec![
             ("1 stream", read::<S, 1, 0>),
             ("2 streams", read::<S, 2, 0>),
+            ("3 streams", read::<S, 3, 0>),
             ("4 streams", read::<S, 4, 0>),
+            ("6 streams", read::<S, 6, 0>),
             ("8 streams", read::<S, 8, 0>),
-            ("1 stream, prefetch", read::<S, 1, 2048>),
-            ("2 streams, prefetch", read::<S, 2, 1024>),
-            ("4 streams, prefetch", read::<S, 4, 512>),
+            ("1 stream, prefetch", read::<S, 1, 4096>),
+            ("3 streams, prefetch", read::<S, 3, 1024>),
+            ("5 streams, prefetch", read::<S, 5, 512>),
             ("8 streams, prefetch", read::<S, 8, 512>),
         ]
     }
@@ -29,8 +32,8 @@ pub fn single_stream(isa: Isa) -> Reader {
     readers(isa)[0].1
 }
 
-pub fn run<S: Simd, const N: usize, const AHEAD: usize>(task: Task, _: &mut Scratch) {
-    read::<S, N, AHEAD>(task.weights);
+pub fn run<S: Simd>(task: Task, _: &mut Scratch) {
+    read::<S, 5, 512>(task.weights);
 }
 
 /// Reads `N` equal runs of `bytes` in step, a line of each at a time.
@@ -40,11 +43,14 @@ fn read<S: Simd, const N: usize, const AHEAD: usize>(bytes: &[u8]) {
         #[inline(always)]
         || {
             let lines = bytes.len() / LINE / N;
-            let streams: [_; N] = std::array::from_fn(|stream| nth(bytes, stream, lines * LINE));
+            let streams: [_; N] = std::array::from_fn(
+                #[inline(always)]
+                |stream| Chunks::new(&bytes[stream * lines * LINE..], lines, LINE),
+            );
             let mut sums = [s.splat(0); N];
             for index in 0..lines {
                 for (stream, sum) in streams.iter().zip(&mut sums) {
-                    let line = nth(stream, index, LINE);
+                    let line = stream.get(index);
                     fetch::<AHEAD>(line);
                     for vector in line.chunks_exact(4 * S::LANES) {
                         *sum = s.or(*sum, s.load(vector));

@@ -5,10 +5,12 @@
 //! products add up in narrow integers, and no sum across lanes ends a row.
 
 use std::marker::PhantomData;
+use std::sync::atomic::{Ordering, compiler_fence};
 
 use super::{Dot, add_scaled, fetch, walk};
-use crate::backend::cpu::activations::{Quantized, Scratch, nth};
+use crate::backend::cpu::activations::{Quantized, Scratch, XBlock};
 use crate::backend::cpu::blocks::{Block, InTile, STRETCH};
+use crate::backend::cpu::chunks::{Chunks, nth};
 use crate::backend::cpu::ladder::Task;
 use crate::backend::cpu::simd::{MOST_LANES, Simd};
 
@@ -20,7 +22,11 @@ pub fn run<S: Simd, B: Block, const N: usize, const AHEAD: usize>(
     s.vectorize(
         #[inline(always)]
         || {
-            let dot = TileDot::<S, B>(s, scratch.quantize::<B>(task.x), PhantomData);
+            let dot = TileDot::<S, B>(
+                s,
+                scratch.quantize::<_, B>(S::Narrow::new(), task.x),
+                PhantomData,
+            );
             walk::<_, N, AHEAD>(dot, task);
         },
     );
@@ -36,27 +42,31 @@ impl<S: Simd, B: Block> Dot for TileDot<'_, S, B> {
     #[inline(always)]
     fn dot<const N: usize, const AHEAD: usize>(self, groups: [&[u8]; N]) -> [S::Floats; N] {
         let Self(s, x, _) = self;
+        let groups = groups.map(
+            #[inline(always)]
+            |group| Chunks::new(group, x.blocks, S::LANES * B::BYTES),
+        );
         let mut sums = [s.splat_float(0.0); N];
-        for index in 0..x.scales.len() {
-            let x = x.block::<B>(index);
-            for (group, sum) in groups.iter().zip(&mut sums) {
-                let tile = InTile {
-                    s,
-                    tile: nth(group, index, S::LANES * B::BYTES),
-                    quad: 0,
-                };
-                let mut dots = [s.splat(0); 2];
-                for stretch in 0..B::STRETCHES {
-                    // A little at a time: a burst of prefetches stalls the arithmetic behind it.
+        for index in 0..x.blocks {
+            let x = x.block(index);
+            let mut dots = [[s.splat(0); 2]; N];
+            for_stretches!(stretch in B => {
+                for (group, dots) in groups.iter().zip(&mut dots) {
+                    let tile = InTile::new(s, &group.get(index)[..S::LANES * B::BYTES]);
+                    // A little at a time, since a burst of prefetches stalls the arithmetic behind
+                    // it. Without the fence the compiler gathers a whole block's into one.
                     fetch::<AHEAD>(nth(tile.tile, stretch, tile.tile.len() / B::STRETCHES));
-                    if B::SPAN == STRETCH {
-                        add_span::<S, B, 8>(&mut dots, tile, stretch, x);
+                    compiler_fence(Ordering::SeqCst);
+                    if const { B::SPAN == STRETCH } {
+                        add_span::<S, B, 8>(dots, tile, stretch, x);
                     } else {
-                        add_span::<S, B, 4>(&mut dots, tile, 2 * stretch, x);
-                        add_span::<S, B, 4>(&mut dots, tile, 2 * stretch + 1, x);
+                        add_span::<S, B, 4>(dots, tile, 2 * stretch, x);
+                        add_span::<S, B, 4>(dots, tile, 2 * stretch + 1, x);
                     }
                 }
-                *sum = add_scaled::<S, B>(s, *sum, tile, dots, x.scales[0]);
+            });
+            for ((group, dots), sum) in groups.iter().zip(dots).zip(&mut sums) {
+                *sum = add_scaled::<S, B>(s, *sum, InTile::new(s, group.get(index)), dots, x.scale);
             }
         }
         sums
@@ -79,7 +89,7 @@ fn add_span<S: Simd, B: Block, const QUADS: usize>(
     [dot, mins]: &mut [S::Ints; 2],
     tile: InTile<S>,
     span: usize,
-    x: Quantized,
+    x: XBlock,
 ) {
     let (s, x_sum) = (tile.s, tile.s.splat(x.sums[span]));
     let (mut codes, mut quants) = ([x_sum; QUADS], [x_sum; QUADS]);

@@ -3,9 +3,10 @@
 use std::marker::PhantomData;
 
 use super::{Dot, fetch, walk};
-use crate::backend::cpu::activations::{Scratch, nth};
+use crate::backend::cpu::activations::Scratch;
 use crate::backend::cpu::blocks::{Block, Float, InRow, STRETCH};
 use crate::backend::cpu::cache::LINE;
+use crate::backend::cpu::chunks::nth;
 use crate::backend::cpu::ladder::Task;
 use crate::backend::cpu::simd::{Narrow, Simd};
 

@@ -160,6 +160,38 @@ impl<const VNNI: bool> Narrow for Avx2<VNNI> {
         fn pairs_signed(codes: __m256i, x: __m256i) -> __m256i {
             _mm256_maddubs_epi16(_mm256_abs_epi8(codes), _mm256_sign_epi8(x, codes))
         }
+        // Magnitudes order as their bits do, with NaN above all.
+        fn largest_magnitude(x: &[f32]) -> f32 {
+            let mut eight = _mm256_setzero_si256();
+            for x in x.chunks_exact(8) {
+                let bits = _mm256_loadu_si256(x.as_ptr().cast());
+                let magnitudes = _mm256_and_si256(bits, _mm256_set1_epi32(i32::MAX));
+                eight = _mm256_max_epu32(eight, magnitudes);
+            }
+            let high = _mm256_extracti128_si256::<1>(eight);
+            let four = _mm_max_epu32(_mm256_castsi256_si128(eight), high);
+            let two = _mm_max_epu32(four, _mm_bsrli_si128::<8>(four));
+            _mm_cvtss_f32(_mm_castsi128_ps(_mm_max_epu32(two, _mm_bsrli_si128::<4>(two))))
+        }
+        fn round_to_bytes(x: &[f32], factor: f32, to: &mut [u8]) -> [i16; 2] {
+            let mut ints = [_mm256_setzero_si256(); 4];
+            for (ints, x) in ints.iter_mut().zip(x[..32].chunks_exact(8)) {
+                let scaled = _mm256_mul_ps(_mm256_loadu_ps(x.as_ptr()), _mm256_set1_ps(factor));
+                *ints = _mm256_cvtps_epi32(scaled);
+            }
+            // Packing works within halves, and the permutation undoes its shuffle.
+            let [a, b, c, d] = ints;
+            let packed = _mm256_packs_epi16(_mm256_packs_epi32(a, b), _mm256_packs_epi32(c, d));
+            let order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
+            let bytes = _mm256_permutevar8x32_epi32(packed, order);
+            _mm256_storeu_si256(to[..32].as_mut_ptr().cast(), bytes);
+            // Only unsigned bytes have an instruction for their sum.
+            let raised = _mm256_xor_si256(bytes, _mm256_set1_epi8(i8::MIN));
+            let eights = _mm256_sad_epu8(raised, _mm256_setzero_si256());
+            let halves = _mm256_add_epi64(eights, _mm256_bsrli_epi128::<8>(eights));
+            let (low, high) = (_mm256_cvtsi256_si32(halves), _mm256_extract_epi32::<4>(halves));
+            [low as i16 - 16 * 128, high as i16 - 16 * 128]
+        }
     }
 }
 

@@ -191,4 +191,8 @@ pub trait Narrow: Simd {
     fn pairs(self, codes: Self::Ints, x: Self::Ints) -> Self::Ints;
     /// The same for any signed `codes`.
     fn pairs_signed(self, codes: Self::Ints, x: Self::Ints) -> Self::Ints;
+    /// Of whole vectors of floats; NaN if one of them is.
+    fn largest_magnitude(self, x: &[f32]) -> f32;
+    /// Rounds 32 floats times `factor` to signed bytes, and returns the sum of each half of those.
+    fn round_to_bytes(self, x: &[f32], factor: f32, to: &mut [u8]) -> [i16; 2];
 }

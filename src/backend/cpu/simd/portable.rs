@@ -132,9 +132,25 @@ impl Narrow for Portable {
         }))
     }
 
+    fn largest_magnitude(self, x: &[f32]) -> f32 {
+        // Magnitudes order as their bits do, with NaN above all.
+        f32::from_bits(
+            x.iter()
+                .fold(0, |largest, x| x.abs().to_bits().max(largest)),
+        )
+    }
+
+    fn round_to_bytes(self, x: &[f32], factor: f32, to: &mut [u8]) -> [i16; 2] {
+        /// Adding this rounds a small float to an integer, and leaves that in the low bits.
+        const ROUNDER: f32 = (3 << 22) as f32;
+        let bytes: [i8; 32] = from_fn(|i| (x[..32][i] * factor + ROUNDER).to_bits() as i8);
+        to[..32].copy_from_slice(bytemuck::bytes_of(&bytes));
+        cast::<_, [[i8; 16]; 2]>(bytes).map(|half| half.into_iter().map(i16::from).sum())
+    }
+
     lanewise! { i;
         fn spread_bits(bits: u32) -> Ints {
-            ((bits >> (4 * i) & 15) * 0x0204_0810 & 0x1010_1010) as i32
+            ((((bits >> (4 * i)) & 15) * 0x0204_0810) & 0x1010_1010) as i32
         }
         fn first_lane(value: i32) -> Ints { if i == 0 { value } else { 0 } }
         fn quarter(bytes: Ints, index: usize) -> Ints {

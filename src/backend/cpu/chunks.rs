@@ -1,0 +1,36 @@
+//! Slices cut into equal chunks, for inner loops that go through several of them in step.
+
+/// `count` chunks of `len` items.
+///
+/// The length is checked once, when it is made. A loop up to the same `count` then indexes it with
+/// no checks left, which the compiler cannot do for a slice indexed by a product.
+#[derive(Clone, Copy)]
+pub struct Chunks<'a, T> {
+    items: &'a [T],
+    count: usize,
+    len: usize,
+}
+
+impl<'a, T> Chunks<'a, T> {
+    #[inline(always)]
+    pub fn new(items: &'a [T], count: usize, len: usize) -> Self {
+        assert!(count <= items.len() / len);
+        Self { items, count, len }
+    }
+
+    #[inline(always)]
+    pub fn get(&self, index: usize) -> &'a [T] {
+        assert!(index < self.count);
+        // SAFETY: `new` saw that `count` chunks fit.
+        unsafe {
+            self.items
+                .get_unchecked(index * self.len..(index + 1) * self.len)
+        }
+    }
+}
+
+/// Chunk number `index`, of `len` items.
+#[inline(always)]
+pub fn nth<T>(items: &[T], index: usize, len: usize) -> &[T] {
+    &items[index * len..][..len]
+}
