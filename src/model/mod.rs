@@ -9,6 +9,8 @@ mod mix;
 mod open;
 mod role;
 mod synth;
+#[cfg(test)]
+mod tests;
 
 use std::path::PathBuf;
 

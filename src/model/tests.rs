@@ -1,0 +1,237 @@
+use std::path::Path;
+use std::{env, fs};
+
+use super::gguf::{self, Planned, Value};
+use super::*;
+use crate::matrix::Experts;
+use crate::quant::{F16, Q4_0, Q4_K, Q8_0};
+
+/// Opens a file of generated q8_0 tensors.
+fn model(counts: &[(&str, u32)], tensors: &[(&str, &[usize])]) -> Model {
+    let mut metadata = vec![("general.architecture", Value::Text("test".into()))];
+    metadata.extend(
+        counts
+            .iter()
+            .map(|&(key, count)| (key, Value::Count(count))),
+    );
+    let plan = |(&(name, dims), seed): (&(&str, &[usize]), u64)| Planned {
+        name: name.into(),
+        dims: dims.into(),
+        type_id: Q8_0.id,
+        bytes: Q8_0.row_bytes(dims.iter().product()),
+        source: seed,
+    };
+    let tensors: Vec<_> = tensors.iter().zip(0..).map(plan).collect();
+    let mut file = tempfile::NamedTempFile::new().unwrap();
+    gguf::write(&mut file, &metadata, &tensors, |tensor, out| {
+        Ok(out.write_all(&Q8_0.generate(tensor.bytes, tensor.source))?)
+    })
+    .unwrap();
+    Model::open(file.path()).unwrap()
+}
+
+/// A model of matrices with these names, less `.weight`, in alphabetical order.
+fn sorted_model(counts: &[(&str, u32)], names: &str) -> Model {
+    let mut names: Vec<_> = names
+        .split(' ')
+        .map(|name| format!("{name}.weight"))
+        .collect();
+    names.sort();
+    let tensors: Vec<_> = names
+        .iter()
+        .map(|name| (name.as_str(), &[32, 2][..]))
+        .collect();
+    model(counts, &tensors)
+}
+
+fn gemv_names(model: &Model) -> String {
+    let names = model
+        .gemvs()
+        .into_iter()
+        .map(|tensor| tensor.name.replace(".weight", ""));
+    names.collect::<Vec<_>>().join(" ")
+}
+
+fn weights(product: &Product) -> Vec<f32> {
+    let format = product.shape.format;
+    let mut weights = vec![0.0; product.weights.len() / format.block_bytes * format.block_len];
+    format.decode(&product.weights, &mut weights);
+    weights
+}
+
+#[test]
+fn gemvs_come_in_decode_order_with_their_links() {
+    let order = "blk.2.attn_q blk.2.attn_k blk.2.attn_v blk.2.attn_output blk.2.ffn_gate \
+                 blk.2.ffn_up blk.2.ffn_down blk.10.ffn_gate_inp blk.10.ffn_gate_exps \
+                 blk.10.ffn_up_exps blk.10.ffn_down_exps blk.10.ffn_gate_shexp \
+                 blk.10.ffn_up_shexp blk.10.ffn_down_shexp blk.11.ffn_gate blk.12.ffn_up output";
+    let model = sorted_model(&[], &format!("{order} token_embd"));
+    assert_eq!(gemv_names(&model), order);
+    let mark = |pair: &[&Tensor]| match pair[1].link(pair[0]) {
+        Link::Follows => '.',
+        Link::SharesX => 'x',
+        Link::Gated => 'g',
+    };
+    assert_eq!(
+        model.gemvs().windows(2).map(mark).collect::<String>(),
+        "xx..g...g..g...."
+    );
+}
+
+#[test]
+fn the_embedding_is_the_head_when_there_is_no_other() {
+    let model = sorted_model(&[], "token_embd blk.0.attn_q");
+    assert_eq!(gemv_names(&model), "blk.0.attn_q token_embd");
+    assert_eq!(model.gemvs()[1].role, "output");
+}
+
+#[test]
+fn tables_encoders_and_draft_layers_are_not_multiplied() {
+    let multiplied = "blk.0.ssm_in blk.0.ssm_dt blk.0.time_mix_decay_w1 blk.0.brand_new";
+    let others = "position_embd token_types per_layer_token_embd blk.0.ssm_conv1d blk.0.ssm_a \
+                  blk.0.shortconv.conv blk.0.attn_q_norm blk.0.time_mix_first enc.blk.0.attn_q \
+                  blk.0.nextn.eh_proj v.blk.0.attn_k mm.0 blk.1.attn_q";
+    let counts = [("test.block_count", 2), ("test.nextn_predict_layers", 1)];
+    assert_eq!(
+        gemv_names(&sorted_model(&counts, &format!("{multiplied} {others}"))),
+        multiplied
+    );
+}
+
+#[test]
+fn experts_are_routed_and_heads_all_read() {
+    let stack = &[32, 4, 8][..];
+    let tensors = [
+        ("blk.0.attn_k_b.weight", stack),
+        ("blk.0.ffn_up_exps.weight", stack),
+        ("blk.0.ffn_down_exps.weight", stack),
+        ("blk.0.ffn_down_exps.bias", &[32, 8]),
+    ];
+    let routed = model(&[("test.expert_used_count", 2)], &tensors);
+    let products: Vec<_> = routed
+        .gemvs()
+        .iter()
+        .map(|tensor| tensor.product(7).unwrap())
+        .collect();
+    let experts: Vec<_> = products
+        .iter()
+        .map(|product| product.shape.experts)
+        .collect();
+    let of_eight = |(used, own_x)| {
+        Some(Experts {
+            stored: 8,
+            used,
+            own_x,
+        })
+    };
+    assert_eq!(experts, [(8, true), (2, false), (2, true)].map(of_eight));
+    assert_eq!(products[1].chosen, products[2].chosen);
+    assert_eq!(routed.token_bytes(), (8 + 2 + 2) * 4 * 34);
+
+    let unsaid = &model(&[], &tensors).tensors[1];
+    assert!(unsaid.shape().unwrap_err().contains("expert_used_count"));
+    assert_eq!(unsaid.read_bytes(), None);
+}
+
+#[test]
+fn requantized_weights_stay_near_the_originals() {
+    let original = model(&[], &[("blk.0.attn_q.weight", &[96, 100])]);
+    let before = weights(&original.tensors[0].product(0).unwrap());
+    for (format, bound) in [(&Q8_0, 0.0), (&F16, 1e-4), (&Q4_0, 1e-2)] {
+        let model = original.requantized(format).unwrap();
+        let product = model.tensors[0].product(0).unwrap();
+        assert_eq!(Ok(product.shape), model.tensors[0].shape());
+        assert_eq!(model.token_bytes(), format.row_bytes(9600) as u64);
+        assert_eq!(product.shape.format, format);
+        assert!(
+            weights(&product)
+                .iter()
+                .zip(&before)
+                .all(|(new, old)| (new - old).abs() <= bound)
+        );
+    }
+    let error = original.requantized(&Q4_K).err().unwrap().to_string();
+    assert!(error.contains("only to q4_0, q8_0, f16"), "{error}");
+}
+
+#[test]
+fn a_row_that_is_not_whole_blocks_is_skipped_when_requantized() {
+    let model = Model::generated(&[(4, 48)], &[&F16])
+        .unwrap()
+        .requantized(&Q4_0)
+        .unwrap();
+    assert!(model.tensors[0].shape().unwrap_err().contains("K = 48"));
+    assert!(model.tensors[0].product(0).is_err());
+}
+
+#[test]
+fn generated_models_are_labelled_seeded_and_bounded() {
+    let model = Model::generated(&[(3, 256), (3, 256)], &[&Q4_0, &Q4_K]).unwrap();
+    assert_eq!(
+        (model.weights, gemv_names(&model)),
+        (Weights::Generated, "3x256 3x256".into())
+    );
+    let bytes = |seed| model.tensors[1].product(seed).unwrap().weights.to_vec();
+    assert_eq!(bytes(1), bytes(1));
+    assert_ne!(bytes(1), bytes(2));
+    for (shape, cause) in [
+        ((8, 576), "not a multiple of q4_K's block size, 256"),
+        ((0, 256), "must be from 1"),
+        ((usize::MAX, 256), "must be from 1"),
+        ((1 << 30, 1 << 30), "the limit is 64"),
+    ] {
+        let error = format!("{:#}", Model::generated(&[shape], &[&Q4_K]).err().unwrap());
+        assert!(error.contains(cause), "{error}");
+    }
+}
+
+#[test]
+#[ignore = "needs a folder of GGUF files and their golden values in QGEMV_CORPUS"]
+fn corpus_files_decode_to_their_golden_values() {
+    let folder = PathBuf::from(env::var_os("QGEMV_CORPUS").expect("QGEMV_CORPUS is set"));
+    for stem in ["formats", "q8_0-edges"] {
+        let open = |kind| {
+            Model::open(&folder.join(format!("{stem}{kind}.gguf")))
+                .unwrap()
+                .tensors
+        };
+        let (tensors, golden) = (open(""), open(".golden"));
+        assert!(!tensors.is_empty() && tensors.len() == golden.len());
+        for (tensor, golden) in tensors.iter().zip(golden) {
+            let decoded = weights(&tensor.product(0).unwrap());
+            let same = bytemuck::cast_slice::<_, u8>(&decoded) == &*golden.data.unwrap();
+            assert!(same, "{stem}: {} in {}", tensor.name, tensor.type_name);
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs a folder of GGUF files and their expected.json in QGEMV_CORPUS"]
+fn corpus_files_read_as_expected() {
+    let folder = PathBuf::from(env::var_os("QGEMV_CORPUS").expect("QGEMV_CORPUS is set"));
+    let expected: serde_json::Value =
+        serde_json::from_slice(&fs::read(folder.join("expected.json")).unwrap()).unwrap();
+    for (file, expected) in expected["files"].as_object().unwrap() {
+        let model = Model::open(&folder.join(file));
+        assert_eq!(model.is_ok(), expected["expect"] == "ok", "{file}");
+        let Ok(model) = model else { continue };
+        let expected = expected["tensors"].as_array().unwrap();
+        assert_eq!(model.tensors.len(), expected.len(), "{file}");
+        for (tensor, expected) in model.tensors.iter().zip(expected) {
+            let (path, extent) = tensor.data.as_ref().unwrap().origin().unwrap();
+            let found = serde_json::json!({
+                "name": tensor.name, "rows": tensor.rows, "cols": tensor.cols,
+                "experts": tensor.experts, "bytes": tensor.bytes, "gemv": tensor.gemv,
+                "file": path.file_name().map(Path::new), "offset": extent.start,
+            });
+            for (key, value) in found.as_object().unwrap() {
+                assert_eq!(*value, expected[key], "{file}: {key} of {}", tensor.name);
+            }
+            assert!(
+                tensor
+                    .type_name
+                    .eq_ignore_ascii_case(expected["type"].as_str().unwrap())
+            );
+        }
+    }
+}

@@ -1,0 +1,328 @@
+//! Downloads, and checkpoints that are quantized on the way.
+
+use std::collections::BTreeMap;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+use std::{fs, thread};
+
+use half::{bf16, f16};
+use safetensors::Dtype;
+use safetensors::tensor::TensorView;
+
+use super::fixture::{Gguf, tensors};
+use super::hub::{Fault, Hub};
+use super::{Sandbox, TINY};
+use crate::support::exits;
+
+const SNAPSHOT: &str = "hf/hub/models--o--r/snapshots/c0";
+
+type Weights = BTreeMap<String, (Vec<usize>, Vec<u8>)>;
+
+fn ready() -> Gguf {
+    Gguf::default()
+        .matrix("blk.0.attn_q.weight")
+        .matrix("blk.1.attn_q.weight")
+}
+
+/// The bf16 tensors of [`TINY`]. Rows shrink in turn to where f16 loses bits, and then to zero.
+fn weights() -> Weights {
+    let mut shapes = vec![
+        ("model.embed_tokens".into(), vec![40, 256]),
+        ("model.norm".into(), vec![256]),
+        ("lm_head".into(), vec![40, 256]),
+    ];
+    for layer in 0..2 {
+        let in_layer = [
+            ("input_layernorm", vec![256]),
+            ("self_attn.q_proj", vec![256, 256]),
+            ("self_attn.k_proj", vec![128, 256]),
+            ("self_attn.v_proj", vec![128, 256]),
+            ("self_attn.o_proj", vec![256, 256]),
+            ("post_attention_layernorm", vec![256]),
+            ("mlp.gate_proj", vec![96, 256]),
+            ("mlp.up_proj", vec![96, 256]),
+            ("mlp.down_proj", vec![256, 96]),
+        ];
+        shapes
+            .extend(in_layer.map(|(name, shape)| (format!("model.layers.{layer}.{name}"), shape)));
+    }
+    let mut rng = fastrand::Rng::with_seed(1);
+    let fill = |(name, shape): (String, Vec<usize>)| {
+        let weight =
+            |index: usize| (rng.f32() - 0.5) * [1.0, 1e-2, 1e-5, 1e-7, 0.0][index / 256 % 5];
+        let weights = (0..shape.iter().product()).map(weight);
+        let bytes = weights
+            .flat_map(|weight| bf16::from_f32(weight).to_le_bytes())
+            .collect();
+        (name + ".weight", (shape, bytes))
+    };
+    shapes.into_iter().map(fill).collect()
+}
+
+fn safetensors(weights: &Weights) -> Vec<u8> {
+    let views = weights.iter().map(|(name, (shape, bytes))| {
+        (
+            name,
+            TensorView::new(Dtype::BF16, shape.clone(), bytes).unwrap(),
+        )
+    });
+    safetensors::serialize(views, None).unwrap()
+}
+
+fn with_checkpoint() -> (Hub, Sandbox) {
+    let (hub, sandbox) = Hub::start();
+    hub.add("model.safetensors", safetensors(&weights()));
+    sandbox.write("c.toml", [TINY, "checkpoint = 'o/r'"].concat());
+    (hub, sandbox)
+}
+
+#[test]
+fn an_address_or_a_name_is_downloaded_once() {
+    let (hub, sandbox) = Hub::start();
+    hub.add("m.gguf", ready().bytes());
+    sandbox.write("c.toml", [TINY, "gguf.IQ2_XS = 'hf://o/r/m.gguf'"].concat());
+    assert!(sandbox.run("inspect hf://o/r/m.gguf").0.contains("2 GEMVs"));
+    let (path, _) = sandbox.run("fetch tiny --models c.toml --type iq2_xs");
+    assert_eq!(
+        path.trim_end(),
+        sandbox.path(SNAPSHOT).join("m.gguf").to_str().unwrap()
+    );
+    sandbox.run("fetch hf://o/r/m.gguf -o copy.gguf");
+    assert_eq!(sandbox.read("copy.gguf"), ready().bytes());
+    assert_eq!(hub.state().downloads.len(), 1);
+    sandbox.refuses(
+        &format!("fetch hf://o/r/m.gguf -o {}", path.trim_end()),
+        "is an input",
+    );
+}
+
+#[test]
+fn shards_all_come_and_can_be_merged_or_sliced() {
+    let (hub, sandbox) = Hub::start();
+    hub.add("q/m-00001-of-00002.gguf", ready().shard(0, 2).bytes());
+    hub.add(
+        "q/m-00002-of-00002.gguf",
+        Gguf::default().shard(1, 2).matrix("output.weight").bytes(),
+    );
+    let address = "hf://o/r/q/m-00002-of-00002.gguf";
+    assert!(
+        sandbox
+            .run(&format!("inspect {address}"))
+            .0
+            .contains("3 GEMVs")
+    );
+
+    sandbox.run(&format!("fetch {address} -o whole.gguf"));
+    let mut whole = tensors(&sandbox.path("whole.gguf"));
+    let (slice, _) = sandbox.run(&format!("fetch {address} --layers 1"));
+    assert!(
+        sandbox
+            .run(&format!("inspect {}", slice.trim_end()))
+            .0
+            .contains("(1 of 2 layers)")
+    );
+    assert!(
+        ready()
+            .bytes()
+            .ends_with(&whole.remove("blk.1.attn_q.weight").unwrap().1)
+    );
+    assert_eq!(tensors(slice.trim_end().as_ref()), whole);
+    sandbox.refuses(&format!("fetch {address} --layers 3"), "from 1 to 2");
+}
+
+#[test]
+fn a_short_download_leaves_nothing_whole_and_the_next_succeeds() {
+    let file = ready().bytes();
+    for (fault, cause, resumed_at) in [
+        (
+            Fault::Drops,
+            "goes on from where it stopped",
+            file.len() / 2,
+        ),
+        (Fault::EndsEarly, "the server sent", 0),
+    ] {
+        let (hub, sandbox) = Hub::start();
+        hub.add("m.gguf", file.clone());
+        hub.state().fault = Some(fault);
+        sandbox.refuses("fetch hf://o/r/m.gguf -o m.gguf", cause);
+        assert!(
+            !sandbox.path("m.gguf").exists() && !sandbox.path(SNAPSHOT).join("m.gguf").exists()
+        );
+        hub.state().fault = None;
+        sandbox.run("fetch hf://o/r/m.gguf -o m.gguf");
+        assert_eq!(sandbox.read("m.gguf"), file);
+        assert_eq!(hub.state().downloads[1].1, resumed_at);
+    }
+}
+
+#[test]
+fn ctrl_c_ends_a_stalled_download() {
+    let (hub, sandbox) = Hub::start();
+    hub.add("m.gguf", ready().bytes());
+    hub.state().fault = Some(Fault::Stalls);
+    let mut child = sandbox
+        .command("fetch hf://o/r/m.gguf")
+        .stderr(Stdio::null())
+        .spawn()
+        .unwrap();
+    while hub.state().downloads.is_empty() {
+        assert!(child.try_wait().unwrap().is_none());
+        thread::sleep(Duration::from_millis(10));
+    }
+    Command::new("sh")
+        .args(["-c", &format!("kill -INT {}", child.id())])
+        .status()
+        .unwrap();
+    assert_eq!(child.wait().unwrap().code(), Some(130));
+    assert!(!sandbox.path(SNAPSHOT).join("m.gguf").exists());
+}
+
+#[test]
+fn the_token_is_sent() {
+    let (hub, sandbox) = Hub::start();
+    hub.add("m.gguf", ready().bytes());
+    hub.state().token = Some("test-token");
+    sandbox.refuses("fetch hf://o/r/m.gguf", "set HF_TOKEN");
+    let mut command = sandbox.command("fetch hf://o/r/m.gguf");
+    command.env("HF_TOKEN", "test-token");
+    exits(&mut command.into(), 0);
+}
+
+#[test]
+fn what_cannot_be_had_is_explained() {
+    let (hub, sandbox) = Hub::start();
+    hub.add("page.gguf", "<html>");
+    sandbox.write("m.gguf", ready().bytes());
+    for (line, cause) in [
+        ("inspect hf://o/r/gone.gguf", "no such file (404)"),
+        ("fetch hf://o/r/page.gguf", "HTML page"),
+        ("fetch hf://o/r/config.json", "does not name a .gguf file"),
+        ("inspect hf://o/r", "hf://OWNER/REPO/FILE"),
+        ("inspect hf://o/r/../m.gguf", "hf://OWNER/REPO/FILE"),
+        (
+            &format!("inspect {}/m.gguf", sandbox.endpoint),
+            "downloads only from hf://",
+        ),
+        ("inspect llama-2-7b", "qgemv synth llama-2-7b"),
+        ("inspect smollm-135m", "did you mean \"smollm2-135m\"?"),
+        ("inspect smollm2-135m --type q6_k", "only as q4_0, q8_0"),
+        (
+            "inspect m.gguf --type q8_0",
+            "--type is for catalogue names",
+        ),
+    ] {
+        sandbox.refuses(line, cause);
+    }
+}
+
+#[test]
+fn a_checkpoint_gets_llama_cpps_names_and_row_order() {
+    let (_hub, sandbox) = with_checkpoint();
+    sandbox.run("fetch tiny --models c.toml --type f16 -o m.gguf");
+    let (ours, theirs) = (tensors(&sandbox.path("m.gguf")), weights());
+    assert_eq!(ours.len(), theirs.len());
+    for (role, name, row, from) in [
+        ("attn_q", "q_proj", 1, 32),
+        ("attn_q", "q_proj", 2, 1),
+        ("attn_k", "k_proj", 64 + 3, 64 + 33),
+        ("attn_v", "v_proj", 1, 1),
+    ] {
+        let source =
+            &theirs[&format!("model.layers.1.self_attn.{name}.weight")].1[512 * from..][..512];
+        let as_f16 = |&bytes| f16::from_f32(bf16::from_le_bytes(bytes).to_f32()).to_le_bytes();
+        let expected: Vec<_> = source.as_chunks().0.iter().flat_map(as_f16).collect();
+        assert_eq!(
+            ours[&format!("blk.1.{role}.weight")].1[512 * row..][..512],
+            expected
+        );
+    }
+}
+
+#[test]
+fn a_converted_checkpoint_is_cached_for_its_catalogue_entry() {
+    let (hub, sandbox) = with_checkpoint();
+    let (summary, _) = sandbox.run("inspect tiny --models c.toml");
+    assert!(
+        summary.contains("real") && summary.contains("q4_0"),
+        "{summary}"
+    );
+    hub.state().files.clear();
+    fs::remove_dir_all(sandbox.path("hf")).unwrap();
+    assert_eq!(sandbox.run("inspect tiny --models c.toml").0, summary);
+
+    hub.add("model.safetensors", safetensors(&weights()));
+    sandbox.write(
+        "c.toml",
+        [&TINY.replace("96", "128"), "checkpoint = 'o/r'"].concat(),
+    );
+    sandbox.refuses(
+        "inspect tiny --models c.toml",
+        "gate_proj.weight is [96, 256], not [128, 256]",
+    );
+    assert_eq!(fs::read_dir(sandbox.path("cache")).unwrap().count(), 1);
+}
+
+#[test]
+fn a_sharded_checkpoint_gives_the_same_slice_from_fewer_files() {
+    let line = "fetch tiny --models c.toml --layers 1 -o m.gguf";
+    let (_hub, single) = with_checkpoint();
+    single.run(line);
+
+    let (hub, sandbox) = with_checkpoint();
+    hub.state().files.clear();
+    let file = |name: &str| {
+        if name.contains("layers.1.") {
+            "b"
+        } else if name.contains("mlp") {
+            "c"
+        } else {
+            "a"
+        }
+    };
+    for shard in ["a", "b", "c"] {
+        hub.add(
+            shard,
+            safetensors(
+                &weights()
+                    .into_iter()
+                    .filter(|(name, _)| file(name) == shard)
+                    .collect(),
+            ),
+        );
+    }
+    let weight_map: BTreeMap<_, _> = weights()
+        .keys()
+        .map(|name| (name.clone(), file(name)))
+        .collect();
+    hub.add(
+        "model.safetensors.index.json",
+        serde_json::json!({ "weight_map": weight_map }).to_string(),
+    );
+    sandbox.run(line);
+    assert!(sandbox.read("m.gguf") == single.read("m.gguf"));
+    assert!(hub.state().downloads.iter().all(|(name, _)| name != "b"));
+    assert!(
+        sandbox
+            .run("inspect m.gguf")
+            .0
+            .contains("tiny (1 of 2 layers)")
+    );
+}
+
+#[test]
+#[ignore = "needs llama-quantize in QGEMV_LLAMA_QUANTIZE"]
+fn blocks_equal_llama_quantize() {
+    let (_hub, sandbox) = with_checkpoint();
+    sandbox.run("fetch tiny --models c.toml --type f16 -o f16.gguf");
+    for kind in ["q4_0", "q8_0"] {
+        sandbox.run(&format!(
+            "fetch tiny --models c.toml --type {kind} -o ours.gguf"
+        ));
+        sandbox.llama_quantize("f16.gguf", "theirs.gguf", kind);
+        let theirs = tensors(&sandbox.path("theirs.gguf"));
+        for (name, ours) in tensors(&sandbox.path("ours.gguf")) {
+            let is_q6_k_head = kind == "q4_0" && name == "output.weight";
+            assert!(is_q6_k_head || ours == theirs[&name], "{name} in {kind}");
+        }
+    }
+}

@@ -1,0 +1,209 @@
+//! Reading files, and refusing them.
+
+use super::Sandbox;
+use super::fixture::{ARRAY, Gguf, Q4_0, STRING, U32, array, string};
+
+fn small() -> Gguf {
+    Gguf::default()
+        .matrix("token_embd.weight")
+        .matrix("blk.0.attn_q.weight")
+}
+
+fn refused(file: &[u8], cause: &str) {
+    let sandbox = Sandbox::new();
+    sandbox.write("m.gguf", file);
+    sandbox.refuses("inspect m.gguf", cause);
+}
+
+#[test]
+fn lists_every_tensor_whatever_its_type() {
+    let sandbox = Sandbox::new();
+    let file = small()
+        .tensor("blk.0.attn_norm.weight", 0, &[64])
+        .tensor("blk.0.attn_k.weight", 139, &[64, 8])
+        .tensor("output.weight", 40, &[64, 8]);
+    sandbox.write("m.gguf", file.bytes());
+    let expected = "\
+tensor,type,rows,cols,experts,bytes,gemv
+token_embd.weight,q4_0,8,64,1,288,false
+blk.0.attn_q.weight,q4_0,8,64,1,288,true
+blk.0.attn_norm.weight,f32,1,64,1,256,false
+blk.0.attn_k.weight,unknown,8,64,1,,true
+output.weight,nvfp4,8,64,1,288,true
+";
+    assert_eq!(sandbox.run("inspect m.gguf --csv -").0, expected);
+    let (summary, _) = sandbox.run("inspect m.gguf --csv m.csv");
+    assert_eq!(sandbox.read("m.csv"), expected.as_bytes());
+    for part in [
+        "576 B in 3 GEMVs, not counting 1",
+        "cannot decode nvfp4",
+        "unknown type id 139",
+    ] {
+        assert!(summary.contains(part), "{summary}");
+    }
+    sandbox.refuses("inspect m.gguf --csv m.gguf", "is an input");
+}
+
+#[test]
+fn odd_metadata_is_read() {
+    let sandbox = Sandbox::new();
+    let nested = array(ARRAY, 1, &array(U32, 2, &[0; 8]));
+    let by_layer = array(U32, 2, &[1, 0, 0, 0, 3, 0, 0, 0]);
+    let file = Gguf::default()
+        .key("nested", ARRAY, &nested)
+        .key(
+            "tokenizer.ggml.tokens",
+            ARRAY,
+            &array(STRING, 1, &string(b"\xff\xfe")),
+        )
+        .key("general.architecture", STRING, &string("moe"))
+        .key("moe.expert_used_count", ARRAY, &by_layer)
+        .tensor("blk.1.ffn_up_exps.weight", Q4_0, &[64, 2, 4]);
+    sandbox.write("m.gguf", file.bytes());
+    assert!(sandbox.run("inspect m.gguf").0.contains("3 of 4"));
+}
+
+#[test]
+fn names_stay_text_and_lines_stay_short() {
+    let sandbox = Sandbox::new();
+    let name = format!("=1+1\x1b[31m\n{}", "n".repeat(200));
+    let file = Gguf::default().key("general.name", STRING, &string(&name));
+    sandbox.write("m.gguf", file.clone().matrix(&name).bytes());
+    let (summary, _) = sandbox.run("inspect m.gguf");
+    assert!(
+        summary
+            .lines()
+            .all(|line| line.len() <= 80 && !line.contains('\x1b')),
+        "{summary}"
+    );
+    let (csv, _) = sandbox.run("inspect m.gguf --csv -");
+    assert!(
+        csv.lines()
+            .nth(1)
+            .unwrap()
+            .starts_with(r"'=1+1\u{1b}[31m\n"),
+        "{csv}"
+    );
+    refused(
+        &file.matrix(&name).matrix(&name).bytes(),
+        r"duplicate tensor name =1+1\u{1b}",
+    );
+}
+
+#[test]
+fn other_kinds_of_file_are_named() {
+    for (file, cause) in [
+        (&b""[..], "empty"),
+        (
+            b"version https://git-lfs.github.com/spec/v1\n",
+            "Git LFS pointer",
+        ),
+        (b"\xef\xbb\xbf\n<!DOCTYPE html>", "HTML page"),
+        (b"\x02\0\0\0\0\0\0\0{}", "safetensors"),
+        (b"\x1f\x8b\x08", "gzip"),
+        (b"PK\x03\x04", "zip archive"),
+        (b"tjgg\x03\0\0\0", "legacy ggml"),
+        (&[0; 100], "starts with zeros"),
+        (b"GGUF\x01\0\0\0", "version 1"),
+        (b"GGUF\x04\0\0\0", "version 4"),
+        (b"GGUF\0\0\0\x03", "big-endian"),
+        (b"hello", "not a GGUF file"),
+    ] {
+        refused(file, cause);
+    }
+    let sandbox = Sandbox::new();
+    sandbox.refuses("inspect .", "it is a folder");
+    sandbox.refuses("inspect gone.gguf", "gone.gguf: no such file");
+    sandbox.refuses("inspect /dev/null", "a pipe or a device");
+}
+
+#[test]
+fn damage_is_named() {
+    const ABSURD: u64 = 1 << 40;
+    let deep = (0..20).fold(array(U32, 0, &[]), |inner, _| array(ARRAY, 1, &inner));
+    for (file, cause) in [
+        (small().count("general.alignment", 0), "alignment is zero"),
+        (small().count("general.alignment", 24), "not a power of two"),
+        (
+            small().count("k", 1).count("k", 2),
+            "duplicate metadata key k",
+        ),
+        (small().key("k", 99, &[]), "unknown value type 99"),
+        (
+            small().key("k", STRING, &ABSURD.to_le_bytes()),
+            "absurd string length",
+        ),
+        (
+            small().key("k", ARRAY, &array(U32, ABSURD, &[])),
+            "absurd array count",
+        ),
+        (small().key("k", ARRAY, &deep), "nested more than 8 deep"),
+        (
+            small().key("split.count", STRING, &string("two")),
+            "not a count",
+        ),
+        (
+            small().tensor("t", Q4_0, &[48, 8]),
+            "K = 48 is not a multiple",
+        ),
+        (small().tensor("t", Q4_0, &[64, 0]), "a dimension is zero"),
+        (small().tensor("t", Q4_0, &[ABSURD, ABSURD]), "overflows"),
+        (small().tensor("t", Q4_0, &[32, 1, 1, 1, 1]), "5 dimensions"),
+        (
+            small().tensor_at("t", Q4_0, &[32], u64::MAX),
+            "past the end",
+        ),
+        (
+            small().tensor_at("t", Q4_0, &[32], 577),
+            "not a multiple of the alignment",
+        ),
+        (small().tensor_at("t", Q4_0, &[32], 32), "overlap"),
+    ] {
+        refused(&file.bytes(), cause);
+    }
+    let whole = small().bytes();
+    refused(&whole[..40], "header is cut short");
+    refused(&whole[..whole.len() - 1], "data is cut short");
+    refused(&whole[..whole.len() - 400], "data is cut short");
+    for (position, cause) in [
+        (8, "absurd tensor count"),
+        (16, "absurd metadata key count"),
+    ] {
+        let mut file = whole.clone();
+        file[position..][..8].copy_from_slice(&ABSURD.to_le_bytes());
+        refused(&file, cause);
+    }
+}
+
+#[test]
+fn any_shard_opens_the_whole_model() {
+    let sandbox = Sandbox::new();
+    let [first, second] = ["m-00001-of-00002.gguf", "m-00002-of-00002.gguf"];
+    let inspect = |name| format!("inspect {name} --csv -");
+    sandbox.write(
+        first,
+        small().shard(0, 2).count("split.tensors.count", 3).bytes(),
+    );
+    sandbox.refuses(
+        &inspect(first),
+        &format!("shard 2 of 2 is missing: {second}"),
+    );
+
+    sandbox.write(
+        second,
+        Gguf::default().shard(1, 2).matrix("output.weight").bytes(),
+    );
+    let (csv, _) = sandbox.run(&inspect(second));
+    assert_eq!(csv, sandbox.run(&inspect(first)).0);
+    assert!(
+        csv.contains("token_embd.weight,q4_0,8,64,1,288,false") && csv.contains("output.weight")
+    );
+    sandbox.refuses(&format!("inspect {first} --csv {second}"), "is an input");
+
+    sandbox.write("renamed.gguf", sandbox.read(first));
+    sandbox.refuses(&inspect("renamed.gguf"), "one of 2 shards");
+    sandbox.write(second, Gguf::default().shard(1, 2).bytes());
+    sandbox.refuses(&inspect(first), "hold 2 tensors, not the 3");
+    sandbox.write(second, sandbox.read(first));
+    sandbox.refuses(&inspect(first), "does not hold shard 2 of 2");
+}

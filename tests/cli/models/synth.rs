@@ -1,0 +1,196 @@
+//! `synth`, and the catalogue that it reads.
+
+use super::{Sandbox, TINY};
+
+const EXPERTS: &str = "experts = { stored = 8, used = 2 }\n";
+
+/// The type of each GEMV of `file`, in file order.
+fn types(sandbox: &Sandbox, file: &str) -> String {
+    let (csv, _) = sandbox.run(&format!("inspect {file} --csv -"));
+    let gemvs = csv.lines().filter(|line| line.ends_with("true"));
+    gemvs
+        .map(|line| line.split(',').nth(1).unwrap())
+        .collect::<Vec<_>>()
+        .join(" ")
+}
+
+#[test]
+fn a_slice_has_true_shapes_and_says_what_it_is() {
+    let sandbox = Sandbox::new();
+    sandbox.run("synth SmolLM2-135M --type Q4_0 --layers 1 -o m.gguf");
+    let (summary, _) = sandbox.run("inspect m.gguf");
+    for part in [
+        "smollm2-135m (1 of 30 layers)",
+        "generated",
+        "192x576",
+        "576x1536",
+        "49152x576",
+    ] {
+        assert!(summary.contains(part), "{summary}");
+    }
+}
+
+#[test]
+fn the_seed_alone_decides_the_weights() {
+    let sandbox = Sandbox::new();
+    sandbox.write("c.toml", TINY);
+    let file = |seed, threads| {
+        let mut command = sandbox.command(&format!(
+            "synth tiny --models c.toml --seed {seed} -o m.gguf"
+        ));
+        assert!(
+            command
+                .env("RAYON_NUM_THREADS", threads)
+                .output()
+                .unwrap()
+                .status
+                .success()
+        );
+        sandbox.read("m.gguf")
+    };
+    assert!(file(1, "1") == file(1, "3") && file(1, "1") != file(2, "1"));
+    let tensors = super::fixture::tensors(&sandbox.path("m.gguf"));
+    assert!(tensors["blk.0.ffn_up.weight"] != tensors["blk.1.ffn_up.weight"]);
+}
+
+#[test]
+fn types_mix_and_fall_back_as_in_llama_cpp() {
+    let sandbox = Sandbox::new();
+    for (extra, kind, expected, warning) in [
+        (
+            "",
+            "q5_k",
+            "q5_K q5_K q5_K q5_K q5_K q5_K q5_1 q5_K",
+            "q5_1 takes the place of q5_K",
+        ),
+        (
+            "",
+            "q4_k_m",
+            "q4_K q4_K q6_K q4_K q4_K q4_K q8_0 q6_K",
+            "q8_0 takes the place of q6_K",
+        ),
+        ("", "mxfp4", &["mxfp4"; 8].join(" "), ""),
+        (
+            EXPERTS,
+            "mxfp4",
+            "q8_0 q8_0 q8_0 q8_0 f32 mxfp4 mxfp4 mxfp4 q8_0",
+            "",
+        ),
+    ] {
+        sandbox.write("c.toml", [TINY, extra].concat());
+        let (_, told) = sandbox.run(&format!(
+            "synth tiny --models c.toml --type {kind} --layers 1 -o m.gguf"
+        ));
+        assert_eq!(types(&sandbox, "m.gguf"), expected);
+        assert!(
+            told.contains(warning) && told.contains("warning") != warning.is_empty(),
+            "{told}"
+        );
+    }
+}
+
+#[test]
+fn mistakes_are_named_and_write_nothing() {
+    let sandbox = Sandbox::new();
+    sandbox.write("c.toml", TINY);
+    sandbox.refuses("synth llama2-7b -o m.gguf", "did you mean \"llama-2-7b\"?");
+    sandbox.refuses(
+        "synth llama-2-7b --type q4-0 -o m.gguf",
+        "did you mean \"q4_0\"?",
+    );
+    sandbox.refuses("synth llama-2-7b --layers 33 -o m.gguf", "from 1 to 32");
+    sandbox.refuses("synth llama-2-7b -o gone/m.gguf", "no folder");
+    sandbox.refuses("synth tiny --models c.toml -o c.toml", "is an input");
+    assert!(!sandbox.path("m.gguf").exists());
+}
+
+#[test]
+fn a_catalogue_saved_on_windows_replaces_a_model() {
+    let sandbox = Sandbox::new();
+    sandbox.write(
+        "c.toml",
+        format!("\u{feff}{TINY}")
+            .replace('\n', "\r\n")
+            .replace("tiny", "llama-2-7b"),
+    );
+    sandbox.run("synth llama-2-7b --models c.toml -o m.gguf");
+    assert!(sandbox.run("inspect m.gguf").0.contains("40x256"));
+}
+
+#[test]
+fn a_bad_catalogue_is_named() {
+    let sandbox = Sandbox::new();
+    for (text, cause) in [
+        (
+            TINY.replace("version = 1", ""),
+            "must start with `version = 1`",
+        ),
+        (
+            TINY.replace("version = 1", "version = 2\nnew = 1"),
+            "it has version 2",
+        ),
+        (TINY.replace("= 96", "96"), "line 7"),
+        (TINY.replace("ffn", "fnn"), "unknown field `fnn`"),
+        (TINY.replace("= 96", "= 0"), "ffn is 0"),
+        (TINY.replace("tiny", "../tiny"), "a name is letters"),
+        (
+            [TINY, &TINY.replace("version = 1", "")].concat(),
+            "listed twice",
+        ),
+        (
+            [TINY, &EXPERTS.replace('2', "9")].concat(),
+            "experts.used is 9",
+        ),
+        ([TINY, "checkpoint = 'repo'"].concat(), "OWNER/REPO"),
+        (
+            [TINY, "gguf.q4_0 = 'm.gguf'"].concat(),
+            "hf://OWNER/REPO/FILE",
+        ),
+    ] {
+        sandbox.write("c.toml", text);
+        sandbox.refuses("synth tiny --models c.toml -o m.gguf", cause);
+    }
+    sandbox.refuses(
+        "synth tiny --models gone.toml -o m.gguf",
+        "cannot read gone.toml",
+    );
+}
+
+#[test]
+#[ignore = "needs llama-quantize in QGEMV_LLAMA_QUANTIZE"]
+fn mixes_equal_llama_quantize_and_keep_their_mark() {
+    let sandbox = Sandbox::new();
+    let deep = |layers: &str| TINY.replace("layers = 2", layers);
+    for (catalogue, kinds) in [
+        (deep("layers = 30\ntied = true"), ["q4_k_m", "q5_k_m"]),
+        (deep("layers = 80"), ["q4_k_m", "q8_0"]),
+        (deep("layers = 9") + EXPERTS, ["q4_k_m", "mxfp4_moe"]),
+        (
+            deep("layers = 9") + &EXPERTS.replace('8', "4"),
+            ["q4_k_m", "q8_0"],
+        ),
+    ] {
+        sandbox.write("c.toml", &catalogue);
+        sandbox.run("synth tiny --models c.toml --type f16 -o f16.gguf");
+        for kind in kinds {
+            sandbox.llama_quantize("f16.gguf", "theirs.gguf", kind);
+            let kind = kind.trim_end_matches("_moe");
+            sandbox.run(&format!(
+                "synth tiny --models c.toml --type {kind} -o ours.gguf"
+            ));
+            let summary = |file| sandbox.run(&format!("inspect {file}")).0;
+            let listed = |file| {
+                let (csv, _) = sandbox.run(&format!("inspect {file} --csv -"));
+                csv.lines()
+                    .map(String::from)
+                    .collect::<std::collections::BTreeSet<_>>()
+            };
+            assert_eq!(
+                listed("ours.gguf"),
+                listed("theirs.gguf"),
+                "{kind} of {catalogue}"
+            );
+            assert!(summary("theirs.gguf").contains("generated"));
+        }
+    }
+}
