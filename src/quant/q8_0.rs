@@ -42,6 +42,12 @@ fn quantize(weights: &[f32; 32], block: &mut [u8; 34]) {
     put_half(block, scale);
     let inverse = reciprocal(scale);
     for (quant, weight) in block[2..].iter_mut().zip(weights) {
-        *quant = (weight * inverse).round() as i8 as u8;
+        *quant = round(weight * inverse) as u8;
     }
+}
+
+/// `f32::round` without its library call. Just under a half is added, since a half would carry the
+/// largest float below 0.5 up to 1.
+fn round(value: f32) -> i32 {
+    (value + 0.5f32.next_down().copysign(value)) as i32
 }

@@ -4,6 +4,7 @@ mod checkpoint;
 mod convert;
 mod excerpt;
 mod hub;
+mod transfer;
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::PathBuf;

@@ -132,27 +132,22 @@ fn shards_all_come_and_can_be_merged_or_sliced() {
 
 #[test]
 fn a_short_download_leaves_nothing_whole_and_the_next_succeeds() {
+    let (hub, sandbox) = Hub::start();
     let file = ready().bytes();
-    for (fault, cause, resumed_at) in [
-        (
-            Fault::Drops,
-            "goes on from where it stopped",
-            file.len() / 2,
-        ),
-        (Fault::EndsEarly, "the server sent", 0),
-    ] {
-        let (hub, sandbox) = Hub::start();
-        hub.add("m.gguf", file.clone());
+    hub.add("m.gguf", file.clone());
+    for fault in [Fault::Drops, Fault::EndsEarly, Fault::CannotResume] {
         hub.state().fault = Some(fault);
-        sandbox.refuses("fetch hf://o/r/m.gguf -o m.gguf", cause);
-        assert!(
-            !sandbox.path("m.gguf").exists() && !sandbox.path(SNAPSHOT).join("m.gguf").exists()
+        sandbox.refuses(
+            "fetch hf://o/r/m.gguf -o m.gguf",
+            "hf://o/r/m.gguf: the download was cut short",
         );
-        hub.state().fault = None;
-        sandbox.run("fetch hf://o/r/m.gguf -o m.gguf");
-        assert_eq!(sandbox.read("m.gguf"), file);
-        assert_eq!(hub.state().downloads[1].1, resumed_at);
+        assert!(!sandbox.path("m.gguf").exists());
+        assert_eq!(fs::read_dir(sandbox.path(SNAPSHOT)).unwrap().count(), 0);
     }
+    hub.state().fault = Some(Fault::DropsOnce);
+    sandbox.run("fetch hf://o/r/m.gguf -o m.gguf");
+    assert_eq!(sandbox.read("m.gguf"), file);
+    assert_eq!(hub.state().downloads.last().unwrap().1, file.len() / 2);
 }
 
 #[test]
@@ -174,16 +169,16 @@ fn ctrl_c_ends_a_stalled_download() {
         .status()
         .unwrap();
     assert_eq!(child.wait().unwrap().code(), Some(130));
-    assert!(!sandbox.path(SNAPSHOT).join("m.gguf").exists());
+    assert_eq!(fs::read_dir(sandbox.path(SNAPSHOT)).unwrap().count(), 0);
 }
 
 #[test]
-fn the_token_is_sent() {
+fn the_token_is_sent_and_a_renamed_repository_followed() {
     let (hub, sandbox) = Hub::start();
     hub.add("m.gguf", ready().bytes());
     hub.state().token = Some("test-token");
     sandbox.refuses("fetch hf://o/r/m.gguf", "set HF_TOKEN");
-    let mut command = sandbox.command("fetch hf://o/r/m.gguf");
+    let mut command = sandbox.command("fetch hf://o/renamed/m.gguf");
     command.env("HF_TOKEN", "test-token");
     exits(&mut command.into(), 0);
 }

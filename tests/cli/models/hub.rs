@@ -13,6 +13,10 @@ use super::Sandbox;
 pub enum Fault {
     /// The connection closes, short of the length that was announced.
     Drops,
+    /// The same, but a resumed download is served whole.
+    DropsOnce,
+    /// The same, and ranges are not served.
+    CannotResume,
     /// The body ends as announced.
     EndsEarly,
     /// Nothing, until the client leaves.
@@ -66,48 +70,79 @@ fn answer(mut client: TcpStream, state: &Mutex<State>) -> io::Result<()> {
     let lines = BufReader::new(&client).lines().map_while(Result::ok);
     let request: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
     let field = |prefix| request.iter().find_map(|line| line.strip_prefix(prefix));
-    let name = field("GET /o/r/resolve/main/")
-        .unwrap_or_default()
-        .trim_end_matches(" HTTP/1.1");
-    let refusal = |status| format!("HTTP/1.1 {status} No\r\nConnection: close\r\n\r\n");
+    let (method, path) = request
+        .first()
+        .and_then(|line| line.split_once(' '))
+        .unwrap_or_default();
+    let path = path.trim_end_matches(" HTTP/1.1");
+    let reply = |status, fields: &str| {
+        write!(
+            &client,
+            "HTTP/1.1 {status} -\r\nConnection: close\r\n{fields}\r\n"
+        )
+    };
 
     let mut state = state.lock().unwrap();
-    if field("Authorization: Bearer ") != state.token {
-        return client.write_all(refusal(401).as_bytes());
+    let (token, stored) = (
+        field("Authorization: Bearer "),
+        path.strip_prefix("/store/"),
+    );
+    if token != state.token {
+        return reply(401, "");
     }
+    if let Some(rest) = path.strip_prefix("/o/renamed/") {
+        return reply(307, &format!("Location: /o/r/{rest}\r\n"));
+    }
+    let name = stored
+        .or(path.strip_prefix("/o/r/resolve/main/"))
+        .unwrap_or_default();
     let Some(file) = state.files.get(name).cloned() else {
-        return client.write_all(refusal(404).as_bytes());
+        return reply(404, "");
     };
-    let (start, end) = field("Range: bytes=").unwrap().split_once('-').unwrap();
-    let start: usize = start.parse().unwrap();
-    let (body, fault) = if end.is_empty() {
-        state.downloads.push((name.into(), start));
-        (&file[start..], state.fault)
-    } else {
-        (&file[..1], None)
-    };
+    let size = file.len();
+    match (method, stored) {
+        // The Hub keeps large files elsewhere, and answers for small ones itself.
+        (_, None) if name.ends_with(".gguf") => {
+            let location = format!("Location: /store/{name}\r\nContent-Length: 0\r\n");
+            return reply(
+                302,
+                &format!("{location}X-Repo-Commit: c0\r\nX-Linked-Size: {size}\r\n"),
+            );
+        }
+        ("HEAD", _) => {
+            return reply(
+                200,
+                &format!("X-Repo-Commit: c0\r\nContent-Length: {size}\r\n"),
+            );
+        }
+        _ => {}
+    }
+    let start: usize = field("Range: bytes=")
+        .unwrap()
+        .trim_end_matches('-')
+        .parse()
+        .unwrap();
+    state.downloads.push((name.into(), start));
+    let fault = state.fault;
     drop(state);
 
-    let sent = if fault.is_some() {
-        &body[..body.len() / 2]
-    } else {
-        body
+    let body = &file[start..];
+    let sent = match fault {
+        None => body,
+        Some(Fault::DropsOnce) if start > 0 => body,
+        Some(_) => &body[..body.len() / 2],
     };
     let length = if matches!(fault, Some(Fault::EndsEarly)) {
         sent.len()
     } else {
         body.len()
     };
-    let (last, size, etag) = (
-        start + body.len() - 1,
-        file.len(),
-        name.replace(['/', '.'], "_"),
-    );
-    write!(
-        client,
-        "HTTP/1.1 206 Partial Content\r\nConnection: close\r\nContent-Length: {length}\r\n\
-         Content-Range: bytes {start}-{last}/{size}\r\nETag: \"{etag}\"\r\nX-Repo-Commit: c0\r\n\r\n"
-    )?;
+    let status = if matches!(fault, Some(Fault::CannotResume)) {
+        200
+    } else {
+        206
+    };
+    reply(status, &format!("Content-Length: {length}\r\n"))?;
     client.write_all(sent)?;
     if matches!(fault, Some(Fault::Stalls)) {
         client.read_to_end(&mut Vec::new())?;
