@@ -32,13 +32,6 @@ impl FromStr for Mix {
 }
 
 impl Mix {
-    pub fn name(self) -> String {
-        match self {
-            Self::Plain(format) => format.name.into(),
-            Self::Medium(format) => format!("{}_M", format.name),
-        }
-    }
-
     /// The format of the matrix `name` in a file of `layers` layers of `model`, if its K allows.
     pub(super) fn format(self, name: &str, model: &Entry, layers: usize) -> &'static Format {
         let (layer, role) = match role::parse(name) {
