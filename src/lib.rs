@@ -10,6 +10,7 @@ mod measure;
 mod model;
 mod observer;
 mod output;
+mod probe;
 mod quant;
 mod random;
 mod record;

@@ -8,6 +8,7 @@ mod fetch;
 mod inspect;
 mod list;
 mod measure;
+mod probe;
 mod report;
 mod source;
 mod synth;
@@ -54,6 +55,7 @@ enum Command {
     Shape(measure::ShapeCommand),
     Check(check::Args),
     Roof(measure::RoofCommand),
+    Probe(probe::Args),
     Inspect(inspect::Args),
     Fetch(fetch::Args),
     Synth(synth::Args),
@@ -96,6 +98,7 @@ fn dispatch(command: Command, ui: &Ui) -> Result<Status> {
         Command::Shape(command) => command.run(ui),
         Command::Check(args) => check::run(args, ui),
         Command::Roof(command) => command.run(ui),
+        Command::Probe(args) => probe::run(args, ui),
         Command::List(args) => list::run(args, ui),
         Command::Completions { shell } => {
             let mut script = Vec::new();

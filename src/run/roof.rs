@@ -31,6 +31,12 @@ impl Yardstick {
         let mut ranked: Vec<_> = rates.iter().cloned().zip(readers).collect();
         ranked.sort_by(|a, b| b.0.gbps.total_cmp(&a.0.gbps));
         let rate = ranked[0].0.clone();
+        if bench.info.pin_gbps.is_some_and(|pin| rate.gbps > pin) {
+            log.warn(format!(
+                "the roof is above the pin rate: {} read from a cache",
+                rate.name
+            ));
+        }
         // Other tenants of a host move a CPU's roof by a quarter within a minute.
         let drifts = bench.info.kind == DeviceKind::Cpu;
         ranked.truncate(if drifts { KEPT_READERS } else { 0 });

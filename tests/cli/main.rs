@@ -6,4 +6,6 @@ mod ggml;
 mod measure;
 mod models;
 mod outputs;
+mod probe;
+mod rivals;
 mod support;

@@ -7,6 +7,7 @@ mod gpu;
 mod guest;
 mod monitor;
 mod nvrtc;
+pub mod probe;
 mod programs;
 mod resident;
 mod roof;

@@ -25,8 +25,8 @@ pub fn readers(gpu: &Rc<Gpu>, clock: Clock) -> Result<Vec<Stream>> {
         ("grid-stride x4", "read4", 8 * sms),
         ("grid-stride x8", "read8", 4 * sms),
     ];
-    let overlap = gpu.arch.real >= 90;
-    if overlap {
+    let hopper = gpu.arch.real >= 90;
+    if hopper {
         designs.extend([
             ("bulk x2", "read_bulk", 2 * sms),
             ("bulk flat", "read_bulk", flat(8)),
@@ -34,8 +34,10 @@ pub fn readers(gpu: &Rc<Gpu>, clock: Clock) -> Result<Vec<Stream>> {
     }
     let reader = |(name, kernel, blocks): (&str, &str, usize)| {
         let (function, data) = (gpu.memory.function(kernel)?, Rc::clone(&data));
+        // A grid that is resident all at once would run beside the next pass from start to end,
+        // and the two would share their lines in L2. A flat one overlaps only as it drains.
         let grid = Grid {
-            overlap,
+            overlap: hopper && blocks > 64 * sms,
             ..Grid::plain(blocks, THREADS)
         };
         // SAFETY: these are every reader's parameters, and the closure keeps the data alive.

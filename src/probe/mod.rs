@@ -1,0 +1,1 @@
+//! Dissects a device with microbenchmarks.
