@@ -1,1 +1,30 @@
-//! Tests of ggml.
+//! `--ggml`: loading builds, surviving their faults, and real builds.
+
+mod faults;
+mod loading;
+mod real;
+mod stub;
+
+use assert_cmd::Command;
+use serde_json::Value;
+
+use crate::support::exits;
+
+/// Runs a measuring command that must exit with `code`, and returns the run that it saves.
+fn measured(command: &mut Command, code: i32) -> Value {
+    serde_json::from_str(&exits(command.args(["--json", "-"]), code).0).unwrap()
+}
+
+/// The status and the note of each of a kernel's rows.
+fn outcomes<'a>(run: &'a Value, kernel: &str) -> Vec<(&'a str, &'a str)> {
+    let rows = run["rows"].as_array().unwrap().iter();
+    let text = |value: &'a Value| value.as_str().unwrap_or_default();
+    rows.filter(|row| row["kernel"] == kernel)
+        .map(|row| (text(&row["status"]), text(&row["note"])))
+        .collect()
+}
+
+fn statuses<'a>(run: &'a Value, kernel: &str) -> Vec<&'a str> {
+    let outcomes = outcomes(run, kernel).into_iter();
+    outcomes.map(|(status, _)| status).collect()
+}

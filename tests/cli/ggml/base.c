@@ -1,0 +1,141 @@
+// Just enough of libggml-base to multiply q8_0 on the CPU, and to go wrong on request.
+//
+// STUB_FAULT names a fault. It strikes only weights in the repacking buffer, so that the plain
+// kernel in the same process is an innocent neighbour. STUB_LOG gets a line for each event.
+#include <signal.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#ifndef VERSION
+#define VERSION "stub"
+#endif
+
+enum { Q8_0 = 8, BLOCK_LEN = 32, BLOCK_BYTES = 34 };
+
+typedef struct { bool repacks; } storage;
+typedef struct { storage *storage; char *data; } buffer;
+typedef struct tensor { int type; int64_t cols, rows; char *data; bool repacked; struct tensor *w, *x; } tensor;
+typedef struct { size_t count; tensor *nodes[]; } graph;
+typedef struct { size_t used; char pool[]; } context;
+typedef struct { size_t bytes; void *pool; bool no_alloc; } init_params;
+
+static storage plain = {false}, repacking = {true}, *extras[] = {&repacking, NULL};
+static int something;
+
+static void note(const char *event) {
+    FILE *log = getenv("STUB_LOG") ? fopen(getenv("STUB_LOG"), "a") : NULL;
+    if (log) fprintf(log, "%s %d\n", event, getpid()), fclose(log);
+}
+
+static bool strikes(const tensor *weights, const char *fault) {
+    const char *chosen = getenv("STUB_FAULT");
+    if (!weights->repacked || !chosen || strcmp(chosen, fault)) return false;
+    note(fault);
+    return true;
+}
+
+static void fail_assertion(void) {
+    fputs("stub.c:1: GGML_ASSERT(all is well) failed\n", stderr);
+    abort();
+}
+
+static float scale(const char *block) {
+    uint16_t bits;
+    memcpy(&bits, block, 2);
+    int exponent = bits >> 10 & 31, mantissa = bits & 1023;
+    float size = exponent ? (1024.0f + mantissa) * (1 << (exponent - 1)) : mantissa;
+    return (bits >> 15 ? -size : size) / (1 << 24);
+}
+
+static void multiply(tensor *node) {
+    const char *block = node->w->data;
+    const float *x = (float *)node->x->data;
+    float *y = (float *)node->data;
+    if (strikes(node->w, "abort")) fail_assertion();
+    if (strikes(node->w, "crash")) raise(SIGSEGV), raise(SIGSEGV);
+    if (strikes(node->w, "hang")) for (;;) pause();
+    if (strikes(node->w, "overrun")) y[node->w->rows] = 0;
+    if (strikes(node->w, "chatter")) puts("{\"Ok\":0}"), fflush(stdout), fprintf(stderr, "%999d\n", getchar());
+    for (int64_t row = 0; row < node->w->rows; row++) {
+        double sum = 0;
+        for (int64_t col = 0; col < node->w->cols; col += BLOCK_LEN, block += BLOCK_BYTES)
+            for (int i = 0; i < BLOCK_LEN; i++) sum += scale(block) * (int8_t)block[2 + i] * x[col + i];
+        y[row] = sum;
+    }
+}
+
+static void *take(context *c, size_t bytes) { return c->pool + (c->used += bytes) - bytes; }
+static storage **extra_bufts(void) { return extras; }
+
+const char *ggml_version(void) { return VERSION; }
+void ggml_log_set(void) { note("start"); }
+const char *ggml_type_name(int type) { return type == Q8_0 ? "q8_0" : "NONE"; }
+size_t ggml_type_size(void) { return BLOCK_BYTES; }
+int64_t ggml_blck_size(void) { return BLOCK_LEN; }
+
+context *ggml_init(init_params params) { return calloc(1, sizeof(context) + params.bytes); }
+void ggml_free(context *c) { free(c); }
+size_t ggml_tensor_overhead(void) { return sizeof(tensor); }
+size_t ggml_graph_overhead_custom(size_t size) { return sizeof(graph) + size * sizeof(tensor *); }
+graph *ggml_new_graph_custom(context *c, size_t size) { return take(c, ggml_graph_overhead_custom(size)); }
+void ggml_build_forward_expand(graph *g, tensor *node) { g->nodes[g->count++] = node; }
+void ggml_mul_mat_id(void) { abort(); }
+
+tensor *ggml_new_tensor_3d(context *c, int type, int64_t cols, int64_t rows) {
+    tensor *t = take(c, sizeof(tensor));
+    *t = (tensor){.type = type, .cols = cols, .rows = rows};
+    return t;
+}
+
+tensor *ggml_mul_mat(context *c, tensor *w, tensor *x) {
+    tensor *t = ggml_new_tensor_3d(c, 0, w->rows, 1);
+    t->w = w, t->x = x;
+    return t;
+}
+
+size_t ggml_backend_reg_dev_count(void) { return 1; }
+void *ggml_backend_reg_dev_get(void) { return &something; }
+void *ggml_backend_dev_init(void) { return &something; }
+storage *ggml_backend_dev_buffer_type(void) { return &plain; }
+bool ggml_backend_dev_supports_op(void) { return true; }
+
+void *ggml_backend_reg_get_proc_address(void *registry, const char *name) {
+    return strcmp(name, "ggml_backend_dev_get_extra_bufts") ? NULL : extra_bufts;
+}
+
+buffer *ggml_backend_buft_alloc_buffer(storage *s, size_t bytes) {
+    buffer *b = malloc(sizeof(buffer));
+    *b = (buffer){s, malloc(bytes)};
+    return b;
+}
+
+size_t ggml_backend_buft_get_alloc_size(storage *s, tensor *t) { return t->rows * t->cols / BLOCK_LEN * BLOCK_BYTES; }
+void ggml_backend_buffer_free(buffer *b) { free(b->data), free(b); }
+char *ggml_backend_buffer_get_base(buffer *b) { return b->data; }
+void ggml_backend_tensor_alloc(buffer *b, tensor *t, char *data) { t->data = data, t->repacked = b->storage->repacks; }
+void ggml_backend_tensor_get(tensor *t, void *to, size_t offset, size_t bytes) { memcpy(to, t->data + offset, bytes); }
+
+void ggml_backend_tensor_set(tensor *t, const void *from, size_t offset, size_t bytes) {
+    if (strikes(t, "upload")) fail_assertion();
+    memcpy(t->data + offset, from, bytes);
+}
+
+int ggml_backend_graph_compute_async(void *backend, graph *g) {
+    static int computes;
+    tensor *first = g->nodes[0]->w;
+    if (strikes(first, "status")) return -1;
+    // By then the neighbour has been checked, and is being sampled.
+    if (first->repacked && ++computes == 12 && strikes(first, "late")) fail_assertion();
+    for (size_t i = 0; i < g->count; i++) multiply(g->nodes[i]);
+    return 0;
+}
+
+#define NOTHING(name) void *ggml_##name(void) { return NULL; }
+NOTHING(backend_buffer_set_usage) NOTHING(backend_tensor_copy) NOTHING(backend_free)
+NOTHING(backend_synchronize) NOTHING(backend_event_new) NOTHING(backend_event_free)
+NOTHING(backend_event_record) NOTHING(backend_event_wait) NOTHING(backend_event_synchronize)
+NOTHING(threadpool_params_init)

@@ -1,0 +1,61 @@
+//! A real CPU build of llama.cpp, in the folder that `QGEMV_GGML` names.
+
+use assert_cmd::Command;
+
+use super::{measured, statuses};
+use crate::support::{exits, qgemv};
+
+fn with_build(args: &[&str]) -> Command {
+    let build = std::env::var("QGEMV_GGML").expect("QGEMV_GGML names a build of llama.cpp");
+    let mut command = qgemv(args);
+    command.args(["--device", "cpu", "--kernel", "ggml*", "--ggml", &build]);
+    command
+}
+
+#[test]
+#[ignore = "needs a build of llama.cpp in QGEMV_GGML"]
+fn stock_llama_cpp_passes_the_check() {
+    let (report, _) = exits(&mut with_build(&["check", "--quick"]), 0);
+    assert!(report.contains("ggml-fused"), "{report}");
+}
+
+#[test]
+#[ignore = "needs a build of llama.cpp in QGEMV_GGML"]
+fn a_shape_is_timed_cold_and_hot_and_the_build_is_named() {
+    let mut command = with_build(&["shape", "512x2048", "--type", "q4_0,q8_0", "--hot"]);
+    let run = measured(&mut command, 0);
+    assert_eq!(statuses(&run, "ggml"), ["ok"; 4]);
+    let peer = &run["peers"][0];
+    assert!(peer["version"].is_string() && peer["cuda_graphs"].is_null());
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx2") {
+        let has_avx2 = peer["features"]
+            .as_array()
+            .unwrap()
+            .contains(&"AVX2".into());
+        assert_eq!(peer["warnings"].to_string().contains("AVX2"), !has_avx2);
+        let repacked = statuses(&run, "ggml-repacked");
+        assert_eq!(repacked.contains(&"ok"), has_avx2);
+    }
+}
+
+#[test]
+#[ignore = "needs a build of llama.cpp in QGEMV_GGML"]
+fn dense_and_expert_tokens_are_replayed_plain_and_fused() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("model.gguf");
+    let file = file.to_str().unwrap();
+    for model in ["smollm2-135m", "qwen3-30b-a3b"] {
+        exits(
+            &mut qgemv(&[
+                "synth", model, "--type", "q4_0", "--layers", "1", "-o", file,
+            ]),
+            0,
+        );
+        let run = measured(&mut with_build(&["token", file, "--layers", "0"]), 0);
+        assert_eq!(
+            [statuses(&run, "ggml"), statuses(&run, "ggml-fused")],
+            [["ok"]; 2]
+        );
+    }
+}
