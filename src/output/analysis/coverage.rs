@@ -7,8 +7,8 @@ pub struct Coverage {
     /// Distinct tensors with a checked, cold time.
     pub tensors: usize,
     pub bytes: u64,
-    /// `None` where the tensors were requantized, since their bytes are then not the file's.
-    pub token_bytes: Option<u64>,
+    /// Where the model was requantized to several types, both sizes are sums over them.
+    pub token_bytes: u64,
 }
 
 impl Coverage {
@@ -24,11 +24,7 @@ impl Coverage {
         Some(Self {
             tensors: super::distinct(track.rows().map(|row| &row.tensor)).len(),
             bytes: Total::of(track.rows()).map_or(0, |total| total.bytes),
-            token_bytes: run
-                .settings
-                .requantized
-                .is_empty()
-                .then_some(model.token_bytes),
+            token_bytes: model.token_bytes,
         })
     }
 }

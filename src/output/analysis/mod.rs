@@ -86,12 +86,6 @@ impl<'a> Analysis<'a> {
         }
     }
 
-    pub fn cold_replays(&self) -> impl Iterator<Item = &Replay<'a>> {
-        self.replays
-            .iter()
-            .filter(|replay| replay.cache == Cache::Cold)
-    }
-
     pub fn is_generated(&self) -> bool {
         let model = self.run.model.as_ref();
         model.is_some_and(|model| model.weights == Weights::Generated)

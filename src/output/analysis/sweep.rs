@@ -73,7 +73,7 @@ fn best_replay<'a>(run: &'a Run, type_name: &str, threads: usize) -> Option<Step
     let replays = Replay::all(run, Some(threads), &[]);
     let replay = replays
         .iter()
-        .find(|replay| (replay.cache, replay.type_name) == (Cache::Cold, type_name))?;
+        .find(|replay| replay.type_name == type_name)?;
     let ours = replay.fastest(false, |kernel| kernel.origin != Origin::Ggml);
     let (best, total) = ours.or_else(|| replay.fastest(false, |_| true))?;
     Some(Step {

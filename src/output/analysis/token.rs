@@ -5,10 +5,9 @@ use super::track::{Total, build_label, is_faulty};
 use crate::compare::{Change, Drift};
 use crate::record::{Cache, Kernel, Origin, Row, Run};
 
-/// The replays of one type in one cache state.
+/// One token's tensors, replayed cold under each kernel.
 pub struct Replay<'a> {
     pub type_name: &'a str,
-    pub cache: Cache,
     /// In ladder order, with the fusing kernels last.
     pub results: Vec<TokenResult<'a>>,
     /// For each build after the first, its time against the first's.
@@ -31,26 +30,42 @@ impl<'a> Replay<'a> {
         let rows = run
             .rows
             .iter()
-            .filter(|row| row.is_token() && row.threads == threads);
+            .filter(|row| row.is_token() && (row.cache, row.threads) == (Cache::Cold, threads));
         let rows = rows.filter(|row| row.timing().is_some() || row.outcome.is_fault());
-        let groups = grouped(rows, |row| (row.cache, row.type_name.as_str()));
-        let replay = |((cache, type_name), rows): (_, Vec<_>)| {
+        // Two requantized models can both be of mixed types, and then only their sizes differ.
+        let groups = grouped(rows, |row| {
+            (
+                row.type_name.as_str(),
+                row.bytes.filter(|_| row.type_name == "mixed"),
+            )
+        });
+        // The size of a token is known only for all the requantized models together.
+        let models = run.settings.requantized.len();
+        let sizes = groups.iter().filter_map(|(_, rows)| rows[0].bytes);
+        let together = (groups.len() == models).then(|| sizes.fold(0, u64::saturating_add));
+        let share = |row: &Row| {
+            let model = run
+                .model
+                .as_ref()
+                .filter(|model| model.unsized_tensors == 0)?;
+            let bytes = if models > 1 { together? } else { row.bytes? };
+            Some(bytes as f64 / model.token_bytes as f64).filter(|&share| share <= 1.0)
+        };
+        let drift = Drift::on(run.device.kind);
+        let replay = |((type_name, _), rows): &(_, Vec<_>)| {
+            let results = results(run, rows, builds, share);
             let mut replay = Self {
-                type_name,
-                cache,
-                results: results(run, &rows, builds),
+                type_name: *type_name,
+                results,
                 duels: Vec::new(),
             };
-            let duels = builds
-                .iter()
-                .skip(1)
-                .map(|later| replay.duel(builds[0], later, Drift::on(run.device.kind)));
-            replay.duels = duels.collect();
+            let later = builds.iter().skip(1);
+            replay.duels = later
+                .map(|later| replay.duel(builds[0], later, drift))
+                .collect();
             replay
         };
-        let mut replays: Vec<_> = groups.into_iter().map(replay).collect();
-        replays.sort_by_key(|replay| replay.cache);
-        replays
+        groups.iter().map(replay).collect()
     }
 
     fn duel(&self, first: &str, later: &str, drift: Drift) -> Option<Change> {
@@ -91,7 +106,12 @@ impl TokenResult<'_> {
     }
 }
 
-fn results<'a>(run: &'a Run, rows: &[&'a Row], builds: &[&str]) -> Vec<TokenResult<'a>> {
+fn results<'a>(
+    run: &'a Run,
+    rows: &[&'a Row],
+    builds: &[&str],
+    share: impl Fn(&Row) -> Option<f64>,
+) -> Vec<TokenResult<'a>> {
     let of_kernel = |kernel: &'a Kernel| {
         let own = rows.iter().filter(|row| row.kernel == kernel.name);
         own.map(move |&row| (kernel, row))
@@ -113,17 +133,11 @@ fn results<'a>(run: &'a Run, rows: &[&'a Row], builds: &[&str]) -> Vec<TokenResu
         row,
         faulty: is_faulty(run, kernel),
         total: Total::of([row]),
-        share: share(run, row).filter(|_| kernel.origin != Origin::Cublas),
+        share: share(row).filter(|_| kernel.origin != Origin::Cublas),
         versus: builds
             .iter()
             .map(|label| ratio(kernel, row, label))
             .collect(),
     };
     entries.iter().map(result).collect()
-}
-
-fn share(run: &Run, row: &Row) -> Option<f64> {
-    let model = run.model.as_ref()?;
-    let known = model.unsized_tensors == 0 && run.settings.requantized.is_empty();
-    Some(row.bytes? as f64 / model.token_bytes as f64).filter(|&share| known && share <= 1.0)
 }

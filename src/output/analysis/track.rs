@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 
 use crate::record::{Cache, Kernel, Origin, Row, Run};
 
+const NOISY_PERCENT: f64 = 3.0;
+
 /// What some timed rows add up to.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Total {
@@ -12,6 +14,8 @@ pub struct Total {
     /// A multiplication and an addition for each weight.
     pub flop: f64,
     pub us: f64,
+    /// Half of each row's interval, summed as if all erred the same way.
+    pub margin_us: f64,
     pub roof_us: f64,
     /// Only if every row has one.
     pub read_us: Option<f64>,
@@ -27,6 +31,7 @@ impl Total {
                 bytes: row.bytes?,
                 flop: 2.0 * row.experts as f64 * row.rows as f64 * row.cols as f64,
                 us: timing.us,
+                margin_us: (timing.us_high - timing.us_low) / 2.0,
                 roof_us: row.roof_us()?,
                 read_us: timing.read_us,
             })
@@ -36,6 +41,7 @@ impl Total {
             bytes: a.bytes.saturating_add(b.bytes),
             flop: a.flop + b.flop,
             us: a.us + b.us,
+            margin_us: a.margin_us + b.margin_us,
             roof_us: a.roof_us + b.roof_us,
             read_us: a.read_us.zip(b.read_us).map(|(a, b)| a + b),
         })
@@ -47,6 +53,11 @@ impl Total {
 
     pub fn roof_gbps(&self) -> f64 {
         self.bytes as f64 / self.roof_us / 1e3
+    }
+
+    /// The margin as a percentage of the time, where it is wide enough to change a conclusion.
+    pub fn noise(&self) -> Option<f64> {
+        Some(100.0 * self.margin_us / self.us).filter(|&percent| percent >= NOISY_PERCENT)
     }
 
     /// The time above that at the roof.

@@ -24,7 +24,7 @@ pub struct Standing<'a> {
 
 impl<'a> Verdict<'a> {
     pub fn all(analysis: &Analysis<'a>) -> Vec<Self> {
-        let replays = analysis.cold_replays();
+        let replays = analysis.replays.iter();
         let of_tokens: Vec<_> = replays
             .filter_map(|replay| Self::of_token(analysis, replay))
             .collect();

@@ -6,7 +6,7 @@ use super::{WIDTH, party, sheet};
 use crate::output::analysis::{Analysis, RoleTime, Total, Verdict, grouped, pj_per_byte};
 use crate::output::summary::kernels::remark;
 use crate::output::summary::token::{milliseconds, tokens_per_second};
-use crate::output::summary::{causes, cell, conditions, device};
+use crate::output::summary::{causes, cell, conditions, device, noise};
 use crate::output::units::{bytes, counted, figure, percent};
 use crate::record::Kernel;
 
@@ -36,7 +36,7 @@ pub fn ladder(analysis: &Analysis) -> Option<Chart> {
 
 pub fn token(analysis: &Analysis) -> Option<Chart> {
     let mut groups = Vec::new();
-    for replay in analysis.cold_replays() {
+    for replay in &analysis.replays {
         for (fuses, results) in grouped(&replay.results, |result| result.kernel.fuses) {
             let fastest = replay
                 .fastest(fuses, |_| true)
@@ -50,6 +50,7 @@ pub fn token(analysis: &Analysis) -> Option<Chart> {
                     format!("{}%", percent(total.pct_roof())),
                     format!("{} ms", milliseconds(total.us)),
                     rate,
+                    noise(result.total).unwrap_or_default(),
                 ]);
                 let bar = kernel_bar(result.kernel, result.faulty, total.pct_roof(), value);
                 Some(Bar {

@@ -4,7 +4,7 @@ use crate::output::analysis::{Analysis, Standing, Verdict};
 use crate::output::chart::party;
 use crate::output::markup::{element, leaf};
 use crate::output::summary::token::{CAVEAT, milliseconds};
-use crate::output::summary::{cell, conditions, device};
+use crate::output::summary::{cell, conditions, device, noise};
 use crate::output::units::{self, bytes, counted, figure, percent};
 
 /// Beyond this many types, the ladder tells the rest.
@@ -121,7 +121,12 @@ fn at_roof_tile(verdict: &Verdict) -> String {
 fn kernel_tile(verdict: &Verdict, Standing { kernel, total }: &Standing) -> String {
     let (colour, party) = party(kernel.origin);
     let (value, unit) = time(verdict, total.us);
-    let detail = format!("{}%{}", percent(total.pct_roof()), rate(verdict, total.us));
+    let noise = cell(noise(Some(*total)), |noise| format!(" · {noise}"));
+    let detail = format!(
+        "{}%{}{noise}",
+        percent(total.pct_roof()),
+        rate(verdict, total.us)
+    );
     let meter = meter(&format!("c{colour}"), total.pct_roof());
     tile(
         &format!("{party}: {}", kernel.name),

@@ -144,7 +144,8 @@ pub fn energy(analysis: &Analysis) -> Option<Section> {
     let mut section = section.filled()?;
     let mut note = "The whole card, idle power included.".to_owned();
     if analysis
-        .cold_replays()
+        .replays
+        .iter()
         .flat_map(|replay| &replay.results)
         .any(|result| !result.is_whole())
     {

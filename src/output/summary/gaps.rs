@@ -18,10 +18,10 @@ pub fn coverage(analysis: &Analysis) -> Option<Section> {
         .rows
         .iter()
         .filter(|row| matches!(row.outcome, Outcome::Skipped(_)));
-    let mut reasons = grouped(skipped, |row| row.outcome.note());
+    let mut reasons = grouped(skipped, |row| without_sizes(row.outcome.note()));
     // A tensor that no kernel could take matters more than one that some kernel could not.
     reasons.sort_by_key(|(_, rows)| !rows[0].kernel.is_empty());
-    let lines = reasons.iter().map(|(reason, rows)| {
+    let lines = reasons.iter().map(|(_, rows)| {
         let kernels = distinct(
             rows.iter()
                 .map(|row| &row.kernel)
@@ -32,20 +32,28 @@ pub fn coverage(analysis: &Analysis) -> Option<Section> {
         } else {
             format!(" for {}", some_of(&kernels, 3))
         };
-        format!("Skipped {}{by}: {reason}", tensors(rows))
+        let reason = rows[0].outcome.note();
+        let varies = rows.iter().any(|row| row.outcome.note() != reason);
+        let others = if varies { ", and the like" } else { "" };
+        format!("Skipped {}{by}: {reason}{others}", tensors(rows))
     });
     section.short_list(lines, SHOWN);
     section.filled()
 }
 
+/// The words of a reason but for its numbers, which differ from shape to shape.
+fn without_sizes(reason: &str) -> Vec<&str> {
+    reason
+        .split(' ')
+        .filter(|word| word.parse::<u64>().is_err())
+        .collect()
+}
+
 fn measured(run: &Run, coverage: &Coverage) -> String {
-    let tensors = counted(coverage.tensors, "tensor");
-    let Some(token_bytes) = coverage.token_bytes else {
-        return format!(
-            "Measured {tensors}, requantized to {}.",
-            run.settings.requantized.join(", ")
-        );
-    };
+    let mut tensors = counted(coverage.tensors, "tensor");
+    if !run.settings.requantized.is_empty() {
+        tensors += &format!(" requantized to {}", run.settings.requantized.join(" and "));
+    }
     let unknown = match run.model.as_ref().map_or(0, |model| model.unsized_tensors) {
         0 => String::new(),
         count => format!(
@@ -55,9 +63,9 @@ fn measured(run: &Run, coverage: &Coverage) -> String {
     };
     format!(
         "Measured {} of a token's bytes ({} of {}, {tensors}){unknown}.",
-        share(coverage.bytes, token_bytes),
+        share(coverage.bytes, coverage.token_bytes),
         bytes(coverage.bytes),
-        bytes(token_bytes),
+        bytes(coverage.token_bytes),
     )
 }
 

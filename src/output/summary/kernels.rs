@@ -1,6 +1,6 @@
 //! Kernel against kernel, thread count against thread count, and type against type.
 
-use super::{cell, titled, versus_cells, versus_headings};
+use super::{cell, noise, titled, versus_cells, versus_headings};
 use crate::output::Table;
 use crate::output::analysis::{Analysis, Ladder, Rung, Sweep, distinct};
 use crate::output::document::Section;
@@ -57,6 +57,7 @@ pub fn remark(ladder: &Ladder, rung: &Rung) -> String {
         rung.best.then(|| "best".into()),
         rung.faulty.then(|| "FAULTY".into()),
         (rung.kernel.origin == Origin::Cublas).then(|| "f16 bytes".into()),
+        noise(rung.cold),
         partial.map(|total| format!("{}/{} tensors", total.count, ladder.tensors)),
     ];
     let remarks: Vec<String> = remarks.into_iter().flatten().collect();

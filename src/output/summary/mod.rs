@@ -9,7 +9,7 @@ pub mod tensors;
 pub mod token;
 
 use super::Table;
-use super::analysis::Analysis;
+use super::analysis::{Analysis, Total};
 use super::document::Section;
 use super::units::{self, figure, percent};
 use crate::record::Run;
@@ -80,6 +80,11 @@ pub fn row_table(run: &Run) -> Table {
 /// A cell that is empty when there is no value.
 pub fn cell<T>(value: Option<T>, show: impl FnOnce(T) -> String) -> String {
     value.map(show).unwrap_or_default()
+}
+
+/// `noise 12%`, for a time that is not to be trusted closely.
+pub fn noise(total: Option<Total>) -> Option<String> {
+    Some(format!("noise {:.0}%", total?.noise()?))
 }
 
 fn versus_headings(analysis: &Analysis) -> Vec<String> {

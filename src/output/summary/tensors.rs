@@ -87,7 +87,8 @@ pub fn builds(analysis: &Analysis) -> Option<Section> {
             .iter()
             .map(|shape| (shape.type_name, &*shape.name, &shape.duels));
         let tokens = analysis
-            .cold_replays()
+            .replays
+            .iter()
             .map(|replay| (replay.type_name, "token", &replay.duels));
         for (type_name, name, duels) in shapes.chain(tokens) {
             if let Some(change) = duels[index] {

@@ -1,11 +1,10 @@
 //! The token replay.
 
-use super::{cell, conditions, versus_cells, versus_headings};
+use super::{cell, noise, titled, versus_cells, versus_headings};
 use crate::output::Table;
-use crate::output::analysis::{Analysis, Replay, TokenResult, grouped};
+use crate::output::analysis::{Analysis, TokenResult, grouped};
 use crate::output::document::Section;
 use crate::output::units::{figure, percent, significant, some_of};
-use crate::record::Cache;
 
 pub const CAVEAT: &str = "A chain of bare products, without attention or the KV cache: tok/s is \
     what the weights alone allow.";
@@ -15,9 +14,8 @@ pub fn replay(analysis: &Analysis) -> Option<Section> {
         .left(["type", "kernel"])
         .right(["ms", "% roof", "tok/s"])
         .right(versus_headings(analysis))
-        .right(["hot ms"])
         .left([""]);
-    for replay in analysis.cold_replays() {
+    for replay in &analysis.replays {
         for (index, result) in replay.results.iter().enumerate() {
             let mut cells = vec![
                 if index == 0 { replay.type_name } else { "" }.into(),
@@ -27,18 +25,16 @@ pub fn replay(analysis: &Analysis) -> Option<Section> {
                 tokens_per_second(result),
             ];
             cells.extend(versus_cells(&result.versus));
-            cells.extend([
-                cell(hot_us(analysis, replay, result), milliseconds),
-                remark(result),
-            ]);
+            cells.push(remark(result));
             table.push(cells);
         }
     }
-    let mut section = Section::new(format!("Token replay ({})", conditions(analysis)));
+    let mut section = titled(analysis, "Token replay");
     section.table(table);
     let mut section = section.filled()?;
     let results: Vec<_> = analysis
-        .cold_replays()
+        .replays
+        .iter()
         .flat_map(|replay| &replay.results)
         .collect();
     let mut caveat = CAVEAT.to_owned();
@@ -67,25 +63,13 @@ pub fn tokens_per_second(result: &TokenResult) -> String {
     })
 }
 
-fn hot_us(analysis: &Analysis, cold: &Replay, result: &TokenResult) -> Option<f64> {
-    let mut replays = analysis.replays.iter();
-    let hot = replays.find(|hot| (hot.cache, hot.type_name) == (Cache::Hot, cold.type_name))?;
-    Some(
-        hot.results
-            .iter()
-            .find(|hot| hot.kernel == result.kernel)?
-            .total?
-            .us,
-    )
-}
-
 fn remark(result: &TokenResult) -> String {
-    let remarks = [(result.kernel.fuses, "fused"), (result.faulty, "FAULTY")];
-    let remarks: Vec<_> = remarks
-        .iter()
-        .filter(|(holds, _)| *holds)
-        .map(|(_, word)| *word)
-        .collect();
+    let remarks = [
+        result.kernel.fuses.then(|| "fused".into()),
+        result.faulty.then(|| "FAULTY".into()),
+        noise(result.total),
+    ];
+    let remarks: Vec<String> = remarks.into_iter().flatten().collect();
     remarks.join(", ")
 }
 

@@ -46,6 +46,19 @@ fn rates_are_total_bytes_over_total_time() {
 }
 
 #[test]
+fn a_wide_interval_is_shown() {
+    let mut run = two_rungs();
+    set(
+        &mut run.0["rows"][3],
+        json!({"us_low": 22.0, "us_high": 31.0}),
+    );
+    assert_says(
+        &summary(&run),
+        &["1.00x tuned 2000 66.7 20.00x best, noise 10%"],
+    );
+}
+
+#[test]
 fn hot_rows_change_no_cold_figure() {
     let mut run = two_rungs();
     run.timed("blk.0.up", 30, "naive", 5.0)["cache"] = json!("hot");
@@ -66,13 +79,13 @@ fn a_gain_counts_only_the_tensors_that_both_ran() {
     run.timed("blk.0.down", 60, "naive", 800.0);
     run.timed("blk.0.up", 30, "picky", 20.0);
     run.untimed("blk.0.down", 60, "picky", "skipped", "x does not fit");
-    run.untimed("blk.1.up", 5, "", "skipped", "unknown type");
-    run.untimed("blk.2.up", 5, "", "skipped", "unknown type");
+    run.untimed("blk.1.up", 5, "", "skipped", "unknown type 77");
+    run.untimed("blk.2.up", 5, "", "skipped", "unknown type 78");
     assert_says(
         &summary(&run),
         &[
             "picky 1500 50.0 5.00x 1/2 tensors",
-            "- Skipped 2 tensors: unknown type - Skipped blk.0.down for picky: x does not fit",
+            "- Skipped 2 tensors: unknown type 77, and the like - Skipped blk.0.down for picky: x does not fit",
         ],
     );
 }
@@ -184,9 +197,15 @@ fn requantized_types_are_ranked_by_time() {
     run.timed("blk.0.up", 60, "tuned", 25.0)["type"] = json!("q8_0");
     run.timed("blk.1.up", 60, "tuned", 25.0)["type"] = json!("q8_0");
     run.timed("blk.0.up", 30, "tuned", 20.0);
+    run.0["model"]["token_bytes"] = json!(180_000_000);
+    run.timed("token", 120, "tuned", 50.0)["type"] = json!("q8_0");
+    run.timed("token", 60, "tuned", 40.0);
     assert_says(
         &summary(&run),
-        &["q4_0 wins: it takes 20.0% less time than q8_0, over the 1 tensor"],
+        &[
+            "q4_0 wins: it takes 20.0% less time than q8_0, over the 1 tensor",
+            "q8_0 tuned 0.05000 80.0 20000 q4_0 tuned 0.04000 50.0 25000",
+        ],
     );
 }
 
