@@ -4,7 +4,7 @@
 //! its base already loaded, so neither `LD_LIBRARY_PATH` nor a copied build's `RUNPATH` has a say.
 //! `libggml` is left out: it is only a registry, and it needs every back end to load.
 
-use std::ffi::{CStr, c_int};
+use std::ffi::{CStr, c_char, c_int};
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -147,13 +147,13 @@ fn refuse_strangers(own: impl Iterator<Item = PathBuf>) -> Result<()> {
 
 /// # Safety
 /// `pointer` must be null or point to a C string.
-pub unsafe fn text(pointer: *const std::ffi::c_char) -> Option<String> {
+pub unsafe fn text(pointer: *const c_char) -> Option<String> {
+    if pointer.is_null() {
+        return None;
+    }
     // SAFETY: the caller answers for a pointer that is not null.
-    (!pointer.is_null()).then(|| {
-        unsafe { CStr::from_ptr(pointer) }
-            .to_string_lossy()
-            .into_owned()
-    })
+    let text = unsafe { CStr::from_ptr(pointer) };
+    Some(text.to_string_lossy().into_owned())
 }
 
 #[cfg(test)]
