@@ -23,6 +23,9 @@ pub use token::{Replay, TokenResult};
 pub use track::{Field, Total, build_label};
 pub use verdict::{Standing, Verdict};
 
+/// A roof that stays within this share is spoken of as one figure.
+const STEADY_ROOF: f64 = 0.01;
+
 /// Figures are of cold rows at the largest thread count, unless they say otherwise.
 pub struct Analysis<'a> {
     pub run: &'a Run,
@@ -66,6 +69,20 @@ impl<'a> Analysis<'a> {
         let roofs = &self.run.roofs;
         let matching = roofs.iter().find(|roof| roof.threads == self.threads);
         matching.or_else(|| roofs.iter().max_by_key(|roof| roof.threads))
+    }
+
+    /// The lowest and highest roof that a row was held to, if they stray from [`Self::roof`].
+    pub fn roof_range(&self) -> Option<(f64, f64)> {
+        let stated = self.roof()?.read_gbps;
+        let rows = self
+            .run
+            .rows
+            .iter()
+            .filter(|row| row.threads == self.threads);
+        let roofs = rows.filter_map(|row| Some(row.timing()?.roof_gbps));
+        let (low, high) = (roofs.clone().reduce(f64::min)?, roofs.reduce(f64::max)?);
+        let strays = |roof: f64| (roof / stated - 1.0).abs() > STEADY_ROOF;
+        (strays(low) || strays(high)).then_some((low, high))
     }
 
     /// Each tensor's row under the best kernel for its shape, in the order that a token runs them.

@@ -153,10 +153,15 @@ pub fn threads(analysis: &Analysis) -> Option<Chart> {
             points: points.collect(),
         }
     });
-    let roofs = run
-        .roofs
-        .iter()
-        .filter_map(|roof| Some((roof.threads? as f64, roof.read_gbps)));
+    let roofs = run.roofs.iter().filter_map(|roof| {
+        // The roof measured beside the rows, where there are any.
+        let mut steps = analysis.sweeps.iter().flat_map(|sweep| &sweep.steps);
+        let step = steps.find(|step| Some(step.threads) == roof.threads);
+        Some((
+            roof.threads? as f64,
+            step.map_or(roof.read_gbps, |step| step.total.roof_gbps()),
+        ))
+    });
     let curves = sweeps.chain([roof_line("roof", roofs)]).collect();
     let plot = Plot {
         x: ("threads", Scale::Log2),

@@ -209,9 +209,12 @@ pub fn devices(analyses: &[Analysis]) -> Option<Chart> {
 }
 
 fn against_roof(analysis: &Analysis, groups: Vec<(String, Vec<Bar>)>) -> Bars<'static> {
-    let rate = cell(analysis.roof(), |roof| {
-        format!(", {} GB/s", figure(roof.read_gbps))
-    });
+    let rate = match analysis.roof_range() {
+        Some((low, high)) => format!(", {} to {} GB/s", figure(low), figure(high)),
+        None => cell(analysis.roof(), |roof| {
+            format!(", {} GB/s", figure(roof.read_gbps))
+        }),
+    };
     Bars {
         unit: "% of roof",
         groups,

@@ -26,7 +26,7 @@ pub fn render(analysis: &Analysis) -> String {
     let verdicts = Verdict::all(analysis);
     for verdict in verdicts.iter().take(SHOWN) {
         markup += &leaf(r#"p class="lead""#, &sentence(verdict));
-        let mut tiles = vec![roof_tile(analysis), at_roof_tile(verdict)];
+        let mut tiles = vec![roof_tile(analysis, Some(verdict)), at_roof_tile(verdict)];
         tiles.extend(
             verdict
                 .standings
@@ -37,7 +37,7 @@ pub fn render(analysis: &Analysis) -> String {
         markup += &leaf(r#"p class="note""#, &scope(analysis, verdict));
     }
     if verdicts.is_empty() {
-        markup += &element(r#"div class="tiles""#, &roof_tile(analysis));
+        markup += &element(r#"div class="tiles""#, &roof_tile(analysis, None));
     }
     element(r#"header class="verdict""#, &markup)
 }
@@ -54,6 +54,11 @@ fn sentence(verdict: &Verdict) -> String {
         (true, name) => format!("a {name} token's weights"),
         (false, name) => format!("the {name} tensors"),
     };
+    let part = if verdict.share.is_some_and(|share| share < 1.0) {
+        "part of "
+    } else {
+        ""
+    };
     let ratios = verdict.rivals().map(|(build, ratio)| {
         format!(
             ", {ratio:.2} times the speed of llama.cpp ({})",
@@ -64,7 +69,7 @@ fn sentence(verdict: &Verdict) -> String {
         format!(" With launches fused on both sides it is {ratio:.2} times.")
     });
     format!(
-        "{who} reads {what} at {}% of the roof{}.{fused}",
+        "{who} reads {part}{what} at {}% of the roof{}.{fused}",
         percent(total.pct_roof()),
         ratios.collect::<String>()
     )
@@ -87,24 +92,21 @@ fn scope(analysis: &Analysis, verdict: &Verdict) -> String {
     }
 }
 
-fn roof_tile(analysis: &Analysis) -> String {
+/// With a verdict, the roof that its rows were held to.
+fn roof_tile(analysis: &Analysis, verdict: Option<&Verdict>) -> String {
     cell(analysis.roof(), |roof| {
         let pin = cell(analysis.run.device.pin_gbps, |pin| {
             format!(" · pin {}", figure(pin))
         });
         let detail = format!("copy {}{pin}", figure(roof.copy_gbps));
-        tile(
-            "Memory roof",
-            (&figure(roof.read_gbps), "GB/s"),
-            &detail,
-            "",
-        )
+        let read = verdict.map_or(roof.read_gbps, |verdict| verdict.leader().total.roof_gbps());
+        tile("Memory roof", (&figure(read), "GB/s"), &detail, "")
     })
 }
 
 fn at_roof_tile(verdict: &Verdict) -> String {
     let us = verdict.leader().total.roof_us;
-    let label = if verdict.of_token {
+    let label = if verdict.share == Some(1.0) {
         "Token at the roof"
     } else {
         "At the roof"

@@ -42,6 +42,12 @@ pub fn overview(analysis: &Analysis) -> Section {
             "Roof{threads}: {read} GB/s read (copy {copy}{pin})"
         ));
     }
+    if let Some((low, high)) = analysis.roof_range() {
+        let (low, high) = (figure(low), figure(high));
+        section.text(format!(
+            "Each row is held to the roof measured beside it: {low} to {high} GB/s"
+        ));
+    }
     for peer in &run.peers {
         section.text(peer_line(peer));
     }
@@ -187,9 +193,9 @@ pub fn side_by_side(analyses: &[Analysis]) -> Option<Section> {
     let mut table = Table::default()
         .right(["run"])
         .left(["device", "weights"])
-        .right(["roof GB/s"])
+        .right(["roof"])
         .left(["measured", "kernel"])
-        .right(["ms", "% roof", "vs llama.cpp"]);
+        .right(["ms", "% roof", "vs ggml"]);
     for (index, analysis) in analyses.iter().enumerate() {
         let run = analysis.run;
         let about = [
@@ -203,7 +209,6 @@ pub fn side_by_side(analyses: &[Analysis]) -> Option<Section> {
             cell(run.model.as_ref(), |model| {
                 units::weights(model.weights).into()
             }),
-            cell(analysis.roof(), |roof| figure(roof.read_gbps)),
         ];
         let headline = |verdict: &Verdict| {
             let Standing { kernel, total } = verdict.leader();
@@ -213,6 +218,7 @@ pub fn side_by_side(analyses: &[Analysis]) -> Option<Section> {
                 .map(|(_, ratio)| units::ratio(ratio))
                 .collect();
             [
+                figure(total.roof_gbps()),
                 format!(
                     "{} {what}, {}",
                     verdict.type_name,
@@ -226,13 +232,14 @@ pub fn side_by_side(analyses: &[Analysis]) -> Option<Section> {
         };
         let mut headlines: Vec<_> = Verdict::all(analysis).iter().map(headline).collect();
         if headlines.is_empty() {
-            headlines.push(Default::default());
+            let roof = cell(analysis.roof(), |roof| figure(roof.read_gbps));
+            headlines.push([&*roof, "", "", "", "", ""].map(String::from));
         }
         for headline in headlines {
             table.push(about.iter().chain(&headline));
         }
     }
-    let mut section = Section::new("Each against its own roof (cold)");
+    let mut section = Section::new("Each run against its own roof in GB/s (cold)");
     section.table(table);
     section.filled()
 }

@@ -85,11 +85,13 @@ pub fn sweep(analysis: &Analysis) -> Option<Section> {
         }
     }
     let of_token = analysis.sweeps.first()?.of_token;
-    let mut section = Section::new(if of_token {
-        "Threads (cold token replay)"
+    let what = if of_token { " token replay" } else { "" };
+    let weights = if analysis.is_generated() {
+        ", generated weights"
     } else {
-        "Threads (cold)"
-    });
+        ""
+    };
+    let mut section = Section::new(format!("Threads (cold{what}{weights})"));
     section.table(table);
     section.list(analysis.sweeps.iter().map(sweep_verdict));
     Some(section)

@@ -59,6 +59,20 @@ fn a_wide_interval_is_shown() {
 }
 
 #[test]
+fn a_roof_that_drifted_is_not_given_as_one_figure() {
+    let mut run = two_rungs();
+    assert!(!summary(&run).contains("measured beside it"));
+    run.0["rows"][2]["roof_gbps"] = json!(2000.0);
+    assert_says(
+        &summary(&run),
+        &[
+            "the roof measured beside it: 2000 to 3000 GB/s",
+            "tuned 2000 77.8",
+        ],
+    );
+}
+
+#[test]
 fn hot_rows_change_no_cold_figure() {
     let mut run = two_rungs();
     run.timed("blk.0.up", 30, "naive", 5.0)["cache"] = json!("hot");
