@@ -1,12 +1,52 @@
 //! `qgemv probe`.
 
-use anyhow::{Result, bail};
+use anyhow::{Result, ensure};
 
+use super::device::DeviceArgs;
+use super::export::ExportArgs;
 use super::{Status, Ui};
+use crate::probe;
+use crate::run::{self, Filter, Plan};
 
+/// Dissect the device with microbenchmarks: caches, bandwidths, instructions, launches
 #[derive(clap::Args)]
-pub struct Args {}
+#[command(
+    after_help = "Probes of a GPU: latency, granularity, tlb, banks, bandwidth, loads, in-flight,
+instructions, launch, sustained. Of a CPU: latency, bandwidth.
 
-pub(super) fn run(_args: Args, _ui: &Ui) -> Result<Status> {
-    bail!("not built yet")
+Examples:
+  qgemv probe --html probes.html
+  qgemv probe --probe latency --probe 'ban*' --json probes.json
+  qgemv probe --threads 4,8"
+)]
+pub struct Args {
+    /// Only probes whose name matches; repeatable
+    #[arg(long, value_name = "GLOB")]
+    probe: Vec<String>,
+    #[command(flatten)]
+    device: DeviceArgs,
+    #[command(flatten, next_help_heading = "Outputs")]
+    exports: ExportArgs,
+}
+
+pub(super) fn run(args: Args, ui: &Ui) -> Result<Status> {
+    let filter = Filter::new(&args.probe)?;
+    let setups = args.device.setups(false, ui)?;
+    let target = setups[0].target;
+    let mut chosen = probe::names(target);
+    filter.require_matches("probe of this device", &chosen)?;
+    chosen.retain(|name| filter.passes(name));
+    let exports = args.exports.check(&[])?;
+
+    let plan = Plan {
+        command: "probe",
+        ..Plan::default()
+    };
+    let mut run = run::measure(&plan, &setups, ui)?;
+    probe::add(&mut run, target, &chosen, ui)?;
+    ui.clear();
+    exports.write(&run, ui)?;
+    let measured = run.probes.iter().any(|probe| !probe.series.is_empty());
+    ensure!(measured || run.interrupted, "no probe could run");
+    Ok(Status::Fine)
 }

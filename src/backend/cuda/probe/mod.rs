@@ -1,1 +1,166 @@
-//! A GPU's microbenchmarks.
+//! The instruments that a GPU's probes measure with. What to measure, and what the figures mean,
+//! is in [`crate::probe`].
+
+mod chase;
+mod launch;
+mod read;
+mod sm;
+
+use std::rc::Rc;
+
+use anyhow::{Result, anyhow};
+use bytemuck::{Pod, Zeroable};
+use rayon::prelude::*;
+
+use super::driver::{Buffer, Function, Module};
+use super::files::{self, File};
+use super::gpu::Gpu;
+use super::monitor::Monitor;
+use super::nvrtc::{Nvrtc, Unit};
+use super::source::Architecture;
+use crate::backend::Unsupported;
+use crate::record::{Conditions, DeviceInfo};
+pub use chase::{Chain, LINE, Load, PAGE, Start};
+pub use launch::Queueing;
+pub use read::Reader;
+
+macro_rules! embed {
+    ($path:literal) => {
+        ($path, include_str!(concat!("../../../../kernels/", $path)))
+    };
+}
+
+const STOPWATCH: File = embed!("probes/stopwatch.cuh");
+const SOURCES: [File; 5] = [
+    embed!("probes/instructions.cu"),
+    embed!("probes/readers.cu"),
+    embed!("probes/chase.cu"),
+    embed!("probes/sm.cu"),
+    embed!("probes/launch.cu"),
+];
+
+/// A GPU with the probes' kernels loaded.
+pub struct Lab {
+    /// By file. One that does not compile stops only the probes that need it.
+    modules: Vec<(&'static str, Result<Rc<Module>>)>,
+    monitor: Option<Monitor>,
+    gpu: Rc<Gpu>,
+}
+
+/// `Lap` of `stopwatch.cuh`.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Lap {
+    start: i64,
+    end: i64,
+    result: u64,
+}
+
+impl Lab {
+    /// `arch` is an older architecture whose code paths to take.
+    pub fn open(ordinal: usize, arch: Option<u32>) -> Result<Self> {
+        let gpu = Gpu::open(ordinal, arch)?;
+        let (nvrtc, arch) = (&gpu.nvrtc, gpu.arch);
+        let compiled = SOURCES.par_iter().map(|&file| compile(nvrtc, file, arch));
+        let compiled: Vec<_> = compiled.collect();
+        let modules = compiled
+            .into_iter()
+            .map(|compiled| Module::load(&gpu.context, &compiled?.0));
+        Ok(Self {
+            modules: SOURCES.iter().map(|file| file.0).zip(modules).collect(),
+            monitor: Monitor::open(&gpu.context),
+            gpu,
+        })
+    }
+
+    pub fn info(&self) -> &DeviceInfo {
+        &self.gpu.info
+    }
+
+    /// The architecture whose code paths are taken, such as 90.
+    pub fn arch(&self) -> u32 {
+        self.gpu.arch.paths
+    }
+
+    /// The most that a probe may allocate.
+    pub fn spare_bytes(&self) -> Result<usize> {
+        Ok(self.gpu.context.memory()?.0 / 4 * 3)
+    }
+
+    /// `None` without NVML.
+    pub fn conditions(&self) -> Option<Conditions> {
+        self.monitor.as_ref()?.conditions()
+    }
+
+    /// The power drawn now, and its limit.
+    pub fn watts(&self) -> [Option<f64>; 2] {
+        let device = self.monitor.as_ref().and_then(Monitor::device);
+        let readings = device.map(|d| [d.power_usage().ok(), d.enforced_power_limit().ok()]);
+        readings
+            .unwrap_or_default()
+            .map(|milliwatts| Some(f64::from(milliwatts?) / 1e3))
+    }
+
+    fn function(&self, file: &str, kernel: &str) -> Result<Function> {
+        let found = self.modules.iter().find(|(path, _)| path.ends_with(file));
+        let module = found.expect("the file is embedded").1.as_ref();
+        module.map_err(|e| anyhow!("{e:#}"))?.function(kernel)
+    }
+
+    /// Fails unless `bytes` can be allocated, beside what eviction reads.
+    fn require_room(&self, bytes: usize) -> Result<()> {
+        self.gpu.evict()?;
+        let (needed, free) = (bytes >> 20, self.gpu.context.memory()?.0 >> 20);
+        match needed < free {
+            true => Ok(()),
+            false => Err(Unsupported(format!(
+                "needs {needed} MiB of device memory, and {free} are free"
+            ))
+            .into()),
+        }
+    }
+
+    /// Has `launch` fill in the laps of `warps` warps. Returns the cycles from the first one's
+    /// start to the last one's end.
+    fn cycles(&self, warps: usize, launch: impl FnOnce(u64) -> Result<()>) -> Result<f64> {
+        let laps = Buffer::new(&self.gpu.context, warps * size_of::<Lap>())?;
+        launch(laps.at(0))?;
+        let laps = laps.read::<Lap>()?;
+        let start = laps.iter().map(|lap| lap.start).fold(i64::MAX, i64::min);
+        let end = laps.iter().map(|lap| lap.end).fold(i64::MIN, i64::max);
+        Ok((end - start) as f64)
+    }
+}
+
+fn compile(nvrtc: &Nvrtc, (file, text): File, arch: Architecture) -> Result<(Vec<u8>, String)> {
+    let target = [
+        format!("--gpu-architecture=sm_{}", arch.real),
+        format!("-DARCH={}", 10 * arch.paths),
+    ];
+    let common = ["--std=c++17", "-DBLOCK_LEN=1", "-DBLOCK_BYTES=1"].map(String::from);
+    nvrtc.compile(&Unit {
+        file,
+        text,
+        headers: [files::HEADERS, &[STOPWATCH]].concat(),
+        options: target.into_iter().chain(common).collect(),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs NVRTC 12.8 or a later 12"]
+    fn nvrtc_compiles_every_probe_for_every_architecture_without_warnings() {
+        for real in [90, 60, 75, 80, 86, 89, 120] {
+            let nvrtc = Nvrtc::find(real, 13).unwrap();
+            SOURCES.par_iter().for_each(|&file| {
+                let arch = Architecture { real, paths: real };
+                let (cubin, log) = compile(&nvrtc, file, arch).unwrap();
+                let clean = cubin.starts_with(b"\x7fELF") && log.is_empty();
+                assert!(clean, "{} on sm_{real}: {log}", file.0);
+            });
+        }
+    }
+}

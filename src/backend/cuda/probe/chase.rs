@@ -1,0 +1,114 @@
+//! Drives `chase.cu`: the latency of dependent loads.
+
+use anyhow::Result;
+
+use super::Lab;
+use crate::backend::cuda::driver::{Buffer, FunctionAttribute::*, Grid};
+
+pub const LINE: usize = 128;
+pub const PAGE: usize = 2 << 20;
+
+/// The loads that are timed in a warm chain.
+const STEPS: u32 = 8192;
+
+/// A replacement policy that is not LRU takes a few laps to settle.
+const WARMUPS: u32 = 4;
+
+/// The pointers of a strided chain: few enough for any L2.
+const STRIDED_NODES: usize = 2048;
+
+/// However few its pages, a chain has this many lines, and so meets every slice of L2.
+const PAGED_NODES: usize = 2048;
+
+/// Where a cycle of pointers lies.
+#[derive(Clone, Copy)]
+pub enum Chain {
+    /// In every line of this many bytes.
+    Lines(usize),
+    /// In order, this many bytes apart.
+    Strided(usize),
+    /// In this many pages, each step on the next one.
+    Pages(usize),
+}
+
+#[derive(Clone, Copy)]
+pub enum Load {
+    /// `ld.ca`, which caches in L1.
+    ThroughL1,
+    /// `ld.cg`, which does not.
+    FromL2,
+}
+
+/// What the caches hold when the clock starts.
+#[derive(Clone, Copy)]
+pub enum Start {
+    /// Whatever laps of the chain leave in them.
+    Warm,
+    /// The chain in L2, but not in L1. One lap is timed.
+    InL2,
+    /// None of the chain. One lap is timed.
+    Cold,
+}
+
+impl Chain {
+    fn bytes(self) -> usize {
+        match self {
+            Self::Lines(bytes) => bytes,
+            Self::Strided(stride) => stride * STRIDED_NODES,
+            Self::Pages(pages) => pages * PAGE,
+        }
+    }
+
+    /// `Chain` of `chase.cu`.
+    fn at(self, base: u64) -> [u64; 4] {
+        let (count, order, spacing) = match self {
+            Self::Lines(bytes) => (bytes / LINE, 0, 0),
+            Self::Strided(stride) => (STRIDED_NODES, 1, stride),
+            Self::Pages(pages) => (PAGED_NODES.next_multiple_of(pages), 2, pages),
+        };
+        [base, count as u64, order, spacing as u64]
+    }
+}
+
+impl Lab {
+    /// The mean cycles of a load, in each of `chains`.
+    pub fn chase(&self, chains: &[Chain], load: Load, start: Start) -> Result<Vec<f64>> {
+        let bytes = PAGE + chains.iter().map(|chain| chain.bytes()).fold(0, usize::max);
+        self.require_room(bytes)?;
+        let arena = Buffer::new(&self.gpu.context, bytes)?;
+        let base = arena.at(0).next_multiple_of(PAGE as u64);
+        let link = self.function("chase.cu", "link")?;
+
+        let latency = |chain: &Chain| {
+            let chain = chain.at(base);
+            let count = chain[1] as usize;
+            // SAFETY: this is `link`'s parameter, and the chain lies within the arena.
+            unsafe { link.launch(Grid::plain(count.div_ceil(256), 256), &[&chain])? };
+            // Other SMs wrote the chain, and left it dirty in their own part of L2.
+            self.gpu.evict()?;
+            match start {
+                Start::Warm => self.walk(chain, load, WARMUPS, STEPS),
+                Start::Cold => self.walk(chain, load, 0, count as u32),
+                Start::InL2 => {
+                    self.walk(chain, Load::FromL2, WARMUPS, count as u32)?;
+                    self.walk(chain, load, 0, count as u32)
+                }
+            }
+        };
+        chains.iter().map(latency).collect()
+    }
+
+    fn walk(&self, chain: [u64; 4], load: Load, warmups: u32, steps: u32) -> Result<f64> {
+        let kernel = match load {
+            Load::ThroughL1 => "chase_ca",
+            Load::FromL2 => "chase_cg",
+        };
+        let kernel = self.function("chase.cu", kernel)?;
+        // L1 gets all of the array that it divides with shared memory.
+        kernel.set_attribute(CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 0)?;
+        let grid = Grid::plain(1, 1024);
+        // SAFETY: these are the kernel's parameters, and the chain is linked and outlives the wait.
+        let launch = |lap| unsafe { kernel.launch(grid, &[&chain, &warmups, &steps, &lap]) };
+        Ok(self.cycles(1, launch)? / f64::from(steps))
+    }
+}

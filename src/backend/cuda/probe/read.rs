@@ -1,0 +1,167 @@
+//! Drives `readers.cu`: the bandwidth of L2 and DRAM.
+
+use anyhow::Result;
+
+use super::Lab;
+use crate::backend::cuda::driver::{Buffer, Function, Grid};
+use crate::record::Clock;
+use crate::stats::median;
+
+/// What a launch reads, so that its start and its drain hardly count.
+const TRAFFIC: usize = 2 << 30;
+
+const THREADS: usize = 256;
+const SAMPLES: usize = 3;
+
+/// A kernel of `readers.cu`.
+#[derive(Clone, Copy)]
+pub struct Reader {
+    pub policy: &'static str,
+    /// The bytes of one load.
+    pub width: usize,
+    /// The loads that a thread has in flight.
+    pub loads: usize,
+}
+
+impl Reader {
+    /// The one with the most in flight.
+    const DEEPEST: Self = Self::vectors(8);
+
+    /// 16-byte loads that pass L1 by.
+    pub const fn vectors(loads: usize) -> Self {
+        Self {
+            policy: "cg",
+            width: 16,
+            loads,
+        }
+    }
+
+    /// The bytes that a warp has in flight.
+    pub fn tile(self) -> usize {
+        32 * self.width * self.loads
+    }
+}
+
+/// Random data, far larger than L2.
+pub struct Field<'a> {
+    lab: &'a Lab,
+    data: Buffer,
+}
+
+/// A launch that reads the field.
+struct Pass {
+    kernel: Function,
+    grid: Grid,
+    tiles: u32,
+    rounds: u32,
+    bytes: usize,
+}
+
+impl Lab {
+    pub fn field(&self) -> Result<Field<'_>> {
+        let least = self.gpu.cold_bytes();
+        self.require_room(least)?;
+        let len = TRAFFIC.min(self.spare_bytes()?).max(least);
+        let data = self.gpu.random(len)?;
+        Ok(Field { lab: self, data })
+    }
+}
+
+impl Field<'_> {
+    pub fn bytes(&self) -> usize {
+        self.data.len()
+    }
+
+    /// The GB/s of reading the first `footprint` bytes over and over.
+    pub fn reread(&self, footprint: usize) -> Result<f64> {
+        let pass = self.laps(footprint)?;
+        self.median_gbps(&pass, || self.launch(&pass))
+    }
+
+    /// The GB/s of reading the whole field once, cold. Each SM runs `warps` warps, up to 32, or
+    /// else all that it can hold.
+    pub fn stream(&self, reader: Reader, warps: Option<usize>) -> Result<f64> {
+        let (kernel, sms) = (self.kernel(reader)?, self.lab.info().units);
+        let (blocks, threads) = match warps {
+            Some(warps) => (sms, 32 * warps),
+            None => (
+                sms * kernel.resident_blocks(Grid::plain(1, THREADS))?,
+                THREADS,
+            ),
+        };
+        let tiles = blocks * threads / 32;
+        let rounds = self.bytes() / (tiles * reader.tile());
+        let pass = Pass {
+            kernel,
+            grid: Grid::plain(blocks, threads),
+            tiles: tiles as u32,
+            rounds: rounds as u32,
+            bytes: rounds * tiles * reader.tile(),
+        };
+        self.median_gbps(&pass, || self.lab.gpu.evict())
+    }
+
+    /// Keeps the device reading at full speed, and calls `observe` while it does. Returns the GB/s
+    /// just after that.
+    pub fn under_load<T>(&self, observe: impl FnOnce() -> T) -> Result<(f64, T)> {
+        const BURST: usize = 64;
+        let pass = self.laps(self.bytes())?;
+        let launches = |count| (0..count).try_for_each(|_| self.launch(&pass));
+        launches(BURST)?;
+        let seen = observe();
+        launches(1)?;
+        let time = self
+            .lab
+            .gpu
+            .context
+            .time(Clock::Event, || launches(BURST))?;
+        Ok(((BURST * pass.bytes) as f64 / time.as_secs_f64() / 1e9, seen))
+    }
+
+    /// Each warp reads one tile and ends. Blocks start in order, so a whole footprint is read
+    /// between two reads of a line; resident blocks that looped would drift into each other's lines.
+    fn laps(&self, footprint: usize) -> Result<Pass> {
+        assert!(footprint <= self.bytes());
+        let (tile, warps) = (Reader::DEEPEST.tile(), THREADS / 32);
+        let tiles = footprint / tile;
+        let blocks = TRAFFIC.next_multiple_of(tiles * tile) / tile / warps;
+        Ok(Pass {
+            kernel: self.kernel(Reader::DEEPEST)?,
+            grid: Grid::plain(blocks, THREADS),
+            tiles: tiles as u32,
+            rounds: 1,
+            bytes: blocks * warps * tile,
+        })
+    }
+
+    fn kernel(&self, reader: Reader) -> Result<Function> {
+        let name = format!("{}_{}x{}", reader.policy, reader.width, reader.loads);
+        self.lab.function("readers.cu", &name)
+    }
+
+    fn launch(&self, pass: &Pass) -> Result<()> {
+        let (data, rare) = (self.data.at(0), 0x9e37_79b9_u32);
+        // SAFETY: these are every reader's parameters, a pass stays within the field, and a buffer
+        // waits for the stream before it is freed.
+        unsafe {
+            pass.kernel
+                .launch(pass.grid, &[&data, &pass.tiles, &pass.rounds, &rare, &data])
+        }
+    }
+
+    /// What `before` queues sets the caches up, and hides the cost of queueing the pass.
+    fn median_gbps(&self, pass: &Pass, before: impl Fn() -> Result<()>) -> Result<f64> {
+        let sample = |_| {
+            before()?;
+            let time = self
+                .lab
+                .gpu
+                .context
+                .time(Clock::Event, || self.launch(pass))?;
+            Ok(pass.bytes as f64 / time.as_secs_f64() / 1e9)
+        };
+        Ok(median(
+            &(0..SAMPLES).map(sample).collect::<Result<Vec<_>>>()?,
+        ))
+    }
+}
