@@ -6,7 +6,6 @@ use std::ptr;
 use std::time::Instant;
 
 use anyhow::Result;
-use fastrand::Rng;
 
 use super::{Host, LINE};
 use crate::probe::Spec;
@@ -30,10 +29,7 @@ const CACHES: Staircase = Staircase {
 
 /// Short, so that one of the samples escapes the scheduler.
 const STEPS: usize = 1 << 14;
-const SAMPLES: usize = 8;
-
-/// A lap of this many lines outlasts the caches.
-const MOST_WARMUP: usize = 1 << 20;
+const SAMPLES: usize = 4;
 
 fn measure(host: &Host, probe: &mut Probe) -> Result<()> {
     let curve = trace(host)?;
@@ -44,6 +40,11 @@ fn measure(host: &Host, probe: &mut Probe) -> Result<()> {
             .inspect(|&size| probe.find(format!("{name} size"), size, "bytes"));
         probe.find(format!("{name} latency"), level.height, "ns");
     }
+    probe.find(
+        "last caches, by the system",
+        host.cache_bytes as f64,
+        "bytes",
+    );
     Ok(())
 }
 
@@ -80,57 +81,47 @@ pub fn trace(host: &Host) -> Result<&[Point]> {
         return Ok(curve);
     }
     let curve = host.with_memory(|bytes| {
-        let mut cycle = Cycle::new(bytes);
-        curve::trace(host.footprints(), |footprint| {
-            cycle.grow(footprint / LINE);
-            Ok(cycle.latency_ns())
-        })
+        let latency = |footprint| {
+            Ok(latency_ns(bytemuck::cast_slice_mut(
+                &mut bytes[..footprint],
+            )))
+        };
+        curve::trace(host.footprints(), latency)
     })??;
     Ok(host.latencies.get_or_init(|| curve))
 }
 
-/// Lines that each hold the address of another, in one random cycle that no prefetcher can follow.
-struct Cycle<'a> {
-    words: &'a [Cell<usize>],
-    lines: usize,
-    rng: Rng,
+/// A cache line, whose first word is the address of the next in a cycle.
+type Line = [usize; LINE / size_of::<usize>()];
+
+/// Each of `0..count` once, from 0, in an order that no prefetcher can follow.
+fn scrambled(count: usize) -> impl Iterator<Item = usize> {
+    let range = count.next_power_of_two();
+    let half = range.ilog2() / 2 + 1;
+    let mix = move |index: usize| (index ^ index >> half).wrapping_mul(0x9e37_79b1) & (range - 1);
+    let order = (0..range).map(move |index| mix(mix(mix(index))));
+    order.filter(move |&index| index < count)
 }
 
-impl<'a> Cycle<'a> {
-    fn new(bytes: &'a mut [u8]) -> Self {
-        let words =
-            Cell::from_mut(bytemuck::cast_slice_mut::<u8, usize>(bytes)).as_slice_of_cells();
-        words[0].set(words[0].as_ptr().expose_provenance());
-        let (lines, rng) = (1, Rng::with_seed(0));
-        Self { words, lines, rng }
+fn latency_ns(lines: &mut [Line]) -> f64 {
+    let links = Cell::from_mut(lines).as_slice_of_cells();
+    let link = |line: usize| links[line].as_ptr().cast::<usize>();
+    for (line, next) in scrambled(links.len()).zip(scrambled(links.len()).skip(1).chain([0])) {
+        links[line].set([link(next).expose_provenance(); _]);
     }
-
-    /// Splices each new line in after a random old one.
-    fn grow(&mut self, lines: usize) {
-        let link = |line: usize| &self.words[line * LINE / size_of::<usize>()];
-        for new in self.lines..lines {
-            let address = link(new).as_ptr().expose_provenance();
-            link(new).set(link(self.rng.usize(..new)).replace(address));
+    let sample = |_| {
+        // A lap whose loads overlap. During a slow one, other tenants would empty a shared cache.
+        black_box(scrambled(links.len()).fold(0, |sum, line| sum ^ links[line].get()[0]));
+        let start = Instant::now();
+        let mut at = black_box(link(0).cast_const());
+        for _ in 0..STEPS {
+            // SAFETY: every line starts with the address of one of `lines`.
+            at = ptr::with_exposed_provenance(unsafe { at.read() });
         }
-        self.lines = self.lines.max(lines);
-    }
-
-    fn latency_ns(&self) -> f64 {
-        let mut at = self.words[0].get();
-        let mut walk = |steps: usize| {
-            let start = Instant::now();
-            for _ in 0..steps {
-                // SAFETY: every link holds the address of a link within `words`.
-                at = unsafe { ptr::with_exposed_provenance::<usize>(at).read() };
-            }
-            black_box(at);
-            1e9 * start.elapsed().as_secs_f64() / steps as f64
-        };
-        walk((2 * self.lines).min(MOST_WARMUP));
-        (0..SAMPLES)
-            .map(|_| walk(STEPS))
-            .fold(f64::INFINITY, f64::min)
-    }
+        black_box(at);
+        1e9 * start.elapsed().as_secs_f64() / STEPS as f64
+    };
+    (0..SAMPLES).map(sample).fold(f64::INFINITY, f64::min)
 }
 
 #[cfg(test)]
@@ -184,15 +175,12 @@ mod tests {
     }
 
     #[test]
-    fn a_grown_cycle_visits_every_line_once() {
-        let mut words = vec![0_usize; 100 * LINE / size_of::<usize>()];
-        let mut cycle = Cycle::new(bytemuck::cast_slice_mut(&mut words));
-        cycle.grow(7);
-        cycle.grow(100);
-        let base = cycle.words.as_ptr().addr();
-        let next = |&at: &usize| Some(cycle.words[at / size_of::<usize>()].get() - base);
-        let mut visits: Vec<_> = std::iter::successors(Some(0), next).take(100).collect();
-        visits.sort_unstable();
-        assert_eq!(visits, Vec::from_iter((0..100).map(|line| line * LINE)));
+    fn the_scrambled_order_starts_at_zero_and_visits_every_line_once() {
+        for count in [64, 100, 5000] {
+            let mut order = Vec::from_iter(scrambled(count));
+            assert!(order[0] == 0 && !order.is_sorted());
+            order.sort_unstable();
+            assert_eq!(order, Vec::from_iter(0..count));
+        }
     }
 }

@@ -25,6 +25,7 @@ pub struct Host {
     threads: BTreeSet<usize>,
     /// The largest footprint: well past the last cache that a core can use.
     largest: usize,
+    cache_bytes: usize,
     free_bytes: usize,
     /// Both probes take their levels from this curve.
     latencies: OnceCell<Vec<Point>>,
@@ -36,6 +37,7 @@ impl Host {
         Self {
             threads: threads.chain([1]).collect(),
             largest: (8 * run.device.cache_bytes).clamp(256 << 20, 1 << 30),
+            cache_bytes: run.device.cache_bytes,
             free_bytes,
             latencies: OnceCell::new(),
         }
