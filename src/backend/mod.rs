@@ -8,7 +8,7 @@ pub mod worker;
 
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
 
 use crate::matrix::{Product, Shape};
@@ -88,6 +88,11 @@ pub trait Backend {
     /// How the kernel would compute this shape, or [`Unsupported`] with the reason.
     fn supports(&self, kernel: usize, shape: Shape) -> Result<Precision>;
 
+    /// The tensor that its kernels read for a product of `shape`: that one, or a copy in another type.
+    fn reads(&self, shape: Shape) -> Shape {
+        shape
+    }
+
     /// One workload for each lineup, whose every kernel supports its product. They may share the
     /// resident weights, and hold no device memory once all are dropped.
     fn prepare(&self, job: &Job, lineups: &[Lineup]) -> Vec<Result<Box<dyn Workload>>>;
@@ -107,6 +112,43 @@ pub trait Timed {
     /// Makes the passes, and returns the time that they took together. In a cold job none finds
     /// its weights in a cache, whatever ran before.
     fn run(&mut self) -> Result<Duration>;
+
+    /// Keeps the device busy with cold passes and nothing else, for `least` or longer without a
+    /// break, and returns as soon as they end.
+    fn sustain(&mut self, _least: Duration) -> Result<Stint> {
+        bail!(Unsupported("it cannot run without a break".into()))
+    }
+}
+
+/// Passes made back to back.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Stint {
+    pub passes: usize,
+    pub time: Duration,
+}
+
+impl Stint {
+    /// Calls `replay`, which times a number of replays of `passes` passes, until it takes `least`.
+    pub fn lasting(
+        least: Duration,
+        passes: usize,
+        mut replay: impl FnMut(usize) -> Result<Duration>,
+    ) -> Result<Self> {
+        // The first replay pays for loading, and would make a poor estimate.
+        replay(1)?;
+        let mut replays = 1;
+        loop {
+            let time = replay(replays)?;
+            if time >= least {
+                let passes = replays * passes;
+                return Ok(Self { passes, time });
+            }
+            // A short trial is good only for sizing a longer one.
+            let aim = if time < least / 40 { 0.05 } else { 1.04 };
+            let growth = aim * least.as_secs_f64() / time.as_secs_f64().max(1e-6);
+            replays = (replays as f64 * growth).ceil() as usize;
+        }
+    }
 }
 
 /// A job made ready for one lineup. The object that is timed is the one that is checked.
@@ -139,6 +181,9 @@ pub struct Stream {
     pub timed: Box<dyn Timed>,
 }
 
+/// Reads the joules that a device has used so far. The figure moves in ticks.
+pub type EnergyCounter = Box<dyn Fn() -> Option<f64> + Sync>;
+
 /// A processor and its memory: qgemv's own kernels, and the roof that all kernels are held to.
 pub trait Device: Backend {
     fn info(&self) -> DeviceInfo;
@@ -157,6 +202,16 @@ pub trait Device: Backend {
     /// Clocks, throttling and other users of the device, as far as they can be read.
     fn conditions(&self) -> Option<Conditions> {
         None
+    }
+
+    /// The vendor's own GEMV, as a second opinion on the roof.
+    fn witness(&self) -> Option<Box<dyn Backend>> {
+        None
+    }
+
+    /// Fails with the reason if there is none.
+    fn energy_counter(&self) -> Result<EnergyCounter> {
+        bail!("only a GPU's energy can be read")
     }
 }
 

@@ -88,7 +88,9 @@ impl DeviceArgs {
                 let arch = self.arch;
                 vec![Target::Cuda { ordinal, arch }]
             }
-            Choice::Cpu if needs_cuda => bail!("--cu and --arch need a CUDA device, not the CPU"),
+            Choice::Cpu if needs_cuda => {
+                bail!("--cu, --triton and --arch need a CUDA device, not the CPU")
+            }
             Choice::Cpu if self.threads.is_empty() => {
                 let threads = cpu::default_threads();
                 vec![Target::Cpu { threads }]
@@ -114,7 +116,7 @@ impl DeviceArgs {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Kernels")]
 pub struct KernelArgs {
-    /// Only kernels whose name matches; repeatable. A --ggml or --cu that none matches is kept
+    /// Only kernels whose name matches; repeatable. A --ggml, --cu or --triton that none matches is kept
     #[arg(long, value_name = "GLOB")]
     kernel: Vec<String>,
     /// Add MUL_MAT from the ggml libraries of a llama.cpp build; repeatable
@@ -126,6 +128,9 @@ pub struct KernelArgs {
     /// Define a macro in the --cu kernels; several values sweep. Repeatable
     #[arg(short = 'D', value_name = "NAME=A,B,C", requires = "cu")]
     define: Vec<Sweep>,
+    /// Add q8_0 and q4_0 kernels in Triton, compiled by python3 or $QGEMV_PYTHON
+    #[arg(long)]
+    triton: bool,
     /// Seed of x, of the choice of experts and of generated weights
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub seed: u64,
@@ -161,6 +166,7 @@ impl KernelArgs {
         self.define
             .iter()
             .for_each(|sweep| add("-D", sweep.to_string()));
+        flags.extend(self.triton.then(|| "--triton".to_owned()));
         flags
     }
 
@@ -170,8 +176,9 @@ impl KernelArgs {
         for file in &self.cu {
             guests.push(Guest::Cuda(cuda::Guest::from_file(file, &self.define)?));
         }
+        guests.extend(self.triton.then_some(Guest::Triton));
         guests.extend(self.ggml.iter().map(|text| ggml_build(text)));
-        let mut setups = self.device.setups(!self.cu.is_empty(), ui)?;
+        let mut setups = self.device.setups(self.triton || !self.cu.is_empty(), ui)?;
         for setup in &mut setups {
             setup.guests.clone_from(&guests);
             setup.kernels.clone_from(&kernels);

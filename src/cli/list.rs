@@ -38,7 +38,7 @@ pub(super) fn run(args: Args, ui: &Ui) -> Result<Status> {
 fn kernels() -> String {
     let mut table = Table::default().left(["device", "kernel", "idea"]);
     for (device, kernels) in [("cuda", cuda::kernels()), ("cpu", cpu::kernels())] {
-        for kernel in kernels.into_iter().filter(|k| k.origin == Origin::Ladder) {
+        for kernel in kernels.into_iter().filter(|k| k.origin != Origin::ReadOnly) {
             table.push([device.to_owned(), kernel.name, kernel.about]);
         }
     }

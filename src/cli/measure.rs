@@ -2,16 +2,17 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 
 use super::device::{DeviceArgs, KernelArgs};
 use super::export::ExportArgs;
 use super::source::ModelArgs;
 use super::{Status, Ui};
 use crate::model::Model;
+use crate::output::Table;
 use crate::quant::Format;
 use crate::record::Run;
-use crate::run::{self, Filter, Layers, Plan, Setup};
+use crate::run::{self, Bench, Filter, Layers, Plan, Setup};
 
 /// Check and time every kernel on every decode GEMV of a model, then replay a token
 #[derive(clap::Args)]
@@ -61,6 +62,12 @@ pub struct ShapeCommand {
     /// Add cache-hot rows beside the cold ones
     #[arg(long)]
     hot: bool,
+    /// Measure power and energy too, in 3 s for each shape and kernel
+    #[arg(long)]
+    energy: bool,
+    /// For a profiler: launch each kernel once, cold, and neither check nor time it
+    #[arg(long, conflicts_with_all = ["hot", "energy", "ggml", "triton", "ExportArgs"])]
+    once: bool,
     #[command(flatten)]
     kernels: KernelArgs,
     #[command(flatten, next_help_heading = "Outputs")]
@@ -99,6 +106,9 @@ struct Subject {
     )]
     #[arg(value_parser = Format::by_name)]
     requantize: Vec<&'static Format>,
+    /// Measure power and energy too, in 3 s for each shape and kernel
+    #[arg(long, help_heading = "Tensors")]
+    energy: bool,
     #[command(flatten)]
     kernels: KernelArgs,
     #[command(flatten, next_help_heading = "Outputs")]
@@ -145,10 +155,14 @@ impl ShapeCommand {
             )?],
             each_tensor: true,
             hot: self.hot,
+            energy: self.energy,
             seed: self.kernels.seed,
             ..Plan::default()
         };
         let setups = self.kernels.setups(ui)?;
+        if self.once {
+            return launch_once(&plan, &setups, ui);
+        }
         carry_out(&plan, &setups, &self.exports, self.kernels.files(), ui)
     }
 }
@@ -194,6 +208,7 @@ impl Subject {
             requantized: formats.iter().map(|f| f.name.to_owned()).collect(),
             tensors,
             layers: self.layers,
+            energy: self.energy,
             seed: self.kernels.seed,
             ..plan
         };
@@ -213,6 +228,25 @@ fn carry_out(
     ui.clear();
     exports.write(&run, ui)?;
     status(&run)
+}
+
+/// Lists the launches in order, so that a profiler's results can be matched with them.
+fn launch_once(plan: &Plan, setups: &[Setup], ui: &Ui) -> Result<Status> {
+    let mut table = Table::default().left(["type", "shape", "kernel"]);
+    for setup in setups {
+        let bench = Bench::open(setup)?;
+        let launches = run::launch_each(&bench, &plan.models[0], plan.seed)?;
+        ensure!(!launches.is_empty(), "no kernel takes any of these shapes");
+        for (shape, kernel) in launches {
+            table.push([
+                shape.format.name,
+                &format!("{}x{}", shape.rows, shape.cols),
+                kernel,
+            ]);
+        }
+    }
+    ui.print(table.lines())?;
+    Ok(Status::Fine)
 }
 
 fn status(run: &Run) -> Result<Status> {

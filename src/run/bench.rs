@@ -26,15 +26,23 @@ pub struct Setup {
 
 /// A kernel, and where to find it.
 pub struct Entry {
-    /// 0 for the device's own, then the guests.
+    /// 0 for the device's own, then the guests, then its witness.
     pub backend: usize,
     pub index: usize,
     pub kernel: Kernel,
 }
 
+impl Entry {
+    /// Whether it multiplies the model's own weights, as the token replay and the check require.
+    pub fn contends(&self) -> bool {
+        self.kernel.origin != Origin::Cublas
+    }
+}
+
 pub struct Bench {
     pub device: Box<dyn Device>,
-    guests: Vec<Box<dyn Backend>>,
+    /// The guests, then the device's witness.
+    others: Vec<Box<dyn Backend>>,
     pub info: DeviceInfo,
     /// On a CPU.
     pub threads: Option<usize>,
@@ -42,8 +50,8 @@ pub struct Bench {
     pub policy: Policy,
     /// The chosen kernels, in ladder order.
     pub entries: Vec<Entry>,
-    /// Index of the device's read-only kernel.
-    pub reader: Option<usize>,
+    /// The read-only kernels, the device's own first.
+    pub readers: Vec<Entry>,
 }
 
 impl Bench {
@@ -60,9 +68,12 @@ impl Bench {
         setup: &Setup,
     ) -> Result<Self> {
         let mut lists = vec![device.kernels()];
-        lists.extend(guests.iter().map(|guest| guest.kernels()));
-        let reader = lists[0].iter().position(|k| k.origin == Origin::ReadOnly);
-        let entries = choose(lists, &setup.kernels)?;
+        let guest_count = guests.len();
+        let others: Vec<_> = guests.into_iter().chain(device.witness()).collect();
+        lists.extend(others.iter().map(|other| other.kernels()));
+        let (readers, entries): (Vec<_>, Vec<_>) = choose(lists, guest_count, &setup.kernels)?
+            .into_iter()
+            .partition(|entry| entry.kernel.origin == Origin::ReadOnly);
 
         let info = device.info();
         let has_ggml = entries.iter().any(|e| e.kernel.origin == Origin::Ggml);
@@ -84,26 +95,31 @@ impl Bench {
         Ok(Self {
             policy: Policy::tensor(info.kind, clock),
             device,
-            guests,
+            others,
             info,
             threads,
             clock,
             entries,
-            reader,
+            readers,
         })
     }
 
-    /// The device's own back end, then the guests.
+    /// The device's own back end, then the others.
     pub fn backends(&self) -> Vec<&dyn Backend> {
-        let guests = self.guests.iter().map(|guest| &**guest);
+        let others = self.others.iter().map(|other| &**other);
         [&*self.device as &dyn Backend]
             .into_iter()
-            .chain(guests)
+            .chain(others)
             .collect()
     }
 
+    /// The entries that [`Entry::contends`] admits.
+    pub fn contenders(&self) -> impl Iterator<Item = &Entry> {
+        self.entries.iter().filter(|entry| entry.contends())
+    }
+
     pub fn peers(&self) -> Vec<Peer> {
-        self.guests
+        self.others
             .iter()
             .filter_map(|guest| guest.peer())
             .collect()
@@ -112,15 +128,20 @@ impl Bench {
     /// Gets the chosen kernels ready for these formats.
     pub fn expect(&self, formats: impl Iterator<Item = &'static Format>) {
         let formats = Vec::from_iter(formats.collect::<HashSet<_>>());
-        let ours = self.entries.iter().filter(|entry| entry.backend == 0);
-        let kernels: Vec<_> = ours.map(|entry| entry.index).chain(self.reader).collect();
-        self.device.expect(&kernels, &formats);
+        for (index, backend) in self.backends().into_iter().enumerate() {
+            let own = self
+                .entries
+                .iter()
+                .chain(&self.readers)
+                .filter(|e| e.backend == index);
+            backend.expect(&Vec::from_iter(own.map(|entry| entry.index)), &formats);
+        }
     }
 }
 
-/// The kernels that pass `filter`. A guest was asked for by its own flag, so if none of its
+/// The kernels that pass `filter`, and the read-only ones. A guest was asked for by its own flag, so if none of its
 /// kernels pass it keeps them all, the fusing ones only when they have a rival.
-fn choose(lists: Vec<Vec<Kernel>>, filter: &Filter) -> Result<Vec<Entry>> {
+fn choose(lists: Vec<Vec<Kernel>>, guests: usize, filter: &Filter) -> Result<Vec<Entry>> {
     let rungs = lists
         .iter()
         .flatten()
@@ -138,10 +159,11 @@ fn choose(lists: Vec<Vec<Kernel>>, filter: &Filter) -> Result<Vec<Entry>> {
 
     let mut entries = Vec::new();
     for (backend, kernels) in lists.into_iter().enumerate() {
-        let unfiltered = backend > 0 && !kernels.iter().any(|k| filter.passes(&k.name));
+        let unfiltered =
+            (1..=guests).contains(&backend) && !kernels.iter().any(|k| filter.passes(&k.name));
         for (index, kernel) in kernels.into_iter().enumerate() {
             let wanted = filter.passes(&kernel.name) || unfiltered && (fusing || !kernel.fuses);
-            if wanted && kernel.origin != Origin::ReadOnly {
+            if wanted || kernel.origin == Origin::ReadOnly {
                 entries.push(Entry {
                     backend,
                     index,

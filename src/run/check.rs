@@ -54,11 +54,11 @@ pub fn check(bench: &Bench, cases: &[Case], seed: u64, observer: &dyn Observer) 
             clock: bench.clock,
             chained: trial.chained,
         };
-        let entries = bench.entries.iter();
+        let entries = bench.contenders();
         let entrants = entries.map(|e| Entrant::uniform(bench, e.backend, e.index, &job));
         let prepared = prepare(bench, &job, entrants.collect());
         let exam = Exam::new(&job, &trial.inputs);
-        let results = bench.entries.iter().zip(prepared);
+        let results = bench.contenders().zip(prepared);
         verdicts.extend(results.map(|(entry, prepared)| Verdict {
             kernel: entry.kernel.clone(),
             format: case.format,

@@ -1,8 +1,11 @@
 //! Several kernels on one job: each is checked, timed in rounds with the others, and checked again.
 
+use std::collections::{HashMap, HashSet};
+
 use anyhow::Error;
 
 use super::Bench;
+use super::energy::{Meter, NO_ENERGY};
 use super::roof::Yardstick;
 use crate::backend::{Job, Lineup, Precision, Unsupported, Workload};
 use crate::matrix::Shape;
@@ -20,6 +23,8 @@ pub struct Entrant {
     pub backend: usize,
     lineup: Lineup,
     pub precisions: Vec<Precision>,
+    /// Weight bytes that one of its passes reads.
+    bytes: usize,
 }
 
 impl Entrant {
@@ -30,12 +35,20 @@ impl Entrant {
         lineup: impl Iterator<Item = (usize, Shape)>,
     ) -> Result<Self, Outcome> {
         let runner = bench.backends()[backend];
-        let supported = lineup.map(|(kernel, shape)| Ok((kernel, runner.supports(kernel, shape)?)));
+        let lineup = Vec::from_iter(lineup);
+        let bytes = lineup
+            .iter()
+            .map(|&(_, shape)| runner.reads(shape).read_bytes())
+            .sum();
+        let supported = lineup
+            .into_iter()
+            .map(|(kernel, shape)| Ok((kernel, runner.supports(kernel, shape)?)));
         let (lineup, precisions) = supported.collect::<Result<_, _>>().map_err(setback)?;
         Ok(Self {
             backend,
             lineup,
             precisions,
+            bytes,
         })
     }
 
@@ -96,6 +109,8 @@ pub struct Contest<'a> {
     /// For each product, what a note calls it; none for a job of one.
     pub names: &'a [&'a str],
     pub policy: Policy,
+    /// To measure the energy of each entrant that passes.
+    pub meter: Option<&'a Meter<'a>>,
 }
 
 /// An entrant that has passed its checks so far.
@@ -117,11 +132,7 @@ impl Contest<'_> {
             return entrants.into_iter().filter_map(Result::err).collect();
         }
         let count = entrants.len();
-        entrants.extend(
-            bench
-                .reader
-                .map(|reader| Entrant::uniform(bench, 0, reader, self.job)),
-        );
+        entrants.extend(self.readers(bench, &entrants).into_iter().map(Ok));
         let prepared = prepare(bench, self.job, entrants).into_iter().enumerate();
         let qualify = |(index, prepared): (usize, Prepared)| self.qualify(prepared?, index < count);
         let mut runners: Vec<Result<Runner, Outcome>> = prepared.map(qualify).collect();
@@ -139,16 +150,35 @@ impl Contest<'_> {
         });
         let mut sampled: Vec<Result<(Runner, Vec<f64>), Outcome>> = sampled.collect();
 
-        let reader = sampled.split_off(count).into_iter().flatten().next();
-        let read_us = reader.map(|(_, samples)| median(&samples));
-        let finish = |sampled: Result<_, _>| {
-            let timing = sampled.and_then(|(runner, samples)| self.finish(runner, samples, &roof));
-            timing.map_or_else(
-                |outcome| outcome,
-                |timing| Outcome::Ok(Box::new(Timing { read_us, ..timing })),
-            )
+        let readers = sampled.split_off(count).into_iter().flatten();
+        let read_times: HashMap<usize, f64> = readers
+            .map(|(reader, samples)| (reader.entrant.bytes, median(&samples)))
+            .collect();
+        let finish = |sampled: Result<(Runner, _), Outcome>| {
+            let (mut runner, samples) = sampled?;
+            let read_us = read_times.get(&runner.entrant.bytes).copied();
+            let timing = self.finish(&mut runner, samples, read_us, &roof)?;
+            self.metered(&mut runner, timing)
         };
-        sampled.into_iter().map(finish).collect()
+        let outcome = |timing: Result<Timing, Outcome>| {
+            timing.map_or_else(|outcome| outcome, |timing| Outcome::Ok(Box::new(timing)))
+        };
+        sampled.into_iter().map(finish).map(outcome).collect()
+    }
+
+    /// A read-only kernel for each number of bytes that one of `entrants` reads.
+    fn readers(&self, bench: &Bench, entrants: &[Result<Entrant, Outcome>]) -> Vec<Entrant> {
+        let mut wanted: HashSet<usize> = entrants.iter().flatten().map(|e| e.bytes).collect();
+        let mut readers = Vec::new();
+        for entry in &bench.readers {
+            if !wanted.is_empty()
+                && let Ok(reader) = Entrant::uniform(bench, entry.backend, entry.index, self.job)
+                && wanted.remove(&reader.bytes)
+            {
+                readers.push(reader);
+            }
+        }
+        readers
     }
 
     /// Sizes the samples, and only then checks: what is checked is what will be timed.
@@ -187,13 +217,14 @@ impl Contest<'_> {
 
     fn finish(
         &self,
-        mut runner: Runner,
+        runner: &mut Runner,
         samples: Vec<f64>,
+        read_us: Option<f64>,
         roof: &Rate,
     ) -> Result<Timing, Outcome> {
-        let nmse = self.check(&mut runner, self.inputs.len() - 1)?;
+        let nmse = self.check(runner, self.inputs.len() - 1)?;
         let time = Estimate::of(&samples);
-        let slowest_gbps = self.job.read_bytes() as f64 / time.high / 1e3;
+        let slowest_gbps = runner.entrant.bytes as f64 / time.high / 1e3;
         let above_roof = self.job.cache == Cache::Cold && slowest_gbps > roof.gbps_high;
         Ok(Timing {
             us: time.median,
@@ -202,10 +233,33 @@ impl Contest<'_> {
             samples_us: samples,
             passes: runner.passes,
             roof_gbps: roof.gbps,
+            read_us,
             nmse,
             note: if above_roof { ABOVE_ROOF } else { "" }.to_owned(),
             resources: runner.workload.resources(),
             ..Timing::default()
         })
+    }
+
+    /// Adds the energy to `timing`, or a note on why there is none. The stint is checked too.
+    fn metered(&self, runner: &mut Runner, mut timing: Timing) -> Result<Timing, Outcome> {
+        let Some(meter) = self.meter else {
+            return Ok(timing);
+        };
+        match meter
+            .measure(&mut *runner.workload, timing.us)
+            .map_err(setback)
+        {
+            Ok(energy) => {
+                self.check(runner, self.inputs.len() - 1)?;
+                timing.energy = Some(energy);
+            }
+            Err(Outcome::Skipped(reason)) => {
+                let separator = if timing.note.is_empty() { "" } else { "; " };
+                timing.note += &format!("{separator}{NO_ENERGY}: {reason}");
+            }
+            Err(fault) => return Err(fault),
+        }
+        Ok(timing)
     }
 }

@@ -3,8 +3,11 @@
 mod bench;
 pub mod check;
 mod contest;
+mod diagnosis;
+mod energy;
 #[cfg(test)]
 mod fake;
+mod once;
 mod roof;
 mod select;
 mod tensors;
@@ -12,12 +15,15 @@ mod token;
 
 use std::time::SystemTime;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use crate::model::Model;
-use crate::observer::Observer;
+use crate::observer::{Observer, Unit};
 use crate::record::{ModelInfo, Run, SCHEMA, Settings};
+use bench::Entry;
 pub use bench::{Bench, Setup};
+use energy::{Meter, NO_ENERGY};
+pub use once::launch_each;
 use roof::Yardstick;
 pub use select::{Filter, Layers};
 use tensors::Survey;
@@ -37,6 +43,8 @@ pub struct Plan {
     /// and cache-hot as well as cold.
     pub hot: bool,
     pub token: bool,
+    /// Whether to measure the energy of each shape and of the token.
+    pub energy: bool,
     pub seed: u64,
 }
 
@@ -47,7 +55,14 @@ pub fn measure(plan: &Plan, setups: &[Setup], observer: &dyn Observer) -> Result
     let selections = selections.collect::<Result<Vec<_>>>()?;
     let mut run = None;
     for setup in setups {
-        let bench = Bench::open(setup)?;
+        let mut bench = Bench::open(setup)?;
+        if !plan.each_tensor {
+            bench.entries.retain(Entry::contends);
+            ensure!(
+                !bench.entries.is_empty(),
+                "cuBLAS takes no part in the token replay"
+            );
+        }
         let run = run.get_or_insert_with(|| blank(plan, &bench));
         let mut log = Log { run, observer };
         log.note_peers(&bench);
@@ -57,9 +72,11 @@ pub fn measure(plan: &Plan, setups: &[Setup], observer: &dyn Observer) -> Result
             .flat_map(|tensor| tensor.shape());
         bench.expect(shapes.map(|shape| shape.format));
 
+        let meter = plan.energy.then(|| log.meter(&bench)).flatten();
         let (roof, yardstick) = Yardstick::measure(&bench, &mut log)?;
         log.run.roofs.push(roof);
         let mut survey = Survey::new(&bench, yardstick, plan);
+        survey.meter = meter;
         for tensors in &selections {
             survey.start_model();
             if plan.each_tensor {
@@ -117,13 +134,23 @@ struct Log<'a> {
     observer: &'a dyn Observer,
 }
 
-impl Log<'_> {
+impl<'a> Log<'a> {
     /// Saves and shows a warning, once.
     fn warn(&mut self, message: String) {
         if !self.run.warnings.contains(&message) {
             self.observer.warn(&message);
             self.run.warnings.push(message);
         }
+    }
+
+    /// A meter for the device, or a warning that says why there is none.
+    fn meter(&mut self, bench: &Bench) -> Option<Meter<'a>> {
+        self.observer.stage("idle power", 1, Unit::Items);
+        let counter = bench.device.energy_counter();
+        let meter = counter.and_then(|counter| Meter::new(counter, self.observer));
+        meter
+            .map_err(|why| self.warn(format!("{NO_ENERGY}s: {why:#}")))
+            .ok()
     }
 
     fn note_peers(&mut self, bench: &Bench) {

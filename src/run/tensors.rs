@@ -2,14 +2,17 @@
 
 use std::collections::HashMap;
 
+use super::bench::Entry;
 use super::contest::{ABOVE_ROOF, Contest, Entrant};
+use super::diagnosis::{diagnose, hot_share, may_stay_cached};
+use super::energy::{Meter, NO_ENERGY};
 use super::roof::Yardstick;
 use super::{Bench, Log, Plan};
 use crate::backend::Job;
 use crate::matrix::{Product, Shape};
 use crate::model::Tensor;
 use crate::observer::Unit;
-use crate::record::{Cache, Outcome, Row};
+use crate::record::{Cache, Energy, Outcome, Row};
 use crate::verify::{Input, Reference};
 
 /// The measuring of one bench, with what it has learnt about the model so far.
@@ -17,10 +20,20 @@ pub struct Survey<'a> {
     pub bench: &'a Bench,
     pub yardstick: Yardstick,
     pub plan: &'a Plan,
+    pub meter: Option<Meter<'a>>,
     /// By tensor name and type, under each of [`Self::inputs`].
     references: HashMap<(String, u32), Vec<Reference>>,
     /// For each shape and each of the bench's entries, its cold times; `None` if it was ever not ok.
     times: HashMap<Shape, Vec<Option<f64>>>,
+    /// For each shape and each entry, what its first tensor showed.
+    traits: HashMap<Shape, Vec<Traits>>,
+}
+
+/// What is measured once for a kernel and a shape, and holds for every tensor of that shape.
+#[derive(Clone, Copy, Default)]
+struct Traits {
+    hot_share: Option<f64>,
+    energy: Option<Energy>,
 }
 
 impl<'a> Survey<'a> {
@@ -29,8 +42,10 @@ impl<'a> Survey<'a> {
             bench,
             yardstick,
             plan,
+            meter: None,
             references: HashMap::new(),
             times: HashMap::new(),
+            traits: HashMap::new(),
         }
     }
 
@@ -45,7 +60,7 @@ impl<'a> Survey<'a> {
             if log.observer.interrupted() {
                 return;
             }
-            let rows = self.rows(tensor, self.plan.hot);
+            let rows = self.rows(tensor);
             log.note_conditions(self.bench);
             log.add_rows(rows);
             log.observer.advance(1);
@@ -81,12 +96,15 @@ impl<'a> Survey<'a> {
         let references = pairs.map(|(tensor, product)| &self.references[&key(tensor, product)][..]);
         let names = tensors.iter().map(|tensor| tensor.name.as_str());
         let policy = self.bench.policy;
+        let is_new = |shape| self.plan.each_tensor && !self.traits.contains_key(&shape);
+        let metered = job.cache == Cache::Cold && (is_token || job.shapes().any(is_new));
         let contest = Contest {
             job,
             inputs: &self.inputs(job.x_len()),
             references: &references.collect::<Vec<_>>(),
             names: &names.filter(|_| is_token).collect::<Vec<_>>(),
             policy: if is_token { policy.headline() } else { policy },
+            meter: self.meter.as_ref().filter(|_| metered),
         };
         contest.hold(self.bench, &mut self.yardstick, entrants)
     }
@@ -103,23 +121,106 @@ impl<'a> Survey<'a> {
     /// The index of our fastest kernel on this tensor's shape, measured now if it has not been.
     pub fn fastest(&mut self, tensor: &Tensor, shape: Shape) -> Option<usize> {
         if !self.times.contains_key(&shape) {
-            self.rows(tensor, false);
+            let product = self.product(tensor).ok()?;
+            self.cold_rows(tensor, &product);
         }
-        let entries = self
-            .bench
-            .entries
-            .iter()
-            .filter(|entry| !entry.kernel.fuses);
-        let timed = entries.zip(self.times.get(&shape)?);
+        let timed = self.entries().zip(self.times.get(&shape)?);
         let ours = timed.filter(|(entry, _)| entry.kernel.origin.is_ours());
         let ok = ours.filter_map(|(entry, &us)| Some((entry.index, us?)));
         ok.min_by(|a, b| a.1.total_cmp(&b.1))
             .map(|(index, _)| index)
     }
 
-    fn rows(&mut self, tensor: &Tensor, hot: bool) -> Vec<Row> {
-        let bench = self.bench;
-        let row = |kernel: &str, cache, outcome| Row {
+    /// The entries that take one tensor at a time.
+    fn entries(&self) -> impl Iterator<Item = &'a Entry> + use<'a> {
+        self.bench
+            .entries
+            .iter()
+            .filter(|entry| !entry.kernel.fuses)
+    }
+
+    /// The cold rows with their diagnosis, then the hot ones if they are wanted.
+    fn rows(&mut self, tensor: &Tensor) -> Vec<Row> {
+        let product = match self.product(tensor) {
+            Ok(product) => product,
+            Err(reason) => return vec![self.row(tensor, Cache::Cold, Outcome::Skipped(reason))],
+        };
+        let (shape, cache_bytes) = (product.shape, self.bench.info.cache_bytes);
+        let fits = |bytes: u64| may_stay_cached(bytes as usize, cache_bytes);
+        let mut rows = self.cold_rows(tensor, &product);
+        let is_new = !self.traits.contains_key(&shape);
+        let hot = match self.plan.hot || is_new && fits(shape.read_bytes() as u64) {
+            true => self.contest(tensor, &product, Cache::Hot),
+            false => Vec::new(),
+        };
+
+        let traits_of = |(index, cold): (usize, &Row)| {
+            let (timing, bytes) = cold.timing().zip(cold.bytes)?;
+            let hot = hot.get(index).and_then(Row::timing).filter(|_| fits(bytes));
+            Some(Traits {
+                hot_share: hot.and_then(|hot| hot_share(timing, hot, bytes)),
+                energy: timing.energy,
+            })
+        };
+        let traits = self.traits.entry(shape).or_insert_with(|| {
+            let found = rows.iter().enumerate().map(traits_of);
+            found.map(Option::unwrap_or_default).collect()
+        });
+        for (row, traits) in rows.iter_mut().zip(traits) {
+            if let (Outcome::Ok(timing), Some(bytes)) = (&mut row.outcome, row.bytes) {
+                timing.diagnosis = Some(diagnose(timing, bytes, 1, traits.hot_share));
+                timing.energy = traits.energy;
+            }
+        }
+        // Asked for or not, a hot row that shows a fault of its own is kept.
+        let shown = |(hot, cold): &(Row, &Row)| {
+            self.plan.hot || hot.outcome.is_fault() && !cold.outcome.is_fault()
+        };
+        let hot: Vec<Row> = hot
+            .into_iter()
+            .zip(&rows)
+            .filter(shown)
+            .map(|pair| pair.0)
+            .collect();
+        rows.extend(hot);
+        rows
+    }
+
+    /// Also adds their times to the shape's totals.
+    fn cold_rows(&mut self, tensor: &Tensor, product: &Product) -> Vec<Row> {
+        let rows = self.contest(tensor, product, Cache::Cold);
+        let totals = self.times.entry(product.shape);
+        let totals = totals.or_insert_with(|| vec![Some(0.0); rows.len()]);
+        for (total, row) in totals.iter_mut().zip(&rows) {
+            *total = total
+                .zip(row.timing())
+                .map(|(total, timing)| total + timing.us);
+        }
+        rows
+    }
+
+    /// A row for each of [`Self::entries`].
+    fn contest(&mut self, tensor: &Tensor, product: &Product, cache: Cache) -> Vec<Row> {
+        let (bench, job) = (self.bench, self.job(vec![product.clone()], cache));
+        let entrants = self
+            .entries()
+            .map(|e| Entrant::uniform(bench, e.backend, e.index, &job));
+        let outcomes = self.hold(&[tensor], &job, entrants.collect(), false);
+        let row = |(entry, outcome): (&Entry, Outcome)| Row {
+            kernel: entry.kernel.name.clone(),
+            bytes: Some(
+                bench.backends()[entry.backend]
+                    .reads(product.shape)
+                    .read_bytes() as u64,
+            ),
+            ..self.row(tensor, cache, outcome)
+        };
+        self.entries().zip(outcomes).map(row).collect()
+    }
+
+    /// The row of a tensor as a whole.
+    fn row(&self, tensor: &Tensor, cache: Cache, outcome: Outcome) -> Row {
+        Row {
             tensor: tensor.name.clone(),
             layer: tensor.layer,
             role: tensor.role.clone(),
@@ -128,32 +229,11 @@ impl<'a> Survey<'a> {
             cols: tensor.cols,
             experts: tensor.experts_used,
             bytes: tensor.read_bytes(),
-            kernel: kernel.to_owned(),
+            kernel: String::new(),
             cache,
-            threads: bench.threads,
+            threads: self.bench.threads,
             outcome,
-        };
-        let product = match self.product(tensor) {
-            Ok(product) => product,
-            Err(reason) => return vec![row("", Cache::Cold, Outcome::Skipped(reason))],
-        };
-        let entries = || bench.entries.iter().filter(|entry| !entry.kernel.fuses);
-        let mut rows = Vec::new();
-        for cache in [Cache::Cold].into_iter().chain(hot.then_some(Cache::Hot)) {
-            let job = self.job(vec![product.clone()], cache);
-            let entrants = entries().map(|e| Entrant::uniform(bench, e.backend, e.index, &job));
-            let outcomes = self.hold(&[tensor], &job, entrants.collect(), false);
-            let named = entries().zip(outcomes);
-            rows.extend(named.map(|(entry, outcome)| row(&entry.kernel.name, cache, outcome)));
         }
-        let totals = self.times.entry(product.shape);
-        let totals = totals.or_insert_with(|| vec![Some(0.0); entries().count()]);
-        for (total, row) in totals.iter_mut().zip(&rows) {
-            *total = total
-                .zip(row.timing())
-                .map(|(total, timing)| total + timing.us);
-        }
-        rows
     }
 }
 
@@ -171,6 +251,12 @@ impl Log<'_> {
                 "some cold rows are {ABOVE_ROOF} (see their notes): the roof is too low, or their \
                  weights were cached"
             ));
+        }
+        if rows
+            .iter()
+            .any(|row| row.outcome.note().contains(NO_ENERGY))
+        {
+            self.warn(format!("some rows have {NO_ENERGY} (see their notes)"));
         }
         self.run.rows.extend(rows);
     }

@@ -1,8 +1,11 @@
 //! The token replay: all of a token's GEMVs in order, from the resident model.
 
+use std::collections::HashSet;
+
 use super::Log;
 use super::bench::{BEST, Entry};
 use super::contest::{Entrant, setback};
+use super::diagnosis::diagnose;
 use super::tensors::Survey;
 use crate::backend::COLD_CACHES;
 use crate::matrix::{Link, Product, Shape};
@@ -43,12 +46,8 @@ pub(super) fn replay(survey: &mut Survey, selected: &[&Tensor], log: &mut Log) {
         None if tensors.is_empty() => Err(Outcome::Skipped("no tensor can be replayed".into())),
         None => Entrant::uniform(bench, entry.backend, entry.index, &job),
     };
-    let mut entrants: Vec<_> = bench.entries.iter().zip(sitting_out).map(entrant).collect();
-    let mut names: Vec<&str> = bench
-        .entries
-        .iter()
-        .map(|e| e.kernel.name.as_str())
-        .collect();
+    let mut entrants: Vec<_> = bench.contenders().zip(sitting_out).map(entrant).collect();
+    let mut names: Vec<&str> = bench.contenders().map(|e| e.kernel.name.as_str()).collect();
     let rungs = bench
         .entries
         .iter()
@@ -83,6 +82,8 @@ pub(super) fn replay(survey: &mut Survey, selected: &[&Tensor], log: &mut Log) {
         if let Outcome::Ok(timing) = &mut outcome {
             let own = Some(timing.note.clone()).filter(|note| !note.is_empty());
             timing.note = [limits.clone(), Vec::from_iter(own)].concat().join("; ");
+            let bytes = job.read_bytes() as u64;
+            timing.diagnosis = Some(diagnose(timing, bytes, job.products.len(), None));
             timing.resources = None;
         }
         Row {
@@ -108,7 +109,7 @@ fn bytes(members: &[(&Tensor, Shape)]) -> usize {
 }
 
 /// Keeps the tensors that every kernel in the replay supports. Returns for each of the bench's
-/// entries the outcome that keeps it out, if one does.
+/// contenders the outcome that keeps it out, if one does.
 fn keep_common(survey: &Survey, members: &mut Vec<(&Tensor, Shape)>) -> Vec<Option<Outcome>> {
     let backends = survey.bench.backends();
     let all = members.clone();
@@ -123,14 +124,15 @@ fn keep_common(survey: &Survey, members: &mut Vec<(&Tensor, Shape)>) -> Vec<Opti
         let refusal = members.iter().find_map(|&(_, shape)| supports(shape).err());
         refusal.map(setback)
     };
-    survey.bench.entries.iter().map(&mut admit).collect()
+    survey.bench.contenders().map(&mut admit).collect()
 }
 
 /// Drops layers from the end until the device holds the rest. Returns a note if it had to.
 fn keep_what_fits(survey: &Survey, members: &mut Vec<(&Tensor, Shape)>) -> Option<String> {
     let bench = survey.bench;
     // Each back end may hold the weights twice, as they are and repacked, and pad them to a ring.
-    let images = 2 * bench.backends().len();
+    let backends: HashSet<usize> = bench.contenders().map(|e| e.backend).chain([0]).collect();
+    let images = 2 * backends.len();
     let free = bench.device.free_bytes().ok()? / 10 * 9 / images;
     let room = free
         .saturating_sub(COLD_CACHES * bench.info.cache_bytes)

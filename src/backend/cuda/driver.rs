@@ -103,7 +103,7 @@ impl Context {
         Ok(Duration::from_secs_f64(f64::from(ms) / 1e3))
     }
 
-    fn raw_stream(&self) -> sys::CUstream {
+    pub fn raw_stream(&self) -> sys::CUstream {
         self.stream.cu_stream()
     }
 }

@@ -6,11 +6,14 @@ use std::rc::Rc;
 use anyhow::{Context as _, Result, ensure};
 
 use super::abi;
-use super::driver::{self, Buffer, Context, DeviceAttribute::*, Grid, Module, explain};
+use super::driver::{
+    self, Buffer, Context, DeviceAttribute::*, Function, FunctionAttribute::*, Grid, Module,
+    explain,
+};
 use super::nvrtc::Nvrtc;
 use super::source::{Architecture, compile_memory};
 use crate::backend::COLD_CACHES;
-use crate::record::{DeviceInfo, DeviceKind};
+use crate::record::{DeviceInfo, DeviceKind, Resources};
 
 /// The oldest architecture that the kernels are written for.
 const OLDEST: u32 = 60;
@@ -77,6 +80,21 @@ impl Gpu {
             nvrtc,
             info,
         }))
+    }
+
+    /// What a launch takes of an SM.
+    pub fn resources(&self, gemv: &Function, grid: Grid) -> Result<Resources> {
+        let sms = self.limits.sms as usize;
+        let blocks = grid.blocks.0 as usize * grid.blocks.1 as usize;
+        let resident = blocks.min(gemv.resident_blocks(grid)? * sms);
+        let threads = resident * grid.threads.next_multiple_of(32) as usize;
+        let fixed_shared = gemv.attribute(CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES)? as u32;
+        Ok(Resources {
+            registers: gemv.attribute(CU_FUNC_ATTRIBUTE_NUM_REGS)? as u32,
+            spill_bytes: gemv.attribute(CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES)? as u32,
+            shared_bytes: fixed_shared + grid.shared_bytes,
+            occupancy: threads as f64 / (sms * self.limits.threads_per_sm as usize) as f64,
+        })
     }
 
     /// The traffic after which nothing is left in L2.

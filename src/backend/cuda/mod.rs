@@ -1,10 +1,14 @@
 //! The CUDA back end: the ladder, or a user's kernels, compiled for the device at run time.
 
 mod abi;
+mod calls;
+mod cublas;
 mod driver;
 mod files;
 mod gpu;
 mod guest;
+mod launches;
+mod libraries;
 mod monitor;
 mod nvrtc;
 pub mod probe;
@@ -12,25 +16,30 @@ mod programs;
 mod resident;
 mod roof;
 mod source;
+pub mod triton;
+mod vectors;
+mod witness;
 mod workload;
 
 use std::rc::Rc;
 
-use anyhow::Result;
+use anyhow::{Context as _, Result};
 
-use super::{Backend, Device, Job, Lineup, Precision, Stream, Unsupported, Workload};
+use super::{
+    Backend, Device, EnergyCounter, Job, Lineup, Precision, Stream, Unsupported, Workload,
+};
 use crate::matrix::Shape;
 use crate::quant::Format;
 use crate::record::{Clock, Conditions, DeviceInfo, Kernel};
 use gpu::Gpu;
 pub use guest::{Guest, Sweep};
+use launches::Launches;
 use monitor::Monitor;
 use programs::Programs;
 use resident::Resident;
-use workload::Launches;
-
-/// The share of the free memory that one layout's copies may take, so that rivals have room.
-const RING_SHARE: f64 = 0.3;
+use vectors::Vectors;
+use witness::Witness;
+use workload::Replay;
 
 /// Whether there is a CUDA device; if not, why.
 pub fn available() -> Result<()> {
@@ -42,10 +51,11 @@ pub fn devices() -> Result<Vec<DeviceInfo>> {
     (0..driver::device_count()?).map(describe).collect()
 }
 
-/// The ladder, for `qgemv list kernels`.
+/// The ladder and cuBLAS, for `qgemv list kernels`.
 pub fn kernels() -> Vec<Kernel> {
     source::ladder()
         .into_iter()
+        .chain(witness::sources())
         .map(|source| source.kernel)
         .collect()
 }
@@ -107,15 +117,23 @@ impl Backend for Cuda {
     fn prepare(&self, job: &Job, lineups: &[Lineup]) -> Vec<Result<Box<dyn Workload>>> {
         let (mut native, mut planar) = (None, None);
         let mut weights = |kernel: usize| {
-            let native = once(&mut native, || Resident::upload(&self.gpu, job, RING_SHARE))?;
+            let native = once(&mut native, || Resident::upload(&self.gpu, job))?;
             match self.programs.sources[kernel].features.planar {
-                true => once(&mut planar, || native.planar(&self.gpu, job, RING_SHARE)),
+                true => once(&mut planar, || native.planar(&self.gpu, job)),
                 false => Ok(native),
             }
         };
         let prepare = |lineup| {
-            let launches = Launches::new(&self.gpu, &self.programs, job, lineup, &mut weights)?;
-            Ok(Box::new(launches) as Box<dyn Workload>)
+            let vectors = Vectors::new(&self.gpu, job)?;
+            let launches = Launches::new(
+                &self.gpu,
+                &self.programs,
+                job,
+                lineup,
+                &vectors,
+                &mut weights,
+            )?;
+            Ok(Replay::boxed(&self.gpu, job, vectors, launches))
         };
         lineups.iter().map(prepare).collect()
     }
@@ -155,5 +173,15 @@ impl Device for Cuda {
 
     fn conditions(&self) -> Option<Conditions> {
         self.monitor.as_ref()?.conditions()
+    }
+
+    fn witness(&self) -> Option<Box<dyn Backend>> {
+        Some(Box::new(Witness::new(&self.gpu)))
+    }
+
+    fn energy_counter(&self) -> Result<EnergyCounter> {
+        let monitor = Monitor::open(&self.gpu.context).context("NVML does not find the device")?;
+        monitor.joules().context("the card has no energy counter")?;
+        Ok(Box::new(move || monitor.joules()))
     }
 }

@@ -47,6 +47,11 @@ impl Monitor {
         self.nvml.device_by_index(self.index).ok()
     }
 
+    /// The joules that the card has used since its driver was loaded.
+    pub fn joules(&self) -> Option<f64> {
+        Some(self.device()?.total_energy_consumption().ok()? as f64 / 1e3)
+    }
+
     pub fn conditions(&self) -> Option<Conditions> {
         let device = self.device()?;
         let reasons = device

@@ -5,15 +5,13 @@
 
 use std::env;
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
-use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::path::Path;
 use std::ptr::null_mut;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use libloading::Library;
 
-/// The major versions that work, newest first. Only 12 can target sm_60 and sm_70.
-const MAJORS: [u32; 2] = [13, 12];
+use super::libraries;
 
 type Program = *mut c_void;
 type Strings = *const *const c_char;
@@ -40,7 +38,7 @@ impl Nvrtc {
     /// An NVRTC that targets `sm_<arch>`, and whose code a driver for CUDA `driver_major` loads.
     pub fn find(arch: u32, driver_major: u32) -> Result<Self> {
         let mut rejected = Vec::new();
-        for path in candidates() {
+        for path in libraries::candidates("nvrtc", "QGEMV_NVRTC") {
             let Ok(nvrtc) = Self::load(&path) else {
                 continue;
             };
@@ -189,41 +187,4 @@ impl CStrings {
             _owned: owned,
         })
     }
-}
-
-/// Where NVRTC may be: on the loader's path, in a toolkit or conda environment, or from pip.
-fn candidates() -> Box<dyn Iterator<Item = PathBuf>> {
-    if let Some(path) = env::var_os("QGEMV_NVRTC") {
-        return Box::new(std::iter::once(path.into()));
-    }
-    let files = || MAJORS.map(|major| format!("libnvrtc.so.{major}"));
-    let matches = move |folder: String| {
-        let found = files().map(|file| glob::glob(&format!("{folder}/{file}")));
-        found.into_iter().flatten().flatten().flatten()
-    };
-    let named = ["CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX"].map(env::var);
-    let roots = named
-        .into_iter()
-        .flatten()
-        .map(|root| glob::Pattern::escape(&root));
-    let roots = roots.chain(["/usr/local/cuda*", "/opt/cuda"].map(String::from));
-    let toolkits = roots.map(|root| format!("{root}/lib*"));
-    let pip = std::iter::once_with(python_paths).flatten();
-    let pip = pip.map(|path| format!("{}/nvidia/*/lib", glob::Pattern::escape(&path)));
-    let by_name = files().map(PathBuf::from);
-    Box::new(
-        by_name
-            .into_iter()
-            .chain(toolkits.chain(pip).flat_map(matches)),
-    )
-}
-
-fn python_paths() -> Vec<String> {
-    let script = "import sys; print(*sys.path[1:], sep='\\n')";
-    let output = Command::new("python3").args(["-c", script]).output();
-    let text = output.map(|output| output.stdout).unwrap_or_default();
-    String::from_utf8_lossy(&text)
-        .lines()
-        .map(String::from)
-        .collect()
 }

@@ -37,11 +37,14 @@ pub struct Plan {
 
 type Compiled = Result<Rc<Program>, String>;
 
+/// A kernel, and the shapes of one launch.
+type PlanKey = (usize, Vec<Shape>);
+
 pub struct Programs {
     gpu: Rc<Gpu>,
     pub sources: Vec<Source>,
     compiled: RefCell<HashMap<(usize, &'static Format), Compiled>>,
-    plans: RefCell<HashMap<(usize, Vec<Shape>), Rc<Plan>>>,
+    plans: RefCell<HashMap<PlanKey, Rc<Plan>>>,
 }
 
 impl Programs {
@@ -181,7 +184,7 @@ impl Programs {
             }
         };
         Ok(Plan {
-            resources: self.resources(&gemv, grid)?,
+            resources: self.gpu.resources(&gemv, grid)?,
             gemv,
             grid,
             prepare,
@@ -190,20 +193,6 @@ impl Programs {
                 settings: launch.settings,
                 ..arguments
             },
-        })
-    }
-
-    fn resources(&self, gemv: &Function, grid: Grid) -> Result<Resources> {
-        let sms = self.gpu.limits.sms as usize;
-        let blocks = grid.blocks.0 as usize * grid.blocks.1 as usize;
-        let resident = blocks.min(gemv.resident_blocks(grid)? * sms);
-        let threads = resident * grid.threads.next_multiple_of(32) as usize;
-        let fixed_shared = gemv.attribute(CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES)? as u32;
-        Ok(Resources {
-            registers: gemv.attribute(CU_FUNC_ATTRIBUTE_NUM_REGS)? as u32,
-            spill_bytes: gemv.attribute(CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES)? as u32,
-            shared_bytes: fixed_shared + grid.shared_bytes,
-            occupancy: threads as f64 / (sms * self.gpu.limits.threads_per_sm as usize) as f64,
         })
     }
 }

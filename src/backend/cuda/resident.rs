@@ -5,7 +5,11 @@ use anyhow::{Result, ensure};
 use super::driver::{Buffer, Grid};
 use super::gpu::{Gpu, THREADS};
 use crate::backend::{Job, Unsupported};
+use crate::matrix::Shape;
 use crate::record::Cache;
+
+/// The share of the free memory that one layout's copies may take, so that rivals have room.
+const RING_SHARE: f64 = 0.3;
 
 /// The most launches in a sample. A graph of more takes longer to build than to run.
 const MOST_LAUNCHES: usize = 2048;
@@ -21,6 +25,8 @@ const ALIGNMENT: usize = 256;
 struct Ring {
     copies: usize,
     most_passes: usize,
+    /// Whether going round it keeps every pass cold.
+    endless: bool,
 }
 
 impl Ring {
@@ -37,6 +43,7 @@ impl Ring {
         Self {
             copies,
             most_passes: if copies == whole { most_passes } else { copies },
+            endless: copies == whole,
         }
     }
 }
@@ -49,9 +56,9 @@ pub struct Resident {
 }
 
 impl Resident {
-    /// The weights as ggml lays them out. `share` is the part of the free memory that copies may take.
-    pub fn upload(gpu: &Gpu, job: &Job, share: f64) -> Result<Self> {
-        let resident = Self::allocate(gpu, job, share)?;
+    /// The weights as ggml lays them out.
+    pub fn upload(gpu: &Gpu, job: &Job) -> Result<Self> {
+        let resident = Self::allocate(gpu, &Vec::from_iter(job.shapes()), job.cache)?;
         for (product, &offset) in job.products.iter().zip(&resident.offsets) {
             resident.buffer.write(offset, &product.weights)?;
         }
@@ -59,28 +66,39 @@ impl Resident {
     }
 
     /// The same weights with each q8_0 and q4_0 tensor as a plane of quants and a plane of scales.
-    pub fn planar(&self, gpu: &Gpu, job: &Job, share: f64) -> Result<Self> {
-        let planes = Self::allocate(gpu, job, share)?;
+    pub fn planar(&self, gpu: &Gpu, job: &Job) -> Result<Self> {
+        let shapes = Vec::from_iter(job.shapes());
         let split = gpu.memory.function("split_planes")?;
-        for (index, shape) in job.shapes().enumerate() {
+        Self::filled(gpu, &shapes, job.cache, |index, to| {
+            let (shape, from) = (shapes[index], self.address(0, index));
             let (bytes, block_bytes) = (shape.stored_bytes(), shape.format.block_bytes);
             let (blocks, block_halves) = (bytes / block_bytes, block_bytes / 2);
-            let (from, to) = (self.address(0, index), planes.address(0, index));
             let grid = Grid::plain((bytes / 2).div_ceil(THREADS), THREADS);
             // SAFETY: these are the kernel's parameters, and it stays within the tensor in both
             // buffers, which wait for the stream before they are freed.
-            unsafe { split.launch(grid, &[&from, &to, &blocks, &block_halves])? };
-        }
-        planes.replicate()
+            unsafe { split.launch(grid, &[&from, &to, &blocks, &block_halves]) }
+        })
     }
 
-    fn allocate(gpu: &Gpu, job: &Job, share: f64) -> Result<Self> {
+    /// Weights that are made on the device: `fill` writes the product of an index to an address.
+    pub fn filled(
+        gpu: &Gpu,
+        shapes: &[Shape],
+        cache: Cache,
+        fill: impl Fn(usize, u64) -> Result<()>,
+    ) -> Result<Self> {
+        let resident = Self::allocate(gpu, shapes, cache)?;
+        (0..shapes.len()).try_for_each(|index| fill(index, resident.address(0, index)))?;
+        resident.replicate()
+    }
+
+    fn allocate(gpu: &Gpu, shapes: &[Shape], cache: Cache) -> Result<Self> {
         let mut offsets = vec![0];
-        for shape in job.shapes() {
+        for shape in shapes {
             let padded = shape.stored_bytes().next_multiple_of(ALIGNMENT) + ALIGNMENT;
             offsets.push(offsets[offsets.len() - 1] + padded);
         }
-        let (len, free) = (offsets[job.products.len()], gpu.context.memory()?.0);
+        let (len, free) = (offsets[shapes.len()], gpu.context.memory()?.0);
         let (wanted_mb, free_mb) = (len / 1_000_000, free / 1_000_000);
         ensure!(
             len < free,
@@ -88,12 +106,14 @@ impl Resident {
                 "needs {wanted_mb} MB; the device has {free_mb} free"
             ))
         );
-        let room = ((free as f64 * share) as usize / len).max(1);
-        let ring = match job.cache {
-            Cache::Cold => Ring::cold(job.products.len(), job.read_bytes(), gpu.cold_bytes(), room),
+        let room = ((free as f64 * RING_SHARE) as usize / len).max(1);
+        let read_bytes = shapes.iter().map(Shape::read_bytes).sum();
+        let ring = match cache {
+            Cache::Cold => Ring::cold(shapes.len(), read_bytes, gpu.cold_bytes(), room),
             Cache::Hot => Ring {
                 copies: 1,
-                most_passes: (MOST_LAUNCHES / job.products.len()).max(1),
+                most_passes: (MOST_LAUNCHES / shapes.len()).max(1),
+                endless: false,
             },
         };
         let buffer = Buffer::new(&gpu.context, ring.copies * len)?;
@@ -124,6 +144,11 @@ impl Resident {
         self.ring.most_passes
     }
 
+    /// The passes in one round of the ring, if rounds without end all stay cold.
+    pub fn lap(&self) -> Option<usize> {
+        self.ring.endless.then_some(self.ring.copies)
+    }
+
     /// Where pass number `pass` finds the weights of a product.
     pub fn address(&self, pass: usize, product: usize) -> u64 {
         self.buffer
@@ -145,7 +170,7 @@ mod tests {
             let read_bytes = 18 << rng.u32(..30);
             let ring = Ring::cold(launches, read_bytes, COLD, room);
             assert!((1..=room).contains(&ring.copies) && ring.most_passes >= 1);
-            if ring.most_passes > ring.copies {
+            if ring.most_passes > ring.copies || ring.endless {
                 assert!(ring.copies * read_bytes >= COLD && ring.copies * launches >= 6);
             }
         }

@@ -7,11 +7,11 @@ use std::iter;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::engine::{Event, Queue};
 use super::graph::{Graph, Staged};
-use crate::backend::Timed;
+use crate::backend::{Stint, Timed, Unsupported};
 
 /// A graph with this many products, or this many bytes, dwarfs the gap between two replays.
 const LONG_PRODUCTS: usize = 200;
@@ -162,6 +162,19 @@ impl Timed for OnCuda {
             Some(time) => Ok(time),
             None => self.time_from_idle(),
         }
+    }
+
+    fn sustain(&mut self, least: Duration) -> Result<Stint> {
+        ensure!(
+            !self.staged.ring.extent.short,
+            Unsupported("too few copies to stay cold without eviction".into())
+        );
+        self.body.capture()?;
+        Stint::lasting(least, self.plan.passes, |count| {
+            let start = Instant::now();
+            self.replay(count)?;
+            Ok(start.elapsed())
+        })
     }
 }
 

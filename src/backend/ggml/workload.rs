@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::graph::Staged;
-use crate::backend::{Output, Timed, Workload};
+use crate::backend::{Output, Stint, Timed, Workload};
 
 pub struct Replay {
     /// The device's way of making and timing passes.
@@ -22,6 +22,10 @@ impl Timed for Replay {
     fn run(&mut self) -> Result<Duration> {
         self.staged.host.seen.borrow_mut().computed = true;
         self.timed.run()
+    }
+
+    fn sustain(&mut self, least: Duration) -> Result<Stint> {
+        self.timed.sustain(least)
     }
 }
 

@@ -27,6 +27,8 @@ pub enum Guest {
     Ggml { label: String, folder: PathBuf },
     /// Kernels that qgemv's CUDA back end launches.
     Cuda(super::cuda::Guest),
+    /// The embedded Triton kernels.
+    Triton,
 }
 
 impl Guest {
@@ -37,7 +39,8 @@ impl Guest {
             (Self::Cuda(guest), Target::Cuda { ordinal, arch }) => {
                 super::cuda::open_guest(ordinal, arch, guest)
             }
-            (Self::Cuda(_), Target::Cpu { .. }) => {
+            (Self::Triton, Target::Cuda { ordinal, .. }) => super::cuda::triton::open(ordinal),
+            (Self::Cuda(_) | Self::Triton, Target::Cpu { .. }) => {
                 anyhow::bail!("a CUDA kernel cannot run on the CPU")
             }
         }

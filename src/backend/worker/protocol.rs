@@ -5,6 +5,7 @@ use std::collections::hash_map::Entry;
 use std::ffi::OsString;
 use std::ops::Range;
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use serde::{Deserialize, Serialize};
@@ -30,6 +31,7 @@ pub enum Request {
     Prepare(PackedJob, Vec<(Id, Lineup)>),
     SetPasses(Id, usize),
     Run(Id),
+    Sustain(Id, Duration),
     /// With x.
     Load(Id),
     /// Answered with the overrun, and each y.

@@ -13,7 +13,7 @@ use super::patience::Patience;
 use super::protocol::{Id, Refusal, Reply, Request};
 use super::session::Session;
 use super::wire::Blobs;
-use crate::backend::{Backend, Job, Lineup, Output, Precision, Target, Timed, Workload};
+use crate::backend::{Backend, Job, Lineup, Output, Precision, Stint, Target, Timed, Workload};
 use crate::matrix::Shape;
 use crate::record::{Kernel, Peer, Resources};
 
@@ -219,6 +219,10 @@ impl Batch {
         let passes = self.members[&id].passes.map_or(1, |(_, chosen)| chosen);
         let deadline = match request {
             Request::Run(_) => session.patience.running(&self.job, passes),
+            Request::Sustain(_, least) => session
+                .patience
+                .running(&self.job, passes)
+                .saturating_add(3 * *least),
             // Setting the passes may copy weights.
             Request::SetPasses(..) => session.patience.staging(&self.job),
             _ => session.patience.asking(),
@@ -245,6 +249,13 @@ impl Timed for Remote {
         let (time, _) = batch.call(self.id, &Request::Run(self.id), &[])?;
         batch.member(self.id).ran = true;
         Ok(time)
+    }
+
+    fn sustain(&mut self, least: Duration) -> Result<Stint> {
+        let mut batch = self.batch.borrow_mut();
+        Ok(batch
+            .call(self.id, &Request::Sustain(self.id, least), &[])?
+            .0)
     }
 }
 

@@ -71,6 +71,7 @@ impl Server {
             }
             Request::SetPasses(id, wanted) => self.forward(id, |work| work.set_passes(wanted)),
             Request::Run(id) => self.forward(id, |work| work.run()),
+            Request::Sustain(id, least) => self.forward(id, |work| work.sustain(least)),
             Request::Load(id) => {
                 let x: Vec<f32> = bytemuck::pod_collect_to_vec(&blobs.concat());
                 self.forward(id, |work| work.load(&x))

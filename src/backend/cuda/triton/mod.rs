@@ -1,0 +1,202 @@
+//! The kernels of `kernels/triton` as a back end.
+//!
+//! Python only compiles them. They are tuned here, cold and on the clock that times their rows.
+
+mod build;
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::rc::Rc;
+
+use anyhow::Result;
+
+use super::calls::{Call, Calls, Operands};
+use super::driver::{Function, Grid, Module, Parameter};
+use super::gpu::Gpu;
+use super::libraries;
+use super::resident::Resident;
+use super::vectors::Vectors;
+use super::workload::Replay;
+use crate::backend::{Backend, Job, Lineup, Precision, Unsupported, Workload};
+use crate::matrix::{Product, Shape};
+use crate::measure::{Policy, Rival};
+use crate::record::{Cache, DeviceKind, Kernel, Origin, Peer};
+use crate::stats::median;
+use crate::verify::Input;
+use build::{Build, Variant};
+
+const NAME: &str = "triton";
+
+/// Without Python or Triton it opens all the same, and skips every tensor with the reason.
+pub fn open(ordinal: usize) -> Result<Box<dyn Backend>> {
+    let gpu = Gpu::open(ordinal, None)?;
+    let mut peer = Peer {
+        label: NAME.into(),
+        ..Peer::default()
+    };
+    let mut programs = Vec::new();
+    match Build::with(&libraries::python(), gpu.arch.real) {
+        Ok(build) => {
+            peer.version = Some(build.version);
+            for variant in build.variants {
+                let gemv = Module::load(&gpu.context, &variant.cubin)?.function("gemv")?;
+                programs.push(Program { variant, gemv });
+            }
+        }
+        Err(error) => peer.warnings.push(format!("{error:#}")),
+    }
+    Ok(Box::new(Triton {
+        programs,
+        tuned: RefCell::default(),
+        peer,
+        gpu,
+    }))
+}
+
+struct Triton {
+    programs: Vec<Program>,
+    /// The index of each shape's fastest program.
+    tuned: RefCell<HashMap<Shape, usize>>,
+    peer: Peer,
+    gpu: Rc<Gpu>,
+}
+
+struct Program {
+    variant: Variant,
+    gemv: Function,
+}
+
+impl Program {
+    fn grid(&self, shape: Shape) -> Grid {
+        Grid {
+            shared_bytes: self.variant.shared_bytes,
+            ..Grid::plain(shape.rows.div_ceil(self.variant.rows), self.variant.threads)
+        }
+    }
+
+    fn call(&self, shape: Shape) -> Call {
+        let (gemv, grid, nulls) = (
+            self.gemv.clone(),
+            self.grid(shape),
+            self.variant.null_pointers,
+        );
+        let (rows, blocks) = (
+            shape.rows as i32,
+            (shape.cols / shape.format.block_len) as i32,
+        );
+        Box::new(move |Operands { w, x, y }| {
+            let mut parameters: Vec<&dyn Parameter> = vec![&w, &x, &y, &rows, &blocks];
+            parameters.resize(parameters.len() + nulls, &0_u64);
+            // SAFETY: these are the parameters in gemv.py and those that Triton adds, and the
+            // workload keeps the operands alive.
+            unsafe { gemv.launch(grid, &parameters) }
+        })
+    }
+}
+
+impl Triton {
+    fn planes(&self, job: &Job) -> Result<Rc<Resident>> {
+        Ok(Rc::new(
+            Resident::upload(&self.gpu, job)?.planar(&self.gpu, job)?,
+        ))
+    }
+
+    /// `chosen` has the index of a program for each product.
+    fn workload(
+        &self,
+        job: &Job,
+        chosen: &[usize],
+        planes: &Rc<Resident>,
+    ) -> Result<Box<dyn Workload>> {
+        let first = &self.programs[chosen[0]];
+        let resources = self
+            .gpu
+            .resources(&first.gemv, first.grid(job.products[0].shape))?;
+        let call = |(&index, shape): (&usize, Shape)| self.programs[index].call(shape);
+        let calls = chosen.iter().zip(job.shapes()).map(call).collect();
+        let vectors = Vectors::new(&self.gpu, job)?;
+        let calls = Calls::new(calls, planes, &vectors, Some(resources));
+        Ok(Replay::boxed(&self.gpu, job, vectors, calls))
+    }
+
+    /// The index of the fastest program for the shape of one of `job`'s products.
+    fn tune(&self, job: &Job, product: &Product) -> Result<usize> {
+        if let Some(&index) = self.tuned.borrow().get(&product.shape) {
+            return Ok(index);
+        }
+        let alone = Job {
+            products: vec![product.clone()],
+            cache: Cache::Cold,
+            clock: job.clock,
+            chained: false,
+        };
+        let (planes, x) = (self.planes(&alone)?, Input::normal(alone.x_len(), 0).x);
+        let fits = |&index: &usize| self.programs[index].variant.format == product.shape.format;
+        let candidates: Vec<usize> = (0..self.programs.len()).filter(fits).collect();
+        let workloads = candidates
+            .iter()
+            .map(|&index| self.workload(&alone, &[index], &planes));
+        let mut workloads = workloads.collect::<Result<Vec<_>>>()?;
+
+        let policy = Policy::tensor(DeviceKind::Cuda, job.clock);
+        let mut rivals = Vec::new();
+        for workload in &mut workloads {
+            workload.load(&x)?;
+            let timed = &mut **workload;
+            let passes = policy.calibrate(timed)?;
+            rivals.push(Rival { timed, passes });
+        }
+        let mut fastest = (candidates[0], f64::INFINITY);
+        for (index, samples) in candidates.into_iter().zip(policy.sample(&mut rivals)) {
+            let us = median(&samples?);
+            if us < fastest.1 {
+                fastest = (index, us);
+            }
+        }
+        self.tuned.borrow_mut().insert(product.shape, fastest.0);
+        Ok(fastest.0)
+    }
+}
+
+impl Backend for Triton {
+    fn kernels(&self) -> Vec<Kernel> {
+        vec![Kernel {
+            name: NAME.into(),
+            about: "f32 products in Triton, tuned for each shape (repacked)".into(),
+            origin: Origin::Triton,
+            fuses: false,
+        }]
+    }
+
+    fn supports(&self, _kernel: usize, shape: Shape) -> Result<Precision> {
+        let require = |holds: bool, reason: &str| match holds {
+            true => Ok(()),
+            false => Err(Unsupported(reason.into())),
+        };
+        require(!self.programs.is_empty(), &self.peer.warnings.concat())?;
+        let typed = self
+            .programs
+            .iter()
+            .any(|p| p.variant.format == shape.format);
+        require(typed, "only for q8_0, q4_0")?;
+        require(shape.experts.is_none(), "only for dense tensors")?;
+        require(
+            shape.rows.max(shape.cols) < 1 << 28,
+            "too many rows or columns",
+        )?;
+        Ok(Precision::F32)
+    }
+
+    fn prepare(&self, job: &Job, lineups: &[Lineup]) -> Vec<Result<Box<dyn Workload>>> {
+        let prepare = |_| {
+            let chosen = job.products.iter().map(|product| self.tune(job, product));
+            let chosen = chosen.collect::<Result<Vec<_>>>()?;
+            self.workload(job, &chosen, &self.planes(job)?)
+        };
+        lineups.iter().map(prepare).collect()
+    }
+
+    fn peer(&self) -> Option<Peer> {
+        Some(self.peer.clone())
+    }
+}

@@ -1,0 +1,183 @@
+//! cuBLAS on an f16 copy of the matrix, and the read-only kernel on the same copy.
+
+use std::cell::OnceCell;
+use std::rc::Rc;
+
+use anyhow::{Result, ensure};
+
+use super::abi::Gemv;
+use super::calls::{Call, Calls, Operands};
+use super::cublas::Cublas;
+use super::driver::Buffer;
+use super::gpu::Gpu;
+use super::programs::Programs;
+use super::resident::Resident;
+use super::source::Source;
+use super::vectors::Vectors;
+use super::workload::{Passes, Replay};
+use super::{files, once};
+use crate::backend::{Backend, Job, Lineup, Precision, Unsupported, Workload};
+use crate::matrix::{Product, Shape};
+use crate::quant::{F16, Format};
+use crate::record::{Kernel, Origin};
+
+/// Indices of the kernels, and of the programs that they need.
+const CUBLAS: usize = 0;
+const READ: usize = 1;
+
+pub struct Witness {
+    /// Loaded at its first use, which takes a while; or why it cannot be.
+    cublas: OnceCell<Result<Rc<Cublas>, String>>,
+    programs: Programs,
+    gpu: Rc<Gpu>,
+}
+
+/// For cuBLAS the kernel that makes its copy, then the read-only kernel.
+pub fn sources() -> Vec<Source> {
+    let to_f16 = (
+        "support/to_f16.cu",
+        include_str!("../../../kernels/support/to_f16.cu"),
+    );
+    let parse = |name, (file, text): files::File, origin| {
+        Source::parse(name, file, text, origin).expect("the embedded kernels are well-formed")
+    };
+    let mut cublas = parse("cublas-f16", to_f16, Origin::Cublas);
+    cublas.kernel.about = "cuBLAS on an f16 copy of the matrix".into();
+    vec![cublas, parse("read-f16", files::READ, Origin::ReadOnly)]
+}
+
+impl Witness {
+    pub fn new(gpu: &Rc<Gpu>) -> Self {
+        Self {
+            cublas: OnceCell::new(),
+            programs: Programs::new(gpu, sources()),
+            gpu: Rc::clone(gpu),
+        }
+    }
+
+    fn cublas(&self) -> Result<Rc<Cublas>> {
+        let open = || Cublas::open(&self.gpu).map(Rc::new);
+        let opened = self
+            .cublas
+            .get_or_init(|| open().map_err(|error| format!("{error:#}")));
+        Ok(opened.clone().map_err(Unsupported)?)
+    }
+
+    /// Writes the product's matrix to the address `to`, in f16.
+    fn convert(&self, product: &Product, to: u64) -> Result<()> {
+        let plan = self.programs.plan(CUBLAS, &[product.shape])?;
+        let blocks = Buffer::new(&self.gpu.context, product.weights.len())?;
+        blocks.write(0, &product.weights)?;
+        let out_of_range = Buffer::new(&self.gpu.context, size_of::<f32>())?;
+        out_of_range.write(0, &[0.0_f32])?;
+        let arguments = Gemv {
+            w: blocks.at(0),
+            y: out_of_range.at(0),
+            scratch: to,
+            ..plan.arguments
+        };
+        // SAFETY: these are the operands that to_f16.cu describes, and they outlive the read below.
+        unsafe { plan.gemv.launch(plan.grid, &[&arguments])? };
+        ensure!(
+            out_of_range.read::<f32>()? == [0.0],
+            Unsupported("some weights are outside f16's range".into())
+        );
+        Ok(())
+    }
+
+    fn call(&self, kernel: usize, shape: Shape) -> Result<Call> {
+        if kernel == CUBLAS {
+            let (cublas, rows, cols) = (
+                self.cublas()?,
+                shape.rows.try_into()?,
+                shape.cols.try_into()?,
+            );
+            // SAFETY: the operands are this product's, and its workload keeps them alive.
+            return Ok(Box::new(move |operands| unsafe {
+                cublas.gemv(rows, cols, operands)
+            }));
+        }
+        let plan = self.programs.plan(READ, &[shape])?;
+        Ok(Box::new(move |Operands { w, x, y }| {
+            let arguments = Gemv {
+                w,
+                x,
+                y,
+                ..plan.arguments
+            };
+            // SAFETY: this is the interface's one parameter, and the workload keeps its operands.
+            unsafe { plan.gemv.launch(plan.grid, &[&arguments]) }
+        }))
+    }
+}
+
+impl Backend for Witness {
+    fn kernels(&self) -> Vec<Kernel> {
+        let sources = self.programs.sources.iter();
+        sources.map(|source| source.kernel.clone()).collect()
+    }
+
+    fn expect(&self, kernels: &[usize], formats: &[&'static Format]) {
+        if kernels.contains(&CUBLAS) {
+            self.programs.compile(&[CUBLAS], formats);
+        }
+    }
+
+    fn supports(&self, _kernel: usize, shape: Shape) -> Result<Precision> {
+        self.cublas()?;
+        self.programs.plan(CUBLAS, &[shape])?;
+        Ok(Precision::Half)
+    }
+
+    fn reads(&self, shape: Shape) -> Shape {
+        Shape {
+            format: &F16,
+            ..shape
+        }
+    }
+
+    fn prepare(&self, job: &Job, lineups: &[Lineup]) -> Vec<Result<Box<dyn Workload>>> {
+        let shapes: Vec<Shape> = job.shapes().map(|shape| self.reads(shape)).collect();
+        let mut copy = None;
+        let prepare = |lineup: &Lineup| {
+            let convert = |index: usize, to| self.convert(&job.products[index], to);
+            let weights = once(&mut copy, || {
+                Resident::filled(&self.gpu, &shapes, job.cache, convert)
+            })?;
+            let calls = lineup
+                .iter()
+                .zip(&shapes)
+                .map(|(&kernel, &shape)| self.call(kernel, shape));
+            let vectors = Vectors::new(&self.gpu, job)?.with_half_x();
+            let calls = Calls::new(calls.collect::<Result<_>>()?, &weights, &vectors, None);
+            // cuBLAS loads a kernel at its first call, which must not fall within a capture.
+            calls.queue(1)?;
+            self.gpu.context.synchronize()?;
+            Ok(Replay::boxed(&self.gpu, job, vectors, calls))
+        };
+        lineups.iter().map(prepare).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::nvrtc::Nvrtc;
+    use super::super::source::Architecture;
+    use super::*;
+
+    #[test]
+    #[ignore = "needs NVRTC"]
+    fn nvrtc_compiles_the_conversion_for_every_type_without_warnings() {
+        let nvrtc = Nvrtc::find(90, 13).unwrap();
+        let arch = Architecture {
+            real: 90,
+            paths: 90,
+        };
+        for format in crate::quant::FORMATS {
+            assert_eq!(
+                sources()[CUBLAS].compile(&nvrtc, format, arch).unwrap().1,
+                ""
+            );
+        }
+    }
+}

@@ -1,0 +1,48 @@
+//! One cold launch of each kernel and nothing else, for a profiler to watch.
+
+use anyhow::{Result, anyhow};
+
+use super::Bench;
+use super::contest::{Entrant, prepare, setback};
+use crate::backend::Job;
+use crate::matrix::Shape;
+use crate::model::Model;
+use crate::record::{Cache, Outcome};
+use crate::verify::Input;
+
+/// Returns the shape and kernel of each launch, in order. Kernels that skip a shape have none.
+pub fn launch_each<'a>(
+    bench: &'a Bench,
+    model: &Model,
+    seed: u64,
+) -> Result<Vec<(Shape, &'a str)>> {
+    let mut launches = Vec::new();
+    for tensor in model.gemvs() {
+        let product = tensor.product(seed).map_err(|reason| anyhow!(reason))?;
+        let shape = product.shape;
+        let job = Job {
+            products: vec![product],
+            cache: Cache::Cold,
+            clock: bench.clock,
+            chained: false,
+        };
+        bench.expect([shape.format].into_iter());
+        let x = Input::normal(shape.x_len(), seed).x;
+        for entry in bench.contenders().filter(|entry| !entry.kernel.fuses) {
+            let entrant = Entrant::uniform(bench, entry.backend, entry.index, &job);
+            // Alone, because a profiler saves and restores all the memory that is in use.
+            let prepared = prepare(bench, &job, vec![entrant]).remove(0);
+            let launched = prepared.and_then(|(_, mut workload)| {
+                workload.load(&x).map_err(setback)?;
+                workload.set_passes(1).map_err(setback)?;
+                workload.run().map_err(setback)
+            });
+            match launched {
+                Ok(_) => launches.push((shape, entry.kernel.name.as_str())),
+                Err(Outcome::Skipped(_)) => {}
+                Err(fault) => return Err(anyhow!("{}: {}", entry.kernel.name, fault.note())),
+            }
+        }
+    }
+    Ok(launches)
+}
