@@ -1,1 +1,71 @@
-//! Tests of cpu.
+//! The CPU back end: instruction sets, thread counts and the ladder.
+
+use std::collections::BTreeSet;
+
+use assert_cmd::Command;
+use serde_json::Value;
+
+use crate::support::{exits, qgemv};
+
+/// Measures a small shape.
+fn shape(args: &[&str]) -> Command {
+    let mut command = qgemv(&["shape", "33x768", "--device", "cpu", "--json", "-"]);
+    command.args(args).env_remove("QGEMV_CPU_ISA");
+    command
+}
+
+/// The run that a command saves, whose rows must all be `ok`.
+fn measured(command: &mut Command) -> Value {
+    let run: Value = serde_json::from_str(&exits(command, 0).0).unwrap();
+    for row in run["rows"].as_array().unwrap() {
+        assert_eq!(row["status"], "ok", "{row}");
+    }
+    run
+}
+
+fn column<'a>(run: &'a Value, table: &str, name: &str) -> Vec<&'a Value> {
+    let entries = run[table].as_array().unwrap().iter();
+    entries.map(|entry| &entry[name]).collect()
+}
+
+#[test]
+fn the_whole_ladder_runs_on_the_capped_instruction_set() {
+    let run = measured(shape(&["--type", "q6_K"]).env("QGEMV_CPU_ISA", "portable"));
+    assert_eq!(run["device"]["arch"], "portable");
+    assert_eq!(
+        column(&run, "rows", "kernel"),
+        ["scalar", "simd", "int8", "rows", "repack"]
+    );
+    assert!(column(&run, "rows", "read_us").iter().all(|us| us.is_f64()));
+}
+
+#[test]
+fn an_unknown_instruction_set_is_refused_with_the_choices() {
+    let (_, error) = exits(shape(&["--type", "q4_0"]).env("QGEMV_CPU_ISA", "sse2"), 2);
+    assert!(error.contains("QGEMV_CPU_ISA is \"sse2\""), "{error}");
+    assert!(error.contains("portable, avx2 or avx512"), "{error}");
+}
+
+#[test]
+fn each_thread_count_has_its_roof_even_beyond_the_processors() {
+    let too_many = std::thread::available_parallelism().unwrap().get() as u64 + 1;
+    let sweep = format!("1,{too_many}");
+    let args = ["--type", "q4_0", "--kernel", "repack", "--threads", &sweep];
+    let run = measured(&mut shape(&args));
+    assert_eq!(column(&run, "roofs", "threads"), [1, too_many]);
+    let threads = column(&run, "rows", "threads").into_iter();
+    let threads: BTreeSet<_> = threads.filter_map(Value::as_u64).collect();
+    assert_eq!(threads, BTreeSet::from([1, too_many]));
+}
+
+#[test]
+fn the_default_thread_count_follows_the_affinity_mask() {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let allowed = status.split_once("Cpus_allowed_list:").unwrap().1;
+    let first = allowed.trim().split(['-', ',', '\n']).next().unwrap();
+    let mut command = Command::new("taskset");
+    command.args(["-c", first, env!("CARGO_BIN_EXE_qgemv")]);
+    let run = measured(command.args(["roof", "--device", "cpu", "--json", "-"]));
+    assert_eq!(column(&run, "roofs", "threads"), [1]);
+    assert_eq!(run["device"]["units"], 1);
+}

@@ -10,8 +10,8 @@ use super::cache::{self, LINE};
 use super::host::Processors;
 use super::pages::{self, Pages};
 use super::pool::{Member, Pool};
-use super::rungs::read;
-use super::simd::Isa;
+use super::rungs::read::typical;
+use super::simd::{Isa, for_isa};
 use crate::backend::COLD_CACHES;
 use crate::random::substream;
 
@@ -70,9 +70,9 @@ impl Machine {
 
     /// Reads the whole field.
     pub fn evict(&self) -> Result<()> {
-        let (field, sum) = (self.field()?, read::single_stream(self.isa));
+        let (field, isa) = (self.field()?, self.isa);
         let bytes = &field.pages[..];
-        let work = |member: &Member| sum(&bytes[member.share(bytes.len())]);
+        let work = |member: &Member| for_isa!(isa, typical(&bytes[member.share(bytes.len())]));
         self.pool().run(work).map(drop)
     }
 

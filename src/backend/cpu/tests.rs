@@ -126,31 +126,26 @@ fn random_shapes(cpu: &Cpu, format: &'static Format, rng: &mut Rng) {
 /// Blocks of one repeated byte have the largest codes and sub-scales, q8_0's -128 among them, and
 /// subnormal scales. Against an x of one sign they overflow any sum that can.
 fn extremes(cpu: &Cpu, format: &'static Format) {
-    let shape = Shape::dense(format, 19, 768);
-    let generated = Product::generated(shape, 1);
-    let mut products = vec![generated.clone()];
-    for byte in [0x00, 0x01, 0x7f, 0x80, 0xff] {
-        let mut weights = generated.weights.to_vec();
-        for block in weights.chunks_exact_mut(format.block_bytes) {
-            // A byte stays as it was if the weights would then be too large or small for f32 sums.
-            let mut decoded = vec![0.0; format.block_len];
-            for index in 0..block.len() {
-                let old = std::mem::replace(&mut block[index], byte);
-                format.decode(block, &mut decoded);
-                if !decoded
-                    .iter()
-                    .all(|w| *w == 0.0 || (1e-20..1e20).contains(&w.abs()))
-                {
-                    block[index] = old;
-                }
+    let mut blocks = format.generate(6 * format.block_bytes, 1);
+    let mut decoded = vec![0.0; format.block_len];
+    let bytes = [0x00, 0x01, 0x7f, 0x80, 0xff];
+    for (block, byte) in blocks.chunks_exact_mut(format.block_bytes).zip(bytes) {
+        for index in 0..block.len() {
+            let old = std::mem::replace(&mut block[index], byte);
+            format.decode(block, &mut decoded);
+            let summable = |w: &f32| *w == 0.0 || (1e-20..1e20).contains(&w.abs());
+            if !decoded.iter().all(summable) {
+                block[index] = old;
             }
         }
-        products.push(Product::new(shape, weights.into(), 0));
     }
-    for product in &products {
-        for value in [0.0, 2100.0, -1.0] {
-            check(cpu, product, &[value; 768], true);
-        }
+    let rows = blocks.chunks_exact(format.block_bytes);
+    let weights: Vec<u8> = rows
+        .flat_map(|block| block.repeat(768 / format.block_len))
+        .collect();
+    let product = Product::new(Shape::dense(format, 6, 768), weights.into(), 0);
+    for value in [0.0, 2100.0, -1.0] {
+        check(cpu, &product, &[value; 768], true);
     }
 }
 

@@ -28,12 +28,13 @@ pub fn readers(isa: Isa) -> Vec<(&'static str, Reader)> {
     for_isa!(isa, all())
 }
 
-pub fn single_stream(isa: Isa) -> Reader {
-    readers(isa)[0].1
+pub fn run<S: Simd>(task: Task, _: &mut Scratch) {
+    typical::<S>(task.weights);
 }
 
-pub fn run<S: Simd>(task: Task, _: &mut Scratch) {
-    read::<S, 5, 512>(task.weights);
+/// A reader that is near the best on most processors.
+pub fn typical<S: Simd>(bytes: &[u8]) {
+    read::<S, 5, 512>(bytes);
 }
 
 /// Reads `N` equal runs of `bytes` in step, a line of each at a time.
@@ -47,24 +48,20 @@ fn read<S: Simd, const N: usize, const AHEAD: usize>(bytes: &[u8]) {
                 #[inline(always)]
                 |stream| Chunks::new(&bytes[stream * lines * LINE..], lines, LINE),
             );
-            let mut sums = [s.splat(0); N];
-            for index in 0..lines {
-                for (stream, sum) in streams.iter().zip(&mut sums) {
-                    let line = stream.get(index);
-                    fetch::<AHEAD>(line);
-                    for vector in line.chunks_exact(4 * S::LANES) {
-                        *sum = s.or(*sum, s.load(vector));
-                    }
-                }
-            }
             let rest = bytes[N * lines * LINE..]
                 .iter()
                 .fold(0, |sum, byte| sum | byte);
-            let mut total = s.splat(rest.into());
-            for sum in sums {
-                total = s.or(total, sum);
+            let mut sum = s.splat(rest.into());
+            for index in 0..lines {
+                for stream in &streams {
+                    let line = stream.get(index);
+                    fetch::<AHEAD>(line);
+                    for vector in line.chunks_exact(4 * S::LANES) {
+                        sum = s.or(sum, s.load(vector));
+                    }
+                }
             }
-            std::hint::black_box(total);
+            std::hint::black_box(sum);
         },
     );
 }

@@ -1,6 +1,7 @@
 //! scalar: the reference decoder, then one multiply and add at a time.
 
 use crate::backend::cpu::activations::Scratch;
+use crate::backend::cpu::blocks::STRETCH;
 use crate::backend::cpu::ladder::Task;
 
 /// Weights decoded at a time: whole blocks of every format.
@@ -16,10 +17,16 @@ pub fn run(task: Task, _: &mut Scratch) {
     let mut decoded = [0.0; PIECE];
     for (row, y) in weights.chunks_exact(format.row_bytes(x.len())).zip(y) {
         let pieces = row.chunks(format.row_bytes(PIECE)).zip(x.chunks(PIECE));
-        let dot = |(blocks, x): (&[u8], &[f32])| -> f32 {
+        let piece = |(blocks, x): (&[u8], &[f32])| -> f32 {
             format.decode(blocks, &mut decoded[..x.len()]);
-            decoded.iter().zip(x).map(|(weight, x)| weight * x).sum()
+            // Short sums round less than one long one.
+            let stretches = decoded.chunks(STRETCH).zip(x.chunks(STRETCH));
+            stretches.map(|(weights, x)| dot(weights, x)).sum()
         };
-        *y = pieces.map(dot).sum();
+        *y = pieces.map(piece).sum();
     }
+}
+
+fn dot(weights: &[f32], x: &[f32]) -> f32 {
+    weights.iter().zip(x).map(|(weight, x)| weight * x).sum()
 }

@@ -3,7 +3,6 @@
 use std::array::from_fn;
 
 use bytemuck::{cast, pod_read_unaligned};
-use half::f16;
 
 use super::{Narrow, Simd};
 
@@ -23,20 +22,35 @@ macro_rules! lanewise {
     )*};
 }
 
+/// Unlike the `half` crate, has no call or branch that would keep it from being vectorized.
+#[inline]
+fn widen_f16(bits: u16) -> f32 {
+    /// From the bias of an f16's exponent to that of an f32's.
+    const REBIAS: i32 = (127 - 15) << 23;
+    let (sign, magnitude) = (i32::from(bits & 0x8000) << 16, i32::from(bits & 0x7fff));
+    let (is_subnormal, is_special) = ((magnitude - 0x0400) >> 31, (0x7bff - magnitude) >> 31);
+    let subnormal = (magnitude as f32 / (1 << 24) as f32).to_bits() as i32;
+    let other = (magnitude << 13) + REBIAS + (is_special & REBIAS);
+    f32::from_bits((sign | (subnormal & is_subnormal) | (other & !is_subnormal)) as u32)
+}
+
 impl Simd for Portable {
     const LANES: usize = 8;
     type Ints = Ints;
     type Floats = Floats;
     type Narrow = Self;
 
+    #[inline]
     fn new() -> Self {
         Self
     }
 
+    #[inline]
     fn vectorize<R>(self, kernel: impl FnOnce() -> R) -> R {
         kernel()
     }
 
+    #[inline]
     fn splat(self, value: i32) -> Ints {
         [value; 8]
     }
@@ -46,10 +60,16 @@ impl Simd for Portable {
         pod_read_unaligned(&bytes[..32])
     }
 
+    #[inline]
     fn lookup(self, table: &[i8; 16], indices: Ints) -> Ints {
-        cast(cast::<_, [u8; 32]>(indices).map(|index| table[usize::from(index & 15)]))
+        let mut bytes: [i8; 32] = cast(indices);
+        for byte in &mut bytes {
+            *byte = table[*byte as usize & 15];
+        }
+        cast(bytes)
     }
 
+    #[inline]
     fn dot<const N: usize>(self, sum: Ints, codes: [Ints; N], x: [Ints; N], _: i32) -> Ints {
         (0..N).fold(sum, |sum, index| {
             self.dot_signed(sum, codes[index], x[index])
@@ -61,14 +81,17 @@ impl Simd for Portable {
         self.dot_16(sum, self.pairs_signed(codes, x), [0x0001_0001; 8])
     }
 
+    #[inline]
     fn splat_float(self, value: f32) -> Floats {
         [value; 8]
     }
 
+    #[inline]
     fn store(self, a: Floats, to: &mut [f32]) {
         to[..8].copy_from_slice(&a);
     }
 
+    #[inline]
     fn sum(self, a: Floats) -> f32 {
         a.iter().sum()
     }
@@ -85,7 +108,7 @@ impl Simd for Portable {
         fn shr(a: Ints, bits: usize) -> Ints { (a[i] as u32 >> bits) as i32 }
         fn sar(a: Ints, bits: usize) -> Ints { a[i] >> bits }
         fn load_f16(bytes: &[u8]) -> Floats {
-            f16::from_bits(pod_read_unaligned::<[u16; 8]>(&bytes[..16])[i]).to_f32()
+            widen_f16(pod_read_unaligned::<[u16; 8]>(&bytes[..16])[i])
         }
         fn convert(a: Ints) -> Floats { a[i] as f32 }
         fn cast(a: Ints) -> Floats { f32::from_bits(a[i] as u32) }
@@ -98,11 +121,12 @@ impl Narrow for Portable {
     #[inline]
     fn load_nibbles(self, bytes: &[u8]) -> Ints {
         let words: [i32; 4] = pod_read_unaligned(&bytes[..16]);
-        cast([0, 4].map(|shift| words.map(|word| (word >> shift) & 0x0f0f_0f0f)))
+        from_fn(|i| (words[i % 4] >> (i / 4 * 4)) & 0x0f0f_0f0f)
     }
 
+    #[inline]
     fn splat_f16(self, bits: u16) -> Floats {
-        [f16::from_bits(bits).to_f32(); 8]
+        [widen_f16(bits); 8]
     }
 
     #[inline]
@@ -110,10 +134,12 @@ impl Narrow for Portable {
         cast(pod_read_unaligned::<[i8; 16]>(&bytes[..16]).map(i16::from))
     }
 
+    #[inline]
     fn widen_twice(self, bytes: u64) -> Ints {
         cast(bytes.to_le_bytes().map(|byte| [i16::from(byte as i8); 2]))
     }
 
+    #[inline]
     fn spread_pair(self, values: Ints, index: usize) -> Ints {
         cast(cast::<_, [i16; 2]>(values[index]).map(|value| [value; 8]))
     }
@@ -123,7 +149,8 @@ impl Narrow for Portable {
         self.pairs_signed(codes, x)
     }
 
-    #[inline]
+    // Out of line it stays one vector loop; inlined, the compiler takes it apart into bytes.
+    #[inline(never)]
     fn pairs_signed(self, codes: Ints, x: Ints) -> Ints {
         let (codes, x): ([i16; 16], [i16; 16]) = (cast(codes), cast(x));
         let low = |pair: i16| pair << 8 >> 8;
@@ -132,6 +159,7 @@ impl Narrow for Portable {
         }))
     }
 
+    #[inline]
     fn largest_magnitude(self, x: &[f32]) -> f32 {
         // Magnitudes order as their bits do, with NaN above all.
         f32::from_bits(
@@ -140,6 +168,7 @@ impl Narrow for Portable {
         )
     }
 
+    #[inline]
     fn round_to_bytes(self, x: &[f32], factor: f32, to: &mut [u8]) -> [i16; 2] {
         /// Adding this rounds a small float to an integer, and leaves that in the low bits.
         const ROUNDER: f32 = (3 << 22) as f32;
@@ -158,6 +187,17 @@ impl Narrow for Portable {
         }
         fn dot_16(sum: Ints, a: Ints, b: Ints) -> Ints {
             sum[i] + (a[i] << 16 >> 16) * (b[i] << 16 >> 16) + (a[i] >> 16) * (b[i] >> 16)
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn every_f16_widens_exactly() {
+        for bits in 0..=u16::MAX {
+            let (got, wanted) = (super::widen_f16(bits), half::f16::from_bits(bits).to_f32());
+            assert!(got.to_bits() == wanted.to_bits() || (got.is_nan() && wanted.is_nan()));
         }
     }
 }
