@@ -65,14 +65,15 @@ struct Stretch {
 };
 
 template <bool WHOLE> __device__ inline void multiply_rows(const Gemv& g) {
-  extern __shared__ __align__(16) uint8_t shared[];
+  uint8_t* shared = shared_memory();
   int warps = blockDim.x / 32, warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   int units = ceil_div(g.cols, UNIT), row = warp * gridDim.x + blockIdx.x, step = warps * gridDim.x;
 
   Stretch next;
-  if (row < g.rows) next.fetch(g, row, 0);
   Activations xs(shared + warps * BUFFER_BYTES, g.x, g.cols);
-  xs.stage<2>(warps);
+  xs.stage<2, 1>(warps, [&] {
+    if (row < g.rows) next.fetch(g, row, 0);
+  });
 
   for (; row < g.rows; row += step) {
     float sum = 0;

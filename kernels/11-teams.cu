@@ -7,6 +7,9 @@
 // qgemv-interface: 1
 // qgemv-types: all
 // qgemv-features: int8 experts
+#ifndef WARPS
+#define WARPS 16
+#endif
 #include "parts/team.cuh"
 
 // The stages that a team has in shared memory or on their way.
@@ -14,15 +17,15 @@
 #define DEPTH (ARCH >= 800 ? 2 : 1)
 #endif
 
+static_assert(WARPS / 2 < 15, "each team of several warps needs a barrier of its own");
+
 __device__ Launch plan(Gemv g, Gpu gpu) {
   if (g.cols % 32) return refuse("K is no multiple of 32");
-  int fixed = SUM_BYTES + Activations::bytes(g.cols), room = gpu.shared_per_block - fixed;
-  int blocks = max(1, gpu.sms / g.used);
-  int teams = Tiling::plan(g, blocks, room, 1).teams;
-  Tiling t = Tiling::plan(g, blocks, room, DEPTH * teams);
-  t.teams = max(1, min(t.teams, room / t.slot_bytes / DEPTH));
+  int x_bytes = Activations::bytes(g.cols), room = gpu.shared_per_block - x_bytes;
+  Tiling t = Tiling::plan(g, gpu, room, DEPTH * Tiling::plan(g, gpu, room, 1).teams);
+  t.teams = max(1, min(t.teams, t.slots / DEPTH));
   t.slots = DEPTH * t.teams;
-  return t.launch(WARPS, fixed + t.slots * t.slot_bytes);
+  return t.launch(WARPS, x_bytes);
 }
 
 __device__ inline void copy(uint4* to, const uint4* from, int count, int thread, int threads) {
@@ -44,32 +47,36 @@ __device__ inline void copy(uint4* to, const uint4* from, int count, int thread,
 }
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS) gemv(Gemv g) {
-  extern __shared__ __align__(128) uint8_t shared[];
+  uint8_t* shared = shared_memory();
   g.select_expert();
   const Tiling t = Tiling::of(g);
   const Share share(g, t);
-  uint8_t* after_slots = shared + t.slots * t.slot_bytes;
-  const Team team(t, g.cols, after_slots);
+  const Team team(g, t, share, shared + t.slots * t.slot_bytes);
 
-  auto slot = [&](int stage) { return shared + stage % t.slots * t.slot_bytes; };
-  auto fetch = [&](int stage) {
-    Span span = share.span(stage, t);
-    int count = stage < share.stages ? span.bytes / 16 : 0;
-    copy((uint4*)slot(stage), (const uint4*)span.from, count, team.thread, 32 * t.team_warps);
+  auto sync = [&] { t.team_warps > 1 ? sync_warps(1 + team.index, t.team_warps) : __syncwarp(); };
+  auto slot = [&](unsigned turn) {
+    return shared + (team.index * DEPTH + turn % DEPTH) * t.slot_bytes;
   };
-  if (team.exists())
-    for (int depth = 0; depth < DEPTH; depth++) fetch(team.index + depth * t.teams);
+  auto fetch = [&](unsigned turn) {
+    int row = (team.index + turn * t.teams) * t.stage_rows;
+    Span span = share.span(row, t);
+    copy((uint4*)slot(turn), (const uint4*)span.from, row < share.rows ? span.bytes / 16 : 0,
+         32 * team.member + threadIdx.x % 32, 32 * t.team_warps);
+  };
+  team.stage_x([&] {
+    for (int turn = 0; turn < DEPTH && team.exists(); turn++) fetch(turn);
+  });
 
-  Activations xs(after_slots + SUM_BYTES, g.x, g.cols);
-  xs.stage(WARPS);
-  if (!team.exists()) return;
-
-  auto acquire = [&](int stage) {
+  unsigned turn = 0;
+  auto acquire = [&](int) {
 #if ARCH >= 800
     wait_copy_groups<DEPTH - 1>();
 #endif
-    team.sync();
-    return slot(stage) + share.span(stage, t).skew;
+    sync();
+    return slot(turn);
   };
-  team.multiply(share, xs, acquire, [&](int stage) { fetch(stage + t.slots); });
+  team.multiply(acquire, [&](int) {
+    sync();
+    fetch(turn++ + DEPTH);
+  });
 }

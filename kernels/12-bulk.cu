@@ -12,10 +12,10 @@
 __device__ Launch plan(Gemv g, Gpu gpu) { return Ring::plan(g, gpu); }
 
 RING_KERNEL gemv(Gemv g) {
-  Ring ring(g);
   g.select_expert();
+  Ring ring(g);
   const Share share(g, ring.t);
-  if (Ring::feeds())
-    for (int stage = 0; stage < share.stages; stage++) ring.request(share, stage);
-  if (Ring::drains()) ring.drain(g, share, [] {});
+  if (Ring::drains()) return ring.drain(g, share, [] {});
+  if (!Ring::feeds()) return;
+  for (int stage = 0; share.has(stage, ring.t); stage++) ring.request(share, stage);
 }

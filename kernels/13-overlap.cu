@@ -18,11 +18,11 @@ __device__ Launch plan(Gemv g, Gpu gpu) {
 
 RING_KERNEL gemv(Gemv g) {
   release_next_launch();
-  Ring ring(g);
   if (g.experts) wait_for_previous_launch();
   g.select_expert();
+  Ring ring(g);
   const Share share(g, ring.t);
-  if (Ring::feeds())
-    for (int stage = 0; stage < share.stages; stage++) ring.request(share, stage);
-  if (Ring::drains()) ring.drain(g, share, [] { wait_for_previous_launch(); });
+  if (Ring::drains()) return ring.drain(g, share, [] { wait_for_previous_launch(); });
+  if (!Ring::feeds()) return;
+  for (int stage = 0; share.has(stage, ring.t); stage++) ring.request(share, stage);
 }

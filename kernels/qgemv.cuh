@@ -41,10 +41,6 @@ struct Gemv {
 
   Sibling siblings[2];  // with the `groups` feature
 
-  // The weights of the launch after this one, when they are known in advance.
-  const uint8_t* next_w;
-  uint64_t next_bytes;
-
   int settings[16];  // from Launch::settings
 
   __device__ uint64_t row_bytes() const { return (uint64_t)(cols / BLOCK_LEN) * BLOCK_BYTES; }

@@ -21,7 +21,8 @@ template <bool> __device__ inline float unit_dot(const uint8_t* row, int unit, c
   float sum = 0;
   for (int r = 0; r < 4; r++) {
     const XRun<4>& run = x.runs[r];
-    int dot = field_dot(low, 2 * r, 2, run) + 4 * (field_dot(thirds, 4 * half + r, 1, run) - run.sum);
+    int dot =
+        field_dot(low, 2 * r, 2, run) + 4 * (field_dot(thirds, 4 * half + r, 1, run) - run.sum);
     sum += run.scale * ((int(scales >> 8 * r & 0xff) - 32) * dot);
   }
   return tail.half(12) * sum;

@@ -4,7 +4,8 @@
 
 __device__ inline float weight(const uint8_t* block, int i) {
   int low = block[i / 128 * 64 + i % 64] >> i / 64 % 2 * 4 & 15;
-  return half_at(block + 208) * (int8_t)block[192 + i / 16] * (low + 16 * crumb(block + 128, i) - 32);
+  return half_at(block + 208) * (int8_t)block[192 + i / 16] *
+         (low + 16 * crumb(block + 128, i) - 32);
 }
 
 template <bool> __device__ inline float unit_dot(const uint8_t* row, int unit, const X& x, int) {

@@ -13,7 +13,7 @@ struct Activations {
 
   __device__ static int bytes(int) { return 0; }
   __device__ Activations(uint8_t*, const float* x, int cols) : x(x), cols(cols) {}
-  __device__ void stage(int) {}
+  template <int, int, class F> __device__ void stage(int, F meanwhile) const { meanwhile(); }
 };
 
 struct X {

@@ -2,15 +2,10 @@
 #pragma once
 #include "parts/words.cuh"
 
-// Blocks that share the work of quantizing, each writing its part to all (sm_90).
-#ifndef CLUSTER
-#define CLUSTER 1
-#endif
-
-// Bytes left unused after each 64 values. With none the stride is five 16-byte words, and being
-// odd it takes neighbouring lanes to different banks; 48 shows the cost of a power of two.
-#ifndef X_GAP
-#define X_GAP 0
+// Bytes left unused after each 64 values and their scales. With 8 the stride is five 16-byte words,
+// and being odd it takes neighbouring lanes to different banks; 56 puts them all on the same ones.
+#ifndef X_PAD
+#define X_PAD 8
 #endif
 
 // WORDS * 4 neighbouring values.
@@ -18,6 +13,16 @@ template <int WORDS> struct XRun {
   int q[WORDS];
   float scale;
   int sum;  // of the quants, to take out a format's offset
+
+  __device__ void read(const int4* from, float block_scale) {
+    for (int i = 0; i < WORDS; i += 4) {
+      int4 v = from[i / 4];
+      q[i] = v.x, q[i + 1] = v.y, q[i + 2] = v.z, q[i + 3] = v.w;
+    }
+    scale = block_scale;
+    sum = 0;
+    for (int word : q) sum = dot4(each_byte(1), word, sum);
+  }
 };
 
 using XBlock = XRun<8>;
@@ -32,47 +37,59 @@ struct XQuarters {
   XRun<4> runs[4];
 };
 
+// Every SM reads the same x at the same moment, so L2 serves it at a fraction of its usual rate, and
+// at half of that again unless each request is for whole lines. So a warp loads 32 neighbouring
+// vectors, and then the next 32: eight lanes share a block, and each lane has part of two.
 class Int8X {
-  struct Stored {
-    int4 q[4];
-    struct alignas(16) Totals {
-      float scales[2];
-      int16_t sums[4];  // of each 16
-    } totals;
-  };
-  static constexpr int STRIDE = sizeof(Stored) + X_GAP;
+  static constexpr int QUANT_BYTES = 64, STRIDE = QUANT_BYTES + 2 * sizeof(float) + X_PAD;
 
-  uint8_t* shared;
-  const float* x;
-  int cols;
+  const uint8_t* shared;
+  const float4* x;
+  unsigned vectors;
+  unsigned vector, to_word;         // this lane's first, and where its quants go
+  unsigned scale_vector, to_scale;  // one of the block whose scale it stores, and where that goes
 
  public:
   __device__ static int bytes(int cols) { return ceil_div(cols, 64) * STRIDE; }
 
-  __device__ Int8X(uint8_t* shared, const float* x, int cols) : shared(shared), x(x), cols(cols) {}
+  __device__ Int8X(uint8_t* shared, const float* x, unsigned cols)
+      : shared(shared), x((const float4*)x), vectors(cols / 4) {
+    unsigned lane = threadIdx.x % 32, address = shared_address(shared);
+    vector = (threadIdx.x / 32 * CLUSTER + blockIdx.x % CLUSTER) * 64 + lane;
+    to_word = address + vector / 16 * STRIDE + vector % 16 * 4;
+    scale_vector = vector + (upper() ? 32 : 0);
+    to_scale = address + scale_vector / 16 * STRIDE + QUANT_BYTES + scale_vector / 8 % 2 * 4;
+    if (lane % 4) scale_vector = 1 << 30;
+    settle(vectors, vector, to_word, scale_vector, to_scale);
+  }
 
-  // Run by the block's first `warps` warps, which may read all of x when it returns. Each thread
-  // has BATCH items in flight, so that a usual x takes one trip to L2.
-  template <int BATCH = 4> __device__ void stage(int warps) {
-    // An item is 8 values, so four neighbouring lanes share a block. Past `cols` they are zeros.
-    int items = ceil_div(cols, 64) * 8, threads = 32 * warps * CLUSTER;
-    int thread = threadIdx.x / 32 * 32 * CLUSTER + blockIdx.x % CLUSTER * 32 + threadIdx.x % 32;
-    for (int first = thread; first / 32 * 32 < items; first += BATCH * threads) {
+  // Run by the block's first `warps` warps, which may read all of x when it returns. A lane loads
+  // BATCH pairs of vectors at once, so that a usual x takes one trip to L2, and quantizes TOGETHER
+  // at once, so that their shuffles overlap. `meanwhile` is called once the first are on their way.
+  template <int BATCH, int TOGETHER, class F> __device__ void stage(int warps, F meanwhile) const {
+    unsigned step = 64 * warps * CLUSTER, start = 0;
+#pragma unroll 1
+    do {
       float4 values[BATCH][2];
 #pragma unroll
-      for (int b = 0; b < BATCH; b++) {
-        // Two lanes read 32 bytes together, twice: whole sectors, and 16 values between them.
-        int item = first + b * threads;
-        const float4* from = (const float4*)x + item / 2 * 4 + item % 2;
-        values[b][0] = values[b][1] = float4{};
-        if (item < cols / 8) values[b][0] = load_fresh(from), values[b][1] = load_fresh(from + 2);
+      for (int i = 0; i < 2 * BATCH; i++) {
+        unsigned offset = i / 2 * step + i % 2 * 32;
+        bool inside = vector + start + offset < vectors;
+        values[i / 2][i % 2] = inside ? load_fresh(x + (vector + start) + offset) : float4{};
       }
+      if (start == 0) meanwhile();
 #pragma unroll
-      for (int b = 0; b < BATCH; b++) {
-        int item = first + b * threads;
-        if (item / 32 * 32 < items) quantize(values[b][0], values[b][1], item, item < items);
+      for (int first = 0; first < BATCH; first += TOGETHER) {
+        if (first && start + first * step >= vectors) break;
+        Quantized done[TOGETHER];
+#pragma unroll
+        for (int i = 0; i < TOGETHER && first + i < BATCH; i++)
+          done[i] = quantize(values[first + i][0], values[first + i][1]);
+#pragma unroll
+        for (int i = 0; i < TOGETHER && first + i < BATCH; i++)
+          store(done[i], start + (first + i) * step);
       }
-    }
+    } while ((start += BATCH * step) < vectors);
 #if CLUSTER > 1
     cluster_arrive();
     cluster_wait();
@@ -83,35 +100,34 @@ class Int8X {
 
   // Values 64 * unit and on.
   __device__ XPair pair(int unit) const {
-    Stored stored = at(unit);
     XPair pair;
-    for (int b = 0; b < 2; b++) {
-      XBlock& block = pair.blocks[b];
-      unpack(stored.q[2 * b], block.q);
-      unpack(stored.q[2 * b + 1], block.q + 4);
-      block.scale = stored.totals.scales[b];
-      block.sum = stored.totals.sums[2 * b] + stored.totals.sums[2 * b + 1];
-    }
+    pair.blocks[0].read(quants(unit), scales(unit).x);
+    pair.blocks[1].read(quants(unit) + 2, scales(unit).y);
     return pair;
   }
 
   // Of values 128 * (unit / 2) and on, the first or second half of each block.
   __device__ XQuarters quarters(int unit) const {
     XQuarters quarters;
-    for (int b = 0; b < 4; b++) {
-      const Stored& stored = at(unit / 2 * 2 + b / 2);
-      int run = b % 2 * 2 + unit % 2;
-      unpack(stored.q[run], quarters.runs[b].q);
-      quarters.runs[b].scale = stored.totals.scales[b % 2];
-      quarters.runs[b].sum = stored.totals.sums[run];
+    for (int i = 0; i < 2; i++) {
+      int stored = unit / 2 * 2 + i;
+      quarters.runs[2 * i].read(quants(stored) + unit % 2, scales(stored).x);
+      quarters.runs[2 * i + 1].read(quants(stored) + 2 + unit % 2, scales(stored).y);
     }
     return quarters;
   }
 
  private:
-  __device__ const Stored& at(int unit) const { return *(const Stored*)(shared + unit * STRIDE); }
+  struct Quantized {
+    int words[2];
+    float
+        scale;  // of the first block in the lower four of eight lanes, and the second in the upper
+  };
 
-  __device__ static void unpack(int4 v, int* q) { q[0] = v.x, q[1] = v.y, q[2] = v.z, q[3] = v.w; }
+  __device__ static bool upper() { return threadIdx.x & 4; }
+
+  __device__ const int4* quants(int unit) const { return (const int4*)(shared + unit * STRIDE); }
+  __device__ float2 scales(int unit) const { return *(const float2*)(quants(unit) + 4); }
 
   __device__ static float peak(float4 v) {
     return fmaxf(fmaxf(fabsf(v.x), fabsf(v.y)), fmaxf(fabsf(v.z), fabsf(v.w)));
@@ -124,27 +140,24 @@ class Int8X {
     return __byte_perm(low, __byte_perm(bits(v.z), bits(v.w), 0x40), 0x5410);
   }
 
-  // Run by a whole warp; lanes past the end take part in the shuffles and store nothing.
-  __device__ void quantize(float4 a, float4 b, unsigned item, bool store) {
-    float largest = fmaxf(peak(a), peak(b));
-    largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, 1));
+  // Run by a whole warp: lanes past the end take part in the shuffles.
+  __device__ static Quantized quantize(float4 a, float4 b) {
+    float largest = upper() ? peak(b) : peak(a), other = upper() ? peak(a) : peak(b);
+    largest = fmaxf(largest, __shfl_xor_sync(~0u, other, 4));
     largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, 2));
-    float factor = largest > 1e-36f ? __fdividef(127.f, largest) : 0.f;
-    int first = round_and_pack(a, factor), second = round_and_pack(b, factor);
-    int sum = dot4(each_byte(1), first, dot4(each_byte(1), second, 0));
-    sum += __shfl_xor_sync(~0u, sum, 1);
-    if (!store) return;
-    for (int rank = 0; rank < CLUSTER; rank++) {
-      uint8_t* place = shared + item / 8 * STRIDE;
-#if CLUSTER > 1
-      place = in_cluster_block(place, rank);
-#endif
-      Stored& stored = *(Stored*)place;
-      int run = item / 2 % 4;
-      int* words = (int*)(stored.q + run) + item % 2;
-      words[0] = first, words[2] = second;
-      if (item % 2 == 0) stored.totals.sums[run] = sum;
-      if (item % 4 == 1) stored.totals.scales[run / 2] = largest * (1.f / 127);
-    }
+    largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, 1));
+    // The addend gives a block of zeros a scale that can be inverted.
+    float scale = fmaf(largest, 1.f / 127, 2e-38f);
+    float own = reciprocal(scale), across = __shfl_xor_sync(~0u, own, 4);
+    return {{round_and_pack(a, upper() ? across : own), round_and_pack(b, upper() ? own : across)},
+            scale};
+  }
+
+  // `offset` counts vectors from this lane's first.
+  __device__ void store(const Quantized& done, unsigned offset) const {
+    unsigned bytes = offset / 16 * STRIDE;
+    store_shared_if(vector + offset < vectors, to_word + bytes, done.words[0]);
+    store_shared_if(vector + offset + 32 < vectors, to_word + bytes + 2 * STRIDE, done.words[1]);
+    store_shared_if(scale_vector + offset < vectors, to_scale + bytes, __float_as_int(done.scale));
   }
 };

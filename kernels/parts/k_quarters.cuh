@@ -19,7 +19,8 @@ __device__ inline int scale_index(int part, int run) { return part / 2 * 8 + 2 *
 
 // The dot product of x with the field of `bits` bits from bit `shift` of each of 16 bytes. The
 // field is multiplied where it lies, and the sum shifted once.
-template <class W> __device__ inline int field_dot(const W& w, int shift, int bits, const XRun<4>& x) {
+template <class W>
+__device__ inline int field_dot(const W& w, int shift, int bits, const XRun<4>& x) {
   uint32_t mask = each_byte((1 << bits) - 1) << shift;
   int sum = 0;
   for (int i = 0; i < 4; i++) sum = dot4_unsigned(w.words[i] & mask, x.q[i], sum);

@@ -8,7 +8,8 @@ __device__ inline int nibble(const uint8_t* quants, int i) {
 
 // `start` + the dot product of the nibbles at `at` with x. The high ones are multiplied where they
 // lie, 16 times too large, and shifted once at the end.
-template <class W> __device__ inline int nibble_dot(const W& w, int at, const XBlock& x, int start) {
+template <class W>
+__device__ inline int nibble_dot(const W& w, int at, const XBlock& x, int start) {
   int low = start, high = 0;
   for (int i = 0; i < 4; i++) {
     uint32_t word = w.word(at + 4 * i);

@@ -7,9 +7,49 @@
 #define STREAMING 1
 #endif
 
+// Blocks that share the work of quantizing x, each writing its part to all (sm_90).
+#ifndef CLUSTER
+#define CLUSTER 1
+#endif
+
 __device__ inline uint32_t shared_address(const void* p) { return __cvta_generic_to_shared(p); }
 
+// Hides where a value came from, so that the compiler keeps it and does not work it out again.
+template <class T> __device__ inline T opaque(T value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+// Makes the compiler work `values` out here, and not where they are first used, by asserting what
+// it cannot know: that none is negative. Run by a whole warp.
+template <class... T> __device__ inline void settle(T&... values) {
+  int all = ((values = opaque(values)) | ...);
+  if (__any_sync(~0u, all < 0)) __trap();
+}
+
+// The SM that this block runs on.
+__device__ inline unsigned sm_index() {
+  unsigned index;
+  asm("mov.u32 %0, %%smid;" : "=r"(index));
+  return index;
+}
+
+// This thread's warp. The shuffle tells the compiler that all its lanes agree.
+__device__ inline int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+
+// The block's dynamic shared memory.
+__device__ inline uint8_t* shared_memory() {
+  extern __shared__ __align__(128) uint8_t dynamic_shared[];
+  return dynamic_shared;
+}
+
 // ---- Arithmetic
+
+// 1 / value to an ulp, in one instruction.
+__device__ inline float reciprocal(float value) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
 
 // sum + the dot product of four signed bytes with four signed bytes.
 __device__ inline int dot4(int w, int x, int sum) {
@@ -65,6 +105,23 @@ __device__ inline float4 load_fresh(const float4* p) {
   return v;
 }
 
+// Stores a word to shared memory, that of every block in the cluster if there is one. It takes a
+// predicate, where an `if` would have the compiler branch.
+__device__ inline void store_shared_if(bool wanted, uint32_t address, int word) {
+#if CLUSTER > 1
+  for (int rank = 0; rank < CLUSTER; rank++)
+    asm volatile(
+        "{ .reg .pred p; .reg .b32 to; setp.ne.s32 p, %0, 0; mapa.shared::cluster.u32 to, %1, %3;\n"
+        "@p st.shared::cluster.b32 [to], %2; }" ::"r"(+wanted),
+        "r"(address), "r"(word), "r"(rank)
+        : "memory");
+#else
+  asm volatile("{ .reg .pred p; setp.ne.s32 p, %0, 0; @p st.shared.b32 [%1], %2; }" ::"r"(+wanted),
+               "r"(address), "r"(word)
+               : "memory");
+#endif
+}
+
 // A barrier for some of a block's warps. __syncthreads is number 0.
 __device__ inline void sync_warps(int barrier, int warps) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(32 * warps) : "memory");
@@ -89,9 +146,11 @@ template <int PENDING> __device__ inline void wait_copy_groups() {
 #if ARCH >= 900
 // ---- Barriers in shared memory, which the copy engine can signal
 
-// A barrier whose phase ends on one arrival.
-__device__ inline void barrier_init(uint64_t* barrier) {
-  asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(barrier)) : "memory");
+// A barrier whose phase ends on so many arrivals.
+__device__ inline void barrier_init(uint64_t* barrier, int arrivals = 1) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)),
+               "r"(arrivals)
+               : "memory");
 }
 
 // Makes this thread's writes to shared memory visible to the copy engine.
@@ -100,7 +159,8 @@ __device__ inline void fence_for_copy_engine() {
 }
 
 __device__ inline void barrier_arrive(uint64_t* barrier) {
-  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier)) : "memory");
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier))
+               : "memory");
 }
 
 // Waits for the end of `phase`, which must be the current one or the one before it.
@@ -111,6 +171,19 @@ __device__ inline void barrier_wait(uint64_t* barrier, int phase) {
       "@!done bra again; }" ::"r"(shared_address(barrier)),
       "r"(phase & 1)
       : "memory");
+}
+
+// Whether the barrier's first phase has ended.
+__device__ inline bool barrier_passed(uint64_t* barrier) {
+  int passed;
+  asm volatile(
+      "{ .reg .pred done;\n"
+      "mbarrier.test_wait.parity.shared::cta.b64 done, [%1], 0;\n"
+      "selp.s32 %0, 1, 0, done; }"
+      : "=r"(passed)
+      : "r"(shared_address(barrier))
+      : "memory");
+  return passed;
 }
 
 // ---- The copy engine. Addresses and sizes are multiples of 16.
@@ -135,12 +208,6 @@ __device__ inline void copy_bulk(void* to, const void* from, int bytes, uint64_t
       : "memory");
 }
 
-// Starts to bring bytes into L2.
-__device__ inline void prefetch_bulk(const void* from, int bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from),
-               "r"(bytes), "l"(weight_policy()));
-}
-
 // ---- Programmatic dependent launch
 
 // Lets the next launch start, once every block of this one has said so.
@@ -156,10 +223,4 @@ __device__ inline void wait_for_previous_launch() {
 
 __device__ inline void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
 __device__ inline void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
-
-// The same place in the shared memory of block `rank` of this cluster.
-__device__ inline uint8_t* in_cluster_block(uint8_t* p, int rank) {
-  asm("mapa.u64 %0, %0, %1;" : "+l"(p) : "r"(rank));
-  return p;
-}
 #endif

@@ -5,12 +5,12 @@
 
 // The warps of a block that multiply.
 #ifndef WARPS
-#define WARPS 16
+#define WARPS 8
 #endif
 
-// The rows that a lane multiplies at a time, which then share their shuffles.
+// The most rows that a lane multiplies at a time, which then share their shuffles.
 #ifndef ROWS
-#define ROWS 2
+#define ROWS 4
 #endif
 
 // The size that a stage aims at.
@@ -18,39 +18,66 @@
 #define STAGE_KB 9
 #endif
 
-// The most rows in a stage when a team has several warps, whose sums meet in shared memory.
-constexpr int SUM_ROWS = 16, SUM_BYTES = 2 * WARPS * SUM_ROWS * sizeof(float);
+// A large matrix is cut into more blocks than there are SMs. They go to whichever SM is free, which
+// evens out the SMs' speeds. Each reads x again, so it gets up to this many times x's bytes.
+#ifndef BLOCK_XS
+#define BLOCK_XS 14
+#endif
 
-// Worked out by `plan`, and handed to the kernel as its settings.
+// Worked out by `plan`, and handed to the kernel as its settings, so that it divides nothing.
 struct Tiling {
-  int units, row_bytes;
-  int lanes;  // of a warp that share a row: 32, or a smaller power of two when rows are short
+  int row_bytes;
+  int lane_bits;  // 2^lane_bits lanes of a warp share a row: 32, or fewer when rows are short
+  int lane_rows;  // the rows that a lane multiplies in a step
   int team_warps, teams;
-  int stage_rows;
+  int stage_rows;         // a whole number of steps
   int slot_bytes, slots;  // the stages that shared memory holds
+  int sum_bytes;          // a float for each row of the block and warp of a team
   int block_ends[3];      // the blocks up to the last of the matrix, and of each sibling
+  int block_rows[3];      // the rows of each of their blocks, rounded down
 
-  // For stages that fit in `room` bytes at least `least_slots` times.
-  __device__ static Tiling plan(const Gemv& g, int blocks, int room, int least_slots) {
-    Tiling t;
-    t.units = ceil_div(g.cols, UNIT);
+  // In stages, for the rungs that pace their requests.
+  struct {
+    uint8_t early, late, tail;
+  } windows;
+
+  // For `room` bytes of shared memory, which is to hold the sums and, if rows allow, `slots` stages.
+  __device__ static Tiling plan(const Gemv& g, const Gpu& gpu, int room, int slots) {
+    Tiling t{};
     t.row_bytes = g.row_bytes();
-    for (t.lanes = ROWS; t.lanes < min(t.units, 32);) t.lanes *= 2;
-    t.team_warps = ceil_div(t.units, 32 * ceil_div(t.units, 32 * WARPS));
+    int units = ceil_div(g.cols, UNIT), lane_units = ceil_div(units, 32 * WARPS);
+    while (1 << t.lane_bits < max(ROWS, min(units, 32))) t.lane_bits++;
+    t.lane_rows = lane_units == 1 && g.cols % UNIT == 0 ? ROWS : 1;
+    t.team_warps = ceil_div(units, 32 * lane_units);
     t.teams = WARPS / t.team_warps;
 
-    int block_rows = t.share_blocks(g, blocks), step = 32 / t.lanes * ROWS;
-    int steps = max(1, (STAGE_KB * 1024 / t.row_bytes + step / 2) / step);
-    steps = min(steps, ceil_div(block_rows, t.teams * step));
-    t.stage_rows = min(steps * step, t.team_warps > 1 ? SUM_ROWS : block_rows);
-    while (t.stage_rows > 1 && least_slots * t.slot_for(t.stage_rows) > room) t.stage_rows /= 2;
+    // Blocks come in pairs of waves, because two fit on an SM. More if sums would crowd out stages.
+    int64_t all_rows = (int64_t)g.used * g.rows + g.siblings[0].rows + g.siblings[1].rows;
+    int pairs = all_rows * t.row_bytes / gpu.sms / (2 * BLOCK_XS * 4ll * max(g.cols, 4096)), rows;
+    for (int waves = pairs ? 2 * pairs + 2 : 1;; waves += 2 - waves % 2) {
+      rows = t.share_blocks(g, max(1, waves * gpu.sms / g.used));
+      t.sum_bytes = ceil_div(rows * t.team_warps * 4, 128) * 128;
+      if (t.sum_bytes <= max(room / 6, 128)) break;
+    }
+    room -= t.sum_bytes;
+
+    auto crowded = [&](int stage_rows) { return slots * t.slot_for(stage_rows) > room; };
+    while (t.lane_rows > 2 && t.step_rows() * t.row_bytes > STAGE_KB * 1536) t.lane_rows /= 2;
+    while (t.lane_rows > 1 && crowded(t.step_rows())) t.lane_rows /= 2;
+    int step = t.step_rows(), steps = (STAGE_KB * 1024 / t.row_bytes + step / 2) / step;
+    t.stage_rows = step * max(1, min(steps, ceil_div(rows, t.teams * step)));
+    while (t.stage_rows > step && crowded(t.stage_rows)) t.stage_rows -= step;
     t.slot_bytes = t.slot_for(t.stage_rows);
-    t.slots = max(least_slots, room / t.slot_bytes);
+    t.slots = room / t.slot_bytes;
     return t;
   }
 
+  // The rows that a warp has side by side, and that it multiplies in a step.
+  __device__ int warp_rows() const { return 32 >> lane_bits; }
+  __device__ int step_rows() const { return lane_rows * warp_rows(); }
+
   // Copies are widened to 16 bytes at both ends, and the last unit may read past its row.
-  __device__ int slot_for(int rows) const { return (rows * row_bytes + 16 + 48 + 127) / 128 * 128; }
+  __device__ int slot_for(int rows) const { return ceil_div(rows * row_bytes + 64, 128) * 128; }
 
   // Gives each matrix blocks in proportion to its rows. Returns the most rows that a block has.
   __device__ int share_blocks(const Gemv& g, int blocks) {
@@ -60,29 +87,29 @@ struct Tiling {
     for (int i = 0; i < 3; block_ends[i++] = end) {
       if (!rows[i]) continue;
       int share = max(1, min(rows[i], int((blocks - end) * (int64_t)rows[i] / rows_left)));
+      block_rows[i] = rows[i] / share;
       most = max(most, ceil_div(rows[i], share));
       end += share, rows_left -= rows[i];
     }
     return most;
   }
 
-  __device__ Launch launch(int warps, int shared_bytes) const {
-    Launch launch{ceil_div(block_ends[2], CLUSTER_BLOCKS) * CLUSTER_BLOCKS, 32 * warps, shared_bytes};
+  // `other_bytes` is the shared memory besides stages and sums.
+  __device__ Launch launch(int warps, int other_bytes) const {
+    int blocks = ceil_div(block_ends[2], CLUSTER) * CLUSTER;
+    Launch launch{blocks, 32 * warps, other_bytes + slots * slot_bytes + sum_bytes};
     // The same for every shape, because an SM must drain before it changes its split.
     launch.carveout = 100;
-    launch.cluster = CLUSTER_BLOCKS;
-    *(Tiling*)launch.settings = *this;
+    launch.cluster = CLUSTER;
+    of(launch) = *this;
     return launch;
   }
 
+  __device__ static Tiling& of(Launch& launch) { return *(Tiling*)launch.settings; }
   __device__ static Tiling of(const Gemv& g) { return *(const Tiling*)g.settings; }
-
-#ifdef CLUSTER
-  static constexpr int CLUSTER_BLOCKS = CLUSTER;
-#else
-  static constexpr int CLUSTER_BLOCKS = 1;
-#endif
 };
+
+static_assert(sizeof(Tiling) <= sizeof(Launch::settings));
 
 // The bytes to copy for a stage: its rows, widened to 16-byte boundaries.
 struct Span {
@@ -92,31 +119,32 @@ struct Span {
 
 // The rows of this block.
 struct Share {
-  const uint8_t* w;
-  float* y;
-  int rows, stages;
+  const uint8_t* w;  // the first of them
+  float* y;          // the whole matrix's
+  int first_row, rows;
 
   __device__ Share(const Gemv& g, const Tiling& t) {
     Sibling matrix{g.w, g.y, g.rows};
-    unsigned block = blockIdx.x, begin = 0, end = t.block_ends[0];
+    int begin = 0, end = t.block_ends[0], each = t.block_rows[0];
+#ifdef GROUPS
     for (int i = 0; i < 2; i++)
-      if (block >= end && g.siblings[i].rows)
-        matrix = g.siblings[i], begin = end, end = t.block_ends[i + 1];
-    unsigned each = matrix.rows / (end - begin), extra = matrix.rows % (end - begin);
-    unsigned first = (block - begin) * each + min(block - begin, extra);
-    rows = block < end ? each + (block - begin < extra) : 0;
-    stages = ceil_div(rows, t.stage_rows);
-    w = matrix.w + (uint64_t)first * t.row_bytes;
-    y = matrix.y + first;
+      if (blockIdx.x >= end && g.siblings[i].rows)
+        matrix = g.siblings[i], begin = end, end = t.block_ends[i + 1], each = t.block_rows[i + 1];
+#endif
+    // The first blocks take one more row each. A cluster may bring a block that has none.
+    int block = blockIdx.x - begin, extra = matrix.rows - each * (end - begin);
+    first_row = block * each + min(block, extra);
+    rows = CLUSTER > 1 && blockIdx.x >= end ? 0 : each + (block < extra);
+    w = matrix.w + (int64_t)first_row * t.row_bytes;
+    y = matrix.y;
   }
 
-  __device__ int rows_in(int stage, const Tiling& t) const {
-    return min(t.stage_rows, rows - stage * t.stage_rows);
-  }
+  __device__ bool has(int stage, const Tiling& t) const { return stage * t.stage_rows < rows; }
 
-  __device__ Span span(int stage, const Tiling& t) const {
-    const uint8_t* start = w + (uint64_t)stage * (t.stage_rows * t.row_bytes);
-    int skew = (uint64_t)start % 16;
-    return {start - skew, skew, (skew + rows_in(stage, t) * t.row_bytes + 15) & ~15};
+  // Of the stage that begins with `row`.
+  __device__ Span span(int row, const Tiling& t) const {
+    const uint8_t* start = w + (int64_t)row * t.row_bytes;
+    int skew = ((uint32_t)(uint64_t)w + (uint32_t)row * t.row_bytes) % 16;
+    return {start - skew, skew, (skew + min(t.stage_rows, rows - row) * t.row_bytes + 15) & ~15};
   }
 };

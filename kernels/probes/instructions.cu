@@ -6,8 +6,8 @@
 constexpr int UNROLL = 512;
 
 // An instruction works on x.x alone, but for the mma. The compiler does not know `a`.
-#define INSTRUCTION(Name, ptx)                                                             \
-  struct Name {                                                                            \
+#define INSTRUCTION(Name, ptx)                                                                   \
+  struct Name {                                                                                  \
     __device__ static void run(uint4& x, uint32_t a) { asm volatile(ptx : "+r"(x.x) : "r"(a)); } \
   };
 
@@ -55,10 +55,10 @@ __device__ inline void chains(uint32_t count, const uint4* data, Lap* laps) {
   });
 }
 
-#define KERNEL(name, Instruction, CHAINS)                              \
-  extern "C" __global__ void __launch_bounds__(1024)                   \
-      name(uint32_t count, uint32_t, const uint4* data, Lap* laps) {   \
-    chains<Instruction, CHAINS>(count, data, laps);                    \
+#define KERNEL(name, Instruction, CHAINS)                            \
+  extern "C" __global__ void __launch_bounds__(1024)                 \
+      name(uint32_t count, uint32_t, const uint4* data, Lap* laps) { \
+    chains<Instruction, CHAINS>(count, data, laps);                  \
   }
 #define KERNELS(name, Instruction) \
   KERNEL(name##_latency, Instruction, 1) KERNEL(name##_throughput, Instruction, 4)

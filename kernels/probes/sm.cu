@@ -22,7 +22,8 @@ extern "C" __global__ void banks(uint32_t count, uint32_t ways, const uint4*, La
 
 // Independent 16-byte loads, round and round VECTORS of them. The compiler does not know `step`,
 // so it cannot tell that they repeat.
-template <class Load> __device__ inline void reread(uint32_t count, uint32_t step, Lap* laps, Load load) {
+template <class Load>
+__device__ inline void reread(uint32_t count, uint32_t step, Lap* laps, Load load) {
   uint32_t at = threadIdx.x, folded = 0;
   time_warps(laps, [&] {
 #pragma unroll 1

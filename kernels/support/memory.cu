@@ -67,9 +67,11 @@ extern "C" __global__ void read_bulk(const uint4* data, uint64_t count, float*) 
   int i = 0;
   for (uint64_t at = blockIdx.x * VECTORS; at < count; at += gridDim.x * VECTORS, i++) {
     if (i >= SLOTS) barrier_wait(landed + i % SLOTS, i / SLOTS - 1);
-    copy_bulk(ring[i % SLOTS], data + at, 16 * min((uint64_t)VECTORS, count - at), landed + i % SLOTS);
+    copy_bulk(ring[i % SLOTS], data + at, 16 * min((uint64_t)VECTORS, count - at),
+              landed + i % SLOTS);
   }
-  for (int last = max(0, i - SLOTS); last < i; last++) barrier_wait(landed + last % SLOTS, last / SLOTS);
+  for (int last = max(0, i - SLOTS); last < i; last++)
+    barrier_wait(landed + last % SLOTS, last / SLOTS);
   if (blockIdx.x == gridDim.x - 1) wait_for_previous_launch();
 }
 #endif

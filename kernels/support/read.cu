@@ -11,7 +11,9 @@ constexpr int LOADS = 4, THREADS = 256;
 
 __device__ uint64_t vectors(const Gemv& g) { return (g.rows * g.row_bytes() + 15) / 16; }
 
-__device__ Launch plan(Gemv g, Gpu) { return {int((vectors(g) - 1) / (LOADS * THREADS) + 1), THREADS}; }
+__device__ Launch plan(Gemv g, Gpu) {
+  return {int((vectors(g) - 1) / (LOADS * THREADS) + 1), THREADS};
+}
 
 extern "C" __global__ void gemv(Gemv g) {
   g.select_expert();

@@ -32,8 +32,6 @@ pub struct Gemv {
     pub used: i32,
     pub x_stride: i32,
     pub siblings: [Sibling; GROUP - 1],
-    pub next_w: u64,
-    pub next_bytes: u64,
     pub settings: [i32; 16],
 }
 
@@ -62,7 +60,7 @@ pub struct Launch {
     refusal: [u32; 23],
 }
 
-const _: () = assert!(size_of::<Gemv>() == 184 && size_of::<Launch>() == 192);
+const _: () = assert!(size_of::<Gemv>() == 168 && size_of::<Launch>() == 192);
 
 impl Launch {
     /// Why the kernel cannot take the shape, if it said so.

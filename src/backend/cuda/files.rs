@@ -25,7 +25,8 @@ pub const LADDER: &[File] = &embed![
     "12-bulk.cu",
     "13-overlap.cu",
     "14-paced.cu",
-    "15-grouped.cu",
+    "15-relay.cu",
+    "16-grouped.cu",
 ];
 
 pub const READ: File = embed!["support/read.cu"][0];
@@ -57,6 +58,7 @@ pub const HEADERS: &[File] = &embed![
     "parts/k_quarters.cuh",
     "parts/k_scales.cuh",
     "parts/nibbles.cuh",
+    "parts/pace.cuh",
     "parts/pairs.cuh",
     "parts/planar.cuh",
     "parts/ptx.cuh",

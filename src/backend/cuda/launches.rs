@@ -24,8 +24,6 @@ struct Step {
     products: Range<usize>,
     /// Whole but for the weights, which differ from pass to pass.
     arguments: Gemv,
-    /// The bytes that the launch before may ask for ahead: none of experts, which are chosen late.
-    known_bytes: usize,
 }
 
 pub struct Launches {
@@ -71,10 +69,8 @@ impl Launches {
             for (sibling, product) in arguments.siblings.iter_mut().zip(products.clone().skip(1)) {
                 sibling.y = vectors.y(product);
             }
-            let alone = shape.experts.is_none() && products.len() == 1;
             Ok(Step {
                 weights: weights(lineup[first])?,
-                known_bytes: if alone { shape.stored_bytes() } else { 0 },
                 plan,
                 products,
                 arguments,
@@ -103,17 +99,12 @@ impl Passes for Launches {
 
     fn queue(&self, passes: usize) -> Result<()> {
         let pass = |pass| self.steps.iter().map(move |step| (pass, step));
-        let mut launches = (0..passes).flat_map(pass).peekable();
-        while let Some((pass, step)) = launches.next() {
+        for (pass, step) in (0..passes).flat_map(pass) {
             let mut arguments = step.arguments;
             let mut weights = step.products.clone().map(|p| step.weights.address(pass, p));
             arguments.w = weights.next().expect("a step has a product");
             for (sibling, w) in arguments.siblings.iter_mut().zip(weights) {
                 sibling.w = w;
-            }
-            if let Some((pass, next)) = launches.peek().filter(|(_, next)| next.known_bytes > 0) {
-                arguments.next_w = next.weights.address(*pass, next.products.start);
-                arguments.next_bytes = next.known_bytes as u64;
             }
             let gemv = (&step.plan.gemv, step.plan.grid);
             let prepare = step

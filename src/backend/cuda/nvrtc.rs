@@ -143,7 +143,10 @@ impl Nvrtc {
 
             let log = log?;
             let log = CStr::from_bytes_until_nul(&log).unwrap_or_default();
-            let log = log.to_string_lossy().trim().to_owned();
+            // NVRTC calls every target before sm_75 deprecated, whatever the source.
+            let of_source = |line: &&str| !line.starts_with("nvrtc: warning: Architectures");
+            let log = log.to_string_lossy();
+            let log = Vec::from_iter(log.trim().lines().filter(of_source)).join("\n");
             match status {
                 0 => Ok((cubin?, log)),
                 _ => Err(anyhow!("{} does not compile:\n{log}", unit.file)),

@@ -158,9 +158,7 @@ mod tests {
             SOURCES.par_iter().for_each(|&file| {
                 let arch = Architecture { real, paths: real };
                 let (cubin, log) = compile(&nvrtc, file, arch).unwrap();
-                // NVRTC calls every target before sm_75 deprecated, whatever the source.
-                let of_target = |line: &str| line.starts_with("nvrtc: warning: Architectures");
-                let clean = cubin.starts_with(b"\x7fELF") && log.lines().all(of_target);
+                let clean = cubin.starts_with(b"\x7fELF") && log.is_empty();
                 assert!(clean, "{} on sm_{real}: {log}", file.0);
             });
         }

@@ -7,4 +7,5 @@
 // qgemv-types: all
 // qgemv-features: int8 experts groups
 // qgemv-needs: sm_90
-#include "14-paced.cu"
+#define GROUPS
+#include "15-relay.cu"

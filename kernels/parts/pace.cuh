@@ -1,0 +1,44 @@
+// A limit on the bytes that a block has in flight.
+//
+// Memory is busy with about 30 KB in flight for each SM. More only queues, and all else queues
+// behind it: the x of the launch that is running, and the weights that it still needs.
+#pragma once
+#include "parts/ring.cuh"
+
+// The limit while the previous launch runs,
+#ifndef EARLY_KB
+#define EARLY_KB 18
+#endif
+
+// and once it has ended, when this launch's weights come first.
+#ifndef LATE_KB
+#define LATE_KB 54
+#endif
+
+class Pace {
+  const Ring& ring;
+  int window;
+
+ public:
+  __device__ static Launch plan(const Gemv& g, const Gpu& gpu) {
+    Launch launch = Ring::plan(g, gpu);
+    launch.overlap = 1;
+    Tiling& t = Tiling::of(launch);
+    t.windows.early = stages(t, g.used > 1 ? LATE_KB : EARLY_KB);
+    t.windows.late = max(2, stages(t, LATE_KB));
+    return launch;
+  }
+
+  // The stages nearest to a size; at least one, and no more than the ring has.
+  __device__ static int stages(const Tiling& t, int kb) {
+    return max(1, min(t.slots, (kb * 1024 + t.slot_bytes / 2) / max(t.slot_bytes, 1)));
+  }
+
+  __device__ explicit Pace(const Ring& ring) : ring(ring), window(ring.t.windows.early) {}
+
+  // Returns when there is room in the window for `stage`.
+  __device__ void admit(int stage) {
+    if (stage >= window && ring.started()) window = ring.t.windows.late;
+    if (stage >= window) ring.wait_landed(stage - window);
+  }
+};
