@@ -1,5 +1,21 @@
 //! Measures how far each decode GEMV of a GGUF model is from the memory roof.
+//!
+//! The `qgemv` command is the whole tool. The library gives a program its core: check and time
+//! every kernel on one tensor, cache-cold, against a roof measured on the spot.
+//!
+//! ```no_run
+//! use qgemv::{Device, measure_tensor};
+//!
+//! for row in measure_tensor("llama-7b.q4_0.gguf", "blk.0.ffn_up.weight", Device::Auto)? {
+//!     match row.timing {
+//!         Ok(timing) => println!("{}: {:.1}% of the roof", row.kernel, timing.pct_roof),
+//!         Err(setback) => println!("{}: {setback}", row.kernel),
+//!     }
+//! }
+//! # Ok::<(), qgemv::Error>(())
+//! ```
 
+mod api;
 mod backend;
 mod bytes;
 mod cli;
@@ -20,5 +36,6 @@ mod suggest;
 mod text;
 mod verify;
 
+pub use api::{Device, Error, Measurement, Setback, Timing, gemv_tensors, measure_tensor};
 #[doc(hidden)]
 pub use cli::main;

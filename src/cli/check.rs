@@ -1,17 +1,21 @@
 //! `qgemv check`.
 
+use std::path::PathBuf;
+
 use anyhow::{Result, ensure};
 
 use super::device::KernelArgs;
 use super::measure::distinct;
 use super::{Status, Ui};
+use crate::model::Model;
 use crate::observer::Observer;
 use crate::output::Table;
 use crate::quant::{FORMATS, Format};
-use crate::record::Outcome;
+use crate::record::{Outcome, Weights};
 use crate::run::check::{self, Verdict};
-use crate::run::{Bench, Filter};
+use crate::run::{Bench, Filter, Setup};
 use crate::text::{printable, printable_lines};
+use crate::verify::cases::{Case, cases};
 
 /// The faults that are spelt out for one kernel; more of them seldom say more.
 const FAULTS_SHOWN: usize = 5;
@@ -29,6 +33,9 @@ pub struct Args {
     /// Only cases whose name matches; repeatable
     #[arg(long, value_name = "GLOB")]
     case: Vec<String>,
+    /// Check on this GGUF file's tensors, each a case, in place of the built-in ones
+    #[arg(long, value_name = "FILE")]
+    model: Option<PathBuf>,
     /// Leave out the cases that take gigabytes
     #[arg(long)]
     quick: bool,
@@ -37,11 +44,12 @@ pub struct Args {
 }
 
 pub(super) fn run(args: Args, ui: &Ui) -> Result<Status> {
-    let formats = match distinct(args.types) {
-        named if named.is_empty() => FORMATS.to_vec(),
-        named => named,
+    let model = args.model.as_deref().map(Model::open).transpose()?;
+    let weights = match model.as_ref().map(|model| model.weights) {
+        Some(Weights::Real) => "real",
+        _ => "generated",
     };
-    let cases = check::select(&formats, &Filter::new(&args.case)?, args.quick)?;
+    let cases = args.cases(model.as_ref(), ui)?;
     let mut status = Status::Fine;
     for setup in args.kernels.setups(ui)? {
         let bench = Bench::open(&setup)?;
@@ -49,25 +57,16 @@ pub(super) fn run(args: Args, ui: &Ui) -> Result<Status> {
         let threads = bench
             .threads
             .map_or(String::new(), |n| format!(", {n} threads"));
-        let mut text = printable(&format!(
+        let device = printable(&format!(
             "{} ({}{threads})",
             bench.info.name, bench.info.arch
         ));
-        text += &format!("; generated weights\n\n{}", tally(&verdicts));
-        for entry in &bench.entries {
-            let own = verdicts
-                .iter()
-                .filter(|v| v.kernel.name == entry.kernel.name);
-            let mut faults: Vec<_> = own.filter(|verdict| verdict.is_fault()).collect();
-            faults.sort_by_key(|verdict| !verdict.is_fatal());
-            for fault in faults.iter().take(FAULTS_SHOWN) {
-                text += &describe(fault, &args.kernels.repeat_flags(&setup));
-            }
-            if let Some(more @ 1..) = faults.len().checked_sub(FAULTS_SHOWN) {
-                text += &format!("\n{}: {more} more\n", printable(&entry.kernel.name));
-            }
-        }
-        ui.print(text)?;
+        let (tally, faults) = (
+            tally(&verdicts),
+            faults(&verdicts, &args.repeat_flags(&setup)),
+        );
+        ui.print(format!("{device}; {weights} weights\n\n{tally}{faults}"))?;
+
         let ran = |verdict: &Verdict| verdict.setback.is_none() || verdict.is_fault();
         ensure!(
             verdicts.iter().any(ran) || ui.interrupted(),
@@ -78,6 +77,60 @@ pub(super) fn run(args: Args, ui: &Ui) -> Result<Status> {
         }
     }
     Ok(status)
+}
+
+impl Args {
+    fn cases(&self, model: Option<&Model>, ui: &Ui) -> Result<Vec<Case>> {
+        let mut all: Vec<Case> = match model {
+            Some(model) => {
+                let cases = model.gemvs().into_iter().filter_map(|tensor| {
+                    let product = tensor.product(self.kernels.seed);
+                    let case = product.and_then(|product| Case::of_tensor(&tensor.name, product));
+                    let skip =
+                        |why| ui.warn(&printable(&format!("skipped {}: {why}", tensor.name)));
+                    case.map_err(skip).ok()
+                });
+                cases.collect()
+            }
+            None => FORMATS.iter().flat_map(|format| cases(format)).collect(),
+        };
+        all.retain(|case| self.types.is_empty() || self.types.contains(&case.format));
+        let filter = Filter::new(&self.case)?;
+        let names: Vec<&str> = all.iter().map(|case| case.name.as_str()).collect();
+        filter.require_matches("case", &names)?;
+        all.retain(|case| filter.passes(&case.name) && !(self.quick && case.large));
+        Ok(all)
+    }
+
+    /// The flags that repeat this command, but for the choice of kernel, type and case.
+    fn repeat_flags(&self, setup: &Setup) -> Vec<String> {
+        let model = self
+            .model
+            .iter()
+            .flat_map(|path| ["--model".into(), path.display().to_string()]);
+        model.chain(self.kernels.repeat_flags(setup)).collect()
+    }
+}
+
+/// Each kernel's first faults, the fatal ones before the others.
+fn faults(verdicts: &[Verdict], flags: &[String]) -> String {
+    let faults = || verdicts.iter().filter(|verdict| verdict.is_fault());
+    let mut text = String::new();
+    for name in distinct(faults().map(|fault| &fault.kernel.name).collect()) {
+        let mut own: Vec<_> = faults()
+            .filter(|fault| fault.kernel.name == *name)
+            .collect();
+        own.sort_by_key(|fault| !fault.is_fatal());
+        text.extend(
+            own.iter()
+                .take(FAULTS_SHOWN)
+                .map(|fault| describe(fault, flags)),
+        );
+        if let Some(more @ 1..) = own.len().checked_sub(FAULTS_SHOWN) {
+            text += &format!("\n{}: {more} more\n", printable(name));
+        }
+    }
+    text
 }
 
 /// A line for each kernel, with how many cases ended each way.

@@ -2,13 +2,13 @@
 
 use anyhow::Result;
 
+use super::Bench;
 use super::contest::{Entrant, Prepared, prepare, setback};
-use super::{Bench, Filter};
 use crate::backend::{Job, Output};
 use crate::observer::{Observer, Unit};
 use crate::quant::Format;
 use crate::record::{Cache, Kernel, Outcome};
-use crate::verify::cases::{Case, cases};
+use crate::verify::cases::Case;
 use crate::verify::{Input, Reference, judge};
 
 /// One kernel on one case.
@@ -30,15 +30,6 @@ impl Verdict {
     pub fn is_fatal(&self) -> bool {
         self.is_fault() && (self.kernel.origin.is_ours() || !self.extreme)
     }
-}
-
-/// The cases of `formats` that pass `filter`; with `quick`, not those that take gigabytes.
-pub fn select(formats: &[&'static Format], filter: &Filter, quick: bool) -> Result<Vec<Case>> {
-    let mut all: Vec<Case> = formats.iter().flat_map(|format| cases(format)).collect();
-    let names: Vec<&str> = all.iter().map(|case| case.name.as_str()).collect();
-    filter.require_matches("case", &names)?;
-    all.retain(|case| filter.passes(&case.name) && !(quick && case.large));
-    Ok(all)
 }
 
 /// Runs the cases until they end or the observer interrupts.

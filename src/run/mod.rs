@@ -51,11 +51,19 @@ pub struct Plan {
 /// Carries out `plan` on each setup in turn: one device, or a CPU with several thread counts.
 /// When the observer interrupts, the run holds the rows so far.
 pub fn measure(plan: &Plan, setups: &[Setup], observer: &dyn Observer) -> Result<Run> {
+    measure_on(plan, setups.iter().map(Bench::open), observer)
+}
+
+fn measure_on(
+    plan: &Plan,
+    benches: impl IntoIterator<Item = Result<Bench>>,
+    observer: &dyn Observer,
+) -> Result<Run> {
     let selections = plan.models.iter().map(|model| select::tensors(model, plan));
     let selections = selections.collect::<Result<Vec<_>>>()?;
     let mut run = None;
-    for setup in setups {
-        let mut bench = Bench::open(setup)?;
+    for bench in benches {
+        let mut bench = bench?;
         if !plan.each_tensor {
             bench.entries.retain(Entry::contends);
             ensure!(
@@ -100,7 +108,11 @@ fn blank(plan: &Plan, bench: &Bench) -> Run {
         name: model.name.clone(),
         weights: model.weights,
         token_bytes: plan.models.iter().map(Model::token_bytes).sum(),
-        unsized_tensors: model.gemvs().iter().filter(|t| t.bytes.is_none()).count(),
+        unsized_tensors: model
+            .gemvs()
+            .iter()
+            .filter(|t| t.read_bytes().is_none())
+            .count(),
     });
     Run {
         schema: SCHEMA,

@@ -15,6 +15,9 @@ use crate::observer::Unit;
 use crate::record::{Cache, Energy, Outcome, Row};
 use crate::verify::{Input, Reference};
 
+/// A row's own roof below this share of the run's is more than the usual drift of a CPU.
+const SAGGED: f64 = 2.0 / 3.0;
+
 /// The measuring of one bench, with what it has learnt about the model so far.
 pub struct Survey<'a> {
     pub bench: &'a Bench,
@@ -78,10 +81,7 @@ impl<'a> Survey<'a> {
         let references = self.references.entry(key(tensor, &product));
         let references =
             references.or_insert_with(|| Reference::of(&product, &[&inputs[0].x, &inputs[1].x]));
-        match references[0].first_non_finite() {
-            Some(row) => Err(format!("non-finite weights, first in row {row}")),
-            None => Ok(product),
-        }
+        references[0].require_finite().map(|()| product)
     }
 
     /// Holds a contest on products that came from [`Self::product`].
@@ -257,6 +257,18 @@ impl Log<'_> {
             .any(|row| row.outcome.note().contains(NO_ENERGY))
         {
             self.warn(format!("some rows have {NO_ENERGY} (see their notes)"));
+        }
+        let first = self.run.roofs.last().map_or(0.0, |roof| roof.read_gbps);
+        if rows
+            .iter()
+            .filter_map(Row::timing)
+            .any(|timing| timing.roof_gbps < SAGGED * first)
+        {
+            self.warn(
+                "the roof fell by over a third while measuring: the machine is busy, and rows \
+                 from that time may stand too near their roof"
+                    .into(),
+            );
         }
         self.run.rows.extend(rows);
     }

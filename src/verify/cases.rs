@@ -1,6 +1,6 @@
 //! The awkward shapes and values of `qgemv check`, each aimed at a fault that kernels have shipped.
 
-use super::Input;
+use super::{Input, Reference};
 use crate::matrix::{Experts, Link, Product, Shape};
 use crate::quant::{Format, Q4_0, Q8_0};
 use crate::random::substream;
@@ -8,7 +8,7 @@ use crate::random::substream;
 pub struct Case {
     pub name: String,
     pub format: &'static Format,
-    /// Beyond the range of llama.cpp's f16 block sums, so that only our own kernels must pass.
+    /// Beyond what llama.cpp is built for, so that only our own kernels must pass.
     pub extreme: bool,
     /// Takes gigabytes.
     pub large: bool,
@@ -23,6 +23,8 @@ enum Kind {
     Activations(fn(usize) -> f32),
     /// Every block has these scale bits and this byte of quants, under a constant x.
     Blocks { scale: u16, quants: u8 },
+    /// A tensor of a model, under the usual two inputs.
+    Given(Product),
     /// Each product's y is the next one's x.
     Chain,
     /// q, k, v, then gate and up, for kernels that merge products.
@@ -37,6 +39,19 @@ pub struct Trial {
 }
 
 impl Case {
+    /// The case of a model's tensor, or why it cannot be one.
+    pub fn of_tensor(name: &str, product: Product) -> Result<Self, String> {
+        Reference::of(&product, &[&vec![1.0; product.shape.x_len()]])[0].require_finite()?;
+        Ok(Self {
+            name: name.to_owned(),
+            format: product.shape.format,
+            extreme: false,
+            large: false,
+            shape: product.shape,
+            kind: Kind::Given(product),
+        })
+    }
+
     pub fn trial(&self, seed: u64) -> Trial {
         let (shape, len) = (self.shape, self.shape.x_len());
         let generated = |index, shape| Product::generated(shape, substream(seed, index));
@@ -47,6 +62,7 @@ impl Case {
         };
         let (products, inputs) = match self.kind {
             Kind::Generated { seeds } => (vec![generated(0, shape)], pairs(seeds).collect()),
+            Kind::Given(ref product) => (vec![product.clone()], pairs(1).collect()),
             Kind::Activations(value) => (vec![generated(0, shape)], exact(value)),
             Kind::Blocks { scale, quants } => {
                 let mut block = vec![quants; shape.format.block_bytes];
@@ -107,6 +123,7 @@ pub fn cases(format: &'static Format) -> Vec<Case> {
         activations("one-hot-1", |i| if i == 1 { 127.0 } else { 0.0 }),
         activations("one-hot-16", |i| if i == 16 { 127.0 } else { 0.0 }),
         activations("zero-x", |_| 0.0),
+        // ggml keeps a block's sum of x in f16, which this overflows.
         Case {
             extreme: true,
             ..activations("x-2100", |_| 2100.0)
@@ -116,8 +133,14 @@ pub fn cases(format: &'static Format) -> Vec<Case> {
         case("siblings", 1, 768, Kind::Siblings),
     ]);
 
-    for (name, own_x) in [("experts", false), ("experts-own-x", true)] {
-        let mut case = case(name, 67, 3 * narrowest, once());
+    // No model's experts have an odd row count, and llama.cpp on CUDA writes past y for one.
+    for (name, rows, own_x) in [
+        ("experts", 72, false),
+        ("experts-own-x", 72, true),
+        ("experts-odd-rows", 67, true),
+    ] {
+        let mut case = case(name, rows, 3 * narrowest, once());
+        case.extreme = rows % 8 != 0;
         case.shape.experts = Some(Experts {
             stored: 8,
             used: 3,
@@ -148,14 +171,16 @@ pub fn cases(format: &'static Format) -> Vec<Case> {
 }
 
 /// Row counts that end inside a warp or a block, K that ends inside a vector load or a lane's
-/// share, and sizes that take a pipeline round its ring many times.
+/// share, multiples of the rows that repacked layouts interleave, and sizes that take a pipeline
+/// round its ring many times.
 fn shapes() -> impl Iterator<Item = (usize, usize)> {
     let grid = |rows: &'static [usize], cols: &'static [usize]| {
         let across = move |&rows| cols.iter().map(move |&cols| (rows, cols));
         rows.iter().flat_map(across)
     };
     grid(&[1, 3, 33], &[32, 96, 256, 576, 768, 2880])
+        .chain(grid(&[8, 136], &[96, 768]))
         .chain(grid(&[1025], &[32, 96, 256, 2080]))
         .chain(grid(&[3], &[11008, 14336, 28672, 53248]))
-        .chain([(24001, 4096), (2003, 11008), (60001, 576)])
+        .chain([(24001, 4096), (2003, 11008), (60001, 576), (1003, 28672)])
 }

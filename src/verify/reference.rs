@@ -53,9 +53,12 @@ impl Reference {
         (0..xs.len()).map(|i| Self { y: column(i) }).collect()
     }
 
-    /// The first row that is not finite. With a finite x, that row has such a weight.
-    pub fn first_non_finite(&self) -> Option<usize> {
-        self.y.iter().position(|row| !row.value.is_finite())
+    /// With a finite x, a row that is not finite has such a weight.
+    pub fn require_finite(&self) -> Result<(), String> {
+        match self.y.iter().position(|row| !row.value.is_finite()) {
+            Some(row) => Err(format!("non-finite weights, first in row {row}")),
+            None => Ok(()),
+        }
     }
 }
 
