@@ -3,6 +3,7 @@
 mod compare;
 mod cpu;
 mod ggml;
+mod gpu;
 mod measure;
 mod models;
 mod outputs;

@@ -1,1 +1,237 @@
-//! Tests of measure.
+//! `model`, `token`, `shape`, `check` and `list`, end to end on the CPU.
+
+use std::fs;
+use std::io::Read;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use serde_json::Value;
+
+use crate::support::Workspace;
+
+fn rows(run: &Value) -> &[Value] {
+    run["rows"].as_array().unwrap()
+}
+
+fn measure(folder: &Workspace, line: &str) -> Value {
+    serde_json::from_str(&folder.run(&format!("{line} --json -"), 0).0).unwrap()
+}
+
+#[test]
+fn without_a_gpu_a_model_runs_on_the_cpu_and_every_rung_is_checked() {
+    let folder = Workspace::with_model("q4_0");
+    let (summary, log) = folder.run("model m.gguf --layers 1 --json run.json --csv run.csv", 0);
+    assert!(log.contains("Running on the CPU"), "{log}");
+    assert!(
+        summary.contains("generated weights") && summary.contains("scalar"),
+        "{summary}"
+    );
+
+    let run: Value = serde_json::from_slice(&fs::read(folder.path("run.json")).unwrap()).unwrap();
+    let scalar = rows(&run).iter().filter(|row| row["kernel"] == "scalar");
+    let roles: Vec<_> = scalar.map(|row| row["role"].as_str().unwrap()).collect();
+    let expected = "attn_q attn_k attn_v attn_output ffn_gate ffn_up ffn_down token";
+    assert_eq!(roles.join(" "), expected);
+    for row in rows(&run) {
+        assert_eq!(row["status"], "ok", "{row}");
+        let number = |name: &str| row[name].as_f64().unwrap();
+        let pct_roof = number("bytes") / number("us") / number("roof_gbps") / 10.0;
+        assert!((pct_roof / number("pct_roof") - 1.0).abs() < 1e-3, "{row}");
+        assert!(number("us_low") <= number("us") && number("us") <= number("us_high"));
+        assert!(number("nmse") < 5e-4 && number("read_us") > 0.0);
+    }
+    let csv = fs::read_to_string(folder.path("run.csv")).unwrap();
+    assert_eq!(csv.lines().count(), 1 + rows(&run).len());
+}
+
+#[test]
+fn hot_rows_stand_beside_cold_ones_for_each_requantized_type() {
+    let folder = Workspace::with_model("f16");
+    let line = "model m.gguf --as Q4_0,q8_0 --tensor output --kernel int8 --hot --no-token";
+    let run = measure(&folder, line);
+    let cell = |row: &Value| format!("{} {} {}", row["type"], row["cache"], row["bytes"]);
+    let cells: Vec<_> = rows(&run)
+        .iter()
+        .map(|row| cell(row).replace('"', ""))
+        .collect();
+    assert_eq!(
+        cells,
+        [
+            "q4_0 cold 5760",
+            "q4_0 hot 5760",
+            "q8_0 cold 10880",
+            "q8_0 hot 10880"
+        ]
+    );
+}
+
+#[test]
+fn a_tensor_with_an_infinite_scale_is_one_skipped_row_and_stays_out_of_the_token() {
+    let folder = Workspace::with_model("q8_0");
+    let mut bytes = fs::read(folder.path("m.gguf")).unwrap();
+    // The head is last in the file, and a whole number of alignment units long.
+    let last_block = bytes.len() - 34;
+    bytes[last_block..last_block + 2].copy_from_slice(&0x7c00_u16.to_le_bytes());
+    fs::write(folder.path("m.gguf"), bytes).unwrap();
+
+    let run = measure(
+        &folder,
+        "model m.gguf --tensor output --tensor blk.0.attn_q.* --kernel int8",
+    );
+    let [q, head, token] = rows(&run) else {
+        panic!("{run}")
+    };
+    assert_eq!(head["status"], "skipped");
+    assert_eq!(head["note"], "non-finite weights, first in row 39");
+    assert_eq!(
+        (&token["status"], &token["bytes"]),
+        (&q["status"], &q["bytes"])
+    );
+
+    let (_, error) = folder.run("model m.gguf --tensor output", 2);
+    assert!(
+        error.contains("nothing could be measured: non-finite"),
+        "{error}"
+    );
+}
+
+#[test]
+fn bad_flags_are_refused_with_their_cause() {
+    let folder = Workspace::with_model("q4_0");
+    let before = fs::read(folder.path("m.gguf")).unwrap();
+    for (line, cause) in [
+        ("model m.gguf --kernel scaler", "did you mean \"scalar\""),
+        ("model m.gguf --tensor fn_up", "did you mean \"ffn_up\""),
+        ("model m.gguf --layers 2", "has no layer 2; its last is 1"),
+        ("model m.gguf --json m.gguf", "is an input"),
+        ("model m.gguf --csv missing/rows.csv", "no folder"),
+        ("model m.gguf --device cuda", "install NVIDIA's driver"),
+        (
+            "model m.gguf --device cuda --threads 2",
+            "--threads is for --device cpu",
+        ),
+        ("model m.gguf --clock event", "only the host clock"),
+        ("model m.gguf --cu missing.cu", "cannot read missing.cu"),
+        ("shape 64", "ROWSxCOLS"),
+        ("shape 64x48", "48"),
+        ("check --case one-hot-2", "did you mean"),
+    ] {
+        let (out, error) = folder.run(line, 2);
+        assert!(out.is_empty() && error.contains(cause), "{line}: {error}");
+    }
+    assert_eq!(fs::read(folder.path("m.gguf")).unwrap(), before);
+}
+
+#[test]
+fn ctrl_c_saves_the_rows_so_far() {
+    let folder = Workspace::with_model("q4_0");
+    // Far more shapes than can be measured before the signal.
+    let shapes: Vec<_> = (1..2000).map(|rows| format!("{rows}x256")).collect();
+    let line = format!("shape {} --json run.json", shapes.join(" "));
+    let saved = [2, 8, 32].into_iter().find_map(|seconds| {
+        let mut child = folder.command(&line).stdout(Stdio::null()).spawn().unwrap();
+        std::thread::sleep(Duration::from_secs(seconds));
+        Command::new("kill")
+            .args(["-INT", &child.id().to_string()])
+            .status()
+            .unwrap();
+        assert_eq!(child.wait().unwrap().code(), Some(130));
+        let run: Value =
+            serde_json::from_slice(&fs::read(folder.path("run.json")).unwrap()).unwrap();
+        assert_eq!(run["interrupted"], true);
+        // On a busy machine the signal can come before the first row.
+        rows(&run).first().cloned()
+    });
+    assert_eq!(saved.unwrap()["status"], "ok");
+}
+
+#[test]
+fn a_closed_pipe_is_silent() {
+    let folder = Workspace::with_model("q4_0");
+    let mut command = folder.command("shape 8x32 --threads 1 --kernel scalar");
+    let mut child = command
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
+    drop(child.stdout.take());
+    let mut log = String::new();
+    child
+        .stderr
+        .take()
+        .unwrap()
+        .read_to_string(&mut log)
+        .unwrap();
+    assert!(child.wait().unwrap().success());
+    assert!(
+        log.lines().all(|line| line.starts_with("warning: ")) && !log.contains("pipe"),
+        "{log}"
+    );
+}
+
+#[test]
+fn check_passes_every_type_on_the_small_cases_and_on_a_model_s_tensors() {
+    let folder = Workspace::with_model("q4_k_m");
+    let small = "check --case [138]x??? --case 33x* --case [a-z]*";
+    for (line, types) in [
+        (&*format!("{small} --quick"), "16"),
+        ("check --model m.gguf", "4"),
+    ] {
+        let (table, _) = folder.run(line, 0);
+        let scalar = table
+            .lines()
+            .find(|line| line.starts_with("scalar"))
+            .unwrap();
+        let cells: Vec<_> = scalar.split_whitespace().collect();
+        assert_eq!(
+            [cells[1], cells[2], cells[4], cells[5]],
+            ["ok", types, "0", "0"],
+            "{table}"
+        );
+    }
+}
+
+#[test]
+fn lists_and_completions_need_no_gpu() {
+    let folder = Workspace::with_model("q4_0");
+    let (kernels, _) = folder.run("list kernels", 0);
+    let cuda = kernels.lines().filter_map(|line| line.strip_prefix("cuda"));
+    let names: Vec<_> = cuda
+        .map(|line| line.split_whitespace().next().unwrap())
+        .collect();
+    let study = "naive warp smem-x soa split2 split4 soa-smem fast-unpack padded dp4a";
+    assert!(names.join(" ").starts_with(study), "{kernels}");
+    assert!(
+        folder
+            .run("list devices", 0)
+            .0
+            .lines()
+            .last()
+            .unwrap()
+            .starts_with("cpu")
+    );
+    assert!(folder.run("completions bash", 0).0.contains("--ggml"));
+}
+
+#[test]
+fn the_library_measures_one_tensor() {
+    let folder = Workspace::with_model("q8_0");
+    let (model, device) = (folder.path("m.gguf"), qgemv::Device::Cpu(1));
+    let tensors = qgemv::gemv_tensors(&model).unwrap();
+    assert_eq!(
+        (tensors.len(), tensors[0].as_str()),
+        (15, "blk.0.attn_q.weight")
+    );
+
+    let rows = qgemv::measure_tensor(&model, &tensors[0], device).unwrap();
+    let scalar = rows[0].timing.clone().unwrap();
+    assert_eq!(rows[0].kernel, "scalar");
+    assert!((scalar.gbps * scalar.us * 1e3 - 256.0 * 272.0).abs() < 1.0);
+
+    let error = qgemv::measure_tensor(&model, "blk.0.attn_q.wieght", device).unwrap_err();
+    assert!(
+        error
+            .to_string()
+            .contains("did you mean \"blk.0.attn_q.weight\"")
+    );
+}

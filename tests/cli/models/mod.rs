@@ -12,21 +12,7 @@ use std::process::Command;
 
 use tempfile::TempDir;
 
-use crate::support::exits;
-
-/// A model small enough to write at once, with a K of either kind: 256 and 96.
-const TINY: &str = "version = 1
-
-[[model]]
-name = 'tiny'
-layers = 2
-width = 256
-ffn = 96
-heads = 4
-kv_heads = 2
-head_size = 64
-vocabulary = 40
-";
+use crate::support::{TINY, exits};
 
 /// A folder in which commands run, with caches of their own and no way to a network.
 struct Sandbox {

@@ -1,0 +1,132 @@
+//! The CUDA back end: `cargo test --test cli gpu:: -- --ignored --test-threads 1`.
+
+use serde_json::Value;
+
+use crate::support::{Workspace, exits};
+
+const EXAMPLE: &str = include_str!("../../examples/mine.cu");
+const STORE: &str = "if (lane == 0) g.y[row] = sum;";
+
+/// The status and note of each row of a `shape` command, by kernel.
+fn outcomes(folder: &Workspace, line: &str, code: i32) -> Vec<String> {
+    let (json, _) = folder.run(&format!("shape {line} --device cuda --json -"), code);
+    let run: Value = serde_json::from_str(&json).unwrap();
+    let text = |row: &Value, name: &str| row[name].as_str().unwrap().to_owned();
+    let line = |row| {
+        ["kernel", "status", "note"]
+            .map(|name| text(row, name))
+            .join(" ")
+    };
+    run["rows"].as_array().unwrap().iter().map(line).collect()
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn the_fast_path_is_right_on_the_oldest_code_paths() {
+    let line = "check --arch sm_60 --quick --type q4_0,q8_0 --kernel dp4a --kernel teams";
+    let (table, _) = Workspace::on_gpu().run(line, 0);
+    assert!(
+        table.contains("as sm_60") && table.matches(" ok   ").count() == 2,
+        "{table}"
+    );
+}
+
+#[test]
+#[ignore = "needs a GPU of sm_90 or later"]
+fn the_chain_fails_when_the_wait_is_removed() {
+    let folder = Workspace::on_gpu();
+    let source = "// qgemv-interface: 1
+// qgemv-types: q4_0
+// qgemv-features: int8
+#include \"parts/ptx.cuh\"
+#if !WAIT
+#define wait_for_previous_launch()
+#endif
+#include \"15-relay.cu\"
+";
+    folder.write("eager.cu", source);
+    let check = |wait, code| {
+        let line = "check --cu eager.cu --kernel eager --type q4_0 --case chain";
+        folder.run(&format!("{line} -D WAIT={wait}"), code).0
+    };
+    assert!(!check(1, 0).contains("case chain"));
+    let report = check(0, 1);
+    assert!(
+        report.contains("case chain: wrong") && report.contains("-D WAIT=0"),
+        "{report}"
+    );
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_user_s_faults_cost_only_their_own_rows() {
+    let folder = Workspace::on_gpu();
+    let faults = "if (lane == 0 && (FAULT != 1 || row + 1 < g.rows)) g.y[row] = sum;
+  if (FAULT == 2 && row == 0) g.y[g.rows] = 0;
+  if (FAULT == 3) *(volatile float*)16 = 0;";
+    folder.write("mine.cu", &EXAMPLE.replace(STORE, faults));
+    let line = "33x96 --type q8_0 --kernel warp --cu mine.cu -D FAULT=0,1,2,3,4";
+    let expected = [
+        "warp ok",
+        "mine[FAULT=0] ok",
+        "mine[FAULT=1] wrong row 32: got nothing",
+        "mine[FAULT=2] wrong wrote outside y",
+        "mine[FAULT=3] failed CUDA: an illegal memory access",
+        "mine[FAULT=4] ok",
+    ];
+    let outcomes = outcomes(&folder, line, 1);
+    assert_eq!(outcomes.len(), expected.len());
+    for (outcome, expected) in outcomes.iter().zip(expected) {
+        assert!(outcome.starts_with(expected), "{outcome}");
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_prepare_kernel_runs_first_and_a_plan_may_refuse() {
+    let folder = Workspace::on_gpu();
+    let plan = "if (g.cols > 64) return refuse(\"K is too long\");
+  Launch launch{grid, block, shared_bytes};
+  launch.prepare_grid = 1, launch.prepare_block = g.cols, launch.scratch_bytes = 4 * g.cols;
+  return launch;";
+    let source = EXAMPLE.replace("return {grid, block, shared_bytes};", plan);
+    let prepare = "extern \"C\" __global__ void prepare(Gemv g) {
+  ((float*)g.scratch)[threadIdx.x] = g.x[threadIdx.x];
+}";
+    folder.write(
+        "mine.cu",
+        &(source.replace("g.x[col]", "((float*)g.scratch)[col]") + prepare),
+    );
+    let outcomes = outcomes(
+        &folder,
+        "8x64 8x96 --type q8_0 --kernel mine --cu mine.cu",
+        0,
+    );
+    assert_eq!(outcomes, ["mine ok ", "mine skipped K is too long"]);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_compile_error_shows_the_user_s_line() {
+    let folder = Workspace::on_gpu();
+    folder.write("mine.cu", &EXAMPLE.replace(STORE, "oops;"));
+    let line = 1 + EXAMPLE
+        .lines()
+        .position(|line| line.contains(STORE))
+        .unwrap();
+    let (_, error) = folder.run("shape 8x32 --type q8_0 --cu mine.cu", 2);
+    assert!(
+        error.contains(&format!("mine.cu({line}): error")),
+        "{error}"
+    );
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_driver_without_nvrtc_is_told_what_to_install() {
+    let folder = Workspace::on_gpu();
+    let mut command = folder.command("roof --device cuda");
+    command.env("QGEMV_NVRTC", "/missing/libnvrtc.so");
+    let (_, error) = exits(&mut command.into(), 2);
+    assert!(error.contains("pip install nvidia-cuda-nvrtc"), "{error}");
+}
