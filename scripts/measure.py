@@ -1,0 +1,299 @@
+#!/usr/bin/env python3
+"""Regenerates one GPU's folder of results/: `scripts/measure.py results/h100 --ggml BUILD`.
+
+Name sections after the folder to run only those. All of them take about ten minutes on an H100,
+and 20 GB of scratch space. Needs Python 3.11, a CUDA build of llama.cpp, and for two sections
+compute-sanitizer and ncu.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import tomllib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parent.parent
+KERNELS = ROOT / "kernels"
+
+TWO_TYPES = ["q4_0", "q8_0"]
+K_QUANTS = ["q4_K", "q6_K"]
+OTHER_TYPES = ["q4_1", "q5_0", "q5_1", "q2_K", "q3_K", "q5_K", "iq4_nl", "iq4_xs", "mxfp4"]
+FLOATS = ["f16", "bf16", "f32"]
+TUNED = ["dp4a", "teams", "bulk", "overlap", "paced", "relay", "grouped"]
+
+# For each design choice, the rung that it is tried on and the macro that switches it.
+SWITCHES = {
+    "load-width": ("10-dp4a.cu", "LOAD_BYTES=16,4"),
+    "padding": ("10-dp4a.cu", "X_PAD=8,56"),
+    "cache-policy": ("15-relay.cu", "STREAMING=1,0"),
+    "register-cap": ("15-relay.cu", "RESIDENT=2,1,3"),
+    "depth": ("15-relay.cu", "DEPTH=32,6,4,2"),
+    "cluster": ("15-relay.cu", "CLUSTER=1,2"),
+    "rows": ("15-relay.cu", "ROWS=4,2,1"),
+    "warps": ("15-relay.cu", "WARPS=8,16"),
+    "window": ("15-relay.cu", "EARLY_KB=27,9,18,36,108"),
+}
+
+# compute-sanitizer is too slow for the large cases.
+SANITIZED_CASES = ["33x*", "1025x*", "3x28672", "experts*", "siblings"]
+
+# Put at the end of a kernel, this makes it IDLE clock cycles slower.
+IDLING = "for (long start = clock64(); clock64() - start < IDLE;) {}"
+
+
+@dataclass
+class Session:
+    qgemv: str
+    out: Path
+    scratch: Path
+    ggml: str
+    real: str | None
+
+    def run(self, *words: str, env: dict[str, str] | None = None) -> str:
+        """The standard output of a qgemv command that must succeed."""
+        environment = os.environ | (env or {})
+        command = [self.qgemv, *words]
+        done = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True)
+        if done.returncode:
+            print(done.stdout)
+        done.check_returncode()
+        return done.stdout
+
+    def save(self, name: str, *words: str, env: dict[str, str] | None = None) -> None:
+        self.run(*words, "--json", str(self.out / f"{name}.json"), env=env)
+
+    def note(self, name: str, facts: dict[str, Any]) -> None:
+        (self.out / f"{name}.json").write_text(json.dumps(facts, indent=1) + "\n")
+
+    @contextmanager
+    def synth(self, model: str, kind: str, layers: int | None = None) -> Iterator[str]:
+        path = self.scratch / f"{model}.{kind}.gguf"
+        cut = ["--layers", str(layers)] if layers else []
+        self.run("synth", model, "--type", kind, *cut, "-o", str(path))
+        try:
+            yield str(path)
+        finally:
+            path.unlink()
+
+
+def only(*kernels: str) -> list[str]:
+    return [f"--kernel={kernel}" for kernel in kernels]
+
+
+def cost(s: Session, *words: str) -> dict[str, float]:
+    """The wall time of a command, and the most anonymous memory that it was seen to hold."""
+    start, heap_kib = time.monotonic(), 0
+    with subprocess.Popen([s.qgemv, *words], stdout=subprocess.DEVNULL) as child:
+        while child.poll() is None:
+            status = Path(f"/proc/{child.pid}/status").read_text().splitlines()
+            held = [int(line.split()[1]) for line in status if line.startswith("RssAnon")]
+            heap_kib = max([heap_kib, *held])
+            time.sleep(0.02)
+    if child.returncode:
+        raise subprocess.CalledProcessError(child.returncode, child.args)
+    return {"seconds": round(time.monotonic() - start, 1), "heap_mib": heap_kib // 1024}
+
+
+def ladder(s: Session) -> None:
+    """Every rung on every tensor of Llama-2-7B, and what that costs."""
+    costs = {}
+    for kind in TWO_TYPES:
+        with s.synth("llama-2-7b", kind) as model:
+            saved = str(s.out / f"ladder.{kind}.json")
+            costs[f"model {kind}"] = cost(s, "model", model, "--json", saved)
+            if kind == "q4_0":
+                costs["token q4_0"] = cost(s, "token", model, *only("relay"), "--ggml", s.ggml)
+    s.note("cost", costs)
+
+
+def tokens(s: Session) -> None:
+    """The headline, and the same with neither side overlapping its launches."""
+    for model in ("llama-2-7b", "llama-3.1-8b"):
+        for kind in TWO_TYPES:
+            with s.synth(model, kind) as path:
+                token = ["token", path, "--ggml", s.ggml]
+                s.save(f"token.{model}.{kind}", *token, *only(*TUNED))
+                if model == "llama-2-7b":
+                    plain, env = only("teams", "bulk"), {"GGML_CUDA_PDL": "0"}
+                    s.save(f"no-overlap.{kind}", *token, *plain, env=env)
+
+
+def shapes(s: Session) -> None:
+    """Each shape of every dense model in the catalogue."""
+    sizes = set()
+    for m in tomllib.loads((ROOT / "models.toml").read_text())["model"]:
+        if "experts" not in m:
+            q, kv = m["heads"] * m["head_size"], m["kv_heads"] * m["head_size"]
+            sizes |= {(rows, m["width"]) for rows in (q, kv, m["ffn"], m["vocabulary"])}
+            sizes |= {(m["width"], q), (m["width"], m["ffn"])}
+    names = [f"{rows}x{cols}" for rows, cols in sorted(sizes, key=lambda s: (s[0] * s[1], s))]
+    rivals = [*only("dp4a", "relay"), "--ggml", s.ggml]
+    s.save("shapes", "shape", *names, "--type=q4_0,q8_0", *rivals)
+
+
+def types(s: Session) -> None:
+    """A token in each other type: whole for the common K-quants, else four layers and no head."""
+    rivals = [*only("warp", "teams", "relay"), "--ggml", s.ggml]
+    for kind in K_QUANTS + OTHER_TYPES + FLOATS:
+        whole = kind in K_QUANTS
+        with s.synth("llama-2-7b", kind, None if whole else 4) as path:
+            s.save(f"type.{kind}", "token", path, *([] if whole else ["--layers=0-3"]), *rivals)
+
+
+def experts(s: Session) -> None:
+    """Mixture-of-experts tokens."""
+    for model, kind in (("qwen3-30b-a3b", "q4_0"), ("gpt-oss-20b", "mxfp4")):
+        with s.synth(model, kind) as path:
+            s.save(f"token.{model}.{kind}", "token", path, *only("relay"), "--ggml", s.ggml)
+
+
+def switches(s: Session) -> None:
+    """Design choices on and off, and the code paths of older GPUs, on eight q4_0 layers."""
+    with s.synth("llama-2-7b", "q4_0", 8) as path:
+        token = ["token", path, "--layers=0-7"]
+        for name, (file, sweep) in SWITCHES.items():
+            own = ["--cu", str(KERNELS / file), "-D", sweep, *only(file.removesuffix(".cu") + "*")]
+            s.save(f"switch.{name}", *token, *own)
+        for arch in ("sm_60", "sm_75", "sm_80"):
+            s.save(f"arch.{arch}", *token, "--arch", arch, *only("dp4a", "teams"))
+        for clock in ("event", "host"):
+            s.save(f"clock.{clock}", *token, "--clock", clock, *only("relay"))
+
+
+def real(s: Session) -> None:
+    """A layer of SmolLM2-1.7B: real weights, generated ones, and the real ones requantized."""
+    path = s.real or str(s.scratch / "real.gguf")
+    if not s.real:
+        s.run("fetch", "smollm2-1.7b", "--type=q4_0", "--layers=1", "-o", path)
+    s.save("real", "model", path, "--layers=0")
+    s.save("real.requantized", "model", path, "--layers=0", "--as=q4_0,q8_0", "--no-token")
+    with s.synth("smollm2-1.7b", "q4_0", 1) as generated:
+        s.save("generated", "model", generated, "--layers=0")
+
+
+def study(s: Session) -> None:
+    """The qgemv-roofline study's shape with Triton beside the ladder, and a sweep of K."""
+    s.save("study", "shape", "77088x4096", "11008x4096", "--type=q4_0,q8_0", "--triton")
+    sweep = [f"8192x{cols}" for cols in (1024, 2048, 4096, 8192, 16384)]
+    s.save("study.sweep", "shape", *sweep, "--type=q4_0,q8_0")
+
+
+def probes(s: Session) -> None:
+    """The microbenchmarks, energy, and the diagnosis against ncu's counters."""
+    s.save("probe", "probe")
+    with s.synth("llama-2-7b", "q4_0") as path:
+        s.save("energy", "token", path, "--energy", *only("padded", "relay"), "--ggml", s.ggml)
+    check = [str(ROOT / "scripts/ncu_check.py"), str(s.out / "ncu.json"), "--qgemv", s.qgemv]
+    subprocess.run([sys.executable, *check], check=True)
+
+
+def repeats(s: Session) -> None:
+    """How often `compare` sees a change between separate runs: with none, and with one of 3%."""
+    rung = (KERNELS / "10-dp4a.cu").read_text().rstrip().removesuffix("}")
+    source = s.scratch / "idling.cu"
+    source.write_text(f"{rung}  {IDLING}\n}}\n")
+
+    def measure(name: str, idle: int, *others: str) -> tuple[str, dict[str, Any]]:
+        path = str(s.scratch / f"{name}.json")
+        own = ["--cu", str(source), "-D", f"IDLE={idle}", *only("idling", *others)]
+        s.run("shape", "4096x4096", "11008x4096", *own, "--json", path)
+        return path, json.loads(Path(path).read_text())
+
+    def flagged(old: str, new: str) -> bool:
+        command = [s.qgemv, "compare", old, new, "--fail-slower=0"]
+        code = subprocess.run(command, capture_output=True).returncode
+        return {0: False, 1: True}[code]
+
+    def us(run: dict[str, Any]) -> float:
+        """Of the larger shape, to which the idling adds the smaller share."""
+        return float([row for row in run["rows"] if row["kernel"] == "idling"][-1]["us"])
+
+    same = [measure(f"same{i}", 1, "relay") for i in range(11)]
+    idle = round(0.03 * us(same[0][1]) * same[0][1]["conditions"][-1]["sm_mhz"])
+    slowed = [measure(f"slowed{i}", idle) for i in range(10)]
+    pairs = [(a[0], b[0]) for a, b in pairwise(same)]
+    changes = [us(b[1]) / us(a[1]) - 1 for a, b in zip(same, slowed, strict=False)]
+    facts = {
+        "comparisons": len(pairs),
+        "false_alarms": sum(flagged(a, b) or flagged(b, a) for a, b in pairs),
+        "slowdown_pct": round(100 * statistics.median(changes), 2),
+        "slowdowns_flagged": sum(flagged(a[0], b[0]) for a, b in zip(same, slowed, strict=False)),
+    }
+    s.note("repeats", facts)
+
+
+def checks(s: Session) -> None:
+    """Every kernel and llama.cpp on every case, then ours under compute-sanitizer."""
+    report = s.run("check", "--ggml", s.ggml).split("\n\n")[:2]
+    for tool in ("memcheck", "racecheck"):
+        sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
+        cases = [f"--case={case}" for case in SANITIZED_CASES]
+        command = [*sanitizer, "--kernel-name", "kns=gemv", s.qgemv, "check", *cases]
+        done = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True)
+        report.append(f"{tool}, cases {' '.join(SANITIZED_CASES)}\n{done.stdout.splitlines()[-1]}")
+    (s.out / "check.txt").write_text("\n\n".join(report) + "\n")
+
+
+SECTIONS: list[Callable[[Session], None]] = [
+    checks,
+    ladder,
+    tokens,
+    shapes,
+    types,
+    experts,
+    switches,
+    real,
+    study,
+    probes,
+    repeats,
+]
+
+
+def main() -> int:
+    sections = {section.__name__: section for section in SECTIONS}
+    parser = argparse.ArgumentParser(
+        description=__doc__,
+        epilog="\n".join(f"  {name:9} {section.__doc__}" for name, section in sections.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("out", type=Path, metavar="FOLDER")
+    parser.add_argument("sections", nargs="*", metavar="SECTION")
+    parser.add_argument("--ggml", required=True, metavar="BUILD", help="a CUDA build of llama.cpp")
+    parser.add_argument("--qgemv", metavar="PATH", help="the binary (default: build it)")
+    parser.add_argument("--real", metavar="FILE", help="SmolLM2-1.7B as q4_0 (default: fetch it)")
+    args = parser.parse_intermixed_args()
+    if unknown := set(args.sections) - set(sections):
+        parser.error(f"no section named {min(unknown)}")
+    if not args.qgemv:
+        subprocess.run(["cargo", "build", "--release"], cwd=ROOT, check=True)
+
+    args.out.mkdir(parents=True, exist_ok=True)
+    failed = []
+    with tempfile.TemporaryDirectory() as scratch:
+        qgemv = args.qgemv or str(ROOT / "target/release/qgemv")
+        session = Session(qgemv, args.out, Path(scratch), args.ggml, args.real)
+        for name in args.sections or sections:
+            start = time.monotonic()
+            try:
+                sections[name](session)
+            except (subprocess.CalledProcessError, FileNotFoundError) as error:
+                print(f"{name}: {error}", file=sys.stderr)
+                failed.append(name)
+            print(f"{name}: {time.monotonic() - start:.0f} s", flush=True)
+    if failed:
+        print(f"incomplete: {' '.join(failed)}", file=sys.stderr)
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
