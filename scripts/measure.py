@@ -16,6 +16,7 @@ import tempfile
 import time
 import tomllib
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
@@ -45,7 +46,10 @@ SWITCHES = {
 }
 
 # compute-sanitizer is too slow for the large cases.
-SANITIZED_CASES = ["33x*", "1025x*", "3x28672", "experts*", "siblings"]
+SANITIZED_CASES = {
+    "memcheck": ["33x*", "1025x*", "3x28672", "experts*", "siblings"],
+    "racecheck": ["33x*", "experts-odd-rows"],
+}
 
 # Put at the end of a kernel, this makes it IDLE clock cycles slower.
 IDLING = "for (long start = clock64(); clock64() - start < IDLE;) {}"
@@ -235,12 +239,21 @@ def repeats(s: Session) -> None:
 def checks(s: Session) -> None:
     """Every kernel and llama.cpp on every case, then ours under compute-sanitizer."""
     report = s.run("check", "--ggml", s.ggml).split("\n\n")[:2]
-    for tool in ("memcheck", "racecheck"):
+    rungs = [line.split()[0] for line in report[1].splitlines()[1:] if not line.startswith("ggml")]
+
+    def sanitize(tool: str, *words: str) -> None:
         sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
-        cases = [f"--case={case}" for case in SANITIZED_CASES]
-        command = [*sanitizer, "--kernel-name", "kns=gemv", s.qgemv, "check", *cases]
-        done = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True)
-        report.append(f"{tool}, cases {' '.join(SANITIZED_CASES)}\n{done.stdout.splitlines()[-1]}")
+        cases = [f"--case={case}" for case in SANITIZED_CASES[tool]]
+        command = [*sanitizer, "--kernel-name", "kns=gemv", s.qgemv, "check", *cases, *words]
+        subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
+
+    # The sanitizer works mostly on the host, and on one thread.
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        kinds = TWO_TYPES + K_QUANTS + OTHER_TYPES + FLOATS
+        list(pool.map(lambda kind: sanitize("memcheck", "--type", kind), kinds))
+        list(pool.map(lambda rung: sanitize("racecheck", "--type=q4_0,q6_K", *only(rung)), rungs))
+    for tool, scope in (("memcheck", "every type"), ("racecheck", "q4_0 and q6_K")):
+        report.append(f"{tool}: clean for {scope} on {' '.join(SANITIZED_CASES[tool])}")
     (s.out / "check.txt").write_text("\n\n".join(report) + "\n")
 
 

@@ -12,7 +12,7 @@
 
 // and once it has ended, when this launch's weights come first.
 #ifndef LATE_KB
-#define LATE_KB 54
+#define LATE_KB 72
 #endif
 
 class Pace {

@@ -42,17 +42,30 @@ pub fn readers(gpu: &Rc<Gpu>, clock: Clock) -> Result<Vec<Stream>> {
         };
         // SAFETY: these are every reader's parameters, and the closure keeps the data alive.
         let pass = move || unsafe { function.launch(grid, &[&data.at(0), &vectors, &data.at(0)]) };
-        Ok(stream(gpu, clock, name, 16 * vectors, pass))
+        let timed = Box::new(Reader {
+            graph: None,
+            pass,
+            gpu: Rc::clone(gpu),
+            clock,
+        });
+        let (name, bytes) = (name.to_owned(), 16 * vectors);
+        Ok(Stream { name, bytes, timed })
     };
     designs.into_iter().map(reader).collect()
 }
 
 pub fn copier(gpu: &Rc<Gpu>, clock: Clock) -> Result<Stream> {
     let data = random_data(gpu)?;
-    let half = data.len() / 2;
-    Ok(stream(gpu, clock, "copy", 2 * half, move || {
-        data.repeat(half, half)
-    }))
+    Ok(Stream {
+        name: "copy".to_owned(),
+        bytes: data.len(),
+        timed: Box::new(Copier {
+            passes: 1,
+            gpu: Rc::clone(gpu),
+            data,
+            clock,
+        }),
+    })
 }
 
 fn random_data(gpu: &Gpu) -> Result<Buffer> {
@@ -65,32 +78,15 @@ fn random_data(gpu: &Gpu) -> Result<Buffer> {
     gpu.random(len)
 }
 
-fn stream(
-    gpu: &Rc<Gpu>,
-    clock: Clock,
-    name: &str,
-    bytes: usize,
-    pass: impl Fn() -> Result<()> + 'static,
-) -> Stream {
-    let timed = Box::new(Repeated {
-        graph: None,
-        pass,
-        gpu: Rc::clone(gpu),
-        clock,
-    });
-    let name = name.to_owned();
-    Stream { name, bytes, timed }
-}
-
 /// Passes in one graph after an eviction, as a kernel's are.
-struct Repeated<F> {
+struct Reader<F> {
     graph: Option<Graph>,
     pass: F,
     gpu: Rc<Gpu>,
     clock: Clock,
 }
 
-impl<F: Fn() -> Result<()>> Timed for Repeated<F> {
+impl<F: Fn() -> Result<()>> Timed for Reader<F> {
     fn set_passes(&mut self, wanted: usize) -> Result<usize> {
         let passes = || (0..wanted).try_for_each(|_| (self.pass)());
         self.graph = Some(Graph::capture(&self.gpu.context, passes)?);
@@ -101,5 +97,27 @@ impl<F: Fn() -> Result<()>> Timed for Repeated<F> {
         let graph = self.graph.as_ref().expect("the passes were set");
         self.gpu.evict()?;
         self.gpu.context.time(self.clock, || graph.launch())
+    }
+}
+
+/// Copies one half of the data over the other. Not in a graph, where the driver picks a slower way.
+struct Copier {
+    passes: usize,
+    gpu: Rc<Gpu>,
+    data: Buffer,
+    clock: Clock,
+}
+
+impl Timed for Copier {
+    fn set_passes(&mut self, wanted: usize) -> Result<usize> {
+        self.passes = wanted;
+        Ok(wanted)
+    }
+
+    fn run(&mut self) -> Result<Duration> {
+        let half = self.data.len() / 2;
+        let copies = || (0..self.passes).try_for_each(|_| self.data.repeat(half, half));
+        self.gpu.evict()?;
+        self.gpu.context.time(self.clock, copies)
     }
 }
