@@ -304,6 +304,20 @@ fn a_token_is_compared_over_what_all_support_and_best_takes_no_wrong_kernel() {
 }
 
 #[test]
+fn each_requantized_model_s_replay_is_a_share_of_its_own_token() {
+    let model = |format| Model::generated(&[(64, 256), (192, 256)], &[format]).unwrap();
+    let plan = Plan {
+        models: vec![model(&Q4_0), model(&Q8_0)],
+        tensors: Filter::new(&["64x256".into()]).unwrap(),
+        token: true,
+        ..Plan::default()
+    };
+    let run = measure_on(&plan, [Ok(bench(&["half-roof"], 1 << 30))], &Silent).unwrap();
+    let notes: Vec<_> = run.rows.iter().map(|row| row.outcome.note()).collect();
+    assert_eq!(notes, ["25.0% of a token's bytes"; 2]);
+}
+
+#[test]
 fn a_model_that_does_not_fit_is_replayed_in_part_and_says_so() {
     let run = measure(&["half-roof"], 45_000);
     let row = token(&run, "half-roof");

@@ -85,13 +85,13 @@ fn measure_on(
         log.run.roofs.push(roof);
         let mut survey = Survey::new(&bench, yardstick, plan);
         survey.meter = meter;
-        for tensors in &selections {
+        for (model, tensors) in plan.models.iter().zip(&selections) {
             survey.start_model();
             if plan.each_tensor {
                 survey.each_tensor(tensors, &mut log);
             }
             if plan.token && !observer.interrupted() {
-                token::replay(&mut survey, tensors, &mut log);
+                token::replay(&mut survey, model, tensors, &mut log);
             }
         }
         log.note_peers(&bench);

@@ -9,14 +9,14 @@ use super::diagnosis::diagnose;
 use super::tensors::Survey;
 use crate::backend::COLD_CACHES;
 use crate::matrix::{Link, Product, Shape};
-use crate::model::Tensor;
+use crate::model::{Model, Tensor};
 use crate::observer::Unit;
 use crate::record::{Cache, Kernel, Origin, Outcome, Row, TOKEN};
 
 /// A kernel that supports less of the token than this sits out, rather than shrink it for all.
 const LEAST_SHARE: f64 = 0.5;
 
-pub(super) fn replay(survey: &mut Survey, selected: &[&Tensor], log: &mut Log) {
+pub(super) fn replay(survey: &mut Survey, model: &Model, selected: &[&Tensor], log: &mut Log) {
     let bench = survey.bench;
     let measurable = selected.iter().filter_map(|&t| Some((t, t.shape().ok()?)));
     let mut members: Vec<(&Tensor, Shape)> = measurable.collect();
@@ -64,12 +64,9 @@ pub(super) fn replay(survey: &mut Survey, selected: &[&Tensor], log: &mut Log) {
 
     let outcomes = survey.hold(&tensors, &job, entrants, true);
     log.note_conditions(bench);
-    let whole = survey.plan.models.iter().map(|model| model.token_bytes());
-    let whole = whole
-        .filter(|&bytes| bytes >= job.read_bytes() as u64)
-        .min();
-    if let Some(whole) = whole.filter(|&whole| whole > job.read_bytes() as u64) {
-        let share = 100.0 * job.read_bytes() as f64 / whole as f64;
+    let (replayed, whole) = (job.read_bytes() as u64, model.token_bytes());
+    if replayed < whole {
+        let share = 100.0 * replayed as f64 / whole as f64;
         limits.insert(0, format!("{:.1}% of a token's bytes", share.min(99.9)));
     }
     let type_name = match tensors.split_first() {
@@ -82,8 +79,7 @@ pub(super) fn replay(survey: &mut Survey, selected: &[&Tensor], log: &mut Log) {
         if let Outcome::Ok(timing) = &mut outcome {
             let own = Some(timing.note.clone()).filter(|note| !note.is_empty());
             timing.note = [limits.clone(), Vec::from_iter(own)].concat().join("; ");
-            let bytes = job.read_bytes() as u64;
-            timing.diagnosis = Some(diagnose(timing, bytes, job.products.len(), None));
+            timing.diagnosis = Some(diagnose(timing, replayed, job.products.len(), None));
             timing.resources = None;
         }
         Row {
@@ -94,7 +90,7 @@ pub(super) fn replay(survey: &mut Survey, selected: &[&Tensor], log: &mut Log) {
             rows: 0,
             cols: 0,
             experts: 1,
-            bytes: Some(job.read_bytes() as u64),
+            bytes: Some(replayed),
             kernel: kernel.to_owned(),
             cache: Cache::Cold,
             threads: bench.threads,
