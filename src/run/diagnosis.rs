@@ -5,6 +5,9 @@ use crate::record::{Diagnosis, Limit, Timing};
 /// From this share of the roof on, little is left to explain.
 const AT_ROOF: f64 = 0.8;
 
+/// Other work only adds time, so a median this many times the low end of its interval is mostly that.
+const DISTURBED: f64 = 1.5;
+
 /// What the read-only kernel loses beyond this is not the cost of its launch.
 const LONGEST_LAUNCH_US: f64 = 10.0;
 
@@ -48,6 +51,10 @@ pub fn diagnose(timing: &Timing, bytes: u64, products: usize, hot: Option<f64>) 
     let mut evidence = format!("{us:.1} us, roof {roof:.1}");
     let (limit, advice) = match timing.read_us {
         _ if roof >= AT_ROOF * us => (Limit::Memory, "read fewer bytes"),
+        _ if us >= DISTURBED * timing.us_low => {
+            evidence += &format!(", some samples {:.1}", timing.us_low);
+            (Limit::Unclear, "repeat it on a quieter machine")
+        }
         Some(read) => {
             evidence += &format!(", read-only {read:.1}");
             if let Some(share) = hot {
@@ -116,6 +123,7 @@ mod tests {
     fn timing(us: f64, read_us: f64, occupancy: Option<f64>) -> Timing {
         Timing {
             us,
+            us_low: us,
             roof_gbps: 3250.0,
             read_us: Some(read_us),
             resources: occupancy.map(|occupancy| Resources {
@@ -169,6 +177,13 @@ mod tests {
         let limit =
             |products| diagnose(&timing(1350.0, 1300.0, None), 3_250_000_000, products, None).limit;
         assert_eq!((limit(1), limit(224)), (Memory, Latency));
+    }
+
+    #[test]
+    fn a_time_that_other_work_stretched_is_not_blamed_on_the_kernel() {
+        let mut timing = timing(300.0, 93.0, None);
+        timing.us_low = 100.0;
+        assert_eq!(diagnose(&timing, bytes(128256), 1, None).limit, Unclear);
     }
 
     #[test]
