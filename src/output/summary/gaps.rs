@@ -101,9 +101,11 @@ pub fn warnings(run: &Run) -> Option<Section> {
     section.filled()
 }
 
-/// The one tensor's name, or how many there are.
+/// The one tensor's name, or how many there are. The token is not one more.
 fn tensors(rows: &[&Row]) -> String {
-    match distinct(rows.iter().map(|row| &row.tensor))[..] {
+    let tensors = rows.iter().filter(|row| !row.is_token());
+    match distinct(tensors.map(|row| &row.tensor))[..] {
+        [] => "the token".into(),
         [name] => name.clone(),
         ref names => counted(names.len(), "tensor"),
     }

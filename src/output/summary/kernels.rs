@@ -134,8 +134,12 @@ pub fn contest(analysis: &Analysis) -> Option<Section> {
     }
     let mut section = titled(analysis, "Types on the same weights");
     section.table(table);
+    let verdict = match next.us - won.us > won.margin_us + next.margin_us {
+        true => format!("{winner} wins: it"),
+        false => format!("Too close to call within the noise: {winner}"),
+    };
     section.text(format!(
-        "{winner} wins: it takes {:.1}% less time than {second}, over the {} timed in every type, each under its best kernel.",
+        "{verdict} takes {:.1}% less time than {second}, over the {} timed in every type, each under its best kernel.",
         100.0 * (1.0 - won.us / next.us),
         counted(won.count, "tensor"),
     ));

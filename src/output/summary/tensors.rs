@@ -1,7 +1,7 @@
 //! The best kernel layer by layer and shape by shape, and ggml builds against each other.
 
 use super::{cell, titled, versus_cells, versus_headings};
-use crate::compare::Change;
+use crate::compare::{Change, Verdict};
 use crate::output::Table;
 use crate::output::analysis::{Analysis, Total, distinct, grouped};
 use crate::output::document::Section;
@@ -10,6 +10,9 @@ use crate::record::Row;
 
 /// The grid has at most this many columns; beyond that, neighbouring layers share one.
 const BANDS: usize = 16;
+
+/// An interval's upper end grows exponentially with noise. From here on it would only be digits.
+const WIDEST_PERCENT: f64 = 1000.0;
 
 pub fn layers(analysis: &Analysis) -> Option<Section> {
     let mut rows = analysis.best_rows();
@@ -113,11 +116,16 @@ pub fn builds(analysis: &Analysis) -> Option<Section> {
 
 /// The old time, the new, the change, its interval and the verdict.
 pub fn change_cells(change: &Change) -> [String; 5] {
+    let interval = match change.verdict {
+        Verdict::Unclear if change.high >= WIDEST_PERCENT => "too wide".into(),
+        _ if change.high >= WIDEST_PERCENT => format!("{:+.1} or more", change.low),
+        _ => format!("{:+.1}..{:+.1}", change.low, change.high),
+    };
     [
         figure(change.old_us),
         figure(change.new_us),
         format!("{:+.1}%", change.percent()),
-        format!("{:+.1}..{:+.1}", change.low, change.high),
+        interval,
         change.verdict.name().into(),
     ]
 }

@@ -2,7 +2,7 @@
 
 use super::{cell, noise, titled, versus_cells, versus_headings};
 use crate::output::Table;
-use crate::output::analysis::{Analysis, TokenResult, grouped};
+use crate::output::analysis::{Analysis, Replay, TokenResult, grouped};
 use crate::output::document::Section;
 use crate::output::units::{figure, percent, significant, some_of};
 
@@ -48,7 +48,16 @@ pub fn replay(analysis: &Analysis) -> Option<Section> {
         caveat += " Fused rows are set against fused rows only.";
     }
     section.text(caveat);
-    section.list(notes(&results));
+    let labelled = |replay: &Replay| {
+        let label = match analysis.replays.len() {
+            1 => String::new(),
+            _ => format!("{}, ", replay.type_name),
+        };
+        notes(&replay.results)
+            .into_iter()
+            .map(move |note| format!("{label}{note}"))
+    };
+    section.list(analysis.replays.iter().flat_map(labelled));
     Some(section)
 }
 
@@ -74,7 +83,7 @@ fn remark(result: &TokenResult) -> String {
 }
 
 /// Each note once, with the kernels that bear it unless all do.
-fn notes(results: &[&TokenResult]) -> Vec<String> {
+fn notes(results: &[TokenResult]) -> Vec<String> {
     let timed: Vec<_> = results
         .iter()
         .filter(|result| result.total.is_some())

@@ -224,6 +224,23 @@ fn requantized_types_are_ranked_by_time() {
 }
 
 #[test]
+fn a_noisy_run_names_no_winning_type_and_no_boundless_interval() {
+    let mut run = Saved::new(&[("a", "ggml"), ("b", "ggml")]);
+    run.0["settings"]["requantized"] = json!(["q8_0", "q4_0"]);
+    for kernel in ["a", "b"] {
+        run.timed("blk.0.up", 60, kernel, 25.0)["type"] = json!("q8_0");
+        run.timed("blk.0.up", 30, kernel, 20.0)["us_high"] = json!(9000.0);
+    }
+    assert_says(
+        &summary(&run),
+        &[
+            "Too close to call within the noise: q4_0 takes 20.0% less",
+            "+0.0% too wide unclear",
+        ],
+    );
+}
+
+#[test]
 fn energy_is_given_for_a_gemv_and_a_token() {
     let mut run = Saved::new(&[("tuned", "ladder")]);
     for (tensor, mb, us) in [("blk.0.up", 30, 20.0), ("token", 100, 50.0)] {
