@@ -50,7 +50,7 @@ pub fn add(run: &mut Run, target: Target, chosen: &[&str], observer: &dyn Observ
             );
         }
         Target::Cpu { .. } => {
-            let host = cpu::Host::new(run, target.open()?.free_bytes()?);
+            let host = cpu::Host::new(run);
             each(run, &host, cpu::PROBES, chosen, observer);
         }
     }

@@ -25,8 +25,8 @@ use anyhow::{Result, anyhow, ensure};
 use self::host::{Memory, Processors};
 use self::image::Image;
 use self::ladder::{LADDER, Routine};
-
 use self::machine::Machine;
+pub use self::pages::Pages;
 use self::simd::Isa;
 use self::workload::Replay;
 use super::{Backend, Device, Job, Lineup, Precision, Stream, Unsupported, Workload};
@@ -50,6 +50,12 @@ pub fn kernels() -> Vec<Kernel> {
 pub fn default_threads() -> usize {
     let cores = Processors::allowed().map_or(usize::MAX, |processors| processors.cores());
     cores.min(host::parallelism())
+}
+
+/// The processors to which a pool of `threads` is pinned.
+pub fn seats(threads: usize) -> Result<Vec<usize>> {
+    let seats = Processors::allowed()?.seats();
+    Ok(seats.into_iter().take(threads).collect())
 }
 
 struct Cpu {

@@ -45,8 +45,6 @@ pub fn open(label: &str, folder: &Path, target: Target) -> Result<Box<dyn Backen
     let threads = match target {
         Target::Cuda { .. } => None,
         Target::Cpu { threads } => {
-            // This runs qgemv's pool, whose processors ggml's then takes.
-            device.evict()?;
             let libraries = &engine.libraries;
             Some(Rc::new(Threads::start(
                 libraries.base,

@@ -1,13 +1,13 @@
 //! ggml's CPU threads: on the processors of qgemv's own, and asleep between runs.
 
 use std::ffi::c_int;
-use std::fs;
 
 use anyhow::{Result, ensure};
 
 use super::api::Handle;
 use super::engine::Queue;
 use super::library::Library;
+use crate::backend::cpu::seats;
 
 const MASK_LEN: usize = 512;
 
@@ -40,12 +40,11 @@ pub struct Threads {
 }
 
 impl Threads {
-    /// Takes the processors to which threads of this process are pinned: those of qgemv's pool,
-    /// which must have run. So both sides work on the same cores and caches.
+    /// Takes the processors of qgemv's pool, so that both sides work on the same cores and caches.
     pub fn start(base: Library, cpu: Library, count: usize) -> Result<Self> {
         ensure!(count <= MASK_LEN, "ggml runs at most {MASK_LEN} threads");
+        let (seats, affinity) = (seats(count)?, affinity());
         let count = count as c_int;
-        let affinity = affinity(0);
         // SAFETY: each type is the one that ggml.h, ggml-cpu.h or omp.h declares, and zeros are
         // valid parameters.
         unsafe {
@@ -55,7 +54,6 @@ impl Threads {
                 cpu.function("ggml_threadpool_new")?;
             let mut params: Params = std::mem::zeroed();
             init(&mut params, count);
-            let seats = pinned_processors();
             if params.n_threads == count && seats.iter().all(|&seat| seat < MASK_LEN) {
                 seats.iter().for_each(|&seat| params.cpumask[seat] = true);
                 params.strict_cpu = true;
@@ -102,27 +100,10 @@ impl Threads {
     }
 }
 
-fn affinity(thread: libc::pid_t) -> Option<libc::cpu_set_t> {
+fn affinity() -> Option<libc::cpu_set_t> {
     // SAFETY: all zeros is the empty set, and the call writes no more than the size given.
     unsafe {
         let mut mask: libc::cpu_set_t = std::mem::zeroed();
-        (libc::sched_getaffinity(thread, size_of_val(&mask), &mut mask) == 0).then_some(mask)
+        (libc::sched_getaffinity(0, size_of_val(&mask), &mut mask) == 0).then_some(mask)
     }
-}
-
-fn pinned_processors() -> Vec<usize> {
-    let only_processor = |mask: libc::cpu_set_t| {
-        // SAFETY: every id is within the set.
-        let mut ids =
-            (0..libc::CPU_SETSIZE as usize).filter(|&id| unsafe { libc::CPU_ISSET(id, &mask) });
-        ids.next().filter(|_| ids.next().is_none())
-    };
-    let threads = fs::read_dir("/proc/self/task")
-        .into_iter()
-        .flatten()
-        .flatten();
-    let ids = threads.filter_map(|thread| thread.file_name().to_str()?.parse().ok());
-    ids.filter_map(affinity)
-        .filter_map(only_processor)
-        .collect()
 }
