@@ -30,6 +30,8 @@ pub struct Entry {
     pub backend: usize,
     pub index: usize,
     pub kernel: Kernel,
+    /// The kernel of the same back end that takes a token's tensors where this one cannot.
+    pub stand_in: Option<usize>,
 }
 
 impl Entry {
@@ -139,8 +141,15 @@ impl Bench {
     }
 }
 
-/// The kernels that pass `filter`, and the read-only ones. A guest was asked for by its own flag, so if none of its
-/// kernels pass it keeps them all, the fusing ones only when they have a rival.
+/// llama.cpp repacks the tensors that it can, and multiplies the rest as they are.
+fn stand_in(kernel: &Kernel, siblings: &[Kernel]) -> Option<usize> {
+    let plain = kernel.name.strip_suffix("-repacked")?;
+    let is_plain = |sibling: &Kernel| sibling.origin == Origin::Ggml && sibling.name == plain;
+    siblings.iter().position(is_plain)
+}
+
+/// The kernels that pass `filter`, and the read-only ones. A guest was asked for by its own flag,
+/// so if none of its kernels pass it keeps them all, the fusing ones only when they have a rival.
 fn choose(lists: Vec<Vec<Kernel>>, guests: usize, filter: &Filter) -> Result<Vec<Entry>> {
     let rungs = lists
         .iter()
@@ -161,13 +170,14 @@ fn choose(lists: Vec<Vec<Kernel>>, guests: usize, filter: &Filter) -> Result<Vec
     for (backend, kernels) in lists.into_iter().enumerate() {
         let unfiltered =
             (1..=guests).contains(&backend) && !kernels.iter().any(|k| filter.passes(&k.name));
-        for (index, kernel) in kernels.into_iter().enumerate() {
+        for (index, kernel) in kernels.iter().enumerate() {
             let wanted = filter.passes(&kernel.name) || unfiltered && (fusing || !kernel.fuses);
             if wanted || kernel.origin == Origin::ReadOnly {
                 entries.push(Entry {
                     backend,
                     index,
-                    kernel,
+                    kernel: kernel.clone(),
+                    stand_in: stand_in(kernel, &kernels),
                 });
             }
         }

@@ -2,12 +2,14 @@
 
 use std::collections::HashSet;
 
-use super::Log;
+use anyhow::Result;
+
 use super::bench::{BEST, Entry};
 use super::contest::{Entrant, setback};
 use super::diagnosis::diagnose;
 use super::tensors::Survey;
-use crate::backend::COLD_CACHES;
+use super::{Bench, Log};
+use crate::backend::{COLD_CACHES, Unsupported};
 use crate::matrix::{Link, Product, Shape};
 use crate::model::{Model, Tensor};
 use crate::observer::Unit;
@@ -44,7 +46,15 @@ pub(super) fn replay(survey: &mut Survey, model: &Model, selected: &[&Tensor], l
     let entrant = |(entry, out): (&Entry, Option<Outcome>)| match out {
         Some(outcome) => Err(outcome),
         None if tensors.is_empty() => Err(Outcome::Skipped("no tensor can be replayed".into())),
-        None => Entrant::uniform(bench, entry.backend, entry.index, &job),
+        None => {
+            let kernel = |shape| {
+                (
+                    kernel_for(bench, entry, shape).unwrap_or(entry.index),
+                    shape,
+                )
+            };
+            Entrant::new(bench, entry.backend, job.shapes().map(kernel))
+        }
     };
     let mut entrants: Vec<_> = bench.contenders().zip(sitting_out).map(entrant).collect();
     let mut names: Vec<&str> = bench.contenders().map(|e| e.kernel.name.as_str()).collect();
@@ -104,23 +114,34 @@ fn bytes(members: &[(&Tensor, Shape)]) -> usize {
     members.iter().map(|(_, shape)| shape.read_bytes()).sum()
 }
 
+/// The kernel that runs `shape` in an entry's replay: its own, or else its stand-in.
+fn kernel_for(bench: &Bench, entry: &Entry, shape: Shape) -> Result<usize> {
+    let backend = bench.backends()[entry.backend];
+    let supported = |kernel| backend.supports(kernel, shape).map(|_| kernel);
+    match (supported(entry.index), entry.stand_in) {
+        (Err(refusal), Some(stand_in)) if refusal.is::<Unsupported>() => supported(stand_in),
+        (own, _) => own,
+    }
+}
+
 /// Keeps the tensors that every kernel in the replay supports. Returns for each of the bench's
 /// contenders the outcome that keeps it out, if one does.
 fn keep_common(survey: &Survey, members: &mut Vec<(&Tensor, Shape)>) -> Vec<Option<Outcome>> {
-    let backends = survey.bench.backends();
+    let bench = survey.bench;
     let all = members.clone();
     let mut admit = |entry: &Entry| {
-        let supports = |shape| backends[entry.backend].supports(entry.index, shape);
+        let supports = |shape| bench.backends()[entry.backend].supports(entry.index, shape);
         let mut shared = members.clone();
-        shared.retain(|&(_, shape)| supports(shape).is_ok());
-        if bytes(&shared) as f64 >= LEAST_SHARE * bytes(&all) as f64 {
+        shared.retain(|&(_, shape)| kernel_for(bench, entry, shape).is_ok());
+        let takes_part = shared.iter().any(|&(_, shape)| supports(shape).is_ok());
+        if takes_part && bytes(&shared) as f64 >= LEAST_SHARE * bytes(&all) as f64 {
             *members = shared;
             return None;
         }
         let refusal = members.iter().find_map(|&(_, shape)| supports(shape).err());
         refusal.map(setback)
     };
-    survey.bench.contenders().map(&mut admit).collect()
+    bench.contenders().map(&mut admit).collect()
 }
 
 /// Drops layers from the end until the device holds the rest. Returns a note if it had to.

@@ -3,7 +3,7 @@
 use assert_cmd::Command;
 
 use super::{measured, statuses};
-use crate::support::{exits, qgemv};
+use crate::support::{Workspace, exits, qgemv};
 
 fn with_build(args: &[&str]) -> Command {
     let build = std::env::var("QGEMV_GGML").expect("QGEMV_GGML names a build of llama.cpp");
@@ -36,6 +36,22 @@ fn a_shape_is_timed_cold_and_hot_and_the_build_is_named() {
         assert_eq!(peer["warnings"].to_string().contains("AVX2"), !has_avx2);
         let repacked = statuses(&run, "ggml-repacked");
         assert_eq!(repacked.contains(&"ok"), has_avx2);
+    }
+}
+
+#[test]
+#[ignore = "needs a build of llama.cpp in QGEMV_GGML"]
+fn tensors_that_are_not_repacked_stay_in_the_token() {
+    let folder = Workspace::with_model("q4_k_m");
+    let file = folder.path("m.gguf");
+    let run = measured(&mut with_build(&["token", file.to_str().unwrap()]), 0);
+    let rows = run["rows"].as_array().unwrap();
+    assert_eq!(rows.len(), 3);
+    for row in rows {
+        assert_eq!(row["bytes"], run["model"]["token_bytes"]);
+    }
+    if run["peers"][0]["features"].to_string().contains("AVX2") {
+        assert_eq!(statuses(&run, "ggml-repacked"), ["ok"]);
     }
 }
 
