@@ -42,7 +42,7 @@ fn kernels() -> String {
             table.push([device.to_owned(), kernel.name, kernel.about]);
         }
     }
-    table.lines()
+    table.fitted()
 }
 
 fn devices(ui: &Ui) -> Result<String> {

@@ -68,17 +68,17 @@ impl Rung {
         let (name, about) = match self {
             Self::Scalar => (
                 "scalar",
-                "The reference decoder, then one multiply at a time",
+                "the reference decoder, then one multiply at a time",
             ),
             Self::Simd => (
                 "simd",
-                "Weights unpacked to floats in vector registers, f32 x",
+                "weights unpacked to floats in vector registers, f32 x",
             ),
             Self::Int8 => ("int8", "x quantized to int8, integer dot products"),
-            Self::Rows => ("rows", "Several rows at once, far apart, with prefetch"),
+            Self::Rows => ("rows", "several rows at once, far apart, with prefetch"),
             Self::Repack => (
                 "repack",
-                "Repacks quantized weights so that each lane has a row",
+                "repacks quantized weights so that each lane has a row",
             ),
             Self::Read => ("read", "Reads the weights and computes nothing"),
         };
