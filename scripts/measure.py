@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
-"""Regenerates one GPU's folder of results/: `scripts/measure.py results/h100 --ggml BUILD`.
+"""Regenerates one device's folder of results/: `scripts/measure.py results/h100 --ggml BUILD`.
 
-Name sections after the folder to run only those. All of them take about ten minutes on an H100,
-and 20 GB of scratch space. Needs Python 3.11, a CUDA build of llama.cpp, and for two sections
-compute-sanitizer and ncu.
+That runs the GPU sections, which take about ten minutes on an H100 and 20 GB of scratch space.
+They need a CUDA build of llama.cpp, and two of them compute-sanitizer and ncu. Name sections after
+the folder to run only those, or the CPU's. Needs Python 3.11.
 """
 
 import argparse
@@ -109,27 +109,37 @@ def cost(s: Session, *words: str) -> dict[str, float]:
 
 
 def ladder(s: Session) -> None:
-    """Every rung on every tensor of Llama-2-7B, and what that costs."""
-    costs = {}
+    """Every rung on all of Llama-2-7B q4_0, and what that costs; then on two layers of q8_0."""
+    with s.synth("llama-2-7b", "q4_0") as path:
+        model = cost(s, "model", path, "--json", str(s.out / "ladder.q4_0.json"))
+        token = cost(s, "token", path, *only("relay"), "--ggml", s.ggml)
+        s.note("cost", {"model": model, "token": token})
+    with s.synth("llama-2-7b", "q8_0", 2) as path:
+        s.save("ladder.q8_0", "model", path, "--no-token")
+
+
+def tokens(s: Session, model: str) -> None:
     for kind in TWO_TYPES:
-        with s.synth("llama-2-7b", kind) as model:
-            saved = str(s.out / f"ladder.{kind}.json")
-            costs[f"model {kind}"] = cost(s, "model", model, "--json", saved)
-            if kind == "q4_0":
-                costs["token q4_0"] = cost(s, "token", model, *only("relay"), "--ggml", s.ggml)
-    s.note("cost", costs)
+        with s.synth(model, kind) as path:
+            s.save(f"token.{model}.{kind}", "token", path, "--ggml", s.ggml, *only(*TUNED))
 
 
-def tokens(s: Session) -> None:
-    """The headline, and the same with neither side overlapping its launches."""
-    for model in ("llama-2-7b", "llama-3.1-8b"):
-        for kind in TWO_TYPES:
-            with s.synth(model, kind) as path:
-                token = ["token", path, "--ggml", s.ggml]
-                s.save(f"token.{model}.{kind}", *token, *only(*TUNED))
-                if model == "llama-2-7b":
-                    plain, env = only("teams", "bulk"), {"GGML_CUDA_PDL": "0"}
-                    s.save(f"no-overlap.{kind}", *token, *plain, env=env)
+def headline(s: Session) -> None:
+    """Llama-2-7B tokens."""
+    tokens(s, "llama-2-7b")
+
+
+def llama3(s: Session) -> None:
+    """Llama-3.1-8B tokens."""
+    tokens(s, "llama-3.1-8b")
+
+
+def no_overlap(s: Session) -> None:
+    """The headline with neither side overlapping its launches."""
+    for kind in TWO_TYPES:
+        with s.synth("llama-2-7b", kind) as path:
+            token = ["token", path, "--ggml", s.ggml, *only("bulk")]
+            s.save(f"no-overlap.{kind}", *token, env={"GGML_CUDA_PDL": "0"})
 
 
 def shapes(s: Session) -> None:
@@ -145,13 +155,28 @@ def shapes(s: Session) -> None:
     s.save("shapes", "shape", *names, "--type=q4_0,q8_0", *rivals)
 
 
-def types(s: Session) -> None:
-    """A token in each other type: whole for the common K-quants, else four layers and no head."""
+def type_tokens(s: Session, kinds: list[str], layers: int | None) -> None:
+    """Whole tokens, or so many layers without the head, which would weigh too much beside them."""
     rivals = [*only("warp", "teams", "relay"), "--ggml", s.ggml]
-    for kind in K_QUANTS + OTHER_TYPES + FLOATS:
-        whole = kind in K_QUANTS
-        with s.synth("llama-2-7b", kind, None if whole else 4) as path:
-            s.save(f"type.{kind}", "token", path, *([] if whole else ["--layers=0-3"]), *rivals)
+    cut = [f"--layers=0-{layers - 1}"] if layers else []
+    for kind in kinds:
+        with s.synth("llama-2-7b", kind, layers) as path:
+            s.save(f"type.{kind}", "token", path, *cut, *rivals)
+
+
+def k_quants(s: Session) -> None:
+    """Llama-2-7B tokens in q4_K and q6_K."""
+    type_tokens(s, K_QUANTS, None)
+
+
+def other_types(s: Session) -> None:
+    """Four layers in each other quantized type."""
+    type_tokens(s, OTHER_TYPES, 4)
+
+
+def floats(s: Session) -> None:
+    """Four layers in each float type."""
+    type_tokens(s, FLOATS, 4)
 
 
 def experts(s: Session) -> None:
@@ -192,11 +217,15 @@ def study(s: Session) -> None:
     s.save("study.sweep", "shape", *sweep, "--type=q4_0,q8_0")
 
 
-def probes(s: Session) -> None:
-    """The microbenchmarks, energy, and the diagnosis against ncu's counters."""
-    s.save("probe", "probe")
+def energy(s: Session) -> None:
+    """The energy of a Llama-2-7B q4_0 token."""
     with s.synth("llama-2-7b", "q4_0") as path:
         s.save("energy", "token", path, "--energy", *only("padded", "relay"), "--ggml", s.ggml)
+
+
+def probes(s: Session) -> None:
+    """The microbenchmarks, and the diagnosis against ncu's counters."""
+    s.save("probe", "probe")
     check = [str(ROOT / "scripts/ncu_check.py"), str(s.out / "ncu.json"), "--qgemv", s.qgemv]
     subprocess.run([sys.executable, *check], check=True)
 
@@ -257,31 +286,40 @@ def checks(s: Session) -> None:
     (s.out / "check.txt").write_text("\n\n".join(report) + "\n")
 
 
-SECTIONS: list[Callable[[Session], None]] = [
-    checks,
-    ladder,
-    tokens,
-    shapes,
-    types,
-    experts,
-    switches,
-    real,
-    study,
-    probes,
-    repeats,
-]
+def cpu(s: Session) -> None:
+    """Two threads against a CPU build of llama.cpp: every rung on a layer, in each type."""
+    for kind in TWO_TYPES + K_QUANTS + OTHER_TYPES + FLOATS:
+        tuned = kind in TWO_TYPES + K_QUANTS
+        with s.synth("llama-2-7b", kind, 1) as path:
+            words = ["model", path] if tuned else ["token", path, *only("rows", "repack")]
+            s.save(f"type.{kind}", *words, "--layers=0", "--threads=2", "--ggml", s.ggml)
+
+
+def avx512(s: Session) -> None:
+    """On a CPU with AVX-512 VNNI: the check, that path against AVX2, and a sweep of threads."""
+    (s.out / "check.txt").write_text(s.run("check", "--device=cpu", "--quick"))
+    shape = ["shape", "11008x4096", *only("simd", "int8", "rows", "repack")]
+    for isa in ("avx512", "avx2"):
+        tuned = ",".join(TWO_TYPES + K_QUANTS)
+        s.save(isa, *shape, "--type", tuned, "--threads=2", env={"QGEMV_CPU_ISA": isa})
+    s.save("threads", *shape, "--threads=1,2,4,8")
+
+
+Section = Callable[[Session], None]
+GPU_SECTIONS: list[Section] = [checks, ladder, headline, llama3, no_overlap, shapes, k_quants]
+GPU_SECTIONS += [other_types, floats, experts, switches, real, study, energy, probes, repeats]
 
 
 def main() -> int:
-    sections = {section.__name__: section for section in SECTIONS}
+    sections = {section.__name__: section for section in [*GPU_SECTIONS, cpu, avx512]}
     parser = argparse.ArgumentParser(
         description=__doc__,
-        epilog="\n".join(f"  {name:9} {section.__doc__}" for name, section in sections.items()),
+        epilog="\n".join(f"  {name:12} {section.__doc__}" for name, section in sections.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("out", type=Path, metavar="FOLDER")
     parser.add_argument("sections", nargs="*", metavar="SECTION")
-    parser.add_argument("--ggml", required=True, metavar="BUILD", help="a CUDA build of llama.cpp")
+    parser.add_argument("--ggml", required=True, metavar="BUILD", help="a build of llama.cpp")
     parser.add_argument("--qgemv", metavar="PATH", help="the binary (default: build it)")
     parser.add_argument("--real", metavar="FILE", help="SmolLM2-1.7B as q4_0 (default: fetch it)")
     args = parser.parse_intermixed_args()
@@ -295,7 +333,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as scratch:
         qgemv = args.qgemv or str(ROOT / "target/release/qgemv")
         session = Session(qgemv, args.out, Path(scratch), args.ggml, args.real)
-        for name in args.sections or sections:
+        for name in args.sections or [section.__name__ for section in GPU_SECTIONS]:
             start = time.monotonic()
             try:
                 sections[name](session)

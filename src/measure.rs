@@ -17,17 +17,19 @@ pub struct Policy {
     pub sample: Duration,
     min_rounds: usize,
     max_rounds: usize,
-    /// Sampling stops when half of every rival's interval is within this share of its median,
+    /// A rival has enough samples when half of its interval is within this share of its median.
     tight: f64,
-    /// or when the samples add up to this for each rival.
+    /// Whether it goes on until all have enough, as it must where the device's speed drifts.
+    together: bool,
+    /// Sampling stops anyway when the samples add up to this for each rival.
     budget: Duration,
 }
 
 impl Policy {
-    /// For one tensor. A sample outlasts the cost of reading its clock a hundred times or more.
+    /// For one tensor. A sample outlasts the cost of reading its clock about a hundred times.
     pub fn tensor(kind: DeviceKind, clock: Clock) -> Self {
         let (sample_us, tight) = match (kind, clock) {
-            (DeviceKind::Cuda, Clock::Event) => (800, 0.005),
+            (DeviceKind::Cuda, Clock::Event) => (600, 0.005),
             (DeviceKind::Cuda, Clock::Host) => (4000, 0.005),
             (DeviceKind::Cpu, _) => (1000, 0.02),
         };
@@ -37,7 +39,8 @@ impl Policy {
             min_rounds: FEWEST_ROUNDS,
             max_rounds: 20,
             tight,
-            budget: 12 * sample,
+            together: kind == DeviceKind::Cpu,
+            budget: 8 * sample,
         }
     }
 
@@ -75,10 +78,27 @@ impl Policy {
     pub fn sample(&self, rivals: &mut [Rival]) -> Vec<Result<Vec<f64>>> {
         let mut samples: Vec<Result<Vec<f64>>> = rivals.iter().map(|_| Ok(Vec::new())).collect();
         let mut spent = Duration::ZERO;
-        for round in 1..=self.max_rounds {
+        for round in 0..self.max_rounds {
+            let unsettled = |times: &Result<Vec<f64>>| {
+                let loose = |times| Estimate::of(times).spread() > self.tight;
+                times
+                    .as_deref()
+                    .is_ok_and(|times| round < self.min_rounds || loose(times))
+            };
+            let mut due: Vec<usize> = (0..rivals.len())
+                .filter(|&i| unsettled(&samples[i]))
+                .collect();
+            let spent_out = round >= self.min_rounds && spent >= self.budget * rivals.len() as u32;
+            if due.is_empty() || spent_out {
+                break;
+            }
+            if self.together {
+                due = (0..rivals.len()).collect();
+            }
             // Each round starts one rival later, so that none is always first.
-            for turn in 0..rivals.len() {
-                let index = (turn + round) % rivals.len();
+            let first = round % due.len();
+            due.rotate_left(first);
+            for index in due {
                 let (rival, Ok(times)) = (&mut rivals[index], &mut samples[index]) else {
                     continue;
                 };
@@ -89,11 +109,6 @@ impl Policy {
                     }
                     Err(error) => samples[index] = Err(error),
                 }
-            }
-            let mut running = samples.iter().flatten();
-            let tight = running.all(|times| Estimate::of(times).spread() <= self.tight);
-            if round >= self.min_rounds && (tight || spent >= self.budget * rivals.len() as u32) {
-                break;
             }
         }
         samples
@@ -158,14 +173,15 @@ mod tests {
     #[test]
     fn the_clock_and_a_slow_first_run_leave_a_short_kernel_s_time_alone() {
         let samples = race(&[|run| Some(if run == 0 { 90_000.0 } else { 2.0 })]);
-        assert!((2.0..2.02).contains(&median(&samples[0])));
+        assert!((2.0..2.025).contains(&median(&samples[0])));
     }
 
     #[test]
     fn steady_kernels_stop_early_and_noisy_ones_at_the_budget() {
-        assert_eq!(race(&[|_| Some(5.0)])[0].as_ref().unwrap().len(), 6);
-        let noisy = race(&[|run| Some(5.0 + f64::from(run % 3) / 10.0)]);
-        assert!((11..=13).contains(&noisy[0].as_ref().unwrap().len()));
+        let samples = race(&[|_| Some(5.0), |run| Some(5.0 + f64::from(run % 3) / 10.0)]);
+        let counts = Vec::from_iter(samples.iter().flatten().map(Vec::len));
+        assert_eq!(counts[0], 6);
+        assert!((9..=11).contains(&counts[1]), "{counts:?}");
     }
 
     #[test]
@@ -179,6 +195,6 @@ mod tests {
     fn a_rival_that_fails_leaves_the_others_their_samples() {
         let samples = race(&[|run| (run < 9).then_some(5.0), |_| Some(7.0)]);
         assert_eq!(samples[0].as_ref().unwrap_err().to_string(), "device lost");
-        assert!((median(&samples[1]) - 7.0).abs() < 0.07);
+        assert!((median(&samples[1]) - 7.0).abs() < 0.08);
     }
 }

@@ -18,12 +18,6 @@
 #define STAGE_KB 9
 #endif
 
-// A large matrix is cut into more blocks than there are SMs. They go to whichever SM is free, which
-// evens out the SMs' speeds. Each reads x again, so it gets up to this many times x's bytes.
-#ifndef BLOCK_XS
-#define BLOCK_XS 14
-#endif
-
 // Worked out by `plan`, and handed to the kernel as its settings, so that it divides nothing.
 struct Tiling {
   int row_bytes;
@@ -51,14 +45,14 @@ struct Tiling {
     t.team_warps = ceil_div(units, 32 * lane_units);
     t.teams = WARPS / t.team_warps;
 
-    // Blocks come in pairs of waves, because two fit on an SM. More if sums would crowd out stages.
-    int64_t all_rows = (int64_t)g.used * g.rows + g.siblings[0].rows + g.siblings[1].rows;
-    int pairs = all_rows * t.row_bytes / gpu.sms / (2 * BLOCK_XS * 4ll * max(g.cols, 4096)), rows;
-    for (int waves = pairs ? 2 * pairs + 2 : 1;; waves += 2 - waves % 2) {
-      rows = t.share_blocks(g, max(1, waves * gpu.sms / g.used));
+    // One block for each SM, unless its sums would crowd out the stages. More would even out the
+    // SMs' speeds, but they end in any order, so that some SMs get two blocks of the next launch and
+    // others none. Overlapped launches inherit that, one from another, to the end of the token.
+    int rows, waves = 0;
+    do {
+      rows = t.share_blocks(g, max(1, ++waves * gpu.sms / g.used));
       t.sum_bytes = ceil_div(rows * t.team_warps * 4, 128) * 128;
-      if (t.sum_bytes <= max(room / 6, 128)) break;
-    }
+    } while (t.sum_bytes > max(room / 6, 128));
     room -= t.sum_bytes;
 
     auto crowded = [&](int stage_rows) { return slots * t.slot_for(stage_rows) > room; };
