@@ -10,6 +10,7 @@ use super::{Status, Ui};
 use crate::model::Model;
 use crate::observer::Observer;
 use crate::output::Table;
+use crate::output::units::counted;
 use crate::quant::{FORMATS, Format};
 use crate::record::{Outcome, Weights};
 use crate::run::check::{self, Verdict};
@@ -56,7 +57,7 @@ pub(super) fn run(args: Args, ui: &Ui) -> Result<Status> {
         let verdicts = check::check(&bench, &cases, args.kernels.seed, ui);
         let threads = bench
             .threads
-            .map_or(String::new(), |n| format!(", {n} threads"));
+            .map_or(String::new(), |n| format!(", {}", counted(n, "thread")));
         let device = printable(&format!(
             "{} ({}{threads})",
             bench.info.name, bench.info.arch
