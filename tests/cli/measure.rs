@@ -27,7 +27,7 @@ fn without_a_gpu_a_model_runs_on_the_cpu_and_every_rung_is_checked() {
         "{summary}"
     );
 
-    let run: Value = serde_json::from_slice(&fs::read(folder.path("run.json")).unwrap()).unwrap();
+    let run: Value = serde_json::from_slice(&folder.read("run.json")).unwrap();
     let scalar = rows(&run).iter().filter(|row| row["kernel"] == "scalar");
     let roles: Vec<_> = scalar.map(|row| row["role"].as_str().unwrap()).collect();
     let expected = "attn_q attn_k attn_v attn_output ffn_gate ffn_up ffn_down token";
@@ -68,7 +68,7 @@ fn hot_rows_stand_beside_cold_ones_for_each_requantized_type() {
 #[test]
 fn a_tensor_with_an_infinite_scale_is_one_skipped_row_and_stays_out_of_the_token() {
     let folder = Workspace::with_model("q8_0");
-    let mut bytes = fs::read(folder.path("m.gguf")).unwrap();
+    let mut bytes = folder.read("m.gguf");
     // The head is last in the file, and a whole number of alignment units long.
     let last_block = bytes.len() - 34;
     bytes[last_block..last_block + 2].copy_from_slice(&0x7c00_u16.to_le_bytes());
@@ -98,7 +98,7 @@ fn a_tensor_with_an_infinite_scale_is_one_skipped_row_and_stays_out_of_the_token
 #[test]
 fn bad_flags_are_refused_with_their_cause() {
     let folder = Workspace::with_model("q4_0");
-    let before = fs::read(folder.path("m.gguf")).unwrap();
+    let before = folder.read("m.gguf");
     for (line, cause) in [
         ("model m.gguf --kernel scaler", "did you mean \"scalar\""),
         ("model m.gguf --tensor fn_up", "did you mean \"ffn_up\""),
@@ -116,10 +116,9 @@ fn bad_flags_are_refused_with_their_cause() {
         ("shape 64x48", "48"),
         ("check --case one-hot-2", "did you mean"),
     ] {
-        let (out, error) = folder.run(line, 2);
-        assert!(out.is_empty() && error.contains(cause), "{line}: {error}");
+        folder.refuses(line, cause);
     }
-    assert_eq!(fs::read(folder.path("m.gguf")).unwrap(), before);
+    assert_eq!(folder.read("m.gguf"), before);
 }
 
 #[test]
@@ -136,8 +135,7 @@ fn ctrl_c_saves_the_rows_so_far() {
             .status()
             .unwrap();
         assert_eq!(child.wait().unwrap().code(), Some(130));
-        let run: Value =
-            serde_json::from_slice(&fs::read(folder.path("run.json")).unwrap()).unwrap();
+        let run: Value = serde_json::from_slice(&folder.read("run.json")).unwrap();
         assert_eq!(run["interrupted"], true);
         // On a busy machine the signal can come before the first row.
         rows(&run).first().cloned()

@@ -1,6 +1,7 @@
 //! What the tests share.
 
-use std::path::PathBuf;
+use std::fs;
+use std::path::{Path, PathBuf};
 
 use assert_cmd::Command;
 use tempfile::TempDir;
@@ -33,40 +34,52 @@ head_size = 64
 vocabulary = 40
 ";
 
-/// A folder in which measuring commands run.
+/// A folder in which commands run.
 pub struct Workspace {
     folder: TempDir,
-    sees_gpu: bool,
+    /// Of the Hub that commands download from.
+    pub endpoint: String,
+    isolated: bool,
 }
 
 impl Workspace {
-    /// Holds [`TINY`] as `m.gguf`, and hides any GPU.
-    pub fn with_model(kind: &str) -> Self {
-        let workspace = Self {
-            sees_gpu: false,
-            ..Self::on_gpu()
-        };
-        workspace.write("tiny.toml", TINY);
-        workspace.run(
-            &format!("synth tiny --models tiny.toml --type {kind} -o m.gguf"),
-            0,
-        );
-        workspace
-    }
-
-    pub fn on_gpu() -> Self {
+    /// Commands see no GPU and no network, and have caches of their own.
+    pub fn new() -> Self {
         Self {
             folder: tempfile::tempdir().unwrap(),
-            sees_gpu: true,
+            endpoint: "no-endpoint".into(),
+            isolated: true,
         }
     }
 
-    pub fn path(&self, name: &str) -> PathBuf {
+    /// Holds [`TINY`] as `m.gguf`.
+    pub fn with_model(kind: &str) -> Self {
+        let workspace = Self::new();
+        workspace.write("tiny.toml", TINY);
+        workspace.succeeds(&format!(
+            "synth tiny --models tiny.toml --type {kind} -o m.gguf"
+        ));
+        workspace
+    }
+
+    /// Commands keep the environment, through which they find CUDA.
+    pub fn on_gpu() -> Self {
+        Self {
+            isolated: false,
+            ..Self::new()
+        }
+    }
+
+    pub fn path(&self, name: impl AsRef<Path>) -> PathBuf {
         self.folder.path().join(name)
     }
 
-    pub fn write(&self, name: &str, text: &str) {
-        std::fs::write(self.path(name), text).unwrap();
+    pub fn write(&self, name: &str, content: impl AsRef<[u8]>) {
+        fs::write(self.path(name), content).unwrap();
+    }
+
+    pub fn read(&self, name: &str) -> Vec<u8> {
+        fs::read(self.path(name)).unwrap()
     }
 
     /// qgemv with the words of `line`.
@@ -75,8 +88,13 @@ impl Workspace {
         command
             .args(line.split(' '))
             .current_dir(self.folder.path());
-        if !self.sees_gpu {
-            command.env("CUDA_VISIBLE_DEVICES", "");
+        if self.isolated {
+            command
+                .env_clear()
+                .env("CUDA_VISIBLE_DEVICES", "")
+                .env("HF_ENDPOINT", &self.endpoint)
+                .env("HF_HOME", self.path("hf"))
+                .env("QGEMV_CACHE", self.path("cache"));
         }
         command
     }
@@ -84,5 +102,19 @@ impl Workspace {
     /// The standard output and error of a command that must exit with `code`.
     pub fn run(&self, line: &str, code: i32) -> (String, String) {
         exits(&mut self.command(line).into(), code)
+    }
+
+    pub fn succeeds(&self, line: &str) -> (String, String) {
+        self.run(line, 0)
+    }
+
+    /// Runs a command that must be refused with `cause` in its message.
+    #[track_caller]
+    pub fn refuses(&self, line: &str, cause: &str) {
+        let (out, error) = self.run(line, 2);
+        assert!(
+            out.is_empty() && error.contains(cause),
+            "{line}: wanted {cause:?}: {error}"
+        );
     }
 }

@@ -11,7 +11,7 @@ use safetensors::tensor::TensorView;
 
 use super::fixture::{Gguf, tensors};
 use super::hub::{Fault, Hub};
-use super::{Sandbox, TINY};
+use super::{TINY, Workspace};
 use crate::support::exits;
 
 const SNAPSHOT: &str = "hf/hub/models--o--r/snapshots/c0";
@@ -69,28 +69,33 @@ fn safetensors(weights: &Weights) -> Vec<u8> {
     safetensors::serialize(views, None).unwrap()
 }
 
-fn with_checkpoint() -> (Hub, Sandbox) {
-    let (hub, sandbox) = Hub::start();
+fn with_checkpoint() -> (Hub, Workspace) {
+    let (hub, folder) = Hub::start();
     hub.add("model.safetensors", safetensors(&weights()));
-    sandbox.write("c.toml", [TINY, "checkpoint = 'o/r'"].concat());
-    (hub, sandbox)
+    folder.write("c.toml", [TINY, "checkpoint = 'o/r'"].concat());
+    (hub, folder)
 }
 
 #[test]
 fn an_address_or_a_name_is_downloaded_once() {
-    let (hub, sandbox) = Hub::start();
+    let (hub, folder) = Hub::start();
     hub.add("m.gguf", ready().bytes());
-    sandbox.write("c.toml", [TINY, "gguf.IQ2_XS = 'hf://o/r/m.gguf'"].concat());
-    assert!(sandbox.run("inspect hf://o/r/m.gguf").0.contains("2 GEMVs"));
-    let (path, _) = sandbox.run("fetch tiny --models c.toml --type iq2_xs");
+    folder.write("c.toml", [TINY, "gguf.IQ2_XS = 'hf://o/r/m.gguf'"].concat());
+    assert!(
+        folder
+            .succeeds("inspect hf://o/r/m.gguf")
+            .0
+            .contains("2 GEMVs")
+    );
+    let (path, _) = folder.succeeds("fetch tiny --models c.toml --type iq2_xs");
     assert_eq!(
         path.trim_end(),
-        sandbox.path(SNAPSHOT).join("m.gguf").to_str().unwrap()
+        folder.path(SNAPSHOT).join("m.gguf").to_str().unwrap()
     );
-    sandbox.run("fetch hf://o/r/m.gguf -o copy.gguf");
-    assert_eq!(sandbox.read("copy.gguf"), ready().bytes());
+    folder.succeeds("fetch hf://o/r/m.gguf -o copy.gguf");
+    assert_eq!(folder.read("copy.gguf"), ready().bytes());
     assert_eq!(hub.state().downloads.len(), 1);
-    sandbox.refuses(
+    folder.refuses(
         &format!("fetch hf://o/r/m.gguf -o {}", path.trim_end()),
         "is an input",
     );
@@ -98,7 +103,7 @@ fn an_address_or_a_name_is_downloaded_once() {
 
 #[test]
 fn shards_all_come_and_can_be_merged_or_sliced() {
-    let (hub, sandbox) = Hub::start();
+    let (hub, folder) = Hub::start();
     hub.add("q/m-00001-of-00002.gguf", ready().shard(0, 2).bytes());
     hub.add(
         "q/m-00002-of-00002.gguf",
@@ -106,18 +111,18 @@ fn shards_all_come_and_can_be_merged_or_sliced() {
     );
     let address = "hf://o/r/q/m-00002-of-00002.gguf";
     assert!(
-        sandbox
-            .run(&format!("inspect {address}"))
+        folder
+            .succeeds(&format!("inspect {address}"))
             .0
             .contains("3 GEMVs")
     );
 
-    sandbox.run(&format!("fetch {address} -o whole.gguf"));
-    let mut whole = tensors(&sandbox.path("whole.gguf"));
-    let (slice, _) = sandbox.run(&format!("fetch {address} --layers 1"));
+    folder.succeeds(&format!("fetch {address} -o whole.gguf"));
+    let mut whole = tensors(&folder.path("whole.gguf"));
+    let (slice, _) = folder.succeeds(&format!("fetch {address} --layers 1"));
     assert!(
-        sandbox
-            .run(&format!("inspect {}", slice.trim_end()))
+        folder
+            .succeeds(&format!("inspect {}", slice.trim_end()))
             .0
             .contains("(1 of 2 layers)")
     );
@@ -127,35 +132,35 @@ fn shards_all_come_and_can_be_merged_or_sliced() {
             .ends_with(&whole.remove("blk.1.attn_q.weight").unwrap().1)
     );
     assert_eq!(tensors(slice.trim_end().as_ref()), whole);
-    sandbox.refuses(&format!("fetch {address} --layers 3"), "from 1 to 2");
+    folder.refuses(&format!("fetch {address} --layers 3"), "from 1 to 2");
 }
 
 #[test]
 fn a_short_download_leaves_nothing_whole_and_the_next_succeeds() {
-    let (hub, sandbox) = Hub::start();
+    let (hub, folder) = Hub::start();
     let file = ready().bytes();
     hub.add("m.gguf", file.clone());
     for fault in [Fault::Drops, Fault::EndsEarly, Fault::CannotResume] {
         hub.state().fault = Some(fault);
-        sandbox.refuses(
+        folder.refuses(
             "fetch hf://o/r/m.gguf -o m.gguf",
             "hf://o/r/m.gguf: the download was cut short",
         );
-        assert!(!sandbox.path("m.gguf").exists());
-        assert_eq!(fs::read_dir(sandbox.path(SNAPSHOT)).unwrap().count(), 0);
+        assert!(!folder.path("m.gguf").exists());
+        assert_eq!(fs::read_dir(folder.path(SNAPSHOT)).unwrap().count(), 0);
     }
     hub.state().fault = Some(Fault::DropsOnce);
-    sandbox.run("fetch hf://o/r/m.gguf -o m.gguf");
-    assert_eq!(sandbox.read("m.gguf"), file);
+    folder.succeeds("fetch hf://o/r/m.gguf -o m.gguf");
+    assert_eq!(folder.read("m.gguf"), file);
     assert_eq!(hub.state().downloads.last().unwrap().1, file.len() / 2);
 }
 
 #[test]
 fn ctrl_c_ends_a_stalled_download() {
-    let (hub, sandbox) = Hub::start();
+    let (hub, folder) = Hub::start();
     hub.add("m.gguf", ready().bytes());
     hub.state().fault = Some(Fault::Stalls);
-    let mut child = sandbox
+    let mut child = folder
         .command("fetch hf://o/r/m.gguf")
         .stderr(Stdio::null())
         .spawn()
@@ -169,25 +174,25 @@ fn ctrl_c_ends_a_stalled_download() {
         .status()
         .unwrap();
     assert_eq!(child.wait().unwrap().code(), Some(130));
-    assert_eq!(fs::read_dir(sandbox.path(SNAPSHOT)).unwrap().count(), 0);
+    assert_eq!(fs::read_dir(folder.path(SNAPSHOT)).unwrap().count(), 0);
 }
 
 #[test]
 fn the_token_is_sent_and_a_renamed_repository_followed() {
-    let (hub, sandbox) = Hub::start();
+    let (hub, folder) = Hub::start();
     hub.add("m.gguf", ready().bytes());
     hub.state().token = Some("test-token");
-    sandbox.refuses("fetch hf://o/r/m.gguf", "set HF_TOKEN");
-    let mut command = sandbox.command("fetch hf://o/renamed/m.gguf");
+    folder.refuses("fetch hf://o/r/m.gguf", "set HF_TOKEN");
+    let mut command = folder.command("fetch hf://o/renamed/m.gguf");
     command.env("HF_TOKEN", "test-token");
     exits(&mut command.into(), 0);
 }
 
 #[test]
 fn what_cannot_be_had_is_explained() {
-    let (hub, sandbox) = Hub::start();
+    let (hub, folder) = Hub::start();
     hub.add("page.gguf", "<html>");
-    sandbox.write("m.gguf", ready().bytes());
+    folder.write("m.gguf", ready().bytes());
     for (line, cause) in [
         ("inspect hf://o/r/gone.gguf", "no such file (404)"),
         ("fetch hf://o/r/page.gguf", "HTML page"),
@@ -195,7 +200,7 @@ fn what_cannot_be_had_is_explained() {
         ("inspect hf://o/r", "hf://OWNER/REPO/FILE"),
         ("inspect hf://o/r/../m.gguf", "hf://OWNER/REPO/FILE"),
         (
-            &format!("inspect {}/m.gguf", sandbox.endpoint),
+            &format!("inspect {}/m.gguf", folder.endpoint),
             "downloads only from hf://",
         ),
         ("inspect llama-2-7b", "qgemv synth llama-2-7b"),
@@ -206,15 +211,15 @@ fn what_cannot_be_had_is_explained() {
             "--type is for catalogue names",
         ),
     ] {
-        sandbox.refuses(line, cause);
+        folder.refuses(line, cause);
     }
 }
 
 #[test]
 fn a_checkpoint_gets_llama_cpps_names_and_row_order() {
-    let (_hub, sandbox) = with_checkpoint();
-    sandbox.run("fetch tiny --models c.toml --type f16 -o m.gguf");
-    let (ours, theirs) = (tensors(&sandbox.path("m.gguf")), weights());
+    let (_hub, folder) = with_checkpoint();
+    folder.succeeds("fetch tiny --models c.toml --type f16 -o m.gguf");
+    let (ours, theirs) = (tensors(&folder.path("m.gguf")), weights());
     assert_eq!(ours.len(), theirs.len());
     for (role, name, row, from) in [
         ("attn_q", "q_proj", 1, 32),
@@ -235,35 +240,35 @@ fn a_checkpoint_gets_llama_cpps_names_and_row_order() {
 
 #[test]
 fn a_converted_checkpoint_is_cached_for_its_catalogue_entry() {
-    let (hub, sandbox) = with_checkpoint();
-    let (summary, _) = sandbox.run("inspect tiny --models c.toml");
+    let (hub, folder) = with_checkpoint();
+    let (summary, _) = folder.succeeds("inspect tiny --models c.toml");
     assert!(
         summary.contains("real") && summary.contains("q4_0"),
         "{summary}"
     );
     hub.state().files.clear();
-    fs::remove_dir_all(sandbox.path("hf")).unwrap();
-    assert_eq!(sandbox.run("inspect tiny --models c.toml").0, summary);
+    fs::remove_dir_all(folder.path("hf")).unwrap();
+    assert_eq!(folder.succeeds("inspect tiny --models c.toml").0, summary);
 
     hub.add("model.safetensors", safetensors(&weights()));
-    sandbox.write(
+    folder.write(
         "c.toml",
         [&TINY.replace("96", "128"), "checkpoint = 'o/r'"].concat(),
     );
-    sandbox.refuses(
+    folder.refuses(
         "inspect tiny --models c.toml",
         "gate_proj.weight is [96, 256], not [128, 256]",
     );
-    assert_eq!(fs::read_dir(sandbox.path("cache")).unwrap().count(), 1);
+    assert_eq!(fs::read_dir(folder.path("cache")).unwrap().count(), 1);
 }
 
 #[test]
 fn a_sharded_checkpoint_gives_the_same_slice_from_fewer_files() {
     let line = "fetch tiny --models c.toml --layers 1 -o m.gguf";
     let (_hub, single) = with_checkpoint();
-    single.run(line);
+    single.succeeds(line);
 
-    let (hub, sandbox) = with_checkpoint();
+    let (hub, folder) = with_checkpoint();
     hub.state().files.clear();
     let file = |name: &str| {
         if name.contains("layers.1.") {
@@ -293,12 +298,12 @@ fn a_sharded_checkpoint_gives_the_same_slice_from_fewer_files() {
         "model.safetensors.index.json",
         serde_json::json!({ "weight_map": weight_map }).to_string(),
     );
-    sandbox.run(line);
-    assert!(sandbox.read("m.gguf") == single.read("m.gguf"));
+    folder.succeeds(line);
+    assert!(folder.read("m.gguf") == single.read("m.gguf"));
     assert!(hub.state().downloads.iter().all(|(name, _)| name != "b"));
     assert!(
-        sandbox
-            .run("inspect m.gguf")
+        folder
+            .succeeds("inspect m.gguf")
             .0
             .contains("tiny (1 of 2 layers)")
     );
@@ -307,15 +312,15 @@ fn a_sharded_checkpoint_gives_the_same_slice_from_fewer_files() {
 #[test]
 #[ignore = "needs llama-quantize in QGEMV_LLAMA_QUANTIZE"]
 fn blocks_equal_llama_quantize() {
-    let (_hub, sandbox) = with_checkpoint();
-    sandbox.run("fetch tiny --models c.toml --type f16 -o f16.gguf");
+    let (_hub, folder) = with_checkpoint();
+    folder.succeeds("fetch tiny --models c.toml --type f16 -o f16.gguf");
     for kind in ["q4_0", "q8_0"] {
-        sandbox.run(&format!(
+        folder.succeeds(&format!(
             "fetch tiny --models c.toml --type {kind} -o ours.gguf"
         ));
-        sandbox.llama_quantize("f16.gguf", "theirs.gguf", kind);
-        let theirs = tensors(&sandbox.path("theirs.gguf"));
-        for (name, ours) in tensors(&sandbox.path("ours.gguf")) {
+        folder.llama_quantize("f16.gguf", "theirs.gguf", kind);
+        let theirs = tensors(&folder.path("theirs.gguf"));
+        for (name, ours) in tensors(&folder.path("ours.gguf")) {
             let is_q6_k_head = kind == "q4_0" && name == "output.weight";
             assert!(is_q6_k_head || ours == theirs[&name], "{name} in {kind}");
         }

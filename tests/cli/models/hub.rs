@@ -6,7 +6,7 @@ use std::net::{TcpListener, TcpStream};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread;
 
-use super::Sandbox;
+use super::Workspace;
 
 /// What happens once half of a file has been sent.
 #[derive(Clone, Copy)]
@@ -35,8 +35,8 @@ pub struct State {
 pub struct Hub(Arc<Mutex<State>>);
 
 impl Hub {
-    /// Starts the server, and makes a sandbox that downloads from it.
-    pub fn start() -> (Self, Sandbox) {
+    /// Starts the server, and makes a workspace that downloads from it.
+    pub fn start() -> (Self, Workspace) {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let endpoint = format!("http://{}", listener.local_addr().unwrap());
         let state = Arc::<Mutex<State>>::default();
@@ -48,13 +48,9 @@ impl Hub {
                 .flatten()
                 .for_each(|client| _ = answer(client, &shared))
         });
-        (
-            Self(state),
-            Sandbox {
-                endpoint,
-                ..Sandbox::new()
-            },
-        )
+        let mut folder = Workspace::new();
+        folder.endpoint = endpoint;
+        (Self(state), folder)
     }
 
     pub fn state(&self) -> MutexGuard<'_, State> {

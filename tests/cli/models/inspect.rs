@@ -1,6 +1,6 @@
 //! Reading files, and refusing them.
 
-use super::Sandbox;
+use super::Workspace;
 use super::fixture::{ARRAY, Gguf, Q4_0, STRING, U32, array, string};
 
 fn small() -> Gguf {
@@ -10,19 +10,19 @@ fn small() -> Gguf {
 }
 
 fn refused(file: &[u8], cause: &str) {
-    let sandbox = Sandbox::new();
-    sandbox.write("m.gguf", file);
-    sandbox.refuses("inspect m.gguf", cause);
+    let folder = Workspace::new();
+    folder.write("m.gguf", file);
+    folder.refuses("inspect m.gguf", cause);
 }
 
 #[test]
 fn lists_every_tensor_whatever_its_type() {
-    let sandbox = Sandbox::new();
+    let folder = Workspace::new();
     let file = small()
         .tensor("blk.0.attn_norm.weight", 0, &[64])
         .tensor("blk.0.attn_k.weight", 139, &[64, 8])
         .tensor("output.weight", 40, &[64, 8]);
-    sandbox.write("m.gguf", file.bytes());
+    folder.write("m.gguf", file.bytes());
     let expected = "\
 tensor,type,rows,cols,experts,bytes,gemv
 token_embd.weight,q4_0,8,64,1,288,false
@@ -31,9 +31,9 @@ blk.0.attn_norm.weight,f32,1,64,1,256,false
 blk.0.attn_k.weight,unknown,8,64,1,,true
 output.weight,nvfp4,8,64,1,288,true
 ";
-    assert_eq!(sandbox.run("inspect m.gguf --csv -").0, expected);
-    let (summary, _) = sandbox.run("inspect m.gguf --csv m.csv");
-    assert_eq!(sandbox.read("m.csv"), expected.as_bytes());
+    assert_eq!(folder.succeeds("inspect m.gguf --csv -").0, expected);
+    let (summary, _) = folder.succeeds("inspect m.gguf --csv m.csv");
+    assert_eq!(folder.read("m.csv"), expected.as_bytes());
     for part in [
         "576 B in 3 GEMVs, not counting 1",
         "cannot decode nvfp4",
@@ -41,12 +41,12 @@ output.weight,nvfp4,8,64,1,288,true
     ] {
         assert!(summary.contains(part), "{summary}");
     }
-    sandbox.refuses("inspect m.gguf --csv m.gguf", "is an input");
+    folder.refuses("inspect m.gguf --csv m.gguf", "is an input");
 }
 
 #[test]
 fn odd_metadata_is_read() {
-    let sandbox = Sandbox::new();
+    let folder = Workspace::new();
     let nested = array(ARRAY, 1, &array(U32, 2, &[0; 8]));
     let by_layer = array(U32, 2, &[1, 0, 0, 0, 3, 0, 0, 0]);
     let file = Gguf::default()
@@ -59,24 +59,24 @@ fn odd_metadata_is_read() {
         .key("general.architecture", STRING, &string("moe"))
         .key("moe.expert_used_count", ARRAY, &by_layer)
         .tensor("blk.1.ffn_up_exps.weight", Q4_0, &[64, 2, 4]);
-    sandbox.write("m.gguf", file.bytes());
-    assert!(sandbox.run("inspect m.gguf").0.contains("3 of 4"));
+    folder.write("m.gguf", file.bytes());
+    assert!(folder.succeeds("inspect m.gguf").0.contains("3 of 4"));
 }
 
 #[test]
 fn names_stay_text_and_lines_stay_short() {
-    let sandbox = Sandbox::new();
+    let folder = Workspace::new();
     let name = format!("=1+1\x1b[31m\n{}", "n".repeat(200));
     let file = Gguf::default().key("general.name", STRING, &string(&name));
-    sandbox.write("m.gguf", file.clone().matrix(&name).bytes());
-    let (summary, _) = sandbox.run("inspect m.gguf");
+    folder.write("m.gguf", file.clone().matrix(&name).bytes());
+    let (summary, _) = folder.succeeds("inspect m.gguf");
     assert!(
         summary
             .lines()
             .all(|line| line.len() <= 80 && !line.contains('\x1b')),
         "{summary}"
     );
-    let (csv, _) = sandbox.run("inspect m.gguf --csv -");
+    let (csv, _) = folder.succeeds("inspect m.gguf --csv -");
     assert!(
         csv.lines()
             .nth(1)
@@ -111,10 +111,10 @@ fn other_kinds_of_file_are_named() {
     ] {
         refused(file, cause);
     }
-    let sandbox = Sandbox::new();
-    sandbox.refuses("inspect .", "it is a folder");
-    sandbox.refuses("inspect gone.gguf", "gone.gguf: no such file");
-    sandbox.refuses("inspect /dev/null", "a pipe or a device");
+    let folder = Workspace::new();
+    folder.refuses("inspect .", "it is a folder");
+    folder.refuses("inspect gone.gguf", "gone.gguf: no such file");
+    folder.refuses("inspect /dev/null", "a pipe or a device");
 }
 
 #[test]
@@ -177,33 +177,33 @@ fn damage_is_named() {
 
 #[test]
 fn any_shard_opens_the_whole_model() {
-    let sandbox = Sandbox::new();
+    let folder = Workspace::new();
     let [first, second] = ["m-00001-of-00002.gguf", "m-00002-of-00002.gguf"];
     let inspect = |name| format!("inspect {name} --csv -");
-    sandbox.write(
+    folder.write(
         first,
         small().shard(0, 2).count("split.tensors.count", 3).bytes(),
     );
-    sandbox.refuses(
+    folder.refuses(
         &inspect(first),
         &format!("shard 2 of 2 is missing: {second}"),
     );
 
-    sandbox.write(
+    folder.write(
         second,
         Gguf::default().shard(1, 2).matrix("output.weight").bytes(),
     );
-    let (csv, _) = sandbox.run(&inspect(second));
-    assert_eq!(csv, sandbox.run(&inspect(first)).0);
+    let (csv, _) = folder.succeeds(&inspect(second));
+    assert_eq!(csv, folder.succeeds(&inspect(first)).0);
     assert!(
         csv.contains("token_embd.weight,q4_0,8,64,1,288,false") && csv.contains("output.weight")
     );
-    sandbox.refuses(&format!("inspect {first} --csv {second}"), "is an input");
+    folder.refuses(&format!("inspect {first} --csv {second}"), "is an input");
 
-    sandbox.write("renamed.gguf", sandbox.read(first));
-    sandbox.refuses(&inspect("renamed.gguf"), "one of 2 shards");
-    sandbox.write(second, Gguf::default().shard(1, 2).bytes());
-    sandbox.refuses(&inspect(first), "hold 2 tensors, not the 3");
-    sandbox.write(second, sandbox.read(first));
-    sandbox.refuses(&inspect(first), "does not hold shard 2 of 2");
+    folder.write("renamed.gguf", folder.read(first));
+    folder.refuses(&inspect("renamed.gguf"), "one of 2 shards");
+    folder.write(second, Gguf::default().shard(1, 2).bytes());
+    folder.refuses(&inspect(first), "hold 2 tensors, not the 3");
+    folder.write(second, folder.read(first));
+    folder.refuses(&inspect(first), "does not hold shard 2 of 2");
 }

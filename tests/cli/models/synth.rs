@@ -1,12 +1,12 @@
 //! `synth`, and the catalogue that it reads.
 
-use super::{Sandbox, TINY};
+use super::{TINY, Workspace};
 
 const EXPERTS: &str = "experts = { stored = 8, used = 2 }\n";
 
 /// The type of each GEMV of `file`, in file order.
-fn types(sandbox: &Sandbox, file: &str) -> String {
-    let (csv, _) = sandbox.run(&format!("inspect {file} --csv -"));
+fn types(folder: &Workspace, file: &str) -> String {
+    let (csv, _) = folder.succeeds(&format!("inspect {file} --csv -"));
     let gemvs = csv.lines().filter(|line| line.ends_with("true"));
     gemvs
         .map(|line| line.split(',').nth(1).unwrap())
@@ -16,9 +16,9 @@ fn types(sandbox: &Sandbox, file: &str) -> String {
 
 #[test]
 fn a_slice_has_true_shapes_and_says_what_it_is() {
-    let sandbox = Sandbox::new();
-    sandbox.run("synth SmolLM2-135M --type Q4_0 --layers 1 -o m.gguf");
-    let (summary, _) = sandbox.run("inspect m.gguf");
+    let folder = Workspace::new();
+    folder.succeeds("synth SmolLM2-135M --type Q4_0 --layers 1 -o m.gguf");
+    let (summary, _) = folder.succeeds("inspect m.gguf");
     for part in [
         "smollm2-135m (1 of 30 layers)",
         "generated",
@@ -32,10 +32,10 @@ fn a_slice_has_true_shapes_and_says_what_it_is() {
 
 #[test]
 fn the_seed_alone_decides_the_weights() {
-    let sandbox = Sandbox::new();
-    sandbox.write("c.toml", TINY);
+    let folder = Workspace::new();
+    folder.write("c.toml", TINY);
     let file = |seed, threads| {
-        let mut command = sandbox.command(&format!(
+        let mut command = folder.command(&format!(
             "synth tiny --models c.toml --seed {seed} -o m.gguf"
         ));
         assert!(
@@ -46,16 +46,16 @@ fn the_seed_alone_decides_the_weights() {
                 .status
                 .success()
         );
-        sandbox.read("m.gguf")
+        folder.read("m.gguf")
     };
     assert!(file(1, "1") == file(1, "3") && file(1, "1") != file(2, "1"));
-    let tensors = super::fixture::tensors(&sandbox.path("m.gguf"));
+    let tensors = super::fixture::tensors(&folder.path("m.gguf"));
     assert!(tensors["blk.0.ffn_up.weight"] != tensors["blk.1.ffn_up.weight"]);
 }
 
 #[test]
 fn types_mix_and_fall_back_as_in_llama_cpp() {
-    let sandbox = Sandbox::new();
+    let folder = Workspace::new();
     for (extra, kind, expected, warning) in [
         (
             "",
@@ -77,11 +77,11 @@ fn types_mix_and_fall_back_as_in_llama_cpp() {
             "",
         ),
     ] {
-        sandbox.write("c.toml", [TINY, extra].concat());
-        let (_, told) = sandbox.run(&format!(
+        folder.write("c.toml", [TINY, extra].concat());
+        let (_, told) = folder.succeeds(&format!(
             "synth tiny --models c.toml --type {kind} --layers 1 -o m.gguf"
         ));
-        assert_eq!(types(&sandbox, "m.gguf"), expected);
+        assert_eq!(types(&folder, "m.gguf"), expected);
         assert!(
             told.contains(warning) && told.contains("warning") != warning.is_empty(),
             "{told}"
@@ -91,35 +91,35 @@ fn types_mix_and_fall_back_as_in_llama_cpp() {
 
 #[test]
 fn mistakes_are_named_and_write_nothing() {
-    let sandbox = Sandbox::new();
-    sandbox.write("c.toml", TINY);
-    sandbox.refuses("synth llama2-7b -o m.gguf", "did you mean \"llama-2-7b\"?");
-    sandbox.refuses(
+    let folder = Workspace::new();
+    folder.write("c.toml", TINY);
+    folder.refuses("synth llama2-7b -o m.gguf", "did you mean \"llama-2-7b\"?");
+    folder.refuses(
         "synth llama-2-7b --type q4-0 -o m.gguf",
         "did you mean \"q4_0\"?",
     );
-    sandbox.refuses("synth llama-2-7b --layers 33 -o m.gguf", "from 1 to 32");
-    sandbox.refuses("synth llama-2-7b -o gone/m.gguf", "no folder");
-    sandbox.refuses("synth tiny --models c.toml -o c.toml", "is an input");
-    assert!(!sandbox.path("m.gguf").exists());
+    folder.refuses("synth llama-2-7b --layers 33 -o m.gguf", "from 1 to 32");
+    folder.refuses("synth llama-2-7b -o gone/m.gguf", "no folder");
+    folder.refuses("synth tiny --models c.toml -o c.toml", "is an input");
+    assert!(!folder.path("m.gguf").exists());
 }
 
 #[test]
 fn a_catalogue_saved_on_windows_replaces_a_model() {
-    let sandbox = Sandbox::new();
-    sandbox.write(
+    let folder = Workspace::new();
+    folder.write(
         "c.toml",
         format!("\u{feff}{TINY}")
             .replace('\n', "\r\n")
             .replace("tiny", "llama-2-7b"),
     );
-    sandbox.run("synth llama-2-7b --models c.toml -o m.gguf");
-    assert!(sandbox.run("inspect m.gguf").0.contains("40x256"));
+    folder.succeeds("synth llama-2-7b --models c.toml -o m.gguf");
+    assert!(folder.succeeds("inspect m.gguf").0.contains("40x256"));
 }
 
 #[test]
 fn a_bad_catalogue_is_named() {
-    let sandbox = Sandbox::new();
+    let folder = Workspace::new();
     for (text, cause) in [
         (
             TINY.replace("version = 1", ""),
@@ -147,10 +147,10 @@ fn a_bad_catalogue_is_named() {
             "hf://OWNER/REPO/FILE",
         ),
     ] {
-        sandbox.write("c.toml", text);
-        sandbox.refuses("synth tiny --models c.toml -o m.gguf", cause);
+        folder.write("c.toml", text);
+        folder.refuses("synth tiny --models c.toml -o m.gguf", cause);
     }
-    sandbox.refuses(
+    folder.refuses(
         "synth tiny --models gone.toml -o m.gguf",
         "cannot read gone.toml",
     );
@@ -159,7 +159,7 @@ fn a_bad_catalogue_is_named() {
 #[test]
 #[ignore = "needs llama-quantize in QGEMV_LLAMA_QUANTIZE"]
 fn mixes_equal_llama_quantize_and_keep_their_mark() {
-    let sandbox = Sandbox::new();
+    let folder = Workspace::new();
     let deep = |layers: &str| TINY.replace("layers = 2", layers);
     for (catalogue, kinds) in [
         (deep("layers = 30\ntied = true"), ["q4_k_m", "q5_k_m"]),
@@ -170,17 +170,17 @@ fn mixes_equal_llama_quantize_and_keep_their_mark() {
             ["q4_k_m", "q8_0"],
         ),
     ] {
-        sandbox.write("c.toml", &catalogue);
-        sandbox.run("synth tiny --models c.toml --type f16 -o f16.gguf");
+        folder.write("c.toml", &catalogue);
+        folder.succeeds("synth tiny --models c.toml --type f16 -o f16.gguf");
         for kind in kinds {
-            sandbox.llama_quantize("f16.gguf", "theirs.gguf", kind);
+            folder.llama_quantize("f16.gguf", "theirs.gguf", kind);
             let kind = kind.trim_end_matches("_moe");
-            sandbox.run(&format!(
+            folder.succeeds(&format!(
                 "synth tiny --models c.toml --type {kind} -o ours.gguf"
             ));
-            let summary = |file| sandbox.run(&format!("inspect {file}")).0;
+            let summary = |file| folder.succeeds(&format!("inspect {file}")).0;
             let listed = |file| {
-                let (csv, _) = sandbox.run(&format!("inspect {file} --csv -"));
+                let (csv, _) = folder.succeeds(&format!("inspect {file} --csv -"));
                 csv.lines()
                     .map(String::from)
                     .collect::<std::collections::BTreeSet<_>>()
