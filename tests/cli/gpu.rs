@@ -64,7 +64,7 @@ fn a_user_s_faults_cost_only_their_own_rows() {
     let faults = "if (lane == 0 && (FAULT != 1 || row + 1 < g.rows)) g.y[row] = sum;
   if (FAULT == 2 && row == 0) g.y[g.rows] = 0;
   if (FAULT == 3) *(volatile float*)16 = 0;";
-    folder.write("mine.cu", &EXAMPLE.replace(STORE, faults));
+    folder.write("mine.cu", EXAMPLE.replace(STORE, faults));
     let line = "33x96 --type q8_0 --kernel warp --cu mine.cu -D FAULT=0,1,2,3,4";
     let expected = [
         "warp ok",
@@ -109,7 +109,7 @@ fn a_prepare_kernel_runs_first_and_a_plan_may_refuse() {
 #[ignore = "needs a GPU"]
 fn a_compile_error_shows_the_user_s_line() {
     let folder = Workspace::on_gpu();
-    folder.write("mine.cu", &EXAMPLE.replace(STORE, "oops;"));
+    folder.write("mine.cu", EXAMPLE.replace(STORE, "oops;"));
     let line = 1 + EXAMPLE
         .lines()
         .position(|line| line.contains(STORE))
