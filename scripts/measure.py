@@ -220,7 +220,7 @@ def study(s: Session) -> None:
 def energy(s: Session) -> None:
     """The energy of a Llama-2-7B q4_0 token."""
     with s.synth("llama-2-7b", "q4_0") as path:
-        s.save("energy", "token", path, "--energy", *only("padded", "relay"), "--ggml", s.ggml)
+        s.save("energy", "token", path, "--energy", *only("relay"), "--ggml", s.ggml)
 
 
 def probes(s: Session) -> None:
@@ -296,13 +296,10 @@ def cpu(s: Session) -> None:
 
 
 def avx512(s: Session) -> None:
-    """On a CPU with AVX-512 VNNI: the check, that path against AVX2, and a sweep of threads."""
+    """On a CPU with AVX-512 VNNI: the check, and the tuned types on two threads."""
     (s.out / "check.txt").write_text(s.run("check", "--device=cpu", "--quick"))
-    shape = ["shape", "11008x4096", *only("simd", "int8", "rows", "repack")]
-    for isa in ("avx512", "avx2"):
-        tuned = ",".join(TWO_TYPES + K_QUANTS)
-        s.save(isa, *shape, "--type", tuned, "--threads=2", env={"QGEMV_CPU_ISA": isa})
-    s.save("threads", *shape, "--threads=1,2,4,8")
+    shape = ["shape", "11008x4096", "--type", ",".join(TWO_TYPES + K_QUANTS), "--threads=2"]
+    s.save("avx512", *shape, *only("simd", "int8", "rows", "repack"))
 
 
 Section = Callable[[Session], None]
