@@ -236,10 +236,10 @@ def repeats(s: Session) -> None:
     source = s.scratch / "idling.cu"
     source.write_text(f"{rung}  {IDLING}\n}}\n")
 
-    def measure(name: str, idle: int, *others: str) -> tuple[str, dict[str, Any]]:
+    def measure(name: str, idle: int, *words: str) -> tuple[str, dict[str, Any]]:
         path = str(s.scratch / f"{name}.json")
-        own = ["--cu", str(source), "-D", f"IDLE={idle}", *only("idling", *others)]
-        s.run("shape", "4096x4096", "11008x4096", *own, "--json", path)
+        own = ["--cu", str(source), "-D", f"IDLE={idle}", *only("idling")]
+        s.run("shape", "11008x4096", *words, *own, "--json", path)
         return path, json.loads(Path(path).read_text())
 
     def flagged(old: str, new: str) -> bool:
@@ -248,10 +248,10 @@ def repeats(s: Session) -> None:
         return {0: False, 1: True}[code]
 
     def us(run: dict[str, Any]) -> float:
-        """Of the larger shape, to which the idling adds the smaller share."""
-        return float([row for row in run["rows"] if row["kernel"] == "idling"][-1]["us"])
+        return float(next(row for row in run["rows"] if row["kernel"] == "idling")["us"])
 
-    same = [measure(f"same{i}", 1, "relay") for i in range(11)]
+    # The slowed runs have one row, so that nothing but a 3% change can be what is flagged.
+    same = [measure(f"same{i}", 1, "4096x4096", *only("relay")) for i in range(11)]
     idle = round(0.03 * us(same[0][1]) * same[0][1]["conditions"][-1]["sm_mhz"])
     slowed = [measure(f"slowed{i}", idle) for i in range(10)]
     pairs = [(a[0], b[0]) for a, b in pairwise(same)]

@@ -1,0 +1,64 @@
+#!/usr/bin/env python3
+"""Rewrites the tables, the sample output and the chart of the README and the docs from results/.
+
+A generated part stands between `<!-- begin NAME -->` and `<!-- end -->`. With --check nothing is
+written, and the exit code is 1 if anything would change.
+"""
+
+import argparse
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from runs import ROOT
+from tables import TABLES, Table
+
+PART = re.compile(r"(<!-- begin (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+NUMBER = re.compile(r"[-+]?[\d.]+%?( \([\d.]+\)| / [\d.]+)?|as shipped|")
+
+
+def markdown(table: Table) -> str:
+    heading, *body = table
+    numeric = [all(NUMBER.fullmatch(cell) for cell in column) for column in zip(*body, strict=True)]
+    rule = ["--:" if right else "---" for right in numeric]
+    return "".join(f"| {' | '.join(row)} |\n" for row in (heading, rule, *body))
+
+
+def report(qgemv: str, run: str, *flags: str) -> str:
+    command = [qgemv, "report", str(ROOT / "results" / run), *flags]
+    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+
+
+def render(qgemv: str) -> dict[Path, str]:
+    parts = {name: markdown(table()) for name, table in TABLES.items()}
+    parts["output"] = f"```text\n{report(qgemv, 'h100/token.llama-2-7b.q4_0.json')}```\n"
+    parts["example"] = f"```cuda\n{(ROOT / 'examples/mine.cu').read_text()}```\n"
+    files = {
+        page: PART.sub(lambda part: part[1] + parts[part[2]] + part[3], page.read_text())
+        for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))
+    }
+    with tempfile.TemporaryDirectory() as charts:
+        report(qgemv, "h100/ladder.q4_0.json", "--svg", charts)
+        files[ROOT / "docs/ladder.svg"] = Path(charts, "ladder.svg").read_text()
+    return files
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--check", action="store_true")
+    parser.add_argument("--qgemv", default=str(ROOT / "target/release/qgemv"), metavar="PATH")
+    args = parser.parse_args()
+    files = render(args.qgemv)
+    stale = [path for path, text in files.items() if not path.exists() or path.read_text() != text]
+    for path in stale:
+        if args.check:
+            print(f"{path.relative_to(ROOT)} disagrees with results/: run scripts/render.py")
+        else:
+            path.write_text(files[path])
+    return int(args.check and bool(stale))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,75 @@
+"""Reads the runs in results/, and adds up their rows."""
+
+import json
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parent.parent
+
+Json = dict[str, Any]
+
+
+@cache
+def load(name: str) -> Json:
+    """`h100/shapes` is results/h100/shapes.json."""
+    run: Json = json.loads((ROOT / "results" / f"{name}.json").read_text())
+    return run
+
+
+@dataclass(frozen=True)
+class Total:
+    """Total bytes over total time, as the summary weighs rows."""
+
+    us: float
+    roof_us: float
+
+    @property
+    def pct(self) -> str:
+        return f"{100 * self.roof_us / self.us:.1f}"
+
+    @property
+    def ms(self) -> str:
+        return f"{self.us / 1000:.3f}"
+
+    def times(self, rival: "Total") -> str:
+        return f"{rival.us / self.us:.2f}"
+
+
+def rows(name: str, token: bool = False, **wanted: Any) -> list[Json]:
+    """A run's ok cold rows of tensors, or of the token, with these values in these columns."""
+    return [
+        row
+        for row in load(name)["rows"]
+        if (row["status"], row["cache"], row["tensor"] == "token") == ("ok", "cold", token)
+        and all(row[column] == value for column, value in wanted.items())
+    ]
+
+
+def total(name: str, *kernels: str, token: bool = False, **wanted: Any) -> Total:
+    """The total of the fastest of `kernels` that has such rows."""
+    groups = [rows(name, token, kernel=kernel, **wanted) for kernel in kernels]
+    totals = [
+        Total(
+            sum(row["us"] for row in group),
+            sum(row["bytes"] / row["roof_gbps"] / 1e3 for row in group),
+        )
+        for group in groups
+        if group
+    ]
+    return min(totals, key=lambda total: total.us)
+
+
+def token(name: str, *kernels: str) -> Total:
+    return total(name, *kernels, token=True)
+
+
+def kernels(name: str) -> list[str]:
+    """Those that have rows of tensors, in ladder order."""
+    return list(dict.fromkeys(row["kernel"] for row in rows(name)))
+
+
+def pct(name: str, kernel: str, **wanted: Any) -> str:
+    """Empty where the kernel does not take the type."""
+    return total(name, kernel, **wanted).pct if rows(name, False, kernel=kernel, **wanted) else ""

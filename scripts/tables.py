@@ -1,0 +1,225 @@
+"""The tables of the README and the docs. Each is a function that yields its heading, then rows."""
+
+from collections.abc import Callable, Iterator
+
+from measure import FLOATS, K_QUANTS, OTHER_TYPES, SWITCHES, TWO_TYPES
+from runs import ROOT, Json, kernels, load, pct, rows, token, total
+
+Table = Iterator[list[str]]
+TABLES: dict[str, Callable[[], Table]] = {}
+
+GGML = ("ggml", "ggml-repacked")
+CPU_RUNGS = ("rows", "repack")
+
+
+def table(function: Callable[[], Table]) -> Callable[[], Table]:
+    TABLES[function.__name__] = function
+    return function
+
+
+def code(name: str) -> str:
+    return f"`{name}`"
+
+
+@table
+def headline() -> Table:
+    yield ["Llama-2-7B token, H100", *TWO_TYPES]
+    runs = [f"h100/token.llama-2-7b.{kind}" for kind in TWO_TYPES]
+    plain = [f"h100/no-overlap.{kind}" for kind in TWO_TYPES]
+    for label, kernel in (("llama.cpp", "ggml"), ("qgemv's `relay`", "relay")):
+        times = [token(run, kernel) for run in runs]
+        yield [f"{label}: ms (% of roof)", *(f"{t.ms} ({t.pct})" for t in times)]
+    for label, names, ours, theirs in (
+        ("**Times llama.cpp's speed**", runs, "relay", "ggml"),
+        ("The same with both sides fused", runs, "grouped", "ggml-fused"),
+        ("The same with overlap off on both sides", plain, "bulk", "ggml"),
+    ):
+        yield [label, *(token(name, ours).times(token(name, theirs)) for name in names)]
+
+
+@table
+def devices() -> Table:
+    yield ["Folder", "Device", "Read, GB/s", "Copy", "Pin rate", "Software"]
+    for name in ("h100/ladder.q4_0", "h200/study", "zen3/type.q8_0", "avx512/avx512"):
+        device, roof = load(name)["device"], load(name)["roofs"][0]
+        threads = f", {device['arch']}, {roof['threads']} threads" if roof["threads"] else ""
+        rates = (roof["read_gbps"], roof["copy_gbps"], device["pin_gbps"])
+        software = ", ".join(filter(None, (device["driver"], device["compiler"])))
+        cells = [f"{rate:.0f}" if rate else "" for rate in rates]
+        yield [code(name.split("/")[0]), device["name"] + threads, *cells, software]
+
+
+@table
+def tokens() -> Table:
+    heading = ["Device", "Model", "Type", "llama.cpp, ms", "%", "`relay`, ms", "%", "Times"]
+    yield [*heading, "`ggml-fused`, %", "`grouped`, %", "Times"]
+    for path in sorted(ROOT.glob("results/*/token.*.json")):
+        name = f"{path.parent.name}/{path.stem}"
+        model, kind = path.stem.removeprefix("token.").rsplit(".", 1)
+        theirs, ours = token(name, "ggml"), token(name, "relay")
+        cells = [theirs.ms, theirs.pct, ours.ms, ours.pct, ours.times(theirs), "", "", ""]
+        if rows(name, True, kernel="grouped"):
+            fused, grouped = token(name, "ggml-fused"), token(name, "grouped")
+            cells[-3:] = [fused.pct, grouped.pct, grouped.times(fused)]
+        yield [path.parent.name.upper(), model, kind, *cells]
+
+
+@table
+def ladder() -> Table:
+    yield ["Kernel", "q4_0 tensors, %", "q8_0 tensors, %", "q4_0 token, ms", "%"]
+    name = "h100/ladder.q4_0"
+    for kernel in (each["name"] for each in load(name)["kernels"]):
+        replayed = [token(name, kernel)] if rows(name, True, kernel=kernel) else []
+        cells = [cell for time in replayed for cell in (time.ms, time.pct)] or ["", ""]
+        yield [code(kernel), *(pct(f"h100/ladder.{kind}", kernel) for kind in TWO_TYPES), *cells]
+
+
+@table
+def shapes() -> Table:
+    columns = ("`dp4a`, %", "`relay`, us", "%", "Times")
+    yield ["Shape", *(f"{k} {c}" if "`" in c else c for k in TWO_TYPES for c in columns)]
+    for shape in dict.fromkeys(row["tensor"] for row in rows("h100/shapes")):
+        cells = [shape]
+        for kind in TWO_TYPES:
+            dp4a, ours, theirs = (
+                total("h100/shapes", kernel, tensor=shape, type=kind)
+                for kernel in ("dp4a", "relay", "ggml")
+            )
+            cells += [dp4a.pct, f"{ours.us:.2f}", ours.pct, ours.times(theirs)]
+        yield cells
+
+
+@table
+def types() -> Table:
+    yield ["Type", "H100 `teams`, %", "H100 `relay`, %", "Times", "Zen 3, %", "Times"]
+    for kind in TWO_TYPES + K_QUANTS + OTHER_TYPES + FLOATS:
+        gpu = f"h100/token.llama-2-7b.{kind}" if kind in TWO_TYPES else f"h100/type.{kind}"
+        cells = [kind, token(gpu, "teams").pct]
+        for name, rungs in ((gpu, ("relay",)), (f"zen3/type.{kind}", CPU_RUNGS)):
+            ours = token(name, *rungs)
+            cells += [ours.pct, ours.times(token(name, *GGML))]
+        yield cells
+
+
+@table
+def switches() -> Table:
+    yield ["Choice", "Rung", "Setting", "% of roof", "Time"]
+    for choice, (file, _) in SWITCHES.items():
+        name = f"h100/switch.{choice}"
+        variants = [row["kernel"] for row in rows(name, True)]
+        for variant in variants:
+            time, setting = token(name, variant), code(variant.split("[")[1].rstrip("]"))
+            change = time.us / token(name, variants[0]).us - 1
+            if variant == variants[0]:
+                yield [choice.replace("-", " "), code(file[3:-3]), setting, time.pct, "as shipped"]
+            else:
+                yield ["", "", setting, time.pct, f"{change:+.1%}"]
+
+
+@table
+def architectures() -> Table:
+    yield ["Code paths", "`dp4a`, %", "`teams`, %"]
+    for arch in ("sm_60", "sm_75", "sm_80"):
+        yield [arch, *(token(f"h100/arch.{arch}", kernel).pct for kernel in ("dp4a", "teams"))]
+
+
+@table
+def cpu() -> Table:
+    tuned = TWO_TYPES + K_QUANTS
+    yield ["% of roof", *tuned]
+    for kernel in kernels("zen3/type.q4_0"):
+        yield [f"Zen 3 {code(kernel)}", *(pct(f"zen3/type.{kind}", kernel) for kind in tuned)]
+    names = [f"zen3/type.{kind}" for kind in tuned]
+    ratios = [total(name, *CPU_RUNGS).times(total(name, *GGML)) for name in names]
+    yield ["**Zen 3, our faster over ggml's**", *ratios]
+    for kernel in kernels("avx512/avx512"):
+        yield [f"AVX-512 {code(kernel)}", *(pct("avx512/avx512", kernel, type=k) for k in tuned)]
+
+
+@table
+def study() -> Table:
+    yield ["Weights", "x to shared", "Planes", "`warp`", "`soa-smem`", "`fast-unpack`", "`padded`"]
+    cases: list[tuple[str, str, Json]] = [
+        ("SmolLM2-1.7B layer, real, H100", "h100/real.requantized", {}),
+        ("77088x4096, H200", "h200/study", {"tensor": "77088x4096"}),
+    ]
+    for shape in dict.fromkeys(row["tensor"] for row in rows("h200/study.sweep")):
+        cases.append((f"{shape}, H200", "h200/study.sweep", {"tensor": shape}))
+    for label, name, where in cases:
+        us = {
+            (row["kernel"], kind): total(name, row["kernel"], type=kind, **where).us
+            for kind in TWO_TYPES
+            for row in rows(name, False, type=kind, **where)
+        }
+        gains = [
+            " / ".join(f"{us['warp', kind] / us[rung, kind]:.2f}" for kind in TWO_TYPES)
+            for rung in ("smem-x", "soa")
+        ]
+        ratios = [
+            us["warp", "q4_0"] / us["naive", "q4_0"],
+            us["soa-smem", "q4_0"] / us["soa-smem", "q8_0"],
+            us["fast-unpack", "q4_0"] / us["soa-smem", "q8_0"],
+            us["padded", "q4_0"] / us["padded", "q8_0"],
+        ]
+        yield [label, *gains, *(f"{ratio:.2f}" for ratio in ratios)]
+
+
+@table
+def rivals() -> Table:
+    yield ["77088x4096, H200", "q4_0, us", "%", "q8_0, us", "%"]
+    for kernel in ("padded", "triton", "relay", "cublas-f16"):
+        times = [total("h200/study", kernel, tensor="77088x4096", type=k) for k in TWO_TYPES]
+        yield [code(kernel), *(cell for time in times for cell in (f"{time.us:.1f}", time.pct))]
+
+
+@table
+def energy() -> Table:
+    yield ["Kernel", "Watts", "Idle", "Joules a token", "pJ a weight byte"]
+    for row in rows("h100/energy", True):
+        watts, idle, mj = (row["energy"][key] for key in ("watts", "idle_watts", "millijoules"))
+        cells = [f"{watts:.0f}", f"{idle:.0f}", f"{mj / 1e3:.2f}", f"{mj * 1e9 / row['bytes']:.0f}"]
+        yield [code(row["kernel"]), *cells]
+
+
+@table
+def probes() -> Table:
+    yield ["Probe", "Finding", "Value", "Unit"]
+    for probe in load("h100/probe")["probes"]:
+        for finding in probe["findings"]:
+            value, unit = finding["value"], finding["unit"]
+            for larger in ("KiB", "MiB", "GiB") if unit == "bytes" else ():
+                if value >= 1024:
+                    value, unit = value / 1024, larger
+            yield [code(probe["name"]), finding["name"], f"{value:.{int(value < 100)}f}", unit]
+
+
+@table
+def ncu() -> Table:
+    yield ["Kernel", "q4_0 shape", "DRAM, %", "SM, %", "L1, %", "ncu", "qgemv", "Read / `bytes`"]
+    for pair in load("h100/ncu")["pairs"]:
+        busy = [f"{pair[unit + '_pct']:.0f}" for unit in ("dram", "sm", "l1")]
+        verdicts = [pair["ncu"], pair["qgemv"], f"{pair['dram_over_bytes']:.3f}"]
+        yield [code(pair["kernel"]), pair["tensor"], *busy, *verdicts]
+
+
+@table
+def trust() -> Table:
+    yield ["Question", "H100"]
+    apart = max(
+        abs(total("h100/generated", kernel).us / total("h100/real", kernel).us - 1)
+        for kernel in kernels("h100/real")
+    )
+    question = "Generated against real weights, a SmolLM2-1.7B q4_0 layer: the worst kernel"
+    yield [question, f"{apart:.2%}"]
+    clocks = token("h100/clock.host", "relay").us / token("h100/clock.event", "relay").us - 1
+    yield ["`relay` under the host clock, against the event clock", f"{clocks:+.2%}"]
+    runs = [f"h100/{path.stem}" for path in ROOT.glob("results/h100/*.json")]
+    every = [row for name in runs for row in load(name).get("rows", []) if row["cache"] == "cold"]
+    yield ["The highest cold row", f"{max(row['pct_roof'] or 0 for row in every):.1f}% of the roof"]
+    repeats = load("h100/repeats")
+    of = f"of {repeats['comparisons']}"
+    yield ["`compare` sees a change between like runs", f"{repeats['false_alarms']} {of}"]
+    for command, what in (("model", "every rung"), ("token", "one rung and ggml")):
+        cost = load("h100/cost")[command]
+        question = f"`{command}` on Llama-2-7B q4_0 with {what}"
+        yield [question, f"{cost['seconds']} s, {cost['heap_mib']} MiB of heap"]
