@@ -56,7 +56,7 @@ IDLING = "for (long start = clock64(); clock64() - start < IDLE;) {}"
 
 
 @dataclass
-class Session:
+class Runner:
     qgemv: str
     out: Path
     scratch: Path
@@ -94,10 +94,10 @@ def only(*kernels: str) -> list[str]:
     return [f"--kernel={kernel}" for kernel in kernels]
 
 
-def cost(s: Session, *words: str) -> dict[str, float]:
+def cost(r: Runner, *words: str) -> dict[str, float]:
     """The wall time of a command, and the most anonymous memory that it was seen to hold."""
     start, heap_kib = time.monotonic(), 0
-    with subprocess.Popen([s.qgemv, *words], stdout=subprocess.DEVNULL) as child:
+    with subprocess.Popen([r.qgemv, *words], stdout=subprocess.DEVNULL) as child:
         while child.poll() is None:
             status = Path(f"/proc/{child.pid}/status").read_text().splitlines()
             held = [int(line.split()[1]) for line in status if line.startswith("RssAnon")]
@@ -108,41 +108,41 @@ def cost(s: Session, *words: str) -> dict[str, float]:
     return {"seconds": round(time.monotonic() - start, 1), "heap_mib": heap_kib // 1024}
 
 
-def ladder(s: Session) -> None:
+def ladder(r: Runner) -> None:
     """Every rung on all of Llama-2-7B q4_0, and what that costs; then on two layers of q8_0."""
-    with s.synth("llama-2-7b", "q4_0") as path:
-        model = cost(s, "model", path, "--json", str(s.out / "ladder.q4_0.json"))
-        token = cost(s, "token", path, *only("relay"), "--ggml", s.ggml)
-        s.note("cost", {"model": model, "token": token})
-    with s.synth("llama-2-7b", "q8_0", 2) as path:
-        s.save("ladder.q8_0", "model", path, "--no-token")
+    with r.synth("llama-2-7b", "q4_0") as path:
+        model = cost(r, "model", path, "--json", str(r.out / "ladder.q4_0.json"))
+        token = cost(r, "token", path, *only("relay"), "--ggml", r.ggml)
+        r.note("cost", {"model": model, "token": token})
+    with r.synth("llama-2-7b", "q8_0", 2) as path:
+        r.save("ladder.q8_0", "model", path, "--no-token")
 
 
-def tokens(s: Session, model: str) -> None:
+def tokens(r: Runner, model: str) -> None:
     for kind in TWO_TYPES:
-        with s.synth(model, kind) as path:
-            s.save(f"token.{model}.{kind}", "token", path, "--ggml", s.ggml, *only(*TUNED))
+        with r.synth(model, kind) as path:
+            r.save(f"token.{model}.{kind}", "token", path, "--ggml", r.ggml, *only(*TUNED))
 
 
-def headline(s: Session) -> None:
+def headline(r: Runner) -> None:
     """Llama-2-7B tokens."""
-    tokens(s, "llama-2-7b")
+    tokens(r, "llama-2-7b")
 
 
-def llama3(s: Session) -> None:
+def llama3(r: Runner) -> None:
     """Llama-3.1-8B tokens."""
-    tokens(s, "llama-3.1-8b")
+    tokens(r, "llama-3.1-8b")
 
 
-def no_overlap(s: Session) -> None:
+def no_overlap(r: Runner) -> None:
     """The headline with neither side overlapping its launches."""
     for kind in TWO_TYPES:
-        with s.synth("llama-2-7b", kind) as path:
-            token = ["token", path, "--ggml", s.ggml, *only("bulk")]
-            s.save(f"no-overlap.{kind}", *token, env={"GGML_CUDA_PDL": "0"})
+        with r.synth("llama-2-7b", kind) as path:
+            token = ["token", path, "--ggml", r.ggml, *only("bulk")]
+            r.save(f"no-overlap.{kind}", *token, env={"GGML_CUDA_PDL": "0"})
 
 
-def shapes(s: Session) -> None:
+def shapes(r: Runner) -> None:
     """Each shape of every dense model in the catalogue."""
     sizes = set()
     for m in tomllib.loads((ROOT / "models.toml").read_text())["model"]:
@@ -151,99 +151,99 @@ def shapes(s: Session) -> None:
             sizes |= {(rows, m["width"]) for rows in (q, kv, m["ffn"], m["vocabulary"])}
             sizes |= {(m["width"], q), (m["width"], m["ffn"])}
     names = [f"{rows}x{cols}" for rows, cols in sorted(sizes, key=lambda s: (s[0] * s[1], s))]
-    rivals = [*only("dp4a", "relay"), "--ggml", s.ggml]
-    s.save("shapes", "shape", *names, "--type=q4_0,q8_0", *rivals)
+    rivals = [*only("dp4a", "relay"), "--ggml", r.ggml]
+    r.save("shapes", "shape", *names, "--type=q4_0,q8_0", *rivals)
 
 
-def type_tokens(s: Session, kinds: list[str], layers: int | None) -> None:
+def type_tokens(r: Runner, kinds: list[str], layers: int | None) -> None:
     """Whole tokens, or so many layers without the head, which would weigh too much beside them."""
-    rivals = [*only("warp", "teams", "relay"), "--ggml", s.ggml]
+    rivals = [*only("warp", "teams", "relay"), "--ggml", r.ggml]
     cut = [f"--layers=0-{layers - 1}"] if layers else []
     for kind in kinds:
-        with s.synth("llama-2-7b", kind, layers) as path:
-            s.save(f"type.{kind}", "token", path, *cut, *rivals)
+        with r.synth("llama-2-7b", kind, layers) as path:
+            r.save(f"type.{kind}", "token", path, *cut, *rivals)
 
 
-def k_quants(s: Session) -> None:
+def k_quants(r: Runner) -> None:
     """Llama-2-7B tokens in q4_K and q6_K."""
-    type_tokens(s, K_QUANTS, None)
+    type_tokens(r, K_QUANTS, None)
 
 
-def other_types(s: Session) -> None:
+def other_types(r: Runner) -> None:
     """Four layers in each other quantized type."""
-    type_tokens(s, OTHER_TYPES, 4)
+    type_tokens(r, OTHER_TYPES, 4)
 
 
-def floats(s: Session) -> None:
+def floats(r: Runner) -> None:
     """Four layers in each float type."""
-    type_tokens(s, FLOATS, 4)
+    type_tokens(r, FLOATS, 4)
 
 
-def experts(s: Session) -> None:
+def experts(r: Runner) -> None:
     """Mixture-of-experts tokens."""
     for model, kind in (("qwen3-30b-a3b", "q4_0"), ("gpt-oss-20b", "mxfp4")):
-        with s.synth(model, kind) as path:
-            s.save(f"token.{model}.{kind}", "token", path, *only("relay"), "--ggml", s.ggml)
+        with r.synth(model, kind) as path:
+            r.save(f"token.{model}.{kind}", "token", path, *only("relay"), "--ggml", r.ggml)
 
 
-def switches(s: Session) -> None:
+def switches(r: Runner) -> None:
     """Design choices on and off, and the code paths of older GPUs, on eight q4_0 layers."""
-    with s.synth("llama-2-7b", "q4_0", 8) as path:
+    with r.synth("llama-2-7b", "q4_0", 8) as path:
         token = ["token", path, "--layers=0-7"]
         for name, (file, sweep) in SWITCHES.items():
             own = ["--cu", str(KERNELS / file), "-D", sweep, *only(file.removesuffix(".cu") + "*")]
-            s.save(f"switch.{name}", *token, *own)
+            r.save(f"switch.{name}", *token, *own)
         for arch in ("sm_60", "sm_75", "sm_80"):
-            s.save(f"arch.{arch}", *token, "--arch", arch, *only("dp4a", "teams"))
+            r.save(f"arch.{arch}", *token, "--arch", arch, *only("dp4a", "teams"))
         for clock in ("event", "host"):
-            s.save(f"clock.{clock}", *token, "--clock", clock, *only("relay"))
+            r.save(f"clock.{clock}", *token, "--clock", clock, *only("relay"))
 
 
-def real(s: Session) -> None:
+def real(r: Runner) -> None:
     """A layer of SmolLM2-1.7B: real weights, generated ones, and the real ones requantized."""
-    path = s.real or str(s.scratch / "real.gguf")
-    if not s.real:
-        s.run("fetch", "smollm2-1.7b", "--type=q4_0", "--layers=1", "-o", path)
-    s.save("real", "model", path, "--layers=0")
-    s.save("real.requantized", "model", path, "--layers=0", "--as=q4_0,q8_0", "--no-token")
-    with s.synth("smollm2-1.7b", "q4_0", 1) as generated:
-        s.save("generated", "model", generated, "--layers=0")
+    path = r.real or str(r.scratch / "real.gguf")
+    if not r.real:
+        r.run("fetch", "smollm2-1.7b", "--type=q4_0", "--layers=1", "-o", path)
+    r.save("real", "model", path, "--layers=0")
+    r.save("real.requantized", "model", path, "--layers=0", "--as=q4_0,q8_0", "--no-token")
+    with r.synth("smollm2-1.7b", "q4_0", 1) as generated:
+        r.save("generated", "model", generated, "--layers=0")
 
 
-def study(s: Session) -> None:
+def study(r: Runner) -> None:
     """The qgemv-roofline study's shape with Triton beside the ladder, and a sweep of K."""
-    s.save("study", "shape", "77088x4096", "11008x4096", "--type=q4_0,q8_0", "--triton")
+    r.save("study", "shape", "77088x4096", "11008x4096", "--type=q4_0,q8_0", "--triton")
     sweep = [f"8192x{cols}" for cols in (1024, 2048, 4096, 8192, 16384)]
-    s.save("study.sweep", "shape", *sweep, "--type=q4_0,q8_0")
+    r.save("study.sweep", "shape", *sweep, "--type=q4_0,q8_0")
 
 
-def energy(s: Session) -> None:
+def energy(r: Runner) -> None:
     """The energy of a Llama-2-7B q4_0 token."""
-    with s.synth("llama-2-7b", "q4_0") as path:
-        s.save("energy", "token", path, "--energy", *only("relay"), "--ggml", s.ggml)
+    with r.synth("llama-2-7b", "q4_0") as path:
+        r.save("energy", "token", path, "--energy", *only("relay"), "--ggml", r.ggml)
 
 
-def probes(s: Session) -> None:
+def probes(r: Runner) -> None:
     """The microbenchmarks, and the diagnosis against ncu's counters."""
-    s.save("probe", "probe")
-    check = [str(ROOT / "scripts/ncu_check.py"), str(s.out / "ncu.json"), "--qgemv", s.qgemv]
+    r.save("probe", "probe")
+    check = [str(ROOT / "scripts/ncu_check.py"), str(r.out / "ncu.json"), "--qgemv", r.qgemv]
     subprocess.run([sys.executable, *check], check=True)
 
 
-def repeats(s: Session) -> None:
+def repeats(r: Runner) -> None:
     """How often `compare` sees a change between separate runs: with none, and with one of 3%."""
     rung = (KERNELS / "10-dp4a.cu").read_text().rstrip().removesuffix("}")
-    source = s.scratch / "idling.cu"
+    source = r.scratch / "idling.cu"
     source.write_text(f"{rung}  {IDLING}\n}}\n")
 
     def measure(name: str, idle: int, *words: str) -> tuple[str, dict[str, Any]]:
-        path = str(s.scratch / f"{name}.json")
+        path = str(r.scratch / f"{name}.json")
         own = ["--cu", str(source), "-D", f"IDLE={idle}", *only("idling")]
-        s.run("shape", "11008x4096", *words, *own, "--json", path)
+        r.run("shape", "11008x4096", *words, *own, "--json", path)
         return path, json.loads(Path(path).read_text())
 
     def flagged(old: str, new: str) -> bool:
-        command = [s.qgemv, "compare", old, new, "--fail-slower=0"]
+        command = [r.qgemv, "compare", old, new, "--fail-slower=0"]
         code = subprocess.run(command, capture_output=True).returncode
         return {0: False, 1: True}[code]
 
@@ -262,18 +262,18 @@ def repeats(s: Session) -> None:
         "slowdown_pct": round(100 * statistics.median(changes), 2),
         "slowdowns_flagged": sum(flagged(a[0], b[0]) for a, b in zip(same, slowed, strict=False)),
     }
-    s.note("repeats", facts)
+    r.note("repeats", facts)
 
 
-def checks(s: Session) -> None:
+def checks(r: Runner) -> None:
     """Every kernel and llama.cpp on every case, then ours under compute-sanitizer."""
-    report = s.run("check", "--ggml", s.ggml).split("\n\n")[:2]
+    report = r.run("check", "--ggml", r.ggml).split("\n\n")[:2]
     rungs = [line.split()[0] for line in report[1].splitlines()[1:] if not line.startswith("ggml")]
 
     def sanitize(tool: str, *words: str) -> None:
         sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
         cases = [f"--case={case}" for case in SANITIZED_CASES[tool]]
-        command = [*sanitizer, "--kernel-name", "kns=gemv", s.qgemv, "check", *cases, *words]
+        command = [*sanitizer, "--kernel-name", "kns=gemv", r.qgemv, "check", *cases, *words]
         subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
 
     # The sanitizer works mostly on the host, and on one thread.
@@ -283,26 +283,26 @@ def checks(s: Session) -> None:
         list(pool.map(lambda rung: sanitize("racecheck", "--type=q4_0,q6_K", *only(rung)), rungs))
     for tool, scope in (("memcheck", "every type"), ("racecheck", "q4_0 and q6_K")):
         report.append(f"{tool}: clean for {scope} on {' '.join(SANITIZED_CASES[tool])}")
-    (s.out / "check.txt").write_text("\n\n".join(report) + "\n")
+    (r.out / "check.txt").write_text("\n\n".join(report) + "\n")
 
 
-def cpu(s: Session) -> None:
+def cpu(r: Runner) -> None:
     """Two threads against a CPU build of llama.cpp: every rung on a layer, in each type."""
     for kind in TWO_TYPES + K_QUANTS + OTHER_TYPES + FLOATS:
         tuned = kind in TWO_TYPES + K_QUANTS
-        with s.synth("llama-2-7b", kind, 1) as path:
+        with r.synth("llama-2-7b", kind, 1) as path:
             words = ["model", path] if tuned else ["token", path, *only("rows", "repack")]
-            s.save(f"type.{kind}", *words, "--layers=0", "--threads=2", "--ggml", s.ggml)
+            r.save(f"type.{kind}", *words, "--layers=0", "--threads=2", "--ggml", r.ggml)
 
 
-def avx512(s: Session) -> None:
+def avx512(r: Runner) -> None:
     """On a CPU with AVX-512 VNNI: the check, and the tuned types on two threads."""
-    (s.out / "check.txt").write_text(s.run("check", "--device=cpu", "--quick"))
+    (r.out / "check.txt").write_text(r.run("check", "--device=cpu", "--quick"))
     shape = ["shape", "11008x4096", "--type", ",".join(TWO_TYPES + K_QUANTS), "--threads=2"]
-    s.save("avx512", *shape, *only("simd", "int8", "rows", "repack"))
+    r.save("avx512", *shape, *only("simd", "int8", "rows", "repack"))
 
 
-Section = Callable[[Session], None]
+Section = Callable[[Runner], None]
 GPU_SECTIONS: list[Section] = [checks, ladder, headline, llama3, no_overlap, shapes, k_quants]
 GPU_SECTIONS += [other_types, floats, experts, switches, real, study, energy, probes, repeats]
 
@@ -329,11 +329,11 @@ def main() -> int:
     failed = []
     with tempfile.TemporaryDirectory() as scratch:
         qgemv = args.qgemv or str(ROOT / "target/release/qgemv")
-        session = Session(qgemv, args.out, Path(scratch), args.ggml, args.real)
+        runner = Runner(qgemv, args.out, Path(scratch), args.ggml, args.real)
         for name in args.sections or [section.__name__ for section in GPU_SECTIONS]:
             start = time.monotonic()
             try:
-                sections[name](session)
+                sections[name](runner)
             except (subprocess.CalledProcessError, FileNotFoundError) as error:
                 print(f"{name}: {error}", file=sys.stderr)
                 failed.append(name)

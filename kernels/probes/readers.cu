@@ -46,10 +46,14 @@ __device__ inline void read(const uint8_t* data, uint32_t tiles, uint32_t rounds
       const uint8_t* data, uint32_t tiles, uint32_t rounds, uint32_t rare, uint32_t* sink) { \
     read<Policy, WIDTH, LOADS>(data, tiles, rounds, rare, sink);                             \
   }
-#define WIDTHS(name, Policy)                                                       \
-  READER(name, Policy, 1, 4)                                                       \
-  READER(name, Policy, 2, 4) READER(name, Policy, 4, 4) READER(name, Policy, 8, 4) \
-      READER(name, Policy, 16, 4)
+// clang-format off
+#define WIDTHS(name, Policy) \
+  READER(name, Policy, 1, 4) \
+  READER(name, Policy, 2, 4) \
+  READER(name, Policy, 4, 4) \
+  READER(name, Policy, 8, 4) \
+  READER(name, Policy, 16, 4)
+// clang-format on
 
 WIDTHS(ca, Ca)
 WIDTHS(cg, Cg)
