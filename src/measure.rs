@@ -181,7 +181,8 @@ mod tests {
         let samples = race(&[|_| Some(5.0), |run| Some(5.0 + f64::from(run % 3) / 10.0)]);
         let counts = Vec::from_iter(samples.iter().flatten().map(Vec::len));
         assert_eq!(counts[0], 6);
-        assert!((9..=11).contains(&counts[1]), "{counts:?}");
+        // The two share a budget of sixteen samples, and a sample falls a little short of its aim.
+        assert!((16..=18).contains(&(counts[0] + counts[1])), "{counts:?}");
     }
 
     #[test]
