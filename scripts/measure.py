@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Regenerates one device's folder of results/: `scripts/measure.py results/h100 --ggml BUILD`.
 
-That runs the GPU sections, which take about ten minutes on an H100 and 20 GB of scratch space.
+That runs the GPU sections, which take about ten minutes on an H100 and 30 GB of scratch space.
 They need a CUDA build of llama.cpp, and two of them compute-sanitizer and ncu. Name sections after
 the folder to run only those, or the CPU's. Needs Python 3.11.
 """
@@ -155,28 +155,26 @@ def shapes(r: Runner) -> None:
     r.save("shapes", "shape", *names, "--type=q4_0,q8_0", *rivals)
 
 
-def type_tokens(r: Runner, kinds: list[str], layers: int | None) -> None:
-    """Whole tokens, or so many layers without the head, which would weigh too much beside them."""
+def type_tokens(r: Runner, kinds: list[str]) -> None:
     rivals = [*only("warp", "teams", "relay"), "--ggml", r.ggml]
-    cut = [f"--layers=0-{layers - 1}"] if layers else []
     for kind in kinds:
-        with r.synth("llama-2-7b", kind, layers) as path:
-            r.save(f"type.{kind}", "token", path, *cut, *rivals)
+        with r.synth("llama-2-7b", kind) as path:
+            r.save(f"type.{kind}", "token", path, *rivals)
 
 
 def k_quants(r: Runner) -> None:
     """Llama-2-7B tokens in q4_K and q6_K."""
-    type_tokens(r, K_QUANTS, None)
+    type_tokens(r, K_QUANTS)
 
 
 def other_types(r: Runner) -> None:
-    """Four layers in each other quantized type."""
-    type_tokens(r, OTHER_TYPES, 4)
+    """Llama-2-7B tokens in each other quantized type."""
+    type_tokens(r, OTHER_TYPES)
 
 
 def floats(r: Runner) -> None:
-    """Four layers in each float type."""
-    type_tokens(r, FLOATS, 4)
+    """Llama-2-7B tokens in each float type."""
+    type_tokens(r, FLOATS)
 
 
 def experts(r: Runner) -> None:

@@ -93,6 +93,11 @@ pub trait Backend {
         shape
     }
 
+    /// Whether the kernel may need the weights in a second layout, beside the one in the file.
+    fn repacks(&self, _kernel: usize) -> bool {
+        true
+    }
+
     /// One workload for each lineup, whose every kernel supports its product. They may share the
     /// resident weights, and hold no device memory once all are dropped.
     fn prepare(&self, job: &Job, lineups: &[Lineup]) -> Vec<Result<Box<dyn Workload>>>;
@@ -158,6 +163,12 @@ pub trait Workload: Timed {
 
     /// What the last run left.
     fn output(&mut self) -> Result<Output>;
+
+    /// The share of the runs since [`Self::load`] whose time includes the host's work, because the
+    /// device stood idle until that was done.
+    fn idle_starts(&mut self) -> Result<f64> {
+        Ok(0.0)
+    }
 
     /// What the first product's kernel takes of an SM.
     fn resources(&self) -> Option<Resources> {

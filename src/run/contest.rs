@@ -17,6 +17,12 @@ use crate::verify::{Input, Reference, judge};
 /// The note of a cold row that is faster than the roof by more than the noise of both.
 pub const ABOVE_ROOF: &str = "faster than the roof";
 
+/// The note of a row whose samples often include the host's work, which slows a rival unfairly.
+pub const FROM_IDLE: &str = "timed from an idle GPU";
+
+/// Fewer of the samples than this share cannot move their median far.
+const MANY_IDLE_STARTS: f64 = 0.25;
+
 /// A kernel for each product of a job, all from one back end.
 #[derive(Clone)]
 pub struct Entrant {
@@ -226,6 +232,11 @@ impl Contest<'_> {
         let time = Estimate::of(&samples);
         let slowest_gbps = runner.entrant.bytes as f64 / time.high / 1e3;
         let above_roof = self.job.cache == Cache::Cold && slowest_gbps > roof.gbps_high;
+        let from_idle = runner.workload.idle_starts().map_err(setback)? > MANY_IDLE_STARTS;
+        let notes = [(above_roof, ABOVE_ROOF), (from_idle, FROM_IDLE)];
+        let notes = notes
+            .into_iter()
+            .filter_map(|(due, note)| due.then_some(note));
         Ok(Timing {
             us: time.median,
             us_low: time.low,
@@ -235,7 +246,7 @@ impl Contest<'_> {
             roof_gbps: roof.gbps,
             read_us,
             nmse,
-            note: if above_roof { ABOVE_ROOF } else { "" }.to_owned(),
+            note: Vec::from_iter(notes).join("; "),
             resources: runner.workload.resources(),
             ..Timing::default()
         })

@@ -19,7 +19,7 @@ use crate::verify::cases::cases;
 
 const ROOF_GBPS: f64 = 1000.0;
 
-const KERNELS: [&str; 12] = [
+const KERNELS: [&str; 13] = [
     "half-roof",
     "q4-only",
     "cached",
@@ -31,6 +31,7 @@ const KERNELS: [&str; 12] = [
     "decays",
     "early",
     "crashes",
+    "starved",
     "read",
 ];
 
@@ -58,6 +59,10 @@ impl Backend for Fake {
             bail!(Unsupported("only for q4_0".into()));
         }
         Ok(Precision::Int8)
+    }
+
+    fn repacks(&self, kernel: usize) -> bool {
+        KERNELS[kernel] == "half-roof"
     }
 
     fn prepare(&self, job: &Job, lineups: &[Lineup]) -> Vec<Result<Box<dyn Workload>>> {
@@ -144,7 +149,7 @@ impl Timed for FakeWorkload {
         for (&kernel, shape) in self.kernels.iter().zip(self.job.shapes()) {
             let share_of_roof = match kernel {
                 "crashes" => bail!("illegal address"),
-                "half-roof" => 0.5,
+                "half-roof" | "starved" => 0.5,
                 "q4-only" | "read" => 0.8,
                 _ => 2.0,
             };
@@ -181,6 +186,14 @@ impl Workload for FakeWorkload {
         }
         let overrun = self.kernels.iter().position(|&kernel| kernel == "overrun");
         Ok(Output { y: ys, overrun })
+    }
+
+    fn idle_starts(&mut self) -> Result<f64> {
+        Ok(if self.kernels[0] == "starved" {
+            0.5
+        } else {
+            0.1
+        })
     }
 }
 
@@ -291,6 +304,14 @@ fn a_cold_row_above_the_roof_is_kept_as_it_is_with_a_warning() {
 }
 
 #[test]
+fn a_row_that_often_waited_for_the_host_says_so() {
+    let run = measure(&["half-roof", "starved"], 1 << 30);
+    assert!(rows(&run, "starved").all(|row| row.outcome.note() == "timed from an idle GPU"));
+    assert!(rows(&run, "half-roof").all(|row| row.outcome.note().is_empty()));
+    assert!(run.warnings[0].contains("ratios to them too high"));
+}
+
+#[test]
 fn a_token_is_compared_over_what_all_support_and_best_takes_no_wrong_kernel() {
     let run = measure(&["half-roof", "q4-only", "nibbles"], 1 << 30);
     for kernel in ["half-roof", "q4-only", "best"] {
@@ -327,6 +348,12 @@ fn a_model_that_does_not_fit_is_replayed_in_part_and_says_so() {
             .note()
             .contains("does not fit in memory: replayed up to 128x128")
     );
+}
+
+#[test]
+fn a_kernel_that_does_not_repack_needs_room_for_the_model_once() {
+    let run = measure(&["cached"], 45_000);
+    assert_eq!(token(&run, "cached").bytes, Some(3 * 9216 + 8704));
 }
 
 #[test]

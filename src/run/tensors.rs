@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use super::bench::Entry;
-use super::contest::{ABOVE_ROOF, Contest, Entrant};
+use super::contest::{ABOVE_ROOF, Contest, Entrant, FROM_IDLE};
 use super::diagnosis::{diagnose, hot_share, may_stay_cached};
 use super::energy::{Meter, NO_ENERGY};
 use super::roof::Yardstick;
@@ -243,19 +243,20 @@ fn key(tensor: &Tensor, product: &Product) -> (String, u32) {
 
 impl Log<'_> {
     pub(super) fn add_rows(&mut self, rows: Vec<Row>) {
-        if rows
-            .iter()
-            .any(|row| row.outcome.note().contains(ABOVE_ROOF))
-        {
+        let noted = |note| rows.iter().any(|row| row.outcome.note().contains(note));
+        if noted(ABOVE_ROOF) {
             self.warn(format!(
                 "some cold rows are {ABOVE_ROOF} (see their notes): the roof is too low, or their \
                  weights were cached"
             ));
         }
-        if rows
-            .iter()
-            .any(|row| row.outcome.note().contains(NO_ENERGY))
-        {
+        if noted(FROM_IDLE) {
+            self.warn(format!(
+                "some of llama.cpp's rows were {FROM_IDLE} (see their notes): the host could not \
+                 keep ahead, so those times are too long, and ratios to them too high"
+            ));
+        }
+        if noted(NO_ENERGY) {
             self.warn(format!("some rows have {NO_ENERGY} (see their notes)"));
         }
         let first = self.run.roofs.last().map_or(0.0, |roof| roof.read_gbps);

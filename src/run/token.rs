@@ -147,10 +147,15 @@ fn keep_common(survey: &Survey, members: &mut Vec<(&Tensor, Shape)>) -> Vec<Opti
 /// Drops layers from the end until the device holds the rest. Returns a note if it had to.
 fn keep_what_fits(survey: &Survey, members: &mut Vec<(&Tensor, Shape)>) -> Option<String> {
     let bench = survey.bench;
-    // Each back end may hold the weights twice, as they are and repacked, and pad them to a ring.
-    let backends: HashSet<usize> = bench.contenders().map(|e| e.backend).chain([0]).collect();
-    let images = 2 * backends.len();
-    let free = bench.device.free_bytes().ok()? / 10 * 9 / images;
+    // Each back end holds the weights as they are, and perhaps repacked, and pads them to a ring.
+    let repacks = |entry: &Entry| bench.backends()[entry.backend].repacks(entry.index);
+    let layouts = |entry: &Entry| [(entry.backend, false), (entry.backend, repacks(entry))];
+    let images: HashSet<_> = bench
+        .contenders()
+        .flat_map(layouts)
+        .chain([(0, false)])
+        .collect();
+    let free = bench.device.free_bytes().ok()? / 10 * 9 / images.len();
     let room = free
         .saturating_sub(COLD_CACHES * bench.info.cache_bytes)
         .max(free / 2);

@@ -114,11 +114,15 @@ impl Backend for Cuda {
         Ok(self.programs.sources[kernel].precision(shape.format))
     }
 
+    fn repacks(&self, kernel: usize) -> bool {
+        self.programs.sources[kernel].features.planar
+    }
+
     fn prepare(&self, job: &Job, lineups: &[Lineup]) -> Vec<Result<Box<dyn Workload>>> {
         let (mut native, mut planar) = (None, None);
         let mut weights = |kernel: usize| {
             let native = once(&mut native, || Resident::upload(&self.gpu, job))?;
-            match self.programs.sources[kernel].features.planar {
+            match self.repacks(kernel) {
                 true => once(&mut planar, || native.planar(&self.gpu, job)),
                 false => Ok(native),
             }

@@ -1,5 +1,6 @@
 //! Passes of a job as a ggml graph.
 
+use std::cell::Cell;
 use std::ops::Range;
 use std::rc::Rc;
 
@@ -20,6 +21,8 @@ pub struct Staged {
     pub cache: Cache,
     /// A lead-in's ys would hide a product that reads its x too early, so they are poisoned again.
     pub chained: bool,
+    /// The runs since x was loaded that had to start from an idle GPU.
+    pub idle_starts: Cell<u32>,
 }
 
 impl Staged {

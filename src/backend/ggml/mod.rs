@@ -18,7 +18,7 @@ mod threads;
 mod vectors;
 mod workload;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::path::Path;
 use std::rc::Rc;
 
@@ -110,9 +110,7 @@ impl Ggml {
             mode != Mode::Fused || engine.api.swiglu_split.is_some(),
             Unsupported("this ggml has no SWIGLU to fuse".into())
         );
-        // The fused graph stands for real decode, which repacks whatever it can.
-        if mode != Mode::Plain
-            && engine.plain.on_host
+        if self.repacks(kernel)
             && let Some(storage) = engine.repacking(shape)?
         {
             return Ok(storage);
@@ -161,6 +159,7 @@ impl Ggml {
             host: Rc::clone(&self.host),
             cache: job.cache,
             chained: job.chained,
+            idle_starts: Cell::new(0),
         });
         let timed: Box<dyn Timed> = match &self.threads {
             Some(threads) => {
@@ -172,7 +171,11 @@ impl Ggml {
             }
             None => Box::new(OnCuda::new(&staged, job.read_bytes())?),
         };
-        Ok(Box::new(Replay { timed, staged }))
+        Ok(Box::new(Replay {
+            timed,
+            staged,
+            runs: 0,
+        }))
     }
 }
 
@@ -204,6 +207,11 @@ impl Backend for Ggml {
     fn supports(&self, kernel: usize, shape: Shape) -> Result<Precision> {
         self.storage(kernel, shape)?;
         Ok(precision::of(self.target, shape))
+    }
+
+    /// The fused graph stands for real decode, which repacks whatever it can.
+    fn repacks(&self, kernel: usize) -> bool {
+        self.modes()[kernel] != Mode::Plain && self.host.engine.plain.on_host
     }
 
     fn prepare(&self, job: &Job, lineups: &[Lineup]) -> Vec<Result<Box<dyn Workload>>> {

@@ -123,6 +123,7 @@ impl OnCuda {
     }
 
     fn time_from_idle(&self) -> Result<Duration> {
+        self.staged.idle_starts.update(|count| count + 1);
         if self.staged.chained {
             self.staged.vectors.poison()?;
         }

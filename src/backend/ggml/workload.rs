@@ -12,6 +12,8 @@ pub struct Replay {
     /// The device's way of making and timing passes.
     pub timed: Box<dyn Timed>,
     pub staged: Rc<Staged>,
+    /// Since x was loaded.
+    pub runs: u32,
 }
 
 impl Timed for Replay {
@@ -21,6 +23,7 @@ impl Timed for Replay {
 
     fn run(&mut self) -> Result<Duration> {
         self.staged.host.seen.borrow_mut().computed = true;
+        self.runs += 1;
         self.timed.run()
     }
 
@@ -31,7 +34,13 @@ impl Timed for Replay {
 
 impl Workload for Replay {
     fn load(&mut self, x: &[f32]) -> Result<()> {
+        self.runs = 0;
+        self.staged.idle_starts.set(0);
         self.staged.vectors.load(x)
+    }
+
+    fn idle_starts(&mut self) -> Result<f64> {
+        Ok(f64::from(self.staged.idle_starts.get()) / f64::from(self.runs.max(1)))
     }
 
     fn output(&mut self) -> Result<Output> {

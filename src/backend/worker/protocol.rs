@@ -27,6 +27,7 @@ pub type Open = (Target, Guest);
 #[derive(Serialize, Deserialize)]
 pub enum Request {
     Supports(usize, Shape),
+    Repacks(usize),
     /// With the weights that no file holds. Answered with a [`Reply`] of resources for each lineup.
     Prepare(PackedJob, Vec<(Id, Lineup)>),
     SetPasses(Id, usize),
@@ -36,6 +37,7 @@ pub enum Request {
     Load(Id),
     /// Answered with the overrun, and each y.
     Output(Id),
+    IdleStarts(Id),
     Drop(Id),
     Peer,
 }

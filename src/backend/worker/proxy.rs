@@ -48,6 +48,11 @@ impl Backend for Proxy {
             .clone()?)
     }
 
+    fn repacks(&self, kernel: usize) -> bool {
+        let answer = self.session.borrow_mut().ask(&Request::Repacks(kernel));
+        answer.unwrap_or(true)
+    }
+
     fn prepare(&self, job: &Job, lineups: &[Lineup]) -> Vec<Result<Box<dyn Workload>>> {
         let mut batch = Batch {
             session: Rc::clone(&self.session),
@@ -276,6 +281,11 @@ impl Workload for Remote {
             .map(|y| bytemuck::pod_collect_to_vec(y))
             .collect();
         Ok(Output { y, overrun })
+    }
+
+    fn idle_starts(&mut self) -> Result<f64> {
+        let mut batch = self.batch.borrow_mut();
+        Ok(batch.call(self.id, &Request::IdleStarts(self.id), &[])?.0)
     }
 
     fn resources(&self) -> Option<Resources> {

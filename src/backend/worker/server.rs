@@ -65,6 +65,7 @@ impl Server {
             Request::Supports(kernel, shape) => {
                 reply(&self.channel, self.backend.supports(kernel, shape))
             }
+            Request::Repacks(kernel) => reply(&self.channel, Ok(self.backend.repacks(kernel))),
             Request::Prepare(job, lineups) => {
                 let prepared = self.prepare(job, blobs, lineups);
                 reply(&self.channel, prepared)
@@ -83,6 +84,7 @@ impl Server {
                 }
                 Err(error) => reply::<()>(&self.channel, Err(error)),
             },
+            Request::IdleStarts(id) => self.forward(id, |work| work.idle_starts()),
             Request::Drop(id) => {
                 self.workloads.remove(&id);
                 reply(&self.channel, Ok(()))
