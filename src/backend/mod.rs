@@ -98,6 +98,11 @@ pub trait Backend {
         true
     }
 
+    /// Whether the kernel lets a launch of this shape start before the previous one has ended.
+    fn overlaps(&self, _kernel: usize, _shape: Shape) -> bool {
+        false
+    }
+
     /// One workload for each lineup, whose every kernel supports its product. They may share the
     /// resident weights, and hold no device memory once all are dropped.
     fn prepare(&self, job: &Job, lineups: &[Lineup]) -> Vec<Result<Box<dyn Workload>>>;

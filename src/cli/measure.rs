@@ -12,7 +12,7 @@ use crate::model::Model;
 use crate::output::Table;
 use crate::quant::Format;
 use crate::record::Run;
-use crate::run::{self, Bench, Filter, Layers, Plan, Setup};
+use crate::run::{self, Bench, Filter, Layers, Plan, Setup, Unfinished};
 
 /// Check and time every kernel on every decode GEMV of a model, then replay a token
 #[derive(clap::Args)]
@@ -23,9 +23,6 @@ use crate::run::{self, Bench, Filter, Layers, Plan, Setup};
 pub struct ModelCommand {
     #[command(flatten)]
     subject: Subject,
-    /// Add cache-hot rows beside the cold ones
-    #[arg(long, help_heading = "Tensors")]
-    hot: bool,
     /// Leave out the token replay
     #[arg(long, help_heading = "Tensors")]
     no_token: bool,
@@ -106,6 +103,9 @@ struct Subject {
     )]
     #[arg(value_parser = Format::by_name)]
     requantize: Vec<&'static Format>,
+    /// Add cache-hot rows beside the cold ones
+    #[arg(long, help_heading = "Tensors")]
+    hot: bool,
     /// Measure power and energy too, in 3 s for each shape and kernel
     #[arg(long, help_heading = "Tensors")]
     energy: bool,
@@ -126,7 +126,6 @@ impl ModelCommand {
         let plan = Plan {
             command: "model",
             each_tensor: true,
-            hot: self.hot,
             token: !self.no_token,
             ..Plan::default()
         };
@@ -208,6 +207,7 @@ impl Subject {
             requantized: formats.iter().map(|f| f.name.to_owned()).collect(),
             tensors,
             layers: self.layers,
+            hot: self.hot,
             energy: self.energy,
             seed: self.kernels.seed,
             ..plan
@@ -224,8 +224,12 @@ fn carry_out(
     ui: &Ui,
 ) -> Result<Status> {
     let exports = exports.check(inputs)?;
-    let run = run::measure(plan, setups, ui)?;
+    let result = run::measure(plan, setups, ui);
     ui.clear();
+    if let Some(Unfinished(run)) = result.as_ref().err().and_then(|error| error.downcast_ref()) {
+        exports.write(run, ui)?;
+    }
+    let run = result?;
     exports.write(&run, ui)?;
     status(&run)
 }

@@ -7,6 +7,7 @@ use anyhow::{Result, ensure};
 use super::select::Filter;
 use crate::backend::worker::{self, Guest};
 use crate::backend::{Backend, Device, Target};
+use crate::matrix::Shape;
 use crate::measure::Policy;
 use crate::quant::Format;
 use crate::record::{Clock, DeviceInfo, DeviceKind, Kernel, Origin, Peer};
@@ -54,6 +55,8 @@ pub struct Bench {
     pub entries: Vec<Entry>,
     /// The read-only kernels, the device's own first.
     pub readers: Vec<Entry>,
+    /// By back end, kernel and format: those that were seen to read x before it was written.
+    pub too_early: HashSet<(usize, usize, &'static Format)>,
 }
 
 impl Bench {
@@ -103,6 +106,7 @@ impl Bench {
             clock,
             entries,
             readers,
+            too_early: HashSet::new(),
         })
     }
 
@@ -118,6 +122,22 @@ impl Bench {
     /// The entries that [`Entry::contends`] admits.
     pub fn contenders(&self) -> impl Iterator<Item = &Entry> {
         self.entries.iter().filter(|entry| entry.contends())
+    }
+
+    /// The repacking kernels that take one of `shapes` and were left out, though the same build's
+    /// plain one was chosen.
+    pub fn left_out_repacking(&self, shapes: &HashSet<Shape>) -> Vec<String> {
+        let left_out = |plain: &Entry| {
+            let backend = self.backends()[plain.backend];
+            let kernels = backend.kernels();
+            let is_partner = |kernel| stand_in(kernel, &kernels) == Some(plain.index);
+            let index = kernels.iter().position(is_partner)?;
+            let name = &kernels[index].name;
+            let chosen = self.entries.iter().any(|entry| entry.kernel.name == *name);
+            let takes = |&shape| backend.supports(index, shape).is_ok();
+            (!chosen && shapes.iter().any(takes)).then(|| name.clone())
+        };
+        self.entries.iter().filter_map(left_out).collect()
     }
 
     pub fn peers(&self) -> Vec<Peer> {

@@ -1,14 +1,17 @@
 //! Correctness alone: every kernel on every awkward case.
 
+use std::collections::HashSet;
+
 use anyhow::Result;
 
-use super::Bench;
+use super::bench::{Bench, Entry};
 use super::contest::{Entrant, Prepared, prepare, setback};
 use crate::backend::{Job, Output};
+use crate::matrix::Shape;
 use crate::observer::{Observer, Unit};
 use crate::quant::Format;
-use crate::record::{Cache, Kernel, Outcome};
-use crate::verify::cases::Case;
+use crate::record::{Cache, Kernel, Origin, Outcome};
+use crate::verify::cases::{Case, Trial};
 use crate::verify::{Input, Reference, judge};
 
 /// One kernel on one case.
@@ -36,30 +39,66 @@ impl Verdict {
 pub fn check(bench: &Bench, cases: &[Case], seed: u64, observer: &dyn Observer) -> Vec<Verdict> {
     observer.stage("cases", cases.len() as u64, Unit::Items);
     bench.expect(cases.iter().map(|case| case.format));
+    let entries: Vec<&Entry> = bench.contenders().collect();
     let mut verdicts = Vec::new();
     for case in cases.iter().take_while(|_| !observer.interrupted()) {
-        let trial = case.trial(seed);
-        let job = Job {
-            products: trial.products,
-            cache: Cache::Hot,
-            clock: bench.clock,
-            chained: trial.chained,
-        };
-        let entries = bench.contenders();
-        let entrants = entries.map(|e| Entrant::uniform(bench, e.backend, e.index, &job));
-        let prepared = prepare(bench, &job, entrants.collect());
-        let exam = Exam::new(&job, &trial.inputs);
-        let results = bench.contenders().zip(prepared);
-        verdicts.extend(results.map(|(entry, prepared)| Verdict {
+        let results = examine(bench, &entries, case.trial(seed));
+        verdicts.extend(entries.iter().zip(results).map(|(entry, result)| Verdict {
             kernel: entry.kernel.clone(),
             format: case.format,
             case: case.name.clone(),
             extreme: case.extreme,
-            setback: exam.take(prepared).err(),
+            setback: result.err(),
         }));
         observer.advance(1);
     }
     verdicts
+}
+
+/// The user's kernels that overlap launches of these shapes, and are right alone but wrong in a
+/// chain. Under the constant x of a measurement they would pass, with a time that is too short.
+pub(super) fn too_early(
+    bench: &Bench,
+    shapes: &HashSet<Shape>,
+    seed: u64,
+) -> HashSet<(usize, usize, &'static Format)> {
+    let mut found = HashSet::new();
+    for format in HashSet::<_>::from_iter(shapes.iter().map(|shape| shape.format)) {
+        let overlaps = |entry: &&Entry| {
+            let backend = bench.backends()[entry.backend];
+            let mut own = shapes.iter().filter(|shape| shape.format == format);
+            entry.kernel.origin == Origin::User && own.any(|&s| backend.overlaps(entry.index, s))
+        };
+        let suspects: Vec<&Entry> = bench.contenders().filter(overlaps).collect();
+        if suspects.is_empty() {
+            continue;
+        }
+        let chain = Case::chain(format);
+        let mut link = chain.trial(seed);
+        link.products.truncate(1);
+        let alone = examine(bench, &suspects, link);
+        let chained = examine(bench, &suspects, chain.trial(seed));
+        for (entry, results) in suspects.iter().zip(alone.into_iter().zip(chained)) {
+            if let (Ok(()), Err(Outcome::Wrong(_))) = results {
+                found.insert((entry.backend, entry.index, format));
+            }
+        }
+    }
+    found
+}
+
+/// For each of `entries`, what kept it from passing.
+fn examine(bench: &Bench, entries: &[&Entry], trial: Trial) -> Vec<Result<(), Outcome>> {
+    let job = Job {
+        products: trial.products,
+        cache: Cache::Hot,
+        clock: bench.clock,
+        chained: trial.chained,
+    };
+    let entrant = |entry: &&Entry| Entrant::uniform(bench, entry.backend, entry.index, &job);
+    let prepared = prepare(bench, &job, entries.iter().map(entrant).collect());
+    let exam = Exam::new(&job, &trial.inputs);
+    prepared.into_iter().map(|each| exam.take(each)).collect()
 }
 
 struct Exam<'a> {

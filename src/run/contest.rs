@@ -14,7 +14,13 @@ use crate::record::{Cache, Outcome, Rate, Timing};
 use crate::stats::{Estimate, median};
 use crate::verify::{Input, Reference, judge};
 
-/// The note of a cold row that is faster than the roof by more than the noise of both.
+const TOO_EARLY: &str =
+    "it reads x before the previous launch has ended, as `qgemv check --case chain` shows";
+
+/// From this multiple of the roof up, a cold row gets its note however noisy it is.
+const WELL_ABOVE: f64 = 1.01;
+
+/// The note of a cold row that is [`WELL_ABOVE`] the roof, or above it beyond the noise of both.
 pub const ABOVE_ROOF: &str = "faster than the roof";
 
 /// The note of a row whose samples often include the host's work, which slows a rival unfairly.
@@ -42,6 +48,12 @@ impl Entrant {
     ) -> Result<Self, Outcome> {
         let runner = bench.backends()[backend];
         let lineup = Vec::from_iter(lineup);
+        let too_early = |&(kernel, shape): &(usize, Shape)| {
+            bench.too_early.contains(&(backend, kernel, shape.format))
+        };
+        if lineup.iter().any(too_early) {
+            return Err(Outcome::Wrong(TOO_EARLY.into()));
+        }
         let bytes = lineup
             .iter()
             .map(|&(_, shape)| runner.reads(shape).read_bytes())
@@ -230,8 +242,9 @@ impl Contest<'_> {
     ) -> Result<Timing, Outcome> {
         let nmse = self.check(runner, self.inputs.len() - 1)?;
         let time = Estimate::of(&samples);
-        let slowest_gbps = runner.entrant.bytes as f64 / time.high / 1e3;
-        let above_roof = self.job.cache == Cache::Cold && slowest_gbps > roof.gbps_high;
+        let gbps = |us: f64| runner.entrant.bytes as f64 / us / 1e3;
+        let above_roof = self.job.cache == Cache::Cold
+            && (gbps(time.high) > roof.gbps_high || gbps(time.median) > WELL_ABOVE * roof.gbps);
         let from_idle = runner.workload.idle_starts().map_err(setback)? > MANY_IDLE_STARTS;
         let notes = [(above_roof, ABOVE_ROOF), (from_idle, FROM_IDLE)];
         let notes = notes

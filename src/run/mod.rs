@@ -7,22 +7,28 @@ mod diagnosis;
 mod energy;
 #[cfg(test)]
 mod fake;
+mod log;
 mod once;
 mod roof;
 mod select;
 mod tensors;
+#[cfg(test)]
+mod tests;
 mod token;
 
+use std::collections::HashSet;
+use std::fmt;
 use std::time::SystemTime;
 
 use anyhow::{Result, ensure};
 
-use crate::model::Model;
-use crate::observer::{Observer, Unit};
+use crate::matrix::Shape;
+use crate::model::{Model, Tensor};
+use crate::observer::Observer;
 use crate::record::{ModelInfo, Run, SCHEMA, Settings};
 use bench::Entry;
 pub use bench::{Bench, Setup};
-use energy::{Meter, NO_ENERGY};
+use log::Log;
 pub use once::launch_each;
 use roof::Yardstick;
 pub use select::{Filter, Layers};
@@ -40,12 +46,22 @@ pub struct Plan {
     pub layers: Option<Layers>,
     /// Whether to time each tensor by itself,
     pub each_tensor: bool,
-    /// and cache-hot as well as cold.
+    /// and whether to add cache-hot rows: of the tensors if so, and else of the token.
     pub hot: bool,
     pub token: bool,
     /// Whether to measure the energy of each shape and of the token.
     pub energy: bool,
     pub seed: u64,
+}
+
+/// The context of an error in a later setup: what the earlier ones measured.
+#[derive(Debug)]
+pub struct Unfinished(pub Box<Run>);
+
+impl fmt::Display for Unfinished {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("the sweep stopped early")
+    }
 }
 
 /// Carries out `plan` on each setup in turn: one device, or a CPU with several thread counts.
@@ -61,46 +77,69 @@ fn measure_on(
 ) -> Result<Run> {
     let selections = plan.models.iter().map(|model| select::tensors(model, plan));
     let selections = selections.collect::<Result<Vec<_>>>()?;
-    let mut run = None;
+    let mut run: Option<Run> = None;
     for bench in benches {
-        let mut bench = bench?;
-        if !plan.each_tensor {
-            bench.entries.retain(Entry::contends);
-            ensure!(
-                !bench.entries.is_empty(),
-                "cuBLAS takes no part in the token replay"
-            );
+        let result = bench.and_then(|bench| visit(plan, &selections, bench, &mut run, observer));
+        if let Err(error) = result {
+            return Err(match run.filter(|run| !run.roofs.is_empty()) {
+                Some(run) => error.context(Unfinished(Box::new(Run {
+                    interrupted: true,
+                    ..run
+                }))),
+                None => error,
+            });
         }
-        let run = run.get_or_insert_with(|| blank(plan, &bench));
-        let mut log = Log { run, observer };
-        log.note_peers(&bench);
-        let shapes = selections
-            .iter()
-            .flatten()
-            .flat_map(|tensor| tensor.shape());
-        bench.expect(shapes.map(|shape| shape.format));
-
-        let meter = plan.energy.then(|| log.meter(&bench)).flatten();
-        let (roof, yardstick) = Yardstick::measure(&bench, &mut log)?;
-        log.run.roofs.push(roof);
-        let mut survey = Survey::new(&bench, yardstick, plan);
-        survey.meter = meter;
-        for (model, tensors) in plan.models.iter().zip(&selections) {
-            survey.start_model();
-            if plan.each_tensor {
-                survey.each_tensor(tensors, &mut log);
-            }
-            if plan.token && !observer.interrupted() {
-                token::replay(&mut survey, model, tensors, &mut log);
-            }
-        }
-        log.note_peers(&bench);
         if observer.interrupted() {
-            log.run.interrupted = true;
             break;
         }
     }
-    Ok(run.expect("there is at least one setup"))
+    let run = run.expect("there is at least one setup");
+    Ok(Run {
+        interrupted: observer.interrupted(),
+        ..run
+    })
+}
+
+/// Adds one bench's roof and rows to `run`. `selections` has the tensors of each of the plan's models.
+fn visit(
+    plan: &Plan,
+    selections: &[Vec<&Tensor>],
+    mut bench: Bench,
+    run: &mut Option<Run>,
+    observer: &dyn Observer,
+) -> Result<()> {
+    if !plan.each_tensor {
+        bench.entries.retain(Entry::contends);
+        ensure!(
+            !bench.entries.is_empty(),
+            "cuBLAS takes no part in the token replay"
+        );
+    }
+    let run = run.get_or_insert_with(|| blank(plan, &bench));
+    let mut log = Log { run, observer };
+    let tensors = selections.iter().flatten();
+    let shapes: HashSet<Shape> = tensors.flat_map(|tensor| tensor.shape()).collect();
+    log.note_peers(&bench);
+    log.note_weakened_builds(&bench, &shapes);
+    bench.expect(shapes.iter().map(|shape| shape.format));
+    bench.too_early = check::too_early(&bench, &shapes, plan.seed);
+
+    let meter = plan.energy.then(|| log.meter(&bench)).flatten();
+    let (roof, yardstick) = Yardstick::measure(&bench, &mut log)?;
+    log.run.roofs.push(roof);
+    let mut survey = Survey::new(&bench, yardstick, plan);
+    survey.meter = meter;
+    for (model, tensors) in plan.models.iter().zip(selections) {
+        survey.start_model();
+        if plan.each_tensor {
+            survey.each_tensor(tensors, &mut log);
+        }
+        if plan.token && !observer.interrupted() {
+            token::replay(&mut survey, model, tensors, &mut log);
+        }
+    }
+    log.note_peers(&bench);
+    Ok(())
 }
 
 fn blank(plan: &Plan, bench: &Bench) -> Run {
@@ -137,56 +176,5 @@ fn blank(plan: &Plan, bench: &Bench) -> Run {
         warnings: Vec::new(),
         interrupted: false,
         rows: Vec::new(),
-    }
-}
-
-/// The run so far, and who is watching it.
-struct Log<'a> {
-    run: &'a mut Run,
-    observer: &'a dyn Observer,
-}
-
-impl<'a> Log<'a> {
-    /// Saves and shows a warning, once.
-    fn warn(&mut self, message: String) {
-        if !self.run.warnings.contains(&message) {
-            self.observer.warn(&message);
-            self.run.warnings.push(message);
-        }
-    }
-
-    /// A meter for the device, or a warning that says why there is none.
-    fn meter(&mut self, bench: &Bench) -> Option<Meter<'a>> {
-        self.observer.stage("idle power", 1, Unit::Items);
-        let counter = bench.device.energy_counter();
-        let meter = counter.and_then(|counter| Meter::new(counter, self.observer));
-        meter
-            .map_err(|why| self.warn(format!("{NO_ENERGY}s: {why:#}")))
-            .ok()
-    }
-
-    fn note_peers(&mut self, bench: &Bench) {
-        self.run.peers = bench.peers();
-        for peer in self.run.peers.clone() {
-            for warning in peer.warnings {
-                self.warn(format!("{}: {warning}", peer.label));
-            }
-        }
-    }
-
-    /// Reads the device's state. A reading like the last one is not kept.
-    fn note_conditions(&mut self, bench: &Bench) {
-        let Some(now) = bench.device.conditions() else {
-            return;
-        };
-        if now.other_processes > 0 {
-            self.warn("another process is using the device, so times may be too long".into());
-        }
-        for reason in &now.throttle {
-            self.warn(format!("the device's clocks were held down: {reason}"));
-        }
-        if self.run.conditions.last() != Some(&now) {
-            self.run.conditions.push(now);
-        }
     }
 }

@@ -37,7 +37,7 @@ impl Yardstick {
                 rate.name
             ));
         }
-        // Other tenants of a host move a CPU's roof by a quarter within a minute.
+        // Other tenants of a host move a CPU's roof from one minute to the next.
         let drifts = bench.info.kind == DeviceKind::Cpu;
         ranked.truncate(if drifts { KEPT_READERS } else { 0 });
         let roof = Roof {

@@ -3,20 +3,20 @@
 use std::collections::HashMap;
 
 use super::bench::Entry;
-use super::contest::{ABOVE_ROOF, Contest, Entrant, FROM_IDLE};
+use super::contest::{Contest, Entrant};
 use super::diagnosis::{diagnose, hot_share, may_stay_cached};
-use super::energy::{Meter, NO_ENERGY};
+use super::energy::Meter;
 use super::roof::Yardstick;
 use super::{Bench, Log, Plan};
 use crate::backend::Job;
 use crate::matrix::{Product, Shape};
 use crate::model::Tensor;
 use crate::observer::Unit;
-use crate::record::{Cache, Energy, Outcome, Row};
+use crate::record::{Cache, Energy, Origin, Outcome, Row};
 use crate::verify::{Input, Reference};
 
-/// A row's own roof below this share of the run's is more than the usual drift of a CPU.
-const SAGGED: f64 = 2.0 / 3.0;
+/// Whose kernels take part in a contest.
+type Admit = fn(Origin) -> bool;
 
 /// The measuring of one bench, with what it has learnt about the model so far.
 pub struct Survey<'a> {
@@ -122,7 +122,7 @@ impl<'a> Survey<'a> {
     pub fn fastest(&mut self, tensor: &Tensor, shape: Shape) -> Option<usize> {
         if !self.times.contains_key(&shape) {
             let product = self.product(tensor).ok()?;
-            self.cold_rows(tensor, &product);
+            self.cold_rows(tensor, &product, Origin::is_ours);
         }
         let timed = self.entries().zip(self.times.get(&shape)?);
         let ours = timed.filter(|(entry, _)| entry.kernel.origin.is_ours());
@@ -147,10 +147,10 @@ impl<'a> Survey<'a> {
         };
         let (shape, cache_bytes) = (product.shape, self.bench.info.cache_bytes);
         let fits = |bytes: u64| may_stay_cached(bytes as usize, cache_bytes);
-        let mut rows = self.cold_rows(tensor, &product);
+        let mut rows = self.cold_rows(tensor, &product, |_| true);
         let is_new = !self.traits.contains_key(&shape);
         let hot = match self.plan.hot || is_new && fits(shape.read_bytes() as u64) {
-            true => self.contest(tensor, &product, Cache::Hot),
+            true => self.contest(tensor, &product, Cache::Hot, |_| true),
             false => Vec::new(),
         };
 
@@ -187,8 +187,8 @@ impl<'a> Survey<'a> {
     }
 
     /// Also adds their times to the shape's totals.
-    fn cold_rows(&mut self, tensor: &Tensor, product: &Product) -> Vec<Row> {
-        let rows = self.contest(tensor, product, Cache::Cold);
+    fn cold_rows(&mut self, tensor: &Tensor, product: &Product, admit: Admit) -> Vec<Row> {
+        let rows = self.contest(tensor, product, Cache::Cold, admit);
         let totals = self.times.entry(product.shape);
         let totals = totals.or_insert_with(|| vec![Some(0.0); rows.len()]);
         for (total, row) in totals.iter_mut().zip(&rows) {
@@ -200,11 +200,20 @@ impl<'a> Survey<'a> {
     }
 
     /// A row for each of [`Self::entries`].
-    fn contest(&mut self, tensor: &Tensor, product: &Product, cache: Cache) -> Vec<Row> {
+    fn contest(
+        &mut self,
+        tensor: &Tensor,
+        product: &Product,
+        cache: Cache,
+        admit: Admit,
+    ) -> Vec<Row> {
         let (bench, job) = (self.bench, self.job(vec![product.clone()], cache));
         let entrants = self
             .entries()
-            .map(|e| Entrant::uniform(bench, e.backend, e.index, &job));
+            .map(|entry| match admit(entry.kernel.origin) {
+                true => Entrant::uniform(bench, entry.backend, entry.index, &job),
+                false => Err(Outcome::Skipped(String::new())),
+            });
         let outcomes = self.hold(&[tensor], &job, entrants.collect(), false);
         let row = |(entry, outcome): (&Entry, Outcome)| Row {
             kernel: entry.kernel.name.clone(),
@@ -239,38 +248,4 @@ impl<'a> Survey<'a> {
 
 fn key(tensor: &Tensor, product: &Product) -> (String, u32) {
     (tensor.name.clone(), product.shape.format.id)
-}
-
-impl Log<'_> {
-    pub(super) fn add_rows(&mut self, rows: Vec<Row>) {
-        let noted = |note| rows.iter().any(|row| row.outcome.note().contains(note));
-        if noted(ABOVE_ROOF) {
-            self.warn(format!(
-                "some cold rows are {ABOVE_ROOF} (see their notes): the roof is too low, or their \
-                 weights were cached"
-            ));
-        }
-        if noted(FROM_IDLE) {
-            self.warn(format!(
-                "some of llama.cpp's rows were {FROM_IDLE} (see their notes): the host could not \
-                 keep ahead, so those times are too long, and ratios to them too high"
-            ));
-        }
-        if noted(NO_ENERGY) {
-            self.warn(format!("some rows have {NO_ENERGY} (see their notes)"));
-        }
-        let first = self.run.roofs.last().map_or(0.0, |roof| roof.read_gbps);
-        if rows
-            .iter()
-            .filter_map(Row::timing)
-            .any(|timing| timing.roof_gbps < SAGGED * first)
-        {
-            self.warn(
-                "the roof fell by over a third while measuring: the machine is busy, and rows \
-                 from that time may stand too near their roof"
-                    .into(),
-            );
-        }
-        self.run.rows.extend(rows);
-    }
 }

@@ -9,7 +9,7 @@ use super::contest::{Entrant, setback};
 use super::diagnosis::diagnose;
 use super::tensors::Survey;
 use super::{Bench, Log};
-use crate::backend::{COLD_CACHES, Unsupported};
+use crate::backend::{COLD_CACHES, Job, Unsupported};
 use crate::matrix::{Link, Product, Shape};
 use crate::model::{Model, Tensor};
 use crate::observer::Unit;
@@ -45,7 +45,12 @@ pub(super) fn replay(survey: &mut Survey, model: &Model, selected: &[&Tensor], l
 
     let entrant = |(entry, out): (&Entry, Option<Outcome>)| match out {
         Some(outcome) => Err(outcome),
-        None if tensors.is_empty() => Err(Outcome::Skipped("no tensor can be replayed".into())),
+        None if tensors.is_empty() => {
+            let why = limits
+                .first()
+                .map_or("no tensor can be replayed", String::as_str);
+            Err(Outcome::Skipped(why.into()))
+        }
         None => {
             let kernel = |shape| {
                 (
@@ -72,7 +77,22 @@ pub(super) fn replay(survey: &mut Survey, model: &Model, selected: &[&Tensor], l
         list_best(&mut log.run.kernels);
     }
 
-    let outcomes = survey.hold(&tensors, &job, entrants, true);
+    let mut caches = vec![Cache::Cold];
+    caches.extend((survey.plan.hot && !survey.plan.each_tensor).then_some(Cache::Hot));
+    let mut results = Vec::new();
+    for cache in caches {
+        let job = Job {
+            cache,
+            ..job.clone()
+        };
+        let outcomes = survey.hold(&tensors, &job, entrants.clone(), true);
+        results.extend(
+            names
+                .iter()
+                .zip(outcomes)
+                .map(|(&name, outcome)| (name, cache, outcome)),
+        );
+    }
     log.note_conditions(bench);
     let (replayed, whole) = (job.read_bytes() as u64, model.token_bytes());
     if replayed < whole {
@@ -85,11 +105,12 @@ pub(super) fn replay(survey: &mut Survey, model: &Model, selected: &[&Tensor], l
         }
         _ => "mixed",
     };
-    let row = |(kernel, mut outcome): (&str, Outcome)| {
+    let row = |(kernel, cache, mut outcome): (&str, Cache, Outcome)| {
         if let Outcome::Ok(timing) = &mut outcome {
             let own = Some(timing.note.clone()).filter(|note| !note.is_empty());
             timing.note = [limits.clone(), Vec::from_iter(own)].concat().join("; ");
-            timing.diagnosis = Some(diagnose(timing, replayed, job.products.len(), None));
+            let diagnosis = || diagnose(timing, replayed, job.products.len(), None);
+            timing.diagnosis = (cache == Cache::Cold).then(diagnosis);
             timing.resources = None;
         }
         Row {
@@ -102,12 +123,12 @@ pub(super) fn replay(survey: &mut Survey, model: &Model, selected: &[&Tensor], l
             experts: 1,
             bytes: Some(replayed),
             kernel: kernel.to_owned(),
-            cache: Cache::Cold,
+            cache,
             threads: bench.threads,
             outcome,
         }
     };
-    log.add_rows(names.into_iter().zip(outcomes).map(row).collect());
+    log.add_rows(results.into_iter().map(row).collect());
 }
 
 fn bytes(members: &[(&Tensor, Shape)]) -> usize {
@@ -131,6 +152,13 @@ fn keep_common(survey: &Survey, members: &mut Vec<(&Tensor, Shape)>) -> Vec<Opti
     let all = members.clone();
     let mut admit = |entry: &Entry| {
         let supports = |shape| bench.backends()[entry.backend].supports(entry.index, shape);
+        let errors = members
+            .iter()
+            .filter_map(|&(_, shape)| supports(shape).err());
+        // A fault, such as a compile error for one type, must not pass for a limit of the kernel.
+        if let Some(fault) = errors.map(setback).find(Outcome::is_fault) {
+            return Some(fault);
+        }
         let mut shared = members.clone();
         shared.retain(|&(_, shape)| kernel_for(bench, entry, shape).is_ok());
         let takes_part = shared.iter().any(|&(_, shape)| supports(shape).is_ok());
@@ -169,11 +197,13 @@ fn keep_what_fits(survey: &Survey, members: &mut Vec<(&Tensor, Shape)>) -> Optio
         .iter()
         .position(|(tensor, _)| tensor.layer == cut_layer);
     members.truncate(whole_layers.filter(|&count| count > 0).unwrap_or(fitting));
-    let last = members.last()?.0;
-    Some(format!(
-        "the model does not fit in memory: replayed up to {}",
-        last.name
-    ))
+    Some(match members.last() {
+        Some((last, _)) => format!(
+            "the model does not fit in memory: replayed up to {}",
+            last.name
+        ),
+        None => "not even the first tensor fits in memory".to_owned(),
+    })
 }
 
 fn list_best(kernels: &mut Vec<Kernel>) {

@@ -52,6 +52,18 @@ impl Case {
         })
     }
 
+    /// The case in which each y is the next x.
+    pub fn chain(format: &'static Format) -> Self {
+        Self {
+            name: "chain".to_owned(),
+            format,
+            extreme: false,
+            large: false,
+            shape: Shape::dense(format, 2048, 2048),
+            kind: Kind::Chain,
+        }
+    }
+
     pub fn trial(&self, seed: u64) -> Trial {
         let (shape, len) = (self.shape, self.shape.x_len());
         let generated = |index, shape| Product::generated(shape, substream(seed, index));
@@ -129,7 +141,7 @@ pub fn cases(format: &'static Format) -> Vec<Case> {
             ..activations("x-2100", |_| 2100.0)
         },
         case("one-row", 1, narrowest, Kind::Generated { seeds: 50 }),
-        case("chain", 2048, 2048, Kind::Chain),
+        Case::chain(format),
         case("siblings", 1, 768, Kind::Siblings),
     ]);
 

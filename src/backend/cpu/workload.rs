@@ -28,6 +28,7 @@ struct Step {
 pub struct Replay {
     machine: Rc<Machine>,
     cache: Cache,
+    chained: bool,
     steps: Vec<Step>,
     /// For each step, the image that holds its weights.
     images: Vec<Rc<Image>>,
@@ -68,6 +69,7 @@ impl Replay {
         Ok(Self {
             machine: Rc::clone(machine),
             cache: job.cache,
+            chained: job.chained,
             steps,
             images,
             x_len: job.x_len(),
@@ -91,6 +93,8 @@ impl Timed for Replay {
     fn run(&mut self) -> Result<Duration> {
         let (steps, passes, hot) = (&self.steps, self.passes, self.cache == Cache::Hot);
         let images: Vec<_> = self.images.iter().map(|image| image.bytes()).collect();
+        // The ys of an earlier pass would hide a product that reads its x too early.
+        let warm_up = hot && !self.chained;
         let copies = if hot { 1 } else { passes };
         let places = |copy| {
             self.images
@@ -113,7 +117,7 @@ impl Timed for Replay {
                     member.barrier();
                 }
             };
-            if hot {
+            if warm_up {
                 pass(0);
             }
             member.timed(|| (0..passes).for_each(|index| pass(index % copies)));

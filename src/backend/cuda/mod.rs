@@ -118,6 +118,11 @@ impl Backend for Cuda {
         self.programs.sources[kernel].features.planar
     }
 
+    fn overlaps(&self, kernel: usize, shape: Shape) -> bool {
+        let plan = self.programs.plan(kernel, &[shape]);
+        plan.is_ok_and(|plan| plan.grid.overlap)
+    }
+
     fn prepare(&self, job: &Job, lineups: &[Lineup]) -> Vec<Result<Box<dyn Workload>>> {
         let (mut native, mut planar) = (None, None);
         let mut weights = |kernel: usize| {

@@ -102,8 +102,13 @@ impl Programs {
         if let Some(reason) = source.objection(format, self.gpu.arch) {
             bail!(Unsupported(reason));
         }
-        let variants = (0..self.sources.len()).filter(|&k| self.sources[k].file == source.file);
-        self.compile(&variants.collect::<Vec<_>>(), &[format]);
+        if !self.compiled.borrow().contains_key(&(kernel, format)) {
+            // A sweep's next variants are wanted soon. All of them could outlast a worker's deadline.
+            let variants =
+                (kernel..self.sources.len()).filter(|&k| self.sources[k].file == source.file);
+            let batch = variants.take(4 * rayon::current_num_threads());
+            self.compile(&batch.collect::<Vec<_>>(), &[format]);
+        }
         let program = self.compiled.borrow()[&(kernel, format)].clone();
         program.map_err(|log| anyhow!(log))
     }

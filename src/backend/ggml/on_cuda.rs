@@ -23,6 +23,9 @@ const KEPT_FOR: Duration = Duration::from_secs(8);
 /// A wait that is shorter than this may have been for an event that had already passed.
 const REAL_WAIT: Duration = Duration::from_micros(20);
 
+/// So may one that is this many times shorter than the host's work before it.
+const HOST_OVER_WAIT: u32 = 8;
+
 pub struct OnCuda {
     body: Lane,
     /// Where the ring is short the body cannot lead itself in, as that would leave it in the cache.
@@ -110,11 +113,12 @@ impl OnCuda {
             return Ok(None);
         };
         event.join(&lead_in.queue, &self.body.queue);
+        let queueing = Instant::now();
         self.body.compute()?;
         let waiting = Instant::now();
         event.wait();
         let start = Instant::now();
-        if start - waiting < REAL_WAIT {
+        if start - waiting < REAL_WAIT.max((waiting - queueing) / HOST_OVER_WAIT) {
             self.body.queue.finish();
             return Ok(None);
         }

@@ -23,6 +23,8 @@ const LINE_CHARS: usize = 200;
 /// Killed and reaped when dropped.
 pub struct Process {
     child: Child,
+    /// The process group that it leads, until that is killed.
+    group: Option<libc::pid_t>,
     channel: UnixStream,
     /// Yields the end of standard error, once that is closed.
     tail: Receiver<Vec<u8>>,
@@ -31,8 +33,10 @@ pub struct Process {
 impl Process {
     pub fn start() -> io::Result<Self> {
         let (channel, far_end) = UnixStream::pair()?;
-        let mut command = Command::new(std::env::current_exe()?);
+        // By this name the program is still there after a rebuild has replaced its file.
+        let mut command = Command::new("/proc/self/exe");
         command
+            .arg0("qgemv")
             .arg("worker")
             .stdin(OwnedFd::from(far_end))
             .stdout(Stdio::null())
@@ -50,6 +54,7 @@ impl Process {
         let (sender, tail) = mpsc::channel();
         std::thread::spawn(move || sender.send(read_tail(stderr)));
         Ok(Self {
+            group: Some(child.id() as libc::pid_t),
             child,
             channel,
             tail,
@@ -93,9 +98,12 @@ impl Process {
         }
     }
 
-    /// A child that is already dying keeps its own status.
+    /// Ends the child and whatever it has started. One that is already dying keeps its own status.
     fn end(&mut self) -> io::Result<ExitStatus> {
-        self.child.kill()?;
+        if let Some(group) = self.group.take() {
+            // SAFETY: this takes two numbers. The child has not been reaped, so the group is its own.
+            unsafe { libc::killpg(group, libc::SIGKILL) };
+        }
         self.child.wait()
     }
 }

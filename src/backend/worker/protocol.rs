@@ -28,6 +28,7 @@ pub type Open = (Target, Guest);
 pub enum Request {
     Supports(usize, Shape),
     Repacks(usize),
+    Overlaps(usize, Shape),
     /// With the weights that no file holds. Answered with a [`Reply`] of resources for each lineup.
     Prepare(PackedJob, Vec<(Id, Lineup)>),
     SetPasses(Id, usize),

@@ -53,6 +53,11 @@ impl Backend for Proxy {
         answer.unwrap_or(true)
     }
 
+    fn overlaps(&self, kernel: usize, shape: Shape) -> bool {
+        let request = Request::Overlaps(kernel, shape);
+        self.session.borrow_mut().ask(&request).unwrap_or(false)
+    }
+
     fn prepare(&self, job: &Job, lineups: &[Lineup]) -> Vec<Result<Box<dyn Workload>>> {
         let mut batch = Batch {
             session: Rc::clone(&self.session),

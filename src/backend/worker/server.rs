@@ -66,6 +66,9 @@ impl Server {
                 reply(&self.channel, self.backend.supports(kernel, shape))
             }
             Request::Repacks(kernel) => reply(&self.channel, Ok(self.backend.repacks(kernel))),
+            Request::Overlaps(kernel, shape) => {
+                reply(&self.channel, Ok(self.backend.overlaps(kernel, shape)))
+            }
             Request::Prepare(job, lineups) => {
                 let prepared = self.prepare(job, blobs, lineups);
                 reply(&self.channel, prepared)

@@ -1,0 +1,104 @@
+//! The record of a run as it grows, and what in it deserves a warning.
+
+use std::collections::HashSet;
+
+use super::Bench;
+use super::contest::{ABOVE_ROOF, FROM_IDLE};
+use super::energy::{Meter, NO_ENERGY};
+use crate::matrix::Shape;
+use crate::observer::{Observer, Unit};
+use crate::record::{Row, Run};
+
+/// A row's own roof below this share of the run's is more than the usual drift of a CPU.
+const SAGGED: f64 = 2.0 / 3.0;
+
+/// The run so far, and who is watching it.
+pub struct Log<'a> {
+    pub run: &'a mut Run,
+    pub observer: &'a dyn Observer,
+}
+
+impl<'a> Log<'a> {
+    /// Saves and shows a warning, once.
+    pub fn warn(&mut self, message: String) {
+        if !self.run.warnings.contains(&message) {
+            self.observer.warn(&message);
+            self.run.warnings.push(message);
+        }
+    }
+
+    /// A meter for the device, or a warning that says why there is none.
+    pub fn meter(&mut self, bench: &Bench) -> Option<Meter<'a>> {
+        self.observer.stage("idle power", 1, Unit::Items);
+        let counter = bench.device.energy_counter();
+        let meter = counter.and_then(|counter| Meter::new(counter, self.observer));
+        meter
+            .map_err(|why| self.warn(format!("{NO_ENERGY}s: {why:#}")))
+            .ok()
+    }
+
+    pub fn note_peers(&mut self, bench: &Bench) {
+        self.run.peers = bench.peers();
+        for peer in self.run.peers.clone() {
+            for warning in peer.warnings {
+                self.warn(format!("{}: {warning}", peer.label));
+            }
+        }
+    }
+
+    pub fn note_weakened_builds(&mut self, bench: &Bench, shapes: &HashSet<Shape>) {
+        for name in bench.left_out_repacking(shapes) {
+            self.warn(format!(
+                "--kernel leaves out {name}, which is what llama.cpp runs on some of these tensors"
+            ));
+        }
+    }
+
+    /// Reads the device's state. A reading like the last one is not kept.
+    pub fn note_conditions(&mut self, bench: &Bench) {
+        let Some(now) = bench.device.conditions() else {
+            return;
+        };
+        if now.other_processes > 0 {
+            self.warn("another process is using the device, so times may be too long".into());
+        }
+        for reason in &now.throttle {
+            self.warn(format!("the device's clocks were held down: {reason}"));
+        }
+        if self.run.conditions.last() != Some(&now) {
+            self.run.conditions.push(now);
+        }
+    }
+
+    pub fn add_rows(&mut self, rows: Vec<Row>) {
+        let noted = |note| rows.iter().any(|row| row.outcome.note().contains(note));
+        if noted(ABOVE_ROOF) {
+            self.warn(format!(
+                "some cold rows are {ABOVE_ROOF} (see their notes): the machine is noisy, the roof \
+                 is too low, or their weights were cached"
+            ));
+        }
+        if noted(FROM_IDLE) {
+            self.warn(format!(
+                "some of llama.cpp's rows were {FROM_IDLE} (see their notes): the host could not \
+                 keep ahead, so those times are too long, and ratios to them too high"
+            ));
+        }
+        if noted(NO_ENERGY) {
+            self.warn(format!("some rows have {NO_ENERGY} (see their notes)"));
+        }
+        let first = self.run.roofs.last().map_or(0.0, |roof| roof.read_gbps);
+        if rows
+            .iter()
+            .filter_map(Row::timing)
+            .any(|timing| timing.roof_gbps < SAGGED * first)
+        {
+            self.warn(
+                "the roof fell by over a third while measuring: the machine is busy, and rows \
+                 from that time may stand too near their roof"
+                    .into(),
+            );
+        }
+        self.run.rows.extend(rows);
+    }
+}
