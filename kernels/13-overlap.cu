@@ -2,7 +2,7 @@
 //
 // Weights do not depend on the previous launch; x and y do. So a block takes its place beside that
 // launch's and fills its ring, and only the teams wait. Which experts to read is a result too, and
-// for them everything waits.
+// for them the feeder waits as well.
 //
 // qgemv-interface: 1
 // qgemv-types: q8_0 q4_0
@@ -18,11 +18,15 @@ __device__ Launch plan(Gemv g, Gpu gpu) {
 
 RING_KERNEL gemv(Gemv g) {
   release_next_launch();
-  if (g.experts) wait_for_previous_launch();
-  g.select_expert();
+  select_vectors(g);
   Ring ring(g);
-  const Share share(g, ring.t);
-  if (Ring::drains()) return ring.drain(g, share, [] { wait_for_previous_launch(); });
+  Share share(g, ring.t);
+  auto wait = [&] {
+    wait_for_previous_launch();
+    share.select_expert(g, ring.t);
+  };
+  if (Ring::drains()) return ring.drain(g, share, wait);
   if (!Ring::feeds()) return;
+  if (g.experts) wait();
   for (int stage = 0; share.has(stage, ring.t); stage++) ring.request(share, stage);
 }
