@@ -17,7 +17,7 @@ import time
 import tomllib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -53,6 +53,7 @@ SANITIZED_CASES = {
 
 # Put at the end of a kernel, this makes it IDLE clock cycles slower.
 IDLING = "for (long start = clock64(); clock64() - start < IDLE;) {}"
+SLOWDOWN = 0.03
 
 
 @dataclass
@@ -94,18 +95,27 @@ def only(*kernels: str) -> list[str]:
     return [f"--kernel={kernel}" for kernel in kernels]
 
 
+def heap_kib(pid: int) -> int:
+    """The anonymous memory of a process and of its workers."""
+    total = 0
+    for path in Path("/proc").glob("[0-9]*/status"):
+        with suppress(OSError):
+            status = dict(line.split(":", 1) for line in path.read_text().splitlines())
+            if pid in (int(status["Pid"]), int(status["PPid"])):
+                total += int(status.get("RssAnon", "0").split()[0])
+    return total
+
+
 def cost(r: Runner, *words: str) -> dict[str, float]:
     """The wall time of a command, and the most anonymous memory that it was seen to hold."""
-    start, heap_kib = time.monotonic(), 0
+    start, most_kib = time.monotonic(), 0
     with subprocess.Popen([r.qgemv, *words], stdout=subprocess.DEVNULL) as child:
         while child.poll() is None:
-            status = Path(f"/proc/{child.pid}/status").read_text().splitlines()
-            held = [int(line.split()[1]) for line in status if line.startswith("RssAnon")]
-            heap_kib = max([heap_kib, *held])
-            time.sleep(0.02)
+            most_kib = max(most_kib, heap_kib(child.pid))
+            time.sleep(0.1)
     if child.returncode:
         raise subprocess.CalledProcessError(child.returncode, child.args)
-    return {"seconds": round(time.monotonic() - start, 1), "heap_mib": heap_kib // 1024}
+    return {"seconds": round(time.monotonic() - start, 1), "heap_mib": most_kib // 1024}
 
 
 def ladder(r: Runner) -> None:
@@ -250,7 +260,13 @@ def repeats(r: Runner) -> None:
 
     # The slowed runs have one row, so that nothing but a 3% change can be what is flagged.
     same = [measure(f"same{i}", 1, "4096x4096", *only("relay")) for i in range(11)]
-    idle = round(0.03 * us(same[0][1]) * same[0][1]["conditions"][-1]["sm_mhz"])
+    base, mhz = (
+        statistics.median(us(run) for _, run in same),
+        same[0][1]["conditions"][-1]["sm_mhz"],
+    )
+    # A cycle of idling costs more than a cycle, so a trial corrects the first guess.
+    idle = round(SLOWDOWN * base * mhz)
+    idle = round(idle * SLOWDOWN / (us(measure("trial", idle)[1]) / base - 1))
     slowed = [measure(f"slowed{i}", idle) for i in range(10)]
     pairs = [(a[0], b[0]) for a, b in pairwise(same)]
     changes = [us(b[1]) / us(a[1]) - 1 for a, b in zip(same, slowed, strict=False)]

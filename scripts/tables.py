@@ -219,6 +219,8 @@ def trust() -> Table:
     repeats = load("h100/repeats")
     of = f"of {repeats['comparisons']}"
     yield ["`compare` sees a change between like runs", f"{repeats['false_alarms']} {of}"]
+    question = f"`compare` flags a kernel made {repeats['slowdown_pct']:.1f}% slower"
+    yield [question, f"{repeats['slowdowns_flagged']} {of}"]
     for command, what in (("model", "every rung"), ("token", "one rung and ggml")):
         cost = load("h100/cost")[command]
         question = f"`{command}` on Llama-2-7B q4_0 with {what}"
