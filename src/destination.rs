@@ -27,7 +27,7 @@ impl Destination {
         let path = if let Some(existing) = identity(path) {
             let is_input = inputs.iter().any(|input| identity(input) == Some(existing));
             ensure!(!is_input, "it is an input of this command");
-            if !path.is_file() {
+            if is_stream(path) {
                 return Ok(Self { path: path.into() });
             }
             path.canonicalize()?
@@ -57,12 +57,14 @@ impl Destination {
             Ok(writer.flush()?)
         };
         let write = || -> Result<()> {
-            // A device or a pipe, such as /dev/null, must not be replaced.
-            if self.path.exists() && !self.path.is_file() {
-                return buffered(&File::create(&self.path)?);
+            if is_stream(&self.path) {
+                return buffered(&File::options().append(true).open(&self.path)?);
             }
             let scratch = self.scratch()?;
             buffered(scratch.as_file())?;
+            if let Ok(old) = self.path.metadata() {
+                scratch.as_file().set_permissions(old.permissions())?;
+            }
             scratch.persist(&self.path)?;
             Ok(())
         };
@@ -77,6 +79,13 @@ impl Destination {
             .permissions(Permissions::from_mode(0o666))
             .tempfile_in(folder)?)
     }
+}
+
+/// Whether `path` must be written to and not replaced: a device, a pipe, or an open descriptor,
+/// behind which may be a log.
+fn is_stream(path: &Path) -> bool {
+    let descriptors = ["/dev/stderr", "/dev/fd", "/proc/self/fd"];
+    path.exists() && !path.is_file() || descriptors.iter().any(|name| path.starts_with(name))
 }
 
 #[cfg(test)]
@@ -95,6 +104,23 @@ mod tests {
         assert!(result.is_err());
         assert_eq!(fs::read(&path).unwrap(), b"old");
         assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);
+    }
+
+    #[test]
+    fn a_private_file_stays_private_and_a_log_keeps_its_lines() {
+        let log = NamedTempFile::new().unwrap();
+        fs::write(&log, "old ").unwrap();
+        let write = |path: &Path| {
+            let destination = Destination::check(path, &[]).unwrap();
+            destination
+                .write(|file| Ok(file.write_all(b"new")?))
+                .unwrap();
+            fs::read_to_string(&log).unwrap()
+        };
+        let descriptor = std::os::fd::AsRawFd::as_raw_fd(&log);
+        assert_eq!(write(format!("/dev/fd/{descriptor}").as_ref()), "old new");
+        assert_eq!(write(log.path()), "new");
+        assert_eq!(log.path().metadata().unwrap().mode() & 0o777, 0o600);
     }
 
     #[test]

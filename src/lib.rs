@@ -21,6 +21,7 @@ mod bytes;
 mod cli;
 mod compare;
 mod destination;
+mod group;
 mod matrix;
 mod measure;
 mod model;

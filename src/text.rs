@@ -1,4 +1,23 @@
-//! Making text from a file safe to show.
+//! Text from a file: reading it, and making it safe to show.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::Path;
+
+use encoding_rs_io::DecodeReaderBytesBuilder;
+
+/// A text file as UTF-8, without any byte order mark.
+pub fn open(path: &Path) -> io::Result<impl Read + use<>> {
+    let mut decoder = DecodeReaderBytesBuilder::new();
+    let decoder = decoder
+        .encoding(Some(encoding_rs::UTF_8))
+        .bom_override(true);
+    Ok(decoder.build(File::open(path)?))
+}
+
+pub fn read(path: &Path) -> io::Result<String> {
+    io::read_to_string(open(path)?)
+}
 
 /// `text` with control and direction-changing characters spelt out, so that a terminal shows them
 /// and does not obey them.

@@ -18,6 +18,15 @@ use crate::record::{Cache, Clock, Conditions, DeviceInfo, Kernel, Peer, Resource
 /// A cold launch's weights were last read at least this many last-level caches of traffic ago.
 pub const COLD_CACHES: usize = 10;
 
+/// Launches that overlap must not read the same copy of the weights, or they share its lines in L2.
+const FEWEST_LAUNCHES_IN_RING: usize = 6;
+
+/// Bytes between copies on the host: more than any kernel or hardware prefetcher reads ahead, so
+/// that no pass fetches for the next.
+const HOST_GAP: usize = 16 << 10;
+
+const HUGE_PAGE: usize = 2 << 20;
+
 /// Floats of guard zone on each side of a y.
 pub const GUARD_FLOATS: usize = 256;
 

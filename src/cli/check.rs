@@ -1,16 +1,17 @@
 //! `qgemv check`.
 
+use std::collections::HashSet;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 
 use super::device::KernelArgs;
-use super::measure::distinct;
 use super::{Status, Ui};
+use crate::group::distinct;
 use crate::model::Model;
 use crate::observer::Observer;
 use crate::output::Table;
-use crate::output::units::counted;
+use crate::output::units::{self, counted};
 use crate::quant::{FORMATS, Format};
 use crate::record::{Outcome, Weights};
 use crate::run::check::{self, Verdict};
@@ -46,10 +47,7 @@ pub struct Args {
 
 pub(super) fn run(args: Args, ui: &Ui) -> Result<Status> {
     let model = args.model.as_deref().map(Model::open).transpose()?;
-    let weights = match model.as_ref().map(|model| model.weights) {
-        Some(Weights::Real) => "real",
-        _ => "generated",
-    };
+    let weights = units::weights(model.as_ref().map_or(Weights::Generated, |m| m.weights));
     let cases = args.cases(model.as_ref(), ui)?;
     let mut status = Status::Fine;
     for setup in args.kernels.setups(ui)? {
@@ -117,19 +115,28 @@ impl Args {
 fn faults(verdicts: &[Verdict], flags: &[String]) -> String {
     let faults = || verdicts.iter().filter(|verdict| verdict.is_fault());
     let mut text = String::new();
-    for name in distinct(faults().map(|fault| &fault.kernel.name).collect()) {
+    for name in distinct(faults().map(|fault| &fault.kernel.name)) {
         let mut own: Vec<_> = faults()
             .filter(|fault| fault.kernel.name == *name)
             .collect();
         own.sort_by_key(|fault| !fault.is_fatal());
+        // One type is enough to show what an extreme case does.
+        let mut shown = HashSet::new();
+        own.retain(|fault| fault.is_fatal() || shown.insert(&fault.case));
         text.extend(
             own.iter()
                 .take(FAULTS_SHOWN)
                 .map(|fault| describe(fault, flags)),
         );
         if let Some(more @ 1..) = own.len().checked_sub(FAULTS_SHOWN) {
-            text += &format!("\n{}: {more} more\n", printable(name));
+            text += &format!(
+                "\n{}: {more} more; --type and --case choose which\n",
+                printable(name)
+            );
         }
+    }
+    if !text.is_empty() && !verdicts.iter().any(Verdict::is_fatal) {
+        text += "\nPassed: only extreme cases failed.\n";
     }
     text
 }
@@ -140,7 +147,7 @@ fn tally(verdicts: &[Verdict]) -> String {
     let mut table = table
         .right(["types", "ok", "wrong", "failed", "skipped"])
         .left(["extreme"]);
-    for name in distinct(verdicts.iter().map(|v| &v.kernel.name).collect()) {
+    for name in distinct(verdicts.iter().map(|v| &v.kernel.name)) {
         let own = || verdicts.iter().filter(|v| v.kernel.name == *name);
         let ran = || own().filter(|verdict| status(verdict) != "skipped");
         let ordinary = |wanted| own().filter(|v| !v.extreme && status(v) == wanted).count();
@@ -152,7 +159,7 @@ fn tally(verdicts: &[Verdict]) -> String {
 
         let mut cells = vec![name.clone(), overall.map_or("skipped", status).to_owned()];
         cells.push(
-            distinct(ran().map(|verdict| verdict.format).collect())
+            distinct(ran().map(|verdict| verdict.format))
                 .len()
                 .to_string(),
         );

@@ -13,6 +13,8 @@ use crate::backend::{Target, cpu};
 use crate::record::Clock;
 use crate::run::{Filter, Setup};
 
+const NEEDS_CUDA: &str = "--cu, --triton and --arch need a CUDA device";
+
 #[derive(clap::Args)]
 #[command(next_help_heading = "Device")]
 pub struct DeviceArgs {
@@ -73,7 +75,9 @@ impl DeviceArgs {
         let choice = match self.device {
             Some(choice) => choice,
             None if !self.threads.is_empty() => Choice::Cpu,
-            None if needs_cuda => Choice::Cuda(0),
+            None if needs_cuda => cuda::available()
+                .map(|()| Choice::Cuda(0))
+                .context(NEEDS_CUDA)?,
             None => cuda::available().map_or_else(
                 |why| {
                     ui.tell(&format!("Running on the CPU: {why}."));
@@ -88,9 +92,7 @@ impl DeviceArgs {
                 let arch = self.arch;
                 vec![Target::Cuda { ordinal, arch }]
             }
-            Choice::Cpu if needs_cuda => {
-                bail!("--cu, --triton and --arch need a CUDA device, not the CPU")
-            }
+            Choice::Cpu if needs_cuda => bail!("{NEEDS_CUDA}, not the CPU"),
             Choice::Cpu if self.threads.is_empty() => {
                 let threads = cpu::default_threads();
                 vec![Target::Cpu { threads }]

@@ -1,7 +1,6 @@
 //! `qgemv inspect`.
 
 use std::cmp::Reverse;
-use std::collections::HashMap;
 use std::hash::Hash;
 use std::path::PathBuf;
 
@@ -10,6 +9,7 @@ use anyhow::Result;
 use super::export::Sink;
 use super::source::ModelArgs;
 use super::{Status, Ui};
+use crate::group;
 use crate::model::{Model, Tensor};
 use crate::output::{Table, csv_cell, units};
 
@@ -191,15 +191,10 @@ fn read_bytes(group: &[&Tensor]) -> u64 {
 }
 
 /// Tensors of equal key together, in the order in which the keys first appear.
-fn grouped<'a, K: Hash + Eq>(
+fn grouped<'a, K: Clone + Hash + Eq>(
     tensors: &[&'a Tensor],
     key: impl Fn(&'a Tensor) -> K,
 ) -> Vec<Vec<&'a Tensor>> {
-    let (mut places, mut groups) = (HashMap::new(), Vec::<Vec<_>>::new());
-    for &tensor in tensors {
-        let place = *places.entry(key(tensor)).or_insert(groups.len());
-        groups.resize_with(places.len(), Vec::new);
-        groups[place].push(tensor);
-    }
-    groups
+    let groups = group::grouped(tensors.iter().copied(), |&tensor| key(tensor));
+    groups.into_iter().map(|(_, group)| group).collect()
 }

@@ -1,5 +1,7 @@
 //! `qgemv list`.
 
+use std::io::IsTerminal;
+
 use anyhow::Result;
 
 use super::source::CatalogueArgs;
@@ -42,7 +44,10 @@ fn kernels() -> String {
             table.push([device.to_owned(), kernel.name, kernel.about]);
         }
     }
-    table.fitted()
+    match std::io::stdout().is_terminal() {
+        true => table.fitted(),
+        false => table.lines(),
+    }
 }
 
 fn devices(ui: &Ui) -> Result<String> {

@@ -8,6 +8,7 @@ use super::device::{DeviceArgs, KernelArgs};
 use super::export::ExportArgs;
 use super::source::ModelArgs;
 use super::{Status, Ui};
+use crate::group::distinct;
 use crate::model::Model;
 use crate::output::Table;
 use crate::quant::Format;
@@ -148,10 +149,7 @@ impl ShapeCommand {
     pub(super) fn run(self, ui: &Ui) -> Result<Status> {
         let plan = Plan {
             command: "shape",
-            models: vec![Model::generated(
-                &distinct(self.shapes),
-                &distinct(self.types),
-            )?],
+            models: vec![Model::generated(&self.shapes, &self.types)?],
             each_tensor: true,
             hot: self.hot,
             energy: self.energy,
@@ -257,21 +255,11 @@ fn status(run: &Run) -> Result<Status> {
     if run.rows.iter().any(|row| row.outcome.is_fault()) {
         return Ok(Status::Fault);
     }
-    if run.model.is_some() && run.rows.iter().all(|row| row.timing().is_none()) {
+    if run.model.is_some() && !run.interrupted && run.rows.iter().all(|row| row.timing().is_none())
+    {
         let reason = run.rows.first().map(|row| row.outcome.note());
         let reason = reason.unwrap_or("the chosen kernels only replay tokens");
         bail!("nothing could be measured: {reason}");
     }
     Ok(Status::Fine)
-}
-
-/// `items` in order, each once.
-pub(super) fn distinct<T: PartialEq>(items: Vec<T>) -> Vec<T> {
-    let mut kept = Vec::new();
-    for item in items {
-        if !kept.contains(&item) {
-            kept.push(item);
-        }
-    }
-    kept
 }

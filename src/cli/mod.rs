@@ -19,7 +19,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::observer::Observer;
+use crate::observer::{Interrupted, Observer};
 use ui::Ui;
 
 /// How a command ended; its value is the exit code.
@@ -81,12 +81,17 @@ pub fn main() -> ExitCode {
     let result = dispatch(command, &ui);
     ui.clear();
     let status = match result {
-        _ if ui.interrupted() => Status::Interrupted,
         Ok(status) => status,
+        Err(error) if error.is::<Interrupted>() => Status::Interrupted,
         Err(error) => {
             ui.tell(&format!("error: {error:#}"));
             Status::BadInput
         }
+    };
+    let status = if ui.interrupted() {
+        Status::Interrupted
+    } else {
+        status
     };
     ExitCode::from(status as u8)
 }

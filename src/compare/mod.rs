@@ -53,7 +53,17 @@ impl<'a> Comparison<'a> {
         let drift = drift(old, new);
         let (before, after) = (attempts(old), attempts(new));
         let line = |(key, new): (&Key<'a>, &Vec<&'a Row>)| {
-            let finding = Finding::of(before.get(key)?, new, drift)?;
+            // A token's bytes depend on the free memory and the rivals. Its being wrong does not.
+            let faulty = key.token && new.iter().any(|row| row.outcome.is_fault());
+            let is_like = |old: &Key| {
+                faulty
+                    && Key {
+                        bytes: key.bytes,
+                        ..*old
+                    } == *key
+            };
+            let like = || Some(before.iter().find(|(old, _)| is_like(old))?.1);
+            let finding = Finding::of(before.get(key).or_else(like)?, new, drift)?;
             Some(Line { key: *key, finding })
         };
         let mut lines: Vec<_> = after.iter().filter_map(line).collect();

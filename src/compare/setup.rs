@@ -69,15 +69,8 @@ pub fn differences(old: &Run, new: &Run) -> Vec<String> {
         if run.interrupted {
             warnings.push(format!("the {side} run was interrupted"));
         }
-        if run
-            .conditions
-            .iter()
-            .any(|reading| reading.other_processes > 0)
-        {
-            warnings.push(format!(
-                "another process used the device during the {side} run"
-            ));
-        }
+        let own = run.warnings.iter();
+        warnings.extend(own.map(|warning| format!("in the {side} run, {warning}")));
     }
     warnings
 }

@@ -1,14 +1,13 @@
 //! The models that are known by name: `models.toml`, and a user's files of the same form.
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::Deserialize;
 
 use super::fetch::Address;
-use crate::suggest;
+use crate::{suggest, text};
 
 const BUILT_IN: &str = include_str!("../../models.toml");
 const VERSION: u32 = 1;
@@ -53,7 +52,7 @@ impl Catalogue {
     pub fn load(files: &[PathBuf]) -> Result<Self> {
         let mut entries = parse(BUILT_IN).expect("the built-in catalogue is valid");
         for file in files {
-            let read = || parse(&fs::read_to_string(file)?);
+            let read = || parse(&text::read(file)?);
             for entry in read().with_context(|| format!("cannot read {}", file.display()))? {
                 match entries
                     .iter_mut()

@@ -24,6 +24,7 @@ pub use catalogue::Catalogue;
 pub use fetch::{SCHEME, Source};
 pub use layout::Layout;
 pub use mix::Mix;
+pub use role::HEAD;
 pub use synth::synth;
 
 /// The metadata key and value of a file whose weights are generated.

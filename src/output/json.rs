@@ -1,7 +1,6 @@
 //! The saved form of a run: writing it, and loading it again.
 
-use std::fs::File;
-use std::io::{self, BufRead, BufReader, Write};
+use std::io::{self, BufReader, Read, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -11,7 +10,7 @@ use serde_json::error::Category;
 use serde_json::ser::{Formatter, Serializer};
 
 use crate::record::{Run, SCHEMA};
-use crate::text::printable;
+use crate::text::{self, printable};
 
 pub fn render(run: &Run) -> Result<Vec<u8>> {
     let mut json = Vec::new();
@@ -25,13 +24,14 @@ pub fn render(run: &Run) -> Result<Vec<u8>> {
 
 /// Reads a run that `--json` saved. An error names the file and the cause.
 pub fn load(path: &Path) -> Result<Run> {
-    let open = || parse(BufReader::new(File::open(path)?));
+    let open = || parse(BufReader::new(text::open(path)?));
     open().with_context(|| format!("cannot read {}", path.display()))
 }
 
-fn parse(mut file: impl BufRead) -> Result<Run> {
+fn parse(mut file: impl Read) -> Result<Run> {
     const REMEDY: &str = "give a file that qgemv wrote with --json";
-    let start = file.fill_buf()?;
+    let mut start = Vec::new();
+    file.by_ref().take(16).read_to_end(&mut start)?;
     ensure!(!start.is_empty(), "it is empty");
     ensure!(
         !start.starts_with(b"model,device,"),
@@ -39,12 +39,12 @@ fn parse(mut file: impl BufRead) -> Result<Run> {
     );
     ensure!(!start.starts_with(b"GGUF"), "it is a model; {REMEDY}");
     // The schema is read first, since a newer file need not fit today's types.
-    let value: Value = match serde_json::from_reader(file) {
+    let value: Value = match serde_json::from_reader(start.chain(file)) {
         Ok(value) => value,
         Err(error) => match error.classify() {
             Category::Eof => bail!("it is cut short, at line {}", error.line()),
             Category::Io => bail!(error),
-            _ => bail!("it is not plain UTF-8 JSON ({error}); {REMEDY}"),
+            _ => bail!("it is not JSON ({error}); {REMEDY}"),
         },
     };
     let Some(schema) = value["schema"].as_u64().filter(|&schema| schema > 0) else {

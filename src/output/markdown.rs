@@ -49,6 +49,10 @@ fn escape(text: &str) -> String {
         match c {
             // Within a word it means nothing, and `q4_0` should read well unrendered too.
             '_' if index > 0 && is_word(index - 1) && is_word(index + 1) => escaped.push(c),
+            // GitHub would make a mention or a link of these.
+            '@' => escaped += "@&#8203;",
+            ':' if chars[index..].starts_with(&[':', '/', '/']) => escaped += "\\:",
+            '.' if chars[..index].ends_with(&['w'; 3]) => escaped += "\\.",
             '<' => escaped += "&lt;",
             '>' => escaped += "&gt;",
             '&' => escaped += "&amp;",
@@ -67,5 +71,6 @@ mod tests {
     fn markup_is_escaped_and_plain_names_are_not() {
         assert_eq!(escape("blk.0.attn_q.weight"), "blk.0.attn_q.weight");
         assert_eq!(escape("<b>|_a_\n![](x)"), r"&lt;b&gt;\|\_a\_\\n!\[\](x)");
+        assert_eq!(escape("@a www.b http://c"), r"@&#8203;a www\.b http\://c");
     }
 }

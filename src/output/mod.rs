@@ -46,7 +46,7 @@ impl Form {
         let analyses = || runs.iter().map(Analysis::of).collect::<Vec<_>>();
         let summary = || match &analyses()[..] {
             [only] => summary::of(only),
-            several => summary::device::side_by_side(several).into_iter().collect(),
+            several => summary::runs::side_by_side(several).into_iter().collect(),
         };
         Ok(match self {
             Self::Summary => terminal::render(&summary()).into(),

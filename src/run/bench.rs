@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 
 use super::select::Filter;
 use crate::backend::worker::{self, Guest};
@@ -176,7 +176,8 @@ fn choose(lists: Vec<Vec<Kernel>>, guests: usize, filter: &Filter) -> Result<Vec
         .flatten()
         .filter(|k| k.origin != Origin::ReadOnly);
     let names: Vec<&str> = rungs.clone().map(|kernel| kernel.name.as_str()).collect();
-    filter.require_matches("kernel", &names)?;
+    let choices = |error| anyhow!("{error}\nThe kernels here are {}", names.join(", "));
+    filter.require_matches("kernel", &names).map_err(choices)?;
     let mut seen = HashSet::from([BEST]);
     for name in names {
         ensure!(

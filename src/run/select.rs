@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use glob::Pattern;
 
 use super::Plan;
-use crate::model::{Model, Tensor};
+use crate::model::{HEAD, Model, Tensor};
 use crate::suggest::nearest;
 
 /// Glob patterns, of which a name must match one. With none, every name passes.
@@ -87,7 +87,7 @@ pub(super) fn tensors<'a>(model: &'a Model, plan: &Plan) -> Result<Vec<&'a Tenso
         "{name} has no weights that decoding multiplies"
     );
 
-    let names = tensors.iter().flat_map(|t| [t.name.as_str(), &t.role]);
+    let names = tensors.iter().flat_map(|tensor| names_of(tensor));
     plan.tensors
         .require_matches("tensor", &names.collect::<Vec<_>>())?;
     if let Some(Layers(ranges)) = &plan.layers {
@@ -106,12 +106,18 @@ pub(super) fn tensors<'a>(model: &'a Model, plan: &Plan) -> Result<Vec<&'a Tenso
         }
         tensors.retain(|tensor| ranges.iter().any(|range| within(range, tensor)));
     }
-    tensors.retain(|tensor| plan.tensors.passes(&tensor.name) || plan.tensors.passes(&tensor.role));
+    tensors.retain(|tensor| names_of(tensor).any(|name| plan.tensors.passes(name)));
     ensure!(
         !tensors.is_empty(),
         "no tensor is in both --tensor and --layers"
     );
     Ok(tensors)
+}
+
+/// A tied head is stored as the embedding, and answers to the head's usual name too.
+fn names_of(tensor: &Tensor) -> impl Iterator<Item = &str> {
+    let usual = (tensor.role == HEAD).then_some("output.weight");
+    [&*tensor.name, &tensor.role].into_iter().chain(usual)
 }
 
 #[cfg(test)]

@@ -112,10 +112,22 @@ fn unlike_rows_are_listed_and_not_compared() {
 }
 
 #[test]
+fn a_token_that_broke_is_a_regression_whatever_its_bytes() {
+    let [mut old, mut new] = [20.0; 2].map(|us| taking(&[("k", us)]));
+    old.timed("token", 100, "k", 50.0);
+    new.untimed("token", 90, "k", "wrong", "row 3 is NaN");
+    assert_says(
+        &compare(&old, &new, "", 1).0,
+        &["k on token (q4_0) was ok and is now wrong"],
+    );
+}
+
+#[test]
 fn other_devices_and_settings_are_warned_of() {
     let (old, mut new) = (taking(&[("k", 20.0)]), taking(&[("k", 20.0)]));
     new.0["device"]["name"] = json!("Other GPU");
     new.0["settings"]["clock"] = json!("host");
+    new.0["warnings"] = json!(["the clocks were held down"]);
     let (markdown, errors) = compare(&old, &new, "--markdown -", 0);
     for text in [markdown, errors] {
         assert_says(
@@ -123,6 +135,7 @@ fn other_devices_and_settings_are_warned_of() {
             &[
                 "device differs: Test GPU, then Other GPU",
                 "clock differs: CUDA events, then host",
+                "in the new run, the clocks were held down",
             ],
         );
     }

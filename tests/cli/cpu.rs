@@ -5,18 +5,18 @@ use std::collections::BTreeSet;
 use assert_cmd::Command;
 use serde_json::Value;
 
-use crate::support::{exits, qgemv};
+use crate::support::{exits, measured, qgemv};
 
 /// Measures a small shape.
 fn shape(args: &[&str]) -> Command {
-    let mut command = qgemv(&["shape", "33x768", "--device", "cpu", "--json", "-"]);
+    let mut command = qgemv(&["shape", "33x768", "--device", "cpu"]);
     command.args(args).env_remove("QGEMV_CPU_ISA");
     command
 }
 
 /// The run that a command saves, whose rows must all be `ok`.
-fn measured(command: &mut Command) -> Value {
-    let run: Value = serde_json::from_str(&exits(command, 0).0).unwrap();
+fn all_ok(command: &mut Command) -> Value {
+    let run = measured(command, 0);
     for row in run["rows"].as_array().unwrap() {
         assert_eq!(row["status"], "ok", "{row}");
     }
@@ -30,7 +30,7 @@ fn column<'a>(run: &'a Value, table: &str, name: &str) -> Vec<&'a Value> {
 
 #[test]
 fn the_whole_ladder_runs_on_the_capped_instruction_set() {
-    let run = measured(shape(&["--type", "q6_K"]).env("QGEMV_CPU_ISA", "portable"));
+    let run = all_ok(shape(&["--type", "q6_K"]).env("QGEMV_CPU_ISA", "portable"));
     assert_eq!(run["device"]["arch"], "portable");
     assert_eq!(
         column(&run, "rows", "kernel"),
@@ -51,7 +51,7 @@ fn each_thread_count_has_its_roof_even_beyond_the_processors() {
     let too_many = std::thread::available_parallelism().unwrap().get() as u64 + 1;
     let sweep = format!("1,{too_many}");
     let args = ["--type", "q4_0", "--kernel", "repack", "--threads", &sweep];
-    let run = measured(&mut shape(&args));
+    let run = all_ok(&mut shape(&args));
     assert_eq!(column(&run, "roofs", "threads"), [1, too_many]);
     let threads = column(&run, "rows", "threads").into_iter();
     let threads: BTreeSet<_> = threads.filter_map(Value::as_u64).collect();
@@ -65,7 +65,7 @@ fn the_default_thread_count_follows_the_affinity_mask() {
     let first = allowed.trim().split(['-', ',', '\n']).next().unwrap();
     let mut command = Command::new("taskset");
     command.args(["-c", first, env!("CARGO_BIN_EXE_qgemv")]);
-    let run = measured(command.args(["roof", "--device", "cpu", "--json", "-"]));
+    let run = all_ok(command.args(["roof", "--device", "cpu"]));
     assert_eq!(column(&run, "roofs", "threads"), [1]);
     assert_eq!(run["device"]["units"], 1);
 }

@@ -5,15 +5,9 @@ mod loading;
 mod real;
 mod stub;
 
-use assert_cmd::Command;
 use serde_json::Value;
 
-use crate::support::exits;
-
-/// Runs a measuring command that must exit with `code`, and returns the run that it saves.
-fn measured(command: &mut Command, code: i32) -> Value {
-    serde_json::from_str(&exits(command.args(["--json", "-"]), code).0).unwrap()
-}
+use crate::support::measured;
 
 /// The status and the note of each of a kernel's rows.
 fn outcomes<'a>(run: &'a Value, kernel: &str) -> Vec<(&'a str, &'a str)> {

@@ -2,15 +2,15 @@
 
 use serde_json::Value;
 
-use crate::support::{Workspace, exits};
+use crate::support::{Workspace, exits, measured};
 
 const EXAMPLE: &str = include_str!("../../examples/mine.cu");
 const STORE: &str = "if (lane == 0) g.y[row] = sum;";
 
 /// The status and note of each row of a `shape` command, by kernel.
 fn outcomes(folder: &Workspace, line: &str, code: i32) -> Vec<String> {
-    let (json, _) = folder.run(&format!("shape {line} --device cuda --json -"), code);
-    let run: Value = serde_json::from_str(&json).unwrap();
+    let command = folder.command(&format!("shape {line} --device cuda"));
+    let run = measured(&mut command.into(), code);
     let text = |row: &Value, name: &str| row[name].as_str().unwrap().to_owned();
     let line = |row| {
         ["kernel", "status", "note"]
@@ -54,6 +54,16 @@ fn the_chain_fails_when_the_wait_is_removed() {
     assert!(
         report.contains("case chain: wrong") && report.contains("-D WAIT=0"),
         "{report}"
+    );
+    let outcomes = outcomes(
+        &folder,
+        "4096x4096 --cu eager.cu --kernel eager* -D WAIT=1,0",
+        1,
+    );
+    assert_eq!(outcomes[0], "eager[WAIT=1] ok ");
+    assert!(
+        outcomes[1].contains("wrong it reads x before"),
+        "{outcomes:?}"
     );
 }
 

@@ -4,6 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use assert_cmd::Command;
+use serde_json::Value;
 use tempfile::TempDir;
 
 /// The binary, with these arguments.
@@ -18,6 +19,11 @@ pub fn exits(command: &mut Command, code: i32) -> (String, String) {
     let output = command.assert().code(code).get_output().clone();
     let text = |bytes| String::from_utf8(bytes).unwrap();
     (text(output.stdout), text(output.stderr))
+}
+
+/// Runs a measuring command that must exit with `code`, and returns the run that it saves.
+pub fn measured(command: &mut Command, code: i32) -> Value {
+    serde_json::from_str(&exits(command.args(["--json", "-"]), code).0).unwrap()
 }
 
 /// Two layers, with a K that suits the K-quants and one that does not.

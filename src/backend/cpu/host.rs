@@ -38,20 +38,26 @@ impl Processor {
     }
 }
 
+/// The calling thread's affinity mask.
+pub fn affinity() -> Result<libc::cpu_set_t> {
+    // SAFETY: all zeros is the empty set, and the call writes no more than the size given.
+    let (status, mask) = unsafe {
+        let mut mask: libc::cpu_set_t = std::mem::zeroed();
+        let status = libc::sched_getaffinity(0, size_of_val(&mask), &mut mask);
+        (status, mask)
+    };
+    if status != 0 {
+        return Err(std::io::Error::last_os_error()).context("cannot read the CPU affinity");
+    }
+    Ok(mask)
+}
+
 /// The processors in the calling thread's affinity mask.
 pub struct Processors(Vec<Processor>);
 
 impl Processors {
     pub fn allowed() -> Result<Self> {
-        // SAFETY: all zeros is the empty set, and the call writes no more than the size given.
-        let (status, mask) = unsafe {
-            let mut mask: libc::cpu_set_t = std::mem::zeroed();
-            let status = libc::sched_getaffinity(0, size_of_val(&mask), &mut mask);
-            (status, mask)
-        };
-        if status != 0 {
-            return Err(std::io::Error::last_os_error()).context("cannot read the CPU affinity");
-        }
+        let mask = affinity()?;
         // SAFETY: every id is within the set.
         let ids =
             (0..libc::CPU_SETSIZE as usize).filter(|&id| unsafe { libc::CPU_ISSET(id, &mask) });

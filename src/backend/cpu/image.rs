@@ -10,11 +10,8 @@ use super::cache::{self, LINE};
 use super::layout::Layout;
 use super::machine::Machine;
 use super::pages::Pages;
+use crate::backend::HOST_GAP;
 use crate::matrix::Product;
-
-/// Bytes between copies: more than any kernel or hardware prefetcher reads ahead, so that no pass
-/// fetches for the next.
-pub const GAP: usize = 16 << 10;
 
 pub struct Image {
     machine: Rc<Machine>,
@@ -46,7 +43,7 @@ impl Image {
             start..end
         };
         let places: Vec<_> = products.iter().zip(layouts).map(place).collect();
-        let stride = end.next_multiple_of(LINE) + GAP;
+        let stride = end.next_multiple_of(LINE) + HOST_GAP;
         let most_copies = (machine.cold_bytes() / stride).max(1);
         let mut pages = machine.take_pages(most_copies * stride)?;
         pages.grow(stride)?;
@@ -82,7 +79,7 @@ impl Image {
         if wanted > *count {
             let stride = self.stride;
             let (old, new) = pages[..wanted * stride].split_at_mut(*count * stride);
-            let weights = &old[..stride - GAP];
+            let weights = &old[..stride - HOST_GAP];
             self.machine.pool().fill(new, stride, |_, part| {
                 for copy in part.chunks_exact_mut(stride) {
                     copy[..weights.len()].copy_from_slice(weights);

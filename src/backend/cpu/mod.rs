@@ -11,6 +11,7 @@ mod layout;
 mod machine;
 mod pages;
 mod pool;
+pub mod probe;
 mod roof;
 mod rungs;
 mod simd;
@@ -22,6 +23,7 @@ use std::rc::Rc;
 
 use anyhow::{Result, anyhow, ensure};
 
+pub use self::host::affinity;
 use self::host::{Memory, Processors};
 use self::image::Image;
 use self::ladder::{LADDER, Routine};

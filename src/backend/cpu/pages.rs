@@ -6,9 +6,7 @@ use anyhow::Result;
 use memmap2::{Advice, MmapMut};
 
 use super::host::Memory;
-use crate::backend::Unsupported;
-
-const HUGE_PAGE: usize = 2 << 20;
+use crate::backend::{HUGE_PAGE, Unsupported};
 
 /// Left to the rest of the process, and to the file pages that weights are copied from.
 const RESERVE: usize = 64 << 20;

@@ -70,7 +70,7 @@ impl Timed for Reading {
         };
         self.machine.run_cold(cold, |member| {
             let lines = member.share(len / LINE);
-            member.timed(|| reader(&stretch[lines.start * LINE..lines.end * LINE]));
+            member.timed(|| _ = reader(&stretch[lines.start * LINE..lines.end * LINE]));
         })
     }
 }

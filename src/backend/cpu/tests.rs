@@ -163,8 +163,14 @@ fn check_isa(isa: Isa) {
         check(&cpu, &product, &[1.0; 96], true);
         check(&cpu, &product, &[-1.0; 96], true);
     }
-    for (_, reader) in rungs::read::readers(isa) {
-        reader(&[1; 1000]);
+    for (name, reader) in rungs::read::readers(isa) {
+        let mut bytes = [0; 1500];
+        assert!(!reader(&bytes));
+        for index in 0..bytes.len() {
+            bytes[index] = 1;
+            assert!(reader(&bytes), "{name} leaves out byte {index}");
+            bytes[index] = 0;
+        }
     }
 }
 
@@ -225,7 +231,9 @@ fn every_cold_pass_has_a_copy_of_its_own() {
     assert_eq!(image.multiply(5).unwrap(), 5);
     for copy in 1..5 {
         assert_eq!(image.bytes()[image.place(0, copy)], product.weights[..]);
-        assert!(image.place(0, copy).start >= image.place(0, copy - 1).end + image::GAP);
+        assert!(
+            image.place(0, copy).start >= image.place(0, copy - 1).end + crate::backend::HOST_GAP
+        );
     }
 }
 

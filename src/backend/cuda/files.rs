@@ -32,6 +32,14 @@ pub const LADDER: &[File] = &embed![
 pub const READ: File = embed!["support/read.cu"][0];
 pub const MEMORY: File = embed!["support/memory.cu"][0];
 
+pub const PROBES: &[File] = &embed![
+    "probes/instructions.cu",
+    "probes/readers.cu",
+    "probes/chase.cu",
+    "probes/sm.cu",
+    "probes/launch.cu",
+];
+
 /// What a kernel may include, besides a rung.
 pub const HEADERS: &[File] = &embed![
     "qgemv.cuh",
@@ -67,6 +75,7 @@ pub const HEADERS: &[File] = &embed![
     "parts/team.cuh",
     "parts/tiling.cuh",
     "parts/words.cuh",
+    "probes/stopwatch.cuh",
     "support/entry.cuh",
     "support/stream.cuh",
 ];

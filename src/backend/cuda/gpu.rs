@@ -5,13 +5,13 @@ use std::rc::Rc;
 
 use anyhow::{Context as _, Result, ensure};
 
-use super::abi;
 use super::driver::{
     self, Buffer, Context, DeviceAttribute::*, Function, FunctionAttribute::*, Grid, Module,
     explain,
 };
 use super::nvrtc::Nvrtc;
-use super::source::{Architecture, compile_memory};
+use super::source::{Architecture, compile_support};
+use super::{abi, files};
 use crate::backend::COLD_CACHES;
 use crate::record::{DeviceInfo, DeviceKind, Resources};
 
@@ -63,7 +63,8 @@ impl Gpu {
         let nvrtc = Nvrtc::find(real, driver::cuda_version()?.0)?;
         info.compiler = Some(format!("NVRTC {}.{}", nvrtc.version.0, nvrtc.version.1));
         // The roof is the device's, whichever paths the kernels take.
-        let (cubin, _) = compile_memory(&nvrtc, Architecture { real, paths: real })?;
+        let (cubin, _) =
+            compile_support(&nvrtc, files::MEMORY, Architecture { real, paths: real })?;
         let limit = |attribute| context.attribute(attribute).map(|value| value as i32);
         Ok(Rc::new(Self {
             limits: abi::Gpu {

@@ -1,8 +1,8 @@
 //! A user's kernel file, with the variants that `-D` makes of it.
 
+use std::fmt;
 use std::path::Path;
 use std::str::FromStr;
-use std::{fmt, fs};
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::files;
 use super::source::Source;
 use crate::record::Origin;
+use crate::text::read;
 
 /// The most variants of one file. Each is compiled, checked and timed.
 const MOST_VARIANTS: usize = 512;
@@ -103,10 +104,6 @@ impl Guest {
     }
 }
 
-fn read(path: &Path) -> std::io::Result<String> {
-    fs::read(path).map(|bytes| String::from_utf8_lossy(&bytes).into_owned())
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -119,6 +116,21 @@ mod tests {
         assert_eq!(sources.len(), 4);
         assert_eq!(sources[1].kernel.name, "mine[WARPS=4 U=2]");
         assert_eq!(sources[1].defines, ["WARPS=4", "FAST=1", "U=2"]);
+    }
+
+    #[test]
+    fn a_file_with_a_byte_order_mark_reads_the_same() {
+        let text = "\u{feff}// qgemv-interface: 1\r\n// qgemv-types: q8_0  // for now\r\n";
+        let wide: Vec<u8> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        for bytes in [text.as_bytes(), &wide] {
+            let file = tempfile::NamedTempFile::new().unwrap();
+            std::fs::write(&file, bytes).unwrap();
+            let source = &Guest::from_file(file.path(), &[]).unwrap().sources[0];
+            assert_eq!(
+                (&source.text[..], &source.types[..]),
+                (&text[3..], &["q8_0".to_owned()][..])
+            );
+        }
     }
 
     #[test]

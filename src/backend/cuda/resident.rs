@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 
 use super::driver::{Buffer, Grid};
 use super::gpu::{Gpu, THREADS};
-use crate::backend::{Job, Unsupported};
+use crate::backend::{FEWEST_LAUNCHES_IN_RING, Job, Unsupported};
 use crate::matrix::Shape;
 use crate::record::Cache;
 
@@ -13,9 +13,6 @@ const RING_SHARE: f64 = 0.3;
 
 /// The most launches in a sample. A graph of more takes longer to build than to run.
 const MOST_LAUNCHES: usize = 2048;
-
-/// Launches that overlap must not read the same copy, or they share its lines in L2.
-const FEWEST_LAUNCHES_IN_RING: usize = 6;
 
 /// Of each tensor; also the least NaN after it.
 const ALIGNMENT: usize = 256;

@@ -78,9 +78,12 @@ pub fn ladder() -> Vec<Source> {
         .collect()
 }
 
-/// Compiles the kernels that surround a measurement.
-pub fn compile_memory(nvrtc: &Nvrtc, arch: Architecture) -> Result<(Vec<u8>, String)> {
-    let (file, text) = files::MEMORY;
+/// Compiles a file that has no GEMV, and so no format.
+pub fn compile_support(
+    nvrtc: &Nvrtc,
+    (file, text): File,
+    arch: Architecture,
+) -> Result<(Vec<u8>, String)> {
     let mut options = arch.options();
     options.extend(["-DBLOCK_LEN=1", "-DBLOCK_BYTES=1"].map(String::from));
     nvrtc.compile(&Unit {
@@ -93,7 +96,6 @@ pub fn compile_memory(nvrtc: &Nvrtc, arch: Architecture) -> Result<(Vec<u8>, Str
 
 impl Source {
     pub fn parse(name: &str, file: &str, text: &str, origin: Origin) -> Result<Self> {
-        let text = text.trim_start_matches('\u{feff}');
         let first_line = text.lines().next().and_then(|line| line.strip_prefix("//"));
         let about = first_line
             .map(str::trim)
@@ -123,6 +125,7 @@ impl Source {
             let declaration = comment.and_then(|text| text.strip_prefix("qgemv-")?.split_once(':'));
             if let Some((key, values)) = declaration {
                 versioned |= key == "interface";
+                let values = values.split_once("//").map_or(values, |(before, _)| before);
                 for value in values
                     .split([' ', '\t', ','])
                     .filter(|value| !value.is_empty())
@@ -258,7 +261,7 @@ mod tests {
 
     #[test]
     fn declarations_survive_a_windows_editor() {
-        let text = format!("\u{feff}// mine: an idea.\n{HEAD}  //qgemv-features: int8\n");
+        let text = format!("// mine: an idea.\n{HEAD}  //qgemv-features: int8\n");
         let source = parse(&text.replace('\n', "\r\n")).unwrap();
         assert_eq!(source.kernel.about, "an idea");
         assert_eq!(Vec::from_iter(source.formats()), [&Q4_0, &Q8_0]);
@@ -310,7 +313,7 @@ mod tests {
         sources.push(parse(example).unwrap());
         for arch in [90, 60, 75, 80, 86, 89, 120] {
             let (nvrtc, arch) = compiler(arch);
-            assert_eq!(compile_memory(&nvrtc, arch).unwrap().1, "");
+            assert_eq!(compile_support(&nvrtc, files::MEMORY, arch).unwrap().1, "");
             let pairs = sources
                 .iter()
                 .flat_map(|s| s.formats().map(move |f| (s, f)));

@@ -7,19 +7,13 @@ use anyhow::{Result, ensure};
 
 use super::api::Api;
 use super::tensor::{ALIGNMENT, Buffer, Context, Storage, Tensor};
-use crate::backend::{COLD_CACHES, Device, Job, Unsupported};
+use crate::backend::{COLD_CACHES, Device, FEWEST_LAUNCHES_IN_RING, HOST_GAP, Job, Unsupported};
 use crate::matrix::Product;
 use crate::record::Cache;
-
-/// More than launches can overlap.
-const LEAST_COPIES: usize = 6;
 
 /// The most products in a lap. On CUDA a lap is one graph, which takes time to capture.
 const MOST_ON_CUDA: usize = 3072;
 const MOST_ON_HOST: usize = 16384;
-
-/// Bytes between copies on the host, so that no prefetcher fetches for the next pass.
-const HOST_GAP: usize = 16 << 10;
 
 /// How many copies there are, and whether going round them is enough.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,7 +28,11 @@ impl Extent {
     fn cold(read_bytes: usize, cache_bytes: usize, most: usize) -> Self {
         let needed = (COLD_CACHES * cache_bytes).div_ceil(read_bytes.max(1));
         let vast = read_bytes >= 2 * COLD_CACHES * cache_bytes;
-        let wanted = if vast { 1 } else { needed.max(LEAST_COPIES) };
+        let wanted = if vast {
+            1
+        } else {
+            needed.max(FEWEST_LAUNCHES_IN_RING)
+        };
         Self {
             copies: wanted.min(most),
             short: most < needed,
@@ -161,7 +159,8 @@ fn extent(device: &dyn Device, job: &Job, banks: &[Bank]) -> Result<Extent> {
     let on_host = banks.iter().any(|bank| bank.storage.on_host);
     let most_products = if on_host { MOST_ON_HOST } else { MOST_ON_CUDA };
     // Half of the memory is left for rivals that are staged later.
-    let most = (free / 2 / copy_bytes).min((most_products / job.products.len()).max(LEAST_COPIES));
+    let most = (free / 2 / copy_bytes)
+        .min((most_products / job.products.len()).max(FEWEST_LAUNCHES_IN_RING));
     let mut extent = match job.cache {
         Cache::Cold => Extent::cold(job.read_bytes(), device.info().cache_bytes, most.max(1)),
         Cache::Hot => Extent {

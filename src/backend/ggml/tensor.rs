@@ -9,13 +9,11 @@ use anyhow::{Context as _, Result, ensure};
 use rayon::prelude::*;
 
 use super::api::{Api, Handle, InitParams, TYPE_F32, TYPE_I32, USAGE_WEIGHTS};
-use crate::backend::Unsupported;
+use crate::backend::{HUGE_PAGE, Unsupported};
 use crate::matrix::Shape;
 
 /// Bytes that every tensor is aligned to: a multiple of what any back end asks.
 pub const ALIGNMENT: usize = 256;
-
-const HUGE_PAGE: usize = 2 << 20;
 
 #[derive(Clone, Copy)]
 pub struct Tensor(pub Handle);

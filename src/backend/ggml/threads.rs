@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use super::api::Handle;
 use super::engine::Queue;
 use super::library::Library;
-use crate::backend::cpu::seats;
+use crate::backend::cpu::{affinity, seats};
 
 const MASK_LEN: usize = 512;
 
@@ -43,7 +43,7 @@ impl Threads {
     /// Takes the processors of qgemv's pool, so that both sides work on the same cores and caches.
     pub fn start(base: Library, cpu: Library, count: usize) -> Result<Self> {
         ensure!(count <= MASK_LEN, "ggml runs at most {MASK_LEN} threads");
-        let (seats, affinity) = (seats(count)?, affinity());
+        let (seats, affinity) = (seats(count)?, affinity().ok());
         let count = count as c_int;
         // SAFETY: each type is the one that ggml.h, ggml-cpu.h or omp.h declares, and zeros are
         // valid parameters.
@@ -97,13 +97,5 @@ impl Threads {
                 libc::sched_setaffinity(0, size_of_val(mask), mask);
             }
         }
-    }
-}
-
-fn affinity() -> Option<libc::cpu_set_t> {
-    // SAFETY: all zeros is the empty set, and the call writes no more than the size given.
-    unsafe {
-        let mut mask: libc::cpu_set_t = std::mem::zeroed();
-        (libc::sched_getaffinity(0, size_of_val(&mask), &mut mask) == 0).then_some(mask)
     }
 }

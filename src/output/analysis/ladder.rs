@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use super::track::{Entry, Field, Total, Track};
-use super::{ShapeResult, build_label, distinct, grouped};
+use super::{ShapeResult, distinct, grouped};
 use crate::record::{Kernel, Origin, Run};
 
 pub struct Ladder<'a> {
@@ -54,16 +54,13 @@ impl<'a> Ladder<'a> {
     ) -> Self {
         let baseline = cold.0.iter().find(|entry| entry.track.total().is_some());
         let best = cold.fastest(|_| true).map(|entry| entry.kernel);
-        let rivals: Vec<_> = builds
-            .iter()
-            .map(|&label| (label, cold.build(label)))
-            .collect();
         let faults = run
             .rows
             .iter()
             .filter(|row| row.outcome.is_fault() && !row.is_token());
         let faults = faults.filter(|row| row.type_name == type_name);
         let faulted_here = distinct(faults.map(|row| &row.kernel));
+        let field = cold;
         let rung = |(cold, hot): (&Entry<'a>, &Entry)| Rung {
             kernel: cold.kernel,
             faulty: cold.faulty,
@@ -71,7 +68,7 @@ impl<'a> Ladder<'a> {
             cold: cold.track.total(),
             hot: hot.track.total(),
             gain: baseline.and_then(|baseline| cold.track.speedup_over(&baseline.track)),
-            versus: versus(cold, &rivals),
+            versus: field.versus(cold, builds),
         };
         let took_part = |rung: &Rung| {
             rung.cold.or(rung.hot).is_some() || faulted_here.contains(&&rung.kernel.name)
@@ -95,15 +92,6 @@ impl<'a> Ladder<'a> {
                 .collect(),
         }
     }
-}
-
-/// A kernel's speed as a multiple of each build's but its own.
-pub(super) fn versus(entry: &Entry, builds: &[(&str, Track)]) -> Vec<Option<f64>> {
-    let ratio = |(label, build): &(&str, Track)| {
-        let is_rival = build_label(entry.kernel) != Some(label);
-        entry.track.speedup_over(build).filter(|_| is_rival)
-    };
-    builds.iter().map(ratio).collect()
 }
 
 /// The types that a model was requantized to, each under its best kernels, over the tensors that

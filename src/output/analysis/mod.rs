@@ -1,6 +1,7 @@
 //! A run's aggregates, computed once for every renderer.
 
 mod coverage;
+mod duel;
 mod ladder;
 mod roles;
 mod shapes;
@@ -9,18 +10,19 @@ mod token;
 mod track;
 mod verdict;
 
-use std::collections::{HashMap, HashSet};
-use std::hash::Hash;
+use std::collections::HashSet;
 
+pub use crate::group::{distinct, grouped};
 use crate::record::{Cache, Kernel, Roof, Row, Run, Weights};
 
 pub use coverage::Coverage;
+pub use duel::Duel;
 pub use ladder::{Contest, Ladder, Rung};
 pub use roles::RoleTime;
 pub use shapes::ShapeResult;
 pub use sweep::Sweep;
 pub use token::{Replay, TokenResult};
-pub use track::{Field, Total, build_label};
+pub use track::{Field, Total, build_label, is_faulty};
 pub use verdict::{Standing, Verdict};
 
 /// A roof that stays within this share is spoken of as one figure.
@@ -37,6 +39,7 @@ pub struct Analysis<'a> {
     pub ladders: Vec<Ladder<'a>>,
     pub shapes: Vec<ShapeResult<'a>>,
     pub replays: Vec<Replay<'a>>,
+    pub duels: Vec<Duel<'a>>,
     pub sweeps: Vec<Sweep<'a>>,
     pub contest: Option<Contest<'a>>,
     pub coverage: Option<Coverage>,
@@ -50,9 +53,10 @@ impl<'a> Analysis<'a> {
         let cold = Field::of(run, Cache::Cold, threads);
         let hot = Field::of(run, Cache::Hot, threads);
         let shapes = ShapeResult::all(run, &cold, &builds);
+        let replays = Replay::all(run, threads, &builds);
         Self {
             ladders: Ladder::all(run, &cold, &hot, &builds),
-            replays: Replay::all(run, threads, &builds),
+            duels: Duel::all(run, &cold, &shapes, &replays),
             sweeps: Sweep::all(run),
             contest: Contest::of(run, &shapes),
             coverage: Coverage::of(run),
@@ -60,6 +64,7 @@ impl<'a> Analysis<'a> {
             threads,
             builds,
             shapes,
+            replays,
             cold,
         }
     }
@@ -118,27 +123,4 @@ impl<'a> Analysis<'a> {
 
 pub fn pj_per_byte(row: &Row) -> Option<f64> {
     Some(row.timing()?.energy?.millijoules * 1e9 / row.bytes? as f64)
-}
-
-/// Sorts `items` into groups of equal key, in order of first appearance.
-pub fn grouped<T, K: Clone + Eq + Hash>(
-    items: impl IntoIterator<Item = T>,
-    key: impl Fn(&T) -> K,
-) -> Vec<(K, Vec<T>)> {
-    let mut places = HashMap::new();
-    let mut groups = Vec::new();
-    for item in items {
-        let place = *places.entry(key(&item)).or_insert_with_key(|key| {
-            groups.push((key.clone(), Vec::new()));
-            groups.len() - 1
-        });
-        groups[place].1.push(item);
-    }
-    groups
-}
-
-/// `items` without repeats, in order of first appearance.
-pub fn distinct<T: Clone + Eq + Hash>(items: impl IntoIterator<Item = T>) -> Vec<T> {
-    let groups = grouped(items, T::clone);
-    groups.into_iter().map(|(item, _)| item).collect()
 }

@@ -1,9 +1,7 @@
 //! The tensors of one type and shape, which take the same time whatever their values.
 
 use super::distinct;
-use super::ladder::versus;
-use super::track::{Field, Total, Track};
-use crate::compare::{Change, Drift};
+use super::track::{Field, Total};
 use crate::output::units;
 use crate::record::{Kernel, Row, Run};
 
@@ -18,8 +16,6 @@ pub struct ShapeResult<'a> {
     pub versus: Vec<Option<f64>>,
     /// Each build's sum.
     pub builds: Vec<Option<Total>>,
-    /// For each build after the first, its time against the first's.
-    pub duels: Vec<Option<Change>>,
 }
 
 impl<'a> ShapeResult<'a> {
@@ -29,32 +25,26 @@ impl<'a> ShapeResult<'a> {
         let shapes = distinct(rows.map(key));
         let mut results: Vec<_> = shapes
             .into_iter()
-            .filter_map(|shape| Self::of(run, &cold.only(|row| key(row) == shape), builds))
+            .filter_map(|shape| Self::of(&cold.only(|row| key(row) == shape), builds))
             .collect();
         results.sort_by_key(|result| (result.type_name, result.rows[0].bytes));
         results
     }
 
-    fn of(run: &Run, field: &Field<'a>, builds: &[&str]) -> Option<Self> {
+    fn of(field: &Field<'a>, builds: &[&str]) -> Option<Self> {
         let best = field.champion()?;
         let rows: Vec<_> = best.track.rows().collect();
         let (type_name, experts, height, width) = key(rows.first()?);
-        let builds: Vec<_> = builds
-            .iter()
-            .map(|&label| (label, field.build(label)))
-            .collect();
-        let duel = |(_, later): &(&str, Track)| {
-            let (old, new) = builds[0].1.shared(later);
-            Change::between(&old, &new, Drift::on(run.device.kind))
-        };
         Some(Self {
             type_name,
             name: units::shape(experts, height, width),
             kernel: best.kernel,
             total: best.track.total()?,
-            versus: versus(best, &builds),
-            builds: builds.iter().map(|(_, build)| build.total()).collect(),
-            duels: builds.iter().skip(1).map(duel).collect(),
+            versus: field.versus(best, builds),
+            builds: builds
+                .iter()
+                .map(|label| field.build(label).total())
+                .collect(),
             rows,
         })
     }

@@ -1,8 +1,7 @@
 //! The token replay's rows, set against each other.
 
 use super::grouped;
-use super::track::{Total, build_label, is_faulty};
-use crate::compare::{Change, Drift};
+use super::track::{Total, is_faulty, meets};
 use crate::record::{Cache, Kernel, Origin, Row, Run};
 
 /// One token's tensors, replayed cold under each kernel.
@@ -10,8 +9,6 @@ pub struct Replay<'a> {
     pub type_name: &'a str,
     /// In ladder order, with the fusing kernels last.
     pub results: Vec<TokenResult<'a>>,
-    /// For each build after the first, its time against the first's.
-    pub duels: Vec<Option<Change>>,
 }
 
 pub struct TokenResult<'a> {
@@ -19,6 +16,8 @@ pub struct TokenResult<'a> {
     pub row: &'a Row,
     pub faulty: bool,
     pub total: Option<Total>,
+    /// The same replay's time when cache-hot.
+    pub hot_us: Option<f64>,
     /// The share of a whole token's bytes that was replayed, where that is known.
     pub share: Option<f64>,
     /// Only against a replay of the same bytes, which fuses if this one does.
@@ -39,7 +38,8 @@ impl<'a> Replay<'a> {
                 row.bytes.filter(|_| row.type_name == "mixed"),
             )
         });
-        // The size of a token is known only for all the requantized models together.
+        // The size of a token is known only for all the requantized models together. That tells
+        // whether every replay is whole, but not which falls short, or by how much.
         let models = run.settings.requantized.len();
         let sizes = groups.iter().filter_map(|(_, rows)| rows[0].bytes);
         let together = (groups.len() == models).then(|| sizes.fold(0, u64::saturating_add));
@@ -48,36 +48,17 @@ impl<'a> Replay<'a> {
                 .model
                 .as_ref()
                 .filter(|model| model.unsized_tensors == 0)?;
-            let bytes = if models > 1 { together? } else { row.bytes? };
+            let bytes = match models {
+                0 | 1 => row.bytes?,
+                _ => together.filter(|&together| together == model.token_bytes)?,
+            };
             Some(bytes as f64 / model.token_bytes as f64).filter(|&share| share <= 1.0)
         };
-        let drift = Drift::on(run.device.kind);
-        let replay = |((type_name, _), rows): &(_, Vec<_>)| {
-            let results = results(run, rows, builds, share);
-            let mut replay = Self {
-                type_name: *type_name,
-                results,
-                duels: Vec::new(),
-            };
-            let later = builds.iter().skip(1);
-            replay.duels = later
-                .map(|later| replay.duel(builds[0], later, drift))
-                .collect();
-            replay
+        let replay = |((type_name, _), rows): &(_, Vec<_>)| Self {
+            type_name: *type_name,
+            results: results(run, rows, builds, share),
         };
         groups.iter().map(replay).collect()
-    }
-
-    fn duel(&self, first: &str, later: &str, drift: Drift) -> Option<Change> {
-        let row = |label| {
-            Some(
-                self.fastest(false, |kernel| build_label(kernel) == Some(label))?
-                    .0
-                    .row,
-            )
-        };
-        let (old, new) = (row(first)?, row(later)?);
-        Change::between(&[old], &[new], drift).filter(|_| old.bytes == new.bytes)
     }
 
     /// The fastest sound replay of the most bytes, among those that fuse or those that do not.
@@ -119,20 +100,24 @@ fn results<'a>(
     let mut entries: Vec<_> = run.kernels.iter().flat_map(of_kernel).collect();
     entries.sort_by_key(|(kernel, _)| kernel.fuses);
     let ratio = |kernel: &Kernel, row: &Row, label: &str| {
-        let rivals = entries.iter().filter(|(rival, theirs)| {
-            build_label(rival) == Some(label)
-                && rival.fuses == kernel.fuses
-                && theirs.bytes == row.bytes
-        });
+        let rivals = entries
+            .iter()
+            .filter(|(rival, theirs)| meets(kernel, rival, label) && theirs.bytes == row.bytes);
         let times = rivals.filter_map(|(_, theirs)| Some(theirs.timing()?.us));
-        let ratio = times.min_by(f64::total_cmp)? / row.timing()?.us;
-        (build_label(kernel) != Some(label)).then_some(ratio)
+        Some(times.min_by(f64::total_cmp)? / row.timing()?.us)
+    };
+    let hot = |row: &Row| {
+        let key = |row: &Row| (row.is_token(), row.bytes, row.threads);
+        let mut rows = run.rows.iter().filter(|other| other.cache == Cache::Hot);
+        let twin = rows.find(|other| key(other) == key(row) && other.kernel == row.kernel);
+        Some(twin?.timing()?.us)
     };
     let result = |&(kernel, row): &(&'a Kernel, &'a Row)| TokenResult {
         kernel,
         row,
         faulty: is_faulty(run, kernel),
         total: Total::of([row]),
+        hot_us: hot(row),
         share: share(row).filter(|_| kernel.origin != Origin::Cublas),
         versus: builds
             .iter()

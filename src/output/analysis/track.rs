@@ -167,6 +167,25 @@ impl<'a> Field<'a> {
             .or_else(|| self.fastest(|_| true))
     }
 
+    /// Empty for a kernel that is not in the field.
+    pub fn track(&self, kernel: &Kernel) -> Track<'a> {
+        let own = self.0.iter().find(|entry| entry.kernel == kernel);
+        own.map(|entry| entry.track.clone()).unwrap_or_default()
+    }
+
+    /// A kernel's speed as a multiple of each build's but its own.
+    pub fn versus(&self, entry: &Entry, builds: &[&str]) -> Vec<Option<f64>> {
+        let ratio = |label: &&str| {
+            let rivals = self
+                .0
+                .iter()
+                .filter(|rival| meets(entry.kernel, rival.kernel, label));
+            let rivals = Track::of(rivals.flat_map(|rival| rival.track.rows()));
+            entry.track.speedup_over(&rivals)
+        };
+        builds.iter().map(ratio).collect()
+    }
+
     /// A ggml build at its strongest: for each tensor, the faster of plain and repacked.
     pub fn build(&self, label: &str) -> Track<'a> {
         let variants = self
@@ -190,4 +209,20 @@ pub fn build_label(kernel: &Kernel) -> Option<&str> {
         .filter(|_| kernel.fuses)
         .unwrap_or(name);
     (kernel.origin == Origin::Ggml).then(|| name.strip_suffix("-repacked").unwrap_or(name))
+}
+
+/// What follows the label in the name of a build's kernel: nothing, `repacked` or `fused`.
+pub fn variant(kernel: &Kernel) -> &str {
+    let label = build_label(kernel).unwrap_or(&kernel.name);
+    kernel.name[label.len()..].trim_start_matches('-')
+}
+
+/// Whether `rival` stands for the build `label` against `kernel`. Another build's kernel meets only
+/// its like, and any other kernel the plain and the repacked one.
+pub fn meets(kernel: &Kernel, rival: &Kernel, label: &str) -> bool {
+    let like = match build_label(kernel) {
+        Some(own) => own != label && variant(kernel) == variant(rival),
+        None => kernel.fuses == rival.fuses,
+    };
+    like && build_label(rival) == Some(label)
 }

@@ -1,6 +1,6 @@
 //! The headline: our best kernel and its rivals, on the same bytes.
 
-use super::track::{Total, build_label};
+use super::track::{Total, build_label, is_faulty};
 use super::{Analysis, Ladder, Replay};
 use crate::record::{Kernel, Origin};
 
@@ -12,7 +12,7 @@ pub struct Verdict<'a> {
     pub share: Option<f64>,
     /// With fused launches on both sides, our speed as a multiple of the first build's.
     pub fused: Option<f64>,
-    /// Never empty. Ours comes first, then the user's, then each ggml build.
+    /// Never empty. Ours comes first, then the user's, then each sound ggml build.
     pub standings: Vec<Standing<'a>>,
 }
 
@@ -63,15 +63,25 @@ impl<'a> Verdict<'a> {
         })
     }
 
-    fn of_tensors(analysis: &Analysis, ladder: &Ladder<'a>) -> Option<Self> {
-        let rungs = ladder.rungs.iter().filter(|rung| !rung.faulty);
+    fn of_tensors(analysis: &Analysis<'a>, ladder: &Ladder<'a>) -> Option<Self> {
+        let rungs = ladder.rungs.iter();
+        let rungs = rungs.filter(|rung| !rung.faulty && rung.kernel.origin != Origin::Ggml);
         let sound = rungs.filter_map(|rung| {
             Some(Standing {
                 kernel: rung.kernel,
                 total: rung.cold?,
             })
         });
-        let standings = podium(analysis, sound.collect());
+        // A build goes by the name of its kernel that is the fastest on the largest tensor.
+        let field = analysis.cold.only(|row| row.type_name == ladder.type_name);
+        let builds = analysis.builds.iter().filter_map(|label| {
+            let build = field.build(label);
+            Some(Standing {
+                kernel: analysis.kernel(build.rows().max_by_key(|row| row.bytes)?)?,
+                total: build.total()?,
+            })
+        });
+        let standings = podium(analysis, sound.chain(builds).collect());
         (!standings.is_empty()).then_some(Self {
             type_name: ladder.type_name,
             of_token: false,
@@ -107,10 +117,19 @@ fn podium<'a>(analysis: &Analysis, sound: Vec<Standing<'a>>) -> Vec<Standing<'a>
     };
     let ours = fastest(&|kernel| kernel.origin.is_ours());
     let users = fastest(&|kernel| kernel.origin == Origin::User);
-    let builds = analysis
-        .builds
-        .iter()
-        .map(|&label| fastest(&|kernel| build_label(kernel) == Some(label)));
+    // With a faulty kernel left out, a build would stand at less than its strongest.
+    let is_sound = |label: &&&str| {
+        let mut kernels = analysis.run.kernels.iter().filter(|kernel| !kernel.fuses);
+        !kernels.any(|kernel| build_label(kernel) == Some(label) && is_faulty(analysis.run, kernel))
+    };
+    let labels = analysis.builds.iter().filter(is_sound);
+    let mut builds: Vec<_> = labels
+        .map(|&label| fastest(&|kernel| build_label(kernel) == Some(label)))
+        .collect();
+    // Among builds alone, the last is the one under test.
+    if ours.or(users).is_none() && !builds.is_empty() {
+        builds.rotate_right(1);
+    }
     let mut podium: Vec<_> = [ours, users]
         .into_iter()
         .chain(builds)

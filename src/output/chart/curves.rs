@@ -111,7 +111,7 @@ pub fn roofline(analysis: &Analysis) -> Option<Chart> {
     let intensities = rungs.iter().map(|(.., total)| place(*total).0);
     let (low, high) = Axis::over(intensities.chain(INTENSITIES), Scale::Log10, 12).ends();
     curves.push(roof_line(
-        &format!("memory roof, {} GB/s", figure(roof)),
+        &format!("memory roof beside these rows, {} GB/s", figure(roof)),
         [low, high].map(|x| (x, x * roof)),
     ));
     let named = rungs.iter().filter(|(_, rung, _)| {

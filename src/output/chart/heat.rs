@@ -41,32 +41,26 @@ pub fn maps(analysis: &Analysis) -> Vec<(String, Chart)> {
 
 struct Grid<'a> {
     analysis: &'a Analysis<'a>,
-    roles: Vec<String>,
+    /// Each with whether it is in the layers. One that is not, as the head, has a single wide cell.
+    roles: Vec<(String, bool)>,
     layers: Vec<u32>,
 }
 
 impl<'a> Grid<'a> {
     fn of(analysis: &'a Analysis) -> Self {
-        let rows = analysis
-            .run
-            .rows
-            .iter()
-            .filter(|row| row.layer.is_some() && !row.is_token());
+        let rows = analysis.run.rows.iter().filter(|row| !row.is_token());
         let mut layers = distinct(rows.clone().filter_map(|row| row.layer));
         layers.sort_unstable();
         Self {
             analysis,
-            roles: distinct(rows.map(|row| analysis.role(row))),
+            roles: distinct(rows.map(|row| (analysis.role(row), row.layer.is_some()))),
             layers,
         }
     }
 
     fn draw(&self, kernel: &str, rows: &[&Row]) -> Option<Chart> {
-        let place = |&row: &&'_ Row| Some((self.analysis.role(row), row.layer?));
-        let cells: HashMap<_, _> = rows
-            .iter()
-            .filter_map(|row| Some((place(row)?, *row)))
-            .collect();
+        let place = |row: &Row| (self.analysis.role(row), row.layer);
+        let cells: HashMap<_, _> = rows.iter().map(|&row| (place(row), row)).collect();
         if cells.is_empty() || self.layers.is_empty() {
             return None;
         }
@@ -77,12 +71,12 @@ impl<'a> Grid<'a> {
         let labels = self
             .roles
             .iter()
-            .map(|role| text_width(role))
+            .map(|(role, _)| text_width(role))
             .fold(0.0, f64::max)
             .min(180.0);
         let (left, top) = (MARGIN + labels + 10.0, canvas.top + 4.0);
         let width = ((canvas.width - MARGIN - left) / self.layers.len() as f64).min(90.0);
-        for (line, role) in self.roles.iter().enumerate() {
+        for (line, (role, layered)) in self.roles.iter().enumerate() {
             let y = top + line as f64 * CELL_HEIGHT;
             let middle = y + CELL_HEIGHT / 2.0;
             canvas.text(
@@ -91,7 +85,11 @@ impl<'a> Grid<'a> {
                 Anchor::End,
                 &clipped(role, labels),
             );
-            for (column, &layer) in self.layers.iter().enumerate() {
+            let (layers, width) = match layered {
+                true => (self.layers.iter().copied().map(Some).collect(), width),
+                false => (vec![None], width * self.layers.len() as f64),
+            };
+            for (column, layer) in layers.into_iter().enumerate() {
                 let x = left + column as f64 * width;
                 let size = (width - 1.0, CELL_HEIGHT - 1.0);
                 let row = cells.get(&(role.clone(), layer));

@@ -3,7 +3,9 @@
 use super::bars::{Bar, Bars, Ink};
 use super::canvas::{Canvas, Chart};
 use super::{WIDTH, party, sheet};
-use crate::output::analysis::{Analysis, RoleTime, Total, Verdict, grouped, pj_per_byte};
+use crate::output::analysis::{
+    Analysis, RoleTime, Total, Verdict, grouped, is_faulty, pj_per_byte,
+};
 use crate::output::summary::kernels::remark;
 use crate::output::summary::token::{milliseconds, tokens_per_second};
 use crate::output::summary::{causes, cell, conditions, device, noise};
@@ -122,7 +124,8 @@ pub fn energy(analysis: &Analysis) -> Option<Chart> {
             let (energy, pj) = (row.timing()?.energy?, pj_per_byte(row)?);
             let idle = pj * (energy.idle_watts / energy.watts).min(1.0);
             let value = format!("{} pJ/byte · {} W", figure(pj), figure(energy.watts));
-            let mut bar = kernel_bar(analysis.kernel(row)?, false, pj - idle, value);
+            let kernel = analysis.kernel(row)?;
+            let mut bar = kernel_bar(kernel, is_faulty(analysis.run, kernel), pj - idle, value);
             bar.parts.insert(0, (Ink::Grey("idle power"), idle));
             Some(bar)
         });

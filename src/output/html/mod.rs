@@ -7,7 +7,7 @@ use super::analysis::Analysis;
 use super::chart::{self, Chart, curves, heat, rankings};
 use super::document::{Block, Section};
 use super::markup::{element, escape, leaf};
-use super::summary::{causes, device, gaps, kernels, tensors, token};
+use super::summary::{causes, device, gaps, kernels, probes, runs, tensors, token};
 use super::{Table, units};
 
 /// The page for one or more runs.
@@ -43,7 +43,7 @@ fn side_by_side(title: &str, analyses: &[Analysis]) -> String {
     [
         leaf("h1", title),
         picture(rankings::devices(analyses)),
-        card(device::side_by_side(analyses)),
+        card(runs::side_by_side(analyses)),
         element(
             r#"nav class="tabs" aria-label="Runs""#,
             &tabs.collect::<String>(),
@@ -100,7 +100,7 @@ fn article(analysis: &Analysis) -> String {
         ),
         (
             "Probes",
-            probes.collect::<String>() + &card(device::probes(run)),
+            probes.collect::<String>() + &card(probes::findings(run)),
         ),
         (
             "Energy",

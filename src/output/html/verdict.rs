@@ -100,7 +100,11 @@ fn roof_tile(analysis: &Analysis, verdict: Option<&Verdict>) -> String {
         });
         let detail = format!("copy {}{pin}", figure(roof.copy_gbps));
         let read = verdict.map_or(roof.read_gbps, |verdict| verdict.leader().total.roof_gbps());
-        tile("Memory roof", (&figure(read), "GB/s"), &detail, "")
+        let label = match verdict.and(analysis.roof_range()) {
+            Some(_) => "Memory roof, beside these rows",
+            None => "Memory roof",
+        };
+        tile(label, (&figure(read), "GB/s"), &detail, "")
     })
 }
 

@@ -1,12 +1,11 @@
-//! What was measured on what: the device, its roof and its probes.
+//! What was measured on what: the device and its roof.
 
 use super::cell;
-use super::token::milliseconds;
 use crate::output::Table;
-use crate::output::analysis::{Analysis, Standing, Verdict, distinct};
+use crate::output::analysis::Analysis;
 use crate::output::document::Section;
 use crate::output::units::{self, binary_bytes, counted, figure, percent};
-use crate::record::{DeviceKind, Finding, Peer, Run};
+use crate::record::{DeviceKind, Peer, Run};
 
 /// `llama-2-7b on NVIDIA H100`.
 pub fn subject(run: &Run) -> String {
@@ -152,94 +151,6 @@ pub fn roofs(analysis: &Analysis) -> Option<Section> {
         ]);
     }
     let mut section = Section::new("Streams through memory");
-    section.table(table);
-    section.filled()
-}
-
-pub fn probes(run: &Run) -> Option<Section> {
-    let mut table = Table::default()
-        .left(["probe", "finding"])
-        .right(["value"])
-        .left([""]);
-    for probe in &run.probes {
-        for (index, finding) in probe.findings.iter().enumerate() {
-            let (value, unit) = reading(finding);
-            let name = if index == 0 { &probe.name } else { "" };
-            table.push([name, &finding.name, &value, &unit]);
-        }
-    }
-    let mut section = Section::new("Probes");
-    section.table(table);
-    let notes = run
-        .probes
-        .iter()
-        .filter_map(|probe| Some(format!("{}: {}", probe.name, probe.note.as_ref()?)));
-    section.list(distinct(notes));
-    section.filled()
-}
-
-/// A finding's value and unit.
-fn reading(finding: &Finding) -> (String, String) {
-    let size = binary_bytes(finding.value);
-    match size.split_once(' ') {
-        Some((value, unit)) if finding.unit == "bytes" => (value.into(), unit.into()),
-        _ if finding.value.fract() == 0.0 => (finding.value.to_string(), finding.unit.clone()),
-        _ => (figure(finding.value), finding.unit.clone()),
-    }
-}
-
-/// The headline of each of several runs.
-pub fn side_by_side(analyses: &[Analysis]) -> Option<Section> {
-    let mut table = Table::default()
-        .right(["run"])
-        .left(["device", "weights"])
-        .right(["roof"])
-        .left(["measured", "kernel"])
-        .right(["ms", "% roof", "vs ggml"]);
-    for (index, analysis) in analyses.iter().enumerate() {
-        let run = analysis.run;
-        let about = [
-            (index + 1).to_string(),
-            run.device.name.clone()
-                + if run.interrupted {
-                    " (interrupted)"
-                } else {
-                    ""
-                },
-            cell(run.model.as_ref(), |model| {
-                units::weights(model.weights).into()
-            }),
-        ];
-        let headline = |verdict: &Verdict| {
-            let Standing { kernel, total } = verdict.leader();
-            let what = if verdict.of_token { "token" } else { "tensors" };
-            let ratios: Vec<_> = verdict
-                .rivals()
-                .map(|(_, ratio)| units::ratio(ratio))
-                .collect();
-            [
-                figure(total.roof_gbps()),
-                format!(
-                    "{} {what}, {}",
-                    verdict.type_name,
-                    units::bytes(total.bytes)
-                ),
-                kernel.name.clone(),
-                milliseconds(total.us),
-                percent(total.pct_roof()),
-                ratios.join(", "),
-            ]
-        };
-        let mut headlines: Vec<_> = Verdict::all(analysis).iter().map(headline).collect();
-        if headlines.is_empty() {
-            let roof = cell(analysis.roof(), |roof| figure(roof.read_gbps));
-            headlines.push([&*roof, "", "", "", "", ""].map(String::from));
-        }
-        for headline in headlines {
-            table.push(about.iter().chain(&headline));
-        }
-    }
-    let mut section = Section::new("Each run against its own roof in GB/s (cold)");
     section.table(table);
     section.filled()
 }

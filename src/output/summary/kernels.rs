@@ -99,13 +99,16 @@ pub fn sweep(analysis: &Analysis) -> Option<Section> {
 
 fn sweep_verdict(sweep: &Sweep) -> String {
     let name = sweep.type_name;
-    let Some(knee) = sweep.knee() else {
-        return format!(
-            "{name}: the last step still gains, so the cores are the limit throughout."
-        );
-    };
     let last = &sweep.steps[sweep.steps.len() - 1];
-    let cause = match last.total.pct_roof() >= AT_THE_ROOF {
+    let at_the_roof = last.total.pct_roof() >= AT_THE_ROOF;
+    let Some(knee) = sweep.knee() else {
+        let cause = match at_the_roof {
+            true => "and is near the roof of that many threads",
+            false => "so the cores are the limit throughout",
+        };
+        return format!("{name}: the last step still gains, {cause}.");
+    };
+    let cause = match at_the_roof {
         true => "memory is the limit",
         false => "more of them do not help, though the roof is not reached",
     };

@@ -5,6 +5,8 @@ pub mod causes;
 pub mod device;
 pub mod gaps;
 pub mod kernels;
+pub mod probes;
+pub mod runs;
 pub mod tensors;
 pub mod token;
 
@@ -27,7 +29,7 @@ pub fn of(analysis: &Analysis) -> Vec<Section> {
         token::replay(analysis),
         causes::diagnosis(analysis),
         causes::energy(analysis),
-        device::probes(analysis.run),
+        probes::findings(analysis.run),
         gaps::coverage(analysis),
         gaps::faults(analysis.run),
         gaps::warnings(analysis.run),

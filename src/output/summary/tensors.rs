@@ -1,6 +1,6 @@
 //! The best kernel layer by layer and shape by shape, and ggml builds against each other.
 
-use super::{cell, titled, versus_cells, versus_headings};
+use super::{cell, noise, titled, versus_cells, versus_headings};
 use crate::compare::{Change, Verdict};
 use crate::output::Table;
 use crate::output::analysis::{Analysis, Total, distinct, grouped};
@@ -15,8 +15,8 @@ const BANDS: usize = 16;
 const WIDEST_PERCENT: f64 = 1000.0;
 
 pub fn layers(analysis: &Analysis) -> Option<Section> {
-    let mut rows = analysis.best_rows();
-    rows.retain(|row| row.layer.is_some());
+    let (rows, outside): (Vec<_>, Vec<_>) =
+        (analysis.best_rows().into_iter()).partition(|row| row.layer.is_some());
     let mut layers = distinct(rows.iter().filter_map(|row| row.layer));
     layers.sort_unstable();
     let pct = |row: &Row| row.pct_roof().unwrap_or_default();
@@ -37,12 +37,17 @@ pub fn layers(analysis: &Analysis) -> Option<Section> {
     }
     let mut section = titled(analysis, "% of roof, best kernel");
     section.table(table);
+    let outside = outside.iter();
+    let mut remarks =
+        Vec::from_iter(outside.map(|row| format!("{}: {:.0}%.", analysis.role(row), pct(row))));
     if per_band > 1 {
-        section.text(format!(
-            "{per_band} layers a column. Lowest: {}, {:.0}%.",
-            lowest.tensor,
-            pct(lowest)
+        let (name, pct) = (&lowest.tensor, pct(lowest));
+        remarks.push(format!(
+            "{per_band} layers a column. Lowest: {name}, {pct:.0}%."
         ));
+    }
+    if !remarks.is_empty() {
+        section.text(remarks.join(" "));
     }
     Some(section)
 }
@@ -53,7 +58,8 @@ pub fn shapes(analysis: &Analysis) -> Option<Section> {
         .right(["shape", "n"])
         .left(["kernel"])
         .right(["us", "at roof", "read", "% roof"])
-        .right(versus_headings(analysis));
+        .right(versus_headings(analysis))
+        .left([""]);
     for shape in &analysis.shapes {
         let total = shape.total;
         let each = |us: f64| figure(us / total.count as f64);
@@ -67,7 +73,8 @@ pub fn shapes(analysis: &Analysis) -> Option<Section> {
             cell(total.read_us, each),
             percent(total.pct_roof()),
         ];
-        table.push(cells.into_iter().chain(versus_cells(&shape.versus)));
+        let cells = cells.into_iter().chain(versus_cells(&shape.versus));
+        table.push(cells.chain([noise(Some(total)).unwrap_or_default()]));
     }
     let mut section = titled(analysis, "Shapes, best kernel");
     section.table(table);
@@ -77,37 +84,25 @@ pub fn shapes(analysis: &Analysis) -> Option<Section> {
 }
 
 pub fn builds(analysis: &Analysis) -> Option<Section> {
-    let (first, later) = analysis.builds.split_first()?;
+    let first = analysis.builds.first()?;
     let mut section = titled(analysis, &format!("Builds against {first}"));
-    for (index, label) in later.iter().enumerate() {
+    for duel in &analysis.duels {
+        let label = duel.label;
         let mut table = Table::default()
             .left(["type"])
             .right(["shape".into(), format!("{first} us"), format!("{label} us")])
             .right(["speed", "time", "interval"])
-            .left([*label]);
-        let shapes = analysis
-            .shapes
-            .iter()
-            .map(|shape| (shape.type_name, &*shape.name, &shape.duels));
-        let tokens = analysis
-            .replays
-            .iter()
-            .map(|replay| (replay.type_name, "token", &replay.duels));
-        for (type_name, name, duels) in shapes.chain(tokens) {
-            if let Some(change) = duels[index] {
-                let [old, new, time, interval, verdict] = change_cells(&change);
-                let speed = ratio(change.old_us / change.new_us);
-                table.push([
-                    type_name.into(),
-                    name.into(),
-                    old,
-                    new,
-                    speed,
-                    time,
-                    interval,
-                    verdict,
-                ]);
-            }
+            .left([label]);
+        for (type_name, shape, change) in &duel.lines {
+            let [old, new, time, interval, verdict] = change_cells(change);
+            let speed = ratio(change.old_us / change.new_us);
+            let verdict = if duel.faulty { "FAULTY" } else { &verdict };
+            table.push([
+                type_name, &**shape, &old, &new, &speed, &time, &interval, verdict,
+            ]);
+        }
+        if !duel.variant.is_empty() {
+            section.text(format!("Both {}:", duel.variant));
         }
         section.table(table);
     }

@@ -5,6 +5,7 @@ use crate::output::Table;
 use crate::output::analysis::{Analysis, Replay, TokenResult, grouped};
 use crate::output::document::Section;
 use crate::output::units::{figure, percent, significant, some_of};
+use crate::record::Origin;
 
 pub const CAVEAT: &str = "A chain of bare products, without attention or the KV cache: tok/s is \
     what the weights alone allow.";
@@ -14,6 +15,7 @@ pub fn replay(analysis: &Analysis) -> Option<Section> {
         .left(["type", "kernel"])
         .right(["ms", "% roof", "tok/s"])
         .right(versus_headings(analysis))
+        .right(["hot ms"])
         .left([""]);
     for replay in &analysis.replays {
         for (index, result) in replay.results.iter().enumerate() {
@@ -25,7 +27,7 @@ pub fn replay(analysis: &Analysis) -> Option<Section> {
                 tokens_per_second(result),
             ];
             cells.extend(versus_cells(&result.versus));
-            cells.push(remark(result));
+            cells.extend([cell(result.hot_us, milliseconds), remark(result)]);
             table.push(cells);
         }
     }
@@ -46,6 +48,12 @@ pub fn replay(analysis: &Analysis) -> Option<Section> {
     }
     if results.iter().any(|result| result.kernel.fuses) {
         caveat += " Fused rows are set against fused rows only.";
+    }
+    if results
+        .iter()
+        .any(|result| result.kernel.origin == Origin::Best)
+    {
+        caveat += " best mixes the rungs that win each shape alone, and can lose to one of them.";
     }
     section.text(caveat);
     let labelled = |replay: &Replay| {

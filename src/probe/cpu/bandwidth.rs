@@ -8,6 +8,7 @@ use std::time::Instant;
 use anyhow::Result;
 
 use super::{Host, LINE, SMALLEST, latency};
+use crate::backend::cpu::probe::read;
 use crate::probe::{Spec, curve};
 use crate::record::Probe;
 
@@ -79,28 +80,4 @@ fn gbps(bytes: &[u8], threads: usize) -> f64 {
         Some((threads * passes * share) as f64 / (all.end - all.start).as_secs_f64() / 1e9)
     };
     (0..SAMPLES).filter_map(rate).fold(0.0, f64::max)
-}
-
-fn read(bytes: &[u8]) {
-    #[cfg(target_arch = "x86_64")]
-    if is_x86_feature_detected!("avx2") {
-        // SAFETY: the processor has AVX2.
-        return unsafe { read_avx2(bytes) };
-    }
-    let words = bytemuck::cast_slice::<u8, u64>(bytes);
-    black_box(words.iter().fold(0, |sum, word| sum ^ word));
-}
-
-#[cfg(target_arch = "x86_64")]
-#[target_feature(enable = "avx2")]
-fn read_avx2(bytes: &[u8]) {
-    use std::arch::x86_64::{__m256i, _mm256_setzero_si256, _mm256_xor_si256 as xor};
-    let mut sum = _mm256_setzero_si256();
-    for &[a, b, c, d, e, f, g, h] in bytemuck::cast_slice::<u8, [__m256i; 8]>(bytes) {
-        sum = xor(
-            sum,
-            xor(xor(xor(a, b), xor(c, d)), xor(xor(e, f), xor(g, h))),
-        );
-    }
-    black_box(sum);
 }

@@ -1,13 +1,9 @@
 //! The latency of a load over the footprint that it falls in, and the caches that show in it.
 
-use std::cell::Cell;
-use std::hint::black_box;
-use std::ptr;
-use std::time::Instant;
-
 use anyhow::Result;
 
-use super::{Host, LINE};
+use super::Host;
+use crate::backend::cpu::probe::latency_ns;
 use crate::probe::Spec;
 use crate::probe::curve::{self, Level, Point, Staircase};
 use crate::record::Probe;
@@ -26,10 +22,6 @@ const CACHES: Staircase = Staircase {
     flatness: 1.25,
     rise: 2.0,
 };
-
-/// Short, so that one of the samples escapes the scheduler.
-const STEPS: usize = 1 << 14;
-const SAMPLES: usize = 4;
 
 fn measure(host: &Host, probe: &mut Probe) -> Result<()> {
     let curve = trace(host)?;
@@ -91,39 +83,6 @@ pub fn trace(host: &Host) -> Result<&[Point]> {
     Ok(host.latencies.get_or_init(|| curve))
 }
 
-/// A cache line, whose first word is the address of the next in a cycle.
-type Line = [usize; LINE / size_of::<usize>()];
-
-/// Each of `0..count` once, from 0, in an order that no prefetcher can follow.
-fn scrambled(count: usize) -> impl Iterator<Item = usize> {
-    let range = count.next_power_of_two();
-    let half = range.ilog2() / 2 + 1;
-    let mix = move |index: usize| (index ^ index >> half).wrapping_mul(0x9e37_79b1) & (range - 1);
-    let order = (0..range).map(move |index| mix(mix(mix(index))));
-    order.filter(move |&index| index < count)
-}
-
-fn latency_ns(lines: &mut [Line]) -> f64 {
-    let links = Cell::from_mut(lines).as_slice_of_cells();
-    let link = |line: usize| links[line].as_ptr().cast::<usize>();
-    for (line, next) in scrambled(links.len()).zip(scrambled(links.len()).skip(1).chain([0])) {
-        links[line].set([link(next).expose_provenance(); _]);
-    }
-    let sample = |_| {
-        // A lap whose loads overlap. During a slow one, other tenants would empty a shared cache.
-        black_box(scrambled(links.len()).fold(0, |sum, line| sum ^ links[line].get()[0]));
-        let start = Instant::now();
-        let mut at = black_box(link(0).cast_const());
-        for _ in 0..STEPS {
-            // SAFETY: every line starts with the address of one of `lines`.
-            at = ptr::with_exposed_provenance(unsafe { at.read() });
-        }
-        black_box(at);
-        1e9 * start.elapsed().as_secs_f64() / STEPS as f64
-    };
-    (0..SAMPLES).map(sample).fold(f64::INFINITY, f64::min)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -172,15 +131,5 @@ mod tests {
         let (probe, levels) = read(&corners, 0);
         assert_eq!((levels.len(), levels[3].0.as_str()), (4, "DRAM"));
         assert!(levels[3].1.height > 160.0 && probe.note.is_some());
-    }
-
-    #[test]
-    fn the_scrambled_order_starts_at_zero_and_visits_every_line_once() {
-        for count in [64, 100, 5000] {
-            let mut order = Vec::from_iter(scrambled(count));
-            assert!(order[0] == 0 && !order.is_sorted());
-            order.sort_unstable();
-            assert_eq!(order, Vec::from_iter(0..count));
-        }
     }
 }

@@ -11,11 +11,11 @@ use anyhow::Result;
 use super::Spec;
 use super::curve::{self, Point};
 use crate::backend::cpu::Pages;
+use crate::backend::cpu::probe::LINE;
 use crate::record::Run;
 
 pub const PROBES: &[Spec<Host>] = &[latency::PROBE, bandwidth::PROBE];
 
-const LINE: usize = 64;
 const SMALLEST: usize = 4 << 10;
 
 pub struct Host {
@@ -31,10 +31,11 @@ pub struct Host {
 impl Host {
     pub fn new(run: &Run) -> Self {
         let threads = run.roofs.iter().filter_map(|roof| roof.threads);
+        let cache_bytes = run.device.cache_bytes;
         Self {
             threads: threads.chain([1]).collect(),
-            largest: (8 * run.device.cache_bytes).clamp(256 << 20, 1 << 30),
-            cache_bytes: run.device.cache_bytes,
+            largest: (8 * cache_bytes).clamp(256 << 20, (4 * cache_bytes).max(1 << 30)),
+            cache_bytes,
             latencies: OnceCell::new(),
         }
     }

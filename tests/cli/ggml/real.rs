@@ -5,10 +5,13 @@ use assert_cmd::Command;
 use super::{measured, statuses};
 use crate::support::{Workspace, exits, qgemv};
 
+fn build() -> String {
+    std::env::var("QGEMV_GGML").expect("QGEMV_GGML names a build of llama.cpp")
+}
+
 fn with_build(args: &[&str]) -> Command {
-    let build = std::env::var("QGEMV_GGML").expect("QGEMV_GGML names a build of llama.cpp");
     let mut command = qgemv(args);
-    command.args(["--device", "cpu", "--kernel", "ggml*", "--ggml", &build]);
+    command.args(["--device", "cpu", "--kernel", "ggml*", "--ggml", &build()]);
     command
 }
 
@@ -52,6 +55,9 @@ fn tensors_that_are_not_repacked_stay_in_the_token() {
     }
     if run["peers"][0]["features"].to_string().contains("AVX2") {
         assert_eq!(statuses(&run, "ggml-repacked"), ["ok"]);
+        let mut plain = qgemv(&["shape", "64x256", "--device=cpu", "--kernel=ggml"]);
+        let warnings = measured(plain.args(["--ggml", &build()]), 0)["warnings"].to_string();
+        assert!(warnings.contains("leaves out ggml-repacked"), "{warnings}");
     }
 }
 

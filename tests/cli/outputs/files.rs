@@ -177,7 +177,7 @@ fn charts_have_stable_names_and_both_themes() {
         ],
     );
     let (summary, _) = run_in(&folder, "report run.json run.json --svg two", 0);
-    assert_says(&summary, &["1 Test GPU", "2 Test GPU"]);
+    assert_says(&summary, &["1: toy on Test GPU", "2 3000 q4_0 token"]);
     assert_says(
         &listing(&folder, "two"),
         &["1-ladder.svg", "2-ladder.svg", "devices.svg"],
@@ -193,6 +193,16 @@ fn the_report_of_eighty_layers_is_under_five_megabytes() {
 }
 
 #[test]
+fn a_run_saved_again_with_a_byte_order_mark_reads_the_same() {
+    let folder = small();
+    let marked = format!("\u{feff}{}", read(&folder, "run.json"));
+    fs::write(folder.path().join("marked.json"), marked).unwrap();
+    let [plain, marked] =
+        ["run", "marked"].map(|name| run_in(&folder, &format!("report {name}.json"), 0));
+    assert_eq!(plain, marked);
+}
+
+#[test]
 fn files_that_are_no_run_are_refused_by_name_and_cause() {
     let folder = small();
     run_in(&folder, "report run.json --csv run.csv", 0);
@@ -202,7 +212,7 @@ fn files_that_are_no_run_are_refused_by_name_and_cause() {
         ("", "it is empty"),
         (&read(&folder, "run.csv"), "it is a CSV"),
         ("GGUF\x03", "it is a model"),
-        ("<html>", "it is not plain UTF-8 JSON"),
+        ("<html>", "it is not JSON"),
         ("[1, 2]", "not a qgemv run"),
         (
             r#"{"schema": 2, "rows": {}}"#,

@@ -134,7 +134,7 @@ fn cublas_is_neither_best_nor_coverage() {
 }
 
 #[test]
-fn a_build_is_its_better_variant_and_two_builds_get_a_verdict() {
+fn a_build_is_its_better_variant_to_us_and_meets_its_like_in_another() {
     let kernels = [
         ("ours", "ladder"),
         ("master", "ggml"),
@@ -154,10 +154,73 @@ fn a_build_is_its_better_variant_and_two_builds_get_a_verdict() {
         &summary(&run),
         &[
             "ours 1800 60.0 1.00x 1.50x 1.38x best",
-            "12000x4096 30.0 24.0 1.25x -20.0% -21.3..-18.7 faster",
+            "12000x4096 50.0 24.0 2.08x -52.0% -52.8..-51.2 faster",
             "24000x4096 45.0 45.1 1.00x +0.2% -1.4..+1.9 same",
         ],
     );
+}
+
+fn two_builds() -> Saved {
+    let names = ["master", "master-repacked", "branch", "branch-repacked"];
+    let mut run = Saved::new(&names.map(|name| (name, "ggml")));
+    for tensor in ["a", "token"] {
+        for (kernel, us) in names.into_iter().zip([40.0, 25.0, 50.0, 20.0]) {
+            run.timed(tensor, 30, kernel, us);
+        }
+    }
+    run
+}
+
+/// The text of the report.
+fn page(run: &Saved) -> String {
+    run_in(
+        &folder_with(&[("run.json", run)]),
+        "report run.json --html -",
+        0,
+    )
+    .0
+}
+
+#[test]
+fn a_slower_plain_kernel_does_not_hide_behind_the_repacked_one() {
+    let mut run = two_builds();
+    assert_says(
+        &summary(&run),
+        &[
+            "token 40.0 50.0 0.80x +25.0% +23.0..+27.1 slower Both repacked:",
+            "token 25.0 20.0 1.25x -20.0% -21.3..-18.7 faster",
+            "branch 0.05000 20.0 ~6000 0.80x",
+        ],
+    );
+    let lead =
+        "branch-repacked reads part of a q4_0 token's weights at 50.0% of the roof, 1.25 times";
+    assert!(page(&run).contains(lead));
+    run.untimed("b", 60, "branch-repacked", "wrong", "row 7 is NaN");
+    assert_says(&summary(&run), &["-20.0% -21.3..-18.7 FAULTY"]);
+    assert!(!page(&run).contains("times the speed"));
+}
+
+#[test]
+fn the_headline_takes_a_build_at_its_strongest_on_each_tensor() {
+    let mut run = Saved::new(&[
+        ("ours", "ladder"),
+        ("ggml", "ggml"),
+        ("ggml-repacked", "ggml"),
+    ]);
+    for tensor in ["a", "b"] {
+        run.timed(tensor, 30, "ours", 20.0);
+        run.timed(tensor, 30, "ggml", 40.0);
+    }
+    run.timed("a", 30, "ggml-repacked", 20.0);
+    assert!(page(&run).contains("1.50 times the speed of llama.cpp"));
+}
+
+#[test]
+fn the_head_is_shown_beside_the_layers() {
+    let mut run = two_rungs();
+    run.timed("output", 90, "tuned", 40.0);
+    assert_says(&summary(&run), &["down 80 output: 75%."]);
+    assert!(page(&run).contains("output, tuned: 75.0%"));
 }
 
 #[test]
@@ -221,6 +284,9 @@ fn requantized_types_are_ranked_by_time() {
             "q8_0 tuned 0.05000 80.0 20000 q4_0 tuned 0.04000 50.0 25000",
         ],
     );
+    // With one of them cut short, neither's share of its own token is known.
+    run.0["model"]["token_bytes"] = json!(300_000_000);
+    assert_says(&summary(&run), &["q8_0 tuned 0.05000 80.0 q4_0 tuned"]);
 }
 
 #[test]

@@ -57,7 +57,7 @@ fn walk<D: Dot, const N: usize, const AHEAD: usize>(dot: D, task: Task) {
 /// Prefetches as many bytes as `bytes` has, `AHEAD` further on.
 #[inline(always)]
 fn fetch<const AHEAD: usize>(bytes: &[u8]) {
-    const { assert!(AHEAD < super::image::GAP / 2) };
+    const { assert!(AHEAD < crate::backend::HOST_GAP / 2) };
     if AHEAD > 0 {
         for line in 0..bytes.len().div_ceil(super::cache::LINE) {
             super::cache::prefetch(

@@ -7,7 +7,8 @@ use crate::backend::cpu::chunks::Chunks;
 use crate::backend::cpu::ladder::Task;
 use crate::backend::cpu::simd::{Isa, Simd, for_isa};
 
-pub type Reader = fn(&[u8]);
+/// Returns whether it met a byte that is not zero, where those are few and small.
+pub type Reader = fn(&[u8]) -> bool;
 
 /// Processors differ in how many streams their prefetchers follow, and in whether help pays.
 pub fn readers(isa: Isa) -> Vec<(&'static str, Reader)> {
@@ -38,7 +39,7 @@ pub fn typical<S: Simd>(bytes: &[u8]) {
 }
 
 /// Reads `N` equal runs of `bytes` in step, a line of each at a time.
-fn read<S: Simd, const N: usize, const AHEAD: usize>(bytes: &[u8]) {
+fn read<S: Simd, const N: usize, const AHEAD: usize>(bytes: &[u8]) -> bool {
     let s = S::new();
     s.vectorize(
         #[inline(always)]
@@ -61,7 +62,7 @@ fn read<S: Simd, const N: usize, const AHEAD: usize>(bytes: &[u8]) {
                     }
                 }
             }
-            std::hint::black_box(sum);
+            std::hint::black_box(s.sum(s.convert(sum))) != 0.0
         },
-    );
+    )
 }

@@ -13,31 +13,15 @@ use bytemuck::{Pod, Zeroable};
 use rayon::prelude::*;
 
 use super::driver::{Buffer, Function, Module};
-use super::files::{self, File};
+use super::files::PROBES;
 use super::gpu::Gpu;
 use super::monitor::Monitor;
-use super::nvrtc::{Nvrtc, Unit};
-use super::source::Architecture;
+use super::source::compile_support;
 use crate::backend::Unsupported;
 use crate::record::{Conditions, DeviceInfo};
 pub use chase::{Chain, LINE, Load, PAGE, Start};
 pub use launch::Queueing;
 pub use read::Reader;
-
-macro_rules! embed {
-    ($path:literal) => {
-        ($path, include_str!(concat!("../../../../kernels/", $path)))
-    };
-}
-
-const STOPWATCH: File = embed!("probes/stopwatch.cuh");
-const SOURCES: [File; 5] = [
-    embed!("probes/instructions.cu"),
-    embed!("probes/readers.cu"),
-    embed!("probes/chase.cu"),
-    embed!("probes/sm.cu"),
-    embed!("probes/launch.cu"),
-];
 
 /// A GPU with the probes' kernels loaded.
 pub struct Lab {
@@ -61,13 +45,15 @@ impl Lab {
     pub fn open(ordinal: usize, arch: Option<u32>) -> Result<Self> {
         let gpu = Gpu::open(ordinal, arch)?;
         let (nvrtc, arch) = (&gpu.nvrtc, gpu.arch);
-        let compiled = SOURCES.par_iter().map(|&file| compile(nvrtc, file, arch));
+        let compiled = PROBES
+            .par_iter()
+            .map(|&file| compile_support(nvrtc, file, arch));
         let compiled: Vec<_> = compiled.collect();
         let modules = compiled
             .into_iter()
             .map(|compiled| Module::load(&gpu.context, &compiled?.0));
         Ok(Self {
-            modules: SOURCES.iter().map(|file| file.0).zip(modules).collect(),
+            modules: PROBES.iter().map(|file| file.0).zip(modules).collect(),
             monitor: Monitor::open(&gpu.context),
             gpu,
         })
@@ -132,22 +118,10 @@ impl Lab {
     }
 }
 
-fn compile(nvrtc: &Nvrtc, (file, text): File, arch: Architecture) -> Result<(Vec<u8>, String)> {
-    let target = [
-        format!("--gpu-architecture=sm_{}", arch.real),
-        format!("-DARCH={}", 10 * arch.paths),
-    ];
-    let common = ["--std=c++17", "-DBLOCK_LEN=1", "-DBLOCK_BYTES=1"].map(String::from);
-    nvrtc.compile(&Unit {
-        file,
-        text,
-        headers: [files::HEADERS, &[STOPWATCH]].concat(),
-        options: target.into_iter().chain(common).collect(),
-    })
-}
-
 #[cfg(test)]
 mod tests {
+    use super::super::nvrtc::Nvrtc;
+    use super::super::source::Architecture;
     use super::*;
 
     #[test]
@@ -155,9 +129,9 @@ mod tests {
     fn nvrtc_compiles_every_probe_for_every_architecture_without_warnings() {
         for real in [90, 60, 75, 80, 86, 89, 120] {
             let nvrtc = Nvrtc::find(real, 13).unwrap();
-            SOURCES.par_iter().for_each(|&file| {
+            PROBES.par_iter().for_each(|&file| {
                 let arch = Architecture { real, paths: real };
-                let (cubin, log) = compile(&nvrtc, file, arch).unwrap();
+                let (cubin, log) = compile_support(&nvrtc, file, arch).unwrap();
                 let clean = cubin.starts_with(b"\x7fELF") && log.is_empty();
                 assert!(clean, "{} on sm_{real}: {log}", file.0);
             });
