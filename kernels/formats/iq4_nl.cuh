@@ -1,6 +1,8 @@
 // iq4_nl: an f16 scale, then 32 nibbles that index a table.
 #include "parts/iq4.cuh"
 
+#define SLOW_UNIT 1
+
 __device__ inline float weight(const uint8_t* block, int i) {
   return half_at(block) * iq4_value(nibble(block + 2, i));
 }

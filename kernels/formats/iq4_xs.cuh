@@ -2,6 +2,8 @@
 // stretches of nibbles as in iq4_nl.
 #include "parts/iq4.cuh"
 
+#define SLOW_UNIT 1
+
 __device__ inline int iq4_scale(uint32_t top, uint32_t low, int index) {
   return int((low >> 4 * index & 15) | (top >> 2 * index & 3) << 4) - 32;
 }

@@ -1,6 +1,8 @@
 // mxfp4: an exponent byte, then 32 nibbles, each a sign and an index into eight magnitudes.
 #include "parts/nibbles.cuh"
 
+#define SLOW_UNIT 1
+
 // Doubled, so that they are integers: 0, 1, 2, 3, 4, 6, 8, 12.
 constexpr uint32_t SMALL = 0x03020100, LARGE = 0x0c080604;
 

@@ -7,8 +7,13 @@
 //   unit_dot<WHOLE>(row, unit, x, cols)
 //                      the unit's share of a row's dot product, from shared memory. WHOLE says
 //                      that the row is a whole number of units, and aligned to match.
+//   SLOW_UNIT          as 1, if that takes many instructions for each byte.
 #pragma once
 #include FORMAT_HEADER
+
+#ifndef SLOW_UNIT
+#define SLOW_UNIT 0
+#endif
 
 // The dot product of one block with its stretch of x, a weight at a time.
 __device__ inline float block_dot(const uint8_t* block, const float* x) {

@@ -15,6 +15,11 @@
 #define LATE_KB 72
 #endif
 
+// Experts start from an empty ring, and stages that are requested together land together, and late.
+#ifndef EXPERT_KB
+#define EXPERT_KB 54
+#endif
+
 class Pace {
   const Ring& ring;
   int window;
@@ -24,8 +29,8 @@ class Pace {
     Launch launch = Ring::plan(g, gpu);
     launch.overlap = 1;
     Tiling& t = Tiling::of(launch);
-    t.windows.early = stages(t, g.used > 1 ? LATE_KB : EARLY_KB);
-    t.windows.late = max(2, stages(t, LATE_KB));
+    t.windows.late = max(2, stages(t, g.used > 1 ? EXPERT_KB : LATE_KB));
+    t.windows.early = g.used > 1 ? t.windows.late : stages(t, EARLY_KB);
     return launch;
   }
 

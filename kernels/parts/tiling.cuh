@@ -3,9 +3,9 @@
 #pragma once
 #include "parts/format.cuh"
 
-// The warps of a block that multiply.
+// The warps of a block that multiply. More hide a slow unit's latency, but have fewer registers.
 #ifndef WARPS
-#define WARPS 8
+#define WARPS (SLOW_UNIT ? 12 : 8)
 #endif
 
 // The most rows that a lane multiplies at a time, which then share their shuffles.
@@ -17,6 +17,13 @@
 #ifndef STAGE_KB
 #define STAGE_KB 9
 #endif
+
+// Experts are fetched only after the wait, and the teams idle until a first stage has landed. So a
+// short share has smaller ones. In a long share the thread that requests them would fall behind.
+#ifndef SHORT_STAGE_KB
+#define SHORT_STAGE_KB 5
+#endif
+constexpr int SHORT_SHARE_BYTES = 160 * 1024;
 
 // Worked out by `plan`, and handed to the kernel as its settings, so that it divides nothing.
 struct Tiling {
@@ -56,9 +63,11 @@ struct Tiling {
     room -= t.sum_bytes;
 
     auto crowded = [&](int stage_rows) { return slots * t.slot_for(stage_rows) > room; };
-    while (t.lane_rows > 2 && t.step_rows() * t.row_bytes > STAGE_KB * 1536) t.lane_rows /= 2;
+    bool is_short = g.used > 1 && (int64_t)rows * t.row_bytes <= SHORT_SHARE_BYTES;
+    int aim = 1024 * (is_short ? SHORT_STAGE_KB : STAGE_KB);
+    while (t.lane_rows > 2 && t.step_rows() * t.row_bytes > aim * 3 / 2) t.lane_rows /= 2;
     while (t.lane_rows > 1 && crowded(t.step_rows())) t.lane_rows /= 2;
-    int step = t.step_rows(), steps = (STAGE_KB * 1024 / t.row_bytes + step / 2) / step;
+    int step = t.step_rows(), steps = (aim / t.row_bytes + step / 2) / step;
     t.stage_rows = step * max(1, min(steps, ceil_div(rows, t.teams * step)));
     while (t.stage_rows > step && crowded(t.stage_rows)) t.stage_rows -= step;
     t.slot_bytes = t.slot_for(t.stage_rows);
