@@ -51,19 +51,27 @@ pub struct Comparison<'a> {
 impl<'a> Comparison<'a> {
     pub fn of(old: &'a Run, new: &'a Run) -> Self {
         let drift = drift(old, new);
-        let (before, after) = (attempts(old), attempts(new));
-        let line = |(key, new): (&Key<'a>, &Vec<&'a Row>)| {
-            // A token's bytes depend on the free memory and the rivals. Its being wrong does not.
-            let faulty = key.token && new.iter().any(|row| row.outcome.is_fault());
+        let (mut before, after) = (attempts(old), attempts(new));
+        // A token's bytes depend on the free memory and the rivals. Its being wrong does not.
+        for (key, rows) in &after {
+            let faulty = key.token && rows.iter().any(|row| row.outcome.is_fault());
             let is_like = |old: &Key| {
-                faulty
-                    && Key {
-                        bytes: key.bytes,
-                        ..*old
-                    } == *key
+                Key {
+                    bytes: key.bytes,
+                    ..*old
+                } == *key
+                    && !after.contains_key(old)
             };
-            let like = || Some(before.iter().find(|(old, _)| is_like(old))?.1);
-            let finding = Finding::of(before.get(key).or_else(like)?, new, drift)?;
+            if faulty
+                && !before.contains_key(key)
+                && let Some(like) = before.keys().copied().find(is_like)
+                && let Some(rows) = before.remove(&like)
+            {
+                before.insert(*key, rows);
+            }
+        }
+        let line = |(key, new): (&Key<'a>, &Vec<&'a Row>)| {
+            let finding = Finding::of(before.get(key)?, new, drift)?;
             Some(Line { key: *key, finding })
         };
         let mut lines: Vec<_> = after.iter().filter_map(line).collect();

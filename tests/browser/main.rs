@@ -50,7 +50,7 @@ fn a_large_report_can_be_explored() {
     );
 
     let cells = || browser.texts(".heat figure rect title");
-    assert_eq!(cells().len(), 560);
+    assert_eq!(cells().len(), 561);
     assert!(cells()[0].starts_with("blk.0.attn_q, overlap"));
     browser.click(".heat option:last-child");
     assert!(cells()[0].starts_with("blk.0.attn_q, ggml"));

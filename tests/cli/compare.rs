@@ -116,10 +116,9 @@ fn a_token_that_broke_is_a_regression_whatever_its_bytes() {
     let [mut old, mut new] = [20.0; 2].map(|us| taking(&[("k", us)]));
     old.timed("token", 100, "k", 50.0);
     new.untimed("token", 90, "k", "wrong", "row 3 is NaN");
-    assert_says(
-        &compare(&old, &new, "", 1).0,
-        &["k on token (q4_0) was ok and is now wrong"],
-    );
+    let (text, _) = compare(&old, &new, "", 1);
+    assert_says(&text, &["k on token (q4_0) was ok and is now wrong"]);
+    assert!(!text.contains("In one run only"), "{text}");
 }
 
 #[test]

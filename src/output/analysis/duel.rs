@@ -3,7 +3,7 @@
 use super::track::{Field, is_faulty, variant};
 use super::{Replay, ShapeResult, build_label};
 use crate::compare::{Change, Drift};
-use crate::record::{Kernel, Row, Run};
+use crate::record::{Kernel, Run};
 
 /// A kernel of a later build, against the same kernel of the first.
 pub struct Duel<'a> {
@@ -30,16 +30,18 @@ impl<'a> Duel<'a> {
             let is_like = |old: &&Kernel| build_label(old) == first && variant(old) == variant(new);
             let old = run.kernels.iter().find(is_like)?;
             let on_shape = |shape: &ShapeResult<'a>| {
-                let [old, new] = [old, new].map(|k| cold.track(k).only(|row| shape.holds(row)));
+                let [old, new] = sides(run, [old, new], |kernel| {
+                    let track = cold.track(kernel).only(|row| shape.holds(row));
+                    track.total().map(|_| track)
+                })?;
                 let (old, new) = old.shared(&new);
                 let change = Change::between(&old, &new, drift)?;
                 Some((shape.type_name, shape.name.clone(), change))
             };
             let on_token = |replay: &Replay<'a>| {
-                let row = |kernel: &Kernel| -> Option<&Row> {
+                let [old, new] = sides(run, [old, new], |kernel| {
                     Some(replay.results.iter().find(|r| r.kernel == kernel)?.row)
-                };
-                let (old, new) = (row(old)?, row(new)?);
+                })?;
                 let change = Change::between(&[old], &[new], drift)?;
                 (old.bytes == new.bytes).then(|| (replay.type_name, "token".to_owned(), change))
             };
@@ -53,5 +55,24 @@ impl<'a> Duel<'a> {
         };
         let duels = run.kernels.iter().filter_map(duel);
         duels.filter(|duel| !duel.lines.is_empty()).collect()
+    }
+}
+
+/// What each kernel `ran`. Where only one build repacks, llama.cpp would run the other's plain kernel.
+fn sides<T>(
+    run: &Run,
+    kernels: [&Kernel; 2],
+    ran: impl Fn(&Kernel) -> Option<T>,
+) -> Option<[T; 2]> {
+    let plain = |kernel: &Kernel| {
+        let name = kernel.name.strip_suffix("-repacked")?;
+        ran(run.kernels.iter().find(|plain| plain.name == name)?)
+    };
+    match kernels.map(&ran) {
+        [None, None] => None,
+        [old, new] => Some([
+            old.or_else(|| plain(kernels[0]))?,
+            new.or_else(|| plain(kernels[1]))?,
+        ]),
     }
 }

@@ -107,9 +107,11 @@ fn results<'a>(
         Some(times.min_by(f64::total_cmp)? / row.timing()?.us)
     };
     let hot = |row: &Row| {
-        let key = |row: &Row| (row.is_token(), row.bytes, row.threads);
-        let mut rows = run.rows.iter().filter(|other| other.cache == Cache::Hot);
-        let twin = rows.find(|other| key(other) == key(row) && other.kernel == row.kernel);
+        let names = (&row.tensor, &row.type_name, &row.kernel);
+        let twin = run.rows.iter().find(|other| {
+            (&other.tensor, &other.type_name, &other.kernel) == names
+                && (other.cache, other.bytes, other.threads) == (Cache::Hot, row.bytes, row.threads)
+        });
         Some(twin?.timing()?.us)
     };
     let result = |&(kernel, row): &(&'a Kernel, &'a Row)| TokenResult {

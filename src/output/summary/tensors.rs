@@ -101,8 +101,10 @@ pub fn builds(analysis: &Analysis) -> Option<Section> {
                 type_name, &**shape, &old, &new, &speed, &time, &interval, verdict,
             ]);
         }
-        if !duel.variant.is_empty() {
-            section.text(format!("Both {}:", duel.variant));
+        match duel.variant {
+            "" => {}
+            "repacked" => section.text("Repacked, where each build does so:"),
+            other => section.text(format!("Both {other}:")),
         }
         section.table(table);
     }

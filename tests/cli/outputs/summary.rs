@@ -187,7 +187,7 @@ fn a_slower_plain_kernel_does_not_hide_behind_the_repacked_one() {
     assert_says(
         &summary(&run),
         &[
-            "token 40.0 50.0 0.80x +25.0% +23.0..+27.1 slower Both repacked:",
+            "token 40.0 50.0 0.80x +25.0% +23.0..+27.1 slower Repacked, where",
             "token 25.0 20.0 1.25x -20.0% -21.3..-18.7 faster",
             "branch 0.05000 20.0 ~6000 0.80x",
         ],
@@ -198,6 +198,37 @@ fn a_slower_plain_kernel_does_not_hide_behind_the_repacked_one() {
     run.untimed("b", 60, "branch-repacked", "wrong", "row 7 is NaN");
     assert_says(&summary(&run), &["-20.0% -21.3..-18.7 FAULTY"]);
     assert!(!page(&run).contains("times the speed"));
+}
+
+#[test]
+fn a_build_that_stops_repacking_is_slower_for_it() {
+    let mut run = two_builds();
+    for row in [3, 7] {
+        set(
+            &mut run.0["rows"][row],
+            json!({"status": "skipped", "us": null}),
+        );
+    }
+    assert_says(
+        &summary(&run),
+        &["12000x4096 25.0 50.0 0.50x", "token 25.0 50.0 0.50x"],
+    );
+}
+
+#[test]
+fn a_hot_token_stands_beside_the_cold_one_of_its_type() {
+    let mut run = Saved::new(&[("k", "ladder")]);
+    for (kind, hot_us) in [("f16", 30.0), ("bf16", 20.0)] {
+        run.timed("token", 100, "k", 50.0)["type"] = json!(kind);
+        set(
+            run.timed("token", 100, "k", hot_us),
+            json!({"type": kind, "cache": "hot"}),
+        );
+    }
+    assert_says(
+        &summary(&run),
+        &["20000 0.03000 bf16 k 0.05000 66.7 20000 0.02000"],
+    );
 }
 
 #[test]
