@@ -2,7 +2,7 @@
 //
 // Weights do not depend on the previous launch; x and y do. So a block takes its place beside that
 // launch's and fills its ring, and only the teams wait. Which experts to read is a result too, and
-// for them the feeder waits as well.
+// for them everything waits.
 //
 // qgemv-interface: 1
 // qgemv-types: q8_0 q4_0
@@ -18,15 +18,11 @@ __device__ Launch plan(Gemv g, Gpu gpu) {
 
 RING_KERNEL gemv(Gemv g) {
   release_next_launch();
-  select_vectors(g);
+  if (g.experts) wait_for_previous_launch();
+  g.select_expert();
   Ring ring(g);
-  Share share(g, ring.t);
-  auto wait = [&] {
-    wait_for_previous_launch();
-    share.select_expert(g, ring.t);
-  };
-  if (Ring::drains()) return ring.drain(g, share, wait);
+  const Share share(g, ring.t);
+  if (Ring::drains()) return ring.drain(g, share, [] { wait_for_previous_launch(); });
   if (!Ring::feeds()) return;
-  if (g.experts) wait();
   for (int stage = 0; share.has(stage, ring.t); stage++) ring.request(share, stage);
 }

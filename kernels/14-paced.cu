@@ -13,16 +13,12 @@ __device__ Launch plan(Gemv g, Gpu gpu) { return Pace::plan(g, gpu); }
 
 RING_KERNEL gemv(Gemv g) {
   release_next_launch();
-  select_vectors(g);
+  if (g.experts) wait_for_previous_launch();
+  g.select_expert();
   Ring ring(g);
-  Share share(g, ring.t);
-  auto wait = [&] {
-    wait_for_previous_launch();
-    share.select_expert(g, ring.t);
-  };
-  if (Ring::drains()) return ring.drain(g, share, wait);
+  const Share share(g, ring.t);
+  if (Ring::drains()) return ring.drain(g, share, [] { wait_for_previous_launch(); });
   if (!Ring::feeds()) return;
-  if (g.experts) wait();
 
   Pace pace(ring);
   for (int stage = 0; share.has(stage, ring.t); stage++) {

@@ -38,16 +38,12 @@ __device__ Launch plan(Gemv g, Gpu gpu) {
 
 RING_KERNEL gemv(Gemv g) {
   release_next_launch();
-  select_vectors(g);
+  if (g.experts) wait_for_previous_launch();
+  g.select_expert();
   Ring ring(g);
-  Share share(g, ring.t);
-  auto wait = [&] {
-    wait_for_previous_launch();
-    share.select_expert(g, ring.t);
-  };
-  if (Ring::drains()) return ring.drain(g, share, wait);
+  const Share share(g, ring.t);
+  if (Ring::drains()) return ring.drain(g, share, [] { wait_for_previous_launch(); });
   if (!Ring::feeds()) return;
-  if (g.experts) wait();
 
   // A share that is all tail is not worth the trip to L2.
   int tail = ring.t.windows.tail;

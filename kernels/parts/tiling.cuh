@@ -120,12 +120,6 @@ struct Span {
   int skew, bytes;
 };
 
-// The half of Gemv::select_expert that reads no memory. Share::select_expert is the other.
-__device__ inline void select_vectors(Gemv& g) {
-  g.x += blockIdx.y * g.x_stride;
-  g.y += blockIdx.y * g.rows;
-}
-
 // The rows of this block.
 struct Share {
   const uint8_t* w;  // the first of them
@@ -146,10 +140,6 @@ struct Share {
     rows = CLUSTER > 1 && blockIdx.x >= end ? 0 : each + (block < extra);
     w = matrix.w + (int64_t)first_row * t.row_bytes;
     y = matrix.y;
-  }
-
-  __device__ void select_expert(const Gemv& g, const Tiling& t) {
-    if (g.experts) w += __ldcg(g.experts + blockIdx.y) * ((int64_t)g.rows * t.row_bytes);
   }
 
   __device__ bool has(int stage, const Tiling& t) const { return stage * t.stage_rows < rows; }
