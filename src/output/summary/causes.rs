@@ -7,6 +7,9 @@ use crate::output::document::Section;
 use crate::output::units::{self, figure};
 use crate::record::{Cache, Diagnosis, Limit, Origin, Row};
 
+/// A sweep may have hundreds.
+const GUESTS_SHOWN: usize = 4;
+
 pub fn diagnosis(analysis: &Analysis) -> Option<Section> {
     let mut section = Section::new("What limits the best kernels");
     let best = analysis.best_rows();
@@ -18,7 +21,7 @@ pub fn diagnosis(analysis: &Analysis) -> Option<Section> {
         .iter()
         .filter(|kernel| matches!(kernel.origin, Origin::User | Origin::Ggml));
     let guests = guests.filter(|kernel| best.iter().all(|row| row.kernel != kernel.name));
-    section.list(guests.filter_map(|kernel| {
+    let lines = guests.filter_map(|kernel| {
         let rows: Vec<_> = cold_rows(analysis)
             .filter(|row| row.kernel == kernel.name && !row.is_token())
             .collect();
@@ -27,7 +30,8 @@ pub fn diagnosis(analysis: &Analysis) -> Option<Section> {
                 .first()?
                 .describe(&format!("For {}, ", kernel.name)),
         )
-    }));
+    });
+    section.short_list(lines, GUESTS_SHOWN);
     section.filled()
 }
 
