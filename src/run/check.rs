@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use anyhow::Result;
 
 use super::bench::{Bench, Entry};
-use super::contest::{Entrant, Prepared, prepare, setback};
+use super::entrant::{Entrant, Prepared, prepare, setback};
 use crate::backend::{Job, Output};
 use crate::matrix::Shape;
 use crate::observer::{Observer, Unit};

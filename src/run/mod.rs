@@ -5,6 +5,7 @@ pub mod check;
 mod contest;
 mod diagnosis;
 mod energy;
+mod entrant;
 #[cfg(test)]
 mod fake;
 mod log;

@@ -3,7 +3,7 @@
 use anyhow::{Result, anyhow};
 
 use super::Bench;
-use super::contest::{Entrant, prepare, setback};
+use super::entrant::{Entrant, prepare, setback};
 use crate::backend::Job;
 use crate::matrix::Shape;
 use crate::model::Model;

@@ -3,9 +3,10 @@
 use std::collections::HashMap;
 
 use super::bench::Entry;
-use super::contest::{Contest, Entrant};
+use super::contest::Contest;
 use super::diagnosis::{diagnose, hot_share, may_stay_cached};
 use super::energy::Meter;
+use super::entrant::Entrant;
 use super::roof::Yardstick;
 use super::{Bench, Log, Plan};
 use crate::backend::Job;

@@ -5,8 +5,8 @@ use std::collections::HashSet;
 use anyhow::Result;
 
 use super::bench::{BEST, Entry};
-use super::contest::{Entrant, setback};
 use super::diagnosis::diagnose;
+use super::entrant::{Entrant, setback};
 use super::tensors::Survey;
 use super::{Bench, Log};
 use crate::backend::{COLD_CACHES, Job, Unsupported};

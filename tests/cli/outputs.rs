@@ -1,5 +1,6 @@
 //! What is rendered from a run, driven through `qgemv report`.
 
+mod builds;
 mod files;
 pub mod fixture;
 mod summary;
@@ -31,4 +32,30 @@ pub fn assert_says(text: &str, phrases: &[&str]) {
     for phrase in phrases {
         assert!(words.contains(phrase), "no {phrase:?} in:\n{text}");
     }
+}
+
+/// Every summary must fit the terminal and hold nothing that it would obey.
+fn summary(run: &Saved) -> String {
+    let (text, errors) = run_in(
+        &folder_with(&[("run.json", run)]),
+        "report run.json --html run.html",
+        0,
+    );
+    assert_eq!(errors, "");
+    assert!(text.chars().all(|c| c == '\n' || !c.is_control()));
+    assert!(
+        text.lines().all(|line| line.chars().count() <= 80),
+        "{text}"
+    );
+    text
+}
+
+/// The text of the report.
+fn page(run: &Saved) -> String {
+    run_in(
+        &folder_with(&[("run.json", run)]),
+        "report run.json --html -",
+        0,
+    )
+    .0
 }
