@@ -2,8 +2,9 @@
 """Regenerates one device's folder of results/: `scripts/measure.py results/h100 --ggml BUILD`.
 
 That runs the GPU sections, which take about ten minutes on an H100 and 30 GB of scratch space.
-They need a CUDA build of llama.cpp, and two of them compute-sanitizer and ncu. Name sections after
-the folder to run only those, or the CPU's. Needs Python 3.11.
+They need a CUDA build of llama.cpp; `checks` also compute-sanitizer, `probes` ncu and `study`
+Triton. Before sm_90, `teams` takes the place of `relay`. Name sections after the folder to run only
+those, or the CPU's. Needs Python 3.11.
 """
 
 import argparse
@@ -60,7 +61,7 @@ def ladder(r: Runner) -> None:
     """Every rung on all of Llama-2-7B q4_0, and what that costs; then on two layers of q8_0."""
     with r.synth("llama-2-7b", "q4_0") as path:
         model = cost(r, "model", path, "--json", str(r.out / "ladder.q4_0.json"))
-        token = cost(r, "token", path, *only("relay"), "--ggml", r.ggml)
+        token = cost(r, "token", path, *only(r.top), "--ggml", r.ggml)
         r.note("cost", {"model": model, "token": token})
     with r.synth("llama-2-7b", "q8_0", 2) as path:
         r.save("ladder.q8_0", "model", path, "--no-token")
@@ -86,7 +87,7 @@ def no_overlap(r: Runner) -> None:
     """The headline with neither side overlapping its launches."""
     for kind in TWO_TYPES:
         with r.synth("llama-2-7b", kind) as path:
-            token = ["token", path, "--ggml", r.ggml, *only("bulk")]
+            token = ["token", path, "--ggml", r.ggml, *only("bulk" if r.arch >= 90 else "teams")]
             r.save(f"no-overlap.{kind}", *token, env={"GGML_CUDA_PDL": "0"})
 
 
@@ -99,7 +100,7 @@ def shapes(r: Runner) -> None:
             sizes |= {(rows, m["width"]) for rows in (q, kv, m["ffn"], m["vocabulary"])}
             sizes |= {(m["width"], q), (m["width"], m["ffn"])}
     names = [f"{rows}x{cols}" for rows, cols in sorted(sizes, key=lambda s: (s[0] * s[1], s))]
-    rivals = [*only("dp4a", "relay"), "--ggml", r.ggml]
+    rivals = [*only("dp4a", r.top), "--ggml", r.ggml]
     r.save("shapes", "shape", *names, "--type=q4_0,q8_0", *rivals)
 
 
@@ -129,7 +130,7 @@ def experts(r: Runner) -> None:
     """Mixture-of-experts tokens."""
     for model, kind in (("qwen3-30b-a3b", "q4_0"), ("gpt-oss-20b", "mxfp4")):
         with r.synth(model, kind) as path:
-            r.save(f"token.{model}.{kind}", "token", path, *only("relay"), "--ggml", r.ggml)
+            r.save(f"token.{model}.{kind}", "token", path, *only(r.top), "--ggml", r.ggml)
 
 
 def switches(r: Runner) -> None:
@@ -137,12 +138,14 @@ def switches(r: Runner) -> None:
     with r.synth("llama-2-7b", "q4_0", 8) as path:
         token = ["token", path, "--layers=0-7"]
         for name, (file, sweep) in SWITCHES.items():
+            if "relay" in file and r.top != "relay":
+                continue
             own = ["--cu", str(KERNELS / file), "-D", sweep, *only(file.removesuffix(".cu") + "*")]
             r.save(f"switch.{name}", *token, *own)
-        for arch in ("sm_60", "sm_75", "sm_80"):
+        for arch in (f"sm_{older}" for older in (60, 75, 80) if older <= r.arch):
             r.save(f"arch.{arch}", *token, "--arch", arch, *only("dp4a", "teams"))
         for clock in ("event", "host"):
-            r.save(f"clock.{clock}", *token, "--clock", clock, *only("relay"))
+            r.save(f"clock.{clock}", *token, "--clock", clock, *only(r.top))
 
 
 def real(r: Runner) -> None:
@@ -166,7 +169,7 @@ def study(r: Runner) -> None:
 def energy(r: Runner) -> None:
     """The energy of a Llama-2-7B q4_0 token."""
     with r.synth("llama-2-7b", "q4_0") as path:
-        r.save("energy", "token", path, "--energy", *only("relay"), "--ggml", r.ggml)
+        r.save("energy", "token", path, "--energy", *only(r.top), "--ggml", r.ggml)
 
 
 def probes(r: Runner) -> None:
@@ -197,7 +200,7 @@ def repeats(r: Runner) -> None:
         return float(next(row for row in run["rows"] if row["kernel"] == "idling")["us"])
 
     # The slowed runs have one row, so that nothing but a 3% change can be what is flagged.
-    same = [measure(f"same{i}", 1, "4096x4096", *only("relay")) for i in range(11)]
+    same = [measure(f"same{i}", 1, "4096x4096", *only(r.top)) for i in range(11)]
     base, mhz = (
         statistics.median(us(run) for _, run in same),
         same[0][1]["conditions"][-1]["sm_mhz"],
@@ -220,7 +223,8 @@ def repeats(r: Runner) -> None:
 def checks(r: Runner) -> None:
     """Every kernel and llama.cpp on every case, then ours under compute-sanitizer."""
     report = r.run("check", "--ggml", r.ggml).split("\n\n")[:2]
-    rungs = [line.split()[0] for line in report[1].splitlines()[1:] if not line.startswith("ggml")]
+    tally = [line.split() for line in report[1].splitlines()[1:]]
+    rungs = [name for name, status, *_ in tally if status == "ok" and not name.startswith("ggml")]
 
     def sanitize(tool: str, *words: str) -> None:
         sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]

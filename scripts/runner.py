@@ -2,11 +2,14 @@
 
 import json
 import os
+import re
 import subprocess
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +31,19 @@ class Runner:
             print(done.stdout)
         done.check_returncode()
         return done.stdout
+
+    @cached_property
+    def arch(self) -> int:
+        """That of the first GPU, such as 90."""
+        found = re.search(r"^cuda:0 .* sm_(\d+) ", self.run("list", "devices"), re.MULTILINE)
+        if not found:
+            sys.exit("this section needs an NVIDIA GPU, and qgemv finds none")
+        return int(found[1])
+
+    @property
+    def top(self) -> str:
+        """The highest rung that this GPU runs."""
+        return "relay" if self.arch >= 90 else "teams"
 
     def save(self, name: str, *words: str, env: dict[str, str] | None = None) -> None:
         self.run(*words, "--json", str(self.out / f"{name}.json"), env=env)

@@ -56,12 +56,15 @@ def tokens() -> Table:
     for path in sorted(ROOT.glob("results/*/token.*.json")):
         name = f"{path.parent.name}/{path.stem}"
         model, kind = path.stem.removeprefix("token.").rsplit(".", 1)
-        theirs, ours = token(name, "ggml"), token(name, "relay")
+        device, top = path.parent.name.upper(), "relay"
+        if not rows(name, True, kernel=top):
+            device, top = f"{device}, with `teams`", "teams"
+        theirs, ours = token(name, "ggml"), token(name, top)
         cells = [theirs.ms, theirs.pct, ours.ms, ours.pct, ours.times(theirs), "", "", ""]
         if rows(name, True, kernel="grouped"):
             fused, grouped = token(name, "ggml-fused"), token(name, "grouped")
             cells[-3:] = [fused.pct, grouped.pct, grouped.times(fused)]
-        yield [path.parent.name.upper(), model, kind, *cells]
+        yield [device, model, kind, *cells]
 
 
 @table
