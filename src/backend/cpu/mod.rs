@@ -116,6 +116,10 @@ impl Backend for Cpu {
         Ok(self.routine(kernel, shape)?.precision)
     }
 
+    fn repacks(&self, kernel: usize) -> bool {
+        LADDER[kernel] == ladder::Rung::Repack
+    }
+
     fn prepare(&self, job: &Job, lineups: &[Lineup]) -> Vec<Result<Box<dyn Workload>>> {
         let plan = |lineup: &Lineup| -> Result<Vec<Routine>> {
             let products = lineup.iter().zip(job.shapes());

@@ -238,6 +238,16 @@ fn every_cold_pass_has_a_copy_of_its_own() {
 }
 
 #[test]
+fn a_rung_asks_for_room_for_a_second_layout_only_if_it_has_one() {
+    let cpu = Cpu::new(1, Isa::best()).unwrap();
+    for (kernel, rung) in LADDER.iter().enumerate() {
+        let mut routines = FORMATS.iter().filter_map(|f| rung.routine(Isa::best(), f));
+        let has_one = routines.any(|routine| routine.layout.is_repacked());
+        assert_eq!(cpu.repacks(kernel), has_one, "{rung:?}");
+    }
+}
+
+#[test]
 fn read_writes_nothing() {
     let cpu = Cpu::new(2, Isa::best()).unwrap();
     let job = job(vec![Product::generated(Shape::dense(&Q8_0, 5, 96), 0)]);
