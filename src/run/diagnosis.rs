@@ -8,6 +8,9 @@ const AT_ROOF: f64 = 0.8;
 /// Other work only adds time, so a median this many times the low end of its interval is mostly that.
 const DISTURBED: f64 = 1.5;
 
+/// Nor does a kernel that only reads take this many times the roof's time, but for its launch.
+const DISTURBED_READING: f64 = 3.0;
+
 /// What the read-only kernel loses beyond this is not the cost of its launch.
 const LONGEST_LAUNCH_US: f64 = 10.0;
 
@@ -48,12 +51,17 @@ fn roof_us(timing: &Timing, bytes: u64) -> f64 {
 /// For a cold pass of `products` GEMVs that read `bytes`; `hot` is from [`hot_share`].
 pub fn diagnose(timing: &Timing, bytes: u64, products: usize, hot: Option<f64>) -> Diagnosis {
     let (us, roof) = (timing.us, roof_us(timing, bytes));
+    let longest_launch = LONGEST_LAUNCH_US * products as f64;
     let mut evidence = format!("{us:.1} us, roof {roof:.1}");
     let (limit, advice) = match timing.read_us {
         _ if roof >= AT_ROOF * us => (Limit::Memory, "read fewer bytes"),
         _ if us >= DISTURBED * timing.us_low => {
             evidence += &format!(", some samples {:.1}", timing.us_low);
-            (Limit::Unclear, "repeat it on a quieter machine")
+            (Limit::Unclear, REPEAT)
+        }
+        Some(read) if read - longest_launch >= DISTURBED_READING * roof => {
+            evidence += &format!(", read-only {read:.1}");
+            (Limit::Unclear, REPEAT)
         }
         Some(read) => {
             evidence += &format!(", read-only {read:.1}");
@@ -67,7 +75,7 @@ pub fn diagnose(timing: &Timing, bytes: u64, products: usize, hot: Option<f64>) 
                     evidence += &format!(", {} B spilled", resources.spill_bytes);
                 }
             }
-            let launch = (read - roof).clamp(0.0, LONGEST_LAUNCH_US * products as f64);
+            let launch = (read - roof).clamp(0.0, longest_launch);
             off_roof(timing, (us - roof) / launch, us / read, hot)
         }
         None => (Limit::Unclear, PROFILE),
@@ -80,6 +88,7 @@ pub fn diagnose(timing: &Timing, bytes: u64, products: usize, hot: Option<f64>) 
 }
 
 const PROFILE: &str = "profile it";
+const REPEAT: &str = "repeat it on a quieter machine";
 
 /// For a kernel that loses the time of `launches` launches, and takes `reads` read-only times.
 fn off_roof(timing: &Timing, launches: f64, reads: f64, hot: Option<f64>) -> (Limit, &'static str) {
@@ -184,6 +193,12 @@ mod tests {
         let mut timing = timing(300.0, 93.0, None);
         timing.us_low = 100.0;
         assert_eq!(diagnose(&timing, bytes(128256), 1, None).limit, Unclear);
+    }
+
+    #[test]
+    fn a_stall_that_held_up_the_reader_too_is_not_blamed_on_the_memory() {
+        let found = diagnose(&timing(1800.0, 3500.0, None), bytes(128256), 1, None);
+        assert_eq!((found.limit, &*found.advice), (Unclear, REPEAT));
     }
 
     #[test]
