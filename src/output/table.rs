@@ -92,6 +92,8 @@ impl Table {
             if column.numeric {
                 laid.set_cell_alignment(CellAlignment::Right);
                 laid.set_constraint(ColumnConstraint::ContentWidth);
+            } else if self.rows.iter().all(|row| !row[index].contains(' ')) {
+                laid.set_delimiter('-');
             }
         }
         table
@@ -118,5 +120,16 @@ mod tests {
         let text = table.fitted();
         assert!(text.lines().all(|line| line.len() <= WIDTH), "{text}");
         assert!(text.contains("123456789012"));
+    }
+
+    #[test]
+    fn a_name_wraps_at_its_hyphen() {
+        let mut table = Table::default().left(["kernel"]).right(["us"]);
+        table.push(["master-repacked".into(), "1".repeat(WIDTH - 11)]);
+        assert!(
+            table.fitted().ends_with("\nrepacked\n"),
+            "{}",
+            table.fitted()
+        );
     }
 }

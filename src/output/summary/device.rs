@@ -43,8 +43,12 @@ pub fn overview(analysis: &Analysis) -> Section {
     }
     if let Some((low, high)) = analysis.roof_range() {
         let (low, high) = (figure(low), figure(high));
+        let range = match low == high {
+            true => low,
+            false => format!("{low} to {high}"),
+        };
         section.text(format!(
-            "Each row is held to the roof measured beside it: {low} to {high} GB/s"
+            "Each row is held to the roof measured beside it: {range} GB/s"
         ));
     }
     for peer in &run.peers {
