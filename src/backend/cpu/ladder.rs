@@ -3,7 +3,7 @@
 use super::activations::Scratch;
 use super::blocks::{self, Block, Float};
 use super::layout::Layout;
-use super::rungs::{int8, read, repack, scalar, simd};
+use super::rungs::{int8, prefetch_is_costly, read, repack, scalar, simd};
 use super::simd::{Isa, Simd, for_isa};
 use crate::backend::Precision;
 use crate::quant::Format;
@@ -15,6 +15,11 @@ const STREAMS: usize = 3;
 
 /// Bytes that they prefetch ahead in each.
 const AHEAD: usize = 1024;
+
+/// The same where [`prefetch_is_costly`]. Tiles then go in one stream, and floats, whose rows share
+/// each load of x, in four.
+const SHORT_AHEAD: usize = 256;
+const FLOAT_STREAMS: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Rung {
@@ -138,7 +143,7 @@ fn recoded<S: Simd, B: Block, T: Block>(rung: Rung) -> Routine {
         Rung::Int8 => Routine::on_rows(Precision::Int8, int8::run::<S::Narrow, B, 1, 0>),
         Rung::Rows => Routine::on_rows(Precision::Int8, int8::run::<S::Narrow, B, STREAMS, AHEAD>),
         _ => Routine {
-            run: repack::run::<S, T, STREAMS, AHEAD>,
+            run: tiles::<S, T>(),
             layout: Layout::Tiles {
                 lanes: S::LANES,
                 fields: T::FIELDS,
@@ -149,11 +154,24 @@ fn recoded<S: Simd, B: Block, T: Block>(rung: Rung) -> Routine {
     }
 }
 
+fn tiles<S: Simd, B: Block>() -> Run {
+    if !prefetch_is_costly::<S>() {
+        repack::run::<S, B, STREAMS, AHEAD>
+    } else if B::HAS_SUB_SCALES {
+        // With their long tiles and more arithmetic, a short prefetch still pays.
+        repack::run::<S, B, 1, SHORT_AHEAD>
+    } else {
+        repack::run::<S, B, 1, 0>
+    }
+}
+
 /// Floats are neither quantized nor repacked: those rungs run the one below them, so that each
 /// can replay a whole token.
 fn float<S: Simd, F: Float>(rung: Rung) -> Routine {
-    match rung {
-        Rung::Simd | Rung::Int8 => Routine::on_rows(Precision::F32, simd::run_floats::<S, F, 1, 0>),
-        _ => Routine::on_rows(Precision::F32, simd::run_floats::<S, F, STREAMS, AHEAD>),
-    }
+    let run = match rung {
+        Rung::Simd | Rung::Int8 => simd::run_floats::<S, F, 1, 0>,
+        _ if prefetch_is_costly::<S>() => simd::run_floats::<S, F, FLOAT_STREAMS, SHORT_AHEAD>,
+        _ => simd::run_floats::<S, F, STREAMS, AHEAD>,
+    };
+    Routine::on_rows(Precision::F32, run)
 }

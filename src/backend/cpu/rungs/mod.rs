@@ -54,6 +54,17 @@ fn walk<D: Dot, const N: usize, const AHEAD: usize>(dot: D, task: Task) {
     }
 }
 
+/// Whether these are 512-bit vectors on an AMD core. There, prefetching far ahead in several
+/// streams reads much more slowly than leaving one stream to the hardware.
+#[inline(always)]
+pub fn prefetch_is_costly<S: Simd>() -> bool {
+    // Only AMD's processors have SSE4a.
+    #[cfg(target_arch = "x86_64")]
+    return S::LANES == super::simd::Avx512::LANES && is_x86_feature_detected!("sse4a");
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}
+
 /// Prefetches as many bytes as `bytes` has, `AHEAD` further on.
 #[inline(always)]
 fn fetch<const AHEAD: usize>(bytes: &[u8]) {

@@ -1,6 +1,6 @@
 //! Readers, which take bytes from memory and compute nothing: the roof, and the `read` kernel.
 
-use super::fetch;
+use super::{fetch, prefetch_is_costly};
 use crate::backend::cpu::activations::Scratch;
 use crate::backend::cpu::cache::LINE;
 use crate::backend::cpu::chunks::Chunks;
@@ -33,9 +33,12 @@ pub fn run<S: Simd>(task: Task, _: &mut Scratch) {
     typical::<S>(task.weights);
 }
 
-/// A reader that is near the best on most processors.
+/// A reader that is near the best on this processor.
 pub fn typical<S: Simd>(bytes: &[u8]) {
-    read::<S, 5, 512>(bytes);
+    match prefetch_is_costly::<S>() {
+        true => read::<S, 1, 0>(bytes),
+        false => read::<S, 5, 512>(bytes),
+    };
 }
 
 /// Reads `N` equal runs of `bytes` in step, a line of each at a time.
