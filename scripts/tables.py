@@ -40,7 +40,8 @@ def headline() -> Table:
 @table
 def devices() -> Table:
     yield ["Folder", "Device", "Read, GB/s", "Copy", "Pin rate", "Software"]
-    for name in ("h100/ladder.q4_0", "h200/study", "zen3/type.q8_0", "avx512/avx512"):
+    cpus = ("zen3/type.q8_0", "zen4/type.q8_0", "avx512/avx512")
+    for name in ("h100/ladder.q4_0", "h200/study", *cpus):
         device, roof = load(name)["device"], load(name)["roofs"][0]
         threads = f", {device['arch']}, {roof['threads']} threads" if roof["threads"] else ""
         rates = (roof["read_gbps"], roof["copy_gbps"], device["pin_gbps"])
@@ -94,14 +95,16 @@ def shapes() -> Table:
 
 @table
 def types() -> Table:
-    yield ["Type", "H100 `teams`, %", "H100 `relay`, %", "Times", "Zen 3, %", "Times"]
+    heading = ["Type", "H100 `teams`, %", "H100 `relay`, %", "Times"]
+    yield [*heading, "Zen 3, %", "Times", "Zen 4, times"]
     for kind in TWO_TYPES + K_QUANTS + OTHER_TYPES + FLOATS:
         gpu = f"h100/token.llama-2-7b.{kind}" if kind in TWO_TYPES else f"h100/type.{kind}"
         cells = [kind, token(gpu, "teams").pct]
         for name, rungs in ((gpu, ("relay",)), (f"zen3/type.{kind}", CPU_RUNGS)):
             ours = token(name, *rungs)
             cells += [ours.pct, ours.times(token(name, *GGML))]
-        yield cells
+        name = f"zen4/type.{kind}"
+        yield [*cells, token(name, *CPU_RUNGS).times(token(name, *GGML))]
 
 
 @table
