@@ -3,7 +3,7 @@
 use super::Table;
 use super::analysis::{distinct, grouped};
 use super::document::Section;
-use super::summary::tensors::change_cells;
+use super::summary::builds::change_cells;
 use super::summary::{cell, device};
 use super::units::{self, counted, some_of};
 use crate::compare::{Comparison, Finding, Key, Line};

@@ -1,7 +1,8 @@
 //! Each ggml build against the first, like against like.
 
-use super::track::{Field, is_faulty, variant};
-use super::{Replay, ShapeResult, build_label};
+use super::builds::{build_label, variant};
+use super::track::{Field, is_faulty};
+use super::{Replay, ShapeResult};
 use crate::compare::{Change, Drift};
 use crate::record::{Kernel, Run};
 

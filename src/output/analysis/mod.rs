@@ -1,5 +1,6 @@
 //! A run's aggregates, computed once for every renderer.
 
+mod builds;
 mod coverage;
 mod duel;
 mod ladder;
@@ -15,6 +16,7 @@ use std::collections::HashSet;
 pub use crate::group::{distinct, grouped};
 use crate::record::{Cache, Kernel, Roof, Row, Run, Weights};
 
+pub use builds::build_label;
 pub use coverage::Coverage;
 pub use duel::Duel;
 pub use ladder::{Contest, Ladder, Rung};
@@ -22,7 +24,7 @@ pub use roles::RoleTime;
 pub use shapes::ShapeResult;
 pub use sweep::Sweep;
 pub use token::{Replay, TokenResult};
-pub use track::{Field, Total, build_label, is_faulty};
+pub use track::{Field, Total, is_faulty};
 pub use verdict::{Standing, Verdict};
 
 /// A roof that stays within this share is spoken of as one figure.

@@ -1,7 +1,8 @@
 //! The token replay's rows, set against each other.
 
+use super::builds::meets;
 use super::grouped;
-use super::track::{Total, is_faulty, meets};
+use super::track::{Total, is_faulty};
 use crate::record::{Cache, Kernel, Origin, Row, Run};
 
 /// One token's tensors, replayed cold under each kernel.

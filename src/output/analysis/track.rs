@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::builds::{build_label, meets};
 use crate::record::{Cache, Kernel, Origin, Row, Run};
 
 const NOISY_PERCENT: f64 = 3.0;
@@ -199,30 +200,4 @@ impl<'a> Field<'a> {
 pub fn is_faulty(run: &Run, kernel: &Kernel) -> bool {
     let mut rows = run.rows.iter();
     rows.any(|row| row.outcome.is_fault() && row.kernel == kernel.name)
-}
-
-/// The label of the ggml build that a kernel belongs to.
-pub fn build_label(kernel: &Kernel) -> Option<&str> {
-    let name = kernel.name.as_str();
-    let name = name
-        .strip_suffix("-fused")
-        .filter(|_| kernel.fuses)
-        .unwrap_or(name);
-    (kernel.origin == Origin::Ggml).then(|| name.strip_suffix("-repacked").unwrap_or(name))
-}
-
-/// What follows the label in the name of a build's kernel: nothing, `repacked` or `fused`.
-pub fn variant(kernel: &Kernel) -> &str {
-    let label = build_label(kernel).unwrap_or(&kernel.name);
-    kernel.name[label.len()..].trim_start_matches('-')
-}
-
-/// Whether `rival` stands for the build `label` against `kernel`. Another build's kernel meets only
-/// its like, and any other kernel the plain and the repacked one.
-pub fn meets(kernel: &Kernel, rival: &Kernel, label: &str) -> bool {
-    let like = match build_label(kernel) {
-        Some(own) => own != label && variant(kernel) == variant(rival),
-        None => kernel.fuses == rival.fuses,
-    };
-    like && build_label(rival) == Some(label)
 }

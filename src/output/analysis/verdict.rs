@@ -1,6 +1,7 @@
 //! The headline: our best kernel and its rivals, on the same bytes.
 
-use super::track::{Total, build_label, is_faulty};
+use super::builds::build_label;
+use super::track::{Total, is_faulty};
 use super::{Analysis, Ladder, Replay};
 use crate::record::{Kernel, Origin};
 

@@ -7,7 +7,7 @@ use super::analysis::Analysis;
 use super::chart::{self, Chart, curves, heat, rankings};
 use super::document::{Block, Section};
 use super::markup::{element, escape, leaf};
-use super::summary::{causes, device, gaps, kernels, probes, runs, tensors, token};
+use super::summary::{builds, causes, device, gaps, kernels, probes, runs, tensors, token};
 use super::{Table, units};
 
 /// The page for one or more runs.
@@ -79,7 +79,7 @@ fn article(analysis: &Analysis) -> String {
             [
                 picture(curves::size(analysis)),
                 card(tensors::shapes(analysis)),
-                card(tensors::builds(analysis)),
+                card(builds::duels(analysis)),
                 card(causes::diagnosis(analysis)),
                 picture(curves::roofline(analysis)),
             ]

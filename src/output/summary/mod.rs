@@ -1,6 +1,7 @@
 //! What a run found, in words and tables. Each function gives one section, if the run has
 //! anything for it.
 
+pub mod builds;
 pub mod causes;
 pub mod device;
 pub mod gaps;
@@ -25,7 +26,7 @@ pub fn of(analysis: &Analysis) -> Vec<Section> {
         kernels::contest(analysis),
         tensors::layers(analysis),
         tensors::shapes(analysis),
-        tensors::builds(analysis),
+        builds::duels(analysis),
         token::replay(analysis),
         causes::diagnosis(analysis),
         causes::energy(analysis),

@@ -1,18 +1,14 @@
-//! The best kernel layer by layer and shape by shape, and ggml builds against each other.
+//! The best kernel layer by layer and shape by shape.
 
 use super::{cell, noise, titled, versus_cells, versus_headings};
-use crate::compare::{Change, Verdict};
 use crate::output::Table;
 use crate::output::analysis::{Analysis, Total, distinct, grouped};
 use crate::output::document::Section;
-use crate::output::units::{figure, percent, ratio};
+use crate::output::units::{figure, percent};
 use crate::record::Row;
 
 /// The grid has at most this many columns; beyond that, neighbouring layers share one.
 const BANDS: usize = 16;
-
-/// An interval's upper end grows exponentially with noise. From here on it would only be digits.
-const WIDEST_PERCENT: f64 = 1000.0;
 
 pub fn layers(analysis: &Analysis) -> Option<Section> {
     let (rows, outside): (Vec<_>, Vec<_>) =
@@ -81,48 +77,4 @@ pub fn shapes(analysis: &Analysis) -> Option<Section> {
     let mut section = section.filled()?;
     section.text("us for one GEMV: as measured, at the roof, and for a kernel that only reads.");
     Some(section)
-}
-
-pub fn builds(analysis: &Analysis) -> Option<Section> {
-    let first = analysis.builds.first()?;
-    let mut section = titled(analysis, &format!("Builds against {first}"));
-    for duel in &analysis.duels {
-        let label = duel.label;
-        let mut table = Table::default()
-            .left(["type"])
-            .right(["shape".into(), format!("{first} us"), format!("{label} us")])
-            .right(["speed", "time", "interval"])
-            .left([label]);
-        for (type_name, shape, change) in &duel.lines {
-            let [old, new, time, interval, verdict] = change_cells(change);
-            let speed = ratio(change.old_us / change.new_us);
-            let verdict = if duel.faulty { "FAULTY" } else { &verdict };
-            table.push([
-                type_name, &**shape, &old, &new, &speed, &time, &interval, verdict,
-            ]);
-        }
-        match duel.variant {
-            "" => {}
-            "repacked" => section.text("Repacked, where each build does so:"),
-            other => section.text(format!("Both {other}:")),
-        }
-        section.table(table);
-    }
-    section.filled()
-}
-
-/// The old time, the new, the change, its interval and the verdict.
-pub fn change_cells(change: &Change) -> [String; 5] {
-    let interval = match change.verdict {
-        Verdict::Unclear if change.high >= WIDEST_PERCENT => "too wide".into(),
-        _ if change.high >= WIDEST_PERCENT => format!("{:+.1} or more", change.low),
-        _ => format!("{:+.1}..{:+.1}", change.low, change.high),
-    };
-    [
-        figure(change.old_us),
-        figure(change.new_us),
-        format!("{:+.1}%", change.percent()),
-        interval,
-        change.verdict.name().into(),
-    ]
 }
