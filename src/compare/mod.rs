@@ -52,24 +52,7 @@ impl<'a> Comparison<'a> {
     pub fn of(old: &'a Run, new: &'a Run) -> Self {
         let drift = drift(old, new);
         let (mut before, after) = (attempts(old), attempts(new));
-        // A token's bytes depend on the free memory and the rivals. Its being wrong does not.
-        for (key, rows) in &after {
-            let faulty = key.token && rows.iter().any(|row| row.outcome.is_fault());
-            let is_like = |old: &Key| {
-                Key {
-                    bytes: key.bytes,
-                    ..*old
-                } == *key
-                    && !after.contains_key(old)
-            };
-            if faulty
-                && !before.contains_key(key)
-                && let Some(like) = before.keys().copied().find(is_like)
-                && let Some(rows) = before.remove(&like)
-            {
-                before.insert(*key, rows);
-            }
-        }
+        pair_faulty_tokens(&mut before, &after);
         let line = |(key, new): (&Key<'a>, &Vec<&'a Row>)| {
             let finding = Finding::of(before.get(key)?, new, drift)?;
             Some(Line { key: *key, finding })
@@ -168,6 +151,26 @@ fn attempts(run: &Run) -> Attempts<'_> {
         }
     }
     attempts
+}
+
+/// Gives a token that is now faulty an old one to meet, whatever its bytes: they depend on the free
+/// memory and the rivals, and its being wrong does not.
+fn pair_faulty_tokens<'a>(before: &mut Attempts<'a>, after: &Attempts<'a>) {
+    let sizeless = |key: &Key<'a>| Key {
+        bytes: None,
+        ..*key
+    };
+    for (key, rows) in after {
+        let faulty = key.token && rows.iter().any(|row| row.outcome.is_fault());
+        let is_like = |old: &Key<'a>| sizeless(old) == sizeless(key) && !after.contains_key(old);
+        if faulty
+            && !before.contains_key(key)
+            && let Some(like) = before.keys().copied().find(is_like)
+            && let Some(rows) = before.remove(&like)
+        {
+            before.insert(*key, rows);
+        }
+    }
 }
 
 fn drift(old: &Run, new: &Run) -> Drift {
