@@ -8,7 +8,7 @@ const AT_ROOF: f64 = 0.8;
 /// Other work only adds time, so a median this many times the low end of its interval is mostly that.
 const DISTURBED: f64 = 1.5;
 
-/// Nor does a kernel that only reads take this many times the roof's time, but for its launch.
+/// A read-only kernel that takes this many times the roof's time, launch aside, was held up too.
 const DISTURBED_READING: f64 = 3.0;
 
 /// What the read-only kernel loses beyond this is not the cost of its launch.

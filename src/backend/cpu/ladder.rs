@@ -9,7 +9,7 @@ use crate::backend::Precision;
 use crate::quant::Format;
 use crate::record::{Kernel, Origin};
 
-/// Rows or tiles that the upper rungs take at once. A core needs several streams to reach its
+/// Rows or tiles that the upper rungs take at once. Most cores need several streams to reach their
 /// share of the roof, and an odd number keeps their addresses from differing by powers of two.
 const STREAMS: usize = 3;
 
