@@ -87,7 +87,10 @@ pub fn cell<T>(value: Option<T>, show: impl FnOnce(T) -> String) -> String {
 
 /// `noise 12%`, for a time that is not to be trusted closely.
 pub fn noise(total: Option<Total>) -> Option<String> {
-    Some(format!("noise {:.0}%", total?.noise()?))
+    Some(match total?.noise()? {
+        100.0.. => "very noisy".to_owned(),
+        percent => format!("noise {percent:.0}%"),
+    })
 }
 
 fn versus_headings(analysis: &Analysis) -> Vec<String> {

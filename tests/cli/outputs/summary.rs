@@ -40,6 +40,8 @@ fn a_wide_interval_is_shown() {
         &summary(&run),
         &["1.00x tuned 2000 66.7 20.00x best, noise 10%"],
     );
+    set(&mut run.0["rows"][3], json!({"us_high": 9000.0}));
+    assert_says(&summary(&run), &["best, very noisy"]);
 }
 
 #[test]
