@@ -41,7 +41,7 @@ def headline() -> Table:
 def devices() -> Table:
     yield ["Folder", "Device", "Read, GB/s", "Copy", "Pin rate", "Software"]
     cpus = ("zen3/type.q8_0", "zen4/type.q8_0", "avx512/avx512")
-    for name in ("h100/ladder.q4_0", "h200/study", *cpus):
+    for name in ("h100/ladder.q4_0", "h200/token.llama-2-7b.q4_0", *cpus):
         device, roof = load(name)["device"], load(name)["roofs"][0]
         threads = f", {device['arch']}, {roof['threads']} threads" if roof["threads"] else ""
         rates = (roof["read_gbps"], roof["copy_gbps"], device["pin_gbps"])
@@ -146,11 +146,11 @@ def cpu() -> Table:
 def study() -> Table:
     yield ["Weights", "x to shared", "Planes", "`warp`", "`soa-smem`", "`fast-unpack`", "`padded`"]
     cases: list[tuple[str, str, Json]] = [
-        ("SmolLM2-1.7B layer, real, H100", "h100/real.requantized", {}),
-        ("77088x4096, H200", "h200/study", {"tensor": "77088x4096"}),
+        ("SmolLM2-1.7B layer, real", "h100/real.requantized", {}),
+        ("77088x4096", "h100/study", {"tensor": "77088x4096"}),
     ]
-    for shape in dict.fromkeys(row["tensor"] for row in rows("h200/study.sweep")):
-        cases.append((f"{shape}, H200", "h200/study.sweep", {"tensor": shape}))
+    for shape in dict.fromkeys(row["tensor"] for row in rows("h100/study.sweep")):
+        cases.append((shape, "h100/study.sweep", {"tensor": shape}))
     for label, name, where in cases:
         us = {
             (row["kernel"], kind): total(name, row["kernel"], type=kind, **where).us
@@ -172,9 +172,9 @@ def study() -> Table:
 
 @table
 def rivals() -> Table:
-    yield ["77088x4096, H200", "q4_0, us", "%", "q8_0, us", "%"]
+    yield ["77088x4096", "q4_0, us", "%", "q8_0, us", "%"]
     for kernel in ("padded", "triton", "relay", "cublas-f16"):
-        times = [total("h200/study", kernel, tensor="77088x4096", type=k) for k in TWO_TYPES]
+        times = [total("h100/study", kernel, tensor="77088x4096", type=k) for k in TWO_TYPES]
         yield [code(kernel), *(cell for time in times for cell in (f"{time.us:.1f}", time.pct))]
 
 
