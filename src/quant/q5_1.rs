@@ -3,7 +3,7 @@
 use fastrand::Rng;
 
 use super::Format;
-use super::block::{decode_each, generate_each, half_at, jitter, put_half, scale};
+use super::block::{decode_each, generate_each, half_at, jitter, put_half, signed_scale};
 use super::q5_0::quants;
 
 pub static Q5_1: Format = Format {
@@ -23,8 +23,9 @@ fn decode(block: &[u8; 24], weights: &mut [f32; 32]) {
     }
 }
 
+/// Of either sign, for the reason given in q4_1.
 fn set_scales(rng: &mut Rng, block: &mut [u8; 24]) {
-    let scale = scale(rng, 10.3);
+    let scale = signed_scale(rng, 10.3);
     put_half(block, scale);
     put_half(&mut block[2..], -15.5 * scale * jitter(rng));
 }

@@ -145,8 +145,10 @@ fn compare(y: &[f32], wanted: &[Range], nmse_limit: f64) -> Result<Option<f64>, 
 mod tests {
     use super::*;
     use crate::matrix::Shape;
-    use crate::quant::{Q4_0, Q8_0};
+    use crate::quant::{Q4_0, Q4_1, Q5_1, Q8_0};
+    use crate::random::normal;
     use crate::verify::Input;
+    use crate::verify::input::rounding_errors;
 
     fn rounded(reference: &Reference) -> Vec<f32> {
         reference.y.iter().map(|row| row.value as f32).collect()
@@ -184,6 +186,49 @@ mod tests {
         let scaled = y.iter().map(|y| y * 1.03).collect();
         let what = verdict(vec![scaled], &products, &input).unwrap_err();
         assert_eq!(what, "NMSE 9.0e-4 is above 5e-4");
+    }
+
+    /// y as llama.cpp computes it on CUDA: quants meet the rounded x, and each block's `offset`
+    /// meets the sum of x from before rounding.
+    fn with_unrounded_sums(product: &Product, x: &[f32], offset: fn(&[u8]) -> f32) -> Vec<f32> {
+        let errors: Vec<_> = x.as_chunks().0.iter().map(rounding_errors).collect();
+        let in_int8 = x.iter().zip(errors.as_flattened()).map(|(x, e)| x - e);
+        let mut y = rounded(&Reference::of(product, &[&Vec::from_iter(in_int8)])[0]);
+        for (row, y) in y.iter_mut().enumerate() {
+            let blocks = product.row(row).chunks(product.shape.format.block_bytes);
+            for (block, errors) in blocks.zip(&errors) {
+                *y += offset(block) * errors.iter().sum::<f32>();
+            }
+        }
+        y
+    }
+
+    fn half(bytes: &[u8]) -> f32 {
+        half::f16::from_le_bytes([bytes[0], bytes[1]]).to_f32()
+    }
+
+    #[test]
+    fn unrounded_sums_of_x_pass_on_short_rows_under_any_seed() {
+        let products = [Product::generated(Shape::dense(&Q4_0, 64, 64), 1)];
+        for seed in 0..500 {
+            let input = Input::normal(64, seed);
+            let y = with_unrounded_sums(&products[0], &input.x, |block| -8.0 * half(block));
+            assert_eq!(verdict(vec![y], &products, &input), Ok(()), "seed {seed}");
+        }
+    }
+
+    #[test]
+    fn unrounded_sums_of_x_pass_in_a_chain_where_x_is_not_balanced() {
+        for format in [&Q4_1, &Q5_1] {
+            let products = [Product::generated(Shape::dense(format, 64, 2048), 1)];
+            let mut rng = fastrand::Rng::with_seed(2);
+            for _ in 0..200 {
+                let x = (0..2048).map(|_| normal(&mut rng)).collect();
+                let input = Input { x, exact: false };
+                let y = with_unrounded_sums(&products[0], &input.x, |block| half(&block[2..]));
+                assert_eq!(verdict(vec![y], &products, &input), Ok(()));
+            }
+        }
     }
 
     #[test]
