@@ -32,6 +32,8 @@ use crate::random::substream;
 use crate::suggest;
 
 pub use bf16::BF16;
+#[cfg(test)]
+pub use block::half_at;
 pub use f16::F16;
 pub use f32::F32;
 pub use iq4_nl::IQ4_NL;

@@ -145,7 +145,7 @@ fn compare(y: &[f32], wanted: &[Range], nmse_limit: f64) -> Result<Option<f64>, 
 mod tests {
     use super::*;
     use crate::matrix::Shape;
-    use crate::quant::{Q4_0, Q4_1, Q5_1, Q8_0};
+    use crate::quant::{Q4_0, Q4_1, Q5_1, Q8_0, half_at};
     use crate::random::normal;
     use crate::verify::Input;
     use crate::verify::input::rounding_errors;
@@ -203,16 +203,12 @@ mod tests {
         y
     }
 
-    fn half(bytes: &[u8]) -> f32 {
-        half::f16::from_le_bytes([bytes[0], bytes[1]]).to_f32()
-    }
-
     #[test]
     fn unrounded_sums_of_x_pass_on_short_rows_under_any_seed() {
         let products = [Product::generated(Shape::dense(&Q4_0, 64, 64), 1)];
         for seed in 0..500 {
             let input = Input::normal(64, seed);
-            let y = with_unrounded_sums(&products[0], &input.x, |block| -8.0 * half(block));
+            let y = with_unrounded_sums(&products[0], &input.x, |block| -8.0 * half_at(block));
             assert_eq!(verdict(vec![y], &products, &input), Ok(()), "seed {seed}");
         }
     }
@@ -225,7 +221,7 @@ mod tests {
             for _ in 0..200 {
                 let x = (0..2048).map(|_| normal(&mut rng)).collect();
                 let input = Input { x, exact: false };
-                let y = with_unrounded_sums(&products[0], &input.x, |block| half(&block[2..]));
+                let y = with_unrounded_sums(&products[0], &input.x, |block| half_at(&block[2..]));
                 assert_eq!(verdict(vec![y], &products, &input), Ok(()));
             }
         }
