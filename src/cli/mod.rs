@@ -118,3 +118,12 @@ fn dispatch(command: Command, ui: &Ui) -> Result<Status> {
         Command::Worker => crate::backend::worker::serve().map(|()| Status::Fine),
     }
 }
+
+#[test]
+fn every_released_command_and_flag_still_parses() {
+    for line in include_str!("../../tests/release/commands.txt").lines() {
+        if let Err(error) = Cli::try_parse_from(["qgemv"].into_iter().chain(line.split(' '))) {
+            panic!("{line}: {error}");
+        }
+    }
+}

@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use crate::support::{Workspace, exits, measured};
 
-const EXAMPLE: &str = include_str!("../../examples/mine.cu");
+const EXAMPLE: &str = include_str!("../release/mine.cu");
 const STORE: &str = "if (lane == 0) g.y[row] = sum;";
 
 /// The status and note of each row of a `shape` command, by kernel.

@@ -8,5 +8,6 @@ mod measure;
 mod models;
 mod outputs;
 mod probe;
+mod release;
 mod rivals;
 mod support;

@@ -310,7 +310,8 @@ mod tests {
     fn nvrtc_compiles_every_kernel_for_every_architecture_without_warnings() {
         let mut sources = ladder();
         let example = include_str!("../../../examples/mine.cu");
-        sources.push(parse(example).unwrap());
+        let released = include_str!("../../../tests/release/mine.cu");
+        sources.extend([example, released].map(|text| parse(text).unwrap()));
         for arch in [90, 60, 75, 80, 86, 89, 120] {
             let (nvrtc, arch) = compiler(arch);
             assert_eq!(compile_support(&nvrtc, files::MEMORY, arch).unwrap().1, "");
