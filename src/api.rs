@@ -153,13 +153,13 @@ fn measure(path: &Path, tensor: &str, device: Device) -> anyhow::Result<Vec<Meas
         ..Plan::default()
     };
     let mut run = run::measure(&plan, &[setup], &Silent)?;
-    if let Some(whole) = run.rows.iter().find(|row| row.kernel.is_empty()) {
+    if let Some(whole) = run.rows.iter().find(|row| row.kernel.is_none()) {
         anyhow::bail!("cannot measure {tensor:?}: {}", whole.outcome.note());
     }
     let is_rung = |row: &Row| {
         run.kernels
             .iter()
-            .any(|k| k.name == row.kernel && k.origin == Origin::Ladder)
+            .any(|k| row.is_of(k) && k.origin == Origin::Ladder)
     };
     run.rows.retain(is_rung);
     Ok(run.rows.into_iter().map(measurement).collect())
@@ -179,6 +179,6 @@ fn measurement(row: Row) -> Measurement {
         Outcome::Skipped(why) => Err(Setback::Skipped(why)),
         Outcome::Failed(why) => Err(Setback::Failed(why)),
     };
-    let kernel = row.kernel;
+    let kernel = row.kernel.unwrap_or_default();
     Measurement { kernel, timing }
 }

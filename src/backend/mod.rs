@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::matrix::{Product, Shape};
 use crate::quant::Format;
-use crate::record::{Cache, Clock, Conditions, DeviceInfo, Kernel, Peer, Resources};
+use crate::record::{Cache, Clock, DeviceInfo, DeviceState, Kernel, Peer, Resources};
 
 /// A cold launch's weights were last read at least this many last-level caches of traffic ago.
 pub const COLD_CACHES: usize = 10;
@@ -225,7 +225,7 @@ pub trait Device: Backend {
     fn free_bytes(&self) -> Result<usize>;
 
     /// Clocks, throttling and other users of the device, as far as they can be read.
-    fn conditions(&self) -> Option<Conditions> {
+    fn state(&self) -> Option<DeviceState> {
         None
     }
 

@@ -5,25 +5,14 @@ use crate::record::{DeviceKind, Row, Timing};
 /// The 97.5th percentile of the unit normal.
 const Z_95: f64 = 1.96;
 
-/// How far the same code's time moves from one run to the next, which no sampling within a run
-/// can see: buffers land elsewhere, and clocks and neighbours differ.
-struct Floor {
-    /// As a share of the time.
-    gpu: f64,
-    cpu: f64,
-    /// At least this much, which matters for the shortest kernels.
-    us: f64,
-}
-
-const FLOOR: Floor = Floor {
-    gpu: 0.015,
-    cpu: 0.05,
-    us: 0.08,
-};
+/// The least floor, which matters for the shortest kernels.
+const FLOOR_US: f64 = 0.08;
 
 /// What may set two runs apart besides their code.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Drift {
+    /// How far the same code's time moves from one run to the next, as a share. No sampling within a
+    /// run can see it: buffers land elsewhere, and clocks and neighbours differ.
     floor: f64,
     /// How far the roof wandered during the runs, as a share.
     wander: f64,
@@ -32,15 +21,21 @@ pub struct Drift {
 }
 
 impl Drift {
+    pub const STEADY: Self = Self {
+        floor: 0.015,
+        wander: 0.0,
+        follows_roof: false,
+    };
+    pub const UNSTEADY: Self = Self {
+        floor: 0.05,
+        ..Self::STEADY
+    };
+
     pub fn on(kind: DeviceKind) -> Self {
-        let floor = match kind {
-            DeviceKind::Cuda => FLOOR.gpu,
-            DeviceKind::Cpu => FLOOR.cpu,
-        };
-        Self {
-            floor,
-            wander: 0.0,
-            follows_roof: false,
+        if kind.drifts() {
+            Self::UNSTEADY
+        } else {
+            Self::STEADY
         }
     }
 
@@ -90,7 +85,7 @@ impl Change {
         let (old, new) = (Side::of(old)?, Side::of(new)?);
         // In logarithms, so that swapping the sides swaps the verdict and nothing else.
         let change = (new.us / old.us).ln();
-        let floor = drift.floor.max(FLOOR.us / old.us.max(new.us));
+        let floor = drift.floor.max(FLOOR_US / old.us.max(new.us));
         let mut noise = Z_95 * old.error.hypot(new.error) + drift.wander;
         if drift.follows_roof {
             noise += (new.roof_gbps / old.roof_gbps).ln().abs();

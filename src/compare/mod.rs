@@ -5,7 +5,7 @@ mod setup;
 
 use std::collections::BTreeMap;
 
-use crate::record::{Cache, DeviceKind, Row, Run};
+use crate::record::{Conditions, Dimensions, Row, Run, SubjectKind};
 use crate::stats::median;
 
 pub use change::{Change, Drift, Verdict};
@@ -13,30 +13,27 @@ pub use change::{Change, Drift, Verdict};
 /// What the rows of one line share. Their times should be alike, whatever their tensors.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Key<'a> {
-    pub token: bool,
+    pub kind: SubjectKind,
     pub type_name: &'a str,
     /// So that token replays are compared only when they read as much.
     pub bytes: Option<u64>,
-    pub experts: usize,
-    pub rows: usize,
-    pub cols: usize,
-    pub cache: Cache,
-    pub threads: Option<usize>,
+    pub dimensions: Option<Dimensions>,
+    pub conditions: Conditions,
     pub kernel: &'a str,
 }
 
 pub struct Line<'a> {
     pub key: Key<'a>,
-    pub finding: Finding<'a>,
+    pub difference: Difference<'a>,
 }
 
-pub enum Finding<'a> {
+pub enum Difference<'a> {
     Timed(Change),
     /// Right in the old run; this row of the new one is wrong or failed.
     Broken(&'a Row),
     /// Wrong or failed in both runs.
     StillBroken(&'a Row),
-    Mended,
+    Fixed,
 }
 
 pub struct Comparison<'a> {
@@ -51,11 +48,14 @@ pub struct Comparison<'a> {
 impl<'a> Comparison<'a> {
     pub fn of(old: &'a Run, new: &'a Run) -> Self {
         let drift = drift(old, new);
-        let (mut before, after) = (attempts(old), attempts(new));
+        let (mut before, after) = (rows_by_key(old), rows_by_key(new));
         pair_faulty_tokens(&mut before, &after);
         let line = |(key, new): (&Key<'a>, &Vec<&'a Row>)| {
-            let finding = Finding::of(before.get(key)?, new, drift)?;
-            Some(Line { key: *key, finding })
+            let difference = Difference::of(before.get(key)?, new, drift)?;
+            Some(Line {
+                key: *key,
+                difference,
+            })
         };
         let mut lines: Vec<_> = after.iter().filter_map(line).collect();
         let rung = |key: &Key| {
@@ -64,7 +64,7 @@ impl<'a> Comparison<'a> {
                 .position(|kernel| kernel.name == key.kernel)
         };
         lines.sort_by_key(|Line { key, .. }| (Key { kernel: "", ..*key }, rung(key)));
-        let missing = |from: &Attempts<'a>, other: &Attempts| {
+        let missing = |from: &RowsByKey<'a>, other: &RowsByKey| {
             from.keys()
                 .filter(|key| !other.contains_key(key))
                 .copied()
@@ -80,19 +80,19 @@ impl<'a> Comparison<'a> {
 
     /// The lines that broke, and with a `limit` those that are slower by more than that percentage.
     pub fn regressions(&self, limit: Option<f64>) -> usize {
-        let regressed = |line: &&Line| match line.finding {
-            Finding::Timed(change) => {
+        let regressed = |line: &&Line| match line.difference {
+            Difference::Timed(change) => {
                 change.verdict == Verdict::Slower
                     && limit.is_some_and(|limit| change.percent() > limit)
             }
-            Finding::Broken(_) => true,
-            Finding::StillBroken(_) | Finding::Mended => false,
+            Difference::Broken(_) => true,
+            Difference::StillBroken(_) | Difference::Fixed => false,
         };
         self.lines.iter().filter(regressed).count()
     }
 }
 
-impl<'a> Finding<'a> {
+impl<'a> Difference<'a> {
     fn of(old: &[&'a Row], new: &[&'a Row], drift: Drift) -> Option<Self> {
         let faults = |rows: &[&'a Row]| {
             rows.iter()
@@ -105,14 +105,14 @@ impl<'a> Finding<'a> {
             old_faults.is_empty()
                 || old
                     .iter()
-                    .any(|was| was.tensor == row.tensor && was.timing().is_some())
+                    .any(|was| was.subject.name() == row.subject.name() && was.timing().is_some())
         };
         if let Some(row) = new_faults.iter().find(|row| was_right(row)) {
             return Some(Self::Broken(row));
         }
         match (old_faults.first(), new_faults.first()) {
             (_, Some(row)) => Some(Self::StillBroken(row)),
-            (Some(_), None) => Some(Self::Mended),
+            (Some(_), None) => Some(Self::Fixed),
             (None, None) => Change::between(old, new, drift).map(Self::Timed),
         }
     }
@@ -120,49 +120,48 @@ impl<'a> Finding<'a> {
 
 impl Line<'_> {
     pub fn verdict(&self) -> &'static str {
-        match &self.finding {
-            Finding::Timed(change) => change.verdict.name(),
-            Finding::Broken(_) => "BROKEN",
-            Finding::StillBroken(_) => "still broken",
-            Finding::Mended => "mended",
+        match &self.difference {
+            Difference::Timed(change) => change.verdict.name(),
+            Difference::Broken(_) => "BROKEN",
+            Difference::StillBroken(_) => "still broken",
+            Difference::Fixed => "mended",
         }
     }
 }
 
-type Attempts<'a> = BTreeMap<Key<'a>, Vec<&'a Row>>;
+type RowsByKey<'a> = BTreeMap<Key<'a>, Vec<&'a Row>>;
 
 /// The rows that were not skipped.
-fn attempts(run: &Run) -> Attempts<'_> {
-    let mut attempts = Attempts::new();
+fn rows_by_key(run: &Run) -> RowsByKey<'_> {
+    let mut rows_by_key = RowsByKey::new();
     for row in &run.rows {
         let key = Key {
-            token: row.is_token(),
+            kind: row.subject.kind(),
             type_name: &row.type_name,
             bytes: row.bytes,
-            experts: row.experts,
-            rows: row.rows,
-            cols: row.cols,
-            cache: row.cache,
-            threads: row.threads,
-            kernel: &row.kernel,
+            dimensions: row.subject.dimensions(),
+            conditions: row.conditions,
+            kernel: row.kernel_name(),
         };
         if row.timing().is_some() || row.outcome.is_fault() {
-            attempts.entry(key).or_default().push(row);
+            rows_by_key.entry(key).or_default().push(row);
         }
     }
-    attempts
+    rows_by_key
 }
 
-/// Gives a token that is now faulty an old one to meet, whatever its bytes: they depend on the free
-/// memory and the rivals, and its being wrong does not.
-fn pair_faulty_tokens<'a>(before: &mut Attempts<'a>, after: &Attempts<'a>) {
-    let sizeless = |key: &Key<'a>| Key {
+/// Pairs a wrong or failed token with the old run's, even if the two replayed different bytes. The
+/// bytes depend on the free memory and on the other kernels, and must not hide a new fault.
+fn pair_faulty_tokens<'a>(before: &mut RowsByKey<'a>, after: &RowsByKey<'a>) {
+    let without_bytes = |key: &Key<'a>| Key {
         bytes: None,
         ..*key
     };
     for (key, rows) in after {
-        let faulty = key.token && rows.iter().any(|row| row.outcome.is_fault());
-        let is_like = |old: &Key<'a>| sizeless(old) == sizeless(key) && !after.contains_key(old);
+        let faulty =
+            key.kind == SubjectKind::Token && rows.iter().any(|row| row.outcome.is_fault());
+        let is_like =
+            |old: &Key<'a>| without_bytes(old) == without_bytes(key) && !after.contains_key(old);
         if faulty
             && !before.contains_key(key)
             && let Some(like) = before.keys().copied().find(is_like)
@@ -174,28 +173,24 @@ fn pair_faulty_tokens<'a>(before: &mut Attempts<'a>, after: &Attempts<'a>) {
 }
 
 fn drift(old: &Run, new: &Run) -> Drift {
-    let on_cpu = [old, new]
-        .iter()
-        .any(|run| run.device.kind == DeviceKind::Cpu);
-    if !on_cpu {
-        return Drift::on(DeviceKind::Cuda);
+    if !old.device.kind.drifts() && !new.device.kind.drifts() {
+        return Drift::STEADY;
     }
-    let drift = Drift::on(DeviceKind::Cpu);
     // Between two machines a different roof is the difference, and not noise.
     if old.device.name != new.device.name {
-        return drift;
+        return Drift::UNSTEADY;
     }
-    drift.with_wandering_roof(wander(old).hypot(wander(new)))
+    Drift::UNSTEADY.with_wandering_roof(wander(old).hypot(wander(new)))
 }
 
 /// How far a run's roofs lie from their median at the same thread count: the root mean square of
-/// that share.
+/// that share. No other condition changes the roof.
 fn wander(run: &Run) -> f64 {
     let mut roofs = BTreeMap::<_, Vec<f64>>::new();
     for row in &run.rows {
         if let Some(timing) = row.timing() {
             roofs
-                .entry(row.threads)
+                .entry(row.conditions.threads)
                 .or_default()
                 .push(timing.roof_gbps.ln());
         }

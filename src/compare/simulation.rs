@@ -4,7 +4,7 @@ use fastrand::Rng;
 
 use super::{Change, Drift, Verdict};
 use crate::random::normal;
-use crate::record::{Cache, DeviceKind, Outcome, Row, Timing};
+use crate::record::{Cache, Conditions, Outcome, Row, Subject, Timing};
 use crate::stats::Estimate;
 
 /// Standard deviations, as shares of the time.
@@ -46,17 +46,14 @@ fn measure(rng: &mut Rng, us: f64, roof_gbps: f64, tensors: usize, noise: &Noise
             ..Timing::default()
         };
         Row {
-            tensor: "t".into(),
-            layer: None,
-            role: "t".into(),
+            subject: Subject::Token,
             type_name: "q4_0".into(),
-            rows: 1,
-            cols: 32,
-            experts: 1,
             bytes: Some(18),
-            kernel: "k".into(),
-            cache: Cache::Cold,
-            threads: None,
+            kernel: None,
+            conditions: Conditions {
+                cache: Cache::Cold,
+                threads: None,
+            },
             outcome: Outcome::Ok(Box::new(timing)),
         }
     };
@@ -74,7 +71,7 @@ fn tally(us: f64, factor: f64, tensors: usize, noise: &Noise) -> [usize; 4] {
     let mut counts = [0; 4];
     for _ in 0..1000 {
         let [old, new] = [us, us * factor].map(|us| measure(rng, us, 3000.0, tensors, noise));
-        counts[verdict(&old, &new, Drift::on(DeviceKind::Cuda)) as usize] += 1;
+        counts[verdict(&old, &new, Drift::STEADY) as usize] += 1;
     }
     counts
 }
@@ -124,7 +121,7 @@ fn noisy_samples_are_unclear_and_not_the_same() {
 #[test]
 fn a_slowdown_that_the_cpu_roof_shares_is_not_the_kernels() {
     let rng = &mut Rng::with_seed(7);
-    let drift = Drift::on(DeviceKind::Cpu).with_wandering_roof(0.0);
+    let drift = Drift::UNSTEADY.with_wandering_roof(0.0);
     let old = measure(rng, 400.0, 30.0, 4, &GPU);
     let crowded = measure(rng, 500.0, 24.0, 4, &GPU);
     let slower = measure(rng, 500.0, 30.0, 4, &GPU);

@@ -6,8 +6,8 @@ use super::document::Section;
 use super::summary::builds::change_cells;
 use super::summary::{cell, device};
 use super::units::{self, counted, some_of};
-use crate::compare::{Comparison, Finding, Key, Line};
-use crate::record::{Cache, Run};
+use crate::compare::{Comparison, Difference, Key, Line};
+use crate::record::{Cache, Run, SubjectKind};
 
 /// One side of a comparison: what the user calls it, and the run.
 pub type Side<'a> = (&'a str, &'a Run);
@@ -20,14 +20,14 @@ pub fn sections(comparison: &Comparison, old: Side, new: Side) -> Vec<Section> {
     let mut times = Section::new("Time of one GEMV or token");
     times.table(table(&comparison.lines));
     times.text("The interval, in %, includes the drift between separate runs.");
-    let mut lonely = Section::new("In one run only");
-    lonely
+    let mut unpaired = Section::new("In one run only");
+    unpaired
         .list(unmatched("old", &comparison.only_old).chain(unmatched("new", &comparison.only_new)));
     let sections = [
         Some(overview),
         warnings.filled(),
         Some(times),
-        lonely.filled(),
+        unpaired.filled(),
         Some(verdict(comparison)),
     ];
     sections.into_iter().flatten().collect()
@@ -49,8 +49,10 @@ fn describe(side: &str, run: &Run) -> String {
 }
 
 fn table(lines: &[Line]) -> Table {
-    let any_hot = lines.iter().any(|line| line.key.cache == Cache::Hot);
-    let sweeps = distinct(lines.iter().map(|line| line.key.threads)).len() > 1;
+    let any_hot = lines
+        .iter()
+        .any(|line| line.key.conditions.cache == Cache::Hot);
+    let sweeps = distinct(lines.iter().map(|line| line.key.conditions.threads)).len() > 1;
     let mut table = Table::default()
         .left(["type"])
         .right(["shape"])
@@ -63,13 +65,18 @@ fn table(lines: &[Line]) -> Table {
             key.type_name.into(),
             shape(key),
             key.kernel.into(),
-            if any_hot { units::cache(key.cache) } else { "" }.into(),
-            cell(key.threads.filter(|_| sweeps), |threads| {
+            if any_hot {
+                units::cache(key.conditions.cache)
+            } else {
+                ""
+            }
+            .into(),
+            cell(key.conditions.threads.filter(|_| sweeps), |threads| {
                 threads.to_string()
             }),
         ];
-        cells.extend(match &line.finding {
-            Finding::Timed(change) => change_cells(change),
+        cells.extend(match &line.difference {
+            Difference::Timed(change) => change_cells(change),
             _ => ["", "", "", "", line.verdict()].map(String::from),
         });
         table.push(cells);
@@ -91,29 +98,36 @@ fn verdict(comparison: &Comparison) -> Section {
         counts.join(", ")
     ));
     let faults = comparison.lines.iter().filter_map(|line| {
-        let (row, when) = match line.finding {
-            Finding::Broken(row) => (row, "was ok and is now"),
-            Finding::StillBroken(row) => (row, "is still"),
-            Finding::Timed(_) | Finding::Mended => return None,
+        let (row, when) = match line.difference {
+            Difference::Broken(row) => (row, "was ok and is now"),
+            Difference::StillBroken(row) => (row, "is still"),
+            Difference::Timed(_) | Difference::Fixed => return None,
         };
         let (status, reason) = (row.outcome.status(), row.outcome.note());
         Some(format!(
             "{} on {} ({}) {when} {status}: {reason}",
-            row.kernel, row.tensor, row.type_name
+            row.kernel_name(),
+            row.subject.name(),
+            row.type_name
         ))
     });
     section.short_list(distinct(faults), 10);
     section
 }
 
-/// A line for each set of kernels that has the same shapes to itself.
+/// What only one run has: a line for each set of kernels that ran the same shapes.
 fn unmatched(side: &str, keys: &[Key]) -> impl Iterator<Item = String> {
     let label = |key: &&Key| {
-        let size = cell(key.bytes.filter(|_| key.token), |bytes| {
-            format!(" of {bytes} bytes")
-        });
-        let hot = if key.cache == Cache::Hot { " hot" } else { "" };
-        let threads = cell(key.threads, |threads| {
+        let size = cell(
+            key.bytes.filter(|_| key.kind == SubjectKind::Token),
+            |bytes| format!(" of {bytes} bytes"),
+        );
+        let hot = if key.conditions.cache == Cache::Hot {
+            " hot"
+        } else {
+            ""
+        };
+        let threads = cell(key.conditions.threads, |threads| {
             format!(" at {}", counted(threads, "thread"))
         });
         format!("{} {}{size}{hot}{threads}", key.type_name, shape(key))
@@ -140,9 +154,8 @@ pub fn inventory(side: &str, keys: &[Key]) -> String {
 }
 
 fn shape(key: &Key) -> String {
-    if key.token {
-        "token".into()
-    } else {
-        units::shape(key.experts, key.rows, key.cols)
+    match key.kind {
+        SubjectKind::Tensor => cell(key.dimensions, |size| size.to_string()),
+        SubjectKind::Token => "token".into(),
     }
 }

@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::analysis::pj_per_byte;
 use super::units::{self, significant};
-use crate::record::{Energy, Resources, Row, Run};
+use crate::record::{Dimensions, Energy, Resources, Row, Run};
 use crate::text::printable;
 
 /// `text` as a cell that neither a spreadsheet nor a terminal will act on.
@@ -26,15 +26,15 @@ const COLUMNS: &[(&str, Cell)] = &[
     ("weights", |run, _| {
         text(units::weights(run.model.as_ref()?.weights))
     }),
-    ("tensor", |_, row| text(&row.tensor)),
-    ("layer", |_, row| whole(row.layer?)),
-    ("role", |_, row| text(&row.role)),
+    ("tensor", |_, row| text(row.subject.name())),
+    ("layer", |_, row| whole(row.subject.layer()?)),
+    ("role", |_, row| text(row.subject.role())),
     ("type", |_, row| text(&row.type_name)),
-    ("rows", |_, row| whole(row.rows)),
-    ("cols", |_, row| whole(row.cols)),
+    ("rows", |_, row| whole(dimensions(row).rows)),
+    ("cols", |_, row| whole(dimensions(row).cols)),
     ("bytes", |_, row| whole(row.bytes?)),
-    ("kernel", |_, row| text(&row.kernel)),
-    ("cache", |_, row| text(units::cache(row.cache))),
+    ("kernel", |_, row| text(row.kernel_name())),
+    ("cache", |_, row| text(units::cache(row.conditions.cache))),
     ("status", |_, row| text(row.outcome.status())),
     ("note", |_, row| text(row.outcome.note())),
     ("us", |_, row| real(row.timing()?.us)),
@@ -47,8 +47,8 @@ const COLUMNS: &[(&str, Cell)] = &[
     ("nmse", |_, row| {
         Some(format!("{:.3e}", row.timing()?.nmse?))
     }),
-    ("experts", |_, row| whole(row.experts)),
-    ("threads", |_, row| whole(row.threads?)),
+    ("experts", |_, row| whole(dimensions(row).experts)),
+    ("threads", |_, row| whole(row.conditions.threads?)),
     ("pct_pin", |run, row| {
         real(100.0 * row.gbps()? / run.device.pin_gbps?)
     }),
@@ -84,6 +84,10 @@ fn whole(value: impl ToString) -> Option<String> {
 
 fn real(value: f64) -> Option<String> {
     value.is_finite().then(|| significant(value, 7))
+}
+
+fn dimensions(row: &Row) -> Dimensions {
+    row.subject.dimensions().unwrap_or(Dimensions::NONE)
 }
 
 fn resources(row: &Row) -> Option<Resources> {

@@ -141,3 +141,91 @@ impl Formatter for RowPerLine {
             })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::option;
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+    use crate::record::*;
+
+    /// Any text, and often one that looks as if it meant something.
+    fn name() -> impl Strategy<Value = String> {
+        prop_oneof!["(?s).{1,12}", "(token|pr|repack)(-repacked|-fused)?"]
+    }
+
+    prop_compose! {
+        fn kernel()(
+            (name, about) in (name(), name()),
+            variant in prop::sample::select(&[Variant::Plain, Variant::Repacked, Variant::Fused][..]),
+            (of_build, converts_to) in (any::<bool>(), option::of(name())),
+        ) -> Kernel {
+            match of_build {
+                true => Kernel::of_build(&name, &about, variant),
+                false => Kernel { converts_to, ..Kernel::new(&name, &about, Origin::User, variant) },
+            }
+        }
+    }
+
+    prop_compose! {
+        fn tensor()(
+            (name, role, layer) in (name(), name(), any::<Option<u32>>()),
+            [experts, rows, cols] in [1..usize::MAX, 1..usize::MAX, 1..usize::MAX],
+        ) -> Subject {
+            let dimensions = Dimensions { experts, rows, cols };
+            Subject::Tensor(TensorInfo { name, layer, role, dimensions })
+        }
+    }
+
+    prop_compose! {
+        fn timed()(
+            [us, us_low, us_high, roof_gbps] in prop::array::uniform4(1e-3..1e9),
+            samples_us in prop::collection::vec(prop::num::f64::NORMAL, 0..4),
+            (passes, note) in (any::<usize>(), name()),
+            [read_us, nmse] in [option::of(0.0..1e9), option::of(0.0..1e-3)],
+        ) -> Outcome {
+            Outcome::Ok(Box::new(Timing {
+                us, us_low, us_high, roof_gbps, samples_us, passes, note, read_us, nmse,
+                ..Timing::default()
+            }))
+        }
+    }
+
+    prop_compose! {
+        fn row()(
+            subject in prop_oneof![Just(Subject::Token), tensor()],
+            (type_name, kernel, bytes) in (name(), option::of(name()), any::<Option<u64>>()),
+            (hot, threads) in any::<(bool, Option<usize>)>(),
+            outcome in prop_oneof![
+                timed(),
+                name().prop_map(Outcome::Wrong),
+                name().prop_map(Outcome::Skipped),
+                name().prop_map(Outcome::Failed),
+            ],
+        ) -> Row {
+            let cache = if hot { Cache::Hot } else { Cache::Cold };
+            let conditions = Conditions { cache, threads };
+            Row { subject, type_name, bytes, kernel, conditions, outcome }
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn a_saved_run_loads_as_it_was(
+            kernels in prop::collection::vec(kernel(), 0..4),
+            rows in prop::collection::vec(row(), 0..6),
+        ) {
+            let released = parse(&include_bytes!("../../tests/release/probe.json")[..]).unwrap();
+            let run = Run { kernels, rows, ..released };
+            prop_assert_eq!(parse(&render(&run).unwrap()[..]).unwrap(), run);
+        }
+    }
+}

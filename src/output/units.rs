@@ -71,14 +71,6 @@ pub fn some_of(names: &[impl AsRef<str>], shown: usize) -> String {
     }
 }
 
-/// `4096x11008`, or `8x768x2048` for eight experts.
-pub fn shape(experts: usize, rows: usize, cols: usize) -> String {
-    match experts {
-        0 | 1 => format!("{rows}x{cols}"),
-        _ => format!("{experts}x{rows}x{cols}"),
-    }
-}
-
 pub fn weights(weights: Weights) -> &'static str {
     match weights {
         Weights::Real => "real",

@@ -9,6 +9,14 @@ pub enum DeviceKind {
     Cpu,
 }
 
+impl DeviceKind {
+    /// Whether its speed changes from one minute to the next, as a CPU's does with the other tenants
+    /// of its host. Each row then has a roof of its own, measured beside it.
+    pub fn drifts(self) -> bool {
+        self == Self::Cpu
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct DeviceInfo {
     pub kind: DeviceKind,
@@ -51,7 +59,7 @@ pub struct Rate {
 
 /// One reading of the device's state.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Conditions {
+pub struct DeviceState {
     pub sm_mhz: Option<u32>,
     pub memory_mhz: Option<u32>,
     pub celsius: Option<u32>,

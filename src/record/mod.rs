@@ -4,19 +4,20 @@
 //! any other change a new [`SCHEMA`] with a migration.
 
 mod device;
+mod kernel;
 mod probe;
 mod row;
+mod subject;
 
 use serde::{Deserialize, Serialize};
 
-pub use device::{Conditions, DeviceInfo, DeviceKind, Rate, Roof};
+pub use device::{DeviceInfo, DeviceKind, DeviceState, Rate, Roof};
+pub use kernel::{Kernel, Origin, Variant};
 pub use probe::{Finding, Probe, Series};
-pub use row::{Cache, Diagnosis, Energy, Limit, Outcome, Resources, Row, Timing};
+pub use row::{Cache, Conditions, Diagnosis, Energy, Limit, Outcome, Resources, Row, Timing};
+pub use subject::{Dimensions, Subject, SubjectKind, TensorInfo};
 
 pub const SCHEMA: u32 = 1;
-
-/// The `tensor` and `role` of a token replay's rows.
-pub const TOKEN: &str = "token";
 
 /// Everything that one command measured.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -37,7 +38,8 @@ pub struct Run {
     /// One, or on a CPU one for each thread count.
     pub roofs: Vec<Roof>,
     /// Read at intervals while measuring.
-    pub conditions: Vec<Conditions>,
+    #[serde(rename = "conditions")]
+    pub device_states: Vec<DeviceState>,
     pub probes: Vec<Probe>,
     pub warnings: Vec<String>,
     /// Whether the run was stopped early, and holds only the rows so far.
@@ -84,39 +86,6 @@ pub enum Clock {
     Event,
     /// The host's monotonic clock, around a launch and the wait for it.
     Host,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Kernel {
-    pub name: String,
-    /// Its one idea, in a line. Says so if it repacks the weights.
-    pub about: String,
-    pub origin: Origin,
-    /// Whether it merges neighbouring products, and so appears in the token replay alone.
-    pub fuses: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Origin {
-    /// A rung of qgemv's ladder.
-    Ladder,
-    /// The token replay that takes the fastest rung for each tensor.
-    Best,
-    /// Reads the weights and computes nothing. It has no rows: its time is their `read_us`.
-    ReadOnly,
-    /// From `--cu`.
-    User,
-    Ggml,
-    Triton,
-    /// cuBLAS, on an f16 copy of the matrix: its rows count that copy's bytes.
-    Cublas,
-}
-
-impl Origin {
-    pub fn is_ours(self) -> bool {
-        matches!(self, Self::Ladder | Self::Best)
-    }
 }
 
 /// Code that is not qgemv's and took part in a run.

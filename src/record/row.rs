@@ -1,30 +1,40 @@
-//! One tensor under one kernel in one cache state.
+//! One subject, under one kernel and one set of conditions.
 
 use serde::{Deserialize, Serialize};
 
-use super::TOKEN;
+use super::kernel::Kernel;
+use super::subject::{Dimensions, Subject, SubjectKind, TensorInfo};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(into = "Columns", try_from = "Columns")]
 pub struct Row {
-    /// [`TOKEN`] for the token replay, whose `rows` and `cols` are 0.
-    pub tensor: String,
-    pub layer: Option<u32>,
-    pub role: String,
+    pub subject: Subject,
     /// For a token of several types, `mixed`.
     pub type_name: String,
-    pub rows: usize,
-    pub cols: usize,
-    /// Matrices read in the one launch: 1 when dense.
-    pub experts: usize,
     /// Weight bytes that one token reads; `None` for an unknown type.
     pub bytes: Option<u64>,
-    /// Empty when the tensor as a whole was skipped.
-    pub kernel: String,
+    /// A name in the run's kernels; `None` when the subject as a whole was skipped.
+    pub kernel: Option<String>,
+    pub conditions: Conditions,
+    pub outcome: Outcome,
+}
+
+/// All that sets a time besides its subject, type and kernel. Rows are summed, ranked or compared
+/// only under equal conditions, so a field that is added here keeps its values apart everywhere.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Conditions {
     pub cache: Cache,
     /// On a CPU.
     pub threads: Option<usize>,
-    pub outcome: Outcome,
+}
+
+impl Conditions {
+    pub fn hot(self) -> Self {
+        Self {
+            cache: Cache::Hot,
+            ..self
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -110,7 +120,20 @@ pub struct Energy {
 
 impl Row {
     pub fn is_token(&self) -> bool {
-        self.tensor == TOKEN && self.rows == 0
+        self.subject.kind() == SubjectKind::Token
+    }
+
+    pub fn is_tensor(&self) -> bool {
+        self.subject.kind() == SubjectKind::Tensor
+    }
+
+    pub fn is_of(&self, kernel: &Kernel) -> bool {
+        self.kernel.as_ref() == Some(&kernel.name)
+    }
+
+    /// The `kernel` column.
+    pub fn kernel_name(&self) -> &str {
+        self.kernel.as_deref().unwrap_or_default()
     }
 
     pub fn timing(&self) -> Option<&Timing> {
@@ -196,7 +219,10 @@ struct Columns {
 
 impl From<Row> for Columns {
     fn from(row: Row) -> Self {
-        let timing = row.timing();
+        let (timing, dimensions) = (
+            row.timing(),
+            row.subject.dimensions().unwrap_or(Dimensions::NONE),
+        );
         Self {
             status: row.outcome.status().to_owned(),
             note: row.outcome.note().to_owned(),
@@ -213,17 +239,17 @@ impl From<Row> for Columns {
             resources: timing.and_then(|timing| timing.resources),
             diagnosis: timing.and_then(|timing| timing.diagnosis.clone()),
             energy: timing.and_then(|timing| timing.energy),
-            tensor: row.tensor,
-            layer: row.layer,
-            role: row.role,
+            tensor: row.subject.name().to_owned(),
+            layer: row.subject.layer(),
+            role: row.subject.role().to_owned(),
             type_name: row.type_name,
-            rows: row.rows,
-            cols: row.cols,
-            experts: row.experts,
+            rows: dimensions.rows,
+            cols: dimensions.cols,
+            experts: dimensions.experts,
             bytes: row.bytes,
-            kernel: row.kernel,
-            cache: row.cache,
-            threads: row.threads,
+            kernel: row.kernel.unwrap_or_default(),
+            cache: row.conditions.cache,
+            threads: row.conditions.threads,
         }
     }
 }
@@ -256,18 +282,29 @@ impl TryFrom<Columns> for Row {
             "failed" => Outcome::Failed(stored.note),
             other => return Err(format!("unknown status {other:?}")),
         };
+        let subject = if stored.tensor == Subject::Token.name() && stored.rows == 0 {
+            Subject::Token
+        } else {
+            Subject::Tensor(TensorInfo {
+                name: stored.tensor,
+                layer: stored.layer,
+                role: stored.role,
+                dimensions: Dimensions {
+                    experts: stored.experts,
+                    rows: stored.rows,
+                    cols: stored.cols,
+                },
+            })
+        };
         Ok(Self {
-            tensor: stored.tensor,
-            layer: stored.layer,
-            role: stored.role,
+            subject,
             type_name: stored.type_name,
-            rows: stored.rows,
-            cols: stored.cols,
-            experts: stored.experts,
             bytes: stored.bytes,
-            kernel: stored.kernel,
-            cache: stored.cache,
-            threads: stored.threads,
+            kernel: Some(stored.kernel).filter(|name| !name.is_empty()),
+            conditions: Conditions {
+                cache: stored.cache,
+                threads: stored.threads,
+            },
             outcome,
         })
     }

@@ -10,7 +10,7 @@ use crate::backend::{Backend, Device, Target};
 use crate::matrix::Shape;
 use crate::measure::Policy;
 use crate::quant::Format;
-use crate::record::{Clock, DeviceInfo, DeviceKind, Kernel, Origin, Peer};
+use crate::record::{Cache, Clock, Conditions, DeviceInfo, DeviceKind, Kernel, Origin, Peer};
 
 /// The name of the token replay that takes our fastest kernel for each tensor.
 pub const BEST: &str = "best";
@@ -33,13 +33,6 @@ pub struct Entry {
     pub kernel: Kernel,
     /// The kernel of the same back end that takes a token's tensors where this one cannot.
     pub stand_in: Option<usize>,
-}
-
-impl Entry {
-    /// Whether it multiplies the model's own weights, as the token replay and the check require.
-    pub fn contends(&self) -> bool {
-        self.kernel.origin != Origin::Cublas
-    }
 }
 
 pub struct Bench {
@@ -119,9 +112,9 @@ impl Bench {
             .collect()
     }
 
-    /// The entries that [`Entry::contends`] admits.
+    /// The entries whose kernels compete.
     pub fn contenders(&self) -> impl Iterator<Item = &Entry> {
-        self.entries.iter().filter(|entry| entry.contends())
+        self.entries.iter().filter(|entry| entry.kernel.competes())
     }
 
     /// The repacking kernels that take one of `shapes` and were left out, though the same build's
@@ -138,6 +131,13 @@ impl Bench {
             (!chosen && shapes.iter().any(takes)).then(|| name.clone())
         };
         self.entries.iter().filter_map(left_out).collect()
+    }
+
+    pub fn conditions(&self, cache: Cache) -> Conditions {
+        Conditions {
+            cache,
+            threads: self.threads,
+        }
     }
 
     pub fn peers(&self) -> Vec<Peer> {
@@ -161,11 +161,10 @@ impl Bench {
     }
 }
 
-/// llama.cpp repacks the tensors that it can, and multiplies the rest as they are.
 fn stand_in(kernel: &Kernel, siblings: &[Kernel]) -> Option<usize> {
-    let plain = kernel.name.strip_suffix("-repacked")?;
-    let is_plain = |sibling: &Kernel| sibling.origin == Origin::Ggml && sibling.name == plain;
-    siblings.iter().position(is_plain)
+    siblings
+        .iter()
+        .position(|plain| kernel.falls_back_to(plain))
 }
 
 /// The kernels that pass `filter`, and the read-only ones. A guest was asked for by its own flag,
@@ -185,14 +184,16 @@ fn choose(lists: Vec<Vec<Kernel>>, guests: usize, filter: &Filter) -> Result<Vec
             "two kernels are named {name:?}; give the build another label or the file another name"
         );
     }
-    let fusing = rungs.into_iter().any(|k| k.fuses && filter.passes(&k.name));
+    let fusing = rungs
+        .into_iter()
+        .any(|k| k.fuses() && filter.passes(&k.name));
 
     let mut entries = Vec::new();
     for (backend, kernels) in lists.into_iter().enumerate() {
         let unfiltered =
             (1..=guests).contains(&backend) && !kernels.iter().any(|k| filter.passes(&k.name));
         for (index, kernel) in kernels.iter().enumerate() {
-            let wanted = filter.passes(&kernel.name) || unfiltered && (fusing || !kernel.fuses);
+            let wanted = filter.passes(&kernel.name) || unfiltered && (fusing || !kernel.fuses());
             if wanted || kernel.origin == Origin::ReadOnly {
                 entries.push(Entry {
                     backend,

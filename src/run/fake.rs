@@ -11,7 +11,7 @@ use crate::backend::{
 };
 use crate::matrix::{Product, Shape};
 use crate::quant::Q4_0;
-use crate::record::{Clock, DeviceInfo, DeviceKind, Kernel, Origin};
+use crate::record::{Clock, DeviceInfo, DeviceKind, Kernel, Origin, Variant};
 use crate::verify::Reference;
 
 pub const ROOF_GBPS: f64 = 1000.0;
@@ -40,15 +40,13 @@ struct Fake {
 
 impl Backend for Fake {
     fn kernels(&self) -> Vec<Kernel> {
-        let kernel = |name: &str| Kernel {
-            name: name.to_owned(),
-            about: String::new(),
-            origin: match name {
+        let kernel = |name: &str| {
+            let origin = match name {
                 "read" => Origin::ReadOnly,
                 "early" | "patient" | "uncompiled" => Origin::User,
                 _ => Origin::Ladder,
-            },
-            fuses: false,
+            };
+            Kernel::new(name, "", origin, Variant::Plain)
         };
         KERNELS.map(kernel).into()
     }

@@ -55,8 +55,8 @@ impl<'a> Log<'a> {
     }
 
     /// Reads the device's state. A reading like the last one is not kept.
-    pub fn note_conditions(&mut self, bench: &Bench) {
-        let Some(now) = bench.device.conditions() else {
+    pub fn note_device_state(&mut self, bench: &Bench) {
+        let Some(now) = bench.device.state() else {
             return;
         };
         if now.other_processes > 0 {
@@ -65,8 +65,8 @@ impl<'a> Log<'a> {
         for reason in &now.throttle {
             self.warn(format!("the device's clocks were held down: {reason}"));
         }
-        if self.run.conditions.last() != Some(&now) {
-            self.run.conditions.push(now);
+        if self.run.device_states.last() != Some(&now) {
+            self.run.device_states.push(now);
         }
     }
 

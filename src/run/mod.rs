@@ -27,7 +27,7 @@ use crate::matrix::Shape;
 use crate::model::{Model, Tensor};
 use crate::observer::Observer;
 use crate::record::{ModelInfo, Run, SCHEMA, Settings};
-use bench::Entry;
+
 pub use bench::{Bench, Setup};
 use log::Log;
 pub use once::launch_each;
@@ -110,7 +110,7 @@ fn visit(
     observer: &dyn Observer,
 ) -> Result<()> {
     if !plan.each_tensor {
-        bench.entries.retain(Entry::contends);
+        bench.entries.retain(|entry| entry.kernel.competes());
         ensure!(
             !bench.entries.is_empty(),
             "cuBLAS takes no part in the token replay"
@@ -172,7 +172,7 @@ fn blank(plan: &Plan, bench: &Bench) -> Run {
         peers: Vec::new(),
         kernels: bench.entries.iter().map(|e| e.kernel.clone()).collect(),
         roofs: Vec::new(),
-        conditions: Vec::new(),
+        device_states: Vec::new(),
         probes: Vec::new(),
         warnings: Vec::new(),
         interrupted: false,

@@ -28,7 +28,7 @@ pub fn launch_each<'a>(
         };
         bench.expect([shape.format].into_iter());
         let x = Input::normal(shape.x_len(), seed).x;
-        for entry in bench.contenders().filter(|entry| !entry.kernel.fuses) {
+        for entry in bench.contenders().filter(|entry| !entry.kernel.fuses()) {
             let entrant = Entrant::uniform(bench, entry.backend, entry.index, &job);
             // Alone, because a profiler saves and restores all the memory that is in use.
             let prepared = prepare(bench, &job, vec![entrant]).remove(0);

@@ -26,7 +26,7 @@ impl Yardstick {
         log.observer.advance(1);
         let mut readers = bench.device.readers(bench.clock)?;
         let rates = rates(&mut readers, policy).context("cannot measure the roof")?;
-        log.note_conditions(bench);
+        log.note_device_state(bench);
 
         let mut ranked: Vec<_> = rates.iter().cloned().zip(readers).collect();
         ranked.sort_by(|a, b| b.0.gbps.total_cmp(&a.0.gbps));

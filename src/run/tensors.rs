@@ -13,7 +13,7 @@ use crate::backend::Job;
 use crate::matrix::{Product, Shape};
 use crate::model::Tensor;
 use crate::observer::Unit;
-use crate::record::{Cache, Energy, Origin, Outcome, Row};
+use crate::record::{Cache, Dimensions, Energy, Origin, Outcome, Row, Subject, TensorInfo};
 use crate::verify::{Input, Reference};
 
 /// Whose kernels take part in a contest.
@@ -65,7 +65,7 @@ impl<'a> Survey<'a> {
                 return;
             }
             let rows = self.rows(tensor);
-            log.note_conditions(self.bench);
+            log.note_device_state(self.bench);
             log.add_rows(rows);
             log.observer.advance(1);
         }
@@ -137,7 +137,7 @@ impl<'a> Survey<'a> {
         self.bench
             .entries
             .iter()
-            .filter(|entry| !entry.kernel.fuses)
+            .filter(|entry| !entry.kernel.fuses())
     }
 
     /// The cold rows with their diagnosis, then the hot ones if they are wanted.
@@ -217,7 +217,7 @@ impl<'a> Survey<'a> {
             });
         let outcomes = self.hold(&[tensor], &job, entrants.collect(), false);
         let row = |(entry, outcome): (&Entry, Outcome)| Row {
-            kernel: entry.kernel.name.clone(),
+            kernel: Some(entry.kernel.name.clone()),
             bytes: Some(
                 bench.backends()[entry.backend]
                     .reads(product.shape)
@@ -230,18 +230,22 @@ impl<'a> Survey<'a> {
 
     /// The row of a tensor as a whole.
     fn row(&self, tensor: &Tensor, cache: Cache, outcome: Outcome) -> Row {
-        Row {
-            tensor: tensor.name.clone(),
-            layer: tensor.layer,
-            role: tensor.role.clone(),
-            type_name: tensor.type_name.clone(),
+        let dimensions = Dimensions {
+            experts: tensor.experts_used,
             rows: tensor.rows,
             cols: tensor.cols,
-            experts: tensor.experts_used,
+        };
+        Row {
+            subject: Subject::Tensor(TensorInfo {
+                name: tensor.name.clone(),
+                layer: tensor.layer,
+                role: tensor.role.clone(),
+                dimensions,
+            }),
+            type_name: tensor.type_name.clone(),
             bytes: tensor.read_bytes(),
-            kernel: String::new(),
-            cache,
-            threads: self.bench.threads,
+            kernel: None,
+            conditions: self.bench.conditions(cache),
             outcome,
         }
     }

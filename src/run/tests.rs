@@ -26,7 +26,9 @@ fn measure(kernels: &[&str], free_bytes: usize) -> Run {
 }
 
 fn rows<'a>(run: &'a Run, kernel: &'a str) -> impl Iterator<Item = &'a Row> {
-    run.rows.iter().filter(move |row| row.kernel == kernel)
+    run.rows
+        .iter()
+        .filter(move |row| row.kernel_name() == kernel)
 }
 
 fn token<'a>(run: &'a Run, kernel: &'a str) -> &'a Row {
@@ -86,7 +88,7 @@ fn a_later_setup_s_error_keeps_the_rows_so_far() {
     ];
     let error = measure_on(&plan, benches, &Silent).unwrap_err();
     let Unfinished(run) = error.downcast_ref().unwrap();
-    let caches: Vec<_> = run.rows.iter().map(|row| row.cache).collect();
+    let caches: Vec<_> = run.rows.iter().map(|row| row.conditions.cache).collect();
     assert_eq!(
         (run.interrupted, caches),
         (true, vec![Cache::Cold, Cache::Hot])

@@ -13,7 +13,7 @@ use crate::backend::{COLD_CACHES, Job, Unsupported};
 use crate::matrix::{Link, Product, Shape};
 use crate::model::{Model, Tensor};
 use crate::observer::Unit;
-use crate::record::{Cache, Kernel, Origin, Outcome, Row, TOKEN};
+use crate::record::{Cache, Kernel, Origin, Outcome, Row, Subject, Variant};
 
 /// A kernel that supports less of the token than this sits out, rather than shrink it for all.
 const LEAST_SHARE: f64 = 0.5;
@@ -66,7 +66,7 @@ pub(super) fn replay(survey: &mut Survey, model: &Model, selected: &[&Tensor], l
     let rungs = bench
         .entries
         .iter()
-        .filter(|e| e.kernel.origin.is_ours() && !e.kernel.fuses);
+        .filter(|e| e.kernel.origin.is_ours() && !e.kernel.fuses());
     if rungs.count() > 1 && !tensors.is_empty() {
         let fastest = |(&tensor, shape)| Some((survey.fastest(tensor, shape)?, shape));
         let lineup: Option<Vec<_>> = tensors.iter().zip(job.shapes()).map(fastest).collect();
@@ -93,7 +93,7 @@ pub(super) fn replay(survey: &mut Survey, model: &Model, selected: &[&Tensor], l
                 .map(|(&name, outcome)| (name, cache, outcome)),
         );
     }
-    log.note_conditions(bench);
+    log.note_device_state(bench);
     let (replayed, whole) = (job.read_bytes() as u64, model.token_bytes());
     if replayed < whole {
         let share = 100.0 * replayed as f64 / whole as f64;
@@ -114,17 +114,11 @@ pub(super) fn replay(survey: &mut Survey, model: &Model, selected: &[&Tensor], l
             timing.resources = None;
         }
         Row {
-            tensor: TOKEN.to_owned(),
-            layer: None,
-            role: TOKEN.to_owned(),
+            subject: Subject::Token,
             type_name: type_name.to_owned(),
-            rows: 0,
-            cols: 0,
-            experts: 1,
             bytes: Some(replayed),
-            kernel: kernel.to_owned(),
-            cache,
-            threads: bench.threads,
+            kernel: Some(kernel.to_owned()),
+            conditions: bench.conditions(cache),
             outcome,
         }
     };
@@ -208,11 +202,7 @@ fn keep_what_fits(survey: &Survey, members: &mut Vec<(&Tensor, Shape)>) -> Optio
 
 fn list_best(kernels: &mut Vec<Kernel>) {
     if kernels.iter().all(|kernel| kernel.origin != Origin::Best) {
-        kernels.push(Kernel {
-            name: BEST.to_owned(),
-            about: "the fastest rung for each tensor".to_owned(),
-            origin: Origin::Best,
-            fuses: false,
-        });
+        let about = "the fastest rung for each tensor";
+        kernels.push(Kernel::new(BEST, about, Origin::Best, Variant::Plain));
     }
 }

@@ -7,7 +7,7 @@ use super::rungs::{int8, prefetch_is_costly, read, repack, scalar, simd};
 use super::simd::{Isa, Simd, for_isa};
 use crate::backend::Precision;
 use crate::quant::Format;
-use crate::record::{Kernel, Origin};
+use crate::record::{Kernel, Origin, Variant};
 
 /// Rows or tiles that the upper rungs take at once. Most cores need several streams to reach their
 /// share of the roof, and an odd number keeps their addresses from differing by powers of two.
@@ -87,16 +87,12 @@ impl Rung {
             ),
             Self::Read => ("read", "Reads the weights and computes nothing"),
         };
-        Kernel {
-            name: name.to_owned(),
-            about: about.to_owned(),
-            origin: if *self == Self::Read {
-                Origin::ReadOnly
-            } else {
-                Origin::Ladder
-            },
-            fuses: false,
-        }
+        let (origin, variant) = match self {
+            Self::Read => (Origin::ReadOnly, Variant::Plain),
+            Self::Repack => (Origin::Ladder, Variant::Repacked),
+            _ => (Origin::Ladder, Variant::Plain),
+        };
+        Kernel::new(name, about, origin, variant)
     }
 
     /// `None` for a format that has a decoder but no vector code.

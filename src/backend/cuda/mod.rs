@@ -30,7 +30,7 @@ use super::{
 };
 use crate::matrix::Shape;
 use crate::quant::Format;
-use crate::record::{Clock, Conditions, DeviceInfo, Kernel};
+use crate::record::{Clock, DeviceInfo, DeviceState, Kernel};
 use gpu::Gpu;
 pub use guest::{Guest, Sweep};
 use launches::Launches;
@@ -180,8 +180,8 @@ impl Device for Cuda {
         Ok(self.gpu.context.memory()?.0)
     }
 
-    fn conditions(&self) -> Option<Conditions> {
-        self.monitor.as_ref()?.conditions()
+    fn state(&self) -> Option<DeviceState> {
+        self.monitor.as_ref()?.state()
     }
 
     fn witness(&self) -> Option<Box<dyn Backend>> {

@@ -8,7 +8,7 @@ use nvml_wrapper::enum_wrappers::device::{Clock, TemperatureSensor};
 use nvml_wrapper::{Device, Nvml};
 
 use super::driver::Context;
-use crate::record::Conditions;
+use crate::record::DeviceState;
 
 const THROTTLES: [(ThrottleReasons, &str); 5] = [
     (ThrottleReasons::SW_POWER_CAP, "power cap"),
@@ -52,7 +52,7 @@ impl Monitor {
         Some(self.device()?.total_energy_consumption().ok()? as f64 / 1e3)
     }
 
-    pub fn conditions(&self) -> Option<Conditions> {
+    pub fn state(&self) -> Option<DeviceState> {
         let device = self.device()?;
         let reasons = device
             .current_throttle_reasons()
@@ -61,7 +61,7 @@ impl Monitor {
         let processes = device
             .running_compute_processes()
             .map_or(0, |list| list.len());
-        Some(Conditions {
+        Some(DeviceState {
             sm_mhz: device.clock_info(Clock::SM).ok(),
             memory_mhz: device.clock_info(Clock::Memory).ok(),
             celsius: device.temperature(TemperatureSensor::Gpu).ok(),

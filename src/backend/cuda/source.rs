@@ -11,7 +11,7 @@ use super::files::{self, File};
 use super::nvrtc::{Nvrtc, Unit};
 use crate::backend::Precision;
 use crate::quant::{FORMATS, Format};
-use crate::record::{Kernel, Origin};
+use crate::record::{Kernel, Origin, Variant};
 use crate::suggest::nearest;
 
 /// One kernel, ready to compile for any of its types.
@@ -104,12 +104,7 @@ impl Source {
             line.split_once(": ").map_or(line, |parts| parts.1)
         });
         let mut source = Self {
-            kernel: Kernel {
-                name: name.to_owned(),
-                about: about.trim_end_matches('.').to_owned(),
-                origin,
-                fuses: false,
-            },
+            kernel: Kernel::new(name, about.trim_end_matches('.'), origin, Variant::Plain),
             file: file.to_owned(),
             text: text.to_owned(),
             types: Vec::new(),
@@ -152,7 +147,11 @@ impl Source {
             !source.features.planar || planes_exist && !source.features.experts,
             "{file}: planes exist only for dense q8_0 and q4_0 tensors"
         );
-        source.kernel.fuses = source.features.groups;
+        source.kernel.variant = match source.features {
+            Features { groups: true, .. } => Variant::Fused,
+            Features { planar: true, .. } => Variant::Repacked,
+            _ => Variant::Plain,
+        };
         if source.features.planar && !source.kernel.about.contains("repack") {
             source.kernel.about += " (repacked)";
         }

@@ -43,6 +43,7 @@ pub fn sources() -> Vec<Source> {
     };
     let mut cublas = parse("cublas-f16", to_f16, Origin::Cublas);
     cublas.kernel.about = "cuBLAS on an f16 copy of the matrix".into();
+    cublas.kernel.converts_to = Some(F16.name.into());
     vec![cublas, parse("read-f16", files::READ, Origin::ReadOnly)]
 }
 

@@ -36,7 +36,7 @@ use self::vectors::Vectors;
 use self::workload::Replay;
 use super::{Backend, Device, Job, Lineup, Precision, Target, Timed, Unsupported, Workload};
 use crate::matrix::Shape;
-use crate::record::{Cache, Kernel, Origin, Peer};
+use crate::record::{Cache, Kernel, Peer, Variant};
 
 /// Loads the build in `folder` into this process.
 pub fn open(label: &str, folder: &Path, target: Target) -> Result<Box<dyn Backend>> {
@@ -66,14 +66,6 @@ pub fn open(label: &str, folder: &Path, target: Target) -> Result<Box<dyn Backen
     }))
 }
 
-/// A way of calling ggml. Each is a kernel.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Mode {
-    Plain,
-    Repacked,
-    Fused,
-}
-
 struct Ggml {
     label: String,
     target: Target,
@@ -94,20 +86,20 @@ struct Host {
 type Rings = Vec<(Vec<Storage>, Rc<Ring>)>;
 
 impl Ggml {
-    fn modes(&self) -> &'static [Mode] {
+    fn variants(&self) -> &'static [Variant] {
         match self.target {
-            Target::Cuda { .. } => &[Mode::Plain, Mode::Fused],
-            Target::Cpu { .. } => &[Mode::Plain, Mode::Repacked, Mode::Fused],
+            Target::Cuda { .. } => &[Variant::Plain, Variant::Fused],
+            Target::Cpu { .. } => &[Variant::Plain, Variant::Repacked, Variant::Fused],
         }
     }
 
     /// Where a kernel keeps such weights, if it can multiply them.
     fn storage(&self, kernel: usize, shape: Shape) -> Result<Storage> {
-        let (engine, mode) = (&self.host.engine, self.modes()[kernel]);
+        let (engine, variant) = (&self.host.engine, self.variants()[kernel]);
         let (name, rows) = (shape.format.name, shape.rows);
         engine.knows(shape.format)?;
         ensure!(
-            mode != Mode::Fused || engine.api.swiglu_split.is_some(),
+            variant != Variant::Fused || engine.api.swiglu_split.is_some(),
             Unsupported("this ggml has no SWIGLU to fuse".into())
         );
         if self.repacks(kernel)
@@ -116,7 +108,7 @@ impl Ggml {
             return Ok(storage);
         }
         ensure!(
-            mode != Mode::Repacked,
+            variant != Variant::Repacked,
             Unsupported(format!(
                 "this ggml does not repack {name} of {rows} rows on this CPU"
             ))
@@ -152,7 +144,7 @@ impl Ggml {
         let engine = &self.host.engine;
         let fuse = lineup
             .iter()
-            .all(|&kernel| self.modes()[kernel] == Mode::Fused);
+            .all(|&kernel| self.variants()[kernel] == Variant::Fused);
         let staged = Rc::new(Staged {
             ring: self.ring(job, lineup, rings)?,
             vectors: Vectors::new(engine.api, engine.plain, job, fuse)?,
@@ -181,27 +173,18 @@ impl Ggml {
 
 impl Backend for Ggml {
     fn kernels(&self) -> Vec<Kernel> {
-        let kernel = |&mode: &Mode| {
-            let (suffix, about) = match mode {
-                Mode::Plain => ("", "llama.cpp's MUL_MAT"),
-                Mode::Repacked => (
-                    "-repacked",
-                    "llama.cpp's MUL_MAT on weights that it repacks",
-                ),
-                Mode::Fused if self.threads.is_some() => (
-                    "-fused",
-                    "llama.cpp as in decode: gate and up feed SWIGLU, and it repacks what it can",
-                ),
-                Mode::Fused => ("-fused", "llama.cpp with gate, up and SWIGLU in one launch"),
+        let kernel = |&variant: &Variant| {
+            let about = match variant {
+                Variant::Plain => "llama.cpp's MUL_MAT",
+                Variant::Repacked => "llama.cpp's MUL_MAT on weights that it repacks",
+                Variant::Fused if self.threads.is_some() => {
+                    "llama.cpp as in decode: gate and up feed SWIGLU, and it repacks what it can"
+                }
+                Variant::Fused => "llama.cpp with gate, up and SWIGLU in one launch",
             };
-            Kernel {
-                name: format!("{}{suffix}", self.label),
-                about: about.into(),
-                origin: Origin::Ggml,
-                fuses: mode == Mode::Fused,
-            }
+            Kernel::of_build(&self.label, about, variant)
         };
-        self.modes().iter().map(kernel).collect()
+        self.variants().iter().map(kernel).collect()
     }
 
     fn supports(&self, kernel: usize, shape: Shape) -> Result<Precision> {
@@ -211,7 +194,7 @@ impl Backend for Ggml {
 
     /// The fused graph stands for real decode, which repacks whatever it can.
     fn repacks(&self, kernel: usize) -> bool {
-        self.modes()[kernel] != Mode::Plain && self.host.engine.plain.on_host
+        self.variants()[kernel] != Variant::Plain && self.host.engine.plain.on_host
     }
 
     fn prepare(&self, job: &Job, lineups: &[Lineup]) -> Vec<Result<Box<dyn Workload>>> {

@@ -1,29 +1,87 @@
-//! Which ggml build a kernel belongs to, and which of a build's kernels it is set against.
+//! Each ggml build against the first, variant by variant.
 
-use crate::record::{Kernel, Origin};
+use super::timings::{ByKernel, is_faulty};
+use super::{ShapeResult, TokenReplay};
+use crate::compare::{Change, Drift};
+use crate::record::{Kernel, Run, Variant};
 
-/// The label of the ggml build that a kernel belongs to.
-pub fn build_label(kernel: &Kernel) -> Option<&str> {
-    let name = kernel.name.as_str();
-    let name = name
-        .strip_suffix("-fused")
-        .filter(|_| kernel.fuses)
-        .unwrap_or(name);
-    (kernel.origin == Origin::Ggml).then(|| name.strip_suffix("-repacked").unwrap_or(name))
+/// A kernel of a later build, against the same kernel of the first.
+pub struct BuildChange<'a> {
+    pub label: &'a str,
+    pub variant: Variant,
+    /// Whether either was wrong or failed anywhere in the run.
+    pub faulty: bool,
+    /// A type, a shape or `token`, and the change in time.
+    pub lines: Vec<(&'a str, String, Change)>,
 }
 
-/// What follows the label in the name of a build's kernel: nothing, `repacked` or `fused`.
-pub fn variant(kernel: &Kernel) -> &str {
-    let label = build_label(kernel).unwrap_or(&kernel.name);
-    kernel.name[label.len()..].trim_start_matches('-')
+impl<'a> BuildChange<'a> {
+    pub(super) fn all(
+        run: &'a Run,
+        cold: &ByKernel<'a>,
+        shapes: &[ShapeResult<'a>],
+        replays: &[TokenReplay<'a>],
+    ) -> Vec<Self> {
+        let drift = Drift::on(run.device.kind);
+        let first = run
+            .kernels
+            .iter()
+            .find_map(|kernel| kernel.build.as_deref());
+        let pair = |new: &'a Kernel| {
+            let (label, first) = (new.build.as_deref()?, first?);
+            let old = run
+                .kernels
+                .iter()
+                .find(|old| new.compares_with(old, first))?;
+            let on_shape = |shape: &ShapeResult<'a>| {
+                let [old, new] = sides(run, [old, new], |kernel| {
+                    let timings = cold.timings(kernel).only(|row| shape.holds(row));
+                    timings.total().map(|_| timings)
+                })?;
+                let (old, new) = old.shared(&new);
+                let change = Change::between(&old, &new, drift)?;
+                Some((shape.type_name, shape.name.clone(), change))
+            };
+            let on_token = |replay: &TokenReplay<'a>| {
+                let [old, new] = sides(run, [old, new], |kernel| {
+                    Some(replay.results.iter().find(|r| r.kernel == kernel)?.row)
+                })?;
+                let change = Change::between(&[old], &[new], drift)?;
+                (old.bytes == new.bytes).then(|| (replay.type_name, "token".to_owned(), change))
+            };
+            let lines = shapes.iter().filter_map(on_shape);
+            Some(Self {
+                label,
+                variant: new.variant,
+                faulty: is_faulty(run, old) || is_faulty(run, new),
+                lines: lines.chain(replays.iter().filter_map(on_token)).collect(),
+            })
+        };
+        let build_changes = run.kernels.iter().filter_map(pair);
+        build_changes
+            .filter(|pair| !pair.lines.is_empty())
+            .collect()
+    }
 }
 
-/// Whether `rival` stands for the build `label` against `kernel`. Another build's kernel meets only
-/// its like, and any other kernel the plain and the repacked one.
-pub fn meets(kernel: &Kernel, rival: &Kernel, label: &str) -> bool {
-    let like = match build_label(kernel) {
-        Some(own) => own != label && variant(kernel) == variant(rival),
-        None => kernel.fuses == rival.fuses,
+/// What `ran` finds for the old kernel and the new. Where only one build repacks a tensor, the other
+/// is taken by its plain kernel, which is what llama.cpp would run.
+fn sides<T>(
+    run: &Run,
+    kernels: [&Kernel; 2],
+    ran: impl Fn(&Kernel) -> Option<T>,
+) -> Option<[T; 2]> {
+    let plain = |kernel: &Kernel| {
+        ran(run
+            .kernels
+            .iter()
+            .find(|plain| kernel.falls_back_to(plain))?)
     };
-    like && build_label(rival) == Some(label)
+    match kernels.map(&ran) {
+        [None, None] => None,
+        [old, new] => Some([
+            old.or_else(|| plain(kernels[0]))?,
+            new.or_else(|| plain(kernels[1]))?,
+        ]),
+    }
 }

@@ -1,7 +1,8 @@
 //! How much of a token a run measured.
 
-use super::track::{Total, Track};
-use crate::record::{Cache, Origin, Row, Run};
+use super::timings::Total;
+use crate::group::{distinct, grouped};
+use crate::record::{Cache, Row, Run};
 
 pub struct Coverage {
     /// Distinct tensors with a checked, cold time.
@@ -15,15 +16,19 @@ impl Coverage {
     /// `None` unless the run took a model tensor by tensor.
     pub(super) fn of(run: &Run) -> Option<Self> {
         let model = run.model.as_ref().filter(|_| run.command == "model")?;
-        let reads_a_copy = |row: &Row| {
-            let mut kernels = run.kernels.iter();
-            kernels.any(|kernel| kernel.origin == Origin::Cublas && kernel.name == row.kernel)
-        };
-        let counts = |row: &&Row| row.cache == Cache::Cold && !row.is_token() && !reads_a_copy(row);
-        let track = Track::of(run.rows.iter().filter(counts));
+        let competes =
+            |row: &Row| (run.kernels.iter()).all(|kernel| kernel.competes() || !row.is_of(kernel));
+        let cold = run
+            .rows
+            .iter()
+            .filter(|row| row.conditions.cache == Cache::Cold);
+        let timed = cold.filter(|row| row.is_tensor() && row.gbps().is_some() && competes(row));
+        // A tensor counts once in each type, however many kernels and conditions it was timed under.
+        let tensors = grouped(timed, |row| (row.subject.name(), &row.type_name));
         Some(Self {
-            tensors: super::distinct(track.rows().map(|row| &row.tensor)).len(),
-            bytes: Total::of(track.rows()).map_or(0, |total| total.bytes),
+            tensors: distinct(tensors.iter().map(|((name, _), _)| name)).len(),
+            bytes: Total::of(tensors.iter().map(|(_, rows)| rows[0]))
+                .map_or(0, |total| total.bytes),
             token_bytes: model.token_bytes,
         })
     }

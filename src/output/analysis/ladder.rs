@@ -2,9 +2,9 @@
 
 use std::cmp::Reverse;
 
-use super::track::{Entry, Field, Total, Track};
+use super::timings::{ByKernel, KernelTimings, Timings, Total};
 use super::{ShapeResult, distinct, grouped};
-use crate::record::{Kernel, Origin, Run};
+use crate::record::{Kernel, Run};
 
 pub struct Ladder<'a> {
     pub type_name: &'a str,
@@ -13,10 +13,10 @@ pub struct Ladder<'a> {
     pub bytes: u64,
     /// The kernel that gains are counted from.
     pub baseline: Option<&'a Kernel>,
-    pub rungs: Vec<Rung<'a>>,
+    pub rungs: Vec<LadderRow<'a>>,
 }
 
-pub struct Rung<'a> {
+pub struct LadderRow<'a> {
     pub kernel: &'a Kernel,
     pub faulty: bool,
     pub best: bool,
@@ -29,14 +29,15 @@ pub struct Rung<'a> {
 impl<'a> Ladder<'a> {
     pub(super) fn all(
         run: &'a Run,
-        cold: &Field<'a>,
-        hot: &Field<'a>,
+        cold: &ByKernel<'a>,
+        hot: &ByKernel<'a>,
         builds: &[&str],
     ) -> Vec<Self> {
-        let tensors = run.rows.iter().filter(|row| !row.is_token());
+        let tensors = run.rows.iter().filter(|row| row.is_tensor());
         let types = distinct(tensors.map(|row| row.type_name.as_str()));
         let ladder = |type_name: &'a str| {
-            let of_type = |field: &Field<'a>| field.only(|row| row.type_name == type_name);
+            let of_type =
+                |by_kernel: &ByKernel<'a>| by_kernel.only(|row| row.type_name == type_name);
             Self::of(run, type_name, &of_type(cold), &of_type(hot), builds)
         };
         let mut ladders: Vec<_> = types.into_iter().map(ladder).collect();
@@ -48,36 +49,33 @@ impl<'a> Ladder<'a> {
     fn of(
         run: &Run,
         type_name: &'a str,
-        cold: &Field<'a>,
-        hot: &Field<'a>,
+        cold: &ByKernel<'a>,
+        hot: &ByKernel<'a>,
         builds: &[&str],
     ) -> Self {
-        let baseline = cold.0.iter().find(|entry| entry.track.total().is_some());
+        let baseline = cold.0.iter().find(|entry| entry.timings.total().is_some());
         let best = cold.fastest(|_| true).map(|entry| entry.kernel);
         let faults = run
             .rows
             .iter()
-            .filter(|row| row.outcome.is_fault() && !row.is_token());
+            .filter(|row| row.outcome.is_fault() && row.is_tensor());
         let faults = faults.filter(|row| row.type_name == type_name);
-        let faulted_here = distinct(faults.map(|row| &row.kernel));
-        let field = cold;
-        let rung = |(cold, hot): (&Entry<'a>, &Entry)| Rung {
+        let faulted_here = distinct(faults.map(|row| row.kernel_name()));
+        let by_kernel = cold;
+        let rung = |(cold, hot): (&KernelTimings<'a>, &KernelTimings)| LadderRow {
             kernel: cold.kernel,
             faulty: cold.faulty,
             best: best == Some(cold.kernel),
-            cold: cold.track.total(),
-            hot: hot.track.total(),
-            gain: baseline.and_then(|baseline| cold.track.speedup_over(&baseline.track)),
-            versus: field.versus(cold, builds),
+            cold: cold.timings.total(),
+            hot: hot.timings.total(),
+            gain: baseline.and_then(|baseline| cold.timings.speedup_over(&baseline.timings)),
+            versus: by_kernel.versus(cold, builds),
         };
-        let took_part = |rung: &Rung| {
-            rung.cold.or(rung.hot).is_some() || faulted_here.contains(&&rung.kernel.name)
+        let took_part = |rung: &LadderRow| {
+            rung.cold.or(rung.hot).is_some() || faulted_here.contains(&&*rung.kernel.name)
         };
-        let same_bytes = cold
-            .0
-            .iter()
-            .filter(|entry| entry.kernel.origin != Origin::Cublas);
-        let timed = Track::of(same_bytes.flat_map(|entry| entry.track.rows())).total();
+        let same_bytes = cold.0.iter().filter(|entry| entry.kernel.competes());
+        let timed = Timings::of(same_bytes.flat_map(|entry| entry.timings.rows())).total();
         Self {
             type_name,
             tensors: timed.map_or(0, |total| total.count),
@@ -96,22 +94,24 @@ impl<'a> Ladder<'a> {
 
 /// The types that a model was requantized to, each under its best kernels, over the tensors that
 /// were timed in all of them.
-pub struct Contest<'a> {
+pub struct TypeRanking<'a> {
     /// At least two, and the quickest first.
-    pub standings: Vec<(&'a str, Total)>,
+    pub entries: Vec<(&'a str, Total)>,
 }
 
-impl<'a> Contest<'a> {
+impl<'a> TypeRanking<'a> {
     pub(super) fn of(run: &Run, shapes: &[ShapeResult<'a>]) -> Option<Self> {
-        let entered = |name: &str| {
+        let requantized = |name: &str| {
             run.settings
                 .requantized
                 .iter()
                 .any(|to| to.eq_ignore_ascii_case(name))
         };
-        let shapes = shapes.iter().filter(|shape| entered(shape.type_name));
+        let shapes = shapes.iter().filter(|shape| requantized(shape.type_name));
         let types = distinct(shapes.clone().map(|shape| shape.type_name));
-        let tensors = grouped(shapes.flat_map(|shape| &shape.rows), |row| &row.tensor);
+        let tensors = grouped(shapes.flat_map(|shape| &shape.rows), |row| {
+            row.subject.name()
+        });
         let in_all = tensors
             .into_iter()
             .filter(|(_, rows)| rows.len() == types.len());
@@ -119,8 +119,8 @@ impl<'a> Contest<'a> {
             row.type_name.as_str()
         });
         let total = |(name, rows)| Some((name, Total::of(rows)?));
-        let mut standings: Vec<(&str, Total)> = by_type.into_iter().filter_map(total).collect();
-        standings.sort_by(|(_, a), (_, b)| a.us.total_cmp(&b.us));
-        (standings.len() > 1).then_some(Self { standings })
+        let mut entries: Vec<(&str, Total)> = by_type.into_iter().filter_map(total).collect();
+        entries.sort_by(|(_, a), (_, b)| a.us.total_cmp(&b.us));
+        (entries.len() > 1).then_some(Self { entries })
     }
 }

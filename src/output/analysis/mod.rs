@@ -2,68 +2,73 @@
 
 mod builds;
 mod coverage;
-mod duel;
+mod headline;
 mod ladder;
 mod roles;
 mod shapes;
 mod sweep;
+mod timings;
 mod token;
-mod track;
-mod verdict;
 
 use std::collections::HashSet;
 
 pub use crate::group::{distinct, grouped};
-use crate::record::{Cache, Kernel, Roof, Row, Run, Weights};
+use crate::record::{Cache, Conditions, Kernel, Roof, Row, Run, Weights};
 
-pub use builds::build_label;
+pub use builds::BuildChange;
 pub use coverage::Coverage;
-pub use duel::Duel;
-pub use ladder::{Contest, Ladder, Rung};
+pub use headline::{Headline, KernelTotal};
+pub use ladder::{Ladder, LadderRow, TypeRanking};
 pub use roles::RoleTime;
 pub use shapes::ShapeResult;
-pub use sweep::Sweep;
-pub use token::{Replay, TokenResult};
-pub use track::{Field, Total, is_faulty};
-pub use verdict::{Standing, Verdict};
+pub use sweep::ThreadSweep;
+pub use timings::{ByKernel, Total, is_faulty};
+pub use token::{TokenReplay, TokenResult};
 
 /// A roof that stays within this share is spoken of as one figure.
 const STEADY_ROOF: f64 = 0.01;
 
-/// Figures are of cold rows at the largest thread count, unless they say otherwise.
 pub struct Analysis<'a> {
     pub run: &'a Run,
-    pub threads: Option<usize>,
+    /// Those of all the figures, unless they say otherwise: cold, at the largest thread count.
+    pub conditions: Conditions,
     /// The labels of the ggml builds. Every `versus` has a ratio for each.
     pub builds: Vec<&'a str>,
-    pub cold: Field<'a>,
+    pub cold: ByKernel<'a>,
     /// The type with the most bytes comes first.
     pub ladders: Vec<Ladder<'a>>,
     pub shapes: Vec<ShapeResult<'a>>,
-    pub replays: Vec<Replay<'a>>,
-    pub duels: Vec<Duel<'a>>,
-    pub sweeps: Vec<Sweep<'a>>,
-    pub contest: Option<Contest<'a>>,
+    pub replays: Vec<TokenReplay<'a>>,
+    pub build_changes: Vec<BuildChange<'a>>,
+    pub sweeps: Vec<ThreadSweep<'a>>,
+    pub type_ranking: Option<TypeRanking<'a>>,
     pub coverage: Option<Coverage>,
 }
 
 impl<'a> Analysis<'a> {
     pub fn of(run: &'a Run) -> Self {
         let timed = run.rows.iter().filter(|row| row.timing().is_some());
-        let threads = timed.filter_map(|row| row.threads).max();
-        let builds = distinct(run.kernels.iter().filter_map(build_label));
-        let cold = Field::of(run, Cache::Cold, threads);
-        let hot = Field::of(run, Cache::Hot, threads);
+        let conditions = Conditions {
+            cache: Cache::Cold,
+            threads: timed.filter_map(|row| row.conditions.threads).max(),
+        };
+        let builds = distinct(
+            run.kernels
+                .iter()
+                .filter_map(|kernel| kernel.build.as_deref()),
+        );
+        let cold = ByKernel::of(run, conditions);
+        let hot = ByKernel::of(run, conditions.hot());
         let shapes = ShapeResult::all(run, &cold, &builds);
-        let replays = Replay::all(run, threads, &builds);
+        let replays = TokenReplay::all(run, conditions, &builds);
         Self {
             ladders: Ladder::all(run, &cold, &hot, &builds),
-            duels: Duel::all(run, &cold, &shapes, &replays),
-            sweeps: Sweep::all(run),
-            contest: Contest::of(run, &shapes),
+            build_changes: BuildChange::all(run, &cold, &shapes, &replays),
+            sweeps: ThreadSweep::all(run, conditions),
+            type_ranking: TypeRanking::of(run, &shapes),
             coverage: Coverage::of(run),
             run,
-            threads,
+            conditions,
             builds,
             shapes,
             replays,
@@ -74,7 +79,9 @@ impl<'a> Analysis<'a> {
     /// The roof at the thread count of the figures.
     pub fn roof(&self) -> Option<&'a Roof> {
         let roofs = &self.run.roofs;
-        let matching = roofs.iter().find(|roof| roof.threads == self.threads);
+        let matching = roofs
+            .iter()
+            .find(|roof| roof.threads == self.conditions.threads);
         matching.or_else(|| roofs.iter().max_by_key(|roof| roof.threads))
     }
 
@@ -85,7 +92,7 @@ impl<'a> Analysis<'a> {
             .run
             .rows
             .iter()
-            .filter(|row| row.threads == self.threads);
+            .filter(|row| row.conditions.threads == self.conditions.threads);
         let roofs = rows.filter_map(|row| Some(row.timing()?.roof_gbps));
         let (low, high) = (roofs.clone().reduce(f64::min)?, roofs.reduce(f64::max)?);
         let strays = |roof: f64| (roof / stated - 1.0).abs() > STEADY_ROOF;
@@ -105,8 +112,8 @@ impl<'a> Analysis<'a> {
     /// A row's role. Where each tensor ran in several types, its type too.
     pub fn role(&self, row: &Row) -> String {
         match self.run.settings.requantized.len() {
-            0 | 1 => row.role.clone(),
-            _ => format!("{} {}", row.role, row.type_name),
+            0 | 1 => row.subject.role().to_owned(),
+            _ => format!("{} {}", row.subject.role(), row.type_name),
         }
     }
 
@@ -116,10 +123,7 @@ impl<'a> Analysis<'a> {
     }
 
     pub fn kernel(&self, row: &Row) -> Option<&'a Kernel> {
-        self.run
-            .kernels
-            .iter()
-            .find(|kernel| kernel.name == row.kernel)
+        self.run.kernels.iter().find(|kernel| row.is_of(kernel))
     }
 }
 

@@ -1,6 +1,6 @@
 //! Where a token's time goes.
 
-use super::track::{Total, Track};
+use super::timings::{Timings, Total};
 use super::{Analysis, grouped};
 
 /// The tensors of one role, over all layers.
@@ -21,9 +21,9 @@ impl RoleTime {
             .map(|label| analysis.cold.build(label))
             .collect();
         let role = |(role, rows)| {
-            let ours = Track::of(rows);
+            let ours = Timings::of(rows);
             let best = ours.total()?;
-            let same_tensors = |build: &Track| {
+            let same_tensors = |build: &Timings| {
                 Total::of(build.shared(&ours).0).filter(|total| total.count == best.count)
             };
             Some(Self {

@@ -1,9 +1,9 @@
 //! The tensors of one type and shape, which take the same time whatever their values.
 
 use super::distinct;
-use super::track::{Field, Total};
-use crate::output::units;
-use crate::record::{Kernel, Row, Run};
+use super::timings::{ByKernel, Total};
+
+use crate::record::{Dimensions, Kernel, Row, Run};
 
 pub struct ShapeResult<'a> {
     pub type_name: &'a str,
@@ -20,8 +20,8 @@ pub struct ShapeResult<'a> {
 
 impl<'a> ShapeResult<'a> {
     /// By type, and within it by size.
-    pub(super) fn all(run: &'a Run, cold: &Field<'a>, builds: &[&str]) -> Vec<Self> {
-        let rows = run.rows.iter().filter(|row| !row.is_token());
+    pub(super) fn all(run: &'a Run, cold: &ByKernel<'a>, builds: &[&str]) -> Vec<Self> {
+        let rows = run.rows.iter().filter(|row| row.is_tensor());
         let shapes = distinct(rows.map(key));
         let mut results: Vec<_> = shapes
             .into_iter()
@@ -31,19 +31,19 @@ impl<'a> ShapeResult<'a> {
         results
     }
 
-    fn of(field: &Field<'a>, builds: &[&str]) -> Option<Self> {
-        let best = field.champion()?;
-        let rows: Vec<_> = best.track.rows().collect();
-        let (type_name, experts, height, width) = key(rows.first()?);
+    fn of(by_kernel: &ByKernel<'a>, builds: &[&str]) -> Option<Self> {
+        let best = by_kernel.best()?;
+        let rows: Vec<_> = best.timings.rows().collect();
+        let (type_name, dimensions) = key(rows.first()?);
         Some(Self {
             type_name,
-            name: units::shape(experts, height, width),
+            name: dimensions?.to_string(),
             kernel: best.kernel,
-            total: best.track.total()?,
-            versus: field.versus(best, builds),
+            total: best.timings.total()?,
+            versus: by_kernel.versus(best, builds),
             builds: builds
                 .iter()
-                .map(|label| field.build(label).total())
+                .map(|label| by_kernel.build(label).total())
                 .collect(),
             rows,
         })
@@ -55,6 +55,6 @@ impl<'a> ShapeResult<'a> {
     }
 }
 
-fn key(row: &Row) -> (&str, usize, usize, usize) {
-    (&row.type_name, row.experts, row.rows, row.cols)
+fn key(row: &Row) -> (&str, Option<Dimensions>) {
+    (&row.type_name, row.subject.dimensions())
 }

@@ -1,14 +1,14 @@
 //! The best kernel at each of several thread counts.
 
-use super::track::{Field, Total};
-use super::{Replay, distinct};
-use crate::record::{Cache, Kernel, Origin, Row, Run};
+use super::timings::{ByKernel, Total};
+use super::{TokenReplay, distinct};
+use crate::record::{Conditions, Kernel, Row, Run};
 
 /// More threads count as a gain when they bring at least this much.
 const WORTHWHILE: f64 = 1.1;
 
 /// One type, over two or more thread counts.
-pub struct Sweep<'a> {
+pub struct ThreadSweep<'a> {
     pub type_name: &'a str,
     /// Whether the steps are token replays, for want of rows for single tensors.
     pub of_token: bool,
@@ -22,23 +22,33 @@ pub struct Step<'a> {
     pub total: Total,
 }
 
-impl<'a> Sweep<'a> {
-    pub(super) fn all(run: &'a Run) -> Vec<Self> {
-        let mut counts = distinct(run.rows.iter().filter_map(|row| row.threads));
+impl<'a> ThreadSweep<'a> {
+    pub(super) fn all(run: &'a Run, conditions: Conditions) -> Vec<Self> {
+        let mut counts = distinct(run.rows.iter().filter_map(|row| row.conditions.threads));
         counts.sort_unstable();
         let of_token = run
             .rows
             .iter()
-            .all(|row| row.is_token() || row.timing().is_none());
+            .all(|row| !row.is_tensor() || row.timing().is_none());
         let best = if of_token { best_replay } else { best_rung };
-        let rows = run.rows.iter().filter(|row| row.is_token() == of_token);
+        let rows = run.rows.iter().filter(|row| {
+            if of_token {
+                row.is_token()
+            } else {
+                row.is_tensor()
+            }
+        });
+        let with = |threads| Conditions {
+            threads: Some(threads),
+            ..conditions
+        };
         let types = distinct(rows.map(|row: &Row| row.type_name.as_str()));
         let sweep = |type_name| Self {
             type_name,
             of_token,
             steps: counts
                 .iter()
-                .filter_map(|&threads| best(run, type_name, threads))
+                .filter_map(|&threads| best(run, type_name, with(threads)))
                 .collect(),
         };
         types
@@ -59,25 +69,25 @@ impl<'a> Sweep<'a> {
     }
 }
 
-fn best_rung<'a>(run: &'a Run, type_name: &str, threads: usize) -> Option<Step<'a>> {
-    let field = Field::of(run, Cache::Cold, Some(threads)).only(|row| row.type_name == type_name);
-    let best = field.champion()?;
+fn best_rung<'a>(run: &'a Run, type_name: &str, conditions: Conditions) -> Option<Step<'a>> {
+    let by_kernel = ByKernel::of(run, conditions).only(|row| row.type_name == type_name);
+    let best = by_kernel.best()?;
     Some(Step {
-        threads,
+        threads: conditions.threads?,
         kernel: best.kernel,
-        total: best.track.total()?,
+        total: best.timings.total()?,
     })
 }
 
-fn best_replay<'a>(run: &'a Run, type_name: &str, threads: usize) -> Option<Step<'a>> {
-    let replays = Replay::all(run, Some(threads), &[]);
+fn best_replay<'a>(run: &'a Run, type_name: &str, conditions: Conditions) -> Option<Step<'a>> {
+    let replays = TokenReplay::all(run, conditions, &[]);
     let replay = replays
         .iter()
         .find(|replay| replay.type_name == type_name)?;
-    let ours = replay.fastest(false, |kernel| kernel.origin != Origin::Ggml);
+    let ours = replay.fastest(false, |kernel| kernel.build.is_none());
     let (best, total) = ours.or_else(|| replay.fastest(false, |_| true))?;
     Some(Step {
-        threads,
+        threads: conditions.threads?,
         kernel: best.kernel,
         total,
     })

@@ -1,12 +1,11 @@
 //! The token replay's rows, set against each other.
 
-use super::builds::meets;
 use super::grouped;
-use super::track::{Total, is_faulty};
-use crate::record::{Cache, Kernel, Origin, Row, Run};
+use super::timings::{Total, is_faulty};
+use crate::record::{Conditions, Kernel, Row, Run};
 
 /// One token's tensors, replayed cold under each kernel.
-pub struct Replay<'a> {
+pub struct TokenReplay<'a> {
     pub type_name: &'a str,
     /// In ladder order, with the fusing kernels last.
     pub results: Vec<TokenResult<'a>>,
@@ -25,12 +24,12 @@ pub struct TokenResult<'a> {
     pub versus: Vec<Option<f64>>,
 }
 
-impl<'a> Replay<'a> {
-    pub(super) fn all(run: &'a Run, threads: Option<usize>, builds: &[&str]) -> Vec<Self> {
+impl<'a> TokenReplay<'a> {
+    pub(super) fn all(run: &'a Run, conditions: Conditions, builds: &[&str]) -> Vec<Self> {
         let rows = run
             .rows
             .iter()
-            .filter(|row| row.is_token() && (row.cache, row.threads) == (Cache::Cold, threads));
+            .filter(|row| row.is_token() && row.conditions == conditions);
         let rows = rows.filter(|row| row.timing().is_some() || row.outcome.is_fault());
         // Two requantized models can both be of mixed types, and then only their sizes differ.
         let groups = grouped(rows, |row| {
@@ -62,16 +61,16 @@ impl<'a> Replay<'a> {
         groups.iter().map(replay).collect()
     }
 
-    /// The fastest sound replay of the most bytes, among those that fuse or those that do not.
+    /// The fastest replay of the most bytes, among the kernels with no fault that fuse, or do not.
     pub fn fastest(
         &self,
         fuses: bool,
         admit: impl Fn(&Kernel) -> bool,
     ) -> Option<(&TokenResult<'a>, Total)> {
-        let sound = self.results.iter().filter(|result| !result.faulty);
-        sound
-            .filter(|result| result.kernel.origin != Origin::Cublas)
-            .filter(|result| result.kernel.fuses == fuses && admit(result.kernel))
+        let right = self.results.iter().filter(|result| !result.faulty);
+        right
+            .filter(|result| result.kernel.competes())
+            .filter(|result| result.kernel.fuses() == fuses && admit(result.kernel))
             .filter_map(|result| Some((result, result.total?)))
             .max_by(|(_, a), (_, b)| a.bytes.cmp(&b.bytes).then(b.us.total_cmp(&a.us)))
     }
@@ -95,23 +94,23 @@ fn results<'a>(
     share: impl Fn(&Row) -> Option<f64>,
 ) -> Vec<TokenResult<'a>> {
     let of_kernel = |kernel: &'a Kernel| {
-        let own = rows.iter().filter(|row| row.kernel == kernel.name);
+        let own = rows.iter().filter(|row| row.is_of(kernel));
         own.map(move |&row| (kernel, row))
     };
     let mut entries: Vec<_> = run.kernels.iter().flat_map(of_kernel).collect();
-    entries.sort_by_key(|(kernel, _)| kernel.fuses);
+    entries.sort_by_key(|(kernel, _)| kernel.fuses());
     let ratio = |kernel: &Kernel, row: &Row, label: &str| {
-        let rivals = entries
-            .iter()
-            .filter(|(rival, theirs)| meets(kernel, rival, label) && theirs.bytes == row.bytes);
-        let times = rivals.filter_map(|(_, theirs)| Some(theirs.timing()?.us));
+        let baselines = entries.iter().filter(|(baseline, theirs)| {
+            kernel.compares_with(baseline, label) && theirs.bytes == row.bytes
+        });
+        let times = baselines.filter_map(|(_, theirs)| Some(theirs.timing()?.us));
         Some(times.min_by(f64::total_cmp)? / row.timing()?.us)
     };
     let hot = |row: &Row| {
-        let names = (&row.tensor, &row.type_name, &row.kernel);
         let twin = run.rows.iter().find(|other| {
-            (&other.tensor, &other.type_name, &other.kernel) == names
-                && (other.cache, other.bytes, other.threads) == (Cache::Hot, row.bytes, row.threads)
+            other.conditions == row.conditions.hot()
+                && (&other.subject, &other.type_name) == (&row.subject, &row.type_name)
+                && (&other.kernel, other.bytes) == (&row.kernel, row.bytes)
         });
         Some(twin?.timing()?.us)
     };
@@ -121,7 +120,7 @@ fn results<'a>(
         faulty: is_faulty(run, kernel),
         total: Total::of([row]),
         hot_us: hot(row),
-        share: share(row).filter(|_| kernel.origin != Origin::Cublas),
+        share: share(row).filter(|_| kernel.competes()),
         versus: builds
             .iter()
             .map(|label| ratio(kernel, row, label))

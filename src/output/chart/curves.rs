@@ -3,11 +3,11 @@
 use super::axis::{Axis, Scale};
 use super::canvas::{Canvas, Chart, Point, clipped};
 use super::plot::{Curve, Plot, Style};
-use super::{WIDTH, party, sheet};
+use super::{WIDTH, legend_of, sheet};
 use crate::output::analysis::{Analysis, Total, distinct, grouped};
 use crate::output::summary::device;
 use crate::output::units::{figure, percent};
-use crate::record::{Origin, Probe, Run};
+use crate::record::{Probe, Run};
 
 const HEIGHT: f64 = 290.0;
 
@@ -61,7 +61,7 @@ pub fn size(analysis: &Analysis) -> Option<Chart> {
     });
     curves.push(Curve {
         name: "a kernel that only reads".into(),
-        style: Style::Yardstick,
+        style: Style::Reference,
         points: read_only.collect(),
     });
     analysis.shapes.first()?;
@@ -84,12 +84,12 @@ pub fn size(analysis: &Analysis) -> Option<Chart> {
 pub fn roofline(analysis: &Analysis) -> Option<Chart> {
     let place = |total: Total| (total.flop / total.bytes as f64, total.flop / total.us / 1e3);
     let rungs = analysis.ladders.iter().flat_map(|ladder| {
-        let sound = ladder.rungs.iter().filter(|rung| !rung.faulty);
-        sound.filter_map(|rung| Some((ladder.type_name, rung, rung.cold?)))
+        let right = ladder.rungs.iter().filter(|rung| !rung.faulty);
+        right.filter_map(|rung| Some((ladder.type_name, rung, rung.cold?)))
     });
     let rungs: Vec<_> = rungs.collect();
     let roof = rungs.first()?.2.roof_gbps();
-    let mut curves: Vec<_> = grouped(&rungs, |(_, rung, _)| party(rung.kernel.origin))
+    let mut curves: Vec<_> = grouped(&rungs, |(_, rung, _)| legend_of(rung.kernel.origin))
         .into_iter()
         .map(|((colour, name), rungs)| {
             let points = rungs.iter().map(|(type_name, rung, total)| {
@@ -114,9 +114,9 @@ pub fn roofline(analysis: &Analysis) -> Option<Chart> {
         &format!("memory roof beside these rows, {} GB/s", figure(roof)),
         [low, high].map(|x| (x, x * roof)),
     ));
-    let named = rungs.iter().filter(|(_, rung, _)| {
-        rung.best || rung.gain == Some(1.0) || rung.kernel.origin == Origin::Ggml
-    });
+    let named = rungs
+        .iter()
+        .filter(|(_, rung, _)| rung.best || rung.gain == Some(1.0) || rung.kernel.build.is_some());
     let mut named: Vec<_> = named.collect();
     named.sort_by_key(|(_, rung, _)| !rung.best);
     let labels = named.iter().map(|(type_name, rung, total)| {

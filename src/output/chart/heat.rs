@@ -27,7 +27,7 @@ pub fn maps(analysis: &Analysis) -> Vec<(String, Chart)> {
         let flag = if entry.faulty { " (faulty)" } else { "" };
         (
             format!("{}{flag}", entry.kernel.name),
-            entry.track.rows().collect(),
+            entry.timings.rows().collect(),
         )
     });
     let choices = [("best for each shape".to_owned(), analysis.best_rows())]
@@ -48,18 +48,18 @@ struct Grid<'a> {
 
 impl<'a> Grid<'a> {
     fn of(analysis: &'a Analysis) -> Self {
-        let rows = analysis.run.rows.iter().filter(|row| !row.is_token());
-        let mut layers = distinct(rows.clone().filter_map(|row| row.layer));
+        let rows = analysis.run.rows.iter().filter(|row| row.is_tensor());
+        let mut layers = distinct(rows.clone().filter_map(|row| row.subject.layer()));
         layers.sort_unstable();
         Self {
             analysis,
-            roles: distinct(rows.map(|row| (analysis.role(row), row.layer.is_some()))),
+            roles: distinct(rows.map(|row| (analysis.role(row), row.subject.layer().is_some()))),
             layers,
         }
     }
 
     fn draw(&self, kernel: &str, rows: &[&Row]) -> Option<Chart> {
-        let place = |row: &Row| (self.analysis.role(row), row.layer);
+        let place = |row: &Row| (self.analysis.role(row), row.subject.layer());
         let cells: HashMap<_, _> = rows.iter().map(|&row| (place(row), row)).collect();
         if cells.is_empty() || self.layers.is_empty() {
             return None;
@@ -101,8 +101,8 @@ impl<'a> Grid<'a> {
                 };
                 let tip = format!(
                     "{}, {}: {}%, {} us",
-                    row.tensor,
-                    row.kernel,
+                    row.subject.name(),
+                    row.kernel_name(),
                     percent(pct),
                     figure(timing.us)
                 );

@@ -55,7 +55,7 @@ fn sheet(analysis: &Analysis, title: &str) -> Canvas {
 }
 
 /// The colour and the name of those whose kernels have this origin.
-pub fn party(origin: Origin) -> (usize, &'static str) {
+pub fn legend_of(origin: Origin) -> (usize, &'static str) {
     match origin {
         Origin::Ladder | Origin::Best | Origin::ReadOnly => (0, "qgemv"),
         Origin::Ggml => (1, "llama.cpp"),

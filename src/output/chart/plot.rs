@@ -13,7 +13,7 @@ pub enum Style {
     Dashed(usize),
     Dots(usize),
     /// A grey dotted line to measure the others by.
-    Yardstick,
+    Reference,
     Roof,
 }
 
@@ -123,7 +123,7 @@ impl Style {
             Self::Line(number) => format!("curve c{}", number % COLOURS),
             Self::Dashed(number) => format!("curve dashed c{}", number % COLOURS),
             Self::Dots(_) => return,
-            Self::Yardstick => "curve dotted grey".into(),
+            Self::Reference => "curve dotted grey".into(),
             Self::Roof => "roof".into(),
         };
         canvas.line(&class, points);
@@ -133,7 +133,7 @@ impl Style {
         let (class, kind) = match self {
             Self::Line(number) | Self::Dots(number) => (format!("c{}", number % COLOURS), number),
             Self::Dashed(number) => (format!("hollow c{}", number % COLOURS), number),
-            Self::Yardstick => ("hollow grey".into(), 0),
+            Self::Reference => ("hollow grey".into(), 0),
             Self::Roof => return,
         };
         canvas.marker(&class, kind, point, tip);

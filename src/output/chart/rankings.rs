@@ -2,9 +2,9 @@
 
 use super::bars::{Bar, Bars, Ink};
 use super::canvas::{Canvas, Chart};
-use super::{WIDTH, party, sheet};
+use super::{WIDTH, legend_of, sheet};
 use crate::output::analysis::{
-    Analysis, RoleTime, Total, Verdict, grouped, is_faulty, pj_per_byte,
+    Analysis, Headline, RoleTime, Total, grouped, is_faulty, pj_per_byte,
 };
 use crate::output::summary::kernels::remark;
 use crate::output::summary::token::{milliseconds, tokens_per_second};
@@ -39,7 +39,7 @@ pub fn ladder(analysis: &Analysis) -> Option<Chart> {
 pub fn token(analysis: &Analysis) -> Option<Chart> {
     let mut groups = Vec::new();
     for replay in &analysis.replays {
-        for (fuses, results) in grouped(&replay.results, |result| result.kernel.fuses) {
+        for (fuses, results) in grouped(&replay.results, |result| result.kernel.fuses()) {
             let fastest = replay
                 .fastest(fuses, |_| true)
                 .map(|(result, _)| result.kernel);
@@ -180,18 +180,22 @@ pub fn roof(analysis: &Analysis) -> Option<Chart> {
 pub fn devices(analyses: &[Analysis]) -> Option<Chart> {
     let mut groups = Vec::new();
     for analysis in analyses {
-        for verdict in Verdict::all(analysis) {
-            let bars = verdict.standings.iter().map(|standing| {
-                let total = standing.total;
+        for headline in Headline::all(analysis) {
+            let bars = headline.entries.iter().map(|entry| {
+                let total = entry.total;
                 let value = format!("{} of {}", rate(total), figure(total.roof_gbps()));
-                kernel_bar(standing.kernel, false, total.pct_roof(), value)
+                kernel_bar(entry.kernel, false, total.pct_roof(), value)
             });
-            let what = if verdict.of_token { "token" } else { "tensors" };
+            let what = if headline.of_token {
+                "token"
+            } else {
+                "tensors"
+            };
             let subject = device::subject(analysis.run);
             groups.push((
                 format!(
                     "{subject}: {} {what} ({})",
-                    verdict.type_name,
+                    headline.type_name,
                     conditions(analysis)
                 ),
                 bars.collect(),
@@ -226,7 +230,7 @@ fn against_roof(analysis: &Analysis, groups: Vec<(String, Vec<Bar>)>) -> Bars<'s
 }
 
 fn kernel_bar(kernel: &Kernel, faulty: bool, length: f64, value: String) -> Bar {
-    let (colour, name) = party(kernel.origin);
+    let (colour, name) = legend_of(kernel.origin);
     let ink = if faulty {
         Ink::Faulty
     } else {

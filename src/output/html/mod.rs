@@ -1,7 +1,7 @@
 //! The report: one page that needs nothing but itself.
 
+mod headline;
 mod rows;
-mod verdict;
 
 use super::analysis::Analysis;
 use super::chart::{self, Chart, curves, heat, rankings};
@@ -66,7 +66,7 @@ fn article(analysis: &Analysis) -> String {
                 picture(rankings::ladder(analysis)),
                 folded(kernels::ladder(analysis)),
                 folded(kernels::ideas(analysis)),
-                card(kernels::contest(analysis)),
+                card(kernels::type_ranking(analysis)),
             ]
             .concat(),
         ),
@@ -79,7 +79,7 @@ fn article(analysis: &Analysis) -> String {
             [
                 picture(curves::size(analysis)),
                 card(tensors::shapes(analysis)),
-                card(builds::duels(analysis)),
+                card(builds::build_changes(analysis)),
                 card(causes::diagnosis(analysis)),
                 picture(curves::roofline(analysis)),
             ]
@@ -108,7 +108,7 @@ fn article(analysis: &Analysis) -> String {
         ),
         ("Rows", rows::render(run)),
     ];
-    let mut markup = verdict::render(analysis);
+    let mut markup = headline::render(analysis);
     let alerts = card(gaps::faults(run)) + &card(gaps::warnings(run));
     markup += &element(r#"div class="alerts""#, &alerts);
     let setup = Section {

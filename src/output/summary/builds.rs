@@ -6,32 +6,33 @@ use crate::output::Table;
 use crate::output::analysis::Analysis;
 use crate::output::document::Section;
 use crate::output::units::{figure, ratio};
+use crate::record::Variant;
 
 /// An interval's upper end grows exponentially with noise. From here on it would only be digits.
 const WIDEST_PERCENT: f64 = 1000.0;
 
-pub fn duels(analysis: &Analysis) -> Option<Section> {
+pub fn build_changes(analysis: &Analysis) -> Option<Section> {
     let first = analysis.builds.first()?;
     let mut section = titled(analysis, &format!("Builds against {first}"));
-    for duel in &analysis.duels {
-        let label = duel.label;
+    for pair in &analysis.build_changes {
+        let label = pair.label;
         let mut table = Table::default()
             .left(["type"])
             .right(["shape".into(), format!("{first} us"), format!("{label} us")])
             .right(["speed", "time", "interval"])
             .left([label]);
-        for (type_name, shape, change) in &duel.lines {
+        for (type_name, shape, change) in &pair.lines {
             let [old, new, time, interval, verdict] = change_cells(change);
             let speed = ratio(change.old_us / change.new_us);
-            let verdict = if duel.faulty { "FAULTY" } else { &verdict };
+            let verdict = if pair.faulty { "FAULTY" } else { &verdict };
             table.push([
                 type_name, &**shape, &old, &new, &speed, &time, &interval, verdict,
             ]);
         }
-        match duel.variant {
-            "" => {}
-            "repacked" => section.text("Repacked, where each build does so:"),
-            other => section.text(format!("Both {other}:")),
+        match pair.variant {
+            Variant::Plain => {}
+            Variant::Repacked => section.text("Repacked, where each build does so:"),
+            Variant::Fused => section.text("Both fused:"),
         }
         section.table(table);
     }

@@ -4,26 +4,26 @@ use super::{cell, titled};
 use crate::output::Table;
 use crate::output::analysis::{Analysis, Total, grouped, pj_per_byte};
 use crate::output::document::Section;
-use crate::output::units::{self, figure};
-use crate::record::{Cache, Diagnosis, Limit, Origin, Row};
+use crate::output::units::figure;
+use crate::record::{Diagnosis, Limit, Origin, Row};
 
 /// A sweep may have hundreds.
-const GUESTS_SHOWN: usize = 4;
+const EXTERNAL_SHOWN: usize = 4;
 
 pub fn diagnosis(analysis: &Analysis) -> Option<Section> {
     let mut section = Section::new("What limits the best kernels");
     let best = analysis.best_rows();
     section.list(limits(&best).into_iter().map(|found| found.describe("")));
     // Whoever brought a kernel wants to hear about it, best or not.
-    let guests = analysis
+    let external = analysis
         .run
         .kernels
         .iter()
         .filter(|kernel| matches!(kernel.origin, Origin::User | Origin::Ggml));
-    let guests = guests.filter(|kernel| best.iter().all(|row| row.kernel != kernel.name));
-    let lines = guests.filter_map(|kernel| {
+    let external = external.filter(|kernel| best.iter().all(|row| !row.is_of(kernel)));
+    let lines = external.filter_map(|kernel| {
         let rows: Vec<_> = cold_rows(analysis)
-            .filter(|row| row.kernel == kernel.name && !row.is_token())
+            .filter(|row| row.is_of(kernel) && row.is_tensor())
             .collect();
         Some(
             limits(&rows)
@@ -31,7 +31,7 @@ pub fn diagnosis(analysis: &Analysis) -> Option<Section> {
                 .describe(&format!("For {}, ", kernel.name)),
         )
     });
-    section.short_list(lines, GUESTS_SHOWN);
+    section.short_list(lines, EXTERNAL_SHOWN);
     section.filled()
 }
 
@@ -79,7 +79,7 @@ impl Found<'_> {
             Limit::Compute => "is bound by work in the cores",
             Limit::Unclear => "has no clear limit",
         };
-        let shape = units::shape(row.experts, row.rows, row.cols);
+        let shape = cell(row.subject.dimensions(), |size| size.to_string());
         let advice = match diagnosis.advice.trim_end_matches('.') {
             "" => String::new(),
             advice => format!(" Next: {advice}."),
@@ -87,7 +87,7 @@ impl Found<'_> {
         format!(
             "{subject}{:.0}% of the time {cause}. {} on {} {shape}: {}.{advice}",
             100.0 * share,
-            row.kernel,
+            row.kernel_name(),
             row.type_name,
             diagnosis.evidence.trim_end_matches('.'),
         )
@@ -95,12 +95,12 @@ impl Found<'_> {
 }
 
 /// The rows whose energy is shown, under the name of their shape: for each shape its best kernel
-/// and the guests, then every token replay.
+/// and those that are not ours, then every token replay.
 pub fn metered<'a>(analysis: &'a Analysis) -> Vec<(&'a str, &'a Row)> {
     let metered: Vec<_> = cold_rows(analysis)
         .filter(|row| pj_per_byte(row).is_some())
         .collect();
-    let is_guest = |row: &Row| {
+    let is_external = |row: &Row| {
         analysis
             .kernel(row)
             .is_some_and(|kernel| !kernel.origin.is_ours())
@@ -108,9 +108,9 @@ pub fn metered<'a>(analysis: &'a Analysis) -> Vec<(&'a str, &'a Row)> {
     let mut shown = Vec::new();
     for shape in &analysis.shapes {
         let rows = metered.iter().filter(|row| shape.holds(row));
-        let rows = rows.filter(|row| row.kernel == shape.kernel.name || is_guest(row));
+        let rows = rows.filter(|row| row.is_of(shape.kernel) || is_external(row));
         shown.extend(
-            grouped(rows, |row| &row.kernel)
+            grouped(rows, |row| row.kernel_name())
                 .into_iter()
                 .map(|(_, rows)| (&*shape.name, *rows[0])),
         );
@@ -135,10 +135,10 @@ pub fn energy(analysis: &Analysis) -> Option<Section> {
         table.push([
             row.type_name.clone(),
             shape.into(),
-            row.kernel.clone(),
+            row.kernel_name().to_owned(),
             figure(energy.watts),
             figure(energy.idle_watts),
-            cell((!row.is_token()).then_some(energy.millijoules), figure),
+            cell((row.is_tensor()).then_some(energy.millijoules), figure),
             cell(row.is_token().then_some(energy.millijoules / 1e3), figure),
             cell(pj_per_byte(row), figure),
         ]);
@@ -161,5 +161,5 @@ pub fn energy(analysis: &Analysis) -> Option<Section> {
 
 fn cold_rows<'a>(analysis: &Analysis<'a>) -> impl Iterator<Item = &'a Row> {
     let rows = analysis.run.rows.iter();
-    rows.filter(|row| (row.cache, row.threads) == (Cache::Cold, analysis.threads))
+    rows.filter(|row| row.conditions == analysis.conditions)
 }

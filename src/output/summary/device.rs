@@ -68,7 +68,10 @@ fn hardware(run: &Run) -> String {
             format!("{cache} cache"),
         ),
     };
-    let clocks = run.conditions.iter().filter_map(|reading| reading.sm_mhz);
+    let clocks = run
+        .device_states
+        .iter()
+        .filter_map(|reading| reading.sm_mhz);
     let clock = clocks.clone().min().zip(clocks.max()).map(|(low, high)| {
         if low == high {
             format!("{low} MHz")

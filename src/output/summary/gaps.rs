@@ -20,13 +20,9 @@ pub fn coverage(analysis: &Analysis) -> Option<Section> {
         .filter(|row| matches!(row.outcome, Outcome::Skipped(_)));
     let mut reasons = grouped(skipped, |row| without_sizes(row.outcome.note()));
     // A tensor that no kernel could take matters more than one that some kernel could not.
-    reasons.sort_by_key(|(_, rows)| !rows[0].kernel.is_empty());
+    reasons.sort_by_key(|(_, rows)| rows[0].kernel.is_some());
     let lines = reasons.iter().map(|(_, rows)| {
-        let kernels = distinct(
-            rows.iter()
-                .map(|row| &row.kernel)
-                .filter(|name| !name.is_empty()),
-        );
+        let kernels = distinct(rows.iter().filter_map(|row| row.kernel.as_ref()));
         let by = if kernels.is_empty() {
             String::new()
         } else {
@@ -71,7 +67,7 @@ fn measured(run: &Run, coverage: &Coverage) -> String {
 
 pub fn faults(run: &Run) -> Option<Section> {
     let faults = run.rows.iter().filter(|row| row.outcome.is_fault());
-    let groups = grouped(faults, |row| (&row.kernel, row.outcome.status()));
+    let groups = grouped(faults, |row| (row.kernel_name(), row.outcome.status()));
     let mut section = Section::new("FAULTY kernels, never counted as best");
     section.list(groups.iter().map(|((kernel, status), rows)| {
         let first = rows[0];
@@ -82,7 +78,8 @@ pub fn faults(run: &Run) -> Option<Section> {
         let reason = first.outcome.note().lines().next().unwrap_or_default();
         format!(
             "{kernel}: {status} on {} ({}){others}: {reason}",
-            first.tensor, first.type_name
+            first.subject.name(),
+            first.type_name
         )
     }));
     section.filled()
@@ -103,10 +100,10 @@ pub fn warnings(run: &Run) -> Option<Section> {
 
 /// The one tensor's name, or how many there are. The token is not one more.
 fn tensors(rows: &[&Row]) -> String {
-    let tensors = rows.iter().filter(|row| !row.is_token());
-    match distinct(tensors.map(|row| &row.tensor))[..] {
+    let tensors = rows.iter().filter(|row| row.is_tensor());
+    match distinct(tensors.map(|row| row.subject.name()))[..] {
         [] => "the token".into(),
-        [name] => name.clone(),
+        [name] => name.to_owned(),
         ref names => counted(names.len(), "tensor"),
     }
 }

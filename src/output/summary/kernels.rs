@@ -2,10 +2,9 @@
 
 use super::{cell, noise, titled, versus_cells, versus_headings};
 use crate::output::Table;
-use crate::output::analysis::{Analysis, Ladder, Rung, Sweep, distinct};
+use crate::output::analysis::{Analysis, Ladder, LadderRow, ThreadSweep, distinct};
 use crate::output::document::Section;
 use crate::output::units::{bytes, counted, figure, percent, ratio};
-use crate::record::Origin;
 
 /// From this % of the roof up, a kernel that more threads do not help is held by the memory.
 const AT_THE_ROOF: f64 = 80.0;
@@ -51,12 +50,15 @@ pub fn ladder(analysis: &Analysis) -> Option<Section> {
 }
 
 /// What a reader must know before trusting a rung's figures.
-pub fn remark(ladder: &Ladder, rung: &Rung) -> String {
+pub fn remark(ladder: &Ladder, rung: &LadderRow) -> String {
     let partial = rung.cold.filter(|total| total.count < ladder.tensors);
     let remarks = [
         rung.best.then(|| "best".into()),
         rung.faulty.then(|| "FAULTY".into()),
-        (rung.kernel.origin == Origin::Cublas).then(|| "f16 bytes".into()),
+        rung.kernel
+            .converts_to
+            .as_ref()
+            .map(|to| format!("{to} bytes")),
         noise(rung.cold),
         partial.map(|total| format!("{}/{} tensors", total.count, ladder.tensors)),
     ];
@@ -97,7 +99,7 @@ pub fn sweep(analysis: &Analysis) -> Option<Section> {
     Some(section)
 }
 
-fn sweep_verdict(sweep: &Sweep) -> String {
+fn sweep_verdict(sweep: &ThreadSweep) -> String {
     let name = sweep.type_name;
     let last = &sweep.steps[sweep.steps.len() - 1];
     let at_the_roof = last.total.pct_roof() >= AT_THE_ROOF;
@@ -118,15 +120,15 @@ fn sweep_verdict(sweep: &Sweep) -> String {
     )
 }
 
-pub fn contest(analysis: &Analysis) -> Option<Section> {
-    let standings = &analysis.contest.as_ref()?.standings;
-    let [(winner, won), (second, next), ..] = standings[..] else {
+pub fn type_ranking(analysis: &Analysis) -> Option<Section> {
+    let entries = &analysis.type_ranking.as_ref()?.entries;
+    let [(winner, won), (second, next), ..] = entries[..] else {
         return None;
     };
     let mut table = Table::default()
         .left(["type"])
         .right(["bytes", "us", "% roof", "time"]);
-    for (name, total) in standings {
+    for (name, total) in entries {
         table.push([
             *name,
             &bytes(total.bytes),

@@ -23,10 +23,10 @@ pub fn of(analysis: &Analysis) -> Vec<Section> {
         device::roofs(analysis),
         kernels::ladder(analysis),
         kernels::sweep(analysis),
-        kernels::contest(analysis),
+        kernels::type_ranking(analysis),
         tensors::layers(analysis),
         tensors::shapes(analysis),
-        builds::duels(analysis),
+        builds::build_changes(analysis),
         token::replay(analysis),
         causes::diagnosis(analysis),
         causes::energy(analysis),
@@ -54,15 +54,15 @@ pub fn row_table(run: &Run) -> Table {
     for row in &run.rows {
         let timing = row.timing();
         let time = |us| units::significant(us, 4);
-        let shape = units::shape(row.experts, row.rows, row.cols);
+        let shape = cell(row.subject.dimensions(), |size| size.to_string());
         let diagnosis = timing.and_then(|timing| timing.diagnosis.as_ref());
         table.push([
-            row.tensor.clone(),
+            row.subject.name().to_owned(),
             row.type_name.clone(),
-            if row.is_token() { String::new() } else { shape },
-            row.kernel.clone(),
-            units::cache(row.cache).into(),
-            cell(row.threads, |threads| threads.to_string()),
+            shape,
+            row.kernel_name().to_owned(),
+            units::cache(row.conditions.cache).into(),
+            cell(row.conditions.threads, |threads| threads.to_string()),
             row.outcome.status().into(),
             cell(timing, |timing| time(timing.us)),
             cell(timing, |timing| time(timing.us_low)),
@@ -112,7 +112,7 @@ fn titled(analysis: &Analysis, title: &str) -> Section {
 
 /// `cold, 8 threads, generated weights`.
 pub fn conditions(analysis: &Analysis) -> String {
-    let threads = cell(analysis.threads, |threads| {
+    let threads = cell(analysis.conditions.threads, |threads| {
         format!(", {}", units::counted(threads, "thread"))
     });
     let generated = if analysis.is_generated() {
@@ -120,5 +120,6 @@ pub fn conditions(analysis: &Analysis) -> String {
     } else {
         ""
     };
-    format!("cold{threads}{generated}")
+    let cache = units::cache(analysis.conditions.cache);
+    format!("{cache}{threads}{generated}")
 }

@@ -4,7 +4,7 @@ use super::cell;
 use super::device::title;
 use super::token::milliseconds;
 use crate::output::Table;
-use crate::output::analysis::{Analysis, Standing, Verdict};
+use crate::output::analysis::{Analysis, Headline, KernelTotal};
 use crate::output::document::Section;
 use crate::output::units::{self, counted, figure, percent};
 
@@ -18,7 +18,7 @@ pub fn side_by_side(analyses: &[Analysis]) -> Option<Section> {
     let mut legend = Vec::new();
     for (index, analysis) in analyses.iter().enumerate() {
         let run = analysis.run;
-        let threads = cell(analysis.threads, |threads| {
+        let threads = cell(analysis.conditions.threads, |threads| {
             format!(", {}", counted(threads, "thread"))
         });
         let interrupted = if run.interrupted {
@@ -32,18 +32,22 @@ pub fn side_by_side(analyses: &[Analysis]) -> Option<Section> {
             title(run)
         ));
         let about = [(index + 1).to_string()];
-        let headline = |verdict: &Verdict| {
-            let Standing { kernel, total } = verdict.leader();
-            let what = if verdict.of_token { "token" } else { "tensors" };
-            let ratios: Vec<_> = verdict
-                .rivals()
+        let cells = |headline: &Headline| {
+            let KernelTotal { kernel, total } = headline.leader();
+            let what = if headline.of_token {
+                "token"
+            } else {
+                "tensors"
+            };
+            let ratios: Vec<_> = headline
+                .versus_builds()
                 .map(|(_, ratio)| units::ratio(ratio))
                 .collect();
             [
                 figure(total.roof_gbps()),
                 format!(
                     "{} {what}, {}",
-                    verdict.type_name,
+                    headline.type_name,
                     units::bytes(total.bytes)
                 ),
                 kernel.name.clone(),
@@ -52,7 +56,7 @@ pub fn side_by_side(analyses: &[Analysis]) -> Option<Section> {
                 ratios.join(", "),
             ]
         };
-        let mut headlines: Vec<_> = Verdict::all(analysis).iter().map(headline).collect();
+        let mut headlines: Vec<_> = Headline::all(analysis).iter().map(cells).collect();
         if headlines.is_empty() {
             let roof = cell(analysis.roof(), |roof| figure(roof.read_gbps));
             headlines.push([&*roof, "", "", "", "", ""].map(String::from));

@@ -12,8 +12,8 @@ const BANDS: usize = 16;
 
 pub fn layers(analysis: &Analysis) -> Option<Section> {
     let (rows, outside): (Vec<_>, Vec<_>) =
-        (analysis.best_rows().into_iter()).partition(|row| row.layer.is_some());
-    let mut layers = distinct(rows.iter().filter_map(|row| row.layer));
+        (analysis.best_rows().into_iter()).partition(|row| row.subject.layer().is_some());
+    let mut layers = distinct(rows.iter().filter_map(|row| row.subject.layer()));
     layers.sort_unstable();
     let pct = |row: &Row| row.pct_roof().unwrap_or_default();
     let lowest = rows.iter().min_by(|a, b| pct(a).total_cmp(&pct(b)))?;
@@ -24,7 +24,11 @@ pub fn layers(analysis: &Analysis) -> Option<Section> {
         .right(bands.clone().map(|band| band[0].to_string()));
     for (role, rows) in grouped(rows.iter().copied(), |row| analysis.role(row)) {
         let cells = bands.clone().map(|band| {
-            let within = |row: &&Row| row.layer.is_some_and(|layer| band.contains(&layer));
+            let within = |row: &&Row| {
+                row.subject
+                    .layer()
+                    .is_some_and(|layer| band.contains(&layer))
+            };
             cell(Total::of(rows.iter().copied().filter(within)), |total| {
                 format!("{:.0}", total.pct_roof())
             })
@@ -37,7 +41,7 @@ pub fn layers(analysis: &Analysis) -> Option<Section> {
     let mut remarks =
         Vec::from_iter(outside.map(|row| format!("{}: {:.0}%.", analysis.role(row), pct(row))));
     if per_band > 1 {
-        let (name, pct) = (&lowest.tensor, pct(lowest));
+        let (name, pct) = (lowest.subject.name(), pct(lowest));
         remarks.push(format!(
             "{per_band} layers a column. Lowest: {name}, {pct:.0}%."
         ));

@@ -2,7 +2,7 @@
 
 use super::{cell, noise, titled, versus_cells, versus_headings};
 use crate::output::Table;
-use crate::output::analysis::{Analysis, Replay, TokenResult, grouped};
+use crate::output::analysis::{Analysis, TokenReplay, TokenResult, grouped};
 use crate::output::document::Section;
 use crate::output::units::{figure, percent, significant, some_of};
 use crate::record::Origin;
@@ -46,7 +46,7 @@ pub fn replay(analysis: &Analysis) -> Option<Section> {
     {
         caveat += " ~ is scaled from the part replayed to a whole token's bytes.";
     }
-    if results.iter().any(|result| result.kernel.fuses) {
+    if results.iter().any(|result| result.kernel.fuses()) {
         caveat += " Fused rows are set against fused rows only.";
     }
     if results
@@ -56,7 +56,7 @@ pub fn replay(analysis: &Analysis) -> Option<Section> {
         caveat += " best mixes the rungs that win each shape alone, and can lose to one of them.";
     }
     section.text(caveat);
-    let labelled = |replay: &Replay| {
+    let labelled = |replay: &TokenReplay| {
         let label = match analysis.replays.len() {
             1 => String::new(),
             _ => format!("{}, ", replay.type_name),
@@ -82,7 +82,7 @@ pub fn tokens_per_second(result: &TokenResult) -> String {
 
 fn remark(result: &TokenResult) -> String {
     let remarks = [
-        result.kernel.fuses.then(|| "fused".into()),
+        result.kernel.fuses().then(|| "fused".into()),
         result.faulty.then(|| "FAULTY".into()),
         noise(result.total),
     ];
@@ -99,8 +99,8 @@ fn notes(results: &[TokenResult]) -> Vec<String> {
     let groups = grouped(&timed, |result| result.row.outcome.note());
     let noted = groups.into_iter().filter(|(note, _)| !note.is_empty());
     noted
-        .map(|(note, bearers)| {
-            let names: Vec<_> = bearers.iter().map(|result| &result.kernel.name).collect();
+        .map(|(note, results)| {
+            let names: Vec<_> = results.iter().map(|result| &result.kernel.name).collect();
             if names.len() == timed.len() {
                 note.to_owned()
             } else {

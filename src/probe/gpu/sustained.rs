@@ -34,7 +34,7 @@ fn measure(lab: &Lab, probe: &mut Probe) -> Result<()> {
     let mut throttles = BTreeSet::new();
     let (start, mut seconds) = (Instant::now(), 0.0);
     while seconds < SECONDS {
-        let (gbps, (state, [watts, _])) = field.under_load(|| (lab.conditions(), lab.watts()))?;
+        let (gbps, (state, [watts, _])) = field.under_load(|| (lab.state(), lab.watts()))?;
         seconds = start.elapsed().as_secs_f64();
         let state = state.unwrap_or_default();
         let [sm, memory, celsius] =

@@ -4,6 +4,7 @@ use serde_json::json;
 
 use super::fixture::{Saved, set};
 use super::{assert_says, page, summary};
+use crate::release::fixture;
 
 #[test]
 fn a_build_is_its_better_variant_to_us_and_meets_its_like_in_another() {
@@ -90,4 +91,11 @@ fn the_headline_takes_a_build_at_its_strongest_on_each_tensor() {
     }
     run.timed("a", 30, "ggml-repacked", 20.0);
     assert!(page(&run).contains("1.50 times the speed of llama.cpp"));
+}
+
+#[test]
+fn a_label_that_ends_like_a_variant_is_one_build() {
+    let text = summary(&Saved(fixture("cpu.json").parse().unwrap()));
+    assert_says(&text, &["gain vs pr-repacked"]);
+    assert!(!text.contains("Builds against"), "{text}");
 }

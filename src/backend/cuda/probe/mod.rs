@@ -18,7 +18,7 @@ use super::gpu::Gpu;
 use super::monitor::Monitor;
 use super::source::compile_support;
 use crate::backend::Unsupported;
-use crate::record::{Conditions, DeviceInfo};
+use crate::record::{DeviceInfo, DeviceState};
 pub use chase::{Chain, LINE, Load, PAGE, Start};
 pub use launch::Queueing;
 pub use read::Reader;
@@ -74,8 +74,8 @@ impl Lab {
     }
 
     /// `None` without NVML.
-    pub fn conditions(&self) -> Option<Conditions> {
-        self.monitor.as_ref()?.conditions()
+    pub fn state(&self) -> Option<DeviceState> {
+        self.monitor.as_ref()?.state()
     }
 
     /// The power drawn now, and its limit.

@@ -25,12 +25,12 @@ const SCRIPTS: [(&str, &str); 2] = [
 pub struct Build {
     /// Of Triton.
     pub version: String,
-    pub variants: Vec<Variant>,
+    pub variants: Vec<Config>,
 }
 
 /// One point of the space that is tuned over.
 #[derive(Deserialize)]
-pub struct Variant {
+pub struct Config {
     #[serde(with = "crate::quant::by_name")]
     pub format: &'static Format,
     file: String,
@@ -71,8 +71,8 @@ impl Build {
         let manifest = fs::read(folder.join("variants.json"));
         let manifest = manifest.with_context(|| format!("{python} compiled nothing; {HINT}"))?;
         let mut build: Self = serde_json::from_slice(&manifest)?;
-        for variant in &mut build.variants {
-            variant.cubin = fs::read(folder.join(&variant.file))?;
+        for config in &mut build.variants {
+            config.cubin = fs::read(folder.join(&config.file))?;
         }
         Ok(build)
     }

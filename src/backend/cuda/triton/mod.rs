@@ -20,10 +20,10 @@ use super::workload::Replay;
 use crate::backend::{Backend, Job, Lineup, Precision, Unsupported, Workload};
 use crate::matrix::{Product, Shape};
 use crate::measure::{Policy, Rival};
-use crate::record::{Cache, DeviceKind, Kernel, Origin, Peer};
+use crate::record::{Cache, DeviceKind, Kernel, Origin, Peer, Variant};
 use crate::stats::median;
 use crate::verify::Input;
-use build::{Build, Variant};
+use build::{Build, Config};
 
 const NAME: &str = "triton";
 
@@ -38,9 +38,9 @@ pub fn open(ordinal: usize) -> Result<Box<dyn Backend>> {
     match Build::with(&libraries::python(), gpu.arch.real) {
         Ok(build) => {
             peer.version = Some(build.version);
-            for variant in build.variants {
-                let gemv = Module::load(&gpu.context, &variant.cubin)?.function("gemv")?;
-                programs.push(Program { variant, gemv });
+            for config in build.variants {
+                let gemv = Module::load(&gpu.context, &config.cubin)?.function("gemv")?;
+                programs.push(Program { config, gemv });
             }
         }
         Err(error) => peer.warnings.push(format!("{error:#}")),
@@ -62,15 +62,15 @@ struct Triton {
 }
 
 struct Program {
-    variant: Variant,
+    config: Config,
     gemv: Function,
 }
 
 impl Program {
     fn grid(&self, shape: Shape) -> Grid {
         Grid {
-            shared_bytes: self.variant.shared_bytes,
-            ..Grid::plain(shape.rows.div_ceil(self.variant.rows), self.variant.threads)
+            shared_bytes: self.config.shared_bytes,
+            ..Grid::plain(shape.rows.div_ceil(self.config.rows), self.config.threads)
         }
     }
 
@@ -78,7 +78,7 @@ impl Program {
         let (gemv, grid, nulls) = (
             self.gemv.clone(),
             self.grid(shape),
-            self.variant.null_pointers,
+            self.config.null_pointers,
         );
         let (rows, blocks) = (
             shape.rows as i32,
@@ -131,7 +131,7 @@ impl Triton {
             chained: false,
         };
         let (planes, x) = (self.planes(&alone)?, Input::normal(alone.x_len(), 0).x);
-        let fits = |&index: &usize| self.programs[index].variant.format == product.shape.format;
+        let fits = |&index: &usize| self.programs[index].config.format == product.shape.format;
         let candidates: Vec<usize> = (0..self.programs.len()).filter(fits).collect();
         let workloads = candidates
             .iter()
@@ -160,12 +160,8 @@ impl Triton {
 
 impl Backend for Triton {
     fn kernels(&self) -> Vec<Kernel> {
-        vec![Kernel {
-            name: NAME.into(),
-            about: "f32 products in Triton, tuned for each shape (repacked)".into(),
-            origin: Origin::Triton,
-            fuses: false,
-        }]
+        let about = "f32 products in Triton, tuned for each shape (repacked)";
+        vec![Kernel::new(NAME, about, Origin::Triton, Variant::Repacked)]
     }
 
     fn supports(&self, _kernel: usize, shape: Shape) -> Result<Precision> {
@@ -177,7 +173,7 @@ impl Backend for Triton {
         let typed = self
             .programs
             .iter()
-            .any(|p| p.variant.format == shape.format);
+            .any(|p| p.config.format == shape.format);
         require(typed, "only for q8_0, q4_0")?;
         require(shape.experts.is_none(), "only for dense tensors")?;
         require(

@@ -2,8 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::builds::{build_label, meets};
-use crate::record::{Cache, Kernel, Origin, Row, Run};
+use crate::record::{Conditions, Kernel, Row, Run};
 
 const NOISY_PERCENT: f64 = 3.0;
 
@@ -27,10 +26,13 @@ impl Total {
     pub fn of<'a>(rows: impl IntoIterator<Item = &'a Row>) -> Option<Self> {
         let single = |row: &Row| {
             let timing = row.timing()?;
+            let size = row.subject.dimensions();
             Some(Self {
                 count: 1,
                 bytes: row.bytes?,
-                flop: 2.0 * row.experts as f64 * row.rows as f64 * row.cols as f64,
+                flop: size.map_or(0.0, |size| {
+                    2.0 * size.experts as f64 * size.rows as f64 * size.cols as f64
+                }),
                 us: timing.us,
                 margin_us: (timing.us_high - timing.us_low) / 2.0,
                 roof_us: row.roof_us()?,
@@ -71,21 +73,23 @@ impl Total {
     }
 }
 
-/// The timed rows of one contender, by tensor and type.
+/// The timed rows of one kernel or build, by tensor, type and conditions.
 #[derive(Clone, Debug, Default)]
-pub struct Track<'a>(BTreeMap<(&'a str, &'a str), &'a Row>);
+pub struct Timings<'a>(BTreeMap<(&'a str, &'a str, Conditions), &'a Row>);
 
-impl<'a> Track<'a> {
-    /// Of two rows for one tensor, keeps the faster.
+impl<'a> Timings<'a> {
+    /// Of rows that differ only in their kernel, as a build's variants do, keeps the fastest.
     pub fn of(rows: impl IntoIterator<Item = &'a Row>) -> Self {
-        let mut track = BTreeMap::new();
+        let mut timings = BTreeMap::new();
         for row in rows.into_iter().filter(|row| row.gbps().is_some()) {
-            let kept = track.entry((&*row.tensor, &*row.type_name)).or_insert(row);
+            let kept = timings
+                .entry((row.subject.name(), &*row.type_name, row.conditions))
+                .or_insert(row);
             if row.gbps() > kept.gbps() {
                 *kept = row;
             }
         }
-        Self(track)
+        Self(timings)
     }
 
     pub fn rows(&self) -> impl Iterator<Item = &'a Row> {
@@ -118,86 +122,82 @@ impl<'a> Track<'a> {
 
 /// A kernel and its timed rows.
 #[derive(Clone)]
-pub struct Entry<'a> {
+pub struct KernelTimings<'a> {
     pub kernel: &'a Kernel,
     /// Whether any of its rows, anywhere in the run, was wrong or failed.
     pub faulty: bool,
-    pub track: Track<'a>,
+    pub timings: Timings<'a>,
 }
 
-/// The kernels' rows for single tensors in one cache state at one thread count, in ladder order.
+/// The kernels' rows for single tensors under one set of conditions, in ladder order.
 #[derive(Clone)]
-pub struct Field<'a>(pub Vec<Entry<'a>>);
+pub struct ByKernel<'a>(pub Vec<KernelTimings<'a>>);
 
-impl<'a> Field<'a> {
-    pub fn of(run: &'a Run, cache: Cache, threads: Option<usize>) -> Self {
+impl<'a> ByKernel<'a> {
+    pub fn of(run: &'a Run, conditions: Conditions) -> Self {
         let entry = |kernel: &'a Kernel| {
-            let rows = run.rows.iter().filter(|row| row.kernel == kernel.name);
-            let here = |row: &&Row| !row.is_token() && (row.cache, row.threads) == (cache, threads);
-            Entry {
+            let rows = run.rows.iter().filter(|row| row.is_of(kernel));
+            let here = |row: &&Row| row.is_tensor() && row.conditions == conditions;
+            KernelTimings {
                 kernel,
                 faulty: is_faulty(run, kernel),
-                track: Track::of(rows.filter(here)),
+                timings: Timings::of(rows.filter(here)),
             }
         };
         Self(run.kernels.iter().map(entry).collect())
     }
 
     pub fn only(&self, keep: impl Fn(&Row) -> bool) -> Self {
-        let narrowed = |entry: &Entry<'a>| Entry {
-            track: entry.track.only(&keep),
+        let narrowed = |entry: &KernelTimings<'a>| KernelTimings {
+            timings: entry.timings.only(&keep),
             ..*entry
         };
         Self(self.0.iter().map(narrowed).collect())
     }
 
-    /// The fastest sound kernel among those that ran the most tensors. cuBLAS reads other bytes,
-    /// and does not compete.
-    pub fn fastest(&self, admit: impl Fn(Origin) -> bool) -> Option<&Entry<'a>> {
-        let sound = self.0.iter().filter(|entry| !entry.faulty);
-        sound
-            .filter(|entry| entry.kernel.origin != Origin::Cublas && admit(entry.kernel.origin))
-            .filter_map(|entry| Some((entry, entry.track.total()?)))
+    /// The fastest kernel with no fault, among those that ran the most tensors.
+    pub fn fastest(&self, admit: impl Fn(&Kernel) -> bool) -> Option<&KernelTimings<'a>> {
+        let right = self.0.iter().filter(|entry| !entry.faulty);
+        right
+            .filter(|entry| entry.kernel.competes() && admit(entry.kernel))
+            .filter_map(|entry| Some((entry, entry.timings.total()?)))
             .max_by(|(_, a), (_, b)| a.count.cmp(&b.count).then(a.gbps().total_cmp(&b.gbps())))
             .map(|(entry, _)| entry)
     }
 
     /// The kernel to set against llama.cpp: the fastest besides it, or where only it ran, its own.
-    pub fn champion(&self) -> Option<&Entry<'a>> {
-        self.fastest(|origin| origin != Origin::Ggml)
+    pub fn best(&self) -> Option<&KernelTimings<'a>> {
+        self.fastest(|kernel| kernel.build.is_none())
             .or_else(|| self.fastest(|_| true))
     }
 
-    /// Empty for a kernel that is not in the field.
-    pub fn track(&self, kernel: &Kernel) -> Track<'a> {
+    /// Empty for a kernel that has no rows here.
+    pub fn timings(&self, kernel: &Kernel) -> Timings<'a> {
         let own = self.0.iter().find(|entry| entry.kernel == kernel);
-        own.map(|entry| entry.track.clone()).unwrap_or_default()
+        own.map(|entry| entry.timings.clone()).unwrap_or_default()
     }
 
     /// A kernel's speed as a multiple of each build's but its own.
-    pub fn versus(&self, entry: &Entry, builds: &[&str]) -> Vec<Option<f64>> {
+    pub fn versus(&self, entry: &KernelTimings, builds: &[&str]) -> Vec<Option<f64>> {
         let ratio = |label: &&str| {
-            let rivals = self
+            let baselines = self
                 .0
                 .iter()
-                .filter(|rival| meets(entry.kernel, rival.kernel, label));
-            let rivals = Track::of(rivals.flat_map(|rival| rival.track.rows()));
-            entry.track.speedup_over(&rivals)
+                .filter(|baseline| entry.kernel.compares_with(baseline.kernel, label));
+            let baselines = Timings::of(baselines.flat_map(|baseline| baseline.timings.rows()));
+            entry.timings.speedup_over(&baselines)
         };
         builds.iter().map(ratio).collect()
     }
 
     /// A ggml build at its strongest: for each tensor, the faster of plain and repacked.
-    pub fn build(&self, label: &str) -> Track<'a> {
-        let variants = self
-            .0
-            .iter()
-            .filter(|entry| build_label(entry.kernel) == Some(label));
-        Track::of(variants.flat_map(|entry| entry.track.rows()))
+    pub fn build(&self, label: &str) -> Timings<'a> {
+        let variants = self.0.iter().filter(|entry| entry.kernel.is_in(label));
+        Timings::of(variants.flat_map(|entry| entry.timings.rows()))
     }
 }
 
 pub fn is_faulty(run: &Run, kernel: &Kernel) -> bool {
     let mut rows = run.rows.iter();
-    rows.any(|row| row.outcome.is_fault() && row.kernel == kernel.name)
+    rows.any(|row| row.outcome.is_fault() && row.is_of(kernel))
 }

@@ -1,7 +1,7 @@
 //! The top of the page: the answer, before the evidence.
 
-use crate::output::analysis::{Analysis, Standing, Verdict};
-use crate::output::chart::party;
+use crate::output::analysis::{Analysis, Headline, KernelTotal};
+use crate::output::chart::legend_of;
 use crate::output::markup::{element, leaf};
 use crate::output::summary::token::{CAVEAT, milliseconds};
 use crate::output::summary::{cell, conditions, device, noise};
@@ -23,49 +23,49 @@ pub fn render(analysis: &Analysis) -> String {
         .map(|badge| leaf(r#"span class="badge""#, &badge))
         .collect();
     let mut markup = leaf("h1", &device::subject(run)) + &element("p", &badges);
-    let verdicts = Verdict::all(analysis);
-    for verdict in verdicts.iter().take(SHOWN) {
-        markup += &leaf(r#"p class="lead""#, &sentence(verdict));
-        let mut tiles = vec![roof_tile(analysis, Some(verdict)), at_roof_tile(verdict)];
+    let headlines = Headline::all(analysis);
+    for headline in headlines.iter().take(SHOWN) {
+        markup += &leaf(r#"p class="lead""#, &sentence(headline));
+        let mut tiles = vec![roof_tile(analysis, Some(headline)), at_roof_tile(headline)];
         tiles.extend(
-            verdict
-                .standings
+            headline
+                .entries
                 .iter()
-                .map(|standing| kernel_tile(verdict, standing)),
+                .map(|entry| kernel_tile(headline, entry)),
         );
         markup += &element(r#"div class="tiles""#, &tiles.concat());
-        markup += &leaf(r#"p class="note""#, &scope(analysis, verdict));
+        markup += &leaf(r#"p class="note""#, &scope(analysis, headline));
     }
-    if verdicts.is_empty() {
+    if headlines.is_empty() {
         markup += &element(r#"div class="tiles""#, &roof_tile(analysis, None));
     }
     element(r#"header class="verdict""#, &markup)
 }
 
-fn sentence(verdict: &Verdict) -> String {
-    let Standing { kernel, total } = verdict.leader();
+fn sentence(headline: &Headline) -> String {
+    let KernelTotal { kernel, total } = headline.leader();
     let who = if kernel.origin.is_ours() {
         "Our best kernel"
     } else {
         &kernel.name
     };
-    let what = match (verdict.of_token, verdict.type_name) {
+    let what = match (headline.of_token, headline.type_name) {
         (true, "mixed") => "a token's weights".into(),
         (true, name) => format!("a {name} token's weights"),
         (false, name) => format!("the {name} tensors"),
     };
-    let part = if verdict.share.is_some_and(|share| share < 1.0) {
+    let part = if headline.share.is_some_and(|share| share < 1.0) {
         "part of "
     } else {
         ""
     };
-    let ratios = verdict.rivals().map(|(build, ratio)| {
+    let ratios = headline.versus_builds().map(|(build, ratio)| {
         format!(
             ", {ratio:.2} times the speed of llama.cpp ({})",
             build.kernel.name
         )
     });
-    let fused = cell(verdict.fused, |ratio| {
+    let fused = cell(headline.fused, |ratio| {
         format!(" With launches fused on both sides it is {ratio:.2} times.")
     });
     format!(
@@ -75,11 +75,11 @@ fn sentence(verdict: &Verdict) -> String {
     )
 }
 
-fn scope(analysis: &Analysis, verdict: &Verdict) -> String {
-    let total = verdict.leader().total;
+fn scope(analysis: &Analysis, headline: &Headline) -> String {
+    let total = headline.leader().total;
     let size = format!("{} ({})", bytes(total.bytes), conditions(analysis));
-    match verdict.share {
-        _ if !verdict.of_token => format!(
+    match headline.share {
+        _ if !headline.of_token => format!(
             "The sum over {} timed one by one, {size}.",
             counted(total.count, "tensor")
         ),
@@ -92,15 +92,17 @@ fn scope(analysis: &Analysis, verdict: &Verdict) -> String {
     }
 }
 
-/// With a verdict, the roof that its rows were held to.
-fn roof_tile(analysis: &Analysis, verdict: Option<&Verdict>) -> String {
+/// With a headline, the roof that its rows were held to.
+fn roof_tile(analysis: &Analysis, headline: Option<&Headline>) -> String {
     cell(analysis.roof(), |roof| {
         let pin = cell(analysis.run.device.pin_gbps, |pin| {
             format!(" · pin {}", figure(pin))
         });
         let detail = format!("copy {}{pin}", figure(roof.copy_gbps));
-        let read = verdict.map_or(roof.read_gbps, |verdict| verdict.leader().total.roof_gbps());
-        let label = match verdict.and(analysis.roof_range()) {
+        let read = headline.map_or(roof.read_gbps, |headline| {
+            headline.leader().total.roof_gbps()
+        });
+        let label = match headline.and(analysis.roof_range()) {
             Some(_) => "Memory roof, beside these rows",
             None => "Memory roof",
         };
@@ -108,50 +110,50 @@ fn roof_tile(analysis: &Analysis, verdict: Option<&Verdict>) -> String {
     })
 }
 
-fn at_roof_tile(verdict: &Verdict) -> String {
-    let us = verdict.leader().total.roof_us;
-    let label = if verdict.share == Some(1.0) {
+fn at_roof_tile(headline: &Headline) -> String {
+    let us = headline.leader().total.roof_us;
+    let label = if headline.share == Some(1.0) {
         "Token at the roof"
     } else {
         "At the roof"
     };
-    let (value, unit) = time(verdict, us);
+    let (value, unit) = time(headline, us);
     tile(
         label,
         (&value, unit),
-        &format!("100%{}", rate(verdict, us)),
+        &format!("100%{}", rate(headline, us)),
         &meter("", 100.0),
     )
 }
 
-fn kernel_tile(verdict: &Verdict, Standing { kernel, total }: &Standing) -> String {
-    let (colour, party) = party(kernel.origin);
-    let (value, unit) = time(verdict, total.us);
+fn kernel_tile(headline: &Headline, KernelTotal { kernel, total }: &KernelTotal) -> String {
+    let (colour, owner) = legend_of(kernel.origin);
+    let (value, unit) = time(headline, total.us);
     let noise = cell(noise(Some(*total)), |noise| format!(" · {noise}"));
     let detail = format!(
         "{}%{}{noise}",
         percent(total.pct_roof()),
-        rate(verdict, total.us)
+        rate(headline, total.us)
     );
     let meter = meter(&format!("c{colour}"), total.pct_roof());
     tile(
-        &format!("{party}: {}", kernel.name),
+        &format!("{owner}: {}", kernel.name),
         (&value, unit),
         &detail,
         &meter,
     )
 }
 
-fn time(verdict: &Verdict, us: f64) -> (String, &'static str) {
-    if verdict.of_token || us >= 1e3 {
+fn time(headline: &Headline, us: f64) -> (String, &'static str) {
+    if headline.of_token || us >= 1e3 {
         (milliseconds(us), "ms")
     } else {
         (figure(us), "µs")
     }
 }
 
-fn rate(verdict: &Verdict, us: f64) -> String {
-    match verdict.share {
+fn rate(headline: &Headline, us: f64) -> String {
+    match headline.share {
         Some(share) => format!(
             " · {}{} tok/s",
             if share < 1.0 { "~" } else { "" },
