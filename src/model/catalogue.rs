@@ -21,6 +21,8 @@ pub struct Catalogue {
 #[serde(deny_unknown_fields)]
 pub struct Entry {
     pub name: String,
+    #[serde(default)]
+    pub architecture: Architecture,
     pub layers: usize,
     pub width: usize,
     /// Rows of `ffn_up`, or of one expert's.
@@ -33,11 +35,41 @@ pub struct Entry {
     #[serde(default)]
     pub tied: bool,
     pub experts: Option<ExpertCounts>,
+    /// The base of RoPE's frequencies; llama.cpp takes 10,000 without one.
+    pub rope_base: Option<u32>,
+    /// Whether a tensor slows RoPE's long waves, as in Llama 3.1.
+    #[serde(default)]
+    pub rope_factors: bool,
     /// A Hub repository of safetensors files, as `OWNER/REPO`.
     pub checkpoint: Option<String>,
     /// Ready files, by type.
     #[serde(default)]
     pub gguf: BTreeMap<String, Address>,
+}
+
+/// The architectures of llama.cpp that a model can be written as.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Architecture {
+    #[default]
+    Llama,
+    Qwen2,
+    Qwen3,
+    Qwen3Moe,
+    #[serde(rename = "gpt-oss")]
+    GptOss,
+}
+
+impl Architecture {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Llama => "llama",
+            Self::Qwen2 => "qwen2",
+            Self::Qwen3 => "qwen3",
+            Self::Qwen3Moe => "qwen3moe",
+            Self::GptOss => "gpt-oss",
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Deserialize)]
@@ -117,12 +149,28 @@ impl Entry {
                 "{key} is {value}, and must be from 1 to {limit}"
             );
         }
+        let (architecture, routed) = (self.architecture.name(), self.experts.is_some());
+        match self.architecture {
+            Architecture::Llama => {}
+            Architecture::Qwen2 | Architecture::Qwen3 => {
+                ensure!(!routed, "{architecture} has no experts");
+            }
+            Architecture::Qwen3Moe | Architecture::GptOss => {
+                ensure!(routed, "{architecture} needs `experts`");
+            }
+        }
+        let is_llama = self.architecture == Architecture::Llama;
+        ensure!(
+            is_llama || !self.rope_factors,
+            "{architecture} has no rope_factors"
+        );
         if let Some(repo) = &self.checkpoint {
             let is_repo = Address::new(repo, "file").is_ok_and(|address| address.repo == *repo);
             ensure!(is_repo, "checkpoint {repo:?} is not of the form OWNER/REPO");
             ensure!(
-                self.experts.is_none(),
-                "qgemv converts only dense checkpoints; give a ready file under `gguf`"
+                is_llama && !routed && !self.rope_factors,
+                "qgemv converts only dense checkpoints of the plain llama architecture; \
+                 give a ready file under `gguf`"
             );
         }
         Ok(())

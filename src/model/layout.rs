@@ -1,16 +1,20 @@
 //! The tensors and metadata of the file that qgemv writes for a catalogue model.
-//!
-//! Every model is written as llama.cpp's `llama` architecture, which has all of their projections.
 
 use std::collections::BTreeSet;
 
 use anyhow::{Result, ensure};
 
-use super::catalogue::Entry;
+use super::catalogue::{Architecture, Entry};
 use super::gguf::{Planned, Value};
 use super::mix::fitted;
 use crate::observer::Observer;
 use crate::quant::{F32, Format};
+
+/// How the name of a bias ends.
+pub(super) const BIAS: &str = ".bias";
+
+/// A tensor's name, and its dimensions with K first.
+type Named = (String, Vec<usize>);
 
 /// The first `layers` layers of a model, with its embedding and its head.
 #[derive(Clone, Copy)]
@@ -41,31 +45,51 @@ impl<'a> Layout<'a> {
         }
     }
 
-    pub(super) fn metadata(&self) -> Vec<(&'static str, Value)> {
+    pub(super) fn metadata(&self) -> Vec<(String, Value)> {
         let model = self.model;
         let count = |count: usize| Value::Count(count as u32);
-        let mut metadata = vec![
-            ("general.architecture", Value::Text("llama".into())),
+        let text = |text: &str| Value::Text(text.into());
+        let mut own = vec![
+            ("block_count", count(self.layers)),
+            ("embedding_length", count(model.width)),
+            ("feed_forward_length", count(model.ffn)),
+            ("attention.head_count", count(model.heads)),
+            ("attention.head_count_kv", count(model.kv_heads)),
+            ("attention.key_length", count(model.head_size)),
+            ("attention.value_length", count(model.head_size)),
+            ("vocab_size", count(model.vocabulary)),
+            // llama.cpp loads no file without these two, and no time depends on them.
+            ("context_length", count(1 << 17)),
+            ("attention.layer_norm_rms_epsilon", Value::Float(1e-5)),
+        ];
+        if let Some(base) = model.rope_base {
+            own.push(("rope.freq_base", Value::Float(base as f32)));
+        }
+        if let Some(experts) = model.experts {
+            own.extend([
+                ("expert_count", count(experts.stored)),
+                ("expert_used_count", count(experts.used)),
+                ("expert_feed_forward_length", count(model.ffn)),
+            ]);
+        }
+        if model.architecture == Architecture::GptOss {
+            own.extend([
+                ("attention.sliding_window", count(128)),
+                ("rope.scaling.type", text("yarn")),
+                ("rope.scaling.factor", Value::Float(32.0)),
+                ("rope.scaling.original_context_length", count(4096)),
+            ]);
+        }
+        let architecture = model.architecture.name();
+        let general = [
+            ("general.architecture", text(architecture)),
             ("general.name", Value::Text(self.title())),
             ("general.quantization_version", count(2)),
-            ("llama.block_count", count(self.layers)),
-            ("llama.embedding_length", count(model.width)),
-            ("llama.feed_forward_length", count(model.ffn)),
-            ("llama.attention.head_count", count(model.heads)),
-            ("llama.attention.head_count_kv", count(model.kv_heads)),
-            ("llama.attention.key_length", count(model.head_size)),
-            ("llama.attention.value_length", count(model.head_size)),
-            ("llama.vocab_size", count(model.vocabulary)),
-            // llama.cpp loads no file without these, and no GEMV depends on them.
-            ("llama.context_length", count(4096)),
-            ("llama.attention.layer_norm_rms_epsilon", Value::Float(1e-5)),
-            ("tokenizer.ggml.model", Value::Text("none".into())),
+            ("tokenizer.ggml.model", text("none")),
         ];
-        if let Some(experts) = model.experts {
-            metadata.push(("llama.expert_count", count(experts.stored)));
-            metadata.push(("llama.expert_used_count", count(experts.used)));
-        }
-        metadata
+        let general = general.map(|(key, value)| (key.to_owned(), value));
+        let prefixed = |(key, value)| (format!("{architecture}.{key}"), value);
+        (general.into_iter().chain(own.into_iter().map(prefixed))).collect()
     }
 
     /// The tensors, each matrix in the format that `wanted` gives for its name. Where K does not
@@ -76,9 +100,9 @@ impl<'a> Layout<'a> {
         observer: &dyn Observer,
     ) -> Vec<Planned<&'static Format>> {
         let mut fallbacks = BTreeSet::new();
-        let plan = |(stem, dims): (String, Vec<usize>)| {
-            let name = format!("{stem}.weight");
-            let wanted = if dims.len() == 1 { &F32 } else { wanted(&name) };
+        let plan = |(name, dims): (String, Vec<usize>)| {
+            let is_matrix = dims.len() > 1 && !name.ends_with(BIAS);
+            let wanted = if is_matrix { wanted(&name) } else { &F32 };
             let format = fitted(wanted, dims[0]);
             if format != wanted {
                 fallbacks.insert(format!(
@@ -100,57 +124,92 @@ impl<'a> Layout<'a> {
         tensors
     }
 
-    fn shapes(&self) -> Vec<(String, Vec<usize>)> {
+    fn shapes(&self) -> Vec<Named> {
         let Entry {
             width,
             vocabulary,
-            tied,
+            head_size,
             ..
         } = *self.model;
-        let mut shapes = vec![("token_embd".into(), vec![width, vocabulary])];
-        for layer in 0..self.layers {
-            let named = |(role, dims)| (format!("blk.{layer}.{role}"), dims);
-            shapes.extend(self.layer_shapes().into_iter().map(named));
+        let mut shapes = vec![weight("token_embd", &[width, vocabulary])];
+        if self.model.rope_factors {
+            shapes.push(weight("rope_freqs", &[head_size.div_ceil(2)]));
         }
-        shapes.push(("output_norm".into(), vec![width]));
-        if !tied {
-            shapes.push(("output".into(), vec![width, vocabulary]));
+        for layer in 0..self.layers {
+            let named = |(name, dims)| (format!("blk.{layer}.{name}"), dims);
+            shapes.extend(self.attention().into_iter().chain(self.ffn()).map(named));
+        }
+        shapes.push(weight("output_norm", &[width]));
+        if !self.model.tied {
+            shapes.push(weight("output", &[width, vocabulary]));
         }
         shapes
     }
 
-    fn layer_shapes(&self) -> Vec<(&'static str, Vec<usize>)> {
+    fn attention(&self) -> Vec<Named> {
         let Entry {
             width,
-            ffn,
             heads,
             kv_heads,
             head_size,
             ..
         } = *self.model;
-        let mut shapes = vec![
-            ("attn_norm", vec![width]),
-            ("attn_q", vec![width, heads * head_size]),
-            ("attn_k", vec![width, kv_heads * head_size]),
-            ("attn_v", vec![width, kv_heads * head_size]),
-            ("attn_output", vec![heads * head_size, width]),
-            ("ffn_norm", vec![width]),
+        let projections = [
+            weight("attn_q", &[width, heads * head_size]),
+            weight("attn_k", &[width, kv_heads * head_size]),
+            weight("attn_v", &[width, kv_heads * head_size]),
+            weight("attn_output", &[heads * head_size, width]),
         ];
-        match self.model.experts {
-            None => shapes.extend([
-                ("ffn_gate", vec![width, ffn]),
-                ("ffn_up", vec![width, ffn]),
-                ("ffn_down", vec![ffn, width]),
-            ]),
-            Some(experts) => shapes.extend([
-                ("ffn_gate_inp", vec![width, experts.stored]),
-                ("ffn_gate_exps", vec![width, ffn, experts.stored]),
-                ("ffn_up_exps", vec![width, ffn, experts.stored]),
-                ("ffn_down_exps", vec![ffn, width, experts.stored]),
-            ]),
+        let mut shapes = vec![weight("attn_norm", &[width])];
+        shapes.extend(projections.clone());
+        match self.model.architecture {
+            Architecture::Llama => {}
+            Architecture::Qwen2 => shapes.extend(projections[..3].iter().map(bias)),
+            Architecture::Qwen3 | Architecture::Qwen3Moe => {
+                shapes
+                    .extend(["attn_q_norm", "attn_k_norm"].map(|role| weight(role, &[head_size])));
+            }
+            Architecture::GptOss => {
+                shapes.extend(projections.iter().map(bias));
+                shapes.push(weight("attn_sinks", &[heads]));
+            }
         }
         shapes
     }
+
+    fn ffn(&self) -> Vec<Named> {
+        let Entry { width, ffn, .. } = *self.model;
+        let projections = match self.model.experts {
+            None => vec![
+                weight("ffn_gate", &[width, ffn]),
+                weight("ffn_up", &[width, ffn]),
+                weight("ffn_down", &[ffn, width]),
+            ],
+            Some(experts) => vec![
+                weight("ffn_gate_inp", &[width, experts.stored]),
+                weight("ffn_gate_exps", &[width, ffn, experts.stored]),
+                weight("ffn_up_exps", &[width, ffn, experts.stored]),
+                weight("ffn_down_exps", &[ffn, width, experts.stored]),
+            ],
+        };
+        let (norm, biases) = match self.model.architecture {
+            Architecture::GptOss => (
+                "post_attention_norm",
+                projections.iter().map(bias).collect(),
+            ),
+            _ => ("ffn_norm", Vec::new()),
+        };
+        [vec![weight(norm, &[width])], projections, biases].concat()
+    }
+}
+
+fn weight(role: &str, dims: &[usize]) -> Named {
+    (format!("{role}.weight"), dims.to_vec())
+}
+
+/// The bias of a projection: a value for each of its rows.
+fn bias((name, dims): &Named) -> Named {
+    (name.replace(".weight", BIAS), dims[1..].to_vec())
 }
 
 /// The name of a file that holds only the first layers of the model `name`.

@@ -1,11 +1,33 @@
 //! What the formats share. Blocks are arrays, so that loops over them have no bounds checks and
 //! vectorize.
 
+use std::ops::{Deref, DerefMut};
+
 use fastrand::Rng;
 use half::f16;
 
-/// The standard deviation of generated weights: about that of trained ones.
+/// The usual standard deviation of generated weights: about that of trained ones.
 pub const SPREAD: f32 = 0.02;
+
+/// Random numbers for weights of standard deviation `spread`.
+pub struct Draws {
+    pub rng: Rng,
+    pub spread: f32,
+}
+
+impl Deref for Draws {
+    type Target = Rng;
+
+    fn deref(&self) -> &Rng {
+        &self.rng
+    }
+}
+
+impl DerefMut for Draws {
+    fn deref_mut(&mut self) -> &mut Rng {
+        &mut self.rng
+    }
+}
 
 pub fn decode_each<const BYTES: usize, const LEN: usize>(
     blocks: &[u8],
@@ -29,9 +51,9 @@ pub fn quantize_each<const BYTES: usize, const LEN: usize>(
 
 /// Random bytes make every quant and group scale occur; `set_scales` then sizes each block.
 pub fn generate_each<const BYTES: usize>(
-    rng: &mut Rng,
+    rng: &mut Draws,
     blocks: &mut [u8],
-    set_scales: impl Fn(&mut Rng, &mut [u8; BYTES]),
+    set_scales: impl Fn(&mut Draws, &mut [u8; BYTES]),
 ) {
     rng.fill(blocks);
     for block in blocks.as_chunks_mut().0 {
@@ -41,13 +63,13 @@ pub fn generate_each<const BYTES: usize>(
 
 /// Floats of `width` bytes, each the difference of two uniform draws.
 pub fn generate_floats(
-    rng: &mut Rng,
+    rng: &mut Draws,
     blocks: &mut [u8],
     width: usize,
     quantize: impl Fn(&[f32], &mut [u8]),
 ) {
     const BATCH: usize = 256;
-    let step = SPREAD * 6f32.sqrt() / 65536.0;
+    let step = rng.spread * 6f32.sqrt() / 65536.0;
     let (mut draws, mut weights) = ([[0u16; 2]; BATCH], [0.0; BATCH]);
     for blocks in blocks.chunks_mut(BATCH * width) {
         rng.fill(bytemuck::cast_slice_mut(&mut draws));
@@ -60,19 +82,19 @@ pub fn generate_floats(
 
 /// A factor between 0.5 and 1.5.
 #[inline]
-pub fn jitter(rng: &mut Rng) -> f32 {
+pub fn jitter(rng: &mut Draws) -> f32 {
     0.5 + f32::from(rng.u16(..)) / 65536.0
 }
 
-/// A random scale that takes values of root mean square `unscaled` to about [`SPREAD`].
+/// A random scale that takes values of root mean square `unscaled` to about the spread.
 #[inline]
-pub fn scale(rng: &mut Rng, unscaled: f32) -> f32 {
-    SPREAD / unscaled * jitter(rng)
+pub fn scale(rng: &mut Draws, unscaled: f32) -> f32 {
+    rng.spread / unscaled * jitter(rng)
 }
 
 /// [`scale`], of either sign.
 #[inline]
-pub fn signed_scale(rng: &mut Rng, unscaled: f32) -> f32 {
+pub fn signed_scale(rng: &mut Draws, unscaled: f32) -> f32 {
     scale(rng, unscaled).copysign(f32::from(rng.i8(..)))
 }
 

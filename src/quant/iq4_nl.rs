@@ -1,9 +1,7 @@
 //! iq4_nl: the layout of q4_0, with each nibble an index into a table of uneven steps.
 
-use fastrand::Rng;
-
 use super::Format;
-use super::block::{decode_each, generate_each, half_at, look_up, put_half, signed_scale};
+use super::block::{Draws, decode_each, generate_each, half_at, look_up, put_half, signed_scale};
 
 pub static IQ4_NL: Format = Format {
     name: "iq4_nl",
@@ -23,6 +21,6 @@ fn decode(block: &[u8; 18], weights: &mut [f32; 32]) {
     look_up(&VALUES, half_at(block), &block[2..], weights);
 }
 
-fn set_scales(rng: &mut Rng, block: &mut [u8; 18]) {
+fn set_scales(rng: &mut Draws, block: &mut [u8; 18]) {
     put_half(block, signed_scale(rng, 67.0));
 }

@@ -1,10 +1,8 @@
 //! iq4_xs: 8 groups of 32 weights. An f16 for the scales; 2 bytes of high bit pairs and 4 of low
 //! nibbles, for group scales offset by 32; 16 bytes of iq4_nl indices for each group.
 
-use fastrand::Rng;
-
 use super::Format;
-use super::block::{decode_each, generate_each, half_at, look_up, put_half, signed_scale};
+use super::block::{Draws, decode_each, generate_each, half_at, look_up, put_half, signed_scale};
 use super::iq4_nl::VALUES;
 
 pub static IQ4_XS: Format = Format {
@@ -27,6 +25,6 @@ fn decode(block: &[u8; 136], weights: &mut [f32; 256]) {
     }
 }
 
-fn set_scales(rng: &mut Rng, block: &mut [u8; 136]) {
+fn set_scales(rng: &mut Draws, block: &mut [u8; 136]) {
     put_half(block, signed_scale(rng, 1240.0));
 }

@@ -28,6 +28,7 @@ use anyhow::{Result, anyhow};
 use fastrand::Rng;
 use rayon::prelude::*;
 
+use self::block::{Draws, SPREAD};
 use crate::random::substream;
 use crate::suggest;
 
@@ -80,7 +81,7 @@ pub struct Format {
     /// Decodes whole blocks into their weights.
     decode: fn(&[u8], &mut [f32]),
     /// Fills whole blocks with weights that resemble trained ones.
-    generate: fn(&mut Rng, &mut [u8]),
+    generate: fn(&mut Draws, &mut [u8]),
     /// Gives the blocks that `llama-quantize` does.
     quantize: Option<Quantize>,
 }
@@ -114,11 +115,17 @@ impl Format {
     /// `bytes` bytes of generated blocks, the same for the same seed on any number of threads.
     pub fn generate(&self, bytes: usize, seed: u64) -> Vec<u8> {
         let mut blocks = vec![0; bytes];
+        self.fill(&mut blocks, SPREAD, seed);
+        blocks
+    }
+
+    /// Fills whole blocks with generated weights whose standard deviation is about `spread`.
+    pub fn fill(&self, blocks: &mut [u8], spread: f32, seed: u64) {
         let stretches = blocks.par_chunks_mut(4096 * self.block_bytes).enumerate();
         stretches.for_each(|(index, stretch)| {
-            (self.generate)(&mut Rng::with_seed(substream(seed, index as u64)), stretch);
+            let rng = Rng::with_seed(substream(seed, index as u64));
+            (self.generate)(&mut Draws { rng, spread }, stretch);
         });
-        blocks
     }
 
     /// Makes sure that weights can be quantized to this format.

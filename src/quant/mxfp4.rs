@@ -1,9 +1,7 @@
 //! mxfp4: a byte of exponent, then four-bit floats (E2M1) in the order of q4_0.
 
-use fastrand::Rng;
-
 use super::Format;
-use super::block::{decode_each, generate_each, look_up};
+use super::block::{Draws, decode_each, generate_each, look_up};
 
 pub static MXFP4: Format = Format {
     name: "mxfp4",
@@ -29,6 +27,8 @@ fn decode(block: &[u8; 17], weights: &mut [f32; 32]) {
     look_up(&VALUES, scale, &block[1..], weights);
 }
 
-fn set_scales(rng: &mut Rng, block: &mut [u8; 17]) {
-    block[0] = rng.u8(117..=121);
+/// Five neighbouring exponents, which give the spread to within a factor of the root of two.
+fn set_scales(rng: &mut Draws, block: &mut [u8; 17]) {
+    let middle = (rng.spread * 0.117).to_bits() >> 23;
+    block[0] = middle as u8 + rng.u8(..5) - 1;
 }

@@ -1,10 +1,8 @@
 //! q2_K: 16 groups of 16 weights. A byte for each group, with its scale in the low nibble and its
 //! minimum in the high one; 64 bytes of two-bit quants; an f16 for the scales and one for the minima.
 
-use fastrand::Rng;
-
 use super::Format;
-use super::block::{decode_each, generate_each, half_at, jitter, put_half, scale, unpack};
+use super::block::{Draws, decode_each, generate_each, half_at, jitter, put_half, scale, unpack};
 
 pub static Q2_K: Format = Format {
     name: "q2_K",
@@ -28,7 +26,7 @@ fn decode(block: &[u8; 84], weights: &mut [f32; 256]) {
     }
 }
 
-fn set_scales(rng: &mut Rng, block: &mut [u8; 84]) {
+fn set_scales(rng: &mut Draws, block: &mut [u8; 84]) {
     let d = scale(rng, 14.5);
     put_half(&mut block[80..], d);
     put_half(&mut block[82..], 1.5 * d * jitter(rng));

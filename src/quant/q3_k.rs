@@ -1,10 +1,8 @@
 //! q3_K: 16 groups of 16 weights. 32 bytes of high bits and 64 of low bit pairs, for quants offset
 //! by 4; 12 bytes of six-bit group scales, offset by 32; an f16 for the scales.
 
-use fastrand::Rng;
-
 use super::Format;
-use super::block::{decode_each, generate_each, half_at, put_half, signed_scale, unpack};
+use super::block::{Draws, decode_each, generate_each, half_at, put_half, signed_scale, unpack};
 
 pub static Q3_K: Format = Format {
     name: "q3_K",
@@ -36,6 +34,6 @@ fn group_scale(packed: &[u8], group: usize) -> i8 {
     (low | high << 4) as i8 - 32
 }
 
-fn set_scales(rng: &mut Rng, block: &mut [u8; 110]) {
+fn set_scales(rng: &mut Draws, block: &mut [u8; 110]) {
     put_half(&mut block[108..], signed_scale(rng, 43.0));
 }

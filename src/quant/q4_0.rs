@@ -1,12 +1,10 @@
 //! q4_0: an f16 scale, then 16 bytes. Byte j holds weight j in its low nibble and weight j + 16 in
 //! its high one, both offset by 8.
 
-use fastrand::Rng;
-
 use super::Format;
 use super::block::{
-    decode_each, generate_each, half_at, largest_magnitude, nibbles, put_half, quantize_each,
-    reciprocal, signed_scale,
+    Draws, decode_each, generate_each, half_at, largest_magnitude, nibbles, put_half,
+    quantize_each, reciprocal, signed_scale,
 };
 
 pub static Q4_0: Format = Format {
@@ -26,7 +24,7 @@ fn decode(block: &[u8; 18], weights: &mut [f32; 32]) {
     }
 }
 
-fn set_scales(rng: &mut Rng, block: &mut [u8; 18]) {
+fn set_scales(rng: &mut Draws, block: &mut [u8; 18]) {
     put_half(block, signed_scale(rng, 4.6));
 }
 

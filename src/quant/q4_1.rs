@@ -1,9 +1,9 @@
 //! q4_1: an f16 scale, an f16 that is added to every weight, then nibbles in the order of q4_0.
 
-use fastrand::Rng;
-
 use super::Format;
-use super::block::{decode_each, generate_each, half_at, jitter, nibbles, put_half, signed_scale};
+use super::block::{
+    Draws, decode_each, generate_each, half_at, jitter, nibbles, put_half, signed_scale,
+};
 
 pub static Q4_1: Format = Format {
     name: "q4_1",
@@ -24,7 +24,7 @@ fn decode(block: &[u8; 20], weights: &mut [f32; 32]) {
 
 /// Of either sign, unlike a quantizer's. With offsets of one sign, an error in the sum of x would
 /// fall alike on every row, and make the NMSE of a right kernel a matter of luck.
-fn set_scales(rng: &mut Rng, block: &mut [u8; 20]) {
+fn set_scales(rng: &mut Draws, block: &mut [u8; 20]) {
     let scale = signed_scale(rng, 5.1);
     put_half(block, scale);
     put_half(&mut block[2..], -7.5 * scale * jitter(rng));

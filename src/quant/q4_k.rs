@@ -1,10 +1,8 @@
 //! q4_K: 8 groups of 32 weights. An f16 for the scales and one for the minima; 12 bytes of six-bit
 //! group scales and minima; 128 bytes of nibbles.
 
-use fastrand::Rng;
-
 use super::Format;
-use super::block::{decode_each, generate_each, half_at, jitter, put_half, scale, unpack};
+use super::block::{Draws, decode_each, generate_each, half_at, jitter, put_half, scale, unpack};
 
 pub static Q4_K: Format = Format {
     name: "q4_K",
@@ -44,7 +42,7 @@ fn scale_and_min(packed: &[u8], group: usize) -> (u8, u8) {
     }
 }
 
-fn set_scales(rng: &mut Rng, block: &mut [u8; 144]) {
+fn set_scales(rng: &mut Draws, block: &mut [u8; 144]) {
     let d = scale(rng, 270.0);
     put_half(block, d);
     put_half(&mut block[2..], 7.5 * d * jitter(rng));

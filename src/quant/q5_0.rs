@@ -1,10 +1,8 @@
 //! q5_0: an f16 scale, a word whose bit j is the fifth bit of weight j, then nibbles in the order
 //! of q4_0. The quants are offset by 16.
 
-use fastrand::Rng;
-
 use super::Format;
-use super::block::{decode_each, generate_each, half_at, nibbles, put_half, signed_scale};
+use super::block::{Draws, decode_each, generate_each, half_at, nibbles, put_half, signed_scale};
 
 pub static Q5_0: Format = Format {
     name: "q5_0",
@@ -37,6 +35,6 @@ pub(super) fn quants(bytes: &[u8]) -> [u8; 32] {
     })
 }
 
-fn set_scales(rng: &mut Rng, block: &mut [u8; 22]) {
+fn set_scales(rng: &mut Draws, block: &mut [u8; 22]) {
     put_half(block, signed_scale(rng, 9.2));
 }

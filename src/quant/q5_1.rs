@@ -1,9 +1,7 @@
 //! q5_1: an f16 scale, an f16 that is added to every weight, then quants in the order of q5_0.
 
-use fastrand::Rng;
-
 use super::Format;
-use super::block::{decode_each, generate_each, half_at, jitter, put_half, signed_scale};
+use super::block::{Draws, decode_each, generate_each, half_at, jitter, put_half, signed_scale};
 use super::q5_0::quants;
 
 pub static Q5_1: Format = Format {
@@ -24,7 +22,7 @@ fn decode(block: &[u8; 24], weights: &mut [f32; 32]) {
 }
 
 /// Of either sign, for the reason given in q4_1.
-fn set_scales(rng: &mut Rng, block: &mut [u8; 24]) {
+fn set_scales(rng: &mut Draws, block: &mut [u8; 24]) {
     let scale = signed_scale(rng, 10.3);
     put_half(block, scale);
     put_half(&mut block[2..], -15.5 * scale * jitter(rng));

@@ -1,9 +1,7 @@
 //! q5_K: q4_K with 32 bytes of fifth bits before its nibbles.
 
-use fastrand::Rng;
-
 use super::Format;
-use super::block::{decode_each, generate_each, jitter, put_half, scale, unpack};
+use super::block::{Draws, decode_each, generate_each, jitter, put_half, scale, unpack};
 use super::q4_k::apply_scales;
 
 pub static Q5_K: Format = Format {
@@ -28,7 +26,7 @@ fn decode(block: &[u8; 176], weights: &mut [f32; 256]) {
     );
 }
 
-fn set_scales(rng: &mut Rng, block: &mut [u8; 176]) {
+fn set_scales(rng: &mut Draws, block: &mut [u8; 176]) {
     let d = scale(rng, 550.0);
     put_half(block, d);
     put_half(&mut block[2..], 15.5 * d * jitter(rng));

@@ -1,10 +1,8 @@
 //! q6_K: 16 groups of 16 weights. 128 bytes of low nibbles and 64 of high bit pairs, for quants
 //! offset by 32; a signed byte of scale for each group; an f16 for the scales.
 
-use fastrand::Rng;
-
 use super::Format;
-use super::block::{decode_each, generate_each, half_at, put_half, signed_scale, unpack};
+use super::block::{Draws, decode_each, generate_each, half_at, put_half, signed_scale, unpack};
 
 pub static Q6_K: Format = Format {
     name: "q6_K",
@@ -30,6 +28,6 @@ fn decode(block: &[u8; 210], weights: &mut [f32; 256]) {
     }
 }
 
-fn set_scales(rng: &mut Rng, block: &mut [u8; 210]) {
+fn set_scales(rng: &mut Draws, block: &mut [u8; 210]) {
     put_half(&mut block[208..], signed_scale(rng, 1370.0));
 }

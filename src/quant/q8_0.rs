@@ -1,11 +1,9 @@
 //! q8_0: an f16 scale, then 32 signed bytes.
 
-use fastrand::Rng;
-
 use super::Format;
 use super::block::{
-    decode_each, generate_each, half_at, largest_magnitude, put_half, quantize_each, reciprocal,
-    scale,
+    Draws, decode_each, generate_each, half_at, largest_magnitude, put_half, quantize_each,
+    reciprocal, scale,
 };
 
 pub static Q8_0: Format = Format {
@@ -25,7 +23,7 @@ fn decode(block: &[u8; 34], weights: &mut [f32; 32]) {
     }
 }
 
-fn set_scales(rng: &mut Rng, block: &mut [u8; 34]) {
+fn set_scales(rng: &mut Draws, block: &mut [u8; 34]) {
     put_half(block, scale(rng, 74.0));
     // -128 has no opposite and would shift the mean, so few blocks keep it.
     if rng.u8(..) >= 16 {

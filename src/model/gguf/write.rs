@@ -33,7 +33,7 @@ pub fn data_bytes<S>(tensors: &[Planned<S>]) -> u64 {
 /// Writes the header, then has `fill` write each tensor's bytes.
 pub fn write<S>(
     out: &mut dyn Write,
-    metadata: &[(&str, Value)],
+    metadata: &[(impl AsRef<str>, Value)],
     tensors: &[Planned<S>],
     mut fill: impl FnMut(&Planned<S>, &mut dyn Write) -> Result<()>,
 ) -> Result<()> {
@@ -48,7 +48,7 @@ pub fn write<S>(
     Ok(())
 }
 
-pub(super) fn header<S>(metadata: &[(&str, Value)], tensors: &[Planned<S>]) -> Vec<u8> {
+pub(super) fn header<S>(metadata: &[(impl AsRef<str>, Value)], tensors: &[Planned<S>]) -> Vec<u8> {
     let word = |value: u32| value.to_le_bytes();
     let size = |value: usize| (value as u64).to_le_bytes();
     let text = |text: &str| [&size(text.len()), text.as_bytes()].concat();
@@ -59,7 +59,7 @@ pub(super) fn header<S>(metadata: &[(&str, Value)], tensors: &[Planned<S>]) -> V
     header.extend(size(metadata.len()));
     for (key, value) in metadata {
         let typed = |kind: Kind, bytes: &[u8]| [&word(kind as u32), bytes].concat();
-        header.extend(text(key));
+        header.extend(text(key.as_ref()));
         header.extend(match value {
             Value::Count(count) => typed(Kind::Uint32, &word(*count)),
             Value::Float(float) => typed(Kind::Float32, &float.to_le_bytes()),

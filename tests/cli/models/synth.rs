@@ -141,6 +141,14 @@ fn a_bad_catalogue_is_named() {
             [TINY, &EXPERTS.replace('2', "9")].concat(),
             "experts.used is 9",
         ),
+        (
+            [TINY, "architecture = 'qwen3moe'"].concat(),
+            "needs `experts`",
+        ),
+        (
+            [TINY, "architecture = 'qwen'"].concat(),
+            "unknown variant `qwen`",
+        ),
         ([TINY, "checkpoint = 'repo'"].concat(), "OWNER/REPO"),
         (
             [TINY, "gguf.q4_0 = 'm.gguf'"].concat(),
@@ -192,5 +200,29 @@ fn mixes_equal_llama_quantize_and_keep_their_mark() {
             );
             assert!(summary("theirs.gguf").contains("generated"));
         }
+    }
+}
+
+#[test]
+fn each_architecture_has_its_own_tensors_and_norms_near_one() {
+    let folder = Workspace::new();
+    for (extra, own) in [
+        ("rope_factors = true\n".to_owned(), "rope_freqs.weight"),
+        ("architecture = 'qwen2'\n".into(), "blk.1.attn_k.bias"),
+        (
+            "architecture = 'qwen3'\n".into(),
+            "blk.1.attn_q_norm.weight",
+        ),
+        (
+            format!("architecture = 'gpt-oss'\n{EXPERTS}"),
+            "blk.1.ffn_down_exps.bias",
+        ),
+    ] {
+        folder.write("c.toml", [TINY, &extra].concat());
+        folder.succeeds("synth tiny --models c.toml -o m.gguf");
+        let tensors = super::fixture::tensors(&folder.path("m.gguf"));
+        assert!(tensors.contains_key(own), "{own}");
+        let norm: Vec<f32> = bytemuck::pod_collect_to_vec(&tensors["output_norm.weight"].1);
+        assert!(norm.iter().all(|weight| (0.5..1.5).contains(weight)));
     }
 }
