@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::Deserialize;
 
-use super::fetch::Address;
+use super::address::Address;
 use crate::{suggest, text};
 
 const BUILT_IN: &str = include_str!("../../models.toml");

@@ -15,7 +15,7 @@ use crate::quant::{
 pub enum Mix {
     /// One format throughout.
     Plain(&'static Format),
-    /// llama.cpp's Q4_K_M and Q5_K_M: this format, with more bits where they pay most.
+    /// llama.cpp's Q4_K_M and Q5_K_M: this format, with a wider one for the sensitive matrices.
     Medium(&'static Format),
 }
 

@@ -1,5 +1,6 @@
 //! A model's tensors, and which of them decoding a token multiplies.
 
+mod address;
 mod catalogue;
 mod derived;
 mod fetch;
@@ -20,8 +21,9 @@ use crate::quant::Format;
 use crate::random::substream;
 use crate::record::Weights;
 
+pub use address::SCHEME;
 pub use catalogue::Catalogue;
-pub use fetch::{SCHEME, Source};
+pub use fetch::Source;
 pub use layout::Layout;
 pub use mix::Mix;
 pub use role::HEAD;
@@ -70,11 +72,11 @@ pub struct Tensor {
     pub experts: usize,
     /// How many of them a token reads; 0 if the file does not say.
     pub experts_used: usize,
-    /// Of the whole tensor; `None` for an unknown type.
+    /// The size of the whole tensor; `None` for an unknown type.
     pub bytes: Option<u64>,
     /// Whether decoding a token multiplies it by a vector.
     pub gemv: bool,
-    /// Of `data`.
+    /// The shape of `data`, or why it cannot be measured.
     shape: Result<Shape, String>,
     /// `None` for weights that are generated when they are used.
     data: Option<Bytes>,
@@ -108,7 +110,7 @@ impl Tensor {
         product.converted(format).map_err(|error| error.to_string())
     }
 
-    /// How this tensor's product stands to that of `previous`, which a token runs just before it.
+    /// Whether this product shares its input with `previous`, which a token runs just before it.
     pub fn link(&self, previous: &Tensor) -> Link {
         if previous.layer == self.layer {
             role::link(&previous.role, &self.role)

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use super::gguf::{Entry, Header, Metadata, ShardName};
+use super::gguf::{Header, Metadata, ShardName, TensorInfo};
 use super::{GENERATED_MARK, Model, Tensor, role};
 use crate::bytes::Bytes;
 use crate::matrix::{Experts, Shape};
@@ -23,9 +23,9 @@ fn open(path: &Path) -> Result<Model> {
     let shards = read_shards(path)?;
     let (first, metadata) = (&shards[0].0, &shards[0].1.metadata);
     let decoder = Decoder::read(metadata)?;
-    let entries = || shards.iter().flat_map(|(_, header)| &header.entries);
+    let infos = || shards.iter().flat_map(|(_, header)| &header.tensors);
     let mut names = HashSet::new();
-    for Entry { name, .. } in entries() {
+    for TensorInfo { name, .. } in infos() {
         ensure!(names.insert(name.as_str()), "duplicate tensor name {name}");
     }
     if let Some(listed) = metadata.count("split.tensors.count")? {
@@ -40,8 +40,8 @@ fn open(path: &Path) -> Result<Model> {
     let mut tensors = Vec::new();
     for (path, header) in &shards {
         let file = Bytes::map(path).context("cannot map it into memory")?;
-        for entry in &header.entries {
-            tensors.push(decoder.tensor(entry, file.slice(header.extent(entry)), tied));
+        for info in &header.tensors {
+            tensors.push(decoder.tensor(info, file.slice(header.extent(info)), tied));
         }
     }
 
@@ -124,12 +124,12 @@ impl Decoder {
         })
     }
 
-    fn tensor(&self, entry: &Entry, data: Bytes, tied: bool) -> Tensor {
-        let (layer, role) = match role::parse(&entry.name) {
+    fn tensor(&self, info: &TensorInfo, data: Bytes, tied: bool) -> Tensor {
+        let (layer, role) = match role::parse(&info.name) {
             (None, role::EMBEDDING) if tied => (None, role::HEAD),
             parsed => parsed,
         };
-        let dim = |index| entry.dims.get(index).map_or(1, |&dim| dim as usize);
+        let dim = |index| info.dims.get(index).map_or(1, |&dim| dim as usize);
         let (cols, rows, stored) = (dim(0), dim(1), dim(2) * dim(3));
         let used = if stored > 1 && role::is_routed(role) {
             self.experts_used(layer)
@@ -137,9 +137,9 @@ impl Decoder {
         } else {
             Some(stored)
         };
-        let kind = Type::by_id(entry.type_id);
+        let kind = Type::by_id(info.type_id);
         let shape = || {
-            let kind = kind.ok_or_else(|| format!("unknown type id {}", entry.type_id))?;
+            let kind = kind.ok_or_else(|| format!("unknown type id {}", info.type_id))?;
             let format = kind
                 .format
                 .ok_or_else(|| format!("qgemv cannot decode {}", kind.name))?;
@@ -160,7 +160,7 @@ impl Decoder {
         };
         let drafts = layer.is_some_and(|layer| u64::from(layer) >= self.first_draft_layer);
         Tensor {
-            name: entry.name.clone(),
+            name: info.name.clone(),
             layer,
             role: role.to_owned(),
             type_name: kind.map_or("unknown", |kind| kind.name).to_owned(),
@@ -168,8 +168,8 @@ impl Decoder {
             cols,
             experts: stored,
             experts_used: used.unwrap_or(0),
-            bytes: entry.bytes,
-            gemv: !drafts && role::is_gemv(role, entry.dims.len()),
+            bytes: info.bytes,
+            gemv: !drafts && role::is_gemv(role, info.dims.len()),
             shape: shape(),
             data: Some(data),
             requantized: None,

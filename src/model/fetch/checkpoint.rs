@@ -8,9 +8,9 @@ use anyhow::{Context, Result, bail};
 use safetensors::{Dtype, SafeTensors};
 use serde::Deserialize;
 
-use super::hub::Address;
 use super::transfer::NotFound;
 use crate::bytes::Bytes;
+use crate::model::address::Address;
 use crate::observer::Observer;
 use crate::quant::{BF16, F16, F32, Format};
 

@@ -70,17 +70,17 @@ fn kept_tensors(path: &Path, layers: usize) -> Result<Vec<Planned<Bytes>>> {
             .0
             .is_none_or(|layer| (layer as usize) < layers)
     };
-    let kept = header.entries.iter().filter(|entry| is_kept(&entry.name));
-    kept.map(|entry| {
-        let bytes = entry
+    let kept = header.tensors.iter().filter(|info| is_kept(&info.name));
+    kept.map(|info| {
+        let bytes = info
             .bytes
-            .with_context(|| format!("cannot copy {}: its type is unknown", entry.name))?;
+            .with_context(|| format!("cannot copy {}: its type is unknown", info.name))?;
         Ok(Planned {
-            name: entry.name.clone(),
-            dims: entry.dims.iter().map(|&dim| dim as usize).collect(),
-            type_id: entry.type_id,
+            name: info.name.clone(),
+            dims: info.dims.iter().map(|&dim| dim as usize).collect(),
+            type_id: info.type_id,
             bytes: bytes as usize,
-            source: file.slice(header.extent(entry)),
+            source: file.slice(header.extent(info)),
         })
     })
     .collect()

@@ -1,33 +1,18 @@
 //! Downloads from the Hugging Face Hub, into the cache that its other clients use.
 
 use std::path::PathBuf;
-use std::str::FromStr;
-use std::{env, fmt, fs, io};
+use std::{env, fs, io};
 
 use anyhow::{Context, Error, Result, anyhow, ensure};
 use hf_hub::api::sync::ApiBuilder;
 use hf_hub::{Cache, Repo};
-use serde::Deserialize;
 
 use super::transfer::{Listing, Remote};
 use crate::destination::Destination;
+use crate::model::address::Address;
 use crate::observer::{Interrupted, Observer, Unit};
 
-pub const SCHEME: &str = "hf://";
-
-/// A file on a repository's main branch: `hf://OWNER/REPO/FILE`.
-#[derive(Clone, Debug, Deserialize)]
-#[serde(try_from = "String")]
-pub struct Address {
-    pub repo: String,
-    pub file: String,
-}
-
 impl Address {
-    pub fn new(repo: &str, file: &str) -> Result<Self> {
-        format!("{SCHEME}{repo}/{file}").parse()
-    }
-
     /// The file, if it has been downloaded.
     pub fn cached(&self) -> Option<PathBuf> {
         Cache::from_env().model(self.repo.clone()).get(&self.file)
@@ -81,42 +66,5 @@ fn without_path(error: Error) -> Error {
         error
     } else {
         anyhow!("{}", error.root_cause())
-    }
-}
-
-impl FromStr for Address {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        let parts: Vec<_> = text
-            .strip_prefix(SCHEME)
-            .unwrap_or_default()
-            .split('/')
-            .collect();
-        // The parts become both a URL and a path in the cache.
-        let is_plain =
-            |part: &&str| !["", ".", ".."].contains(part) && !part.contains(['?', '#', '%', '\\']);
-        ensure!(
-            parts.len() >= 3 && parts.iter().all(is_plain),
-            "{text:?} is not of the form {SCHEME}OWNER/REPO/FILE"
-        );
-        Ok(Self {
-            repo: parts[..2].join("/"),
-            file: parts[2..].join("/"),
-        })
-    }
-}
-
-impl TryFrom<String> for Address {
-    type Error = Error;
-
-    fn try_from(text: String) -> Result<Self> {
-        text.parse()
-    }
-}
-
-impl fmt::Display for Address {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{SCHEME}{}/{}", self.repo, self.file)
     }
 }

@@ -12,14 +12,13 @@ use std::{env, fs};
 
 use anyhow::{Context, Result, bail, ensure};
 
+use super::address::Address;
 use super::catalogue::Entry;
 use super::gguf::ShardName;
 use super::{Layout, Model};
 use crate::destination::Destination;
 use crate::observer::Observer;
 use crate::quant::{Format, quantizable};
-
-pub use hub::{Address, SCHEME};
 
 /// Where a model's real weights are.
 #[derive(Debug)]

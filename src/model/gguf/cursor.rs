@@ -1,4 +1,4 @@
-//! Steps through a header, holding each length against the file before acting on it.
+//! Reads the fields of a header, and checks each length against the size of the file first.
 
 use std::fs::File;
 use std::io::{BufReader, Read};
@@ -15,7 +15,7 @@ pub struct Cursor<'a> {
 }
 
 impl<'a> Cursor<'a> {
-    /// `file` must stand at its start.
+    /// `file` must be positioned at its start.
     pub fn new(file: &'a File, file_bytes: u64) -> Self {
         let reader = BufReader::with_capacity(1 << 16, file);
         Self {
@@ -37,7 +37,7 @@ impl<'a> Cursor<'a> {
         self.array().map(u64::from_le_bytes)
     }
 
-    /// A count or a length, called `what` if it passes `limit`.
+    /// A count or a length of at most `limit`. `what` names it in the error.
     pub fn count(&mut self, what: &str, limit: u64) -> Result<u64> {
         let count = self.u64()?;
         ensure!(

@@ -1,4 +1,4 @@
-//! Reads one file's header and holds it against the file's size.
+//! Reads one file's header and checks it against the file's size.
 
 use std::fs::{self, File};
 use std::io::ErrorKind;
@@ -9,7 +9,7 @@ use std::path::Path;
 use anyhow::{Result, bail, ensure};
 
 use super::cursor::Cursor;
-use super::{DEFAULT_ALIGNMENT, Entry, MAGIC, Metadata, foreign, metadata};
+use super::{DEFAULT_ALIGNMENT, MAGIC, Metadata, TensorInfo, foreign, metadata};
 
 const MAX_TENSORS: u64 = 1 << 16;
 const MAX_KEYS: u64 = 1 << 16;
@@ -17,13 +17,13 @@ const MAX_KEYS: u64 = 1 << 16;
 pub struct Header {
     pub metadata: Metadata,
     /// Every one lies within the file.
-    pub entries: Vec<Entry>,
-    /// Where the entries' offsets count from.
+    pub tensors: Vec<TensorInfo>,
+    /// Where the tensors' offsets count from.
     data_start: u64,
 }
 
 impl Header {
-    /// Maps nothing, so that a file too large to map is still refused for its own fault.
+    /// Does not map the file, so that a damaged header is reported even where mapping would fail.
     pub fn read(path: &Path) -> Result<Self> {
         let (file, file_bytes) = open(path)?;
         let mut cursor = Cursor::new(&file, file_bytes);
@@ -32,8 +32,8 @@ impl Header {
         let tensors = cursor.count("tensor count", MAX_TENSORS)?;
         let keys = cursor.count("metadata key count", MAX_KEYS)?;
         let index = metadata::index(&mut cursor, keys)?;
-        let entries = (0..tensors)
-            .map(|_| Entry::read(&mut cursor))
+        let tensors = (0..tensors)
+            .map(|_| TensorInfo::read(&mut cursor))
             .collect::<Result<_>>()?;
         let end = cursor.position();
 
@@ -49,46 +49,47 @@ impl Header {
         let data_start = end.next_multiple_of(alignment);
         let header = Self {
             metadata,
-            entries,
+            tensors,
             data_start,
         };
         header.check_extents(alignment, file_bytes)?;
         Ok(header)
     }
 
-    /// Where the bytes of one of the entries are in the file. Empty for an unknown type.
-    pub fn extent(&self, entry: &Entry) -> Range<usize> {
-        let start = (self.data_start + entry.offset) as usize;
-        start..start + entry.bytes.unwrap_or(0) as usize
+    /// Where the bytes of one of the tensors are in the file. Empty for an unknown type.
+    pub fn extent(&self, info: &TensorInfo) -> Range<usize> {
+        let start = (self.data_start + info.offset) as usize;
+        start..start + info.bytes.unwrap_or(0) as usize
     }
 
     fn check_extents(&self, alignment: u64, file_bytes: u64) -> Result<()> {
-        let start = |entry: &Entry| self.data_start.saturating_add(entry.offset);
-        let end = |entry: &Entry| start(entry).saturating_add(entry.bytes.unwrap_or(1));
-        let mut entries: Vec<_> = self.entries.iter().collect();
-        entries.sort_by_key(|entry| entry.offset);
-        let needed = entries.last().map_or(0, |entry| end(entry));
-        let mut previous: Option<&Entry> = None;
-        for entry in entries {
-            let Entry { name, offset, .. } = entry;
-            // Tensors are packed, so the first that a cut reaches starts before it or just after.
-            let may_be_cut = start(entry).saturating_sub(alignment) < file_bytes
+        let start = |info: &TensorInfo| self.data_start.saturating_add(info.offset);
+        let end = |info: &TensorInfo| start(info).saturating_add(info.bytes.unwrap_or(1));
+        let mut tensors: Vec<_> = self.tensors.iter().collect();
+        tensors.sort_by_key(|info| info.offset);
+        let needed = tensors.last().map_or(0, |info| end(info));
+        let mut previous: Option<&TensorInfo> = None;
+        for info in tensors {
+            let TensorInfo { name, offset, .. } = info;
+            // Tensors are contiguous: in a truncated file, the first incomplete one starts within
+            // one alignment of the end. An offset beyond that is damage.
+            let may_be_cut = start(info).saturating_sub(alignment) < file_bytes
                 || previous.is_some_and(|previous| previous.bytes.is_none());
             ensure!(
                 may_be_cut,
                 "tensor {name} has offset {offset}, past the end of the file"
             );
             ensure!(
-                end(entry) <= file_bytes,
+                end(info) <= file_bytes,
                 "the data is cut short: the file has {file_bytes} of {needed} bytes; an incomplete download?"
             );
             ensure!(
                 offset.is_multiple_of(alignment),
                 "tensor {name} has offset {offset}, not a multiple of the alignment, {alignment}"
             );
-            if let Some(previous) = previous.replace(entry) {
+            if let Some(previous) = previous.replace(info) {
                 ensure!(
-                    end(previous) <= start(entry),
+                    end(previous) <= start(info),
                     "tensors {} and {name} overlap",
                     previous.name
                 );

@@ -73,7 +73,7 @@ impl Metadata {
         Ok(bytes)
     }
 
-    /// Hands gguf-rs a file that holds this one entry, from after its magic number.
+    /// Decodes one value, by giving gguf-rs a header that holds only this key.
     fn value(&self, key: &str) -> Result<Option<Value>> {
         let Some(range) = self.index.get(key) else {
             return Ok(None);
@@ -91,7 +91,7 @@ impl Metadata {
     }
 }
 
-/// Steps over `count` entries.
+/// Skips over `count` keys, and notes where their values lie.
 pub fn index(cursor: &mut Cursor, count: u64) -> Result<Index> {
     let mut index = Index::new();
     for _ in 0..count {

@@ -6,12 +6,14 @@ mod header;
 mod metadata;
 mod shards;
 mod table;
+#[cfg(test)]
+mod tests;
 mod write;
 
 pub use header::Header;
 pub use metadata::Metadata;
 pub use shards::ShardName;
-pub use table::Entry;
+pub use table::TensorInfo;
 pub use write::{Planned, Value, data_bytes, write};
 
 const MAGIC: &[u8; 4] = b"GGUF";

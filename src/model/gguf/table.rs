@@ -8,18 +8,18 @@ use crate::quant::Type;
 const MAX_DIMENSIONS: u32 = 4;
 
 /// One tensor, as the table lists it.
-pub struct Entry {
+pub struct TensorInfo {
     pub name: String,
     /// K first. None is zero, and their product fits an `i64`.
     pub dims: Vec<u64>,
     pub type_id: u32,
-    /// From the start of the data.
+    /// In bytes, from the start of the file's data section.
     pub offset: u64,
     /// `None` for an unknown type.
     pub bytes: Option<u64>,
 }
 
-impl Entry {
+impl TensorInfo {
     pub(super) fn read(cursor: &mut Cursor) -> Result<Self> {
         let name = cursor.name()?;
         let rank = cursor.u32()?;

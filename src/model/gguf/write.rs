@@ -16,6 +16,7 @@ pub enum Value {
 }
 
 /// A tensor that is yet to be written.
+#[derive(Debug)]
 pub struct Planned<S> {
     pub name: String,
     /// K first.

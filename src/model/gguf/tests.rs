@@ -1,0 +1,80 @@
+use std::io::Write;
+
+use proptest::prelude::*;
+use proptest::sample::{Index, select};
+use proptest::test_runner::RngSeed;
+use tempfile::NamedTempFile;
+
+use super::*;
+use crate::quant::FORMATS;
+
+/// Up to five tensors of any format and rank, whose source is the byte that fills them.
+fn tensors() -> impl Strategy<Value = Vec<Planned<u8>>> {
+    let dims = prop::collection::vec(1..4usize, 1..=4);
+    prop::collection::vec(("\\PC{0,20}", select(FORMATS), dims, 0..=u8::MAX), 0..6).prop_map(
+        |all| {
+            let plan = |(name, format, mut dims, source): (_, &crate::quant::Format, Vec<_>, _)| {
+                dims[0] *= format.block_len;
+                let (type_id, bytes) = (format.id, format.row_bytes(dims.iter().product()));
+                Planned {
+                    name,
+                    dims,
+                    type_id,
+                    bytes,
+                    source,
+                }
+            };
+            all.into_iter().map(plan).collect()
+        },
+    )
+}
+
+fn encode(title: &str, tensors: &[Planned<u8>]) -> Vec<u8> {
+    let (mut file, metadata) = (Vec::new(), [("title", Value::Text(title.into()))]);
+    let fill = |t: &Planned<u8>, out: &mut dyn Write| Ok(out.write_all(&vec![t.source; t.bytes])?);
+    write(&mut file, &metadata, tensors, fill).unwrap();
+    file
+}
+
+fn read(bytes: &[u8]) -> anyhow::Result<Header> {
+    let mut file = NamedTempFile::new()?;
+    file.write_all(bytes)?;
+    Header::read(file.path())
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(0), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn what_is_written_is_read_back(title in "\\PC{0,40}", tensors in tensors()) {
+        let file = encode(&title, &tensors);
+        let header = read(&file).unwrap();
+        prop_assert_eq!(header.metadata.text("title").unwrap(), Some(title));
+        prop_assert_eq!(header.tensors.len(), tensors.len());
+        for (info, tensor) in header.tensors.iter().zip(tensors) {
+            prop_assert_eq!((&info.name, info.type_id), (&tensor.name, tensor.type_id));
+            prop_assert!(info.dims.iter().map(|&dim| dim as usize).eq(tensor.dims));
+            prop_assert_eq!(&file[header.extent(info)], vec![tensor.source; tensor.bytes]);
+        }
+    }
+
+    #[test]
+    fn a_truncated_file_is_called_so(tensors in tensors(), cut: Index) {
+        let file = encode("", &tensors);
+        let header = read(&file).unwrap();
+        let end = header.tensors.last().map_or(24, |last| header.extent(last).end);
+        let error = read(&file[..MAGIC.len() + cut.index(end - MAGIC.len())]).err().unwrap();
+        prop_assert!(format!("{error:#}").contains("cut short"), "{error:#}");
+    }
+
+    #[test]
+    fn a_damaged_file_is_refused_or_stays_in_bounds(tensors in tensors(), damage: [(Index, u8); 2]) {
+        let mut file = encode("title", &tensors);
+        let header_bytes = file.len().min(200);
+        damage.iter().for_each(|(at, byte)| file[at.index(header_bytes)] = *byte);
+        if let Ok(header) = read(&file) {
+            _ = header.metadata.text("title");
+            prop_assert!(header.tensors.iter().all(|info| header.extent(info).end <= file.len()));
+        }
+    }
+}
