@@ -10,7 +10,7 @@ use super::export::Sink;
 use super::source::ModelArgs;
 use super::{Status, Ui};
 use crate::group;
-use crate::model::{Model, Tensor};
+use crate::model::{Model, Tensor, in_token_order};
 use crate::output::{Table, csv_cell, units};
 
 /// Rows of a table in the summary, beyond which a reader is better served by the CSV.
@@ -69,7 +69,7 @@ fn csv(model: &Model) -> Result<Vec<u8>> {
 }
 
 fn summary(model: &Model) -> String {
-    let gemvs = model.gemvs();
+    let gemvs = in_token_order(&model.gemvs());
     let mut tables = vec![overview(model, &gemvs)];
     if !gemvs.is_empty() {
         let token_bytes = model.token_bytes();

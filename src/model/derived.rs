@@ -110,6 +110,7 @@ fn generated(shape: Shape) -> Tensor {
         experts_used: 1,
         bytes: Some(shape.stored_bytes() as u64),
         gemv: true,
+        passes: vec![0],
         shape: Ok(shape),
         data: None,
         requantized: None,

@@ -1,21 +1,25 @@
 //! A model's tensors, and which of them decoding a token multiplies.
 
 mod address;
+mod architecture;
 mod catalogue;
 mod derived;
 mod fetch;
+mod file;
 mod gguf;
 mod layout;
 mod mix;
 mod open;
 mod role;
+mod rules;
 mod synth;
 #[cfg(test)]
 mod tests;
 
+use std::ops::Range;
 use std::path::PathBuf;
+use std::sync::Arc;
 
-use crate::bytes::Bytes;
 use crate::matrix::{Link, Product, Shape};
 use crate::quant::Format;
 use crate::random::substream;
@@ -36,26 +40,36 @@ const GENERATED_MARK: (&str, &str) = ("qgemv.weights", "generated");
 pub struct Model {
     pub name: String,
     pub weights: Weights,
-    /// The files that are mapped: one, a split model's shards, or none.
+    /// The files that hold it: one, a split model's shards, or none.
     pub files: Vec<PathBuf>,
     /// In file order.
     pub tensors: Vec<Tensor>,
 }
 
 impl Model {
-    /// The tensors that a token multiplies, in the order that it does.
+    /// The tensors that a token multiplies, each once, in the order that it first does.
     pub fn gemvs(&self) -> Vec<&Tensor> {
         let mut gemvs: Vec<_> = self.tensors.iter().filter(|tensor| tensor.gemv).collect();
-        gemvs.sort_by_cached_key(|tensor| role::decode_order(tensor.layer, &tensor.role));
+        gemvs.sort_by_cached_key(|t| role::decode_order(t.passes[0], t.layer, &t.role));
         gemvs
     }
 
-    /// Weight bytes that one token reads, as far as the types are known.
+    /// Weight bytes that one token reads, without experts of which it reads an unknown number.
     pub fn token_bytes(&self) -> u64 {
-        let gemvs = self.gemvs();
-        gemvs.iter().filter_map(|tensor| tensor.read_bytes()).sum()
+        self.tensors.iter().filter_map(Tensor::token_bytes).sum()
     }
 }
+
+/// `tensors` as a token runs them: one that is multiplied several times stands that often.
+pub fn in_token_order<'a>(tensors: &[&'a Tensor]) -> Vec<&'a Tensor> {
+    let uses = |&tensor: &&'a Tensor| tensor.passes.iter().map(move |&pass| (pass, tensor));
+    let mut uses: Vec<_> = tensors.iter().flat_map(uses).collect();
+    uses.sort_by_cached_key(|(pass, t)| role::decode_order(*pass, t.layer, &t.role));
+    uses.into_iter().map(|(_, tensor)| tensor).collect()
+}
+
+/// Where a tensor's bytes are.
+type Extent = (Arc<file::ModelFile>, Range<usize>);
 
 #[derive(Clone)]
 pub struct Tensor {
@@ -76,18 +90,32 @@ pub struct Tensor {
     pub bytes: Option<u64>,
     /// Whether decoding a token multiplies it by a vector.
     pub gemv: bool,
+    /// The passes through the layers in which a token multiplies it: `[0]` in most models.
+    passes: Vec<usize>,
     /// The shape of `data`, or why it cannot be measured.
     shape: Result<Shape, String>,
     /// `None` for weights that are generated when they are used.
-    data: Option<Bytes>,
+    data: Option<Extent>,
     requantized: Option<&'static Format>,
 }
 
 impl Tensor {
-    /// Weight bytes that one token reads; `None` for an unknown type or number of experts.
+    /// How many times a token multiplies it.
+    pub fn uses(&self) -> usize {
+        self.passes.len()
+    }
+
+    /// Weight bytes that one product reads; `None` for an unknown number of experts. A tensor of an
+    /// unknown type is taken to fill the space that it has in its file.
     pub fn read_bytes(&self) -> Option<u64> {
-        let matrix_bytes = self.bytes? / self.experts as u64;
+        let in_file = self.data.as_ref().map(|(_, range)| range.len() as u64);
+        let matrix_bytes = self.bytes.or(in_file)? / self.experts as u64;
         (self.experts_used > 0).then_some(matrix_bytes * self.experts_used as u64)
+    }
+
+    /// [`Self::read_bytes`] over all of a token's uses.
+    pub fn token_bytes(&self) -> Option<u64> {
+        Some(self.read_bytes()? * self.uses() as u64)
     }
 
     /// The tensor's product with a token, or why it cannot be measured.
@@ -103,7 +131,7 @@ impl Tensor {
         // A layer's tensors share a seed, and so their choice of experts.
         let seed = substream(seed, self.layer.unwrap_or_default().into());
         let product = match &self.data {
-            Some(data) => Product::new(shape, data.clone(), seed),
+            Some((file, range)) => Product::new(shape, file.bytes(range.clone())?, seed),
             None => Product::generated(shape, seed),
         };
         let format = self.requantized.unwrap_or(shape.format);

@@ -2,18 +2,20 @@
 
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 
-use super::gguf::{Header, Metadata, ShardName, TensorInfo};
-use super::{GENERATED_MARK, Model, Tensor, role};
-use crate::bytes::Bytes;
+use super::architecture::{Architecture, Multiplication};
+use super::file::ModelFile;
+use super::gguf::{Header, ShardName, TensorInfo};
+use super::{Extent, GENERATED_MARK, Model, Tensor};
 use crate::matrix::{Experts, Shape};
 use crate::quant::Type;
 use crate::record::Weights;
 
 impl Model {
-    /// Maps a GGUF file. Any shard of a split model opens the whole.
+    /// Reads a GGUF file's header. Any shard of a split model opens the whole.
     pub fn open(path: &Path) -> Result<Self> {
         open(path).with_context(|| format!("cannot read {}", path.display()))
     }
@@ -22,7 +24,6 @@ impl Model {
 fn open(path: &Path) -> Result<Model> {
     let shards = read_shards(path)?;
     let (first, metadata) = (&shards[0].0, &shards[0].1.metadata);
-    let decoder = Decoder::read(metadata)?;
     let infos = || shards.iter().flat_map(|(_, header)| &header.tensors);
     let mut names = HashSet::new();
     for TensorInfo { name, .. } in infos() {
@@ -36,14 +37,16 @@ fn open(path: &Path) -> Result<Model> {
         );
     }
 
-    let tied = !names.contains("output.weight");
+    let architecture = Architecture::read(metadata, &names)?;
     let mut tensors = Vec::new();
     for (path, header) in &shards {
-        let file = Bytes::map(path).context("cannot map it into memory")?;
+        let file = Arc::new(ModelFile::new(path.clone()));
         for info in &header.tensors {
-            tensors.push(decoder.tensor(info, file.slice(header.extent(info)), tied));
+            let data = (Arc::clone(&file), header.extent(info));
+            tensors.push(tensor(info, architecture.multiplication(info), data));
         }
     }
+    drop(architecture);
 
     let name = metadata
         .text("general.name")?
@@ -101,86 +104,50 @@ fn read_shards(path: &Path) -> Result<Vec<(PathBuf, Header)>> {
     name.all().zip(0..).map(read).collect()
 }
 
-/// What the metadata adds to the names and shapes of the tensors.
-struct Decoder {
-    /// One count, one for each layer, or none.
-    experts_used: Vec<u64>,
-    /// The layers from here on draft later tokens, and plain decoding skips them.
-    first_draft_layer: u64,
-}
-
-impl Decoder {
-    fn read(metadata: &Metadata) -> Result<Self> {
-        let architecture = metadata.text("general.architecture")?.unwrap_or_default();
-        let key = |name: &str| format!("{architecture}.{name}");
-        let layers = metadata.count(&key("block_count"))?;
-        let drafts = metadata.count(&key("nextn_predict_layers"))?;
-        Ok(Self {
-            experts_used: metadata.counts(&key("expert_used_count"))?,
-            first_draft_layer: match (layers, drafts) {
-                (Some(layers), Some(drafts)) if drafts < layers => layers - drafts,
-                _ => u64::MAX,
-            },
-        })
-    }
-
-    fn tensor(&self, info: &TensorInfo, data: Bytes, tied: bool) -> Tensor {
-        let (layer, role) = match role::parse(&info.name) {
-            (None, role::EMBEDDING) if tied => (None, role::HEAD),
-            parsed => parsed,
-        };
-        let dim = |index| info.dims.get(index).map_or(1, |&dim| dim as usize);
-        let (cols, rows, stored) = (dim(0), dim(1), dim(2) * dim(3));
-        let used = if stored > 1 && role::is_routed(role) {
-            self.experts_used(layer)
-                .filter(|used| (1..=stored).contains(used))
-        } else {
-            Some(stored)
-        };
-        let kind = Type::by_id(info.type_id);
-        let shape = || {
-            let kind = kind.ok_or_else(|| format!("unknown type id {}", info.type_id))?;
-            let format = kind
-                .format
-                .ok_or_else(|| format!("qgemv cannot decode {}", kind.name))?;
-            let used = used
-                .ok_or_else(|| format!("the file has no expert_used_count from 1 to {stored}"))?;
-            let own_x = role::has_own_x(role);
-            let experts = (stored > 1).then_some(Experts {
-                stored,
-                used,
-                own_x,
-            });
-            Ok(Shape {
-                format,
-                rows,
-                cols,
-                experts,
-            })
-        };
-        let drafts = layer.is_some_and(|layer| u64::from(layer) >= self.first_draft_layer);
-        Tensor {
-            name: info.name.clone(),
-            layer,
-            role: role.to_owned(),
-            type_name: kind.map_or("unknown", |kind| kind.name).to_owned(),
+fn tensor(info: &TensorInfo, usage: Multiplication, data: Extent) -> Tensor {
+    let Multiplication {
+        rows,
+        stored,
+        used,
+        routed,
+        ..
+    } = usage;
+    let cols = info.dims.first().map_or(1, |&cols| cols as usize);
+    let kind = Type::by_id(info.type_id);
+    let shape = || {
+        let kind = kind.ok_or_else(|| format!("unknown type id {}", info.type_id))?;
+        let format = kind
+            .format
+            .ok_or_else(|| format!("qgemv cannot decode {}", kind.name))?;
+        let used =
+            used.ok_or_else(|| format!("the file has no expert_used_count from 1 to {stored}"))?;
+        let own_x = !routed || usage.role.starts_with("ffn_down");
+        let experts = (stored > 1).then_some(Experts {
+            stored,
+            used,
+            own_x,
+        });
+        Ok(Shape {
+            format,
             rows,
             cols,
-            experts: stored,
-            experts_used: used.unwrap_or(0),
-            bytes: info.bytes,
-            gemv: !drafts && role::is_gemv(role, info.dims.len()),
-            shape: shape(),
-            data: Some(data),
-            requantized: None,
-        }
-    }
-
-    fn experts_used(&self, layer: Option<u32>) -> Option<usize> {
-        let count = match self.experts_used.as_slice() {
-            [count] => count,
-            by_layer => by_layer.get(layer? as usize)?,
-        };
-        Some(*count as usize)
+            experts,
+        })
+    };
+    Tensor {
+        name: info.name.clone(),
+        layer: usage.layer,
+        role: usage.role.to_owned(),
+        type_name: kind.map_or("unknown", |kind| kind.name).to_owned(),
+        rows,
+        cols,
+        experts: stored,
+        experts_used: used.unwrap_or(0),
+        bytes: info.bytes,
+        gemv: !usage.passes.is_empty(),
+        shape: shape(),
+        passes: usage.passes,
+        data: Some(data),
+        requantized: None,
     }
 }

@@ -3,17 +3,25 @@ use std::{env, fs};
 
 use super::gguf::{self, Planned, Value};
 use super::*;
+use crate::bytes::Bytes;
 use crate::matrix::Experts;
 use crate::quant::{F16, Q4_0, Q4_K, Q8_0};
 
+/// Metadata, less the architecture's prefix.
+type Keys<'a> = &'a [(&'a str, &'a [u32])];
+
 /// Opens a file of generated q8_0 tensors.
-fn model(counts: &[(&str, u32)], tensors: &[(&str, &[usize])]) -> Model {
-    let mut metadata = vec![("general.architecture", Value::Text("test".into()))];
-    metadata.extend(
-        counts
-            .iter()
-            .map(|&(key, count)| (key, Value::Count(count))),
-    );
+fn model(architecture: &str, keys: Keys, tensors: &[(&str, &[usize])]) -> Model {
+    let mut metadata = vec![("general.architecture", Value::Text(architecture.into()))];
+    let names = Vec::from_iter(keys.iter().map(|(key, _)| format!("{architecture}.{key}")));
+    metadata.extend(names.iter().zip(keys).map(|(name, (_, values))| {
+        // An array of u32, whose length takes two words.
+        let words = [&[9, 4, values.len() as u32, 0], *values].concat();
+        (
+            name.as_str(),
+            Value::Encoded(bytemuck::cast_slice(&words).into()),
+        )
+    }));
     let plan = |(&(name, dims), seed): (&(&str, &[usize]), u64)| Planned {
         name: name.into(),
         dims: dims.into(),
@@ -27,26 +35,34 @@ fn model(counts: &[(&str, u32)], tensors: &[(&str, &[usize])]) -> Model {
         Ok(out.write_all(&Q8_0.generate(tensor.bytes, tensor.source))?)
     })
     .unwrap();
-    Model::open(file.path()).unwrap()
+    let model = Model::open(file.path()).unwrap();
+    // The map outlives the file.
+    bytes_of(&model.tensors[0]);
+    model
+}
+
+fn bytes_of(tensor: &Tensor) -> Bytes {
+    let (file, range) = tensor.data.clone().unwrap();
+    file.bytes(range).unwrap()
 }
 
 /// A model of matrices with these names, less `.weight`, in alphabetical order.
-fn sorted_model(counts: &[(&str, u32)], names: &str) -> Model {
+fn sorted_model(architecture: &str, keys: Keys, names: &str) -> Model {
     let mut names: Vec<_> = names
-        .split(' ')
+        .split_whitespace()
         .map(|name| format!("{name}.weight"))
         .collect();
     names.sort();
+    names.dedup();
     let tensors: Vec<_> = names
         .iter()
         .map(|name| (name.as_str(), &[32, 2][..]))
         .collect();
-    model(counts, &tensors)
+    model(architecture, keys, &tensors)
 }
 
 fn gemv_names(model: &Model) -> String {
-    let names = model
-        .gemvs()
+    let names = in_token_order(&model.gemvs())
         .into_iter()
         .map(|tensor| tensor.name.replace(".weight", ""));
     names.collect::<Vec<_>>().join(" ")
@@ -65,7 +81,7 @@ fn gemvs_come_in_decode_order_with_their_links() {
                  blk.2.ffn_up blk.2.ffn_down blk.10.ffn_gate_inp blk.10.ffn_gate_exps \
                  blk.10.ffn_up_exps blk.10.ffn_down_exps blk.10.ffn_gate_shexp \
                  blk.10.ffn_up_shexp blk.10.ffn_down_shexp blk.11.ffn_gate blk.12.ffn_up output";
-    let model = sorted_model(&[], &format!("{order} token_embd"));
+    let model = sorted_model("llama", &[], &format!("{order} token_embd"));
     assert_eq!(gemv_names(&model), order);
     let mark = |pair: &[&Tensor]| match pair[1].link(pair[0]) {
         Link::Follows => '.',
@@ -80,22 +96,163 @@ fn gemvs_come_in_decode_order_with_their_links() {
 
 #[test]
 fn the_embedding_is_the_head_when_there_is_no_other() {
-    let model = sorted_model(&[], "token_embd blk.0.attn_q");
+    let model = sorted_model("llama", &[], "token_embd blk.0.attn_q");
     assert_eq!(gemv_names(&model), "blk.0.attn_q token_embd");
     assert_eq!(model.gemvs()[1].role, "output");
 }
 
+/// Asserts the token of a model that holds the tensors of `token` and of `unused`.
+#[track_caller]
+fn runs(architecture: &str, keys: Keys, token: &str, unused: &str) {
+    let model = sorted_model(architecture, keys, &format!("{token} {unused}"));
+    assert_eq!(gemv_names(&model), token);
+    assert_eq!(model.token_bytes(), 68 * token.split(' ').count() as u64);
+}
+
 #[test]
-fn tables_encoders_and_draft_layers_are_not_multiplied() {
-    let multiplied = "blk.0.ssm_in blk.0.ssm_dt blk.0.time_mix_decay_w1 blk.0.brand_new";
-    let others = "position_embd token_types per_layer_token_embd blk.0.ssm_conv1d blk.0.ssm_a \
-                  blk.0.shortconv.conv blk.0.attn_q_norm blk.0.time_mix_first enc.blk.0.attn_q \
-                  blk.0.nextn.eh_proj v.blk.0.attn_k mm.0 blk.1.attn_q";
-    let counts = [("test.block_count", 2), ("test.nextn_predict_layers", 1)];
-    assert_eq!(
-        gemv_names(&sorted_model(&counts, &format!("{multiplied} {others}"))),
-        multiplied
+fn tables_other_networks_and_draft_layers_are_not_multiplied() {
+    runs(
+        "new",
+        &[("block_count", &[2]), ("nextn_predict_layers", &[1])],
+        "blk.0.ssm_in blk.0.ssm_dt blk.0.time_mix_decay_w1 blk.0.brand_new",
+        "position_embd token_types per_layer_token_embd blk.0.ssm_conv1d blk.0.ssm_a \
+         blk.0.shortconv.conv blk.0.attn_q_norm blk.0.time_mix_first blk.0.time_mix_r_k \
+         enc.blk.0.attn_q blk.0.nextn.eh_proj v.blk.0.attn_k mm.0 blk.1.attn_q mtp.fc \
+         mtp.layers.0.attn_q blk.0.vis_up cls.output dense_2",
     );
+    let decoder = "dec.blk.0.cross_attn_q dec.blk.0.cross_attn_k token_embd";
+    runs("t5", &[], decoder, "enc.blk.0.attn_q dec.blk.0.attn_rel_b");
+}
+
+#[test]
+fn encoders_and_drafts_have_heads_of_their_own_kind() {
+    runs("bert", &[], "blk.0.attn_q", "token_embd cls");
+    runs("llama-embed", &[], "blk.0.attn_q", "token_embd output");
+    runs("clef", &[], "blk.0.attn_q", "output dec.blk.0.attn_q");
+    runs("eagle3", &[], "blk.0.attn_q", "token_embd fc");
+    runs(
+        "dflash",
+        &[],
+        "blk.0.attn_q token_embd markov_w2",
+        "markov_w1",
+    );
+    runs(
+        "gemma4-assistant",
+        &[("block_count", &[1]), ("nextn_predict_layers", &[1])],
+        "nextn.pre_projection blk.0.attn_q token_embd nextn.post_projection",
+        "masked_embd_centroids",
+    );
+}
+
+#[test]
+fn a_layer_that_shares_anothers_result_does_not_compute_it() {
+    let shared: Keys = &[("block_count", &[2]), ("attention.shared_kv_layers", &[1])];
+    runs(
+        "gemma4",
+        shared,
+        "blk.0.attn_k blk.1.attn_q",
+        "blk.1.attn_k blk.1.attn_v",
+    );
+    runs(
+        "gemma3n",
+        &[],
+        "blk.19.attn_v blk.20.attn_q",
+        "blk.20.attn_v",
+    );
+    runs("rwkv7", &[], "blk.1.time_mix_v1", "blk.0.time_mix_v1");
+    runs(
+        "deepseek2",
+        &[],
+        "blk.0.attn_k_b blk.1.attn_kv_b",
+        "blk.0.attn_kv_b",
+    );
+
+    let (second, third) = ("blk.2.indexer.proj", "blk.3.indexer.proj");
+    let (long, listed) = (("context_length", &[1 << 20][..]), &[1, 1, 0, 1][..]);
+    runs("glm-dsa", &[], &format!("{second} {third}"), "");
+    runs("glm-dsa", &[long], second, third);
+    runs(
+        "glm-dsa",
+        &[long, ("attention.indexer.types", listed)],
+        third,
+        second,
+    );
+    runs(
+        "qwen4exp",
+        &[("attention.compress_ratios", listed)],
+        third,
+        second,
+    );
+}
+
+#[test]
+fn a_tensor_counts_as_often_as_it_is_multiplied() {
+    let (low, high) = ("blk.0.attn_q blk.0.ffn_up", "blk.1.attn_q");
+    let twice = format!("{low} {high} {low} {high} output");
+    runs("nanbeige", &[("num_loops", &[2])], &twice, "");
+    let cycles: Keys = &[
+        ("hrm.layers_per_stack", &[1]),
+        ("hrm.l_cycles", &[2]),
+        ("hrm.h_cycles", &[2]),
+    ];
+    runs(
+        "hrm_text",
+        cycles,
+        &format!("{low} {low} {high} {low} {low} {high} output"),
+        "",
+    );
+    let routed = "altup_proj blk.0.altup_router blk.0.altup_router altup_unembd_proj output";
+    runs("gemma3n", &[], routed, "");
+}
+
+#[test]
+fn experts_in_tensors_of_their_own_count_as_many_as_are_used() {
+    let (used, unused) = (
+        "blk.0.ffn_up.0 blk.0.ffn_up.1",
+        "blk.0.ffn_up.2 blk.0.ffn_up.10",
+    );
+    runs("llama", &[("expert_used_count", &[2])], used, unused);
+    let unsaid = sorted_model("llama", &[], used);
+    assert!(unsaid.gemvs().iter().all(|t| t.read_bytes().is_none()));
+}
+
+#[test]
+fn groups_chunks_and_adapters_read_their_own_number_of_matrices() {
+    let keys: Keys = &[
+        ("expert_used_count", &[8]),
+        ("attention.output_group_count", &[4]),
+    ];
+    for (architecture, name, dims, expected) in [
+        (
+            "deepseek4",
+            "blk.0.attn_output_a.weight",
+            &[32, 24][..],
+            (6, 4, 4),
+        ),
+        (
+            "grovemoe",
+            "blk.0.ffn_up_chexps.weight",
+            &[32, 2, 4],
+            (2, 4, 4),
+        ),
+        (
+            "grovemoe",
+            "blk.0.ffn_up_chexps.weight",
+            &[32, 2, 16],
+            (2, 8, 16),
+        ),
+        (
+            "graniteswitch",
+            "blk.0.attn_q.lora_a",
+            &[32, 2, 5],
+            (2, 1, 5),
+        ),
+    ] {
+        let model = model(architecture, keys, &[(name, dims)]);
+        let shape = model.gemvs()[0].product(0).unwrap().shape;
+        let experts = shape.experts.unwrap();
+        assert_eq!((shape.rows, experts.used, experts.stored), expected);
+    }
 }
 
 #[test]
@@ -107,7 +264,7 @@ fn experts_are_routed_and_heads_all_read() {
         ("blk.0.ffn_down_exps.weight", stack),
         ("blk.0.ffn_down_exps.bias", &[32, 8]),
     ];
-    let routed = model(&[("test.expert_used_count", 2)], &tensors);
+    let routed = model("llama", &[("expert_used_count", &[2])], &tensors);
     let products: Vec<_> = routed
         .gemvs()
         .iter()
@@ -128,14 +285,14 @@ fn experts_are_routed_and_heads_all_read() {
     assert_eq!(products[1].chosen, products[2].chosen);
     assert_eq!(routed.token_bytes(), (8 + 2 + 2) * 4 * 34);
 
-    let unsaid = &model(&[], &tensors).tensors[1];
+    let unsaid = &model("llama", &[], &tensors).tensors[1];
     assert!(unsaid.shape().unwrap_err().contains("expert_used_count"));
     assert_eq!(unsaid.read_bytes(), None);
 }
 
 #[test]
 fn requantized_weights_stay_near_the_originals() {
-    let original = model(&[], &[("blk.0.attn_q.weight", &[96, 100])]);
+    let original = model("llama", &[], &[("blk.0.attn_q.weight", &[96, 100])]);
     let before = weights(&original.tensors[0].product(0).unwrap());
     for (format, bound) in [(&Q8_0, 0.0), (&F16, 1e-4), (&Q4_0, 1e-2)] {
         let model = original.requantized(format).unwrap();
@@ -199,7 +356,7 @@ fn corpus_files_decode_to_their_golden_values() {
         assert!(!tensors.is_empty() && tensors.len() == golden.len());
         for (tensor, golden) in tensors.iter().zip(golden) {
             let decoded = weights(&tensor.product(0).unwrap());
-            let same = bytemuck::cast_slice::<_, u8>(&decoded) == &*golden.data.unwrap();
+            let same = bytemuck::cast_slice::<_, u8>(&decoded) == &*bytes_of(&golden);
             assert!(same, "{stem}: {} in {}", tensor.name, tensor.type_name);
         }
     }
@@ -218,7 +375,8 @@ fn corpus_files_read_as_expected() {
         let expected = expected["tensors"].as_array().unwrap();
         assert_eq!(model.tensors.len(), expected.len(), "{file}");
         for (tensor, expected) in model.tensors.iter().zip(expected) {
-            let (path, extent) = tensor.data.as_ref().unwrap().origin().unwrap();
+            let bytes = bytes_of(tensor);
+            let (path, extent) = bytes.origin().unwrap();
             let found = serde_json::json!({
                 "name": tensor.name, "rows": tensor.rows, "cols": tensor.cols,
                 "experts": tensor.experts, "bytes": tensor.bytes, "gemv": tensor.gemv,

@@ -11,7 +11,7 @@ use super::tensors::Survey;
 use super::{Bench, Log};
 use crate::backend::{COLD_CACHES, Job, Unsupported};
 use crate::matrix::{Link, Product, Shape};
-use crate::model::{Model, Tensor};
+use crate::model::{Model, Tensor, in_token_order};
 use crate::observer::Unit;
 use crate::record::{Cache, Kernel, Origin, Outcome, Row, Subject, Variant};
 
@@ -20,7 +20,9 @@ const LEAST_SHARE: f64 = 0.5;
 
 pub(super) fn replay(survey: &mut Survey, model: &Model, selected: &[&Tensor], log: &mut Log) {
     let bench = survey.bench;
-    let measurable = selected.iter().filter_map(|&t| Some((t, t.shape().ok()?)));
+    let measurable = in_token_order(selected)
+        .into_iter()
+        .filter_map(|t| Some((t, t.shape().ok()?)));
     let mut members: Vec<(&Tensor, Shape)> = measurable.collect();
     let sitting_out = keep_common(survey, &mut members);
     let mut limits = Vec::from_iter(keep_what_fits(survey, &mut members));

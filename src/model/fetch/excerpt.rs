@@ -38,12 +38,20 @@ pub fn excerpt(
 
     let source = Header::read(&model.files[0])?.metadata;
     let architecture = source.text("general.architecture")?.unwrap_or_default();
-    let [block_count, drafts] =
-        ["block_count", "nextn_predict_layers"].map(|key| format!("{architecture}.{key}"));
+    let block_count = format!("{architecture}.block_count");
+    // These keys count layers from the end, where a slice has fewer.
+    let from_end = ["nextn_predict_layers", "attention.shared_kv_layers"]
+        .map(|key| format!("{architecture}.{key}"));
     let mut metadata = source.entries()?;
     metadata.retain(|(key, _)| !key.starts_with("split.") && *key != "general.alignment");
     if let Some(layers) = slice {
-        metadata.retain(|(key, _)| !["general.name", &block_count, &drafts].contains(key));
+        metadata.retain(|(key, _)| !["general.name", &block_count].contains(key));
+        for (key, value) in &mut metadata {
+            if from_end.iter().any(|counted| counted == key) {
+                let count = source.count(key)?.unwrap_or(0) as u32;
+                *value = Value::Count(count.saturating_sub((all - layers) as u32));
+            }
+        }
         metadata.push((
             "general.name",
             Value::Text(slice_title(&model.name, layers, all)),

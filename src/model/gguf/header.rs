@@ -9,6 +9,7 @@ use std::path::Path;
 use anyhow::{Result, bail, ensure};
 
 use super::cursor::Cursor;
+use super::table::fork_hint;
 use super::{DEFAULT_ALIGNMENT, MAGIC, Metadata, TensorInfo, foreign, metadata};
 
 const MAX_TENSORS: u64 = 1 << 16;
@@ -20,6 +21,8 @@ pub struct Header {
     pub tensors: Vec<TensorInfo>,
     /// Where the tensors' offsets count from.
     data_start: u64,
+    /// The offset of every tensor, in ascending order, and then that of the end of the file.
+    offsets: Vec<u64>,
 }
 
 impl Header {
@@ -32,7 +35,7 @@ impl Header {
         let tensors = cursor.count("tensor count", MAX_TENSORS)?;
         let keys = cursor.count("metadata key count", MAX_KEYS)?;
         let index = metadata::index(&mut cursor, keys)?;
-        let tensors = (0..tensors)
+        let tensors: Vec<_> = (0..tensors)
             .map(|_| TensorInfo::read(&mut cursor))
             .collect::<Result<_>>()?;
         let end = cursor.position();
@@ -47,19 +50,25 @@ impl Header {
             "general.alignment is {alignment}, not a power of two"
         );
         let data_start = end.next_multiple_of(alignment);
+        let mut offsets: Vec<_> = tensors.iter().map(|info| info.offset).collect();
+        offsets.sort();
+        offsets.push(file_bytes.saturating_sub(data_start));
         let header = Self {
             metadata,
             tensors,
             data_start,
+            offsets,
         };
         header.check_extents(alignment, file_bytes)?;
         Ok(header)
     }
 
-    /// Where the bytes of one of the tensors are in the file. Empty for an unknown type.
+    /// Where the bytes of one of the tensors are in the file. Those of an unknown type reach to the
+    /// next tensor.
     pub fn extent(&self, info: &TensorInfo) -> Range<usize> {
+        let next = self.offsets[self.offsets.partition_point(|&at| at <= info.offset)];
         let start = (self.data_start + info.offset) as usize;
-        start..start + info.bytes.unwrap_or(0) as usize
+        start..start + info.bytes.unwrap_or(next - info.offset) as usize
     }
 
     fn check_extents(&self, alignment: u64, file_bytes: u64) -> Result<()> {
@@ -80,20 +89,21 @@ impl Header {
                 "tensor {name} has offset {offset}, past the end of the file"
             );
             ensure!(
-                end(info) <= file_bytes,
-                "the data is cut short: the file has {file_bytes} of {needed} bytes; an incomplete download?"
-            );
-            ensure!(
                 offset.is_multiple_of(alignment),
                 "tensor {name} has offset {offset}, not a multiple of the alignment, {alignment}"
             );
             if let Some(previous) = previous.replace(info) {
                 ensure!(
                     end(previous) <= start(info),
-                    "tensors {} and {name} overlap",
-                    previous.name
+                    "tensors {} and {name} overlap{}",
+                    previous.name,
+                    fork_hint(previous.type_id)
                 );
             }
+            ensure!(
+                end(info) <= file_bytes,
+                "the data is cut short: the file has {file_bytes} of {needed} bytes; an incomplete download?"
+            );
         }
         Ok(())
     }

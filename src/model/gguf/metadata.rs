@@ -43,7 +43,7 @@ impl Metadata {
         Ok(self.counts(key)?.first().copied())
     }
 
-    /// The value of `key`, which may be one count or one for each layer. Empty if there is none.
+    /// The value of `key`, which may be one count or flag, or one for each layer. Empty if there is none.
     pub fn counts(&self, key: &str) -> Result<Vec<u64>> {
         let values = match self.value(key)? {
             Some(Value::Array(values)) => values,
@@ -52,6 +52,7 @@ impl Metadata {
         let count = |value: &Value| {
             value
                 .as_u64()
+                .or(value.as_bool().map(u64::from))
                 .ok_or_else(|| anyhow!("{key} is {value}, not a count"))
         };
         values.iter().map(count).collect()

@@ -57,8 +57,21 @@ fn size(dims: &[u64], type_id: u32) -> Result<Option<u64>> {
     let (cols, block_len) = (dims.first().unwrap_or(&1), kind.block_len as u64);
     ensure!(
         cols.is_multiple_of(block_len),
-        "K = {cols} is not a multiple of {}'s block size, {block_len}",
-        kind.name
+        "K = {cols} is not a multiple of {}'s block size, {block_len}{}",
+        kind.name,
+        fork_hint(type_id)
     );
     times(weights / block_len, kind.block_bytes as u64).map(Some)
+}
+
+/// The end of a message about a tensor that does not have the size that its type implies.
+pub(super) fn fork_hint(type_id: u32) -> String {
+    let quantized = Type::by_id(type_id).filter(|kind| kind.block_len > 1);
+    quantized.map_or_else(String::new, |kind| {
+        format!(
+            ": the file is damaged, or comes from a fork of llama.cpp in which type {type_id} is \
+             not {}'s {} weights in {} bytes",
+            kind.name, kind.block_len, kind.block_bytes
+        )
+    })
 }

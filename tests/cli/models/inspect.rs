@@ -1,7 +1,10 @@
 //! Reading files, and refusing them.
 
+use std::fs::File;
+
 use super::Workspace;
 use super::fixture::{ARRAY, Gguf, Q4_0, STRING, U32, array, string};
+use crate::support::exits;
 
 fn small() -> Gguf {
     Gguf::default()
@@ -35,7 +38,7 @@ output.weight,nvfp4,8,64,1,288,true
     let (summary, _) = folder.succeeds("inspect m.gguf --csv m.csv");
     assert_eq!(folder.read("m.csv"), expected.as_bytes());
     for part in [
-        "576 B in 3 GEMVs, not counting 1",
+        "864 B in 3 GEMVs",
         "cannot decode nvfp4",
         "unknown type id 139",
     ] {
@@ -118,6 +121,47 @@ fn other_kinds_of_file_are_named() {
 }
 
 #[test]
+fn a_gguf_that_is_no_model_is_refused_as_what_it_is() {
+    let with = |key, value| small().key(key, STRING, &string(value));
+    let architecture = |name| with("general.architecture", name);
+    let drafts = Gguf::default()
+        .key("general.architecture", STRING, &string("qwen35"))
+        .count("qwen35.block_count", 9)
+        .count("qwen35.nextn_predict_layers", 1);
+    for (file, cause) in [
+        (with("general.type", "imatrix"), "an importance matrix"),
+        (with("general.type", "adapter"), "a LoRA adapter"),
+        (
+            architecture("clip"),
+            "projector (mmproj), not a language model",
+        ),
+        (architecture("controlvector"), "a control vector"),
+        (architecture("flux"), "diffusion network"),
+        (
+            drafts.matrix("blk.8.attn_q.weight"),
+            "only the layers that draft",
+        ),
+        (
+            architecture("nanbeige").count("nanbeige.num_loops", u32::MAX),
+            "must be from 1 to 512",
+        ),
+    ] {
+        refused(&file.bytes(), cause);
+    }
+}
+
+#[test]
+fn a_model_larger_than_the_address_space_is_inspected() {
+    let folder = Workspace::new();
+    let file = Gguf::default().tensor("output.weight", 0, &[1 << 16, 1 << 16]);
+    folder.write("m.gguf", file.bytes());
+    let sparse = File::options().append(true).open(folder.path("m.gguf"));
+    sparse.unwrap().set_len(17 << 30).unwrap();
+    let mut command = folder.limited("inspect m.gguf", 1 << 30).into();
+    assert!(exits(&mut command, 0).0.contains("in 1 GEMV"));
+}
+
+#[test]
 fn damage_is_named() {
     const ABSURD: u64 = 1 << 40;
     let deep = (0..20).fold(array(U32, 0, &[]), |inner, _| array(ARRAY, 1, &inner));
@@ -157,7 +201,10 @@ fn damage_is_named() {
             small().tensor_at("t", Q4_0, &[32], 577),
             "not a multiple of the alignment",
         ),
-        (small().tensor_at("t", Q4_0, &[32], 32), "overlap"),
+        (
+            small().tensor_at("t", Q4_0, &[32], 32),
+            "overlap: the file is damaged, or comes from a fork",
+        ),
     ] {
         refused(&file.bytes(), cause);
     }
