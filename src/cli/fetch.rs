@@ -15,12 +15,13 @@ use crate::model::Model;
 Examples:
   qgemv fetch smollm2-135m --type q8_0
   qgemv fetch smollm2-1.7b --type q4_0 --layers 1 -o slice.gguf
+  qgemv fetch OWNER/REPO:Q4_K_M
   qgemv fetch hf://OWNER/REPO/FILE.gguf --layers 2 -o slice.gguf
 
 Downloads go to the Hugging Face cache (HF_HOME, HF_ENDPOINT, HF_TOKEN). Without
 -o, what qgemv makes of them goes to QGEMV_CACHE, by default ~/.cache/qgemv.")]
 pub struct Args {
-    /// A name from `qgemv list models`, or hf://OWNER/REPO/FILE.gguf
+    /// A name from `qgemv list models`, `OWNER/REPO[:QUANT]` or `hf://OWNER/REPO[@REVISION]/FILE.gguf`
     name: String,
     #[command(flatten)]
     kind: TypeArgs,

@@ -5,14 +5,14 @@ use std::path::PathBuf;
 use anyhow::{Result, bail, ensure};
 
 use super::Ui;
-use crate::model::{Catalogue, Model, SCHEME, Source};
+use crate::model::{Address, Catalogue, Model, WeightSource};
 use crate::output::Table;
 
 const DEFAULT_TYPE: &str = "q4_0";
 
 #[derive(clap::Args)]
 pub struct ModelArgs {
-    /// A .gguf file (any shard), a name from `qgemv list models`, or hf://OWNER/REPO/FILE.gguf
+    /// A .gguf file (any shard), a name from `qgemv list models`, OWNER/REPO:QUANT or hf://OWNER/REPO/FILE.gguf
     model: PathBuf,
     #[command(flatten)]
     kind: TypeArgs,
@@ -25,7 +25,7 @@ impl ModelArgs {
     pub(super) fn open(&self, ui: &Ui) -> Result<Model> {
         let catalogue = self.catalogue.load()?;
         let (path, name) = (&self.model, self.model.to_string_lossy());
-        let is_named = name.contains("://") || catalogue.get(&name).is_some();
+        let is_named = Address::is_meant(&name) || catalogue.get(&name).is_some();
         if is_named && !path.is_file() {
             return Model::open(&self.kind.source(&name, &catalogue)?.cached(None, ui)?);
         }
@@ -54,16 +54,16 @@ pub struct TypeArgs {
 
 impl TypeArgs {
     /// The source of a catalogue name in this type, or of an address.
-    pub(super) fn source<'a>(&self, name: &str, catalogue: &'a Catalogue) -> Result<Source<'a>> {
-        if name.contains("://") {
-            ensure!(
-                name.starts_with(SCHEME),
-                "qgemv downloads only from {SCHEME}OWNER/REPO/FILE.gguf"
-            );
+    pub(super) fn source<'a>(
+        &self,
+        name: &str,
+        catalogue: &'a Catalogue,
+    ) -> Result<WeightSource<'a>> {
+        if name.contains('/') {
             self.refuse_for(name)?;
-            return name.parse().map(Source::Ready);
+            return name.parse().map(WeightSource::Ready);
         }
-        Source::of(
+        WeightSource::of(
             catalogue.find(name)?,
             self.fetched_type.as_deref().unwrap_or(DEFAULT_TYPE),
         )
@@ -104,7 +104,7 @@ impl CatalogueArgs {
             let experts = model
                 .experts
                 .map(|experts| format!("{} of {}", experts.used, experts.stored));
-            let types = Source::types(model).join(" ");
+            let types = WeightSource::types(model).join(" ");
             table.push([
                 model.name.clone(),
                 model.layers.to_string(),

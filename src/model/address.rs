@@ -1,47 +1,126 @@
-//! The address of a file on the Hugging Face Hub.
+//! The ways to name a model on the Hugging Face Hub.
 
 use std::fmt;
 use std::str::FromStr;
 
-use anyhow::{Error, Result, ensure};
+use anyhow::{Context, Error, Result, ensure};
+use percent_encoding::percent_decode_str;
 use serde::Deserialize;
 
-pub const SCHEME: &str = "hf://";
+const PREFIXES: [&str; 5] = [
+    "hf://",
+    "https://huggingface.co/",
+    "https://hf.co/",
+    "huggingface.co/",
+    "hf.co/",
+];
+const MAIN: &str = "main";
 
-/// A file on a repository's main branch: `hf://OWNER/REPO/FILE`.
-#[derive(Clone, Debug, Deserialize)]
+/// A repository at a branch, a tag or a commit: `OWNER/REPO[@REVISION]`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Repo {
+    pub name: String,
+    pub revision: String,
+}
+
+/// `hf://OWNER/REPO[@REVISION]/FILE`, `OWNER/REPO[:QUANT]`, or a link from the Hub's pages.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Address {
-    pub repo: String,
-    pub file: String,
+    pub repo: Repo,
+    pub choice: Choice,
+}
+
+/// Which of a repository's files is meant.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Choice {
+    Path(String),
+    /// The one with this type in its name, as for llama.cpp's `-hf`.
+    Quant(String),
+    /// The one that llama.cpp takes when it is given no type.
+    Default,
 }
 
 impl Address {
-    pub fn new(repo: &str, file: &str) -> Result<Self> {
-        format!("{SCHEME}{repo}/{file}").parse()
+    /// Whether `text` is meant as an address, and not as the path of a file that is missing.
+    pub fn is_meant(text: &str) -> bool {
+        let quant = || {
+            matches!(
+                text.parse(),
+                Ok(Self {
+                    choice: Choice::Quant(_),
+                    ..
+                })
+            )
+        };
+        text.contains("://")
+            || PREFIXES.iter().any(|prefix| text.starts_with(prefix))
+            || !text.ends_with(".gguf") && quant()
     }
+}
+
+/// Whether `path` stays within the folder of the cache that it is joined to.
+pub fn is_plain(path: &str) -> bool {
+    path.split('/').all(|part| !["", ".", ".."].contains(&part))
+}
+
+fn parse(text: &str) -> Option<Address> {
+    let text = text.split(['?', '#']).next()?.trim_end_matches('/');
+    let (owner, rest) = text.split_once('/')?;
+    let (name, rest) = rest.split_at(rest.find(['@', ':', '/']).unwrap_or(rest.len()));
+    let marked = ["@", "/blob/", "/resolve/"]
+        .iter()
+        .find_map(|mark| rest.strip_prefix(mark));
+    let (revision, rest) = match marked {
+        Some(rest) => {
+            let start = rest.len() - rest.trim_start_matches("refs/pr/").len();
+            rest.split_at(
+                rest[start..]
+                    .find([':', '/'])
+                    .map_or(rest.len(), |end| start + end),
+            )
+        }
+        None => (MAIN, rest),
+    };
+    let decoded = |text| {
+        let text = percent_decode_str(text).decode_utf8().ok()?;
+        is_plain(&text).then(|| text.into_owned())
+    };
+    let repo = Repo {
+        name: Some(format!("{owner}/{name}")).filter(|name| is_plain(name))?,
+        revision: decoded(revision)?,
+    };
+    let choice = match rest.split_at_checked(1) {
+        None => Choice::Default,
+        Some((":", quant)) => Choice::Quant(decoded(quant)?),
+        Some((_, path)) => Choice::Path(decoded(path)?),
+    };
+    Some(Address { repo, choice })
 }
 
 impl FromStr for Address {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let parts: Vec<_> = text
-            .strip_prefix(SCHEME)
-            .unwrap_or_default()
-            .split('/')
-            .collect();
-        // The parts become both a URL and a path in the cache.
-        let is_plain =
-            |part: &&str| !["", ".", ".."].contains(part) && !part.contains(['?', '#', '%', '\\']);
+        let rest = PREFIXES.iter().find_map(|prefix| text.strip_prefix(prefix));
         ensure!(
-            parts.len() >= 3 && parts.iter().all(is_plain),
-            "{text:?} is not of the form {SCHEME}OWNER/REPO/FILE"
+            rest.is_some() || !text.contains("://"),
+            "qgemv downloads only from hf://OWNER/REPO/FILE.gguf; HF_ENDPOINT names a mirror"
         );
-        Ok(Self {
-            repo: parts[..2].join("/"),
-            file: parts[2..].join("/"),
+        parse(rest.unwrap_or(text)).with_context(|| {
+            format!("{text:?} is not of the form hf://OWNER/REPO/FILE.gguf or OWNER/REPO:QUANT")
         })
+    }
+}
+
+impl FromStr for Repo {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let address = parse(text).filter(|address| address.choice == Choice::Default);
+        Ok(address
+            .with_context(|| format!("{text:?} is not of the form OWNER/REPO"))?
+            .repo)
     }
 }
 
@@ -53,8 +132,56 @@ impl TryFrom<String> for Address {
     }
 }
 
-impl fmt::Display for Address {
+impl fmt::Display for Repo {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{SCHEME}{}/{}", self.repo, self.file)
+        match self.revision.as_str() {
+            MAIN => write!(f, "hf://{}", self.name),
+            revision => write!(f, "hf://{}@{revision}", self.name),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_spelling_gives_the_same_parts() {
+        let path = |path: &str| Choice::Path(path.into());
+        for (text, revision, choice) in [
+            ("hf://o/r/q/m.gguf", "main", path("q/m.gguf")),
+            ("hf://o/r@v2/m.gguf", "v2", path("m.gguf")),
+            ("hf://o/r@refs/pr/7/m.gguf", "refs/pr/7", path("m.gguf")),
+            ("hf://o/r/blob/main/m.gguf", "main", path("m.gguf")),
+            (
+                "https://huggingface.co/o/r/resolve/refs%2Fpr%2F7/a%20b.gguf?download=true",
+                "refs/pr/7",
+                path("a b.gguf"),
+            ),
+            ("o/r:Q4_K_M", "main", Choice::Quant("Q4_K_M".into())),
+            ("hf.co/o/r@v2:f16", "v2", Choice::Quant("f16".into())),
+            ("hf://o/r/", "main", Choice::Default),
+        ] {
+            let repo = Repo {
+                name: "o/r".into(),
+                revision: revision.into(),
+            };
+            assert_eq!(text.parse::<Address>().unwrap(), Address { repo, choice });
+            assert!(Address::is_meant(text));
+        }
+        for text in [
+            "hf://o",
+            "hf://o/r/../m.gguf",
+            "hf://o/r/%2E%2E/m.gguf",
+            "hf://o/r@../m.gguf",
+            "o/r:",
+        ] {
+            assert!(text.parse::<Address>().is_err(), "{text}");
+        }
+        assert!(
+            !["models/m", "models/m:8b.gguf", "./m:8b"]
+                .into_iter()
+                .any(Address::is_meant)
+        );
     }
 }

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::Deserialize;
 
-use super::address::Address;
+use super::address::{Address, Repo};
 use crate::{suggest, text};
 
 const BUILT_IN: &str = include_str!("../../models.toml");
@@ -40,7 +40,7 @@ pub struct Entry {
     /// Whether a tensor slows RoPE's long waves, as in Llama 3.1.
     #[serde(default)]
     pub rope_factors: bool,
-    /// A Hub repository of safetensors files, as `OWNER/REPO`.
+    /// A Hub repository of safetensors files, as `OWNER/REPO[@REVISION]`.
     pub checkpoint: Option<String>,
     /// Ready files, by type.
     #[serde(default)]
@@ -165,8 +165,7 @@ impl Entry {
             "{architecture} has no rope_factors"
         );
         if let Some(repo) = &self.checkpoint {
-            let is_repo = Address::new(repo, "file").is_ok_and(|address| address.repo == *repo);
-            ensure!(is_repo, "checkpoint {repo:?} is not of the form OWNER/REPO");
+            repo.parse::<Repo>().context("checkpoint")?;
             ensure!(
                 is_llama && !routed && !self.rope_factors,
                 "qgemv converts only dense checkpoints of the plain llama architecture; \

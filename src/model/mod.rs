@@ -25,9 +25,9 @@ use crate::quant::Format;
 use crate::random::substream;
 use crate::record::Weights;
 
-pub use address::SCHEME;
+pub use address::Address;
 pub use catalogue::Catalogue;
-pub use fetch::Source;
+pub use fetch::WeightSource;
 pub use layout::Layout;
 pub use mix::Mix;
 pub use role::HEAD;

@@ -112,15 +112,12 @@ impl Browser {
     }
 
     fn post(&self, path: &str, body: Value) -> Value {
-        match ureq::post(&format!("{}{path}", self.session)).send_string(&body.to_string()) {
-            Ok(reply) => {
-                serde_json::from_reader::<_, Value>(reply.into_reader()).unwrap()["value"].take()
-            }
-            Err(ureq::Error::Status(_, reply)) => {
-                panic!("{body}: {}", reply.into_string().unwrap())
-            }
-            Err(error) => panic!("{error}"),
-        }
+        let request = ureq::post(format!("{}{path}", self.session)).config();
+        let request = request.http_status_as_error(false).proxy(None).build();
+        let mut reply = request.send(body.to_string()).unwrap();
+        let mut answer: Value = serde_json::from_reader(reply.body_mut().as_reader()).unwrap();
+        assert!(reply.status().is_success(), "{body}: {answer}");
+        answer["value"].take()
     }
 }
 

@@ -2,15 +2,15 @@
 
 use std::collections::HashMap;
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use safetensors::{Dtype, SafeTensors};
 use serde::Deserialize;
 
-use super::transfer::NotFound;
+use super::client::NotFound;
+use super::hub::Snapshot;
 use crate::bytes::Bytes;
-use crate::model::address::Address;
 use crate::observer::Observer;
 use crate::quant::{BF16, F16, F32, Format};
 
@@ -37,9 +37,8 @@ struct Index {
 impl Checkpoint {
     /// Downloads and maps the files that hold the tensors `wanted`.
     pub fn get(repo: &str, wanted: &[String], observer: &dyn Observer) -> Result<Self> {
-        let mut tensors = HashMap::new();
-        for file in files(repo, wanted, observer)? {
-            let path = Address::new(repo, &file)?.get(observer)?;
+        let (repo, mut tensors) = (repo.parse()?, HashMap::new());
+        for path in files(&mut Snapshot::new(&repo, observer)?, wanted)? {
             tensors.extend(map(&path).with_context(|| format!("cannot read {}", path.display()))?);
         }
         Ok(Self { tensors })
@@ -61,15 +60,14 @@ impl Stored {
     }
 }
 
-fn files(repo: &str, wanted: &[String], observer: &dyn Observer) -> Result<Vec<String>> {
-    let index = Address::new(repo, INDEX)?;
-    if index.cached().is_none() {
-        match Address::new(repo, SINGLE)?.get(observer) {
+fn files(snapshot: &mut Snapshot, wanted: &[String]) -> Result<Vec<PathBuf>> {
+    if !snapshot.is_cached(INDEX) {
+        match snapshot.get(&[SINGLE.into()]) {
             Err(error) if error.is::<NotFound>() => {}
-            single => return single.map(|_| vec![SINGLE.into()]),
+            single => return single,
         }
     }
-    let path = index.get(observer)?;
+    let path = snapshot.get(&[INDEX.into()])?.remove(0);
     let Index { mut weight_map } = serde_json::from_slice(&fs::read(&path)?)
         .with_context(|| format!("cannot read {}", path.display()))?;
     let mut files: Vec<_> = wanted
@@ -78,7 +76,7 @@ fn files(repo: &str, wanted: &[String], observer: &dyn Observer) -> Result<Vec<S
         .collect();
     files.sort();
     files.dedup();
-    Ok(files)
+    snapshot.get(&files)
 }
 
 fn map(path: &Path) -> Result<Vec<(String, Stored)>> {

@@ -1,70 +1,176 @@
-//! Downloads from the Hugging Face Hub, into the cache that its other clients use.
+//! A repository's files at one commit, in the cache that the Hub's other clients use.
+//!
+//! There `refs/REVISION` holds a commit, and `snapshots/COMMIT/PATH` links to `blobs/HASH`.
 
-use std::path::PathBuf;
-use std::{env, fs, io};
+use std::fs::{self, File};
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use anyhow::{Context, Error, Result, anyhow, ensure};
-use hf_hub::api::sync::ApiBuilder;
-use hf_hub::{Cache, Repo};
+use anyhow::{Context, Result, ensure};
 
-use super::transfer::{Listing, Remote};
+use super::client::{Client, Transient, hex};
+use super::settings;
+use super::transfer::{self, interruptible};
 use crate::destination::Destination;
-use crate::model::address::Address;
-use crate::observer::{Interrupted, Observer, Unit};
+use crate::model::address::{Repo, is_plain};
+use crate::observer::{Observer, Unit};
 
-impl Address {
-    /// The file, if it has been downloaded.
-    pub fn cached(&self) -> Option<PathBuf> {
-        Cache::from_env().model(self.repo.clone()).get(&self.file)
+pub struct Snapshot<'a> {
+    repo: &'a Repo,
+    folder: PathBuf,
+    /// Set by the first files that are got, so that all later ones match them.
+    commit: Option<String>,
+    observer: &'a dyn Observer,
+}
+
+impl<'a> Snapshot<'a> {
+    pub fn new(repo: &'a Repo, observer: &'a dyn Observer) -> Result<Self> {
+        let folder = format!("models--{}", repo.name.replace('/', "--"));
+        Ok(Self {
+            repo,
+            folder: settings::hub_cache()?.join(folder),
+            commit: hex(&repo.revision),
+            observer,
+        })
     }
 
-    /// The file, downloaded if need be.
-    pub fn get(&self, observer: &dyn Observer) -> Result<PathBuf> {
-        match self.cached() {
-            Some(path) => Ok(path),
-            None => self
-                .download(observer)
-                .with_context(|| format!("cannot download {self}")),
+    /// The paths in the repository. Without the Hub, those in the cache.
+    pub fn list(&mut self) -> Result<Vec<String>> {
+        let cached = self.list_cached();
+        let Repo { name, revision } = self.repo.clone();
+        match interruptible(self.observer, move |_| {
+            Client::new()?.list(&name, &revision)
+        }) {
+            Ok((commit, paths)) => {
+                self.commit = Some(commit);
+                Ok(paths)
+            }
+            Err(_) if !cached.is_empty() && settings::is_offline() => Ok(cached),
+            Err(error) if !cached.is_empty() && error.is::<Transient>() => {
+                self.observer.warn(&format!("{error}; using the cache"));
+                Ok(cached)
+            }
+            Err(error) => Err(error.context(format!("cannot list {}", self.repo))),
         }
     }
 
-    fn download(&self, observer: &dyn Observer) -> Result<PathBuf> {
-        let (cache, repo) = (Cache::from_env(), Repo::model(self.repo.clone()));
-        let token = env::var("HF_TOKEN").map(|token| token.trim().to_owned());
-        let remote = Remote {
-            url: ApiBuilder::from_env()
-                .build()?
-                .repo(repo.clone())
-                .url(&self.file),
-            token: token
-                .ok()
-                .filter(|token| !token.is_empty())
-                .or_else(|| cache.token()),
-        };
-        let Listing { commit, bytes } = remote.listing(observer)?;
-        let commit = commit.as_deref().unwrap_or(repo.revision());
-        let names_folder = commit.chars().all(|c| c.is_ascii_alphanumeric());
-        ensure!(names_folder, "the server gives {commit:?} for a commit");
+    pub fn is_cached(&self, path: &str) -> bool {
+        self.known_commit()
+            .is_some_and(|commit| self.path(&commit, path).is_file())
+    }
 
-        let snapshots = cache.path().join(repo.folder_name()).join("snapshots");
-        let path = snapshots.join(commit).join(&self.file);
-        let folder = path.parent().unwrap_or(&snapshots);
-        fs::create_dir_all(folder)
-            .with_context(|| format!("cannot create {}; set HF_HOME", folder.display()))?;
-        observer.stage(&self.file, bytes, Unit::Bytes);
-        Destination::check(&path, &[])?
-            .write(|out| remote.read(bytes, observer, |piece| Ok(out.write_all(piece)?)))
-            .map_err(without_path)?;
-        cache.repo(repo.clone()).create_ref(commit)?;
-        Ok(path)
+    /// The files, downloaded if need be. The Hub is not asked if all are in the cache.
+    pub fn get(&mut self, paths: &[String]) -> Result<Vec<PathBuf>> {
+        if paths.iter().all(|path| self.is_cached(path)) {
+            self.commit = self.known_commit();
+        }
+        let repo = self.repo;
+        let get = |path: &String| {
+            self.get_one(path)
+                .with_context(|| format!("cannot download {repo}/{path}"))
+        };
+        let files = paths.iter().map(get).collect::<Result<_>>()?;
+        // The revision moves only now, so that it never names half a model.
+        if let Some(commit) = self
+            .commit
+            .as_ref()
+            .filter(|_| self.commit != self.saved_commit())
+        {
+            create_parent(&self.ref_path())?;
+            Destination::check(&self.ref_path(), &[])?
+                .write(|out| Ok(out.write_all(commit.as_bytes())?))?;
+        }
+        Ok(files)
+    }
+
+    fn get_one(&mut self, path: &str) -> Result<PathBuf> {
+        ensure!(is_plain(path), "the path leads out of the repository");
+        if let Some(commit) = self.commit.as_ref().filter(|_| self.is_cached(path)) {
+            return Ok(self.path(commit, path));
+        }
+        let (client, name) = (Arc::new(Client::new()?), &self.repo.name);
+        let revision = self.commit.as_ref().unwrap_or(&self.repo.revision);
+        let (asking, url) = (Arc::clone(&client), client.file_url(name, revision, path));
+        let info = interruptible(self.observer, move |_| asking.file_info(&url))?;
+        let commit = self.commit.get_or_insert(info.commit.clone()).clone();
+        ensure!(
+            info.commit == commit,
+            "the server gives commit {} for {commit}",
+            info.commit
+        );
+
+        let (url, link) = (
+            client.file_url(name, &commit, path),
+            self.path(&commit, path),
+        );
+        let relative = Path::new("blobs").join(&info.hash);
+        let blob = self.folder.join(&relative);
+        let locks = self.folder.with_file_name(".locks");
+        let lock = locks
+            .join(self.folder.file_name().unwrap_or_default())
+            .join(format!("{}.lock", info.hash));
+        let target = Path::new(&"../".repeat(1 + path.split('/').count())).join(relative);
+        self.observer.stage(path, info.bytes, Unit::Bytes);
+        interruptible(self.observer, move |reached| {
+            [&lock, &blob, &link]
+                .into_iter()
+                .try_for_each(|path| create_parent(path))?;
+            // Another process may be downloading the same file.
+            let lock = File::options().append(true).create(true).open(lock)?;
+            lock.lock()?;
+            if !link.is_file() && !blob.is_file() {
+                transfer::download(&client, &url, &info, &blob, reached)?;
+            }
+            if !link.is_file() {
+                // Some file systems have no links.
+                symlink(target, &link).or_else(|_| fs::rename(&blob, &link))?;
+            }
+            Ok(link)
+        })
+    }
+
+    fn list_cached(&self) -> Vec<String> {
+        let list = || {
+            let root = self.path(&self.known_commit()?, "");
+            let files =
+                glob::glob(&format!("{}**/*", glob::Pattern::escape(root.to_str()?))).ok()?;
+            let relative =
+                |file: PathBuf| Some(file.strip_prefix(&root).ok()?.to_str()?.to_owned());
+            Some(
+                files
+                    .flatten()
+                    .filter(|file| file.is_file())
+                    .filter_map(relative)
+                    .collect(),
+            )
+        };
+        list().unwrap_or_default()
+    }
+
+    fn known_commit(&self) -> Option<String> {
+        self.commit.clone().or_else(|| self.saved_commit())
+    }
+
+    /// The commit that the revision named when it was last asked for.
+    fn saved_commit(&self) -> Option<String> {
+        hex(&self.repo.revision).or_else(|| {
+            let saved = fs::read_to_string(self.ref_path()).ok()?;
+            Some(saved.trim().to_owned()).filter(|commit| is_plain(commit))
+        })
+    }
+
+    fn ref_path(&self) -> PathBuf {
+        self.folder.join("refs").join(&self.repo.revision)
+    }
+
+    fn path(&self, commit: &str, path: &str) -> PathBuf {
+        self.folder.join("snapshots").join(commit).join(path)
     }
 }
 
-/// A destination blames its path for every error, and most here are the server's.
-fn without_path(error: Error) -> Error {
-    if error.is::<io::Error>() || error.is::<Interrupted>() {
-        error
-    } else {
-        anyhow!("{}", error.root_cause())
-    }
+fn create_parent(path: &Path) -> Result<()> {
+    let folder = path.parent().unwrap_or(path);
+    fs::create_dir_all(folder)
+        .with_context(|| format!("cannot create {}; set HF_HUB_CACHE", folder.display()))
 }

@@ -1,20 +1,22 @@
 //! Gets real weights: a ready GGUF file from the Hub, or a checkpoint that is quantized here.
 
 mod checkpoint;
+mod client;
 mod convert;
 mod excerpt;
 mod hub;
+mod ready;
+mod settings;
 mod transfer;
 
+use std::fs;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::PathBuf;
-use std::{env, fs};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 
-use super::address::Address;
+use super::address::{Address, Choice};
 use super::catalogue::Entry;
-use super::gguf::ShardName;
 use super::{Layout, Model};
 use crate::destination::Destination;
 use crate::observer::Observer;
@@ -22,7 +24,7 @@ use crate::quant::{Format, quantizable};
 
 /// Where a model's real weights are.
 #[derive(Debug)]
-pub enum Source<'a> {
+pub enum WeightSource<'a> {
     Ready(Address),
     Checkpoint {
         model: &'a Entry,
@@ -31,7 +33,7 @@ pub enum Source<'a> {
     },
 }
 
-impl<'a> Source<'a> {
+impl<'a> WeightSource<'a> {
     /// The catalogue's source for `model` in the type called `kind`. A ready file comes first.
     pub fn of(model: &'a Entry, kind: &str) -> Result<Self> {
         let ready = model
@@ -75,8 +77,11 @@ impl<'a> Source<'a> {
     /// The path of a GGUF file of the first `layers` layers, or all, in a cache.
     pub fn cached(&self, layers: Option<usize>, observer: &dyn Observer) -> Result<PathBuf> {
         let stem = match self {
-            Self::Ready(address) if layers.is_none() => return download(address, observer),
-            Self::Ready(address) => address.file.trim_end_matches(".gguf").replace('/', "-"),
+            Self::Ready(address) if layers.is_none() => return ready::download(address, observer),
+            Self::Ready(address) => match &address.choice {
+                Choice::Path(path) => path.trim_end_matches(".gguf").replace('/', "-"),
+                _ => address.repo.name.replace('/', "-"),
+            },
             Self::Checkpoint { model, format, .. } => format!("{}.{}", model.name, format.name),
         };
         // A user's catalogue can give a known name other shapes or another source.
@@ -102,7 +107,7 @@ impl<'a> Source<'a> {
     ) -> Result<()> {
         match *self {
             Self::Ready(ref address) => {
-                let model = Model::open(&download(address, observer)?)?;
+                let model = Model::open(&ready::download(address, observer)?)?;
                 Destination::check(destination.path(), &model.files)?;
                 excerpt::excerpt(&model, layers, destination, observer)
             }
@@ -121,32 +126,9 @@ impl<'a> Source<'a> {
     }
 }
 
-/// Downloads a GGUF file, with the other shards if it is one.
-fn download(address: &Address, observer: &dyn Observer) -> Result<PathBuf> {
-    ensure!(
-        address.file.ends_with(".gguf"),
-        "{address} does not name a .gguf file"
-    );
-    for file in ShardName::parse(&address.file)
-        .iter()
-        .flat_map(ShardName::all)
-    {
-        Address::new(&address.repo, &file)?.get(observer)?;
-    }
-    address.get(observer)
-}
-
 /// The folder of the files that qgemv makes, created if need be.
 fn cache_folder() -> Result<PathBuf> {
-    let variable = |name| {
-        env::var_os(name)
-            .filter(|value| !value.is_empty())
-            .map(PathBuf::from)
-    };
-    let folder = variable("QGEMV_CACHE")
-        .or_else(|| Some(variable("XDG_CACHE_HOME")?.join("qgemv")))
-        .or_else(|| Some(env::home_dir()?.join(".cache/qgemv")))
-        .context("there is no home folder; set QGEMV_CACHE")?;
+    let folder = settings::own_cache()?;
     fs::create_dir_all(&folder).with_context(|| {
         format!(
             "cannot create the cache {}; set QGEMV_CACHE",

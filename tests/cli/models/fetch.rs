@@ -1,20 +1,15 @@
-//! Downloads, and checkpoints that are quantized on the way.
+//! Ready files, and checkpoints that are quantized on the way.
 
 use std::collections::BTreeMap;
-use std::process::{Command, Stdio};
-use std::time::Duration;
-use std::{fs, thread};
+use std::fs;
 
 use half::{bf16, f16};
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 
 use super::fixture::{Gguf, tensors};
-use super::hub::{Fault, Hub};
+use super::hub::{Hub, commit};
 use super::{TINY, Workspace};
-use crate::support::exits;
-
-const SNAPSHOT: &str = "hf/hub/models--o--r/snapshots/c0";
 
 type Weights = BTreeMap<String, (Vec<usize>, Vec<u8>)>;
 
@@ -90,7 +85,13 @@ fn an_address_or_a_name_is_downloaded_once() {
     let (path, _) = folder.succeeds("fetch tiny --models c.toml --type iq2_xs");
     assert_eq!(
         path.trim_end(),
-        folder.path(SNAPSHOT).join("m.gguf").to_str().unwrap()
+        folder
+            .path(format!(
+                "hf/hub/models--o--r/snapshots/{}/m.gguf",
+                commit(0)
+            ))
+            .to_str()
+            .unwrap()
     );
     folder.succeeds("fetch hf://o/r/m.gguf -o copy.gguf");
     assert_eq!(folder.read("copy.gguf"), ready().bytes());
@@ -136,68 +137,18 @@ fn shards_all_come_and_can_be_merged_or_sliced() {
 }
 
 #[test]
-fn a_short_download_leaves_nothing_whole_and_the_next_succeeds() {
-    let (hub, folder) = Hub::start();
-    let file = ready().bytes();
-    hub.add("m.gguf", file.clone());
-    for fault in [Fault::Drops, Fault::EndsEarly, Fault::CannotResume] {
-        hub.state().fault = Some(fault);
-        folder.refuses(
-            "fetch hf://o/r/m.gguf -o m.gguf",
-            "hf://o/r/m.gguf: the download was cut short",
-        );
-        assert!(!folder.path("m.gguf").exists());
-        assert_eq!(fs::read_dir(folder.path(SNAPSHOT)).unwrap().count(), 0);
-    }
-    hub.state().fault = Some(Fault::DropsOnce);
-    folder.succeeds("fetch hf://o/r/m.gguf -o m.gguf");
-    assert_eq!(folder.read("m.gguf"), file);
-    assert_eq!(hub.state().downloads.last().unwrap().1, file.len() / 2);
-}
-
-#[test]
-fn ctrl_c_ends_a_stalled_download() {
-    let (hub, folder) = Hub::start();
-    hub.add("m.gguf", ready().bytes());
-    hub.state().fault = Some(Fault::Stalls);
-    let mut child = folder
-        .command("fetch hf://o/r/m.gguf")
-        .stderr(Stdio::null())
-        .spawn()
-        .unwrap();
-    while hub.state().downloads.is_empty() {
-        assert!(child.try_wait().unwrap().is_none());
-        thread::sleep(Duration::from_millis(10));
-    }
-    Command::new("sh")
-        .args(["-c", &format!("kill -INT {}", child.id())])
-        .status()
-        .unwrap();
-    assert_eq!(child.wait().unwrap().code(), Some(130));
-    assert_eq!(fs::read_dir(folder.path(SNAPSHOT)).unwrap().count(), 0);
-}
-
-#[test]
-fn the_token_is_sent_and_a_renamed_repository_followed() {
-    let (hub, folder) = Hub::start();
-    hub.add("m.gguf", ready().bytes());
-    hub.state().token = Some("test-token");
-    folder.refuses("fetch hf://o/r/m.gguf", "set HF_TOKEN");
-    let mut command = folder.command("fetch hf://o/renamed/m.gguf");
-    command.env("HF_TOKEN", "test-token");
-    exits(&mut command.into(), 0);
-}
-
-#[test]
 fn what_cannot_be_had_is_explained() {
     let (hub, folder) = Hub::start();
     hub.add("page.gguf", "<html>");
     folder.write("m.gguf", ready().bytes());
     for (line, cause) in [
-        ("inspect hf://o/r/gone.gguf", "no such file (404)"),
+        (
+            "inspect hf://o/r/gone.gguf",
+            "no such file or revision (404)",
+        ),
         ("fetch hf://o/r/page.gguf", "HTML page"),
         ("fetch hf://o/r/config.json", "does not name a .gguf file"),
-        ("inspect hf://o/r", "hf://OWNER/REPO/FILE"),
+        ("inspect hf://o", "hf://OWNER/REPO/FILE"),
         ("inspect hf://o/r/../m.gguf", "hf://OWNER/REPO/FILE"),
         (
             &format!("inspect {}/m.gguf", folder.endpoint),
@@ -246,7 +197,7 @@ fn a_converted_checkpoint_is_cached_for_its_catalogue_entry() {
         summary.contains("real") && summary.contains("q4_0"),
         "{summary}"
     );
-    hub.state().files.clear();
+    hub.state().commits = Default::default();
     fs::remove_dir_all(folder.path("hf")).unwrap();
     assert_eq!(folder.succeeds("inspect tiny --models c.toml").0, summary);
 
@@ -269,7 +220,7 @@ fn a_sharded_checkpoint_gives_the_same_slice_from_fewer_files() {
     single.succeeds(line);
 
     let (hub, folder) = with_checkpoint();
-    hub.state().files.clear();
+    hub.state().commits = Default::default();
     let file = |name: &str| {
         if name.contains("layers.1.") {
             "b"

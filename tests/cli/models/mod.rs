@@ -1,5 +1,6 @@
 //! Model files, the catalogue and downloads.
 
+mod download;
 mod fetch;
 mod fixture;
 mod hub;
@@ -7,9 +8,14 @@ mod inspect;
 mod synth;
 
 use std::os::unix::process::CommandExt;
-use std::process::Command;
+use std::process::{Child, Command};
 
 use crate::support::{TINY, Workspace};
+
+pub fn signal(child: &Child, signal: i32) {
+    // SAFETY: the process is our child, and has not been waited for.
+    unsafe { libc::kill(child.id() as i32, signal) };
+}
 
 impl Workspace {
     /// [`Self::command`], with an address space of `bytes`.
