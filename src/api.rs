@@ -143,7 +143,7 @@ fn measure(path: &Path, tensor: &str, device: Device) -> anyhow::Result<Vec<Meas
     };
     let setup = Setup {
         target,
-        guests: Vec::new(),
+        externals: Vec::new(),
         kernels: Filter::default(),
         clock: None,
     };

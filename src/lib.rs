@@ -22,6 +22,7 @@ mod cli;
 mod compare;
 mod destination;
 mod group;
+mod linux;
 mod matrix;
 mod measure;
 mod model;
@@ -35,6 +36,7 @@ mod run;
 mod stats;
 mod suggest;
 mod text;
+mod unsupported;
 mod verify;
 
 pub use api::{Device, Error, Measurement, Setback, Timing, gemv_tensors, measure_tensor};

@@ -1,15 +1,64 @@
-//! The sampling policy: how long a sample is, in what order rivals take theirs, and when to stop.
+//! The sampling policy: how long a sample is, in what order candidates take theirs, and when to
+//! stop.
 
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
+use serde::{Deserialize, Serialize};
 
-use crate::backend::Timed;
-use crate::record::{Clock, DeviceKind};
 use crate::stats::Estimate;
+use crate::unsupported::Unsupported;
 
 /// The fewest samples whose range is a 95% interval for their median.
 const FEWEST_ROUNDS: usize = 6;
+
+/// Something that can be timed.
+pub trait Timed {
+    /// Sets how many passes a run makes. Returns the number chosen, which is another where the
+    /// cold rule or the memory needs it.
+    fn set_passes(&mut self, wanted: usize) -> Result<usize>;
+
+    /// Makes the passes, and returns the time that they took together. In a cold job none finds
+    /// its weights in a cache, whatever ran before.
+    fn run(&mut self) -> Result<Duration>;
+
+    /// Keeps the device busy with cold passes and nothing else, for `least` or longer without a
+    /// break, and returns as soon as they end.
+    fn sustain(&mut self, _least: Duration) -> Result<Sustained> {
+        bail!(Unsupported("it cannot run without a break".into()))
+    }
+}
+
+/// Passes made back to back.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Sustained {
+    pub passes: usize,
+    pub time: Duration,
+}
+
+impl Sustained {
+    /// Calls `replay`, which times a number of replays of `passes` passes, until it takes `least`.
+    pub fn lasting(
+        least: Duration,
+        passes: usize,
+        mut replay: impl FnMut(usize) -> Result<Duration>,
+    ) -> Result<Self> {
+        // The first replay pays for loading, and would make a poor estimate.
+        replay(1)?;
+        let mut replays = 1;
+        loop {
+            let time = replay(replays)?;
+            if time >= least {
+                let passes = replays * passes;
+                return Ok(Self { passes, time });
+            }
+            // A short trial is good only for sizing a longer one.
+            let aim = if time < least / 40 { 0.05 } else { 1.04 };
+            let growth = aim * least.as_secs_f64() / time.as_secs_f64().max(1e-6);
+            replays = (replays as f64 * growth).ceil() as usize;
+        }
+    }
+}
 
 #[derive(Clone, Copy, Debug)]
 pub struct Policy {
@@ -17,29 +66,23 @@ pub struct Policy {
     pub sample: Duration,
     min_rounds: usize,
     max_rounds: usize,
-    /// A rival has enough samples when half of its interval is within this share of its median.
+    /// A candidate has enough samples when half of its interval is within this share of its median.
     tight: f64,
-    /// Whether it goes on until all have enough, as it must where the device's speed drifts.
+    /// Whether all are sampled until all have enough, as it must where the device's speed drifts.
     together: bool,
-    /// Sampling stops anyway when the samples add up to this for each rival.
+    /// Sampling stops anyway when the samples add up to this for each candidate.
     budget: Duration,
 }
 
 impl Policy {
-    /// For one tensor. A sample outlasts the cost of reading its clock about a hundred times.
-    pub fn tensor(kind: DeviceKind, clock: Clock) -> Self {
-        let (sample_us, tight) = match (kind, clock) {
-            (DeviceKind::Cuda, Clock::Event) => (600, 0.005),
-            (DeviceKind::Cuda, Clock::Host) => (4000, 0.005),
-            (DeviceKind::Cpu, _) => (1000, 0.02),
-        };
-        let sample = Duration::from_micros(sample_us);
+    /// For one tensor, on a device whose speed `drifts` or does not.
+    pub fn tensor(sample: Duration, drifts: bool) -> Self {
         Self {
             sample,
             min_rounds: FEWEST_ROUNDS,
             max_rounds: 20,
-            tight,
-            together: kind == DeviceKind::Cpu,
+            tight: if drifts { 0.02 } else { 0.005 },
+            together: drifts,
             budget: 8 * sample,
         }
     }
@@ -73,10 +116,11 @@ impl Policy {
         Ok(passes)
     }
 
-    /// Samples the rivals in rounds, so that drift falls on all alike. Returns for each the
+    /// Samples the candidates in rounds, so that drift falls on all alike. Returns for each the
     /// microseconds a pass in every round, or the error that took it out of the rounds.
-    pub fn sample(&self, rivals: &mut [Rival]) -> Vec<Result<Vec<f64>>> {
-        let mut samples: Vec<Result<Vec<f64>>> = rivals.iter().map(|_| Ok(Vec::new())).collect();
+    pub fn sample(&self, candidates: &mut [Calibrated]) -> Vec<Result<Vec<f64>>> {
+        let mut samples: Vec<Result<Vec<f64>>> =
+            candidates.iter().map(|_| Ok(Vec::new())).collect();
         let mut spent = Duration::ZERO;
         for round in 0..self.max_rounds {
             let unsettled = |times: &Result<Vec<f64>>| {
@@ -85,27 +129,28 @@ impl Policy {
                     .as_deref()
                     .is_ok_and(|times| round < self.min_rounds || loose(times))
             };
-            let mut due: Vec<usize> = (0..rivals.len())
+            let mut due: Vec<usize> = (0..candidates.len())
                 .filter(|&i| unsettled(&samples[i]))
                 .collect();
-            let spent_out = round >= self.min_rounds && spent >= self.budget * rivals.len() as u32;
+            let spent_out =
+                round >= self.min_rounds && spent >= self.budget * candidates.len() as u32;
             if due.is_empty() || spent_out {
                 break;
             }
             if self.together {
-                due = (0..rivals.len()).collect();
+                due = (0..candidates.len()).collect();
             }
-            // Each round starts one rival later, so that none is always first.
+            // Each round starts one candidate later, so that none is always first.
             let first = round % due.len();
             due.rotate_left(first);
             for index in due {
-                let (rival, Ok(times)) = (&mut rivals[index], &mut samples[index]) else {
+                let (candidate, Ok(times)) = (&mut candidates[index], &mut samples[index]) else {
                     continue;
                 };
-                match rival.timed.run() {
+                match candidate.timed.run() {
                     Ok(time) => {
                         spent += time;
-                        times.push(time.as_secs_f64() * 1e6 / rival.passes as f64);
+                        times.push(time.as_secs_f64() * 1e6 / candidate.passes as f64);
                     }
                     Err(error) => samples[index] = Err(error),
                 }
@@ -115,8 +160,8 @@ impl Policy {
     }
 }
 
-/// Something calibrated, ready for the rounds.
-pub struct Rival<'a> {
+/// Something timed, with the passes that [`Policy::calibrate`] gave it.
+pub struct Calibrated<'a> {
     pub timed: &'a mut dyn Timed,
     pub passes: usize,
 }
@@ -151,7 +196,7 @@ mod tests {
     }
 
     fn race(kernels: &[fn(u32) -> Option<f64>]) -> Vec<Result<Vec<f64>>> {
-        let policy = Policy::tensor(DeviceKind::Cuda, Clock::Event);
+        let policy = Policy::tensor(Duration::from_micros(600), false);
         let runs = &Cell::new(0);
         let new = |&pass| Virtual {
             pass,
@@ -159,11 +204,11 @@ mod tests {
             runs,
         };
         let mut kernels: Vec<_> = kernels.iter().map(new).collect();
-        let rivals = kernels.iter_mut().map(|timed| {
+        let candidates = kernels.iter_mut().map(|timed| {
             let passes = policy.calibrate(timed).unwrap();
-            Rival { timed, passes }
+            Calibrated { timed, passes }
         });
-        policy.sample(&mut rivals.collect::<Vec<_>>())
+        policy.sample(&mut candidates.collect::<Vec<_>>())
     }
 
     fn median(samples: &Result<Vec<f64>>) -> f64 {
@@ -186,14 +231,14 @@ mod tests {
     }
 
     #[test]
-    fn drift_falls_on_both_rivals() {
+    fn drift_falls_on_both_candidates() {
         let drifting: fn(u32) -> Option<f64> = |run| Some(5.0 * (1.0 + f64::from(run) / 100.0));
         let samples = race(&[drifting, drifting]);
         assert!((median(&samples[0]) / median(&samples[1]) - 1.0).abs() < 0.005);
     }
 
     #[test]
-    fn a_rival_that_fails_leaves_the_others_their_samples() {
+    fn a_candidate_that_fails_leaves_the_others_their_samples() {
         let samples = race(&[|run| (run < 9).then_some(5.0), |_| Some(7.0)]);
         assert_eq!(samples[0].as_ref().unwrap_err().to_string(), "device lost");
         assert!((median(&samples[1]) - 7.0).abs() < 0.08);

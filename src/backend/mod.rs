@@ -1,9 +1,11 @@
-//! What runs kernels. A back end owns its memory, its clock and the cold rule; `measure` owns the
-//! sampling policy, and `verify` the check.
+//! What runs kernels. A [`Device`] says what a processor and its memory can do, and a [`Backend`]
+//! runs a set of kernels on one. All back ends share the rule in `cold` and the layout in `guards`.
 
+pub mod cold;
 pub mod cpu;
 pub mod cuda;
 mod ggml;
+mod guards;
 pub mod worker;
 
 use std::time::Duration;
@@ -12,26 +14,11 @@ use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
 
 use crate::matrix::{Product, Shape};
+pub use crate::measure::{Sustained, Timed};
 use crate::quant::Format;
 use crate::record::{Cache, Clock, DeviceInfo, DeviceState, Kernel, Peer, Resources};
-
-/// A cold launch's weights were last read at least this many last-level caches of traffic ago.
-pub const COLD_CACHES: usize = 10;
-
-/// Launches that overlap must not read the same copy of the weights, or they share its lines in L2.
-const FEWEST_LAUNCHES_IN_RING: usize = 6;
-
-/// Bytes between copies on the host: more than any kernel or hardware prefetcher reads ahead, so
-/// that no pass fetches for the next.
-const HOST_GAP: usize = 16 << 10;
-
-const HUGE_PAGE: usize = 2 << 20;
-
-/// Floats of guard zone on each side of a y.
-pub const GUARD_FLOATS: usize = 256;
-
-/// The bits that y and its guard zones hold before a run: a NaN that no arithmetic produces.
-pub const POISON: u32 = 0xffff_ffff;
+pub use crate::unsupported::Unsupported;
+pub use guards::POISON;
 
 /// The products of one pass, in order: one tensor, or all of a token's.
 ///
@@ -47,6 +34,15 @@ pub struct Job {
 }
 
 impl Job {
+    pub fn cold(products: Vec<Product>, clock: Clock) -> Self {
+        Self {
+            products,
+            cache: Cache::Cold,
+            clock,
+            chained: false,
+        }
+    }
+
     /// Weight bytes that one pass reads.
     pub fn read_bytes(&self) -> usize {
         self.shapes().map(|shape| shape.read_bytes()).sum()
@@ -62,7 +58,7 @@ impl Job {
 }
 
 /// For each product of a job, the index in [`Backend::kernels`] of the kernel that runs it.
-pub type Lineup = Vec<usize>;
+pub type Assignment = Vec<usize>;
 
 /// The arithmetic that a kernel uses, which sets the error that it is allowed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -75,18 +71,6 @@ pub enum Precision {
     Half,
 }
 
-/// The error of a kernel that cannot take a job. Its row is `skipped`; any other error is `failed`.
-#[derive(Debug)]
-pub struct Unsupported(pub String);
-
-impl std::fmt::Display for Unsupported {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for Unsupported {}
-
 /// A set of kernels on one device.
 pub trait Backend {
     fn kernels(&self) -> Vec<Kernel>;
@@ -97,7 +81,8 @@ pub trait Backend {
     /// How the kernel would compute this shape, or [`Unsupported`] with the reason.
     fn supports(&self, kernel: usize, shape: Shape) -> Result<Precision>;
 
-    /// The tensor that its kernels read for a product of `shape`: that one, or a copy in another type.
+    /// The tensor that its kernels read for a product of `shape`: that one, or a copy in another
+    /// type.
     fn reads(&self, shape: Shape) -> Shape {
         shape
     }
@@ -112,9 +97,9 @@ pub trait Backend {
         false
     }
 
-    /// One workload for each lineup, whose every kernel supports its product. They may share the
-    /// resident weights, and hold no device memory once all are dropped.
-    fn prepare(&self, job: &Job, lineups: &[Lineup]) -> Vec<Result<Box<dyn Workload>>>;
+    /// One workload for each assignment, whose every kernel supports its product. They may share
+    /// the resident weights, and hold no device memory once all are dropped.
+    fn prepare(&self, job: &Job, assignments: &[Assignment]) -> Vec<Result<Box<dyn Workload>>>;
 
     /// Whose code this is, when it is not qgemv's.
     fn peer(&self) -> Option<Peer> {
@@ -122,55 +107,7 @@ pub trait Backend {
     }
 }
 
-/// Something that can be timed.
-pub trait Timed {
-    /// Sets how many passes a run makes. Returns the number chosen, which is another where the
-    /// cold rule or the memory needs it.
-    fn set_passes(&mut self, wanted: usize) -> Result<usize>;
-
-    /// Makes the passes, and returns the time that they took together. In a cold job none finds
-    /// its weights in a cache, whatever ran before.
-    fn run(&mut self) -> Result<Duration>;
-
-    /// Keeps the device busy with cold passes and nothing else, for `least` or longer without a
-    /// break, and returns as soon as they end.
-    fn sustain(&mut self, _least: Duration) -> Result<Stint> {
-        bail!(Unsupported("it cannot run without a break".into()))
-    }
-}
-
-/// Passes made back to back.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Stint {
-    pub passes: usize,
-    pub time: Duration,
-}
-
-impl Stint {
-    /// Calls `replay`, which times a number of replays of `passes` passes, until it takes `least`.
-    pub fn lasting(
-        least: Duration,
-        passes: usize,
-        mut replay: impl FnMut(usize) -> Result<Duration>,
-    ) -> Result<Self> {
-        // The first replay pays for loading, and would make a poor estimate.
-        replay(1)?;
-        let mut replays = 1;
-        loop {
-            let time = replay(replays)?;
-            if time >= least {
-                let passes = replays * passes;
-                return Ok(Self { passes, time });
-            }
-            // A short trial is good only for sizing a longer one.
-            let aim = if time < least / 40 { 0.05 } else { 1.04 };
-            let growth = aim * least.as_secs_f64() / time.as_secs_f64().max(1e-6);
-            replays = (replays as f64 * growth).ceil() as usize;
-        }
-    }
-}
-
-/// A job made ready for one lineup. The object that is timed is the one that is checked.
+/// A job made ready for one assignment. The object that is timed is the one that is checked.
 pub trait Workload: Timed {
     /// Sets x, of [`Job::x_len`] floats, and fills every y and guard zone with [`POISON`].
     fn load(&mut self, x: &[f32]) -> Result<()>;
@@ -209,28 +146,45 @@ pub struct Stream {
 /// Reads the joules that a device has used so far. The figure moves in ticks.
 pub type EnergyCounter = Box<dyn Fn() -> Option<f64> + Sync>;
 
-/// A processor and its memory: qgemv's own kernels, and the roof that all kernels are held to.
-pub trait Device: Backend {
+/// What a back end must know of a device's memory to keep its weights cold.
+pub trait Memory {
+    /// The size of the last-level cache.
+    fn cache_bytes(&self) -> usize;
+
+    /// Bytes that workloads may take now.
+    fn free_bytes(&self) -> Result<usize>;
+
+    /// Empties the caches by reading other memory, and waits until that is done.
+    fn evict(&self) -> Result<()>;
+}
+
+/// The clocks that can time a device, the finest first. Each comes with the length of a sample
+/// that outlasts the cost of reading it about a hundred times.
+pub type Clocks = &'static [(Clock, Duration)];
+
+/// A processor and its memory, as what they can do.
+pub trait Device: Memory {
     fn info(&self) -> DeviceInfo;
+
+    fn clocks(&self) -> Clocks;
+
+    /// qgemv's own kernels, if it has any for this device.
+    fn ladder(&self) -> Option<Box<dyn Backend>> {
+        None
+    }
+
+    /// The vendor's own GEMV, as a second opinion on the roof.
+    fn vendor_kernels(&self) -> Option<Box<dyn Backend>> {
+        None
+    }
 
     /// The readers whose best is the roof.
     fn readers(&self, clock: Clock) -> Result<Vec<Stream>>;
 
     fn copier(&self, clock: Clock) -> Result<Stream>;
 
-    /// Empties the caches by reading other memory, and waits until that is done.
-    fn evict(&self) -> Result<()>;
-
-    /// Bytes of memory that workloads may take now.
-    fn free_bytes(&self) -> Result<usize>;
-
     /// Clocks, throttling and other users of the device, as far as they can be read.
     fn state(&self) -> Option<DeviceState> {
-        None
-    }
-
-    /// The vendor's own GEMV, as a second opinion on the roof.
-    fn witness(&self) -> Option<Box<dyn Backend>> {
         None
     }
 
@@ -258,6 +212,22 @@ impl Target {
         match self {
             Self::Cuda { ordinal, arch } => cuda::open(ordinal, arch),
             Self::Cpu { threads } => cpu::open(threads),
+        }
+    }
+
+    /// How many of the host's threads run the kernels; `None` for a device that runs them itself.
+    pub fn threads(self) -> Option<usize> {
+        match self {
+            Self::Cpu { threads } => Some(threads),
+            Self::Cuda { .. } => None,
+        }
+    }
+
+    /// The name of ggml's back end for it, and its number among that back end's devices.
+    fn in_ggml(self) -> (&'static str, usize) {
+        match self {
+            Self::Cuda { ordinal, .. } => ("cuda", ordinal),
+            Self::Cpu { .. } => ("cpu", 0),
         }
     }
 }

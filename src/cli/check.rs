@@ -14,8 +14,8 @@ use crate::output::Table;
 use crate::output::units::{self, counted};
 use crate::quant::{FORMATS, Format};
 use crate::record::{Outcome, Weights};
-use crate::run::check::{self, Verdict};
-use crate::run::{Bench, Filter, Setup};
+use crate::run::check::{self, CaseResult};
+use crate::run::{Filter, Harness, Setup};
 use crate::text::{printable, printable_lines};
 use crate::verify::cases::{Case, cases};
 
@@ -51,27 +51,27 @@ pub(super) fn run(args: Args, ui: &Ui) -> Result<Status> {
     let cases = args.cases(model.as_ref(), ui)?;
     let mut status = Status::Fine;
     for setup in args.kernels.setups(ui)? {
-        let bench = Bench::open(&setup)?;
-        let verdicts = check::check(&bench, &cases, args.kernels.seed, ui);
-        let threads = bench
+        let harness = Harness::open(&setup)?;
+        let results = check::check(&harness, &cases, args.kernels.seed, ui);
+        let threads = harness
             .threads
             .map_or(String::new(), |n| format!(", {}", counted(n, "thread")));
         let device = printable(&format!(
             "{} ({}{threads})",
-            bench.info.name, bench.info.arch
+            harness.info.name, harness.info.arch
         ));
         let (tally, faults) = (
-            tally(&verdicts),
-            faults(&verdicts, &args.repeat_flags(&setup)),
+            tally(&results),
+            faults(&results, &args.repeat_flags(&setup)),
         );
         ui.print(format!("{device}; {weights} weights\n\n{tally}{faults}"))?;
 
-        let ran = |verdict: &Verdict| verdict.setback.is_none() || verdict.is_fault();
+        let ran = |result: &CaseResult| result.outcome.is_none() || result.is_fault();
         ensure!(
-            verdicts.iter().any(ran) || ui.interrupted(),
+            results.iter().any(ran) || ui.interrupted(),
             "no kernel takes any of these cases"
         );
-        if verdicts.iter().any(Verdict::is_fatal) {
+        if results.iter().any(CaseResult::is_fatal) {
             status = Status::Fault;
         }
     }
@@ -112,8 +112,8 @@ impl Args {
 }
 
 /// Each kernel's first faults, the fatal ones before the others.
-fn faults(verdicts: &[Verdict], flags: &[String]) -> String {
-    let faults = || verdicts.iter().filter(|verdict| verdict.is_fault());
+fn faults(results: &[CaseResult], flags: &[String]) -> String {
+    let faults = || results.iter().filter(|result| result.is_fault());
     let mut text = String::new();
     for name in distinct(faults().map(|fault| &fault.kernel.name)) {
         let mut own: Vec<_> = faults()
@@ -135,31 +135,31 @@ fn faults(verdicts: &[Verdict], flags: &[String]) -> String {
             );
         }
     }
-    if !text.is_empty() && !verdicts.iter().any(Verdict::is_fatal) {
+    if !text.is_empty() && !results.iter().any(CaseResult::is_fatal) {
         text += "\nPassed: only extreme cases failed.\n";
     }
     text
 }
 
 /// A line for each kernel, with how many cases ended each way.
-fn tally(verdicts: &[Verdict]) -> String {
+fn tally(results: &[CaseResult]) -> String {
     let table = Table::default().left(["kernel", "status"]);
     let mut table = table
         .right(["types", "ok", "wrong", "failed", "skipped"])
         .left(["extreme"]);
-    for name in distinct(verdicts.iter().map(|v| &v.kernel.name)) {
-        let own = || verdicts.iter().filter(|v| v.kernel.name == *name);
-        let ran = || own().filter(|verdict| status(verdict) != "skipped");
+    for name in distinct(results.iter().map(|v| &v.kernel.name)) {
+        let own = || results.iter().filter(|v| v.kernel.name == *name);
+        let ran = || own().filter(|result| status(result) != "skipped");
         let ordinary = |wanted| own().filter(|v| !v.extreme && status(v) == wanted).count();
-        let extreme = ran().filter(|verdict| verdict.extreme);
-        let beyond = extreme.clone().filter(|verdict| verdict.is_fault()).count();
+        let extreme = ran().filter(|result| result.extreme);
+        let beyond = extreme.clone().filter(|result| result.is_fault()).count();
         let overall = own()
-            .find(|verdict| verdict.is_fatal())
+            .find(|result| result.is_fatal())
             .or(ran().find(|v| !v.is_fault()));
 
         let mut cells = vec![name.clone(), overall.map_or("skipped", status).to_owned()];
         cells.push(
-            distinct(ran().map(|verdict| verdict.format))
+            distinct(ran().map(|result| result.format))
                 .len()
                 .to_string(),
         );
@@ -173,13 +173,13 @@ fn tally(verdicts: &[Verdict]) -> String {
     table.lines()
 }
 
-fn status(verdict: &Verdict) -> &'static str {
-    verdict.setback.as_ref().map_or("ok", Outcome::status)
+fn status(result: &CaseResult) -> &'static str {
+    result.outcome.as_ref().map_or("ok", Outcome::status)
 }
 
-fn describe(fault: &Verdict, flags: &[String]) -> String {
+fn describe(fault: &CaseResult, flags: &[String]) -> String {
     let (kernel, format, case) = (&fault.kernel.name, fault.format.name, &fault.case);
-    let note = fault.setback.as_ref().map_or("", Outcome::note);
+    let note = fault.outcome.as_ref().map_or("", Outcome::note);
     let mark = match (fault.extreme, fault.is_fatal()) {
         (false, _) => "",
         (true, true) => " (extreme)",

@@ -8,7 +8,7 @@ use clap::builder::RangedU64ValueParser;
 
 use super::Ui;
 use crate::backend::cuda::{self, Sweep};
-use crate::backend::worker::Guest;
+use crate::backend::worker::External;
 use crate::backend::{Target, cpu};
 use crate::record::Clock;
 use crate::run::{Filter, Setup};
@@ -69,7 +69,7 @@ fn architecture(text: &str) -> Result<u32> {
 }
 
 impl DeviceArgs {
-    /// One setup with the whole ladder and no guests, or one for each thread count.
+    /// One setup with the whole ladder and no external kernels, or one for each thread count.
     pub(super) fn setups(&self, needs_cuda: bool, ui: &Ui) -> Result<Vec<Setup>> {
         let needs_cuda = needs_cuda || self.arch.is_some();
         let choice = match self.device {
@@ -104,7 +104,7 @@ impl DeviceArgs {
         };
         let setup = |target| Setup {
             target,
-            guests: Vec::new(),
+            externals: Vec::new(),
             kernels: Filter::default(),
             clock: self.clock.map(|clock| match clock {
                 ClockChoice::Event => Clock::Event,
@@ -174,15 +174,18 @@ impl KernelArgs {
 
     pub(super) fn setups(&self, ui: &Ui) -> Result<Vec<Setup>> {
         let kernels = Filter::new(&self.kernel)?;
-        let mut guests = Vec::new();
+        let mut externals = Vec::new();
         for file in &self.cu {
-            guests.push(Guest::Cuda(cuda::Guest::from_file(file, &self.define)?));
+            externals.push(External::Cuda(cuda::UserKernels::from_file(
+                file,
+                &self.define,
+            )?));
         }
-        guests.extend(self.triton.then_some(Guest::Triton));
-        guests.extend(self.ggml.iter().map(|text| ggml_build(text)));
+        externals.extend(self.triton.then_some(External::Triton));
+        externals.extend(self.ggml.iter().map(|text| ggml_build(text)));
         let mut setups = self.device.setups(self.triton || !self.cu.is_empty(), ui)?;
         for setup in &mut setups {
-            setup.guests.clone_from(&guests);
+            setup.externals.clone_from(&externals);
             setup.kernels.clone_from(&kernels);
         }
         Ok(setups)
@@ -190,13 +193,13 @@ impl KernelArgs {
 }
 
 /// Reads `[LABEL=]DIR`. An `=` after a slash is part of the path.
-fn ggml_build(text: &str) -> Guest {
+fn ggml_build(text: &str) -> External {
     let labelled = text.split_once('=');
     let labelled = labelled.filter(|(label, _)| !label.is_empty() && !label.contains('/'));
     let (label, folder) = labelled.unwrap_or(("ggml", text));
     // A shell leaves the tilde of `LABEL=~/dir` alone.
     let in_home = folder.strip_prefix("~/").zip(std::env::home_dir());
-    Guest::Ggml {
+    External::Ggml {
         label: label.to_owned(),
         folder: in_home.map_or_else(|| folder.into(), |(rest, home)| home.join(rest)),
     }

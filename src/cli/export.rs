@@ -51,17 +51,17 @@ impl ExportArgs {
         for (flag, form, path) in asked {
             let Some(path) = path else { continue };
             let sink = Sink::check(path, inputs)?;
-            let rival = outputs
+            let earlier = outputs
                 .iter()
                 .find(|taken| taken.sink == sink)
                 .map(|taken| taken.flag);
             let charts = charts.as_ref().filter(|charts| charts.claims(&sink));
-            if let Some(rival) = rival.or(charts.map(|_| "--svg")) {
+            if let Some(earlier) = earlier.or(charts.map(|_| "--svg")) {
                 let place = match sink {
                     Sink::Stdout => "standard output".into(),
                     Sink::File(_) => path.display().to_string(),
                 };
-                bail!("{rival} and {flag} would both write to {place}");
+                bail!("{earlier} and {flag} would both write to {place}");
             }
             outputs.push(Output { flag, form, sink });
         }

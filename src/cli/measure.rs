@@ -13,7 +13,7 @@ use crate::model::Model;
 use crate::output::Table;
 use crate::quant::Format;
 use crate::record::Run;
-use crate::run::{self, Bench, Filter, Layers, Plan, Setup, Unfinished};
+use crate::run::{self, Filter, Harness, Layers, Plan, Setup, Unfinished};
 
 /// Check and time every kernel on every decode GEMV of a model, then replay a token
 #[derive(clap::Args)]
@@ -23,7 +23,7 @@ use crate::run::{self, Bench, Filter, Layers, Plan, Setup, Unfinished};
   qgemv model llama-7b.f16.gguf --as q4_0,q8_0 --layers 0-3 --csv rows.csv")]
 pub struct ModelCommand {
     #[command(flatten)]
-    subject: Subject,
+    flags: ModelFlags,
     /// Leave out the token replay
     #[arg(long, help_heading = "Tensors")]
     no_token: bool,
@@ -36,7 +36,7 @@ pub struct ModelCommand {
   qgemv token llama-7b.q4_0.gguf --kernel dp4a --cu mine.cu -D WARPS=4,8,16")]
 pub struct TokenCommand {
     #[command(flatten)]
-    subject: Subject,
+    flags: ModelFlags,
 }
 
 /// Check and time every kernel on generated weights of the given shapes
@@ -86,7 +86,7 @@ pub struct RoofCommand {
 
 /// The flags that `model` and `token` share.
 #[derive(clap::Args)]
-struct Subject {
+struct ModelFlags {
     #[command(flatten)]
     model: ModelArgs,
     /// Only tensors whose name or role matches; repeatable
@@ -130,7 +130,7 @@ impl ModelCommand {
             token: !self.no_token,
             ..Plan::default()
         };
-        self.subject.measure(plan, ui)
+        self.flags.measure(plan, ui)
     }
 }
 
@@ -141,7 +141,7 @@ impl TokenCommand {
             token: true,
             ..Plan::default()
         };
-        self.subject.measure(plan, ui)
+        self.flags.measure(plan, ui)
     }
 }
 
@@ -180,7 +180,7 @@ impl RoofCommand {
     }
 }
 
-impl Subject {
+impl ModelFlags {
     fn measure(self, plan: Plan, ui: &Ui) -> Result<Status> {
         let tensors = Filter::new(&self.tensor)?;
         // Before a download, too, so that a bad output path does not cost one.
@@ -236,8 +236,8 @@ fn carry_out(
 fn launch_once(plan: &Plan, setups: &[Setup], ui: &Ui) -> Result<Status> {
     let mut table = Table::default().left(["type", "shape", "kernel"]);
     for setup in setups {
-        let bench = Bench::open(setup)?;
-        let launches = run::launch_each(&bench, &plan.models[0], plan.seed)?;
+        let harness = Harness::open(setup)?;
+        let launches = run::launch_each(&harness, &plan.models[0], plan.seed)?;
         ensure!(!launches.is_empty(), "no kernel takes any of these shapes");
         for (shape, kernel) in launches {
             table.push([

@@ -6,7 +6,7 @@ mod gpu;
 
 use anyhow::Result;
 
-use crate::backend::cuda::probe::Lab;
+use crate::backend::cuda::probe::Prober;
 use crate::backend::{Target, Unsupported};
 use crate::observer::{Observer, Unit};
 use crate::record::{Finding, Probe, Run, Series};
@@ -43,7 +43,7 @@ pub fn add(run: &mut Run, target: Target, chosen: &[&str], observer: &dyn Observ
         Target::Cuda { ordinal, arch } => {
             each(
                 run,
-                &Lab::open(ordinal, arch)?,
+                &Prober::open(ordinal, arch)?,
                 gpu::PROBES,
                 chosen,
                 observer,

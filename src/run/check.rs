@@ -4,8 +4,8 @@ use std::collections::HashSet;
 
 use anyhow::Result;
 
-use super::bench::{Bench, Entry};
-use super::entrant::{Entrant, Prepared, prepare, setback};
+use super::candidate::{Candidate, Prepared, outcome_of, prepare};
+use super::harness::{Harness, KernelRef};
 use crate::backend::{Job, Output};
 use crate::matrix::Shape;
 use crate::observer::{Observer, Unit};
@@ -15,18 +15,18 @@ use crate::verify::cases::{Case, Trial};
 use crate::verify::{Input, Reference, judge};
 
 /// One kernel on one case.
-pub struct Verdict {
+pub struct CaseResult {
     pub kernel: Kernel,
     pub format: &'static Format,
     pub case: String,
     pub extreme: bool,
     /// `None` if it passed.
-    pub setback: Option<Outcome>,
+    pub outcome: Option<Outcome>,
 }
 
-impl Verdict {
+impl CaseResult {
     pub fn is_fault(&self) -> bool {
-        self.setback.as_ref().is_some_and(Outcome::is_fault)
+        self.outcome.as_ref().is_some_and(Outcome::is_fault)
     }
 
     /// Whether this fails the whole check. Only our kernels must pass an extreme case.
@@ -36,48 +36,53 @@ impl Verdict {
 }
 
 /// Runs the cases until they end or the observer interrupts.
-pub fn check(bench: &Bench, cases: &[Case], seed: u64, observer: &dyn Observer) -> Vec<Verdict> {
+pub fn check(
+    harness: &Harness,
+    cases: &[Case],
+    seed: u64,
+    observer: &dyn Observer,
+) -> Vec<CaseResult> {
     observer.stage("cases", cases.len() as u64, Unit::Items);
-    bench.expect(cases.iter().map(|case| case.format));
-    let entries: Vec<&Entry> = bench.contenders().collect();
-    let mut verdicts = Vec::new();
+    harness.expect(cases.iter().map(|case| case.format));
+    let entries: Vec<&KernelRef> = harness.competing().collect();
+    let mut results = Vec::new();
     for case in cases.iter().take_while(|_| !observer.interrupted()) {
-        let results = examine(bench, &entries, case.trial(seed));
-        verdicts.extend(entries.iter().zip(results).map(|(entry, result)| Verdict {
+        let ends = check_each(harness, &entries, case.trial(seed));
+        results.extend(entries.iter().zip(ends).map(|(entry, result)| CaseResult {
             kernel: entry.kernel.clone(),
             format: case.format,
             case: case.name.clone(),
             extreme: case.extreme,
-            setback: result.err(),
+            outcome: result.err(),
         }));
         observer.advance(1);
     }
-    verdicts
+    results
 }
 
 /// The user's kernels that overlap launches of these shapes, and are right alone but wrong in a
 /// chain. Under the constant x of a measurement they would pass, with a time that is too short.
 pub(super) fn too_early(
-    bench: &Bench,
+    harness: &Harness,
     shapes: &HashSet<Shape>,
     seed: u64,
 ) -> HashSet<(usize, usize, &'static Format)> {
     let mut found = HashSet::new();
     for format in HashSet::<_>::from_iter(shapes.iter().map(|shape| shape.format)) {
-        let overlaps = |entry: &&Entry| {
-            let backend = bench.backends()[entry.backend];
+        let overlaps = |entry: &&KernelRef| {
+            let backend = &harness.backends[entry.backend];
             let mut own = shapes.iter().filter(|shape| shape.format == format);
             entry.kernel.origin == Origin::User && own.any(|&s| backend.overlaps(entry.index, s))
         };
-        let suspects: Vec<&Entry> = bench.contenders().filter(overlaps).collect();
+        let suspects: Vec<&KernelRef> = harness.competing().filter(overlaps).collect();
         if suspects.is_empty() {
             continue;
         }
         let chain = Case::chain(format);
         let mut link = chain.trial(seed);
         link.products.truncate(1);
-        let alone = examine(bench, &suspects, link);
-        let chained = examine(bench, &suspects, chain.trial(seed));
+        let alone = check_each(harness, &suspects, link);
+        let chained = check_each(harness, &suspects, chain.trial(seed));
         for (entry, results) in suspects.iter().zip(alone.into_iter().zip(chained)) {
             if let (Ok(()), Err(Outcome::Wrong(_))) = results {
                 found.insert((entry.backend, entry.index, format));
@@ -88,30 +93,39 @@ pub(super) fn too_early(
 }
 
 /// For each of `entries`, what kept it from passing.
-fn examine(bench: &Bench, entries: &[&Entry], trial: Trial) -> Vec<Result<(), Outcome>> {
+fn check_each(harness: &Harness, entries: &[&KernelRef], trial: Trial) -> Vec<Result<(), Outcome>> {
     let job = Job {
         products: trial.products,
         cache: Cache::Hot,
-        clock: bench.clock,
+        clock: harness.clock,
         chained: trial.chained,
     };
-    let entrant = |entry: &&Entry| Entrant::uniform(bench, entry.backend, entry.index, &job);
-    let prepared = prepare(bench, &job, entries.iter().map(entrant).collect());
-    let exam = Exam::new(&job, &trial.inputs);
-    prepared.into_iter().map(|each| exam.take(each)).collect()
+    let candidate =
+        |entry: &&KernelRef| Candidate::uniform(harness, entry.backend, entry.index, &job);
+    let prepared = prepare(harness, &job, entries.iter().map(candidate).collect());
+    let checker = Checker::new(&job, &trial.inputs);
+    prepared
+        .into_iter()
+        .map(|each| checker.check(each))
+        .collect()
 }
 
-struct Exam<'a> {
+struct Checker<'a> {
     job: &'a Job,
     inputs: &'a [Input],
-    /// For each product, its reference under each input.
+    /// For each product that reads x, its reference under each input.
     references: Vec<Vec<Reference>>,
 }
 
-impl<'a> Exam<'a> {
+impl<'a> Checker<'a> {
     fn new(job: &'a Job, inputs: &'a [Input]) -> Self {
         let xs: Vec<&[f32]> = inputs.iter().map(|input| &input.x[..]).collect();
-        let references = job.products.iter().map(|p| Reference::of(p, &xs)).collect();
+        // In a chain only the first product reads x.
+        let direct = if job.chained { 1 } else { job.products.len() };
+        let references = job.products[..direct]
+            .iter()
+            .map(|p| Reference::of(p, &xs))
+            .collect();
         Self {
             job,
             inputs,
@@ -119,20 +133,31 @@ impl<'a> Exam<'a> {
         }
     }
 
-    fn take(&self, prepared: Prepared) -> Result<(), Outcome> {
-        let (entrant, mut workload) = prepared?;
+    fn check(&self, prepared: Prepared) -> Result<(), Outcome> {
+        let (candidate, mut workload) = prepared?;
         // In a second pass, a launch that ran too early would find the right x left by the first.
-        workload.set_passes(1).map_err(setback)?;
-        for (index, input) in self.inputs.iter().enumerate() {
-            workload.load(&input.x).map_err(setback)?;
-            workload.run().map_err(setback)?;
-            let output = workload.output().map_err(setback)?;
-            let chained = self.chained_references(&output);
-            let direct = self.references.iter().map(|each| &each[index]);
-            let direct = direct.take(self.references.len() - chained.len());
-            let references: Vec<_> = direct.chain(&chained).collect();
-            let (products, precisions) = (&self.job.products, &entrant.precisions);
-            judge(&output, products, &references, precisions, input.exact).map_err(|fault| {
+        workload.set_passes(1).map_err(outcome_of)?;
+        let run = |input: &Input| {
+            workload.load(&input.x)?;
+            workload.run()?;
+            workload.output()
+        };
+        let outputs = self
+            .inputs
+            .iter()
+            .map(run)
+            .collect::<Result<Vec<_>>>()
+            .map_err(outcome_of)?;
+        let chained = self.chained_references(&outputs);
+        for (index, (input, output)) in self.inputs.iter().zip(&outputs).enumerate() {
+            let references: Vec<_> = self
+                .references
+                .iter()
+                .chain(&chained)
+                .map(|each| &each[index])
+                .collect();
+            let (products, precisions) = (&self.job.products, &candidate.precisions);
+            judge(output, products, &references, precisions, input.exact).map_err(|fault| {
                 Outcome::Wrong(match products.len() {
                     1 => fault.what,
                     _ => format!("product {}, {}", fault.product, fault.what),
@@ -142,12 +167,18 @@ impl<'a> Exam<'a> {
         Ok(())
     }
 
-    /// In a chain, what each product after the first must make of the y that the one before left.
-    fn chained_references(&self, output: &Output) -> Vec<Reference> {
-        let links = self.job.products[1..].iter().zip(&output.y);
-        let links = links.filter(|_| self.job.chained);
-        links
-            .flat_map(|(product, x)| Reference::of(product, &[x]))
+    /// For each later product of a chain, what it must make of the y that the one before it left in
+    /// each of `outputs`.
+    fn chained_references(&self, outputs: &[Output]) -> Vec<Vec<Reference>> {
+        let link = |index: usize| {
+            let xs: Vec<&[f32]> = outputs
+                .iter()
+                .map(|output| &output.y[index - 1][..])
+                .collect();
+            Reference::of(&self.job.products[index], &xs)
+        };
+        (self.references.len()..self.job.products.len())
+            .map(link)
             .collect()
     }
 }

@@ -5,7 +5,8 @@ use crate::record::{Diagnosis, Limit, Timing};
 /// From this share of the roof on, little is left to explain.
 const AT_ROOF: f64 = 0.8;
 
-/// Other work only adds time, so a median this many times the low end of its interval is mostly that.
+/// Other work only adds time, so a median this many times the low end of its interval is mostly
+/// that.
 const DISTURBED: f64 = 1.5;
 
 /// A read-only kernel that takes this many times the roof's time, launch aside, was held up too.

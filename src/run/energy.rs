@@ -25,9 +25,10 @@ const SETTLE: f64 = 0.4;
 const MARGIN: f64 = 0.05;
 
 /// Room for those, and for a tick of a tenth of a second at each end.
-const STINT: Duration = Duration::from_millis(2900);
+const SUSTAINED_FOR: Duration = Duration::from_millis(2900);
 
-/// A stint whose passes take this much longer than the timed ones had gaps, or other clocks.
+/// A sustained run whose passes take this much longer than the timed ones had gaps, or other
+/// clocks.
 const SLOWEST_PACE: f64 = 1.15;
 
 #[derive(Clone, Copy)]
@@ -90,8 +91,8 @@ impl<'a> Meter<'a> {
     /// Measures the idle power, so the device must have nothing to do.
     pub fn new(counter: EnergyCounter, observer: &'a dyn Observer) -> Result<Self> {
         let rest = || {
-            thread::sleep(STINT);
-            Ok(STINT)
+            thread::sleep(SUSTAINED_FOR);
+            Ok(SUSTAINED_FOR)
         };
         Ok(Self {
             idle_watts: watch(&counter, rest)?.context(SELDOM)?,
@@ -108,9 +109,9 @@ impl<'a> Meter<'a> {
         );
         let mut us = 0.0;
         let watts = watch(&self.counter, || {
-            let stint = timed.sustain(STINT)?;
-            us = stint.time.as_secs_f64() * 1e6 / stint.passes as f64;
-            Ok(stint.time)
+            let sustained = timed.sustain(SUSTAINED_FOR)?;
+            us = sustained.time.as_secs_f64() * 1e6 / sustained.passes as f64;
+            Ok(sustained.time)
         })?;
         let Some(watts) = watts else {
             bail!(Unsupported(SELDOM.into()));
@@ -130,7 +131,7 @@ impl<'a> Meter<'a> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::backend::Stint;
+    use crate::backend::Sustained;
 
     const BUSY: Range<f64> = 1.0..3.7;
 
@@ -172,7 +173,7 @@ mod tests {
     }
 
     #[test]
-    fn a_stint_is_long_enough_at_its_first_full_attempt() {
+    fn a_sustained_run_is_long_enough_at_its_first_full_attempt() {
         for replay_us in [30, 4000, 70_000, 5_000_000] {
             let mut spent = Duration::ZERO;
             let replay = |count: usize| {
@@ -180,14 +181,14 @@ mod tests {
                 spent += time;
                 Ok(time)
             };
-            let stint = Stint::lasting(STINT, 8, replay).unwrap();
+            let sustained = Sustained::lasting(SUSTAINED_FOR, 8, replay).unwrap();
             assert!(
-                stint.time >= STINT && spent <= 2 * stint.time,
+                sustained.time >= SUSTAINED_FOR && spent <= 2 * sustained.time,
                 "{replay_us}"
             );
             assert_eq!(
-                stint.time.as_micros() as u64,
-                20 + replay_us * stint.passes as u64 / 8
+                sustained.time.as_micros() as u64,
+                20 + replay_us * sustained.passes as u64 / 8
             );
         }
     }

@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 
-use super::{Bench, Filter, Setup};
+use super::{Filter, Harness, Setup};
 use crate::backend::{
-    Backend, Device, Job, Lineup, Output, POISON, Precision, Stream, Target, Timed, Unsupported,
-    Workload,
+    Assignment, Backend, Clocks, Device, Job, Memory, Output, POISON, Precision, Stream, Target,
+    Timed, Unsupported, Workload,
 };
 use crate::matrix::{Product, Shape};
 use crate::quant::Q4_0;
@@ -34,8 +34,10 @@ const KERNELS: [&str; 15] = [
     "read",
 ];
 
+#[derive(Clone, Copy)]
 struct Fake {
     free_bytes: usize,
+    has_ladder: bool,
 }
 
 impl Backend for Fake {
@@ -69,17 +71,17 @@ impl Backend for Fake {
         KERNELS[kernel] == "half-roof"
     }
 
-    fn prepare(&self, job: &Job, lineups: &[Lineup]) -> Vec<Result<Box<dyn Workload>>> {
-        let prepare = |lineup: &Lineup| {
+    fn prepare(&self, job: &Job, assignments: &[Assignment]) -> Vec<Result<Box<dyn Workload>>> {
+        let prepare = |assignment: &Assignment| {
             Ok(Box::new(FakeWorkload {
                 job: job.clone(),
-                kernels: lineup.iter().map(|&kernel| KERNELS[kernel]).collect(),
+                kernels: assignment.iter().map(|&kernel| KERNELS[kernel]).collect(),
                 x: Vec::new(),
                 passes: 1,
                 runs_since_load: 0,
             }) as Box<dyn Workload>)
         };
-        lineups.iter().map(prepare).collect()
+        assignments.iter().map(prepare).collect()
     }
 }
 
@@ -108,6 +110,20 @@ impl Device for Fake {
         let (name, bytes) = ("stream".into(), ROOF_GBPS as usize * 1_000_000);
         let timed = Box::new(Milliseconds(1));
         Ok(Stream { name, bytes, timed })
+    }
+
+    fn clocks(&self) -> Clocks {
+        const { &[(Clock::Event, Duration::from_micros(600))] }
+    }
+
+    fn ladder(&self) -> Option<Box<dyn Backend>> {
+        self.has_ladder.then(|| Box::new(*self) as _)
+    }
+}
+
+impl Memory for Fake {
+    fn cache_bytes(&self) -> usize {
+        1
     }
 
     fn evict(&self) -> Result<()> {
@@ -220,16 +236,38 @@ fn with_nibbles_swapped(product: &Product) -> Product {
     }
 }
 
-pub fn bench(kernels: &[&str], free_bytes: usize) -> Bench {
+pub fn harness(kernels: &[&str], free_bytes: usize) -> Harness {
+    open(
+        kernels,
+        Fake {
+            free_bytes,
+            has_ladder: true,
+        },
+    )
+}
+
+/// A device with no kernels of its own: they come from an external back end.
+pub fn without_ladder(kernels: &[&str]) -> Harness {
+    open(
+        kernels,
+        Fake {
+            free_bytes: 1 << 30,
+            has_ladder: false,
+        },
+    )
+}
+
+fn open(kernels: &[&str], fake: Fake) -> Harness {
     let kernels: Vec<String> = kernels.iter().map(|name| name.to_string()).collect();
     let setup = Setup {
         target: Target::Cuda {
             ordinal: 0,
             arch: None,
         },
-        guests: Vec::new(),
+        externals: Vec::new(),
         kernels: Filter::new(&kernels).unwrap(),
         clock: None,
     };
-    Bench::new(Box::new(Fake { free_bytes }), Vec::new(), &setup).unwrap()
+    let external = (!fake.has_ladder).then(|| Box::new(fake) as _);
+    Harness::new(Box::new(fake), Vec::from_iter(external), &setup).unwrap()
 }

@@ -2,8 +2,8 @@
 
 use std::collections::HashSet;
 
-use super::Bench;
-use super::contest::{ABOVE_ROOF, FROM_IDLE};
+use super::Harness;
+use super::benchmark::{ABOVE_ROOF, FROM_IDLE};
 use super::energy::{Meter, NO_ENERGY};
 use crate::matrix::Shape;
 use crate::observer::{Observer, Unit};
@@ -28,17 +28,17 @@ impl<'a> Log<'a> {
     }
 
     /// A meter for the device, or a warning that says why there is none.
-    pub fn meter(&mut self, bench: &Bench) -> Option<Meter<'a>> {
+    pub fn meter(&mut self, harness: &Harness) -> Option<Meter<'a>> {
         self.observer.stage("idle power", 1, Unit::Items);
-        let counter = bench.device.energy_counter();
+        let counter = harness.device.energy_counter();
         let meter = counter.and_then(|counter| Meter::new(counter, self.observer));
         meter
             .map_err(|why| self.warn(format!("{NO_ENERGY}s: {why:#}")))
             .ok()
     }
 
-    pub fn note_peers(&mut self, bench: &Bench) {
-        self.run.peers = bench.peers();
+    pub fn note_peers(&mut self, harness: &Harness) {
+        self.run.peers = harness.peers();
         for peer in self.run.peers.clone() {
             for warning in peer.warnings {
                 self.warn(format!("{}: {warning}", peer.label));
@@ -46,8 +46,8 @@ impl<'a> Log<'a> {
         }
     }
 
-    pub fn note_weakened_builds(&mut self, bench: &Bench, shapes: &HashSet<Shape>) {
-        for name in bench.left_out_repacking(shapes) {
+    pub fn note_weakened_builds(&mut self, harness: &Harness, shapes: &HashSet<Shape>) {
+        for name in harness.left_out_repacking(shapes) {
             self.warn(format!(
                 "--kernel leaves out {name}, which is what llama.cpp runs on some of these tensors"
             ));
@@ -55,8 +55,8 @@ impl<'a> Log<'a> {
     }
 
     /// Reads the device's state. A reading like the last one is not kept.
-    pub fn note_device_state(&mut self, bench: &Bench) {
-        let Some(now) = bench.device.state() else {
+    pub fn note_device_state(&mut self, harness: &Harness) {
+        let Some(now) = harness.device.state() else {
             return;
         };
         if now.other_processes > 0 {

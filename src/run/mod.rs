@@ -1,13 +1,13 @@
 //! The commands' work: from a model and a device to a [`Run`].
 
-mod bench;
+mod benchmark;
+mod candidate;
 pub mod check;
-mod contest;
 mod diagnosis;
 mod energy;
-mod entrant;
 #[cfg(test)]
 mod fake;
+mod harness;
 mod log;
 mod once;
 mod roof;
@@ -28,12 +28,12 @@ use crate::model::{Model, Tensor};
 use crate::observer::Observer;
 use crate::record::{ModelInfo, Run, SCHEMA, Settings};
 
-pub use bench::{Bench, Setup};
+pub use harness::{Harness, Setup};
 use log::Log;
 pub use once::launch_each;
-use roof::Yardstick;
+use roof::RoofMonitor;
 pub use select::{Filter, Layers};
-use tensors::Survey;
+use tensors::Scheduler;
 
 /// What to measure.
 #[derive(Default)]
@@ -68,19 +68,20 @@ impl fmt::Display for Unfinished {
 /// Carries out `plan` on each setup in turn: one device, or a CPU with several thread counts.
 /// When the observer interrupts, the run holds the rows so far.
 pub fn measure(plan: &Plan, setups: &[Setup], observer: &dyn Observer) -> Result<Run> {
-    measure_on(plan, setups.iter().map(Bench::open), observer)
+    measure_on(plan, setups.iter().map(Harness::open), observer)
 }
 
 fn measure_on(
     plan: &Plan,
-    benches: impl IntoIterator<Item = Result<Bench>>,
+    harnesses: impl IntoIterator<Item = Result<Harness>>,
     observer: &dyn Observer,
 ) -> Result<Run> {
     let selections = plan.models.iter().map(|model| select::tensors(model, plan));
     let selections = selections.collect::<Result<Vec<_>>>()?;
     let mut run: Option<Run> = None;
-    for bench in benches {
-        let result = bench.and_then(|bench| visit(plan, &selections, bench, &mut run, observer));
+    for harness in harnesses {
+        let result = harness
+            .and_then(|harness| measure_setup(plan, &selections, harness, &mut run, observer));
         if let Err(error) = result {
             return Err(match run.filter(|run| !run.roofs.is_empty()) {
                 Some(run) => error.context(Unfinished(Box::new(Run {
@@ -101,49 +102,50 @@ fn measure_on(
     })
 }
 
-/// Adds one bench's roof and rows to `run`. `selections` has the tensors of each of the plan's models.
-fn visit(
+/// Adds one harness's roof and rows to `run`. `selections` has the tensors of each of the plan's
+/// models.
+fn measure_setup(
     plan: &Plan,
     selections: &[Vec<&Tensor>],
-    mut bench: Bench,
+    mut harness: Harness,
     run: &mut Option<Run>,
     observer: &dyn Observer,
 ) -> Result<()> {
     if !plan.each_tensor {
-        bench.entries.retain(|entry| entry.kernel.competes());
+        harness.entries.retain(|entry| entry.kernel.competes());
         ensure!(
-            !bench.entries.is_empty(),
+            !plan.token || !harness.entries.is_empty(),
             "cuBLAS takes no part in the token replay"
         );
     }
-    let run = run.get_or_insert_with(|| blank(plan, &bench));
+    let run = run.get_or_insert_with(|| empty_run(plan, &harness));
     let mut log = Log { run, observer };
     let tensors = selections.iter().flatten();
     let shapes: HashSet<Shape> = tensors.flat_map(|tensor| tensor.shape()).collect();
-    log.note_peers(&bench);
-    log.note_weakened_builds(&bench, &shapes);
-    bench.expect(shapes.iter().map(|shape| shape.format));
-    bench.too_early = check::too_early(&bench, &shapes, plan.seed);
+    log.note_peers(&harness);
+    log.note_weakened_builds(&harness, &shapes);
+    harness.expect(shapes.iter().map(|shape| shape.format));
+    harness.too_early = check::too_early(&harness, &shapes, plan.seed);
 
-    let meter = plan.energy.then(|| log.meter(&bench)).flatten();
-    let (roof, yardstick) = Yardstick::measure(&bench, &mut log)?;
+    let meter = plan.energy.then(|| log.meter(&harness)).flatten();
+    let (roof, roof_monitor) = RoofMonitor::measure(&harness, &mut log)?;
     log.run.roofs.push(roof);
-    let mut survey = Survey::new(&bench, yardstick, plan);
-    survey.meter = meter;
+    let mut scheduler = Scheduler::new(&harness, roof_monitor, plan);
+    scheduler.meter = meter;
     for (model, tensors) in plan.models.iter().zip(selections) {
-        survey.start_model();
+        scheduler.start_model();
         if plan.each_tensor {
-            survey.each_tensor(tensors, &mut log);
+            scheduler.each_tensor(tensors, &mut log);
         }
         if plan.token && !observer.interrupted() {
-            token::replay(&mut survey, model, tensors, &mut log);
+            token::replay(&mut scheduler, model, tensors, &mut log);
         }
     }
-    log.note_peers(&bench);
+    log.note_peers(&harness);
     Ok(())
 }
 
-fn blank(plan: &Plan, bench: &Bench) -> Run {
+fn empty_run(plan: &Plan, harness: &Harness) -> Run {
     let model = plan.models.first().map(|model| ModelInfo {
         name: model.name.clone(),
         weights: model.weights,
@@ -160,17 +162,17 @@ fn blank(plan: &Plan, bench: &Bench) -> Run {
         command: plan.command.to_owned(),
         started: SystemTime::UNIX_EPOCH.elapsed().map_or(0, |t| t.as_secs()),
         model,
-        device: bench.info.clone(),
+        device: harness.info.clone(),
         settings: Settings {
             seed: plan.seed,
-            clock: bench.clock,
-            sample_us: bench.policy.sample.as_micros() as f64,
+            clock: harness.clock,
+            sample_us: harness.policy.sample.as_micros() as f64,
             tensors: plan.tensors.patterns(),
             layers: plan.layers.as_ref().map(Layers::to_string),
             requantized: plan.requantized.clone(),
         },
         peers: Vec::new(),
-        kernels: bench.entries.iter().map(|e| e.kernel.clone()).collect(),
+        kernels: harness.entries.iter().map(|e| e.kernel.clone()).collect(),
         roofs: Vec::new(),
         device_states: Vec::new(),
         probes: Vec::new(),

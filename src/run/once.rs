@@ -2,17 +2,17 @@
 
 use anyhow::{Result, anyhow};
 
-use super::Bench;
-use super::entrant::{Entrant, prepare, setback};
+use super::Harness;
+use super::candidate::{Candidate, outcome_of, prepare};
 use crate::backend::Job;
 use crate::matrix::Shape;
 use crate::model::Model;
-use crate::record::{Cache, Outcome};
+use crate::record::Outcome;
 use crate::verify::Input;
 
 /// Returns the shape and kernel of each launch, in order. Kernels that skip a shape have none.
 pub fn launch_each<'a>(
-    bench: &'a Bench,
+    harness: &'a Harness,
     model: &Model,
     seed: u64,
 ) -> Result<Vec<(Shape, &'a str)>> {
@@ -20,22 +20,17 @@ pub fn launch_each<'a>(
     for tensor in model.gemvs() {
         let product = tensor.product(seed).map_err(|reason| anyhow!(reason))?;
         let shape = product.shape;
-        let job = Job {
-            products: vec![product],
-            cache: Cache::Cold,
-            clock: bench.clock,
-            chained: false,
-        };
-        bench.expect([shape.format].into_iter());
+        let job = Job::cold(vec![product], harness.clock);
+        harness.expect([shape.format].into_iter());
         let x = Input::normal(shape.x_len(), seed).x;
-        for entry in bench.contenders().filter(|entry| !entry.kernel.fuses()) {
-            let entrant = Entrant::uniform(bench, entry.backend, entry.index, &job);
+        for entry in harness.competing().filter(|entry| !entry.kernel.fuses()) {
+            let candidate = Candidate::uniform(harness, entry.backend, entry.index, &job);
             // Alone, because a profiler saves and restores all the memory that is in use.
-            let prepared = prepare(bench, &job, vec![entrant]).remove(0);
+            let prepared = prepare(harness, &job, vec![candidate]).remove(0);
             let launched = prepared.and_then(|(_, mut workload)| {
-                workload.load(&x).map_err(setback)?;
-                workload.set_passes(1).map_err(setback)?;
-                workload.run().map_err(setback)
+                workload.load(&x).map_err(outcome_of)?;
+                workload.set_passes(1).map_err(outcome_of)?;
+                workload.run().map_err(outcome_of)
             });
             match launched {
                 Ok(_) => launches.push((shape, entry.kernel.name.as_str())),

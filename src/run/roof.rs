@@ -2,46 +2,46 @@
 
 use anyhow::{Context, Result};
 
-use super::{Bench, Log};
+use super::{Harness, Log};
 use crate::backend::Stream;
-use crate::measure::{Policy, Rival};
+use crate::measure::{Calibrated, Policy};
 use crate::observer::Unit;
-use crate::record::{DeviceKind, Rate, Roof};
+use crate::record::{Rate, Roof};
 use crate::stats::Estimate;
 
-/// How many of a CPU's readers go on to take part in every contest.
+/// How many readers are sampled again in every benchmark, where the device drifts.
 const KEPT_READERS: usize = 2;
 
 /// The roof, and on a device where it drifts, the readers that follow it.
-pub struct Yardstick {
+pub struct RoofMonitor {
     rate: Rate,
     readers: Vec<Stream>,
 }
 
-impl Yardstick {
-    pub(super) fn measure(bench: &Bench, log: &mut Log) -> Result<(Roof, Self)> {
+impl RoofMonitor {
+    pub(super) fn measure(harness: &Harness, log: &mut Log) -> Result<(Roof, Self)> {
         log.observer.stage("roof", 2, Unit::Items);
-        let policy = bench.policy.headline();
-        let copy = rates(&mut [bench.device.copier(bench.clock)?], policy)?.remove(0);
+        let policy = harness.policy.headline();
+        let copy = rates(&mut [harness.device.copier(harness.clock)?], policy)?.remove(0);
         log.observer.advance(1);
-        let mut readers = bench.device.readers(bench.clock)?;
+        let mut readers = harness.device.readers(harness.clock)?;
         let rates = rates(&mut readers, policy).context("cannot measure the roof")?;
-        log.note_device_state(bench);
+        log.note_device_state(harness);
 
         let mut ranked: Vec<_> = rates.iter().cloned().zip(readers).collect();
         ranked.sort_by(|a, b| b.0.gbps.total_cmp(&a.0.gbps));
         let rate = ranked[0].0.clone();
-        if bench.info.pin_gbps.is_some_and(|pin| rate.gbps > pin) {
+        if harness.info.pin_gbps.is_some_and(|pin| rate.gbps > pin) {
             log.warn(format!(
                 "the roof is above the pin rate: {} read from a cache",
                 rate.name
             ));
         }
-        // Other tenants of a host move a CPU's roof from one minute to the next.
-        let drifts = bench.info.kind == DeviceKind::Cpu;
+
+        let drifts = harness.info.kind.drifts();
         ranked.truncate(if drifts { KEPT_READERS } else { 0 });
         let roof = Roof {
-            threads: bench.threads,
+            threads: harness.threads,
             read_gbps: rate.gbps,
             copy_gbps: copy.gbps,
             readers: rates,
@@ -50,23 +50,23 @@ impl Yardstick {
         Ok((roof, Self { rate, readers }))
     }
 
-    /// Samples `rivals` with the roof's readers between them. Returns the rivals' samples, and the
-    /// roof while they were taken.
+    /// Samples `candidates` with the roof's readers between them. Returns the candidates' samples,
+    /// and the roof while they were taken.
     pub fn sample<'a>(
         &'a mut self,
-        mut rivals: Vec<Rival<'a>>,
+        mut candidates: Vec<Calibrated<'a>>,
         policy: Policy,
     ) -> (Vec<Result<Vec<f64>>>, Rate) {
-        let count = rivals.len();
+        let count = candidates.len();
         let mut streams = Vec::new();
         for Stream { name, bytes, timed } in &mut self.readers {
             if let Ok(passes) = policy.calibrate(&mut **timed) {
                 streams.push((name.as_str(), *bytes));
                 let timed = &mut **timed;
-                rivals.push(Rival { timed, passes });
+                candidates.push(Calibrated { timed, passes });
             }
         }
-        let mut samples = policy.sample(&mut rivals);
+        let mut samples = policy.sample(&mut candidates);
         let readers = streams.into_iter().zip(samples.split_off(count));
         let rates = readers.filter_map(|((name, bytes), us)| Some(rate(name, bytes, &us.ok()?)));
         let best = rates.max_by(|a, b| a.gbps.total_cmp(&b.gbps));
@@ -75,12 +75,12 @@ impl Yardstick {
 }
 
 fn rates(streams: &mut [Stream], policy: Policy) -> Result<Vec<Rate>> {
-    let rivals = streams.iter_mut().map(|stream| {
+    let candidates = streams.iter_mut().map(|stream| {
         let timed = &mut *stream.timed;
         let passes = policy.calibrate(timed)?;
-        Ok(Rival { timed, passes })
+        Ok(Calibrated { timed, passes })
     });
-    let samples = policy.sample(&mut rivals.collect::<Result<Vec<_>>>()?);
+    let samples = policy.sample(&mut candidates.collect::<Result<Vec<_>>>()?);
     let pairs = streams.iter().zip(samples);
     pairs
         .map(|(stream, us)| Ok(rate(&stream.name, stream.bytes, &us?)))

@@ -2,13 +2,13 @@
 
 use std::collections::HashMap;
 
-use super::bench::Entry;
-use super::contest::Contest;
+use super::benchmark::Benchmark;
+use super::candidate::Candidate;
 use super::diagnosis::{diagnose, hot_share, may_stay_cached};
 use super::energy::Meter;
-use super::entrant::Entrant;
-use super::roof::Yardstick;
-use super::{Bench, Log, Plan};
+use super::harness::KernelRef;
+use super::roof::RoofMonitor;
+use super::{Harness, Log, Plan};
 use crate::backend::Job;
 use crate::matrix::{Product, Shape};
 use crate::model::Tensor;
@@ -16,40 +16,41 @@ use crate::observer::Unit;
 use crate::record::{Cache, Dimensions, Energy, Origin, Outcome, Row, Subject, TensorInfo};
 use crate::verify::{Input, Reference};
 
-/// Whose kernels take part in a contest.
+/// Whose kernels take part in a benchmark.
 type Admit = fn(Origin) -> bool;
 
-/// The measuring of one bench, with what it has learnt about the model so far.
-pub struct Survey<'a> {
-    pub bench: &'a Bench,
-    pub yardstick: Yardstick,
+/// Runs a model's benchmarks on one harness, and keeps what later ones need from earlier ones.
+pub struct Scheduler<'a> {
+    pub harness: &'a Harness,
+    pub roof_monitor: RoofMonitor,
     pub plan: &'a Plan,
     pub meter: Option<Meter<'a>>,
     /// By tensor name and type, under each of [`Self::inputs`].
     references: HashMap<(String, u32), Vec<Reference>>,
-    /// For each shape and each of the bench's entries, its cold times; `None` if it was ever not ok.
+    /// For each shape and each of the harness's entries, its cold times; `None` if it was ever not
+    /// ok.
     times: HashMap<Shape, Vec<Option<f64>>>,
     /// For each shape and each entry, what its first tensor showed.
-    traits: HashMap<Shape, Vec<Traits>>,
+    per_shape: HashMap<Shape, Vec<PerShape>>,
 }
 
 /// What is measured once for a kernel and a shape, and holds for every tensor of that shape.
 #[derive(Clone, Copy, Default)]
-struct Traits {
+struct PerShape {
     hot_share: Option<f64>,
     energy: Option<Energy>,
 }
 
-impl<'a> Survey<'a> {
-    pub fn new(bench: &'a Bench, yardstick: Yardstick, plan: &'a Plan) -> Self {
+impl<'a> Scheduler<'a> {
+    pub fn new(harness: &'a Harness, roof_monitor: RoofMonitor, plan: &'a Plan) -> Self {
         Self {
-            bench,
-            yardstick,
+            harness,
+            roof_monitor,
             plan,
             meter: None,
             references: HashMap::new(),
             times: HashMap::new(),
-            traits: HashMap::new(),
+            per_shape: HashMap::new(),
         }
     }
 
@@ -65,7 +66,7 @@ impl<'a> Survey<'a> {
                 return;
             }
             let rows = self.rows(tensor);
-            log.note_device_state(self.bench);
+            log.note_device_state(self.harness);
             log.add_rows(rows);
             log.observer.advance(1);
         }
@@ -85,21 +86,21 @@ impl<'a> Survey<'a> {
         references[0].require_finite().map(|()| product)
     }
 
-    /// Holds a contest on products that came from [`Self::product`].
-    pub fn hold(
+    /// Runs a benchmark on products that came from [`Self::product`].
+    pub fn run_benchmark(
         &mut self,
         tensors: &[&Tensor],
         job: &Job,
-        entrants: Vec<Result<Entrant, Outcome>>,
+        candidates: Vec<Result<Candidate, Outcome>>,
         is_token: bool,
     ) -> Vec<Outcome> {
         let pairs = tensors.iter().zip(&job.products);
         let references = pairs.map(|(tensor, product)| &self.references[&key(tensor, product)][..]);
         let names = tensors.iter().map(|tensor| tensor.name.as_str());
-        let policy = self.bench.policy;
-        let is_new = |shape| self.plan.each_tensor && !self.traits.contains_key(&shape);
+        let policy = self.harness.policy;
+        let is_new = |shape| self.plan.each_tensor && !self.per_shape.contains_key(&shape);
         let metered = job.cache == Cache::Cold && (is_token || job.shapes().any(is_new));
-        let contest = Contest {
+        let benchmark = Benchmark {
             job,
             inputs: &self.inputs(job.x_len()),
             references: &references.collect::<Vec<_>>(),
@@ -107,14 +108,14 @@ impl<'a> Survey<'a> {
             policy: if is_token { policy.headline() } else { policy },
             meter: self.meter.as_ref().filter(|_| metered),
         };
-        contest.hold(self.bench, &mut self.yardstick, entrants)
+        benchmark.run(self.harness, &mut self.roof_monitor, candidates)
     }
 
     pub fn job(&self, products: Vec<Product>, cache: Cache) -> Job {
         Job {
             products,
             cache,
-            clock: self.bench.clock,
+            clock: self.harness.clock,
             chained: false,
         }
     }
@@ -133,8 +134,8 @@ impl<'a> Survey<'a> {
     }
 
     /// The entries that take one tensor at a time.
-    fn entries(&self) -> impl Iterator<Item = &'a Entry> + use<'a> {
-        self.bench
+    fn entries(&self) -> impl Iterator<Item = &'a KernelRef> + use<'a> {
+        self.harness
             .entries
             .iter()
             .filter(|entry| !entry.kernel.fuses())
@@ -146,31 +147,31 @@ impl<'a> Survey<'a> {
             Ok(product) => product,
             Err(reason) => return vec![self.row(tensor, Cache::Cold, Outcome::Skipped(reason))],
         };
-        let (shape, cache_bytes) = (product.shape, self.bench.info.cache_bytes);
+        let (shape, cache_bytes) = (product.shape, self.harness.info.cache_bytes);
         let fits = |bytes: u64| may_stay_cached(bytes as usize, cache_bytes);
         let mut rows = self.cold_rows(tensor, &product, |_| true);
-        let is_new = !self.traits.contains_key(&shape);
+        let is_new = !self.per_shape.contains_key(&shape);
         let hot = match self.plan.hot || is_new && fits(shape.read_bytes() as u64) {
-            true => self.contest(tensor, &product, Cache::Hot, |_| true),
+            true => self.benchmark(tensor, &product, Cache::Hot, |_| true),
             false => Vec::new(),
         };
 
-        let traits_of = |(index, cold): (usize, &Row)| {
+        let measured_once = |(index, cold): (usize, &Row)| {
             let (timing, bytes) = cold.timing().zip(cold.bytes)?;
             let hot = hot.get(index).and_then(Row::timing).filter(|_| fits(bytes));
-            Some(Traits {
+            Some(PerShape {
                 hot_share: hot.and_then(|hot| hot_share(timing, hot, bytes)),
                 energy: timing.energy,
             })
         };
-        let traits = self.traits.entry(shape).or_insert_with(|| {
-            let found = rows.iter().enumerate().map(traits_of);
+        let per_shape = self.per_shape.entry(shape).or_insert_with(|| {
+            let found = rows.iter().enumerate().map(measured_once);
             found.map(Option::unwrap_or_default).collect()
         });
-        for (row, traits) in rows.iter_mut().zip(traits) {
+        for (row, per_shape) in rows.iter_mut().zip(per_shape) {
             if let (Outcome::Ok(timing), Some(bytes)) = (&mut row.outcome, row.bytes) {
-                timing.diagnosis = Some(diagnose(timing, bytes, 1, traits.hot_share));
-                timing.energy = traits.energy;
+                timing.diagnosis = Some(diagnose(timing, bytes, 1, per_shape.hot_share));
+                timing.energy = per_shape.energy;
             }
         }
         // Asked for or not, a hot row that shows a fault of its own is kept.
@@ -189,7 +190,7 @@ impl<'a> Survey<'a> {
 
     /// Also adds their times to the shape's totals.
     fn cold_rows(&mut self, tensor: &Tensor, product: &Product, admit: Admit) -> Vec<Row> {
-        let rows = self.contest(tensor, product, Cache::Cold, admit);
+        let rows = self.benchmark(tensor, product, Cache::Cold, admit);
         let totals = self.times.entry(product.shape);
         let totals = totals.or_insert_with(|| vec![Some(0.0); rows.len()]);
         for (total, row) in totals.iter_mut().zip(&rows) {
@@ -201,25 +202,25 @@ impl<'a> Survey<'a> {
     }
 
     /// A row for each of [`Self::entries`].
-    fn contest(
+    fn benchmark(
         &mut self,
         tensor: &Tensor,
         product: &Product,
         cache: Cache,
         admit: Admit,
     ) -> Vec<Row> {
-        let (bench, job) = (self.bench, self.job(vec![product.clone()], cache));
-        let entrants = self
+        let (harness, job) = (self.harness, self.job(vec![product.clone()], cache));
+        let candidates = self
             .entries()
             .map(|entry| match admit(entry.kernel.origin) {
-                true => Entrant::uniform(bench, entry.backend, entry.index, &job),
+                true => Candidate::uniform(harness, entry.backend, entry.index, &job),
                 false => Err(Outcome::Skipped(String::new())),
             });
-        let outcomes = self.hold(&[tensor], &job, entrants.collect(), false);
-        let row = |(entry, outcome): (&Entry, Outcome)| Row {
+        let outcomes = self.run_benchmark(&[tensor], &job, candidates.collect(), false);
+        let row = |(entry, outcome): (&KernelRef, Outcome)| Row {
             kernel: Some(entry.kernel.name.clone()),
             bytes: Some(
-                bench.backends()[entry.backend]
+                harness.backends[entry.backend]
                     .reads(product.shape)
                     .read_bytes() as u64,
             ),
@@ -245,7 +246,7 @@ impl<'a> Survey<'a> {
             type_name: tensor.type_name.clone(),
             bytes: tensor.read_bytes(),
             kernel: None,
-            conditions: self.bench.conditions(cache),
+            conditions: self.harness.conditions(cache),
             outcome,
         }
     }

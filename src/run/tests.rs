@@ -2,7 +2,7 @@
 
 use anyhow::anyhow;
 
-use super::fake::{ROOF_GBPS, bench};
+use super::fake::{ROOF_GBPS, harness, without_ladder};
 use super::{Filter, Plan, Unfinished, check, measure_on};
 use crate::model::Model;
 use crate::observer::Silent;
@@ -22,7 +22,7 @@ fn measure(kernels: &[&str], free_bytes: usize) -> Run {
         token: true,
         ..Plan::default()
     };
-    measure_on(&plan, [Ok(bench(kernels, free_bytes))], &Silent).unwrap()
+    measure_on(&plan, [Ok(harness(kernels, free_bytes))], &Silent).unwrap()
 }
 
 fn rows<'a>(run: &'a Run, kernel: &'a str) -> impl Iterator<Item = &'a Row> {
@@ -82,11 +82,11 @@ fn a_later_setup_s_error_keeps_the_rows_so_far() {
         hot: true,
         ..Plan::default()
     };
-    let benches = [
-        Ok(bench(&["half-roof"], 1 << 30)),
+    let harnesses = [
+        Ok(harness(&["half-roof"], 1 << 30)),
         Err(anyhow!("no threads")),
     ];
-    let error = measure_on(&plan, benches, &Silent).unwrap_err();
+    let error = measure_on(&plan, harnesses, &Silent).unwrap_err();
     let Unfinished(run) = error.downcast_ref().unwrap();
     let caches: Vec<_> = run.rows.iter().map(|row| row.conditions.cache).collect();
     assert_eq!(
@@ -146,7 +146,7 @@ fn each_requantized_model_s_replay_is_a_share_of_its_own_token() {
         token: true,
         ..Plan::default()
     };
-    let run = measure_on(&plan, [Ok(bench(&["half-roof"], 1 << 30))], &Silent).unwrap();
+    let run = measure_on(&plan, [Ok(harness(&["half-roof"], 1 << 30))], &Silent).unwrap();
     let notes: Vec<_> = run.rows.iter().map(|row| row.outcome.note()).collect();
     assert_eq!(notes, ["25.0% of a token's bytes"; 2]);
 }
@@ -173,10 +173,32 @@ fn a_kernel_that_does_not_repack_needs_room_for_the_model_once() {
 fn only_the_chain_shows_a_launch_that_reads_x_too_early() {
     let mut cases = cases(&Q4_0);
     cases.retain(|case| ["first", "one-hot-16", "chain"].contains(&case.name.as_str()));
-    let verdicts = check::check(&bench(&["half-roof", "early"], 1 << 30), &cases, 0, &Silent);
-    let faults = verdicts.iter().filter(|verdict| verdict.is_fatal());
+    let results = check::check(
+        &harness(&["half-roof", "early"], 1 << 30),
+        &cases,
+        0,
+        &Silent,
+    );
+    let faults = results.iter().filter(|result| result.is_fatal());
     let faults: Vec<_> = faults
         .map(|fault| (&*fault.kernel.name, &*fault.case))
         .collect();
-    assert_eq!((verdicts.len(), faults), (6, vec![("early", "chain")]));
+    assert_eq!((results.len(), faults), (6, vec![("early", "chain")]));
+}
+
+#[test]
+fn a_device_with_no_ladder_measures_external_kernels_against_its_roof() {
+    let plan = Plan {
+        models: vec![Model::generated(&[(64, 256)], &[&Q4_0]).unwrap()],
+        each_tensor: true,
+        token: true,
+        ..Plan::default()
+    };
+    let run = measure_on(&plan, [Ok(without_ladder(&["patient"]))], &Silent).unwrap();
+    let percents: Vec<_> = run
+        .rows
+        .iter()
+        .map(|row| row.pct_roof().unwrap().round())
+        .collect();
+    assert_eq!(percents, [200.0; 2]);
 }

@@ -4,28 +4,33 @@ use std::collections::HashSet;
 
 use anyhow::Result;
 
-use super::bench::{BEST, Entry};
+use super::candidate::{Candidate, outcome_of};
 use super::diagnosis::diagnose;
-use super::entrant::{Entrant, setback};
-use super::tensors::Survey;
-use super::{Bench, Log};
-use crate::backend::{COLD_CACHES, Job, Unsupported};
+use super::harness::{BEST, KernelRef};
+use super::tensors::Scheduler;
+use super::{Harness, Log};
+use crate::backend::{Job, Unsupported, cold};
 use crate::matrix::{Link, Product, Shape};
 use crate::model::{Model, Tensor, in_token_order};
 use crate::observer::Unit;
 use crate::record::{Cache, Kernel, Origin, Outcome, Row, Subject, Variant};
 
-/// A kernel that supports less of the token than this sits out, rather than shrink it for all.
+/// A kernel that supports less of the token than this is left out, or all would replay so little.
 const LEAST_SHARE: f64 = 0.5;
 
-pub(super) fn replay(survey: &mut Survey, model: &Model, selected: &[&Tensor], log: &mut Log) {
-    let bench = survey.bench;
+pub(super) fn replay(
+    scheduler: &mut Scheduler,
+    model: &Model,
+    selected: &[&Tensor],
+    log: &mut Log,
+) {
+    let harness = scheduler.harness;
     let measurable = in_token_order(selected)
         .into_iter()
         .filter_map(|t| Some((t, t.shape().ok()?)));
     let mut members: Vec<(&Tensor, Shape)> = measurable.collect();
-    let sitting_out = keep_common(survey, &mut members);
-    let mut limits = Vec::from_iter(keep_what_fits(survey, &mut members));
+    let left_out = keep_common(scheduler, &mut members);
+    let mut limits = Vec::from_iter(keep_what_fits(scheduler, &mut members));
 
     log.observer
         .stage("token", members.len() as u64 + 1, Unit::Items);
@@ -34,7 +39,7 @@ pub(super) fn replay(survey: &mut Survey, model: &Model, selected: &[&Tensor], l
         if log.observer.interrupted() {
             return;
         }
-        if let Ok(product) = survey.product(tensor) {
+        if let Ok(product) = scheduler.product(tensor) {
             let link = tensors
                 .last()
                 .map_or(Link::Follows, |last| tensor.link(last));
@@ -43,9 +48,9 @@ pub(super) fn replay(survey: &mut Survey, model: &Model, selected: &[&Tensor], l
         }
         log.observer.advance(1);
     }
-    let job = survey.job(products, Cache::Cold);
+    let job = scheduler.job(products, Cache::Cold);
 
-    let entrant = |(entry, out): (&Entry, Option<Outcome>)| match out {
+    let candidate = |(entry, out): (&KernelRef, Option<Outcome>)| match out {
         Some(outcome) => Err(outcome),
         None if tensors.is_empty() => {
             let why = limits
@@ -56,38 +61,47 @@ pub(super) fn replay(survey: &mut Survey, model: &Model, selected: &[&Tensor], l
         None => {
             let kernel = |shape| {
                 (
-                    kernel_for(bench, entry, shape).unwrap_or(entry.index),
+                    kernel_for(harness, entry, shape).unwrap_or(entry.index),
                     shape,
                 )
             };
-            Entrant::new(bench, entry.backend, job.shapes().map(kernel))
+            Candidate::new(harness, entry.backend, job.shapes().map(kernel))
         }
     };
-    let mut entrants: Vec<_> = bench.contenders().zip(sitting_out).map(entrant).collect();
-    let mut names: Vec<&str> = bench.contenders().map(|e| e.kernel.name.as_str()).collect();
-    let rungs = bench
+    let mut candidates: Vec<_> = harness.competing().zip(left_out).map(candidate).collect();
+    let mut names: Vec<&str> = harness
+        .competing()
+        .map(|e| e.kernel.name.as_str())
+        .collect();
+    let rungs = harness
         .entries
         .iter()
         .filter(|e| e.kernel.origin.is_ours() && !e.kernel.fuses());
-    if rungs.count() > 1 && !tensors.is_empty() {
-        let fastest = |(&tensor, shape)| Some((survey.fastest(tensor, shape)?, shape));
-        let lineup: Option<Vec<_>> = tensors.iter().zip(job.shapes()).map(fastest).collect();
-        let unserved = || Outcome::Skipped("no rung is ok on one of the tensors".into());
-        let lineup = lineup.ok_or_else(unserved);
-        entrants.push(lineup.and_then(|lineup| Entrant::new(bench, 0, lineup.into_iter())));
+    if let [first, _, ..] = Vec::from_iter(rungs)[..]
+        && !tensors.is_empty()
+    {
+        let fastest = |(&tensor, shape)| Some((scheduler.fastest(tensor, shape)?, shape));
+        let assignment: Option<Vec<_>> = tensors.iter().zip(job.shapes()).map(fastest).collect();
+        let no_rung = || Outcome::Skipped("no rung is ok on one of the tensors".into());
+        let assignment = assignment.ok_or_else(no_rung);
+        candidates.push(
+            assignment.and_then(|assignment| {
+                Candidate::new(harness, first.backend, assignment.into_iter())
+            }),
+        );
         names.push(BEST);
         list_best(&mut log.run.kernels);
     }
 
     let mut caches = vec![Cache::Cold];
-    caches.extend((survey.plan.hot && !survey.plan.each_tensor).then_some(Cache::Hot));
+    caches.extend((scheduler.plan.hot && !scheduler.plan.each_tensor).then_some(Cache::Hot));
     let mut results = Vec::new();
     for cache in caches {
         let job = Job {
             cache,
             ..job.clone()
         };
-        let outcomes = survey.hold(&tensors, &job, entrants.clone(), true);
+        let outcomes = scheduler.run_benchmark(&tensors, &job, candidates.clone(), true);
         results.extend(
             names
                 .iter()
@@ -95,7 +109,7 @@ pub(super) fn replay(survey: &mut Survey, model: &Model, selected: &[&Tensor], l
                 .map(|(&name, outcome)| (name, cache, outcome)),
         );
     }
-    log.note_device_state(bench);
+    log.note_device_state(harness);
     let (replayed, whole) = (job.read_bytes() as u64, model.token_bytes());
     if replayed < whole {
         let share = 100.0 * replayed as f64 / whole as f64;
@@ -120,7 +134,7 @@ pub(super) fn replay(survey: &mut Survey, model: &Model, selected: &[&Tensor], l
             type_name: type_name.to_owned(),
             bytes: Some(replayed),
             kernel: Some(kernel.to_owned()),
-            conditions: bench.conditions(cache),
+            conditions: harness.conditions(cache),
             outcome,
         }
     };
@@ -131,57 +145,62 @@ fn bytes(members: &[(&Tensor, Shape)]) -> usize {
     members.iter().map(|(_, shape)| shape.read_bytes()).sum()
 }
 
-/// The kernel that runs `shape` in an entry's replay: its own, or else its stand-in.
-fn kernel_for(bench: &Bench, entry: &Entry, shape: Shape) -> Result<usize> {
-    let backend = bench.backends()[entry.backend];
+/// The kernel that runs `shape` in an entry's replay: its own, or else its fallback.
+fn kernel_for(harness: &Harness, entry: &KernelRef, shape: Shape) -> Result<usize> {
+    let backend = &harness.backends[entry.backend];
     let supported = |kernel| backend.supports(kernel, shape).map(|_| kernel);
-    match (supported(entry.index), entry.stand_in) {
-        (Err(refusal), Some(stand_in)) if refusal.is::<Unsupported>() => supported(stand_in),
+    match (supported(entry.index), entry.fallback) {
+        (Err(refusal), Some(fallback)) if refusal.is::<Unsupported>() => supported(fallback),
         (own, _) => own,
     }
 }
 
-/// Keeps the tensors that every kernel in the replay supports. Returns for each of the bench's
-/// contenders the outcome that keeps it out, if one does.
-fn keep_common(survey: &Survey, members: &mut Vec<(&Tensor, Shape)>) -> Vec<Option<Outcome>> {
-    let bench = survey.bench;
+/// Keeps the tensors that every kernel in the replay supports. Returns for each of the harness's
+/// competing the outcome that keeps it out, if one does.
+fn keep_common(scheduler: &Scheduler, members: &mut Vec<(&Tensor, Shape)>) -> Vec<Option<Outcome>> {
+    let harness = scheduler.harness;
     let all = members.clone();
-    let mut admit = |entry: &Entry| {
-        let supports = |shape| bench.backends()[entry.backend].supports(entry.index, shape);
+    let mut admit = |entry: &KernelRef| {
+        let supports = |shape| harness.backends[entry.backend].supports(entry.index, shape);
         let errors = members
             .iter()
             .filter_map(|&(_, shape)| supports(shape).err());
         // A fault, such as a compile error for one type, must not pass for a limit of the kernel.
-        if let Some(fault) = errors.map(setback).find(Outcome::is_fault) {
+        if let Some(fault) = errors.map(outcome_of).find(Outcome::is_fault) {
             return Some(fault);
         }
         let mut shared = members.clone();
-        shared.retain(|&(_, shape)| kernel_for(bench, entry, shape).is_ok());
+        shared.retain(|&(_, shape)| kernel_for(harness, entry, shape).is_ok());
         let takes_part = shared.iter().any(|&(_, shape)| supports(shape).is_ok());
         if takes_part && bytes(&shared) as f64 >= LEAST_SHARE * bytes(&all) as f64 {
             *members = shared;
             return None;
         }
         let refusal = members.iter().find_map(|&(_, shape)| supports(shape).err());
-        refusal.map(setback)
+        refusal.map(outcome_of)
     };
-    bench.contenders().map(&mut admit).collect()
+    harness.competing().map(&mut admit).collect()
 }
 
 /// Drops layers from the end until the device holds the rest. Returns a note if it had to.
-fn keep_what_fits(survey: &Survey, members: &mut Vec<(&Tensor, Shape)>) -> Option<String> {
-    let bench = survey.bench;
+fn keep_what_fits(scheduler: &Scheduler, members: &mut Vec<(&Tensor, Shape)>) -> Option<String> {
+    let harness = scheduler.harness;
     // Each back end holds the weights as they are, and perhaps repacked, and pads them to a ring.
-    let repacks = |entry: &Entry| bench.backends()[entry.backend].repacks(entry.index);
-    let layouts = |entry: &Entry| [(entry.backend, false), (entry.backend, repacks(entry))];
-    let images: HashSet<_> = bench
-        .contenders()
+    let repacks = |entry: &KernelRef| harness.backends[entry.backend].repacks(entry.index);
+    let layouts = |entry: &KernelRef| [(entry.backend, false), (entry.backend, repacks(entry))];
+    let images: HashSet<_> = harness
+        .competing()
         .flat_map(layouts)
-        .chain([(0, false)])
+        .chain(
+            harness
+                .readers
+                .first()
+                .map(|reader| (reader.backend, false)),
+        )
         .collect();
-    let free = bench.device.free_bytes().ok()? / 10 * 9 / images.len();
+    let free = harness.device.free_bytes().ok()? / 10 * 9 / images.len();
     let room = free
-        .saturating_sub(COLD_CACHES * bench.info.cache_bytes)
+        .saturating_sub(cold::cold_bytes(harness.info.cache_bytes))
         .max(free / 2);
     let mut stored = 0;
     let fitting = members.iter().position(|(_, shape)| {

@@ -24,7 +24,8 @@ impl Input {
     }
 
     /// Integers times a power of two, with 127 or -127 in every 32 and one scale for each 256:
-    /// exact in blocks of either length. Scales and block sums are exact in f16, as ggml stores them.
+    /// exact in blocks of either length. Scales and block sums are exact in f16, as ggml stores
+    /// them.
     pub fn exact(len: usize, seed: u64) -> Self {
         let mut rng = Rng::with_seed(substream(seed, 1));
         let mut x = Vec::with_capacity(len + 256);

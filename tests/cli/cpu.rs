@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use assert_cmd::Command;
 use serde_json::Value;
 
-use crate::support::{exits, measured, qgemv};
+use crate::support::{SMALL_CACHE, exits, measured, program, qgemv};
 
 /// Measures a small shape.
 fn shape(args: &[&str]) -> Command {
@@ -64,7 +64,7 @@ fn the_default_thread_count_follows_the_affinity_mask() {
     let allowed = status.split_once("Cpus_allowed_list:").unwrap().1;
     let first = allowed.trim().split(['-', ',', '\n']).next().unwrap();
     let mut command = Command::new("taskset");
-    command.args(["-c", first, env!("CARGO_BIN_EXE_qgemv")]);
+    command.args(["-c", first, &program()]).envs(SMALL_CACHE);
     let run = all_ok(command.args(["roof", "--device", "cpu"]));
     assert_eq!(column(&run, "roofs", "threads"), [1]);
     assert_eq!(run["device"]["units"], 1);

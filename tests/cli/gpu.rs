@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 
+use crate::outputs::assert_says;
 use crate::support::{Workspace, exits, measured};
 
 const EXAMPLE: &str = include_str!("../release/mine.cu");
@@ -139,4 +140,46 @@ fn a_driver_without_nvrtc_is_told_what_to_install() {
     command.env("QGEMV_NVRTC", "/missing/libnvrtc.so");
     let (_, error) = exits(&mut command.into(), 2);
     assert!(error.contains("pip install nvidia-cuda-nvrtc"), "{error}");
+}
+
+#[test]
+#[ignore = "needs a GPU of sm_90 or later"]
+fn every_rung_passes_the_whole_check() {
+    let folder = Workspace::on_gpu();
+    let (table, _) = folder.run("check --device cuda", 0);
+    let (kernels, _) = folder.run("list kernels", 0);
+    let rungs = kernels
+        .lines()
+        .filter_map(|line| line.strip_prefix("cuda")?.split_whitespace().next());
+    let passed = rungs
+        .filter(|&name| name != "cublas-f16")
+        .inspect(|name| assert_says(&table, &[&format!(" {name} ok ")]));
+    assert!(passed.count() >= 16, "{kernels}");
+}
+
+#[test]
+#[ignore = "needs a GPU, and a CUDA build of llama.cpp in QGEMV_GGML"]
+fn llama_cpp_is_timed_cold_in_graphs_and_alike_in_two_workers() {
+    let build = std::env::var("QGEMV_GGML").expect("QGEMV_GGML names a build of llama.cpp");
+    // Rings that are too short, of many copies, and of the fewest.
+    let line = "shape 64x1024 4096x4096 131072x8192 --type q8_0 --hot --device cuda --kernel [ab]";
+    let folder = Workspace::on_gpu();
+    let command = folder.command(&format!("{line} --ggml a={build} --ggml b={build}"));
+    let run = measured(&mut command.into(), 0);
+    assert_eq!(run["peers"][0]["cuda_graphs"], true);
+    let figure = |row: &Value, name: &str| row[name].as_f64().unwrap();
+    let rows = run["rows"].as_array().unwrap();
+    assert_eq!(rows.len(), 12);
+    for [a, b, hot, _] in rows.as_chunks().0 {
+        assert!(
+            (figure(a, "us") / figure(b, "us") - 1.0).abs() < 0.1,
+            "{a} {b}"
+        );
+        // A note would say that it beat the roof, or that the host's work was timed too.
+        assert!(figure(a, "rows") == 64.0 || a["note"] == "", "{a}");
+        assert!(
+            figure(a, "rows") != 4096.0 || figure(hot, "us") < figure(a, "us"),
+            "{a} {hot}"
+        );
+    }
 }

@@ -4,6 +4,7 @@ mod compare;
 mod cpu;
 mod ggml;
 mod gpu;
+mod imports;
 mod measure;
 mod models;
 mod outputs;

@@ -2,10 +2,15 @@
 
 use serde_json::Value;
 
-use crate::support::{exits, qgemv};
+use crate::support::{SMALL_CACHE, exits, qgemv};
 
 fn probes(args: &[&str]) -> (Value, Vec<Value>) {
-    let (json, _) = exits(qgemv(&["probe", "--json", "-"]).args(args), 0);
+    let (json, _) = exits(
+        qgemv(&["probe", "--json", "-"])
+            .args(args)
+            .env_remove(SMALL_CACHE[0].0),
+        0,
+    );
     let run: Value = serde_json::from_str(&json).unwrap();
     let probes = run["probes"].as_array().unwrap().clone();
     (run, probes)

@@ -7,10 +7,19 @@ use assert_cmd::Command;
 use serde_json::Value;
 use tempfile::TempDir;
 
+/// Makes the roof's buffer and the cold ring small. The tests of the library and of `probe` do
+/// without it, and run the same code at its real size.
+pub const SMALL_CACHE: [(&str, &str); 1] = [("QGEMV_TEST_CACHE_BYTES", "1048576")];
+
+/// The binary. The variable serves tests that were built on one machine and run on another.
+pub fn program() -> String {
+    std::env::var("CARGO_BIN_EXE_qgemv").unwrap_or(env!("CARGO_BIN_EXE_qgemv").into())
+}
+
 /// The binary, with these arguments.
 pub fn qgemv(args: &[&str]) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_qgemv"));
-    command.args(args);
+    let mut command = Command::new(program());
+    command.args(args).envs(SMALL_CACHE);
     command
 }
 
@@ -90,13 +99,14 @@ impl Workspace {
 
     /// qgemv with the words of `line`.
     pub fn command(&self, line: &str) -> std::process::Command {
-        let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_qgemv"));
+        let mut command = std::process::Command::new(program());
         command
             .args(line.split(' '))
             .current_dir(self.folder.path());
         if self.isolated {
             command
                 .env_clear()
+                .envs(SMALL_CACHE)
                 .env("CUDA_VISIBLE_DEVICES", "")
                 .env("HF_ENDPOINT", &self.endpoint)
                 .env("HF_HOME", self.path("hf"))

@@ -37,7 +37,8 @@ fn flush_lines(lines: impl Iterator<Item = *const u8>) {
     // Plain `clflush` waits for each line on Intel processors. All that have XSAVEC, which unlike
     // `clflushopt` the standard library detects, have the faster form.
     let unordered = is_x86_feature_detected!("xsavec");
-    // SAFETY: the lines are mapped, flushing leaves their contents alone, and the instruction exists.
+    // SAFETY: the lines are mapped, flushing leaves their contents alone, and the instruction
+    // exists.
     unsafe {
         if unordered {
             lines.for_each(

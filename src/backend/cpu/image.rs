@@ -10,8 +10,9 @@ use super::cache::{self, LINE};
 use super::layout::Layout;
 use super::machine::Machine;
 use super::pages::Pages;
-use crate::backend::HOST_GAP;
+use crate::backend::cold::{HOST_GAP, Ring};
 use crate::matrix::Product;
+use crate::record::Cache;
 
 pub struct Image {
     machine: Rc<Machine>,
@@ -44,7 +45,13 @@ impl Image {
         };
         let places: Vec<_> = products.iter().zip(layouts).map(place).collect();
         let stride = end.next_multiple_of(LINE) + HOST_GAP;
-        let most_copies = (machine.cold_bytes() / stride).max(1);
+        // Flushing costs no more than the sample itself, so a short ring serves: it is never gone
+        // round, and takes no more memory than a whole one's traffic.
+        let (shapes, most) = (
+            Vec::from_iter(products.iter().map(|p| p.shape)),
+            machine.cold_bytes() / stride,
+        );
+        let most_copies = Ring::new(Cache::Cold, &shapes, machine.cache_bytes, most).copies;
         let mut pages = machine.take_pages(most_copies * stride)?;
         pages.grow(stride)?;
         for ((product, layout), place) in products.iter().zip(layouts).zip(&places) {

@@ -3,7 +3,7 @@
 use super::activations::Scratch;
 use super::blocks::{self, Block, Float};
 use super::layout::Layout;
-use super::rungs::{int8, prefetch_is_costly, read, repack, scalar, simd};
+use super::rungs::{Task, int8, prefetch_is_costly, read, repack, scalar, simd};
 use super::simd::{Isa, Simd, for_isa};
 use crate::backend::Precision;
 use crate::quant::Format;
@@ -39,14 +39,6 @@ pub const LADDER: [Rung; 6] = [
     Rung::Repack,
     Rung::Read,
 ];
-
-/// One thread's part of one matrix: whole groups of rows, and at least one.
-pub struct Task<'a> {
-    pub format: &'static Format,
-    pub weights: &'a [u8],
-    pub x: &'a [f32],
-    pub y: &'a mut [f32],
-}
 
 type Run = fn(Task, &mut Scratch);
 

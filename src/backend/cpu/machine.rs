@@ -7,28 +7,35 @@ use anyhow::{Context, Result};
 use fastrand::Rng;
 
 use super::cache::{self, LINE};
-use super::host::Processors;
 use super::pages::{self, Pages};
 use super::pool::{Member, Pool};
 use super::rungs::read::typical;
 use super::simd::{Isa, for_isa};
-use crate::backend::COLD_CACHES;
+use crate::backend::cold;
+use crate::linux::Processors;
 use crate::random::substream;
 
 /// The least size of the roof's buffer, whatever a virtual machine says of its cache.
-const LEAST_FIELD_BYTES: usize = 256 << 20;
+const LEAST_ROOF_BYTES: usize = 256 << 20;
+
+/// A size for the last cache in place of the real one, so that tests need not move gigabytes for
+/// every run. The roof is then a cache's and not the memory's, so only a debug build obeys it.
+fn test_cache_bytes() -> Option<usize> {
+    let bytes = std::env::var("QGEMV_TEST_CACHE_BYTES").ok()?.parse().ok();
+    bytes.filter(|_| cfg!(debug_assertions))
+}
 
 pub struct Machine {
     pub isa: Isa,
     pub cache_bytes: usize,
     pool: RefCell<Pool>,
-    field: OnceCell<RefCell<Field>>,
+    buffer: OnceCell<RefCell<RoofBuffer>>,
     /// Buffers of finished jobs: faulting in new ones takes longer than timing a small tensor.
     spare: RefCell<Vec<Pages>>,
 }
 
 /// Random data, far larger than the last cache, that the readers move through.
-pub struct Field {
+pub struct RoofBuffer {
     pub pages: Pages,
     /// Where the last reader stopped.
     pub cursor: usize,
@@ -39,9 +46,9 @@ impl Machine {
         let processors = Processors::allowed()?;
         Ok(Self {
             isa,
-            cache_bytes: processors.cache_bytes(),
-            pool: RefCell::new(Pool::new(threads, &processors.seats())?),
-            field: OnceCell::new(),
+            cache_bytes: test_cache_bytes().unwrap_or(processors.cache_bytes()),
+            pool: RefCell::new(Pool::new(threads, &processors.pin_order())?),
+            buffer: OnceCell::new(),
             spare: RefCell::default(),
         })
     }
@@ -50,9 +57,8 @@ impl Machine {
         self.pool.borrow_mut()
     }
 
-    /// Traffic after which nothing that was read before it is in a cache.
     pub fn cold_bytes(&self) -> usize {
-        COLD_CACHES * self.cache_bytes
+        cold::cold_bytes(self.cache_bytes)
     }
 
     /// Runs `work` on the pool, with none of the bytes of `cold` in any cache.
@@ -68,28 +74,30 @@ impl Machine {
         })
     }
 
-    /// Reads the whole field.
+    /// Reads all of the roof's buffer.
     pub fn evict(&self) -> Result<()> {
-        let (field, isa) = (self.field()?, self.isa);
-        let bytes = &field.pages[..];
+        let (buffer, isa) = (self.roof_buffer()?, self.isa);
+        let bytes = &buffer.pages[..];
         let work = |member: &Member| for_isa!(isa, typical(&bytes[member.share(bytes.len())]));
         self.pool().run(work).map(drop)
     }
 
-    pub fn field(&self) -> Result<RefMut<'_, Field>> {
-        if let Some(field) = self.field.get() {
-            return Ok(field.borrow_mut());
+    pub fn roof_buffer(&self) -> Result<RefMut<'_, RoofBuffer>> {
+        if let Some(buffer) = self.buffer.get() {
+            return Ok(buffer.borrow_mut());
         }
         let pages = self.random_pages().context("cannot measure the roof")?;
-        let field = RefCell::new(Field { pages, cursor: 0 });
-        Ok(self.field.get_or_init(|| field).borrow_mut())
+        let buffer = RefCell::new(RoofBuffer { pages, cursor: 0 });
+        Ok(self.buffer.get_or_init(|| buffer).borrow_mut())
     }
 
     fn random_pages(&self) -> Result<Pages> {
-        let mut len = self.cold_bytes().max(LEAST_FIELD_BYTES);
-        if cache::CAN_FLUSH {
-            // Flushing keeps a smaller field as cold, and the weights need room too.
-            len = len.min(pages::free_bytes()? / 2).max(LEAST_FIELD_BYTES / 4) / LINE * LINE;
+        let mut len = self.cold_bytes().max(LEAST_ROOF_BYTES);
+        if test_cache_bytes().is_some() {
+            len = self.cold_bytes();
+        } else if cache::CAN_FLUSH {
+            // Flushing keeps a smaller buffer as cold, and the weights need room too.
+            len = len.min(pages::free_bytes()? / 2).max(LEAST_ROOF_BYTES / 4) / LINE * LINE;
         }
         let mut pages = Pages::with_capacity(len)?;
         pages.grow(len)?;

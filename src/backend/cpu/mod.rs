@@ -4,7 +4,7 @@ mod activations;
 mod blocks;
 mod cache;
 mod chunks;
-mod host;
+
 mod image;
 mod ladder;
 mod layout;
@@ -20,18 +20,20 @@ mod tests;
 mod workload;
 
 use std::rc::Rc;
+use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
 
-pub use self::host::affinity;
-use self::host::{Memory, Processors};
 use self::image::Image;
 use self::ladder::{LADDER, Routine};
 use self::machine::Machine;
 pub use self::pages::Pages;
 use self::simd::Isa;
-use self::workload::Replay;
-use super::{Backend, Device, Job, Lineup, Precision, Stream, Unsupported, Workload};
+use self::workload::CpuWorkload;
+use super::{
+    Assignment, Backend, Clocks, Device, Job, Memory, Precision, Stream, Unsupported, Workload,
+};
+use crate::linux::{self, Processors};
 use crate::matrix::Shape;
 use crate::record::{Clock, DeviceInfo, DeviceKind, Kernel};
 
@@ -51,15 +53,10 @@ pub fn kernels() -> Vec<Kernel> {
 /// their core's path to memory, and llama.cpp leaves them out too.
 pub fn default_threads() -> usize {
     let cores = Processors::allowed().map_or(usize::MAX, |processors| processors.cores());
-    cores.min(host::parallelism())
+    cores.min(linux::parallelism())
 }
 
-/// The processors to which a pool of `threads` is pinned.
-pub fn seats(threads: usize) -> Result<Vec<usize>> {
-    let seats = Processors::allowed()?.seats();
-    Ok(seats.into_iter().take(threads).collect())
-}
-
+#[derive(Clone)]
 struct Cpu {
     machine: Rc<Machine>,
     info: DeviceInfo,
@@ -74,11 +71,11 @@ impl Cpu {
         let machine = Rc::new(Machine::new(threads, isa)?);
         let info = DeviceInfo {
             kind: DeviceKind::Cpu,
-            name: host::processor_name(),
+            name: linux::processor_name(),
             arch: isa.name().to_owned(),
-            units: host::parallelism(),
+            units: linux::parallelism(),
             cache_bytes: machine.cache_bytes,
-            memory_bytes: Memory::now()?.total,
+            memory_bytes: linux::Memory::now()?.total,
             pin_gbps: None,
             driver: None,
             compiler: None,
@@ -120,14 +117,14 @@ impl Backend for Cpu {
         LADDER[kernel] == ladder::Rung::Repack
     }
 
-    fn prepare(&self, job: &Job, lineups: &[Lineup]) -> Vec<Result<Box<dyn Workload>>> {
-        let plan = |lineup: &Lineup| -> Result<Vec<Routine>> {
-            let products = lineup.iter().zip(job.shapes());
+    fn prepare(&self, job: &Job, assignments: &[Assignment]) -> Vec<Result<Box<dyn Workload>>> {
+        let plan = |assignment: &Assignment| -> Result<Vec<Routine>> {
+            let products = assignment.iter().zip(job.shapes());
             products
                 .map(|(&kernel, shape)| self.routine(kernel, shape))
                 .collect()
         };
-        let plans: Vec<_> = lineups.iter().map(plan).collect();
+        let plans: Vec<_> = assignments.iter().map(plan).collect();
         // ggml's layout comes first, so that it is the repacked copy that finds no room.
         let images = [false, true].map(|repacked| self.stage(job, &plans, repacked));
         let image = |routine: &Routine| {
@@ -137,7 +134,12 @@ impl Backend for Cpu {
         let workload = |plan: Result<Vec<Routine>>| -> Result<Box<dyn Workload>> {
             let plan = plan?;
             let images = plan.iter().map(image).collect::<Result<_>>()?;
-            Ok(Box::new(Replay::new(&self.machine, job, &plan, images)?))
+            Ok(Box::new(CpuWorkload::new(
+                &self.machine,
+                job,
+                &plan,
+                images,
+            )?))
         };
         plans.into_iter().map(workload).collect()
     }
@@ -156,16 +158,30 @@ impl Device for Cpu {
         roof::copier(&self.machine)
     }
 
-    fn evict(&self) -> Result<()> {
-        self.machine.evict()
+    fn clocks(&self) -> Clocks {
+        const { &[(Clock::Host, Duration::from_millis(1))] }
+    }
+
+    fn ladder(&self) -> Option<Box<dyn Backend>> {
+        Some(Box::new(self.clone()))
+    }
+}
+
+impl Memory for Cpu {
+    fn cache_bytes(&self) -> usize {
+        self.machine.cache_bytes
     }
 
     fn free_bytes(&self) -> Result<usize> {
         pages::free_bytes()
     }
+
+    fn evict(&self) -> Result<()> {
+        self.machine.evict()
+    }
 }
 
-/// The same error for another lineup.
+/// The same error for another assignment.
 fn repeat(error: &anyhow::Error) -> anyhow::Error {
     match error.downcast_ref() {
         Some(Unsupported(reason)) => Unsupported(reason.clone()).into(),

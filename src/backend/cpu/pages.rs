@@ -3,10 +3,10 @@
 use std::ops::{Deref, DerefMut};
 
 use anyhow::Result;
-use memmap2::{Advice, MmapMut};
+use memmap2::MmapMut;
 
-use super::host::Memory;
-use crate::backend::{HUGE_PAGE, Unsupported};
+use crate::backend::Unsupported;
+use crate::linux::{HUGE_PAGE, Memory, advise_huge_pages};
 
 /// Left to the rest of the process, and to the file pages that weights are copied from.
 const RESERVE: usize = 64 << 20;
@@ -28,8 +28,7 @@ impl Pages {
     pub fn with_capacity(capacity: usize) -> Result<Self> {
         let map = MmapMut::map_anon(capacity.next_multiple_of(HUGE_PAGE) + HUGE_PAGE)
             .map_err(|error| Unsupported(format!("cannot map {} MiB: {error}", capacity >> 20)))?;
-        // A system without transparent huge pages refuses, and everything gets small ones.
-        let _ = map.advise(Advice::HugePage);
+        advise_huge_pages(map.as_ptr(), map.len());
         let start = map.as_ptr().align_offset(HUGE_PAGE);
         Ok(Self { map, start, len: 0 })
     }

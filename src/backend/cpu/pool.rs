@@ -13,22 +13,22 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
-use super::host;
+use crate::linux::Affinity;
 
 /// Spins at a barrier before a thread supposes that its partner has lost its processor.
-const PATIENCE: usize = 1 << 13;
+const SPINS: usize = 1 << 13;
 
 type Work<'a> = dyn Fn(&Member) + Sync + 'a;
 
 pub struct Pool {
-    team: Arc<Team>,
+    shared: Arc<Shared>,
     threads: Vec<JoinHandle<()>>,
 }
 
-struct Team {
+struct Shared {
     size: usize,
-    patience: usize,
-    orders: Mutex<Orders>,
+    spins: usize,
+    request: Mutex<Request>,
     wake: Condvar,
     done: Condvar,
     arrivals: Arrivals,
@@ -36,8 +36,8 @@ struct Team {
 }
 
 #[derive(Default)]
-struct Orders {
-    /// How many have been given.
+struct Request {
+    /// How many have been posted.
     count: u64,
     /// `None` tells the threads to end.
     work: Option<&'static Work<'static>>,
@@ -54,29 +54,33 @@ struct Arrivals(AtomicUsize);
 /// One thread's view of a run.
 pub struct Member<'a> {
     index: usize,
-    team: &'a Team,
+    shared: &'a Shared,
 }
 
 impl Pool {
-    /// Pins `size` threads to `seats` in order, going round again if there are too few.
-    pub fn new(size: usize, seats: &[usize]) -> Result<Self> {
-        let team = Arc::new(Team {
+    /// Pins `size` threads to `processors` in order, going round again if there are too few.
+    pub fn new(size: usize, processors: &[usize]) -> Result<Self> {
+        let shared = Arc::new(Shared {
             size,
-            patience: if size > seats.len() { 0 } else { PATIENCE },
-            orders: Mutex::default(),
+            spins: if size > processors.len() { 0 } else { SPINS },
+            request: Mutex::default(),
             wake: Condvar::new(),
             done: Condvar::new(),
             arrivals: Arrivals::default(),
             panicked: AtomicBool::new(false),
         });
         let threads = Vec::new();
-        let mut pool = Self { team, threads };
-        for (index, &seat) in (0..size).zip(seats.iter().cycle()) {
-            let team = Arc::clone(&pool.team);
+        let mut pool = Self { shared, threads };
+        for (index, &processor) in (0..size).zip(processors.iter().cycle()) {
+            let shared = Arc::clone(&pool.shared);
             let thread = thread::Builder::new().name(format!("gemv-{index}"));
             let thread = thread.spawn(move || {
-                host::pin(seat);
-                Member { index, team: &team }.serve();
+                Affinity::of(&[processor]).apply();
+                Member {
+                    index,
+                    shared: &shared,
+                }
+                .serve();
             });
             pool.threads
                 .push(thread.with_context(|| format!("cannot start {size} threads"))?);
@@ -85,22 +89,22 @@ impl Pool {
     }
 
     pub fn size(&self) -> usize {
-        self.team.size
+        self.shared.size
     }
 
     /// Runs `work` on every thread, and returns the time that it spent in [`Member::timed`].
     pub fn run(&mut self, work: impl Fn(&Member) + Sync) -> Result<Duration> {
-        let team = &*self.team;
+        let shared = &*self.shared;
         // SAFETY: only the lifetime changes, and every thread is done with it before we return.
         let work = unsafe { std::mem::transmute::<&Work<'_>, &'static Work<'static>>(&work) };
-        team.arrivals.0.store(0, Ordering::Relaxed);
-        team.give(Some(work));
-        let orders = team.orders.lock().unwrap();
-        let mut orders = team.done.wait_while(orders, |o| o.busy > 0).unwrap();
-        orders.work = None;
-        let timed = orders.timed.take();
+        shared.arrivals.0.store(0, Ordering::Relaxed);
+        shared.post(Some(work));
+        let request = shared.request.lock().unwrap();
+        let mut request = shared.done.wait_while(request, |o| o.busy > 0).unwrap();
+        request.work = None;
+        let timed = request.timed.take();
         ensure!(
-            !team.panicked.swap(false, Ordering::Relaxed),
+            !shared.panicked.swap(false, Ordering::Relaxed),
             "a CPU kernel panicked"
         );
         Ok(timed.map_or(Duration::ZERO, |timed| timed.end - timed.start))
@@ -128,7 +132,7 @@ impl Pool {
 
 impl Drop for Pool {
     fn drop(&mut self) {
-        self.team.give(None);
+        self.shared.post(None);
         for thread in self.threads.drain(..) {
             // Its panics were caught and reported by `run`.
             let _ = thread.join();
@@ -136,11 +140,11 @@ impl Drop for Pool {
     }
 }
 
-impl Team {
-    fn give(&self, work: Option<&'static Work<'static>>) {
-        let mut orders = self.orders.lock().unwrap();
-        (orders.count, orders.work, orders.busy) = (orders.count + 1, work, self.size);
-        drop(orders);
+impl Shared {
+    fn post(&self, work: Option<&'static Work<'static>>) {
+        let mut request = self.request.lock().unwrap();
+        (request.count, request.work, request.busy) = (request.count + 1, work, self.size);
+        drop(request);
         self.wake.notify_all();
     }
 }
@@ -148,20 +152,20 @@ impl Team {
 impl Member<'_> {
     /// This thread's run of `count` things that are split evenly, in order.
     pub fn share(&self, count: usize) -> Range<usize> {
-        share(count, self.index, self.team.size)
+        share(count, self.index, self.shared.size)
     }
 
     /// Waits for all threads. What any wrote before it, all see after it.
     pub fn barrier(&self) {
-        let team = self.team;
-        let arrivals = &team.arrivals.0;
-        let all = (arrivals.fetch_add(1, Ordering::AcqRel) + 1).next_multiple_of(team.size);
+        let shared = self.shared;
+        let arrivals = &shared.arrivals.0;
+        let all = (arrivals.fetch_add(1, Ordering::AcqRel) + 1).next_multiple_of(shared.size);
         let mut spins = 0;
         while arrivals.load(Ordering::Acquire) < all {
-            if spins < team.patience {
+            if spins < shared.spins {
                 spins += 1;
                 std::hint::spin_loop();
-            } else if team.panicked.load(Ordering::Relaxed) {
+            } else if shared.panicked.load(Ordering::Relaxed) {
                 resume_unwind(Box::new(()));
             } else {
                 thread::yield_now();
@@ -178,28 +182,28 @@ impl Member<'_> {
         let end = Instant::now();
         // No thread goes to sleep, and wakes the caller or the scheduler, while another is timed.
         self.barrier();
-        let mut orders = self.team.orders.lock().unwrap();
-        let all = orders.timed.get_or_insert(start..end);
+        let mut request = self.shared.request.lock().unwrap();
+        let all = request.timed.get_or_insert(start..end);
         *all = all.start.min(start)..all.end.max(end);
     }
 
     fn serve(&self) {
-        let team = self.team;
+        let shared = self.shared;
         for served in 0.. {
-            let orders = team.orders.lock().unwrap();
-            let work = team
+            let request = shared.request.lock().unwrap();
+            let work = shared
                 .wake
-                .wait_while(orders, |o| o.count == served)
+                .wait_while(request, |o| o.count == served)
                 .unwrap()
                 .work;
             let Some(work) = work else { return };
             if catch_unwind(AssertUnwindSafe(|| work(self))).is_err() {
-                team.panicked.store(true, Ordering::Relaxed);
+                shared.panicked.store(true, Ordering::Relaxed);
             }
-            let mut orders = team.orders.lock().unwrap();
-            orders.busy -= 1;
-            if orders.busy == 0 {
-                team.done.notify_one();
+            let mut request = shared.request.lock().unwrap();
+            request.busy -= 1;
+            if request.busy == 0 {
+                shared.done.notify_one();
             }
         }
     }
@@ -212,10 +216,10 @@ fn share(count: usize, index: usize, size: usize) -> Range<usize> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::backend::cpu::host::Processors;
+    use crate::linux::Processors;
 
     fn allowed() -> Vec<usize> {
-        Processors::allowed().unwrap().seats()
+        Processors::allowed().unwrap().pin_order()
     }
 
     #[test]
@@ -235,11 +239,12 @@ mod tests {
 
     #[test]
     fn threads_are_pinned_and_the_caller_is_not() {
-        let seats = allowed();
-        let mut pool = Pool::new(3, &seats).unwrap();
-        let work = |member: &Member| assert_eq!(allowed(), [seats[member.index % seats.len()]]);
+        let processors = allowed();
+        let mut pool = Pool::new(3, &processors).unwrap();
+        let work =
+            |member: &Member| assert_eq!(allowed(), [processors[member.index % processors.len()]]);
         pool.run(work).unwrap();
-        assert_eq!(allowed(), seats);
+        assert_eq!(allowed(), processors);
     }
 
     #[test]

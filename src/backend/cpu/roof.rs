@@ -15,8 +15,8 @@ use crate::backend::{Stream, Timed};
 const THREAD_BYTES: usize = 16 << 20;
 
 pub fn readers(machine: &Rc<Machine>) -> Result<Vec<Stream>> {
-    let field_bytes = machine.field()?.pages.len();
-    let bytes = (machine.pool().size() * THREAD_BYTES).min(field_bytes / 2);
+    let buffer_bytes = machine.roof_buffer()?.pages.len();
+    let bytes = (machine.pool().size() * THREAD_BYTES).min(buffer_bytes / 2);
     let stream = |(name, reader): (&str, Reader)| Stream {
         name: name.to_owned(),
         bytes,
@@ -24,7 +24,7 @@ pub fn readers(machine: &Rc<Machine>) -> Result<Vec<Stream>> {
             machine: Rc::clone(machine),
             reader,
             bytes,
-            most_passes: field_bytes / bytes,
+            most_passes: buffer_bytes / bytes,
             passes: 1,
         }),
     };
@@ -34,12 +34,12 @@ pub fn readers(machine: &Rc<Machine>) -> Result<Vec<Stream>> {
 pub fn copier(machine: &Rc<Machine>) -> Result<Stream> {
     Ok(Stream {
         name: "copy".to_owned(),
-        bytes: machine.field()?.pages.len(),
+        bytes: machine.roof_buffer()?.pages.len(),
         timed: Box::new(Copying(Rc::clone(machine))),
     })
 }
 
-/// Each pass reads the next stretch of the field.
+/// Each pass reads the next stretch of the roof's buffer.
 struct Reading {
     machine: Rc<Machine>,
     reader: Reader,
@@ -56,13 +56,13 @@ impl Timed for Reading {
 
     fn run(&mut self) -> Result<Duration> {
         let (len, reader) = (self.passes * self.bytes, self.reader);
-        let mut field = self.machine.field()?;
-        if field.cursor + len > field.pages.len() {
-            field.cursor = 0;
+        let mut buffer = self.machine.roof_buffer()?;
+        if buffer.cursor + len > buffer.pages.len() {
+            buffer.cursor = 0;
         }
-        field.cursor += len;
-        let stretch = &field.pages[field.cursor - len..field.cursor];
-        // Without a flush, the way round the field is what makes the stretch cold.
+        buffer.cursor += len;
+        let stretch = &buffer.pages[buffer.cursor - len..buffer.cursor];
+        // Without a flush, the way round the buffer is what makes the stretch cold.
         let cold = if cache::CAN_FLUSH {
             &[stretch][..]
         } else {
@@ -75,7 +75,7 @@ impl Timed for Reading {
     }
 }
 
-/// Copies one half of the field over the other: too much for the writes to stay in a cache.
+/// Copies one half of the buffer over the other: too much for the writes to stay in a cache.
 struct Copying(Rc<Machine>);
 
 impl Timed for Copying {
@@ -84,16 +84,16 @@ impl Timed for Copying {
     }
 
     fn run(&mut self) -> Result<Duration> {
-        let mut field = self.0.field()?;
-        let (half, mut pool) = (field.pages.len() / 2, self.0.pool());
-        let (from, to) = field.pages.split_at_mut(half);
+        let mut buffer = self.0.roof_buffer()?;
+        let (half, mut pool) = (buffer.pages.len() / 2, self.0.pool());
+        let (from, to) = buffer.pages.split_at_mut(half);
         let part = half.div_ceil(pool.size());
         let parts = Mutex::new(from.chunks(part).zip(to.chunks_mut(part)));
         pool.run(|member| {
             let (from, to) = parts.lock().unwrap().next().unwrap_or_default();
             cache::flush(from);
             member.timed(|| to.copy_from_slice(from));
-            // Dirty lines would be written back during the next rival's sample.
+            // Dirty lines would be written back during the next candidate's sample.
             cache::flush(to);
         })
     }

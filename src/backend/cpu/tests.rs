@@ -8,21 +8,15 @@ use super::*;
 use crate::matrix::{Experts, Product};
 use crate::quant::{FORMATS, Format, Q4_0, Q8_0};
 use crate::random::normal;
-use crate::record::Cache;
 
 /// The rungs that compute: all but `read`.
 const RUNGS: std::ops::Range<usize> = 0..LADDER.len() - 1;
 
 fn job(products: Vec<Product>) -> Job {
-    Job {
-        products,
-        cache: Cache::Cold,
-        clock: Clock::Host,
-        chained: false,
-    }
+    Job::cold(products, Clock::Host)
 }
 
-fn outputs(cpu: &Cpu, job: &Job, lineups: &[Lineup], x: &[f32]) -> Vec<Vec<Vec<f32>>> {
+fn outputs(cpu: &Cpu, job: &Job, assignments: &[Assignment], x: &[f32]) -> Vec<Vec<Vec<f32>>> {
     let output = |workload: Result<Box<dyn Workload>>| {
         let mut workload = workload.unwrap();
         assert_eq!(workload.set_passes(2).unwrap(), 2);
@@ -32,7 +26,10 @@ fn outputs(cpu: &Cpu, job: &Job, lineups: &[Lineup], x: &[f32]) -> Vec<Vec<Vec<f
         assert_eq!(output.overrun, None);
         output.y
     };
-    cpu.prepare(job, lineups).into_iter().map(output).collect()
+    cpu.prepare(job, assignments)
+        .into_iter()
+        .map(output)
+        .collect()
 }
 
 /// Holds each element to f32 rounding, and to what rounding x by `x_error` can add.
@@ -61,9 +58,9 @@ fn assert_product(product: &Product, x: &[f32], x_error: f64, y: &[f32], what: &
 
 /// Checks every rung. An `exact` x loses nothing as int8.
 fn check(cpu: &Cpu, product: &Product, x: &[f32], exact: bool) {
-    let lineups: Vec<_> = RUNGS.map(|rung| vec![rung]).collect();
+    let assignments: Vec<_> = RUNGS.map(|rung| vec![rung]).collect();
     let largest = x.iter().fold(0.0f32, |largest, x| largest.max(x.abs()));
-    for (rung, y) in outputs(cpu, &job(vec![product.clone()]), &lineups, x)
+    for (rung, y) in outputs(cpu, &job(vec![product.clone()]), &assignments, x)
         .iter()
         .enumerate()
     {
@@ -208,8 +205,8 @@ fn a_chain_of_mixed_rungs_feeds_each_y_to_the_next_product() {
         ..job(products.to_vec())
     };
     let x = exact_x(&mut Rng::with_seed(3), products[2].shape);
-    let lineups = [vec![4, 0, 4, 3], vec![1, 4, 2, 4]];
-    for y in outputs(&cpu, &job, &lineups, &x) {
+    let assignments = [vec![4, 0, 4, 3], vec![1, 4, 2, 4]];
+    for y in outputs(&cpu, &job, &assignments, &x) {
         for ((product, x), y) in products.iter().zip([&x].into_iter().chain(&y)).zip(&y) {
             let largest = x.iter().fold(0.0f32, |largest, x| largest.max(x.abs()));
             assert_product(product, x, f64::from(largest) / 254.0, y, "chain");
@@ -232,7 +229,8 @@ fn every_cold_pass_has_a_copy_of_its_own() {
     for copy in 1..5 {
         assert_eq!(image.bytes()[image.place(0, copy)], product.weights[..]);
         assert!(
-            image.place(0, copy).start >= image.place(0, copy - 1).end + crate::backend::HOST_GAP
+            image.place(0, copy).start
+                >= image.place(0, copy - 1).end + crate::backend::cold::HOST_GAP
         );
     }
 }
@@ -258,7 +256,7 @@ fn read_writes_nothing() {
 
 #[test]
 fn no_room_is_unsupported() {
-    let more_than_all = Memory::now().unwrap().total + 1;
+    let more_than_all = linux::Memory::now().unwrap().total + 1;
     let grown =
         pages::Pages::with_capacity(more_than_all).and_then(|mut pages| pages.grow(more_than_all));
     assert!(grown.unwrap_err().is::<Unsupported>());

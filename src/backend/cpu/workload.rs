@@ -5,18 +5,20 @@ use std::ops::Range;
 use std::rc::Rc;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
 use super::activations::Scratch;
 use super::image::Image;
-use super::ladder::{Routine, Task};
+use super::ladder::Routine;
 use super::machine::Machine;
 use super::pool::Member;
-use crate::backend::{GUARD_FLOATS, Job, Output, POISON, Timed, Workload};
+use super::rungs::Task;
+use crate::backend::guards::VectorLayout;
+use crate::backend::{Job, Output, POISON, Timed, Workload};
 use crate::matrix::Shape;
 use crate::record::Cache;
 
-/// One product of a job, as a lineup runs it.
+/// One product of a job, as an assignment runs it.
 struct Step {
     shape: Shape,
     routine: Routine,
@@ -25,61 +27,46 @@ struct Step {
     y: Range<usize>,
 }
 
-pub struct Replay {
+pub struct CpuWorkload {
     machine: Rc<Machine>,
     cache: Cache,
     chained: bool,
     steps: Vec<Step>,
     /// For each step, the image that holds its weights.
     images: Vec<Rc<Image>>,
-    x_len: usize,
-    /// x, then each y between its guard zones.
+    layout: VectorLayout,
     vectors: Vec<f32>,
     passes: usize,
 }
 
-impl Replay {
+impl CpuWorkload {
     pub fn new(
         machine: &Rc<Machine>,
         job: &Job,
         routines: &[Routine],
         images: Vec<Rc<Image>>,
     ) -> Result<Self> {
-        let mut steps: Vec<Step> = Vec::new();
-        let mut end = job.x_len();
-        for (shape, &routine) in job.shapes().zip(routines) {
-            let input = match steps.last() {
-                Some(last) if job.chained => last.y.clone(),
-                _ => 0..job.x_len(),
-            };
-            ensure!(
-                shape.x_len() <= input.len(),
-                "a chained product needs a longer y before it"
-            );
-            let x = input.start..input.start + shape.x_len();
-            let y = end + GUARD_FLOATS..end + GUARD_FLOATS + shape.y_len();
-            end = y.end + GUARD_FLOATS;
-            steps.push(Step {
-                shape,
-                routine,
-                x,
-                y,
-            });
-        }
+        let layout = VectorLayout::new(job)?;
+        let step = |(index, shape): (usize, Shape)| Step {
+            shape,
+            routine: routines[index],
+            x: layout.inputs[index].clone(),
+            y: layout.ys[index].clone(),
+        };
         Ok(Self {
             machine: Rc::clone(machine),
             cache: job.cache,
             chained: job.chained,
-            steps,
+            steps: job.shapes().enumerate().map(step).collect(),
             images,
-            x_len: job.x_len(),
-            vectors: vec![0.0; end],
+            vectors: vec![0.0; layout.len],
+            layout,
             passes: 1,
         })
     }
 }
 
-impl Timed for Replay {
+impl Timed for CpuWorkload {
     fn set_passes(&mut self, wanted: usize) -> Result<usize> {
         self.passes = wanted.max(1);
         if self.cache == Cache::Cold {
@@ -125,28 +112,15 @@ impl Timed for Replay {
     }
 }
 
-impl Workload for Replay {
+impl Workload for CpuWorkload {
     fn load(&mut self, x: &[f32]) -> Result<()> {
-        let (input, outputs) = self.vectors.split_at_mut(self.x_len);
-        input.copy_from_slice(x);
-        outputs.fill(f32::from_bits(POISON));
+        self.vectors.fill(f32::from_bits(POISON));
+        self.vectors[self.layout.x.clone()].copy_from_slice(x);
         Ok(())
     }
 
     fn output(&mut self) -> Result<Output> {
-        let written = |zone: &[f32]| zone.iter().any(|value| value.to_bits() != POISON);
-        let overrun = self.steps.iter().position(|Step { y, .. }| {
-            written(&self.vectors[y.start - GUARD_FLOATS..y.start])
-                || written(&self.vectors[y.end..y.end + GUARD_FLOATS])
-        });
-        let y = self
-            .steps
-            .iter()
-            .map(|step| self.vectors[step.y.clone()].to_vec());
-        Ok(Output {
-            y: y.collect(),
-            overrun,
-        })
+        Ok(self.layout.output(bytemuck::cast_slice(&self.vectors)))
     }
 }
 

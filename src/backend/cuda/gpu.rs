@@ -12,7 +12,7 @@ use super::driver::{
 use super::nvrtc::Nvrtc;
 use super::source::{Architecture, compile_support};
 use super::{abi, files};
-use crate::backend::COLD_CACHES;
+use crate::backend::cold;
 use crate::record::{DeviceInfo, DeviceKind, Resources};
 
 /// The oldest architecture that the kernels are written for.
@@ -29,7 +29,7 @@ pub struct Gpu {
     pub info: DeviceInfo,
     pub memory: Rc<Module>,
     /// What eviction reads.
-    decoy: OnceCell<Buffer>,
+    eviction_data: OnceCell<Buffer>,
 }
 
 impl Gpu {
@@ -76,7 +76,7 @@ impl Gpu {
             },
             memory: Module::load(&context, &cubin)?,
             arch: Architecture { real, paths },
-            decoy: OnceCell::new(),
+            eviction_data: OnceCell::new(),
             context,
             nvrtc,
             info,
@@ -100,14 +100,15 @@ impl Gpu {
 
     /// The traffic after which nothing is left in L2.
     pub fn cold_bytes(&self) -> usize {
-        COLD_CACHES * self.info.cache_bytes
+        cold::cold_bytes(self.info.cache_bytes)
     }
 
     /// A buffer of random bits; `len` is a multiple of 16.
     pub fn random(&self, len: usize) -> Result<Buffer> {
         let buffer = Buffer::new(&self.context, len)?;
         let grid = Grid::plain(16 * self.info.units, THREADS);
-        // SAFETY: these are `fill`'s parameters, and a buffer waits for the stream before it is freed.
+        // SAFETY: these are `fill`'s parameters, and a buffer waits for the stream before it is
+        // freed.
         unsafe {
             self.memory
                 .function("fill")?
@@ -118,16 +119,16 @@ impl Gpu {
 
     /// Queues reads that push everything else out of L2.
     pub fn evict(&self) -> Result<()> {
-        let decoy = match self.decoy.get() {
-            Some(decoy) => decoy,
+        let eviction_data = match self.eviction_data.get() {
+            Some(eviction_data) => eviction_data,
             None => {
-                let decoy = self.random(self.cold_bytes())?;
-                self.decoy.get_or_init(|| decoy)
+                let eviction_data = self.random(self.cold_bytes())?;
+                self.eviction_data.get_or_init(|| eviction_data)
             }
         };
-        let (data, count) = (decoy.at(0), decoy.len() / 16);
+        let (data, count) = (eviction_data.at(0), eviction_data.len() / 16);
         let grid = Grid::plain(count.div_ceil(THREADS), THREADS);
-        // SAFETY: these are `evict`'s parameters, and the decoy lives as long as the context.
+        // SAFETY: these are `evict`'s parameters, and the data lives as long as the context.
         unsafe {
             self.memory
                 .function("evict")?

@@ -8,17 +8,17 @@ use anyhow::Result;
 use super::abi::{GROUP, Gemv};
 use super::driver::Buffer;
 use super::gpu::Gpu;
-use super::programs::{Plan, Programs};
+use super::programs::{LaunchPlan, Programs};
 use super::resident::Resident;
 use super::vectors::Vectors;
 use super::workload::Passes;
-use crate::backend::{Job, Lineup};
+use crate::backend::{Assignment, Job};
 use crate::matrix::{Link, Shape};
 use crate::record::Resources;
 
 /// One launch of a pass.
 struct Step {
-    plan: Rc<Plan>,
+    plan: Rc<LaunchPlan>,
     weights: Rc<Resident>,
     /// One product, or a group.
     products: Range<usize>,
@@ -38,16 +38,16 @@ impl Launches {
         gpu: &Rc<Gpu>,
         programs: &Programs,
         job: &Job,
-        lineup: &Lineup,
+        assignment: &Assignment,
         vectors: &Vectors,
         mut weights: impl FnMut(usize) -> Result<Rc<Resident>>,
     ) -> Result<Self> {
         let shapes: Vec<Shape> = job.shapes().collect();
-        let groups = groups(job, lineup, |kernel| {
+        let groups = groups(job, assignment, |kernel| {
             programs.sources[kernel].features.groups
         });
         let plan =
-            |group: &Range<usize>| programs.plan(lineup[group.start], &shapes[group.clone()]);
+            |group: &Range<usize>| programs.plan(assignment[group.start], &shapes[group.clone()]);
         let plans = groups.iter().map(plan).collect::<Result<Vec<_>>>()?;
 
         let scratch_bytes = plans.iter().map(|plan| plan.scratch_bytes).max();
@@ -56,7 +56,7 @@ impl Launches {
         let experts = Buffer::new(&gpu.context, 4 * chosen.len())?;
         experts.write(0, &chosen)?;
 
-        let step = |(products, plan): (Range<usize>, Rc<Plan>)| {
+        let step = |(products, plan): (Range<usize>, Rc<LaunchPlan>)| {
             let (first, shape) = (products.start, shapes[products.start]);
             let chosen_before: usize = shapes[..first].iter().map(Shape::used).sum();
             let mut arguments = Gemv {
@@ -70,7 +70,7 @@ impl Launches {
                 sibling.y = vectors.y(product);
             }
             Ok(Step {
-                weights: weights(lineup[first])?,
+                weights: weights(assignment[first])?,
                 plan,
                 products,
                 arguments,
@@ -113,8 +113,8 @@ impl Passes for Launches {
                 .as_ref()
                 .map(|(function, grid)| (function, *grid));
             for (function, grid) in prepare.into_iter().chain([gemv]) {
-                // SAFETY: the interface gives both kernels this one parameter, and the workload that
-                // owns the graph owns all the memory that it points to.
+                // SAFETY: the interface gives both kernels this one parameter, and the workload
+                // that owns the graph owns all the memory that it points to.
                 unsafe { function.launch(grid, &[&arguments])? };
             }
         }
@@ -123,13 +123,13 @@ impl Passes for Launches {
 }
 
 /// The products of each launch: one, or those that share an x where the kernel `merges` them.
-fn groups(job: &Job, lineup: &Lineup, merges: impl Fn(usize) -> bool) -> Vec<Range<usize>> {
+fn groups(job: &Job, assignment: &Assignment, merges: impl Fn(usize) -> bool) -> Vec<Range<usize>> {
     let mut groups: Vec<Range<usize>> = Vec::new();
     for (index, product) in job.products.iter().enumerate() {
         let joins = |group: &Range<usize>| {
             let (first, shape) = (job.products[group.start].shape, product.shape);
-            merges(lineup[index])
-                && lineup[index] == lineup[group.start]
+            merges(assignment[index])
+                && assignment[index] == assignment[group.start]
                 && product.link != Link::Follows
                 && group.len() < GROUP
                 && shape.experts.is_none()
@@ -151,7 +151,7 @@ mod tests {
     use super::*;
     use crate::matrix::Product;
     use crate::quant::{Q4_0, Q8_0};
-    use crate::record::{Cache, Clock};
+    use crate::record::Clock;
 
     #[test]
     fn only_products_of_one_type_that_share_an_x_are_grouped() {
@@ -166,12 +166,10 @@ mod tests {
                 0,
             )
         };
-        let job = Job {
-            products: links.into_iter().enumerate().map(product).collect(),
-            cache: Cache::Cold,
-            clock: Clock::Event,
-            chained: false,
-        };
+        let job = Job::cold(
+            links.into_iter().enumerate().map(product).collect(),
+            Clock::Event,
+        );
         assert_eq!(
             groups(&job, &vec![0; 8], |_| true),
             [0..3, 3..4, 4..6, 6..7, 7..8]

@@ -1,4 +1,5 @@
-//! Where NVIDIA's libraries may be: on the loader's path, in a toolkit or conda environment, or from pip.
+//! Where NVIDIA's libraries may be: on the loader's path, in a toolkit or conda environment, or
+//! from pip.
 
 use std::env;
 use std::path::PathBuf;

@@ -6,7 +6,7 @@ mod cublas;
 mod driver;
 mod files;
 mod gpu;
-mod guest;
+
 mod launches;
 mod libraries;
 mod monitor;
@@ -17,29 +17,37 @@ mod resident;
 mod roof;
 mod source;
 pub mod triton;
+mod user;
 mod vectors;
-mod witness;
+mod vendor;
 mod workload;
 
 use std::rc::Rc;
+use std::time::Duration;
 
 use anyhow::{Context as _, Result};
 
 use super::{
-    Backend, Device, EnergyCounter, Job, Lineup, Precision, Stream, Unsupported, Workload,
+    Assignment, Backend, Clocks, Device, EnergyCounter, Job, Memory, Precision, Stream,
+    Unsupported, Workload,
 };
 use crate::matrix::Shape;
 use crate::quant::Format;
 use crate::record::{Clock, DeviceInfo, DeviceState, Kernel};
 use gpu::Gpu;
-pub use guest::{Guest, Sweep};
 use launches::Launches;
 use monitor::Monitor;
 use programs::Programs;
 use resident::Resident;
+pub use user::{Sweep, UserKernels};
 use vectors::Vectors;
-use witness::Witness;
-use workload::Replay;
+use vendor::CublasBackend;
+use workload::CudaWorkload;
+
+const CLOCKS: Clocks = &[
+    (Clock::Event, Duration::from_micros(600)),
+    (Clock::Host, Duration::from_millis(4)),
+];
 
 /// Whether there is a CUDA device; if not, why.
 pub fn available() -> Result<()> {
@@ -55,7 +63,7 @@ pub fn devices() -> Result<Vec<DeviceInfo>> {
 pub fn kernels() -> Vec<Kernel> {
     source::ladder()
         .into_iter()
-        .chain(witness::sources())
+        .chain(vendor::sources())
         .map(|source| source.kernel)
         .collect()
 }
@@ -65,17 +73,21 @@ pub fn open(ordinal: usize, arch: Option<u32>) -> Result<Box<dyn Device>> {
     let gpu = Gpu::open(ordinal, arch)?;
     Ok(Box::new(Cuda {
         monitor: Monitor::open(&gpu.context),
-        programs: Programs::new(&gpu, source::ladder()),
+
         gpu,
     }))
 }
 
 /// Fails with the compiler's log if no variant compiles for the file's first type.
-pub fn open_guest(ordinal: usize, arch: Option<u32>, guest: &Guest) -> Result<Box<dyn Backend>> {
+pub fn open_user_kernels(
+    ordinal: usize,
+    arch: Option<u32>,
+    user: &UserKernels,
+) -> Result<Box<dyn Backend>> {
     let gpu = Gpu::open(ordinal, arch)?;
-    let programs = Programs::new(&gpu, guest.sources.clone());
-    if let Some(format) = guest.sources[0].formats().next() {
-        let variants = (0..guest.sources.len()).map(|kernel| programs.require(kernel, format));
+    let programs = Programs::new(&gpu, user.sources.clone());
+    if let Some(format) = user.sources[0].formats().next() {
+        let variants = (0..user.sources.len()).map(|kernel| programs.require(kernel, format));
         let any = variants.reduce(|first, next| next.or(first));
         if let Some(Err(error)) =
             any.filter(|any| any.as_ref().is_err_and(|e| !e.is::<Unsupported>()))
@@ -83,20 +95,16 @@ pub fn open_guest(ordinal: usize, arch: Option<u32>, guest: &Guest) -> Result<Bo
             return Err(error);
         }
     }
-    Ok(Box::new(Cuda {
-        monitor: None,
-        programs,
-        gpu,
-    }))
+    Ok(Box::new(CudaBackend { programs, gpu }))
 }
 
-struct Cuda {
+/// Kernel files on a GPU: the ladder, or a user's.
+struct CudaBackend {
     programs: Programs,
-    monitor: Option<Monitor>,
     gpu: Rc<Gpu>,
 }
 
-impl Backend for Cuda {
+impl Backend for CudaBackend {
     fn kernels(&self) -> Vec<Kernel> {
         self.programs
             .sources
@@ -123,7 +131,7 @@ impl Backend for Cuda {
         plan.is_ok_and(|plan| plan.grid.overlap)
     }
 
-    fn prepare(&self, job: &Job, lineups: &[Lineup]) -> Vec<Result<Box<dyn Workload>>> {
+    fn prepare(&self, job: &Job, assignments: &[Assignment]) -> Vec<Result<Box<dyn Workload>>> {
         let (mut native, mut planar) = (None, None);
         let mut weights = |kernel: usize| {
             let native = once(&mut native, || Resident::upload(&self.gpu, job))?;
@@ -132,19 +140,19 @@ impl Backend for Cuda {
                 false => Ok(native),
             }
         };
-        let prepare = |lineup| {
+        let prepare = |assignment| {
             let vectors = Vectors::new(&self.gpu, job)?;
             let launches = Launches::new(
                 &self.gpu,
                 &self.programs,
                 job,
-                lineup,
+                assignment,
                 &vectors,
                 &mut weights,
             )?;
-            Ok(Replay::boxed(&self.gpu, job, vectors, launches))
+            Ok(CudaWorkload::boxed(&self.gpu, job, vectors, launches))
         };
-        lineups.iter().map(prepare).collect()
+        assignments.iter().map(prepare).collect()
     }
 }
 
@@ -153,7 +161,38 @@ fn once<T>(slot: &mut Option<Rc<T>>, make: impl FnOnce() -> Result<T>) -> Result
     Ok(Rc::clone(slot.insert(value)))
 }
 
+struct Cuda {
+    monitor: Option<Monitor>,
+    gpu: Rc<Gpu>,
+}
+
+impl Memory for Cuda {
+    fn cache_bytes(&self) -> usize {
+        self.gpu.info.cache_bytes
+    }
+
+    fn free_bytes(&self) -> Result<usize> {
+        Ok(self.gpu.context.memory()?.0)
+    }
+
+    fn evict(&self) -> Result<()> {
+        self.gpu.evict()?;
+        self.gpu.context.synchronize()
+    }
+}
+
 impl Device for Cuda {
+    fn clocks(&self) -> Clocks {
+        CLOCKS
+    }
+
+    fn ladder(&self) -> Option<Box<dyn Backend>> {
+        Some(Box::new(CudaBackend {
+            programs: Programs::new(&self.gpu, source::ladder()),
+            gpu: Rc::clone(&self.gpu),
+        }))
+    }
+
     fn info(&self) -> DeviceInfo {
         let mut info = self.gpu.info.clone();
         let version = self.monitor.as_ref().and_then(Monitor::driver_version);
@@ -171,21 +210,12 @@ impl Device for Cuda {
         roof::copier(&self.gpu, clock)
     }
 
-    fn evict(&self) -> Result<()> {
-        self.gpu.evict()?;
-        self.gpu.context.synchronize()
-    }
-
-    fn free_bytes(&self) -> Result<usize> {
-        Ok(self.gpu.context.memory()?.0)
-    }
-
     fn state(&self) -> Option<DeviceState> {
         self.monitor.as_ref()?.state()
     }
 
-    fn witness(&self) -> Option<Box<dyn Backend>> {
-        Some(Box::new(Witness::new(&self.gpu)))
+    fn vendor_kernels(&self) -> Option<Box<dyn Backend>> {
+        Some(Box::new(CublasBackend::new(&self.gpu)))
     }
 
     fn energy_counter(&self) -> Result<EnergyCounter> {

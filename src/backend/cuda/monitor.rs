@@ -1,13 +1,13 @@
 //! Reads a GPU's state through NVML. It never changes a setting.
 
 use std::ffi::OsStr;
-use std::fs;
 
 use nvml_wrapper::bitmasks::device::ThrottleReasons;
 use nvml_wrapper::enum_wrappers::device::{Clock, TemperatureSensor};
 use nvml_wrapper::{Device, Nvml};
 
 use super::driver::Context;
+use crate::linux::process::children;
 use crate::record::DeviceState;
 
 const THROTTLES: [(ThrottleReasons, &str); 5] = [
@@ -70,18 +70,4 @@ impl Monitor {
             other_processes: processes.saturating_sub(1 + children()),
         })
     }
-}
-
-/// How many processes this one has started.
-fn children() -> usize {
-    let own = std::process::id().to_string();
-    let stats = glob::glob("/proc/[0-9]*/stat")
-        .into_iter()
-        .flatten()
-        .flatten();
-    let is_child = |stat: &String| {
-        let after_name = stat.rsplit(')').next().unwrap_or_default();
-        after_name.split_whitespace().nth(1) == Some(&own)
-    };
-    stats.flat_map(fs::read_to_string).filter(is_child).count()
 }

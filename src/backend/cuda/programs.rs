@@ -10,7 +10,7 @@ use rayon::prelude::*;
 use super::abi::{self, GROUP, Gemv, Launch};
 use super::driver::{Buffer, Function, FunctionAttribute::*, Grid, Module};
 use super::gpu::Gpu;
-use super::source::Source;
+use super::source::KernelFile;
 use crate::backend::Unsupported;
 use crate::matrix::Shape;
 use crate::quant::Format;
@@ -25,7 +25,7 @@ struct Program {
 }
 
 /// How a kernel runs a shape, or a group of shapes that share their x.
-pub struct Plan {
+pub struct LaunchPlan {
     pub gemv: Function,
     pub grid: Grid,
     pub prepare: Option<(Function, Grid)>,
@@ -42,13 +42,13 @@ type PlanKey = (usize, Vec<Shape>);
 
 pub struct Programs {
     gpu: Rc<Gpu>,
-    pub sources: Vec<Source>,
+    pub sources: Vec<KernelFile>,
     compiled: RefCell<HashMap<(usize, &'static Format), Compiled>>,
-    plans: RefCell<HashMap<PlanKey, Rc<Plan>>>,
+    plans: RefCell<HashMap<PlanKey, Rc<LaunchPlan>>>,
 }
 
 impl Programs {
-    pub fn new(gpu: &Rc<Gpu>, sources: Vec<Source>) -> Self {
+    pub fn new(gpu: &Rc<Gpu>, sources: Vec<KernelFile>) -> Self {
         Self {
             gpu: Rc::clone(gpu),
             sources,
@@ -64,8 +64,8 @@ impl Programs {
         let pairs = kernels
             .iter()
             .flat_map(|&k| formats.iter().map(move |&f| (k, f)));
-        let pairs =
-            pairs.filter(|&(kernel, format)| sources[kernel].objection(format, arch).is_none());
+        let pairs = pairs
+            .filter(|&(kernel, format)| sources[kernel].unsupported_reason(format, arch).is_none());
         let missing: Vec<_> = pairs.filter(|pair| !compiled.contains_key(pair)).collect();
         let compile =
             |&(kernel, format): &(usize, &Format)| sources[kernel].compile(nvrtc, format, arch);
@@ -99,11 +99,12 @@ impl Programs {
 
     fn program(&self, kernel: usize, format: &'static Format) -> Result<Rc<Program>> {
         let source = &self.sources[kernel];
-        if let Some(reason) = source.objection(format, self.gpu.arch) {
+        if let Some(reason) = source.unsupported_reason(format, self.gpu.arch) {
             bail!(Unsupported(reason));
         }
         if !self.compiled.borrow().contains_key(&(kernel, format)) {
-            // A sweep's next variants are wanted soon. All of them could outlast a worker's deadline.
+            // A sweep's next variants are wanted soon. All of them could outlast a worker's
+            // deadline.
             let variants =
                 (kernel..self.sources.len()).filter(|&k| self.sources[k].file == source.file);
             let batch = variants.take(4 * rayon::current_num_threads());
@@ -114,7 +115,7 @@ impl Programs {
     }
 
     /// `shapes` is one shape, or up to [`GROUP`] dense ones of one format and K.
-    pub fn plan(&self, kernel: usize, shapes: &[Shape]) -> Result<Rc<Plan>> {
+    pub fn plan(&self, kernel: usize, shapes: &[Shape]) -> Result<Rc<LaunchPlan>> {
         let key = (kernel, shapes.to_vec());
         if let Some(plan) = self.plans.borrow().get(&key) {
             return Ok(Rc::clone(plan));
@@ -129,7 +130,7 @@ impl Programs {
     }
 
     /// Runs the kernel file's `plan`, and holds its answer against the device's limits.
-    fn ask(&self, program: &Program, arguments: Gemv) -> Result<Plan> {
+    fn ask(&self, program: &Program, arguments: Gemv) -> Result<LaunchPlan> {
         let limits = abi::Gpu {
             shared_per_block: program.shared_limit,
             ..self.gpu.limits
@@ -188,7 +189,7 @@ impl Programs {
                 Some((program.module.function("prepare")?, plain))
             }
         };
-        Ok(Plan {
+        Ok(LaunchPlan {
             resources: self.gpu.resources(&gemv, grid)?,
             gemv,
             grid,

@@ -4,12 +4,10 @@ use anyhow::{Result, ensure};
 
 use super::driver::{Buffer, Grid};
 use super::gpu::{Gpu, THREADS};
-use crate::backend::{FEWEST_LAUNCHES_IN_RING, Job, Unsupported};
+use crate::backend::cold::{self, Ring};
+use crate::backend::{Job, Unsupported};
 use crate::matrix::Shape;
 use crate::record::Cache;
-
-/// The share of the free memory that one layout's copies may take, so that rivals have room.
-const RING_SHARE: f64 = 0.3;
 
 /// The most launches in a sample. A graph of more takes longer to build than to run.
 const MOST_LAUNCHES: usize = 2048;
@@ -17,39 +15,12 @@ const MOST_LAUNCHES: usize = 2048;
 /// Of each tensor; also the least NaN after it.
 const ALIGNMENT: usize = 256;
 
-/// How many copies there are, and so how many passes a sample may make.
-#[derive(Clone, Copy, Debug, PartialEq)]
-struct Ring {
-    copies: usize,
-    most_passes: usize,
-    /// Whether going round it keeps every pass cold.
-    endless: bool,
-}
-
-impl Ring {
-    /// For passes of `launches` launches that read `read_bytes`, with room for `room` copies.
-    ///
-    /// L2 is emptied before each sample. A sample may go round the ring only if that takes
-    /// `cold_bytes` of traffic; in a smaller ring it reads each copy once at most.
-    fn cold(launches: usize, read_bytes: usize, cold_bytes: usize, room: usize) -> Self {
-        let most_passes = (MOST_LAUNCHES / launches).max(1);
-        let whole = cold_bytes
-            .div_ceil(read_bytes)
-            .max(FEWEST_LAUNCHES_IN_RING.div_ceil(launches));
-        let copies = whole.min(most_passes).min(room);
-        Self {
-            copies,
-            most_passes: if copies == whole { most_passes } else { copies },
-            endless: copies == whole,
-        }
-    }
-}
-
 pub struct Resident {
     buffer: Buffer,
     /// Of each product within a copy, and then the length of a copy.
     offsets: Vec<usize>,
     ring: Ring,
+    pub most_passes: usize,
 }
 
 impl Resident {
@@ -103,22 +74,16 @@ impl Resident {
                 "needs {wanted_mb} MB; the device has {free_mb} free"
             ))
         );
-        let room = ((free as f64 * RING_SHARE) as usize / len).max(1);
-        let read_bytes = shapes.iter().map(Shape::read_bytes).sum();
-        let ring = match cache {
-            Cache::Cold => Ring::cold(shapes.len(), read_bytes, gpu.cold_bytes(), room),
-            Cache::Hot => Ring {
-                copies: 1,
-                most_passes: (MOST_LAUNCHES / shapes.len()).max(1),
-                endless: false,
-            },
-        };
+        let in_a_graph = (MOST_LAUNCHES / shapes.len()).max(1);
+        let most = cold::room(free, len).min(in_a_graph);
+        let ring = Ring::new(cache, shapes, gpu.info.cache_bytes, most);
         let buffer = Buffer::new(&gpu.context, ring.copies * len)?;
         buffer.poison(len)?;
         Ok(Self {
             buffer,
             offsets,
             ring,
+            most_passes: if ring.short { ring.copies } else { in_a_graph },
         })
     }
 
@@ -137,45 +102,14 @@ impl Resident {
         self.offsets[self.offsets.len() - 1]
     }
 
-    pub fn most_passes(&self) -> usize {
-        self.ring.most_passes
-    }
-
-    /// The passes in one round of the ring, if rounds without end all stay cold.
+    /// The passes in one round of the ring, unless it is short.
     pub fn lap(&self) -> Option<usize> {
-        self.ring.endless.then_some(self.ring.copies)
+        (!self.ring.short).then_some(self.ring.copies)
     }
 
     /// Where pass number `pass` finds the weights of a product.
     pub fn address(&self, pass: usize, product: usize) -> u64 {
         self.buffer
             .at(pass % self.ring.copies * self.copy_bytes() + self.offsets[product])
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    const COLD: usize = 500 << 20;
-
-    #[test]
-    fn no_sample_meets_a_copy_twice_within_the_cold_distance() {
-        let mut rng = fastrand::Rng::with_seed(1);
-        for _ in 0..10_000 {
-            let (launches, room) = (1 << rng.u32(..13), 1 << rng.u32(..16));
-            let read_bytes = 18 << rng.u32(..30);
-            let ring = Ring::cold(launches, read_bytes, COLD, room);
-            assert!((1..=room).contains(&ring.copies) && ring.most_passes >= 1);
-            if ring.most_passes > ring.copies || ring.endless {
-                assert!(ring.copies * read_bytes >= COLD && ring.copies * launches >= 6);
-            }
-        }
-    }
-
-    #[test]
-    fn a_large_token_needs_one_copy_and_a_large_head_several() {
-        assert_eq!(Ring::cold(225, 3700 << 20, COLD, 10).copies, 1);
-        assert_eq!(Ring::cold(1, 295 << 20, COLD, 100).copies, 6);
     }
 }

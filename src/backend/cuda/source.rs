@@ -16,7 +16,7 @@ use crate::suggest::nearest;
 
 /// One kernel, ready to compile for any of its types.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Source {
+pub struct KernelFile {
     pub kernel: Kernel,
     pub file: String,
     pub text: String,
@@ -65,12 +65,12 @@ impl Architecture {
 }
 
 /// The rungs, then the read-only kernel.
-pub fn ladder() -> Vec<Source> {
+pub fn ladder() -> Vec<KernelFile> {
     let rungs = files::LADDER.iter().map(|&file| (file, Origin::Ladder));
     let parse = |((file, text), origin): (File, Origin)| {
         let name = file.trim_start_matches(|c: char| c.is_ascii_digit() || c == '-');
         let name = name.trim_start_matches("support/").trim_end_matches(".cu");
-        Source::parse(name, file, text, origin).expect("the embedded kernels are well-formed")
+        KernelFile::parse(name, file, text, origin).expect("the embedded kernels are well-formed")
     };
     rungs
         .chain([(files::READ, Origin::ReadOnly)])
@@ -94,7 +94,7 @@ pub fn compile_support(
     })
 }
 
-impl Source {
+impl KernelFile {
     pub fn parse(name: &str, file: &str, text: &str, origin: Origin) -> Result<Self> {
         let first_line = text.lines().next().and_then(|line| line.strip_prefix("//"));
         let about = first_line
@@ -194,7 +194,7 @@ impl Source {
     }
 
     /// Why the kernel cannot run `format` with these code paths, if it cannot.
-    pub fn objection(&self, format: &Format, arch: Architecture) -> Option<String> {
+    pub fn unsupported_reason(&self, format: &Format, arch: Architecture) -> Option<String> {
         if !self.types.iter().any(|name| name == format.name) {
             return Some(format!("only for {}", self.types.join(", ")));
         }
@@ -254,8 +254,9 @@ mod tests {
 
     const HEAD: &str = "// qgemv-interface: 1\n// qgemv-types: Q4_0, q8_0\n";
 
-    fn parse(text: &str) -> Result<Source, String> {
-        Source::parse("mine", "mine.cu", text, Origin::User).map_err(|error| format!("{error:#}"))
+    fn parse(text: &str) -> Result<KernelFile, String> {
+        KernelFile::parse("mine", "mine.cu", text, Origin::User)
+            .map_err(|error| format!("{error:#}"))
     }
 
     #[test]
@@ -318,7 +319,7 @@ mod tests {
                 .iter()
                 .flat_map(|s| s.formats().map(move |f| (s, f)));
             let pairs: Vec<_> = pairs
-                .filter(|(s, f)| s.objection(f, arch).is_none())
+                .filter(|(s, f)| s.unsupported_reason(f, arch).is_none())
                 .collect();
             pairs.into_par_iter().for_each(|(source, format)| {
                 let context = format!("{} for {} on sm_{}", source.file, format.name, arch.real);

@@ -9,7 +9,7 @@ use super::driver::Graph;
 use super::gpu::Gpu;
 use super::resident::Resident;
 use super::vectors::Vectors;
-use crate::backend::{Job, Output, Stint, Timed, Unsupported, Workload};
+use crate::backend::{Job, Output, Sustained, Timed, Unsupported, Workload};
 use crate::record::{Cache, Clock, Resources};
 
 /// A graph this long dwarfs the gap between two of its replays.
@@ -26,7 +26,7 @@ pub trait Passes {
     fn resources(&self) -> Option<Resources>;
 }
 
-pub struct Replay<P> {
+pub struct CudaWorkload<P> {
     graph: Option<Graph>,
     passes: P,
     vectors: Vectors,
@@ -35,7 +35,7 @@ pub struct Replay<P> {
     clock: Clock,
 }
 
-impl<P: Passes + 'static> Replay<P> {
+impl<P: Passes + 'static> CudaWorkload<P> {
     /// `passes` read and write `vectors`.
     pub fn boxed(gpu: &Rc<Gpu>, job: &Job, vectors: Vectors, passes: P) -> Box<dyn Workload> {
         Box::new(Self {
@@ -49,13 +49,17 @@ impl<P: Passes + 'static> Replay<P> {
     }
 }
 
-impl<P: Passes> Replay<P> {
+impl<P: Passes> CudaWorkload<P> {
     fn capture(&self, passes: usize) -> Result<Graph> {
         Graph::capture(&self.gpu.context, || self.passes.queue(passes))
     }
 
     fn most_passes(&self) -> usize {
-        let limits = self.passes.weights().into_iter().map(Resident::most_passes);
+        let limits = self
+            .passes
+            .weights()
+            .into_iter()
+            .map(|weights| weights.most_passes);
         limits.min().unwrap_or(1)
     }
 
@@ -65,7 +69,7 @@ impl<P: Passes> Replay<P> {
     }
 }
 
-impl<P: Passes> Timed for Replay<P> {
+impl<P: Passes> Timed for CudaWorkload<P> {
     fn set_passes(&mut self, wanted: usize) -> Result<usize> {
         let passes = wanted.min(self.most_passes());
         self.graph = Some(self.capture(passes)?);
@@ -85,8 +89,8 @@ impl<P: Passes> Timed for Replay<P> {
         self.time_replays(graph, 1)
     }
 
-    fn sustain(&mut self, least: Duration) -> Result<Stint> {
-        // Each replay starts at the first copy, so only a graph of whole laps stays cold. Endless
+    fn sustain(&mut self, least: Duration) -> Result<Sustained> {
+        // Each replay starts at the first copy, so only a graph of whole laps stays cold. Whole
         // rings of one job are equally long.
         let laps = self.passes.weights().into_iter().map(Resident::lap);
         let Some(lap) = laps.min().flatten() else {
@@ -100,11 +104,11 @@ impl<P: Passes> Timed for Replay<P> {
         let passes = lap * (laps as usize).min(self.most_passes() / lap).max(1);
         let graph = self.capture(passes)?;
         self.vectors.poison_y()?;
-        Stint::lasting(least, passes, |count| self.time_replays(&graph, count))
+        Sustained::lasting(least, passes, |count| self.time_replays(&graph, count))
     }
 }
 
-impl<P: Passes> Workload for Replay<P> {
+impl<P: Passes> Workload for CudaWorkload<P> {
     fn load(&mut self, x: &[f32]) -> Result<()> {
         self.vectors.load(x)
     }

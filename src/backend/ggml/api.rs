@@ -5,10 +5,8 @@ use std::ffi::{c_char, c_int, c_void};
 
 use anyhow::Result;
 
+pub use super::library::Handle;
 use super::library::Library;
-
-/// A pointer to any of ggml's objects.
-pub type Handle = *mut c_void;
 
 /// Values of `enum ggml_type`.
 pub const TYPE_F32: u32 = 0;

@@ -5,8 +5,8 @@ use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
 
-use super::api::{Api, Handle, STATUS_SUCCESS};
-use super::graph::Graph;
+use super::api::{Api, Handle};
+
 use super::library::{Libraries, text};
 use super::log;
 use super::tensor::{Buffer, Context, Storage};
@@ -31,10 +31,7 @@ struct Feature {
 
 impl Engine {
     pub fn open(folder: &Path, target: Target) -> Result<Self> {
-        let (name, index) = match target {
-            Target::Cuda { ordinal, .. } => ("cuda", ordinal),
-            Target::Cpu { .. } => ("cpu", 0),
-        };
+        let (name, index) = target.in_ggml();
         let libraries = Libraries::open(folder, name)?;
         let api = Api::bind(libraries.base)?;
         log::listen(api);
@@ -52,7 +49,7 @@ impl Engine {
             let device = (api.backend_reg_dev_get)(registry, index);
             (device, (api.backend_dev_buffer_type)(device))
         };
-        let on_host = matches!(target, Target::Cpu { .. });
+        let on_host = target.threads().is_some();
         Ok(Self {
             api,
             libraries,
@@ -60,6 +57,11 @@ impl Engine {
             registry,
             device,
         })
+    }
+
+    /// Whether these are ggml's CUDA kernels, whose arithmetic and log messages are known.
+    pub fn is_cuda(&self) -> bool {
+        self.libraries.name == "cuda"
     }
 
     /// A function that only some back ends offer.
@@ -170,18 +172,6 @@ pub struct Queue {
 }
 
 impl Queue {
-    /// On CUDA this returns once the work is queued; on the CPU, once it is done.
-    pub fn compute(&self, graph: &Graph) -> Result<()> {
-        // SAFETY: a graph keeps its tensors and their memory alive, and freeing device memory
-        // waits for the work that uses it.
-        let status = unsafe { (self.api.backend_graph_compute_async)(self.raw, graph.raw) };
-        ensure!(
-            status == STATUS_SUCCESS,
-            "ggml's compute ended with status {status}"
-        );
-        Ok(())
-    }
-
     pub fn finish(&self) {
         // SAFETY: the queue is live.
         unsafe { (self.api.backend_synchronize)(self.raw) };

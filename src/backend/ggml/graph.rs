@@ -1,25 +1,35 @@
 //! Passes of a job as a ggml graph.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::ops::Range;
 use std::rc::Rc;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
-use super::Host;
-use super::api::Handle;
-use super::ring::Ring;
+use super::api::{Handle, STATUS_SUCCESS};
+use super::engine::{Engine, Queue};
+use super::peer::Seen;
 use super::tensor::{Context, Tensor};
 use super::vectors::{Operands, Vectors};
+use super::weights::Weights;
+use crate::backend::Memory;
 use crate::record::Cache;
+
+/// What the back end shares with its workloads.
+pub struct Shared {
+    pub engine: Engine,
+    pub memory: Box<dyn Memory>,
+    pub seen: RefCell<Seen>,
+}
 
 /// All that a workload's graphs read and write.
 pub struct Staged {
-    pub ring: Rc<Ring>,
+    pub weights: Rc<Weights>,
     pub vectors: Vectors,
-    pub host: Rc<Host>,
+    pub shared: Rc<Shared>,
     pub cache: Cache,
-    /// A lead-in's ys would hide a product that reads its x too early, so they are poisoned again.
+    /// Whether each y is the next x. The ys of an untimed pass would then hide a product that reads
+    /// its x too early, so they are poisoned again.
     pub chained: bool,
     /// The runs since x was loaded that had to start from an idle GPU.
     pub idle_starts: Cell<u32>,
@@ -32,9 +42,9 @@ impl Staged {
 }
 
 pub struct Graph {
-    pub raw: Handle,
+    raw: Handle,
     _context: Context,
-    _staged: Rc<Staged>,
+    staged: Rc<Staged>,
 }
 
 impl Graph {
@@ -53,6 +63,19 @@ impl Graph {
         Self::new(staged, pass..pass + 1, last - with_gate..last + 1)
     }
 
+    /// On CUDA this returns once the work is queued; on the CPU, once it is done.
+    pub fn compute(&self, queue: &Queue) -> Result<()> {
+        let api = self.staged.shared.engine.api;
+        // SAFETY: a graph keeps its tensors and their memory alive, and freeing device memory
+        // waits for the work that uses it.
+        let status = unsafe { (api.backend_graph_compute_async)(queue.raw, self.raw) };
+        ensure!(
+            status == STATUS_SUCCESS,
+            "ggml's compute ended with status {status}"
+        );
+        Ok(())
+    }
+
     fn new(
         staged: &Rc<Staged>,
         passes: impl ExactSizeIterator<Item = usize>,
@@ -60,13 +83,13 @@ impl Graph {
     ) -> Result<Self> {
         // A product brings at most two nodes, and three leaves.
         let size = 3 * passes.len() * products.len();
-        let context = Context::new(staged.host.engine.api, size, size)?;
+        let context = Context::new(staged.shared.engine.api, size, size)?;
         let vectors = &staged.vectors;
         let mut nodes: Vec<Tensor> = Vec::new();
         for pass in passes {
             for index in products.clone() {
                 let Operands { x, ids, y, up } = &vectors.operands[index];
-                let mut node = context.product(staged.ring.weights(pass)[index], *x, *ids);
+                let mut node = context.product(staged.weights.of_pass(pass)[index], *x, *ids);
                 if let Some(up) = up {
                     // Gate, up, swiglu, side by side: the pattern that ggml looks for.
                     let gate = nodes.pop().expect("a gate comes before its up");
@@ -78,7 +101,7 @@ impl Graph {
         Ok(Self {
             raw: context.graph(size, &nodes),
             _context: context,
-            _staged: Rc::clone(staged),
+            staged: Rc::clone(staged),
         })
     }
 }

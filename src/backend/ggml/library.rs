@@ -4,15 +4,18 @@
 //! its base already loaded, so neither `LD_LIBRARY_PATH` nor a copied build's `RUNPATH` has a say.
 //! `libggml` is left out: it is only a registry, and it needs every back end to load.
 
-use std::ffi::{CStr, c_char, c_int};
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use libloading::os::unix::{self, RTLD_LOCAL, RTLD_NOW};
 
-use super::api::Handle;
 use super::locate::Build;
+use crate::linux::process::mapped_files;
+
+/// A pointer to any of ggml's objects.
+pub type Handle = *mut c_void;
 
 /// A shared library that is never unloaded, so its functions may be kept.
 #[derive(Clone, Copy)]
@@ -56,7 +59,7 @@ pub struct Libraries {
     pub base: Library,
     pub backend: Library,
     /// The back end's name, as its file spells it.
-    name: &'static str,
+    pub name: &'static str,
     /// What a user should know of the choice of files.
     pub warning: Option<String>,
 }
@@ -81,7 +84,7 @@ impl Libraries {
         let unused = plain.as_deref().filter(|&plain| plain != chosen);
         let warning =
             unused.map(|plain| format!("uses {}, not {}", chosen.display(), plain.display()));
-        refuse_strangers(variants.into_iter().chain(plain).chain([build.base]))?;
+        refuse_other_builds(variants.into_iter().chain(plain).chain([build.base]))?;
         Ok(Self {
             base,
             backend,
@@ -129,14 +132,12 @@ fn best_variant(variants: &[PathBuf]) -> Result<(&Path, Library)> {
 }
 
 /// Fails if another build's ggml is in this process, by `LD_PRELOAD` or a soname that differs.
-fn refuse_strangers(own: impl Iterator<Item = PathBuf>) -> Result<()> {
+fn refuse_other_builds(own: impl Iterator<Item = PathBuf>) -> Result<()> {
     let own: Vec<PathBuf> = own.map(fs::canonicalize).collect::<Result<_, _>>()?;
-    let maps = fs::read("/proc/self/maps").context("cannot read /proc/self/maps")?;
-    for line in String::from_utf8_lossy(&maps).lines() {
-        let path = Path::new(&line[line.find('/').unwrap_or(line.len())..]);
+    for path in mapped_files()? {
         let name = path.file_name().unwrap_or_default().to_string_lossy();
         ensure!(
-            !name.starts_with("libggml") || own.iter().any(|own| own == path),
+            !name.starts_with("libggml") || own.contains(&path),
             "{} was loaded beside this build's own libraries, and could be timed in their place; \
              see to LD_PRELOAD, or build again in an empty folder",
             path.display()

@@ -3,19 +3,19 @@
 //! ggml aborts on errors and two builds share their sonames, so this runs only in a worker.
 
 mod api;
+mod blocking;
 mod engine;
 mod graph;
 mod library;
 mod locate;
 mod log;
-mod on_cpu;
-mod on_cuda;
 mod peer;
 mod precision;
-mod ring;
+mod queued;
 mod tensor;
 mod threads;
 mod vectors;
+mod weights;
 mod workload;
 
 use std::cell::{Cell, RefCell};
@@ -24,78 +24,62 @@ use std::rc::Rc;
 
 use anyhow::{Result, ensure};
 
+use self::blocking::Blocking;
 use self::engine::Engine;
-use self::graph::Staged;
-use self::on_cpu::OnCpu;
-use self::on_cuda::OnCuda;
-use self::peer::Seen;
-use self::ring::Ring;
+use self::graph::{Shared, Staged};
+use self::queued::Queued;
+
 use self::tensor::Storage;
 use self::threads::Threads;
 use self::vectors::Vectors;
-use self::workload::Replay;
-use super::{Backend, Device, Job, Lineup, Precision, Target, Timed, Unsupported, Workload};
+use self::weights::Weights;
+use self::workload::{GgmlWorkload, Queues};
+use super::{Assignment, Backend, Job, Memory, Precision, Target, Timed, Unsupported, Workload};
 use crate::matrix::Shape;
 use crate::record::{Cache, Kernel, Peer, Variant};
 
-/// Loads the build in `folder` into this process.
-pub fn open(label: &str, folder: &Path, target: Target) -> Result<Box<dyn Backend>> {
+/// Loads the build in `folder` into this process. `memory` is that of `target`.
+pub fn open(
+    label: &str,
+    folder: &Path,
+    target: Target,
+    memory: Box<dyn Memory>,
+) -> Result<Box<dyn Backend>> {
     let engine = Engine::open(folder, target)?;
-    let device = target.open()?;
-    let threads = match target {
-        Target::Cuda { .. } => None,
-        Target::Cpu { threads } => {
-            let libraries = &engine.libraries;
-            Some(Rc::new(Threads::start(
-                libraries.base,
-                libraries.backend,
-                threads,
-            )?))
-        }
-    };
-    let seen = RefCell::default();
+    let start = |count| Threads::start(engine.libraries.base, engine.libraries.backend, count);
     Ok(Box::new(Ggml {
         label: label.to_owned(),
-        target,
-        host: Rc::new(Host {
+        threads: target.threads().map(start).transpose()?.map(Rc::new),
+        shared: Rc::new(Shared {
             engine,
-            device,
-            seen,
+            memory,
+            seen: RefCell::default(),
         }),
-        threads,
     }))
 }
 
 struct Ggml {
     label: String,
-    target: Target,
-    host: Rc<Host>,
+    shared: Rc<Shared>,
     /// On the CPU.
     threads: Option<Rc<Threads>>,
 }
 
-/// What the back end shares with its workloads.
-struct Host {
-    engine: Engine,
-    /// qgemv's view of the same device, for its cache and its free memory.
-    device: Box<dyn Device>,
-    seen: RefCell<Seen>,
-}
-
-/// The rings of one job, by the storage of each product, for lineups to share.
-type Rings = Vec<(Vec<Storage>, Rc<Ring>)>;
+/// The weights of one job, by the storage of each product, for assignments to share.
+type Uploaded = Vec<(Vec<Storage>, Rc<Weights>)>;
 
 impl Ggml {
     fn variants(&self) -> &'static [Variant] {
-        match self.target {
-            Target::Cuda { .. } => &[Variant::Plain, Variant::Fused],
-            Target::Cpu { .. } => &[Variant::Plain, Variant::Repacked, Variant::Fused],
+        // Only ggml's CPU back end repacks.
+        match self.shared.engine.plain.on_host {
+            true => &[Variant::Plain, Variant::Repacked, Variant::Fused],
+            false => &[Variant::Plain, Variant::Fused],
         }
     }
 
     /// Where a kernel keeps such weights, if it can multiply them.
     fn storage(&self, kernel: usize, shape: Shape) -> Result<Storage> {
-        let (engine, variant) = (&self.host.engine, self.variants()[kernel]);
+        let (engine, variant) = (&self.shared.engine, self.variants()[kernel]);
         let (name, rows) = (shape.format.name, shape.rows);
         engine.knows(shape.format)?;
         ensure!(
@@ -120,35 +104,45 @@ impl Ggml {
         Ok(engine.plain)
     }
 
-    fn ring(&self, job: &Job, lineup: &Lineup, rings: &mut Rings) -> Result<Rc<Ring>> {
+    fn weights(
+        &self,
+        job: &Job,
+        assignment: &Assignment,
+        uploaded: &mut Uploaded,
+    ) -> Result<Rc<Weights>> {
         let storage = |(&kernel, shape)| self.storage(kernel, shape);
-        let storages: Vec<_> = lineup
+        let storages: Vec<_> = assignment
             .iter()
             .zip(job.shapes())
             .map(storage)
             .collect::<Result<_>>()?;
-        if let Some((_, ring)) = rings.iter().find(|(known, _)| *known == storages) {
-            return Ok(Rc::clone(ring));
+        if let Some((_, weights)) = uploaded.iter().find(|(known, _)| *known == storages) {
+            return Ok(Rc::clone(weights));
         }
-        let ring = Rc::new(Ring::new(
-            self.host.engine.api,
-            &*self.host.device,
+        let weights = Rc::new(Weights::new(
+            self.shared.engine.api,
+            &*self.shared.memory,
             job,
             &storages,
         )?);
-        rings.push((storages, Rc::clone(&ring)));
-        Ok(ring)
+        uploaded.push((storages, Rc::clone(&weights)));
+        Ok(weights)
     }
 
-    fn workload(&self, job: &Job, lineup: &Lineup, rings: &mut Rings) -> Result<Box<dyn Workload>> {
-        let engine = &self.host.engine;
-        let fuse = lineup
+    fn workload(
+        &self,
+        job: &Job,
+        assignment: &Assignment,
+        uploaded: &mut Uploaded,
+    ) -> Result<Box<dyn Workload>> {
+        let engine = &self.shared.engine;
+        let fuse = assignment
             .iter()
             .all(|&kernel| self.variants()[kernel] == Variant::Fused);
         let staged = Rc::new(Staged {
-            ring: self.ring(job, lineup, rings)?,
+            weights: self.weights(job, assignment, uploaded)?,
             vectors: Vectors::new(engine.api, engine.plain, job, fuse)?,
-            host: Rc::clone(&self.host),
+            shared: Rc::clone(&self.shared),
             cache: job.cache,
             chained: job.chained,
             idle_starts: Cell::new(0),
@@ -157,13 +151,13 @@ impl Ggml {
             Some(threads) => {
                 if job.cache == Cache::Cold {
                     // The copies have just been written, and the first runs would find some.
-                    self.host.device.evict()?;
+                    self.shared.memory.evict()?;
                 }
-                Box::new(OnCpu::new(&staged, threads)?)
+                Box::new(Blocking::new(&staged, threads)?)
             }
-            None => Box::new(OnCuda::new(&staged, job.read_bytes())?),
+            None => Box::new(Queued::new(Queues::new(&staged), staged.weights.ring, job)?),
         };
-        Ok(Box::new(Replay {
+        Ok(Box::new(GgmlWorkload {
             timed,
             staged,
             runs: 0,
@@ -189,27 +183,27 @@ impl Backend for Ggml {
 
     fn supports(&self, kernel: usize, shape: Shape) -> Result<Precision> {
         self.storage(kernel, shape)?;
-        Ok(precision::of(self.target, shape))
+        Ok(precision::of(shape, self.shared.engine.is_cuda()))
     }
 
     /// The fused graph stands for real decode, which repacks whatever it can.
     fn repacks(&self, kernel: usize) -> bool {
-        self.variants()[kernel] != Variant::Plain && self.host.engine.plain.on_host
+        self.variants()[kernel] != Variant::Plain && self.shared.engine.plain.on_host
     }
 
-    fn prepare(&self, job: &Job, lineups: &[Lineup]) -> Vec<Result<Box<dyn Workload>>> {
-        let mut rings = Rings::new();
-        lineups
+    fn prepare(&self, job: &Job, assignments: &[Assignment]) -> Vec<Result<Box<dyn Workload>>> {
+        let mut uploaded = Uploaded::new();
+        assignments
             .iter()
-            .map(|lineup| self.workload(job, lineup, &mut rings))
+            .map(|assignment| self.workload(job, assignment, &mut uploaded))
             .collect()
     }
 
     fn peer(&self) -> Option<Peer> {
         Some(peer::describe(
             &self.label,
-            &self.host.engine,
-            *self.host.seen.borrow(),
+            &self.shared.engine,
+            *self.shared.seen.borrow(),
         ))
     }
 }

@@ -18,10 +18,10 @@ pub fn describe(label: &str, engine: &Engine, seen: Seen) -> Peer {
     // SAFETY: both take nothing and return a static C string.
     let [version, commit] = [api.version, api.commit].map(|get| unsafe { text(get?()) });
     let features = engine.features();
-    let on_cuda = !engine.plain.on_host;
+    let on_cuda = engine.is_cuda();
     let cuda_graphs = (on_cuda && seen.computed).then(log::captured_a_graph);
     let mut warnings = Vec::from_iter(engine.libraries.warning.clone());
-    if let Some(features) = features.as_ref().filter(|_| !on_cuda) {
+    if let Some(features) = features.as_ref().filter(|_| engine.plain.on_host) {
         warnings.extend(lacking(&vector_instructions(), features));
     }
     if cuda_graphs == Some(false) {

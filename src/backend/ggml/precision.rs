@@ -1,10 +1,9 @@
 //! The arithmetic of ggml's matrix-vector kernels.
 
-use crate::backend::{Precision, Target};
+use crate::backend::Precision;
 use crate::matrix::Shape;
 
-pub fn of(target: Target, shape: Shape) -> Precision {
-    let on_cuda = matches!(target, Target::Cuda { .. });
+pub fn of(shape: Shape, on_cuda: bool) -> Precision {
     // CUDA's vector kernel for floats keeps x in f32. Experts and odd rows go to the tensor
     // cores instead, which round x to 16 bits or to TF32.
     let tensor_cores = shape.experts.is_some() || shape.cols % 2 == 1;

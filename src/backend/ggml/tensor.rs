@@ -9,7 +9,8 @@ use anyhow::{Context as _, Result, ensure};
 use rayon::prelude::*;
 
 use super::api::{Api, Handle, InitParams, TYPE_F32, TYPE_I32, USAGE_WEIGHTS};
-use crate::backend::{HUGE_PAGE, Unsupported};
+use crate::backend::Unsupported;
+use crate::linux::{HUGE_PAGE, advise_huge_pages};
 use crate::matrix::Shape;
 
 /// Bytes that every tensor is aligned to: a multiple of what any back end asks.
@@ -138,13 +139,10 @@ impl Buffer {
             ALIGNMENT
         };
         let buffer = Self::aligned(api, storage, len.next_multiple_of(page), page)?;
-        // SAFETY: the buffer is live, and the advice changes no contents.
-        unsafe {
-            (api.backend_buffer_set_usage)(buffer.raw, USAGE_WEIGHTS);
-            if storage.on_host {
-                // Where this is refused, every kernel gets small pages.
-                libc::madvise(buffer.start.cast(), buffer.len, libc::MADV_HUGEPAGE);
-            }
+        // SAFETY: the buffer is live.
+        unsafe { (api.backend_buffer_set_usage)(buffer.raw, USAGE_WEIGHTS) };
+        if storage.on_host {
+            advise_huge_pages(buffer.start, buffer.len);
         }
         Ok(buffer)
     }

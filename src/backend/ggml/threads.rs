@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use super::api::Handle;
 use super::engine::Queue;
 use super::library::Library;
-use crate::backend::cpu::{affinity, seats};
+use crate::linux::{Affinity, Processors};
 
 const MASK_LEN: usize = 512;
 
@@ -36,14 +36,15 @@ pub struct Threads {
     /// In a build with OpenMP, whose threads ggml's own pause leaves spinning.
     pause_openmp: Option<unsafe extern "C" fn(c_int) -> c_int>,
     /// Of the calling thread, which ggml pins as one of its workers.
-    affinity: Option<libc::cpu_set_t>,
+    affinity: Affinity,
 }
 
 impl Threads {
     /// Takes the processors of qgemv's pool, so that both sides work on the same cores and caches.
     pub fn start(base: Library, cpu: Library, count: usize) -> Result<Self> {
         ensure!(count <= MASK_LEN, "ggml runs at most {MASK_LEN} threads");
-        let (seats, affinity) = (seats(count)?, affinity().ok());
+        let (mut processors, affinity) = (Processors::allowed()?.pin_order(), Affinity::current()?);
+        processors.truncate(count);
         let count = count as c_int;
         // SAFETY: each type is the one that ggml.h, ggml-cpu.h or omp.h declares, and zeros are
         // valid parameters.
@@ -54,8 +55,8 @@ impl Threads {
                 cpu.function("ggml_threadpool_new")?;
             let mut params: Params = std::mem::zeroed();
             init(&mut params, count);
-            if params.n_threads == count && seats.iter().all(|&seat| seat < MASK_LEN) {
-                seats.iter().for_each(|&seat| params.cpumask[seat] = true);
+            if params.n_threads == count && processors.iter().all(|&id| id < MASK_LEN) {
+                processors.iter().for_each(|&id| params.cpumask[id] = true);
                 params.strict_cpu = true;
             }
             let threads = Self {
@@ -84,18 +85,16 @@ impl Threads {
         }
     }
 
-    /// Stops the threads from spinning, which would slow the next rival. A compute wakes them.
+    /// Stops the threads from spinning, which would slow the next candidate. A compute wakes them.
     pub fn rest(&self) {
-        // SAFETY: the pool is live and idle, and the mask is only read.
+        // SAFETY: the pool is live and idle.
         unsafe {
             (self.pause)(self.pool);
             if let Some(pause) = self.pause_openmp {
                 pause(SOFT_PAUSE);
             }
-            if let Some(mask) = &self.affinity {
-                // Threads that are started later would inherit a single processor.
-                libc::sched_setaffinity(0, size_of_val(mask), mask);
-            }
         }
+        // Threads that are started later would inherit a single processor.
+        self.affinity.apply();
     }
 }

@@ -1,14 +1,16 @@
 //! A job that ggml has staged.
 
 use std::rc::Rc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::graph::Staged;
-use crate::backend::{Output, Stint, Timed, Workload};
+use super::engine::{Event, Queue};
+use super::graph::{Graph, Staged};
+use super::queued::AsyncDevice;
+use crate::backend::{Output, Sustained, Timed, Workload};
 
-pub struct Replay {
+pub struct GgmlWorkload {
     /// The device's way of making and timing passes.
     pub timed: Box<dyn Timed>,
     pub staged: Rc<Staged>,
@@ -16,23 +18,23 @@ pub struct Replay {
     pub runs: u32,
 }
 
-impl Timed for Replay {
+impl Timed for GgmlWorkload {
     fn set_passes(&mut self, wanted: usize) -> Result<usize> {
         self.timed.set_passes(wanted)
     }
 
     fn run(&mut self) -> Result<Duration> {
-        self.staged.host.seen.borrow_mut().computed = true;
+        self.staged.shared.seen.borrow_mut().computed = true;
         self.runs += 1;
         self.timed.run()
     }
 
-    fn sustain(&mut self, least: Duration) -> Result<Stint> {
+    fn sustain(&mut self, least: Duration) -> Result<Sustained> {
         self.timed.sustain(least)
     }
 }
 
-impl Workload for Replay {
+impl Workload for GgmlWorkload {
     fn load(&mut self, x: &[f32]) -> Result<()> {
         self.runs = 0;
         self.staged.idle_starts.set(0);
@@ -45,7 +47,71 @@ impl Workload for Replay {
 
     fn output(&mut self) -> Result<Output> {
         let (output, unfused) = self.staged.vectors.output()?;
-        self.staged.host.seen.borrow_mut().unfused |= unfused;
+        self.staged.shared.seen.borrow_mut().unfused |= unfused;
         Ok(output)
+    }
+}
+
+/// The build's own queues, for [`super::queued`] to time.
+pub struct Queues {
+    event: Option<Event>,
+    staged: Rc<Staged>,
+}
+
+impl Queues {
+    pub fn new(staged: &Rc<Staged>) -> Self {
+        // A chain's ys must be poisoned between the lead-in and the timed passes, from the host.
+        let event = staged.shared.engine.event().filter(|_| !staged.chained);
+        Self {
+            event,
+            staged: Rc::clone(staged),
+        }
+    }
+}
+
+impl AsyncDevice for Queues {
+    /// Each has a queue of its own, where no other can displace its capture.
+    type Graph = (Queue, Graph);
+
+    fn graph(&self, copies: Vec<usize>) -> Result<Self::Graph> {
+        Ok((
+            self.staged.shared.engine.queue()?,
+            Graph::passes(&self.staged, copies.into_iter())?,
+        ))
+    }
+
+    fn compute(&self, (queue, graph): &Self::Graph) -> Result<()> {
+        graph.compute(queue)
+    }
+
+    fn finish(&self, (queue, _): &Self::Graph) {
+        queue.finish();
+    }
+
+    fn mark(&self, first: &Self::Graph, second: &Self::Graph) -> bool {
+        let event = self.event.as_ref();
+        event
+            .inspect(|event| event.join(&first.0, &second.0))
+            .is_some()
+    }
+
+    fn wait_for_mark(&self) {
+        self.event.iter().for_each(Event::wait);
+    }
+
+    fn evict(&self) -> Result<()> {
+        self.staged.shared.memory.evict()
+    }
+
+    fn start_from_idle(&self) -> Result<()> {
+        self.staged.idle_starts.update(|count| count + 1);
+        if self.staged.chained {
+            self.staged.vectors.poison()?;
+        }
+        Ok(())
+    }
+
+    fn now(&self) -> Instant {
+        Instant::now()
     }
 }

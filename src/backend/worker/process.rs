@@ -3,17 +3,18 @@
 use std::io::{self, ErrorKind, Read};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::process::{Child, Command, ExitStatus, Stdio};
+
+use std::process::{Child, ExitStatus, Stdio};
 use std::sync::mpsc::{self, Receiver};
 use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::patience::TIMEOUT;
-use super::protocol::{Refusal, Reply};
+use super::protocol::{Reply, WorkerError};
+use super::timeouts::TIMEOUT;
 use super::wire::{self, Blobs};
+use crate::linux::process::{ending, kill_group, this_program};
 
 /// How much of the end of the child's standard error is kept, and how much of that is shown.
 const TAIL_BYTES: usize = 8192;
@@ -23,8 +24,8 @@ const LINE_CHARS: usize = 200;
 /// Killed and reaped when dropped.
 pub struct Process {
     child: Child,
-    /// The process group that it leads, until that is killed.
-    group: Option<libc::pid_t>,
+    /// Whether it has been killed and waited for.
+    ended: bool,
     channel: UnixStream,
     /// Yields the end of standard error, once that is closed.
     tail: Receiver<Vec<u8>>,
@@ -33,10 +34,7 @@ pub struct Process {
 impl Process {
     pub fn start() -> io::Result<Self> {
         let (channel, far_end) = UnixStream::pair()?;
-        // By this name the program is still there after a rebuild has replaced its file.
-        let mut command = Command::new("/proc/self/exe");
-        command
-            .arg0("qgemv")
+        let mut child = this_program()
             .arg("worker")
             .stdin(OwnedFd::from(far_end))
             .stdout(Stdio::null())
@@ -45,16 +43,12 @@ impl Process {
             .env("GGML_NO_BACKTRACE", "1")
             // With any other value, LLVM's OpenMP threads spin on when they are told to pause.
             .env("KMP_BLOCKTIME", "infinite")
-            // Ctrl-C goes to the terminal's group, and must not cut a sample short.
-            .process_group(0);
-        // SAFETY: the closure makes one system call, and touches no memory.
-        unsafe { command.pre_exec(die_with_parent) };
-        let mut child = command.spawn()?;
+            .spawn()?;
         let stderr = child.stderr.take().expect("it was piped");
         let (sender, tail) = mpsc::channel();
         std::thread::spawn(move || sender.send(read_tail(stderr)));
         Ok(Self {
-            group: Some(child.id() as libc::pid_t),
+            ended: false,
             child,
             channel,
             tail,
@@ -76,33 +70,32 @@ impl Process {
         };
         match exchange() {
             Ok((reply, blobs)) => Ok((reply?, blobs)),
-            Err(error) => Err(self.inquest(&error, deadline)),
+            Err(error) => Err(self.explain(&error, deadline)),
         }
     }
 
     /// Ends a child that gave no proper reply, and says why it did not.
-    fn inquest(&mut self, error: &io::Error, deadline: Duration) -> Refusal {
+    fn explain(&mut self, error: &io::Error, deadline: Duration) -> WorkerError {
         let status = self.end();
         let tail = self.tail.recv_timeout(Duration::from_secs(1));
-        let words = last_words(&String::from_utf8_lossy(&tail.unwrap_or_default()));
+        let words = last_lines(&String::from_utf8_lossy(&tail.unwrap_or_default()));
         match (error.kind(), status) {
-            (ErrorKind::WouldBlock | ErrorKind::TimedOut, _) => Refusal::Silent(format!(
+            (ErrorKind::WouldBlock | ErrorKind::TimedOut, _) => WorkerError::TimedOut(format!(
                 "the worker did not answer within {:.1} s ({TIMEOUT} sets the limit){words}",
                 deadline.as_secs_f64()
             )),
             (
                 ErrorKind::UnexpectedEof | ErrorKind::BrokenPipe | ErrorKind::ConnectionReset,
                 Ok(status),
-            ) => Refusal::Failed(format!("the worker {}{words}", ending(status))),
-            _ => Refusal::Failed(format!("cannot talk to the worker: {error}{words}")),
+            ) => WorkerError::Failed(format!("the worker {}{words}", ending(status))),
+            _ => WorkerError::Failed(format!("cannot talk to the worker: {error}{words}")),
         }
     }
 
     /// Ends the child and whatever it has started. One that is already dying keeps its own status.
     fn end(&mut self) -> io::Result<ExitStatus> {
-        if let Some(group) = self.group.take() {
-            // SAFETY: this takes two numbers. The child has not been reaped, so the group is its own.
-            unsafe { libc::killpg(group, libc::SIGKILL) };
+        if !std::mem::replace(&mut self.ended, true) {
+            kill_group(&self.child);
         }
         self.child.wait()
     }
@@ -111,15 +104,6 @@ impl Process {
 impl Drop for Process {
     fn drop(&mut self) {
         _ = self.end();
-    }
-}
-
-/// Has the kernel kill this process when its parent ends, even by SIGKILL and even if it hangs.
-fn die_with_parent() -> io::Result<()> {
-    // SAFETY: this `prctl` takes a signal number and nothing else.
-    match unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL as libc::c_ulong) } {
-        0 => Ok(()),
-        _ => Err(io::Error::last_os_error()),
     }
 }
 
@@ -132,21 +116,8 @@ fn read_tail(mut pipe: impl Read) -> Vec<u8> {
     tail
 }
 
-fn ending(status: ExitStatus) -> String {
-    match (status.signal(), status.code()) {
-        (Some(libc::SIGABRT), _) => "aborted (SIGABRT)".into(),
-        (Some(libc::SIGSEGV), _) => "crashed (SIGSEGV)".into(),
-        (Some(libc::SIGILL), _) => {
-            "met an illegal instruction (SIGILL), as in a build for another processor".into()
-        }
-        (Some(libc::SIGKILL), _) => "was killed (SIGKILL), as when memory runs out".into(),
-        (_, Some(code)) => format!("exited with code {code}"),
-        _ => format!("crashed ({status})"),
-    }
-}
-
 /// The last lines of standard error as the end of a one-line message; empty if there are none.
-fn last_words(stderr: &str) -> String {
+fn last_lines(stderr: &str) -> String {
     let lines = stderr
         .lines()
         .map(str::trim)
@@ -172,7 +143,7 @@ mod tests {
         let tail = String::from_utf8(read_tail(stderr.as_bytes())).unwrap();
         assert_eq!(tail.len(), TAIL_BYTES);
         let wanted = ": chatter; CUDA error: illegal access; in sync";
-        assert_eq!(last_words(&tail), wanted);
-        assert_eq!(last_words("\n"), "");
+        assert_eq!(last_lines(&tail), wanted);
+        assert_eq!(last_lines("\n"), "");
     }
 }

@@ -10,9 +10,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 use serde::{Deserialize, Serialize};
 
-use super::Guest;
+use super::External;
 use super::wire::Blobs;
-use crate::backend::{Job, Lineup, Target, Unsupported};
+use crate::backend::{Assignment, Job, Target, Unsupported};
 use crate::bytes::Bytes;
 use crate::matrix::{Link, Product, Shape};
 use crate::record::{Cache, Clock};
@@ -21,7 +21,7 @@ use crate::record::{Cache, Clock};
 pub type Id = u64;
 
 /// The first message, answered with the kernels and the peer.
-pub type Open = (Target, Guest);
+pub type Open = (Target, External);
 
 /// Each is answered with a [`Reply`] of what the like-named method returns.
 #[derive(Serialize, Deserialize)]
@@ -29,8 +29,9 @@ pub enum Request {
     Supports(usize, Shape),
     Repacks(usize),
     Overlaps(usize, Shape),
-    /// With the weights that no file holds. Answered with a [`Reply`] of resources for each lineup.
-    Prepare(PackedJob, Vec<(Id, Lineup)>),
+    /// With the weights that no file holds. Answered with a [`Reply`] of resources for each
+    /// assignment.
+    Prepare(PackedJob, Vec<(Id, Assignment)>),
     SetPasses(Id, usize),
     Run(Id),
     Sustain(Id, Duration),
@@ -43,25 +44,25 @@ pub enum Request {
     Peer,
 }
 
-pub type Reply<T> = Result<T, Refusal>;
+pub type Reply<T> = Result<T, WorkerError>;
 
 /// An error that can be sent and kept.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Refusal {
+pub enum WorkerError {
     Unsupported(String),
     /// The child is not trusted after this: a CUDA error, for one, is sticky.
     Failed(String),
     /// The deadline passed.
-    Silent(String),
+    TimedOut(String),
 }
 
-impl Refusal {
+impl WorkerError {
     pub fn is_fault(&self) -> bool {
         !matches!(self, Self::Unsupported(_))
     }
 }
 
-impl From<anyhow::Error> for Refusal {
+impl From<anyhow::Error> for WorkerError {
     fn from(error: anyhow::Error) -> Self {
         match error.downcast_ref::<Unsupported>() {
             Some(Unsupported(reason)) => Self::Unsupported(reason.clone()),
@@ -70,11 +71,11 @@ impl From<anyhow::Error> for Refusal {
     }
 }
 
-impl From<Refusal> for anyhow::Error {
-    fn from(refusal: Refusal) -> Self {
-        match refusal {
-            Refusal::Unsupported(reason) => Unsupported(reason).into(),
-            Refusal::Failed(reason) | Refusal::Silent(reason) => anyhow!(reason),
+impl From<WorkerError> for anyhow::Error {
+    fn from(error: WorkerError) -> Self {
+        match error {
+            WorkerError::Unsupported(reason) => Unsupported(reason).into(),
+            WorkerError::Failed(reason) | WorkerError::TimedOut(reason) => anyhow!(reason),
         }
     }
 }
@@ -181,12 +182,10 @@ mod tests {
         let mut file = tempfile::NamedTempFile::new().unwrap();
         file.write_all(&(0..100).collect::<Vec<u8>>()).unwrap();
         let weights = Bytes::map(file.path()).unwrap().slice(7..75);
-        let job = Job {
-            products: vec![Product::new(generated.shape, weights, 1), generated],
-            cache: Cache::Cold,
-            clock: Clock::Host,
-            chained: false,
-        };
+        let job = Job::cold(
+            vec![Product::new(generated.shape, weights, 1), generated],
+            Clock::Host,
+        );
         let (packed, blobs) = PackedJob::pack(&job);
         assert_eq!(blobs, [&*job.products[1].weights]);
 
@@ -203,7 +202,7 @@ mod tests {
     #[test]
     fn unsupported_survives_the_trip() {
         let error = anyhow::Error::from(Unsupported("no room".into())).context("staging");
-        let error = anyhow::Error::from(Refusal::from(error));
+        let error = anyhow::Error::from(WorkerError::from(error));
         assert_eq!(error.downcast_ref::<Unsupported>().unwrap().0, "no room");
     }
 }

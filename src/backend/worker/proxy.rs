@@ -1,4 +1,4 @@
-//! The parent's side: a back end and workloads that outlive the children behind them.
+//! The parent's side: a back end and workloads that outlive the children that run them.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, HashMap};
@@ -8,12 +8,14 @@ use std::time::Duration;
 use anyhow::Result;
 use serde::de::DeserializeOwned;
 
-use super::Guest;
-use super::patience::Patience;
-use super::protocol::{Id, Refusal, Reply, Request};
+use super::External;
+use super::protocol::{Id, Reply, Request, WorkerError};
 use super::session::Session;
+use super::timeouts::Timeouts;
 use super::wire::Blobs;
-use crate::backend::{Backend, Job, Lineup, Output, Precision, Stint, Target, Timed, Workload};
+use crate::backend::{
+    Assignment, Backend, Job, Output, Precision, Sustained, Target, Timed, Workload,
+};
 use crate::matrix::Shape;
 use crate::record::{Kernel, Peer, Resources};
 
@@ -24,8 +26,8 @@ pub struct Proxy {
 }
 
 impl Proxy {
-    pub fn start(target: Target, guest: Guest) -> Result<Self> {
-        let (session, kernels) = Session::start((target, guest), Patience::from_env(target)?)?;
+    pub fn start(target: Target, external: External) -> Result<Self> {
+        let (session, kernels) = Session::start((target, external), Timeouts::from_env(target)?)?;
         Ok(Self {
             session: Rc::new(RefCell::new(session)),
             kernels,
@@ -58,21 +60,24 @@ impl Backend for Proxy {
         self.session.borrow_mut().ask(&request).unwrap_or(false)
     }
 
-    fn prepare(&self, job: &Job, lineups: &[Lineup]) -> Vec<Result<Box<dyn Workload>>> {
-        let mut batch = Batch {
+    fn prepare(&self, job: &Job, assignments: &[Assignment]) -> Vec<Result<Box<dyn Workload>>> {
+        let mut group = Group {
             session: Rc::clone(&self.session),
             job: job.clone(),
             members: BTreeMap::new(),
         };
-        let ids: Vec<Id> = lineups.iter().map(|lineup| batch.enrol(lineup)).collect();
-        batch.stage();
-        let batch = Rc::new(RefCell::new(batch));
+        let ids: Vec<Id> = assignments
+            .iter()
+            .map(|assignment| group.add(assignment))
+            .collect();
+        group.stage();
+        let group = Rc::new(RefCell::new(group));
         let workload = |id| {
             let remote = Remote {
-                batch: Rc::clone(&batch),
+                group: Rc::clone(&group),
                 id,
             };
-            batch.borrow().members[&id].state.clone()?;
+            group.borrow().members[&id].state.clone()?;
             Ok(Box::new(remote) as Box<dyn Workload>)
         };
         ids.into_iter().map(workload).collect()
@@ -84,7 +89,7 @@ impl Backend for Proxy {
 }
 
 /// Workloads that were prepared together. They are restored together, to share weights as before.
-struct Batch {
+struct Group {
     session: Rc<RefCell<Session>>,
     job: Job,
     members: BTreeMap<Id, Member>,
@@ -92,7 +97,7 @@ struct Batch {
 
 /// A workload, with all that a new child needs to take it over.
 struct Member {
-    lineup: Lineup,
+    assignment: Assignment,
     /// Its resources, or what ended it.
     state: Reply<Option<Resources>>,
     /// The passes last asked for, and those chosen.
@@ -101,19 +106,19 @@ struct Member {
     /// Whether y holds a run's output.
     ran: bool,
     /// Whether the child has yet to be told the three above.
-    behind: bool,
+    needs_restoring: bool,
 }
 
-impl Batch {
-    fn enrol(&mut self, lineup: &Lineup) -> Id {
+impl Group {
+    fn add(&mut self, assignment: &Assignment) -> Id {
         let mut session = self.session.borrow_mut();
         let member = Member {
-            lineup: lineup.clone(),
-            state: session.admit(&self.job, lineup).map(|()| None),
+            assignment: assignment.clone(),
+            state: session.refuse_hung(&self.job, assignment).map(|()| None),
             passes: None,
             x: None,
             ran: false,
-            behind: false,
+            needs_restoring: false,
         };
         let id = session.new_id();
         self.members.insert(id, member);
@@ -124,55 +129,57 @@ impl Batch {
         self.members.get_mut(&id).expect("it has not been dropped")
     }
 
-    fn survivors(&self) -> Vec<(Id, Lineup)> {
+    fn alive(&self) -> Vec<(Id, Assignment)> {
         let alive = self
             .members
             .iter()
             .filter(|(_, member)| member.state.is_ok());
         alive
-            .map(|(&id, member)| (id, member.lineup.clone()))
+            .map(|(&id, member)| (id, member.assignment.clone()))
             .collect()
     }
 
     /// Leaves every member either held by the child or ended.
     fn stage(&mut self) {
-        let suspects = self.survivors();
-        let mut staged = self.stage_together(&suspects);
-        if staged.is_err() && suspects.len() > 1 {
+        let members = self.alive();
+        let mut staged = self.stage_together(&members);
+        if staged.is_err() && members.len() > 1 {
             // A fault does not say whose it is, so each is tried alone.
-            for suspect in suspects.chunks(1) {
-                let id = suspect[0].0;
-                match self.stage_together(suspect) {
+            for member in members.chunks(1) {
+                let id = member[0].0;
+                match self.stage_together(member) {
                     Ok(()) => self.session.borrow_mut().release(id),
                     Err(fault) => self.end(id, &fault),
                 }
             }
-            staged = self.stage_together(&self.survivors());
+            staged = self.stage_together(&self.alive());
         }
         if let Err(fault) = staged {
-            for (id, _) in self.survivors() {
+            for (id, _) in self.alive() {
                 self.end(id, &fault);
             }
         }
     }
 
-    fn stage_together(&mut self, lineups: &[(Id, Lineup)]) -> Reply<()> {
-        if lineups.is_empty() {
+    fn stage_together(&mut self, assignments: &[(Id, Assignment)]) -> Reply<()> {
+        if assignments.is_empty() {
             return Ok(());
         }
-        let states = self.session.borrow_mut().stage(&self.job, lineups)?;
-        for ((id, _), state) in lineups.iter().zip(states) {
+        let states = self.session.borrow_mut().stage(&self.job, assignments)?;
+        for ((id, _), state) in assignments.iter().zip(states) {
             let member = self.member(*id);
             member.state = state;
-            member.behind = true;
+            member.needs_restoring = true;
         }
         Ok(())
     }
 
-    fn end(&mut self, id: Id, fault: &Refusal) {
+    fn end(&mut self, id: Id, fault: &WorkerError) {
         self.member(id).state = Err(fault.clone());
-        let lineup = &self.members[&id].lineup;
-        self.session.borrow_mut().blame(&self.job, lineup, fault);
+        let assignment = &self.members[&id].assignment;
+        self.session
+            .borrow_mut()
+            .note_hang(&self.job, assignment, fault);
     }
 
     /// Makes a request of a workload, after restoring it if its child has ended.
@@ -187,7 +194,7 @@ impl Batch {
         }
         self.member(id).state.clone()?;
         let reply = self
-            .catch_up(id)
+            .restore(id)
             .and_then(|()| self.send(id, request, blobs));
         if let Err(fault) = &reply
             && fault.is_fault()
@@ -197,8 +204,8 @@ impl Batch {
         reply
     }
 
-    fn catch_up(&mut self, id: Id) -> Reply<()> {
-        if !std::mem::take(&mut self.member(id).behind) {
+    fn restore(&mut self, id: Id) -> Reply<()> {
+        if !std::mem::take(&mut self.member(id).needs_restoring) {
             return Ok(());
         }
         let member = &self.members[&id];
@@ -207,7 +214,7 @@ impl Batch {
             if again != chosen {
                 // Its samples would be divided by the wrong number.
                 let why = format!("a new worker makes {again} passes in place of {chosen}");
-                return Err(Refusal::Failed(why));
+                return Err(WorkerError::Failed(why));
             }
         }
         if let Some(x) = &member.x {
@@ -228,42 +235,42 @@ impl Batch {
         let mut session = self.session.borrow_mut();
         let passes = self.members[&id].passes.map_or(1, |(_, chosen)| chosen);
         let deadline = match request {
-            Request::Run(_) => session.patience.running(&self.job, passes),
+            Request::Run(_) => session.timeouts.running(&self.job, passes),
             Request::Sustain(_, least) => session
-                .patience
+                .timeouts
                 .running(&self.job, passes)
                 .saturating_add(3 * *least),
             // Setting the passes may copy weights.
-            Request::SetPasses(..) => session.patience.staging(&self.job),
-            _ => session.patience.asking(),
+            Request::SetPasses(..) => session.timeouts.staging(&self.job),
+            _ => session.timeouts.asking(),
         };
         session.call(request, blobs, deadline)
     }
 }
 
 struct Remote {
-    batch: Rc<RefCell<Batch>>,
+    group: Rc<RefCell<Group>>,
     id: Id,
 }
 
 impl Timed for Remote {
     fn set_passes(&mut self, wanted: usize) -> Result<usize> {
-        let mut batch = self.batch.borrow_mut();
-        let (chosen, _) = batch.call(self.id, &Request::SetPasses(self.id, wanted), &[])?;
-        batch.member(self.id).passes = Some((wanted, chosen));
+        let mut group = self.group.borrow_mut();
+        let (chosen, _) = group.call(self.id, &Request::SetPasses(self.id, wanted), &[])?;
+        group.member(self.id).passes = Some((wanted, chosen));
         Ok(chosen)
     }
 
     fn run(&mut self) -> Result<Duration> {
-        let mut batch = self.batch.borrow_mut();
-        let (time, _) = batch.call(self.id, &Request::Run(self.id), &[])?;
-        batch.member(self.id).ran = true;
+        let mut group = self.group.borrow_mut();
+        let (time, _) = group.call(self.id, &Request::Run(self.id), &[])?;
+        group.member(self.id).ran = true;
         Ok(time)
     }
 
-    fn sustain(&mut self, least: Duration) -> Result<Stint> {
-        let mut batch = self.batch.borrow_mut();
-        Ok(batch
+    fn sustain(&mut self, least: Duration) -> Result<Sustained> {
+        let mut group = self.group.borrow_mut();
+        Ok(group
             .call(self.id, &Request::Sustain(self.id, least), &[])?
             .0)
     }
@@ -271,16 +278,16 @@ impl Timed for Remote {
 
 impl Workload for Remote {
     fn load(&mut self, x: &[f32]) -> Result<()> {
-        let mut batch = self.batch.borrow_mut();
-        batch.member(self.id).ran = false;
-        batch.call::<()>(self.id, &Request::Load(self.id), &[bytemuck::cast_slice(x)])?;
-        batch.member(self.id).x = Some(x.to_vec());
+        let mut group = self.group.borrow_mut();
+        group.member(self.id).ran = false;
+        group.call::<()>(self.id, &Request::Load(self.id), &[bytemuck::cast_slice(x)])?;
+        group.member(self.id).x = Some(x.to_vec());
         Ok(())
     }
 
     fn output(&mut self) -> Result<Output> {
-        let mut batch = self.batch.borrow_mut();
-        let (overrun, blobs) = batch.call(self.id, &Request::Output(self.id), &[])?;
+        let mut group = self.group.borrow_mut();
+        let (overrun, blobs) = group.call(self.id, &Request::Output(self.id), &[])?;
         let y = blobs
             .iter()
             .map(|y| bytemuck::pod_collect_to_vec(y))
@@ -289,19 +296,19 @@ impl Workload for Remote {
     }
 
     fn idle_starts(&mut self) -> Result<f64> {
-        let mut batch = self.batch.borrow_mut();
-        Ok(batch.call(self.id, &Request::IdleStarts(self.id), &[])?.0)
+        let mut group = self.group.borrow_mut();
+        Ok(group.call(self.id, &Request::IdleStarts(self.id), &[])?.0)
     }
 
     fn resources(&self) -> Option<Resources> {
-        self.batch.borrow().members[&self.id].state.clone().ok()?
+        self.group.borrow().members[&self.id].state.clone().ok()?
     }
 }
 
 impl Drop for Remote {
     fn drop(&mut self) {
-        let mut batch = self.batch.borrow_mut();
-        batch.members.remove(&self.id);
-        batch.session.borrow_mut().release(self.id);
+        let mut group = self.group.borrow_mut();
+        group.members.remove(&self.id);
+        group.session.borrow_mut().release(self.id);
     }
 }

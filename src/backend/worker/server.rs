@@ -1,24 +1,25 @@
 //! The child's side: the real back end, driven by requests.
 
 use std::collections::HashMap;
-use std::fs::File;
+
 use std::io;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 
 use anyhow::{Context, Result};
 use serde::Serialize;
 
-use super::protocol::{Id, Open, PackedJob, Refusal, Reply, Request};
+use super::protocol::{Id, Open, PackedJob, Reply, Request, WorkerError};
 use super::wire::{self, Blobs};
-use crate::backend::{Backend, Lineup, Workload};
+use crate::backend::{Assignment, Backend, Workload};
+use crate::linux::process::close_stdin;
 use crate::record::Resources;
 
 /// The child's side: serves the parent until it goes away.
 pub fn serve() -> Result<()> {
     let channel = take_channel().context("a worker is started by qgemv itself")?;
-    let ((target, guest), _) = wire::receive::<Open>(&channel)?;
-    let backend = match guest.open(target) {
+    let ((target, external), _) = wire::receive::<Open>(&channel)?;
+    let backend = match external.open(target) {
         Ok(backend) => backend,
         Err(error) => return Ok(reply::<()>(&channel, Err(error))?),
     };
@@ -37,20 +38,16 @@ pub fn serve() -> Result<()> {
     }
 }
 
-/// Moves the parent's socket off standard input, out of the guest's reach.
+/// Moves the parent's socket off standard input, out of the external code's reach.
 fn take_channel() -> io::Result<UnixStream> {
     let channel = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     channel.peer_addr()?;
-    let null = File::open("/dev/null")?;
-    // SAFETY: both descriptors are open, and nothing is reading standard input.
-    if unsafe { libc::dup2(null.as_raw_fd(), libc::STDIN_FILENO) } < 0 {
-        return Err(io::Error::last_os_error());
-    }
+    close_stdin()?;
     Ok(channel)
 }
 
 fn reply<T: Serialize>(channel: &UnixStream, result: Result<T>) -> io::Result<()> {
-    wire::send(channel, &result.map_err(Refusal::from), &[])
+    wire::send(channel, &result.map_err(WorkerError::from), &[])
 }
 
 struct Server {
@@ -69,8 +66,8 @@ impl Server {
             Request::Overlaps(kernel, shape) => {
                 reply(&self.channel, Ok(self.backend.overlaps(kernel, shape)))
             }
-            Request::Prepare(job, lineups) => {
-                let prepared = self.prepare(job, blobs, lineups);
+            Request::Prepare(job, assignments) => {
+                let prepared = self.prepare(job, blobs, assignments);
                 reply(&self.channel, prepared)
             }
             Request::SetPasses(id, wanted) => self.forward(id, |work| work.set_passes(wanted)),
@@ -100,10 +97,10 @@ impl Server {
         &mut self,
         job: PackedJob,
         blobs: Blobs,
-        lineups: Vec<(Id, Lineup)>,
+        assignments: Vec<(Id, Assignment)>,
     ) -> Result<Vec<Reply<Option<Resources>>>> {
-        let (ids, lineups): (Vec<Id>, Vec<Lineup>) = lineups.into_iter().unzip();
-        let prepared = self.backend.prepare(&job.unpack(blobs)?, &lineups);
+        let (ids, assignments): (Vec<Id>, Vec<Assignment>) = assignments.into_iter().unzip();
+        let prepared = self.backend.prepare(&job.unpack(blobs)?, &assignments);
         let keep = |(id, workload): (Id, Result<Box<dyn Workload>>)| {
             let workload = workload?;
             let resources = workload.resources();

@@ -1,20 +1,20 @@
-//! A succession of children that serve one guest, and what is remembered across them.
+//! A succession of children that serve one back end, and what is remembered across them.
 
 use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 
-use super::patience::Patience;
 use super::process::Process;
-use super::protocol::{Id, Open, PackedJob, Refusal, Reply, Request};
+use super::protocol::{Id, Open, PackedJob, Reply, Request, WorkerError};
+use super::timeouts::Timeouts;
 use super::wire::Blobs;
-use crate::backend::{Job, Lineup};
+use crate::backend::{Assignment, Job};
 use crate::quant::Format;
 use crate::record::{Kernel, Peer, Resources};
 
 pub struct Session {
-    pub patience: Patience,
+    pub timeouts: Timeouts,
     open: Open,
     process: Option<Process>,
     /// The workloads that the present child holds.
@@ -26,10 +26,10 @@ pub struct Session {
 }
 
 impl Session {
-    pub fn start(open: Open, patience: Patience) -> Reply<(Self, Vec<Kernel>)> {
-        let (process, kernels, peer) = launch(&open, patience)?;
+    pub fn start(open: Open, timeouts: Timeouts) -> Reply<(Self, Vec<Kernel>)> {
+        let (process, kernels, peer) = launch(&open, timeouts)?;
         let session = Self {
-            patience,
+            timeouts,
             open,
             process: Some(process),
             staged: HashSet::new(),
@@ -49,10 +49,10 @@ impl Session {
     ) -> Reply<(T, Blobs)> {
         let process = match &mut self.process {
             Some(process) => process,
-            none => none.insert(launch(&self.open, self.patience)?.0),
+            none => none.insert(launch(&self.open, self.timeouts)?.0),
         };
         let reply = process.call(request, blobs, deadline);
-        if reply.as_ref().is_err_and(Refusal::is_fault) {
+        if reply.as_ref().is_err_and(WorkerError::is_fault) {
             self.end_child();
         }
         reply
@@ -60,7 +60,7 @@ impl Session {
 
     /// [`Self::call`] for a request that launches nothing and carries no bytes.
     pub fn ask<T: DeserializeOwned>(&mut self, request: &Request) -> Reply<T> {
-        Ok(self.call(request, &[], self.patience.asking())?.0)
+        Ok(self.call(request, &[], self.timeouts.asking())?.0)
     }
 
     fn end_child(&mut self) {
@@ -81,18 +81,18 @@ impl Session {
     pub fn stage(
         &mut self,
         job: &Job,
-        lineups: &[(Id, Lineup)],
+        assignments: &[(Id, Assignment)],
     ) -> Reply<Vec<Reply<Option<Resources>>>> {
         let (packed, blobs) = PackedJob::pack(job);
-        let request = Request::Prepare(packed, lineups.to_vec());
-        let deadline = self.patience.staging(job);
+        let request = Request::Prepare(packed, assignments.to_vec());
+        let deadline = self.timeouts.staging(job);
         let (replies, _): (Vec<Reply<_>>, _) = self.call(&request, &blobs, deadline)?;
-        for ((id, _), reply) in lineups.iter().zip(&replies) {
+        for ((id, _), reply) in assignments.iter().zip(&replies) {
             match reply {
                 Ok(_) => _ = self.staged.insert(*id),
-                Err(refusal) if refusal.is_fault() => {
+                Err(error) if error.is_fault() => {
                     self.end_child();
-                    return Err(refusal.clone());
+                    return Err(error.clone());
                 }
                 Err(_) => {}
             }
@@ -123,11 +123,11 @@ impl Session {
     }
 
     /// Remembers a hang, so that its deadline is not waited out again on every tensor.
-    pub fn blame(&mut self, job: &Job, lineup: &Lineup, refusal: &Refusal) {
-        let Refusal::Silent(reason) = refusal else {
+    pub fn note_hang(&mut self, job: &Job, assignment: &Assignment, error: &WorkerError) {
+        let WorkerError::TimedOut(reason) = error else {
             return;
         };
-        for (&kernel, shape) in lineup.iter().zip(job.shapes()) {
+        for (&kernel, shape) in assignment.iter().zip(job.shapes()) {
             let why = format!(
                 "not run, as it hung on {} before: {reason}",
                 shape.format.name
@@ -136,19 +136,19 @@ impl Session {
         }
     }
 
-    /// Refuses a lineup with a kernel that has hung on its type.
-    pub fn admit(&self, job: &Job, lineup: &Lineup) -> Reply<()> {
-        let mut uses = lineup.iter().zip(job.shapes());
+    /// Refuses an assignment with a kernel that has hung on its type.
+    pub fn refuse_hung(&self, job: &Job, assignment: &Assignment) -> Reply<()> {
+        let mut uses = assignment.iter().zip(job.shapes());
         match uses.find_map(|(&kernel, shape)| self.hung.get(&(kernel, shape.format))) {
-            Some(why) => Err(Refusal::Failed(why.clone())),
+            Some(why) => Err(WorkerError::Failed(why.clone())),
             None => Ok(()),
         }
     }
 }
 
-fn launch(open: &Open, patience: Patience) -> Reply<(Process, Vec<Kernel>, Option<Peer>)> {
-    let failed = |error| Refusal::Failed(format!("cannot start a worker: {error}"));
+fn launch(open: &Open, timeouts: Timeouts) -> Reply<(Process, Vec<Kernel>, Option<Peer>)> {
+    let failed = |error| WorkerError::Failed(format!("cannot start a worker: {error}"));
     let mut process = Process::start().map_err(failed)?;
-    let ((kernels, peer), _) = process.call(open, &[], patience.opening())?;
+    let ((kernels, peer), _) = process.call(open, &[], timeouts.opening())?;
     Ok((process, kernels, peer))
 }

@@ -2,11 +2,11 @@
 
 use anyhow::Result;
 
-use crate::backend::cuda::probe::Lab;
+use crate::backend::cuda::probe::Prober;
 use crate::probe::{Spec, curve};
 use crate::record::Probe;
 
-pub const PROBE: Spec<Lab> = Spec {
+pub const PROBE: Spec<Prober> = Spec {
     name: "banks",
     title: "Latency of shared memory under bank conflicts",
     axes: ["lanes on one bank", "cycles"],
@@ -14,8 +14,8 @@ pub const PROBE: Spec<Lab> = Spec {
     measure,
 };
 
-fn measure(lab: &Lab, probe: &mut Probe) -> Result<()> {
-    let curve = curve::trace(1..=32, |ways| lab.bank_latency(ways as u32))?;
+fn measure(prober: &Prober, probe: &mut Probe) -> Result<()> {
+    let curve = curve::trace(1..=32, |ways| prober.bank_latency(ways as u32))?;
     probe.draw("ld.shared", &curve);
     let (free, worst) = (curve[0].1, curve[31].1);
     probe.find("shared latency", free, "cycles");

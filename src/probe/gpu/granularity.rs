@@ -2,12 +2,12 @@
 
 use anyhow::Result;
 
-use crate::backend::cuda::probe::{Chain, Lab, Load, Start};
+use crate::backend::cuda::probe::{Chain, Load, Prober, Start};
 use crate::probe::Spec;
 use crate::probe::curve::{self, Point};
 use crate::record::Probe;
 
-pub const PROBE: Spec<Lab> = Spec {
+pub const PROBE: Spec<Prober> = Spec {
     name: "granularity",
     title: "Latency of a first pass, by stride",
     axes: ["stride, bytes", "cycles"],
@@ -17,14 +17,14 @@ pub const PROBE: Spec<Lab> = Spec {
 
 const STRIDES: [usize; 6] = [8, 16, 32, 64, 128, 256];
 
-fn measure(lab: &Lab, probe: &mut Probe) -> Result<()> {
+fn measure(prober: &Prober, probe: &mut Probe) -> Result<()> {
     for (name, load, start) in [
         ("L2 to L1", Load::ThroughL1, Start::InL2),
         ("DRAM to L2", Load::FromL2, Start::Cold),
     ] {
         let curve = curve::zip(
             &STRIDES,
-            lab.chase(&STRIDES.map(Chain::Strided), load, start)?,
+            prober.chase(&STRIDES.map(Chain::Strided), load, start)?,
         );
         probe.draw(name, &curve);
         match fetch_size(&curve) {

@@ -2,11 +2,11 @@
 
 use anyhow::Result;
 
-use crate::backend::cuda::probe::{Lab, Reader};
+use crate::backend::cuda::probe::{Prober, Reader};
 use crate::probe::{Spec, curve};
 use crate::record::Probe;
 
-pub const PROBE: Spec<Lab> = Spec {
+pub const PROBE: Spec<Prober> = Spec {
     name: "in-flight",
     title: "DRAM bandwidth by bytes in flight",
     axes: ["in flight on each SM, bytes", "GB/s"],
@@ -16,12 +16,12 @@ pub const PROBE: Spec<Lab> = Spec {
 
 const WARPS: [usize; 10] = [1, 2, 3, 4, 6, 8, 12, 16, 24, 32];
 
-fn measure(lab: &Lab, probe: &mut Probe) -> Result<()> {
-    let field = lab.field()?;
+fn measure(prober: &Prober, probe: &mut Probe) -> Result<()> {
+    let buffer = prober.buffer()?;
     let mut curves = Vec::new();
     for (loads, name) in [(1, "1 load a thread"), (4, "4 loads"), (8, "8 loads")] {
         let reader = Reader::vectors(loads);
-        let gbps = |bytes| field.stream(reader, Some(bytes / reader.tile()));
+        let gbps = |bytes| buffer.stream(reader, Some(bytes / reader.tile()));
         let curve = curve::trace(WARPS.map(|warps| warps * reader.tile()), gbps)?;
         probe.draw(name, &curve);
         curves.push(curve);

@@ -2,11 +2,11 @@
 
 use anyhow::Result;
 
-use crate::backend::cuda::probe::Lab;
+use crate::backend::cuda::probe::Prober;
 use crate::probe::{Spec, curve};
 use crate::record::Probe;
 
-pub const PROBE: Spec<Lab> = Spec {
+pub const PROBE: Spec<Prober> = Spec {
     name: "instructions",
     title: "Throughput of one SM",
     axes: ["warps", "warp instructions a clock"],
@@ -16,9 +16,9 @@ pub const PROBE: Spec<Lab> = Spec {
 
 const RESULTS: &str = "results/clock/SM";
 
-fn measure(lab: &Lab, probe: &mut Probe) -> Result<()> {
+fn measure(prober: &Prober, probe: &mut Probe) -> Result<()> {
     // The shapes of `instructions.cu`.
-    let mma = if lab.arch() >= 80 {
+    let mma = if prober.arch() >= 80 {
         16 * 8 * 32
     } else {
         8 * 8 * 16
@@ -33,17 +33,17 @@ fn measure(lab: &Lab, probe: &mut Probe) -> Result<()> {
         ("shuffle", "shuffle", 60, 32, RESULTS),
         ("int8 mma", "mma", 75, mma, "multiply-adds/clock/SM"),
     ] {
-        if lab.arch() < since {
+        if prober.arch() < since {
             probe.remark(format!("{label} needs sm_{since}"));
             continue;
         }
         probe.find(
             format!("{label} latency"),
-            lab.instruction_latency(name)?,
+            prober.instruction_latency(name)?,
             "cycles",
         );
         let curve = curve::trace([1, 2, 4, 8, 16, 32], |warps| {
-            lab.instruction_rate(name, warps)
+            prober.instruction_rate(name, warps)
         })?;
         probe.draw(label, &curve);
         let rate = curve::highest(&curve) * f64::from(results);

@@ -2,12 +2,12 @@
 
 use anyhow::Result;
 
-use crate::backend::cuda::probe::{Chain, LINE, Lab, Load, Start};
+use crate::backend::cuda::probe::{Chain, LINE, Load, Prober, Start};
 use crate::probe::Spec;
 use crate::probe::curve::{self, Point, Staircase};
 use crate::record::Probe;
 
-pub const PROBE: Spec<Lab> = Spec {
+pub const PROBE: Spec<Prober> = Spec {
     name: "latency",
     title: "Latency of a dependent load",
     axes: ["footprint, bytes", "cycles"],
@@ -27,12 +27,15 @@ const CACHES: Staircase = Staircase {
 /// By how much the L2 that was seen may differ from the driver's and still agree with it.
 const AGREEMENT: f64 = 0.2;
 
-fn measure(lab: &Lab, probe: &mut Probe) -> Result<()> {
-    let l2 = lab.info().cache_bytes;
+fn measure(prober: &Prober, probe: &mut Probe) -> Result<()> {
+    let l2 = prober.info().cache_bytes;
     let trace = |first, last, load| -> Result<_> {
         let sizes = curve::sizes(first, last, PER_OCTAVE, LINE);
         let chains: Vec<_> = sizes.iter().map(|&size| Chain::Lines(size)).collect();
-        Ok(curve::zip(&sizes, lab.chase(&chains, load, Start::Warm)?))
+        Ok(curve::zip(
+            &sizes,
+            prober.chase(&chains, load, Start::Warm)?,
+        ))
     };
     let through_l1 = trace(4 << 10, 2 << 20, Load::ThroughL1)?;
     probe.draw("ld.ca", &through_l1);

@@ -2,11 +2,11 @@
 
 use anyhow::Result;
 
-use crate::backend::cuda::probe::{Lab, Reader};
+use crate::backend::cuda::probe::{Prober, Reader};
 use crate::probe::{Spec, curve};
 use crate::record::Probe;
 
-pub const PROBE: Spec<Lab> = Spec {
+pub const PROBE: Spec<Prober> = Spec {
     name: "loads",
     title: "DRAM bandwidth by load width and cache policy",
     axes: ["width of a load, bytes", "GB/s"],
@@ -23,10 +23,10 @@ const POLICIES: [(&str, &str, u32); 5] = [
     ("no_allocate", "ld.nc.L1::no_allocate", 70),
 ];
 
-fn measure(lab: &Lab, probe: &mut Probe) -> Result<()> {
-    let field = lab.field()?;
+fn measure(prober: &Prober, probe: &mut Probe) -> Result<()> {
+    let buffer = prober.buffer()?;
     for (index, (policy, ptx, since)) in POLICIES.into_iter().enumerate() {
-        if lab.arch() < since {
+        if prober.arch() < since {
             probe.remark(format!("{ptx} needs sm_{since}"));
             continue;
         }
@@ -35,7 +35,7 @@ fn measure(lab: &Lab, probe: &mut Probe) -> Result<()> {
             width,
             loads: 4,
         };
-        let curve = curve::trace([1, 2, 4, 8, 16], |width| field.stream(reader(width), None))?;
+        let curve = curve::trace([1, 2, 4, 8, 16], |width| buffer.stream(reader(width), None))?;
         probe.draw(ptx, &curve);
         // Every width of the first policy, and the widest of the others.
         for (width, gbps) in curve

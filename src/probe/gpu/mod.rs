@@ -12,10 +12,10 @@ mod sustained;
 mod tlb;
 
 use super::Spec;
-use crate::backend::cuda::probe::Lab;
+use crate::backend::cuda::probe::Prober;
 
 /// The one that heats the card comes last.
-pub const PROBES: &[Spec<Lab>] = &[
+pub const PROBES: &[Spec<Prober>] = &[
     latency::PROBE,
     granularity::PROBE,
     tlb::PROBE,

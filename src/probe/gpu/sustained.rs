@@ -5,11 +5,11 @@ use std::time::Instant;
 
 use anyhow::Result;
 
-use crate::backend::cuda::probe::Lab;
+use crate::backend::cuda::probe::Prober;
 use crate::probe::{Spec, curve};
 use crate::record::Probe;
 
-pub const PROBE: Spec<Lab> = Spec {
+pub const PROBE: Spec<Prober> = Spec {
     name: "sustained",
     title: "Under a sustained read",
     axes: ["seconds", "GB/s, MHz, W or °C"],
@@ -28,13 +28,13 @@ const QUANTITIES: [(&str, &str); 5] = [
     ("temperature", "°C"),
 ];
 
-fn measure(lab: &Lab, probe: &mut Probe) -> Result<()> {
-    let field = lab.field()?;
+fn measure(prober: &Prober, probe: &mut Probe) -> Result<()> {
+    let buffer = prober.buffer()?;
     let mut curves = QUANTITIES.map(|_| Vec::new());
     let mut throttles = BTreeSet::new();
     let (start, mut seconds) = (Instant::now(), 0.0);
     while seconds < SECONDS {
-        let (gbps, (state, [watts, _])) = field.under_load(|| (lab.state(), lab.watts()))?;
+        let (gbps, (state, [watts, _])) = buffer.under_load(|| (prober.state(), prober.watts()))?;
         seconds = start.elapsed().as_secs_f64();
         let state = state.unwrap_or_default();
         let [sm, memory, celsius] =
@@ -57,7 +57,7 @@ fn measure(lab: &Lab, probe: &mut Probe) -> Result<()> {
         probe.draw(format!("{name}, {unit}"), curve);
         probe.find(name, value, unit);
     }
-    lab.watts()[1].inspect(|&limit| probe.find("power limit", limit, "W"));
+    prober.watts()[1].inspect(|&limit| probe.find("power limit", limit, "W"));
     if !unread.is_empty() {
         probe.remark(format!(
             "NVML is missing, or does not report: {}",

@@ -2,12 +2,12 @@
 
 use anyhow::Result;
 
-use crate::backend::cuda::probe::{Chain, LINE, Lab, Load, PAGE, Start};
+use crate::backend::cuda::probe::{Chain, LINE, Load, PAGE, Prober, Start};
 use crate::probe::Spec;
 use crate::probe::curve::{self, Point, Staircase};
 use crate::record::Probe;
 
-pub const PROBE: Spec<Lab> = Spec {
+pub const PROBE: Spec<Prober> = Spec {
     name: "tlb",
     title: "Latency of an L2 hit, each on another page",
     axes: ["span, bytes", "cycles"],
@@ -21,12 +21,12 @@ const TLBS: Staircase = Staircase {
     rise: 1.05,
 };
 
-fn measure(lab: &Lab, probe: &mut Probe) -> Result<()> {
+fn measure(prober: &Prober, probe: &mut Probe) -> Result<()> {
     // With a line on each page, any more would begin to miss in L2.
-    let most = (lab.info().cache_bytes / 4 / LINE * PAGE).min(lab.spare_bytes()?);
+    let most = (prober.info().cache_bytes / 4 / LINE * PAGE).min(prober.spare_bytes()?);
     let spans = curve::sizes(PAGE, most.max(PAGE), 4, PAGE);
     let chains: Vec<_> = spans.iter().map(|span| Chain::Pages(span / PAGE)).collect();
-    let curve = curve::zip(&spans, lab.chase(&chains, Load::FromL2, Start::Warm)?);
+    let curve = curve::zip(&spans, prober.chase(&chains, Load::FromL2, Start::Warm)?);
     probe.draw("ld.cg", &curve);
     read(probe, &curve);
     Ok(())

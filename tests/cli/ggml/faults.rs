@@ -68,7 +68,7 @@ fn a_write_past_y_is_wrong() {
 }
 
 #[test]
-fn a_guest_may_print_and_read_as_it_likes() {
+fn a_build_may_print_and_read_as_it_likes() {
     let stub = Stub::new("1");
     let run = measured(&mut stub.shape(&[SHAPE], "chatter").into(), 0);
     assert_eq!(statuses(&run, "ggml-repacked"), ["ok"]);
@@ -79,13 +79,13 @@ fn a_guest_may_print_and_read_as_it_likes() {
 fn a_hang_is_waited_out_once() {
     let stub = Stub::new("1");
     let mut command = Command::from(stub.shape(&[SHAPE, "512x1024"], "hang"));
-    let run = measured(command.env("QGEMV_WORKER_TIMEOUT", "10"), 1);
+    let run = measured(command.env("QGEMV_WORKER_TIMEOUT", "4"), 1);
     assert_eq!(statuses(&run, "ggml"), ["ok", "ok"]);
     assert_eq!(statuses(&run, "ggml-repacked"), ["failed", "failed"]);
     assert!(
         outcomes(&run, "ggml-repacked")[0]
             .1
-            .contains("did not answer within 10")
+            .contains("did not answer within 4")
     );
     assert_eq!(stub.events("hang").len(), 1);
     assert!(stub.events("start").into_iter().all(has_ended));

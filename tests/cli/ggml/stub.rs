@@ -6,6 +6,8 @@ use std::process::Command;
 
 use tempfile::TempDir;
 
+use crate::support::{SMALL_CACHE, program};
+
 pub struct Stub(TempDir);
 
 impl Stub {
@@ -50,12 +52,13 @@ impl Stub {
 
     /// `qgemv shape` on this build alone.
     pub fn shape(&self, shapes: &[&str], fault: &str) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_qgemv"));
+        let mut command = Command::new(program());
         command
             .arg("shape")
             .args(shapes)
             .args(["--type", "q8_0", "--threads", "1", "--kernel", "ggml*"])
             .args(["--ggml", self.folder()])
+            .envs(SMALL_CACHE)
             .env("STUB_FAULT", fault)
             .env("STUB_LOG", self.file("log"));
         command

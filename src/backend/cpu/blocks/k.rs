@@ -2,7 +2,7 @@
 
 use bytemuck::{bytes_of, pod_read_unaligned};
 
-use super::{Block, IQ4_VALUES, InTile, Source, halves, words};
+use super::{Block, BlockView, IQ4_VALUES, InTile, halves, words};
 use crate::backend::cpu::layout::Fields;
 use crate::backend::cpu::simd::{Narrow, Simd};
 
@@ -21,17 +21,17 @@ impl Block for Q2K {
     const HAS_MIN: bool = true;
 
     #[inline(always)]
-    fn codes<S: Simd>(s: S, block: impl Source<S>, stretch: usize) -> S::Ints {
+    fn codes<S: Simd>(s: S, block: impl BlockView<S>, stretch: usize) -> S::Ints {
         s.byte_bits(block.bytes(16 + stretch / 4 * 32), stretch % 4 * 2, 2, 0)
     }
 
     #[inline(always)]
-    fn scale<S: Simd>(_: S, block: impl Source<S>) -> S::Floats {
+    fn scale<S: Simd>(_: S, block: impl BlockView<S>) -> S::Floats {
         block.half(80)
     }
 
     #[inline(always)]
-    fn min<S: Simd>(s: S, block: impl Source<S>) -> S::Floats {
+    fn min<S: Simd>(s: S, block: impl BlockView<S>) -> S::Floats {
         s.times(block.half(82), s.splat_float(-1.0))
     }
 
@@ -59,13 +59,13 @@ impl Block for Q3K {
     const OFFSET: i32 = 4;
 
     #[inline(always)]
-    fn codes<S: Simd>(s: S, block: impl Source<S>, stretch: usize) -> S::Ints {
+    fn codes<S: Simd>(s: S, block: impl BlockView<S>, stretch: usize) -> S::Ints {
         let low = s.byte_bits(block.bytes(32 + stretch / 4 * 32), stretch % 4 * 2, 2, 0);
         s.or(low, s.byte_bits(block.bytes(0), stretch, 1, 2))
     }
 
     #[inline(always)]
-    fn scale<S: Simd>(_: S, block: impl Source<S>) -> S::Floats {
+    fn scale<S: Simd>(_: S, block: impl BlockView<S>) -> S::Floats {
         block.half(108)
     }
 
@@ -98,12 +98,12 @@ impl Block for Q4K {
     const HAS_MIN: bool = true;
 
     #[inline(always)]
-    fn codes<S: Simd>(s: S, block: impl Source<S>, stretch: usize) -> S::Ints {
+    fn codes<S: Simd>(s: S, block: impl BlockView<S>, stretch: usize) -> S::Ints {
         s.byte_bits(block.bytes(16 + stretch / 2 * 32), stretch % 2 * 4, 4, 0)
     }
 
     #[inline(always)]
-    fn min<S: Simd>(s: S, block: impl Source<S>) -> S::Floats {
+    fn min<S: Simd>(s: S, block: impl BlockView<S>) -> S::Floats {
         s.times(block.half(2), s.splat_float(-1.0))
     }
 
@@ -129,13 +129,13 @@ impl Block for Q5K {
     const HAS_MIN: bool = true;
 
     #[inline(always)]
-    fn codes<S: Simd>(s: S, block: impl Source<S>, stretch: usize) -> S::Ints {
+    fn codes<S: Simd>(s: S, block: impl BlockView<S>, stretch: usize) -> S::Ints {
         let low = s.byte_bits(block.bytes(48 + stretch / 2 * 32), stretch % 2 * 4, 4, 0);
         s.or(low, s.byte_bits(block.bytes(16), stretch, 1, 4))
     }
 
     #[inline(always)]
-    fn min<S: Simd>(s: S, block: impl Source<S>) -> S::Floats {
+    fn min<S: Simd>(s: S, block: impl BlockView<S>) -> S::Floats {
         s.times(block.half(2), s.splat_float(-1.0))
     }
 
@@ -160,7 +160,7 @@ impl Block for Iq4Xs {
     const LARGEST: Option<i32> = None;
 
     #[inline(always)]
-    fn codes<S: Simd>(s: S, block: impl Source<S>, stretch: usize) -> S::Ints {
+    fn codes<S: Simd>(s: S, block: impl BlockView<S>, stretch: usize) -> S::Ints {
         s.lookup(&IQ4_VALUES, block.nibbles(8 + 16 * stretch))
     }
 

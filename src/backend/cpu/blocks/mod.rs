@@ -7,13 +7,13 @@ mod floats;
 mod k;
 mod q6_k;
 mod small;
-mod source;
+mod view;
 
 pub use floats::{Bf16, F16, F32, Float};
 pub use k::{Iq4Xs, Q2K, Q3K, Q4K, Q5K};
 pub use q6_k::{Q6K, Q6KRecoded};
 pub use small::{Iq4Nl, Mxfp4, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0};
-pub use source::{InRow, InTile, Source};
+pub use view::{BlockView, InRow, InTile};
 
 use super::layout::Fields;
 use super::simd::{Narrow, Simd};
@@ -49,15 +49,15 @@ pub trait Block: Copy + 'static {
     fn recode(_block: &mut [u8]) {}
 
     /// The codes of one stretch, a byte each.
-    fn codes<S: Simd>(s: S, block: impl Source<S>, stretch: usize) -> S::Ints;
+    fn codes<S: Simd>(s: S, block: impl BlockView<S>, stretch: usize) -> S::Ints;
 
     #[inline(always)]
-    fn scale<S: Simd>(_: S, block: impl Source<S>) -> S::Floats {
+    fn scale<S: Simd>(_: S, block: impl BlockView<S>) -> S::Floats {
         block.half(0)
     }
 
     #[inline(always)]
-    fn min<S: Simd>(s: S, _: impl Source<S>) -> S::Floats {
+    fn min<S: Simd>(s: S, _: impl BlockView<S>) -> S::Floats {
         s.splat_float(0.0)
     }
 

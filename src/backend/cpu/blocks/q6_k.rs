@@ -1,6 +1,6 @@
 //! q6_K, as ggml stores it and as tiles do.
 
-use super::{Block, InTile, Source, halves, words};
+use super::{Block, BlockView, InTile, halves, words};
 use crate::backend::cpu::layout::Fields;
 use crate::backend::cpu::simd::{Narrow, Simd};
 
@@ -16,7 +16,7 @@ impl Block for Q6K {
     const OFFSET: i32 = 32;
 
     #[inline(always)]
-    fn codes<S: Simd>(s: S, block: impl Source<S>, stretch: usize) -> S::Ints {
+    fn codes<S: Simd>(s: S, block: impl BlockView<S>, stretch: usize) -> S::Ints {
         let (half, quarter) = (stretch / 4, stretch % 4);
         let nibbles = block.bytes(half * 64 + quarter % 2 * 32);
         let high = s.byte_bits(block.bytes(128 + half * 32), quarter * 2, 2, 4);
@@ -24,7 +24,7 @@ impl Block for Q6K {
     }
 
     #[inline(always)]
-    fn scale<S: Simd>(_: S, block: impl Source<S>) -> S::Floats {
+    fn scale<S: Simd>(_: S, block: impl BlockView<S>) -> S::Floats {
         block.half(208)
     }
 
@@ -64,7 +64,7 @@ impl Block for Q6KRecoded {
     }
 
     #[inline(always)]
-    fn codes<S: Simd>(s: S, block: impl Source<S>, stretch: usize) -> S::Ints {
+    fn codes<S: Simd>(s: S, block: impl BlockView<S>, stretch: usize) -> S::Ints {
         let (planes, quarter) = (16 + stretch / 4 * 96, stretch % 4);
         if quarter < 3 {
             return s.byte_bits(block.bytes(planes + 32 * quarter), 0, 6, 0);
@@ -78,7 +78,7 @@ impl Block for Q6KRecoded {
     }
 
     #[inline(always)]
-    fn scale<S: Simd>(s: S, block: impl Source<S>) -> S::Floats {
+    fn scale<S: Simd>(s: S, block: impl BlockView<S>) -> S::Floats {
         Q6K::scale(s, block)
     }
 

@@ -1,6 +1,6 @@
 //! Blocks of 32 weights.
 
-use super::{Block, IQ4_VALUES, Source, halves, words};
+use super::{Block, BlockView, IQ4_VALUES, halves, words};
 use crate::backend::cpu::layout::Fields;
 use crate::backend::cpu::simd::Simd;
 
@@ -14,7 +14,7 @@ impl Block for Q8_0 {
     const LARGEST: Option<i32> = None;
 
     #[inline(always)]
-    fn codes<S: Simd>(_: S, block: impl Source<S>, _: usize) -> S::Ints {
+    fn codes<S: Simd>(_: S, block: impl BlockView<S>, _: usize) -> S::Ints {
         block.bytes(2)
     }
 }
@@ -30,7 +30,7 @@ impl Block for Q4_0 {
     const OFFSET: i32 = 8;
 
     #[inline(always)]
-    fn codes<S: Simd>(_: S, block: impl Source<S>, _: usize) -> S::Ints {
+    fn codes<S: Simd>(_: S, block: impl BlockView<S>, _: usize) -> S::Ints {
         block.nibbles(2)
     }
 }
@@ -46,12 +46,12 @@ impl Block for Q4_1 {
     const HAS_MIN: bool = true;
 
     #[inline(always)]
-    fn codes<S: Simd>(_: S, block: impl Source<S>, _: usize) -> S::Ints {
+    fn codes<S: Simd>(_: S, block: impl BlockView<S>, _: usize) -> S::Ints {
         block.nibbles(4)
     }
 
     #[inline(always)]
-    fn min<S: Simd>(_: S, block: impl Source<S>) -> S::Floats {
+    fn min<S: Simd>(_: S, block: impl BlockView<S>) -> S::Floats {
         block.half(2)
     }
 }
@@ -67,7 +67,7 @@ impl Block for Q5_0 {
     const OFFSET: i32 = 16;
 
     #[inline(always)]
-    fn codes<S: Simd>(s: S, block: impl Source<S>, _: usize) -> S::Ints {
+    fn codes<S: Simd>(s: S, block: impl BlockView<S>, _: usize) -> S::Ints {
         s.or(block.fifth_bits(2), block.nibbles(6))
     }
 }
@@ -83,12 +83,12 @@ impl Block for Q5_1 {
     const HAS_MIN: bool = true;
 
     #[inline(always)]
-    fn codes<S: Simd>(s: S, block: impl Source<S>, _: usize) -> S::Ints {
+    fn codes<S: Simd>(s: S, block: impl BlockView<S>, _: usize) -> S::Ints {
         s.or(block.fifth_bits(4), block.nibbles(8))
     }
 
     #[inline(always)]
-    fn min<S: Simd>(_: S, block: impl Source<S>) -> S::Floats {
+    fn min<S: Simd>(_: S, block: impl BlockView<S>) -> S::Floats {
         block.half(2)
     }
 }
@@ -103,7 +103,7 @@ impl Block for Iq4Nl {
     const LARGEST: Option<i32> = None;
 
     #[inline(always)]
-    fn codes<S: Simd>(s: S, block: impl Source<S>, _: usize) -> S::Ints {
+    fn codes<S: Simd>(s: S, block: impl BlockView<S>, _: usize) -> S::Ints {
         s.lookup(&IQ4_VALUES, block.nibbles(2))
     }
 }
@@ -119,14 +119,14 @@ impl Block for Mxfp4 {
     const OFFSET: i32 = 12;
 
     #[inline(always)]
-    fn codes<S: Simd>(s: S, block: impl Source<S>, _: usize) -> S::Ints {
+    fn codes<S: Simd>(s: S, block: impl BlockView<S>, _: usize) -> S::Ints {
         // Twice each float, plus the offset.
         const CODES: [i8; 16] = [12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0];
         s.lookup(&CODES, block.nibbles(1))
     }
 
     #[inline(always)]
-    fn scale<S: Simd>(s: S, block: impl Source<S>) -> S::Floats {
+    fn scale<S: Simd>(s: S, block: impl BlockView<S>) -> S::Floats {
         // 2^(exponent - 128) can be subnormal, so it is built as the product of two halves.
         let exponent = block.byte(0);
         let low = s.shr(exponent, 1);

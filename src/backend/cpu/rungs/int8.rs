@@ -2,11 +2,11 @@
 
 use std::marker::PhantomData;
 
+use super::Task;
 use super::{Dot, fetch, walk};
 use crate::backend::cpu::activations::{Quantized, Scratch, XBlock};
 use crate::backend::cpu::blocks::{Block, InRow, STRETCH};
 use crate::backend::cpu::chunks::Chunks;
-use crate::backend::cpu::ladder::Task;
 use crate::backend::cpu::simd::Narrow;
 
 /// Takes `N` rows at a time, and prefetches `AHEAD` bytes on.

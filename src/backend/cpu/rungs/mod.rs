@@ -20,9 +20,17 @@ pub mod repack;
 pub mod scalar;
 pub mod simd;
 
-use super::blocks::{Block, Source};
-use super::ladder::Task;
+use super::blocks::{Block, BlockView};
 use super::simd::Simd;
+use crate::quant::Format;
+
+/// One thread's part of one matrix: whole groups of rows, and at least one.
+pub struct Task<'a> {
+    pub format: &'static Format,
+    pub weights: &'a [u8],
+    pub x: &'a [f32],
+    pub y: &'a mut [f32],
+}
 
 /// The product of x with groups of rows.
 pub trait Dot: Copy {
@@ -68,7 +76,7 @@ pub fn prefetch_is_costly<S: Simd>() -> bool {
 /// Prefetches as many bytes as `bytes` has, `AHEAD` further on.
 #[inline(always)]
 fn fetch<const AHEAD: usize>(bytes: &[u8]) {
-    const { assert!(AHEAD < crate::backend::HOST_GAP / 2) };
+    const { assert!(AHEAD < crate::backend::cold::HOST_GAP / 2) };
     if AHEAD > 0 {
         for line in 0..bytes.len().div_ceil(super::cache::LINE) {
             super::cache::prefetch(
@@ -85,7 +93,7 @@ fn fetch<const AHEAD: usize>(bytes: &[u8]) {
 fn add_scaled<S: Simd, B: Block>(
     s: S,
     mut sum: S::Floats,
-    block: impl Source<S>,
+    block: impl BlockView<S>,
     [dot, mins]: [S::Ints; 2],
     x_scale: f32,
 ) -> S::Floats {

@@ -1,10 +1,10 @@
 //! Readers, which take bytes from memory and compute nothing: the roof, and the `read` kernel.
 
+use super::Task;
 use super::{fetch, prefetch_is_costly};
 use crate::backend::cpu::activations::Scratch;
 use crate::backend::cpu::cache::LINE;
 use crate::backend::cpu::chunks::Chunks;
-use crate::backend::cpu::ladder::Task;
 use crate::backend::cpu::simd::{Isa, Simd, for_isa};
 
 /// Returns whether it met a byte that is not zero, where those are few and small.

@@ -7,11 +7,11 @@
 use std::marker::PhantomData;
 use std::sync::atomic::{Ordering, compiler_fence};
 
+use super::Task;
 use super::{Dot, add_scaled, fetch, walk};
 use crate::backend::cpu::activations::{Quantized, Scratch, XBlock};
 use crate::backend::cpu::blocks::{Block, InTile, STRETCH};
 use crate::backend::cpu::chunks::{Chunks, nth};
-use crate::backend::cpu::ladder::Task;
 use crate::backend::cpu::simd::{MOST_LANES, Simd};
 
 pub fn run<S: Simd, B: Block, const N: usize, const AHEAD: usize>(

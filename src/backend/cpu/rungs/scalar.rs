@@ -1,8 +1,8 @@
 //! scalar: the reference decoder, then one multiply and add at a time.
 
+use super::Task;
 use crate::backend::cpu::activations::Scratch;
 use crate::backend::cpu::blocks::STRETCH;
-use crate::backend::cpu::ladder::Task;
 
 /// Weights decoded at a time: whole blocks of every format.
 const PIECE: usize = 256;

@@ -2,12 +2,12 @@
 
 use std::marker::PhantomData;
 
+use super::Task;
 use super::{Dot, fetch, walk};
 use crate::backend::cpu::activations::Scratch;
 use crate::backend::cpu::blocks::{Block, Float, InRow, STRETCH};
 use crate::backend::cpu::cache::LINE;
 use crate::backend::cpu::chunks::nth;
-use crate::backend::cpu::ladder::Task;
 use crate::backend::cpu::simd::{Narrow, Simd};
 
 pub fn run<S: Narrow, B: Block>(task: Task, _: &mut Scratch) {

@@ -13,6 +13,11 @@ fn with_avx2<R>(kernel: impl FnOnce() -> R) -> R {
     kernel()
 }
 
+#[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512vnni")]
+pub fn with_avx512<R>(kernel: impl FnOnce() -> R) -> R {
+    kernel()
+}
+
 impl<const VNNI: bool> Simd for Avx2<VNNI> {
     const LANES: usize = 8;
     type Ints = __m256i;
@@ -30,7 +35,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         // SAFETY: `self` proves that the instructions exist.
         unsafe {
             if VNNI {
-                super::avx512::with_avx512(kernel)
+                with_avx512(kernel)
             } else {
                 with_avx2(kernel)
             }

@@ -2,16 +2,11 @@
 
 use std::arch::x86_64::*;
 
-use super::avx2::{Avx2, load_128};
+use super::avx2::{Avx2, load_128, with_avx512};
 use super::{Isa, Simd};
 
 #[derive(Clone, Copy)]
 pub struct Avx512(());
-
-#[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512vnni")]
-pub fn with_avx512<R>(kernel: impl FnOnce() -> R) -> R {
-    kernel()
-}
 
 impl Simd for Avx512 {
     const LANES: usize = 16;

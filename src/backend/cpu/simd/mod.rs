@@ -1,8 +1,8 @@
 //! The few vector operations that the rungs are written in, once for each instruction set.
 //!
 //! A value of a [`Simd`] type is proof that the processor has its instructions, so kernels are safe
-//! code. They are inlined whole into [`Simd::vectorize`], which is why every function and closure on
-//! the way is `#[inline(always)]`.
+//! code. They are inlined whole into [`Simd::vectorize`], which is why every function and closure
+//! on the way is `#[inline(always)]`.
 
 /// Defines methods whose bodies are intrinsics.
 #[cfg(target_arch = "x86_64")]

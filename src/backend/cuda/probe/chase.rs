@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::Lab;
+use super::Prober;
 use crate::backend::cuda::driver::{Buffer, FunctionAttribute::*, Grid};
 
 pub const LINE: usize = 128;
@@ -70,7 +70,7 @@ impl Chain {
     }
 }
 
-impl Lab {
+impl Prober {
     /// The mean cycles of a load, in each of `chains`.
     pub fn chase(&self, chains: &[Chain], load: Load, start: Start) -> Result<Vec<f64>> {
         let bytes = PAGE + chains.iter().map(|chain| chain.bytes()).fold(0, usize::max);

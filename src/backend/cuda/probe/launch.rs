@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::Lab;
+use super::Prober;
 use crate::backend::cuda::driver::{Graph, Grid};
 use crate::record::Clock;
 use crate::stats::median;
@@ -21,7 +21,7 @@ pub enum Queueing {
     Overlapped,
 }
 
-impl Lab {
+impl Prober {
     /// The microseconds of a launch of `blocks` blocks.
     pub fn launch_us(&self, queueing: Queueing, blocks: usize) -> Result<f64> {
         let (context, overlap) = (&self.gpu.context, queueing == Queueing::Overlapped);

@@ -24,7 +24,7 @@ pub use launch::Queueing;
 pub use read::Reader;
 
 /// A GPU with the probes' kernels loaded.
-pub struct Lab {
+pub struct Prober {
     /// By file. One that does not compile stops only the probes that need it.
     modules: Vec<(&'static str, Result<Rc<Module>>)>,
     monitor: Option<Monitor>,
@@ -40,7 +40,7 @@ struct Lap {
     result: u64,
 }
 
-impl Lab {
+impl Prober {
     /// `arch` is an older architecture whose code paths to take.
     pub fn open(ordinal: usize, arch: Option<u32>) -> Result<Self> {
         let gpu = Gpu::open(ordinal, arch)?;

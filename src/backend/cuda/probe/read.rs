@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::Lab;
+use super::Prober;
 use crate::backend::cuda::driver::{Buffer, Function, Grid};
 use crate::record::Clock;
 use crate::stats::median;
@@ -43,12 +43,12 @@ impl Reader {
 }
 
 /// Random data, far larger than L2.
-pub struct Field<'a> {
-    lab: &'a Lab,
+pub struct ReadBuffer<'a> {
+    prober: &'a Prober,
     data: Buffer,
 }
 
-/// A launch that reads the field.
+/// A launch that reads the buffer.
 struct Pass {
     kernel: Function,
     grid: Grid,
@@ -57,17 +57,17 @@ struct Pass {
     bytes: usize,
 }
 
-impl Lab {
-    pub fn field(&self) -> Result<Field<'_>> {
+impl Prober {
+    pub fn buffer(&self) -> Result<ReadBuffer<'_>> {
         let least = self.gpu.cold_bytes();
         self.require_room(least)?;
         let len = TRAFFIC.min(self.spare_bytes()?).max(least);
         let data = self.gpu.random(len)?;
-        Ok(Field { lab: self, data })
+        Ok(ReadBuffer { prober: self, data })
     }
 }
 
-impl Field<'_> {
+impl ReadBuffer<'_> {
     pub fn bytes(&self) -> usize {
         self.data.len()
     }
@@ -78,10 +78,10 @@ impl Field<'_> {
         self.median_gbps(&pass, || self.launch(&pass))
     }
 
-    /// The GB/s of reading the whole field once, cold. Each SM runs `warps` warps, up to 32, or
+    /// The GB/s of reading the whole buffer once, cold. Each SM runs `warps` warps, up to 32, or
     /// else all that it can hold.
     pub fn stream(&self, reader: Reader, warps: Option<usize>) -> Result<f64> {
-        let (kernel, sms) = (self.kernel(reader)?, self.lab.info().units);
+        let (kernel, sms) = (self.kernel(reader)?, self.prober.info().units);
         let (blocks, threads) = match warps {
             Some(warps) => (sms, 32 * warps),
             None => (
@@ -98,7 +98,7 @@ impl Field<'_> {
             rounds: rounds as u32,
             bytes: rounds * tiles * reader.tile(),
         };
-        self.median_gbps(&pass, || self.lab.gpu.evict())
+        self.median_gbps(&pass, || self.prober.gpu.evict())
     }
 
     /// Keeps the device reading at full speed, and calls `observe` while it does. Returns the GB/s
@@ -111,7 +111,7 @@ impl Field<'_> {
         let seen = observe();
         launches(1)?;
         let time = self
-            .lab
+            .prober
             .gpu
             .context
             .time(Clock::Event, || launches(BURST))?;
@@ -119,7 +119,8 @@ impl Field<'_> {
     }
 
     /// Each warp reads one tile and ends. Blocks start in order, so a whole footprint is read
-    /// between two reads of a line; resident blocks that looped would drift into each other's lines.
+    /// between two reads of a line; resident blocks that looped would drift into each other's
+    /// lines.
     fn laps(&self, footprint: usize) -> Result<Pass> {
         assert!(footprint <= self.bytes());
         let (tile, warps) = (Reader::DEEPEST.tile(), THREADS / 32);
@@ -136,12 +137,12 @@ impl Field<'_> {
 
     fn kernel(&self, reader: Reader) -> Result<Function> {
         let name = format!("{}_{}x{}", reader.policy, reader.width, reader.loads);
-        self.lab.function("readers.cu", &name)
+        self.prober.function("readers.cu", &name)
     }
 
     fn launch(&self, pass: &Pass) -> Result<()> {
         let (data, rare) = (self.data.at(0), 0x9e37_79b9_u32);
-        // SAFETY: these are every reader's parameters, a pass stays within the field, and a buffer
+        // SAFETY: these are every reader's parameters, a pass stays within the buffer, and a buffer
         // waits for the stream before it is freed.
         unsafe {
             pass.kernel
@@ -154,7 +155,7 @@ impl Field<'_> {
         let sample = |_| {
             before()?;
             let time = self
-                .lab
+                .prober
                 .gpu
                 .context
                 .time(Clock::Event, || self.launch(pass))?;

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::Lab;
+use super::Prober;
 use crate::backend::cuda::driver::Grid;
 
 /// The operations of each warp: a multiple of every loop's unrolling.
@@ -11,7 +11,7 @@ const COUNT: u32 = 16384;
 /// A vector for each thread of the largest block.
 const DATA_BYTES: usize = 1024 * 16;
 
-impl Lab {
+impl Prober {
     /// The cycles of a shared-memory load in which `ways` lanes meet on one bank.
     pub fn bank_latency(&self, ways: u32) -> Result<f64> {
         self.cycles_each("sm.cu", "banks", 1, ways)

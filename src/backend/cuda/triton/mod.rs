@@ -13,16 +13,18 @@ use anyhow::Result;
 use super::calls::{Call, Calls, Operands};
 use super::driver::{Function, Grid, Module, Parameter};
 use super::gpu::Gpu;
-use super::libraries;
+
 use super::resident::Resident;
 use super::vectors::Vectors;
-use super::workload::Replay;
-use crate::backend::{Backend, Job, Lineup, Precision, Unsupported, Workload};
+use super::workload::CudaWorkload;
+use super::{CLOCKS, libraries};
+use crate::backend::{Assignment, Backend, Job, Precision, Unsupported, Workload};
 use crate::matrix::{Product, Shape};
-use crate::measure::{Policy, Rival};
-use crate::record::{Cache, DeviceKind, Kernel, Origin, Peer, Variant};
+use crate::measure::{Calibrated, Policy};
+use crate::random::normal;
+use crate::record::{Kernel, Origin, Peer, Variant};
 use crate::stats::median;
-use crate::verify::Input;
+
 use build::{Build, Config};
 
 const NAME: &str = "triton";
@@ -116,7 +118,7 @@ impl Triton {
         let calls = chosen.iter().zip(job.shapes()).map(call).collect();
         let vectors = Vectors::new(&self.gpu, job)?;
         let calls = Calls::new(calls, planes, &vectors, Some(resources));
-        Ok(Replay::boxed(&self.gpu, job, vectors, calls))
+        Ok(CudaWorkload::boxed(&self.gpu, job, vectors, calls))
     }
 
     /// The index of the fastest program for the shape of one of `job`'s products.
@@ -124,13 +126,9 @@ impl Triton {
         if let Some(&index) = self.tuned.borrow().get(&product.shape) {
             return Ok(index);
         }
-        let alone = Job {
-            products: vec![product.clone()],
-            cache: Cache::Cold,
-            clock: job.clock,
-            chained: false,
-        };
-        let (planes, x) = (self.planes(&alone)?, Input::normal(alone.x_len(), 0).x);
+        let alone = Job::cold(vec![product.clone()], job.clock);
+        let (planes, rng) = (self.planes(&alone)?, &mut fastrand::Rng::with_seed(0));
+        let x: Vec<f32> = (0..alone.x_len()).map(|_| normal(rng)).collect();
         let fits = |&index: &usize| self.programs[index].config.format == product.shape.format;
         let candidates: Vec<usize> = (0..self.programs.len()).filter(fits).collect();
         let workloads = candidates
@@ -138,16 +136,17 @@ impl Triton {
             .map(|&index| self.workload(&alone, &[index], &planes));
         let mut workloads = workloads.collect::<Result<Vec<_>>>()?;
 
-        let policy = Policy::tensor(DeviceKind::Cuda, job.clock);
-        let mut rivals = Vec::new();
+        let clock = CLOCKS.iter().find(|(clock, _)| *clock == job.clock);
+        let policy = Policy::tensor(clock.expect("a GPU has both clocks").1, false);
+        let mut calibrated = Vec::new();
         for workload in &mut workloads {
             workload.load(&x)?;
             let timed = &mut **workload;
             let passes = policy.calibrate(timed)?;
-            rivals.push(Rival { timed, passes });
+            calibrated.push(Calibrated { timed, passes });
         }
         let mut fastest = (candidates[0], f64::INFINITY);
-        for (index, samples) in candidates.into_iter().zip(policy.sample(&mut rivals)) {
+        for (index, samples) in candidates.into_iter().zip(policy.sample(&mut calibrated)) {
             let us = median(&samples?);
             if us < fastest.1 {
                 fastest = (index, us);
@@ -183,13 +182,13 @@ impl Backend for Triton {
         Ok(Precision::F32)
     }
 
-    fn prepare(&self, job: &Job, lineups: &[Lineup]) -> Vec<Result<Box<dyn Workload>>> {
+    fn prepare(&self, job: &Job, assignments: &[Assignment]) -> Vec<Result<Box<dyn Workload>>> {
         let prepare = |_| {
             let chosen = job.products.iter().map(|product| self.tune(job, product));
             let chosen = chosen.collect::<Result<Vec<_>>>()?;
             self.workload(job, &chosen, &self.planes(job)?)
         };
-        lineups.iter().map(prepare).collect()
+        assignments.iter().map(prepare).collect()
     }
 
     fn peer(&self) -> Option<Peer> {

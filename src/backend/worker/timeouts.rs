@@ -20,12 +20,12 @@ const SLOWEST_CPU: f64 = 20e6;
 const SLOWEST_GPU: f64 = 1e9;
 
 #[derive(Clone, Copy)]
-pub struct Patience {
+pub struct Timeouts {
     fixed: Option<Duration>,
     slowest_kernel: f64,
 }
 
-impl Patience {
+impl Timeouts {
     pub fn from_env(target: Target) -> Result<Self> {
         let fixed = std::env::var_os(TIMEOUT).filter(|value| !value.is_empty());
         let fixed = fixed.map(|value| {
@@ -39,10 +39,7 @@ impl Patience {
         });
         Ok(Self {
             fixed: fixed.transpose()?,
-            slowest_kernel: match target {
-                Target::Cuda { .. } => SLOWEST_GPU,
-                Target::Cpu { .. } => SLOWEST_CPU,
-            },
+            slowest_kernel: target.threads().map_or(SLOWEST_GPU, |_| SLOWEST_CPU),
         })
     }
 

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::files;
-use super::source::Source;
+use super::source::KernelFile;
 use crate::record::Origin;
 use crate::text::read;
 
@@ -46,19 +46,19 @@ impl fmt::Display for Sweep {
     }
 }
 
-/// Kernels that are not qgemv's, for a worker to run.
+/// The variants of one file, for a worker to run.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Guest {
-    pub(super) sources: Vec<Source>,
+pub struct UserKernels {
+    pub(super) sources: Vec<KernelFile>,
 }
 
-impl Guest {
+impl UserKernels {
     /// Reads `path`, and makes a kernel for each combination of the sweeps' values.
     pub fn from_file(path: &Path, sweeps: &[Sweep]) -> Result<Self> {
         let text = read(path).with_context(|| format!("cannot read {}", path.display()))?;
         let name = path.file_stem().unwrap_or_default().to_string_lossy();
         let file = path.file_name().unwrap_or_default().to_string_lossy();
-        let mut source = Source::parse(&name, &file, &text, Origin::User)?;
+        let mut source = KernelFile::parse(&name, &file, &text, Origin::User)?;
 
         // A header beside the file wins, so that a copy of `kernels` can be edited with no rebuild.
         let folder = std::path::absolute(path)?.with_file_name("");
@@ -97,7 +97,7 @@ impl Guest {
             if !defines.is_empty() {
                 source.kernel.about += &format!(", with {}", defines.join(" "));
             }
-            Source { defines, ..source }
+            KernelFile { defines, ..source }
         };
         let sources = variants.into_iter().map(variant).collect();
         Ok(Self { sources })
@@ -112,7 +112,7 @@ mod tests {
     fn a_sweep_names_its_variants_by_what_differs() {
         let path = Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/examples/mine.cu"));
         let sweeps = ["WARPS=4,8", "FAST", "U=1,2"].map(|text| text.parse().unwrap());
-        let sources = Guest::from_file(path, &sweeps).unwrap().sources;
+        let sources = UserKernels::from_file(path, &sweeps).unwrap().sources;
         assert_eq!(sources.len(), 4);
         assert_eq!(sources[1].kernel.name, "mine[WARPS=4 U=2]");
         assert_eq!(sources[1].defines, ["WARPS=4", "FAST=1", "U=2"]);
@@ -125,7 +125,7 @@ mod tests {
         for bytes in [text.as_bytes(), &wide] {
             let file = tempfile::NamedTempFile::new().unwrap();
             std::fs::write(&file, bytes).unwrap();
-            let source = &Guest::from_file(file.path(), &[]).unwrap().sources[0];
+            let source = &UserKernels::from_file(file.path(), &[]).unwrap().sources[0];
             assert_eq!(
                 (&source.text[..], &source.types[..]),
                 (&text[3..], &["q8_0".to_owned()][..])

@@ -1,4 +1,5 @@
-//! Timing ggml on the CPU: one graph of all the passes, after a short one that wakes its threads.
+//! Timing ggml where a compute returns once it is done, as on the CPU:
+//! one graph of all the passes, after a short one that wakes its threads.
 
 use std::rc::Rc;
 use std::time::{Duration, Instant};
@@ -14,16 +15,16 @@ use crate::record::Cache;
 /// Bounds the memory that a graph takes.
 const MOST_PRODUCTS: usize = 1 << 16;
 
-pub struct OnCpu {
+pub struct Blocking {
     queue: Queue,
     threads: Rc<Threads>,
     staged: Rc<Staged>,
     passes: usize,
 }
 
-impl OnCpu {
+impl Blocking {
     pub fn new(staged: &Rc<Staged>, threads: &Rc<Threads>) -> Result<Self> {
-        let queue = staged.host.engine.queue()?;
+        let queue = staged.shared.engine.queue()?;
         threads.serve(&queue);
         Ok(Self {
             queue,
@@ -34,11 +35,11 @@ impl OnCpu {
     }
 }
 
-impl Timed for OnCpu {
+impl Timed for Blocking {
     fn set_passes(&mut self, wanted: usize) -> Result<usize> {
-        let extent = self.staged.ring.extent;
-        let most = match extent.short {
-            true => extent.copies - 1,
+        let ring = self.staged.weights.ring;
+        let most = match ring.short {
+            true => (ring.copies - 1).max(1),
             false => (MOST_PRODUCTS / self.staged.products()).max(1),
         };
         self.passes = wanted.clamp(1, most);
@@ -46,23 +47,24 @@ impl Timed for OnCpu {
     }
 
     fn run(&mut self) -> Result<Duration> {
-        let ring = &self.staged.ring;
-        let before = ring.advance(1);
+        let weights = &self.staged.weights;
+        let before = weights.advance(1);
         let lead_in = match self.staged.cache {
             Cache::Hot => Graph::passes(&self.staged, before)?,
-            // This is what precedes the first timed product in any long run round the ring.
+            // Only the last product of the copy before: it wakes the threads, and caches nothing
+            // that is timed.
             Cache::Cold => Graph::ending(&self.staged, before.start)?,
         };
-        let timed = Graph::passes(&self.staged, ring.advance(self.passes))?;
-        if ring.extent.short {
-            self.staged.host.device.evict()?;
+        let timed = Graph::passes(&self.staged, weights.advance(self.passes))?;
+        if weights.ring.short {
+            self.staged.shared.memory.evict()?;
         }
-        self.queue.compute(&lead_in)?;
+        lead_in.compute(&self.queue)?;
         if self.staged.chained {
             self.staged.vectors.poison()?;
         }
         let start = Instant::now();
-        self.queue.compute(&timed)?;
+        timed.compute(&self.queue)?;
         let time = start.elapsed();
         self.threads.rest();
         Ok(time)

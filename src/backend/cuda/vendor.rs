@@ -12,11 +12,11 @@ use super::driver::Buffer;
 use super::gpu::Gpu;
 use super::programs::Programs;
 use super::resident::Resident;
-use super::source::Source;
+use super::source::KernelFile;
 use super::vectors::Vectors;
-use super::workload::{Passes, Replay};
+use super::workload::{CudaWorkload, Passes};
 use super::{files, once};
-use crate::backend::{Backend, Job, Lineup, Precision, Unsupported, Workload};
+use crate::backend::{Assignment, Backend, Job, Precision, Unsupported, Workload};
 use crate::matrix::{Product, Shape};
 use crate::quant::{F16, Format};
 use crate::record::{Kernel, Origin};
@@ -25,7 +25,7 @@ use crate::record::{Kernel, Origin};
 const CUBLAS: usize = 0;
 const READ: usize = 1;
 
-pub struct Witness {
+pub struct CublasBackend {
     /// Loaded at its first use, which takes a while; or why it cannot be.
     cublas: OnceCell<Result<Rc<Cublas>, String>>,
     programs: Programs,
@@ -33,13 +33,13 @@ pub struct Witness {
 }
 
 /// For cuBLAS the kernel that makes its copy, then the read-only kernel.
-pub fn sources() -> Vec<Source> {
+pub fn sources() -> Vec<KernelFile> {
     let to_f16 = (
         "support/to_f16.cu",
         include_str!("../../../kernels/support/to_f16.cu"),
     );
     let parse = |name, (file, text): files::File, origin| {
-        Source::parse(name, file, text, origin).expect("the embedded kernels are well-formed")
+        KernelFile::parse(name, file, text, origin).expect("the embedded kernels are well-formed")
     };
     let mut cublas = parse("cublas-f16", to_f16, Origin::Cublas);
     cublas.kernel.about = "cuBLAS on an f16 copy of the matrix".into();
@@ -47,7 +47,7 @@ pub fn sources() -> Vec<Source> {
     vec![cublas, parse("read-f16", files::READ, Origin::ReadOnly)]
 }
 
-impl Witness {
+impl CublasBackend {
     pub fn new(gpu: &Rc<Gpu>) -> Self {
         Self {
             cublas: OnceCell::new(),
@@ -112,7 +112,7 @@ impl Witness {
     }
 }
 
-impl Backend for Witness {
+impl Backend for CublasBackend {
     fn kernels(&self) -> Vec<Kernel> {
         let sources = self.programs.sources.iter();
         sources.map(|source| source.kernel.clone()).collect()
@@ -137,15 +137,15 @@ impl Backend for Witness {
         }
     }
 
-    fn prepare(&self, job: &Job, lineups: &[Lineup]) -> Vec<Result<Box<dyn Workload>>> {
+    fn prepare(&self, job: &Job, assignments: &[Assignment]) -> Vec<Result<Box<dyn Workload>>> {
         let shapes: Vec<Shape> = job.shapes().map(|shape| self.reads(shape)).collect();
         let mut copy = None;
-        let prepare = |lineup: &Lineup| {
+        let prepare = |assignment: &Assignment| {
             let convert = |index: usize, to| self.convert(&job.products[index], to);
             let weights = once(&mut copy, || {
                 Resident::filled(&self.gpu, &shapes, job.cache, convert)
             })?;
-            let calls = lineup
+            let calls = assignment
                 .iter()
                 .zip(&shapes)
                 .map(|(&kernel, &shape)| self.call(kernel, shape));
@@ -154,9 +154,9 @@ impl Backend for Witness {
             // cuBLAS loads a kernel at its first call, which must not fall within a capture.
             calls.queue(1)?;
             self.gpu.context.synchronize()?;
-            Ok(Replay::boxed(&self.gpu, job, vectors, calls))
+            Ok(CudaWorkload::boxed(&self.gpu, job, vectors, calls))
         };
-        lineups.iter().map(prepare).collect()
+        assignments.iter().map(prepare).collect()
     }
 }
 

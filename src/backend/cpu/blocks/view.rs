@@ -4,7 +4,7 @@ use crate::backend::cpu::simd::{Narrow, Simd};
 
 /// Reads the fields at byte offsets of a block as ggml lays it out. The first three methods give a
 /// byte for each weight of a stretch: all 32 of one row, or the same four of each row of a tile.
-pub trait Source<S: Simd>: Copy {
+pub trait BlockView<S: Simd>: Copy {
     /// 32 bytes.
     fn bytes(self, offset: usize) -> S::Ints;
     /// The low nibbles of 16 bytes, then their high ones.
@@ -21,7 +21,7 @@ pub trait Source<S: Simd>: Copy {
 #[derive(Clone, Copy)]
 pub struct InRow<'a, S>(pub S, pub &'a [u8]);
 
-impl<S: Narrow> Source<S> for InRow<'_, S> {
+impl<S: Narrow> BlockView<S> for InRow<'_, S> {
     #[inline(always)]
     fn bytes(self, offset: usize) -> S::Ints {
         self.0.load(&self.1[offset..])
@@ -88,7 +88,7 @@ impl<'a, S: Simd> InTile<'a, S> {
     }
 }
 
-impl<S: Simd> Source<S> for InTile<'_, S> {
+impl<S: Simd> BlockView<S> for InTile<'_, S> {
     #[inline(always)]
     fn bytes(self, offset: usize) -> S::Ints {
         self.word(offset + 4 * self.quad)

@@ -1,0 +1,198 @@
+//! Timing ggml where a compute only queues its work, as on CUDA: replays of one captured graph,
+//! behind an untimed lead-in.
+//!
+//! The lead-in takes the context switch, and keeps the device busy while ggml does its host work
+//! for the first timed replay. The host's clock runs from the lead-in's end to the last replay's.
+
+#[cfg(test)]
+mod tests;
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+
+use crate::backend::cold::Ring;
+use crate::backend::{Job, Sustained, Timed, Unsupported};
+
+/// A graph with this many products, or this many bytes, dwarfs the gap between two replays.
+const LONG_PRODUCTS: usize = 200;
+const LONG_BYTES: usize = 2 << 30;
+
+/// ggml drops a captured graph that has been idle for ten seconds.
+const KEPT_FOR: Duration = Duration::from_secs(8);
+
+/// A wait that is shorter than this may have been for an event that had already passed.
+const REAL_WAIT: Duration = Duration::from_micros(20);
+
+/// So may one that is this many times shorter than the host's work before it.
+const HOST_OVER_WAIT: u32 = 8;
+
+/// What the timing needs of ggml and of the host.
+pub trait AsyncDevice {
+    type Graph;
+
+    /// A graph with a pass over each of these places in the ring.
+    fn graph(&self, copies: Vec<usize>) -> Result<Self::Graph>;
+
+    /// Queues the graph.
+    fn compute(&self, graph: &Self::Graph) -> Result<()>;
+
+    /// Waits until all of its queued computes are done.
+    fn finish(&self, graph: &Self::Graph);
+
+    /// Marks the end of what is queued of `first`, and has `second` wait for that. `false` if it
+    /// cannot.
+    fn mark(&self, first: &Self::Graph, second: &Self::Graph) -> bool;
+
+    fn wait_for_mark(&self);
+
+    fn evict(&self) -> Result<()>;
+
+    /// Comes before a sample that has no lead-in, and whose time so includes the host's work.
+    fn start_from_idle(&self) -> Result<()>;
+
+    fn now(&self) -> Instant;
+}
+
+pub struct Queued<D: AsyncDevice> {
+    body: D::Graph,
+    /// Where the ring is short the body cannot be its own lead-in, as it would then be cached.
+    lead_in: Option<D::Graph>,
+    /// When the graphs were last computed.
+    used: Option<Instant>,
+    /// Passes in the body, and its replays in a sample.
+    passes: usize,
+    replays: usize,
+    /// The passes that make a long graph.
+    long: usize,
+    ring: Ring,
+    device: D,
+}
+
+impl<D: AsyncDevice> Queued<D> {
+    pub fn new(device: D, ring: Ring, job: &Job) -> Result<Self> {
+        let passes = if ring.short { 1 } else { ring.copies };
+        let (body, lead_in) = graphs(&device, ring, passes)?;
+        let long = LONG_PRODUCTS
+            .div_ceil(job.products.len())
+            .min(LONG_BYTES.div_ceil(job.read_bytes().max(1)));
+        Ok(Self {
+            body,
+            lead_in,
+            used: None,
+            passes,
+            replays: 1,
+            long,
+            ring,
+            device,
+        })
+    }
+
+    /// Makes sure that the next compute is a replay: ggml launches a new graph node by node the
+    /// first time, and captures it the second.
+    fn capture(&mut self) -> Result<()> {
+        if self
+            .used
+            .is_none_or(|used| self.device.now() - used > KEPT_FOR)
+        {
+            for graph in self.lead_in.iter().chain([&self.body]) {
+                self.replay(graph, 2)?;
+            }
+        }
+        self.used = Some(self.device.now());
+        Ok(())
+    }
+
+    /// `None` if the moment at which the lead-in ended was missed, as it is when the host cannot
+    /// keep ahead of the device.
+    fn time_behind_lead_in(&self) -> Result<Option<Duration>> {
+        let (device, lead_in) = (&self.device, self.lead_in.as_ref().unwrap_or(&self.body));
+        self.evict_if_short()?;
+        device.compute(lead_in)?;
+        if !device.mark(lead_in, &self.body) {
+            device.finish(lead_in);
+            return Ok(None);
+        }
+        let queueing = device.now();
+        device.compute(&self.body)?;
+        let waiting = device.now();
+        device.wait_for_mark();
+        let start = device.now();
+        if start - waiting < REAL_WAIT.max((waiting - queueing) / HOST_OVER_WAIT) {
+            device.finish(&self.body);
+            return Ok(None);
+        }
+        self.replay(&self.body, self.replays - 1)?;
+        Ok(Some(device.now() - start))
+    }
+
+    fn time_from_idle(&self, replays: usize) -> Result<Duration> {
+        self.evict_if_short()?;
+        let start = self.device.now();
+        self.replay(&self.body, replays)?;
+        Ok(self.device.now() - start)
+    }
+
+    fn replay(&self, graph: &D::Graph, count: usize) -> Result<()> {
+        (0..count).try_for_each(|_| self.device.compute(graph))?;
+        self.device.finish(graph);
+        Ok(())
+    }
+
+    fn evict_if_short(&self) -> Result<()> {
+        if self.ring.short {
+            self.device.evict()?;
+        }
+        Ok(())
+    }
+}
+
+impl<D: AsyncDevice> Timed for Queued<D> {
+    fn set_passes(&mut self, wanted: usize) -> Result<usize> {
+        let Ring { copies, short } = self.ring;
+        let (passes, replays) = if short {
+            (wanted.min(copies - 1).max(1), 1)
+        } else {
+            // Each replay starts at the first copy, so only a graph of whole laps stays cold.
+            let passes = self.long.min(wanted).max(1).next_multiple_of(copies);
+            (passes, ((wanted + passes / 2) / passes).max(1))
+        };
+        if passes != self.passes {
+            (self.body, self.lead_in) = graphs(&self.device, self.ring, passes)?;
+            self.used = None;
+        }
+        (self.passes, self.replays) = (passes, replays);
+        Ok(passes * replays)
+    }
+
+    fn run(&mut self) -> Result<Duration> {
+        self.capture()?;
+        if let Some(time) = self.time_behind_lead_in()? {
+            return Ok(time);
+        }
+        self.device.start_from_idle()?;
+        self.time_from_idle(self.replays)
+    }
+
+    fn sustain(&mut self, least: Duration) -> Result<Sustained> {
+        ensure!(
+            !self.ring.short,
+            Unsupported("too few copies to stay cold without eviction".into())
+        );
+        self.capture()?;
+        Sustained::lasting(least, self.passes, |count| self.time_from_idle(count))
+    }
+}
+
+/// The body, and any lead-in of its own: that reads the first copy, which the body leaves out.
+fn graphs<D: AsyncDevice>(
+    device: &D,
+    ring: Ring,
+    passes: usize,
+) -> Result<(D::Graph, Option<D::Graph>)> {
+    if !ring.short {
+        return Ok((device.graph((0..passes).collect())?, None));
+    }
+    let lead_in = device.graph(vec![0; passes.div_ceil(2)])?;
+    Ok((device.graph((1..=passes).collect())?, Some(lead_in)))
+}

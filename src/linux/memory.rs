@@ -1,0 +1,112 @@
+//! The memory that this process may use.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+
+use super::{text, value};
+
+pub const HUGE_PAGE: usize = 2 << 20;
+
+/// Asks for transparent huge pages. A system without them refuses, and everything gets small ones.
+pub fn advise_huge_pages(start: *const u8, len: usize) {
+    // SAFETY: this advice changes no contents, and an address that is not mapped is only an error.
+    unsafe { libc::madvise(start.cast_mut().cast(), len, libc::MADV_HUGEPAGE) };
+}
+
+/// Bytes of memory, under the tightest of the machine and this process's cgroups.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Memory {
+    pub total: usize,
+    /// Counts file pages that can be dropped.
+    pub free: usize,
+}
+
+impl Memory {
+    pub fn now() -> Result<Self> {
+        let meminfo = text("/proc/meminfo").unwrap_or_default();
+        let bytes = |key| number(&meminfo, key).map(|kib| kib << 10);
+        let machine = Self {
+            total: bytes("MemTotal").context("cannot read /proc/meminfo")?,
+            free: bytes("MemAvailable").context("cannot read /proc/meminfo")?,
+        };
+        let cgroups = text("/proc/self/cgroup").unwrap_or_default();
+        Ok(machine.within(Path::new("/sys/fs/cgroup"), &cgroups))
+    }
+
+    /// Applies the limits of the cgroups listed, of either version, and of their ancestors.
+    fn within(mut self, mount: &Path, cgroups: &str) -> Self {
+        for line in cgroups.lines() {
+            let (folder, group, [limit, usage, prefix]) = match line.split_once(":memory:/") {
+                Some((_, group)) => (
+                    "memory",
+                    group,
+                    ["limit_in_bytes", "usage_in_bytes", "total_"],
+                ),
+                None => match line.strip_prefix("0::/") {
+                    Some(group) => ("", group, ["max", "current", ""]),
+                    None => continue,
+                },
+            };
+            for group in Path::new(group).ancestors() {
+                let file = |name| {
+                    text(
+                        mount
+                            .join(folder)
+                            .join(group)
+                            .join(format!("memory.{name}")),
+                    )
+                };
+                let bytes = |name| file(name)?.parse::<usize>().ok();
+                let Some(limit) = bytes(limit) else { continue };
+                let stat = file("stat").unwrap_or_default();
+                let pages = |list| number(&stat, &format!("{prefix}{list}_file")).unwrap_or(0);
+                let used = bytes(usage).unwrap_or(0);
+                let held = used.saturating_sub(pages("active") + pages("inactive"));
+                self.total = self.total.min(limit);
+                self.free = self.free.min(limit.saturating_sub(held));
+            }
+        }
+        self
+    }
+}
+
+fn number(table: &str, key: &str) -> Option<usize> {
+    value(table, key)?.split(' ').next()?.parse().ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    #[test]
+    fn the_tightest_cgroup_limits_memory() {
+        let mount = tempfile::tempdir().unwrap();
+        for (path, content) in [
+            ("a/b/memory.max", "max"),
+            ("a/memory.max", "1000"),
+            ("a/memory.current", "700"),
+            (
+                "a/memory.stat",
+                "anon 400\ninactive_file 200\nactive_file 100",
+            ),
+            ("memory/c/memory.limit_in_bytes", "500"),
+            ("memory/c/memory.usage_in_bytes", "450"),
+            (
+                "memory/c/memory.stat",
+                "inactive_file 1\ntotal_inactive_file 50",
+            ),
+        ] {
+            let path = mount.path().join(path);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, content).unwrap();
+        }
+        let memory = |total, free| Memory { total, free };
+        let within = |cgroups| memory(9000, 8000).within(mount.path(), cgroups);
+        assert_eq!(within("0::/a/b"), memory(1000, 600));
+        assert_eq!(within("4:memory:/c\n1:cpu:/\n0::/"), memory(500, 100));
+        assert_eq!(within("0::/"), memory(9000, 8000));
+    }
+}

@@ -1,0 +1,21 @@
+//! All that qgemv asks of Linux beyond the standard library: system calls, `/proc` and `/sys`.
+
+mod memory;
+pub mod process;
+mod processors;
+
+use std::fs;
+use std::path::Path;
+
+pub use memory::{HUGE_PAGE, Memory, advise_huge_pages};
+pub use processors::{Affinity, Processors, parallelism, processor_name};
+
+fn text(path: impl AsRef<Path>) -> Option<String> {
+    Some(fs::read_to_string(path).ok()?.trim().to_owned())
+}
+
+/// What follows `key` on its line.
+fn value<'a>(table: &'a str, key: &str) -> Option<&'a str> {
+    let rest = table.lines().find_map(|line| line.strip_prefix(key))?;
+    Some(rest.trim_start_matches([':', ' ', '\t']))
+}

@@ -1,0 +1,143 @@
+//! The processors that this process may use.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result};
+
+use super::{text, value};
+
+/// Taken for the last cache where the system hides it.
+const UNKNOWN_CACHE_BYTES: usize = 64 << 20;
+
+/// One logical processor. Cores and caches go by their lists of processors.
+#[derive(Clone, Debug)]
+struct Processor {
+    id: usize,
+    package: usize,
+    core: String,
+    cache: String,
+    cache_bytes: usize,
+}
+
+impl Processor {
+    fn read(id: usize) -> Self {
+        let field = |name: &str| text(format!("/sys/devices/system/cpu/cpu{id}/{name}"));
+        let cache = |name: &str| {
+            let mut outermost_first = (0..4).rev();
+            outermost_first.find_map(|index| field(&format!("cache/index{index}/{name}")))
+        };
+        let package = field("topology/physical_package_id").and_then(|id| id.parse().ok());
+        let kib = cache("size").and_then(|size| size.strip_suffix('K')?.parse::<usize>().ok());
+        Self {
+            id,
+            package: package.unwrap_or(0),
+            core: field("topology/thread_siblings_list").unwrap_or(id.to_string()),
+            cache: cache("shared_cpu_list").unwrap_or_default(),
+            cache_bytes: kib.map_or(UNKNOWN_CACHE_BYTES, |kib| kib << 10),
+        }
+    }
+}
+
+/// The processors on which a thread may run.
+pub struct Affinity(libc::cpu_set_t);
+
+impl Affinity {
+    /// Of the calling thread.
+    pub fn current() -> Result<Self> {
+        let mut mask = Self::of(&[]).0;
+        // SAFETY: the call writes no more than the size given.
+        if unsafe { libc::sched_getaffinity(0, size_of_val(&mask), &mut mask) } != 0 {
+            return Err(std::io::Error::last_os_error()).context("cannot read the CPU affinity");
+        }
+        Ok(Self(mask))
+    }
+
+    pub fn of(processors: &[usize]) -> Self {
+        // SAFETY: all zeros is the empty set, and `CPU_SET` checks its bounds.
+        unsafe {
+            let mut mask = std::mem::zeroed();
+            processors
+                .iter()
+                .for_each(|&id| libc::CPU_SET(id, &mut mask));
+            Self(mask)
+        }
+    }
+
+    /// Gives it to the calling thread. Where a sandbox forbids that, the thread runs as before.
+    pub fn apply(&self) {
+        // SAFETY: the call only reads the mask.
+        unsafe { libc::sched_setaffinity(0, size_of_val(&self.0), &self.0) };
+    }
+}
+
+/// The processors in the calling thread's affinity mask.
+pub struct Processors(Vec<Processor>);
+
+impl Processors {
+    pub fn allowed() -> Result<Self> {
+        let mask = Affinity::current()?.0;
+        // SAFETY: every id is within the set.
+        let ids =
+            (0..libc::CPU_SETSIZE as usize).filter(|&id| unsafe { libc::CPU_ISSET(id, &mask) });
+        Ok(Self(ids.map(Processor::read).collect()))
+    }
+
+    /// Physical cores: SMT siblings count once.
+    pub fn cores(&self) -> usize {
+        let cores = self.0.iter().map(|cpu| (&cpu.core, ()));
+        BTreeMap::from_iter(cores).len()
+    }
+
+    /// The sum of their last-level caches.
+    pub fn cache_bytes(&self) -> usize {
+        let caches = self.0.iter().map(|cpu| (&cpu.cache, cpu.cache_bytes));
+        BTreeMap::from_iter(caches).values().sum()
+    }
+
+    /// The order in which threads take them: every core before any SMT sibling, one package
+    /// before the next, and within a package its caches in turn, as each has its own path to
+    /// memory.
+    pub fn pin_order(&self) -> Vec<usize> {
+        let mut taken = BTreeMap::new();
+        let mut rank = |group| *taken.entry(group).and_modify(|n| *n += 1).or_insert(0usize);
+        let mut ranked = Vec::new();
+        for cpu in &self.0 {
+            let sibling = rank((None, &cpu.core));
+            let turn = rank((Some(sibling), &cpu.cache));
+            ranked.push((sibling, cpu.package, turn, cpu.id));
+        }
+        ranked.sort_unstable();
+        ranked.into_iter().map(|(.., id)| id).collect()
+    }
+}
+
+/// Processors that can run at once, under both the affinity mask and the cgroup's quota.
+pub fn parallelism() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
+}
+
+pub fn processor_name() -> String {
+    let cpuinfo = text("/proc/cpuinfo").unwrap_or_default();
+    let name = value(&cpuinfo, "model name").filter(|&name| name != "unknown");
+    name.map_or(format!("{} CPU", std::env::consts::ARCH), str::to_owned)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn threads_take_cores_before_siblings_and_caches_in_turn() {
+        let processor = |id: usize| Processor {
+            id,
+            package: 0,
+            core: (id / 2).to_string(),
+            cache: (id / 4).to_string(),
+            cache_bytes: 32 << 20,
+        };
+        let processors = Processors((0..8).map(processor).collect());
+        assert_eq!(processors.pin_order(), [0, 4, 2, 6, 1, 5, 3, 7]);
+        assert_eq!(processors.cores(), 4);
+        assert_eq!(processors.cache_bytes(), 64 << 20);
+    }
+}

@@ -1,0 +1,105 @@
+//! The kernels that are to run a job, and making them ready, for a benchmark or a check.
+
+use anyhow::Error;
+
+use super::Harness;
+use crate::backend::{Assignment, Backend, Job, Precision, Unsupported, Workload};
+use crate::matrix::Shape;
+use crate::record::Outcome;
+
+const TOO_EARLY: &str =
+    "it reads x before the previous launch has ended, as `qgemv check --case chain` shows";
+
+/// A kernel for each product of a job, all from one back end.
+#[derive(Clone)]
+pub struct Candidate {
+    pub backend: usize,
+    assignment: Assignment,
+    pub precisions: Vec<Precision>,
+    /// Weight bytes that one of its passes reads.
+    pub bytes: usize,
+}
+
+impl Candidate {
+    /// The candidate, or the outcome of one that cannot run all of `shapes`.
+    pub fn new(
+        harness: &Harness,
+        backend: usize,
+        assignment: impl Iterator<Item = (usize, Shape)>,
+    ) -> Result<Self, Outcome> {
+        let runner = &harness.backends[backend];
+        let assignment = Vec::from_iter(assignment);
+        let too_early = |&(kernel, shape): &(usize, Shape)| {
+            harness.too_early.contains(&(backend, kernel, shape.format))
+        };
+        if assignment.iter().any(too_early) {
+            return Err(Outcome::Wrong(TOO_EARLY.into()));
+        }
+        let bytes = assignment
+            .iter()
+            .map(|&(_, shape)| runner.reads(shape).read_bytes())
+            .sum();
+        let supported = assignment
+            .into_iter()
+            .map(|(kernel, shape)| Ok((kernel, runner.supports(kernel, shape)?)));
+        let (assignment, precisions) = supported.collect::<Result<_, _>>().map_err(outcome_of)?;
+        Ok(Self {
+            backend,
+            assignment,
+            precisions,
+            bytes,
+        })
+    }
+
+    /// The candidate that runs every product of `job` with one kernel.
+    pub fn uniform(
+        harness: &Harness,
+        backend: usize,
+        kernel: usize,
+        job: &Job,
+    ) -> Result<Self, Outcome> {
+        Self::new(harness, backend, job.shapes().map(|shape| (kernel, shape)))
+    }
+}
+
+/// The outcome that a back end's error stands for.
+pub fn outcome_of(error: Error) -> Outcome {
+    match error.downcast::<Unsupported>() {
+        Ok(Unsupported(reason)) => Outcome::Skipped(reason),
+        Err(error) => Outcome::Failed(format!("{error:#}")),
+    }
+}
+
+/// A candidate with its workload, or the outcome that rules it out.
+pub type Prepared = Result<(Candidate, Box<dyn Workload>), Outcome>;
+
+/// Prepares the candidates of each back end together, so that they share their weights.
+pub fn prepare(
+    harness: &Harness,
+    job: &Job,
+    candidates: Vec<Result<Candidate, Outcome>>,
+) -> Vec<Prepared> {
+    let batch = |(index, backend): (usize, &dyn Backend)| {
+        let own = candidates.iter().flatten().filter(|e| e.backend == index);
+        let assignments: Vec<Assignment> =
+            own.map(|candidate| candidate.assignment.clone()).collect();
+        match assignments.as_slice() {
+            [] => Vec::new().into_iter(),
+            assignments => backend.prepare(job, assignments).into_iter(),
+        }
+    };
+    let mut batches: Vec<_> = harness
+        .backends
+        .iter()
+        .map(Box::as_ref)
+        .enumerate()
+        .map(batch)
+        .collect();
+    let claim = |candidate: Result<Candidate, Outcome>| {
+        let candidate = candidate?;
+        let workload = batches[candidate.backend].next();
+        let workload = workload.expect("a back end answers every assignment");
+        Ok((candidate, workload.map_err(outcome_of)?))
+    };
+    candidates.into_iter().map(claim).collect()
+}
