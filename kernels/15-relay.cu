@@ -11,28 +11,13 @@
 // qgemv-types: all
 // qgemv-features: int8 experts
 // qgemv-needs: sm_90
-
-// With the memory to itself, a block needs a wider window than paced's early one.
-#ifndef EARLY_KB
-#define EARLY_KB 27
-#endif
-
-// What is still in flight when the baton is passed, to cover the time that takes.
-#ifndef TAIL_KB
-#define TAIL_KB 36
-#endif
-
-#include "parts/pace.cuh"
-
-// One for each SM, in a cache line of its own.
-__device__ volatile int batons[256][32];
+#include "parts/baton.cuh"
 
 __device__ Launch plan(Gemv g, Gpu gpu) {
   Launch launch = Pace::plan(g, gpu);
-  // Waves of blocks hold the next launch back by themselves, and experts cannot start early.
-  bool takes_turns = launch.grid <= gpu.sms && g.used == 1;
-  Tiling& t = Tiling::of(launch);
-  t.windows.tail = takes_turns ? Pace::stages(t, TAIL_KB) : 0;
+  // With more blocks than SMs the next launch cannot start early anyway, and nor can experts.
+  if (launch.grid <= gpu.sms && g.used == 1) Baton::plan(Tiling::of(launch));
+  launch.scratch_bytes = Baton::BYTES;
   return launch;
 }
 
@@ -45,24 +30,12 @@ RING_KERNEL gemv(Gemv g) {
   if (Ring::drains()) return ring.drain(g, share, [] { wait_for_previous_launch(); });
   if (!Ring::feeds()) return;
 
-  // A share that is all tail is not worth the trip to L2.
-  int tail = ring.t.windows.tail;
-  bool takes_turn = tail && share.has(tail, ring.t);
-  volatile int& baton = batons[sm_index() % 256][0];
-  if (takes_turn) {
-    while (baton && !ring.started()) __nanosleep(30);
-    baton = 1;
-  }
-
+  const Baton baton(ring, share, g.scratch);
   Pace pace(ring);
   int stage = 0;
   for (; share.has(stage, ring.t); stage++) {
     pace.admit(stage);
     ring.request(share, stage);
   }
-
-  if (takes_turn) {
-    ring.wait_landed(stage - 1 - tail);
-    baton = 0;
-  }
+  baton.pass(stage);
 }

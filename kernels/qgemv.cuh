@@ -4,6 +4,7 @@
 // compiled once for each type, with TYPE_Q4_0 (say), BLOCK_LEN and BLOCK_BYTES defined.
 #pragma once
 
+#ifdef __CUDACC_RTC__
 // NVRTC has no standard headers.
 using int8_t = signed char;
 using uint8_t = unsigned char;
@@ -13,6 +14,9 @@ using int32_t = int;
 using uint32_t = unsigned;
 using int64_t = long;
 using uint64_t = unsigned long;
+#else
+#include <stdint.h>
+#endif
 
 // The architecture whose code paths to take, such as 900. `--arch` lowers it.
 #ifndef ARCH
@@ -32,7 +36,7 @@ struct Gemv {
   const float* x;
   float* y;
   int rows, cols;
-  void* scratch;  // Launch::scratch_bytes, for `prepare` to fill
+  void* scratch;  // Launch::scratch_bytes, at first zeros; all launches of a token share it
 
   // With the `experts` feature. Block row blockIdx.y multiplies matrix number experts[blockIdx.y].
   const int* experts;  // null for a dense matrix

@@ -1,24 +1,29 @@
 // q2_K: 16 bytes that each hold a scale low and a minimum high, 256 two-bit quants, then f16
 // factors for the scales and the minima.
+#pragma once
 #include "parts/k_quarters.cuh"
 
-__device__ inline float weight(const uint8_t* block, int i) {
-  int packed = block[i / 16];
-  return half_at(block + 80) * (packed & 15) * crumb(block + 16, i) -
-         half_at(block + 82) * (packed >> 4);
-}
+struct Q2_K : Quarters {
+  static constexpr int ID = 10, BYTES = 84;
 
-template <bool> __device__ inline float unit_dot(const uint8_t* row, int unit, const X& x, int) {
-  const uint8_t* block = row + unit / 4 * BLOCK_BYTES;
-  int part = unit % 4;
-  Words<16, 4> quants(block + 16 + 16 * part);
-  float scaled = 0, offset = 0;
-  for (int r = 0; r < 4; r++) {
-    const XRun<4>& run = x.runs[r];
-    int packed = block[scale_index(part, r)];
-    scaled += run.scale * ((packed & 15) * field_dot(quants, 2 * r, 2, run));
-    offset += run.scale * ((packed >> 4) * run.sum);
+  __device__ static float weight(const uint8_t* block, int i) {
+    int packed = block[i / 16];
+    return half_at(block + 80) * (packed & 15) * crumb(block + 16, i) -
+           half_at(block + 82) * (packed >> 4);
   }
-  Words<4, 4> factors(block + 80);
-  return factors.half(0) * scaled - factors.half(2) * offset;
-}
+
+  template <bool> __device__ static float unit_dot(const uint8_t* row, int unit, const X& x, int) {
+    const uint8_t* block = row + unit / 4 * BYTES;
+    int part = unit % 4;
+    Words<16, 4> quants(block + 16 + 16 * part);
+    float scaled = 0, offset = 0;
+    for (int r = 0; r < 4; r++) {
+      const XRun<4>& run = x.runs[r];
+      int packed = block[scale_index(part, r)];
+      scaled += run.scale * ((packed & 15) * field_dot(quants, 2 * r, 2, run));
+      offset += run.scale * ((packed >> 4) * run.sum);
+    }
+    Words<4, 4> factors(block + 80);
+    return factors.half(0) * scaled - factors.half(2) * offset;
+  }
+};

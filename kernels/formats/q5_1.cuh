@@ -1,14 +1,18 @@
 // q5_1: an f16 scale and minimum, 32 fifth bits, then 32 nibbles.
+#pragma once
 #include "parts/nibbles.cuh"
-
-__device__ inline float weight(const uint8_t* block, int i) {
-  int fifth = block[4 + i / 8] >> i % 8 & 1;
-  return half_at(block) * (nibble(block + 8, i) + 16 * fifth) + half_at(block + 2);
-}
-
-template <class W> __device__ inline float int8_dot(const W& w, int at, const XBlock& x) {
-  int sum = nibble_dot(w, at + 8, x, 0) + 16 * bit_dot(w.word(at + 4), x);
-  return x.scale * (w.half(at) * sum + w.half(at + 2) * x.sum);
-}
-
 #include "parts/pairs.cuh"
+
+struct Q5_1 : Pairs<Q5_1, 24> {
+  static constexpr int ID = 7;
+
+  __device__ static float weight(const uint8_t* block, int i) {
+    int fifth = block[4 + i / 8] >> i % 8 & 1;
+    return half_at(block) * (nibble(block + 8, i) + 16 * fifth) + half_at(block + 2);
+  }
+
+  template <class W> __device__ static float int8_dot(const W& w, int at, const XBlock& x) {
+    int sum = nibble_dot(w, at + 8, x, 0) + 16 * bit_dot(w.word(at + 4), x);
+    return x.scale * (w.half(at) * sum + w.half(at + 2) * x.sum);
+  }
+};

@@ -1,42 +1,71 @@
-// The unit of a float format, from its `word_weight`. x stays f32 and goes straight to registers.
+// The unit of a float format F, from its `word_weight`. x stays f32.
 //
 // A unit is 32 weights in pieces of 16 bytes that lie evenly over the row, so that neighbouring
 // lanes read neighbouring pieces.
 #pragma once
+#include "parts/load_x.cuh"
 #include "parts/words.cuh"
 
-constexpr int UNIT = 32, PIECE = 16 / BLOCK_BYTES, PER_WORD = 4 / BLOCK_BYTES;
+// x goes straight from global memory to registers, unless a norm has changed it: then it is read
+// from a copy in shared memory.
+class FloatX {
+  float4* copy;
+  const float4* x;
+  unsigned vectors;
+  bool copied = false;
 
-struct Activations {
-  const float* x;
-  int cols;
+ public:
+  int cols;  // of one row
 
-  __device__ static int bytes(int) { return 0; }
-  __device__ Activations(uint8_t*, const float* x, int cols) : x(x), cols(cols) {}
+  __device__ static int bytes(int values, bool copied = false) { return copied ? 4 * values : 0; }
+
+  __device__ FloatX(uint8_t* shared, const float* x, int cols, int inputs = 1)
+      : copy((float4*)shared), x((const float4*)x), vectors(inputs * cols / 4), cols(cols) {}
+
   template <int, int, class F> __device__ void stage(int, F meanwhile) const { meanwhile(); }
+
+  // Takes x from registers, laid out as `load_pairs` leaves it. Run by the first `warps` warps.
+  template <int, int PAIRS> __device__ void stage_from(int warps, const float4 (&v)[PAIRS][2]) {
+#pragma unroll
+    for (int i = 0; i < 2 * PAIRS; i++) {
+      unsigned at = first_vector() + i / 2 * 64 * warps + i % 2 * 32;
+      if (at < vectors) copy[at] = v[i / 2][i % 2];
+    }
+    copied = true;
+    sync_warps(15, warps);
+  }
+
+  // Values 4 * index and on.
+  __device__ float4 vector(int index) const { return copied ? copy[index] : load_fresh(x + index); }
 };
 
-struct X {
-  float values[UNIT];
+template <class F, int BYTES> struct Floats {
+  static constexpr int UNIT = 32, PIECE = 16 / BYTES, PER_WORD = 4 / BYTES;
+  static constexpr bool SLOW = false;
+  using Activations = FloatX;
+
+  struct X {
+    float values[UNIT];
+  };
+
+  __device__ static X unit_x(const Activations& xs, int unit, int first_unit = 0) {
+    X x;
+    for (int i = 0; i < UNIT; i += 4) {
+      int piece = i / PIECE * (xs.cols / UNIT) + unit;
+      float4 v = xs.vector(first_unit * (UNIT / 4) + piece * (PIECE / 4) + i % PIECE / 4);
+      x.values[i] = v.x, x.values[i + 1] = v.y, x.values[i + 2] = v.z, x.values[i + 3] = v.w;
+    }
+    return x;
+  }
+
+  template <bool>
+  __device__ static float unit_dot(const uint8_t* row, int unit, const X& x, int cols) {
+    float sum = 0;
+    for (int first = 0; first < UNIT; first += PIECE) {
+      Words<16, 16> w(row + 16 * (first / PIECE * (cols / UNIT) + unit));
+      for (int i = 0; i < PIECE; i++)
+        sum += F::word_weight(w.words[i / PER_WORD], i % PER_WORD) * x.values[first + i];
+    }
+    return sum;
+  }
 };
-
-__device__ inline X unit_x(const Activations& xs, int unit) {
-  X x;
-  for (int i = 0; i < UNIT; i += 4) {
-    int piece = i / PIECE * (xs.cols / UNIT) + unit;
-    float4 v = load_fresh((const float4*)(xs.x + piece * PIECE + i % PIECE));
-    x.values[i] = v.x, x.values[i + 1] = v.y, x.values[i + 2] = v.z, x.values[i + 3] = v.w;
-  }
-  return x;
-}
-
-template <bool WHOLE>
-__device__ inline float unit_dot(const uint8_t* row, int unit, const X& x, int cols) {
-  float sum = 0;
-  for (int first = 0; first < UNIT; first += PIECE) {
-    Words<16, 16> w(row + 16 * (first / PIECE * (cols / UNIT) + unit));
-    for (int i = 0; i < PIECE; i++)
-      sum += word_weight(w.words[i / PER_WORD], i % PER_WORD) * x.values[first + i];
-  }
-  return sum;
-}

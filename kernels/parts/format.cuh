@@ -1,19 +1,32 @@
-// The header of the type that is being compiled for. It defines:
+// The format that is being compiled for. Its header under `formats` defines a struct with:
 //
+//   ID                 the type's number in ggml.
 //   weight(block, i)   weight i of a block, plainly: all that the f32 rungs need.
 //   UNIT               the weights of a row that one lane of a fast rung takes at a time.
 //   Activations, X     x as a block holds it, and the part of it that goes with one unit.
-//   unit_x(xs, unit)   that part.
+//   unit_x(xs, unit, first_unit)
+//                      that part. With several inputs, `first_unit` is where the wanted one begins.
 //   unit_dot<WHOLE>(row, unit, x, cols)
 //                      the unit's share of a row's dot product, from shared memory. WHOLE says
 //                      that the row is a whole number of units, and aligned to match.
-//   SLOW_UNIT          as 1, if that takes many instructions for each byte.
+//   SLOW               whether that takes many instructions for each byte.
 #pragma once
 #include FORMAT_HEADER
 
-#ifndef SLOW_UNIT
-#define SLOW_UNIT 0
-#endif
+using Format = QGEMV_FORMAT;
+
+// The same under plain names, for the rungs that have one format in a launch.
+using Activations = Format::Activations;
+using X = Format::X;
+constexpr int UNIT = Format::UNIT;
+
+__device__ inline float weight(const uint8_t* block, int i) { return Format::weight(block, i); }
+__device__ inline X unit_x(const Activations& xs, int unit) { return Format::unit_x(xs, unit); }
+
+template <bool WHOLE>
+__device__ inline float unit_dot(const uint8_t* row, int unit, const X& x, int cols) {
+  return Format::unit_dot<WHOLE>(row, unit, x, cols);
+}
 
 // The dot product of one block with its stretch of x, a weight at a time.
 __device__ inline float block_dot(const uint8_t* block, const float* x) {

@@ -1,5 +1,6 @@
 // x quantized to int8 in shared memory, in blocks of 32 with an f32 scale, as each launch begins.
 #pragma once
+#include "parts/load_x.cuh"
 #include "parts/words.cuh"
 
 // Bytes left unused after each 64 values and their scales. With 8 the stride is five 16-byte words,
@@ -37,9 +38,7 @@ struct XQuarters {
   XRun<4> runs[4];
 };
 
-// Every SM reads the same x at the same moment, so L2 serves it at a fraction of its usual rate, and
-// at half of that again unless each request is for whole lines. So a warp loads 32 neighbouring
-// vectors, and then the next 32: eight lanes share a block, and each lane has part of two.
+// x is loaded as `load_pairs` does it, so eight lanes share a block, and each lane has part of two.
 class Int8X {
   static constexpr int QUANT_BYTES = 64, STRIDE = QUANT_BYTES + 2 * sizeof(float) + X_PAD;
 
@@ -50,12 +49,13 @@ class Int8X {
   unsigned scale_vector, to_scale;  // one of the block whose scale it stores, and where that goes
 
  public:
-  __device__ static int bytes(int cols) { return ceil_div(cols, 64) * STRIDE; }
+  __device__ static int bytes(int values, bool = false) { return ceil_div(values, 64) * STRIDE; }
 
-  __device__ Int8X(uint8_t* shared, const float* x, unsigned cols)
-      : shared(shared), x((const float4*)x), vectors(cols / 4) {
+  // x holds `inputs` vectors of `cols` values, one after another.
+  __device__ Int8X(uint8_t* shared, const float* x, unsigned cols, int inputs = 1)
+      : shared(shared), x((const float4*)x), vectors(inputs * cols / 4) {
     unsigned lane = threadIdx.x % 32, address = shared_address(shared);
-    vector = (threadIdx.x / 32 * CLUSTER + blockIdx.x % CLUSTER) * 64 + lane;
+    vector = first_vector();
     to_word = address + vector / 16 * STRIDE + vector % 16 * 4;
     scale_vector = vector + (upper() ? 32 : 0);
     to_scale = address + scale_vector / 16 * STRIDE + QUANT_BYTES + scale_vector / 8 % 2 * 4;
@@ -71,24 +71,9 @@ class Int8X {
 #pragma unroll 1
     do {
       float4 values[BATCH][2];
-#pragma unroll
-      for (int i = 0; i < 2 * BATCH; i++) {
-        unsigned offset = i / 2 * step + i % 2 * 32;
-        bool inside = vector + start + offset < vectors;
-        values[i / 2][i % 2] = inside ? load_fresh(x + (vector + start) + offset) : float4{};
-      }
+      load_pairs(values, x, vector + start, step, vectors);
       if (start == 0) meanwhile();
-#pragma unroll
-      for (int first = 0; first < BATCH; first += TOGETHER) {
-        if (first && start + first * step >= vectors) break;
-        Quantized done[TOGETHER];
-#pragma unroll
-        for (int i = 0; i < TOGETHER && first + i < BATCH; i++)
-          done[i] = quantize(values[first + i][0], values[first + i][1]);
-#pragma unroll
-        for (int i = 0; i < TOGETHER && first + i < BATCH; i++)
-          store(done[i], start + (first + i) * step);
-      }
+      quantize_all<TOGETHER>(values, start, step);
     } while ((start += BATCH * step) < vectors);
 #if CLUSTER > 1
     cluster_arrive();
@@ -96,6 +81,13 @@ class Int8X {
 #else
     sync_warps(15, warps);
 #endif
+  }
+
+  // The same for an x that is in registers already, all of it.
+  template <int TOGETHER, int PAIRS>
+  __device__ void stage_from(int warps, const float4 (&values)[PAIRS][2]) const {
+    quantize_all<TOGETHER>(values, 0, 64 * warps);
+    sync_warps(15, warps);
   }
 
   // Values 64 * unit and on.
@@ -120,8 +112,7 @@ class Int8X {
  private:
   struct Quantized {
     int words[2];
-    float
-        scale;  // of the first block in the lower four of eight lanes, and the second in the upper
+    float scale;  // the first block's in the lower four of eight lanes, the second's in the upper
   };
 
   __device__ static bool upper() { return threadIdx.x & 4; }
@@ -153,11 +144,38 @@ class Int8X {
             scale};
   }
 
+  template <int TOGETHER, int PAIRS>
+  __device__ void quantize_all(const float4 (&v)[PAIRS][2], unsigned start, unsigned step) const {
+#pragma unroll
+    for (int first = 0; first < PAIRS; first += TOGETHER) {
+      if (first && start + first * step >= vectors) break;
+      Quantized done[TOGETHER];
+#pragma unroll
+      for (int i = 0; i < TOGETHER && first + i < PAIRS; i++)
+        done[i] = quantize(v[first + i][0], v[first + i][1]);
+#pragma unroll
+      for (int i = 0; i < TOGETHER && first + i < PAIRS; i++)
+        store(done[i], start + (first + i) * step);
+    }
+  }
+
   // `offset` counts vectors from this lane's first.
   __device__ void store(const Quantized& done, unsigned offset) const {
     unsigned bytes = offset / 16 * STRIDE;
     store_shared_if(vector + offset < vectors, to_word + bytes, done.words[0]);
     store_shared_if(vector + offset + 32 < vectors, to_word + bytes + 2 * STRIDE, done.words[1]);
     store_shared_if(scale_vector + offset < vectors, to_scale + bytes, __float_as_int(done.scale));
+  }
+};
+
+// What the quantized formats share: a unit is 64 weights, and by default meets 64 neighbours in x.
+struct Int8Format {
+  static constexpr int UNIT = 64;
+  static constexpr bool SLOW = false;
+  using Activations = Int8X;
+  using X = XPair;
+
+  __device__ static X unit_x(const Activations& xs, int unit, int first_unit = 0) {
+    return xs.pair(first_unit + unit);
   }
 };

@@ -3,11 +3,13 @@
 #pragma once
 #include "parts/int8_x.cuh"
 
-constexpr int UNIT = 64;
-using Activations = Int8X;
-using X = XQuarters;
+struct Quarters : Int8Format {
+  using X = XQuarters;
 
-__device__ inline X unit_x(const Activations& xs, int unit) { return xs.quarters(unit); }
+  __device__ static X unit_x(const Activations& xs, int unit, int first_unit = 0) {
+    return xs.quarters(first_unit + unit);
+  }
+};
 
 // The two bits of weight i.
 __device__ inline int crumb(const uint8_t* crumbs, int i) {

@@ -4,12 +4,6 @@
 #pragma once
 #include "parts/int8_x.cuh"
 
-constexpr int UNIT = 64;
-using Activations = Int8X;
-using X = XPair;
-
-__device__ inline X unit_x(const Activations& xs, int unit) { return xs.pair(unit); }
-
 // Weight i, given its quant.
 __device__ inline float k_weight(const uint8_t* block, int i, int quant) {
   const uint8_t* packed = block + 4 + i / 32 % 4;
@@ -23,7 +17,7 @@ __device__ inline int k_nibble(const uint8_t* quants, int i) {
 }
 
 // The dot products of a unit's low and high nibbles with x.
-__device__ inline int2 k_nibble_dots(const uint8_t* quants, int part, const X& x) {
+__device__ inline int2 k_nibble_dots(const uint8_t* quants, int part, const XPair& x) {
   Words<32, 16> w(quants + 32 * part);
   int low = 0, high = 0;
   for (int i = 0; i < 8; i++) {
@@ -34,7 +28,7 @@ __device__ inline int2 k_nibble_dots(const uint8_t* quants, int part, const X& x
 }
 
 // Applies scales and minima to the integer dot products of unit `part` of a block.
-__device__ inline float k_scaled(const uint8_t* block, int part, int2 dots, const X& x) {
+__device__ inline float k_scaled(const uint8_t* block, int part, int2 dots, const XPair& x) {
   Words<16, 16> head(block);
   int shift = part % 2 * 16;
   uint32_t a = head.words[1] >> shift, b = head.words[2] >> shift, c = head.words[3] >> shift;

@@ -28,10 +28,14 @@ class Pace {
   __device__ static Launch plan(const Gemv& g, const Gpu& gpu) {
     Launch launch = Ring::plan(g, gpu);
     launch.overlap = 1;
-    Tiling& t = Tiling::of(launch);
-    t.windows.late = max(2, stages(t, g.used > 1 ? EXPERT_KB : LATE_KB));
-    t.windows.early = g.used > 1 ? t.windows.late : stages(t, EARLY_KB);
+    set_windows(Tiling::of(launch), g.used > 1);
     return launch;
+  }
+
+  // `starts_late` says that no weights can be requested until the previous launch has ended.
+  __device__ static void set_windows(Tiling& t, bool starts_late) {
+    t.windows.late = max(2, stages(t, starts_late ? EXPERT_KB : LATE_KB));
+    t.windows.early = starts_late ? t.windows.late : stages(t, EARLY_KB);
   }
 
   // The stages nearest to a size; at least one, and no more than the ring has.

@@ -43,6 +43,12 @@ __device__ inline uint8_t* shared_memory() {
   return dynamic_shared;
 }
 
+// The same, run by a whole warp. The shuffle makes the compiler hold the address in a register,
+// where it would read a slow special register at each use.
+__device__ inline uint8_t* held_shared_memory() {
+  return (uint8_t*)__cvta_shared_to_generic(__shfl_sync(~0u, shared_address(shared_memory()), 0));
+}
+
 // ---- Arithmetic
 
 // 1 / value to an ulp, in one instruction.
@@ -105,6 +111,33 @@ __device__ inline float4 load_fresh(const float4* p) {
   return v;
 }
 
+// The same, or zeros. It takes a predicate, so that the compiler works out addresses only once.
+__device__ inline float4 load_fresh_if(bool wanted, const float4* p) {
+  float4 v{};
+  asm volatile(
+      "{ .reg .pred p; setp.ne.s32 p, %5, 0; @p ld.global.cg.v4.f32 {%0, %1, %2, %3}, [%4]; }"
+      : "+f"(v.x), "+f"(v.y), "+f"(v.z), "+f"(v.w)
+      : "l"(p), "r"(+wanted)
+      : "memory");
+  return v;
+}
+
+// The same for one word.
+template <class T> __device__ inline T load_fresh(const T* p) {
+  static_assert(sizeof(T) == 4);
+  union {
+    uint32_t bits;
+    T value;
+  } word;
+  asm volatile("ld.global.cg.b32 %0, [%1];" : "=r"(word.bits) : "l"(p) : "memory");
+  return word.value;
+}
+
+// Starts to bring a line into L2.
+__device__ inline void prefetch_line(const void* p) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(p));
+}
+
 // Stores a word to shared memory, that of every block in the cluster if there is one. It takes a
 // predicate, where an `if` would have the compiler branch.
 __device__ inline void store_shared_if(bool wanted, uint32_t address, int word) {
@@ -143,6 +176,42 @@ template <int PENDING> __device__ inline void wait_copy_groups() {
 }
 #endif
 
+#if ARCH >= 800
+// ---- Tensor cores
+
+// Two floats as f16, the first in the low half.
+__device__ inline uint32_t pack_halves(float low, float high) {
+  uint32_t packed;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(high), "f"(low));
+  return packed;
+}
+
+// Four 8x8 matrices of f16 as `mma` takes them. Lane l gives the address of row l % 8 of matrix l / 8.
+template <bool TRANSPOSED> __device__ inline uint4 load_matrices(const void* row) {
+  uint4 m;
+  if (TRANSPOSED)
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+                 : "r"(shared_address(row))
+                 : "memory");
+  else
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+                 : "r"(shared_address(row))
+                 : "memory");
+  return m;
+}
+
+// sums (16x8, f32) += a (16x16, f16) times b (16x8, f16). Rows 0 to 7 are in x and y of `sums`, and
+// in x and z of `a`.
+__device__ inline void multiply_halves(float4& sums, uint4 a, uint2 b) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7},"
+      " {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums.x), "+f"(sums.y), "+f"(sums.z), "+f"(sums.w)
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
+}
+#endif
+
 #if ARCH >= 900
 // ---- Barriers in shared memory, which the copy engine can signal
 
@@ -173,15 +242,15 @@ __device__ inline void barrier_wait(uint64_t* barrier, int phase) {
       : "memory");
 }
 
-// Whether the barrier's first phase has ended.
-__device__ inline bool barrier_passed(uint64_t* barrier) {
+// Whether `phase` has ended, with the same condition.
+__device__ inline bool barrier_passed(uint64_t* barrier, int phase = 0) {
   int passed;
   asm volatile(
       "{ .reg .pred done;\n"
-      "mbarrier.test_wait.parity.shared::cta.b64 done, [%1], 0;\n"
+      "mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2;\n"
       "selp.s32 %0, 1, 0, done; }"
       : "=r"(passed)
-      : "r"(shared_address(barrier))
+      : "r"(shared_address(barrier)), "r"(phase & 1)
       : "memory");
   return passed;
 }
@@ -198,14 +267,28 @@ __device__ inline uint64_t weight_policy() {
   return policy;
 }
 
+// From sm_120 a copy to the cluster's shared memory is a system call. CUDA 12.8 has the other form.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 1200
+#define BULK_TARGET "shared::cta"
+#else
+#define BULK_TARGET "shared::cluster"
+#endif
+
 // Starts a copy from global to shared memory, and ends the barrier's phase when it has landed.
 __device__ inline void copy_bulk(void* to, const void* from, int bytes, uint64_t* barrier) {
   asm volatile(
       "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%3], %2;\n"
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      "cp.async.bulk." BULK_TARGET
+      ".global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to)),
       "l"(from), "r"(bytes), "r"(shared_address(barrier)), "l"(weight_policy())
       : "memory");
+}
+
+// Starts to bring bytes into L2.
+__device__ inline void prefetch_bulk(const void* from, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from),
+               "r"(bytes), "l"(weight_policy()));
 }
 
 // ---- Programmatic dependent launch

@@ -22,8 +22,8 @@
 #define RING_KERNEL extern "C" __global__ void __launch_bounds__(32 * (WARPS + 1), RESIDENT)
 
 class Ring {
-  // Barriers go to the stages in turn, rather than to the slots: with as many of them as slots and
-  // teams together, no team can wait for a phase that is two ahead.
+  // Stage s uses barrier s % TURNS, whatever its slot. A barrier tells only odd phases from even
+  // ones, so no team may wait two phases ahead: there are as many as slots and teams together.
   static constexpr unsigned TURNS = 32;
 
   // The barriers of each kind that one warp sets up. At least one is left over, for `start`.
@@ -37,16 +37,26 @@ class Ring {
   int next_slot = 0;
 
  public:
+  static constexpr int BARRIER_BYTES = sizeof(Barriers);
+
   const Tiling t;
 
   __device__ static Launch plan(const Gemv& g, const Gpu& gpu) {
     if (g.cols % 32) return refuse("K is no multiple of 32");
-    constexpr int RESERVED = 1024;  // by the driver, for each block
-    int other = sizeof(Barriers) + Activations::bytes(g.cols);
-    int room = min(gpu.shared_per_sm / RESIDENT - RESERVED, gpu.shared_per_block) - other;
-    Tiling t = Tiling::plan(g, gpu, room, LEAST_DEPTH);
-    t.slots = min(max(t.slots, 2), min(DEPTH, (int)TURNS - t.teams));
+    int other = BARRIER_BYTES + Activations::bytes(g.cols);
+    Tiling t = Tiling::plan(g, gpu, room(gpu, other), LEAST_DEPTH);
+    limit_slots(t);
     return t.launch(WARPS + 1, other);
+  }
+
+  // The shared memory that stages and sums may take, beside `other_bytes`.
+  __device__ static int room(const Gpu& gpu, int other_bytes) {
+    constexpr int RESERVED = 1024;  // by the driver, for each block
+    return min(gpu.shared_per_sm / RESIDENT - RESERVED, gpu.shared_per_block) - other_bytes;
+  }
+
+  __device__ static void limit_slots(Tiling& t) {
+    t.slots = min(max(t.slots, 2), min(DEPTH, (int)TURNS - t.teams));
   }
 
   __device__ static bool drains() { return warp_index() < WARPS; }
@@ -54,7 +64,8 @@ class Ring {
   __device__ static bool feeds() { return threadIdx.x == 32 * WARPS; }
 
   // Run by the whole block. A warp sets barriers up one at a time, so all warps share the work.
-  __device__ explicit Ring(const Gemv& g) : barriers((Barriers*)shared_memory()), t(Tiling::of(g)) {
+  __device__ explicit Ring(const Tiling& tiling)
+      : barriers((Barriers*)held_shared_memory()), t(tiling) {
     int warp = warp_index();
     if (threadIdx.x % 32 == 0) {
 #pragma unroll
@@ -73,38 +84,75 @@ class Ring {
 #endif
   }
 
+  __device__ explicit Ring(const Gemv& g) : Ring(Tiling::of(g)) {}
+
   // Starts to copy a stage, once its slot is free. Stages are requested in order.
   __device__ void request(const Share& share, int stage) {
     Span span = share.span(stage * t.stage_rows, t);
-    if (stage >= t.slots) barrier_wait(freed(stage - t.slots), (stage - t.slots) / TURNS);
-    copy_bulk(slot(next_slot), span.from, span.bytes, landed(stage));
+    if (stage >= t.slots) wait_freed(stage - t.slots);
+    copy(span.from, span.bytes, stage, next_slot);
     if (++next_slot == t.slots) next_slot = 0;
   }
 
-  __device__ void wait_landed(int stage) const { barrier_wait(landed(stage), stage / TURNS); }
+  __device__ void copy(const uint8_t* from, int bytes, int stage, int to) const {
+    copy_bulk(slot(to), from, bytes, landed(stage));
+  }
 
-  // Whether the teams have got past `before_x`.
+  // For a negative stage these return at once: a new barrier counts the phase before as ended.
+  __device__ void wait_landed(int stage) const { barrier_wait(landed(stage), stage / TURNS); }
+  __device__ void wait_freed(int stage) const { barrier_wait(freed(stage), stage / TURNS); }
+
+  // The same questions, without waiting.
+  __device__ bool has_landed(int stage) const {
+    return barrier_passed(landed(stage), stage / TURNS);
+  }
+  __device__ bool is_freed(int stage) const { return barrier_passed(freed(stage), stage / TURNS); }
+
+  // Whether the teams have gone on to read x, which they do once the previous launch has ended.
   __device__ bool started() const { return barrier_passed(start()); }
+
+  __device__ void mark_started() const {
+    if (threadIdx.x == 0) barrier_arrive(start());
+  }
+
+  // The shared memory after the last slot.
+  __device__ uint8_t* end() const { return slot(t.slots); }
+
+  // One team's way round the ring.
+  class Stages {
+    const Ring& ring;
+    int at, step;
+
+   public:
+    __device__ Stages(const Ring& ring, int team)
+        : ring(ring),
+          at(team % (unsigned)ring.t.slots),
+          step(ring.t.teams % (unsigned)ring.t.slots) {
+      settle(at, step);
+    }
+
+    __device__ const uint8_t* acquire(int stage) {
+      const uint8_t* rows = ring.slot(at);
+      at += at + step < ring.t.slots ? step : step - ring.t.slots;
+      ring.wait_landed(stage);
+      return rows;
+    }
+
+    __device__ void release(int stage) const {
+      __syncwarp();
+      if (threadIdx.x % 32 == 0) barrier_arrive(ring.freed(stage));
+    }
+  };
 
   // Run by the teams. `before_x` is called after all that needs only the shape.
   template <class F> __device__ void drain(const Gemv& g, const Share& share, F before_x) const {
-    const Team team(g, t, share, slot(t.slots));
-    int at = team.index % (unsigned)t.slots, step = t.teams % (unsigned)t.slots;
-    settle(at, step);
+    const Team team(g, t, share, end());
+    Stages stages(*this, team.index);
     before_x();
-    if (threadIdx.x == 0) barrier_arrive(start());
+    mark_started();
     team.stage_x([] {});
-
-    auto acquire = [&](int stage) {
-      const uint8_t* rows = slot(at);
-      at += at + step < t.slots ? step : step - t.slots;
-      wait_landed(stage);
-      return rows;
-    };
-    team.multiply(acquire, [&](int stage) {
-      __syncwarp();
-      if (threadIdx.x % 32 == 0) barrier_arrive(freed(stage));
-    });
+    team.multiply([&](int stage) { return stages.acquire(stage); },
+                  [&](int stage) { stages.release(stage); });
   }
 
  private:

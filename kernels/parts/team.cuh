@@ -28,12 +28,12 @@ template <int N> __device__ inline float sum_rows(float (&values)[N], int lanes)
 
 // A launch's time above the roof is the work between x becoming ready and y being stored. So the
 // constructor works out all that it can, and `multiply` has little left but the dot products.
-class Team {
+// `Rows` is the block's work: a Share, or a fused rung's Segments.
+template <class Rows> class Team {
   const Tiling& t;
-  const Share& share;
+  const Rows& share;
   int cols, units;
   float* sums;
-  const Activations xs;
   int unit;        // this lane's first
   int row_offset;  // of this lane's first row in a step
   int summed_row;  // the row of a step whose sum this lane ends up with; far beyond it if none
@@ -41,16 +41,18 @@ class Team {
   int y_row;       // the first row of y that this thread stores
 
  public:
+  Activations xs;
   int index, member;  // which team, and which of its warps
 
-  // `memory` holds the sums, and then x.
-  __device__ Team(const Gemv& g, const Tiling& t, const Share& share, uint8_t* memory)
+  // `memory` holds the sums, and then x, which is `inputs` vectors of `g.cols` values.
+  template <class G>
+  __device__ Team(const G& g, const Tiling& t, const Rows& share, uint8_t* memory, int inputs = 1)
       : t(t),
         share(share),
         cols(g.cols),
         units(ceil_div(g.cols, UNIT)),
         sums((float*)memory),
-        xs(memory + t.sum_bytes, g.x, g.cols) {
+        xs(memory + t.sum_bytes, g.x, g.cols, inputs) {
     unsigned warp = warp_index(), lane = threadIdx.x % 32;
     index = warp / t.team_warps;
     member = warp - index * t.team_warps;
@@ -69,7 +71,7 @@ class Team {
 
   // Run by all WARPS warps, as is `multiply`. `meanwhile` is called while x is on its way.
   template <class F> __device__ void stage_x(F meanwhile) const {
-    // In warps' worth of items: K = 14336 is loaded at once, and K = 4096 quantized at once.
+    // Enough pairs of vectors to load K = 14336 at once, and to quantize K = 4096 at once.
     xs.stage<(56 + WARPS - 1) / WARPS, (16 + WARPS - 1) / WARPS>(WARPS, meanwhile);
   }
 
@@ -81,31 +83,50 @@ class Team {
       Acquire acquire;
       Release release;
     } stages{acquire, release};
-    int lanes = 32 * t.team_warps;
-    if (exists()) {
-      if (cols % UNIT == 0 && units <= lanes) with_x_held<ROWS, 1>(stages);
-      else if (cols % UNIT == 0 && units <= 2 * lanes) with_x_held<1, 2>(stages);
-      else with_x_reread(stages);
-    }
+    sum_stages<Format>(stages);
     sync_warps(15, WARPS);
     store_y();
   }
 
+  // The first half of that, for weights in format F: it leaves each warp's sums in shared memory.
+  template <class F, class Stages> __device__ void sum_stages(Stages& stages) const {
+    int lanes = 32 * t.team_warps;
+    if (!exists()) return;
+    if (cols % UNIT == 0 && units <= lanes) with_x_held<F, ROWS, 1>(stages);
+    else if (cols % UNIT == 0 && units <= 2 * lanes) with_x_held<F, 1, 2>(stages);
+    else with_x_reread<F>(stages);
+  }
+
+  // A row's dot product, once all warps have left their sums.
+  __device__ float total(int row) const {
+    const float* parts = sums + row * t.team_warps;
+    auto two = [&](int warp) {
+      return parts[warp] + (warp + 1 < t.team_warps ? parts[warp + 1] : 0.f);
+    };
+    float sum = two(0);
+#pragma unroll 1
+    for (int warp = 2; warp < t.team_warps; warp += 2) sum += two(warp);
+    return sum;
+  }
+
  private:
   // A lane takes UNITS units of N rows at a time, or of as many fewer as the tiling says.
-  template <int N, int UNITS, class Stages> __device__ void with_x_held(Stages& stages) const {
+  template <class F, int N, int UNITS, class Stages>
+  __device__ void with_x_held(Stages& stages) const {
     if constexpr (N > 1)
-      if (t.lane_rows < N) return with_x_held<N / 2, UNITS>(stages);
+      if (t.lane_rows < N) return with_x_held<F, N / 2, UNITS>(stages);
     // A lane past the end of the row repeats the last unit, and drops the result.
     auto wanted = [&](int i) { return unit + i * 32 * t.team_warps; };
-    X x[UNITS];
+    typename F::X x[UNITS];
+    auto hold = [&](int first_unit) {
 #pragma unroll
-    for (int i = 0; i < UNITS; i++) x[i] = unit_x(xs, min(wanted(i), units - 1));
-    each_stage<N>(stages, [&](const uint8_t* row) {
+      for (int i = 0; i < UNITS; i++) x[i] = F::unit_x(xs, min(wanted(i), units - 1), first_unit);
+    };
+    each_stage<N>(stages, hold, [&](const uint8_t* row) {
       float dots[UNITS];
 #pragma unroll
       for (int i = 0; i < UNITS; i++) {
-        float dot = unit_dot<true>(row, min(wanted(i), units - 1), x[i], cols);
+        float dot = F::template unit_dot<true>(row, min(wanted(i), units - 1), x[i], cols);
         dots[i] = wanted(i) < units ? dot : 0.f;
       }
       return UNITS == 1 ? dots[0] : dots[0] + dots[UNITS - 1];
@@ -113,50 +134,51 @@ class Team {
   }
 
   // For odd block counts, and rows too long for the registers.
-  template <class Stages> __device__ void with_x_reread(Stages& stages) const {
-    each_stage<1>(stages, [&](const uint8_t* row) {
+  template <class F, class Stages> __device__ void with_x_reread(Stages& stages) const {
+    int first;
+    auto note = [&](int first_unit) { first = first_unit; };
+    each_stage<1>(stages, note, [&](const uint8_t* row) {
       float dot = 0;
 #pragma unroll 1
       for (int u = unit; u < units; u += 32 * t.team_warps)
-        dot += unit_dot<false>(row, u, unit_x(xs, u), cols);
+        dot += F::template unit_dot<false>(row, u, F::unit_x(xs, u, first), cols);
       return dot;
     });
   }
 
-  // In the last stage, rows past the block's are whatever the slot held. Their sums are dropped.
-  template <int N, class Stages, class Dot>
-  __device__ void each_stage(Stages& stages, Dot dot) const {
-    int stride = t.warp_rows() * t.row_bytes;
+  // `use_x(first_unit)` is called for each input, before the stages that multiply it. In a short
+  // stage, rows past its end are whatever the slot held, and their sums are dropped.
+  template <int N, class Stages, class UseX, class Dot>
+  __device__ void each_stage(Stages& stages, UseX use_x, Dot dot) const {
+    int stride = t.warp_rows() * t.row_bytes, stage = index;
+    do {
+      if (Rows::MANY_INPUTS && !share.has(stage, t)) return;
+      int first_unit = share.stage(stage, t).first_unit;
+      use_x(first_unit);
 #pragma unroll 1
-    for (int stage = index; share.has(stage, t); stage += t.teams) {
-      int row = stage * t.stage_rows, end = min(row + t.stage_rows, share.rows);
-      const uint8_t* weights = stages.acquire(stage) + share.span(row, t).skew + row_offset;
+      for (; share.has(stage, t); stage += t.teams) {
+        auto [row, end, skew, input] = share.stage(stage, t);
+        if (input != first_unit) break;
+        const uint8_t* weights = stages.acquire(stage) + skew + row_offset;
 #pragma unroll 1
-      do {
-        float dots[N];
+        do {
+          float dots[N];
 #pragma unroll
-        for (int j = 0; j < N; j++) dots[j] = dot(weights + j * stride);
-        float sum = sum_rows(dots, 1 << t.lane_bits);
-        if (row + summed_row < end) sums[row * t.team_warps + sum_place] = sum;
-        row += N * t.warp_rows();
-        weights += N * stride;
-      } while (row < end);
-      stages.release(stage);
-    }
+          for (int j = 0; j < N; j++) dots[j] = dot(weights + j * stride);
+          float sum = sum_rows(dots, 1 << t.lane_bits);
+          if (row + summed_row < end) sums[row * t.team_warps + sum_place] = sum;
+          row += N * t.warp_rows();
+          weights += N * stride;
+        } while (row < end);
+        stages.release(stage);
+      }
+    } while (Rows::MANY_INPUTS);
   }
 
   __device__ void store_y() const {
     float* y = share.y + y_row;
 #pragma unroll 1
-    for (int row = threadIdx.x; row < share.rows; row += 32 * WARPS, y += 32 * WARPS) {
-      const float* parts = sums + row * t.team_warps;
-      auto two = [&](int warp) {
-        return parts[warp] + (warp + 1 < t.team_warps ? parts[warp + 1] : 0.f);
-      };
-      float sum = two(0);
-#pragma unroll 1
-      for (int warp = 2; warp < t.team_warps; warp += 2) sum += two(warp);
-      *y = sum;
-    }
+    for (int row = threadIdx.x; row < share.rows; row += 32 * WARPS, y += 32 * WARPS)
+      *y = total(row);
   }
 };

@@ -5,7 +5,7 @@
 
 // The warps of a block that multiply. More hide a slow unit's latency, but have fewer registers.
 #ifndef WARPS
-#define WARPS (SLOW_UNIT ? 12 : 8)
+#define WARPS (Format::SLOW ? 12 : 8)
 #endif
 
 // The most rows that a lane multiplies at a time, which then share their shuffles.
@@ -44,35 +44,54 @@ struct Tiling {
 
   // For `room` bytes of shared memory, which is to hold the sums and, if rows allow, `slots` stages.
   __device__ static Tiling plan(const Gemv& g, const Gpu& gpu, int room, int slots) {
-    Tiling t{};
-    t.row_bytes = g.row_bytes();
-    int units = ceil_div(g.cols, UNIT), lane_units = ceil_div(units, 32 * WARPS);
-    while (1 << t.lane_bits < max(ROWS, min(units, 32))) t.lane_bits++;
-    t.lane_rows = lane_units == 1 && g.cols % UNIT == 0 ? ROWS : 1;
-    t.team_warps = ceil_div(units, 32 * lane_units);
-    t.teams = WARPS / t.team_warps;
+    Tiling t = for_rows(g.cols, g.row_bytes());
 
     // One block for each SM, unless its sums would crowd out the stages. More would even out the
     // SMs' speeds, but they end in any order, so that some SMs get two blocks of the next launch and
-    // others none. Overlapped launches inherit that, one from another, to the end of the token.
+    // others none. Each overlapped launch then passes that imbalance on, to the end of the token.
+    const int matrix_rows[] = {g.rows, g.siblings[0].rows, g.siblings[1].rows};
+    const int row_bytes[] = {t.row_bytes, t.row_bytes, t.row_bytes};
     int rows, waves = 0;
     do {
-      rows = t.share_blocks(g, max(1, ++waves * gpu.sms / g.used));
-      t.sum_bytes = ceil_div(rows * t.team_warps * 4, 128) * 128;
-    } while (t.sum_bytes > max(room / 6, 128));
-    room -= t.sum_bytes;
+      rows = t.share_blocks(matrix_rows, row_bytes, max(1, ++waves * gpu.sms / g.used));
+    } while (!t.fit_sums(rows, room));
 
-    auto crowded = [&](int stage_rows) { return slots * t.slot_for(stage_rows) > room; };
     bool is_short = g.used > 1 && (int64_t)rows * t.row_bytes <= SHORT_SHARE_BYTES;
-    int aim = 1024 * (is_short ? SHORT_STAGE_KB : STAGE_KB);
-    while (t.lane_rows > 2 && t.step_rows() * t.row_bytes > aim * 3 / 2) t.lane_rows /= 2;
-    while (t.lane_rows > 1 && crowded(t.step_rows())) t.lane_rows /= 2;
-    int step = t.step_rows(), steps = (aim / t.row_bytes + step / 2) / step;
-    t.stage_rows = step * max(1, min(steps, ceil_div(rows, t.teams * step)));
-    while (t.stage_rows > step && crowded(t.stage_rows)) t.stage_rows -= step;
-    t.slot_bytes = t.slot_for(t.stage_rows);
-    t.slots = room / t.slot_bytes;
+    t.fit_stages(ceil_div(rows, t.teams), is_short ? SHORT_STAGE_KB : STAGE_KB, room, slots);
     return t;
+  }
+
+  // Divides a block's warps into teams for rows of this length.
+  __device__ static Tiling for_rows(int cols, int row_bytes) {
+    Tiling t{};
+    t.row_bytes = row_bytes;
+    int units = ceil_div(cols, UNIT), lane_units = ceil_div(units, 32 * WARPS);
+    while (1 << t.lane_bits < max(ROWS, min(units, 32))) t.lane_bits++;
+    t.lane_rows = lane_units == 1 && cols % UNIT == 0 ? ROWS : 1;
+    t.team_warps = ceil_div(units, 32 * lane_units);
+    t.teams = WARPS / t.team_warps;
+    return t;
+  }
+
+  // Makes room for the sums of `rows` rows. Returns whether that leaves enough for the stages.
+  __device__ bool fit_sums(int rows, int room) {
+    sum_bytes = ceil_div(rows * team_warps * 4, 128) * 128;
+    return sum_bytes <= max(room / 6, 128);
+  }
+
+  // Sizes the stages: about `kb`, no more rows than `most_rows` needs, and small enough for
+  // `least_slots` of them to fit beside the sums.
+  __device__ void fit_stages(int most_rows, int kb, int room, int least_slots) {
+    room -= sum_bytes;
+    auto crowded = [&](int rows) { return least_slots * slot_for(rows) > room; };
+    int aim = 1024 * kb;
+    while (lane_rows > 2 && step_rows() * row_bytes > aim * 3 / 2) lane_rows /= 2;
+    while (lane_rows > 1 && crowded(step_rows())) lane_rows /= 2;
+    int step = step_rows(), steps = (aim / row_bytes + step / 2) / step;
+    stage_rows = step * max(1, min(steps, ceil_div(most_rows, step)));
+    while (stage_rows > step && crowded(stage_rows)) stage_rows -= step;
+    slot_bytes = slot_for(stage_rows);
+    slots = room / slot_bytes;
   }
 
   // The rows that a warp has side by side, and that it multiplies in a step.
@@ -82,17 +101,19 @@ struct Tiling {
   // Copies are widened to 16 bytes at both ends, and the last unit may read past its row.
   __device__ int slot_for(int rows) const { return ceil_div(rows * row_bytes + 64, 128) * 128; }
 
-  // Gives each matrix blocks in proportion to its rows. Returns the most rows that a block has.
-  __device__ int share_blocks(const Gemv& g, int blocks) {
-    int rows[] = {g.rows, g.siblings[0].rows, g.siblings[1].rows};
-    int64_t rows_left = rows[0] + rows[1] + rows[2];
+  // Gives each matrix blocks in proportion to its bytes. Returns the most rows that a block has.
+  __device__ int share_blocks(const int (&rows)[3], const int (&row_bytes)[3], int blocks) {
+    auto bytes = [&](int i) { return (int64_t)rows[i] * row_bytes[i]; };
+    int64_t left = bytes(0) + bytes(1) + bytes(2);
     int most = 0, end = 0;
     for (int i = 0; i < 3; block_ends[i++] = end) {
       if (!rows[i]) continue;
-      int share = max(1, min(rows[i], int((blocks - end) * (int64_t)rows[i] / rows_left)));
+      int later = (i < 1 && rows[1]) + (i < 2 && rows[2]);
+      int share = min(int(((blocks - end) * bytes(i) + left / 2) / left), blocks - end - later);
+      share = max(1, min(rows[i], share));
       block_rows[i] = rows[i] / share;
       most = max(most, ceil_div(rows[i], share));
-      end += share, rows_left -= rows[i];
+      end += share, left -= bytes(i);
     }
     return most;
   }
@@ -118,10 +139,26 @@ static_assert(sizeof(Tiling) <= sizeof(Launch::settings));
 struct Span {
   const uint8_t* from;
   int skew, bytes;
+
+  // Of the stage that begins with `row`, of the `rows` rows at `w`.
+  __device__ static Span of(const uint8_t* w, int row, int rows, const Tiling& t) {
+    const uint8_t* start = w + (int64_t)row * t.row_bytes;
+    int skew = ((uint32_t)(uint64_t)w + (uint32_t)row * t.row_bytes) % 16;
+    return {start - skew, skew, (skew + min(t.stage_rows, rows - row) * t.row_bytes + 15) & ~15};
+  }
+};
+
+// What a team needs to know of a stage.
+struct Stage {
+  int row, end;    // its rows, as numbered among the block's sums
+  int skew;        // the bytes in its slot before the first
+  int first_unit;  // where its input begins in x
 };
 
 // The rows of this block.
 struct Share {
+  static constexpr bool MANY_INPUTS = false;
+
   const uint8_t* w;  // the first of them
   float* y;          // the whole matrix's
   int first_row, rows;
@@ -144,10 +181,10 @@ struct Share {
 
   __device__ bool has(int stage, const Tiling& t) const { return stage * t.stage_rows < rows; }
 
-  // Of the stage that begins with `row`.
-  __device__ Span span(int row, const Tiling& t) const {
-    const uint8_t* start = w + (int64_t)row * t.row_bytes;
-    int skew = ((uint32_t)(uint64_t)w + (uint32_t)row * t.row_bytes) % 16;
-    return {start - skew, skew, (skew + min(t.stage_rows, rows - row) * t.row_bytes + 15) & ~15};
+  __device__ Span span(int row, const Tiling& t) const { return Span::of(w, row, rows, t); }
+
+  __device__ Stage stage(int index, const Tiling& t) const {
+    int row = index * t.stage_rows;
+    return {row, min(row + t.stage_rows, rows), span(row, t).skew, 0};
   }
 };

@@ -52,6 +52,7 @@ impl Launches {
 
         let scratch_bytes = plans.iter().map(|plan| plan.scratch_bytes).max();
         let scratch = Buffer::new(&gpu.context, scratch_bytes.unwrap_or(0))?;
+        scratch.write(0, &vec![0u8; scratch.len()])?;
         let chosen: Vec<u32> = job.products.iter().flat_map(|p| p.chosen.clone()).collect();
         let experts = Buffer::new(&gpu.context, 4 * chosen.len())?;
         experts.write(0, &chosen)?;

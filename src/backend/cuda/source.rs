@@ -221,6 +221,7 @@ impl KernelFile {
             format!("-DTYPE_{}", format.name.to_uppercase()),
             format!("-DBLOCK_LEN={}", format.block_len),
             format!("-DBLOCK_BYTES={}", format.block_bytes),
+            format!("-DQGEMV_FORMAT={}", format.name.to_uppercase()),
             format!("-DFORMAT_HEADER=\"formats/{}.cuh\"", format.name),
         ]);
         options.extend(self.defines.iter().map(|define| format!("-D{define}")));

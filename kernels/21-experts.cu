@@ -1,0 +1,11 @@
+// experts: mixed, with every chosen expert's rows in each block.
+//
+// relay gives each expert blocks of its own, which seldom divides the SMs, and leaves the weighted
+// sum to another kernel. Here every SM has a block, and that block can add its rows up.
+//
+// qgemv-interface: 2
+// qgemv-types: all
+// qgemv-features: int8 groups addends gate norm mixed experts
+// qgemv-needs: sm_90
+#define FUSE_EXPERTS 1
+#include "20-mixed.cu"

@@ -1,0 +1,15 @@
+// Every quantized format, for a kernel that takes several in one launch.
+#pragma once
+#include "formats/iq4_nl.cuh"
+#include "formats/iq4_xs.cuh"
+#include "formats/mxfp4.cuh"
+#include "formats/q2_K.cuh"
+#include "formats/q3_K.cuh"
+#include "formats/q4_0.cuh"
+#include "formats/q4_1.cuh"
+#include "formats/q4_K.cuh"
+#include "formats/q5_0.cuh"
+#include "formats/q5_1.cuh"
+#include "formats/q5_K.cuh"
+#include "formats/q6_K.cuh"
+#include "formats/q8_0.cuh"

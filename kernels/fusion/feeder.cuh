@@ -1,0 +1,51 @@
+// The warp that fills a fused launch's ring, with relay's pace and baton.
+//
+// One thread needs nearly as long to make a request as memory needs to serve it, so it could never
+// make up for a hand-off. Here each lane works out one of the next 32 stages, and all lanes whose
+// turn has come request theirs together.
+#pragma once
+#include "fusion/choice.cuh"
+#include "fusion/segments.cuh"
+
+// Run by the block's last warp.
+__device__ inline void feed(const Fused& f, const Ring& ring, const Segments& share) {
+  constexpr int TOGETHER = 8;
+  const Tiling& t = ring.t;
+  int lane = threadIdx.x % 32, window = t.windows.early;
+  Source source = share.source(f, lane, t);
+
+  Choice choice;
+  bool chooses_early = has_experts(f) && f.experts.early;
+  if (chooses_early) choice.begin(f);
+  while (chooses_early && choice.known < used(f)) choice.find_next(f);
+  const Baton baton(ring, share, f.scratch);
+  __syncwarp();
+  if (has_experts(f) && !chooses_early) wait_for_previous_launch(), choice.begin(f);
+
+#pragma unroll 1
+  for (int first = 0; first < share.stages; first += 32) {
+    int stage = first + lane, slot = stage % (unsigned)t.slots,
+        count = min(32, share.stages - first);
+    if (first) source = share.source(f, stage, t);
+#pragma unroll 1
+    for (int next = 0; next < count;) {
+      if (has_experts(f) && choice.known < used(f)) choice.find_next(f);
+      int64_t skipped_rows = has_experts(f) ? choice.expert(source.place) * f.matrices[0].rows : 0;
+      if (ring.started()) window = t.windows.late;
+      ring.wait_landed(first + next - window);
+      ring.wait_freed(first + next - t.slots);
+
+      bool is_due = lane >= next && lane < min(count, next + TOGETHER) &&
+                    (!has_experts(f) || source.place < choice.known);
+      if (is_due) is_due = ring.has_landed(stage - window) & ring.is_freed(stage - t.slots);
+      // Stages are requested in order, so the first that must wait ends the run.
+      next += __ffs(~(__ballot_sync(~0u, is_due) >> next)) - 1;
+      if (!is_due || lane >= next) continue;
+      ring.copy(source.span.from + skipped_rows * t.row_bytes, source.span.bytes, stage, slot);
+      // The epilogue should not have to wait for memory.
+      if (source.bias) prefetch_line(source.bias + skipped_rows);
+    }
+  }
+  __syncwarp();
+  baton.pass(share.stages);
+}

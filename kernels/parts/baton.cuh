@@ -1,0 +1,48 @@
+// A flag in global memory by which the two blocks on an SM take turns at requesting weights.
+//
+// The flags lie in the launch's scratch memory, so kernels for different formats share them.
+#pragma once
+
+// With the memory to itself, a block needs a wider window than paced's early one.
+#ifndef EARLY_KB
+#define EARLY_KB 27
+#endif
+
+// What is still in flight when the baton is passed, to cover the time that takes.
+#ifndef TAIL_KB
+#define TAIL_KB 36
+#endif
+
+#include "parts/pace.cuh"
+
+class Baton {
+  static constexpr int SMS = 256, LINE = 128;  // each flag has a cache line of its own
+
+  const Ring& ring;
+  volatile int* flag;
+  bool held;
+
+ public:
+  static constexpr int BYTES = SMS * LINE;
+
+  __device__ static void plan(Tiling& t) { t.windows.tail = Pace::stages(t, TAIL_KB); }
+
+  // Returns when the block before has passed the baton, or its launch has ended. A block with no
+  // more stages than the tail would pass it on at once, so it does not take it.
+  template <class Rows>
+  __device__ Baton(const Ring& ring, const Rows& share, void* scratch)
+      : ring(ring),
+        flag((int*)scratch + sm_index() % SMS * (LINE / 4)),
+        held(Ring::feeds() && ring.t.windows.tail && share.has(ring.t.windows.tail, ring.t)) {
+    if (!held) return;
+    while (*flag && !ring.started()) __nanosleep(30);
+    *flag = 1;
+  }
+
+  // Passes it on once all but the last few of the block's `stages` have landed.
+  __device__ void pass(int stages) const {
+    if (!held) return;
+    ring.wait_landed(stages - 1 - ring.t.windows.tail);
+    *flag = 0;
+  }
+};

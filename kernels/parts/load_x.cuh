@@ -1,0 +1,25 @@
+// How a block's warps load x, in vectors of four floats.
+//
+// Every SM reads the same x at the same moment, so L2 serves it at a fraction of its usual rate, and
+// at half of that again unless each request is for whole lines. So a warp loads 32 neighbouring
+// vectors, and then the next 32: a pair for each lane.
+#pragma once
+#include "parts/ptx.cuh"
+
+// The first vector of this lane's first pair.
+__device__ inline unsigned first_vector() {
+  return (threadIdx.x / 32 * CLUSTER + blockIdx.x % CLUSTER) * 64 + threadIdx.x % 32;
+}
+
+// This lane's pairs from vector `first` on, `step` apart. Past the last of `vectors` they are zeros.
+template <int PAIRS>
+__device__ inline void load_pairs(float4 (&values)[PAIRS][2], const float4* x, unsigned first,
+                                  unsigned step, unsigned vectors) {
+  const float4* own = x + first;
+  int left = vectors - first;
+#pragma unroll
+  for (int i = 0; i < 2 * PAIRS; i++) {
+    int offset = i / 2 * step + i % 2 * 32;
+    values[i / 2][i % 2] = load_fresh_if(offset < left, own + offset);
+  }
+}
