@@ -2,9 +2,9 @@
 """Regenerates one device's folder of results/: `scripts/measure.py results/h100 --ggml BUILD`.
 
 That runs the GPU sections, which take about ten minutes on an H100 and 30 GB of scratch space.
-They need a CUDA build of llama.cpp; `checks` also compute-sanitizer, `probes` ncu and `study`
-Triton. Before sm_90, `teams` takes the place of `relay`. Name sections after the folder to run only
-those, or the CPU's. Needs Python 3.11.
+They need a CUDA build of llama.cpp; `checks` also compute-sanitizer, `probes` ncu, `decode`
+libllama and CUPTI, and `study` Triton. Before sm_90, `teams` takes the place of `relay`. Name
+sections after the folder to run only those, or the CPU's. Needs Python 3.11.
 """
 
 import argparse
@@ -32,6 +32,13 @@ K_QUANTS = ["q4_K", "q6_K"]
 OTHER_TYPES = ["q4_1", "q5_0", "q5_1", "q2_K", "q3_K", "q5_K", "iq4_nl", "iq4_xs", "mxfp4"]
 FLOATS = ["f16", "bf16", "f32"]
 TUNED = ["dp4a", "teams", "bulk", "overlap", "paced", "relay", "grouped"]
+
+DECODED = [
+    ("llama-2-7b", "q4_0"),
+    ("llama-2-7b", "q8_0"),
+    ("llama-3.1-8b", "q4_k_m"),
+    ("qwen3-30b-a3b", "q4_0"),
+]
 
 # For each design choice, the rung that it is tried on and the macro that switches it.
 SWITCHES = {
@@ -81,6 +88,14 @@ def headline(r: Runner) -> None:
 def llama3(r: Runner) -> None:
     """Llama-3.1-8B tokens."""
     tokens(r, "llama-3.1-8b")
+
+
+def decode(r: Runner) -> None:
+    """llama.cpp's real decode, and our replay of its GEMVs on the same files."""
+    for model, kind in DECODED:
+        with r.synth(model, kind) as path:
+            r.save(f"decode.{model}.{kind}", "decode", path, "--ggml", r.ggml)
+            r.save(f"replay.{model}.{kind}", "token", path, "--ggml", r.ggml, *only("ggml"))
 
 
 def no_overlap(r: Runner) -> None:
@@ -260,7 +275,8 @@ def avx512(r: Runner) -> None:
 
 Section = Callable[[Runner], None]
 GPU_SECTIONS: list[Section] = [checks, ladder, headline, llama3, no_overlap, shapes, k_quants]
-GPU_SECTIONS += [other_types, floats, experts, switches, real, study, energy, probes, repeats]
+GPU_SECTIONS += [other_types, floats, experts, decode, switches, real, study, energy, probes]
+GPU_SECTIONS += [repeats]
 
 
 def main() -> int:

@@ -20,6 +20,7 @@ mod backend;
 mod bytes;
 mod cli;
 mod compare;
+mod decode;
 mod destination;
 mod group;
 mod linux;

@@ -98,6 +98,21 @@ impl Policy {
         }
     }
 
+    /// For real decode, where a sample is a whole generation and the builds always take turns.
+    pub fn generation(self) -> Self {
+        Self {
+            min_rounds: FEWEST_ROUNDS,
+            max_rounds: 12,
+            together: true,
+            budget: Duration::from_secs(3),
+            ..self.headline()
+        }
+    }
+
+    pub fn most_rounds(&self) -> u64 {
+        self.max_rounds as u64
+    }
+
     /// Warms `timed` up, and gives it as many passes as fill a sample. Returns their number.
     pub fn calibrate(&self, timed: &mut dyn Timed) -> Result<usize> {
         // The first run pays for loading code, and a short one for the clock: close in by steps.

@@ -4,7 +4,7 @@
 pub mod cold;
 pub mod cpu;
 pub mod cuda;
-mod ggml;
+pub mod ggml;
 mod guards;
 pub mod worker;
 

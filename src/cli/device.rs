@@ -10,6 +10,7 @@ use super::Ui;
 use crate::backend::cuda::{self, Sweep};
 use crate::backend::worker::External;
 use crate::backend::{Target, cpu};
+use crate::decode::Build;
 use crate::record::Clock;
 use crate::run::{Filter, Setup};
 
@@ -31,6 +32,31 @@ pub struct DeviceArgs {
     /// Take the kernels' code paths for an older GPU, such as sm_75, on this one
     #[arg(long, value_name = "sm_NN", value_parser = architecture)]
     arch: Option<u32>,
+}
+
+/// The flags of a command that runs no kernel of qgemv's, at one thread count.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Device")]
+pub struct TargetArgs {
+    /// cuda, cuda:N or cpu [default: the first CUDA device, else the CPU]
+    #[arg(long)]
+    device: Option<Choice>,
+    /// CPU threads. Implies --device cpu [default: one a core]
+    #[arg(long, value_name = "N")]
+    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=1024))]
+    threads: Option<usize>,
+}
+
+impl TargetArgs {
+    pub(super) fn choose(&self, ui: &Ui) -> Result<Target> {
+        let all = DeviceArgs {
+            device: self.device,
+            threads: Vec::from_iter(self.threads),
+            clock: None,
+            arch: None,
+        };
+        Ok(all.setups(false, ui)?[0].target)
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -182,7 +208,10 @@ impl KernelArgs {
             )?));
         }
         externals.extend(self.triton.then_some(External::Triton));
-        externals.extend(self.ggml.iter().map(|text| ggml_build(text)));
+        externals.extend(self.ggml.iter().map(|text| {
+            let Build { label, folder } = ggml_build(text);
+            External::Ggml { label, folder }
+        }));
         let mut setups = self.device.setups(self.triton || !self.cu.is_empty(), ui)?;
         for setup in &mut setups {
             setup.externals.clone_from(&externals);
@@ -193,13 +222,13 @@ impl KernelArgs {
 }
 
 /// Reads `[LABEL=]DIR`. An `=` after a slash is part of the path.
-fn ggml_build(text: &str) -> External {
+pub(super) fn ggml_build(text: &str) -> Build {
     let labelled = text.split_once('=');
     let labelled = labelled.filter(|(label, _)| !label.is_empty() && !label.contains('/'));
     let (label, folder) = labelled.unwrap_or(("ggml", text));
     // A shell leaves the tilde of `LABEL=~/dir` alone.
     let in_home = folder.strip_prefix("~/").zip(std::env::home_dir());
-    External::Ggml {
+    Build {
         label: label.to_owned(),
         folder: in_home.map_or_else(|| folder.into(), |(rest, home)| home.join(rest)),
     }

@@ -251,7 +251,7 @@ fn launch_once(plan: &Plan, setups: &[Setup], ui: &Ui) -> Result<Status> {
     Ok(Status::Fine)
 }
 
-fn status(run: &Run) -> Result<Status> {
+pub(super) fn status(run: &Run) -> Result<Status> {
     if run.rows.iter().any(|row| row.outcome.is_fault()) {
         return Ok(Status::Fault);
     }

@@ -2,6 +2,7 @@
 
 mod check;
 mod compare;
+mod decode;
 mod device;
 mod export;
 mod fetch;
@@ -39,6 +40,7 @@ enum Status {
 #[command(after_help = "Examples:
   qgemv model smollm2-135m
   qgemv token llama-7b.q4_0.gguf --ggml llama.cpp/build
+  qgemv decode llama-7b.q4_0.gguf --ggml llama.cpp/build
   qgemv check --cu mine.cu
 
 Exit codes: 0 fine; 1 a kernel was wrong or failed, or compare found a
@@ -52,6 +54,7 @@ struct Cli {
 enum Command {
     Model(measure::ModelCommand),
     Token(measure::TokenCommand),
+    Decode(decode::Args),
     Shape(measure::ShapeCommand),
     Check(check::Args),
     Roof(measure::RoofCommand),
@@ -71,7 +74,11 @@ enum Command {
     },
     /// Runs code that is not qgemv's, for the process that started it
     #[command(hide = true)]
-    Worker,
+    Worker {
+        /// Holds a build's libllama, and not kernels
+        #[arg(long)]
+        decode: bool,
+    },
 }
 
 /// Runs the `qgemv` command on the process's arguments.
@@ -100,6 +107,7 @@ fn dispatch(command: Command, ui: &Ui) -> Result<Status> {
     match command {
         Command::Model(command) => command.run(ui),
         Command::Token(command) => command.run(ui),
+        Command::Decode(args) => decode::run(args, ui),
         Command::Shape(command) => command.run(ui),
         Command::Check(args) => check::run(args, ui),
         Command::Roof(command) => command.run(ui),
@@ -115,7 +123,8 @@ fn dispatch(command: Command, ui: &Ui) -> Result<Status> {
         Command::Synth(args) => synth::run(args, ui),
         Command::Compare(args) => compare::run(args, ui),
         Command::Report(args) => report::run(args, ui),
-        Command::Worker => crate::backend::worker::serve().map(|()| Status::Fine),
+        Command::Worker { decode: true } => crate::decode::serve().map(|()| Status::Fine),
+        Command::Worker { decode: false } => crate::backend::worker::serve().map(|()| Status::Fine),
     }
 }
 

@@ -5,7 +5,7 @@ mod setup;
 
 use std::collections::BTreeMap;
 
-use crate::record::{Conditions, Dimensions, Row, Run, SubjectKind};
+use crate::record::{Cache, Conditions, Dimensions, Row, Run, SubjectKind};
 use crate::stats::median;
 
 pub use change::{Change, Drift, Verdict};
@@ -81,8 +81,10 @@ impl<'a> Comparison<'a> {
     /// The lines that broke, and with a `limit` those that are slower by more than that percentage.
     pub fn regressions(&self, limit: Option<f64>) -> usize {
         let regressed = |line: &&Line| match line.difference {
+            // Time moves between the parts of a real token when launches are fused or overlap.
             Difference::Timed(change) => {
                 change.verdict == Verdict::Slower
+                    && line.key.conditions.cache != Cache::Decode
                     && limit.is_some_and(|limit| change.percent() > limit)
             }
             Difference::Broken(_) => true,
@@ -158,8 +160,8 @@ fn pair_faulty_tokens<'a>(before: &mut RowsByKey<'a>, after: &RowsByKey<'a>) {
         ..*key
     };
     for (key, rows) in after {
-        let faulty =
-            key.kind == SubjectKind::Token && rows.iter().any(|row| row.outcome.is_fault());
+        let is_whole = matches!(key.kind, SubjectKind::Token | SubjectKind::Decode);
+        let faulty = is_whole && rows.iter().any(|row| row.outcome.is_fault());
         let is_like =
             |old: &Key<'a>| without_bytes(old) == without_bytes(key) && !after.contains_key(old);
         if faulty

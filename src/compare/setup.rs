@@ -33,6 +33,12 @@ const FACTS: &[(&str, Fact)] = &[
     ("--tensor", |run| list(run.settings.tensors.iter())),
     ("--layers", |run| run.settings.layers.clone()),
     ("--as", |run| list(run.settings.requantized.iter())),
+    ("--tokens", |run| {
+        Some(run.settings.generation?.tokens.to_string())
+    }),
+    ("--depth", |run| {
+        Some(run.settings.generation?.depth.to_string())
+    }),
     ("--threads", |run| {
         list(run.roofs.iter().filter_map(|roof| roof.threads))
     }),

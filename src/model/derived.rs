@@ -31,6 +31,7 @@ impl Model {
             name: "shapes".into(),
             weights: Weights::Generated,
             files: Vec::new(),
+            bare_vocabulary: None,
             tensors,
         })
     }

@@ -44,6 +44,9 @@ pub struct Model {
     pub files: Vec<PathBuf>,
     /// In file order.
     pub tensors: Vec<Tensor>,
+    /// For a file that names no tokenizer, what llama.cpp needs in its place: the architecture, and
+    /// the size of the vocabulary.
+    pub bare_vocabulary: Option<(String, usize)>,
 }
 
 impl Model {

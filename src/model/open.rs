@@ -53,7 +53,11 @@ fn open(path: &Path) -> Result<Model> {
         .filter(|name| !name.trim().is_empty());
     let (key, mark) = GENERATED_MARK;
     let generated = metadata.text(key)?.is_some_and(|value| value == mark);
+    let embedding = tensors.iter().find(|t| t.name == "token_embd.weight");
+    let is_bare = metadata.text("tokenizer.ggml.model")?.is_none();
+    let vocabulary = embedding.filter(|_| is_bare).map(|table| table.rows);
     Ok(Model {
+        bare_vocabulary: metadata.text("general.architecture")?.zip(vocabulary),
         name: name.unwrap_or_else(|| {
             first
                 .file_stem()

@@ -75,7 +75,7 @@ fn piece_lengths(tensor: &Tensor) -> impl Iterator<Item = usize> {
 
 /// Fills a piece of a tensor with weights of a size at which the model decodes soundly.
 ///
-/// Each layer adds about one to the variance of the residual. The embedding starts it at a quarter
+/// Each layer adds up to one to the variance of the residual. The embedding starts it at a quarter
 /// of their sum. With less, the first layers would amplify rounding until it hid a fault, and
 /// attention would make all tokens alike, so that a router chose the same experts for each.
 fn generate(layout: Layout, tensor: &Tensor, piece: &mut [u8], seed: u64) {
@@ -88,7 +88,6 @@ fn generate(layout: Layout, tensor: &Tensor, piece: &mut [u8], seed: u64) {
         }
     };
     let keeps_size = (tensor.dims[0] as f32).sqrt().recip();
-    let used = layout.model.experts.map_or(1, |experts| experts.used);
     let spread = match role::parse(&tensor.name).1 {
         // Unequal, so that a kernel which leaves them out is seen.
         role if role.ends_with("norm") => return floats(&mut |_| 0.5 + rng.f32()),
@@ -97,8 +96,8 @@ fn generate(layout: Layout, tensor: &Tensor, piece: &mut [u8], seed: u64) {
         role if role.ends_with(BIAS) => 0.25,
         "attn_sinks" => 1.0,
         role::EMBEDDING => (layout.layers as f32).sqrt() / 2.0,
-        // The chosen experts are averaged.
-        "ffn_down_exps" => keeps_size * (used as f32).sqrt(),
+        // The last expert chosen then counts for little, and so does a near tie for its place.
+        "ffn_gate_inp" => 2.5 * keeps_size,
         _ => keeps_size,
     };
     tensor.source.fill(piece, spread, seed);

@@ -49,9 +49,9 @@ fn describe(side: &str, run: &Run) -> String {
 }
 
 fn table(lines: &[Line]) -> Table {
-    let any_hot = lines
+    let all_cold = lines
         .iter()
-        .any(|line| line.key.conditions.cache == Cache::Hot);
+        .all(|line| line.key.conditions.cache == Cache::Cold);
     let sweeps = distinct(lines.iter().map(|line| line.key.conditions.threads)).len() > 1;
     let mut table = Table::default()
         .left(["type"])
@@ -65,7 +65,7 @@ fn table(lines: &[Line]) -> Table {
             key.type_name.into(),
             shape(key),
             key.kernel.into(),
-            if any_hot {
+            if !all_cold {
                 units::cache(key.conditions.cache)
             } else {
                 ""
@@ -119,7 +119,8 @@ fn verdict(comparison: &Comparison) -> Section {
 fn unmatched(side: &str, keys: &[Key]) -> impl Iterator<Item = String> {
     let label = |key: &&Key| {
         let size = cell(
-            key.bytes.filter(|_| key.kind == SubjectKind::Token),
+            key.bytes
+                .filter(|_| matches!(key.kind, SubjectKind::Token | SubjectKind::Decode)),
             |bytes| format!(" of {bytes} bytes"),
         );
         let hot = if key.conditions.cache == Cache::Hot {
@@ -130,7 +131,8 @@ fn unmatched(side: &str, keys: &[Key]) -> impl Iterator<Item = String> {
         let threads = cell(key.conditions.threads, |threads| {
             format!(" at {}", counted(threads, "thread"))
         });
-        format!("{} {}{size}{hot}{threads}", key.type_name, shape(key))
+        let label = format!("{} {}{size}{hot}{threads}", key.type_name, shape(key));
+        label.trim_start().to_owned()
     };
     let kernels = grouped(keys, |key| key.kernel).into_iter();
     let shapes = kernels.map(|(kernel, keys)| (kernel, keys.iter().map(label).collect::<Vec<_>>()));
@@ -157,5 +159,7 @@ fn shape(key: &Key) -> String {
     match key.kind {
         SubjectKind::Tensor => cell(key.dimensions, |size| size.to_string()),
         SubjectKind::Token => "token".into(),
+        SubjectKind::Decode => "decode".into(),
+        SubjectKind::Overhead(overhead) => overhead.name().into(),
     }
 }

@@ -62,6 +62,8 @@ const COLUMNS: &[(&str, Cell)] = &[
     ("idle_watts", |_, row| real(energy(row)?.idle_watts)),
     ("mj", |_, row| real(energy(row)?.millijoules)),
     ("pj_per_byte", |_, row| real(pj_per_byte(row)?)),
+    ("tokens", |run, _| whole(run.settings.generation?.tokens)),
+    ("depth", |run, _| whole(run.settings.generation?.depth)),
 ];
 
 pub fn render(run: &Run) -> Result<Vec<u8>> {

@@ -153,7 +153,10 @@ mod tests {
 
     /// Any text, and often one that looks as if it meant something.
     fn name() -> impl Strategy<Value = String> {
-        prop_oneof!["(?s).{1,12}", "(token|pr|repack)(-repacked|-fused)?"]
+        prop_oneof![
+            "(?s).{1,12}",
+            "(token|decode|rope|pr|repack)(-repacked|-fused)?"
+        ]
     }
 
     prop_compose! {
@@ -195,9 +198,15 @@ mod tests {
 
     prop_compose! {
         fn row()(
-            subject in prop_oneof![Just(Subject::Token), tensor()],
+            subject in prop_oneof![
+                Just(Subject::Token),
+                Just(Subject::Decode),
+                prop::sample::select(&Overhead::ALL[..]).prop_map(Subject::Overhead),
+                tensor(),
+            ],
             (type_name, kernel, bytes) in (name(), option::of(name()), any::<Option<u64>>()),
-            (hot, threads) in any::<(bool, Option<usize>)>(),
+            cache in prop::sample::select(&[Cache::Cold, Cache::Hot, Cache::Decode][..]),
+            threads in any::<Option<usize>>(),
             outcome in prop_oneof![
                 timed(),
                 name().prop_map(Outcome::Wrong),
@@ -205,7 +214,6 @@ mod tests {
                 name().prop_map(Outcome::Failed),
             ],
         ) -> Row {
-            let cache = if hot { Cache::Hot } else { Cache::Cold };
             let conditions = Conditions { cache, threads };
             Row { subject, type_name, bytes, kernel, conditions, outcome }
         }

@@ -82,6 +82,7 @@ pub fn cache(cache: Cache) -> &'static str {
     match cache {
         Cache::Cold => "cold",
         Cache::Hot => "hot",
+        Cache::Decode => "decode",
     }
 }
 

@@ -3,6 +3,7 @@
 //! Files of every released schema must keep opening: a new field needs `#[serde(default)]`, and
 //! any other change a new [`SCHEMA`] with a migration.
 
+mod decode;
 mod device;
 mod kernel;
 mod probe;
@@ -11,11 +12,12 @@ mod subject;
 
 use serde::{Deserialize, Serialize};
 
+pub use decode::{Decode, Event, Generation, LogitsCheck, Profile};
 pub use device::{DeviceInfo, DeviceKind, DeviceState, Rate, Roof};
 pub use kernel::{Kernel, Origin, Variant};
 pub use probe::{Finding, Probe, Series};
 pub use row::{Cache, Conditions, Diagnosis, Energy, Limit, Outcome, Resources, Row, Timing};
-pub use subject::{Dimensions, Subject, SubjectKind, TensorInfo};
+pub use subject::{Dimensions, Overhead, Subject, SubjectKind, TensorInfo};
 
 pub const SCHEMA: u32 = 1;
 
@@ -25,7 +27,7 @@ pub struct Run {
     pub schema: u32,
     /// Of qgemv.
     pub version: String,
-    /// `model`, `token`, `shape`, `roof` or `probe`.
+    /// `model`, `token`, `decode`, `shape`, `roof` or `probe`.
     pub command: String,
     /// Seconds since 1970.
     pub started: u64,
@@ -41,6 +43,8 @@ pub struct Run {
     #[serde(rename = "conditions")]
     pub device_states: Vec<DeviceState>,
     pub probes: Vec<Probe>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub decodes: Vec<Decode>,
     pub warnings: Vec<String>,
     /// Whether the run was stopped early, and holds only the rows so far.
     pub interrupted: bool,
@@ -77,6 +81,9 @@ pub struct Settings {
     pub layers: Option<String>,
     /// The types that every tensor was requantized to, if any. Each tensor then has rows in each.
     pub requantized: Vec<String>,
+    /// For `decode`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub generation: Option<Generation>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

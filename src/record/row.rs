@@ -11,7 +11,7 @@ pub struct Row {
     pub subject: Subject,
     /// For a token of several types, `mixed`.
     pub type_name: String,
-    /// Weight bytes that one token reads; `None` for an unknown type.
+    /// Weight bytes that one token reads, and in real decode its KV bytes too; `None` if unknown.
     pub bytes: Option<u64>,
     /// A name in the run's kernels; `None` when the subject as a whole was skipped.
     pub kernel: Option<String>,
@@ -42,6 +42,8 @@ impl Conditions {
 pub enum Cache {
     Cold,
     Hot,
+    /// A part of a real token, with the caches as the parts before it left them.
+    Decode,
 }
 
 /// Only a kernel that passed its check has a time.
@@ -65,7 +67,8 @@ pub struct Timing {
     pub roof_gbps: f64,
     /// A read-only kernel of the same bytes, launched plainly.
     pub read_us: Option<f64>,
-    /// Against the f64 reference; `None` when that is all zeros.
+    /// Against the f64 reference, or for a real token the CPU back end's logits; `None` when that
+    /// is all zeros.
     pub nmse: Option<f64>,
     /// What a reader of this time should know; mostly empty.
     pub note: String,
@@ -282,8 +285,8 @@ impl TryFrom<Columns> for Row {
             "failed" => Outcome::Failed(stored.note),
             other => return Err(format!("unknown status {other:?}")),
         };
-        let subject = if stored.tensor == Subject::Token.name() && stored.rows == 0 {
-            Subject::Token
+        let subject = if let (Some(subject), 0) = (Subject::named(&stored.tensor), stored.rows) {
+            subject
         } else {
             Subject::Tensor(TensorInfo {
                 name: stored.tensor,

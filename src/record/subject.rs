@@ -4,10 +4,59 @@ use std::fmt;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Subject {
-    /// One GEMV by itself.
+    /// One GEMV, or in real decode the GEMVs of one launch.
     Tensor(TensorInfo),
     /// All of a token's GEMVs, replayed in order.
     Token,
+    /// A whole token of llama.cpp's real decode.
+    Decode,
+    /// All the work of one kind that such a token does besides its GEMVs.
+    Overhead(Overhead),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Overhead {
+    Quantize,
+    Norm,
+    Attention,
+    Rope,
+    CacheWrite,
+    /// Any other node of the graph.
+    Other,
+    /// Launches that could be tied to no node.
+    Untied,
+    /// Gaps between launches.
+    Idle,
+    /// llama.cpp's work before and after the graph, with the copies to and from a GPU.
+    Host,
+}
+
+impl Overhead {
+    pub const ALL: [Self; 9] = [
+        Self::Quantize,
+        Self::Norm,
+        Self::Attention,
+        Self::Rope,
+        Self::CacheWrite,
+        Self::Other,
+        Self::Untied,
+        Self::Idle,
+        Self::Host,
+    ];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Quantize => "quantize_x",
+            Self::Norm => "norms",
+            Self::Attention => "attention",
+            Self::Rope => "rope",
+            Self::CacheWrite => "cache_write",
+            Self::Other => "other",
+            Self::Untied => "untied",
+            Self::Idle => "idle",
+            Self::Host => "host",
+        }
+    }
 }
 
 /// A [`Subject`] without its particulars. Rows of different kinds are never summed or compared.
@@ -15,6 +64,8 @@ pub enum Subject {
 pub enum SubjectKind {
     Tensor,
     Token,
+    Decode,
+    Overhead(Overhead),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -53,10 +104,19 @@ impl fmt::Display for Dimensions {
 }
 
 impl Subject {
+    /// The subject other than a tensor that has this name.
+    pub fn named(name: &str) -> Option<Self> {
+        let overheads = Overhead::ALL.map(Self::Overhead);
+        let mut all = [Self::Token, Self::Decode].into_iter().chain(overheads);
+        all.find(|subject| subject.name() == name)
+    }
+
     pub fn kind(&self) -> SubjectKind {
         match self {
             Self::Tensor(_) => SubjectKind::Tensor,
             Self::Token => SubjectKind::Token,
+            Self::Decode => SubjectKind::Decode,
+            Self::Overhead(overhead) => SubjectKind::Overhead(*overhead),
         }
     }
 
@@ -65,6 +125,8 @@ impl Subject {
         match self {
             Self::Tensor(tensor) => &tensor.name,
             Self::Token => "token",
+            Self::Decode => "decode",
+            Self::Overhead(overhead) => overhead.name(),
         }
     }
 
@@ -83,7 +145,7 @@ impl Subject {
     fn tensor(&self) -> Option<&TensorInfo> {
         match self {
             Self::Tensor(tensor) => Some(tensor),
-            Self::Token => None,
+            _ => None,
         }
     }
 }

@@ -3,6 +3,7 @@
 mod benchmark;
 mod candidate;
 pub mod check;
+mod decode;
 mod diagnosis;
 mod energy;
 #[cfg(test)]
@@ -28,6 +29,7 @@ use crate::model::{Model, Tensor};
 use crate::observer::Observer;
 use crate::record::{ModelInfo, Run, SCHEMA, Settings};
 
+pub use decode::{DecodePlan, decode};
 pub use harness::{Harness, Setup};
 use log::Log;
 pub use once::launch_each;
@@ -170,12 +172,14 @@ fn empty_run(plan: &Plan, harness: &Harness) -> Run {
             tensors: plan.tensors.patterns(),
             layers: plan.layers.as_ref().map(Layers::to_string),
             requantized: plan.requantized.clone(),
+            generation: None,
         },
         peers: Vec::new(),
         kernels: harness.entries.iter().map(|e| e.kernel.clone()).collect(),
         roofs: Vec::new(),
         device_states: Vec::new(),
         probes: Vec::new(),
+        decodes: Vec::new(),
         warnings: Vec::new(),
         interrupted: false,
         rows: Vec::new(),

@@ -115,12 +115,7 @@ pub(super) fn replay(
         let share = 100.0 * replayed as f64 / whole as f64;
         limits.insert(0, format!("{:.1}% of a token's bytes", share.min(99.9)));
     }
-    let type_name = match tensors.split_first() {
-        Some((first, rest)) if rest.iter().all(|t| t.type_name == first.type_name) => {
-            &first.type_name
-        }
-        _ => "mixed",
-    };
+    let type_name = type_name(&tensors);
     let row = |(kernel, cache, mut outcome): (&str, Cache, Outcome)| {
         if let Outcome::Ok(timing) = &mut outcome {
             let own = Some(timing.note.clone()).filter(|note| !note.is_empty());
@@ -131,7 +126,7 @@ pub(super) fn replay(
         }
         Row {
             subject: Subject::Token,
-            type_name: type_name.to_owned(),
+            type_name: type_name.clone(),
             bytes: Some(replayed),
             kernel: Some(kernel.to_owned()),
             conditions: harness.conditions(cache),
@@ -225,5 +220,15 @@ fn list_best(kernels: &mut Vec<Kernel>) {
     if kernels.iter().all(|kernel| kernel.origin != Origin::Best) {
         let about = "the fastest rung for each tensor";
         kernels.push(Kernel::new(BEST, about, Origin::Best, Variant::Plain));
+    }
+}
+
+/// The type of a token that multiplies `tensors`: theirs if they have only one.
+pub(super) fn type_name(tensors: &[&Tensor]) -> String {
+    match tensors.split_first() {
+        Some((first, rest)) if rest.iter().all(|t| t.type_name == first.type_name) => {
+            first.type_name.clone()
+        }
+        _ => "mixed".into(),
     }
 }

@@ -3,6 +3,7 @@
 mod faults;
 mod loading;
 mod real;
+mod real_decode;
 mod stub;
 
 use serde_json::Value;

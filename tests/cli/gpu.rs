@@ -183,3 +183,24 @@ fn llama_cpp_is_timed_cold_in_graphs_and_alike_in_two_workers() {
         );
     }
 }
+
+#[test]
+#[ignore = "needs a GPU, CUPTI, and a CUDA build of llama.cpp in QGEMV_GGML"]
+fn every_launch_of_a_real_token_is_tied() {
+    let build = std::env::var("QGEMV_GGML").expect("QGEMV_GGML names a build of llama.cpp");
+    let folder = Workspace::on_gpu();
+    folder.succeeds("synth qwen2.5-0.5b --layers 4 -o m.gguf");
+    let decode = || folder.command(&format!("decode m.gguf --device cuda --ggml {build}"));
+    let run = measured(&mut decode().into(), 0);
+    let profile = &run["decodes"][0]["profile"];
+    assert_eq!(profile["tied_bytes"], run["model"]["token_bytes"]);
+    let rows = run["rows"].as_array().unwrap();
+    let has = |part: &str| rows.iter().any(|row| row["tensor"] == part);
+    assert!(has("attention") && has("idle") && !has("untied"));
+
+    let mut without_cupti = decode();
+    without_cupti.env("QGEMV_CUPTI", "none");
+    let run = measured(&mut without_cupti.into(), 0);
+    assert_eq!(run["rows"][0]["status"], "ok");
+    assert_says(&run["warnings"].to_string(), &["nvidia-cuda-cupti"]);
+}

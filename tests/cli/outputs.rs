@@ -1,6 +1,7 @@
 //! What is rendered from a run, driven through `qgemv report`.
 
 mod builds;
+mod decode;
 mod files;
 pub mod fixture;
 mod summary;

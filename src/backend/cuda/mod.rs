@@ -3,6 +3,7 @@
 mod abi;
 mod calls;
 mod cublas;
+pub mod cupti;
 mod driver;
 mod files;
 mod gpu;

@@ -79,7 +79,7 @@ impl<P: Passes> Timed for CudaWorkload<P> {
     fn run(&mut self) -> Result<Duration> {
         let graph = self.graph.as_ref().expect("the passes were set");
         match self.cache {
-            Cache::Cold => self.gpu.evict()?,
+            Cache::Cold | Cache::Decode => self.gpu.evict()?,
             Cache::Hot => {
                 graph.launch()?;
                 // What is checked must come from the launches that are timed.

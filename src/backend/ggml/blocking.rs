@@ -53,7 +53,7 @@ impl Timed for Blocking {
             Cache::Hot => Graph::passes(&self.staged, before)?,
             // Only the last product of the copy before: it wakes the threads, and caches nothing
             // that is timed.
-            Cache::Cold => Graph::ending(&self.staged, before.start)?,
+            Cache::Cold | Cache::Decode => Graph::ending(&self.staged, before.start)?,
         };
         let timed = Graph::passes(&self.staged, weights.advance(self.passes))?;
         if weights.ring.short {

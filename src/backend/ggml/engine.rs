@@ -20,7 +20,7 @@ pub struct Engine {
     /// Holds tensors in ggml's own layout.
     pub plain: Storage,
     registry: Handle,
-    device: Handle,
+    pub device: Handle,
 }
 
 #[repr(C)]
@@ -38,7 +38,7 @@ impl Engine {
         let registry = libraries.registry()?;
         // SAFETY: a registry is never freed.
         if index >= unsafe { (api.backend_reg_dev_count)(registry) } {
-            let reason = log::last_error().map_or(String::new(), |error| format!(": {error}"));
+            let reason = log::first_error().map_or(String::new(), |error| format!(": {error}"));
             bail!(
                 "the ggml in {} finds no device {name}:{index}{reason}",
                 folder.display()

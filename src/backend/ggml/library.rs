@@ -2,7 +2,7 @@
 //!
 //! Only `libggml-base` and the one back end are opened, each by its path. The back end then finds
 //! its base already loaded, so neither `LD_LIBRARY_PATH` nor a copied build's `RUNPATH` has a say.
-//! `libggml` is left out: it is only a registry, and it needs every back end to load.
+//! `libggml` is only a registry, and needs every back end to load, so it is opened for libllama alone.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::fs;
@@ -84,13 +84,35 @@ impl Libraries {
         let unused = plain.as_deref().filter(|&plain| plain != chosen);
         let warning =
             unused.map(|plain| format!("uses {}, not {}", chosen.display(), plain.display()));
-        refuse_other_builds(variants.into_iter().chain(plain).chain([build.base]))?;
+        refuse_other_builds(&build)?;
         Ok(Self {
             base,
             backend,
             name,
             warning,
         })
+    }
+
+    /// Loads the libllama of the build in `root`, whose base and CPU back end are loaded.
+    pub fn llama(root: &Path) -> Result<Library> {
+        let build = Build::find(root)?;
+        let find = |stem: &str| {
+            build.library(stem)?.with_context(|| {
+                format!(
+                    "{} has no {stem}.so; build it with `cmake --build DIR --target llama`",
+                    root.display()
+                )
+            })
+        };
+        let (llama, registry) = (find("libllama")?, find("libggml")?);
+        // One that cannot be loaded matters only if the registry is linked to it, and then fails.
+        for backend in build.backends()? {
+            _ = Library::open(&backend);
+        }
+        Library::open(&registry)?;
+        let llama = Library::open(&llama)?;
+        refuse_other_builds(&build)?;
+        Ok(llama)
     }
 
     /// Starts the back end, whether it was built to be loaded or to be linked.
@@ -132,7 +154,12 @@ fn best_variant(variants: &[PathBuf]) -> Result<(&Path, Library)> {
 }
 
 /// Fails if another build's ggml is in this process, by `LD_PRELOAD` or a soname that differs.
-fn refuse_other_builds(own: impl Iterator<Item = PathBuf>) -> Result<()> {
+fn refuse_other_builds(build: &Build) -> Result<()> {
+    let own = (build.backends()?.into_iter())
+        .chain(build.variants("cpu"))
+        .chain(build.variants("cuda"))
+        .chain(build.library("libggml")?)
+        .chain([build.base.clone()]);
     let own: Vec<PathBuf> = own.map(fs::canonicalize).collect::<Result<_, _>>()?;
     for path in mapped_files()? {
         let name = path.file_name().unwrap_or_default().to_string_lossy();

@@ -5,6 +5,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 
+use crate::group::distinct;
+
 /// Where llama.cpp and ggml, old and new, put `libggml-base`, from any folder that a user may name.
 const PLACES: &[&str] = &[
     "",
@@ -22,6 +24,7 @@ const PLACES: &[&str] = &[
 pub struct Build {
     /// `libggml-base`.
     pub base: PathBuf,
+    root: PathBuf,
     folder: PathBuf,
 }
 
@@ -34,7 +37,8 @@ impl Build {
         let folders = || PLACES.iter().map(|place| root.join(place));
         for folder in folders() {
             if let Some(base) = shared_library(&folder, "libggml-base")? {
-                return Ok(Self { base, folder });
+                let root = root.clone();
+                return Ok(Self { base, root, folder });
             }
         }
         let holds = |file: &str| folders().any(|folder| folder.join(file).exists());
@@ -51,6 +55,30 @@ impl Build {
         bail!(
             "no ggml in {name}; name the build folder of llama.cpp, or the one that holds libggml-base.so"
         )
+    }
+
+    /// `libggml` or `libllama`, which old builds keep apart from the base.
+    pub fn library(&self, stem: &str) -> Result<Option<PathBuf>> {
+        let elsewhere = ["src", "build/src"].map(|place| self.root.join(place));
+        for folder in [&self.folder].into_iter().chain(&elsewhere) {
+            if let Some(library) = shared_library(folder, stem)? {
+                return Ok(Some(library));
+            }
+        }
+        Ok(None)
+    }
+
+    /// The library of every back end that lies beside the base, without the variants.
+    pub fn backends(&self) -> Result<Vec<PathBuf>> {
+        let libraries = files(&self.folder, |_| true);
+        let names = libraries.iter().filter_map(|path| {
+            let name = path.file_name()?.to_str()?.strip_prefix("libggml-")?;
+            Some(name.split_once(".so")?.0).filter(|name| *name != "base" && !name.contains('-'))
+        });
+        let names = distinct(names.chain(["cpu", "cuda"])).into_iter();
+        names
+            .filter_map(|name| self.backend(name).transpose())
+            .collect()
     }
 
     /// The library of the back end `name`, if there is one.

@@ -16,22 +16,30 @@ const ERROR: c_int = 4;
 const CAPTURE: &str = "CUDA graph warmup complete";
 
 static CAPTURED: AtomicBool = AtomicBool::new(false);
-static LAST_ERROR: Mutex<Option<String>> = Mutex::new(None);
+static FIRST_ERROR: Mutex<Option<String>> = Mutex::new(None);
 
 pub fn listen(api: &Api) {
     // SAFETY: `hear` has the callback's type, and needs no data.
     unsafe { (api.log_set)(hear, std::ptr::null_mut()) };
 }
 
+/// Forgets the errors so far, which were of no consequence.
+pub fn clear_errors() {
+    *FIRST_ERROR.lock().expect("no one panics with it") = None;
+}
+
 pub fn captured_a_graph() -> bool {
     CAPTURED.load(Ordering::Relaxed)
 }
 
-pub fn last_error() -> Option<String> {
-    LAST_ERROR.lock().ok()?.clone()
+/// The first error names the cause, and later ones what failed because of it.
+pub fn first_error() -> Option<String> {
+    FIRST_ERROR.lock().ok()?.clone()
 }
 
-unsafe extern "C" fn hear(level: c_int, line: *const c_char, _: *mut c_void) {
+/// # Safety
+/// `line` must be null or a C string.
+pub unsafe extern "C" fn hear(level: c_int, line: *const c_char, _: *mut c_void) {
     // SAFETY: ggml passes a C string.
     let line = unsafe { text(line) }.unwrap_or_default();
     CAPTURED.fetch_or(line.contains(CAPTURE), Ordering::Relaxed);
@@ -40,8 +48,8 @@ unsafe extern "C" fn hear(level: c_int, line: *const c_char, _: *mut c_void) {
         _ = io::stderr().write_all(line.as_bytes());
     }
     if level == ERROR
-        && let Ok(mut last) = LAST_ERROR.lock()
+        && let Ok(mut first) = FIRST_ERROR.lock()
     {
-        *last = Some(line.trim().to_owned());
+        first.get_or_insert_with(|| line.trim().to_owned());
     }
 }

@@ -8,7 +8,7 @@ mod engine;
 mod graph;
 mod library;
 mod locate;
-mod log;
+pub mod log;
 mod peer;
 mod precision;
 mod queued;
@@ -25,18 +25,22 @@ use std::rc::Rc;
 use anyhow::{Result, ensure};
 
 use self::blocking::Blocking;
-use self::engine::Engine;
 use self::graph::{Shared, Staged};
 use self::queued::Queued;
 
 use self::tensor::Storage;
-use self::threads::Threads;
 use self::vectors::Vectors;
 use self::weights::Weights;
 use self::workload::{GgmlWorkload, Queues};
 use super::{Assignment, Backend, Job, Memory, Precision, Target, Timed, Unsupported, Workload};
 use crate::matrix::Shape;
 use crate::record::{Cache, Kernel, Peer, Variant};
+
+pub use api::{Handle, Logger, TYPE_F32, USAGE_WEIGHTS};
+pub use engine::Engine;
+pub use library::{Libraries, Library, text};
+pub use peer::{Seen, describe as describe_peer};
+pub use threads::Threads;
 
 /// Loads the build in `folder` into this process. `memory` is that of `target`.
 pub fn open(

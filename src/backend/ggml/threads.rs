@@ -28,8 +28,8 @@ struct Params {
 
 /// A pool that lasts as long as the process.
 pub struct Threads {
-    pool: Handle,
-    count: c_int,
+    pub pool: Handle,
+    pub count: c_int,
     set_pool: unsafe extern "C" fn(Handle, Handle),
     set_count: unsafe extern "C" fn(Handle, c_int),
     pause: unsafe extern "C" fn(Handle),

@@ -3,6 +3,7 @@
 //! The parent holds a [`Backend`] that forwards each call; the child holds the real one. Any fault
 //! ends the child, and the next call starts another and stages the surviving workloads again.
 
+mod parent;
 mod process;
 mod protocol;
 mod proxy;
@@ -18,7 +19,10 @@ use serde::{Deserialize, Serialize};
 
 use super::{Backend, Target};
 
+pub use parent::Parent;
+pub use process::Process;
 pub use server::serve;
+pub use timeouts::Timeouts;
 
 /// What a worker runs.
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -32,10 +32,12 @@ pub struct Process {
 }
 
 impl Process {
-    pub fn start() -> io::Result<Self> {
+    /// Runs `qgemv worker` with these flags.
+    pub fn start(flags: &[&str]) -> io::Result<Self> {
         let (channel, far_end) = UnixStream::pair()?;
         let mut child = this_program()
             .arg("worker")
+            .args(flags)
             .stdin(OwnedFd::from(far_end))
             .stdout(Stdio::null())
             .stderr(Stdio::piped())

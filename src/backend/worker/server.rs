@@ -3,72 +3,57 @@
 use std::collections::HashMap;
 
 use std::io;
-use std::os::fd::AsFd;
-use std::os::unix::net::UnixStream;
 
 use anyhow::{Context, Result};
 use serde::Serialize;
 
-use super::protocol::{Id, Open, PackedJob, Reply, Request, WorkerError};
-use super::wire::{self, Blobs};
+use super::parent::Parent;
+use super::protocol::{Id, Open, PackedJob, Reply, Request};
+use super::wire::Blobs;
 use crate::backend::{Assignment, Backend, Workload};
-use crate::linux::process::close_stdin;
 use crate::record::Resources;
 
 /// The child's side: serves the parent until it goes away.
 pub fn serve() -> Result<()> {
-    let channel = take_channel().context("a worker is started by qgemv itself")?;
-    let ((target, external), _) = wire::receive::<Open>(&channel)?;
+    let parent = Parent::connect()?;
+    let Some(((target, external), _)) = parent.receive::<Open>()? else {
+        return Ok(());
+    };
     let backend = match external.open(target) {
         Ok(backend) => backend,
-        Err(error) => return Ok(reply::<()>(&channel, Err(error))?),
+        Err(error) => return Ok(parent.reply::<()>(Err(error))?),
     };
-    reply(&channel, Ok((backend.kernels(), backend.peer())))?;
+    parent.reply(Ok((backend.kernels(), backend.peer())))?;
     let mut server = Server {
         workloads: HashMap::new(),
         backend,
-        channel,
+        parent,
     };
-    loop {
-        match wire::receive(&server.channel) {
-            Ok((request, blobs)) => server.answer(request, blobs)?,
-            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => return Ok(()),
-            Err(error) => return Err(error.into()),
-        }
+    while let Some((request, blobs)) = server.parent.receive()? {
+        server.answer(request, blobs)?;
     }
-}
-
-/// Moves the parent's socket off standard input, out of the external code's reach.
-fn take_channel() -> io::Result<UnixStream> {
-    let channel = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
-    channel.peer_addr()?;
-    close_stdin()?;
-    Ok(channel)
-}
-
-fn reply<T: Serialize>(channel: &UnixStream, result: Result<T>) -> io::Result<()> {
-    wire::send(channel, &result.map_err(WorkerError::from), &[])
+    Ok(())
 }
 
 struct Server {
     workloads: HashMap<Id, Box<dyn Workload>>,
     backend: Box<dyn Backend>,
-    channel: UnixStream,
+    parent: Parent,
 }
 
 impl Server {
     fn answer(&mut self, request: Request, blobs: Blobs) -> io::Result<()> {
         match request {
             Request::Supports(kernel, shape) => {
-                reply(&self.channel, self.backend.supports(kernel, shape))
+                self.parent.reply(self.backend.supports(kernel, shape))
             }
-            Request::Repacks(kernel) => reply(&self.channel, Ok(self.backend.repacks(kernel))),
+            Request::Repacks(kernel) => self.parent.reply(Ok(self.backend.repacks(kernel))),
             Request::Overlaps(kernel, shape) => {
-                reply(&self.channel, Ok(self.backend.overlaps(kernel, shape)))
+                self.parent.reply(Ok(self.backend.overlaps(kernel, shape)))
             }
             Request::Prepare(job, assignments) => {
                 let prepared = self.prepare(job, blobs, assignments);
-                reply(&self.channel, prepared)
+                self.parent.reply(prepared)
             }
             Request::SetPasses(id, wanted) => self.forward(id, |work| work.set_passes(wanted)),
             Request::Run(id) => self.forward(id, |work| work.run()),
@@ -77,19 +62,16 @@ impl Server {
                 let x: Vec<f32> = bytemuck::pod_collect_to_vec(&blobs.concat());
                 self.forward(id, |work| work.load(&x))
             }
-            Request::Output(id) => match self.workload(id).and_then(|work| work.output()) {
-                Ok(output) => {
-                    let y: Vec<&[u8]> = output.y.iter().map(|y| bytemuck::cast_slice(y)).collect();
-                    wire::send(&self.channel, &Reply::Ok(output.overrun), &y)
-                }
-                Err(error) => reply::<()>(&self.channel, Err(error)),
-            },
+            Request::Output(id) => {
+                let output = self.workload(id).and_then(|work| work.output());
+                (self.parent).reply_with_floats(output.map(|output| (output.overrun, output.y)))
+            }
             Request::IdleStarts(id) => self.forward(id, |work| work.idle_starts()),
             Request::Drop(id) => {
                 self.workloads.remove(&id);
-                reply(&self.channel, Ok(()))
+                self.parent.reply(Ok(()))
             }
-            Request::Peer => reply(&self.channel, Ok(self.backend.peer())),
+            Request::Peer => self.parent.reply(Ok(self.backend.peer())),
         }
     }
 
@@ -116,7 +98,7 @@ impl Server {
         call: impl FnOnce(&mut dyn Workload) -> Result<T>,
     ) -> io::Result<()> {
         let result = self.workload(id).and_then(call);
-        reply(&self.channel, result)
+        self.parent.reply(result)
     }
 
     fn workload(&mut self, id: Id) -> Result<&mut dyn Workload> {

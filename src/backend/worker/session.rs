@@ -148,7 +148,7 @@ impl Session {
 
 fn launch(open: &Open, timeouts: Timeouts) -> Reply<(Process, Vec<Kernel>, Option<Peer>)> {
     let failed = |error| WorkerError::Failed(format!("cannot start a worker: {error}"));
-    let mut process = Process::start().map_err(failed)?;
+    let mut process = Process::start(&[]).map_err(failed)?;
     let ((kernels, peer), _) = process.call(open, &[], timeouts.opening())?;
     Ok((process, kernels, peer))
 }

@@ -58,7 +58,11 @@ impl Timeouts {
     }
 
     pub fn running(self, job: &Job, passes: usize) -> Duration {
-        self.working(job.read_bytes() as f64 * passes as f64 / self.slowest_kernel)
+        self.reading(job.read_bytes() as f64 * passes as f64)
+    }
+
+    pub fn reading(self, bytes: f64) -> Duration {
+        self.working(bytes / self.slowest_kernel)
     }
 
     fn working(self, seconds: f64) -> Duration {

@@ -4,7 +4,7 @@ use super::timings::{Total, is_faulty};
 use super::{Analysis, Ladder, TokenReplay};
 use crate::record::{Kernel, Origin};
 
-/// For one type: its token replay if there is one, and else the sum over its tensors.
+/// For one type: its real token or its token replay if there is one, and else the sum over its tensors.
 pub struct Headline<'a> {
     pub type_name: &'a str,
     pub of_token: bool,
@@ -24,6 +24,9 @@ pub struct KernelTotal<'a> {
 
 impl<'a> Headline<'a> {
     pub fn all(analysis: &Analysis<'a>) -> Vec<Self> {
+        if !analysis.decodes.is_empty() {
+            return Vec::from_iter(Self::of_decode(analysis));
+        }
         let replays = analysis.replays.iter();
         let of_tokens: Vec<_> = replays
             .filter_map(|replay| Self::of_token(analysis, replay))
@@ -36,6 +39,23 @@ impl<'a> Headline<'a> {
             .iter()
             .filter_map(|ladder| Self::of_tensors(analysis, ladder))
             .collect()
+    }
+
+    fn of_decode(analysis: &Analysis<'a>) -> Option<Self> {
+        let right = analysis.decodes.iter().filter_map(|token| {
+            Some(KernelTotal {
+                kernel: analysis.kernel(token.row)?,
+                total: token.total?,
+            })
+        });
+        let entries = fastest_of_each(analysis, right.collect());
+        (!entries.is_empty()).then_some(Self {
+            type_name: &analysis.decodes[0].row.type_name,
+            of_token: true,
+            share: Some(1.0),
+            fused: None,
+            entries,
+        })
     }
 
     fn of_token(analysis: &Analysis, replay: &TokenReplay<'a>) -> Option<Self> {

@@ -2,6 +2,7 @@
 
 mod builds;
 mod coverage;
+mod decode;
 mod headline;
 mod ladder;
 mod roles;
@@ -17,6 +18,7 @@ use crate::record::{Cache, Conditions, Kernel, Roof, Row, Run, Weights};
 
 pub use builds::BuildChange;
 pub use coverage::Coverage;
+pub use decode::{DecodedToken, PartTotal};
 pub use headline::{Headline, KernelTotal};
 pub use ladder::{Ladder, LadderRow, TypeRanking};
 pub use roles::RoleTime;
@@ -39,6 +41,8 @@ pub struct Analysis<'a> {
     pub ladders: Vec<Ladder<'a>>,
     pub shapes: Vec<ShapeResult<'a>>,
     pub replays: Vec<TokenReplay<'a>>,
+    /// One for each build, in a run of `decode`.
+    pub decodes: Vec<DecodedToken<'a>>,
     pub build_changes: Vec<BuildChange<'a>>,
     pub sweeps: Vec<ThreadSweep<'a>>,
     pub type_ranking: Option<TypeRanking<'a>>,
@@ -67,6 +71,7 @@ impl<'a> Analysis<'a> {
             sweeps: ThreadSweep::all(run, conditions),
             type_ranking: TypeRanking::of(run, &shapes),
             coverage: Coverage::of(run),
+            decodes: DecodedToken::all(run),
             run,
             conditions,
             builds,

@@ -16,14 +16,14 @@ pub enum Ink {
 }
 
 impl Ink {
-    fn name(self) -> &'static str {
+    pub fn name(self) -> &'static str {
         match self {
             Self::Colour(_, name) | Self::Grey(name) => name,
             Self::Faulty => "wrong or failed somewhere",
         }
     }
 
-    fn paint(self) -> String {
+    pub fn paint(self) -> String {
         match self {
             Self::Colour(number, _) => format!(r#"class="c{number}""#),
             Self::Grey(_) => r#"class="grey""#.into(),

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use super::canvas::{Anchor, Chart, MARGIN, clipped, text_width};
 use super::sheet;
-use crate::output::analysis::{Analysis, distinct};
+use crate::output::analysis::{Analysis, DecodedToken, distinct};
 use crate::output::units::{figure, percent};
 use crate::record::Row;
 
@@ -21,8 +21,16 @@ const STOPS: [[f64; 3]; 5] = [
 ];
 
 /// The map of the best kernel for each shape, then one for each kernel, under their names. All
-/// have the same cells and the same scale.
+/// have the same cells and the same scale. In real decode each build has a map, the last first, with
+/// the launches that it fuses.
 pub fn maps(analysis: &Analysis) -> Vec<(String, Chart)> {
+    if !analysis.decodes.is_empty() {
+        let map = |token: &DecodedToken| {
+            let chart = Grid::of(analysis, &token.gemvs).draw(token.build(), &token.gemvs)?;
+            Some((token.build().to_owned(), chart))
+        };
+        return analysis.decodes.iter().rev().filter_map(map).collect();
+    }
     let kernels = analysis.cold.0.iter().map(|entry| {
         let flag = if entry.faulty { " (faulty)" } else { "" };
         (
@@ -33,7 +41,8 @@ pub fn maps(analysis: &Analysis) -> Vec<(String, Chart)> {
     let choices = [("best for each shape".to_owned(), analysis.best_rows())]
         .into_iter()
         .chain(kernels);
-    let grid = Grid::of(analysis);
+    let tensors = analysis.run.rows.iter().filter(|row| row.is_tensor());
+    let grid = Grid::of(analysis, &Vec::from_iter(tensors));
     choices
         .filter_map(|(name, rows)| Some((name.clone(), grid.draw(&name, &rows)?)))
         .collect()
@@ -47,8 +56,8 @@ struct Grid<'a> {
 }
 
 impl<'a> Grid<'a> {
-    fn of(analysis: &'a Analysis) -> Self {
-        let rows = analysis.run.rows.iter().filter(|row| row.is_tensor());
+    fn of(analysis: &'a Analysis, rows: &[&Row]) -> Self {
+        let rows = rows.iter();
         let mut layers = distinct(rows.clone().filter_map(|row| row.subject.layer()));
         layers.sort_unstable();
         Self {

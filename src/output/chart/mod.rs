@@ -4,6 +4,7 @@ mod axis;
 mod bars;
 mod canvas;
 pub mod curves;
+pub mod decode;
 pub mod heat;
 mod plot;
 pub mod rankings;
@@ -27,6 +28,8 @@ pub fn all(analysis: &Analysis) -> Vec<(String, Chart)> {
         ("size", curves::size(analysis)),
         ("roofline", curves::roofline(analysis)),
         ("time", rankings::time(analysis)),
+        ("decode", decode::parts(analysis)),
+        ("timeline", decode::timelines(analysis).into_iter().next()),
         ("threads", curves::threads(analysis)),
         ("energy", rankings::energy(analysis)),
         ("roof", rankings::roof(analysis)),

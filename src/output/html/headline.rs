@@ -4,7 +4,7 @@ use crate::output::analysis::{Analysis, Headline, KernelTotal};
 use crate::output::chart::legend_of;
 use crate::output::markup::{element, leaf};
 use crate::output::summary::token::{CAVEAT, milliseconds};
-use crate::output::summary::{cell, conditions, device, noise};
+use crate::output::summary::{cell, conditions, decode, device, noise};
 use crate::output::units::{self, bytes, counted, figure, percent};
 
 /// Beyond this many types, the ladder tells the rest.
@@ -25,7 +25,11 @@ pub fn render(analysis: &Analysis) -> String {
     let mut markup = leaf("h1", &device::subject(run)) + &element("p", &badges);
     let headlines = Headline::all(analysis);
     for headline in headlines.iter().take(SHOWN) {
-        markup += &leaf(r#"p class="lead""#, &sentence(headline));
+        let sentences = match &analysis.decodes[..] {
+            [] => vec![sentence(headline)],
+            _ => decode::answers(analysis),
+        };
+        markup.extend(sentences.iter().map(|text| leaf(r#"p class="lead""#, text)));
         let mut tiles = vec![roof_tile(analysis, Some(headline)), at_roof_tile(headline)];
         tiles.extend(
             headline
@@ -83,6 +87,7 @@ fn scope(analysis: &Analysis, headline: &Headline) -> String {
             "The sum over {} timed one by one, {size}.",
             counted(total.count, "tensor")
         ),
+        _ if !analysis.decodes.is_empty() => format!("Weights and KV cache, {size}."),
         Some(1.0) => format!("The whole token, {size}. {CAVEAT}"),
         Some(share) => format!(
             "{}% of a token's bytes, {size}; ~ is scaled from that to all of them. {CAVEAT}",

@@ -7,7 +7,7 @@ use super::analysis::Analysis;
 use super::chart::{self, Chart, curves, heat, rankings};
 use super::document::{Block, Section};
 use super::markup::{element, escape, leaf};
-use super::summary::{builds, causes, device, gaps, kernels, probes, runs, tensors, token};
+use super::summary::{builds, causes, decode, device, gaps, kernels, probes, runs, tensors, token};
 use super::{Table, units};
 
 /// The page for one or more runs.
@@ -59,6 +59,7 @@ fn article(analysis: &Analysis) -> String {
         .iter()
         .map(|probe| picture(curves::probe(run, probe)));
     let chapters = [
+        ("Where the token goes", decode_chapter(analysis)),
         ("Layers", heat_maps(analysis)),
         (
             "Ladder",
@@ -130,6 +131,18 @@ fn article(analysis: &Analysis) -> String {
         r#"article class="run""#,
         &(markup + &leaf("footer", &origin)),
     )
+}
+
+fn decode_chapter(analysis: &Analysis) -> String {
+    let tables = (analysis.decodes.iter()).map(|token| folded(decode::parts(analysis, token)));
+    let timelines = chart::decode::timelines(analysis).into_iter().map(Some);
+    [
+        picture(chart::decode::parts(analysis)),
+        tables.collect(),
+        timelines.map(picture).collect(),
+        card(decode::logits(analysis)),
+    ]
+    .concat()
 }
 
 /// The first map is shown; the others wait in templates, which cost the browser little.

@@ -3,6 +3,7 @@
 
 pub mod builds;
 pub mod causes;
+pub mod decode;
 pub mod device;
 pub mod gaps;
 pub mod kernels;
@@ -15,9 +16,12 @@ use super::Table;
 use super::analysis::{Analysis, Total};
 use super::document::Section;
 use super::units::{self, figure, percent};
-use crate::record::Run;
+use crate::record::{Generation, Run};
 
 pub fn of(analysis: &Analysis) -> Vec<Section> {
+    if !analysis.decodes.is_empty() {
+        return decode::sections(analysis);
+    }
     let sections = [
         Some(device::overview(analysis)),
         device::roofs(analysis),
@@ -120,6 +124,10 @@ pub fn conditions(analysis: &Analysis) -> String {
     } else {
         ""
     };
-    let cache = units::cache(analysis.conditions.cache);
+    let cache = match analysis.run.settings.generation {
+        Some(Generation { tokens, depth: 0 }) => format!("real decode, tg{tokens}"),
+        Some(Generation { tokens, depth }) => format!("real decode, tg{tokens} at depth {depth}"),
+        None => units::cache(analysis.conditions.cache).into(),
+    };
     format!("{cache}{threads}{generated}")
 }

@@ -34,10 +34,10 @@ pub fn side_by_side(analyses: &[Analysis]) -> Option<Section> {
         let about = [(index + 1).to_string()];
         let cells = |headline: &Headline| {
             let KernelTotal { kernel, total } = headline.leader();
-            let what = if headline.of_token {
-                "token"
-            } else {
-                "tensors"
+            let what = match (analysis.decodes.is_empty(), headline.of_token) {
+                (false, _) => "decode",
+                (true, true) => "token",
+                (true, false) => "tensors",
             };
             let ratios: Vec<_> = headline
                 .versus_builds()

@@ -11,8 +11,13 @@ use crate::record::Row;
 const BANDS: usize = 16;
 
 pub fn layers(analysis: &Analysis) -> Option<Section> {
+    layer_grid(analysis, "best kernel", &analysis.best_rows())
+}
+
+/// The % of roof of `rows`, which are `whose`, by layer and role.
+pub fn layer_grid(analysis: &Analysis, whose: &str, rows: &[&Row]) -> Option<Section> {
     let (rows, outside): (Vec<_>, Vec<_>) =
-        (analysis.best_rows().into_iter()).partition(|row| row.subject.layer().is_some());
+        (rows.iter().copied()).partition(|row| row.subject.layer().is_some());
     let mut layers = distinct(rows.iter().filter_map(|row| row.subject.layer()));
     layers.sort_unstable();
     let pct = |row: &Row| row.pct_roof().unwrap_or_default();
@@ -35,7 +40,7 @@ pub fn layers(analysis: &Analysis) -> Option<Section> {
         });
         table.push([role].into_iter().chain(cells));
     }
-    let mut section = titled(analysis, "% of roof, best kernel");
+    let mut section = titled(analysis, &format!("% of roof, {whose}"));
     section.table(table);
     let outside = outside.iter();
     let mut remarks =

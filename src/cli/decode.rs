@@ -1,0 +1,59 @@
+//! `qgemv decode`.
+
+use anyhow::Result;
+use clap::builder::RangedU64ValueParser;
+
+use super::device::{TargetArgs, ggml_build};
+use super::export::ExportArgs;
+use super::measure::status;
+use super::source::ModelArgs;
+use super::{Status, Ui};
+use crate::record::Generation;
+use crate::run::{self, DecodePlan};
+
+/// Generate with llama.cpp itself, check its logits, and show where each token's time goes
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  qgemv decode smollm2-135m --ggml llama.cpp/build
+  qgemv decode llama-7b.q4_0.gguf --ggml master=master/build --ggml mine=build --html report.html
+  qgemv decode llama-7b.q4_0.gguf --ggml build --depth 4096 --csv parts.csv")]
+pub struct Args {
+    #[command(flatten)]
+    model: ModelArgs,
+    /// A llama.cpp build with shared libraries; repeatable. The others are set against the first
+    #[arg(long, value_name = "[LABEL=]DIR", required = true)]
+    ggml: Vec<String>,
+    /// Tokens to generate for each sample
+    #[arg(long, value_name = "N", default_value_t = 128)]
+    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=1 << 16))]
+    tokens: usize,
+    /// Tokens in the KV cache before the first
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(..=1 << 24))]
+    depth: usize,
+    #[command(flatten)]
+    target: TargetArgs,
+    #[command(flatten, next_help_heading = "Outputs")]
+    exports: ExportArgs,
+}
+
+pub(super) fn run(args: Args, ui: &Ui) -> Result<Status> {
+    // Before a download, too, so that a bad output path does not cost one.
+    args.exports.check(&[])?;
+    let model = args.model.open(ui)?;
+    let inputs = [&model.files, args.model.catalogue_files()].concat();
+    let exports = args.exports.check(&inputs)?;
+    let plan = DecodePlan {
+        model,
+        builds: args.ggml.iter().map(|text| ggml_build(text)).collect(),
+        target: args.target.choose(ui)?,
+        generation: Generation {
+            tokens: args.tokens,
+            depth: args.depth,
+        },
+    };
+    let run = run::decode(&plan, ui)?;
+    ui.clear();
+    exports.write(&run, ui)?;
+    status(&run)
+}

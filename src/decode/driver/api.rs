@@ -1,0 +1,88 @@
+//! The part of libllama that is used, and of the ggml libraries under it.
+
+use std::ffi::{c_char, c_int, c_void};
+
+use anyhow::Result;
+
+use super::params::Params;
+use crate::backend::ggml::{Handle, Library, Logger};
+
+/// `struct llama_batch`.
+#[repr(C)]
+pub struct Batch {
+    n_tokens: i32,
+    arrays: [*mut c_void; 6],
+}
+
+/// `struct ggml_tensor`, up to its name.
+#[repr(C)]
+pub struct Tensor {
+    pub type_id: u32,
+    pub buffer: Handle,
+    pub ne: [i64; 4],
+    nb: [usize; 4],
+    pub op: c_int,
+    op_params: [i32; 16],
+    flags: i32,
+    pub src: [*const Tensor; 10],
+    pub view_src: *const Tensor,
+    view_offs: usize,
+    pub data: *mut u8,
+    pub name: [c_char; 64],
+}
+
+/// Declares functions by their full names.
+macro_rules! api {
+    ($(fn $name:ident($($argument:ty),*) $(-> $result:ty)?;)*) => {
+        pub struct Api {
+            $(pub $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
+        }
+
+        impl Api {
+            pub fn bind(llama: Library) -> Result<&'static Self> {
+                // SAFETY: each type is the one that llama.h, ggml.h or ggml-backend.h declares.
+                let api = unsafe { Self { $($name: llama.function(stringify!($name))?,)* } };
+                Ok(Box::leak(Box::new(api)))
+            }
+        }
+    };
+}
+
+api! {
+    fn llama_log_set(Logger, *mut c_void);
+    fn llama_backend_init();
+
+    fn llama_model_default_params() -> Params;
+    fn llama_model_load_from_file(*const c_char, Params) -> Handle;
+    fn llama_model_get_vocab(Handle) -> Handle;
+    fn llama_model_n_swa(Handle) -> i32;
+    fn llama_vocab_n_tokens(Handle) -> i32;
+
+    fn llama_context_default_params() -> Params;
+    fn llama_init_from_model(Handle, Params) -> Handle;
+    fn llama_free(Handle);
+    fn llama_attach_threadpool(Handle, Handle, Handle);
+    fn llama_n_batch(Handle) -> u32;
+    fn llama_batch_get_one(*mut i32, i32) -> Batch;
+    fn llama_decode(Handle, Batch) -> i32;
+    fn llama_synchronize(Handle);
+    fn llama_get_logits_ith(Handle, i32) -> *const f32;
+
+    fn llama_get_memory(Handle) -> Handle;
+    fn llama_memory_clear(Handle, bool);
+    fn llama_state_seq_get_size(Handle, i32) -> usize;
+    fn llama_state_seq_get_data(Handle, *mut u8, usize, i32) -> usize;
+    fn llama_state_seq_set_data(Handle, *const u8, usize, i32) -> usize;
+
+    fn ggml_backend_reg_count() -> usize;
+    fn ggml_backend_register(Handle);
+    fn ggml_backend_buffer_get_usage(Handle) -> c_int;
+    fn ggml_get_name(*const Tensor) -> *const c_char;
+    fn ggml_op_name(c_int) -> *const c_char;
+    fn ggml_type_name(u32) -> *const c_char;
+    fn ggml_row_size(u32, i64) -> usize;
+    fn ggml_nelements(*const Tensor) -> i64;
+    fn ggml_is_contiguous(*const Tensor) -> bool;
+
+    fn __cxa_demangle(*const c_char, *mut c_char, *mut usize, *mut c_int) -> *mut c_char;
+}

@@ -1,0 +1,150 @@
+//! libllama's two parameter structs, whose layouts change from month to month.
+//!
+//! Each is taken as the bytes of the build's defaults, and a field is found by the default values
+//! of itself and its neighbours. A struct in which they are not found is refused.
+
+use std::ffi::c_void;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::backend::ggml::Handle;
+
+const UNKNOWN: &str = "this libllama's parameters have a layout that qgemv does not know";
+
+/// `ggml_backend_sched_eval_callback`.
+pub type EvalCallback = unsafe extern "C" fn(*const c_void, bool, *mut c_void) -> bool;
+
+/// Larger than either struct. The C calling conventions pass such a struct in memory, where the
+/// callee does not mind what follows its own.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Params([u64; 64]);
+
+/// `struct llama_model_kv_override`.
+#[repr(C, align(8))]
+pub struct Override {
+    tag: u32,
+    key: [u8; 132],
+    value: [u8; 128],
+}
+
+impl Override {
+    /// What lets a file without a tokenizer load, and the empty key that ends a list.
+    pub fn no_tokenizer(architecture: &str, vocabulary: usize) -> [Self; 3] {
+        const INTEGER: u32 = 0;
+        const TEXT: u32 = 3;
+        let size = (vocabulary as i64).to_ne_bytes();
+        [
+            Self::new(TEXT, "tokenizer.ggml.model", b"none"),
+            Self::new(INTEGER, &format!("{architecture}.vocab_size"), &size),
+            Self::new(INTEGER, "", &[]),
+        ]
+    }
+
+    fn new(tag: u32, key: &str, value: &[u8]) -> Self {
+        let key = &key.as_bytes()[..key.len().min(127)];
+        Self {
+            tag,
+            key: std::array::from_fn(|index| key.get(index).copied().unwrap_or(0)),
+            value: std::array::from_fn(|index| value.get(index).copied().unwrap_or(0)),
+        }
+    }
+}
+
+impl Params {
+    /// Sets `llama_model_params` to put every layer on `devices`, a list that ends with null.
+    pub fn for_model(
+        mut self,
+        devices: &[Handle],
+        overrides: Option<&[Override; 3]>,
+        repack: bool,
+    ) -> Result<Self> {
+        const N_GPU_LAYERS: usize = 4;
+        const SPLIT_BY_LAYER: u32 = 1;
+        let split_mode = self.integers()[N_GPU_LAYERS + 1];
+        ensure!(
+            self.0[..2] == [0, 0] && split_mode == SPLIT_BY_LAYER,
+            UNKNOWN
+        );
+        self.0[0] = devices.as_ptr() as u64;
+        self.integers()[N_GPU_LAYERS] = 9999;
+        // Four null pointers, of which `kv_overrides` is the last, come before the flags.
+        let ends_pointers = |words: &[u64]| words[..4] == [0; 4] && words[4] != 0;
+        let flags = self.0[..16].windows(5).position(ends_pointers);
+        let flags = flags.context(UNKNOWN)? + 4;
+        self.0[flags - 1] = overrides.map_or(0, |overrides| overrides.as_ptr() as u64);
+        // After `vocab_only` and `use_mmap`, the first flag that is set is `use_extra_bufts`.
+        let later = &mut bytemuck::bytes_of_mut(&mut self.0[flags])[2..];
+        if let Some(use_extra_bufts) = later.iter_mut().find(|flag| **flag == 1) {
+            *use_extra_bufts = repack.into();
+        }
+        Ok(self)
+    }
+
+    /// Sets `llama_context_params` as llama-bench does, for a cache of `cells` tokens.
+    pub fn for_context(
+        mut self,
+        cells: u32,
+        threads: Option<u32>,
+        callback: Option<(EvalCallback, *mut c_void)>,
+    ) -> Result<Self> {
+        const DEFAULT_THREADS: u32 = 4;
+        const BOTH_F16: u64 = 1 << 32 | 1;
+        let mut pairs = self.integers()[..16].windows(2);
+        let n_threads = pairs.position(|pair| pair == [DEFAULT_THREADS; 2]);
+        let n_threads = n_threads.context(UNKNOWN)?;
+        // `cb_eval` and its data come just before `type_k` and `type_v`.
+        let mut triples = self.0[..32].windows(3);
+        let cb_eval = triples.position(|words| words == [0, 0, BOTH_F16]);
+        let cb_eval = cb_eval.context(UNKNOWN)?;
+
+        self.integers()[0] = cells;
+        self.integers()[n_threads..][..2].fill(threads.unwrap_or(DEFAULT_THREADS));
+        if let Some((callback, data)) = callback {
+            self.0[cb_eval] = callback as usize as u64;
+            self.0[cb_eval + 1] = data as u64;
+        }
+        // After the abort callback: `embeddings`, `offload_kqv`, `no_perf`, `op_offload`, `swa_full`.
+        if let [0, 1, 1, 1, swa_full @ 1, ..] = bytemuck::bytes_of_mut(&mut self.0[cb_eval + 5]) {
+            *swa_full = 0;
+        }
+        Ok(self)
+    }
+
+    fn integers(&mut self) -> &mut [u32] {
+        bytemuck::cast_slice_mut(&mut self.0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Defaults as words, followed by whatever was on the stack.
+    fn defaults(words: &[u64]) -> Params {
+        Params(std::array::from_fn(|index| {
+            words.get(index).copied().unwrap_or(0xdead)
+        }))
+    }
+
+    #[test]
+    fn the_model_s_fields_are_found_in_an_old_and_a_new_layout() {
+        let (layers, devices) = (0x1_ffff_ffff, [std::ptr::null_mut()]);
+        let overrides = Override::no_tokenizer("llama", 5);
+        let old = [0, 0, layers, 0, 0, 0, 0, 0, 0x0100_0000_0100];
+        let new = [0, 0, layers, u64::MAX, 0, 0, 0, 0, 0, 0x01_0000];
+        for (words, flags) in [(&old[..], 0x0100), (&new[..], 0)] {
+            let params = defaults(words).for_model(&devices, Some(&overrides), false);
+            let set = params.unwrap().0;
+            assert_eq!(set[2], 1 << 32 | 9999);
+            let wanted = [overrides.as_ptr() as u64, flags];
+            assert_eq!(set[words.len() - 2..words.len()], wanted);
+        }
+    }
+
+    #[test]
+    fn an_unknown_layout_is_refused() {
+        assert!(defaults(&[]).for_model(&[], None, true).is_err());
+        assert!(defaults(&[]).for_context(256, None, None).is_err());
+    }
+}

@@ -1,0 +1,221 @@
+//! Decides whether a build's logits are right.
+//!
+//! Rounding grows through the layers, by a factor that depends on the model, so no fixed bound
+//! will do. The control is the CPU back end against itself, with noise of the size of int8 rounding
+//! added to every GEMV. A build may be a few times as far off as that.
+
+use super::protocol::{CHECKED_TOKENS, Sample};
+use crate::group::grouped;
+use crate::matrix::{Product, Shape};
+use crate::model::Model;
+use crate::record::LogitsCheck;
+use crate::stats::median;
+use crate::verify::Reference;
+
+/// How many times the control's NMSE is allowed.
+const LEEWAY: f64 = 4.0;
+
+/// An NMSE at which one token's logits have little to do with the right ones.
+pub const UNRELATED: f64 = 0.5;
+
+/// What a type's products may be off by besides the rounding of x: sums in f16.
+const PRODUCT_NMSE: f64 = 1e-4;
+
+/// A build's logits for some tokens, one after another.
+#[derive(Clone)]
+pub struct Logits {
+    /// After an empty cache.
+    pub first: Vec<f32>,
+    /// At the end of the generation.
+    pub last: Vec<f32>,
+}
+
+/// The CPU back end's logits for the first tokens.
+pub struct Expected {
+    logits: Vec<f32>,
+    pub control: f64,
+}
+
+impl Expected {
+    /// From the logits as computed, and those with noise.
+    pub fn new(logits: Vec<f32>, noisy: &[Vec<f32>]) -> Result<Self, String> {
+        let vocabulary = logits.len() / CHECKED_TOKENS;
+        let errors = noisy
+            .iter()
+            .map(|noisy| Errors::of(noisy, &logits, vocabulary));
+        let control = errors.map(|errors| errors.mean()).max_by(f64::total_cmp);
+        let control = control.filter(|control| control.is_finite());
+        let control = control.ok_or("its CPU back end's logits are not finite, or all zero")?;
+        Ok(Self { logits, control })
+    }
+
+    /// The figures for a build, and what is wrong with it if anything. `first` is the first build
+    /// that was found right.
+    pub fn judge(
+        &self,
+        own: &Logits,
+        first: Option<(&str, &Logits)>,
+    ) -> (LogitsCheck, Option<String>) {
+        let vocabulary = self.logits.len() / CHECKED_TOKENS;
+        let cpu = Errors::of(&own.first, &self.logits, vocabulary);
+        let against = first.map(|(label, first)| {
+            let early = Errors::of(&own.first, &first.first, vocabulary);
+            (label, early, Errors::of(&own.last, &first.last, vocabulary))
+        });
+        let finite = |errors: &Errors| Some(errors.mean()).filter(|nmse| nmse.is_finite());
+        let check = LogitsCheck {
+            control: self.control,
+            cpu: finite(&cpu),
+            first: against.as_ref().and_then(|(_, early, _)| finite(early)),
+            first_at_end: against.as_ref().and_then(|(_, _, late)| finite(late)),
+        };
+        let mut comparisons = vec![("the CPU back end's".to_owned(), cpu)];
+        if let Some((label, early, late)) = against {
+            comparisons.push((format!("{label}'s"), early));
+            comparisons.push((format!("{label}'s at the end of the generation"), late));
+        }
+        let off = (comparisons.iter()).find(|(_, errors)| !errors.are_within(self.control));
+        let fault = off.map(|(whose, errors)| {
+            format!(
+                "its logits differ from {whose} by an NMSE of {:.1e}, and the control is {:.1e}",
+                errors.mean(),
+                self.control
+            )
+        });
+        let is_finite = own
+            .first
+            .iter()
+            .chain(&own.last)
+            .all(|logit| logit.is_finite());
+        match is_finite {
+            true => (check, fault),
+            false => (check, Some("its logits are not finite".into())),
+        }
+    }
+}
+
+/// The NMSE of each token's logits. One that is not a number is infinite.
+struct Errors(Vec<f64>);
+
+impl Errors {
+    fn of(got: &[f32], wanted: &[f32], vocabulary: usize) -> Self {
+        if got.len() != wanted.len() {
+            return Self(vec![f64::INFINITY]);
+        }
+        let tokens = got.chunks(vocabulary).zip(wanted.chunks(vocabulary));
+        let errors = tokens.map(|(got, wanted)| nmse(wide(got).zip(wide(wanted))));
+        Self(errors.collect())
+    }
+
+    fn mean(&self) -> f64 {
+        self.0.iter().sum::<f64>() / self.0.len() as f64
+    }
+
+    /// A token that meets a near tie between experts may stray further than the others.
+    fn are_within(&self, control: f64) -> bool {
+        let limit = LEEWAY * control;
+        median(&self.0) <= limit && self.0.iter().all(|&nmse| nmse <= limit.max(UNRELATED))
+    }
+}
+
+fn wide(floats: &[f32]) -> impl Iterator<Item = f64> {
+    floats.iter().copied().map(f64::from)
+}
+
+/// Of pairs of a value and the right one.
+fn nmse(pairs: impl Iterator<Item = (f64, f64)>) -> f64 {
+    let (error, norm) = pairs.fold((0.0, 0.0), |(error, norm), (got, wanted)| {
+        (error + (got - wanted).powi(2), norm + wanted * wanted)
+    });
+    Some(error / norm)
+        .filter(|nmse| !nmse.is_nan())
+        .unwrap_or(f64::INFINITY)
+}
+
+/// Holds samples of a CPU back end's GEMVs against qgemv's own reference, so that a faulty back end
+/// is not made the judge of the others. Types that qgemv cannot decode are taken on trust.
+pub fn check_products(model: &Model, samples: &[Sample]) -> Result<(), String> {
+    let checked = samples
+        .iter()
+        .filter_map(|sample| product_errors(model, sample));
+    for (type_name, errors) in grouped(checked, |&(type_name, ..)| type_name) {
+        let own = median(&Vec::from_iter(errors.iter().map(|errors| errors.1)));
+        let rounding = median(&Vec::from_iter(errors.iter().map(|errors| errors.2)));
+        if own > LEEWAY * rounding + PRODUCT_NMSE {
+            return Err(format!(
+                "its CPU back end multiplies {type_name} with an NMSE of {own:.1e}, where rounding \
+                 x gives {rounding:.1e}"
+            ));
+        }
+    }
+    Ok(())
+}
+
+/// A sample's type and NMSE, and the NMSE that comes of rounding its x to int8.
+fn product_errors(model: &Model, sample: &Sample) -> Option<(&'static str, f64, f64)> {
+    let tensor = (model.tensors.iter()).find(|tensor| tensor.name == sample.tensor)?;
+    let whole = tensor.product(0).ok()?;
+    let [x, y]: [&[f32]; 2] = [&sample.x, &sample.y].map(|bits| bytemuck::cast_slice(bits));
+    let shape = Shape::dense(whole.shape.format, y.len(), x.len());
+    let start = sample.matrix * whole.shape.matrix_bytes();
+    let rows = start..start + shape.stored_bytes();
+    // An x that is not finite is the fault of an earlier product.
+    let usable = x.iter().all(|x| x.is_finite()) && x.iter().any(|&x| x != 0.0);
+    if !usable || x.len() != whole.shape.cols || rows.end > whole.weights.len() {
+        return None;
+    }
+    let rounded = x.chunks(shape.format.block_len.max(32)).flat_map(|block| {
+        let step = block
+            .iter()
+            .fold(f32::MIN_POSITIVE, |peak, x| x.abs().max(peak))
+            / 127.0;
+        block.iter().map(move |x| (x / step).round() * step)
+    });
+    let product = Product::new(shape, whole.weights.slice(rows), 0);
+    let references = Reference::of(&product, &[x, &Vec::from_iter(rounded)]);
+    references[0].require_finite().ok()?;
+    let values = |index: usize| references[index].y.iter().map(|row| row.value);
+    let (own, rounding) = (wide(y).zip(values(0)), values(1).zip(values(0)));
+    Some((shape.format.name, nmse(own), nmse(rounding)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Logits of two words, each token's too large by its share.
+    fn off_by(shares: [f32; CHECKED_TOKENS]) -> Vec<f32> {
+        shares.iter().flat_map(|share| [1.0 + share; 2]).collect()
+    }
+
+    fn fault(first: [f32; CHECKED_TOKENS], last: f32) -> Option<String> {
+        let logits = |first, last| Logits {
+            first: off_by(first),
+            last: off_by([last; CHECKED_TOKENS]),
+        };
+        let expected = Expected::new(off_by([0.0; 8]), &[off_by([0.01; 8])]).unwrap();
+        let stock = logits([0.0; 8], 0.0);
+        expected
+            .judge(&logits(first, last), Some(("stock", &stock)))
+            .1
+    }
+
+    #[test]
+    fn the_control_sets_the_bound() {
+        assert_eq!(fault([0.019; 8], 0.019), None);
+        assert!(fault([0.021; 8], 0.0).unwrap().contains("CPU back end's"));
+        assert!(
+            fault([0.0; 8], 0.021)
+                .unwrap()
+                .contains("stock's at the end")
+        );
+    }
+
+    #[test]
+    fn one_token_may_take_another_expert_and_may_not_be_garbage() {
+        let one = |share| fault([0.0, 0.0, 0.0, share, 0.0, 0.0, 0.0, 0.0], 0.0);
+        assert_eq!(one(0.3), None);
+        assert!(one(1.0).is_some());
+        assert_eq!(one(f32::NAN).unwrap(), "its logits are not finite");
+    }
+}

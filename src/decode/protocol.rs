@@ -1,0 +1,75 @@
+//! What is asked of the worker that holds a build's libllama, and what it answers.
+
+use std::ffi::OsString;
+
+use serde::{Deserialize, Serialize};
+
+use super::graph::Graph;
+use crate::backend::Target;
+use crate::record::Generation;
+
+/// Tokens whose logits are compared. Enough that most of them replay a CUDA graph.
+pub const CHECKED_TOKENS: usize = 8;
+
+/// The first message.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Load {
+    pub label: String,
+    pub folder: OsString,
+    pub target: Target,
+    /// The file, or its first shard.
+    pub model: OsString,
+    /// For a file that names no tokenizer: its architecture and the size of its vocabulary.
+    pub vocabulary: Option<(String, usize)>,
+    pub generation: Generation,
+    /// Whether the CPU may repack the weights, as it does for llama-bench.
+    pub repack: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Request {
+    /// On the CPU. Answered with some [`Sample`]s, and three blobs of logits for the first tokens:
+    /// as computed, then with noise added to every GEMV, then with the same noise subtracted.
+    Reference,
+    /// Fills the cache and generates once. Answered with the peer and the [`Graph`], and two blobs
+    /// of logits: for the first tokens after an empty cache, and for the last ones generated.
+    WarmUp,
+    /// After `WarmUp`. Answered with the time that all the tokens took.
+    Generate,
+    /// Comes last. Answered with a [`Trace`].
+    Trace,
+}
+
+/// The first rows of a GEMV as the CPU back end computed them. Floats travel as bits.
+#[derive(Serialize, Deserialize)]
+pub struct Sample {
+    pub tensor: String,
+    /// Which of the tensor's matrices.
+    pub matrix: usize,
+    pub x: Vec<u32>,
+    pub y: Vec<u32>,
+}
+
+/// Some tokens from the middle of the generation, which all took the same steps.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Trace {
+    pub graph: Graph,
+    pub steps: Steps,
+    /// For each token, the start and the end of each step in nanoseconds.
+    pub tokens: Vec<Vec<[u64; 2]>>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Steps {
+    /// On the CPU: the node that each step ends with, or none for llama.cpp's work around the graph.
+    Nodes(Vec<Option<usize>>),
+    Launches(Vec<Launch>),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Launch {
+    /// For people only.
+    pub kernel: String,
+    /// Every word of its arguments that could be an address.
+    pub addresses: Vec<u64>,
+}

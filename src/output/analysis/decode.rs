@@ -1,0 +1,73 @@
+//! Each build's real token, and where its time goes.
+
+use super::timings::Total;
+use crate::group::grouped;
+use crate::record::{Cache, Decode, Overhead, Row, Run, Subject};
+
+pub struct DecodedToken<'a> {
+    /// The whole token's.
+    pub row: &'a Row,
+    /// `None` if the build was wrong or failed.
+    pub total: Option<Total>,
+    pub record: Option<&'a Decode>,
+    /// The launches that multiply weights, in order.
+    pub gemvs: Vec<&'a Row>,
+    /// The GEMVs by role and type, then each overhead. Empty if the token was not traced.
+    pub parts: Vec<PartTotal<'a>>,
+}
+
+pub struct PartTotal<'a> {
+    pub role: &'a str,
+    pub type_name: &'a str,
+    /// `None` for GEMVs.
+    pub overhead: Option<Overhead>,
+    pub total: Total,
+}
+
+impl<'a> DecodedToken<'a> {
+    pub(super) fn all(run: &'a Run) -> Vec<Self> {
+        let tokens = run.rows.iter().filter(|row| row.subject == Subject::Decode);
+        tokens.map(|row| Self::of(run, row)).collect()
+    }
+
+    fn of(run: &'a Run, row: &'a Row) -> Self {
+        let is_part = |part: &&Row| part.conditions.cache == Cache::Decode;
+        let rows = (run.rows.iter().filter(is_part)).filter(|part| part.kernel == row.kernel);
+        let groups = grouped(rows.clone(), |part| (part.subject.role(), &*part.type_name));
+        let parts = groups.into_iter().filter_map(|((role, type_name), rows)| {
+            Some(PartTotal {
+                role,
+                type_name,
+                overhead: match rows[0].subject {
+                    Subject::Overhead(overhead) => Some(overhead),
+                    _ => None,
+                },
+                total: Total::of(rows)?,
+            })
+        });
+        Self {
+            row,
+            total: Total::of([row]),
+            record: (run.decodes.iter()).find(|decode| decode.build == row.kernel_name()),
+            gemvs: rows.filter(|part| part.is_tensor()).collect(),
+            parts: parts.collect(),
+        }
+    }
+
+    pub fn build(&self) -> &'a str {
+        self.row.kernel_name()
+    }
+
+    /// The token's time if every GEMV took no longer than its bytes do at the roof. One that seems
+    /// to take less has had its weights fetched during the launches before it.
+    pub fn us_with_gemvs_at_roof(&self) -> Option<f64> {
+        Some(self.total?.us - Total::of(self.gemvs.iter().copied())?.lost_us().max(0.0))
+    }
+
+    /// The parts by their time above the roof, the largest first.
+    pub fn losses(&self) -> Vec<&PartTotal<'a>> {
+        let mut parts: Vec<_> = self.parts.iter().collect();
+        parts.sort_by(|a, b| b.total.lost_us().total_cmp(&a.total.lost_us()));
+        parts
+    }
+}

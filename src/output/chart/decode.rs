@@ -1,0 +1,136 @@
+//! Real decode: where each build's token goes, and one layer of it in time.
+
+use super::axis::{Axis, Scale};
+use super::bars::{Bar, Bars, Ink};
+use super::canvas::{Anchor, Chart, MARGIN, clipped, text_width};
+use super::sheet;
+use crate::output::analysis::{Analysis, DecodedToken, Total, distinct};
+use crate::output::summary::cell;
+use crate::output::summary::token::milliseconds;
+use crate::output::units::figure;
+use crate::record::{Event, Overhead, Subject};
+
+const AT_ROOF: Ink = Ink::Grey("GEMVs at the roof");
+const GEMVS: Ink = Ink::Colour(0, "GEMVs");
+const PITCH: f64 = 18.0;
+
+fn ink(overhead: Overhead) -> Ink {
+    match overhead {
+        Overhead::Quantize => Ink::Colour(4, "quantizing x"),
+        Overhead::Norm => Ink::Colour(2, "norms"),
+        Overhead::Attention => Ink::Colour(1, "attention"),
+        Overhead::Rope | Overhead::CacheWrite | Overhead::Other | Overhead::Untied => {
+            Ink::Colour(3, "rope, cache writes and the rest")
+        }
+        Overhead::Idle | Overhead::Host => Ink::Colour(5, "idle, or on the host"),
+    }
+}
+
+/// A bar for each build.
+pub fn parts(analysis: &Analysis) -> Option<Chart> {
+    let bar = |token: &DecodedToken| {
+        let gemvs = Total::of(token.gemvs.iter().copied())?;
+        let mut parts = vec![
+            (AT_ROOF, gemvs.roof_us.min(gemvs.us) / 1e3),
+            (
+                Ink::Colour(0, "GEMVs above it"),
+                gemvs.lost_us().max(0.0) / 1e3,
+            ),
+        ];
+        let mut tips = vec![format!("GEMVs {}", figure(gemvs.us / 1e3))];
+        for part in &token.parts {
+            if let Some(overhead) = part.overhead {
+                parts.push((ink(overhead), part.total.us / 1e3));
+                tips.push(format!("{} {}", part.role, figure(part.total.us / 1e3)));
+            }
+        }
+        Some(Bar {
+            label: token.build().into(),
+            parts,
+            value: format!("{} ms", milliseconds(token.total?.us)),
+            tip: tips.join(", "),
+            strong: false,
+        })
+    };
+    let bars = analysis.decodes.iter().filter_map(bar).collect();
+    Bars {
+        unit: "ms a token",
+        groups: vec![(String::new(), bars)],
+        roof: None,
+    }
+    .draw(sheet(analysis, "Where the token goes"))
+}
+
+/// One for each build, the last first, all on one scale.
+pub fn timelines(analysis: &Analysis) -> Vec<Chart> {
+    let traced = analysis.decodes.iter().rev().filter_map(|token| {
+        let events = &token.record?.profile.as_ref()?.timeline;
+        (!events.is_empty()).then_some((token.build(), events))
+    });
+    let ends = traced.clone().flat_map(|(_, events)| events);
+    let axis = Axis::over(ends.map(|event| event.end_us), Scale::Linear, 10);
+    traced
+        .map(|(build, events)| timeline(analysis, build, events, &axis))
+        .collect()
+}
+
+fn timeline(analysis: &Analysis, build: &str, events: &[Event], axis: &Axis) -> Chart {
+    const OVERLAPPED: Ink = Ink::Grey("overlaps the launch before");
+    let ink_of = |event: &Event| match Subject::named(&event.name) {
+        Some(Subject::Overhead(overhead)) => ink(overhead),
+        _ => GEMVS,
+    };
+    let label = |event: &Event| event.name.replace(".weight", "");
+    let mut canvas = sheet(analysis, &format!("One layer in time: {build}"));
+    let overlaps = events.iter().any(|event| event.kernel.is_some());
+    let inks = distinct((events.iter().map(ink_of)).chain(overlaps.then_some(OVERLAPPED)));
+    let names: Vec<_> = inks.iter().map(|ink| ink.name()).collect();
+    canvas.legend(&names, |canvas, index, (x, y)| {
+        canvas.rect(&inks[index].paint(), (x - 9.0, y - 5.0), (18.0, 10.0), "");
+    });
+
+    let widths = events.iter().map(|event| text_width(&label(event)));
+    let labels = widths.fold(0.0, f64::max).min(300.0);
+    let (left, right) = (MARGIN + labels + 12.0, canvas.width - MARGIN - 70.0);
+    let x = |us: f64| left + axis.share(us) * (right - left);
+    let top = canvas.top + 4.0;
+    let bottom = top + events.len() as f64 * PITCH + 4.0;
+    for (tick, label) in axis.ticks() {
+        canvas.line("grid", &[(x(tick), top), (x(tick), bottom)]);
+        canvas.text("muted", (x(tick), bottom + 14.0), Anchor::Middle, &label);
+    }
+    canvas.line("axis", &[(left, bottom), (right, bottom)]);
+    let unit = "µs, as traced";
+    canvas.text(
+        "muted",
+        ((left + right) / 2.0, bottom + 34.0),
+        Anchor::Middle,
+        unit,
+    );
+    for (index, event) in events.iter().enumerate() {
+        let y = top + (index as f64 + 0.5) * PITCH;
+        canvas.text(
+            "",
+            (left - 8.0, y),
+            Anchor::End,
+            &clipped(&label(event), labels),
+        );
+        let kernel = cell(event.kernel.as_ref(), |kernel| format!("{kernel}: "));
+        let tip = format!("{kernel}{:.1} to {:.1} µs", event.start_us, event.end_us);
+        let charged_from = event.end_us - event.charged_us;
+        for (ink, from, to) in [
+            (OVERLAPPED, event.start_us, charged_from),
+            (ink_of(event), charged_from, event.end_us),
+        ] {
+            canvas.rect(
+                &ink.paint(),
+                (x(from), y - 6.0),
+                (x(to) - x(from), 12.0),
+                &tip,
+            );
+        }
+        let charged = format!("{} µs", figure(event.charged_us));
+        canvas.text("", (right + 14.0, y), Anchor::Start, &charged);
+    }
+    canvas.finish(bottom + 54.0)
+}

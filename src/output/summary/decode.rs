@@ -1,0 +1,186 @@
+//! Real decode: the answer first, then each build's token, its logits, and where its time goes.
+
+use super::token::milliseconds;
+use super::{cell, device, gaps, noise, tensors, titled};
+use crate::output::Table;
+use crate::output::analysis::{Analysis, DecodedToken, PartTotal};
+use crate::output::document::{Block, Section};
+use crate::output::units::{bytes, figure, percent, ratio, share};
+use crate::record::{DeviceKind, Profile};
+
+const LOSSES_SHOWN: usize = 3;
+
+pub fn sections(analysis: &Analysis) -> Vec<Section> {
+    let mut overview = device::overview(analysis);
+    let answers = answers(analysis).into_iter().map(Block::Text);
+    overview.blocks.splice(..0, answers);
+    let mut sections = vec![Some(overview), tokens(analysis), logits(analysis)];
+    for token in &analysis.decodes {
+        sections.push(parts(analysis, token));
+        sections.push(tensors::layer_grid(analysis, token.build(), &token.gemvs));
+    }
+    sections.extend([gaps::faults(analysis.run), gaps::warnings(analysis.run)]);
+    sections.into_iter().flatten().collect()
+}
+
+/// For each build that has a time: how far it is from the roof, and why.
+pub fn answers(analysis: &Analysis) -> Vec<String> {
+    let answer = |token: &DecodedToken| {
+        let total = token.total?;
+        let mut text = format!(
+            "{}: {}, {}% of the roof.",
+            token.build(),
+            speed(total.us),
+            percent(total.pct_roof())
+        );
+        let loss = |part: &&PartTotal| {
+            let name = format!("{} {}", part.role, part.type_name);
+            format!(
+                "{} {} ms",
+                name.trim_end(),
+                figure(part.total.lost_us() / 1e3)
+            )
+        };
+        if let Some(us) = token.us_with_gemvs_at_roof() {
+            let losses: Vec<_> = token.losses().iter().take(LOSSES_SHOWN).map(loss).collect();
+            text += &format!(
+                " Largest losses: {}. With every GEMV at the roof: {}.",
+                losses.join(", "),
+                speed(us)
+            );
+        }
+        Some(text)
+    };
+    analysis.decodes.iter().filter_map(answer).collect()
+}
+
+fn speed(us: f64) -> String {
+    format!(
+        "{} ms a token ({} tok/s)",
+        milliseconds(us),
+        figure(1e6 / us)
+    )
+}
+
+fn tokens(analysis: &Analysis) -> Option<Section> {
+    let mut timed = analysis.decodes.iter();
+    let first = timed.find_map(|token| Some((token.build(), token.total?)))?;
+    let mut table = Table::default()
+        .left(["build"])
+        .right(["ms", "interval", "tok/s", "% roof"])
+        .right([format!("vs {}", first.0)])
+        .left([""]);
+    for token in &analysis.decodes {
+        let Some((total, timing)) = token.total.zip(token.row.timing()) else {
+            table.push([
+                token.build(),
+                "",
+                "",
+                "",
+                "",
+                "",
+                token.row.outcome.status(),
+            ]);
+            continue;
+        };
+        let [low, high] = [timing.us_low, timing.us_high].map(milliseconds);
+        table.push([
+            token.build().into(),
+            milliseconds(total.us),
+            format!("{low}-{high}"),
+            figure(1e6 / total.us),
+            percent(total.pct_roof()),
+            cell(
+                (token.build() != first.0).then_some(first.1.us / total.us),
+                ratio,
+            ),
+            noise(token.total).unwrap_or_default(),
+        ]);
+    }
+    let mut section = titled(analysis, "The token");
+    section.table(table);
+    section.text(format!(
+        "Timed without tracing. It reads {} of weights and KV cache, which take {} ms at the roof.",
+        bytes(first.1.bytes),
+        milliseconds(first.1.roof_us)
+    ));
+    Some(section)
+}
+
+pub fn logits(analysis: &Analysis) -> Option<Section> {
+    let mut table =
+        Table::default()
+            .left(["build"])
+            .right(["vs CPU", "vs first", "at the end", "control"]);
+    for token in &analysis.decodes {
+        if let Some(check) = token.record.map(|record| record.logits) {
+            let figures = [
+                check.cpu,
+                check.first,
+                check.first_at_end,
+                Some(check.control),
+            ];
+            let figures = figures.map(|nmse| cell(nmse, |nmse| format!("{nmse:.2e}")));
+            table.push([token.build().to_owned()].into_iter().chain(figures));
+        }
+    }
+    let mut section = Section::new("NMSE of the logits");
+    section.table(table);
+    let mut section = section.filled()?;
+    section.text("The control is the CPU back end against itself, with noise in every GEMV.");
+    Some(section)
+}
+
+pub fn parts(analysis: &Analysis, token: &DecodedToken) -> Option<Section> {
+    let (whole, profile) = (token.total?, token.record?.profile.as_ref()?);
+    let mut table = Table::default()
+        .left(["part", "type"])
+        .right(["n", "us each", "us", "at roof", "lost", "% roof", "% token"]);
+    for part in &token.parts {
+        let total = part.total;
+        let of_gemvs = Some(total).filter(|_| part.overhead.is_none());
+        let reading = Some(total).filter(|total| total.bytes > 0);
+        table.push([
+            part.role.into(),
+            part.type_name.into(),
+            cell(of_gemvs, |total| total.count.to_string()),
+            cell(of_gemvs, |total| figure(total.us / total.count as f64)),
+            format!("{:.1}", total.us),
+            cell(reading, |total| format!("{:.1}", total.roof_us)),
+            format!("{:.1}", total.lost_us()),
+            cell(reading, |total| percent(total.pct_roof())),
+            percent(100.0 * total.us / whole.us),
+        ]);
+    }
+    let mut section = titled(analysis, &format!("Where {}'s token goes", token.build()));
+    section.table(table);
+    section.text(method(analysis.run.device.kind, profile, whole.us));
+    Some(section)
+}
+
+fn method(device: DeviceKind, profile: &Profile, token_us: f64) -> String {
+    let (steps, tied) = (
+        profile.steps,
+        share(profile.tied_bytes, profile.weight_bytes),
+    );
+    let traced = format!(
+        "{} ms, {}% of the untraced token",
+        milliseconds(profile.traced_us),
+        percent(100.0 * profile.traced_us / token_us)
+    );
+    let fit = match profile.scale {
+        1.0 => "host is the rest".into(),
+        scale => format!("the parts are scaled by {scale:.3} to add up to it"),
+    };
+    match device {
+        DeviceKind::Cpu => format!(
+            "With the eval callback stopping {steps} times, a token took {traced}; {fit}. A GEMV \
+             includes quantizing its x."
+        ),
+        _ => format!(
+            "{steps} launches, tied to {tied} of the weight bytes. Each is charged from the end of \
+             the one before, or its own start if later, to its own end. Traced, they took \
+             {traced}; {fit}."
+        ),
+    }
+}

@@ -1,0 +1,67 @@
+//! What `decode` records besides its rows.
+
+use serde::{Deserialize, Serialize};
+
+/// What is generated for one sample.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Generation {
+    pub tokens: usize,
+    /// Tokens in the KV cache before the first.
+    pub depth: usize,
+}
+
+impl Generation {
+    /// The tokens that the KV cache must hold.
+    pub fn cells(self) -> usize {
+        self.depth + self.tokens
+    }
+}
+
+/// One build's real decode.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Decode {
+    pub build: String,
+    pub logits: LogitsCheck,
+    /// `None` if the token was not traced.
+    pub profile: Option<Profile>,
+}
+
+/// NMSEs of a build's logits, each a mean over a few tokens. One that is not finite is `None`.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct LogitsCheck {
+    /// The CPU back end against itself, with noise of the size of rounding in every GEMV.
+    pub control: f64,
+    /// Against the CPU back end's, after an empty cache.
+    pub cpu: Option<f64>,
+    /// Against the first right build's, after an empty cache and at the end of the generation.
+    pub first: Option<f64>,
+    pub first_at_end: Option<f64>,
+}
+
+/// How a token was divided into its parts.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Profile {
+    /// Launches, or on the CPU the stretches between two callbacks.
+    pub steps: usize,
+    /// The sum of the parts as traced.
+    pub traced_us: f64,
+    /// What their rows were multiplied by, so that they add up to the untraced token.
+    pub scale: f64,
+    /// Those that the graph multiplies, and those of them that were found in a step.
+    pub weight_bytes: u64,
+    pub tied_bytes: u64,
+    /// The middle layer of one token.
+    pub timeline: Vec<Event>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Event {
+    /// The `tensor` of the row that it counts in.
+    pub name: String,
+    /// On a GPU.
+    pub kernel: Option<String>,
+    pub start_us: f64,
+    pub end_us: f64,
+    /// The last part of it, which did not overlap the steps before.
+    pub charged_us: f64,
+}
