@@ -18,7 +18,8 @@ Examples:
   qgemv compare master.json branch.json --markdown -     for a pull request
   qgemv compare master.json branch.json --fail-slower 2  for CI
 
-Exits 1 if a row that was ok is now wrong or failed, or --fail-slower is met.";
+Exits 1 if a row of the new run is wrong or failed, or --fail-slower is met,
+and otherwise 2 if a run was interrupted.";
 
 /// Says which kernels got faster or slower between two saved runs
 #[derive(clap::Args)]
@@ -71,11 +72,23 @@ pub(super) fn run(args: Args, ui: &Ui) -> Result<Status> {
     if let Some(sink) = sink {
         sink.write(markdown::render(&sections).as_bytes(), ui)?;
     }
-    match comparison.regressions(args.fail_slower) {
-        0 => Ok(Status::Fine),
-        count => {
-            ui.tell(&format!("found {}", counted(count, "regression")));
-            Ok(Status::Fault)
+    let regressions = comparison.regressions(args.fail_slower);
+    let faults = new.rows.iter().filter(|row| row.outcome.is_fault()).count();
+    if regressions > 0 {
+        ui.tell(&format!("found {}", counted(regressions, "regression")));
+    } else if faults > 0 {
+        ui.tell(&format!(
+            "the new run is wrong or failed in {}",
+            counted(faults, "row")
+        ));
+    } else {
+        for (name, run) in [(old_name, &old), (new_name, &new)] {
+            ensure!(
+                !run.interrupted,
+                "{name} was interrupted, so only a part was compared"
+            );
         }
+        return Ok(Status::Fine);
     }
+    Ok(Status::Fault)
 }

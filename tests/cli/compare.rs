@@ -84,10 +84,26 @@ fn a_row_that_broke_is_a_regression_however_fast_the_rest() {
             "k on blk.1.up (q4_0) was ok and is now wrong: row 3 is NaN",
         ],
     );
-    assert_says(&compare(&broken, &broken, "", 0).0, &["1 still broken"]);
+    assert_says(&compare(&broken, &broken, "", 1).0, &["1 still broken"]);
     assert_says(
         &compare(&broken, &sound, "--fail-slower 1", 0).0,
         &["1 mended"],
+    );
+}
+
+#[test]
+fn an_interrupted_run_or_a_fault_with_no_counterpart_is_no_pass() {
+    let [whole, mut cut, mut more] = [20.0; 3].map(|us| taking(&[("k", us)]));
+    cut.0["interrupted"] = json!(true);
+    for (old, new) in [(&whole, &cut), (&cut, &whole)] {
+        let (text, errors) = compare(old, new, "", 2);
+        assert_says(&text, &["1 same"]);
+        assert_says(&errors, &["was interrupted, so only a part was compared"]);
+    }
+    more.untimed("blk.0.down", 7, "k", "failed", "crashed");
+    assert_says(
+        &compare(&whole, &more, "", 1).1,
+        &["wrong or failed in 1 row"],
     );
 }
 
