@@ -92,11 +92,12 @@ impl Exports {
     /// Writes every output, and prints the summary unless one of them takes standard output. One
     /// that fails does not stop the others.
     pub(super) fn write(&self, run: &Run, ui: &Ui) -> Result<()> {
-        self.write_several(std::slice::from_ref(run), ui)
+        self.write_several(std::slice::from_ref(run), &[], ui)
     }
 
-    /// The same for one or more runs, side by side.
-    pub(super) fn write_several(&self, runs: &[Run], ui: &Ui) -> Result<()> {
+    /// The same for one or more runs that were loaded from `files`, side by side. As they are saved
+    /// already, Ctrl-C stops this.
+    pub(super) fn write_several(&self, runs: &[Run], files: &[PathBuf], ui: &Ui) -> Result<()> {
         for Output { flag, form, .. } in &self.outputs {
             let fits = runs.len() == 1 || form.takes_several_runs();
             ensure!(
@@ -107,9 +108,20 @@ impl Exports {
                 ui.warn("this run has no rows for the CSV; --json holds its roofs and probes");
             }
         }
-        let write = |output: &Output| output.sink.write(&output.form.render(runs)?, ui);
-        let mut results: Vec<_> = self.outputs.iter().map(write).collect();
-        results.extend(self.charts.as_ref().map(|charts| charts.write(runs, ui)));
+        let write = |output: &Output| output.sink.write(&output.form.render(runs, files)?, ui);
+        let goes_on = || files.is_empty() || !ui.interrupted();
+        let mut results: Vec<_> = self
+            .outputs
+            .iter()
+            .take_while(|_| goes_on())
+            .map(write)
+            .collect();
+        results.extend(
+            self.charts
+                .as_ref()
+                .filter(|_| goes_on())
+                .map(|charts| charts.write(svg_files(runs, files), ui)),
+        );
         all_succeeded(results)
     }
 }
@@ -182,8 +194,7 @@ impl ChartFolder {
         path == self.path || (is_chart && path.parent() == Some(&self.path))
     }
 
-    fn write(&self, runs: &[Run], ui: &Ui) -> Result<()> {
-        let files = svg_files(runs);
+    fn write(&self, files: Vec<(String, String)>, ui: &Ui) -> Result<()> {
         if files.is_empty() {
             ui.warn("there is nothing for --svg to draw");
             return Ok(());

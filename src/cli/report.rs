@@ -29,6 +29,8 @@ pub struct Args {
 pub(super) fn run(args: Args, ui: &Ui) -> Result<Status> {
     let runs = args.runs.iter().map(|path| json::load(path));
     let runs = runs.collect::<Result<Vec<_>>>()?;
-    args.export.check(&args.runs)?.write_several(&runs, ui)?;
+    args.export
+        .check(&args.runs)?
+        .write_several(&runs, &args.runs, ui)?;
     Ok(Status::Fine)
 }

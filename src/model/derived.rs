@@ -5,6 +5,7 @@ use std::hint::black_box;
 use anyhow::{Context, Result, ensure};
 
 use super::{Model, Tensor};
+use crate::group::distinct;
 use crate::matrix::{Product, Shape};
 use crate::quant::Format;
 use crate::record::Weights;
@@ -16,15 +17,13 @@ const MAX_GENERATED_BYTES: usize = 64 << 30;
 impl Model {
     /// One tensor of generated weights for each `(rows, cols)` and format, named `ROWSxCOLS`.
     pub fn generated(shapes: &[(usize, usize)], formats: &[&'static Format]) -> Result<Self> {
-        let mut tensors: Vec<Tensor> = Vec::new();
-        for &(rows, cols) in shapes {
-            for &format in formats {
+        let mut tensors = Vec::new();
+        for (rows, cols) in distinct(shapes.iter().copied()) {
+            for format in distinct(formats.iter().copied()) {
                 let shape = Shape::dense(format, rows, cols);
                 check(&shape)
                     .with_context(|| format!("cannot generate {rows}x{cols} {}", format.name))?;
-                if !tensors.iter().any(|tensor| tensor.shape == Ok(shape)) {
-                    tensors.push(generated(shape));
-                }
+                tensors.push(generated(shape));
             }
         }
         Ok(Self {

@@ -54,7 +54,7 @@ fn parse(mut file: impl Read) -> Result<Run> {
         schema <= SCHEMA.into(),
         "it has schema {schema}, newer than the {SCHEMA} that this qgemv reads; update qgemv"
     );
-    serde_json::from_value(value).context("it is not a whole qgemv run")
+    serde_path_to_error::deserialize(value).context("it is not a whole qgemv run")
 }
 
 /// Gives a line to each field of the run and each item of its lists, and none to what they hold.

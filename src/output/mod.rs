@@ -18,8 +18,11 @@ mod table;
 pub mod terminal;
 pub mod units;
 
+use std::path::{Path, PathBuf};
+
 use anyhow::Result;
 
+use crate::group::distinct;
 use crate::record::Run;
 use analysis::Analysis;
 
@@ -41,9 +44,9 @@ impl Form {
         matches!(self, Self::Summary | Self::Html)
     }
 
-    /// There must be one run, or where the form takes them, several.
-    pub fn render(self, runs: &[Run]) -> Result<Vec<u8>> {
-        let analyses = || runs.iter().map(Analysis::of).collect::<Vec<_>>();
+    /// There must be one run, or where the form takes them, several, loaded from `files`.
+    pub fn render(self, runs: &[Run], files: &[PathBuf]) -> Result<Vec<u8>> {
+        let analyses = || analyses(runs, files);
         let summary = || match &analyses()[..] {
             [only] => summary::of(only),
             several => summary::runs::side_by_side(several).into_iter().collect(),
@@ -64,8 +67,8 @@ impl Form {
 
 /// The name and content of each chart's file. With several runs, a name begins with its run's
 /// number.
-pub fn svg_files(runs: &[Run]) -> Vec<(String, String)> {
-    let analyses: Vec<_> = runs.iter().map(Analysis::of).collect();
+pub fn svg_files(runs: &[Run], files: &[PathBuf]) -> Vec<(String, String)> {
+    let analyses = analyses(runs, files);
     let several = runs.len() > 1;
     let mut files = Vec::new();
     for (index, analysis) in analyses.iter().enumerate() {
@@ -80,4 +83,20 @@ pub fn svg_files(runs: &[Run]) -> Vec<(String, String)> {
     let devices = chart::rankings::devices(&analyses).filter(|_| several);
     files.extend(devices.map(|chart| ("devices.svg".into(), chart.file())));
     files
+}
+
+/// Runs of one model on one device are told apart by as little of their files' paths as will do.
+fn analyses<'a>(runs: &'a [Run], files: &[PathBuf]) -> Vec<Analysis<'a>> {
+    let name = |index: usize, depth: usize| {
+        let subject = summary::device::subject(&runs[index]);
+        let parts: Vec<_> = files.get(index).into_iter().flatten().collect();
+        match PathBuf::from_iter(&parts[parts.len().saturating_sub(depth)..]) {
+            end if end == Path::new("") => subject,
+            end => format!("{subject} ({})", end.display()),
+        }
+    };
+    let names = |depth| Vec::from_iter((0..runs.len()).map(|index| name(index, depth)));
+    let depth = (0..4).find(|&depth| distinct(names(depth)).len() == runs.len());
+    let named = runs.iter().zip(names(depth.unwrap_or(1)));
+    named.map(|(run, name)| Analysis::of(run, name)).collect()
 }

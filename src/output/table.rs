@@ -85,7 +85,7 @@ impl Table {
         table.add_rows(
             self.rows
                 .iter()
-                .map(|row| row.iter().map(|cell| printable(cell))),
+                .map(|row| row.iter().map(|cell| shortened(cell))),
         );
         for (index, (laid, column)) in table.column_iter_mut().zip(&self.columns).enumerate() {
             laid.set_padding((if index == 0 { 0 } else { gap }, 0));
@@ -97,6 +97,15 @@ impl Table {
             }
         }
         table
+    }
+}
+
+/// comfy-table wraps a cell in time that grows with the square of its length.
+fn shortened(cell: &str) -> String {
+    const MOST_CHARS: usize = 1000;
+    match cell.char_indices().nth(MOST_CHARS) {
+        Some((end, _)) => printable(&cell[..end]) + "…",
+        None => printable(cell),
     }
 }
 

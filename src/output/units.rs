@@ -26,6 +26,7 @@ pub fn share(part: u64, whole: u64) -> String {
     let percent = 100.0 * part as f64 / whole as f64;
     match part {
         0 => "0%".into(),
+        _ if whole == 0 => "an unknown share".into(),
         _ if part == whole => "100%".into(),
         _ if percent < 0.1 => "under 0.1%".into(),
         _ if part < whole => format!("{:.1}%", percent.min(99.9)),

@@ -55,10 +55,20 @@ pub struct Run {
 pub struct ModelInfo {
     pub name: String,
     pub weights: Weights,
-    /// Weight bytes that one token of the whole model reads, without tensors of unknown types.
+    /// Weight bytes that one token reads from the model's files.
     pub token_bytes: u64,
     /// Tensors that a token multiplies, and whose size is not in `token_bytes`.
     pub unsized_tensors: usize,
+}
+
+impl ModelInfo {
+    /// `12 of 48 layers`, for a file that `--layers` cut from a model. Its name is the only mark
+    /// that every release has left on such a file.
+    pub fn slice(&self) -> Option<&str> {
+        let (_, slice) = self.name.strip_suffix(')')?.rsplit_once(" (")?;
+        let (kept, all) = slice.strip_suffix(" layers")?.split_once(" of ")?;
+        (kept.parse::<u32>().ok()? < all.parse().ok()?).then_some(slice)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

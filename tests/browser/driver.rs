@@ -60,10 +60,28 @@ impl Browser {
     /// Makes the system's theme `light` or `dark`.
     pub fn prefer(&self, theme: &str) {
         let features = json!([{"name": "prefers-color-scheme", "value": theme}]);
+        self.emulate("setEmulatedMedia", json!({"features": features}));
+    }
+
+    /// Makes the window a phone's screen, or with `media` `print`, a sheet of paper.
+    pub fn resize(&self, media: &str, width: u32, height: u32) {
+        let size =
+            json!({"width": width, "height": height, "deviceScaleFactor": 1, "mobile": false});
+        self.emulate("setDeviceMetricsOverride", size);
+        self.emulate("setEmulatedMedia", json!({"media": media}));
+    }
+
+    fn emulate(&self, command: &str, params: Value) {
+        let command = format!("Emulation.{command}");
         self.post(
             "/goog/cdp/execute",
-            json!({"cmd": "Emulation.setEmulatedMedia", "params": {"features": features}}),
+            json!({"cmd": command, "params": params}),
         );
+    }
+
+    /// Presses `back` or `refresh`.
+    pub fn press(&self, button: &str) {
+        self.post(&format!("/{button}"), json!({}));
     }
 
     pub fn click(&self, selector: &str) {
@@ -78,10 +96,9 @@ impl Browser {
     }
 
     pub fn eval(&self, expression: &str) -> Value {
-        self.post(
-            "/execute/sync",
-            json!({"script": format!("return {expression}"), "args": []}),
-        )
+        // After a frame, the page has handled the events of the last action.
+        let script = format!("return new Promise(requestAnimationFrame).then(() => {expression})");
+        self.post("/execute/sync", json!({"script": script, "args": []}))
     }
 
     /// The text of each element that `selector` matches.

@@ -40,7 +40,7 @@ fn a_large_report_can_be_explored() {
     );
     assert_eq!(
         browser.texts(".tile b"),
-        ["3000", "13.08", "14.21", "23.04", "19.87"]
+        ["92.0", "56.7", "65.8", "100", "3000"]
     );
     assert_eq!(
         browser.texts("#chapters a"),
@@ -97,13 +97,8 @@ fn the_page_and_the_charts_follow_the_theme() {
 fn runs_stand_side_by_side_and_hostile_names_stay_text() {
     let (browser, folder) = report(&[Saved::full(1), Saved::hostile()]);
     assert_eq!(browser.texts(".run:not([hidden]) h1"), ["toy on Test GPU"]);
-    browser.click(".tabs button:last-child");
-    for selector in [
-        "h1",
-        ".rows td",
-        ".heat svg title",
-        ".tile:last-child .label",
-    ] {
+    browser.click(".tabs a:last-child");
+    for selector in ["h1", ".rows td", ".heat svg title", ".tile .label"] {
         let text = &browser.texts(&format!(".run:not([hidden]) {selector}"))[0];
         assert!(
             text.contains("</script><img src=x") && text.contains("'&amp;"),
@@ -120,4 +115,105 @@ fn runs_stand_side_by_side_and_hostile_names_stay_text() {
         assert_eq!(browser.texts("svg > .title").len(), 1);
         assert!(browser.texts("parsererror, img").is_empty());
     }
+}
+
+/// The text of whatever is shown and sticks out of its chart, or of the window.
+const CUT_OFF: &str = "[...document.querySelectorAll(SELECTOR)].filter(node => {
+    const box = node.getBoundingClientRect();
+    const frame = (node.ownerSVGElement ?? document.documentElement).getBoundingClientRect();
+    return box.width && (box.left < frame.left || box.right > frame.right);
+}).map(node => node.textContent.slice(0, 60))";
+
+#[test]
+#[ignore = "needs Chromium and chromedriver"]
+fn nothing_is_cut_off_on_a_phone_or_on_paper() {
+    let (browser, _folder) = report(&[Saved::full(48)]);
+    let cut_off = |selector| browser.eval(&CUT_OFF.replace("SELECTOR", selector));
+    browser.resize("print", 700, 1000);
+    assert_eq!(cut_off("'svg, text, table'"), json!([]));
+    browser.resize("screen", 390, 700);
+    assert_eq!(cut_off("'svg, text, .card, .tile'"), json!([]));
+    let shrunk =
+        "[...document.querySelectorAll('figure .narrow')].some(svg => svg.clientWidth < 345)";
+    assert_eq!(browser.eval(shrunk), false);
+
+    assert_eq!(browser.texts(".tile .label")[2], "llama.cpp: ggml");
+    let bottom = "document.querySelectorAll('.tile b')[2].getBoundingClientRect().bottom";
+    assert!(browser.eval(bottom).as_f64().unwrap() < 700.0);
+}
+
+#[test]
+#[ignore = "needs Chromium and chromedriver"]
+fn links_reloads_and_back_show_the_run_that_they_name() {
+    let (browser, _folder) = report(&[Saved::full(1), Saved::full(2)]);
+    let shown = || browser.texts(".run:not([hidden]) h1").remove(0);
+    browser.click(".tabs a:last-child");
+    browser.click("#chapters a:last-child");
+    browser.press("refresh");
+    assert_eq!(shown(), "toy on Test GPU (1.json)");
+    let top = browser.eval("document.getElementById('rows-2').getBoundingClientRect().top");
+    assert!((0.0..450.0).contains(&top.as_f64().unwrap()), "{top}");
+    browser.press("back");
+    browser.press("back");
+    assert_eq!(shown(), "toy on Test GPU (0.json)");
+}
+
+#[test]
+#[ignore = "needs Chromium and chromedriver"]
+fn the_table_shows_what_its_controls_say() {
+    let (browser, folder) = report(&[Saved::full(2)]);
+    let scroller = "document.querySelector('.rows .scroll')";
+    for control in [".rows th button", ".rows option[value=hot]"] {
+        browser.eval(&format!("{scroller}.scrollTop = 500"));
+        browser.click(control);
+        assert_eq!(browser.eval(&format!("{scroller}.scrollTop")), 0);
+    }
+    browser.type_into(".rows input", "ffn_up");
+    browser.open(&folder.path().join("charts/ladder.svg"));
+    browser.press("back");
+    let filters = "[...document.querySelectorAll('.rows input, .rows select')].map(node => node.value).join('')";
+    let rows = match browser.eval(filters).as_str().unwrap() {
+        "" => "Showing 100 of 499 rows",
+        _ => "Showing 32 of 32 rows",
+    };
+    assert_eq!(browser.texts(".rows output"), [rows]);
+}
+
+#[test]
+#[ignore = "needs Chromium and chromedriver"]
+fn the_charts_point_to_what_matters() {
+    let mut run = Saved::full(48);
+    for row in run.0["rows"].as_array_mut().unwrap() {
+        if row["tensor"] == "blk.40.attn_k" && row["kernel"] == "ggml" {
+            row["us"] = json!(5000.0);
+        }
+    }
+    let probe = &mut run.0["probes"][0];
+    probe["findings"][0] = json!({"name": "L2 size", "value": 50 << 20, "unit": "bytes"});
+    probe["y_label"] = json!("W or °C");
+    let series = |name| json!({"name": name, "points": [[1 << 20, 40], [1 << 30, 50]]});
+    probe["series"] = json!([series("power, W"), series("temperature, °C")]);
+    let (browser, _folder) = report(&[run]);
+
+    browser.click(".heat option:last-child");
+    assert_eq!(
+        browser.texts(".heat .wide :is(.on-dark, .on-light)").len(),
+        48 * 7 + 1
+    );
+    assert_eq!(browser.texts(".heat .wide .lowest").len(), 1);
+    assert!(browser.texts(".heat .wide")[0].contains("outlined: blk.40.attn_k"));
+
+    let first_role = || browser.texts(".time .wide .strong").remove(0);
+    assert_ne!(first_role(), "attn_k");
+    browser.click(".time option:last-child");
+    assert_eq!(first_role(), "attn_k");
+
+    let probe = ".wide[aria-label='Latency by footprint']";
+    assert_eq!(
+        browser.texts(&format!("{probe} text[transform]")),
+        ["W", "°C"]
+    );
+    assert!(browser.texts(probe)[0].contains("L2 size: 50 MiB"));
+    let on_top = browser.texts(".wide[aria-label=Roofline] path title").pop();
+    assert!(on_top.unwrap().starts_with("q4_0, ggml"));
 }

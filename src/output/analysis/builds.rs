@@ -1,6 +1,6 @@
 //! Each ggml build against the first, variant by variant.
 
-use super::timings::{ByKernel, is_faulty};
+use super::timings::is_faulty;
 use super::{ShapeResult, TokenReplay};
 use crate::compare::{Change, Drift};
 use crate::record::{Kernel, Run, Variant};
@@ -18,7 +18,6 @@ pub struct BuildChange<'a> {
 impl<'a> BuildChange<'a> {
     pub(super) fn all(
         run: &'a Run,
-        cold: &ByKernel<'a>,
         shapes: &[ShapeResult<'a>],
         replays: &[TokenReplay<'a>],
     ) -> Vec<Self> {
@@ -35,7 +34,7 @@ impl<'a> BuildChange<'a> {
                 .find(|old| new.compares_with(old, first))?;
             let on_shape = |shape: &ShapeResult<'a>| {
                 let [old, new] = sides(run, [old, new], |kernel| {
-                    let timings = cold.timings(kernel).only(|row| shape.holds(row));
+                    let timings = shape.by_kernel.timings(kernel);
                     timings.total().map(|_| timings)
                 })?;
                 let (old, new) = old.shared(&new);

@@ -32,6 +32,8 @@ const STEADY_ROOF: f64 = 0.01;
 
 pub struct Analysis<'a> {
     pub run: &'a Run,
+    /// The model and the device; where another run has the same, also its file.
+    pub name: String,
     /// Those of all the figures, unless they say otherwise: cold, at the largest thread count.
     pub conditions: Conditions,
     /// The labels of the ggml builds. Every `versus` has a ratio for each.
@@ -50,7 +52,7 @@ pub struct Analysis<'a> {
 }
 
 impl<'a> Analysis<'a> {
-    pub fn of(run: &'a Run) -> Self {
+    pub fn of(run: &'a Run, name: String) -> Self {
         let timed = run.rows.iter().filter(|row| row.timing().is_some());
         let conditions = Conditions {
             cache: Cache::Cold,
@@ -67,12 +69,13 @@ impl<'a> Analysis<'a> {
         let replays = TokenReplay::all(run, conditions, &builds);
         Self {
             ladders: Ladder::all(run, &cold, &hot, &builds),
-            build_changes: BuildChange::all(run, &cold, &shapes, &replays),
+            build_changes: BuildChange::all(run, &shapes, &replays),
             sweeps: ThreadSweep::all(run, conditions),
             type_ranking: TypeRanking::of(run, &shapes),
             coverage: Coverage::of(run),
             decodes: DecodedToken::all(run),
             run,
+            name,
             conditions,
             builds,
             shapes,

@@ -24,7 +24,7 @@ impl RoleTime {
             let ours = Timings::of(rows);
             let best = ours.total()?;
             let same_tensors = |build: &Timings| {
-                Total::of(build.shared(&ours).0).filter(|total| total.count == best.count)
+                Total::of(ours.shared(build).1).filter(|total| total.count == best.count)
             };
             Some(Self {
                 role,

@@ -16,22 +16,24 @@ pub struct ShapeResult<'a> {
     pub versus: Vec<Option<f64>>,
     /// Each build's sum.
     pub builds: Vec<Option<Total>>,
+    /// Every kernel's rows for the shape.
+    pub by_kernel: ByKernel<'a>,
 }
 
 impl<'a> ShapeResult<'a> {
     /// By type, and within it by size.
     pub(super) fn all(run: &'a Run, cold: &ByKernel<'a>, builds: &[&str]) -> Vec<Self> {
         let rows = run.rows.iter().filter(|row| row.is_tensor());
-        let shapes = distinct(rows.map(key));
+        let (shapes, mut parts) = (distinct(rows.map(key)), cold.split(key));
         let mut results: Vec<_> = shapes
             .into_iter()
-            .filter_map(|shape| Self::of(&cold.only(|row| key(row) == shape), builds))
+            .filter_map(|shape| Self::of(parts.remove(&shape)?, builds))
             .collect();
         results.sort_by_key(|result| (result.type_name, result.rows[0].bytes));
         results
     }
 
-    fn of(by_kernel: &ByKernel<'a>, builds: &[&str]) -> Option<Self> {
+    fn of(by_kernel: ByKernel<'a>, builds: &[&str]) -> Option<Self> {
         let best = by_kernel.best()?;
         let rows: Vec<_> = best.timings.rows().collect();
         let (type_name, dimensions) = key(rows.first()?);
@@ -46,12 +48,8 @@ impl<'a> ShapeResult<'a> {
                 .map(|label| by_kernel.build(label).total())
                 .collect(),
             rows,
+            by_kernel,
         })
-    }
-
-    /// Whether `row` is of this type and shape.
-    pub fn holds(&self, row: &Row) -> bool {
-        key(row) == key(self.rows[0])
     }
 }
 

@@ -1,7 +1,9 @@
 //! Sums over rows. A rate is always total bytes over total time, never a mean of rates.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
+use std::hash::Hash;
 
+use super::grouped;
 use crate::record::{Conditions, Kernel, Row, Run};
 
 const NOISY_PERCENT: f64 = 3.0;
@@ -153,6 +155,18 @@ impl<'a> ByKernel<'a> {
             ..*entry
         };
         Self(self.0.iter().map(narrowed).collect())
+    }
+
+    /// [`Self::only`] for each value of `key` at once.
+    pub fn split<K: Clone + Eq + Hash>(&self, key: impl Fn(&'a Row) -> K) -> HashMap<K, Self> {
+        let (empty, mut parts) = (self.only(|_| false), HashMap::new());
+        for (index, entry) in self.0.iter().enumerate() {
+            for (key, rows) in grouped(entry.timings.rows(), |row| key(row)) {
+                let part: &mut Self = parts.entry(key).or_insert_with(|| empty.clone());
+                part.0[index].timings = Timings::of(rows);
+            }
+        }
+        parts
     }
 
     /// The fastest kernel with no fault, among those that ran the most tensors.

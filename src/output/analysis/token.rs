@@ -47,7 +47,7 @@ impl<'a> TokenReplay<'a> {
             let model = run
                 .model
                 .as_ref()
-                .filter(|model| model.unsized_tensors == 0)?;
+                .filter(|model| model.unsized_tensors == 0 && model.slice().is_none())?;
             let bytes = match models {
                 0 | 1 => row.bytes?,
                 _ => together.filter(|&together| together == model.token_bytes)?,

@@ -1,10 +1,11 @@
 //! Horizontal bars, in groups, over one axis.
 
 use super::axis::{Axis, Scale};
-use super::canvas::{Anchor, Canvas, Chart, MARGIN, clipped, text_width};
+use super::canvas::{Anchor, Canvas, Chart, LINE_HEIGHT, MARGIN, clipped, text_width};
 use crate::output::analysis::distinct;
 
 const PITCH: f64 = 22.0;
+const STACKED_PITCH: f64 = 33.0;
 const THICKNESS: f64 = 15.0;
 
 /// A colour, and its name in the legend.
@@ -52,31 +53,38 @@ pub struct Bars<'a> {
 
 impl Bars<'_> {
     /// `None` if there is nothing to draw.
-    pub fn draw(self, mut canvas: Canvas) -> Option<Chart> {
-        let bars: Vec<_> = self.groups.iter().flat_map(|(_, bars)| bars).collect();
-        bars.first()?;
-        let inks = distinct(bars.iter().flat_map(|bar| &bar.parts).map(|(ink, _)| *ink));
+    pub fn draw(self, canvas: Canvas) -> Option<Chart> {
+        self.bars().next()?;
+        Some(canvas.draw(|canvas| self.paint(canvas)))
+    }
+
+    fn bars(&self) -> impl Iterator<Item = &Bar> {
+        self.groups.iter().flat_map(|(_, bars)| bars)
+    }
+
+    /// A bar's label and value stand beside it, or where the canvas is narrow, above it.
+    fn paint(&self, canvas: &mut Canvas) -> f64 {
+        let inks = distinct(self.bars().flat_map(|bar| &bar.parts).map(|(ink, _)| *ink));
         let names: Vec<_> = inks.iter().map(|ink| ink.name()).collect();
         canvas.legend(&names, |canvas, index, (x, y)| {
             canvas.rect(&inks[index].paint(), (x - 9.0, y - 5.0), (18.0, 10.0), "");
         });
 
         let widest = |text: fn(&Bar) -> &str, most: f64| {
-            bars.iter()
-                .map(|bar| text_width(text(bar)))
-                .fold(0.0, f64::max)
-                .min(most)
+            let widths = self.bars().map(|bar| text_width(text(bar)));
+            widths.fold(0.0, f64::max).min(most)
         };
         let (labels, values) = (
             widest(|bar| &bar.label, 200.0),
             widest(|bar| &bar.value, 340.0),
         );
-        let (left, right) = (
-            MARGIN + labels + 12.0,
-            canvas.width - MARGIN - values - 14.0,
-        );
-        let lengths = bars
-            .iter()
+        let (stacked, edge) = (canvas.is_narrow(), canvas.width - MARGIN);
+        let (left, right, pitch) = match stacked {
+            true => (MARGIN, edge, STACKED_PITCH),
+            false => (MARGIN + labels + 12.0, edge - values - 14.0, PITCH),
+        };
+        let lengths = self
+            .bars()
             .map(|bar| bar.parts.iter().map(|(_, length)| length).sum());
         let roof = self.roof.iter().map(|(value, _)| *value);
         let axis = Axis::over(lengths.chain(roof), Scale::Linear, 8);
@@ -86,9 +94,11 @@ impl Bars<'_> {
         let headings = self
             .groups
             .iter()
-            .filter(|(heading, _)| !heading.is_empty())
-            .count();
-        let bottom = top + (bars.len() + headings) as f64 * PITCH + 4.0;
+            .filter(|(heading, _)| !heading.is_empty());
+        let lines: usize = headings
+            .map(|(heading, _)| canvas.lines(heading, 1.0).len())
+            .sum();
+        let bottom = top + self.bars().count() as f64 * pitch + lines as f64 * LINE_HEIGHT + 4.0;
         for (tick, label) in axis.ticks() {
             canvas.line("grid", &[(x(tick), top), (x(tick), bottom)]);
             canvas.text("muted", (x(tick), bottom + 14.0), Anchor::Middle, &label);
@@ -100,46 +110,50 @@ impl Bars<'_> {
             Anchor::Middle,
             self.unit,
         );
-
-        let mut y = top + PITCH / 2.0;
-        for (heading, bars) in &self.groups {
-            if !heading.is_empty() {
-                let heading = clipped(heading, canvas.width * 0.85);
-                canvas.text("strong halo", (MARGIN, y + 2.0), Anchor::Start, &heading);
-                y += PITCH;
-            }
-            for bar in bars {
-                let class = if bar.strong { "strong" } else { "" };
-                canvas.text(
-                    class,
-                    (left - 8.0, y),
-                    Anchor::End,
-                    &clipped(&bar.label, labels),
-                );
-                let mut start = 0.0;
-                for &(ink, length) in &bar.parts {
-                    let size = (x(start + length) - x(start), THICKNESS);
-                    canvas.rect(
-                        &ink.paint(),
-                        (x(start), y - THICKNESS / 2.0),
-                        size,
-                        &bar.tip,
-                    );
-                    start += length;
-                }
-                canvas.text(
-                    class,
-                    (right + 14.0, y),
-                    Anchor::Start,
-                    &clipped(&bar.value, values),
-                );
-                y += PITCH;
-            }
-        }
         if let Some((value, label)) = &self.roof {
             canvas.line("roof", &[(x(*value), top), (x(*value), bottom)]);
-            canvas.text("strong", (x(*value), top - 10.0), Anchor::Middle, label);
+            let middle = x(*value).min(edge - text_width(label) / 2.0);
+            canvas.text("strong", (middle, top - 10.0), Anchor::Middle, label);
         }
-        Some(canvas.finish(bottom + 54.0))
+
+        canvas.top = top;
+        for (heading, bars) in &self.groups {
+            if !heading.is_empty() {
+                canvas.paragraph("strong halo", heading, 1.0);
+            }
+            for bar in bars {
+                let class = if bar.strong { "strong halo" } else { "halo" };
+                let y = canvas.top + PITCH / 2.0;
+                let (bar_top, thickness) = if stacked {
+                    let value = clipped(&bar.value, (right - left) * 0.72);
+                    let label = clipped(&bar.label, right - left - 6.0 - text_width(&value));
+                    canvas.text(class, (left, y), Anchor::Start, &label);
+                    canvas.text(class, (right - 6.0, y), Anchor::End, &value);
+                    (y + 9.0, 10.0)
+                } else {
+                    canvas.text(
+                        class,
+                        (left - 8.0, y),
+                        Anchor::End,
+                        &clipped(&bar.label, labels),
+                    );
+                    canvas.text(
+                        class,
+                        (right + 14.0, y),
+                        Anchor::Start,
+                        &clipped(&bar.value, values),
+                    );
+                    (y - THICKNESS / 2.0, THICKNESS)
+                };
+                let mut start = 0.0;
+                for &(ink, length) in &bar.parts {
+                    let size = (x(start + length) - x(start), thickness);
+                    canvas.rect(&ink.paint(), (x(start), bar_top), size, &bar.tip);
+                    start += length;
+                }
+                canvas.top += pitch;
+            }
+        }
+        bottom + 54.0
     }
 }

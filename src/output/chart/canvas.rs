@@ -11,7 +11,10 @@ pub const DARK: &str = include_str!("dark.css");
 /// A generous mean width of a character, for laying out text without a font.
 pub const CHAR_WIDTH: f64 = 6.9;
 pub const MARGIN: f64 = 20.0;
-const LINE_HEIGHT: f64 = 18.0;
+const WIDE: f64 = 920.0;
+/// What a screen of 390 px leaves.
+const NARROW: f64 = 368.0;
+pub const LINE_HEIGHT: f64 = 18.0;
 
 pub type Point = (f64, f64);
 
@@ -27,24 +30,29 @@ pub struct Chart {
     title: String,
     size: Point,
     body: String,
+    /// The same, laid out for a phone.
+    narrow: Option<Box<Chart>>,
 }
 
 impl Chart {
-    /// For a page that has the style sheets.
+    /// For a page that has the style sheets, and shows the layout that fits.
     pub fn inline(&self) -> String {
-        self.svg("")
+        match &self.narrow {
+            Some(narrow) => self.svg("chart wide", "") + &narrow.svg("chart narrow", ""),
+            None => self.svg("chart", ""),
+        }
     }
 
-    /// A file that brings its own.
+    /// A file that brings its own style sheets.
     pub fn file(&self) -> String {
         let dark = format!("@media (prefers-color-scheme: dark) {{\n{DARK}}}\n");
-        self.svg(&element("style", &format!("\n{LIGHT}{dark}"))) + "\n"
+        self.svg("chart", &element("style", &format!("\n{LIGHT}{dark}"))) + "\n"
     }
 
-    fn svg(&self, style: &str) -> String {
+    fn svg(&self, class: &str, style: &str) -> String {
         let (width, height) = self.size;
         format!(
-            r#"<svg xmlns="http://www.w3.org/2000/svg" class="chart" role="img" aria-label="{}" width="{width:.0}" height="{height:.0}" viewBox="0 0 {width:.0} {height:.0}">{style}<rect class="paper" width="100%" height="100%" rx="10"/>
+            r#"<svg xmlns="http://www.w3.org/2000/svg" class="{class}" role="img" aria-label="{}" width="{width:.0}" height="{height:.0}" viewBox="0 0 {width:.0} {height:.0}">{style}<rect class="paper" width="100%" height="100%" rx="10"/>
 {}</svg>"#,
             escape(&self.title),
             self.body,
@@ -54,40 +62,65 @@ impl Chart {
 
 pub struct Canvas {
     title: String,
+    subtitle: String,
     body: String,
     pub width: f64,
-    /// Where the heading and legend end.
+    /// Where what has been drawn so far ends.
     pub top: f64,
 }
 
 impl Canvas {
-    pub fn new(width: f64, title: &str, subtitle: &str) -> Self {
+    pub fn new(title: &str, subtitle: &str) -> Self {
+        Self::of_width(WIDE, title, subtitle)
+    }
+
+    fn of_width(width: f64, title: &str, subtitle: &str) -> Self {
         let mut canvas = Self {
             title: title.into(),
+            subtitle: subtitle.into(),
             body: String::new(),
             width,
-            top: 44.0,
+            top: 16.0,
         };
-        let room = width - 2.0 * MARGIN;
-        canvas.text(
-            "title",
-            (MARGIN, 26.0),
-            Anchor::Start,
-            &clipped(title, room / 1.2),
-        );
-        // Wrapped and never clipped, since it says what the figures are of.
-        for line in wrapped(subtitle, (room / CHAR_WIDTH) as usize, "") {
-            canvas.text("muted", (MARGIN, canvas.top + 2.0), Anchor::Start, &line);
-            canvas.top += LINE_HEIGHT;
-        }
+        canvas.paragraph("title", title, 1.3);
+        canvas.paragraph("muted", subtitle, 1.0);
         canvas
+    }
+
+    /// The chart that `paint` draws in each layout. It returns the height that it took.
+    pub fn draw(mut self, paint: impl Fn(&mut Self) -> f64) -> Chart {
+        let mut narrow = Self::of_width(NARROW, &self.title, &self.subtitle);
+        let heights = (paint(&mut self), paint(&mut narrow));
+        Chart {
+            narrow: Some(Box::new(narrow.finish(heights.1))),
+            ..self.finish(heights.0)
+        }
+    }
+
+    pub fn is_narrow(&self) -> bool {
+        self.width < WIDE
+    }
+
+    /// The lines into which `text` wraps, at `scale` times the usual size.
+    pub fn lines(&self, text: &str, scale: f64) -> Vec<String> {
+        let room = (self.width - 2.0 * MARGIN) / scale;
+        let lines = wrapped(text, (room / CHAR_WIDTH) as usize, "");
+        lines.iter().map(|line| clipped(line, room)).collect()
+    }
+
+    /// Adds wrapped text below what is there.
+    pub fn paragraph(&mut self, class: &str, text: &str, scale: f64) {
+        for line in self.lines(text, scale) {
+            self.text(class, (MARGIN, self.top + 9.0), Anchor::Start, &line);
+            self.top += LINE_HEIGHT + 8.0 * (scale - 1.0);
+        }
     }
 
     /// Lays out a legend below the heading. `swatch` draws the sample of item `index` at a point.
     pub fn legend(&mut self, names: &[&str], swatch: impl Fn(&mut Self, usize, Point)) {
         let mut x = MARGIN;
         for (index, name) in names.iter().enumerate() {
-            let name = clipped(name, 260.0);
+            let name = clipped(name, self.width - 2.0 * MARGIN - 20.0);
             let width = text_width(&name) + 42.0;
             if x + width > self.width && x > MARGIN {
                 (x, self.top) = (MARGIN, self.top + LINE_HEIGHT);
@@ -162,7 +195,8 @@ impl Canvas {
     }
 
     fn shape(&mut self, tag: &str, tip: &str) {
-        self.push(if tip.is_empty() {
+        // A finger brings up no tooltip.
+        self.push(if tip.is_empty() || self.is_narrow() {
             format!("<{tag}/>")
         } else {
             element(tag, &leaf("title", tip))
@@ -173,11 +207,12 @@ impl Canvas {
         self.body.extend([&markup, "\n"]);
     }
 
-    pub fn finish(self, height: f64) -> Chart {
+    fn finish(self, height: f64) -> Chart {
         Chart {
             title: self.title,
             size: (self.width, height),
             body: self.body,
+            narrow: None,
         }
     }
 }

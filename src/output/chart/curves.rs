@@ -2,11 +2,11 @@
 
 use super::axis::{Axis, Scale};
 use super::canvas::{Canvas, Chart, Point, clipped};
-use super::plot::{Curve, Plot, Style};
-use super::{WIDTH, legend_of, sheet};
+use super::plot::{self, Curve, Plot, Style};
+use super::{legend_of, sheet};
 use crate::output::analysis::{Analysis, Total, distinct, grouped};
 use crate::output::summary::device;
-use crate::output::units::{figure, percent};
+use crate::output::units::{binary_bytes, figure, percent};
 use crate::record::{Probe, Run};
 
 const HEIGHT: f64 = 290.0;
@@ -77,6 +77,7 @@ pub fn size(analysis: &Analysis) -> Option<Chart> {
         y: ("% of roof", Scale::Linear),
         curves,
         labels: Vec::new(),
+        marks: Vec::new(),
     };
     plot.draw(sheet(analysis, "What size costs"), HEIGHT)
 }
@@ -111,7 +112,7 @@ pub fn roofline(analysis: &Analysis) -> Option<Chart> {
     let intensities = rungs.iter().map(|(.., total)| place(*total).0);
     let (low, high) = Axis::over(intensities.chain(INTENSITIES), Scale::Log10, 12).ends();
     curves.push(roof_line(
-        &format!("memory roof beside these rows, {} GB/s", figure(roof)),
+        &format!("roof beside these rows, {} GB/s", figure(roof)),
         [low, high].map(|x| (x, x * roof)),
     ));
     let named = rungs
@@ -130,6 +131,7 @@ pub fn roofline(analysis: &Analysis) -> Option<Chart> {
         y: ("GFLOP/s", Scale::Log10),
         curves,
         labels: labels.collect(),
+        marks: Vec::new(),
     };
     plot.draw(sheet(analysis, "Roofline"), HEIGHT)
 }
@@ -168,37 +170,59 @@ pub fn threads(analysis: &Analysis) -> Option<Chart> {
         y: ("GB/s", Scale::Linear),
         curves,
         labels: Vec::new(),
+        marks: Vec::new(),
     };
     plot.draw(
-        Canvas::new(WIDTH, "What more cores bring", &device::title(run)),
+        Canvas::new("What more cores bring", &device::title(run)),
         HEIGHT,
     )
 }
 
+/// A panel for each unit that the curves are in. Findings in the unit of x are marked on it.
 pub fn probe(run: &Run, probe: &Probe) -> Option<Chart> {
-    let curves = probe.series.iter().enumerate().map(|(index, series)| {
-        let points = series
-            .points
-            .iter()
-            .map(|&(x, y)| ((x, y), format!("{x}: {}", figure(y))));
-        Curve {
-            name: series.name.clone(),
-            style: Style::Line(index),
-            points: points.collect(),
-        }
-    });
+    fn unit(label: &str) -> Option<&str> {
+        Some(label.rsplit_once(", ")?.1)
+    }
+    let in_bytes = unit(&probe.x_label) == Some("bytes");
     let scale = match probe.log_x {
-        true if probe.x_label.ends_with("bytes") => Scale::Bytes,
+        true if in_bytes => Scale::Bytes,
         true => Scale::Log2,
         false => Scale::Linear,
     };
-    let plot = Plot {
-        x: (&probe.x_label, scale),
-        y: (&probe.y_label, Scale::Linear),
-        curves: curves.collect(),
-        labels: Vec::new(),
-    };
-    plot.draw(Canvas::new(WIDTH, &probe.title, &run.device.name), 220.0)
+    let steps = (probe.findings.iter()).filter(|finding| in_bytes && finding.unit == "bytes");
+    let marks = steps.map(|step| {
+        (
+            step.value,
+            format!("{}: {}", step.name, binary_bytes(step.value)),
+        )
+    });
+    let panels = grouped(probe.series.iter().enumerate(), |(_, series)| {
+        unit(&series.name).filter(|unit| probe.y_label.contains(unit))
+    });
+    let height = if panels.len() > 1 { 110.0 } else { 220.0 };
+    let plots = panels.into_iter().map(|(unit, series)| {
+        let curves = series.into_iter().map(|(index, series)| {
+            let points = series.points.iter();
+            let points = points.map(|&(x, y)| ((x, y), format!("{x}: {}", figure(y))));
+            Curve {
+                name: series.name.clone(),
+                style: Style::Line(index),
+                points: points.collect(),
+            }
+        });
+        Plot {
+            x: (&probe.x_label, scale),
+            y: (unit.unwrap_or(&probe.y_label), Scale::Linear),
+            curves: curves.collect(),
+            labels: Vec::new(),
+            marks: marks.clone().collect(),
+        }
+    });
+    plot::draw(
+        plots.collect(),
+        Canvas::new(&probe.title, &run.device.name),
+        height,
+    )
 }
 
 fn roof_line(name: &str, points: impl IntoIterator<Item = Point>) -> Curve {

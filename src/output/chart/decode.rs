@@ -2,7 +2,7 @@
 
 use super::axis::{Axis, Scale};
 use super::bars::{Bar, Bars, Ink};
-use super::canvas::{Anchor, Chart, MARGIN, clipped, text_width};
+use super::canvas::{Anchor, Canvas, Chart, MARGIN, clipped, text_width};
 use super::sheet;
 use crate::output::analysis::{Analysis, DecodedToken, Total, distinct};
 use crate::output::summary::cell;
@@ -68,20 +68,22 @@ pub fn timelines(analysis: &Analysis) -> Vec<Chart> {
         (!events.is_empty()).then_some((token.build(), events))
     });
     let ends = traced.clone().flat_map(|(_, events)| events);
-    let axis = Axis::over(ends.map(|event| event.end_us), Scale::Linear, 10);
+    let end_us = ends.map(|event| event.end_us).fold(0.0, f64::max);
     traced
-        .map(|(build, events)| timeline(analysis, build, events, &axis))
+        .map(|(build, events)| {
+            let canvas = sheet(analysis, &format!("One layer in time: {build}"));
+            canvas.draw(|canvas| timeline(canvas, events, end_us))
+        })
         .collect()
 }
 
-fn timeline(analysis: &Analysis, build: &str, events: &[Event], axis: &Axis) -> Chart {
+fn timeline(canvas: &mut Canvas, events: &[Event], end_us: f64) -> f64 {
     const OVERLAPPED: Ink = Ink::Grey("overlaps the launch before");
     let ink_of = |event: &Event| match Subject::named(&event.name) {
         Some(Subject::Overhead(overhead)) => ink(overhead),
         _ => GEMVS,
     };
     let label = |event: &Event| event.name.replace(".weight", "");
-    let mut canvas = sheet(analysis, &format!("One layer in time: {build}"));
     let overlaps = events.iter().any(|event| event.kernel.is_some());
     let inks = distinct((events.iter().map(ink_of)).chain(overlaps.then_some(OVERLAPPED)));
     let names: Vec<_> = inks.iter().map(|ink| ink.name()).collect();
@@ -90,8 +92,9 @@ fn timeline(analysis: &Analysis, build: &str, events: &[Event], axis: &Axis) -> 
     });
 
     let widths = events.iter().map(|event| text_width(&label(event)));
-    let labels = widths.fold(0.0, f64::max).min(300.0);
+    let labels = widths.fold(0.0, f64::max).min(canvas.width / 3.0);
     let (left, right) = (MARGIN + labels + 12.0, canvas.width - MARGIN - 70.0);
+    let axis = Axis::over([end_us], Scale::Linear, ((right - left) / 40.0) as usize);
     let x = |us: f64| left + axis.share(us) * (right - left);
     let top = canvas.top + 4.0;
     let bottom = top + events.len() as f64 * PITCH + 4.0;
@@ -132,5 +135,5 @@ fn timeline(analysis: &Analysis, build: &str, events: &[Event], axis: &Axis) -> 
         let charged = format!("{} µs", figure(event.charged_us));
         canvas.text("", (right + 14.0, y), Anchor::Start, &charged);
     }
-    canvas.finish(bottom + 54.0)
+    bottom + 54.0
 }

@@ -2,13 +2,15 @@
 
 use std::collections::HashMap;
 
-use super::canvas::{Anchor, Chart, MARGIN, clipped, text_width};
+use super::canvas::{Anchor, Canvas, Chart, MARGIN, Point, clipped, text_width};
 use super::sheet;
 use crate::output::analysis::{Analysis, DecodedToken, distinct};
 use crate::output::units::{figure, percent};
 use crate::record::Row;
 
-const CELL_HEIGHT: f64 = 26.0;
+const CELL_HEIGHT: f64 = 24.0;
+/// Room for a number. Layers that do not fit side by side at this width go on below.
+const LEAST_CELL_WIDTH: f64 = 21.0;
 
 /// Evenly spaced stops of a scale that rises steadily in lightness, so that it reads without
 /// colour vision.
@@ -73,101 +75,112 @@ impl<'a> Grid<'a> {
         if cells.is_empty() || self.layers.is_empty() {
             return None;
         }
-        let mut canvas = sheet(
+        let timed = rows.iter().filter_map(|&row| Some((row, row.pct_roof()?)));
+        let lowest = timed.min_by(|a, b| a.1.total_cmp(&b.1)).map(|(row, _)| row);
+        let cell = |role: &String, layer| cells.get(&(role.clone(), layer)).copied();
+        let canvas = sheet(
             self.analysis,
             &format!("% of roof by layer and role: {kernel}"),
         );
-        let labels = self
-            .roles
-            .iter()
-            .map(|(role, _)| text_width(role))
+        Some(canvas.draw(|canvas| self.paint(canvas, cell, lowest)))
+    }
+
+    fn paint<'r>(
+        &self,
+        canvas: &mut Canvas,
+        cell: impl Fn(&String, Option<u32>) -> Option<&'r Row>,
+        lowest: Option<&Row>,
+    ) -> f64 {
+        let widths = self.roles.iter().map(|(role, _)| text_width(role));
+        let labels = widths
             .fold(0.0, f64::max)
+            .min(canvas.width * 0.3)
             .min(180.0);
-        let (left, top) = (MARGIN + labels + 10.0, canvas.top + 4.0);
-        let width = ((canvas.width - MARGIN - left) / self.layers.len() as f64).min(90.0);
-        for (line, (role, layered)) in self.roles.iter().enumerate() {
-            let y = top + line as f64 * CELL_HEIGHT;
-            let middle = y + CELL_HEIGHT / 2.0;
-            canvas.text(
-                "",
-                (left - 8.0, middle),
-                Anchor::End,
-                &clipped(role, labels),
-            );
-            let (layers, width) = match layered {
-                true => (self.layers.iter().copied().map(Some).collect(), width),
-                false => (vec![None], width * self.layers.len() as f64),
-            };
-            for (column, layer) in layers.into_iter().enumerate() {
-                let x = left + column as f64 * width;
-                let size = (width - 1.0, CELL_HEIGHT - 1.0);
-                let row = cells.get(&(role.clone(), layer));
-                let Some((row, pct, timing)) =
-                    row.and_then(|row| Some((row, row.pct_roof()?, row.timing()?)))
-                else {
-                    canvas.rect(r#"class="blank""#, (x, y), size, "no time");
-                    continue;
-                };
-                let tip = format!(
-                    "{}, {}: {}%, {} us",
-                    row.subject.name(),
-                    row.kernel_name(),
-                    percent(pct),
-                    figure(timing.us)
-                );
-                canvas.rect(&fill(pct), (x, y), size, &tip);
-                if width >= 20.0 {
-                    let class = if pct < 48.0 { "on-dark" } else { "on-light" };
-                    canvas.text(
-                        class,
-                        (x + size.0 / 2.0, middle - 1.0),
-                        Anchor::Middle,
-                        &format!("{pct:.0}"),
-                    );
+        let left = MARGIN + labels + 8.0;
+        let room = canvas.width - MARGIN - left;
+        let bands = self
+            .layers
+            .len()
+            .div_ceil((room / LEAST_CELL_WIDTH) as usize);
+        let columns = self.layers.len().div_ceil(bands);
+        let width = (room / columns as f64).min(90.0);
+        let mut outline = None;
+        let mut line = |canvas: &mut Canvas, role: &String, layers: &[Option<u32>], width: f64| {
+            let label = (left - 8.0, canvas.top + CELL_HEIGHT / 2.0);
+            canvas.text("", label, Anchor::End, &clipped(role, labels));
+            for (column, &layer) in layers.iter().enumerate() {
+                let at = (left + column as f64 * width, canvas.top);
+                let (row, size) = (cell(role, layer), (width - 1.0, CELL_HEIGHT - 1.0));
+                paint_cell(canvas, row, at, size);
+                if row
+                    .zip(lowest)
+                    .is_some_and(|(row, lowest)| std::ptr::eq(row, lowest))
+                {
+                    outline = Some((at, size));
                 }
             }
+            canvas.top += CELL_HEIGHT;
+        };
+        let roles = |in_layers| self.roles.iter().filter(move |role| role.1 == in_layers);
+        for band in self.layers.chunks(columns) {
+            let y = canvas.top + 14.0;
+            canvas.text("muted", (left - 8.0, y), Anchor::End, "layer");
+            for (column, layer) in band.iter().enumerate() {
+                let x = left + (column as f64 + 0.5) * width;
+                canvas.text("muted", (x, y), Anchor::Middle, &layer.to_string());
+            }
+            canvas.top += 24.0;
+            let layers: Vec<_> = band.iter().copied().map(Some).collect();
+            roles(true).for_each(|(role, _)| line(canvas, role, &layers, width));
         }
-        let bottom = top + self.roles.len() as f64 * CELL_HEIGHT;
-        canvas.text("muted", (left - 8.0, bottom + 12.0), Anchor::End, "layer");
-        for (column, layer) in self
-            .layers
-            .iter()
-            .enumerate()
-            .step_by((30.0 / width).ceil() as usize)
-        {
-            let x = left + (column as f64 + 0.5) * width;
-            canvas.text(
-                "muted",
-                (x, bottom + 12.0),
-                Anchor::Middle,
-                &layer.to_string(),
-            );
+        canvas.top += 4.0;
+        roles(false).for_each(|(role, _)| line(canvas, role, &[None], width * columns as f64));
+        if let Some((at, size)) = outline {
+            canvas.rect(r#"class="lowest""#, at, size, "");
         }
-        let x = |pct: u8| left + 3.0 * f64::from(pct);
+
+        let (x, y) = (|pct: u8| left + 2.0 * f64::from(pct), canvas.top + 14.0);
         for pct in (0..100).step_by(5) {
-            canvas.rect(
-                &fill(f64::from(pct) + 2.5),
-                (x(pct), bottom + 34.0),
-                (15.5, 10.0),
-                "",
-            );
+            canvas.rect(&fill(f64::from(pct) + 2.5), (x(pct), y), (10.5, 10.0), "");
         }
         for pct in (0..=100).step_by(25) {
             canvas.text(
                 "muted",
-                (x(pct), bottom + 56.0),
+                (x(pct), y + 22.0),
                 Anchor::Middle,
                 &pct.to_string(),
             );
         }
-        canvas.text(
-            "muted",
-            (x(104), bottom + 39.0),
-            Anchor::Start,
-            "% of roof; grey cells have no time",
-        );
-        Some(canvas.finish(bottom + 76.0))
+        canvas.text("muted", (left - 8.0, y + 5.0), Anchor::End, "% roof");
+        canvas.top = y + 34.0;
+        let lowest = lowest.map_or(String::new(), |row| {
+            let pct = percent(row.pct_roof().unwrap_or_default());
+            format!(
+                "The lowest cell is outlined: {}, {pct}%. ",
+                row.subject.name()
+            )
+        });
+        canvas.paragraph("muted", &(lowest + "Grey cells have no time."), 1.0);
+        canvas.top + 14.0
     }
+}
+
+fn paint_cell(canvas: &mut Canvas, row: Option<&Row>, (x, y): Point, size: Point) {
+    let timed = row.and_then(|row| Some((row, row.pct_roof()?, row.timing()?)));
+    let Some((row, pct, timing)) = timed else {
+        return canvas.rect(r#"class="blank""#, (x, y), size, "no time");
+    };
+    let (tensor, kernel) = (row.subject.name(), row.kernel_name());
+    let tip = format!(
+        "{tensor}, {kernel}: {}%, {} us",
+        percent(pct),
+        figure(timing.us)
+    );
+    canvas.rect(&fill(pct), (x, y), size, &tip);
+    let class = if pct < 48.0 { "on-dark" } else { "on-light" };
+    let middle = (x + size.0 / 2.0, y + size.1 / 2.0);
+    // The style sheet centres these, which are most of a large page.
+    canvas.text(class, middle, Anchor::Start, &format!("{pct:.0}"));
 }
 
 fn fill(pct: f64) -> String {

@@ -10,24 +10,23 @@ mod plot;
 pub mod rankings;
 
 use super::analysis::Analysis;
-use super::summary::{conditions, device};
+use super::summary::conditions;
 use crate::record::Origin;
 use canvas::Canvas;
 
 pub use canvas::{Chart, DARK, LIGHT};
 
-const WIDTH: f64 = 920.0;
-
 /// Every chart that a run has data for, under a file stem that never changes.
 pub fn all(analysis: &Analysis) -> Vec<(String, Chart)> {
     let heat = heat::maps(analysis).into_iter().next();
+    let time = rankings::times(analysis).into_iter().next();
     let charts = [
         ("ladder", rankings::ladder(analysis)),
         ("token", rankings::token(analysis)),
         ("heatmap", heat.map(|(_, chart)| chart)),
         ("size", curves::size(analysis)),
         ("roofline", curves::roofline(analysis)),
-        ("time", rankings::time(analysis)),
+        ("time", time.map(|(_, chart)| chart)),
         ("decode", decode::parts(analysis)),
         ("timeline", decode::timelines(analysis).into_iter().next()),
         ("threads", curves::threads(analysis)),
@@ -49,12 +48,8 @@ pub fn all(analysis: &Analysis) -> Vec<(String, Chart)> {
 
 /// A canvas that says what its figures are of, since a chart may be shown alone.
 fn sheet(analysis: &Analysis, title: &str) -> Canvas {
-    let subtitle = format!(
-        "{} ({})",
-        device::subject(analysis.run),
-        conditions(analysis)
-    );
-    Canvas::new(WIDTH, title, &subtitle)
+    let subtitle = format!("{} ({})", analysis.name, conditions(analysis));
+    Canvas::new(title, &subtitle)
 }
 
 /// The colour and the name of those whose kernels have this origin.

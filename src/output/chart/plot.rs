@@ -1,7 +1,7 @@
 //! Points and lines over two axes.
 
 use super::axis::{Axis, Scale};
-use super::canvas::{Anchor, Canvas, Chart, MARGIN, Point};
+use super::canvas::{Anchor, Canvas, Chart, MARGIN, Point, text_width};
 
 /// How many `c0`, `c1`, ... classes the style sheets have.
 const COLOURS: usize = 6;
@@ -30,11 +30,27 @@ pub struct Plot<'a> {
     pub curves: Vec<Curve>,
     /// Text beside some points.
     pub labels: Vec<(Point, String)>,
+    /// Values of x that get a vertical line, and its text.
+    pub marks: Vec<(f64, String)>,
+}
+
+/// Draws `plots` one below another. `None` if there is nothing to draw.
+pub fn draw(mut plots: Vec<Plot>, canvas: Canvas, height: f64) -> Option<Chart> {
+    plots.iter_mut().for_each(Plot::keep_drawable);
+    plots.retain(|plot| !plot.curves.is_empty());
+    plots.first()?;
+    Some(canvas.draw(|canvas| {
+        plots.iter().for_each(|plot| plot.paint(canvas, height));
+        canvas.top + 8.0
+    }))
 }
 
 impl Plot<'_> {
-    /// `None` if there is nothing to draw.
-    pub fn draw(mut self, mut canvas: Canvas, height: f64) -> Option<Chart> {
+    pub fn draw(self, canvas: Canvas, height: f64) -> Option<Chart> {
+        draw(vec![self], canvas, height)
+    }
+
+    fn keep_drawable(&mut self) {
         for curve in &mut self.curves {
             curve
                 .points
@@ -42,7 +58,9 @@ impl Plot<'_> {
             curve.points.sort_by(|(a, _), (b, _)| a.0.total_cmp(&b.0));
         }
         self.curves.retain(|curve| !curve.points.is_empty());
-        self.curves.first()?;
+    }
+
+    fn paint(&self, canvas: &mut Canvas, height: f64) {
         let names: Vec<_> = self
             .curves
             .iter()
@@ -54,7 +72,7 @@ impl Plot<'_> {
             style.marker(canvas, (x, y), "");
         });
 
-        let (left, right) = (MARGIN + 58.0, canvas.width - MARGIN - 14.0);
+        let (left, right) = (MARGIN + 54.0, canvas.width - MARGIN - 10.0);
         let (top, bottom) = (canvas.top + 12.0, canvas.top + 12.0 + height);
         let points = self
             .curves
@@ -88,19 +106,49 @@ impl Plot<'_> {
             Anchor::Middle,
             self.x.0,
         );
-        canvas.upright_text((MARGIN + 6.0, (top + bottom) / 2.0), self.y.0);
+        canvas.upright_text((MARGIN + 2.0, (top + bottom) / 2.0), self.y.0);
 
         let place = |(a, b): Point| (x(a), y(b));
-        for curve in self.curves.iter().rev() {
+        // The first line is drawn over the others. With dots the later, fewer ones are.
+        let is_dots = |curve: &&Curve| matches!(curve.style, Style::Dots(_));
+        let lines = self.curves.iter().rev().filter(|curve| !is_dots(curve));
+        for curve in lines.chain(self.curves.iter().filter(is_dots)) {
             let placed: Vec<_> = curve
                 .points
                 .iter()
                 .map(|(point, _)| place(*point))
                 .collect();
-            curve.style.line(&mut canvas, &placed);
+            curve.style.line(canvas, &placed);
             for (&point, (_, tip)) in placed.iter().zip(&curve.points) {
-                curve.style.marker(&mut canvas, point, tip);
+                curve.style.marker(canvas, point, tip);
             }
+        }
+        let beside = |canvas: &mut Canvas, class, (x, y): Point, text: &str| match x
+            + 9.0
+            + text_width(text)
+            < canvas.width
+        {
+            true => canvas.text(class, (x + 9.0, y), Anchor::Start, text),
+            false => {
+                let end = (x - 9.0).max(left + text_width(text));
+                canvas.text(class, (end, y), Anchor::End, text);
+            }
+        };
+        let (low, high) = across.ends();
+        let marks = self
+            .marks
+            .iter()
+            .filter(|(at, _)| (low..=high).contains(at));
+        for (at, _) in marks.clone() {
+            canvas.line("axis dashed", &[(x(*at), top), (x(*at), bottom)]);
+        }
+        for (index, (at, text)) in marks.enumerate() {
+            beside(
+                canvas,
+                "muted halo",
+                (x(*at), top + 8.0 + 15.0 * index as f64),
+                text,
+            );
         }
         let mut taken: Vec<Point> = Vec::new();
         for (point, label) in &self.labels {
@@ -109,11 +157,11 @@ impl Plot<'_> {
                 .iter()
                 .all(|other| (other.0 - x).abs() > 110.0 || (other.1 - y).abs() > 12.0)
             {
-                canvas.text("", (x + 9.0, y), Anchor::Start, label);
+                beside(canvas, "halo", (x, y), label);
                 taken.push((x, y));
             }
         }
-        Some(canvas.finish(bottom + 54.0))
+        canvas.top = bottom + 46.0;
     }
 }
 

@@ -2,13 +2,13 @@
 
 use super::bars::{Bar, Bars, Ink};
 use super::canvas::{Canvas, Chart};
-use super::{WIDTH, legend_of, sheet};
+use super::{legend_of, sheet};
 use crate::output::analysis::{
     Analysis, Headline, RoleTime, Total, grouped, is_faulty, pj_per_byte,
 };
 use crate::output::summary::kernels::remark;
 use crate::output::summary::token::{milliseconds, tokens_per_second};
-use crate::output::summary::{causes, cell, conditions, device, noise};
+use crate::output::summary::{causes, cell, conditions, noise};
 use crate::output::units::{bytes, counted, figure, percent};
 use crate::record::Kernel;
 
@@ -72,7 +72,23 @@ pub fn token(analysis: &Analysis) -> Option<Chart> {
     against_roof(analysis, groups).draw(sheet(analysis, title))
 }
 
-pub fn time(analysis: &Analysis) -> Option<Chart> {
+/// The roles ranked by the time that the best kernels lose on them, and then by each build's.
+pub fn times(analysis: &Analysis) -> Vec<(String, Chart)> {
+    let mut roles = RoleTime::all(analysis);
+    let mut charts = vec![("best kernel".to_owned(), time(analysis, &roles, None))];
+    for (index, &label) in analysis.builds.iter().enumerate() {
+        let lost = |role: &RoleTime| role.builds[index].map_or(f64::MIN, |total| total.lost_us());
+        roles.sort_by(|a, b| lost(b).total_cmp(&lost(a)));
+        charts.push((label.to_owned(), time(analysis, &roles, Some(label))));
+    }
+    let drawn = charts.into_iter();
+    drawn
+        .filter_map(|(name, chart)| Some((name, chart?)))
+        .collect()
+}
+
+/// Each role's first bar is that of the build `leader`, or of the best kernels.
+fn time(analysis: &Analysis, roles: &[RoleTime], leader: Option<&str>) -> Option<Chart> {
     // Only a model's tensors add up to a token.
     analysis.coverage.as_ref()?;
     let bar = |label: &str, total: Total, lost: Ink, strong: bool| Bar {
@@ -94,16 +110,19 @@ pub fn time(analysis: &Analysis) -> Option<Chart> {
         strong,
     };
     let mut bars = Vec::new();
-    for role in RoleTime::all(analysis) {
-        bars.push(bar(
-            &role.role,
-            role.best,
-            LOST,
-            !analysis.builds.is_empty(),
-        ));
-        let builds = analysis.builds.iter().zip(role.builds);
+    for role in roles {
+        let builds = analysis.builds.iter().zip(&role.builds);
+        let builds =
+            builds.filter_map(|(&label, &total)| Some((Some(label), total?, LOST_BY_GGML)));
+        let mut own = Vec::from_iter([(None, role.best, LOST)].into_iter().chain(builds));
+        own.sort_by_key(|&(build, ..)| build != leader);
         bars.extend(
-            builds.filter_map(|(label, total)| Some(bar(label, total?, LOST_BY_GGML, false))),
+            own.into_iter()
+                .enumerate()
+                .map(|(index, (build, total, lost))| match index {
+                    0 => bar(&role.role, total, lost, !analysis.builds.is_empty()),
+                    _ => bar(build.unwrap_or("best kernel"), total, lost, false),
+                }),
         );
     }
     let unit = "ms, summed over the measured tensors";
@@ -167,7 +186,7 @@ pub fn roof(analysis: &Analysis) -> Option<Chart> {
         .device
         .pin_gbps
         .map(|pin| (pin, format!("pin rate, {} GB/s", figure(pin))));
-    let canvas = Canvas::new(WIDTH, "The roof is the fastest reader", &run.device.name);
+    let canvas = Canvas::new("The roof is the fastest reader", &run.device.name);
     Bars {
         unit: "GB/s",
         groups: groups.collect(),
@@ -191,7 +210,7 @@ pub fn devices(analyses: &[Analysis]) -> Option<Chart> {
             } else {
                 "tensors"
             };
-            let subject = device::subject(analysis.run);
+            let subject = &analysis.name;
             groups.push((
                 format!(
                     "{subject}: {} {what} ({})",
@@ -202,11 +221,7 @@ pub fn devices(analyses: &[Analysis]) -> Option<Chart> {
             ));
         }
     }
-    let canvas = Canvas::new(
-        WIDTH,
-        "Side by side",
-        "Each run against the roof that it measured",
-    );
+    let canvas = Canvas::new("Side by side", "Each run against the roof that it measured");
     Bars {
         unit: "% of the run's own roof",
         groups,

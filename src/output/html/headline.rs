@@ -4,8 +4,9 @@ use crate::output::analysis::{Analysis, Headline, KernelTotal};
 use crate::output::chart::legend_of;
 use crate::output::markup::{element, leaf};
 use crate::output::summary::token::{CAVEAT, milliseconds};
-use crate::output::summary::{cell, conditions, decode, device, noise};
+use crate::output::summary::{cell, conditions, decode, noise};
 use crate::output::units::{self, bytes, counted, figure, percent};
+use crate::record::ModelInfo;
 
 /// Beyond this many types, the ladder tells the rest.
 const SHOWN: usize = 3;
@@ -22,7 +23,7 @@ pub fn render(analysis: &Analysis) -> String {
     let badges: String = badges
         .map(|badge| leaf(r#"span class="badge""#, &badge))
         .collect();
-    let mut markup = leaf("h1", &device::subject(run)) + &element("p", &badges);
+    let mut markup = leaf("h1", &analysis.name) + &element("p", &badges);
     let headlines = Headline::all(analysis);
     for headline in headlines.iter().take(SHOWN) {
         let sentences = match &analysis.decodes[..] {
@@ -30,13 +31,9 @@ pub fn render(analysis: &Analysis) -> String {
             _ => decode::answers(analysis),
         };
         markup.extend(sentences.iter().map(|text| leaf(r#"p class="lead""#, text)));
-        let mut tiles = vec![roof_tile(analysis, Some(headline)), at_roof_tile(headline)];
-        tiles.extend(
-            headline
-                .entries
-                .iter()
-                .map(|entry| kernel_tile(headline, entry)),
-        );
+        let kernels = headline.entries.iter();
+        let mut tiles: Vec<_> = kernels.map(|entry| kernel_tile(headline, entry)).collect();
+        tiles.extend([at_roof_tile(headline), roof_tile(analysis, Some(headline))]);
         markup += &element(r#"div class="tiles""#, &tiles.concat());
         markup += &leaf(r#"p class="note""#, &scope(analysis, headline));
     }
@@ -58,7 +55,7 @@ fn sentence(headline: &Headline) -> String {
         (true, name) => format!("a {name} token's weights"),
         (false, name) => format!("the {name} tensors"),
     };
-    let part = if headline.share.is_some_and(|share| share < 1.0) {
+    let part = if headline.of_token && headline.share != Some(1.0) {
         "part of "
     } else {
         ""
@@ -93,7 +90,10 @@ fn scope(analysis: &Analysis, headline: &Headline) -> String {
             "{}% of a token's bytes, {size}; ~ is scaled from that to all of them. {CAVEAT}",
             percent((100.0 * share).min(99.9))
         ),
-        None => format!("The replayed tensors, {size}. {CAVEAT}"),
+        None => match analysis.run.model.as_ref().and_then(ModelInfo::slice) {
+            Some(slice) => format!("Part of a token: {slice}, {size}. {CAVEAT}"),
+            None => format!("The replayed tensors, {size}. {CAVEAT}"),
+        },
     }
 }
 
@@ -125,8 +125,8 @@ fn at_roof_tile(headline: &Headline) -> String {
     let (value, unit) = time(headline, us);
     tile(
         label,
-        (&value, unit),
-        &format!("100%{}", rate(headline, us)),
+        ("100", "% of roof"),
+        &format!("{value} {unit}{}", rate(headline, us)),
         &meter("", 100.0),
     )
 }
@@ -135,15 +135,11 @@ fn kernel_tile(headline: &Headline, KernelTotal { kernel, total }: &KernelTotal)
     let (colour, owner) = legend_of(kernel.origin);
     let (value, unit) = time(headline, total.us);
     let noise = cell(noise(Some(*total)), |noise| format!(" · {noise}"));
-    let detail = format!(
-        "{}%{}{noise}",
-        percent(total.pct_roof()),
-        rate(headline, total.us)
-    );
+    let detail = format!("{value} {unit}{}{noise}", rate(headline, total.us));
     let meter = meter(&format!("c{colour}"), total.pct_roof());
     tile(
         &format!("{owner}: {}", kernel.name),
-        (&value, unit),
+        (&percent(total.pct_roof()), "% of roof"),
         &detail,
         &meter,
     )
@@ -164,7 +160,7 @@ fn rate(headline: &Headline, us: f64) -> String {
             if share < 1.0 { "~" } else { "" },
             figure(1e6 * share / us)
         ),
-        None => " of roof".into(),
+        None => String::new(),
     }
 }
 

@@ -14,7 +14,7 @@ use super::{Table, units};
 pub fn render(analyses: &[Analysis]) -> String {
     let several = analyses.len() > 1;
     let title = match analyses {
-        [only] => device::subject(only.run),
+        [only] => only.name.clone(),
         _ => format!("{} side by side", units::counted(analyses.len(), "run")),
     };
     let mut body = if several {
@@ -34,10 +34,10 @@ pub fn render(analyses: &[Analysis]) -> String {
 }
 
 fn side_by_side(title: &str, analyses: &[Analysis]) -> String {
-    let tabs = analyses.iter().enumerate().map(|(index, analysis)| {
+    let tabs = (1..).zip(analyses).map(|(number, analysis)| {
         leaf(
-            r#"button type="button""#,
-            &format!("{}. {}", index + 1, device::subject(analysis.run)),
+            &format!(r##"a href="#run-{number}""##),
+            &format!("{number}. {}", analysis.name),
         )
     });
     [
@@ -60,7 +60,7 @@ fn article(analysis: &Analysis) -> String {
         .map(|probe| picture(curves::probe(run, probe)));
     let chapters = [
         ("Where the token goes", decode_chapter(analysis)),
-        ("Layers", heat_maps(analysis)),
+        ("Layers", chooser("heat", "Kernel", heat::maps(analysis))),
         (
             "Ladder",
             [
@@ -89,7 +89,7 @@ fn article(analysis: &Analysis) -> String {
         (
             "Token",
             [
-                picture(rankings::time(analysis)),
+                chooser("time", "Ranked for", rankings::times(analysis)),
                 picture(rankings::token(analysis)),
                 folded(token::replay(analysis)),
             ]
@@ -145,27 +145,28 @@ fn decode_chapter(analysis: &Analysis) -> String {
     .concat()
 }
 
-/// The first map is shown; the others wait in templates, which cost the browser little.
-fn heat_maps(analysis: &Analysis) -> String {
-    let maps = heat::maps(analysis);
-    let Some((_, first)) = maps.first() else {
+/// Charts with a menu of their names. The first is shown; the others wait in templates, which cost
+/// the browser little.
+fn chooser(class: &str, label: &str, charts: Vec<(String, Chart)>) -> String {
+    let Some((_, first)) = charts.first() else {
         return String::new();
     };
-    let options: String = maps.iter().map(|(name, _)| leaf("option", name)).collect();
-    let chooser = element(
-        "label",
-        &format!(
-            "Kernel {}",
-            element(r#"select autocomplete="off""#, &options)
-        ),
-    );
-    let mut markup =
-        element(r#"div class="controls""#, &chooser) + &element("figure", &first.inline());
-    markup.extend(
-        maps.iter()
-            .map(|(_, chart)| element("template", &chart.inline())),
-    );
-    element(r#"div class="heat""#, &markup)
+    let mut markup = element("figure", &first.inline());
+    if charts.len() > 1 {
+        let options: String = charts
+            .iter()
+            .map(|(name, _)| leaf("option", name))
+            .collect();
+        let menu = element(r#"select autocomplete="off""#, &options);
+        let menu = element("label", &format!("{label} {menu}"));
+        markup = element(r#"div class="controls""#, &menu) + &markup;
+        markup.extend(
+            charts
+                .iter()
+                .map(|(_, chart)| element("template", &chart.inline())),
+        );
+    }
+    element(&format!(r#"div class="chooser {class}""#), &markup)
 }
 
 fn picture(chart: Option<Chart>) -> String {

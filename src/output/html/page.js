@@ -14,32 +14,40 @@ function make(tag, text, properties = {}) {
 function setUpTheme() {
   const dark = document.getElementById("dark");
   document.getElementById("theme").addEventListener("click", () => {
-    dark.media = matchMedia(dark.media).matches ? "not all" : "all";
+    dark.media = matchMedia(dark.media).matches ? "not all" : "screen";
   });
 }
 
-/** Shows one run at a time, and lists its chapters in the bar. */
+/** Shows the run that the address names, as in #layers-2, and lists its chapters in the bar. */
 function setUpRuns() {
   const runs = [...document.querySelectorAll(".run")];
-  const tabs = [...document.querySelectorAll(".tabs button")];
-  const show = (chosen) => {
-    runs.forEach((run, index) => (run.hidden = index !== chosen));
-    tabs.forEach((tab, index) => tab.setAttribute("aria-pressed", index === chosen));
-    const links = [...runs[chosen].querySelectorAll("h2")].map((heading) => {
-      heading.id = `${heading.textContent.toLowerCase()}-${chosen + 1}`;
+  const tabs = [...document.querySelectorAll(".tabs a")];
+  const chapters = runs.map((run, index) =>
+    [...run.querySelectorAll("h2")].map((heading) => {
+      heading.id = `${heading.textContent.toLowerCase().replaceAll(" ", "-")}-${index + 1}`;
       return make("a", heading.textContent, { href: `#${heading.id}` });
-    });
-    document.getElementById("chapters").replaceChildren(...links);
+    }),
+  );
+  runs.forEach((run, index) => (run.id = `run-${index + 1}`));
+  const show = () => {
+    const target = document.getElementById(location.hash.slice(1));
+    const chosen = Math.max(0, runs.indexOf(target?.closest(".run")));
+    const wasHidden = runs[chosen].hidden;
+    runs.forEach((run, index) => (run.hidden = index !== chosen));
+    tabs.forEach((tab, index) => tab.setAttribute("aria-current", index === chosen));
+    document.getElementById("chapters").replaceChildren(...chapters[chosen]);
+    // The browser cannot scroll to what is hidden.
+    if (wasHidden) target?.scrollIntoView();
   };
-  tabs.forEach((tab, index) => tab.addEventListener("click", () => show(index)));
-  show(0);
+  addEventListener("hashchange", show);
+  show();
 }
 
-function setUpHeatMap(root) {
-  const menu = root.querySelector("select");
-  const maps = root.querySelectorAll("template");
+function setUpChooser(menu) {
+  const root = menu.closest(".chooser");
+  const charts = root.querySelectorAll("template");
   menu.addEventListener("change", () => {
-    root.querySelector("figure").replaceChildren(maps[menu.selectedIndex].content.cloneNode(true));
+    root.querySelector("figure").replaceChildren(charts[menu.selectedIndex].content.cloneNode(true));
   });
 }
 
@@ -81,6 +89,7 @@ function setUpRows(root) {
       .filter((row) => chosen.every(([index, menu]) => row[index] === menu.value))
       .filter((row) => words.every((word) => has(row, word)));
     body.replaceChildren();
+    root.querySelector(".scroll").scrollTop = 0;
     extend();
   };
 
@@ -98,7 +107,8 @@ function setUpRows(root) {
 
     const values = MENUS.includes(name) ? [...new Set(rows.map((row) => row[index]))] : [];
     if (values.length > 1) {
-      const menu = make("select", "", { name, onchange: refresh });
+      // After Back the browser would show the old choice, and tell no one.
+      const menu = make("select", "", { name, autocomplete: "off", onchange: refresh });
       menu.append(new Option("all", ""), ...values.filter(Boolean).map((v) => new Option(v, v)));
       search.parentElement.appendChild(make("label", name)).append(menu);
       menus.set(index, menu);
@@ -111,5 +121,5 @@ function setUpRows(root) {
 
 setUpTheme();
 setUpRuns();
-document.querySelectorAll(".heat").forEach(setUpHeatMap);
+document.querySelectorAll(".chooser select").forEach(setUpChooser);
 document.querySelectorAll(".rows").forEach(setUpRows);

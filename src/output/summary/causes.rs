@@ -97,30 +97,17 @@ impl Found<'_> {
 /// The rows whose energy is shown, under the name of their shape: for each shape its best kernel
 /// and those that are not ours, then every token replay.
 pub fn metered<'a>(analysis: &'a Analysis) -> Vec<(&'a str, &'a Row)> {
-    let metered: Vec<_> = cold_rows(analysis)
-        .filter(|row| pj_per_byte(row).is_some())
-        .collect();
-    let is_external = |row: &Row| {
-        analysis
-            .kernel(row)
-            .is_some_and(|kernel| !kernel.origin.is_ours())
-    };
+    let is_metered = |row: &&Row| pj_per_byte(row).is_some();
     let mut shown = Vec::new();
     for shape in &analysis.shapes {
-        let rows = metered.iter().filter(|row| shape.holds(row));
-        let rows = rows.filter(|row| row.is_of(shape.kernel) || is_external(row));
-        shown.extend(
-            grouped(rows, |row| row.kernel_name())
-                .into_iter()
-                .map(|(_, rows)| (&*shape.name, *rows[0])),
-        );
+        let kernels = shape.by_kernel.0.iter();
+        let kernels =
+            kernels.filter(|entry| entry.kernel == shape.kernel || !entry.kernel.origin.is_ours());
+        let rows = kernels.filter_map(|entry| entry.timings.rows().find(is_metered));
+        shown.extend(rows.map(|row| (&*shape.name, row)));
     }
-    shown.extend(
-        metered
-            .iter()
-            .filter(|row| row.is_token())
-            .map(|&row| ("token", row)),
-    );
+    let tokens = cold_rows(analysis).filter(|row| row.is_token() && is_metered(row));
+    shown.extend(tokens.map(|row| ("token", row)));
     shown
 }
 

@@ -1,9 +1,10 @@
 //! What has no time, and why.
 
+use super::cell;
 use crate::output::analysis::{Analysis, Coverage, distinct, grouped};
 use crate::output::document::Section;
 use crate::output::units::{bytes, counted, share, some_of};
-use crate::record::{Outcome, Row, Run};
+use crate::record::{ModelInfo, Outcome, Row, Run};
 
 /// Lists stop here; the rows hold the rest.
 const SHOWN: usize = 6;
@@ -50,15 +51,22 @@ fn measured(run: &Run, coverage: &Coverage) -> String {
     if !run.settings.requantized.is_empty() {
         tensors += &format!(" requantized to {}", run.settings.requantized.join(" and "));
     }
-    let unknown = match run.model.as_ref().map_or(0, |model| model.unsized_tensors) {
-        0 => String::new(),
-        count => format!(
-            ", not counting {} of unknown size",
-            counted(count, "tensor")
+    let model = run.model.as_ref();
+    let (unknown, whole) = match model.map_or(0, |model| model.unsized_tensors) {
+        0 => (String::new(), "a token's bytes"),
+        count => (
+            format!(
+                "A token also reads {} of unknown size. ",
+                counted(count, "tensor")
+            ),
+            "the other bytes",
         ),
     };
+    let slice = cell(model.and_then(ModelInfo::slice), |slice| {
+        format!(" in {slice}")
+    });
     format!(
-        "Measured {} of a token's bytes ({} of {}, {tensors}){unknown}.",
+        "{unknown}Measured {} of {whole}{slice} ({} of {}, {tensors}).",
         share(coverage.bytes, coverage.token_bytes),
         bytes(coverage.bytes),
         bytes(coverage.token_bytes),

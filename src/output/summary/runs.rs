@@ -1,7 +1,7 @@
 //! Several runs, each against its own roof.
 
 use super::cell;
-use super::device::title;
+use super::device::{subject, title};
 use super::token::milliseconds;
 use crate::output::Table;
 use crate::output::analysis::{Analysis, Headline, KernelTotal};
@@ -29,7 +29,7 @@ pub fn side_by_side(analyses: &[Analysis]) -> Option<Section> {
         legend.push(format!(
             "{}: {}{threads}{interrupted}",
             index + 1,
-            title(run)
+            title(run).replacen(&subject(run), &analysis.name, 1)
         ));
         let about = [(index + 1).to_string()];
         let cells = |headline: &Headline| {

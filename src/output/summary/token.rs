@@ -5,7 +5,7 @@ use crate::output::Table;
 use crate::output::analysis::{Analysis, TokenReplay, TokenResult, grouped};
 use crate::output::document::Section;
 use crate::output::units::{figure, percent, significant, some_of};
-use crate::record::Origin;
+use crate::record::{ModelInfo, Origin};
 
 pub const CAVEAT: &str = "A chain of bare products, without attention or the KV cache: tok/s is \
     what the weights alone allow.";
@@ -45,6 +45,9 @@ pub fn replay(analysis: &Analysis) -> Option<Section> {
         .any(|result| result.tokens_per_second().is_some() && !result.is_whole())
     {
         caveat += " ~ is scaled from the part replayed to a whole token's bytes.";
+    }
+    if let Some(slice) = analysis.run.model.as_ref().and_then(ModelInfo::slice) {
+        caveat += &format!(" This is part of a token, {slice}, and so has no tok/s.");
     }
     if results.iter().any(|result| result.kernel.fuses()) {
         caveat += " Fused rows are set against fused rows only.";

@@ -74,7 +74,10 @@ fn the_report_has_a_heat_map_a_bar_and_a_timeline() {
 #[test]
 fn compare_shows_the_parts_and_judges_the_token() {
     let folder = folder_with(&[("old.json", &decoded(20.0)), ("new.json", &decoded(30.0))]);
-    let (text, _) = run_in(&folder, "compare old.json new.json --fail-slower 20", 0);
+    // The other build is wrong in both runs.
+    let (text, errors) = run_in(&folder, "compare old.json new.json --fail-slower 20", 1);
+    assert!(!errors.contains("regression"), "{errors}");
     assert_says(&text, &["attention stock decode 20.0 30.0 +50.0%"]);
-    run_in(&folder, "compare old.json new.json --fail-slower 5", 1);
+    let (_, errors) = run_in(&folder, "compare old.json new.json --fail-slower 5", 1);
+    assert_says(&errors, &["found 1 regression"]);
 }

@@ -219,6 +219,10 @@ fn files_that_are_no_run_are_refused_by_name_and_cause() {
             "it has schema 2, newer than",
         ),
         (r#"{"schema": 1}"#, "missing field `version`"),
+        (
+            &whole.replacen(r#""cols":4096"#, r#""cols":"K""#, 1),
+            "rows[0].cols: invalid type",
+        ),
     ] {
         fs::write(folder.path().join("bad.json"), content).unwrap();
         for command in ["report bad.json", "compare run.json bad.json"] {

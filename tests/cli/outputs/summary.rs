@@ -266,3 +266,37 @@ fn eighty_layers_fit_the_terminal() {
         ],
     );
 }
+
+#[test]
+fn a_slice_of_a_model_is_no_whole_token() {
+    let mut run = Saved::full(1);
+    run.0["model"]["name"] = json!("toy (12 of 48 layers)");
+    let (text, page) = (summary(&run), page(&run));
+    assert_says(
+        &text,
+        &[
+            "part of a token, 12 of 48 layers",
+            "100% of a token's bytes in 12 of 48 layers",
+        ],
+    );
+    assert_says(
+        &page,
+        &[
+            "reads part of a q4_0 token",
+            "Part of a token: 12 of 48 layers",
+        ],
+    );
+    assert!(!page.contains("The whole token") && !page.contains(" tok/s<"));
+}
+
+#[test]
+fn coverage_opens_with_what_is_unknown_and_is_never_infinite() {
+    let mut run = Saved::full(1);
+    set(
+        &mut run.0["model"],
+        json!({"unsized_tensors": 7, "token_bytes": 0}),
+    );
+    let opening =
+        "Coverage A token also reads 7 tensors of unknown size. Measured an unknown share";
+    assert_says(&summary(&run), &[opening]);
+}
