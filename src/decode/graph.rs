@@ -40,6 +40,12 @@ pub enum Kind {
     Activations,
 }
 
+impl Operand {
+    pub fn is_weights(&self) -> bool {
+        matches!(self.kind, Kind::Weights { .. })
+    }
+}
+
 /// A product with weights.
 #[derive(Clone, Copy)]
 pub struct Gemv<'a> {

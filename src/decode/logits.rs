@@ -12,8 +12,9 @@ use crate::record::LogitsCheck;
 use crate::stats::median;
 use crate::verify::Reference;
 
-/// How many times the control's NMSE is allowed.
-const LEEWAY: f64 = 4.0;
+/// How many times the control's NMSE is allowed. llama.cpp's q4_0 on CUDA takes about two, since
+/// its blocks' offsets meet a sum of x from before the rounding.
+const LEEWAY: f64 = 8.0;
 
 /// An NMSE at which one token's logits have little to do with the right ones.
 pub const UNRELATED: f64 = 0.5;
@@ -202,10 +203,10 @@ mod tests {
 
     #[test]
     fn the_control_sets_the_bound() {
-        assert_eq!(fault([0.019; 8], 0.019), None);
-        assert!(fault([0.021; 8], 0.0).unwrap().contains("CPU back end's"));
+        assert_eq!(fault([0.028; 8], 0.028), None);
+        assert!(fault([0.029; 8], 0.0).unwrap().contains("CPU back end's"));
         assert!(
-            fault([0.0; 8], 0.021)
+            fault([0.0; 8], 0.029)
                 .unwrap()
                 .contains("stock's at the end")
         );

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::graph::{Graph, Node};
+use super::graph::Node;
 use super::protocol::{Launch, Steps, Trace};
 use crate::group::distinct;
 use crate::record::Overhead;
@@ -25,12 +25,11 @@ pub fn tie(trace: &Trace) -> Vec<Work> {
     };
     match &trace.steps {
         Steps::Nodes(steps) => steps.iter().map(of_node).collect(),
-        Steps::Launches(launches) => tie_launches(&trace.graph, launches),
+        Steps::Launches(launches) => tie_launches(nodes, launches),
     }
 }
 
-fn tie_launches(graph: &Graph, launches: &[Launch]) -> Vec<Work> {
-    let nodes = &graph.nodes;
+fn tie_launches(nodes: &[Node], launches: &[Launch]) -> Vec<Work> {
     let products = products(nodes, launches);
     let tensors: HashSet<u64> = nodes.iter().flat_map(addresses).collect();
     let mut works = Vec::new();
@@ -55,7 +54,10 @@ fn tie_launches(graph: &Graph, launches: &[Launch]) -> Vec<Work> {
                 1 => Some(*node) == previous,
                 _ => Some(*node) > previous,
             };
-            (matches(node), follows)
+            // A norm's weights or a bias belong to one node, and so outweigh a reused address.
+            let mut operands = nodes[*node].operands.iter();
+            let has_own = operands.any(|operand| operand.is_weights() && holds(&operand.address));
+            (2 * matches(node) + 3 * usize::from(has_own), follows)
         });
         // x is quantized into memory that belongs to no tensor, for the launch that follows.
         let quantizes = launches.get(index + 1).is_some_and(|next| {
@@ -102,4 +104,114 @@ fn products(nodes: &[Node], launches: &[Launch]) -> Vec<Vec<usize>> {
 fn addresses(node: &Node) -> Vec<u64> {
     let operands = node.operands.iter().map(|operand| operand.address);
     distinct(operands.chain([node.address]))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::decode::graph::{Kind, Operand};
+
+    /// A layer as ggml 0.26 lays it out: the operation, then the addresses of its result and its
+    /// operands. Weights are from 100 up, and caches from 200.
+    const LAYER: [(&str, &[u64]); 17] = [
+        ("RMS_NORM", &[1, 2]),
+        ("MUL", &[1, 1, 100]),
+        ("MUL_MAT", &[3, 110, 1]),
+        ("ROPE", &[4, 3, 9]),
+        ("MUL_MAT", &[3, 111, 1]),
+        ("MUL_MAT", &[5, 112, 1]),
+        ("ROPE", &[1, 5, 9]),
+        ("SET_ROWS", &[200, 1, 10, 200]),
+        ("SET_ROWS", &[201, 3, 11, 201]),
+        ("FLASH_ATTN_EXT", &[1, 4, 200, 201, 12]),
+        ("MUL_MAT", &[3, 113, 1]),
+        ("ADD", &[3, 3, 2]),
+        ("RMS_NORM", &[2, 3]),
+        ("MUL", &[2, 2, 101]),
+        ("MUL_MAT", &[4, 114, 2]),
+        ("MUL_MAT", &[6, 115, 2]),
+        ("GLU", &[7, 4, 6]),
+    ];
+
+    /// Memory that belongs to no tensor.
+    const POOL: u64 = 50;
+
+    fn operand(&address: &u64) -> Operand {
+        let weights = |name: &str| Kind::Weights {
+            name: name.into(),
+            type_name: "q4_0".into(),
+        };
+        let kind = match address {
+            0..100 => Kind::Activations,
+            100..110 => weights("norm"),
+            110..200 => weights("matrix"),
+            _ => Kind::Cache {
+                start: address,
+                cells: 1,
+                bytes: 1,
+            },
+        };
+        Operand {
+            address,
+            lengths: [1; 4],
+            bytes: 1,
+            kind,
+        }
+    }
+
+    /// Asserts that each launch of `LAYER` is tied to an overhead's name, or to a list of nodes.
+    #[track_caller]
+    fn assert_ties(launches: &[(&[u64], &str)]) {
+        let nodes = LAYER.map(|(op, addresses)| Node {
+            op: op.into(),
+            address: addresses[0],
+            operands: addresses[1..].iter().map(operand).collect(),
+        });
+        let launch = |(addresses, _): &(&[u64], _)| Launch {
+            kernel: String::new(),
+            addresses: addresses.to_vec(),
+        };
+        let works = tie_launches(&nodes, &Vec::from_iter(launches.iter().map(launch)));
+        let tied = works.iter().map(|work| match work {
+            Work::Gemvs(nodes) => format!("{nodes:?}"),
+            Work::Overhead(overhead) => overhead.name().into(),
+        });
+        let wanted = Vec::from_iter(launches.iter().map(|(_, work)| *work));
+        assert_eq!(Vec::from_iter(tied), wanted);
+    }
+
+    #[test]
+    fn llama_cpp_s_launches_are_tied_although_addresses_are_reused() {
+        assert_ties(&[
+            (&[2, 1, 100], "norms"),
+            (&[1, POOL], "quantize_x"),
+            (&[110, POOL, 3], "[2]"),
+            (&[3, 4, 9], "rope"),
+            (&[1, POOL], "quantize_x"),
+            (&[111, POOL, 3], "[4]"),
+            (&[1, POOL], "quantize_x"),
+            (&[112, POOL, 5], "[5]"),
+            (&[5, 200, 9, 10], "rope"),
+            (&[3, 11, 201], "cache_write"),
+            (&[4, 200, 201, 12, POOL], "attention"),
+            (&[POOL, 1], "attention"),
+            (&[1, POOL], "quantize_x"),
+            (&[113, POOL, 2, 3], "[10]"),
+            (&[3, 2, 101], "norms"),
+            (&[2, POOL], "quantize_x"),
+            (&[115, POOL, 114, 7], "[14, 15]"),
+        ]);
+    }
+
+    #[test]
+    fn fused_launches_and_strangers_are_told_apart() {
+        assert_ties(&[
+            (&[2, 100, 110, 112, 111, 9, 200, 201, 4], "[2, 4, 5]"),
+            (&[4, 200, 201, 12, POOL], "attention"),
+            (&[POOL, 1], "attention"),
+            (&[1, 113, 2, 3], "[10]"),
+            (&[POOL], "untied"),
+            (&[3, 101, 114, 115, 7], "[14, 15]"),
+        ]);
+    }
 }
