@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use assert_cmd::Command;
 use serde_json::Value;
 
+use crate::probe::{finding, probes};
 use crate::support::{SMALL_CACHE, exits, measured, program, qgemv};
 
 /// Measures a small shape.
@@ -68,4 +69,18 @@ fn the_default_thread_count_follows_the_affinity_mask() {
     let run = all_ok(command.args(["roof", "--device", "cpu"]));
     assert_eq!(column(&run, "roofs", "threads"), [1]);
     assert_eq!(run["device"]["units"], 1);
+}
+
+/// Here, so that it starts early: it is long, and would leave the other cores idle at the end.
+#[test]
+fn the_cpu_has_a_roof_and_caches_that_are_faster_than_dram() {
+    let (run, probes) = probes(&["--threads", "1"]);
+    assert_eq!(run["command"], "probe");
+    assert!(run["roofs"][0]["read_gbps"].as_f64().unwrap() > 0.0);
+    let [latency, bandwidth] = &probes[..] else {
+        panic!("{probes:?}");
+    };
+    assert!(latency["series"][0]["points"].as_array().unwrap().len() > 60);
+    assert!(finding(latency, "L1 latency") < finding(latency, "DRAM latency"));
+    assert!(finding(bandwidth, "L1, 1 thread") > finding(bandwidth, "DRAM, 1 thread"));
 }

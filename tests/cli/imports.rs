@@ -19,10 +19,8 @@ fn paths(text: &mut &str, mut path: Module) -> Vec<Module> {
             }
         }
     }
-    let (name, rest) = text.split_at(
-        text.find(|c: char| !c.is_alphanumeric() && c != '_')
-            .unwrap(),
-    );
+    let end = text.find(|c: char| !c.is_alphanumeric() && c != '_');
+    let (name, rest) = text.split_at(end.unwrap());
     match name {
         "crate" => path.clear(),
         "super" => _ = path.pop(),
@@ -45,27 +43,19 @@ fn no_module_imports_a_sibling_that_imports_it() {
         let name = name.trim_end_matches(".rs").trim_end_matches("/mod");
         let module: Module = name.split('/').map(String::from).collect();
         let text = std::fs::read_to_string(&file).unwrap();
-        let code = text
-            .split("#[cfg(test)]\nmod tests {")
-            .next()
-            .unwrap()
-            .lines();
+        let code = text.split("#[cfg(test)]\nmod tests {").next().unwrap();
+        let code = code.lines();
         let code: String = code.filter(|line| !line.trim().starts_with("//")).collect();
-        for (at, _) in code
-            .match_indices("crate::")
-            .chain(code.match_indices("super::"))
-        {
-            let is_start = !code[..at].ends_with(':') && module.last().unwrap() != "tests";
-            for path in paths(&mut &code[at..], module.clone())
-                .iter()
-                .filter(|_| is_start)
-            {
+        let starts = ["crate::", "super::"].map(|word| code.match_indices(word));
+        for (at, _) in starts.into_iter().flatten() {
+            if code[..at].ends_with(':') || name.ends_with("tests") {
+                continue;
+            }
+            for path in paths(&mut &code[at..], module.clone()) {
                 // An import counts between the two siblings at which the paths part.
-                if let Some(depth) = module.iter().zip(path).position(|(a, b)| a != b) {
-                    imports
-                        .entry(module[..=depth].to_vec())
-                        .or_default()
-                        .insert(path[..=depth].to_vec());
+                if let Some(depth) = module.iter().zip(&path).position(|(a, b)| a != b) {
+                    let imported = imports.entry(module[..=depth].to_vec()).or_default();
+                    imported.insert(path[..=depth].to_vec());
                 }
             }
         }

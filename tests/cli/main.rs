@@ -2,6 +2,7 @@
 
 mod compare;
 mod cpu;
+mod extras;
 mod ggml;
 mod gpu;
 mod imports;
@@ -10,5 +11,5 @@ mod models;
 mod outputs;
 mod probe;
 mod release;
-mod rivals;
+
 mod support;

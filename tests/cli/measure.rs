@@ -1,21 +1,13 @@
 //! `model`, `token`, `shape`, `check` and `list`, end to end on the CPU.
 
 use std::fs;
-use std::io::Read;
+
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use serde_json::Value;
 
-use crate::support::Workspace;
-
-fn rows(run: &Value) -> &[Value] {
-    run["rows"].as_array().unwrap()
-}
-
-fn measure(folder: &Workspace, line: &str) -> Value {
-    serde_json::from_str(&folder.run(&format!("{line} --json -"), 0).0).unwrap()
-}
+use crate::support::{Workspace, rows};
 
 #[test]
 fn without_a_gpu_a_model_runs_on_the_cpu_and_every_rung_is_checked() {
@@ -48,7 +40,7 @@ fn without_a_gpu_a_model_runs_on_the_cpu_and_every_rung_is_checked() {
 fn hot_rows_stand_beside_cold_ones_for_each_requantized_type() {
     let folder = Workspace::with_model("f16");
     let line = "model m.gguf --as Q4_0,q8_0 --tensor output --kernel int8 --hot --no-token";
-    let run = measure(&folder, line);
+    let run = folder.measure(line);
     let cell = |row: &Value| format!("{} {} {}", row["type"], row["cache"], row["bytes"]);
     let cells: Vec<_> = rows(&run)
         .iter()
@@ -74,10 +66,7 @@ fn a_tensor_with_an_infinite_scale_is_one_skipped_row_and_stays_out_of_the_token
     bytes[last_block..last_block + 2].copy_from_slice(&0x7c00_u16.to_le_bytes());
     fs::write(folder.path("m.gguf"), bytes).unwrap();
 
-    let run = measure(
-        &folder,
-        "model m.gguf --tensor output --tensor blk.0.attn_q.* --kernel int8",
-    );
+    let run = folder.measure("model m.gguf --tensor output --tensor blk.0.attn_q.* --kernel int8");
     let [q, head, token] = rows(&run) else {
         panic!("{run}")
     };
@@ -89,10 +78,7 @@ fn a_tensor_with_an_infinite_scale_is_one_skipped_row_and_stays_out_of_the_token
     );
 
     let (_, error) = folder.run("model m.gguf --tensor output", 2);
-    assert!(
-        error.contains("nothing could be measured: non-finite"),
-        "{error}"
-    );
+    assert!(error.contains("nothing could be measured: non-finite"));
 }
 
 #[test]
@@ -123,11 +109,11 @@ fn bad_flags_are_refused_with_their_cause() {
 
 #[test]
 fn ctrl_c_saves_the_rows_so_far() {
-    let folder = Workspace::with_model("q4_0");
+    let folder = Workspace::new();
     // Far more shapes than can be measured before the signal.
     let shapes: Vec<_> = (1..2000).map(|rows| format!("{rows}x256")).collect();
     let line = format!("shape {} --json run.json", shapes.join(" "));
-    let saved = [2, 8, 32].into_iter().find_map(|seconds| {
+    let saved = [1, 4, 16, 64].into_iter().find_map(|seconds| {
         let mut child = folder.command(&line).stdout(Stdio::null()).spawn().unwrap();
         std::thread::sleep(Duration::from_secs(seconds));
         Command::new("kill")
@@ -145,7 +131,7 @@ fn ctrl_c_saves_the_rows_so_far() {
 
 #[test]
 fn a_closed_pipe_is_silent() {
-    let folder = Workspace::with_model("q4_0");
+    let folder = Workspace::new();
     let mut command = folder.command("shape 8x32 --threads 1 --kernel scalar");
     let mut child = command
         .stdout(Stdio::piped())
@@ -153,14 +139,9 @@ fn a_closed_pipe_is_silent() {
         .spawn()
         .unwrap();
     drop(child.stdout.take());
-    let mut log = String::new();
-    child
-        .stderr
-        .take()
-        .unwrap()
-        .read_to_string(&mut log)
-        .unwrap();
-    assert!(child.wait().unwrap().success());
+    let output = child.wait_with_output().unwrap();
+    let log = String::from_utf8(output.stderr).unwrap();
+    assert!(output.status.success());
     assert!(
         log.lines().all(|line| line.starts_with("warning: ")) && !log.contains("pipe"),
         "{log}"
@@ -191,7 +172,7 @@ fn check_passes_every_type_on_the_small_cases_and_on_a_model_s_tensors() {
 
 #[test]
 fn lists_and_completions_need_no_gpu() {
-    let folder = Workspace::with_model("q4_0");
+    let folder = Workspace::new();
     let (kernels, _) = folder.run("list kernels", 0);
     let cuda = kernels.lines().filter_map(|line| line.strip_prefix("cuda"));
     let names: Vec<_> = cuda
@@ -199,15 +180,8 @@ fn lists_and_completions_need_no_gpu() {
         .collect();
     let study = "naive warp smem-x soa split2 split4 soa-smem fast-unpack padded dp4a";
     assert!(names.join(" ").starts_with(study), "{kernels}");
-    assert!(
-        folder
-            .run("list devices", 0)
-            .0
-            .lines()
-            .last()
-            .unwrap()
-            .starts_with("cpu")
-    );
+    let (devices, _) = folder.run("list devices", 0);
+    assert!(devices.lines().last().unwrap().starts_with("cpu"));
     assert!(folder.run("completions bash", 0).0.contains("--ggml"));
 }
 

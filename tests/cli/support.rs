@@ -35,6 +35,10 @@ pub fn measured(command: &mut Command, code: i32) -> Value {
     serde_json::from_str(&exits(command.args(["--json", "-"]), code).0).unwrap()
 }
 
+pub fn rows(run: &Value) -> &[Value] {
+    run["rows"].as_array().unwrap()
+}
+
 /// Two layers, with a K that suits the K-quants and one that does not.
 pub const TINY: &str = "version = 1
 
@@ -122,6 +126,11 @@ impl Workspace {
 
     pub fn succeeds(&self, line: &str) -> (String, String) {
         self.run(line, 0)
+    }
+
+    /// The run that a measuring command saves.
+    pub fn measure(&self, line: &str) -> Value {
+        measured(&mut self.command(line).into(), 0)
     }
 
     /// Runs a command that must be refused with `cause` in its message.
