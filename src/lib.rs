@@ -35,6 +35,7 @@ mod random;
 mod record;
 mod run;
 mod stats;
+mod step;
 mod suggest;
 mod text;
 mod unsupported;

@@ -53,9 +53,14 @@ impl Shape {
         self.experts.map_or(1, |experts| experts.used)
     }
 
+    /// Matrices in the tensor.
+    pub fn stored(&self) -> usize {
+        self.experts.map_or(1, |experts| experts.stored)
+    }
+
     /// Bytes of the whole tensor.
     pub fn stored_bytes(&self) -> usize {
-        self.experts.map_or(1, |experts| experts.stored) * self.matrix_bytes()
+        self.stored() * self.matrix_bytes()
     }
 
     /// Weight bytes that one product reads.
@@ -92,6 +97,17 @@ pub enum Link {
     Gated,
 }
 
+/// What decode has next to a product, that a kernel could take into its launch.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Place {
+    #[default]
+    Elsewhere,
+    /// Its input has just been through an RMS norm.
+    AfterNorm,
+    /// Its result is added to the residual, after the weighted sum if it has experts.
+    BeforeResidual,
+}
+
 /// One GEMV: y = W x, or the same for each chosen expert.
 #[derive(Clone)]
 pub struct Product {
@@ -101,13 +117,14 @@ pub struct Product {
     /// The matrices to multiply, in the order of y: `[0]` for a dense one.
     pub chosen: Vec<u32>,
     pub link: Link,
+    pub place: Place,
 }
 
 impl Product {
     /// The product of `weights`, with its experts, if it has any, chosen by `seed`.
     pub fn new(shape: Shape, weights: Bytes, seed: u64) -> Self {
         assert_eq!(weights.len(), shape.stored_bytes());
-        let stored = shape.experts.map_or(1, |experts| experts.stored);
+        let stored = shape.stored();
         let mut chosen: Vec<u32> = (0..stored as u32).collect();
         if shape.used() < stored {
             fastrand::Rng::with_seed(seed).shuffle(&mut chosen);
@@ -118,6 +135,7 @@ impl Product {
             weights,
             chosen,
             link: Link::Follows,
+            place: Place::Elsewhere,
         }
     }
 

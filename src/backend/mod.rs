@@ -17,6 +17,7 @@ use crate::matrix::{Product, Shape};
 pub use crate::measure::{Sustained, Timed};
 use crate::quant::Format;
 use crate::record::{Cache, Clock, DeviceInfo, DeviceState, Kernel, Peer, Resources};
+use crate::step::{self, Fusion, Step};
 pub use crate::unsupported::Unsupported;
 pub use guards::POISON;
 
@@ -31,6 +32,9 @@ pub struct Job {
     pub clock: Clock,
     /// Each product after the first reads the y of the one before it, in place of x.
     pub chained: bool,
+    /// Fused steps that every kernel must take as they are, or refuse. With none, each kernel
+    /// applies its own [`Backend::fusions`].
+    pub required: Vec<Step>,
 }
 
 impl Job {
@@ -40,6 +44,15 @@ impl Job {
             cache: Cache::Cold,
             clock,
             chained: false,
+            required: Vec::new(),
+        }
+    }
+
+    /// What a kernel with these fusions computes.
+    pub fn steps(&self, fusions: &[Fusion]) -> Vec<Step> {
+        match self.required.is_empty() {
+            true => step::fuse(&self.products, fusions, self.chained),
+            false => self.required.clone(),
         }
     }
 
@@ -80,6 +93,11 @@ pub trait Backend {
 
     /// How the kernel would compute this shape, or [`Unsupported`] with the reason.
     fn supports(&self, kernel: usize, shape: Shape) -> Result<Precision>;
+
+    /// What the kernel fuses wherever a job has it.
+    fn fusions(&self, _kernel: usize) -> Result<Vec<Fusion>> {
+        Ok(Vec::new())
+    }
 
     /// The tensor that its kernels read for a product of `shape`: that one, or a copy in another
     /// type.
@@ -128,10 +146,10 @@ pub trait Workload: Timed {
 }
 
 pub struct Output {
-    /// For each product, its y. Where a kernel fuses a gate with its up product, the gate's is
-    /// empty and the up's holds `silu(gate) * up`.
+    /// For each product, its y as its step defines it. A gate's is empty, and so may one be that
+    /// [`step::is_internal`].
     pub y: Vec<Vec<f32>>,
-    /// The first product with a guard zone that no longer holds [`POISON`].
+    /// The first product with a guard zone that no longer holds [`POISON`], or a changed operand.
     pub overrun: Option<usize>,
 }
 

@@ -133,10 +133,11 @@ impl Tensor {
         let shape = self.shape.clone()?;
         // A layer's tensors share a seed, and so their choice of experts.
         let seed = substream(seed, self.layer.unwrap_or_default().into());
-        let product = match &self.data {
+        let mut product = match &self.data {
             Some((file, range)) => Product::new(shape, file.bytes(range.clone())?, seed),
             None => Product::generated(shape, seed),
         };
+        product.place = role::place(&self.role);
         let format = self.requantized.unwrap_or(shape.format);
         product.converted(format).map_err(|error| error.to_string())
     }

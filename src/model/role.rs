@@ -1,6 +1,6 @@
 //! What llama.cpp's tensor names say: the layer, the role, and the place in a token.
 
-use crate::matrix::Link;
+use crate::matrix::{Link, Place};
 
 pub const HEAD: &str = "output";
 pub const EMBEDDING: &str = "token_embd";
@@ -68,6 +68,16 @@ pub fn link(previous: &str, role: &str) -> Link {
         | ("ffn_gate_chexps", "ffn_up_chexps")
         | ("ffn_gate_shexp", "ffn_up_shexp") => Link::Gated,
         _ => Link::Follows,
+    }
+}
+
+/// What most architectures have next to the product of `role`.
+pub fn place(role: &str) -> Place {
+    match role.trim_end_matches("_exps").trim_end_matches("_shexp") {
+        "attn_qkv" | "attn_q_a" | "attn_q" | "attn_k" | "attn_v" | "attn_kv_a_mqa"
+        | "ffn_gate_inp" | "ffn_gate_up" | "ffn_gate" | "ffn_up" | HEAD => Place::AfterNorm,
+        "attn_output" | "ffn_down" => Place::BeforeResidual,
+        _ => Place::Elsewhere,
     }
 }
 

@@ -28,7 +28,8 @@ use anyhow::{Result, anyhow};
 use fastrand::Rng;
 use rayon::prelude::*;
 
-use self::block::{Draws, SPREAD};
+use self::block::Draws;
+pub use self::block::SPREAD;
 use crate::random::substream;
 use crate::suggest;
 

@@ -10,7 +10,7 @@ use crate::backend::{Job, Workload};
 use crate::measure::{Calibrated, Policy};
 use crate::record::{Cache, Outcome, Rate, Timing};
 use crate::stats::{Estimate, median};
-use crate::verify::{Input, Reference, judge};
+use crate::verify::{Input, Reference, Task, judge};
 
 /// From this multiple of the roof up, a cold row gets its note however noisy it is.
 const WELL_ABOVE: f64 = 1.01;
@@ -140,9 +140,14 @@ impl Benchmark<'_> {
     /// Checks what the last run left, under input number `input`, and returns its NMSE.
     fn check(&self, ready: &mut Ready, input: usize) -> Result<Option<f64>, Outcome> {
         let output = ready.workload.output().map_err(outcome_of)?;
-        let references: Vec<_> = self.references.iter().map(|each| &each[input]).collect();
-        let (precisions, exact) = (&ready.candidate.precisions, self.inputs[input].exact);
-        judge(&output, &self.job.products, &references, precisions, exact).map_err(|fault| {
+        let task = Task {
+            products: &self.job.products,
+            steps: &self.job.steps(&ready.candidate.fusions),
+            precisions: &ready.candidate.precisions,
+            input: &self.inputs[input],
+            references: self.references.iter().map(|each| each.get(input)).collect(),
+        };
+        judge(&output, &task).map_err(|fault| {
             Outcome::Wrong(match self.names.get(fault.product) {
                 Some(name) => format!("{name}: {}", fault.what),
                 None => fault.what,

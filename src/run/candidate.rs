@@ -6,6 +6,7 @@ use super::Harness;
 use crate::backend::{Assignment, Backend, Job, Precision, Unsupported, Workload};
 use crate::matrix::Shape;
 use crate::record::Outcome;
+use crate::step::Fusion;
 
 const TOO_EARLY: &str =
     "it reads x before the previous launch has ended, as `qgemv check --case chain` shows";
@@ -16,6 +17,7 @@ pub struct Candidate {
     pub backend: usize,
     assignment: Assignment,
     pub precisions: Vec<Precision>,
+    pub fusions: Vec<Fusion>,
     /// Weight bytes that one of its passes reads.
     pub bytes: usize,
 }
@@ -39,6 +41,11 @@ impl Candidate {
             .iter()
             .map(|&(_, shape)| runner.reads(shape).read_bytes())
             .sum();
+        // A kernel that fuses takes all of a job.
+        let fusions = assignment
+            .first()
+            .map(|&(kernel, _)| runner.fusions(kernel));
+        let fusions = fusions.transpose().map_err(outcome_of)?.unwrap_or_default();
         let supported = assignment
             .into_iter()
             .map(|(kernel, shape)| Ok((kernel, runner.supports(kernel, shape)?)));
@@ -47,6 +54,7 @@ impl Candidate {
             backend,
             assignment,
             precisions,
+            fusions,
             bytes,
         })
     }

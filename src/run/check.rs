@@ -6,13 +6,14 @@ use anyhow::Result;
 
 use super::candidate::{Candidate, Prepared, outcome_of, prepare};
 use super::harness::{Harness, KernelRef};
-use crate::backend::{Job, Output};
+use crate::backend::{Job, Precision};
 use crate::matrix::Shape;
 use crate::observer::{Observer, Unit};
 use crate::quant::Format;
 use crate::record::{Cache, Kernel, Origin, Outcome};
+use crate::step::{Gate, Step};
 use crate::verify::cases::{Case, Trial};
-use crate::verify::{Input, Reference, judge};
+use crate::verify::{Input, Reference, Task, judge};
 
 /// One kernel on one case.
 pub struct CaseResult {
@@ -43,11 +44,15 @@ pub fn check(
     observer: &dyn Observer,
 ) -> Vec<CaseResult> {
     observer.stage("cases", cases.len() as u64, Unit::Items);
-    harness.expect(cases.iter().map(|case| case.format));
-    let entries: Vec<&KernelRef> = harness.competing().collect();
+    harness.expect(cases.iter().map(|case| case.format), true);
     let mut results = Vec::new();
     for case in cases.iter().take_while(|_| !observer.interrupted()) {
-        let ends = check_each(harness, &entries, case.trial(seed));
+        let takes = |entry: &&KernelRef| entry.kernel.fuses() || !case.is_fused();
+        let entries: Vec<&KernelRef> = harness.competing().filter(takes).collect();
+        let ends = match entries.is_empty() {
+            true => Vec::new(),
+            false => check_each(harness, &entries, case.trial(seed)),
+        };
         results.extend(entries.iter().zip(ends).map(|(entry, result)| CaseResult {
             kernel: entry.kernel.clone(),
             format: case.format,
@@ -99,65 +104,62 @@ fn check_each(harness: &Harness, entries: &[&KernelRef], trial: Trial) -> Vec<Re
         cache: Cache::Hot,
         clock: harness.clock,
         chained: trial.chained,
+        required: trial.required,
     };
     let candidate =
         |entry: &&KernelRef| Candidate::uniform(harness, entry.backend, entry.index, &job);
     let prepared = prepare(harness, &job, entries.iter().map(candidate).collect());
     let checker = Checker::new(&job, &trial.inputs);
-    prepared
-        .into_iter()
-        .map(|each| checker.check(each))
-        .collect()
+    let check = |(each, entry): (_, &&KernelRef)| checker.check(each, &entry.kernel);
+    prepared.into_iter().zip(entries).map(check).collect()
 }
 
 struct Checker<'a> {
     job: &'a Job,
     inputs: &'a [Input],
-    /// For each product that reads x, its reference under each input.
+    /// For each product, its reference under each input; none unless its step is direct.
     references: Vec<Vec<Reference>>,
 }
 
 impl<'a> Checker<'a> {
     fn new(job: &'a Job, inputs: &'a [Input]) -> Self {
         let xs: Vec<&[f32]> = inputs.iter().map(|input| &input.x[..]).collect();
-        // In a chain only the first product reads x.
-        let direct = if job.chained { 1 } else { job.products.len() };
-        let references = job.products[..direct]
-            .iter()
-            .map(|p| Reference::of(p, &xs))
-            .collect();
+        let of_step = |step: Step| {
+            let (direct, xs) = (step.is_direct(), &xs);
+            job.products[step.products]
+                .iter()
+                .map(move |product| match direct {
+                    true => Reference::of(product, xs),
+                    false => Vec::new(),
+                })
+        };
         Self {
             job,
             inputs,
-            references,
+            references: job.steps(&[]).into_iter().flat_map(of_step).collect(),
         }
     }
 
-    fn check(&self, prepared: Prepared) -> Result<(), Outcome> {
-        let (candidate, mut workload) = prepared?;
+    fn check(&self, prepared: Prepared, kernel: &Kernel) -> Result<(), Outcome> {
+        let (mut candidate, mut workload) = prepared?;
+        let (products, steps) = (&self.job.products, self.job.steps(&candidate.fusions));
+        // ggml's GELU has 11 bits: a table of f16 on a CPU, and the fast tanh on CUDA.
+        if kernel.build.is_some() && steps.iter().any(|step| step.gate == Some(Gate::Gelu)) {
+            candidate.precisions.fill(Precision::Half);
+        }
         // In a second pass, a launch that ran too early would find the right x left by the first.
         workload.set_passes(1).map_err(outcome_of)?;
-        let run = |input: &Input| {
-            workload.load(&input.x)?;
-            workload.run()?;
-            workload.output()
-        };
-        let outputs = self
-            .inputs
-            .iter()
-            .map(run)
-            .collect::<Result<Vec<_>>>()
-            .map_err(outcome_of)?;
-        let chained = self.chained_references(&outputs);
-        for (index, (input, output)) in self.inputs.iter().zip(&outputs).enumerate() {
-            let references: Vec<_> = self
-                .references
-                .iter()
-                .chain(&chained)
-                .map(|each| &each[index])
-                .collect();
-            let (products, precisions) = (&self.job.products, &candidate.precisions);
-            judge(output, products, &references, precisions, input.exact).map_err(|fault| {
+        for (index, input) in self.inputs.iter().enumerate() {
+            workload.load(&input.x).map_err(outcome_of)?;
+            workload.run().map_err(outcome_of)?;
+            let task = Task {
+                products,
+                steps: &steps,
+                precisions: &candidate.precisions,
+                input,
+                references: self.references.iter().map(|each| each.get(index)).collect(),
+            };
+            judge(&workload.output().map_err(outcome_of)?, &task).map_err(|fault| {
                 Outcome::Wrong(match products.len() {
                     1 => fault.what,
                     _ => format!("product {}, {}", fault.product, fault.what),
@@ -165,20 +167,5 @@ impl<'a> Checker<'a> {
             })?;
         }
         Ok(())
-    }
-
-    /// For each later product of a chain, what it must make of the y that the one before it left in
-    /// each of `outputs`.
-    fn chained_references(&self, outputs: &[Output]) -> Vec<Vec<Reference>> {
-        let link = |index: usize| {
-            let xs: Vec<&[f32]> = outputs
-                .iter()
-                .map(|output| &output.y[index - 1][..])
-                .collect();
-            Reference::of(&self.job.products[index], &xs)
-        };
-        (self.references.len()..self.job.products.len())
-            .map(link)
-            .collect()
     }
 }

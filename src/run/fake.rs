@@ -12,11 +12,13 @@ use crate::backend::{
 use crate::matrix::{Product, Shape};
 use crate::quant::Q4_0;
 use crate::record::{Clock, DeviceInfo, DeviceKind, Kernel, Origin, Variant};
+use crate::step::Fusion;
 use crate::verify::Reference;
+use crate::verify::tests::compute;
 
 pub const ROOF_GBPS: f64 = 1000.0;
 
-const KERNELS: [&str; 15] = [
+const KERNELS: [&str; 17] = [
     "half-roof",
     "q4-only",
     "cached",
@@ -31,8 +33,17 @@ const KERNELS: [&str; 15] = [
     "uncompiled",
     "crashes",
     "starved",
+    "fusing",
+    "forgetful",
     "read",
 ];
+
+const FUSIONS: [Fusion; 3] = [Fusion::Addends, Fusion::Gate, Fusion::Norm];
+
+/// These two say that they have [`FUSIONS`], and the second leaves out the residual.
+fn fuses(kernel: &str) -> bool {
+    ["fusing", "forgetful"].contains(&kernel)
+}
 
 #[derive(Clone, Copy)]
 struct Fake {
@@ -48,19 +59,31 @@ impl Backend for Fake {
                 "early" | "patient" | "uncompiled" => Origin::User,
                 _ => Origin::Ladder,
             };
-            Kernel::new(name, "", origin, Variant::Plain)
+            let variant = if fuses(name) {
+                Variant::Fused
+            } else {
+                Variant::Plain
+            };
+            Kernel::new(name, "", origin, variant)
         };
         KERNELS.map(kernel).into()
     }
 
     fn supports(&self, kernel: usize, shape: Shape) -> Result<Precision> {
-        if KERNELS[kernel] == "q4-only" && shape.format != &Q4_0 {
+        if ["q4-only", "forgetful"].contains(&KERNELS[kernel]) && shape.format != &Q4_0 {
             bail!(Unsupported("only for q4_0".into()));
         }
         if KERNELS[kernel] == "uncompiled" && shape.format != &Q4_0 {
             bail!("syntax error");
         }
         Ok(Precision::Int8)
+    }
+
+    fn fusions(&self, kernel: usize) -> Result<Vec<Fusion>> {
+        Ok(FUSIONS
+            .into_iter()
+            .filter(|_| fuses(KERNELS[kernel]))
+            .collect())
     }
 
     fn overlaps(&self, kernel: usize, _: Shape) -> bool {
@@ -186,6 +209,14 @@ impl Workload for FakeWorkload {
     }
 
     fn output(&mut self) -> Result<Output> {
+        if fuses(self.kernels[0]) {
+            let fusions = &FUSIONS[usize::from(self.kernels[0] == "forgetful")..];
+            return Ok(compute(
+                &self.job.products,
+                &self.job.steps(fusions),
+                &self.x,
+            ));
+        }
         let mut ys: Vec<Vec<f32>> = Vec::new();
         for (&kernel, product) in self.kernels.iter().zip(&self.job.products) {
             let previous = ys.last().filter(|_| self.job.chained && kernel != "early");

@@ -126,7 +126,7 @@ fn measure_setup(
     let shapes: HashSet<Shape> = tensors.flat_map(|tensor| tensor.shape()).collect();
     log.note_peers(&harness);
     log.note_weakened_builds(&harness, &shapes);
-    harness.expect(shapes.iter().map(|shape| shape.format));
+    harness.expect(shapes.iter().map(|shape| shape.format), plan.token);
     harness.too_early = check::too_early(&harness, &shapes, plan.seed);
 
     let meter = plan.energy.then(|| log.meter(&harness)).flatten();

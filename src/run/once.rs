@@ -21,7 +21,7 @@ pub fn launch_each<'a>(
         let product = tensor.product(seed).map_err(|reason| anyhow!(reason))?;
         let shape = product.shape;
         let job = Job::cold(vec![product], harness.clock);
-        harness.expect([shape.format].into_iter());
+        harness.expect([shape.format].into_iter(), false);
         let x = Input::normal(shape.x_len(), seed).x;
         for entry in harness.competing().filter(|entry| !entry.kernel.fuses()) {
             let candidate = Candidate::uniform(harness, entry.backend, entry.index, &job);

@@ -113,10 +113,8 @@ impl<'a> Scheduler<'a> {
 
     pub fn job(&self, products: Vec<Product>, cache: Cache) -> Job {
         Job {
-            products,
             cache,
-            clock: self.harness.clock,
-            chained: false,
+            ..Job::cold(products, self.harness.clock)
         }
     }
 

@@ -138,6 +138,55 @@ fn a_token_is_compared_over_what_all_support_and_best_takes_no_wrong_kernel() {
 }
 
 #[test]
+fn a_fused_token_is_held_to_all_that_its_kernel_says_it_fuses() {
+    let mut model = Model::generated(&[(64, 256), (128, 256), (256, 64)], &[&Q4_0]).unwrap();
+    for (tensor, role) in model
+        .tensors
+        .iter_mut()
+        .zip(["attn_q", "attn_k", "ffn_down"])
+    {
+        tensor.role = role.into();
+    }
+    let plan = Plan {
+        models: vec![model],
+        token: true,
+        ..Plan::default()
+    };
+    let harness = harness(&["half-roof", "fusing", "forgetful"], 1 << 30);
+    let run = measure_on(&plan, [Ok(harness)], &Silent).unwrap();
+    let note = |kernel| token(&run, kernel).outcome.note();
+    assert_eq!(
+        [note("half-roof"), note("fusing")],
+        ["", "includes residuals, norms"]
+    );
+    assert!(note("forgetful").starts_with("256x64: row 0: got"));
+}
+
+#[test]
+fn a_fused_kernel_sits_out_rather_than_shorten_the_bare_token() {
+    let run = measure(&["half-roof", "forgetful"], 1 << 30);
+    assert_eq!(token(&run, "forgetful").outcome.status(), "skipped");
+    assert_eq!(token(&run, "half-roof").bytes, Some(3 * 9216 + 8704));
+}
+
+#[test]
+fn fused_cases_go_to_fused_kernels_alone() {
+    let mut cases = cases(&Q4_0);
+    cases.retain(|case| case.name == "fused-residual");
+    let results = check::check(
+        &harness(&["half-roof", "fusing"], 1 << 30),
+        &cases,
+        0,
+        &Silent,
+    );
+    let ends: Vec<_> = results
+        .iter()
+        .map(|r| (&*r.kernel.name, r.outcome.is_none()))
+        .collect();
+    assert_eq!(ends, [("fusing", true)]);
+}
+
+#[test]
 fn each_requantized_model_s_replay_is_a_share_of_its_own_token() {
     let model = |format| Model::generated(&[(64, 256), (192, 256)], &[format]).unwrap();
     let plan = Plan {

@@ -14,6 +14,7 @@ use crate::matrix::{Link, Product, Shape};
 use crate::model::{Model, Tensor, in_token_order};
 use crate::observer::Unit;
 use crate::record::{Cache, Kernel, Origin, Outcome, Row, Subject, Variant};
+use crate::step::Fusion;
 
 /// A kernel that supports less of the token than this is left out, or all would replay so little.
 const LEAST_SHARE: f64 = 0.5;
@@ -101,7 +102,14 @@ pub(super) fn replay(
             cache,
             ..job.clone()
         };
-        let outcomes = scheduler.run_benchmark(&tensors, &job, candidates.clone(), true);
+        let mut outcomes = scheduler.run_benchmark(&tensors, &job, candidates.clone(), true);
+        for (outcome, candidate) in outcomes.iter_mut().zip(&candidates) {
+            if let (Outcome::Ok(timing), Ok(candidate)) = (outcome, candidate) {
+                let own = Some(timing.note.clone()).filter(|note| !note.is_empty());
+                let notes = extra_work(&job, candidate).into_iter().chain(own);
+                timing.note = Vec::from_iter(notes).join("; ");
+            }
+        }
         results.extend(
             names
                 .iter()
@@ -136,6 +144,26 @@ pub(super) fn replay(
     log.add_rows(results.into_iter().map(row).collect());
 }
 
+/// A note on what a fused kernel's time holds besides products, if it is more than in ggml's.
+fn extra_work(job: &Job, candidate: &Candidate) -> Option<String> {
+    let steps = job.steps(&candidate.fusions);
+    let applied: HashSet<_> = (steps.iter().flat_map(|step| step.fusions(&job.products))).collect();
+    let work = [
+        (Fusion::Addends, "residuals"),
+        (Fusion::Gate, "activations"),
+        (Fusion::Norm, "norms"),
+        (Fusion::Sum, "sums of experts"),
+        (Fusion::Router, "choice of experts"),
+    ];
+    let done: Vec<_> = work
+        .iter()
+        .filter(|work| applied.contains(&work.0))
+        .map(|work| work.1)
+        .collect();
+    let is_more = !matches!(done[..], [] | ["activations"]);
+    is_more.then(|| format!("includes {}", done.join(", ")))
+}
+
 fn bytes(members: &[(&Tensor, Shape)]) -> usize {
     members.iter().map(|(_, shape)| shape.read_bytes()).sum()
 }
@@ -155,6 +183,7 @@ fn kernel_for(harness: &Harness, entry: &KernelRef, shape: Shape) -> Result<usiz
 fn keep_common(scheduler: &Scheduler, members: &mut Vec<(&Tensor, Shape)>) -> Vec<Option<Outcome>> {
     let harness = scheduler.harness;
     let all = members.clone();
+    let bare = harness.competing().any(|entry| !entry.kernel.fuses());
     let mut admit = |entry: &KernelRef| {
         let supports = |shape| harness.backends[entry.backend].supports(entry.index, shape);
         let errors = members
@@ -167,7 +196,9 @@ fn keep_common(scheduler: &Scheduler, members: &mut Vec<(&Tensor, Shape)>) -> Ve
         let mut shared = members.clone();
         shared.retain(|&(_, shape)| kernel_for(harness, entry, shape).is_ok());
         let takes_part = shared.iter().any(|&(_, shape)| supports(shape).is_ok());
-        if takes_part && bytes(&shared) as f64 >= LEAST_SHARE * bytes(&all) as f64 {
+        // A fused rung that lacks experts must not take them out of the bare kernels' token.
+        let shortens = bare && entry.kernel.fuses() && shared.len() < members.len();
+        if takes_part && !shortens && bytes(&shared) as f64 >= LEAST_SHARE * bytes(&all) as f64 {
             *members = shared;
             return None;
         }

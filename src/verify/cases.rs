@@ -1,9 +1,11 @@
 //! The awkward shapes and values of `qgemv check`, each aimed at a fault that kernels have shipped.
 
+use super::fused_cases::{self, Piece};
 use super::{Input, Reference};
-use crate::matrix::{Experts, Link, Product, Shape};
+use crate::matrix::{Experts, Link, Place, Product, Shape};
 use crate::quant::{Format, Q4_0, Q8_0};
 use crate::random::substream;
+use crate::step::Step;
 
 pub struct Case {
     pub name: String,
@@ -29,6 +31,8 @@ enum Kind {
     Chain,
     /// q, k, v, then gate and up, for kernels that merge products.
     Siblings,
+    /// Steps that only a fusing kernel can take.
+    Fused(Piece),
 }
 
 /// What a case asks of a kernel.
@@ -36,6 +40,8 @@ pub struct Trial {
     pub products: Vec<Product>,
     pub inputs: Vec<Input>,
     pub chained: bool,
+    /// None where each kernel may fuse what it can.
+    pub required: Vec<Step>,
 }
 
 impl Case {
@@ -64,6 +70,11 @@ impl Case {
         }
     }
 
+    /// Whether it is only for kernels that fuse.
+    pub fn is_fused(&self) -> bool {
+        matches!(self.kind, Kind::Fused(_))
+    }
+
     pub fn trial(&self, seed: u64) -> Trial {
         let (shape, len) = (self.shape, self.shape.x_len());
         let generated = |index, shape| Product::generated(shape, substream(seed, index));
@@ -73,6 +84,7 @@ impl Case {
             vec![Input { x, exact: true }]
         };
         let (products, inputs) = match self.kind {
+            Kind::Fused(ref piece) => return piece.trial(seed),
             Kind::Generated { seeds } => (vec![generated(0, shape)], pairs(seeds).collect()),
             Kind::Given(ref product) => (vec![product.clone()], pairs(1).collect()),
             Kind::Activations(value) => (vec![generated(0, shape)], exact(value)),
@@ -86,7 +98,12 @@ impl Case {
             }
             Kind::Chain => {
                 let inputs = (0..4).map(|i| Input::normal(len, substream(seed, i)));
-                let products = (0..8).map(|index| generated(index, shape));
+                // A kernel may have a path of its own for an x that it norms.
+                let places = [Place::Elsewhere, Place::AfterNorm].into_iter().cycle();
+                let products = (0..8).zip(places).map(|(index, place)| Product {
+                    place,
+                    ..generated(index, shape)
+                });
                 (products.collect(), inputs.collect())
             }
             Kind::Siblings => {
@@ -108,6 +125,7 @@ impl Case {
             products,
             inputs,
             chained: matches!(self.kind, Kind::Chain),
+            required: Vec::new(),
         }
     }
 }
@@ -176,6 +194,15 @@ pub fn cases(format: &'static Format) -> Vec<Case> {
             },
         ]);
     }
+
+    cases.extend(
+        fused_cases::all(format)
+            .into_iter()
+            .map(|(name, piece)| Case {
+                extreme: piece.has_odd_experts(),
+                ..case(&name, 1, narrowest, Kind::Fused(piece))
+            }),
+    );
 
     // The first case again, for results that depend on what ran before.
     cases.push(case("last", 129, 1024, once()));

@@ -1,14 +1,9 @@
-//! Holds an output against its reference: every row by itself, then the whole.
+//! Holds an output against what its steps must give: every row by itself, then the whole.
 
-use super::reference::{Expected, Reference};
-use crate::backend::{Output, POISON, Precision};
-use crate::matrix::{Link, Product};
-
-/// The NMSE allowed when nothing is rounded below f32.
-const NMSE_F32: f64 = 1e-10;
-
-/// The NMSE that llama.cpp's own tests allow.
-const NMSE_ROUNDED: f64 = 5e-4;
+use super::evaluate::Task;
+use super::interval::Wanted;
+use crate::backend::{Output, POISON};
+use crate::step::is_internal;
 
 /// With fewer rows the NMSE is too noisy to be judged.
 const NMSE_MIN_ROWS: usize = 64;
@@ -21,121 +16,59 @@ pub struct Fault {
     pub what: String,
 }
 
-/// Checks the output of `products`, each computed with its `precision` from an x that is `exact`
-/// in int8 or not. Returns the NMSE of the worst product, if any has a y that is not all zeros.
-pub fn judge(
-    output: &Output,
-    products: &[Product],
-    references: &[&Reference],
-    precisions: &[Precision],
-    exact: bool,
-) -> Result<Option<f64>, Fault> {
+/// Returns the NMSE of the worst product, if any has a y that is not all zeros.
+///
+/// A step that reads an earlier y is held to what the kernel itself left there.
+pub fn judge(output: &Output, task: &Task) -> Result<Option<f64>, Fault> {
     if let Some(product) = output.overrun {
         let what = "wrote outside y".to_owned();
         return Err(Fault { product, what });
     }
-    let y = |index: usize| output.y.get(index).map_or(&[][..], Vec::as_slice);
-    let fused_gate = |index: usize| {
-        let up = products.get(index + 1);
-        y(index).is_empty() && up.is_some_and(|up| up.link == Link::Gated)
-    };
-    let mut worst = None;
-    for index in (0..products.len()).filter(|&index| !fused_gate(index)) {
-        let tolerance = Tolerance::new(precisions[index], exact);
-        let own = references[index].y.iter().map(|row| tolerance.range(row));
-        let wanted: Vec<Range> = match index.checked_sub(1).filter(|&gate| fused_gate(gate)) {
-            Some(gate) => {
-                let tolerance = Tolerance::new(precisions[gate], exact);
-                let gates = references[gate].y.iter().map(|row| tolerance.range(row));
-                gates.zip(own).map(|(gate, up)| gated(gate, up)).collect()
+    let (mut known, mut worst) = (Vec::new(), None);
+    for step in task.steps {
+        for (product, wanted) in step.products.clone().zip(task.evaluate(step, &known)) {
+            let y = output.y.get(product).map_or(&[][..], Vec::as_slice);
+            if y.is_empty() && is_internal(task.steps, product) {
+                known.push(wanted);
+                continue;
             }
-            None => own.collect(),
-        };
-        let nmse = compare(y(index), &wanted, tolerance.nmse).map_err(|what| Fault {
-            product: index,
-            what,
-        })?;
-        worst = nmse.into_iter().chain(worst).reduce(f64::max);
+            let nmse = compare(y, &wanted).map_err(|what| Fault { product, what })?;
+            worst = nmse.into_iter().chain(worst).reduce(f64::max);
+            known.push(Wanted::exactly(y));
+        }
     }
     Ok(worst)
 }
 
-/// A row may be off by these shares of its magnitude and its envelope, added up.
-struct Tolerance {
-    of_magnitude: f64,
-    of_envelope: f64,
-    nmse: f64,
-}
-
-impl Tolerance {
-    fn new(precision: Precision, exact: bool) -> Self {
-        // Half a step of an int8 block, on every weight at once.
-        const ROUNDED_X: f64 = 1.0 / 254.0;
-        let (of_magnitude, of_envelope, nmse) = match (precision, exact) {
-            (Precision::F32, _) | (Precision::Int8, true) => (2e-6, 2e-7, NMSE_F32),
-            (Precision::Int8, false) => (2e-6, ROUNDED_X, NMSE_ROUNDED),
-            (Precision::Half, true) => (2e-3, 2e-4, NMSE_ROUNDED),
-            (Precision::Half, false) => (2e-3, ROUNDED_X, NMSE_ROUNDED),
+fn compare(y: &[f32], wanted: &Wanted) -> Result<Option<f64>, String> {
+    let rows = &wanted.rows;
+    if y.len() != rows.len() {
+        return Err(format!("gave {} rows of {}", y.len(), rows.len()));
+    }
+    let error = |row: usize| (f64::from(y[row]) - rows[row].value).abs();
+    // In this form a NaN fails.
+    let within = |&row: &usize| error(row) <= rows[row].bound;
+    let mut wrong = (0..y.len()).filter(|row| !within(row));
+    if let Some(row) = wrong.next() {
+        let got = match y[row].to_bits() {
+            POISON => "nothing (never written)".to_owned(),
+            _ => format!("{:.6e}", y[row]),
         };
-        Self {
-            of_magnitude,
-            of_envelope,
-            nmse,
-        }
+        let (value, bound) = (rows[row].value, rows[row].bound);
+        let others = match wrong.count() {
+            0 => String::new(),
+            more => format!(", and {more} more of {} rows", y.len()),
+        };
+        return Err(format!(
+            "row {row}: got {got}, wanted {value:.6e} within {bound:.1e}{others}"
+        ));
     }
-
-    fn range(&self, row: &Expected) -> Range {
-        Range {
-            value: row.value,
-            bound: self.of_magnitude * f64::from(row.magnitude)
-                + self.of_envelope * f64::from(row.envelope),
-        }
-    }
-}
-
-#[derive(Clone, Copy)]
-struct Range {
-    value: f64,
-    bound: f64,
-}
-
-/// `silu(gate) * up`, with the errors of both carried through.
-fn gated(gate: Range, up: Range) -> Range {
-    const STEEPEST_SILU: f64 = 1.1;
-    const FAST_EXP_ERROR: f64 = 1e-5;
-    let silu = gate.value / (1.0 + (-gate.value).exp());
-    let silu_bound = STEEPEST_SILU * gate.bound + FAST_EXP_ERROR * silu.abs();
-    Range {
-        value: silu * up.value,
-        bound: silu_bound * (up.value.abs() + up.bound) + silu.abs() * up.bound,
-    }
-}
-
-fn compare(y: &[f32], wanted: &[Range], nmse_limit: f64) -> Result<Option<f64>, String> {
-    if y.len() != wanted.len() {
-        return Err(format!("gave {} rows of {}", y.len(), wanted.len()));
-    }
-    let (mut squared_error, mut squared_norm) = (0.0, 0.0);
-    for (row, (&got, &Range { value, bound })) in y.iter().zip(wanted).enumerate() {
-        let error = (f64::from(got) - value).abs();
-        // In this form a NaN fails.
-        let within = error <= bound;
-        if !within {
-            let got = match got.to_bits() {
-                POISON => "nothing (never written)".to_owned(),
-                _ => format!("{got:.6e}"),
-            };
-            return Err(format!(
-                "row {row}: got {got}, wanted {value:.6e} within {bound:.1e}"
-            ));
-        }
-        squared_error += error * error;
-        squared_norm += value * value;
-    }
+    let squared_error: f64 = (0..y.len()).map(|row| error(row).powi(2)).sum();
+    let squared_norm: f64 = rows.iter().map(|row| (row.value - row.added).powi(2)).sum();
     let nmse = (squared_norm > 0.0).then(|| squared_error / squared_norm);
     match nmse {
-        Some(nmse) if y.len() >= NMSE_MIN_ROWS && nmse > nmse_limit => {
-            Err(format!("NMSE {nmse:.1e} is above {nmse_limit:.0e}"))
+        Some(nmse) if y.len() >= NMSE_MIN_ROWS && nmse > wanted.nmse => {
+            Err(format!("NMSE {nmse:.1e} is above {:.0e}", wanted.nmse))
         }
         _ => Ok(nmse),
     }
@@ -144,11 +77,13 @@ fn compare(y: &[f32], wanted: &[Range], nmse_limit: f64) -> Result<Option<f64>, 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::matrix::Shape;
+    use crate::backend::Precision;
+    use crate::matrix::{Link, Product, Shape};
     use crate::quant::{Q4_0, Q4_1, Q5_1, Q8_0, half_at};
     use crate::random::normal;
-    use crate::verify::Input;
+    use crate::step::{Fusion, fuse};
     use crate::verify::input::rounding_errors;
+    use crate::verify::{Input, Reference};
 
     fn rounded(reference: &Reference) -> Vec<f32> {
         reference.y.iter().map(|row| row.value as f32).collect()
@@ -157,10 +92,14 @@ mod tests {
     fn verdict(y: Vec<Vec<f32>>, products: &[Product], input: &Input) -> Result<(), String> {
         let of = |product| Reference::of(product, &[&input.x]).remove(0);
         let references: Vec<_> = products.iter().map(of).collect();
-        let references: Vec<_> = references.iter().collect();
-        let output = Output { y, overrun: None };
-        let precisions = [Precision::Int8; 2];
-        let judged = judge(&output, products, &references, &precisions, input.exact);
+        let task = Task {
+            products,
+            steps: &fuse(products, &[Fusion::Gate], false),
+            precisions: &[Precision::Int8; 2],
+            input,
+            references: references.iter().map(Some).collect(),
+        };
+        let judged = judge(&Output { y, overrun: None }, &task);
         judged.map(drop).map_err(|fault| fault.what)
     }
 

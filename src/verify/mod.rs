@@ -1,10 +1,17 @@
 //! Decides whether a kernel's output is right.
 
+mod attention;
 pub mod cases;
+mod evaluate;
+mod fused_cases;
 mod input;
+mod interval;
 mod judge;
 mod reference;
+#[cfg(test)]
+pub mod tests;
 
+pub use evaluate::Task;
 pub use input::Input;
 pub use judge::judge;
 pub use reference::Reference;

@@ -69,6 +69,31 @@ fn the_chain_fails_when_the_wait_is_removed() {
 }
 
 #[test]
+#[ignore = "needs a GPU of sm_90 or later"]
+fn a_fused_kernel_fails_the_chains_and_the_routed_blocks_without_its_wait() {
+    let folder = Workspace::on_gpu();
+    let source = "// qgemv-interface: 2
+// qgemv-types: q4_0 f32
+// qgemv-features: int8 groups addends gate norm experts router
+#include \"parts/ptx.cuh\"
+#if !WAIT
+#define wait_for_previous_launch() (void)0
+#endif
+#include \"22-routed.cu\"
+";
+    folder.write("eager.cu", source);
+    let line = "check --cu eager.cu --kernel eager --type q4_0 --case *chain --case routed-biases";
+    folder.run(&format!("{line} -D WAIT=1"), 0);
+    let (report, _) = folder.run(&format!("{line} -D WAIT=0"), 1);
+    let faults = [
+        "case chain: wrong",
+        "case fused-chain: wrong",
+        "case routed-biases: wrong",
+    ];
+    assert_says(&report, &faults);
+}
+
+#[test]
 #[ignore = "needs a GPU"]
 fn a_user_s_faults_cost_only_their_own_rows() {
     let folder = Workspace::on_gpu();
@@ -154,7 +179,7 @@ fn every_rung_passes_the_whole_check() {
     let passed = rungs
         .filter(|&name| name != "cublas-f16")
         .inspect(|name| assert_says(&table, &[&format!(" {name} ok ")]));
-    assert!(passed.count() >= 16, "{kernels}");
+    assert!(passed.count() >= 22, "{kernels}");
 }
 
 #[test]

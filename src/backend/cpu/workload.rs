@@ -14,7 +14,7 @@ use super::machine::Machine;
 use super::pool::Member;
 use super::rungs::Task;
 use crate::backend::guards::VectorLayout;
-use crate::backend::{Job, Output, POISON, Timed, Workload};
+use crate::backend::{Job, Output, Timed, Workload};
 use crate::matrix::Shape;
 use crate::record::Cache;
 
@@ -114,8 +114,8 @@ impl Timed for CpuWorkload {
 
 impl Workload for CpuWorkload {
     fn load(&mut self, x: &[f32]) -> Result<()> {
-        self.vectors.fill(f32::from_bits(POISON));
-        self.vectors[self.layout.x.clone()].copy_from_slice(x);
+        self.vectors
+            .copy_from_slice(bytemuck::cast_slice(&self.layout.image(x)));
         Ok(())
     }
 

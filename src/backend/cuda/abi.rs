@@ -1,17 +1,19 @@
-//! The structures of `kernels/qgemv.cuh`, as the host sees them.
+//! The structures of `kernels/qgemv.cuh` and `kernels/fused.cuh`, as the host sees them.
 
 use std::ffi::CStr;
 
+use anyhow::{Result, ensure};
 use bytemuck::{Pod, Zeroable};
 
-/// The newest version of the kernel interface.
-pub const INTERFACE: u32 = 1;
+use crate::backend::Unsupported;
+use crate::matrix::Shape;
+use crate::step::GROUP;
 
-/// Matrices that can share a launch.
-pub const GROUP: usize = 3;
+/// The newest version of the kernel interface.
+pub const INTERFACE: u32 = 2;
 
 #[repr(C)]
-#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Sibling {
     pub w: u64,
     pub y: u64,
@@ -20,7 +22,7 @@ pub struct Sibling {
 }
 
 #[repr(C)]
-#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Gemv {
     pub w: u64,
     pub x: u64,
@@ -33,6 +35,130 @@ pub struct Gemv {
     pub x_stride: i32,
     pub siblings: [Sibling; GROUP - 1],
     pub settings: [i32; 16],
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Matrix {
+    pub w: u64,
+    pub bias: u64,
+    pub y: u64,
+    pub rows: i32,
+    pub row_bytes: i32,
+    pub format: u32,
+    unused: i32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Gate {
+    pub kind: i32,
+    pub alpha: f32,
+    pub limit: f32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Experts {
+    pub chosen: u64,
+    pub weights: u64,
+    pub logits: u64,
+    pub scale: f32,
+    pub normalize: i32,
+    pub stored: i32,
+    pub used: i32,
+    pub own_x: i32,
+    pub sum: i32,
+    pub early: i32,
+    unused: i32,
+}
+
+/// One launch of interface 2. The host describes one of interface 1 in this form too.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Fused {
+    pub settings: [i32; 64],
+    pub scratch: u64,
+    pub x: u64,
+    pub matrices: [Matrix; GROUP],
+    pub residual: u64,
+    pub norm: u64,
+    pub epsilon: f32,
+    pub cols: i32,
+    pub release_late: i32,
+    pub gate: Gate,
+    pub experts: Experts,
+    /// Zeros up to the most that `fused_entry.cuh` allows. The driver copies what a kernel takes.
+    pub later: [u64; 3],
+}
+
+/// The address that `plan` is shown in place of any that is not null.
+const SOMEWHERE: u64 = 1;
+
+impl Fused {
+    /// The bare products of `shapes`, which share their x, with no true addresses yet.
+    pub fn of(shapes: &[Shape]) -> Result<Self> {
+        // With room to spare, so that a kernel can round them up or count a row's bytes in an int.
+        let fits = |shape: &Shape| {
+            (shape.stored() * shape.rows).max(shape.x_len()) < 1 << 28 && shape.used() < 1 << 16
+        };
+        ensure!(
+            shapes.iter().all(fits),
+            Unsupported("too many rows, columns or experts".into())
+        );
+        let mut fused = Self::zeroed();
+        (fused.x, fused.cols) = (SOMEWHERE, shapes[0].cols as i32);
+        for (matrix, shape) in fused.matrices.iter_mut().zip(shapes) {
+            (matrix.w, matrix.y, matrix.format) = (SOMEWHERE, SOMEWHERE, shape.format.id);
+            (matrix.rows, matrix.row_bytes) = (shape.rows as i32, shape.row_bytes() as i32);
+        }
+        if let Some(experts) = shapes[0].experts {
+            let own = &mut fused.experts;
+            (own.stored, own.used) = (experts.stored as i32, experts.used as i32);
+            (own.chosen, own.own_x) = (SOMEWHERE, experts.own_x.into());
+        }
+        Ok(fused)
+    }
+
+    /// What `plan` is shown: under interface 2 whether each address is null, and before it nothing.
+    pub fn without_addresses(mut self, interface: u32) -> Self {
+        let shown = if interface == 1 { 0 } else { SOMEWHERE };
+        let (experts, matrices) = (&mut self.experts, self.matrices.iter_mut());
+        let addresses = [&mut self.x, &mut self.residual, &mut self.norm]
+            .into_iter()
+            .chain([
+                &mut experts.chosen,
+                &mut experts.weights,
+                &mut experts.logits,
+            ])
+            .chain(matrices.flat_map(|m| [&mut m.w, &mut m.bias, &mut m.y]));
+        for address in addresses.filter(|address| **address != 0) {
+            *address = shown;
+        }
+        self
+    }
+
+    pub fn for_interface_1(&self) -> Gemv {
+        let [first, siblings @ ..] = self.matrices;
+        Gemv {
+            w: first.w,
+            x: self.x,
+            y: first.y,
+            rows: first.rows,
+            cols: self.cols,
+            scratch: self.scratch,
+            experts: self.experts.chosen,
+            used: self.experts.used.max(1),
+            x_stride: self.experts.own_x * self.cols,
+            siblings: siblings.map(|Matrix { w, y, rows, .. }| Sibling {
+                w,
+                y,
+                rows,
+                padding: 0,
+            }),
+            settings: std::array::from_fn(|i| self.settings[i]),
+        }
+    }
 }
 
 #[repr(C)]
@@ -61,6 +187,7 @@ pub struct Launch {
 }
 
 const _: () = assert!(size_of::<Gemv>() == 168 && size_of::<Launch>() == 192);
+const _: () = assert!(size_of::<Fused>() == 512);
 
 impl Launch {
     /// Why the kernel cannot take the shape, if it said so.

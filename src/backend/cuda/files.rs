@@ -27,6 +27,12 @@ pub const LADDER: &[File] = &embed![
     "14-paced.cu",
     "15-relay.cu",
     "16-grouped.cu",
+    "17-residual.cu",
+    "18-gated.cu",
+    "19-normed.cu",
+    "20-mixed.cu",
+    "21-experts.cu",
+    "22-routed.cu",
 ];
 
 pub const READ: File = embed!["support/read.cu"][0];

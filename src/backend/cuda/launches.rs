@@ -1,35 +1,50 @@
-//! Passes as launches of kernels that follow `qgemv.cuh`.
+//! Passes as launches of kernel files, one for each step.
 
-use std::ops::Range;
 use std::rc::Rc;
 
-use anyhow::Result;
+use anyhow::{Result, bail, ensure};
 
-use super::abi::{GROUP, Gemv};
+use super::abi::{self, Fused};
 use super::driver::Buffer;
 use super::gpu::Gpu;
 use super::programs::{LaunchPlan, Programs};
 use super::resident::Resident;
 use super::vectors::Vectors;
 use super::workload::Passes;
-use crate::backend::{Assignment, Job};
-use crate::matrix::{Link, Shape};
+use crate::backend::guards::Words;
+use crate::backend::{Assignment, Job, Unsupported};
+use crate::matrix::Shape;
 use crate::record::Resources;
+use crate::step::{Fusion, Gate, Softmax, Step, Vector, seeded};
 
-/// One launch of a pass.
-struct Step {
+struct Launch {
     plan: Rc<LaunchPlan>,
     weights: Rc<Resident>,
-    /// One product, or a group.
-    products: Range<usize>,
+    /// The product of each matrix.
+    products: Vec<usize>,
     /// Whole but for the weights, which differ from pass to pass.
-    arguments: Gemv,
+    arguments: Fused,
 }
 
 pub struct Launches {
-    steps: Vec<Step>,
+    launches: Vec<Launch>,
     _scratch: Buffer,
-    _experts: Buffer,
+}
+
+/// What a kernel with `fusions` computes of `job`, or why it cannot.
+pub fn steps(job: &Job, fusions: &[Fusion]) -> Result<Vec<Step>> {
+    let steps = job.steps(fusions);
+    for step in &steps {
+        let over_x = step.overwrites == Some(Vector::X) && step.residual != Some(Vector::X);
+        ensure!(
+            step.attention.is_none() && !over_x,
+            Unsupported("only for builds of llama.cpp".into())
+        );
+        if let Some(lacking) = (step.fusions(&job.products)).find(|f| !fusions.contains(f)) {
+            bail!(Unsupported(format!("needs the feature {}", lacking.name())));
+        }
+    }
+    Ok(steps)
 }
 
 impl Launches {
@@ -37,144 +52,101 @@ impl Launches {
     pub fn new(
         gpu: &Rc<Gpu>,
         programs: &Programs,
-        job: &Job,
+        (job, steps): (&Job, &[Step]),
         assignment: &Assignment,
         vectors: &Vectors,
         mut weights: impl FnMut(usize) -> Result<Rc<Resident>>,
     ) -> Result<Self> {
-        let shapes: Vec<Shape> = job.shapes().collect();
-        let groups = groups(job, assignment, |kernel| {
-            programs.sources[kernel].features.groups
-        });
-        let plan =
-            |group: &Range<usize>| programs.plan(assignment[group.start], &shapes[group.clone()]);
-        let plans = groups.iter().map(plan).collect::<Result<Vec<_>>>()?;
-
-        let scratch_bytes = plans.iter().map(|plan| plan.scratch_bytes).max();
-        let scratch = Buffer::new(&gpu.context, scratch_bytes.unwrap_or(0))?;
-        scratch.write(0, &vec![0u8; scratch.len()])?;
-        let chosen: Vec<u32> = job.products.iter().flat_map(|p| p.chosen.clone()).collect();
-        let experts = Buffer::new(&gpu.context, 4 * chosen.len())?;
-        experts.write(0, &chosen)?;
-
-        let step = |(products, plan): (Range<usize>, Rc<LaunchPlan>)| {
-            let (first, shape) = (products.start, shapes[products.start]);
-            let chosen_before: usize = shapes[..first].iter().map(Shape::used).sum();
-            let mut arguments = Gemv {
-                x: vectors.x(first),
-                y: vectors.y(first),
-                scratch: scratch.at(0),
-                experts: shape.experts.map_or(0, |_| experts.at(4 * chosen_before)),
-                ..plan.arguments
-            };
-            for (sibling, product) in arguments.siblings.iter_mut().zip(products.clone().skip(1)) {
-                sibling.y = vectors.y(product);
+        let launch = |(index, step): (usize, &Step)| {
+            let kernel = assignment[step.products.start];
+            let mut products = Vec::from_iter(step.products.clone());
+            if step.gate.is_some() {
+                products.reverse();
             }
-            Ok(Step {
-                weights: weights(assignment[first])?,
+            let shapes: Vec<Shape> = products.iter().map(|&p| job.products[p].shape).collect();
+            let mut arguments = Fused::of(&shapes)?;
+            fill_in(&mut arguments, steps, index, &products, vectors);
+            let plan = programs.plan(kernel, &shapes, arguments)?;
+            arguments.settings = plan.arguments.settings;
+            Ok(Launch {
                 plan,
+                weights: weights(kernel)?,
                 products,
                 arguments,
             })
         };
+        let mut launches: Vec<_> = (steps.iter().enumerate().map(launch)).collect::<Result<_>>()?;
+
+        let sizes = launches.iter().map(|launch| launch.plan.scratch_bytes);
+        let scratch = Buffer::new(&gpu.context, sizes.fold(1, usize::max))?;
+        scratch.write(0, &vec![0_u8; scratch.len()])?;
+        for launch in &mut launches {
+            launch.arguments.scratch = scratch.at(0);
+        }
         Ok(Self {
-            steps: groups
-                .into_iter()
-                .zip(plans)
-                .map(step)
-                .collect::<Result<_>>()?,
+            launches,
             _scratch: scratch,
-            _experts: experts,
         })
     }
 }
 
+/// Gives the launch of step number `index` its fusions, and the addresses of its vectors.
+fn fill_in(f: &mut Fused, steps: &[Step], index: usize, products: &[usize], vectors: &Vectors) {
+    let (step, operands) = (&steps[index], &vectors.layout.operands[index]);
+    let at = |words: &Option<Words>| words.as_ref().map_or(0, |words| vectors.at(words));
+    for (matrix, &product) in f.matrices.iter_mut().zip(products) {
+        matrix.bias = at(&operands.biases[product - step.products.start]);
+        matrix.y = vectors.y(product);
+    }
+    (f.x, f.residual) = (vectors.x(step.products.start), at(&operands.residual));
+    if step.norm {
+        (f.norm, f.epsilon) = (at(&operands.norm), seeded::EPSILON);
+    }
+    if let Some(gate) = step.gate {
+        let (kind, alpha, limit) = match gate {
+            Gate::Silu => (1, 0.0, 0.0),
+            Gate::Gelu => (2, 0.0, 0.0),
+            Gate::Clamped { alpha, limit } => (3, alpha, limit),
+        };
+        (f.gate, f.matrices[1].y) = (abi::Gate { kind, alpha, limit }, 0);
+    }
+
+    let experts = &mut f.experts;
+    (experts.chosen, experts.weights) = (at(&operands.chosen), at(&operands.weights));
+    (experts.logits, experts.sum) = (at(&operands.logits), step.sum.into());
+    if let Some(routing) = step.routing {
+        experts.scale = routing.scale;
+        experts.normalize = (routing.softmax != Softmax::OfAll).into();
+    }
+    experts.early = (index > 0 && step.is_routed_early(&steps[index - 1])).into();
+    f.release_late = (steps
+        .get(index + 1)
+        .is_some_and(|next| next.is_routed_early(step)))
+    .into();
+}
+
 impl Passes for Launches {
     fn weights(&self) -> Vec<&Resident> {
-        self.steps.iter().map(|step| &*step.weights).collect()
+        self.launches
+            .iter()
+            .map(|launch| &*launch.weights)
+            .collect()
     }
 
     fn resources(&self) -> Option<Resources> {
-        self.steps.first().map(|step| step.plan.resources)
+        self.launches.first().map(|launch| launch.plan.resources)
     }
 
     fn queue(&self, passes: usize) -> Result<()> {
-        let pass = |pass| self.steps.iter().map(move |step| (pass, step));
-        for (pass, step) in (0..passes).flat_map(pass) {
-            let mut arguments = step.arguments;
-            let mut weights = step.products.clone().map(|p| step.weights.address(pass, p));
-            arguments.w = weights.next().expect("a step has a product");
-            for (sibling, w) in arguments.siblings.iter_mut().zip(weights) {
-                sibling.w = w;
+        let pass = |pass| self.launches.iter().map(move |launch| (pass, launch));
+        for (pass, launch) in (0..passes).flat_map(pass) {
+            let mut arguments = launch.arguments;
+            for (matrix, &product) in arguments.matrices.iter_mut().zip(&launch.products) {
+                matrix.w = launch.weights.address(pass, product);
             }
-            let gemv = (&step.plan.gemv, step.plan.grid);
-            let prepare = step
-                .plan
-                .prepare
-                .as_ref()
-                .map(|(function, grid)| (function, *grid));
-            for (function, grid) in prepare.into_iter().chain([gemv]) {
-                // SAFETY: the interface gives both kernels this one parameter, and the workload
-                // that owns the graph owns all the memory that it points to.
-                unsafe { function.launch(grid, &[&arguments])? };
-            }
+            // SAFETY: the workload that owns the graph owns all the memory that they point to.
+            unsafe { launch.plan.launch(&arguments)? };
         }
         Ok(())
-    }
-}
-
-/// The products of each launch: one, or those that share an x where the kernel `merges` them.
-fn groups(job: &Job, assignment: &Assignment, merges: impl Fn(usize) -> bool) -> Vec<Range<usize>> {
-    let mut groups: Vec<Range<usize>> = Vec::new();
-    for (index, product) in job.products.iter().enumerate() {
-        let joins = |group: &Range<usize>| {
-            let (first, shape) = (job.products[group.start].shape, product.shape);
-            merges(assignment[index])
-                && assignment[index] == assignment[group.start]
-                && product.link != Link::Follows
-                && group.len() < GROUP
-                && shape.experts.is_none()
-                && Shape {
-                    rows: first.rows,
-                    ..shape
-                } == first
-        };
-        match groups.last_mut() {
-            Some(group) if joins(group) => group.end += 1,
-            _ => groups.push(index..index + 1),
-        }
-    }
-    groups
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::matrix::Product;
-    use crate::quant::{Q4_0, Q8_0};
-    use crate::record::Clock;
-
-    #[test]
-    fn only_products_of_one_type_that_share_an_x_are_grouped() {
-        use Link::*;
-        let links = [
-            Follows, SharesX, SharesX, Follows, Follows, Gated, Follows, SharesX,
-        ];
-        let product = |(index, link)| Product {
-            link,
-            ..Product::generated(
-                Shape::dense(if index == 7 { &Q8_0 } else { &Q4_0 }, 1 + index, 32),
-                0,
-            )
-        };
-        let job = Job::cold(
-            links.into_iter().enumerate().map(product).collect(),
-            Clock::Event,
-        );
-        assert_eq!(
-            groups(&job, &vec![0; 8], |_| true),
-            [0..3, 3..4, 4..6, 6..7, 7..8]
-        );
-        assert_eq!(groups(&job, &vec![0; 8], |_| false).len(), 8);
     }
 }

@@ -7,7 +7,6 @@ pub mod cupti;
 mod driver;
 mod files;
 mod gpu;
-
 mod launches;
 mod libraries;
 mod monitor;
@@ -35,10 +34,11 @@ use super::{
 use crate::matrix::Shape;
 use crate::quant::Format;
 use crate::record::{Clock, DeviceInfo, DeviceState, Kernel};
+use crate::step::{Fusion, Step};
 use gpu::Gpu;
 use launches::Launches;
 use monitor::Monitor;
-use programs::Programs;
+use programs::{Programs, program_for};
 use resident::Resident;
 pub use user::{Sweep, UserKernels};
 use vectors::Vectors;
@@ -74,7 +74,6 @@ pub fn open(ordinal: usize, arch: Option<u32>) -> Result<Box<dyn Device>> {
     let gpu = Gpu::open(ordinal, arch)?;
     Ok(Box::new(Cuda {
         monitor: Monitor::open(&gpu.context),
-
         gpu,
     }))
 }
@@ -105,6 +104,20 @@ struct CudaBackend {
     gpu: Rc<Gpu>,
 }
 
+impl CudaBackend {
+    /// Only a job says which types share a launch. Their programs are compiled together.
+    fn compile_mixed(&self, job: &Job, assignments: &[Assignment], steps: &[Result<Vec<Step>>]) {
+        let mut wanted = Vec::new();
+        for (assignment, steps) in assignments.iter().zip(steps) {
+            wanted.extend(steps.iter().flatten().map(|step| {
+                let products = job.products[step.products.clone()].iter();
+                program_for(assignment[step.products.start], products.map(|p| p.shape))
+            }));
+        }
+        self.programs.compile(wanted.into_iter());
+    }
+}
+
 impl Backend for CudaBackend {
     fn kernels(&self) -> Vec<Kernel> {
         self.programs
@@ -115,12 +128,17 @@ impl Backend for CudaBackend {
     }
 
     fn expect(&self, kernels: &[usize], formats: &[&'static Format]) {
-        self.programs.compile(kernels, formats);
+        let each = |&kernel| formats.iter().map(move |&format| (kernel, vec![format]));
+        self.programs.compile(kernels.iter().flat_map(each));
     }
 
     fn supports(&self, kernel: usize, shape: Shape) -> Result<Precision> {
-        self.programs.plan(kernel, &[shape])?;
+        self.programs.plan_alone(kernel, shape)?;
         Ok(self.programs.sources[kernel].precision(shape.format))
+    }
+
+    fn fusions(&self, kernel: usize) -> Result<Vec<Fusion>> {
+        Ok(self.programs.sources[kernel].fusions())
     }
 
     fn repacks(&self, kernel: usize) -> bool {
@@ -128,7 +146,7 @@ impl Backend for CudaBackend {
     }
 
     fn overlaps(&self, kernel: usize, shape: Shape) -> bool {
-        let plan = self.programs.plan(kernel, &[shape]);
+        let plan = self.programs.plan_alone(kernel, shape);
         plan.is_ok_and(|plan| plan.grid.overlap)
     }
 
@@ -141,19 +159,23 @@ impl Backend for CudaBackend {
                 false => Ok(native),
             }
         };
-        let prepare = |assignment| {
-            let vectors = Vectors::new(&self.gpu, job)?;
+        let steps = |assignment: &Assignment| launches::steps(job, &self.fusions(assignment[0])?);
+        let steps: Vec<_> = assignments.iter().map(steps).collect();
+        self.compile_mixed(job, assignments, &steps);
+        let prepare = |(assignment, steps): (_, Result<Vec<Step>>)| {
+            let steps = steps?;
+            let vectors = Vectors::of_steps(&self.gpu, job, &steps)?;
             let launches = Launches::new(
                 &self.gpu,
                 &self.programs,
-                job,
+                (job, &steps),
                 assignment,
                 &vectors,
                 &mut weights,
             )?;
             Ok(CudaWorkload::boxed(&self.gpu, job, vectors, launches))
         };
-        assignments.iter().map(prepare).collect()
+        assignments.iter().zip(steps).map(prepare).collect()
     }
 }
 

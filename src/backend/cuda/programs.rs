@@ -7,16 +7,17 @@ use std::rc::Rc;
 use anyhow::{Result, anyhow, bail, ensure};
 use rayon::prelude::*;
 
-use super::abi::{self, GROUP, Gemv, Launch};
-use super::driver::{Buffer, Function, FunctionAttribute::*, Grid, Module};
+use super::abi::{self, Fused, Launch};
+use super::driver::{Buffer, Function, FunctionAttribute::*, Grid, Module, Parameter};
 use super::gpu::Gpu;
 use super::source::KernelFile;
 use crate::backend::Unsupported;
+use crate::group::distinct;
 use crate::matrix::Shape;
 use crate::quant::Format;
 use crate::record::Resources;
 
-/// One kernel, compiled for one format.
+/// One kernel, compiled for one format or for those of a mixed launch.
 struct Program {
     module: Rc<Module>,
     gemv: Function,
@@ -26,24 +27,55 @@ struct Program {
 
 /// How a kernel runs a shape, or a group of shapes that share their x.
 pub struct LaunchPlan {
-    pub gemv: Function,
+    interface: u32,
+    gemv: Function,
     pub grid: Grid,
-    pub prepare: Option<(Function, Grid)>,
+    prepare: Option<(Function, Grid)>,
     pub scratch_bytes: usize,
-    /// Whole but for its addresses.
-    pub arguments: Gemv,
+    /// With its settings, and without true addresses.
+    pub arguments: Fused,
     pub resources: Resources,
+}
+
+impl LaunchPlan {
+    /// # Safety
+    /// The memory that `arguments` point to must outlive the launch.
+    pub unsafe fn launch(&self, arguments: &Fused) -> Result<()> {
+        let own: &dyn Parameter = match self.interface {
+            1 => &arguments.for_interface_1(),
+            _ => arguments,
+        };
+        let prepare = self
+            .prepare
+            .as_ref()
+            .map(|(function, grid)| (function, *grid));
+        for (function, grid) in prepare.into_iter().chain([(&self.gemv, self.grid)]) {
+            // SAFETY: the interface gives both kernels this one parameter.
+            unsafe { function.launch(grid, &[own])? };
+        }
+        Ok(())
+    }
 }
 
 type Compiled = Result<Rc<Program>, String>;
 
-/// A kernel, and the shapes of one launch.
-type PlanKey = (usize, Vec<Shape>);
+/// A kernel, and the formats that it is compiled for.
+pub type ProgramKey = (usize, Vec<&'static Format>);
+
+/// A kernel, and the bytes of what its `plan` is shown.
+type PlanKey = (usize, Vec<u8>);
+
+/// The program that launches these shapes together. Their order makes no other.
+pub fn program_for(kernel: usize, shapes: impl Iterator<Item = Shape>) -> ProgramKey {
+    let mut formats = distinct(shapes.map(|shape| shape.format));
+    formats.sort_by_key(|format| format.id);
+    (kernel, formats)
+}
 
 pub struct Programs {
     gpu: Rc<Gpu>,
     pub sources: Vec<KernelFile>,
-    compiled: RefCell<HashMap<(usize, &'static Format), Compiled>>,
+    compiled: RefCell<HashMap<ProgramKey, Compiled>>,
     plans: RefCell<HashMap<PlanKey, Rc<LaunchPlan>>>,
 }
 
@@ -57,22 +89,18 @@ impl Programs {
         }
     }
 
-    /// Compiles on all processors whichever of these kernels and formats go together.
-    pub fn compile(&self, kernels: &[usize], formats: &[&'static Format]) {
+    /// Compiles on all processors those of `wanted` that can be had.
+    pub fn compile(&self, wanted: impl Iterator<Item = ProgramKey>) {
         let (nvrtc, arch, sources) = (&self.gpu.nvrtc, self.gpu.arch, &self.sources);
         let mut compiled = self.compiled.borrow_mut();
-        let pairs = kernels
-            .iter()
-            .flat_map(|&k| formats.iter().map(move |&f| (k, f)));
-        let pairs = pairs
-            .filter(|&(kernel, format)| sources[kernel].unsupported_reason(format, arch).is_none());
-        let missing: Vec<_> = pairs.filter(|pair| !compiled.contains_key(pair)).collect();
+        let is_new = |key: &ProgramKey| !compiled.contains_key(key);
+        let missing = distinct(wanted.filter(|key| is_new(key) && self.refusal(key).is_none()));
         let compile =
-            |&(kernel, format): &(usize, &Format)| sources[kernel].compile(nvrtc, format, arch);
+            |(kernel, formats): &ProgramKey| sources[*kernel].compile(nvrtc, formats, arch);
         let cubins: Vec<_> = missing.par_iter().with_max_len(1).map(compile).collect();
-        for (pair, cubin) in missing.into_iter().zip(cubins) {
+        for (key, cubin) in missing.into_iter().zip(cubins) {
             let program = cubin.and_then(|(cubin, _)| self.load(&cubin));
-            compiled.insert(pair, program.map_err(|error| format!("{error:#}")));
+            compiled.insert(key, program.map_err(|error| format!("{error:#}")));
         }
     }
 
@@ -94,52 +122,85 @@ impl Programs {
 
     /// Fails if the kernel cannot be had for `format`: it is not meant to, or does not compile.
     pub fn require(&self, kernel: usize, format: &'static Format) -> Result<()> {
-        self.program(kernel, format).map(drop)
+        self.program((kernel, vec![format])).map(drop)
     }
 
-    fn program(&self, kernel: usize, format: &'static Format) -> Result<Rc<Program>> {
-        let source = &self.sources[kernel];
-        if let Some(reason) = source.unsupported_reason(format, self.gpu.arch) {
+    fn refusal(&self, (kernel, formats): &ProgramKey) -> Option<String> {
+        let reason =
+            |format: &&Format| self.sources[*kernel].unsupported_reason(format, self.gpu.arch);
+        formats.iter().find_map(reason)
+    }
+
+    fn program(&self, key: ProgramKey) -> Result<Rc<Program>> {
+        if let Some(reason) = self.refusal(&key) {
             bail!(Unsupported(reason));
         }
-        if !self.compiled.borrow().contains_key(&(kernel, format)) {
+        if !self.compiled.borrow().contains_key(&key) {
             // A sweep's next variants are wanted soon. All of them could outlast a worker's
             // deadline.
-            let variants =
-                (kernel..self.sources.len()).filter(|&k| self.sources[k].file == source.file);
+            let file = &self.sources[key.0].file;
+            let variants = (key.0..self.sources.len()).filter(|&k| self.sources[k].file == *file);
             let batch = variants.take(4 * rayon::current_num_threads());
-            self.compile(&batch.collect::<Vec<_>>(), &[format]);
+            self.compile(batch.map(|kernel| (kernel, key.1.clone())));
         }
-        let program = self.compiled.borrow()[&(kernel, format)].clone();
+        let program = self.compiled.borrow()[&key].clone();
         program.map_err(|log| anyhow!(log))
     }
 
-    /// `shapes` is one shape, or up to [`GROUP`] dense ones of one format and K.
-    pub fn plan(&self, kernel: usize, shapes: &[Shape]) -> Result<Rc<LaunchPlan>> {
-        let key = (kernel, shapes.to_vec());
+    /// The plan for one bare product.
+    pub fn plan_alone(&self, kernel: usize, shape: Shape) -> Result<Rc<LaunchPlan>> {
+        self.plan(kernel, &[shape], Fused::of(&[shape])?)
+    }
+
+    /// `shapes` are those of the matrices in `arguments`.
+    pub fn plan(
+        &self,
+        kernel: usize,
+        shapes: &[Shape],
+        arguments: Fused,
+    ) -> Result<Rc<LaunchPlan>> {
+        let source = &self.sources[kernel];
+        let shown = arguments.without_addresses(source.interface);
+        let key = (kernel, bytemuck::bytes_of(&shown).to_vec());
         if let Some(plan) = self.plans.borrow().get(&key) {
             return Ok(Rc::clone(plan));
         }
-        let program = self.program(kernel, shapes[0].format)?;
-        if shapes[0].experts.is_some() && !self.sources[kernel].features.experts {
+        let program = self.program(program_for(kernel, shapes.iter().copied()))?;
+        if shapes[0].experts.is_some() && !source.features.experts {
             bail!(Unsupported("only for dense tensors".into()));
         }
-        let plan = Rc::new(self.ask(&program, arguments(shapes)?)?);
+        let plan = Rc::new(self.ask(&program, source.interface, shown)?);
         self.plans.borrow_mut().insert(key, Rc::clone(&plan));
         Ok(plan)
     }
 
     /// Runs the kernel file's `plan`, and holds its answer against the device's limits.
-    fn ask(&self, program: &Program, arguments: Gemv) -> Result<LaunchPlan> {
+    fn ask(&self, program: &Program, interface: u32, shown: Fused) -> Result<LaunchPlan> {
         let limits = abi::Gpu {
             shared_per_block: program.shared_limit,
             ..self.gpu.limits
         };
         let answer = Buffer::new(&self.gpu.context, size_of::<Launch>())?;
-        let planner = program.module.function("qgemv_plan")?;
-        // SAFETY: these are the parameters in entry.cuh, and `answer` outlives the read below.
-        unsafe { planner.launch(Grid::plain(1, 1), &[&arguments, &limits, &answer.at(0)])? };
+        let settings = Buffer::new(&self.gpu.context, size_of_val(&shown.settings))?;
+        let (planner, plain) = (
+            program.module.function("qgemv_plan")?,
+            shown.for_interface_1(),
+        );
+        let parameters: &[&dyn Parameter] = match interface {
+            1 => &[&plain, &limits, &answer.at(0)],
+            _ => &[&shown, &limits, &answer.at(0), &settings.at(0)],
+        };
+        // SAFETY: these are the parameters in the interface's entry point, and the buffers outlive
+        // the reads below.
+        unsafe { planner.launch(Grid::plain(1, 1), parameters)? };
         let launch: Launch = answer.read()?[0];
+        let (settings, grid_rows) = match interface {
+            1 => (
+                std::array::from_fn(|i| *launch.settings.get(i).unwrap_or(&0)),
+                plain.used,
+            ),
+            _ => (settings.read()?[0], 1),
+        };
 
         let gemv = program.gemv.clone();
         let most_threads = gemv.attribute(CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)? as u32;
@@ -175,7 +236,7 @@ impl Programs {
         )?;
 
         let grid = Grid {
-            blocks: (launch.grid, arguments.used as u32),
+            blocks: (launch.grid, grid_rows as u32),
             threads: launch.block,
             shared_bytes: launch.shared_bytes,
             cluster: launch.cluster,
@@ -195,32 +256,8 @@ impl Programs {
             grid,
             prepare,
             scratch_bytes: launch.scratch_bytes as usize,
-            arguments: Gemv {
-                settings: launch.settings,
-                ..arguments
-            },
+            arguments: Fused { settings, ..shown },
+            interface,
         })
     }
-}
-
-/// The sizes in a launch's arguments.
-fn arguments(shapes: &[Shape]) -> Result<Gemv> {
-    assert!(shapes.len() <= GROUP);
-    // With room to spare, so that a kernel can round them up or count a row's bytes in an int.
-    let fits = |shape: &Shape| shape.y_len().max(shape.x_len()) < 1 << 28 && shape.used() < 1 << 16;
-    ensure!(
-        shapes.iter().all(fits),
-        Unsupported("too many rows, columns or experts".into())
-    );
-    let mut arguments = Gemv {
-        rows: shapes[0].rows as i32,
-        cols: shapes[0].cols as i32,
-        used: shapes[0].used() as i32,
-        x_stride: shapes[0].x_stride() as i32,
-        ..Gemv::default()
-    };
-    for (sibling, shape) in arguments.siblings.iter_mut().zip(&shapes[1..]) {
-        sibling.rows = shape.rows as i32;
-    }
-    Ok(arguments)
 }

@@ -1,6 +1,7 @@
 //! A kernel file: its text, and what its `// qgemv-` lines declare.
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -12,6 +13,7 @@ use super::nvrtc::{Nvrtc, Unit};
 use crate::backend::Precision;
 use crate::quant::{FORMATS, Format};
 use crate::record::{Kernel, Origin, Variant};
+use crate::step::Fusion;
 use crate::suggest::nearest;
 
 /// One kernel, ready to compile for any of its types.
@@ -20,6 +22,8 @@ pub struct KernelFile {
     pub kernel: Kernel,
     pub file: String,
     pub text: String,
+    /// The version of the kernel interface that it is written for.
+    pub interface: u32,
     /// Names of the formats that it takes.
     pub types: Vec<String>,
     pub features: Features,
@@ -44,6 +48,61 @@ pub struct Features {
     pub experts: bool,
     /// It takes the products that share an x in one launch.
     pub groups: bool,
+    // The rest are interface 2's: see `fused.cuh`.
+    pub addends: bool,
+    pub gate: bool,
+    pub norm: bool,
+    pub mixed: bool,
+    pub router: bool,
+}
+
+impl Features {
+    /// Each by its name, with the interfaces that have it.
+    fn each(&mut self) -> [(&'static str, RangeInclusive<u32>, &mut bool); 10] {
+        [
+            ("int8", 1..=2, &mut self.int8),
+            ("half", 1..=2, &mut self.half),
+            ("planar", 1..=1, &mut self.planar),
+            ("experts", 1..=2, &mut self.experts),
+            ("groups", 1..=2, &mut self.groups),
+            ("addends", 2..=2, &mut self.addends),
+            ("gate", 2..=2, &mut self.gate),
+            ("norm", 2..=2, &mut self.norm),
+            ("mixed", 2..=2, &mut self.mixed),
+            ("router", 2..=2, &mut self.router),
+        ]
+    }
+
+    /// Those that are declared.
+    pub fn names(mut self) -> Vec<&'static str> {
+        let declared = self.each().into_iter().filter(|feature| *feature.2);
+        declared.map(|feature| feature.0).collect()
+    }
+
+    fn declare(&mut self, name: &str) -> Result<()> {
+        let names = self.each().map(|feature| feature.0);
+        let Some(feature) = self.each().into_iter().find(|feature| feature.0 == name) else {
+            bail!("unknown feature {name:?}{}", nearest(name, names));
+        };
+        *feature.2 = true;
+        Ok(())
+    }
+
+    fn check(mut self, interface: u32) -> Result<()> {
+        for (name, interfaces, declared) in self.each() {
+            ensure!(
+                !*declared || interfaces.contains(&interface),
+                "the feature {name} is interface {}'s, and this file is for interface {interface}",
+                interfaces.start()
+            );
+        }
+        ensure!(
+            !self.router || self.experts,
+            "the feature router needs experts"
+        );
+        ensure!(!self.mixed || self.groups, "the feature mixed needs groups");
+        Ok(())
+    }
 }
 
 /// The architecture to compile for, and the one whose code paths to take.
@@ -107,6 +166,7 @@ impl KernelFile {
             kernel: Kernel::new(name, about.trim_end_matches('.'), origin, Variant::Plain),
             file: file.to_owned(),
             text: text.to_owned(),
+            interface: 0,
             types: Vec::new(),
             features: Features::default(),
             needs: 0,
@@ -114,12 +174,10 @@ impl KernelFile {
             folder: None,
             overrides: BTreeMap::new(),
         };
-        let mut versioned = false;
         for (number, line) in (1..).zip(text.lines()) {
             let comment = line.trim().strip_prefix("//").map(str::trim_start);
             let declaration = comment.and_then(|text| text.strip_prefix("qgemv-")?.split_once(':'));
             if let Some((key, values)) = declaration {
-                versioned |= key == "interface";
                 let values = values.split_once("//").map_or(values, |(before, _)| before);
                 for value in values
                     .split([' ', '\t', ','])
@@ -132,9 +190,10 @@ impl KernelFile {
             }
         }
         ensure!(
-            versioned,
-            "{file} has no line `// qgemv-interface: {INTERFACE}`"
+            source.interface > 0,
+            "{file} has no line `// qgemv-interface: 1`, or {INTERFACE}"
         );
+        (source.features.check(source.interface)).with_context(|| file.to_owned())?;
         ensure!(
             !source.types.is_empty(),
             "{file} has no line such as `// qgemv-types: q4_0 q8_0`"
@@ -148,7 +207,7 @@ impl KernelFile {
             "{file}: planes exist only for dense q8_0 and q4_0 tensors"
         );
         source.kernel.variant = match source.features {
-            Features { groups: true, .. } => Variant::Fused,
+            _ if !source.fusions().is_empty() => Variant::Fused,
             Features { planar: true, .. } => Variant::Repacked,
             _ => Variant::Plain,
         };
@@ -160,21 +219,15 @@ impl KernelFile {
 
     fn declare(&mut self, key: &str, value: &str) -> Result<()> {
         match (key, value) {
-            ("interface", _) => ensure!(
-                value == INTERFACE.to_string(),
-                "written for interface {value}, but this qgemv has interface {INTERFACE}"
-            ),
+            ("interface", _) => {
+                let known = (1..=INTERFACE).find(|number| number.to_string() == value);
+                self.interface = known.with_context(|| {
+                    format!("written for interface {value}, but this qgemv has 1 to {INTERFACE}")
+                })?;
+            }
             ("types", "all") => self.types.extend(FORMATS.iter().map(|f| f.name.to_owned())),
             ("types", _) => self.types.push(Format::by_name(value)?.name.to_owned()),
-            ("features", "int8") => self.features.int8 = true,
-            ("features", "half") => self.features.half = true,
-            ("features", "planar") => self.features.planar = true,
-            ("features", "experts") => self.features.experts = true,
-            ("features", "groups") => self.features.groups = true,
-            ("features", _) => {
-                let hint = nearest(value, ["int8", "half", "planar", "experts", "groups"]);
-                bail!("unknown feature {value:?}{hint}")
-            }
+            ("features", _) => self.features.declare(value)?,
             ("needs", _) => {
                 let number = value
                     .strip_prefix("sm_")
@@ -209,22 +262,45 @@ impl KernelFile {
         }
     }
 
+    /// What it does in a launch besides one product. Interface 1 has no sum of experts.
+    pub fn fusions(&self) -> Vec<Fusion> {
+        use Fusion::*;
+        let (declared, all) = (
+            self.features.names(),
+            [Groups, Addends, Gate, Norm, Mixed, Sum, Router],
+        );
+        let has = |&fusion: &Fusion| {
+            declared.contains(&fusion.name()) && (fusion != Sum || self.interface > 1)
+        };
+        all.into_iter().filter(has).collect()
+    }
+
+    /// Each `NAME` or `NAME=VALUE` that it is compiled with: for one format, or for the several of a
+    /// mixed launch.
+    pub fn macros(&self, formats: &[&Format]) -> Vec<String> {
+        let format = formats[0];
+        let structs: Vec<_> = formats.iter().map(|f| f.name.to_uppercase()).collect();
+        let mut macros = vec![
+            format!("TYPE_{}", structs[0]),
+            format!("BLOCK_LEN={}", format.block_len),
+            format!("BLOCK_BYTES={}", format.block_bytes),
+            format!("FORMAT_HEADER=\"formats/{}.cuh\"", format.name),
+            format!("QGEMV_FORMAT={}", structs[0]),
+        ];
+        macros.extend((formats.len() > 1).then(|| format!("QGEMV_FORMATS={}", structs.join(","))));
+        macros.extend(self.defines.iter().cloned());
+        macros
+    }
+
     /// The CUBIN, and the compiler's warnings.
     pub fn compile(
         &self,
         nvrtc: &Nvrtc,
-        format: &Format,
+        formats: &[&Format],
         arch: Architecture,
     ) -> Result<(Vec<u8>, String)> {
         let mut options = arch.options();
-        options.extend([
-            format!("-DTYPE_{}", format.name.to_uppercase()),
-            format!("-DBLOCK_LEN={}", format.block_len),
-            format!("-DBLOCK_BYTES={}", format.block_bytes),
-            format!("-DQGEMV_FORMAT={}", format.name.to_uppercase()),
-            format!("-DFORMAT_HEADER=\"formats/{}.cuh\"", format.name),
-        ]);
-        options.extend(self.defines.iter().map(|define| format!("-D{define}")));
+        options.extend(self.macros(formats).iter().map(|text| format!("-D{text}")));
         options.extend(
             self.folder
                 .iter()
@@ -233,10 +309,15 @@ impl KernelFile {
         let embedded = files::HEADERS.iter().chain(files::LADDER);
         let header =
             |&(name, text): &File| (name, self.overrides.get(name).map_or(text, |own| own));
+        let entry = if self.interface == 1 {
+            "entry"
+        } else {
+            "fused_entry"
+        };
         nvrtc.compile(&Unit {
             file: &self.file,
             // After the text, so that the log's line numbers are the file's own.
-            text: &format!("{}\n#include \"support/entry.cuh\"\n", self.text),
+            text: &format!("{}\n#include \"support/{entry}.cuh\"\n", self.text),
             headers: embedded
                 .filter(|file| file.0 != self.file)
                 .map(header)
@@ -251,7 +332,7 @@ mod tests {
     use rayon::prelude::*;
 
     use super::*;
-    use crate::quant::{Q4_0, Q8_0};
+    use crate::quant::{F16, Q4_0, Q4_K, Q6_K, Q8_0};
 
     const HEAD: &str = "// qgemv-interface: 1\n// qgemv-types: Q4_0, q8_0\n";
 
@@ -274,8 +355,20 @@ mod tests {
         for (text, expected) in [
             ("", "has no line `// qgemv-interface: 1`"),
             (
-                "// qgemv-interface: 2",
-                "mine.cu:1: written for interface 2",
+                "// qgemv-interface: 3",
+                "mine.cu:1: written for interface 3",
+            ),
+            (
+                &format!("{HEAD}// qgemv-features: norm"),
+                "norm is interface 2's",
+            ),
+            (
+                "// qgemv-features: planar\n// qgemv-interface: 2",
+                "planar is interface 1's",
+            ),
+            (
+                "// qgemv-features: router\n// qgemv-interface: 2",
+                "router needs experts",
             ),
             ("// qgemv-interface: 1", "qgemv-types"),
             (
@@ -292,6 +385,17 @@ mod tests {
         }
     }
 
+    #[test]
+    fn only_interface_2_sums_its_experts() {
+        let fusions = |interface| {
+            let head = HEAD.replace('1', interface);
+            let source = parse(&format!("{head}// qgemv-features: experts")).unwrap();
+            (source.fusions(), source.kernel.fuses())
+        };
+        assert_eq!(fusions("1"), (vec![], false));
+        assert_eq!(fusions("2"), (vec![Fusion::Sum], true));
+    }
+
     fn compiler(arch: u32) -> (Nvrtc, Architecture) {
         let (real, paths) = (arch, arch);
         (Nvrtc::find(arch, 13).unwrap(), Architecture { real, paths })
@@ -302,8 +406,26 @@ mod tests {
     fn nvrtc_errors_carry_the_file_s_own_line_numbers() {
         let (nvrtc, arch) = compiler(90);
         let source = parse(&format!("{HEAD}#include \"qgemv.cuh\"\nint x = missing;\n")).unwrap();
-        let error = source.compile(&nvrtc, &Q4_0, arch).unwrap_err().to_string();
+        let error = source
+            .compile(&nvrtc, &[&Q4_0], arch)
+            .unwrap_err()
+            .to_string();
         assert!(error.contains("mine.cu(4): error"), "{error}");
+    }
+
+    /// The formats to compile a file for. The fused rungs are slow to compile, and are one kernel
+    /// with more and more turned on, so only the top one gets them all.
+    fn builds(source: &KernelFile, arch: u32) -> Vec<Vec<&'static Format>> {
+        let each = source.formats().map(|format| vec![format]);
+        let mixed = vec![&Q4_K, &Q6_K];
+        match (source.interface, source.features.router, arch) {
+            (1, ..) => each.collect(),
+            (_, true, 90) => each.chain([mixed]).collect(),
+            (_, true, _) => vec![mixed, vec![&F16]],
+            (_, false, 90) if source.features.mixed => vec![mixed],
+            (_, false, 90) => vec![vec![&Q4_0]],
+            _ => Vec::new(),
+        }
     }
 
     #[test]
@@ -316,15 +438,17 @@ mod tests {
         for arch in [90, 60, 75, 80, 86, 89, 120] {
             let (nvrtc, arch) = compiler(arch);
             assert_eq!(compile_support(&nvrtc, files::MEMORY, arch).unwrap().1, "");
-            let pairs = sources
-                .iter()
-                .flat_map(|s| s.formats().map(move |f| (s, f)));
-            let pairs: Vec<_> = pairs
-                .filter(|(s, f)| s.unsupported_reason(f, arch).is_none())
+            let builds = sources.iter().flat_map(|source| {
+                let builds = builds(source, arch.real).into_iter();
+                builds.map(move |formats| (source, formats))
+            });
+            let builds: Vec<_> = builds
+                .filter(|(s, formats)| s.unsupported_reason(formats[0], arch).is_none())
                 .collect();
-            pairs.into_par_iter().for_each(|(source, format)| {
-                let context = format!("{} for {} on sm_{}", source.file, format.name, arch.real);
-                let compiled = source.compile(&nvrtc, format, arch);
+            builds.into_par_iter().for_each(|(source, formats)| {
+                let macros = source.macros(&formats).join(" ");
+                let context = format!("{} on sm_{} with {macros}", source.file, arch.real);
+                let compiled = source.compile(&nvrtc, &formats, arch);
                 let (cubin, log) = compiled.unwrap_or_else(|error| panic!("{context}: {error}"));
                 assert!(
                     cubin.starts_with(b"\x7fELF") && log.is_empty(),

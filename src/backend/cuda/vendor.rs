@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use anyhow::{Result, ensure};
 
-use super::abi::Gemv;
+use super::abi::Fused;
 use super::calls::{Call, Calls, Operands};
 use super::cublas::Cublas;
 use super::driver::Buffer;
@@ -66,19 +66,16 @@ impl CublasBackend {
 
     /// Writes the product's matrix to the address `to`, in f16.
     fn convert(&self, product: &Product, to: u64) -> Result<()> {
-        let plan = self.programs.plan(CUBLAS, &[product.shape])?;
+        let plan = self.programs.plan_alone(CUBLAS, product.shape)?;
         let blocks = Buffer::new(&self.gpu.context, product.weights.len())?;
         blocks.write(0, &product.weights)?;
         let out_of_range = Buffer::new(&self.gpu.context, size_of::<f32>())?;
         out_of_range.write(0, &[0.0_f32])?;
-        let arguments = Gemv {
-            w: blocks.at(0),
-            y: out_of_range.at(0),
-            scratch: to,
-            ..plan.arguments
-        };
+        let mut arguments = plan.arguments;
+        let matrix = &mut arguments.matrices[0];
+        (matrix.w, matrix.y, arguments.scratch) = (blocks.at(0), out_of_range.at(0), to);
         // SAFETY: these are the operands that to_f16.cu describes, and they outlive the read below.
-        unsafe { plan.gemv.launch(plan.grid, &[&arguments])? };
+        unsafe { plan.launch(&arguments)? };
         ensure!(
             out_of_range.read::<f32>()? == [0.0],
             Unsupported("some weights are outside f16's range".into())
@@ -98,16 +95,15 @@ impl CublasBackend {
                 cublas.gemv(rows, cols, operands)
             }));
         }
-        let plan = self.programs.plan(READ, &[shape])?;
+        let plan = self.programs.plan_alone(READ, shape)?;
         Ok(Box::new(move |Operands { w, x, y }| {
-            let arguments = Gemv {
-                w,
+            let mut arguments = Fused {
                 x,
-                y,
                 ..plan.arguments
             };
-            // SAFETY: this is the interface's one parameter, and the workload keeps its operands.
-            unsafe { plan.gemv.launch(plan.grid, &[&arguments]) }
+            (arguments.matrices[0].w, arguments.matrices[0].y) = (w, y);
+            // SAFETY: the workload keeps its operands alive.
+            unsafe { plan.launch(&arguments) }
         }))
     }
 }
@@ -120,13 +116,14 @@ impl Backend for CublasBackend {
 
     fn expect(&self, kernels: &[usize], formats: &[&'static Format]) {
         if kernels.contains(&CUBLAS) {
-            self.programs.compile(&[CUBLAS], formats);
+            self.programs
+                .compile(formats.iter().map(|&format| (CUBLAS, vec![format])));
         }
     }
 
     fn supports(&self, _kernel: usize, shape: Shape) -> Result<Precision> {
         self.cublas()?;
-        self.programs.plan(CUBLAS, &[shape])?;
+        self.programs.plan_alone(CUBLAS, shape)?;
         Ok(Precision::Half)
     }
 
@@ -176,7 +173,10 @@ mod tests {
         };
         for format in crate::quant::FORMATS {
             assert_eq!(
-                sources()[CUBLAS].compile(&nvrtc, format, arch).unwrap().1,
+                sources()[CUBLAS]
+                    .compile(&nvrtc, &[format], arch)
+                    .unwrap()
+                    .1,
                 ""
             );
         }

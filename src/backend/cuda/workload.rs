@@ -83,7 +83,7 @@ impl<P: Passes> Timed for CudaWorkload<P> {
             Cache::Hot => {
                 graph.launch()?;
                 // What is checked must come from the launches that are timed.
-                self.vectors.poison_y()?;
+                self.vectors.reset()?;
             }
         }
         self.time_replays(graph, 1)
@@ -103,7 +103,7 @@ impl<P: Passes> Timed for CudaWorkload<P> {
         let laps = LONG_GRAPH.div_duration_f64(self.time_replays(&one_lap, 1)?);
         let passes = lap * (laps as usize).min(self.most_passes() / lap).max(1);
         let graph = self.capture(passes)?;
-        self.vectors.poison_y()?;
+        self.vectors.reset()?;
         Sustained::lasting(least, passes, |count| self.time_replays(&graph, count))
     }
 }

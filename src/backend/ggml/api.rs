@@ -7,13 +7,19 @@ use anyhow::Result;
 
 pub use super::library::Handle;
 use super::library::Library;
+use super::tensor::Tensor;
 
 /// Values of `enum ggml_type`.
 pub const TYPE_F32: u32 = 0;
+pub const TYPE_F16: u32 = 1;
 pub const TYPE_I32: u32 = 26;
+pub const TYPE_I64: u32 = 27;
 
 pub const USAGE_WEIGHTS: c_int = 1;
 pub const STATUS_SUCCESS: c_int = 0;
+pub const SORT_ORDER_DESC: c_int = 1;
+pub const ROPE_TYPE_NEOX: c_int = 2;
+pub const PREC_F32: c_int = 10;
 
 pub type Logger = unsafe extern "C" fn(level: c_int, text: *const c_char, user: *mut c_void);
 
@@ -29,11 +35,11 @@ macro_rules! api {
     (
         $(fn $name:ident($($argument:ty),*) $(-> $result:ty)?;)*
         newer:
-        $(fn $newer:ident($($newer_argument:ty),*) -> $newer_result:ty;)*
+        $(fn $newer:ident($($newer_argument:ty),*) $(-> $newer_result:ty)?;)*
     ) => {
         pub struct Api {
             $(pub $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
-            $(pub $newer: Option<unsafe extern "C" fn($($newer_argument),*) -> $newer_result>,)*
+            $(pub $newer: Option<unsafe extern "C" fn($($newer_argument),*) $(-> $newer_result)?>,)*
         }
 
         impl Api {
@@ -97,5 +103,31 @@ api! {
     newer:
     fn version() -> *const c_char;
     fn commit() -> *const c_char;
-    fn swiglu_split(Handle, Handle, Handle) -> Handle;
+    // Only fused steps need the rest.
+    fn get_data(Tensor) -> *mut c_void;
+    fn backend_view_init(Tensor);
+    fn add(Handle, Tensor, Tensor) -> Tensor;
+    fn add_id(Handle, Tensor, Tensor, Tensor) -> Tensor;
+    fn mul(Handle, Tensor, Tensor) -> Tensor;
+    fn div(Handle, Tensor, Tensor) -> Tensor;
+    fn scale(Handle, Tensor, f32) -> Tensor;
+    fn clamp(Handle, Tensor, f32, f32) -> Tensor;
+    fn sum_rows(Handle, Tensor) -> Tensor;
+    fn rms_norm(Handle, Tensor, f32) -> Tensor;
+    fn soft_max(Handle, Tensor) -> Tensor;
+    fn argsort(Handle, Tensor, c_int) -> Tensor;
+    fn get_rows(Handle, Tensor, Tensor) -> Tensor;
+    fn set_rows(Handle, Tensor, Tensor, Tensor) -> Tensor;
+    fn swiglu_split(Handle, Tensor, Tensor) -> Tensor;
+    fn geglu_split(Handle, Tensor, Tensor) -> Tensor;
+    fn swiglu_oai(Handle, Tensor, Tensor, f32, f32) -> Tensor;
+    fn reshape_3d(Handle, Tensor, i64, i64, i64) -> Tensor;
+    fn view_4d(Handle, Tensor, i64, i64, i64, i64, usize, usize, usize, usize) -> Tensor;
+    fn permute(Handle, Tensor, c_int, c_int, c_int, c_int) -> Tensor;
+    fn rope_ext(
+        Handle, Tensor, Tensor, Tensor, c_int, c_int, c_int, f32, f32, f32, f32, f32, f32
+    ) -> Tensor;
+    fn flash_attn_ext(Handle, Tensor, Tensor, Tensor, Tensor, f32, f32, f32) -> Tensor;
+    fn flash_attn_ext_set_prec(Tensor, c_int);
+    fn flash_attn_ext_add_sinks(Tensor, Tensor);
 }

@@ -60,8 +60,8 @@ impl Timed for Blocking {
             self.staged.shared.memory.evict()?;
         }
         lead_in.compute(&self.queue)?;
-        if self.staged.chained {
-            self.staged.vectors.poison()?;
+        if self.staged.vectors.starts_afresh {
+            self.staged.vectors.reset()?;
         }
         let start = Instant::now();
         timed.compute(&self.queue)?;

@@ -9,7 +9,7 @@ use super::api::{Api, Handle};
 
 use super::library::{Libraries, text};
 use super::log;
-use super::tensor::{Buffer, Context, Storage};
+use super::tensor::{Buffer, Context, Storage, Tensor};
 use crate::backend::{Target, Unsupported};
 use crate::matrix::Shape;
 use crate::quant::Format;
@@ -127,8 +127,12 @@ impl Engine {
             buffer.place(weights, 0);
         }
         let product = context.product(weights, context.input(shape), context.ids(shape));
-        // SAFETY: the device and the tensors are live.
-        Ok(unsafe { (self.api.backend_dev_supports_op)(self.device, product.0) })
+        Ok(self.supports(product))
+    }
+
+    pub fn supports(&self, node: Tensor) -> bool {
+        // SAFETY: the device and the tensor are live.
+        unsafe { (self.api.backend_dev_supports_op)(self.device, node.0) }
     }
 
     /// Refuses a type that this build lacks, or whose number a fork has given to another.

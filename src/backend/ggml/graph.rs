@@ -8,12 +8,15 @@ use anyhow::{Result, ensure};
 
 use super::api::{Handle, STATUS_SUCCESS};
 use super::engine::{Engine, Queue};
+use super::nodes::Nodes;
 use super::peer::Seen;
-use super::tensor::{Context, Tensor};
-use super::vectors::{Operands, Vectors};
+use super::tensor::Context;
+use super::vectors::Vectors;
 use super::weights::Weights;
 use crate::backend::Memory;
+use crate::matrix::Shape;
 use crate::record::Cache;
+use crate::step::Step;
 
 /// What the back end shares with its workloads.
 pub struct Shared {
@@ -24,20 +27,19 @@ pub struct Shared {
 
 /// All that a workload's graphs read and write.
 pub struct Staged {
+    pub shapes: Vec<Shape>,
+    pub steps: Vec<Step>,
     pub weights: Rc<Weights>,
     pub vectors: Vectors,
     pub shared: Rc<Shared>,
     pub cache: Cache,
-    /// Whether each y is the next x. The ys of an untimed pass would then hide a product that reads
-    /// its x too early, so they are poisoned again.
-    pub chained: bool,
     /// The runs since x was loaded that had to start from an idle GPU.
     pub idle_starts: Cell<u32>,
 }
 
 impl Staged {
     pub fn products(&self) -> usize {
-        self.vectors.operands.len()
+        self.shapes.len()
     }
 }
 
@@ -53,14 +55,13 @@ impl Graph {
         staged: &Rc<Staged>,
         passes: impl ExactSizeIterator<Item = usize>,
     ) -> Result<Self> {
-        Self::new(staged, passes, 0..staged.products())
+        Self::new(staged, passes, 0..staged.steps.len())
     }
 
-    /// The last product of one pass.
+    /// The last step of one pass.
     pub fn ending(staged: &Rc<Staged>, pass: usize) -> Result<Self> {
-        let last = staged.products() - 1;
-        let with_gate = usize::from(staged.vectors.operands[last].up.is_some());
-        Self::new(staged, pass..pass + 1, last - with_gate..last + 1)
+        let steps = staged.steps.len();
+        Self::new(staged, pass..pass + 1, steps - 1..steps)
     }
 
     /// On CUDA this returns once the work is queued; on the CPU, once it is done.
@@ -79,27 +80,17 @@ impl Graph {
     fn new(
         staged: &Rc<Staged>,
         passes: impl ExactSizeIterator<Item = usize>,
-        products: Range<usize>,
+        steps: Range<usize>,
     ) -> Result<Self> {
-        // A product brings at most two nodes, and three leaves.
-        let size = 3 * passes.len() * products.len();
+        let tensors = staged.steps[steps.clone()].iter().map(Nodes::most_tensors);
+        let size = passes.len() * tensors.sum::<usize>();
         let context = Context::new(staged.shared.engine.api, size, size)?;
-        let vectors = &staged.vectors;
-        let mut nodes: Vec<Tensor> = Vec::new();
+        let mut nodes = Nodes::new(&context, staged);
         for pass in passes {
-            for index in products.clone() {
-                let Operands { x, ids, y, up } = &vectors.operands[index];
-                let mut node = context.product(staged.weights.of_pass(pass)[index], *x, *ids);
-                if let Some(up) = up {
-                    // Gate, up, swiglu, side by side: the pattern that ggml looks for.
-                    let gate = nodes.pop().expect("a gate comes before its up");
-                    node = context.swiglu(gate, vectors.place(node, up))?;
-                }
-                nodes.push(vectors.place(node, y));
-            }
+            nodes.add_pass(pass, steps.clone())?;
         }
         Ok(Self {
-            raw: context.graph(size, &nodes),
+            raw: context.graph(size, &nodes.into_order()),
             _context: context,
             staged: Rc::clone(staged),
         })

@@ -3,15 +3,18 @@
 //! ggml aborts on errors and two builds share their sonames, so this runs only in a worker.
 
 mod api;
+mod attention;
 mod blocking;
 mod engine;
 mod graph;
 mod library;
 mod locate;
 pub mod log;
+mod nodes;
 mod peer;
 mod precision;
 mod queued;
+mod routing;
 mod tensor;
 mod threads;
 mod vectors;
@@ -35,6 +38,7 @@ use self::workload::{GgmlWorkload, Queues};
 use super::{Assignment, Backend, Job, Memory, Precision, Target, Timed, Unsupported, Workload};
 use crate::matrix::Shape;
 use crate::record::{Cache, Kernel, Peer, Variant};
+use crate::step::{Fusion, Step};
 
 pub use api::{Handle, Logger, TYPE_F32, USAGE_WEIGHTS};
 pub use engine::Engine;
@@ -140,15 +144,19 @@ impl Ggml {
         uploaded: &mut Uploaded,
     ) -> Result<Box<dyn Workload>> {
         let engine = &self.shared.engine;
-        let fuse = assignment
-            .iter()
-            .all(|&kernel| self.variants()[kernel] == Variant::Fused);
+        let steps = job.steps(&self.fusions(assignment[0])?);
+        let tied = |step: &Step| step.routing.is_some_and(|routing| routing.tied);
+        ensure!(
+            !steps.iter().any(tied),
+            Unsupported("ggml does not say which of two equal logits wins".into())
+        );
         let staged = Rc::new(Staged {
             weights: self.weights(job, assignment, uploaded)?,
-            vectors: Vectors::new(engine.api, engine.plain, job, fuse)?,
+            vectors: Vectors::new(engine.api, engine.plain, job, &steps)?,
+            shapes: job.shapes().collect(),
+            steps,
             shared: Rc::clone(&self.shared),
             cache: job.cache,
-            chained: job.chained,
             idle_starts: Cell::new(0),
         });
         let timed: Box<dyn Timed> = match &self.threads {
@@ -188,6 +196,15 @@ impl Backend for Ggml {
     fn supports(&self, kernel: usize, shape: Shape) -> Result<Precision> {
         self.storage(kernel, shape)?;
         Ok(precision::of(shape, self.shared.engine.is_cuda()))
+    }
+
+    /// Decode's gate, and its q, k and v of one x, for a build that joins those. Addends and norms
+    /// would only add to a build's time.
+    fn fusions(&self, kernel: usize) -> Result<Vec<Fusion>> {
+        Ok(match self.variants()[kernel] {
+            Variant::Fused => vec![Fusion::Groups, Fusion::Gate, Fusion::Mixed],
+            _ => Vec::new(),
+        })
     }
 
     /// The fused graph stands for real decode, which repacks whatever it can.

@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use anyhow::{Context as _, Result, ensure};
+use anyhow::{Result, ensure};
 use rayon::prelude::*;
 
 use super::api::{Api, Handle, InitParams, TYPE_F32, TYPE_I32, USAGE_WEIGHTS};
@@ -17,12 +17,18 @@ use crate::matrix::Shape;
 pub const ALIGNMENT: usize = 256;
 
 #[derive(Clone, Copy)]
+#[repr(transparent)]
 pub struct Tensor(pub Handle);
+
+impl Tensor {
+    /// For an operand that may be left out.
+    pub const NONE: Self = Self(std::ptr::null_mut());
+}
 
 /// Descriptions of tensors and graphs, without their data.
 pub struct Context {
     api: &'static Api,
-    raw: Handle,
+    pub raw: Handle,
 }
 
 impl Context {
@@ -42,8 +48,7 @@ impl Context {
     }
 
     pub fn weights(&self, shape: Shape) -> Tensor {
-        let stored = shape.experts.map_or(1, |experts| experts.stored);
-        self.tensor(shape.format.id, [shape.cols, shape.rows, stored])
+        self.tensor(shape.format.id, [shape.cols, shape.rows, shape.stored()])
     }
 
     /// The x of a product: one vector, or one for each expert.
@@ -58,7 +63,7 @@ impl Context {
             .map(|experts| self.tensor(TYPE_I32, [experts.used, 1, 1]))
     }
 
-    fn tensor(&self, type_id: u32, lengths: [usize; 3]) -> Tensor {
+    pub fn tensor(&self, type_id: u32, lengths: [usize; 3]) -> Tensor {
         let [cols, rows, matrices] = lengths.map(|length| length as i64);
         // SAFETY: the context is live.
         Tensor(unsafe { (self.api.new_tensor_3d)(self.raw, type_id, cols, rows, matrices) })
@@ -73,13 +78,6 @@ impl Context {
                 None => (self.api.mul_mat)(self.raw, weights.0, x.0),
             }
         })
-    }
-
-    /// `silu(gate) * up`.
-    pub fn swiglu(&self, gate: Tensor, up: Tensor) -> Result<Tensor> {
-        let swiglu = self.api.swiglu_split.context("this ggml has no SWIGLU")?;
-        // SAFETY: the context and the tensors are live.
-        Ok(Tensor(unsafe { swiglu(self.raw, gate.0, up.0) }))
     }
 
     /// A graph that computes `nodes` in order.

@@ -1,108 +1,131 @@
-//! A workload's x, expert lists and guarded ys, laid out in one buffer.
+//! A workload's vectors in ggml's buffers.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
-use std::ops::Range;
+use std::collections::hash_map::Entry;
 
 use anyhow::Result;
 
 use super::api::Api;
-use super::tensor::{Buffer, Context, Storage, Tensor};
-use crate::backend::guards::{VectorLayout, is_written};
-use crate::backend::{Job, Output, POISON};
-use crate::matrix::{Link, Product};
-
-/// What one product reads and writes. Ranges count the buffer's 32-bit words.
-pub struct Operands {
-    pub x: Tensor,
-    pub ids: Option<Tensor>,
-    pub y: Range<usize>,
-    /// For an up product that feeds swiglu, where it goes before that. y is then swiglu's.
-    pub up: Option<Range<usize>>,
-}
+use super::attention::{self, AttentionOperands};
+use super::tensor::{Buffer, Storage, Tensor};
+use crate::backend::guards::{VectorLayout, Words, is_written};
+use crate::backend::{Job, Output};
+use crate::step::{Step, is_internal};
 
 pub struct Vectors {
-    pub operands: Vec<Operands>,
-    /// The buffer before a run: x, the expert lists, and poison everywhere else.
+    pub layout: VectorLayout,
+    /// By step: where the gate's product goes, if it is not fused away, and what attention reads.
+    pub gates: HashMap<usize, Words>,
+    pub attention: HashMap<usize, AttentionOperands>,
+    /// Whether steps read what others write. What an untimed pass left would then hide one that
+    /// reads too early, or spoil an operand, so [`Self::reset`] must come before the timed pass.
+    pub starts_afresh: bool,
+    /// The products whose y is not reported.
+    internal: Vec<usize>,
+    /// The buffer before a run.
     image: RefCell<Vec<u32>>,
-    layout: VectorLayout,
     buffer: Buffer,
-    _context: Context,
+    /// A copy of it that is marked as weights, for the vectors that a model would hold.
+    marked: Option<Buffer>,
+    /// The memory of every other node, by its step and its number there.
+    temporaries: RefCell<HashMap<(usize, usize), Buffer>>,
+    api: &'static Api,
+    storage: Storage,
 }
 
 impl Vectors {
-    /// With `fuse`, each gate and its up product feed swiglu.
-    pub fn new(api: &'static Api, storage: Storage, job: &Job, fuse: bool) -> Result<Self> {
-        let context = Context::new(api, 2 * job.products.len(), 0)?;
-        let mut layout = VectorLayout::new(job)?;
-        // ggml fuses only products whose inputs are the very same tensors.
-        let (mut inputs, mut lists) = (HashMap::new(), HashMap::new());
-        let mut operands: Vec<Operands> = Vec::new();
-        for (index, Product { shape, chosen, .. }) in job.products.iter().enumerate() {
-            let start = layout.inputs[index].start;
-            let input = inputs.entry((start, shape.cols, shape.x_len()));
-            let x = input.or_insert_with(|| (context.input(*shape), start)).0;
-            let ids = context.ids(*shape).map(|ids| {
-                let list = || (ids, layout.reserve(index, chosen.len()).start);
-                lists.entry(chosen).or_insert_with(list).0
-            });
-            let gate_is_free = operands.last().is_some_and(|gate| gate.up.is_none());
-            let gated = fuse && gate_is_free && is_gated(job, index);
-            let up = gated.then(|| layout.reserve(index, shape.y_len()));
-            let y = layout.ys[index].clone();
-            operands.push(Operands { x, ids, y, up });
+    pub fn new(api: &'static Api, storage: Storage, job: &Job, steps: &[Step]) -> Result<Self> {
+        let mut layout = VectorLayout::of_steps(job, steps)?;
+        let (mut gates, mut attention) = (HashMap::new(), HashMap::new());
+        for (index, step) in steps.iter().enumerate() {
+            let first = step.products.start;
+            if step.gate.is_some() {
+                gates.insert(
+                    index,
+                    layout.reserve(first, job.products[first].shape.y_len()),
+                );
+            }
+            if let Some(own) = &step.attention {
+                attention.insert(index, AttentionOperands::new(&mut layout, own, first));
+            }
         }
-        let mut image = vec![POISON; layout.len];
-        for (chosen, &(_, start)) in &lists {
-            image[start..][..chosen.len()].copy_from_slice(chosen);
+        let image = layout.image(&vec![0.0; job.x_len()]);
+        let (bytes, required) = (size_of_val(&image[..]), !job.required.is_empty());
+        let buffer = Buffer::new(api, storage, bytes)?;
+        let marked = (required.then(|| Buffer::for_weights(api, storage, bytes))).transpose()?;
+        for buffer in marked.iter().chain([&buffer]) {
+            buffer.write(&image)?;
         }
-        let buffer = Buffer::new(api, storage, size_of_val(&image[..]))?;
-        for &(tensor, word) in inputs.values().chain(lists.values()) {
-            buffer.place(tensor, 4 * word);
-        }
-        buffer.write(&image)?;
         Ok(Self {
-            operands,
-            image: RefCell::new(image),
             layout,
+            gates,
+            attention,
+            starts_afresh: job.chained || required,
+            internal: (0..job.products.len())
+                .filter(|&p| is_internal(steps, p))
+                .collect(),
+            image: RefCell::new(image),
             buffer,
-            _context: context,
+            marked,
+            temporaries: RefCell::default(),
+            api,
+            storage,
         })
     }
 
-    /// Has a node write its result to `words`.
-    pub fn place(&self, node: Tensor, words: &Range<usize>) -> Tensor {
-        self.buffer.place(node, 4 * words.start)
+    /// Gives a new tensor the memory of `words`.
+    pub fn place(&self, tensor: Tensor, words: &Words) -> Tensor {
+        self.buffer.place(tensor, 4 * words.start)
     }
 
+    /// The same, for a vector that is one of a model's weights.
+    pub fn place_weights(&self, tensor: Tensor, words: &Words) -> Tensor {
+        (self.marked.as_ref().unwrap_or(&self.buffer)).place(tensor, 4 * words.start)
+    }
+
+    /// Gives a node memory of its own: the same in every graph, for the same `key`.
+    pub fn place_temporary(&self, node: Tensor, key: (usize, usize)) -> Result<Tensor> {
+        let mut temporaries = self.temporaries.borrow_mut();
+        let buffer = match temporaries.entry(key) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => {
+                let bytes = self.storage.bytes_of(self.api, node);
+                new.insert(Buffer::new(self.api, self.storage, bytes)?)
+            }
+        };
+        Ok(buffer.place(node, 0))
+    }
+
+    /// Where the timed pass starts afresh, the untimed ones keep the x before. So they leave
+    /// nothing useful in a kernel's own temporary memory either.
     pub fn load(&self, x: &[f32]) -> Result<()> {
-        self.image.borrow_mut()[self.layout.x.clone()].copy_from_slice(bytemuck::cast_slice(x));
-        self.poison()
+        self.image.replace(self.layout.image(x));
+        match self.starts_afresh {
+            true => Ok(()),
+            false => self.reset(),
+        }
     }
 
     /// Undoes all that runs have written.
-    pub fn poison(&self) -> Result<()> {
+    pub fn reset(&self) -> Result<()> {
         self.buffer.write(&self.image.borrow())
     }
 
-    /// The ys, and whether any gate that feeds swiglu was written out on its own.
+    /// The ys, and whether any gate was written out on its own.
     pub fn output(&self) -> Result<(Output, bool)> {
         let words = self.buffer.read()?;
-        let (mut output, mut unfused) = (self.layout.output(&words), false);
-        for (gate, pair) in self.operands.windows(2).enumerate() {
-            if pair[1].up.is_some() {
-                unfused |= is_written(&words[pair[0].y.clone()]);
-                output.y[gate].clear();
-            }
+        let mut output = self.layout.output(&words);
+        for &product in &self.internal {
+            output.y[product].clear();
         }
+        for operands in self.attention.values() {
+            attention::widen_cache_rows(&mut output, operands);
+        }
+        let unfused = self
+            .gates
+            .values()
+            .any(|gate| is_written(&words[gate.clone()]));
         Ok((output, unfused))
     }
-}
-
-/// Whether product `index` is the up to a gate before it.
-fn is_gated(job: &Job, index: usize) -> bool {
-    let (gate, up) = (job.products[index - 1].shape, job.products[index].shape);
-    !job.chained
-        && job.products[index].link == Link::Gated
-        && (gate.rows, gate.used()) == (up.rows, up.used())
 }

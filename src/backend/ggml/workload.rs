@@ -60,8 +60,12 @@ pub struct Queues {
 
 impl Queues {
     pub fn new(staged: &Rc<Staged>) -> Self {
-        // A chain's ys must be poisoned between the lead-in and the timed passes, from the host.
-        let event = staged.shared.engine.event().filter(|_| !staged.chained);
+        // Such vectors must be reset between the lead-in and the timed passes, from the host.
+        let event = staged
+            .shared
+            .engine
+            .event()
+            .filter(|_| !staged.vectors.starts_afresh);
         Self {
             event,
             staged: Rc::clone(staged),
@@ -105,8 +109,8 @@ impl AsyncDevice for Queues {
 
     fn start_from_idle(&self) -> Result<()> {
         self.staged.idle_starts.update(|count| count + 1);
-        if self.staged.chained {
-            self.staged.vectors.poison()?;
+        if self.staged.vectors.starts_afresh {
+            self.staged.vectors.reset()?;
         }
         Ok(())
     }

@@ -14,8 +14,9 @@ use super::External;
 use super::wire::Blobs;
 use crate::backend::{Assignment, Job, Target, Unsupported};
 use crate::bytes::Bytes;
-use crate::matrix::{Link, Product, Shape};
+use crate::matrix::{Link, Place, Product, Shape};
 use crate::record::{Cache, Clock};
+use crate::step::Step;
 
 /// The parent's name for a workload.
 pub type Id = u64;
@@ -27,6 +28,7 @@ pub type Open = (Target, External);
 #[derive(Serialize, Deserialize)]
 pub enum Request {
     Supports(usize, Shape),
+    Fusions(usize),
     Repacks(usize),
     Overlaps(usize, Shape),
     /// With the weights that no file holds. Answered with a [`Reply`] of resources for each
@@ -87,6 +89,7 @@ pub struct PackedJob {
     cache: Cache,
     clock: Clock,
     chained: bool,
+    required: Vec<Step>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -96,6 +99,7 @@ struct PackedProduct {
     file: Option<(OsString, Range<usize>)>,
     chosen: Vec<u32>,
     link: Link,
+    place: Place,
 }
 
 impl PackedJob {
@@ -114,6 +118,7 @@ impl PackedJob {
                 file,
                 chosen: product.chosen.clone(),
                 link: product.link,
+                place: product.place,
             });
         }
         let packed = Self {
@@ -121,6 +126,7 @@ impl PackedJob {
             cache: job.cache,
             clock: job.clock,
             chained: job.chained,
+            required: job.required.clone(),
         };
         (packed, blobs)
     }
@@ -139,6 +145,7 @@ impl PackedJob {
                 weights,
                 chosen: product.chosen,
                 link: product.link,
+                place: product.place,
             });
         }
         Ok(Job {
@@ -146,6 +153,7 @@ impl PackedJob {
             cache: self.cache,
             clock: self.clock,
             chained: self.chained,
+            required: self.required,
         })
     }
 }

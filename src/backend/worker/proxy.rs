@@ -18,6 +18,7 @@ use crate::backend::{
 };
 use crate::matrix::Shape;
 use crate::record::{Kernel, Peer, Resources};
+use crate::step::Fusion;
 
 pub struct Proxy {
     session: Rc<RefCell<Session>>,
@@ -48,6 +49,13 @@ impl Backend for Proxy {
             .entry((kernel, shape))
             .or_insert_with(ask)
             .clone()?)
+    }
+
+    fn fusions(&self, kernel: usize) -> Result<Vec<Fusion>> {
+        match self.kernels[kernel].fuses() {
+            true => Ok(self.session.borrow_mut().ask(&Request::Fusions(kernel))?),
+            false => Ok(Vec::new()),
+        }
     }
 
     fn repacks(&self, kernel: usize) -> bool {

@@ -47,6 +47,7 @@ impl Server {
             Request::Supports(kernel, shape) => {
                 self.parent.reply(self.backend.supports(kernel, shape))
             }
+            Request::Fusions(kernel) => self.parent.reply(self.backend.fusions(kernel)),
             Request::Repacks(kernel) => self.parent.reply(Ok(self.backend.repacks(kernel))),
             Request::Overlaps(kernel, shape) => {
                 self.parent.reply(Ok(self.backend.overlaps(kernel, shape)))

@@ -62,13 +62,20 @@ impl<'a> TokenReplay<'a> {
     }
 
     /// The fastest replay of the most bytes, among the kernels with no fault that fuse, or do not.
+    /// Each fused rung does more work than the one before it, so only the last of them counts.
     pub fn fastest(
         &self,
         fuses: bool,
         admit: impl Fn(&Kernel) -> bool,
     ) -> Option<(&TokenResult<'a>, Total)> {
         let right = self.results.iter().filter(|result| !result.faulty);
+        let is_fused_rung = |kernel: &Kernel| kernel.fuses() && kernel.origin.is_ours();
+        let timed = right.clone().filter(|result| result.total.is_some());
+        let top = timed
+            .map(|result| result.kernel)
+            .rfind(|kernel| is_fused_rung(kernel));
         right
+            .filter(|result| !is_fused_rung(result.kernel) || Some(result.kernel) == top)
             .filter(|result| result.kernel.competes())
             .filter(|result| result.kernel.fuses() == fuses && admit(result.kernel))
             .filter_map(|result| Some((result, result.total?)))

@@ -3,6 +3,7 @@
 use assert_cmd::Command;
 
 use super::{measured, statuses};
+use crate::outputs::assert_says;
 use crate::support::{Workspace, exits, qgemv};
 
 fn build() -> String {
@@ -20,6 +21,14 @@ fn with_build(args: &[&str]) -> Command {
 fn stock_llama_cpp_passes_the_check() {
     let (report, _) = exits(&mut with_build(&["check", "--quick"]), 0);
     assert!(report.contains("ggml-fused"), "{report}");
+}
+
+#[test]
+#[ignore = "needs a build of llama.cpp in QGEMV_GGML"]
+fn stock_llama_cpp_skips_no_routed_block_and_no_attention() {
+    let line = "check --type q8_0 --case routed-* --case attention-*";
+    let (report, _) = exits(&mut with_build(&Vec::from_iter(line.split(' '))), 0);
+    assert_says(&report, &["ggml-fused ok 1 12 0 0 0"]);
 }
 
 #[test]

@@ -1,0 +1,112 @@
+//! The values that a step needs besides weights and x. They are the same wherever they are made.
+
+use std::iter::repeat_with;
+
+use fastrand::Rng;
+
+use crate::matrix::{Product, Shape};
+use crate::random::{normal, substream};
+
+/// Of every norm before a product. It is far larger than a model's, so that leaving it out shows.
+pub const EPSILON: f32 = 4.0;
+
+/// Streams of random numbers, each with several members.
+#[derive(Clone, Copy)]
+pub(super) enum Stream {
+    Norm,
+    Bias,
+    Residual,
+    Experts,
+    HeadNorm,
+    Cache,
+    Sinks,
+}
+
+impl Stream {
+    pub(super) fn draw(self, member: usize, len: usize, each: fn(&mut Rng) -> f32) -> Vec<f32> {
+        let mut rng = Rng::with_seed(substream(self as u64, member as u64));
+        repeat_with(|| each(&mut rng)).take(len).collect()
+    }
+}
+
+/// Of either sign, and larger than the values of a usual x, as [`before_norm`] needs.
+pub fn norm_weights(len: usize) -> Vec<f32> {
+    let weight = |rng: &mut Rng| (12.0 + 12.0 * rng.f32()).copysign(f32::from(rng.i8(..)));
+    Stream::Norm.draw(0, len, weight)
+}
+
+fn mean_square(values: &[f64]) -> f64 {
+    values.iter().map(|value| value * value).sum::<f64>() / values.len() as f64
+}
+
+/// `x / sqrt(mean(x^2) + EPSILON)`, times the norm's weights.
+pub fn norm(x: &[f32]) -> Vec<f32> {
+    let x: Vec<f64> = x.iter().map(|&value| value.into()).collect();
+    let rms = (mean_square(&x) + f64::from(EPSILON)).sqrt();
+    let pairs = x.iter().zip(norm_weights(x.len()));
+    (pairs.map(|(x, weight)| (x / rms * f64::from(weight)) as f32)).collect()
+}
+
+/// The vector whose [`norm`] is `x`, to the last bit or two.
+///
+/// So the products after a norm meet the same x as any others, with the same reference. An x that is
+/// exact in int8 stays so, whether a kernel quantizes it before it divides by the RMS or after.
+pub fn before_norm(x: &[f32]) -> Vec<f32> {
+    let pairs = x.iter().zip(norm_weights(x.len()));
+    let unweighted: Vec<f64> = pairs.map(|(&x, w)| f64::from(x) / f64::from(w)).collect();
+    let rms = (f64::from(EPSILON) / (1.0 - mean_square(&unweighted))).sqrt();
+    unweighted.iter().map(|x| (x * rms) as f32).collect()
+}
+
+/// For each row of each stored expert of the job's product number `index`.
+pub fn bias(index: usize, shape: Shape) -> Vec<f32> {
+    Stream::Bias.draw(index, shape.stored() * shape.rows, |rng| normal(rng) / 2.0)
+}
+
+pub fn residual(len: usize) -> Vec<f32> {
+    Stream::Residual.draw(0, len, normal)
+}
+
+/// For the sum of experts that come from a list.
+pub fn expert_weights(used: usize) -> Vec<f32> {
+    Stream::Experts.draw(0, used, |rng| 0.25 + rng.f32())
+}
+
+/// Logits of both signs, whose largest are those of the product's chosen experts, in their order.
+///
+/// With `tied`, an expert has the same logit as the one chosen before it wherever its higher number
+/// is enough to put it behind.
+pub fn logits(product: &Product, tied: bool) -> Vec<f32> {
+    const GAP: f32 = 0.25;
+    let mut logits = vec![f32::NAN; product.shape.stored()];
+    let (mut level, mut last) = (0.625, usize::MAX);
+    for expert in product.chosen.iter().map(|&expert| expert as usize) {
+        if !(tied && expert > last) {
+            level -= GAP;
+        }
+        (logits[expert], last) = (level, expert);
+    }
+    let drops = Stream::Experts.draw(1, logits.len(), |rng| GAP + 2.0 * rng.f32());
+    for (expert, (logit, drop)) in logits.iter_mut().zip(drops).enumerate() {
+        if logit.is_nan() {
+            *logit = level - if tied && expert > last { 0.0 } else { drop };
+        }
+    }
+    logits
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::verify::Input;
+
+    #[test]
+    fn the_norm_gives_back_x_far_within_the_tightest_bound() {
+        for (len, seed) in [32, 64, 576, 8192].into_iter().zip(0..) {
+            for Input { x, .. } in Input::pair(len, seed) {
+                let mut pairs = norm(&before_norm(&x)).into_iter().zip(x);
+                assert!(pairs.all(|(again, x)| (again - x).abs() <= 1.3e-7 * x.abs()));
+            }
+        }
+    }
+}

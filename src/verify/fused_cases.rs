@@ -1,0 +1,428 @@
+//! The cases of `qgemv check` for kernels that fuse: each fusion at awkward sizes, then whole blocks.
+
+use super::cases::Trial;
+use super::evaluate::ranking;
+use super::{Input, Task};
+use crate::backend::Precision;
+use crate::matrix::{Experts, Product, Shape};
+use crate::quant::{F32, Format, Q4_0, Q4_K, Q6_K, Q8_0, SPREAD};
+use crate::random::substream;
+use crate::step::{Attention, Gate, Rope, Routing, Softmax, Step, Vector, Yarn};
+
+/// gpt-oss's.
+const CLAMPED: Gate = Gate::Clamped {
+    alpha: 1.702,
+    limit: 7.0,
+};
+
+/// The usual root mean square of [`Input::exact`].
+const EXACT_X_RMS: f32 = 6.6;
+
+/// Between the last chosen expert's logit and the next: more than any right router errs.
+const LEAST_MARGIN: f64 = 0.2;
+
+/// Steps, and the shapes of their products.
+#[derive(Default)]
+pub struct Piece {
+    shapes: Vec<Shape>,
+    steps: Vec<Step>,
+}
+
+impl Piece {
+    /// One step of these products.
+    fn new(shapes: &[Shape], change: impl FnOnce(&mut Step)) -> Self {
+        Self::default().then(shapes, change)
+    }
+
+    fn then(mut self, shapes: &[Shape], change: impl FnOnce(&mut Step)) -> Self {
+        let mut step = Step::bare(self.shapes.len()..self.shapes.len() + shapes.len());
+        change(&mut step);
+        self.shapes.extend(shapes);
+        self.steps.push(step);
+        self
+    }
+
+    /// llama.cpp on CUDA writes past the y of such experts, which no model has.
+    pub fn has_odd_experts(&self) -> bool {
+        (self.shapes.iter()).any(|shape| shape.experts.is_some() && shape.rows % 8 != 0)
+    }
+
+    pub fn trial(&self, seed: u64) -> Trial {
+        let routed = self.steps.iter().any(|step| step.router().is_some());
+        let has_softmax = routed || self.steps[0].attention.is_some();
+        let generated = |(index, &shape): (usize, &Shape)| {
+            let mut weights = vec![0; shape.stored_bytes()];
+            // The spread that gives results of about 1. Larger ones would leave one expert, or one
+            // position, with all of a softmax.
+            let unit = (EXACT_X_RMS * (shape.cols as f32).sqrt()).recip();
+            let spread = match shape.experts {
+                None if has_softmax => unit,
+                Some(Experts { own_x: false, .. }) if routed => unit / 4.0,
+                _ => SPREAD,
+            };
+            (shape.format).fill(&mut weights, spread, substream(seed, index as u64));
+            // With one seed, all products choose the same experts.
+            let mut product = Product::new(shape, weights.into(), seed);
+            if (self.steps[0].routing).is_some_and(|routing| routing.tied) {
+                product.chosen.sort_unstable();
+            }
+            product
+        };
+        let products: Vec<Product> = self.shapes.iter().enumerate().map(generated).collect();
+
+        let len = self.shapes.iter().map(Shape::x_len).max().unwrap_or(0);
+        let seeds = (0..).map(|index| substream(seed, index));
+        let inputs = if has_softmax {
+            // A softmax magnifies errors, and only the exact x leaves bounds that mean something.
+            let clear = |x: &Input| !routed || self.margin(&products, x) > LEAST_MARGIN;
+            let exact = seeds.map(|seed| Input::exact(len, seed));
+            exact.filter(clear).take(2).collect()
+        } else if self.steps.iter().all(Step::is_direct) {
+            Input::pair(len, substream(seed, 0)).into()
+        } else {
+            seeds.take(4).map(|seed| Input::normal(len, seed)).collect()
+        };
+        Trial {
+            products,
+            inputs,
+            chained: false,
+            required: self.steps.clone(),
+        }
+    }
+
+    /// In a routed block, how far the last chosen expert is ahead of the first that is left out.
+    fn margin(&self, products: &[Product], input: &Input) -> f64 {
+        let task = Task {
+            products,
+            steps: &self.steps,
+            precisions: &[Precision::F32],
+            input,
+            references: vec![None],
+        };
+        let logits = task.evaluate(&self.steps[0], &[]).remove(0).rows;
+        let (ranking, used) = (ranking(&logits), products[1].shape.used());
+        logits[ranking[used - 1] as usize].value - logits[ranking[used] as usize].value
+    }
+}
+
+/// Every case for `format`, by name.
+pub fn all(format: &'static Format) -> Vec<(String, Piece)> {
+    let mut all = Vec::new();
+    let mut add = |family: &str, pieces: Vec<(&str, Piece)>| {
+        let named = |(name, piece)| (format!("{family}-{name}"), piece);
+        all.extend(pieces.into_iter().map(named));
+    };
+    add("fused", dense(format));
+    add("fused", experts(format));
+    if format == &Q4_0 || format == &Q8_0 {
+        add("fused", waves(format));
+    }
+    if format.block_len > 1 {
+        add("fused-mixed", mixed(format));
+    }
+    add("routed", routed(format));
+    // Attention is the same for any type, and needs products that are exact.
+    if [&Q4_0, &Q8_0, &Q4_K].contains(&format) {
+        add("attention", attention(format));
+    }
+    for cols in [576, 2880, 4096, 5120, 8192] {
+        if cols % format.block_len == 0 {
+            let piece = Piece::new(&[Shape::dense(format, 261, cols)], |step| step.norm = true);
+            all.push((format!("fused-norm-{cols}"), piece));
+        }
+    }
+    all
+}
+
+/// With K rounded up to whole blocks. 96 and 2080 are odd counts of 32, and become odd counts of 256.
+fn matrix(format: &'static Format, rows: usize, cols: usize) -> Shape {
+    Shape::dense(format, rows, cols.next_multiple_of(format.block_len))
+}
+
+fn of_experts(shape: Shape, used: usize, stored: usize, own_x: bool) -> Shape {
+    let experts = Some(Experts {
+        stored,
+        used,
+        own_x,
+    });
+    Shape { experts, ..shape }
+}
+
+/// 67 rows are fewer than a large GPU has SMs, and the other counts end inside a stage.
+fn dense(format: &'static Format) -> Vec<(&'static str, Piece)> {
+    let matrix = |rows, cols| matrix(format, rows, cols);
+    let gated = |shape, gate, biased, norm| {
+        Piece::new(&[shape; 2], |step| {
+            (step.gate, step.biases, step.norm) = (Some(gate), [biased, biased, false], norm);
+        })
+    };
+    let added = |shape, biased, overwrites| {
+        Piece::new(&[shape], |step| {
+            (step.biases[0], step.residual) = (biased, Some(Vector::Seeded));
+            step.overwrites = overwrites;
+        })
+    };
+    let group = |cols, norm| {
+        let shapes = [1027, 3, 130].map(|rows| matrix(rows, cols));
+        Piece::new(&shapes, |step| {
+            (step.biases, step.norm) = ([true, false, true], norm)
+        })
+    };
+    let mut over_x = gated(matrix(2304, 2304), Gate::Silu, false, true);
+    over_x.steps[0].overwrites = Some(Vector::X);
+
+    // Each adds its input to its result, as a layer does.
+    let link = [matrix(1024, 1024)];
+    let chain = (0..5).fold(
+        Piece::new(&link, |step| step.norm = true),
+        |chain, before| {
+            chain.then(&link, |step| {
+                (step.input, step.residual) = (Vector::Y(before), Some(Vector::Y(before)));
+                step.norm = true;
+            })
+        },
+    );
+    vec![
+        ("residual", added(matrix(67, 96), false, None)),
+        ("residual-bias", added(matrix(1411, 2080), true, None)),
+        // A block has more rows than threads.
+        (
+            "residual-in-place",
+            added(matrix(60001, 96), false, Some(Vector::Seeded)),
+        ),
+        ("biases", group(576, false)),
+        ("silu", gated(matrix(2003, 2080), Gate::Silu, false, false)),
+        ("gelu", gated(matrix(67, 576), Gate::Gelu, true, false)),
+        ("clamped", gated(matrix(515, 2880), CLAMPED, true, false)),
+        ("norm-biases", group(2080, true)),
+        (
+            "norm-silu",
+            gated(matrix(1411, 4096), Gate::Silu, false, true),
+        ),
+        ("over-x", over_x),
+        ("chain", chain),
+    ]
+}
+
+/// So many rows that their sums do not fit in one block for each SM.
+fn waves(format: &'static Format) -> Vec<(&'static str, Piece)> {
+    let dense = Piece::new(&[Shape::dense(format, 700_001, 64)], |step| {
+        (step.norm, step.residual) = (true, Some(Vector::Seeded));
+    });
+    let shape = of_experts(Shape::dense(format, 24_008, 64), 16, 17, false);
+    let experts = Piece::new(&[shape; 2], |step| step.gate = Some(Gate::Silu));
+    vec![("waves", dense), ("experts-waves", experts)]
+}
+
+/// q, k and v, with another type in each place.
+fn mixed(format: &'static Format) -> Vec<(&'static str, Piece)> {
+    let other = if format == &Q6_K { &Q4_K } else { &Q6_K };
+    let group = |formats: [_; 3], cols| {
+        let shapes = [0, 1, 2].map(|i| Shape::dense(formats[i], [1027, 130, 259][i], cols));
+        Piece::new(&shapes, |step| step.norm = cols > 1024)
+    };
+    let mut pieces = vec![
+        ("q", group([other, format, format], 768)),
+        ("k", group([format, other, format], 2304)),
+        ("v", group([format, format, other], 4096)),
+    ];
+    pieces.extend((format == &Q4_K).then(|| ("all", group([&Q6_K, &Q8_0, format], 1280))));
+    pieces
+}
+
+/// One launch over experts that come from a list, or from seeded logits.
+fn experts(format: &'static Format) -> Vec<(&'static str, Piece)> {
+    let routing = |softmax, scale, tied| {
+        Some(Routing {
+            scale,
+            tied,
+            ..Routing::new(Vector::Seeded, softmax)
+        })
+    };
+    let gated = |(rows, cols), (used, stored), gate, routing| {
+        let shape = of_experts(matrix(format, rows, cols), used, stored, false);
+        Piece::new(&[shape; 2], |step| {
+            (step.gate, step.routing, step.norm) = (Some(gate), routing, gate != Gate::Gelu);
+            step.biases[..2].fill(gate == CLAMPED);
+        })
+    };
+    let summed = |(rows, cols), (used, stored), addends: bool, routing| {
+        let shape = of_experts(matrix(format, rows, cols), used, stored, true);
+        Piece::new(&[shape], |step| {
+            (step.sum, step.routing, step.biases[0]) = (true, routing, addends);
+            step.residual = addends.then_some(Vector::Seeded);
+            step.overwrites = step.residual;
+        })
+    };
+    let biased = of_experts(matrix(format, 72, 96), 3, 8, false);
+    let [all, normalized] = [Softmax::OfAll, Softmax::Normalized];
+    vec![
+        (
+            "experts-bias",
+            Piece::new(&[biased], |step| step.biases[0] = true),
+        ),
+        ("experts-silu", gated((776, 576), (2, 4), Gate::Silu, None)),
+        ("experts-gelu", gated((72, 96), (16, 20), Gate::Gelu, None)),
+        ("experts-clamped", gated((296, 2880), (3, 4), CLAMPED, None)),
+        ("sum-2", summed((72, 192), (2, 8), false, None)),
+        ("sum-3", summed((296, 2880), (3, 4), true, None)),
+        ("sum-16", summed((2888, 64), (16, 17), true, None)),
+        ("sum-odd-rows", summed((67, 768), (8, 9), false, None)),
+        (
+            "logits-gate",
+            gated((72, 256), (8, 128), Gate::Silu, routing(all, 1.0, false)),
+        ),
+        (
+            "logits-softmax",
+            summed((72, 256), (16, 200), false, routing(all, 1.0, false)),
+        ),
+        (
+            "logits-normalized",
+            summed((136, 256), (8, 128), true, routing(normalized, 1.0, false)),
+        ),
+        (
+            "logits-scaled",
+            summed((72, 256), (3, 200), false, routing(normalized, 2.5, false)),
+        ),
+        (
+            "logits-tied",
+            summed((72, 256), (8, 200), false, routing(all, 1.0, true)),
+        ),
+    ]
+}
+
+/// A whole block: norm, router, gate and up, down, the weighted sum, and x added to that.
+///
+/// On small values the clamped gate gives down an x that is near normal. Another gate's has such
+/// peaks that rounding it to int8 alone can pass the limit of the NMSE.
+fn routed(format: &'static Format) -> Vec<(&'static str, Piece)> {
+    let block = |router, (width, hidden), (used, stored), softmax, scale| {
+        let routing = Some(Routing {
+            scale,
+            ..Routing::new(Vector::Y(0), softmax)
+        });
+        // gpt-oss takes the softmax of the chosen, and has biases everywhere.
+        let biased = softmax == Softmax::OfChosen;
+        let up = of_experts(Shape::dense(format, hidden, width), used, stored, false);
+        let down = of_experts(Shape::dense(format, width, hidden), used, stored, true);
+        Piece::new(&[Shape::dense(router, stored, width)], |step| {
+            (step.norm, step.biases[0]) = (true, biased);
+        })
+        .then(&[up; 2], |step| {
+            (step.norm, step.routing) = (true, routing);
+            step.gate = Some(CLAMPED);
+            step.biases[..2].fill(biased);
+        })
+        .then(&[down], |step| {
+            (step.input, step.routing, step.biases[0]) = (Vector::Y(2), routing, biased);
+            (step.sum, step.residual) = (true, Some(Vector::X));
+            step.overwrites = (softmax == Softmax::Normalized).then_some(Vector::X);
+        })
+    };
+    vec![
+        (
+            "in-place",
+            block(&F32, (256, 256), (8, 128), Softmax::Normalized, 1.0),
+        ),
+        (
+            "biases",
+            block(&F32, (256, 768), (4, 16), Softmax::OfChosen, 1.0),
+        ),
+        (
+            "scaled",
+            block(format, (512, 1280), (2, 6), Softmax::OfAll, 2.5),
+        ),
+    ]
+}
+
+/// From the norm before q, k and v to the result of attention.
+fn attention(format: &'static Format) -> Vec<(&'static str, Piece)> {
+    let short = Attention {
+        head_size: 128,
+        head_norms: false,
+        rope: None,
+        positions: 256,
+        slot: 77,
+        masked: vec![20..41, 150..256],
+        sinks: false,
+    };
+    let long = Attention {
+        positions: 4352,
+        slot: 2501,
+        masked: vec![0..300, 1001..1003, 1500..2490, 4200..4352],
+        ..short.clone()
+    };
+    let rope = |dims, neox, position| Rope {
+        dims,
+        neox,
+        position,
+        base: 1e4,
+        factors: false,
+        yarn: None,
+    };
+    let with_factors = Rope {
+        base: 5e5,
+        factors: true,
+        ..rope(128, false, 4100)
+    };
+    let with_yarn = Rope {
+        base: 1.5e5,
+        yarn: Some(Yarn {
+            stretch: 32.0,
+            trained_context: 4096,
+        }),
+        ..rope(64, true, 3001)
+    };
+    let case = |cache: &Attention, (heads, kv_heads, head_size), rope, extras: &str| {
+        let values = if format == &Q4_K { &Q6_K } else { format };
+        let shapes = [(format, heads), (format, kv_heads), (values, kv_heads)]
+            .map(|(format, heads)| Shape::dense(format, heads * head_size, 512));
+        Piece::new(&shapes, |step| {
+            (step.norm, step.biases) = (true, [extras.contains("biases"); 3]);
+            step.attention = Some(Attention {
+                head_size,
+                rope,
+                head_norms: extras.contains("norms"),
+                sinks: extras.contains("sinks"),
+                ..cache.clone()
+            });
+        })
+    };
+    let turned = |dims, neox, position| Some(rope(dims, neox, position));
+    vec![
+        (
+            "plain",
+            case(&short, (5, 5, 128), turned(128, false, 129), ""),
+        ),
+        (
+            "biases",
+            case(&short, (14, 2, 128), turned(128, true, 200), "biases"),
+        ),
+        (
+            "yarn-sinks",
+            case(&short, (16, 2, 64), Some(with_yarn), "biases sinks"),
+        ),
+        (
+            "partial",
+            case(&short, (8, 2, 128), turned(64, false, 31), "norms"),
+        ),
+        // More heads than a large GPU has SMs.
+        ("no-rope", case(&short, (168, 24, 64), None, "")),
+        (
+            "long-factors",
+            case(&long, (8, 2, 128), Some(with_factors), ""),
+        ),
+        (
+            "long-norms",
+            case(&long, (16, 2, 128), turned(128, true, 4199), "norms"),
+        ),
+        (
+            "long-sinks",
+            case(&long, (14, 2, 64), Some(with_yarn), "biases norms sinks"),
+        ),
+        (
+            "long-partial",
+            case(&long, (3, 3, 64), turned(32, true, 2501), ""),
+        ),
+    ]
+}

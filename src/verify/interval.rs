@@ -1,0 +1,134 @@
+//! Values with the error that a right kernel may have in them, and arithmetic that carries it on.
+
+use super::reference::Expected;
+use crate::backend::Precision;
+use crate::step::Gate;
+
+/// The NMSE allowed when nothing is rounded below f32.
+const NMSE_F32: f64 = 1e-10;
+
+/// The NMSE that llama.cpp's own tests allow.
+pub const NMSE_ROUNDED: f64 = 5e-4;
+
+/// Of a GPU's fast exponential, relative to its result.
+pub const FAST_EXP_ERROR: f64 = 1e-5;
+
+const F32_STEP: f64 = f32::EPSILON as f64;
+
+#[derive(Clone, Copy, Default)]
+pub struct Interval {
+    pub value: f64,
+    pub bound: f64,
+    /// The part of the value that is a bias or a residual. It is no work of the kernel's, so it
+    /// must not make the NMSE smaller.
+    pub added: f64,
+}
+
+/// What a y must hold.
+#[derive(Clone, Default)]
+pub struct Wanted {
+    pub rows: Vec<Interval>,
+    pub nmse: f64,
+}
+
+impl Wanted {
+    pub fn exactly(values: &[f32]) -> Self {
+        let exact = |&value: &f32| Interval::new(value.into(), 0.0);
+        Self {
+            rows: values.iter().map(exact).collect(),
+            nmse: 0.0,
+        }
+    }
+
+    /// A product computed with `precision`, from an x that is `exact` in int8 or not. A row may be
+    /// off by a share of its magnitude and a share of its envelope, added up.
+    pub fn product(rows: &[Expected], precision: Precision, exact: bool) -> Self {
+        // Half a step of an int8 block, on every weight at once.
+        const ROUNDED_X: f64 = 1.0 / 254.0;
+        let (of_magnitude, of_envelope, nmse) = match (precision, exact) {
+            (Precision::F32, _) | (Precision::Int8, true) => (2e-6, 2e-7, NMSE_F32),
+            (Precision::Int8, false) => (2e-6, ROUNDED_X, NMSE_ROUNDED),
+            (Precision::Half, true) => (2e-3, 2e-4, NMSE_ROUNDED),
+            (Precision::Half, false) => (2e-3, ROUNDED_X, NMSE_ROUNDED),
+        };
+        let interval = |row: &Expected| {
+            let (magnitude, envelope) = (f64::from(row.magnitude), f64::from(row.envelope));
+            Interval::new(row.value, of_magnitude * magnitude + of_envelope * envelope)
+        };
+        Self {
+            rows: rows.iter().map(interval).collect(),
+            nmse,
+        }
+    }
+
+    pub fn values(&self) -> Vec<f32> {
+        self.rows.iter().map(|row| row.value as f32).collect()
+    }
+
+    /// Adds a bias or a residual.
+    pub fn add(&mut self, addends: impl IntoIterator<Item = f32>) {
+        for (row, addend) in self.rows.iter_mut().zip(addends) {
+            let (value, added) = (addend.into(), addend.into());
+            *row = row.plus(Interval {
+                value,
+                bound: 0.0,
+                added,
+            });
+        }
+    }
+}
+
+impl Interval {
+    pub fn new(value: f64, bound: f64) -> Self {
+        Self {
+            value,
+            bound,
+            added: 0.0,
+        }
+    }
+
+    /// A value that may be off by this share of itself.
+    pub fn within(value: f64, share: f64) -> Self {
+        Self::new(value, share * value.abs())
+    }
+
+    /// Their sum in f32.
+    pub fn plus(self, other: Self) -> Self {
+        Self {
+            value: self.value + other.value,
+            bound: self.bound + other.bound + F32_STEP * (self.value.abs() + other.value.abs()),
+            added: self.added + other.added,
+        }
+    }
+
+    pub fn times(self, factor: Self) -> Self {
+        Self {
+            value: self.value * factor.value,
+            bound: self.bound * (factor.value.abs() + factor.bound)
+                + self.value.abs() * factor.bound,
+            added: self.added * factor.value,
+        }
+    }
+
+    /// The activation of this gate, times `up`.
+    pub fn gating(self, up: Self, kind: Gate) -> Self {
+        // Each activation is the gate times the sigmoid of an argument, and has a steepest slope.
+        let (mut gate, mut up) = (self.value, up);
+        let (argument, steepest) = match kind {
+            Gate::Silu => (gate, 1.1),
+            Gate::Gelu => {
+                let factor = (8.0 / std::f64::consts::PI).sqrt();
+                (factor * gate * (1.0 + 0.044715 * gate * gate), 1.13)
+            }
+            Gate::Clamped { alpha, limit } => {
+                let limit = f64::from(limit);
+                gate = gate.min(limit);
+                up = Self::new(up.value.clamp(-limit, limit), up.bound).plus(Self::new(1.0, 0.0));
+                (f64::from(alpha) * gate, 1.1)
+            }
+        };
+        let mut active = Self::within(gate / (1.0 + (-argument).exp()), FAST_EXP_ERROR);
+        active.bound += steepest * self.bound;
+        active.times(up)
+    }
+}
