@@ -110,11 +110,6 @@ pub trait Backend {
         true
     }
 
-    /// Whether the kernel lets a launch of this shape start before the previous one has ended.
-    fn overlaps(&self, _kernel: usize, _shape: Shape) -> bool {
-        false
-    }
-
     /// One workload for each assignment, whose every kernel supports its product. They may share
     /// the resident weights, and hold no device memory once all are dropped.
     fn prepare(&self, job: &Job, assignments: &[Assignment]) -> Vec<Result<Box<dyn Workload>>>;
@@ -129,6 +124,12 @@ pub trait Backend {
 pub trait Workload: Timed {
     /// Sets x, of [`Job::x_len`] floats, and fills every y and guard zone with [`POISON`].
     fn load(&mut self, x: &[f32]) -> Result<()>;
+
+    /// If a launch may start before the previous one has ended: runs one untimed pass in which each
+    /// such launch gets its operands long after it may start, and returns true.
+    fn run_late(&mut self) -> Result<bool> {
+        Ok(false)
+    }
 
     /// What the last run left.
     fn output(&mut self) -> Result<Output>;

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use super::Harness;
-use super::candidate::{Candidate, Prepared, outcome_of, prepare};
+use super::candidate::{Candidate, Prepared, TOO_EARLY, outcome_of, prepare};
 use super::energy::{Meter, NO_ENERGY};
 use super::roof::RoofMonitor;
 use crate::backend::{Job, Workload};
@@ -133,12 +133,26 @@ impl Benchmark<'_> {
             ready.workload.load(&input.x).map_err(outcome_of)?;
             ready.workload.run().map_err(outcome_of)?;
             self.check(&mut ready, index)?;
+            // The first input has the tightest bounds.
+            if index == 0 && ready.workload.run_late().map_err(outcome_of)? {
+                self.check_with(&mut ready, index, |_| TOO_EARLY.into())?;
+            }
         }
         Ok(ready)
     }
 
     /// Checks what the last run left, under input number `input`, and returns its NMSE.
     fn check(&self, ready: &mut Ready, input: usize) -> Result<Option<f64>, Outcome> {
+        self.check_with(ready, input, |what| what)
+    }
+
+    /// The same, with a fault put in other words.
+    fn check_with(
+        &self,
+        ready: &mut Ready,
+        input: usize,
+        reword: fn(String) -> String,
+    ) -> Result<Option<f64>, Outcome> {
         let output = ready.workload.output().map_err(outcome_of)?;
         let task = Task {
             products: &self.job.products,
@@ -148,9 +162,10 @@ impl Benchmark<'_> {
             references: self.references.iter().map(|each| each.get(input)).collect(),
         };
         judge(&output, &task).map_err(|fault| {
+            let what = reword(fault.what);
             Outcome::Wrong(match self.names.get(fault.product) {
-                Some(name) => format!("{name}: {}", fault.what),
-                None => fault.what,
+                Some(name) => format!("{name}: {what}"),
+                None => what,
             })
         })
     }

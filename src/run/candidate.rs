@@ -8,8 +8,9 @@ use crate::matrix::Shape;
 use crate::record::Outcome;
 use crate::step::Fusion;
 
-const TOO_EARLY: &str =
-    "it reads x before the previous launch has ended, as `qgemv check --case chain` shows";
+/// The note of a kernel that is right, but not in [`Workload::run_late`].
+pub const TOO_EARLY: &str =
+    "it touches x, y or another result before the previous launch has ended";
 
 /// A kernel for each product of a job, all from one back end.
 #[derive(Clone)]
@@ -31,12 +32,6 @@ impl Candidate {
     ) -> Result<Self, Outcome> {
         let runner = &harness.backends[backend];
         let assignment = Vec::from_iter(assignment);
-        let too_early = |&(kernel, shape): &(usize, Shape)| {
-            harness.too_early.contains(&(backend, kernel, shape.format))
-        };
-        if assignment.iter().any(too_early) {
-            return Err(Outcome::Wrong(TOO_EARLY.into()));
-        }
         let bytes = assignment
             .iter()
             .map(|&(_, shape)| runner.reads(shape).read_bytes())

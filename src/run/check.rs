@@ -1,16 +1,13 @@
 //! Correctness alone: every kernel on every awkward case.
 
-use std::collections::HashSet;
-
 use anyhow::Result;
 
-use super::candidate::{Candidate, Prepared, outcome_of, prepare};
+use super::candidate::{Candidate, Prepared, TOO_EARLY, outcome_of, prepare};
 use super::harness::{Harness, KernelRef};
 use crate::backend::{Job, Precision};
-use crate::matrix::Shape;
 use crate::observer::{Observer, Unit};
 use crate::quant::Format;
-use crate::record::{Cache, Kernel, Origin, Outcome};
+use crate::record::{Cache, Kernel, Outcome};
 use crate::step::{Gate, Step};
 use crate::verify::cases::{Case, Trial};
 use crate::verify::{Input, Reference, Task, judge};
@@ -63,38 +60,6 @@ pub fn check(
         observer.advance(1);
     }
     results
-}
-
-/// The user's kernels that overlap launches of these shapes, and are right alone but wrong in a
-/// chain. Under the constant x of a measurement they would pass, with a time that is too short.
-pub(super) fn too_early(
-    harness: &Harness,
-    shapes: &HashSet<Shape>,
-    seed: u64,
-) -> HashSet<(usize, usize, &'static Format)> {
-    let mut found = HashSet::new();
-    for format in HashSet::<_>::from_iter(shapes.iter().map(|shape| shape.format)) {
-        let overlaps = |entry: &&KernelRef| {
-            let backend = &harness.backends[entry.backend];
-            let mut own = shapes.iter().filter(|shape| shape.format == format);
-            entry.kernel.origin == Origin::User && own.any(|&s| backend.overlaps(entry.index, s))
-        };
-        let suspects: Vec<&KernelRef> = harness.competing().filter(overlaps).collect();
-        if suspects.is_empty() {
-            continue;
-        }
-        let chain = Case::chain(format);
-        let mut link = chain.trial(seed);
-        link.products.truncate(1);
-        let alone = check_each(harness, &suspects, link);
-        let chained = check_each(harness, &suspects, chain.trial(seed));
-        for (entry, results) in suspects.iter().zip(alone.into_iter().zip(chained)) {
-            if let (Ok(()), Err(Outcome::Wrong(_))) = results {
-                found.insert((entry.backend, entry.index, format));
-            }
-        }
-    }
-    found
 }
 
 /// For each of `entries`, what kept it from passing.
@@ -165,6 +130,10 @@ impl<'a> Checker<'a> {
                     _ => format!("product {}, {}", fault.product, fault.what),
                 })
             })?;
+            if index == 0 && workload.run_late().map_err(outcome_of)? {
+                let output = workload.output().map_err(outcome_of)?;
+                judge(&output, &task).map_err(|_| Outcome::Wrong(TOO_EARLY.into()))?;
+            }
         }
         Ok(())
     }

@@ -18,7 +18,7 @@ use crate::verify::tests::compute;
 
 pub const ROOF_GBPS: f64 = 1000.0;
 
-const KERNELS: [&str; 17] = [
+const KERNELS: [&str; 18] = [
     "half-roof",
     "q4-only",
     "cached",
@@ -29,6 +29,7 @@ const KERNELS: [&str; 17] = [
     "overrun",
     "decays",
     "early",
+    "hasty",
     "patient",
     "uncompiled",
     "crashes",
@@ -56,7 +57,7 @@ impl Backend for Fake {
         let kernel = |name: &str| {
             let origin = match name {
                 "read" => Origin::ReadOnly,
-                "early" | "patient" | "uncompiled" => Origin::User,
+                "early" | "hasty" | "patient" | "uncompiled" => Origin::User,
                 _ => Origin::Ladder,
             };
             let variant = if fuses(name) {
@@ -86,10 +87,6 @@ impl Backend for Fake {
             .collect())
     }
 
-    fn overlaps(&self, kernel: usize, _: Shape) -> bool {
-        ["early", "patient"].contains(&KERNELS[kernel])
-    }
-
     fn repacks(&self, kernel: usize) -> bool {
         KERNELS[kernel] == "half-roof"
     }
@@ -102,6 +99,7 @@ impl Backend for Fake {
                 x: Vec::new(),
                 passes: 1,
                 runs_since_load: 0,
+                late: false,
             }) as Box<dyn Workload>)
         };
         assignments.iter().map(prepare).collect()
@@ -178,6 +176,8 @@ struct FakeWorkload {
     x: Vec<f32>,
     passes: usize,
     runs_since_load: usize,
+    /// Whether the last run was a late one.
+    late: bool,
 }
 
 impl Timed for FakeWorkload {
@@ -188,6 +188,7 @@ impl Timed for FakeWorkload {
 
     fn run(&mut self) -> Result<Duration> {
         self.runs_since_load += 1;
+        self.late = false;
         let mut seconds = 0.0;
         for (&kernel, shape) in self.kernels.iter().zip(self.job.shapes()) {
             let share_of_roof = match kernel {
@@ -206,6 +207,12 @@ impl Workload for FakeWorkload {
     fn load(&mut self, x: &[f32]) -> Result<()> {
         (self.x, self.runs_since_load) = (x.to_vec(), 0);
         Ok(())
+    }
+
+    /// `early` stands for a build, which does not say that it overlaps.
+    fn run_late(&mut self) -> Result<bool> {
+        self.late = ["hasty", "patient"].contains(&self.kernels[0]);
+        Ok(self.late)
     }
 
     fn output(&mut self) -> Result<Output> {
@@ -230,6 +237,7 @@ impl Workload for FakeWorkload {
                 "nan" => y[last / 2] = f32::NAN,
                 "nothing" => y.fill(f32::from_bits(POISON)),
                 "last-row" => y[last] = f32::from_bits(POISON),
+                "hasty" if self.late && product.shape.rows > product.shape.cols => y.fill(0.0),
                 "decays" if self.runs_since_load > 3 => y[0] += 1.0,
                 _ => {}
             }

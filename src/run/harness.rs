@@ -49,8 +49,6 @@ pub struct Harness {
     pub entries: Vec<KernelRef>,
     /// The read-only kernels, the device's own first.
     pub readers: Vec<KernelRef>,
-    /// By back end, kernel and format: those that were seen to read x before it was written.
-    pub too_early: HashSet<(usize, usize, &'static Format)>,
 }
 
 impl Harness {
@@ -91,7 +89,6 @@ impl Harness {
             clock,
             entries,
             readers,
-            too_early: HashSet::new(),
         })
     }
 

@@ -127,7 +127,6 @@ fn measure_setup(
     log.note_peers(&harness);
     log.note_weakened_builds(&harness, &shapes);
     harness.expect(shapes.iter().map(|shape| shape.format), plan.token);
-    harness.too_early = check::too_early(&harness, &shapes, plan.seed);
 
     let meter = plan.energy.then(|| log.meter(&harness)).flatten();
     let (roof, roof_monitor) = RoofMonitor::measure(&harness, &mut log)?;

@@ -2,6 +2,7 @@
 
 use anyhow::anyhow;
 
+use super::candidate::TOO_EARLY;
 use super::fake::{ROOF_GBPS, harness, without_ladder};
 use super::{Filter, Plan, Unfinished, check, measure_on};
 use crate::model::Model;
@@ -45,7 +46,6 @@ fn wrong_kernels_are_caught_and_have_no_time() {
         ("nibbles", "wrong", "row 0: got"),
         ("overrun", "wrong", "wrote outside y"),
         ("decays", "wrong", "row 0: got"),
-        ("early", "wrong", "reads x before"),
         ("crashes", "failed", "illegal address"),
     ] {
         assert_eq!(rows(&run, kernel).count(), 5);
@@ -65,6 +65,23 @@ fn wrong_kernels_are_caught_and_have_no_time() {
     for kernel in ["half-roof", "patient"] {
         assert!(rows(&run, kernel).all(|row| row.timing().is_some()));
     }
+}
+
+#[test]
+fn a_kernel_that_skips_its_wait_on_one_shape_is_wrong_there_and_in_the_token() {
+    let run = measure(&["hasty"], 1 << 30);
+    let ends = rows(&run, "hasty").map(|row| row.timing().ok_or(row.outcome.note()).err());
+    let in_token = format!("256x64: {TOO_EARLY}");
+    assert_eq!(
+        Vec::from_iter(ends),
+        [None, None, Some(TOO_EARLY), None, Some(&in_token)]
+    );
+
+    let mut cases = cases(&Q4_0);
+    cases.retain(|case| ["first", "1025x96"].contains(&case.name.as_str()));
+    let results = check::check(&harness(&["hasty"], 1 << 30), &cases, 0, &Silent);
+    let notes = (results.iter()).map(|result| Some(result.outcome.as_ref()?.note()));
+    assert_eq!(Vec::from_iter(notes), [None, Some(TOO_EARLY)]);
 }
 
 #[test]
@@ -219,7 +236,7 @@ fn a_kernel_that_does_not_repack_needs_room_for_the_model_once() {
 }
 
 #[test]
-fn only_the_chain_shows_a_launch_that_reads_x_too_early() {
+fn only_the_chain_shows_a_build_that_reads_x_too_early() {
     let mut cases = cases(&Q4_0);
     cases.retain(|case| ["first", "one-hot-16", "chain"].contains(&case.name.as_str()));
     let results = check::check(

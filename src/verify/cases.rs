@@ -58,18 +58,6 @@ impl Case {
         })
     }
 
-    /// The case in which each y is the next x.
-    pub fn chain(format: &'static Format) -> Self {
-        Self {
-            name: "chain".to_owned(),
-            format,
-            extreme: false,
-            large: false,
-            shape: Shape::dense(format, 2048, 2048),
-            kind: Kind::Chain,
-        }
-    }
-
     /// Whether it is only for kernels that fuse.
     pub fn is_fused(&self) -> bool {
         matches!(self.kind, Kind::Fused(_))
@@ -159,7 +147,7 @@ pub fn cases(format: &'static Format) -> Vec<Case> {
             ..activations("x-2100", |_| 2100.0)
         },
         case("one-row", 1, narrowest, Kind::Generated { seeds: 50 }),
-        Case::chain(format),
+        case("chain", 2048, 2048, Kind::Chain),
         case("siblings", 1, 768, Kind::Siblings),
     ]);
 

@@ -62,10 +62,49 @@ fn the_chain_fails_when_the_wait_is_removed() {
         1,
     );
     assert_eq!(outcomes[0], "eager[WAIT=1] ok ");
-    assert!(
-        outcomes[1].contains("wrong it reads x before"),
-        "{outcomes:?}"
-    );
+    assert!(outcomes[1].contains("wrong it touches x"), "{outcomes:?}");
+}
+
+#[test]
+#[ignore = "needs a GPU of sm_90 or later"]
+fn a_wait_that_is_skipped_on_some_shapes_is_wrong_on_those() {
+    let folder = Workspace::on_gpu();
+    let source = "// qgemv-interface: 1
+// qgemv-types: q4_0
+// qgemv-features: int8
+#include \"parts/ring.cuh\"
+__device__ Launch plan(Gemv g, Gpu gpu) {
+  Launch launch = Ring::plan(g, gpu);
+  launch.overlap = 1;
+  return launch;
+}
+RING_KERNEL gemv(Gemv g) {
+  release_next_launch();
+  Ring ring(g);
+  const Share share(g, ring.t);
+  auto wait = [&] { if (g.rows == g.cols) wait_for_previous_launch(); };
+  if (Ring::drains()) return ring.drain(g, share, wait);
+  if (!Ring::feeds()) return;
+  for (int stage = 0; share.has(stage, ring.t); stage++) ring.request(share, stage);
+}
+";
+    folder.write("hasty.cu", source);
+    let line = "2048x2048 11008x4096 4096x11008 --type q4_0 --cu hasty.cu --kernel hasty";
+    let outcomes = outcomes(&folder, line, 1);
+    let early = |outcome: &String| outcome.starts_with("hasty wrong it touches x");
+    assert_eq!(outcomes[0], "hasty ok ");
+    assert!(early(&outcomes[1]) && early(&outcomes[2]), "{outcomes:?}");
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_write_before_y_in_a_token_is_blamed_on_its_writer() {
+    let folder = Workspace::on_gpu();
+    let fault = format!("{STORE} if (row == 0 && g.cols > g.rows + 576) g.y[-1] = 0;");
+    folder.write("mine.cu", EXAMPLE.replace(STORE, &fault));
+    folder.succeeds("synth smollm2-135m --type q8_0 --layers 1 -o m.gguf");
+    let (report, _) = folder.run("token m.gguf --device cuda --cu mine.cu --kernel mine", 1);
+    assert_says(&report, &["blk.0.ffn_down.weight: wrote outside y"]);
 }
 
 #[test]

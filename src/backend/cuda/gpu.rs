@@ -11,7 +11,7 @@ use super::driver::{
 };
 use super::nvrtc::Nvrtc;
 use super::source::{Architecture, compile_support};
-use super::{abi, files};
+use super::{abi, files, late};
 use crate::backend::cold;
 use crate::record::{DeviceInfo, DeviceKind, Resources};
 
@@ -30,6 +30,7 @@ pub struct Gpu {
     pub memory: Rc<Module>,
     /// What eviction reads.
     eviction_data: OnceCell<Buffer>,
+    late: OnceCell<Rc<Module>>,
 }
 
 impl Gpu {
@@ -77,10 +78,21 @@ impl Gpu {
             memory: Module::load(&context, &cubin)?,
             arch: Architecture { real, paths },
             eviction_data: OnceCell::new(),
+            late: OnceCell::new(),
             context,
             nvrtc,
             info,
         }))
+    }
+
+    /// The kernels of `late.cu`, which need sm_90.
+    pub fn late(&self) -> Result<Rc<Module>> {
+        if let Some(module) = self.late.get() {
+            return Ok(Rc::clone(module));
+        }
+        let (cubin, _) = compile_support(&self.nvrtc, late::SOURCE, self.arch)?;
+        let module = Module::load(&self.context, &cubin)?;
+        Ok(Rc::clone(self.late.get_or_init(|| module)))
     }
 
     /// What a launch takes of an SM.

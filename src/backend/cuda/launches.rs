@@ -7,11 +7,12 @@ use anyhow::{Result, bail, ensure};
 use super::abi::{self, Fused};
 use super::driver::Buffer;
 use super::gpu::Gpu;
+use super::late::{Late, Spans};
 use super::programs::{LaunchPlan, Programs};
 use super::resident::Resident;
 use super::vectors::Vectors;
 use super::workload::Passes;
-use crate::backend::guards::Words;
+use crate::backend::guards::{VectorLayout, Words};
 use crate::backend::{Assignment, Job, Unsupported};
 use crate::matrix::Shape;
 use crate::record::Resources;
@@ -24,6 +25,19 @@ struct Launch {
     products: Vec<usize>,
     /// Whole but for the weights, which differ from pass to pass.
     arguments: Fused,
+    /// What it may touch only after its wait.
+    awaited: Spans,
+}
+
+impl Launch {
+    fn queue(&self, pass: usize) -> Result<()> {
+        let mut arguments = self.arguments;
+        for (matrix, &product) in arguments.matrices.iter_mut().zip(&self.products) {
+            matrix.w = self.weights.address(pass, product);
+        }
+        // SAFETY: the workload that owns the graph owns all the memory that they point to.
+        unsafe { self.plan.launch(&arguments) }
+    }
 }
 
 pub struct Launches {
@@ -72,6 +86,7 @@ impl Launches {
                 plan,
                 weights: weights(kernel)?,
                 products,
+                awaited: awaited(&vectors.layout, step, index, arguments.experts.early != 0),
                 arguments,
             })
         };
@@ -125,6 +140,18 @@ fn fill_in(f: &mut Fused, steps: &[Step], index: usize, products: &[usize], vect
     .into();
 }
 
+/// The ys of step number `index`, and what an earlier launch writes for it in decode.
+fn awaited(layout: &VectorLayout, step: &Step, index: usize, early: bool) -> Spans {
+    let operands = &layout.operands[index];
+    let results = [&operands.residual, &operands.chosen, &operands.weights];
+    Spans::of(
+        (layout.ys[step.products.clone()].iter())
+            .chain([&layout.inputs[step.products.start]])
+            .chain(results.into_iter().flatten())
+            .chain(operands.logits.iter().filter(|_| !early)),
+    )
+}
+
 impl Passes for Launches {
     fn weights(&self) -> Vec<&Resident> {
         self.launches
@@ -138,14 +165,25 @@ impl Passes for Launches {
     }
 
     fn queue(&self, passes: usize) -> Result<()> {
-        let pass = |pass| self.launches.iter().map(move |launch| (pass, launch));
-        for (pass, launch) in (0..passes).flat_map(pass) {
-            let mut arguments = launch.arguments;
-            for (matrix, &product) in arguments.matrices.iter_mut().zip(&launch.products) {
-                matrix.w = launch.weights.address(pass, product);
+        let pass = |pass| (self.launches.iter()).try_for_each(|launch| launch.queue(pass));
+        (0..passes).try_for_each(pass)
+    }
+
+    fn overlaps(&self) -> bool {
+        self.launches.iter().any(|launch| launch.plan.grid.overlap)
+    }
+
+    fn queue_late(&self, late: &Late) -> Result<()> {
+        for launch in &self.launches {
+            if launch.plan.grid.overlap {
+                late.hide(&launch.awaited)?;
+                // It must wait for its `prepare` too, so what that left before must be wrong.
+                if launch.plan.prepares() {
+                    launch.queue(0)?;
+                }
+                late.reveal(&launch.awaited)?;
             }
-            // SAFETY: the workload that owns the graph owns all the memory that they point to.
-            unsafe { launch.plan.launch(&arguments)? };
+            launch.queue(0)?;
         }
         Ok(())
     }

@@ -7,6 +7,7 @@ pub mod cupti;
 mod driver;
 mod files;
 mod gpu;
+mod late;
 mod launches;
 mod libraries;
 mod monitor;
@@ -143,11 +144,6 @@ impl Backend for CudaBackend {
 
     fn repacks(&self, kernel: usize) -> bool {
         self.programs.sources[kernel].features.planar
-    }
-
-    fn overlaps(&self, kernel: usize, shape: Shape) -> bool {
-        let plan = self.programs.plan_alone(kernel, shape);
-        plan.is_ok_and(|plan| plan.grid.overlap)
     }
 
     fn prepare(&self, job: &Job, assignments: &[Assignment]) -> Vec<Result<Box<dyn Workload>>> {

@@ -20,9 +20,33 @@ use crate::record::Resources;
 /// One kernel, compiled for one format or for those of a mixed launch.
 struct Program {
     module: Rc<Module>,
-    gemv: Function,
+    most_threads: u32,
     /// The most dynamic shared memory that `gemv` can have.
     shared_limit: i32,
+    cubin: Vec<u8>,
+    /// A carveout belongs to a function and not to a launch, so each has its own copy of the code.
+    by_carveout: RefCell<HashMap<i32, Rc<Module>>>,
+}
+
+impl Program {
+    fn with_carveout(&self, gpu: &Gpu, carveout: i32) -> Result<Rc<Module>> {
+        let mut modules = self.by_carveout.borrow_mut();
+        if let Some(module) = modules.get(&carveout) {
+            return Ok(Rc::clone(module));
+        }
+        let module = match modules.is_empty() {
+            true => Rc::clone(&self.module),
+            false => Module::load(&gpu.context, &self.cubin)?,
+        };
+        let gemv = module.function("gemv")?;
+        gemv.set_attribute(
+            CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+            self.shared_limit,
+        )?;
+        gemv.set_attribute(CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, carveout)?;
+        modules.insert(carveout, Rc::clone(&module));
+        Ok(module)
+    }
 }
 
 /// How a kernel runs a shape, or a group of shapes that share their x.
@@ -38,6 +62,10 @@ pub struct LaunchPlan {
 }
 
 impl LaunchPlan {
+    pub fn prepares(&self) -> bool {
+        self.prepare.is_some()
+    }
+
     /// # Safety
     /// The memory that `arguments` point to must outlive the launch.
     pub unsafe fn launch(&self, arguments: &Fused) -> Result<()> {
@@ -99,24 +127,21 @@ impl Programs {
             |(kernel, formats): &ProgramKey| sources[*kernel].compile(nvrtc, formats, arch);
         let cubins: Vec<_> = missing.par_iter().with_max_len(1).map(compile).collect();
         for (key, cubin) in missing.into_iter().zip(cubins) {
-            let program = cubin.and_then(|(cubin, _)| self.load(&cubin));
+            let program = cubin.and_then(|(cubin, _)| self.load(cubin));
             compiled.insert(key, program.map_err(|error| format!("{error:#}")));
         }
     }
 
-    fn load(&self, cubin: &[u8]) -> Result<Rc<Program>> {
-        let module = Module::load(&self.gpu.context, cubin)?;
+    fn load(&self, cubin: Vec<u8>) -> Result<Rc<Program>> {
+        let module = Module::load(&self.gpu.context, &cubin)?;
         let gemv = module.function("gemv")?;
         let fixed = gemv.attribute(CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES)?;
-        let shared_limit = self.gpu.limits.shared_per_block - fixed;
-        gemv.set_attribute(
-            CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-            shared_limit,
-        )?;
         Ok(Rc::new(Program {
             module,
-            gemv,
-            shared_limit,
+            most_threads: gemv.attribute(CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)? as u32,
+            shared_limit: self.gpu.limits.shared_per_block - fixed,
+            cubin,
+            by_carveout: RefCell::default(),
         }))
     }
 
@@ -202,8 +227,7 @@ impl Programs {
             _ => (settings.read()?[0], 1),
         };
 
-        let gemv = program.gemv.clone();
-        let most_threads = gemv.attribute(CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)? as u32;
+        let most_threads = program.most_threads;
         let refusal = launch.refusal().or_else(|| {
             if launch.shared_bytes > program.shared_limit as u32 {
                 let (wanted, limit) = (
@@ -230,10 +254,8 @@ impl Programs {
             launch.grid > 0 && launch.block > 0,
             "`plan` gave an empty grid or block"
         );
-        gemv.set_attribute(
-            CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
-            launch.carveout,
-        )?;
+        let module = program.with_carveout(&self.gpu, launch.carveout)?;
+        let gemv = module.function("gemv")?;
 
         let grid = Grid {
             blocks: (launch.grid, grid_rows as u32),
@@ -247,7 +269,7 @@ impl Programs {
             blocks => {
                 let mut plain = Grid::plain(blocks as usize, launch.prepare_block as usize);
                 plain.blocks.1 = grid.blocks.1;
-                Some((program.module.function("prepare")?, plain))
+                Some((module.function("prepare")?, plain))
             }
         };
         Ok(LaunchPlan {
@@ -259,5 +281,27 @@ impl Programs {
             arguments: Fused { settings, ..shown },
             interface,
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::quant::Q8_0;
+    use crate::record::Origin;
+
+    #[test]
+    #[ignore = "needs a GPU"]
+    fn a_later_plan_leaves_the_carveout_of_an_earlier_one() {
+        let text = include_str!("../../../examples/mine.cu");
+        let text = text.replace("shared_bytes};", "shared_bytes, g.rows};");
+        let source = KernelFile::parse("mine", "mine.cu", &text, Origin::User).unwrap();
+        let programs = Programs::new(&Gpu::open(0, None).unwrap(), vec![source]);
+        let plans = [25, 100].map(|rows| programs.plan_alone(0, Shape::dense(&Q8_0, rows, 32)));
+        let carveouts = plans.map(|plan| {
+            let attribute = CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
+            plan.unwrap().gemv.attribute(attribute).unwrap()
+        });
+        assert_eq!(carveouts, [25, 100]);
     }
 }

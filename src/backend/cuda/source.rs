@@ -438,6 +438,10 @@ mod tests {
         for arch in [90, 60, 75, 80, 86, 89, 120] {
             let (nvrtc, arch) = compiler(arch);
             assert_eq!(compile_support(&nvrtc, files::MEMORY, arch).unwrap().1, "");
+            if arch.real >= 90 {
+                let late = crate::backend::cuda::late::SOURCE;
+                assert_eq!(compile_support(&nvrtc, late, arch).unwrap().1, "");
+            }
             let builds = sources.iter().flat_map(|source| {
                 let builds = builds(source, arch.real).into_iter();
                 builds.map(move |formats| (source, formats))

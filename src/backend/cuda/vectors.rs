@@ -12,7 +12,7 @@ use crate::backend::{Job, Output};
 use crate::step::Step;
 
 pub struct Vectors {
-    buffer: Buffer,
+    pub buffer: Buffer,
     pub layout: VectorLayout,
     /// The x that was last loaded.
     x: RefCell<Vec<f32>>,

@@ -7,6 +7,7 @@ use anyhow::{Result, bail};
 
 use super::driver::Graph;
 use super::gpu::Gpu;
+use super::late::Late;
 use super::resident::Resident;
 use super::vectors::Vectors;
 use crate::backend::{Job, Output, Sustained, Timed, Unsupported, Workload};
@@ -24,6 +25,16 @@ pub trait Passes {
     fn queue(&self, passes: usize) -> Result<()>;
 
     fn resources(&self) -> Option<Resources>;
+
+    /// Whether a launch may start before the previous one has ended.
+    fn overlaps(&self) -> bool {
+        false
+    }
+
+    /// Queues one pass, in which each such launch gets its operands from `late`.
+    fn queue_late(&self, _late: &Late) -> Result<()> {
+        self.queue(1)
+    }
 }
 
 pub struct CudaWorkload<P> {
@@ -111,6 +122,18 @@ impl<P: Passes> Timed for CudaWorkload<P> {
 impl<P: Passes> Workload for CudaWorkload<P> {
     fn load(&mut self, x: &[f32]) -> Result<()> {
         self.vectors.load(x)
+    }
+
+    fn run_late(&mut self) -> Result<bool> {
+        if !self.passes.overlaps() {
+            return Ok(false);
+        }
+        let context = &self.gpu.context;
+        let late = Late::new(context, &self.gpu.late()?, &self.vectors.buffer)?;
+        let graph = Graph::capture(context, || self.passes.queue_late(&late))?;
+        self.vectors.reset()?;
+        graph.launch()?;
+        context.synchronize().map(|()| true)
     }
 
     fn output(&mut self) -> Result<Output> {

@@ -30,12 +30,12 @@ pub enum Request {
     Supports(usize, Shape),
     Fusions(usize),
     Repacks(usize),
-    Overlaps(usize, Shape),
     /// With the weights that no file holds. Answered with a [`Reply`] of resources for each
     /// assignment.
     Prepare(PackedJob, Vec<(Id, Assignment)>),
     SetPasses(Id, usize),
     Run(Id),
+    RunLate(Id),
     Sustain(Id, Duration),
     /// With x.
     Load(Id),

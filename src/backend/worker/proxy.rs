@@ -63,11 +63,6 @@ impl Backend for Proxy {
         answer.unwrap_or(true)
     }
 
-    fn overlaps(&self, kernel: usize, shape: Shape) -> bool {
-        let request = Request::Overlaps(kernel, shape);
-        self.session.borrow_mut().ask(&request).unwrap_or(false)
-    }
-
     fn prepare(&self, job: &Job, assignments: &[Assignment]) -> Vec<Result<Box<dyn Workload>>> {
         let mut group = Group {
             session: Rc::clone(&self.session),
@@ -243,7 +238,7 @@ impl Group {
         let mut session = self.session.borrow_mut();
         let passes = self.members[&id].passes.map_or(1, |(_, chosen)| chosen);
         let deadline = match request {
-            Request::Run(_) => session.timeouts.running(&self.job, passes),
+            Request::Run(_) | Request::RunLate(_) => session.timeouts.running(&self.job, passes),
             Request::Sustain(_, least) => session
                 .timeouts
                 .running(&self.job, passes)
@@ -291,6 +286,11 @@ impl Workload for Remote {
         group.call::<()>(self.id, &Request::Load(self.id), &[bytemuck::cast_slice(x)])?;
         group.member(self.id).x = Some(x.to_vec());
         Ok(())
+    }
+
+    fn run_late(&mut self) -> Result<bool> {
+        let mut group = self.group.borrow_mut();
+        Ok(group.call(self.id, &Request::RunLate(self.id), &[])?.0)
     }
 
     fn output(&mut self) -> Result<Output> {

@@ -49,15 +49,13 @@ impl Server {
             }
             Request::Fusions(kernel) => self.parent.reply(self.backend.fusions(kernel)),
             Request::Repacks(kernel) => self.parent.reply(Ok(self.backend.repacks(kernel))),
-            Request::Overlaps(kernel, shape) => {
-                self.parent.reply(Ok(self.backend.overlaps(kernel, shape)))
-            }
             Request::Prepare(job, assignments) => {
                 let prepared = self.prepare(job, blobs, assignments);
                 self.parent.reply(prepared)
             }
             Request::SetPasses(id, wanted) => self.forward(id, |work| work.set_passes(wanted)),
             Request::Run(id) => self.forward(id, |work| work.run()),
+            Request::RunLate(id) => self.forward(id, |work| work.run_late()),
             Request::Sustain(id, least) => self.forward(id, |work| work.sustain(least)),
             Request::Load(id) => {
                 let x: Vec<f32> = bytemuck::pod_collect_to_vec(&blobs.concat());

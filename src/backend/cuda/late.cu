@@ -1,0 +1,32 @@
+// Kernels that go before a launch, and hand it its operands long after it may start.
+#include "parts/ptx.cuh"
+
+// Stretches of a buffer, in words. They may overlap.
+struct Spans {
+  struct {
+    uint64_t start, end;
+  } of[8];
+};
+
+// Far longer than a released launch needs to start and to read its x.
+constexpr long long DELAY_CYCLES = 200000;
+
+template <class F> __device__ inline void each_word(const Spans& spans, F action) {
+  for (const auto& span : spans.of)
+    for (uint64_t i = span.start + threadIdx.x; i < span.end; i += blockDim.x) action(i);
+}
+
+// One block. Zeros are a valid x, list of experts and set of logits alike.
+extern "C" __global__ void hide(uint32_t* words, uint32_t* saved, Spans spans) {
+  each_word(spans, [&](uint64_t i) { saved[i] = words[i]; });
+  __syncthreads();
+  each_word(spans, [&](uint64_t i) { words[i] = 0; });
+}
+
+// One block, which leaves the other SMs to the launch that it releases.
+extern "C" __global__ void reveal(uint32_t* words, uint32_t* saved, Spans spans) {
+  release_next_launch();
+  for (long long start = clock64(); clock64() - start < DELAY_CYCLES;) __nanosleep(1000);
+  __syncthreads();
+  each_word(spans, [&](uint64_t i) { words[i] = saved[i]; });
+}
