@@ -1,7 +1,7 @@
 // Which experts a launch multiplies: those of a list, or those with the router's largest logits.
 //
-// Run by the warp that feeds the ring. It finds one expert at a time, so that the first one's
-// weights are on their way while it looks for the second.
+// Run by the warp that feeds the ring. It finds one expert at a time, so that the first ones'
+// weights are on their way while it looks for the rest.
 #pragma once
 #include "fusion/options.cuh"
 

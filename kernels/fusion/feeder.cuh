@@ -29,7 +29,8 @@ __device__ inline void feed(const Fused& f, const Ring& ring, const Segments& sh
     if (first) source = share.source(f, stage, t);
 #pragma unroll 1
     for (int next = 0; next < count;) {
-      if (has_experts(f) && choice.known < used(f)) choice.find_next(f);
+#pragma unroll 1
+      for (int i = 0; i < 2 && has_experts(f) && choice.known < used(f); i++) choice.find_next(f);
       int64_t skipped_rows = has_experts(f) ? choice.expert(source.place) * f.matrices[0].rows : 0;
       if (ring.started()) window = t.windows.late;
       ring.wait_landed(first + next - window);

@@ -6,6 +6,11 @@
 #pragma once
 #include "fusion/options.cuh"
 
+// What a dense launch still has in flight when it passes the baton: more than relay, by measurement.
+#ifndef DENSE_TAIL_KB
+#define DENSE_TAIL_KB 70
+#endif
+
 // Where a stage comes from, if its expert were the first that is stored.
 struct Source {
   Span span;
@@ -62,7 +67,7 @@ class Segments {
       t.fit_stages(min(own, ceil_div(own * segments, t.teams)), STAGE_KB, room, LEAST_DEPTH);
       Ring::limit_slots(t);
       Pace::set_windows(t, has_experts(f) && !f.experts.early);
-      if (waves == 1) Baton::plan(t);
+      if (waves == 1) Baton::plan(t, has_experts(f) ? TAIL_KB : DENSE_TAIL_KB);
       ring_bytes = max(ring_bytes, t.slots * t.slot_bytes);
     }
 

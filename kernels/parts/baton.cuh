@@ -25,7 +25,9 @@ class Baton {
  public:
   static constexpr int BYTES = SMS * LINE;
 
-  __device__ static void plan(Tiling& t) { t.windows.tail = Pace::stages(t, TAIL_KB); }
+  __device__ static void plan(Tiling& t, int tail_kb = TAIL_KB) {
+    t.windows.tail = Pace::stages(t, tail_kb);
+  }
 
   // Returns when the block before has passed the baton, or its launch has ended. A block with no
   // more stages than the tail would pass it on at once, so it does not take it.
