@@ -1,10 +1,11 @@
 #!/usr/bin/env python3
 """Regenerates one device's folder of results/: `scripts/measure.py results/h100 --ggml BUILD`.
 
-That runs the GPU sections, which take about ten minutes on an H100 and 30 GB of scratch space.
-They need a CUDA build of llama.cpp; `checks` also compute-sanitizer, `probes` ncu, `decode`
-libllama and CUPTI, and `study` Triton. Before sm_90, `teams` takes the place of `relay`. Name
-sections after the folder to run only those, or the CPU's. Needs Python 3.11.
+That runs the GPU sections, which take about twenty minutes on an H100 and 45 GB of scratch space.
+They need a CUDA build of llama.cpp; `checks` also compute-sanitizer, `probes` ncu, and `study`
+Triton. `decode`, `models`, `depth`, `fusions` and `patch_checks` need --patched, libllama and
+CUPTI. Before sm_90, `teams` takes the place of `relay`. Name sections after the folder to run only
+those, or the CPU's. Needs Python 3.11.
 """
 
 import argparse
@@ -22,6 +23,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import real_decode
 from runner import Runner, cost, only
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -32,13 +34,6 @@ K_QUANTS = ["q4_K", "q6_K"]
 OTHER_TYPES = ["q4_1", "q5_0", "q5_1", "q2_K", "q3_K", "q5_K", "iq4_nl", "iq4_xs", "mxfp4"]
 FLOATS = ["f16", "bf16", "f32"]
 TUNED = ["dp4a", "teams", "bulk", "overlap", "paced", "relay", "grouped"]
-
-DECODED = [
-    ("llama-2-7b", "q4_0"),
-    ("llama-2-7b", "q8_0"),
-    ("llama-3.1-8b", "q4_k_m"),
-    ("qwen3-30b-a3b", "q4_0"),
-]
 
 # For each design choice, the rung that it is tried on and the macro that switches it.
 SWITCHES = {
@@ -90,14 +85,6 @@ def llama3(r: Runner) -> None:
     tokens(r, "llama-3.1-8b")
 
 
-def decode(r: Runner) -> None:
-    """llama.cpp's real decode, and our replay of its GEMVs on the same files."""
-    for model, kind in DECODED:
-        with r.synth(model, kind) as path:
-            r.save(f"decode.{model}.{kind}", "decode", path, "--ggml", r.ggml)
-            r.save(f"replay.{model}.{kind}", "token", path, "--ggml", r.ggml, *only("ggml"))
-
-
 def no_overlap(r: Runner) -> None:
     """The headline with neither side overlapping its launches."""
     for kind in TWO_TYPES:
@@ -115,15 +102,15 @@ def shapes(r: Runner) -> None:
             sizes |= {(rows, m["width"]) for rows in (q, kv, m["ffn"], m["vocabulary"])}
             sizes |= {(m["width"], q), (m["width"], m["ffn"])}
     names = [f"{rows}x{cols}" for rows, cols in sorted(sizes, key=lambda s: (s[0] * s[1], s))]
-    rivals = [*only("dp4a", r.top), "--ggml", r.ggml]
-    r.save("shapes", "shape", *names, "--type=q4_0,q8_0", *rivals)
+    peers = [*only("dp4a", r.top), "--ggml", r.ggml]
+    r.save("shapes", "shape", *names, "--type=q4_0,q8_0", *peers)
 
 
 def type_tokens(r: Runner, kinds: list[str]) -> None:
-    rivals = [*only("warp", "teams", "relay"), "--ggml", r.ggml]
+    peers = [*only("warp", "teams", "relay"), "--ggml", r.ggml]
     for kind in kinds:
         with r.synth("llama-2-7b", kind) as path:
-            r.save(f"type.{kind}", "token", path, *rivals)
+            r.save(f"type.{kind}", "token", path, *peers)
 
 
 def k_quants(r: Runner) -> None:
@@ -275,8 +262,8 @@ def avx512(r: Runner) -> None:
 
 Section = Callable[[Runner], None]
 GPU_SECTIONS: list[Section] = [checks, ladder, headline, llama3, no_overlap, shapes, k_quants]
-GPU_SECTIONS += [other_types, floats, experts, decode, switches, real, study, energy, probes]
-GPU_SECTIONS += [repeats]
+GPU_SECTIONS += [other_types, floats, experts, switches, real, study, energy, probes, repeats]
+GPU_SECTIONS += real_decode.SECTIONS
 
 
 def main() -> int:
@@ -289,11 +276,16 @@ def main() -> int:
     parser.add_argument("out", type=Path, metavar="FOLDER")
     parser.add_argument("sections", nargs="*", metavar="SECTION")
     parser.add_argument("--ggml", required=True, metavar="BUILD", help="a build of llama.cpp")
+    parser.add_argument("--patched", metavar="BUILD", help="the same after `qgemv patch`")
     parser.add_argument("--qgemv", metavar="PATH", help="the binary (default: build it)")
     parser.add_argument("--real", metavar="FILE", help="SmolLM2-1.7B as q4_0 (default: fetch it)")
+    parser.add_argument("--small", metavar="FILE", help="all of SmolLM2-135M (default: fetch it)")
     args = parser.parse_intermixed_args()
     if unknown := set(args.sections) - set(sections):
         parser.error(f"no section named {min(unknown)}")
+    names = args.sections or [section.__name__ for section in GPU_SECTIONS]
+    if not args.patched and any(sections[name] in real_decode.SECTIONS for name in names):
+        parser.error("the sections of real decode need --patched")
     if not args.qgemv:
         subprocess.run(["cargo", "build", "--release"], cwd=ROOT, check=True)
 
@@ -301,8 +293,9 @@ def main() -> int:
     failed = []
     with tempfile.TemporaryDirectory() as scratch:
         qgemv = args.qgemv or str(ROOT / "target/release/qgemv")
-        runner = Runner(qgemv, args.out, Path(scratch), args.ggml, args.real)
-        for name in args.sections or [section.__name__ for section in GPU_SECTIONS]:
+        builds, files = (args.ggml, args.patched), (args.real, args.small)
+        runner = Runner(qgemv, args.out, Path(scratch), *builds, *files)
+        for name in names:
             start = time.monotonic()
             try:
                 sections[name](runner)

@@ -20,7 +20,9 @@ class Runner:
     out: Path
     scratch: Path
     ggml: str
+    patched: str
     real: str | None
+    small: str | None
 
     def run(self, *words: str, env: dict[str, str] | None = None) -> str:
         """The standard output of a qgemv command that must succeed."""

@@ -33,8 +33,8 @@ class Total:
     def ms(self) -> str:
         return f"{self.us / 1000:.3f}"
 
-    def times(self, rival: "Total") -> str:
-        return f"{rival.us / self.us:.2f}"
+    def times(self, peer: "Total") -> str:
+        return f"{peer.us / self.us:.2f}"
 
 
 def rows(name: str, token: bool = False, **wanted: Any) -> list[Json]:

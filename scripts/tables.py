@@ -171,7 +171,7 @@ def study() -> Table:
 
 
 @table
-def rivals() -> Table:
+def peers() -> Table:
     yield ["77088x4096", "q4_0, us", "%", "q8_0, us", "%"]
     for kernel in ("padded", "triton", "relay", "cublas-f16"):
         times = [total("h100/study", kernel, tensor="77088x4096", type=k) for k in TWO_TYPES]

@@ -167,6 +167,13 @@ __device__ inline void copy_async(uint4* to, const uint4* from) {
                : "memory");
 }
 
+// The same, or sixteen zeros without reading `from`.
+__device__ inline void copy_async_or_zeros(bool wanted, void* to, const void* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(wanted ? 16 : 0)
+               : "memory");
+}
+
 // Makes a group of this thread's copies since the last group.
 __device__ inline void close_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

@@ -9,6 +9,7 @@ mod fetch;
 mod inspect;
 mod list;
 mod measure;
+mod patch;
 mod probe;
 mod report;
 mod source;
@@ -42,6 +43,7 @@ enum Status {
   qgemv token llama-7b.q4_0.gguf --ggml llama.cpp/build
   qgemv decode llama-7b.q4_0.gguf --ggml llama.cpp/build
   qgemv check --cu mine.cu
+  qgemv patch llama.cpp | git -C llama.cpp apply
 
 Exit codes: 0 fine; 1 a kernel was wrong or failed, or compare found a
 regression; 2 bad input, or nothing could be measured; 130 interrupted.")]
@@ -57,6 +59,7 @@ enum Command {
     Decode(decode::Args),
     Shape(measure::ShapeCommand),
     Check(check::Args),
+    Patch(patch::Args),
     Roof(measure::RoofCommand),
     Probe(probe::Args),
     Inspect(inspect::Args),
@@ -110,6 +113,7 @@ fn dispatch(command: Command, ui: &Ui) -> Result<Status> {
         Command::Decode(args) => decode::run(args, ui),
         Command::Shape(command) => command.run(ui),
         Command::Check(args) => check::run(args, ui),
+        Command::Patch(args) => patch::run(args, ui),
         Command::Roof(command) => command.run(ui),
         Command::Probe(args) => probe::run(args, ui),
         Command::List(args) => list::run(args, ui),

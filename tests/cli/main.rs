@@ -9,6 +9,7 @@ mod imports;
 mod measure;
 mod models;
 mod outputs;
+mod patch;
 mod probe;
 mod release;
 

@@ -96,3 +96,27 @@ pub const HEADERS: &[File] = &embed![
     "support/fused_entry.cuh",
     "support/stream.cuh",
 ];
+
+/// What puts a kernel into llama.cpp.
+pub const LLAMA: &[File] = &embed![
+    "llama/architectures.cuh",
+    "llama/attention.cu",
+    "llama/attention.cuh",
+    "llama/attention.h",
+    "llama/graph.cpp",
+    "llama/graph.h",
+    "llama/hooks.cu",
+    "llama/hooks.h",
+    "llama/instance.cuh",
+    "llama/instance.h",
+    "llama/launcher.cu",
+    "llama/launcher.cuh",
+    "llama/lower.cpp",
+    "llama/lower.h",
+    "llama/match.cpp",
+    "llama/match.h",
+    "llama/match_attention.cpp",
+    "llama/match_group.cpp",
+    "llama/match_route.cpp",
+    "llama/sources.cmake",
+];

@@ -137,6 +137,11 @@ pub fn ladder() -> Vec<KernelFile> {
         .collect()
 }
 
+/// The rung with every idea.
+pub fn top_rung() -> KernelFile {
+    ladder().swap_remove(files::LADDER.len() - 1)
+}
+
 /// Compiles a file that has no GEMV, and so no format.
 pub fn compile_support(
     nvrtc: &Nvrtc,
@@ -292,6 +297,14 @@ impl KernelFile {
         macros
     }
 
+    /// The header that follows its text, with the kernel that runs its `plan`.
+    pub fn entry(&self) -> &'static str {
+        match self.interface {
+            1 => "support/entry.cuh",
+            _ => "support/fused_entry.cuh",
+        }
+    }
+
     /// The CUBIN, and the compiler's warnings.
     pub fn compile(
         &self,
@@ -309,15 +322,10 @@ impl KernelFile {
         let embedded = files::HEADERS.iter().chain(files::LADDER);
         let header =
             |&(name, text): &File| (name, self.overrides.get(name).map_or(text, |own| own));
-        let entry = if self.interface == 1 {
-            "entry"
-        } else {
-            "fused_entry"
-        };
         nvrtc.compile(&Unit {
             file: &self.file,
             // After the text, so that the log's line numbers are the file's own.
-            text: &format!("{}\n#include \"support/{entry}.cuh\"\n", self.text),
+            text: &format!("{}\n#include \"{}\"\n", self.text, self.entry()),
             headers: embedded
                 .filter(|file| file.0 != self.file)
                 .map(header)

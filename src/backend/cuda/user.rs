@@ -49,7 +49,7 @@ impl fmt::Display for Sweep {
 /// The variants of one file, for a worker to run.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct UserKernels {
-    pub(super) sources: Vec<KernelFile>,
+    pub sources: Vec<KernelFile>,
 }
 
 impl UserKernels {

@@ -1,0 +1,388 @@
+// Attention for one token, with all that lies between the q, k, v launch and the output projection.
+//
+// llama.cpp takes five to seven launches for this, and memory idles through them. Here a block has
+// the query heads of one KV head. Before its wait it fetches the first cached cells and works out
+// rope's angles. After it, little is left but two small products on the tensor cores.
+//
+// This token's own cell is not in the cache at that time. So it is left out of the tiles, and joins
+// their softmax at the end as a part of its own, as does a sink.
+#include <algorithm>
+
+#include "llama/architectures.cuh"
+#include "llama/attention.cuh"
+#include "parts/ptx.cuh"
+
+namespace qgemv {
+namespace {
+
+constexpr int WARPS = 8;
+constexpr int HEADS = 8;  // of a block: the upper rows of an mma tile
+constexpr int TILE = 16;  // the cells that a warp takes at a time
+
+// Part of a softmax: the largest score, the sum of exp(score - largest), and the values so weighted.
+template <int SIZE> struct alignas(16) Part {
+  float largest[HEADS], sum[HEADS];
+  float values[HEADS][SIZE + 8];
+};
+
+// Rows are padded by 16 bytes, which spreads a column over the banks.
+template <int SIZE> struct alignas(16) Shared {
+  struct Tile {
+    uint16_t keys[TILE][SIZE + 8], values[TILE][SIZE + 8];
+  };
+  union {
+    Tile tile;
+    Part<SIZE> part;
+  } warps[WARPS];
+  uint16_t q[HEADS][SIZE + 8];
+  float own_scores[HEADS];
+  int is_last;
+};
+
+// What a block leaves for the last of its splits to end.
+struct Handover {
+  int ended;  // in the first split's
+  Part<128> part;
+};
+
+#if QGEMV_THIS_ARCH >= 900
+
+constexpr float LEAST_SCORE = -1e30f;
+
+// The values of a head that one lane has, as rope pairs them.
+template <int SIZE> class Pairs {
+  static constexpr int COUNT = SIZE / 64;
+
+  int index[COUNT][2];
+  float cos[COUNT], sin[COUNT];
+
+ public:
+  struct Values {
+    float of[COUNT][2];
+  };
+
+  __device__ explicit Pairs(const Attention::Rope& rope) {
+    for (int i = 0; i < COUNT; i++) {
+      int pair = threadIdx.x % 32 + 32 * i;
+      bool turns = 2 * pair < rope.dims, apart = turns && rope.neox;
+      index[i][0] = apart ? pair : 2 * pair;
+      index[i][1] = index[i][0] + (apart ? rope.dims / 2 : 1);
+      cos[i] = 1, sin[i] = 0;
+      if (!turns) continue;
+      float angle = *rope.position * exp2f(pair * rope.log2_step);
+      if (rope.divisors) angle /= rope.divisors[pair];
+      float undone = 1 - __saturatef((pair - rope.low) / fmaxf(0.001f, rope.high - rope.low));
+      angle *= rope.scale + (1 - rope.scale) * undone * rope.blend;
+      // The fast sine is poor at thousands of radians, and this one has no fast form.
+      sincospif(angle * 0.318309886f, sin + i, cos + i);
+      cos[i] *= rope.magnitude, sin[i] *= rope.magnitude;
+    }
+  }
+
+  // Ones if there is no head.
+  __device__ Values load(const float* head) const {
+    Values v;
+    for (int i = 0; i < 2 * COUNT; i++)
+      v.of[i / 2][i % 2] = head ? load_fresh(head + index[i / 2][i % 2]) : 1.f;
+    return v;
+  }
+
+  // Run by a whole warp.
+  __device__ void norm_and_turn(Values& v, const Attention::Heads& heads,
+                                const Values& weights) const {
+    float factor = heads.norm ? rsqrtf(dot(v, v) / SIZE + heads.epsilon) : 1.f;
+    for (int i = 0; i < COUNT; i++) {
+      float a = v.of[i][0] * factor * weights.of[i][0], b = v.of[i][1] * factor * weights.of[i][1];
+      v.of[i][0] = heads.rotated ? a * cos[i] - b * sin[i] : a;
+      v.of[i][1] = heads.rotated ? a * sin[i] + b * cos[i] : b;
+    }
+  }
+
+  // Rounds them to f16, and stores them if `wanted`.
+  __device__ void round(Values& v, uint16_t* head, bool wanted) const {
+    for (int i = 0; i < COUNT; i++) {
+      uint32_t both = pack_halves(v.of[i][0], v.of[i][1]);
+      v.of[i][0] = half_to_float(both), v.of[i][1] = half_to_float(both >> 16);
+      if (wanted) head[index[i][0]] = both, head[index[i][1]] = both >> 16;
+    }
+  }
+
+  __device__ static float dot(const Values& a, const Values& b) {
+    float sum = 0;
+    for (int i = 0; i < 2 * COUNT; i++) sum += a.of[i / 2][i % 2] * b.of[i / 2][i % 2];
+    return warp_sum(sum);
+  }
+};
+
+// One warp's way through the cached cells. Lanes 4h to 4h + 3 have head h.
+template <int SIZE> class Tiles {
+  using Tile = typename Shared<SIZE>::Tile;
+
+  const Attention& a;
+  Tile& tile;
+  int kv_head, own_cell, step;
+  int first;              // the present tile's first cell
+  float mask, next_mask;  // of this lane's cell in it, and in the one after
+  unsigned visible;       // a bit for each of its cells
+
+  float largest = LEAST_SCORE, sum = 0;
+  float4 values[SIZE / 16] = {};  // the lower rows of each mma tile take the next eight columns
+
+  __device__ static int lane() { return threadIdx.x % 32; }
+
+  __device__ float mask_at(int tile_first) const {
+    int cell = tile_first + lane() % TILE;
+    return cell < a.cells && cell != own_cell ? half_to_float(a.mask[cell]) : -INFINITY;
+  }
+
+  // Goes on to the next tile that has a visible cell. False if there is none.
+  __device__ bool advance() {
+    do {
+      first += step, mask = next_mask;
+      if (first >= a.cells) return false;
+      next_mask = mask_at(first + step);
+      visible = __ballot_sync(~0u, mask > -INFINITY);
+    } while (!visible);
+    return true;
+  }
+
+  // A hidden cell may hold anything, NaN too, so zeros take its place.
+  __device__ void fetch(const Attention::Cache& cache, uint16_t (&to)[TILE][SIZE + 8]) const {
+    constexpr int ROW_LANES = SIZE / 8;
+    int row = lane() / ROW_LANES, column = lane() % ROW_LANES * 8;
+    const uint16_t* from = cache.rows + (first + row) * cache.stride + kv_head * SIZE + column;
+    unsigned wanted = visible >> row;
+#pragma unroll
+    for (int i = 0; i < TILE; i += 32 / ROW_LANES, from += 32 / ROW_LANES * cache.stride)
+      copy_async_or_zeros(wanted >> i & 1, &to[row + i][column], from);
+    close_copy_group();
+  }
+
+  // Of this lane's head, with cells 2c, 2c + 1, 2c + 8 and 2c + 9, where c = lane % 4.
+  __device__ float4 scores(const uint16_t (&q)[HEADS][SIZE + 8]) const {
+    float4 sums[2] = {};
+#pragma unroll
+    for (int first_column = 0; first_column < SIZE; first_column += 32) {
+      int row = lane() % 8, column = first_column + lane() / 8 * 8;
+      uint4 heads = load_matrices<false>(&q[row][column]);
+#pragma unroll
+      for (int i = 0; i < 2; i++) {
+        uint4 keys = load_matrices<false>(&tile.keys[row + 8 * i][column]);
+        multiply_halves(sums[i], {heads.x, 0, heads.y, 0}, {keys.x, keys.y});
+        multiply_halves(sums[i], {heads.z, 0, heads.w, 0}, {keys.z, keys.w});
+      }
+    }
+    auto masked = [&](float dot, int cell) {
+      return fmaf(dot, a.scale, __shfl_sync(~0u, mask, lane() % 4 * 2 + cell));
+    };
+    return {masked(sums[0].x, 0), masked(sums[0].y, 1), masked(sums[1].x, 8), masked(sums[1].y, 9)};
+  }
+
+  __device__ void add_values(float4 s) {
+    float peak = fmaxf(fmaxf(fmaxf(s.x, s.y), fmaxf(s.z, s.w)), largest);
+    for (int offset = 1; offset < 4; offset *= 2)
+      peak = fmaxf(peak, __shfl_xor_sync(~0u, peak, offset));
+    float shrink = __expf(largest - peak);
+    s = {__expf(s.x - peak), __expf(s.y - peak), __expf(s.z - peak), __expf(s.w - peak)};
+    largest = peak, sum = fmaf(sum, shrink, s.x + s.y + (s.z + s.w));
+    uint32_t low = pack_halves(s.x, s.y), high = pack_halves(s.z, s.w);
+#pragma unroll
+    for (int i = 0; i < SIZE / 16; i++) {
+      uint4 v = load_matrices<true>(&tile.values[lane() % 16][16 * i + lane() / 16 * 8]);
+      float4& sums = values[i];
+      sums = {sums.x * shrink, sums.y * shrink, sums.z * shrink, sums.w * shrink};
+      multiply_halves(sums, {low, 0, high, 0}, {v.x, v.y});
+      multiply_halves(sums, {0, low, 0, high}, {v.z, v.w});
+    }
+  }
+
+ public:
+  // Starts to fetch the first of the tiles `index`, `index + count` and so on.
+  __device__ Tiles(const Attention& a, Tile& tile, int kv_head, int own_cell, int index, int count)
+      : a(a), tile(tile), kv_head(kv_head), own_cell(own_cell), step(count * TILE) {
+    first = index * TILE - step, next_mask = mask_at(first + step);
+    if (advance()) fetch(a.keys, tile.keys), fetch(a.values, tile.values);
+  }
+
+  // The next keys are on their way while the values are used, and the other way round.
+  __device__ void attend(const uint16_t (&q)[HEADS][SIZE + 8]) {
+    for (bool more = first < a.cells; more;) {
+      wait_copy_groups<1>(), __syncwarp();
+      float4 s = scores(q);
+      __syncwarp();
+      if ((more = advance())) fetch(a.keys, tile.keys);
+      else close_copy_group();
+      wait_copy_groups<1>(), __syncwarp();
+      add_values(s);
+      __syncwarp();
+      if (more) fetch(a.values, tile.values);
+    }
+  }
+
+  __device__ void leave(Part<SIZE>& part) {
+    int head = lane() / 4;
+    for (int offset = 1; offset < 4; offset *= 2) sum += __shfl_xor_sync(~0u, sum, offset);
+    if (lane() % 4 == 0) part.largest[head] = largest, part.sum[head] = sum;
+#pragma unroll
+    for (int i = 0; i < SIZE / 16; i++) {
+      float2* to = (float2*)&part.values[head][16 * i] + lane() % 4;
+      to[0] = {values[i].x, values[i].y}, to[4] = {values[i].z, values[i].w};
+    }
+  }
+};
+
+// Four neighbouring values of one head's softmax, or of a part of it.
+struct Slice {
+  float largest, sum;
+  float4 values;
+
+  template <int N> __device__ static Slice join(const Slice (&parts)[N]) {
+    Slice all{LEAST_SCORE, 0, {}};
+    for (const Slice& part : parts) all.largest = fmaxf(all.largest, part.largest);
+#pragma unroll
+    for (const Slice& part : parts) {
+      float weight = __expf(part.largest - all.largest);
+      all.sum += weight * part.sum;
+      all.values.x += weight * part.values.x, all.values.y += weight * part.values.y;
+      all.values.z += weight * part.values.z, all.values.w += weight * part.values.w;
+    }
+    return all;
+  }
+};
+
+// Run by the whole block. True in the last of the splits to end, which gets all their slices.
+__device__ inline bool join_splits(Slice& slice, Handover* handovers, int split, int splits,
+                                   int head, int column, bool has_slice, int& is_last) {
+  if (has_slice) {
+    Part<128>& part = handovers[split].part;
+    if (column == 0) part.largest[head] = slice.largest, part.sum[head] = slice.sum;
+    *(float4*)&part.values[head][column] = slice.values;
+  }
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    __threadfence();
+    is_last = atomicInc((unsigned*)&handovers->ended, splits - 1) == splits - 1u;
+    __threadfence();
+  }
+  __syncthreads();
+  if (!is_last || !has_slice) return false;
+
+  constexpr int TOGETHER = 11;
+  slice = {LEAST_SCORE, 0, {}};
+#pragma unroll 1
+  for (int first = 0; first < splits; first += TOGETHER) {
+    Slice parts[TOGETHER + 1] = {slice};
+#pragma unroll
+    for (int i = 0; i < TOGETHER; i++) {
+      const Part<128>& part = handovers[min(first + i, splits - 1)].part;
+      parts[i + 1] = {load_fresh(part.largest + head), load_fresh(part.sum + head),
+                      load_fresh((const float4*)&part.values[head][column])};
+    }
+#pragma unroll
+    for (int i = 0; i < TOGETHER; i++)
+      if (first + i >= splits) parts[i + 1].largest = -INFINITY;
+    slice = Slice::join(parts);
+  }
+  return true;
+}
+
+template <int SIZE> __device__ void attend(const Attention& a, int splits, Handover* handovers) {
+  release_next_launch();
+  Shared<SIZE>& shared = *(Shared<SIZE>*)shared_memory();
+  int warp = warp_index(), split = blockIdx.x % splits, group = blockIdx.x / splits;
+  int sharing = a.heads / a.kv_heads, groups = ceil_div(sharing, HEADS);
+  int kv_head = group / groups, skipped = group % groups * HEADS;
+  int first_head = kv_head * sharing + skipped, heads = min(HEADS, sharing - skipped);
+  if (kv_head >= a.kv_heads) return wait_for_previous_launch();
+
+  int64_t cell = *a.keys.cell - a.keys.first_cell;
+  if (cell != *a.values.cell - a.values.first_cell) __trap();
+  bool is_seen = cell >= 0 && cell < a.cells, writes = split == 0 && skipped == 0;
+  Tiles<SIZE> tiles(a, shared.warps[warp].tile, kv_head, is_seen ? cell : -1, split * WARPS + warp,
+                    splits * WARPS);
+  float own_mask = is_seen && split == 0 ? half_to_float(a.mask[cell]) : -INFINITY;
+
+  // For q and k a warp has a head, and for the result a thread has four of a head's values.
+  const Pairs<SIZE> pairs(a.rope);
+  auto q_weights = pairs.load(a.q.norm), k_weights = pairs.load(a.k.norm);
+  int head = threadIdx.x / (SIZE / 4), column = threadIdx.x % (SIZE / 4) * 4;
+  bool has_slice = head < heads;
+  float sink = a.sinks && split == 0 && has_slice ? a.sinks[first_head + head] : -INFINITY;
+
+  wait_for_previous_launch();
+  auto q = pairs.load(a.q.values + (first_head + min(warp, heads - 1)) * SIZE);
+  auto k = pairs.load(a.k.values + kv_head * SIZE);
+  float4 v = load_fresh((const float4*)(a.v + kv_head * SIZE + column));
+  pairs.norm_and_turn(q, a.q, q_weights), pairs.norm_and_turn(k, a.k, k_weights);
+  pairs.round(q, shared.q[warp], true);
+  __syncthreads();
+
+  pairs.round(k, a.keys.rows + cell * a.keys.stride + kv_head * SIZE, writes && warp == 0);
+  float own_score = fmaf(pairs.dot(q, k), a.scale, own_mask);
+  if (threadIdx.x % 32 == 0) shared.own_scores[warp] = own_score;
+  uint2 halves{pack_halves(v.x, v.y), pack_halves(v.z, v.w)};
+  if (writes && head == 0)
+    *(uint2*)(a.values.rows + cell * a.values.stride + kv_head * SIZE + column) = halves;
+
+  tiles.attend(shared.q);
+  tiles.leave(shared.warps[warp].part);
+  __syncthreads();
+
+  Slice parts[WARPS + 2];
+  head = min(head, HEADS - 1);
+#pragma unroll
+  for (int i = 0; i < WARPS; i++) {
+    const Part<SIZE>& part = shared.warps[i].part;
+    parts[i] = {part.largest[head], part.sum[head], *(const float4*)&part.values[head][column]};
+  }
+  v = {half_to_float(halves.x), half_to_float(halves.x >> 16), half_to_float(halves.y),
+       half_to_float(halves.y >> 16)};
+  parts[WARPS] = {shared.own_scores[head], 1, v};
+  parts[WARPS + 1] = {sink, 1, {}};
+  Slice slice = Slice::join(parts);
+  if (splits > 1)
+    has_slice = join_splits(slice, handovers + group * splits, split, splits, head, column,
+                            has_slice, shared.is_last);
+
+  auto [x, y, z, w] = slice.values;
+  float factor = reciprocal(slice.sum);
+  if (has_slice)
+    *(float4*)(a.y + (first_head + head) * SIZE + column) = {x * factor, y * factor, z * factor,
+                                                             w * factor};
+}
+
+#endif
+
+// sources.cmake limits its registers.
+template <int SIZE>
+__global__ void attention([[maybe_unused]] const Attention a, [[maybe_unused]] int splits,
+                          [[maybe_unused]] Handover* handovers) {
+#if QGEMV_THIS_ARCH >= 900
+  attend<SIZE>(a, splits, handovers);
+#endif
+}
+
+}  // namespace
+
+std::array<const void*, 2> attention_kernels() {
+  return {(const void*)attention<64>, (const void*)attention<128>};
+}
+
+AttentionPlan plan_attention(const Attention& a, const Gpu& gpu) {
+  // Joining splits takes two trips to L2, which is as long as a few more rounds of tiles.
+  constexpr int ROUND = WARPS * TILE, MOST_UNSPLIT = 4 * ROUND;
+  int groups = a.kv_heads * ((a.heads / a.kv_heads + HEADS - 1) / HEADS);
+  int splits =
+      a.cells <= MOST_UNSPLIT ? 1 : std::max(1, std::min(gpu.sms / groups, a.cells / ROUND));
+
+  // Like the products it takes half of every SM, so that the launch after it is spread evenly.
+  Launch launch{std::max(groups * splits, gpu.sms), 32 * WARPS};
+  int needed = a.head_size == 64 ? sizeof(Shared<64>) : sizeof(Shared<128>);
+  launch.shared_bytes = std::max(needed, gpu.shared_per_sm / 2 - 1024);
+  launch.carveout = 100;
+  launch.overlap = 1;
+  launch.scratch_bytes = gpu.sms * sizeof(Handover);
+  return {attention_kernels()[a.head_size == 128], launch, splits};
+}
+
+}  // namespace qgemv

@@ -1,0 +1,51 @@
+// What ggml-cuda.cu calls. With HIP and MUSA, which share that file, it does nothing.
+#pragma once
+#include <memory>
+
+struct ggml_backend_cuda_context;
+struct ggml_backend_graph_optimize_params;
+struct ggml_cgraph;
+
+namespace qgemv {
+
+#if defined(GGML_USE_HIP) || defined(GGML_USE_MUSA)
+
+inline void optimize(ggml_backend_cuda_context&, ggml_cgraph*,
+                     ggml_backend_graph_optimize_params*) {}
+inline void release(ggml_backend_cuda_context&) {}
+
+struct Pass {
+  Pass(ggml_backend_cuda_context&, ggml_cgraph*) {}
+  bool compute(int&) { return false; }
+};
+
+#else
+
+class Graph;
+
+// Orders a graph's nodes, and lengthens its tensors' lives, so that they can be fused.
+void optimize(ggml_backend_cuda_context& context, ggml_cgraph* graph,
+              ggml_backend_graph_optimize_params* params);
+
+// Frees what qgemv holds for a context.
+void release(ggml_backend_cuda_context& context);
+
+// One walk through a graph's nodes.
+class Pass {
+ public:
+  Pass(ggml_backend_cuda_context& context, ggml_cgraph* nodes);
+  ~Pass();
+
+  // Queues the node at `position` and those that are fused with it, and moves `position` to the
+  // last of them. False leaves the node to llama.cpp.
+  bool compute(int& position);
+
+ private:
+  ggml_backend_cuda_context& context;
+  ggml_cgraph* nodes;
+  std::unique_ptr<Graph> graph;  // made when first needed, which a prompt seldom does
+};
+
+#endif
+
+}  // namespace qgemv

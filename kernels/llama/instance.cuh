@@ -1,0 +1,43 @@
+// Compiles the kernel file as the instance QGEMV_NAME, for the types QGEMV_TYPES.
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include "llama/architectures.cuh"
+#include "fused.cuh"
+#include "llama/instance.h"
+
+#define QGEMV_PASTE(a, b) a##b
+#define QGEMV_NAMED(prefix) QGEMV_JOIN(prefix, QGEMV_NAME)
+#define QGEMV_JOIN(a, b) QGEMV_PASTE(a, b)
+
+// A file's kernels have C linkage, so a namespace does not tell the instances' apart.
+#define gemv QGEMV_NAMED(qgemv_)
+#define prepare QGEMV_NAMED(qgemv_prepare_)
+#define qgemv_plan QGEMV_NAMED(qgemv_plan_)
+
+namespace qgemv {
+
+// Hidden by the kernels of these names, where there are any.
+[[maybe_unused]] constexpr void *gemv = nullptr, *prepare = nullptr, *qgemv_plan = nullptr;
+
+namespace QGEMV_NAMED(of_) {
+
+#if QGEMV_THIS_ARCH >= QGEMV_NEEDS
+#include QGEMV_KERNEL
+#include QGEMV_ENTRY
+#elif QGEMV_NEWEST_ARCH >= QGEMV_NEEDS
+// Never launched, but the runtime looks for each kernel in every architecture's code.
+extern "C" __global__ void gemv() {}
+extern "C" __global__ void prepare() {}
+extern "C" __global__ void qgemv_plan() {}
+#endif
+
+static Instance instance() {
+  return {{QGEMV_TYPES}, (const void*)qgemv_plan, (const void*)gemv, (const void*)prepare};
+}
+
+}  // namespace QGEMV_NAMED(of_)
+
+Instance QGEMV_NAMED(instance_)() { return QGEMV_NAMED(of_)::instance(); }
+
+}  // namespace qgemv

@@ -1,0 +1,20 @@
+// The kernel file, compiled for one type or for a pair that may share a launch.
+//
+// `qgemv patch` writes llama/config.h, with what the file declares, and a source for each instance.
+#pragma once
+#include "llama/config.h"
+
+namespace qgemv {
+
+struct Instance {
+  int types[2];
+
+  // `prepare` is null if the file has none, and all are if the build's GPUs are too old for it.
+  const void *plan, *gemv, *prepare;
+};
+
+#define QGEMV_DECLARE(name) Instance instance_##name();
+QGEMV_INSTANCES(QGEMV_DECLARE)
+#undef QGEMV_DECLARE
+
+}  // namespace qgemv

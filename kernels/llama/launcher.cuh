@@ -1,0 +1,54 @@
+// Plans and launches the kernels for one of ggml's CUDA contexts.
+#pragma once
+#include <string>
+#include <unordered_map>
+
+#include "ggml-cuda/common.cuh"
+#include "llama/instance.h"
+#include "llama/lower.h"
+
+namespace qgemv {
+
+// Null if the kernel was not compiled for these types.
+const Instance* find_instance(int type, int other_type);
+
+class Launcher {
+ public:
+  // `overlap` allows programmatic dependent launch.
+  Launcher(int device, bool overlap);
+  ~Launcher();
+
+  // Queues all of them or, if the kernel refuses one, none.
+  bool launch(const Launches& launches, cudaStream_t stream);
+
+ private:
+  // What the kernel file's `plan` gave for a shape. Without an instance, it refused.
+  struct Plan {
+    const Instance* instance;
+    Launch launch;
+    int settings[64];
+  };
+
+  // Zeroed memory that only grows. Captured graphs may hold any address that it ever had.
+  struct Scratch {
+    std::vector<void*> all;
+    size_t bytes = 0;
+  };
+
+  const Plan& plan(const Fused& f);
+  Plan ask(const Instance& instance, Fused shape);
+  void launch_products(Fused f, const Plan& plan, cudaStream_t stream);
+  void launch_attention(Attention attention, cudaStream_t stream);
+  void start(const void* kernel, const Launch& launch, int grid_rows, void** arguments,
+             cudaStream_t stream) const;
+  void* reserve(Scratch& scratch, size_t bytes);
+
+  Gpu gpu;
+  bool overlap;
+  cudaStream_t own_stream;  // for plans: ggml's may be capturing a graph
+  Plan* answer;             // host memory that the GPU can write
+  std::unordered_map<std::string, Plan> plans;
+  Scratch for_products, for_attention;
+};
+
+}  // namespace qgemv

@@ -1,0 +1,93 @@
+// Finds the nodes of a graph that qgemv's kernels can do together.
+//
+// A match looks at operations, types and the weights' shapes, and never at names. Nor does it look
+// at the number of tokens: ggml wants one order of nodes and one set of lifetimes for every batch.
+#pragma once
+#include <functional>
+#include <optional>
+
+#include "llama/graph.h"
+
+namespace qgemv {
+
+// What may be taken into a launch. All but the last are the kernel's features: see fused.cuh.
+struct Fusions {
+  bool groups, addends, gate, norm, mixed, sum, router, attention;
+};
+
+struct Abilities {
+  Fusions fusions;
+  bool experts;
+
+  // Whether a kernel is compiled for these two types, which may be the same.
+  bool (*has_kernel)(int type, int other_type);
+};
+
+// weights * rms_norm(x)
+struct Norm {
+  Node x = nullptr, weights = nullptr, result = nullptr;
+  Node rms = nullptr;
+};
+
+// A MUL_MAT or MUL_MAT_ID, and the bias that is added to it.
+struct Product {
+  Node node, bias, result;
+};
+
+// What one launch multiplies.
+struct Group {
+  std::vector<Product> products;  // with a gate: up, and then gate
+  Node gate = nullptr;            // the GLU
+  Node weights = nullptr;         // of the experts, if their results are summed
+  Node residual = nullptr;
+  Nodes results;  // what the launch stores
+
+  Node x() const { return products[0].node->src[1]; }
+  Node ids() const { return products[0].node->src[2]; }
+};
+
+// From a router's logits to the chosen experts and their weights.
+struct Route {
+  Node logits, ids, weights;
+  bool normalize;
+  float scale;
+};
+
+// q or k on its way to attention: the norm of each head, and then rope. Either may be absent.
+struct Heads {
+  Node input;
+  Norm norm;
+  Node rope = nullptr;
+};
+
+// Flash attention, with all that leads to it from the products q, k and v.
+struct Attending {
+  Heads q, k;
+  Node k_write, v_write, result;
+};
+
+// Some launches, and the nodes that they stand for.
+struct Match {
+  Nodes nodes;
+  std::vector<Group> groups;
+  Norm norm;
+  std::optional<Route> route;
+  std::optional<Attending> attending;
+};
+
+// The matches that begin with the node at `position`, largest first.
+std::vector<Match> find_matches(const Graph& graph, int position, const Abilities& abilities);
+
+// Puts the nodes of each match side by side, before memory is allocated. `keep` is told each tensor
+// whose memory must not be reused until a later node has been computed.
+void arrange(Graph& graph, const Abilities& abilities,
+             const std::function<void(Node tensor, Node until)>& keep);
+
+// The parts of a match. Each adds the nodes that it stands for to `nodes`.
+Norm match_norm(const Graph& graph, Node rms, Nodes& nodes);
+std::optional<Group> match_group(const Graph& graph, Node product, const Abilities& abilities,
+                                 Nodes& nodes);
+std::optional<Route> match_route(const Graph& graph, Node ids, Nodes& nodes);
+std::optional<Attending> match_attention(const Graph& graph, int position, Nodes& nodes);
+
+}  // namespace qgemv

@@ -1,0 +1,130 @@
+// The products of one launch, and what follows them in it.
+#include "llama/match.h"
+
+namespace qgemv {
+namespace {
+
+bool is_product(const Graph& graph, Node node, const Abilities& abilities) {
+  bool experts = node->op == GGML_OP_MUL_MAT_ID;
+  if (experts ? !abilities.experts : node->op != GGML_OP_MUL_MAT) return false;
+  Node w = node->src[0];
+  // A model can hint at a special matrix, or forbid rounding x to eight bits.
+  int hint = node->op_params[1], x_precision = node->op_params[3];
+  if (hint || (x_precision && x_precision < GGML_PREC_Q8)) return false;
+  return graph.is_constant(w) && abilities.has_kernel(w->type, w->type) && ggml_is_contiguous(w) &&
+         w->ne[3] == 1 && (experts || w->ne[2] == 1) && node->src[1]->type == GGML_TYPE_F32;
+}
+
+Product with_bias(const Graph& graph, Node node, const Fusions& fusions) {
+  Node ids = node->src[2], w = node->src[0];
+  Node sum = graph.only_reader(node, ids ? GGML_OP_ADD_ID : GGML_OP_ADD);
+  if (fusions.addends && sum && (!ids || (sum->src[0] == node && sum->src[2] == ids))) {
+    Node bias = other_operand(sum, node);
+    if (is_weights(bias) && is_floats(bias) && bias->ne[0] == w->ne[1] &&
+        ggml_nrows(bias) == w->ne[2] && ggml_are_same_shape(sum, node))
+      return {node, bias, sum};
+  }
+  return {node, nullptr, node};
+}
+
+// Makes a group of one product into gate, up and their GLU.
+void add_gate(const Graph& graph, const Abilities& abilities, Group& group) {
+  const Product own = group.products[0];
+  Node glu = graph.only_reader(own.result, GGML_OP_GLU);
+  if (!glu || !glu->src[1]) return;
+  ggml_glu_op kind = ggml_get_glu_op(glu);
+  if (kind != GGML_GLU_OP_SWIGLU && kind != GGML_GLU_OP_GEGLU && kind != GGML_GLU_OP_SWIGLU_OAI)
+    return;
+  Node result = other_operand(glu, own.result);
+  Node node = result->op == GGML_OP_ADD || result->op == GGML_OP_ADD_ID ? result->src[0] : result;
+  if (!is_product(graph, node, abilities) || graph.only_reader(result, GGML_OP_GLU) != glu) return;
+  Product other = with_bias(graph, node, abilities.fusions);
+  Node w = own.node->src[0];
+  if (other.result != result || node->src[1] != group.x() || node->src[2] != group.ids() ||
+      node->src[0]->type != w->type || !ggml_are_same_shape(node->src[0], w))
+    return;
+  group.products = glu->src[1] == own.result ? std::vector{own, other} : std::vector{other, own};
+  group.gate = glu;
+  group.results = {glu};
+}
+
+// Adds up to two later products of the same x.
+void add_siblings(const Graph& graph, const Abilities& abilities, const Nodes& taken,
+                  Group& group) {
+  Node first = group.products[0].node;
+  int type = first->src[0]->type, other_type = type, position = graph.position(first);
+  for (Node node : graph.readers(group.x())) {
+    // Nothing can be moved past a write in place.
+    for (; position < graph.position(node); position++)
+      if (writes_in_place(graph.at(position))) return;
+    if (graph.position(node) <= graph.position(first) || contains(taken, node) ||
+        node->op != GGML_OP_MUL_MAT || node->src[1] != group.x() ||
+        !is_product(graph, node, abilities))
+      continue;
+    if (int own = node->src[0]->type; own != type) {
+      if (!abilities.fusions.mixed || !abilities.has_kernel(type, own)) continue;
+      if (other_type != type && other_type != own) continue;
+      other_type = own;
+    }
+    group.products.push_back(with_bias(graph, node, abilities.fusions));
+    group.results.push_back(group.products.back().result);
+    if (group.products.size() == 3) return;
+  }
+}
+
+// llama.cpp multiplies the experts' results by their weights, and adds views of them in turn.
+void add_sum(const Graph& graph, Group& group, Nodes& nodes) {
+  Node y = group.results[0], weighted = graph.only_reader(y, GGML_OP_MUL);
+  if (!weighted || weighted->src[0] != y) return;
+  Node weights = weighted->src[1];
+  Nodes sums = graph.readers(weighted);
+  if (weights->type != GGML_TYPE_F32 || weights->ne[0] != 1 || weights->ne[1] != y->ne[1] ||
+      sums.empty() || (int64_t)sums.size() != y->ne[1] - 1)
+    return;
+  auto is_expert = [&](Node view, size_t place) {
+    return view->op == GGML_OP_VIEW && view->src[0] == weighted && view->ne[0] == y->ne[0] &&
+           view->ne[1] == y->ne[2] && view->view_offs == place * weighted->nb[1];
+  };
+  for (size_t i = 0; i < sums.size(); i++) {
+    Node sum = sums[i];
+    if (sum->op != GGML_OP_ADD || !is_expert(sum->src[1], i + 1)) return;
+    if (i ? sum->src[0] != sums[i - 1] : !is_expert(sum->src[0], 0)) return;
+  }
+  nodes.push_back(weighted);
+  nodes.insert(nodes.end(), sums.begin(), sums.end());
+  group.weights = weights;
+  group.results = {sums.back()};
+}
+
+void add_residual(const Graph& graph, Node first, Group& group, Nodes& nodes) {
+  Node y = group.results[0], sum = graph.only_reader(y, GGML_OP_ADD);
+  if (!sum) return;
+  Node residual = other_operand(sum, y);
+  if (residual->type != GGML_TYPE_F32 || !ggml_are_same_shape(residual, y) ||
+      graph.position(source(residual)) > graph.position(first))
+    return;
+  nodes.push_back(sum);
+  group.residual = residual;
+  group.results = {sum};
+}
+
+}  // namespace
+
+std::optional<Group> match_group(const Graph& graph, Node product, const Abilities& abilities,
+                                 Nodes& nodes) {
+  if (!is_product(graph, product, abilities)) return {};
+  const Fusions& fusions = abilities.fusions;
+  Group group;
+  group.products = {with_bias(graph, product, fusions)};
+  group.results = {group.products[0].result};
+  if (fusions.gate) add_gate(graph, abilities, group);
+  if (fusions.groups && !group.gate && !group.ids()) add_siblings(graph, abilities, nodes, group);
+  for (const Product& each : group.products) nodes.insert(nodes.end(), {each.node, each.result});
+  if (group.gate) nodes.push_back(group.gate);
+  if (fusions.sum && group.ids()) add_sum(graph, group, nodes);
+  bool has_one_y = group.results.size() == 1 && (!group.ids() || group.weights);
+  if (fusions.addends && has_one_y) add_residual(graph, product, group, nodes);
+  return group;
+}
+
+}  // namespace qgemv

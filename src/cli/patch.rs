@@ -1,0 +1,46 @@
+//! `qgemv patch`.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, bail};
+
+use super::{Status, Ui};
+use crate::backend::cuda::{Sweep, UserKernels, top_rung};
+
+/// Prints a diff that makes llama.cpp's CUDA back end decode with qgemv's top kernel, or with yours
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  qgemv patch llama.cpp | git -C llama.cpp apply
+  qgemv patch llama.cpp --cu mine.cu -D WARPS=8 > mine.diff
+
+Then build llama.cpp as usual. GGML_CUDA_QGEMV=0 turns the patch off at run time.")]
+pub struct Args {
+    /// llama.cpp's source tree, which is only read
+    #[arg(value_name = "LLAMA_CPP_DIR")]
+    tree: PathBuf,
+    /// Put your own kernel there in place of qgemv's
+    #[arg(long, value_name = "FILE.cu")]
+    cu: Option<PathBuf>,
+    /// Define a macro in the --cu kernel; repeatable
+    #[arg(short = 'D', value_name = "NAME=VALUE", requires = "cu")]
+    define: Vec<Sweep>,
+}
+
+pub(super) fn run(args: Args, ui: &Ui) -> Result<Status> {
+    let kernels = match &args.cu {
+        Some(path) => UserKernels::from_file(path, &args.define)?.sources,
+        None => vec![top_rung()],
+    };
+    let [kernel] = &kernels[..] else {
+        bail!("a patch holds one kernel, so give each -D one value");
+    };
+    ui.print(crate::patch::diff(&args.tree, kernel)?)?;
+    if args.cu.is_some() {
+        ui.tell(
+            "The diff also has qgemv's attention kernel. To measure your kernel alone, run with \
+             GGML_CUDA_QGEMV_WITHOUT=attention",
+        );
+    }
+    Ok(Status::Fine)
+}

@@ -1,0 +1,167 @@
+//! The files that the diff adds: the kernel with its headers, the code that puts it into ggml's
+//! graphs, and a source for each instance of it.
+
+use std::collections::BTreeMap;
+use std::path::{Component, Path};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::backend::cuda::KernelFile;
+use crate::backend::cuda::files::{HEADERS, LADDER, LLAMA};
+use crate::quant::Format;
+use crate::record::Origin;
+use crate::text;
+
+/// The types that llama.cpp's mixes give q, k and v of one layer, the commoner first. Each pair
+/// costs a compilation. Others take a launch for each type.
+const MIXES: [[&str; 2]; 11] = [
+    ["q2_K", "q3_K"],
+    ["q2_K", "q4_K"],
+    ["q3_K", "q4_K"],
+    ["q3_K", "q5_K"],
+    ["q4_K", "q5_K"],
+    ["q4_K", "q6_K"],
+    ["q4_K", "q8_0"],
+    ["q5_K", "q6_K"],
+    ["q5_0", "q8_0"],
+    ["iq4_nl", "q5_K"],
+    ["iq4_xs", "q5_K"],
+];
+
+/// The host is compiled against these, so a user's copy cannot take their place.
+const INTERFACES: [&str; 2] = ["qgemv.cuh", "fused.cuh"];
+
+/// Texts by their paths within the folder.
+type Files = BTreeMap<String, String>;
+
+pub fn files(kernel: &KernelFile) -> Result<Files> {
+    ensure!(
+        !kernel.features.planar,
+        "{} wants repacked weights, and llama.cpp keeps its own layout",
+        kernel.file
+    );
+    let mut files = Files::new();
+    for (name, _) in LLAMA {
+        add_header(&mut files, name, None)?;
+    }
+
+    let (main, path) = match kernel.kernel.origin {
+        Origin::User => ("qgemv-kernel.cu", "user/qgemv-kernel.cu"),
+        _ => (&kernel.file[..], &kernel.file[..]),
+    };
+    add_text(&mut files, path.into(), &kernel.text, Some(kernel))?;
+    let entry = kernel.entry();
+    add_header(&mut files, entry, Some(kernel))?;
+    for format in kernel.formats() {
+        let header = format!("formats/{}.cuh", format.name);
+        add_header(&mut files, &header, Some(kernel))?;
+    }
+
+    let mut names = Vec::new();
+    for formats in instances(kernel) {
+        let name = Vec::from_iter(formats.iter().map(|format| format.name)).join("_");
+        let types = [formats[0].id, formats[formats.len() - 1].id];
+        let mut macros = kernel.macros(&formats);
+        macros.extend([
+            format!("QGEMV_NAME={name}"),
+            format!("QGEMV_TYPES={}, {}", types[0], types[1]),
+            format!("QGEMV_KERNEL=\"{main}\""),
+            format!("QGEMV_ENTRY=\"{entry}\""),
+        ]);
+        let source = defining(&macros) + "#include \"llama/instance.cuh\"\n";
+        files.insert(format!("instances/{name}.cu"), source);
+        names.push(format!("X({name})"));
+    }
+    files.insert("llama/config.h".into(), config(kernel, &names));
+    Ok(files)
+}
+
+/// The formats of each compilation.
+fn instances(kernel: &KernelFile) -> Vec<Vec<&'static Format>> {
+    let mut instances = crate::group::distinct(kernel.formats().map(|format| vec![format]));
+    if kernel.features.mixed {
+        let find = |name: &&str| kernel.formats().find(|format| format.name == *name);
+        instances.extend(
+            MIXES
+                .iter()
+                .filter_map(|mix| mix.iter().map(find).collect()),
+        );
+    }
+    instances
+}
+
+fn config(kernel: &KernelFile, instances: &[String]) -> String {
+    let fusions = kernel.fusions().into_iter();
+    let fusions = Vec::from_iter(fusions.map(|fusion| format!("{fusion:?}").to_lowercase()));
+    let is_odd = |c: char| !c.is_ascii_alphanumeric() && !".-".contains(c);
+    let title = kernel.file.replace(is_odd, "_");
+    defining(&[
+        format!("QGEMV_TITLE=\"{title}\""),
+        format!("QGEMV_INTERFACE={}", kernel.interface),
+        format!("QGEMV_NEEDS={}", 10 * kernel.needs),
+        format!("QGEMV_EXPERTS={}", kernel.features.experts),
+        format!("QGEMV_FUSIONS=\"{}\"", fusions.join(",")),
+        format!("QGEMV_INSTANCES(X)={}", instances.join(" ")),
+    ])
+}
+
+/// The start of a generated file, from each `NAME` or `NAME=VALUE`.
+fn defining(macros: &[String]) -> String {
+    let define = |each: &String| {
+        let (name, value) = each.split_once('=').unwrap_or((each, "1"));
+        format!("#define {name} {value}\n")
+    };
+    let defines: String = macros.iter().map(define).collect();
+    format!("// Written by `qgemv patch`.\n{defines}")
+}
+
+/// Adds the header that `name` means, to `kernel` or else to the host's code. One that is neither
+/// qgemv's nor the user's is ggml's or CUDA's.
+fn add_header(files: &mut Files, name: &str, kernel: Option<&KernelFile>) -> Result<()> {
+    let folder = kernel.and_then(|kernel| kernel.folder.as_ref());
+    let own = folder.map(|folder| folder.join(name));
+    if let Some(path) = own.filter(|path| path.is_file() && !INTERFACES.contains(&name)) {
+        let is_below = |part| matches!(part, Component::Normal(_));
+        ensure!(
+            Path::new(name).components().all(is_below) && name.is_ascii(),
+            "the diff cannot hold the header {name:?}: give it a plain path below the kernel's folder"
+        );
+        let text = text::read(&path).with_context(|| format!("cannot read {}", path.display()))?;
+        return add_text(files, format!("user/{name}"), &text, kernel);
+    }
+    let mut embedded = HEADERS.iter().chain(LADDER).chain(LLAMA);
+    match embedded.find(|file| file.0 == name) {
+        Some((_, text)) => add_text(files, name.into(), text, kernel),
+        None => Ok(()),
+    }
+}
+
+/// Adds a file, and all that it includes.
+fn add_text(
+    files: &mut Files,
+    path: String,
+    text: &str,
+    kernel: Option<&KernelFile>,
+) -> Result<()> {
+    let lines = text.lines().flat_map(|line| [line, "\n"]).collect();
+    if files.insert(path.clone(), lines).is_some() {
+        return Ok(());
+    }
+    let beside = path
+        .strip_prefix("user/")
+        .and_then(|own| own.rsplit_once('/'));
+    for name in text.lines().filter_map(included) {
+        add_header(files, name, kernel)?;
+        if let Some((folder, _)) = beside {
+            add_header(files, &format!("{folder}/{name}"), kernel)?;
+        }
+    }
+    Ok(())
+}
+
+/// The name in an `#include` line.
+fn included(line: &str) -> Option<&str> {
+    let directive = line.trim_start().strip_prefix('#')?.trim_start();
+    let quoted = directive.strip_prefix("include")?.trim_start();
+    quoted.strip_prefix(['"', '<'])?.split(['"', '>']).next()
+}

@@ -1,0 +1,41 @@
+//! A unified diff that makes llama.cpp decode with one of qgemv's kernels.
+
+mod folder;
+mod hooks;
+
+use std::fmt::Write;
+use std::path::Path;
+
+use anyhow::Result;
+use similar::TextDiff;
+
+use crate::backend::cuda::KernelFile;
+
+/// The folder that the diff adds, within llama.cpp's tree.
+const FOLDER: &str = "ggml/src/ggml-cuda/qgemv";
+
+/// The diff for the source tree at `tree`, which is only read.
+pub fn diff(tree: &Path, kernel: &KernelFile) -> Result<String> {
+    let mut diff = String::new();
+    for edit in hooks::edits(tree, FOLDER)? {
+        add(&mut diff, edit.path, Some(&edit.before), &edit.after)?;
+    }
+    for (name, text) in folder::files(kernel)? {
+        add(&mut diff, &format!("{FOLDER}/{name}"), None, &text)?;
+    }
+    Ok(diff)
+}
+
+fn add(diff: &mut String, path: &str, before: Option<&str>, after: &str) -> Result<()> {
+    let (old, new) = (format!("a/{path}"), format!("b/{path}"));
+    writeln!(diff, "diff --git {old} {new}")?;
+    let old = match before {
+        Some(_) => &old,
+        None => {
+            writeln!(diff, "new file mode 100644")?;
+            "/dev/null"
+        }
+    };
+    let lines = TextDiff::from_lines(before.unwrap_or_default(), after);
+    Ok(write!(diff, "{}", lines.unified_diff().header(old, &new))?)
+}
