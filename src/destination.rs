@@ -1,7 +1,7 @@
 //! An output file: checked before the work, and written whole or not at all.
 
 use std::fs::{self, File, Permissions};
-use std::io::{BufWriter, Write};
+use std::io::{self, BufWriter, ErrorKind, IsTerminal, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
@@ -16,11 +16,18 @@ pub struct Destination {
 
 impl Destination {
     /// Makes sure that `path` can be written and is none of `inputs`. Changes nothing.
+    /// `-` is standard output, and a link is followed.
     pub fn check(path: &Path, inputs: &[PathBuf]) -> Result<Self> {
         Self::resolve(path, inputs).with_context(|| format!("cannot write {}", path.display()))
     }
 
     fn resolve(path: &Path, inputs: &[PathBuf]) -> Result<Self> {
+        if path == Path::new("-") {
+            ensure!(!io::stdout().is_terminal(), "standard output is a terminal");
+            return Ok(Self {
+                path: "/dev/fd/1".into(),
+            });
+        }
         let names_folder = path.is_dir() || path.as_os_str().as_encoded_bytes().ends_with(b"/");
         ensure!(!names_folder, "it names a folder");
         let identity = |path: &Path| fs::metadata(path).ok().map(|file| (file.dev(), file.ino()));
@@ -30,8 +37,24 @@ impl Destination {
             if is_stream(path) {
                 return Ok(Self { path: path.into() });
             }
+            ensure!(
+                !path.metadata()?.permissions().readonly(),
+                "it is read-only"
+            );
+            File::options().write(true).open(path)?;
             path.canonicalize()?
         } else {
+            // A name can also be too long, or a loop of links.
+            if let Some(error) = path
+                .metadata()
+                .err()
+                .filter(|e| e.kind() != ErrorKind::NotFound)
+            {
+                return Err(error.into());
+            }
+            if let Ok(target) = path.read_link() {
+                return Self::resolve(&path.with_file_name("").join(target), inputs);
+            }
             let path = std::path::absolute(path)?;
             let (folder, name) = path
                 .parent()
@@ -49,6 +72,10 @@ impl Destination {
         &self.path
     }
 
+    pub fn is_stream(&self) -> bool {
+        is_stream(&self.path)
+    }
+
     /// Replaces the file with what `fill` writes. If that fails, the file is as it was.
     pub fn write(&self, fill: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
         let buffered = |file: &File| -> Result<()> {
@@ -57,7 +84,7 @@ impl Destination {
             Ok(writer.flush()?)
         };
         let write = || -> Result<()> {
-            if is_stream(&self.path) {
+            if self.is_stream() {
                 return buffered(&File::options().append(true).open(&self.path)?);
             }
             let scratch = self.scratch()?;

@@ -14,6 +14,9 @@ pub struct Experts {
     pub used: usize,
     /// Whether each has an x of its own, as `ffn_down_exps` does, or all read the same one.
     pub own_x: bool,
+    /// Whether they are picked by number, as in ggml's `MUL_MAT_ID`. If not, all are used, each
+    /// with its own x, as in a batched `MUL_MAT`.
+    pub routed: bool,
 }
 
 /// All that decides whether a kernel can run a product, and how it is launched.
@@ -56,6 +59,10 @@ impl Shape {
     /// Matrices in the tensor.
     pub fn stored(&self) -> usize {
         self.experts.map_or(1, |experts| experts.stored)
+    }
+
+    pub fn is_routed(&self) -> bool {
+        self.experts.is_some_and(|experts| experts.routed)
     }
 
     /// Bytes of the whole tensor.

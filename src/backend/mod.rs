@@ -250,3 +250,8 @@ impl Target {
         }
     }
 }
+
+/// Our own kernels, by the `--device` that they run on.
+pub fn ladders() -> [(&'static str, Vec<Kernel>); 2] {
+    [("cuda", cuda::kernels()), ("cpu", cpu::kernels())]
+}

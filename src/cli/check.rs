@@ -8,6 +8,8 @@ use anyhow::{Result, ensure};
 use super::device::KernelArgs;
 use super::{Status, Ui};
 use crate::group::distinct;
+use crate::linux::require_memory;
+use crate::linux::signals::survive_lost_pages;
 use crate::model::Model;
 use crate::observer::Observer;
 use crate::output::Table;
@@ -48,11 +50,14 @@ pub struct Args {
 pub(super) fn run(args: Args, ui: &Ui) -> Result<Status> {
     let model = args.model.as_deref().map(Model::open).transpose()?;
     let weights = units::weights(model.as_ref().map_or(Weights::Generated, |m| m.weights));
+    survive_lost_pages();
+    model.iter().try_for_each(Model::check_files)?;
     let cases = args.cases(model.as_ref(), ui)?;
     let mut status = Status::Fine;
     for setup in args.kernels.setups(ui)? {
         let harness = Harness::open(&setup)?;
         let results = check::check(&harness, &cases, args.kernels.seed, ui);
+        model.iter().try_for_each(Model::check_files)?;
         let threads = harness
             .threads
             .map_or(String::new(), |n| format!(", {}", counted(n, "thread")));
@@ -98,6 +103,18 @@ impl Args {
         let names: Vec<&str> = all.iter().map(|case| case.name.as_str()).collect();
         filter.require_matches("case", &names)?;
         all.retain(|case| filter.passes(&case.name) && !(self.quick && case.large));
+        all.retain(|case| {
+            let skip = |why: &_| {
+                ui.warn(&format!(
+                    "skipped {} {}: {why}",
+                    case.format.name, case.name
+                ))
+            };
+            !case.large
+                || require_memory(case.weight_bytes())
+                    .inspect_err(skip)
+                    .is_ok()
+        });
         Ok(all)
     }
 

@@ -5,7 +5,7 @@ use clap::builder::RangedU64ValueParser;
 
 use super::device::{TargetArgs, ggml_build};
 use super::export::ExportArgs;
-use super::measure::status;
+use super::measure::measure_into;
 use super::source::ModelArgs;
 use super::{Status, Ui};
 use crate::record::Generation;
@@ -52,8 +52,5 @@ pub(super) fn run(args: Args, ui: &Ui) -> Result<Status> {
             depth: args.depth,
         },
     };
-    let run = run::decode(&plan, ui)?;
-    ui.clear();
-    exports.write(&run, ui)?;
-    status(&run)
+    measure_into(exports, ui, || run::decode(&plan, ui))
 }

@@ -90,8 +90,23 @@ struct Output {
 
 impl Exports {
     /// Writes every output, and prints the summary unless one of them takes standard output. One
-    /// that fails does not stop the others.
-    pub(super) fn write(&self, run: &Run, ui: &Ui) -> Result<()> {
+    /// that fails does not stop the others. A run with no result replaces no file.
+    pub(super) fn write(mut self, run: &Run, ui: &Ui) -> Result<()> {
+        let is_kept = |path: &Path| {
+            let kept = !run.has_results() && path.exists();
+            if kept {
+                ui.warn(&format!(
+                    "nothing was measured, so {} is left as it was",
+                    path.display()
+                ));
+            }
+            kept
+        };
+        self.outputs.retain(|output| match &output.sink {
+            Sink::File(file) if !file.is_stream() => !is_kept(file.path()),
+            _ => true,
+        });
+        self.charts.take_if(|charts| is_kept(&charts.path));
         self.write_several(std::slice::from_ref(run), &[], ui)
     }
 

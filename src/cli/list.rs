@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::source::CatalogueArgs;
 use super::{Status, Ui};
-use crate::backend::{cpu, cuda};
+use crate::backend::{cpu, cuda, ladders};
 use crate::output::Table;
 use crate::record::{DeviceInfo, Origin};
 
@@ -39,7 +39,7 @@ pub(super) fn run(args: Args, ui: &Ui) -> Result<Status> {
 
 fn kernels() -> String {
     let mut table = Table::default().left(["device", "kernel", "idea"]);
-    for (device, kernels) in [("cuda", cuda::kernels()), ("cpu", cpu::kernels())] {
+    for (device, kernels) in ladders() {
         for kernel in kernels.into_iter().filter(|k| k.origin != Origin::ReadOnly) {
             table.push([device.to_owned(), kernel.name, kernel.about]);
         }

@@ -5,10 +5,11 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::device::{DeviceArgs, KernelArgs};
-use super::export::ExportArgs;
+use super::export::{ExportArgs, Exports};
 use super::source::ModelArgs;
 use super::{Status, Ui};
 use crate::group::distinct;
+use crate::linux::signals::survive_lost_pages;
 use crate::model::Model;
 use crate::output::Table;
 use crate::quant::Format;
@@ -221,15 +222,29 @@ fn carry_out(
     inputs: &[PathBuf],
     ui: &Ui,
 ) -> Result<Status> {
-    let exports = exports.check(inputs)?;
-    let result = run::measure(plan, setups, ui);
+    measure_into(exports.check(inputs)?, ui, || {
+        run::measure(plan, setups, ui)
+    })
+}
+
+/// Writes what `measure` measures, even if an error stops it on the way.
+pub(super) fn measure_into(
+    exports: Exports,
+    ui: &Ui,
+    measure: impl FnOnce() -> Result<Run>,
+) -> Result<Status> {
+    survive_lost_pages();
+    let result = measure();
     ui.clear();
-    if let Some(Unfinished(run)) = result.as_ref().err().and_then(|error| error.downcast_ref()) {
-        exports.write(run, ui)?;
+    match result {
+        Ok(run) => exports.write(&run, ui).and_then(|()| status(&run)),
+        Err(error) => {
+            if let Some(Unfinished(run)) = error.downcast_ref() {
+                exports.write(run, ui)?;
+            }
+            Err(error)
+        }
     }
-    let run = result?;
-    exports.write(&run, ui)?;
-    status(&run)
 }
 
 /// Lists the launches in order, so that a profiler's results can be matched with them.
@@ -251,7 +266,7 @@ fn launch_once(plan: &Plan, setups: &[Setup], ui: &Ui) -> Result<Status> {
     Ok(Status::Fine)
 }
 
-pub(super) fn status(run: &Run) -> Result<Status> {
+fn status(run: &Run) -> Result<Status> {
     if run.rows.iter().any(|row| row.outcome.is_fault()) {
         return Ok(Status::Fault);
     }

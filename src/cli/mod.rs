@@ -87,7 +87,7 @@ enum Command {
 /// Runs the `qgemv` command on the process's arguments.
 pub fn main() -> ExitCode {
     let command = Cli::parse().command;
-    let ui = Ui::new().expect("nothing else has set a Ctrl-C handler");
+    let ui = Ui::new().expect("these signals can be caught");
     let result = dispatch(command, &ui);
     ui.clear();
     let status = match result {

@@ -46,7 +46,6 @@ pub(super) fn run(args: Args, ui: &Ui) -> Result<Status> {
     probe::add(&mut run, target, &chosen, ui)?;
     ui.clear();
     exports.write(&run, ui)?;
-    let measured = run.probes.iter().any(|probe| !probe.series.is_empty());
-    ensure!(measured || run.interrupted, "no probe could run");
+    ensure!(run.has_results() || run.interrupted, "no probe could run");
     Ok(Status::Fine)
 }

@@ -30,7 +30,7 @@ pub struct Args {
     /// Seeds the weights
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
-    /// The file to write
+    /// The file to write; - for standard output
     #[arg(short, long, value_name = "FILE")]
     output: PathBuf,
     #[command(flatten)]

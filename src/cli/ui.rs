@@ -1,32 +1,28 @@
 //! The terminal: results on standard output; progress and warnings on standard error.
 
 use std::io::{self, ErrorKind, Write};
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressStyle};
 
 use super::Status;
+use crate::linux::signals::stop_flag;
 use crate::observer::{Observer, Unit};
 use crate::text::{printable, printable_lines};
 
-static INTERRUPTED: AtomicBool = AtomicBool::new(false);
-
 pub struct Ui {
     bar: Mutex<ProgressBar>,
+    stop: Arc<AtomicBool>,
 }
 
 impl Ui {
-    /// Takes over Ctrl-C: the first asks the work to stop, and the second exits at once.
+    /// Takes over Ctrl-C, SIGTERM and SIGHUP, which then ask the work to stop.
     pub fn new() -> Result<Self> {
-        ctrlc::set_handler(|| {
-            if INTERRUPTED.swap(true, Ordering::Relaxed) {
-                std::process::exit(Status::Interrupted as i32);
-            }
-        })?;
+        let stop = stop_flag(Status::Interrupted as i32)?;
         let bar = Mutex::new(ProgressBar::hidden());
-        Ok(Self { bar })
+        Ok(Self { bar, stop })
     }
 
     /// Writes to standard output. A reader that has gone away is no error.
@@ -78,6 +74,6 @@ impl Observer for Ui {
     }
 
     fn interrupted(&self) -> bool {
-        INTERRUPTED.load(Ordering::Relaxed)
+        self.stop.load(Ordering::Relaxed)
     }
 }

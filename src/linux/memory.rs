@@ -5,6 +5,10 @@ use std::path::Path;
 use anyhow::{Context, Result};
 
 use super::{text, value};
+use crate::unsupported::Unsupported;
+
+/// Left to the rest of the process, and to the file pages that weights are copied from.
+const RESERVE: usize = 64 << 20;
 
 pub const HUGE_PAGE: usize = 2 << 20;
 
@@ -12,6 +16,53 @@ pub const HUGE_PAGE: usize = 2 << 20;
 pub fn advise_huge_pages(start: *const u8, len: usize) {
     // SAFETY: this advice changes no contents, and an address that is not mapped is only an error.
     unsafe { libc::madvise(start.cast_mut().cast(), len, libc::MADV_HUGEPAGE) };
+}
+
+/// Bytes that can be allocated and written now.
+pub fn free_bytes() -> Result<usize> {
+    let free = Memory::now()?.free.min(mappable_bytes());
+    Ok(free.saturating_sub(RESERVE))
+}
+
+/// Fails as [`Unsupported`] unless `bytes` can be allocated and written. An allocation that fails
+/// aborts the process, so this comes before each large one.
+pub fn require_memory(bytes: usize) -> Result<()> {
+    require_address_space(bytes)?;
+    require_pages(bytes)
+}
+
+/// The same for bytes that are mapped, and not yet written.
+pub fn require_address_space(bytes: usize) -> Result<()> {
+    require(bytes, mappable_bytes())
+}
+
+/// The same for bytes that are mapped already.
+pub fn require_pages(bytes: usize) -> Result<()> {
+    require(bytes, Memory::now()?.free)
+}
+
+fn require(needed: usize, free: usize) -> Result<()> {
+    let free = free.saturating_sub(RESERVE);
+    if needed <= free {
+        return Ok(());
+    }
+    let (needed, free) = (needed.div_ceil(1 << 20), free >> 20);
+    Err(Unsupported(format!("needs {needed} MiB of memory, and {free} are free")).into())
+}
+
+/// Bytes of address space that `ulimit -v` and `ulimit -d` leave.
+fn mappable_bytes() -> usize {
+    let [limits, status] = ["limits", "status"].map(|name| text(format!("/proc/self/{name}")));
+    let left = |(limit, used)| {
+        let used = number(status.as_ref()?, used)? << 10;
+        Some(number(limits.as_ref()?, limit)?.saturating_sub(used))
+    };
+    let kinds = [("Max address space", "VmSize"), ("Max data size", "VmData")];
+    kinds
+        .into_iter()
+        .filter_map(left)
+        .min()
+        .unwrap_or(usize::MAX)
 }
 
 /// Bytes of memory, under the tightest of the machine and this process's cgroups.

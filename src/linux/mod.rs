@@ -3,11 +3,15 @@
 mod memory;
 pub mod process;
 mod processors;
+pub mod signals;
 
 use std::fs;
 use std::path::Path;
 
-pub use memory::{HUGE_PAGE, Memory, advise_huge_pages};
+pub use memory::{
+    HUGE_PAGE, Memory, advise_huge_pages, free_bytes, require_address_space, require_memory,
+    require_pages,
+};
 pub use processors::{Affinity, Processors, parallelism, processor_name};
 
 fn text(path: impl AsRef<Path>) -> Option<String> {

@@ -1,7 +1,5 @@
 //! Models that no file holds: generated shapes, and another model's weights in a new type.
 
-use std::hint::black_box;
-
 use anyhow::{Context, Result, ensure};
 
 use super::{Model, Tensor};
@@ -85,14 +83,6 @@ fn check(shape: &Shape) -> Result<()> {
         bytes <= MAX_GENERATED_BYTES,
         "it takes {gib} GiB, and the limit is {}",
         MAX_GENERATED_BYTES >> 30
-    );
-    // An allocation that failed later would abort the run.
-    let fits = black_box(&mut Vec::<u8>::new())
-        .try_reserve_exact(bytes)
-        .is_ok();
-    ensure!(
-        fits,
-        "it takes {gib} GiB, which this machine's memory does not hold"
     );
     Ok(())
 }

@@ -1,29 +1,60 @@
 //! One of a model's files, which is mapped when its weights are first needed.
 
 use std::ops::Range;
-use std::path::PathBuf;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
+use std::time::SystemTime;
 
 use crate::bytes::Bytes;
+use crate::linux::signals::lost_pages;
 
 pub struct ModelFile {
     path: PathBuf,
+    stamp: Option<Stamp>,
     map: OnceLock<Result<Bytes, String>>,
 }
 
+/// A file's inode, size and time of last change.
+type Stamp = (u64, u64, SystemTime);
+
 impl ModelFile {
     pub fn new(path: PathBuf) -> Self {
-        let map = OnceLock::new();
-        Self { path, map }
+        let (stamp, map) = (stamp(&path), OnceLock::new());
+        Self { path, stamp, map }
     }
 
     pub fn bytes(&self, range: Range<usize>) -> Result<Bytes, String> {
-        let path = self.path.display();
-        let map = || Bytes::map(&self.path).map_err(|e| format!("cannot map {path}: {e}"));
-        let map = self.map.get_or_init(map).as_ref()?;
-        match range.end <= map.len() {
-            true => Ok(map.slice(range)),
-            false => Err(format!("{path} has changed since it was opened")),
-        }
+        let map = self.map()?;
+        let within = range.end <= map.len();
+        within
+            .then(|| map.slice(range))
+            .ok_or_else(|| self.changed())
     }
+
+    /// Makes sure that the file can be mapped, and is as it was when its header was read.
+    pub fn check(&self) -> Result<(), String> {
+        if stamp(&self.path) != self.stamp {
+            return Err(self.changed());
+        }
+        if lost_pages() {
+            return Err(format!("{} can no longer be read", self.path.display()));
+        }
+        self.map().map(drop)
+    }
+
+    fn map(&self) -> Result<&Bytes, String> {
+        let path = self.path.display();
+        let map = || Bytes::map(&self.path).map_err(|error| format!("cannot map {path}: {error}"));
+        Ok(self.map.get_or_init(map).as_ref()?)
+    }
+
+    fn changed(&self) -> String {
+        format!("{} has changed since it was opened", self.path.display())
+    }
+}
+
+fn stamp(path: &Path) -> Option<Stamp> {
+    let file = path.metadata().ok()?;
+    Some((file.ino(), file.len(), file.modified().ok()?))
 }

@@ -57,6 +57,18 @@ impl Model {
         gemvs
     }
 
+    /// Makes sure that its files can be mapped, and are as they were when it was opened.
+    pub fn check_files(&self) -> anyhow::Result<()> {
+        let files = self
+            .tensors
+            .iter()
+            .filter_map(|t| Some(&t.data.as_ref()?.0));
+        let mut files: Vec<_> = files.collect();
+        files.dedup_by_key(|file| Arc::as_ptr(file));
+        let checked = files.into_iter().try_for_each(|file| file.check());
+        checked.map_err(anyhow::Error::msg)
+    }
+
     /// Weight bytes that one token reads, without experts of which it reads an unknown number.
     pub fn token_bytes(&self) -> u64 {
         self.tensors.iter().filter_map(Tensor::token_bytes).sum()
@@ -126,6 +138,11 @@ impl Tensor {
         let shape = self.shape.clone()?;
         let format = self.requantized.unwrap_or(shape.format);
         derived::retyped(shape, format).map_err(|error| error.to_string())
+    }
+
+    /// Whether [`Self::product`] makes the weights, and does not map them.
+    pub fn is_made(&self) -> bool {
+        self.data.is_none() || self.shape != self.shape()
     }
 
     /// The product itself. Generated and requantized weights are made anew by each call.

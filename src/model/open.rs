@@ -130,6 +130,7 @@ fn tensor(info: &TensorInfo, usage: Multiplication, data: Extent) -> Tensor {
             stored,
             used,
             own_x,
+            routed,
         });
         Ok(Shape {
             format,

@@ -274,14 +274,18 @@ fn experts_are_routed_and_heads_all_read() {
         .iter()
         .map(|product| product.shape.experts)
         .collect();
-    let of_eight = |(used, own_x)| {
+    let of_eight = |(used, own_x, routed)| {
         Some(Experts {
             stored: 8,
             used,
             own_x,
+            routed,
         })
     };
-    assert_eq!(experts, [(8, true), (2, false), (2, true)].map(of_eight));
+    assert_eq!(
+        experts,
+        [(8, true, false), (2, false, true), (2, true, true)].map(of_eight)
+    );
     assert_eq!(products[1].chosen, products[2].chosen);
     assert_eq!(routed.token_bytes(), (8 + 2 + 2) * 4 * 34);
 

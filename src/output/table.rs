@@ -132,6 +132,14 @@ mod tests {
     }
 
     #[test]
+    fn an_endless_cell_is_cut() {
+        let mut table = Table::default().left(["kernel"]);
+        table.push(["é".repeat(1 << 20)]);
+        let text = table.fitted();
+        assert!(text.len() < 3000 && text.ends_with("…\n"), "{text}");
+    }
+
+    #[test]
     fn a_name_wraps_at_its_hyphen() {
         let mut table = Table::default().left(["kernel"]).right(["us"]);
         table.push(["master-repacked".into(), "1".repeat(WIDTH - 11)]);

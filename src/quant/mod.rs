@@ -96,10 +96,11 @@ impl Format {
             .ok_or_else(|| {
                 let names: Vec<_> = FORMATS.iter().map(|format| format.name).collect();
                 let hint = suggest::nearest(name, names.iter().copied());
-                anyhow!(
-                    "unknown type {name:?}{hint}\nThe types are {}",
-                    names.join(", ")
-                )
+                let cause = match types::is_undecoded(name) {
+                    true => format!("qgemv can count the bytes of {name}, but not decode it"),
+                    false => format!("unknown type {name:?}{hint}"),
+                };
+                anyhow!("{cause}\nThe types are {}", names.join(", "))
             })
     }
 

@@ -25,6 +25,13 @@ const UNDECODED: &[(u32, &str, usize, usize)] = &[
     (42, "q2_0", 64, 18),
 ];
 
+/// Whether `name` is that of one of ggml's types that has no decoder here.
+pub(super) fn is_undecoded(name: &str) -> bool {
+    UNDECODED
+        .iter()
+        .any(|entry| entry.1.eq_ignore_ascii_case(name))
+}
+
 /// A value of `enum ggml_type`.
 #[derive(Clone, Copy)]
 pub struct Type {

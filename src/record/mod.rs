@@ -10,6 +10,8 @@ mod probe;
 mod row;
 mod subject;
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 pub use decode::{Decode, Event, Generation, LogitsCheck, Profile};
@@ -51,6 +53,17 @@ pub struct Run {
     pub rows: Vec<Row>,
 }
 
+impl Run {
+    /// Whether it holds any of what its command is for: a time, a fault, a probe or a roof.
+    pub fn has_results(&self) -> bool {
+        match &*self.command {
+            "roof" => !self.roofs.is_empty(),
+            "probe" => self.probes.iter().any(|probe| !probe.series.is_empty()),
+            _ => (self.rows.iter()).any(|row| row.timing().is_some() || row.outcome.is_fault()),
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ModelInfo {
     pub name: String,
@@ -59,6 +72,9 @@ pub struct ModelInfo {
     pub token_bytes: u64,
     /// Tensors that a token multiplies, and whose size is not in `token_bytes`.
     pub unsized_tensors: usize,
+    /// The tensors that a token multiplies more than once, and how often.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub repeats: BTreeMap<String, usize>,
 }
 
 impl ModelInfo {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Error, Result, ensure};
 
 use super::benchmark::ABOVE_ROOF;
-use super::{Harness, Log, Plan, RoofMonitor, Setup, empty_run};
+use super::{Harness, Log, Plan, RoofMonitor, Setup, Unfinished, empty_run};
 use crate::backend::Target;
 use crate::decode::{self, Build, Expected, Graph, Logits, NO_ROOM, Session, UNRELATED};
 use crate::group::distinct;
@@ -33,6 +33,7 @@ pub fn decode(plan: &DecodePlan, observer: &dyn Observer) -> Result<Run> {
         labels.len() == plan.builds.len(),
         "give each build a label of its own: --ggml LABEL=DIR"
     );
+    plan.model.check_files()?;
     let harness = Harness::open(&Setup {
         target: plan.target,
         externals: Vec::new(),
@@ -67,7 +68,10 @@ pub fn decode(plan: &DecodePlan, observer: &dyn Observer) -> Result<Run> {
     let place = |label: &str| labels.iter().position(|known| *known == label);
     run.rows.sort_by_key(|row| place(row.kernel_name()));
     run.interrupted = observer.interrupted();
-    Ok(run)
+    match plan.model.check_files() {
+        Ok(()) => Ok(run),
+        Err(error) => Err(Unfinished::keep(run, error)),
+    }
 }
 
 /// A build with the model loaded, which has generated once.
@@ -262,7 +266,7 @@ impl<'a> Decoder<'a> {
             bytes: Some(bytes),
             ..self.row(loaded.build, Outcome::Ok(Box::new(timing.clone())))
         };
-        self.log.add_rows(vec![token.clone()]);
+        self.add_rows(vec![token.clone()]);
         if self.log.observer.interrupted() {
             return;
         }
@@ -274,7 +278,7 @@ impl<'a> Decoder<'a> {
                         counted as other work, or as untied";
                     self.log.warn(format!("{label}: {why}"));
                 }
-                self.log.add_rows(parts);
+                self.add_rows(parts);
                 self.log.run.decodes[index].profile = Some(profile);
             }
             Err(why) => self
@@ -285,7 +289,14 @@ impl<'a> Decoder<'a> {
 
     fn reject(&mut self, build: &Build, outcome: Outcome) {
         let row = self.row(build, outcome);
-        self.log.add_rows(vec![row]);
+        self.add_rows(vec![row]);
+    }
+
+    /// Drops them if the model has changed, since that is no build's fault.
+    fn add_rows(&mut self, rows: Vec<Row>) {
+        if self.plan.model.check_files().is_ok() {
+            self.log.add_rows(rows);
+        }
     }
 
     fn row(&self, build: &Build, outcome: Outcome) -> Row {

@@ -7,9 +7,11 @@ use anyhow::{Context, Result, anyhow, ensure};
 
 use super::select::Filter;
 use crate::backend::worker::{self, External};
-use crate::backend::{Backend, Device, Target};
-use crate::matrix::Shape;
+use crate::backend::{Backend, Device, Target, ladders};
+use crate::linux::require_memory;
+use crate::matrix::{Product, Shape};
 use crate::measure::Policy;
+use crate::model::Tensor;
 use crate::quant::Format;
 use crate::record::{Cache, Clock, Conditions, DeviceInfo, Kernel, Origin, Peer};
 
@@ -113,6 +115,21 @@ impl Harness {
         self.entries.iter().filter_map(left_out).collect()
     }
 
+    /// A tensor's product, if the host has the memory to make and check it. Each back end sees to
+    /// the memory for its own copies of the weights.
+    pub fn product(&self, tensor: &Tensor, seed: u64) -> Result<Product, String> {
+        /// Bytes for each element of x and of y: both references, and what goes into making them.
+        const REFERENCES: usize = 96;
+        /// For the same: a kernel's own copy, and one that is read back.
+        const EACH_KERNEL: usize = 8;
+        let shape = tensor.shape()?;
+        let weights = usize::from(tensor.is_made()) * shape.stored_bytes();
+        let each = REFERENCES + EACH_KERNEL * self.entries.len();
+        require_memory(weights + (shape.x_len() + shape.y_len()) * each)
+            .map_err(|error| error.to_string())?;
+        tensor.product(seed)
+    }
+
     pub fn conditions(&self, cache: Cache) -> Conditions {
         Conditions {
             cache,
@@ -161,6 +178,12 @@ fn choose(
         .filter(|k| k.origin != Origin::ReadOnly);
     let names: Vec<&str> = rungs.clone().map(|kernel| kernel.name.as_str()).collect();
     let choices = |error| anyhow!("{error}\nThe kernels here are {}", names.join(", "));
+    for (device, kernels) in ladders() {
+        let mut elsewhere = kernels.iter().filter(|k| !names.contains(&k.name.as_str()));
+        if let Some(Kernel { name, .. }) = elsewhere.find(|k| filter.patterns().contains(&k.name)) {
+            return Err(choices(anyhow!("{name} runs only on --device {device}")));
+        }
+    }
     filter.require_matches("kernel", &names).map_err(choices)?;
     let mut seen = HashSet::from([BEST]);
     for name in names {

@@ -57,13 +57,28 @@ pub struct Plan {
     pub seed: u64,
 }
 
-/// The context of an error in a later setup: what the earlier ones measured.
+impl Plan {
+    /// Rows count only if this holds after they were measured.
+    fn check_files(&self) -> Result<()> {
+        self.models.iter().try_for_each(Model::check_files)
+    }
+}
+
+/// The context of an error during a run: what was measured before it.
 #[derive(Debug)]
 pub struct Unfinished(pub Box<Run>);
 
+impl Unfinished {
+    /// `error`, which stopped `run`, with the rows so far.
+    fn keep(mut run: Run, error: anyhow::Error) -> anyhow::Error {
+        run.interrupted = true;
+        error.context(Self(Box::new(run)))
+    }
+}
+
 impl fmt::Display for Unfinished {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("the sweep stopped early")
+        f.write_str("the run stopped early")
     }
 }
 
@@ -80,16 +95,14 @@ fn measure_on(
 ) -> Result<Run> {
     let selections = plan.models.iter().map(|model| select::tensors(model, plan));
     let selections = selections.collect::<Result<Vec<_>>>()?;
+    plan.check_files()?;
     let mut run: Option<Run> = None;
     for harness in harnesses {
         let result = harness
             .and_then(|harness| measure_setup(plan, &selections, harness, &mut run, observer));
         if let Err(error) = result {
             return Err(match run.filter(|run| !run.roofs.is_empty()) {
-                Some(run) => error.context(Unfinished(Box::new(Run {
-                    interrupted: true,
-                    ..run
-                }))),
+                Some(run) => Unfinished::keep(run, error),
                 None => error,
             });
         }
@@ -136,10 +149,10 @@ fn measure_setup(
     for (model, tensors) in plan.models.iter().zip(selections) {
         scheduler.start_model();
         if plan.each_tensor {
-            scheduler.each_tensor(tensors, &mut log);
+            scheduler.each_tensor(tensors, &mut log)?;
         }
         if plan.token && !observer.interrupted() {
-            token::replay(&mut scheduler, model, tensors, &mut log);
+            token::replay(&mut scheduler, model, tensors, &mut log)?;
         }
     }
     log.note_peers(&harness);
@@ -156,6 +169,9 @@ fn empty_run(plan: &Plan, harness: &Harness) -> Run {
             .iter()
             .filter(|t| t.read_bytes().is_none())
             .count(),
+        repeats: (model.tensors.iter().filter(|t| t.uses() > 1))
+            .map(|t| (t.name.clone(), t.uses()))
+            .collect(),
     });
     Run {
         schema: SCHEMA,

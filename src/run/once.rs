@@ -18,7 +18,8 @@ pub fn launch_each<'a>(
 ) -> Result<Vec<(Shape, &'a str)>> {
     let mut launches = Vec::new();
     for tensor in model.gemvs() {
-        let product = tensor.product(seed).map_err(|reason| anyhow!(reason))?;
+        let product =
+            (harness.product(tensor, seed)).map_err(|why| anyhow!("{}: {why}", tensor.name))?;
         let shape = product.shape;
         let job = Job::cold(vec![product], harness.clock);
         harness.expect([shape.format].into_iter(), false);

@@ -58,18 +58,20 @@ impl<'a> Scheduler<'a> {
         self.references.clear();
     }
 
-    pub(super) fn each_tensor(&mut self, tensors: &[&Tensor], log: &mut Log) {
+    pub(super) fn each_tensor(&mut self, tensors: &[&Tensor], log: &mut Log) -> anyhow::Result<()> {
         log.observer
             .stage("tensors", tensors.len() as u64, Unit::Items);
         for tensor in tensors {
             if log.observer.interrupted() {
-                return;
+                break;
             }
             let rows = self.rows(tensor);
+            self.plan.check_files()?;
             log.note_device_state(self.harness);
             log.add_rows(rows);
             log.observer.advance(1);
         }
+        Ok(())
     }
 
     pub fn inputs(&self, len: usize) -> [Input; 2] {
@@ -78,7 +80,7 @@ impl<'a> Scheduler<'a> {
 
     /// The tensor's product, with its references worked out, or why it cannot be measured.
     pub fn product(&mut self, tensor: &Tensor) -> Result<Product, String> {
-        let product = tensor.product(self.plan.seed)?;
+        let product = self.harness.product(tensor, self.plan.seed)?;
         let inputs = self.inputs(product.shape.x_len());
         let references = self.references.entry(key(tensor, &product));
         let references =

@@ -1,12 +1,15 @@
 //! The run layer, on the fake device.
 
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use anyhow::anyhow;
 
 use super::candidate::TOO_EARLY;
 use super::fake::{ROOF_GBPS, harness, without_ladder};
 use super::{Filter, Plan, Unfinished, check, measure_on};
-use crate::model::Model;
-use crate::observer::Silent;
+use crate::destination::Destination;
+use crate::model::{Catalogue, Layout, Mix, Model, synth};
+use crate::observer::{Observer, Silent, Unit};
 use crate::quant::{Q4_0, Q8_0};
 use crate::record::{Cache, Row, Run};
 use crate::verify::cases::cases;
@@ -110,6 +113,40 @@ fn a_later_setup_s_error_keeps_the_rows_so_far() {
         (run.interrupted, caches),
         (true, vec![Cache::Cold, Cache::Hot])
     );
+}
+
+#[test]
+fn a_model_that_changes_ends_the_run_and_keeps_the_rows_before() {
+    /// Writes to the file once a tensor has been measured.
+    struct Writer(std::fs::File, AtomicBool);
+    impl Observer for Writer {
+        fn stage(&self, title: &str, _: u64, _: Unit) {
+            self.1.store(title == "tensors", Ordering::Relaxed);
+        }
+        fn advance(&self, _: u64) {
+            if self.1.load(Ordering::Relaxed) {
+                self.0.set_modified(std::time::UNIX_EPOCH).unwrap();
+            }
+        }
+    }
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let catalogue = Catalogue::load(&[]).unwrap();
+    let layout = Layout::new(catalogue.find("smollm2-135m").unwrap(), Some(1)).unwrap();
+    let destination = Destination::check(file.path(), &[]).unwrap();
+    synth(layout, Mix::Plain(&Q4_0), 0, &destination, &Silent).unwrap();
+    let plan = Plan {
+        models: vec![Model::open(file.path()).unwrap()],
+        each_tensor: true,
+        ..Plan::default()
+    };
+    let writer = Writer(
+        std::fs::File::open(file.path()).unwrap(),
+        AtomicBool::new(false),
+    );
+    let error = measure_on(&plan, [Ok(harness(&["half-roof"], 1 << 30))], &writer).unwrap_err();
+    assert!(format!("{error:#}").contains("has changed"), "{error:#}");
+    let Unfinished(run) = error.downcast_ref().unwrap();
+    assert!(matches!(&run.rows[..], [first] if first.timing().is_some()));
 }
 
 #[test]

@@ -13,7 +13,7 @@ use crate::backend::{Job, Unsupported, cold};
 use crate::matrix::{Link, Product, Shape};
 use crate::model::{Model, Tensor, in_token_order};
 use crate::observer::Unit;
-use crate::record::{Cache, Kernel, Origin, Outcome, Row, Subject, Variant};
+use crate::record::{Cache, Kernel, ModelInfo, Origin, Outcome, Row, Subject, Variant};
 use crate::step::Fusion;
 
 /// A kernel that supports less of the token than this is left out, or all would replay so little.
@@ -24,7 +24,7 @@ pub(super) fn replay(
     model: &Model,
     selected: &[&Tensor],
     log: &mut Log,
-) {
+) -> Result<()> {
     let harness = scheduler.harness;
     let measurable = in_token_order(selected)
         .into_iter()
@@ -36,19 +36,24 @@ pub(super) fn replay(
     log.observer
         .stage("token", members.len() as u64 + 1, Unit::Items);
     let (mut tensors, mut products) = (Vec::<&Tensor>::new(), Vec::new());
+    let mut first_refusal = None;
     for (tensor, _) in members {
         if log.observer.interrupted() {
-            return;
+            return Ok(());
         }
-        if let Ok(product) = scheduler.product(tensor) {
-            let link = tensors
-                .last()
-                .map_or(Link::Follows, |last| tensor.link(last));
-            products.push(Product { link, ..product });
-            tensors.push(tensor);
+        match scheduler.product(tensor) {
+            Ok(product) => {
+                let link = tensors
+                    .last()
+                    .map_or(Link::Follows, |last| tensor.link(last));
+                products.push(Product { link, ..product });
+                tensors.push(tensor);
+            }
+            Err(why) => _ = first_refusal.get_or_insert(format!("without {}: {why}", tensor.name)),
         }
         log.observer.advance(1);
     }
+    limits.extend(first_refusal);
     let job = scheduler.job(products, Cache::Cold);
 
     let candidate = |(entry, out): (&KernelRef, Option<Outcome>)| match out {
@@ -117,7 +122,10 @@ pub(super) fn replay(
                 .map(|(&name, outcome)| (name, cache, outcome)),
         );
     }
+    scheduler.plan.check_files()?;
     log.note_device_state(harness);
+    let slice = log.run.model.as_ref().and_then(ModelInfo::slice);
+    limits.extend(slice.map(|slice| format!("only {slice}")));
     let (replayed, whole) = (job.read_bytes() as u64, model.token_bytes());
     if replayed < whole {
         let share = 100.0 * replayed as f64 / whole as f64;
@@ -142,6 +150,7 @@ pub(super) fn replay(
         }
     };
     log.add_rows(results.into_iter().map(row).collect());
+    Ok(())
 }
 
 /// A note on what a fused kernel's time holds besides products, if it is more than in ggml's.

@@ -227,8 +227,8 @@ pub fn fuse(products: &[Product], fusions: &[Fusion], chained: bool) -> Vec<Step
             continue;
         }
         let (ends, experts) = (place == Place::BeforeResidual, shape.experts.is_some());
-        let sum = ends && experts && has(Fusion::Sum);
-        let routed = experts && place != Place::Elsewhere && has(Fusion::Router);
+        let sum = ends && shape.is_routed() && has(Fusion::Sum);
+        let routed = shape.is_routed() && place != Place::Elsewhere && has(Fusion::Router);
         let before = index.checked_sub(1).filter(|_| chained);
         steps.push(Step {
             input: before.map_or(Vector::X, Vector::Y),
@@ -264,6 +264,7 @@ mod tests {
                 stored: 4,
                 used: 2,
                 own_x: place == BeforeResidual,
+                routed,
             });
             let shape = Shape {
                 experts,

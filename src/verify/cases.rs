@@ -63,6 +63,11 @@ impl Case {
         matches!(self.kind, Kind::Fused(_))
     }
 
+    /// Bytes of one of its products' weights.
+    pub fn weight_bytes(&self) -> usize {
+        self.shape.stored_bytes()
+    }
+
     pub fn trial(&self, seed: u64) -> Trial {
         let (shape, len) = (self.shape, self.shape.x_len());
         let generated = |index, shape| Product::generated(shape, substream(seed, index));
@@ -152,17 +157,19 @@ pub fn cases(format: &'static Format) -> Vec<Case> {
     ]);
 
     // No model's experts have an odd row count, and llama.cpp on CUDA writes past y for one.
-    for (name, rows, own_x) in [
-        ("experts", 72, false),
-        ("experts-own-x", 72, true),
-        ("experts-odd-rows", 67, true),
+    for (name, rows, used, own_x) in [
+        ("experts", 72, 3, false),
+        ("experts-own-x", 72, 3, true),
+        ("experts-odd-rows", 67, 3, true),
+        ("by-head", 72, 8, true),
     ] {
         let mut case = case(name, rows, 3 * narrowest, once());
         case.extreme = rows % 8 != 0;
         case.shape.experts = Some(Experts {
             stored: 8,
-            used: 3,
+            used,
             own_x,
+            routed: used < 8,
         });
         cases.push(case);
     }
@@ -198,8 +205,8 @@ pub fn cases(format: &'static Format) -> Vec<Case> {
 }
 
 /// Row counts that end inside a warp or a block, K that ends inside a vector load or a lane's
-/// share, multiples of the rows that repacked layouts interleave, and sizes that take a pipeline
-/// round its ring many times.
+/// share, multiples of the rows that repacked layouts interleave, fewer groups of those than there
+/// are threads, and sizes that take a pipeline round its ring many times.
 fn shapes() -> impl Iterator<Item = (usize, usize)> {
     let grid = |rows: &'static [usize], cols: &'static [usize]| {
         let across = move |&rows| cols.iter().map(move |&cols| (rows, cols));
@@ -207,7 +214,23 @@ fn shapes() -> impl Iterator<Item = (usize, usize)> {
     };
     grid(&[1, 3, 33], &[32, 96, 256, 576, 768, 2880])
         .chain(grid(&[8, 136], &[96, 768]))
+        .chain(grid(&[16, 32], &[256]))
         .chain(grid(&[1025], &[32, 96, 256, 2080]))
         .chain(grid(&[3], &[11008, 14336, 28672, 53248]))
         .chain([(24001, 4096), (2003, 11008), (60001, 576), (1003, 28672)])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// llama.cpp has sized its chunks by the threads, and then made one for each group of 8 rows.
+    #[test]
+    fn some_shape_shows_rows_that_no_chunk_covers() {
+        for threads in 4..=64 {
+            let covered = |rows: usize| (rows / 8 * rows.div_ceil(threads)).next_multiple_of(8);
+            let shows = |(rows, cols)| rows % 8 == 0 && cols % 256 == 0 && covered(rows) < rows;
+            assert!(shapes().any(shows), "{threads} threads");
+        }
+    }
 }

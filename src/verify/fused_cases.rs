@@ -144,6 +144,7 @@ fn of_experts(shape: Shape, used: usize, stored: usize, own_x: bool) -> Shape {
         stored,
         used,
         own_x,
+        routed: true,
     });
     Shape { experts, ..shape }
 }

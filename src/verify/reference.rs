@@ -144,6 +144,7 @@ mod tests {
             stored: 3,
             used: 2,
             own_x: true,
+            routed: true,
         });
         let shape = Shape {
             experts,

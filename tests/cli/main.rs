@@ -12,5 +12,5 @@ mod outputs;
 mod patch;
 mod probe;
 mod release;
-
+mod stops;
 mod support;

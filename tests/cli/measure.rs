@@ -87,6 +87,14 @@ fn bad_flags_are_refused_with_their_cause() {
     let before = folder.read("m.gguf");
     for (line, cause) in [
         ("model m.gguf --kernel scaler", "did you mean \"scalar\""),
+        (
+            "model m.gguf --kernel relay",
+            "relay runs only on --device cuda",
+        ),
+        (
+            "shape 64x256 --type iq2_xxs",
+            "count the bytes of iq2_xxs, but not decode",
+        ),
         ("model m.gguf --tensor fn_up", "did you mean \"ffn_up\""),
         ("model m.gguf --layers 2", "has no layer 2; its last is 1"),
         ("model m.gguf --json m.gguf", "is an input"),

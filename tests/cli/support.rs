@@ -1,7 +1,10 @@
 //! What the tests share.
 
 use std::fs;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
+use std::process::Child;
+use std::time::{Duration, Instant};
 
 use assert_cmd::Command;
 use serde_json::Value;
@@ -37,6 +40,19 @@ pub fn measured(command: &mut Command, code: i32) -> Value {
 
 pub fn rows(run: &Value) -> &[Value] {
     run["rows"].as_array().unwrap()
+}
+
+pub fn signal(child: &Child, signal: i32) {
+    // SAFETY: the process is our child, and has not been waited for.
+    unsafe { libc::kill(child.id() as i32, signal) };
+}
+
+pub fn await_that(holds: impl Fn() -> bool) {
+    let start = Instant::now();
+    while !holds() {
+        assert!(start.elapsed() < Duration::from_secs(120), "it never did");
+        std::thread::sleep(Duration::from_millis(5));
+    }
 }
 
 /// Two layers, with a K that suits the K-quants and one that does not.
@@ -116,6 +132,23 @@ impl Workspace {
                 .env("HF_HOME", self.path("hf"))
                 .env("QGEMV_CACHE", self.path("cache"));
         }
+        command
+    }
+
+    /// [`Self::command`], with an address space of `bytes`.
+    pub fn limited(&self, line: &str, bytes: u64) -> std::process::Command {
+        let mut command = self.command(line);
+        let limit = libc::rlimit {
+            rlim_cur: bytes,
+            rlim_max: bytes,
+        };
+        // SAFETY: `setrlimit` may be called between `fork` and `exec`.
+        unsafe {
+            command.pre_exec(move || {
+                libc::setrlimit(libc::RLIMIT_AS, &limit);
+                Ok(())
+            })
+        };
         command
     }
 

@@ -7,12 +7,12 @@ use anyhow::{Context, Result};
 use fastrand::Rng;
 
 use super::cache::{self, LINE};
-use super::pages::{self, Pages};
+use super::pages::Pages;
 use super::pool::{Member, Pool};
 use super::rungs::read::typical;
 use super::simd::{Isa, for_isa};
 use crate::backend::cold;
-use crate::linux::Processors;
+use crate::linux::{Processors, free_bytes};
 use crate::random::substream;
 
 /// The least size of the roof's buffer, whatever a virtual machine says of its cache.
@@ -97,7 +97,7 @@ impl Machine {
             len = self.cold_bytes();
         } else if cache::CAN_FLUSH {
             // Flushing keeps a smaller buffer as cold, and the weights need room too.
-            len = len.min(pages::free_bytes()? / 2).max(LEAST_ROOF_BYTES / 4) / LINE * LINE;
+            len = len.min(free_bytes()? / 2).max(LEAST_ROOF_BYTES / 4) / LINE * LINE;
         }
         let mut pages = Pages::with_capacity(len)?;
         pages.grow(len)?;

@@ -173,7 +173,7 @@ impl Memory for Cpu {
     }
 
     fn free_bytes(&self) -> Result<usize> {
-        pages::free_bytes()
+        linux::free_bytes()
     }
 
     fn evict(&self) -> Result<()> {

@@ -6,15 +6,7 @@ use anyhow::Result;
 use memmap2::MmapMut;
 
 use crate::backend::Unsupported;
-use crate::linux::{HUGE_PAGE, Memory, advise_huge_pages};
-
-/// Left to the rest of the process, and to the file pages that weights are copied from.
-const RESERVE: usize = 64 << 20;
-
-/// Bytes that can be taken now.
-pub fn free_bytes() -> Result<usize> {
-    Ok(Memory::now()?.free.saturating_sub(RESERVE))
-}
+use crate::linux::{HUGE_PAGE, advise_huge_pages, require_address_space, require_pages};
 
 /// A buffer that starts on a huge page, and grows in place up to its capacity.
 pub struct Pages {
@@ -26,6 +18,7 @@ pub struct Pages {
 impl Pages {
     /// Takes address space, but no memory yet.
     pub fn with_capacity(capacity: usize) -> Result<Self> {
+        require_address_space(capacity)?;
         let map = MmapMut::map_anon(capacity.next_multiple_of(HUGE_PAGE) + HUGE_PAGE)
             .map_err(|error| Unsupported(format!("cannot map {} MiB: {error}", capacity >> 20)))?;
         advise_huge_pages(map.as_ptr(), map.len());
@@ -42,14 +35,7 @@ impl Pages {
     pub fn grow(&mut self, len: usize) -> Result<()> {
         assert!(len <= self.capacity());
         if len > self.len {
-            let (needed, free) = (len - self.len, free_bytes()?);
-            if needed > free {
-                let (needed, free) = (needed.div_ceil(1 << 20), free >> 20);
-                return Err(Unsupported(format!(
-                    "needs {needed} MiB of memory, and {free} are free"
-                ))
-                .into());
-            }
+            require_pages(len - self.len)?;
             self.len = len;
         }
         Ok(())

@@ -99,6 +99,7 @@ fn random_shapes(cpu: &Cpu, format: &'static Format, rng: &mut Rng) {
             stored: 5,
             used: 3,
             own_x: rng.bool(),
+            routed: true,
         };
         let experts = (rows % 3 == 0).then_some(experts);
         let cols = blocks * format.block_len

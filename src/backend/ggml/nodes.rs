@@ -179,6 +179,9 @@ impl<'a> Nodes<'a> {
             &layout.inputs[step.products.start],
         );
         let x = self.vector(step.input, words, shape.cols);
+        if shape.experts.is_some() && !shape.is_routed() {
+            return self.reshape(x, [shape.cols, 1, shape.used()]);
+        }
         let Some(weights) = &layout.operands[index].norm else {
             return Ok(x);
         };
@@ -199,7 +202,7 @@ impl<'a> Nodes<'a> {
         Ok(kept!(self, mul(normed, weights)))
     }
 
-    /// The step's experts, if it has any.
+    /// The step's experts, if it is routed.
     fn route(&mut self, index: usize) -> Result<Option<Route>> {
         let Staged {
             steps,
@@ -222,7 +225,8 @@ impl<'a> Nodes<'a> {
             weights: (operands.weights.as_ref())
                 .map(|weights| self.leaf(weights, TYPE_F32, [1, shape.used(), 1])),
         };
-        Ok(operands.chosen.as_ref().map(listed))
+        let chosen = operands.chosen.as_ref().filter(|_| shape.is_routed());
+        Ok(chosen.map(listed))
     }
 
     /// An earlier y, or else the floats at `words` in rows of `cols`.

@@ -13,8 +13,8 @@ pub fn of(shape: Shape, on_cuda: bool) -> Precision {
         "bf16" if on_cuda => Precision::F32,
         // The CPU rounds x to the weights' type; CUDA sums f16 products in f16.
         "f16" | "bf16" => Precision::Half,
-        // Their offsets multiply a sum of x that is stored in f16, on CUDA by an f16 multiply.
-        "q4_1" | "q5_1" => Precision::Half,
+        // CUDA multiplies their scales and offsets by those of x in f16.
+        "q4_1" | "q5_1" if on_cuda => Precision::Half,
         _ => Precision::Int8,
     }
 }

@@ -53,14 +53,18 @@ impl Context {
 
     /// The x of a product: one vector, or one for each expert.
     pub fn input(&self, shape: Shape) -> Tensor {
-        self.tensor(TYPE_F32, [shape.cols, shape.x_len() / shape.cols, 1])
+        let vectors = shape.x_len() / shape.cols;
+        match shape.is_routed() {
+            true => self.tensor(TYPE_F32, [shape.cols, vectors, 1]),
+            false => self.tensor(TYPE_F32, [shape.cols, 1, vectors]),
+        }
     }
 
-    /// The list of a product's experts, if it has any.
+    /// The list of a product's experts, if it is routed.
     pub fn ids(&self, shape: Shape) -> Option<Tensor> {
         shape
-            .experts
-            .map(|experts| self.tensor(TYPE_I32, [experts.used, 1, 1]))
+            .is_routed()
+            .then(|| self.tensor(TYPE_I32, [shape.used(), 1, 1]))
     }
 
     pub fn tensor(&self, type_id: u32, lengths: [usize; 3]) -> Tensor {

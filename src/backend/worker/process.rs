@@ -89,7 +89,7 @@ impl Process {
             (
                 ErrorKind::UnexpectedEof | ErrorKind::BrokenPipe | ErrorKind::ConnectionReset,
                 Ok(status),
-            ) => WorkerError::Failed(format!("the worker {}{words}", ending(status))),
+            ) => WorkerError::Died(format!("the worker {}{words}", ending(status))),
             _ => WorkerError::Failed(format!("cannot talk to the worker: {error}{words}")),
         }
     }

@@ -54,6 +54,8 @@ pub enum WorkerError {
     Unsupported(String),
     /// The child is not trusted after this: a CUDA error, for one, is sticky.
     Failed(String),
+    /// The child ended without an answer.
+    Died(String),
     /// The deadline passed.
     TimedOut(String),
 }
@@ -77,7 +79,9 @@ impl From<WorkerError> for anyhow::Error {
     fn from(error: WorkerError) -> Self {
         match error {
             WorkerError::Unsupported(reason) => Unsupported(reason).into(),
-            WorkerError::Failed(reason) | WorkerError::TimedOut(reason) => anyhow!(reason),
+            WorkerError::Failed(reason)
+            | WorkerError::Died(reason)
+            | WorkerError::TimedOut(reason) => anyhow!(reason),
         }
     }
 }

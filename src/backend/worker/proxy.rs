@@ -35,6 +35,15 @@ impl Proxy {
             supported: RefCell::default(),
         })
     }
+
+    /// Asks a new child again if the first dies, since it may have been killed from outside.
+    fn ask<T: DeserializeOwned>(&self, request: &Request) -> Reply<T> {
+        let mut session = self.session.borrow_mut();
+        match session.ask(request) {
+            Err(WorkerError::Died(_)) => session.ask(request),
+            reply => reply,
+        }
+    }
 }
 
 impl Backend for Proxy {
@@ -43,7 +52,7 @@ impl Backend for Proxy {
     }
 
     fn supports(&self, kernel: usize, shape: Shape) -> Result<Precision> {
-        let ask = || (self.session.borrow_mut()).ask(&Request::Supports(kernel, shape));
+        let ask = || self.ask(&Request::Supports(kernel, shape));
         let mut supported = self.supported.borrow_mut();
         Ok(supported
             .entry((kernel, shape))
@@ -53,14 +62,13 @@ impl Backend for Proxy {
 
     fn fusions(&self, kernel: usize) -> Result<Vec<Fusion>> {
         match self.kernels[kernel].fuses() {
-            true => Ok(self.session.borrow_mut().ask(&Request::Fusions(kernel))?),
+            true => Ok(self.ask(&Request::Fusions(kernel))?),
             false => Ok(Vec::new()),
         }
     }
 
     fn repacks(&self, kernel: usize) -> bool {
-        let answer = self.session.borrow_mut().ask(&Request::Repacks(kernel));
-        answer.unwrap_or(true)
+        self.ask(&Request::Repacks(kernel)).unwrap_or(true)
     }
 
     fn prepare(&self, job: &Job, assignments: &[Assignment]) -> Vec<Result<Box<dyn Workload>>> {

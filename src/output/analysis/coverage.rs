@@ -1,6 +1,5 @@
 //! How much of a token a run measured.
 
-use super::timings::Total;
 use crate::group::{distinct, grouped};
 use crate::record::{Cache, Row, Run};
 
@@ -25,10 +24,19 @@ impl Coverage {
         let timed = cold.filter(|row| row.is_tensor() && row.gbps().is_some() && competes(row));
         // A tensor counts once in each type, however many kernels and conditions it was timed under.
         let tensors = grouped(timed, |row| (row.subject.name(), &row.type_name));
+        let read = |row: &Row| {
+            let uses = model
+                .repeats
+                .get(row.subject.name())
+                .map_or(1, |&uses| uses as u64);
+            row.bytes.unwrap_or(0).saturating_mul(uses)
+        };
         Some(Self {
             tensors: distinct(tensors.iter().map(|((name, _), _)| name)).len(),
-            bytes: Total::of(tensors.iter().map(|(_, rows)| rows[0]))
-                .map_or(0, |total| total.bytes),
+            bytes: tensors
+                .iter()
+                .map(|(_, rows)| read(rows[0]))
+                .fold(0, u64::saturating_add),
             token_bytes: model.token_bytes,
         })
     }

@@ -101,7 +101,16 @@ size_t ggml_backend_reg_dev_count(void) { return 1; }
 void *ggml_backend_reg_dev_get(void) { return &something; }
 void *ggml_backend_dev_init(void) { return &something; }
 storage *ggml_backend_dev_buffer_type(void) { return &plain; }
-bool ggml_backend_dev_supports_op(void) { return true; }
+
+// The fault "killed" strikes the first worker that is asked, whatever the weights.
+bool ggml_backend_dev_supports_op(void) {
+    const char *fault = getenv("STUB_FAULT");
+    if (!fault || strcmp(fault, "killed")) return true;
+    char mark[4096];
+    snprintf(mark, sizeof mark, "%s.killed", getenv("STUB_LOG"));
+    if (fopen(mark, "wx")) raise(SIGKILL);
+    return true;
+}
 
 void *ggml_backend_reg_get_proc_address(void *registry, const char *name) {
     return strcmp(name, "ggml_backend_dev_get_extra_bufts") ? NULL : extra_bufts;

@@ -3,13 +3,12 @@
 use std::fs;
 use std::os::unix::process::CommandExt;
 use std::process::Stdio;
-use std::time::{Duration, Instant};
 
 use assert_cmd::Command;
 
 use super::stub::Stub;
 use super::{measured, outcomes, statuses};
-use crate::support::exits;
+use crate::support::{await_that, exits};
 
 const SHAPE: &str = "256x1024";
 
@@ -17,14 +16,6 @@ const SHAPE: &str = "256x1024";
 fn has_ended(pid: i32) -> bool {
     let stat = fs::read_to_string(format!("/proc/{pid}/stat"));
     stat.map_or(true, |stat| stat.contains(") Z "))
-}
-
-fn await_that(holds: impl Fn() -> bool) {
-    let start = Instant::now();
-    while !holds() {
-        assert!(start.elapsed() < Duration::from_secs(120), "it never did");
-        std::thread::sleep(Duration::from_millis(5));
-    }
 }
 
 fn costs_one_row(fault: &str, status: &str, reason: &str) {
@@ -73,6 +64,17 @@ fn a_build_may_print_and_read_as_it_likes() {
     let run = measured(&mut stub.shape(&[SHAPE], "chatter").into(), 0);
     assert_eq!(statuses(&run, "ggml-repacked"), ["ok"]);
     assert_eq!(stub.events("start").len(), 1);
+}
+
+#[test]
+fn a_worker_that_is_killed_once_fails_no_shape_for_good() {
+    let stub = Stub::new("1");
+    let run = measured(&mut stub.shape(&[SHAPE], "killed").into(), 0);
+    assert_eq!(
+        [statuses(&run, "ggml"), statuses(&run, "ggml-repacked")],
+        [["ok"]; 2]
+    );
+    assert_eq!(stub.events("start").len(), 2);
 }
 
 #[test]

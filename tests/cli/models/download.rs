@@ -1,13 +1,12 @@
 //! Downloads that go wrong, and the settings that they follow.
 
+use std::fs;
 use std::process::{Command, Stdio};
-use std::time::Duration;
-use std::{fs, thread};
 
 use super::Workspace;
 use super::fixture::Gguf;
 use super::hub::{Fault, Hub, commit, hash};
-use crate::support::exits;
+use crate::support::{await_that, exits, signal};
 
 const FETCH: &str = "fetch hf://o/r/m.gguf";
 const REPO: &str = "hf/hub/models--o--r";
@@ -65,11 +64,8 @@ fn what_came_before_a_failure_or_a_signal_is_not_downloaded_again() {
         "{REPO}/blobs/{}.incomplete",
         hash("", &model("old"))
     ));
-    while fs::read(&partial).unwrap().len() < size * 3 / 4 {
-        assert!(child.try_wait().unwrap().is_none());
-        thread::sleep(Duration::from_millis(10));
-    }
-    super::signal(&child, libc::SIGINT);
+    await_that(|| fs::read(&partial).unwrap().len() == size * 3 / 4);
+    signal(&child, libc::SIGINT);
     assert_eq!(child.wait().unwrap().code(), Some(130));
 
     assert_eq!(fetched(folder.command(FETCH)), model("old"));

@@ -162,6 +162,24 @@ fn a_model_larger_than_the_address_space_is_inspected() {
 }
 
 #[test]
+fn a_looped_layer_is_measured_once_and_replayed_for_each_pass() {
+    let folder = Workspace::new();
+    let looped = small().key("general.architecture", STRING, &string("nanbeige"));
+    folder.write("m.gguf", looped.count("nanbeige.num_loops", 3).bytes());
+    let (summary, _) = folder.succeeds("model m.gguf --kernel scalar --json run.json");
+    assert!(
+        summary.contains("Measured 100% of a token's bytes"),
+        "{summary}"
+    );
+    let run: serde_json::Value = serde_json::from_slice(&folder.read("run.json")).unwrap();
+    let rows = run["rows"].as_array().unwrap().iter();
+    assert_eq!(
+        Vec::from_iter(rows.map(|row| &row["bytes"])),
+        [288, 288, 4 * 288]
+    );
+}
+
+#[test]
 fn damage_is_named() {
     const ABSURD: u64 = 1 << 40;
     let deep = (0..20).fold(array(U32, 0, &[]), |inner, _| array(ARRAY, 1, &inner));

@@ -1,0 +1,73 @@
+//! The signals that would end a run with its rows unsaved.
+
+use std::ffi::{c_int, c_void};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::{io, mem, ptr};
+
+use libc::{SIGBUS, SIGHUP, SIGINT, SIGTERM};
+use signal_hook::flag;
+
+static PAGE_BYTES: AtomicUsize = AtomicUsize::new(0);
+static LOST_PAGES: AtomicBool = AtomicBool::new(false);
+
+/// A flag that SIGINT, SIGTERM and SIGHUP set. A SIGINT after that exits at once with `code`. The
+/// other two never do, since `timeout` and a closing terminal send theirs twice.
+pub fn stop_flag(code: i32) -> io::Result<Arc<AtomicBool>> {
+    let stop = Arc::default();
+    flag::register_conditional_shutdown(SIGINT, code, Arc::clone(&stop))?;
+    // `nohup` has SIGHUP ignored, and so it must stay.
+    let hangup = (handler(SIGHUP) != libc::SIG_IGN).then_some(SIGHUP);
+    for signal in [SIGINT, SIGTERM].into_iter().chain(hangup) {
+        flag::register(signal, Arc::clone(&stop))?;
+    }
+    Ok(stop)
+}
+
+fn handler(signal: c_int) -> libc::sighandler_t {
+    // SAFETY: zeros are a valid `sigaction`, and with no new action the call only fills it in.
+    unsafe {
+        let mut action: libc::sigaction = mem::zeroed();
+        libc::sigaction(signal, ptr::null(), &mut action);
+        action.sa_sigaction
+    }
+}
+
+/// From now on, a page that a mapped file no longer has reads as zeros, and does not end the
+/// process. Whatever was computed from mapped files holds only while [`lost_pages`] is false.
+pub fn survive_lost_pages() {
+    // SAFETY: zeros are a valid `sigaction`, and the handler has the form that `SA_SIGINFO` needs.
+    unsafe {
+        PAGE_BYTES.store(
+            libc::sysconf(libc::_SC_PAGESIZE) as usize,
+            Ordering::Relaxed,
+        );
+        let mut action: libc::sigaction = mem::zeroed();
+        action.sa_sigaction = replace_page as *const () as libc::sighandler_t;
+        action.sa_flags = libc::SA_SIGINFO;
+        libc::sigaction(SIGBUS, &action, ptr::null_mut());
+    }
+}
+
+pub fn lost_pages() -> bool {
+    LOST_PAGES.load(Ordering::SeqCst)
+}
+
+extern "C" fn replace_page(signal: c_int, info: *mut libc::siginfo_t, _: *mut c_void) {
+    LOST_PAGES.store(true, Ordering::SeqCst);
+    let bytes = PAGE_BYTES.load(Ordering::Relaxed);
+    let flags = libc::MAP_FIXED | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+    // SAFETY: the kernel passes a valid `info`. The page that is replaced has no contents left, and
+    // these calls take no lock of the process.
+    unsafe {
+        let page = (*info)
+            .si_addr()
+            .map_addr(|address| address / bytes * bytes);
+        let replaced = (*info).si_code == libc::BUS_ADRERR
+            && libc::mmap(page, bytes, libc::PROT_READ, flags, -1, 0) != libc::MAP_FAILED;
+        if !replaced {
+            libc::signal(signal, libc::SIG_DFL);
+            libc::raise(signal);
+        }
+    }
+}
