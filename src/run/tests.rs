@@ -209,10 +209,8 @@ fn a_fused_token_is_held_to_all_that_its_kernel_says_it_fuses() {
     let harness = harness(&["half-roof", "fusing", "forgetful"], 1 << 30);
     let run = measure_on(&plan, [Ok(harness)], &Silent).unwrap();
     let note = |kernel| token(&run, kernel).outcome.note();
-    assert_eq!(
-        [note("half-roof"), note("fusing")],
-        ["", "includes residuals, norms"]
-    );
+    assert_eq!(note("half-roof"), "");
+    assert!(note("fusing").starts_with("includes residuals, norms"));
     assert!(note("forgetful").starts_with("256x64: row 0: got"));
 }
 

@@ -64,7 +64,9 @@ impl Piece {
             // With one seed, all products choose the same experts.
             let mut product = Product::new(shape, weights.into(), seed);
             if (self.steps[0].routing).is_some_and(|routing| routing.tied) {
-                product.chosen.sort_unstable();
+                // In rising order and short of the last, so that each has a tie to win.
+                let apart = shape.stored() / (shape.used() + 1);
+                product.chosen = Vec::from_iter((1..=shape.used()).map(|i| (i * apart) as u32));
             }
             product
         };
