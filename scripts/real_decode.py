@@ -38,7 +38,7 @@ def decode(r: Runner) -> None:
     for model, kind in MAIN:
         with r.synth(model, kind) as path:
             r.save(f"decode.{model}.{kind}", "decode", path, *both(r))
-            replay = ["token", path, "--ggml", r.ggml, *only(r.top, "mixed")]
+            replay = ["token", path, "--ggml", r.ggml, *only(r.top, "grouped", "mixed")]
             r.save(f"replay.{model}.{kind}", *replay)
 
 

@@ -57,7 +57,14 @@ fn tie_launches(nodes: &[Node], launches: &[Launch]) -> Vec<Work> {
             // A norm's weights or a bias belong to one node, and so outweigh a reused address.
             let mut operands = nodes[*node].operands.iter();
             let has_own = operands.any(|operand| operand.is_weights() && holds(&operand.address));
-            (2 * matches(node) + 3 * usize::from(has_own), follows)
+            let score = 2 * matches(node) + 3 * usize::from(has_own);
+            // Only attention reads keys, values and a mask, whatever is fused into it.
+            let attends = match &nodes[*node].operands[..] {
+                [_query, read @ ..] if read.len() >= 3 => read.iter().all(|o| holds(&o.address)),
+                _ => false,
+            };
+            let attends = attends && nodes[*node].overhead() == Overhead::Attention;
+            (attends, score, follows)
         });
         // x is quantized into memory that belongs to no tensor, for the launch that follows.
         let quantizes = launches.get(index + 1).is_some_and(|next| {
@@ -120,7 +127,7 @@ mod tests {
         ("ROPE", &[4, 3, 9]),
         ("MUL_MAT", &[3, 111, 1]),
         ("MUL_MAT", &[5, 112, 1]),
-        ("ROPE", &[1, 5, 9]),
+        ("ROPE", &[1, 5, 9, 102]),
         ("SET_ROWS", &[200, 1, 10, 200]),
         ("SET_ROWS", &[201, 3, 11, 201]),
         ("FLASH_ATTN_EXT", &[1, 4, 200, 201, 12]),
@@ -191,7 +198,7 @@ mod tests {
             (&[111, POOL, 3], "[4]"),
             (&[1, POOL], "quantize_x"),
             (&[112, POOL, 5], "[5]"),
-            (&[5, 200, 9, 10], "rope"),
+            (&[5, 200, 9, 102, 10], "rope"),
             (&[3, 11, 201], "cache_write"),
             (&[4, 200, 201, 12, POOL], "attention"),
             (&[POOL, 1], "attention"),
@@ -212,6 +219,15 @@ mod tests {
             (&[1, 113, 2, 3], "[10]"),
             (&[POOL], "untied"),
             (&[3, 101, 114, 115, 7], "[14, 15]"),
+        ]);
+    }
+
+    #[test]
+    fn attention_that_takes_in_rope_and_its_weights_is_attention() {
+        assert_ties(&[
+            (&[2, 100, 110, 111, 112, 3, 5], "[2, 4, 5]"),
+            (&[3, 5, 9, 102, 10, 11, 200, 201, 12, 1], "attention"),
+            (&[1, 113, 2, 3], "[10]"),
         ]);
     }
 }
