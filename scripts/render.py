@@ -12,8 +12,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from runs import ROOT
-from tables import TABLES, Table
+from runs import ROOT, Table
+from tables import TABLES
 
 PART = re.compile(r"(<!-- begin (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 NUMBER = re.compile(r"[-+]?[\d.]+%?( \([\d.]+\)| / [\d.]+)?|as shipped|")

@@ -1,6 +1,7 @@
 """Reads the runs in results/, and adds up their rows."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -9,6 +10,13 @@ from typing import Any
 ROOT = Path(__file__).resolve().parent.parent
 
 Json = dict[str, Any]
+
+# Its heading, then its rows.
+Table = Iterator[list[str]]
+
+
+def code(name: str) -> str:
+    return f"`{name}`"
 
 
 @cache
@@ -50,15 +58,12 @@ def rows(name: str, token: bool = False, **wanted: Any) -> list[Json]:
 def total(name: str, *kernels: str, token: bool = False, **wanted: Any) -> Total:
     """The total of the fastest of `kernels` that has such rows."""
     groups = [rows(name, token, kernel=kernel, **wanted) for kernel in kernels]
-    totals = [
-        Total(
-            sum(row["us"] for row in group),
-            sum(row["bytes"] / row["roof_gbps"] / 1e3 for row in group),
-        )
-        for group in groups
-        if group
-    ]
-    return min(totals, key=lambda total: total.us)
+    return min((total_of(group) for group in groups if group), key=lambda total: total.us)
+
+
+def total_of(group: list[Json]) -> Total:
+    roof_us = sum(row["bytes"] / row["roof_gbps"] / 1e3 for row in group)
+    return Total(sum(row["us"] for row in group), roof_us)
 
 
 def token(name: str, *kernels: str) -> Total:

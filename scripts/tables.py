@@ -1,12 +1,12 @@
 """The tables of the README and the docs. Each is a function that yields its heading, then rows."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
+import decode_tables
 from measure import FLOATS, K_QUANTS, OTHER_TYPES, SWITCHES, TWO_TYPES
-from runs import ROOT, Json, kernels, load, pct, rows, token, total
+from runs import ROOT, Json, Table, code, kernels, load, pct, rows, token, total
 
-Table = Iterator[list[str]]
-TABLES: dict[str, Callable[[], Table]] = {}
+TABLES = {function.__name__: function for function in decode_tables.TABLES}
 
 GGML = ("ggml", "ggml-repacked")
 CPU_RUNGS = ("rows", "repack")
@@ -15,10 +15,6 @@ CPU_RUNGS = ("rows", "repack")
 def table(function: Callable[[], Table]) -> Callable[[], Table]:
     TABLES[function.__name__] = function
     return function
-
-
-def code(name: str) -> str:
-    return f"`{name}`"
 
 
 @table

@@ -150,6 +150,7 @@ mod tests {
         };
         let kind = match address {
             0..100 => Kind::Activations,
+            102 => weights("rope_freqs"),
             100..110 => weights("norm"),
             110..200 => weights("matrix"),
             _ => Kind::Cache {
