@@ -9,8 +9,8 @@ use crate::observer::{Observer, Unit};
 use crate::quant::Format;
 use crate::record::{Cache, Kernel, Outcome};
 use crate::step::{Gate, Step};
-use crate::verify::cases::{Case, Trial};
-use crate::verify::{Input, Reference, Task, judge};
+use crate::verify::cases::Case;
+use crate::verify::{Input, Reference, Task, Trial, judge};
 
 /// One kernel on one case.
 pub struct CaseResult {

@@ -1,11 +1,10 @@
 //! The awkward shapes and values of `qgemv check`, each aimed at a fault that kernels have shipped.
 
 use super::fused_cases::{self, Piece};
-use super::{Input, Reference};
+use super::{Input, Reference, Trial};
 use crate::matrix::{Experts, Link, Place, Product, Shape};
 use crate::quant::{Format, Q4_0, Q8_0};
 use crate::random::substream;
-use crate::step::Step;
 
 pub struct Case {
     pub name: String,
@@ -33,15 +32,6 @@ enum Kind {
     Siblings,
     /// Steps that only a fusing kernel can take.
     Fused(Piece),
-}
-
-/// What a case asks of a kernel.
-pub struct Trial {
-    pub products: Vec<Product>,
-    pub inputs: Vec<Input>,
-    pub chained: bool,
-    /// None where each kernel may fuse what it can.
-    pub required: Vec<Step>,
 }
 
 impl Case {

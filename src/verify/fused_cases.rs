@@ -1,8 +1,7 @@
 //! The cases of `qgemv check` for kernels that fuse: each fusion at awkward sizes, then whole blocks.
 
-use super::cases::Trial;
 use super::evaluate::ranking;
-use super::{Input, Task};
+use super::{Input, Task, Trial};
 use crate::backend::Precision;
 use crate::matrix::{Experts, Product, Shape};
 use crate::quant::{F32, Format, Q4_0, Q4_K, Q6_K, Q8_0, SPREAD};

@@ -10,8 +10,10 @@ mod judge;
 mod reference;
 #[cfg(test)]
 pub mod tests;
+mod trial;
 
 pub use evaluate::Task;
 pub use input::Input;
 pub use judge::judge;
 pub use reference::Reference;
+pub use trial::Trial;

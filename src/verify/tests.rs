@@ -3,10 +3,10 @@
 
 use std::collections::HashSet;
 
-use super::cases::{Trial, cases};
+use super::cases::cases;
 use super::evaluate::ranking;
 use super::interval::Wanted;
-use super::{Input, Task, judge};
+use super::{Input, Task, Trial, judge};
 use crate::backend::{Output, Precision};
 use crate::matrix::Product;
 use crate::quant::{Q4_0, Q4_K};

@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use super::engine::Queue;
-use super::graph::{Graph, Staged};
+use super::graph::Graph;
+use super::staged::Staged;
 use super::threads::Threads;
 use crate::backend::Timed;
 use crate::record::Cache;

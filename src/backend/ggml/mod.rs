@@ -14,7 +14,7 @@ mod nodes;
 mod peer;
 mod precision;
 mod queued;
-mod routing;
+mod staged;
 mod tensor;
 mod threads;
 mod vectors;
@@ -28,9 +28,8 @@ use std::rc::Rc;
 use anyhow::{Result, ensure};
 
 use self::blocking::Blocking;
-use self::graph::{Shared, Staged};
 use self::queued::Queued;
-
+use self::staged::{Shared, Staged};
 use self::tensor::Storage;
 use self::vectors::Vectors;
 use self::weights::Weights;

@@ -6,8 +6,9 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use super::engine::{Event, Queue};
-use super::graph::{Graph, Staged};
+use super::graph::Graph;
 use super::queued::AsyncDevice;
+use super::staged::Staged;
 use crate::backend::{Output, Sustained, Timed, Workload};
 
 pub struct GgmlWorkload {

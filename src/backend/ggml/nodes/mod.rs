@@ -6,9 +6,9 @@ use std::ops::Range;
 
 use anyhow::{Result, ensure};
 
+use self::routing::Route;
 use super::api::{Api, TYPE_F32, TYPE_I32};
-use super::graph::Staged;
-use super::routing::Route;
+use super::staged::Staged;
 use super::tensor::{Context, Tensor};
 use crate::backend::Unsupported;
 use crate::backend::guards::Words;
@@ -28,25 +28,28 @@ macro_rules! call {
 /// Makes a node, with no memory yet.
 macro_rules! node {
     ($nodes:expr, $name:ident($($argument:expr),*)) => {
-        super::nodes::call!($nodes, $name($nodes.context.raw, $($argument),*))
+        call!($nodes, $name($nodes.context.raw, $($argument),*))
     };
 }
 
 /// Makes a node that only passes values on to another.
 macro_rules! kept {
     ($nodes:expr, $name:ident($($argument:expr),*)) => {{
-        let node = super::nodes::node!($nodes, $name($($argument),*));
+        let node = node!($nodes, $name($($argument),*));
         $nodes.keep(node)?
     }};
 }
-pub(super) use {call, kept, node};
+
+// These come after the macros, which they use.
+mod attention;
+mod routing;
 
 pub struct Nodes<'a> {
-    pub(super) api: &'static Api,
-    pub(super) context: &'a Context,
-    pub(super) staged: &'a Staged,
+    api: &'static Api,
+    context: &'a Context,
+    staged: &'a Staged,
     /// Each comes next in the graph, after whatever it needs that is not there yet.
-    pub(super) order: Vec<Tensor>,
+    order: Vec<Tensor>,
     /// ggml fuses only products whose inputs are the very same tensors.
     leaves: HashMap<(usize, [usize; 3]), Tensor>,
     /// Of the present pass: each product's y, each input's norm, and each choice of experts.
@@ -197,7 +200,7 @@ impl<'a> Nodes<'a> {
         }
     }
 
-    pub(super) fn norm(&mut self, x: Tensor, weights: Tensor, epsilon: f32) -> Result<Tensor> {
+    fn norm(&mut self, x: Tensor, weights: Tensor, epsilon: f32) -> Result<Tensor> {
         let normed = kept!(self, rms_norm(x, epsilon));
         Ok(kept!(self, mul(normed, weights)))
     }
@@ -237,20 +240,20 @@ impl<'a> Nodes<'a> {
         }
     }
 
-    pub(super) fn leaf(&mut self, words: &Words, type_id: u32, lengths: [usize; 3]) -> Tensor {
+    fn leaf(&mut self, words: &Words, type_id: u32, lengths: [usize; 3]) -> Tensor {
         let new = || (self.staged.vectors).place(self.context.tensor(type_id, lengths), words);
         *(self.leaves.entry((words.start, lengths))).or_insert_with(new)
     }
 
     /// Floats that are among a model's weights.
-    pub(super) fn weights(&mut self, words: &Words, lengths: [usize; 3]) -> Tensor {
+    fn weights(&mut self, words: &Words, lengths: [usize; 3]) -> Tensor {
         let vectors = &self.staged.vectors;
         let new = || vectors.place_weights(self.context.tensor(TYPE_F32, lengths), words);
         *(self.leaves.entry((words.start, lengths))).or_insert_with(new)
     }
 
     /// Gives a node the memory that it is a view of, or else some of its own.
-    pub(super) fn keep(&mut self, node: Tensor) -> Result<Tensor> {
+    fn keep(&mut self, node: Tensor) -> Result<Tensor> {
         if call!(self, get_data(node)).is_null() {
             self.temporary.1 += 1;
             self.staged.vectors.place_temporary(node, self.temporary)?;
@@ -269,7 +272,7 @@ impl<'a> Nodes<'a> {
         Ok(())
     }
 
-    pub(super) fn reshape(&mut self, tensor: Tensor, lengths: [usize; 3]) -> Result<Tensor> {
+    fn reshape(&mut self, tensor: Tensor, lengths: [usize; 3]) -> Result<Tensor> {
         let [cols, rows, matrices] = lengths.map(|length| length as i64);
         Ok(kept!(self, reshape_3d(tensor, cols, rows, matrices)))
     }

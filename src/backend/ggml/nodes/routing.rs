@@ -2,9 +2,9 @@
 
 use anyhow::Result;
 
-use super::api::SORT_ORDER_DESC;
-use super::nodes::{Nodes, kept, node};
-use super::tensor::Tensor;
+use super::Nodes;
+use crate::backend::ggml::api::SORT_ORDER_DESC;
+use crate::backend::ggml::tensor::Tensor;
 use crate::matrix::Shape;
 use crate::step::{Routing, Softmax};
 
