@@ -9,6 +9,7 @@
 #define QGEMV_PASTE(a, b) a##b
 #define QGEMV_NAMED(prefix) QGEMV_JOIN(prefix, QGEMV_NAME)
 #define QGEMV_JOIN(a, b) QGEMV_PASTE(a, b)
+#define QGEMV_SPACE QGEMV_NAMED(of_)
 
 // A file's kernels have C linkage, so a namespace does not tell the instances' apart.
 #define gemv QGEMV_NAMED(qgemv_)
@@ -20,7 +21,7 @@ namespace qgemv {
 // Hidden by the kernels of these names, where there are any.
 [[maybe_unused]] constexpr void *gemv = nullptr, *prepare = nullptr, *qgemv_plan = nullptr;
 
-namespace QGEMV_NAMED(of_) {
+namespace QGEMV_SPACE {
 
 #if QGEMV_THIS_ARCH >= QGEMV_NEEDS
 #include QGEMV_KERNEL
@@ -36,8 +37,8 @@ static Instance instance() {
   return {{QGEMV_TYPES}, (const void*)qgemv_plan, (const void*)gemv, (const void*)prepare};
 }
 
-}  // namespace QGEMV_NAMED(of_)
+}  // namespace QGEMV_SPACE
 
-Instance QGEMV_NAMED(instance_)() { return QGEMV_NAMED(of_)::instance(); }
+Instance QGEMV_NAMED(instance_)() { return QGEMV_SPACE::instance(); }
 
 }  // namespace qgemv
