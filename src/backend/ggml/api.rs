@@ -7,7 +7,6 @@ use anyhow::Result;
 
 pub use super::library::Handle;
 use super::library::Library;
-use super::tensor::Tensor;
 
 /// Values of `enum ggml_type`.
 pub const TYPE_F32: u32 = 0;
@@ -22,6 +21,15 @@ pub const ROPE_TYPE_NEOX: c_int = 2;
 pub const PREC_F32: c_int = 10;
 
 pub type Logger = unsafe extern "C" fn(level: c_int, text: *const c_char, user: *mut c_void);
+
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Tensor(pub Handle);
+
+impl Tensor {
+    /// For an operand that may be left out.
+    pub const NONE: Self = Self(std::ptr::null_mut());
+}
 
 #[repr(C)]
 pub struct InitParams {

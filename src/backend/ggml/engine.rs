@@ -5,11 +5,11 @@ use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
 
-use super::api::{Api, Handle};
+use super::api::{Api, Handle, Tensor};
 
 use super::library::{Libraries, text};
 use super::log;
-use super::tensor::{Buffer, Context, Storage, Tensor};
+use super::tensor::{Buffer, Context, Storage};
 use crate::backend::{Target, Unsupported};
 use crate::matrix::Shape;
 use crate::quant::Format;

@@ -8,22 +8,13 @@ use std::ops::Range;
 use anyhow::{Result, ensure};
 use rayon::prelude::*;
 
-use super::api::{Api, Handle, InitParams, TYPE_F32, TYPE_I32, USAGE_WEIGHTS};
+use super::api::{Api, Handle, InitParams, TYPE_F32, TYPE_I32, Tensor, USAGE_WEIGHTS};
 use crate::backend::Unsupported;
 use crate::linux::{HUGE_PAGE, advise_huge_pages};
 use crate::matrix::Shape;
 
 /// Bytes that every tensor is aligned to: a multiple of what any back end asks.
 pub const ALIGNMENT: usize = 256;
-
-#[derive(Clone, Copy)]
-#[repr(transparent)]
-pub struct Tensor(pub Handle);
-
-impl Tensor {
-    /// For an operand that may be left out.
-    pub const NONE: Self = Self(std::ptr::null_mut());
-}
 
 /// Descriptions of tensors and graphs, without their data.
 pub struct Context {

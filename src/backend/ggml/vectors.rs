@@ -6,9 +6,9 @@ use std::collections::hash_map::Entry;
 
 use anyhow::Result;
 
-use super::api::Api;
+use super::api::{Api, Tensor};
 use super::attention::{self, AttentionOperands};
-use super::tensor::{Buffer, Storage, Tensor};
+use super::tensor::{Buffer, Storage};
 use crate::backend::guards::{VectorLayout, Words, is_written};
 use crate::backend::{Job, Output};
 use crate::step::{Step, is_internal};

@@ -5,8 +5,8 @@ use std::ops::Range;
 
 use anyhow::{Result, ensure};
 
-use super::api::Api;
-use super::tensor::{ALIGNMENT, Buffer, Context, Storage, Tensor};
+use super::api::{Api, Tensor};
+use super::tensor::{ALIGNMENT, Buffer, Context, Storage};
 use crate::backend::cold::{self, FEWEST_LAUNCHES, HOST_GAP, Ring};
 use crate::backend::{Job, Memory, Unsupported};
 use crate::matrix::Product;

@@ -4,9 +4,8 @@ use anyhow::Result;
 use half::f16;
 
 use super::Nodes;
-use crate::backend::ggml::api::{PREC_F32, ROPE_TYPE_NEOX, TYPE_F16, TYPE_I32, TYPE_I64};
+use crate::backend::ggml::api::{PREC_F32, ROPE_TYPE_NEOX, TYPE_F16, TYPE_I32, TYPE_I64, Tensor};
 use crate::backend::ggml::attention::{AttentionOperands, MASK_ROWS};
-use crate::backend::ggml::tensor::Tensor;
 use crate::step::{Attention, Rope, Yarn};
 
 impl Nodes<'_> {

@@ -7,9 +7,9 @@ use std::ops::Range;
 use anyhow::{Result, ensure};
 
 use self::routing::Route;
-use super::api::{Api, TYPE_F32, TYPE_I32};
+use super::api::{Api, TYPE_F32, TYPE_I32, Tensor};
 use super::staged::Staged;
-use super::tensor::{Context, Tensor};
+use super::tensor::Context;
 use crate::backend::Unsupported;
 use crate::backend::guards::Words;
 use crate::step::{Gate, Step, Vector, seeded};

@@ -3,8 +3,7 @@
 use anyhow::Result;
 
 use super::Nodes;
-use crate::backend::ggml::api::SORT_ORDER_DESC;
-use crate::backend::ggml::tensor::Tensor;
+use crate::backend::ggml::api::{SORT_ORDER_DESC, Tensor};
 use crate::matrix::Shape;
 use crate::step::{Routing, Softmax};
 
