@@ -104,6 +104,8 @@ pub struct Cupti(&'static Library);
 
 impl Cupti {
     pub fn start() -> Result<Self> {
+        const REFUSED: &str = "CUPTI cannot trace under a profiler or a sanitizer. If none is \
+                               running, it may not suit this driver";
         // SAFETY: these are NVIDIA's libraries, or the one that the user named as such.
         let open = |path: &std::path::Path| unsafe { Library::new(path) };
         let mut refusal = None;
@@ -111,7 +113,7 @@ impl Cupti {
             let cupti = Self(Box::leak(Box::new(library)));
             match cupti.subscribe() {
                 Ok(subscriber) => return cupti.enable(subscriber).map(|()| cupti),
-                Err(error) => refusal = Some(format!("{error:#}")),
+                Err(error) => refusal = Some(format!("{error:#}. {REFUSED}")),
             }
         }
         bail!(
