@@ -1,8 +1,9 @@
-//! A weight matrix in ggml's layout, and its product with one token's activations.
+//! A weight matrix in ggml's layout, and its product with the activations of a batch of tokens.
 
 use serde::{Deserialize, Serialize};
 
 use crate::bytes::Bytes;
+use crate::group::{distinct, grouped};
 use crate::quant::Format;
 
 /// How a tensor of several matrices is used by one token.
@@ -30,6 +31,8 @@ pub struct Shape {
     pub cols: usize,
     /// `None` for a dense matrix.
     pub experts: Option<Experts>,
+    /// Tokens that are multiplied at once.
+    pub batch: usize,
 }
 
 impl Shape {
@@ -39,7 +42,12 @@ impl Shape {
             rows,
             cols,
             experts: None,
+            batch: 1,
         }
+    }
+
+    pub fn in_batch(self, batch: usize) -> Self {
+        Self { batch, ..self }
     }
 
     pub fn row_bytes(&self) -> usize {
@@ -51,9 +59,22 @@ impl Shape {
         self.rows * self.row_bytes()
     }
 
-    /// Matrices that one product reads.
+    /// Matrices that one token multiplies.
     pub fn used(&self) -> usize {
         self.experts.map_or(1, |experts| experts.used)
+    }
+
+    /// The GEMVs in a product, each with its part of y. They go token by token, but head by head
+    /// where all matrices are used without routing, as ggml has them.
+    pub fn slots(&self) -> usize {
+        self.batch * self.used()
+    }
+
+    /// Matrices that one product reads: as many as its tokens, each choosing at random, hit on average.
+    pub fn matrices_read(&self) -> usize {
+        let stored = self.stored() as f64;
+        let missed = (1.0 - self.used() as f64 / stored).powi(self.batch as i32);
+        (stored * (1.0 - missed)).round() as usize
     }
 
     /// Matrices in the tensor.
@@ -72,23 +93,23 @@ impl Shape {
 
     /// Weight bytes that one product reads.
     pub fn read_bytes(&self) -> usize {
-        self.used() * self.matrix_bytes()
+        self.matrices_read() * self.matrix_bytes()
     }
 
-    /// Distance in floats between the inputs of neighbouring experts; 0 when they share one.
-    pub fn x_stride(&self) -> usize {
+    /// Where in x the input of a slot starts.
+    pub fn x_start(&self, slot: usize) -> usize {
         match self.experts {
-            Some(Experts { own_x: true, .. }) => self.cols,
-            _ => 0,
+            Some(Experts { own_x: false, .. }) => slot / self.used() * self.cols,
+            _ => slot * self.cols,
         }
     }
 
     pub fn x_len(&self) -> usize {
-        self.cols + (self.used() - 1) * self.x_stride()
+        self.x_start(self.slots() - 1) + self.cols
     }
 
     pub fn y_len(&self) -> usize {
-        self.used() * self.rows
+        self.slots() * self.rows
     }
 }
 
@@ -115,13 +136,13 @@ pub enum Place {
     BeforeResidual,
 }
 
-/// One GEMV: y = W x, or the same for each chosen expert.
+/// One GEMV: y = W x, or the same for each token and each of its chosen experts.
 #[derive(Clone)]
 pub struct Product {
     pub shape: Shape,
     /// The whole tensor: `shape.stored_bytes()` long.
     pub weights: Bytes,
-    /// The matrices to multiply, in the order of y: `[0]` for a dense one.
+    /// The matrix of each slot: all zeros for a dense one.
     pub chosen: Vec<u32>,
     pub link: Link,
     pub place: Place,
@@ -131,16 +152,10 @@ impl Product {
     /// The product of `weights`, with its experts, if it has any, chosen by `seed`.
     pub fn new(shape: Shape, weights: Bytes, seed: u64) -> Self {
         assert_eq!(weights.len(), shape.stored_bytes());
-        let stored = shape.stored();
-        let mut chosen: Vec<u32> = (0..stored as u32).collect();
-        if shape.used() < stored {
-            fastrand::Rng::with_seed(seed).shuffle(&mut chosen);
-            chosen.truncate(shape.used());
-        }
         Self {
             shape,
             weights,
-            chosen,
+            chosen: choose(shape, seed),
             link: Link::Follows,
             place: Place::Elsewhere,
         }
@@ -152,11 +167,85 @@ impl Product {
         Self::new(shape, weights.into(), seed)
     }
 
+    /// The same weights for a batch of tokens, whose experts are chosen by `seed`.
+    pub fn in_batch(self, batch: usize, seed: u64) -> Self {
+        let shape = self.shape.in_batch(batch);
+        match shape == self.shape {
+            true => self,
+            false => Self {
+                shape,
+                chosen: choose(shape, seed),
+                ..self
+            },
+        }
+    }
+
+    /// Each matrix that is read, with the slots that multiply it.
+    pub fn matrices(&self) -> Vec<(u32, Vec<usize>)> {
+        grouped(0..self.chosen.len(), |&slot| self.chosen[slot])
+    }
+
+    /// The blocks of one row of one matrix.
+    pub fn row_of(&self, matrix: u32, row: usize) -> &[u8] {
+        let row_bytes = self.shape.row_bytes();
+        let start = matrix as usize * self.shape.matrix_bytes() + row * row_bytes;
+        &self.weights[start..start + row_bytes]
+    }
+
     /// The blocks behind element `index` of y.
     pub fn row(&self, index: usize) -> &[u8] {
-        let (slot, row) = (index / self.shape.rows, index % self.shape.rows);
-        let row_bytes = self.shape.row_bytes();
-        let start = self.chosen[slot] as usize * self.shape.matrix_bytes() + row * row_bytes;
-        &self.weights[start..start + row_bytes]
+        let rows = self.shape.rows;
+        self.row_of(self.chosen[index / rows], index % rows)
+    }
+}
+
+/// Each token draws experts of its own, until together they hit [`Shape::matrices_read`]. So a
+/// shape's bytes are the same under every seed.
+fn choose(shape: Shape, seed: u64) -> Vec<u32> {
+    let (stored, used) = (shape.stored(), shape.used());
+    if !shape.is_routed() {
+        return Vec::from_iter((0..shape.slots()).map(|slot| (slot / shape.batch) as u32));
+    }
+    let mut rng = fastrand::Rng::with_seed(seed);
+    let mut of_token = || {
+        let mut experts: Vec<u32> = (0..stored as u32).collect();
+        if used < stored {
+            rng.shuffle(&mut experts);
+        }
+        experts.into_iter().take(used)
+    };
+    loop {
+        let chosen = Vec::from_iter((0..shape.batch).flat_map(|_| of_token()));
+        if distinct(&chosen).len() == shape.matrices_read() {
+            return chosen;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::quant::Q8_0;
+
+    #[test]
+    fn a_batch_reads_each_expert_once_however_many_tokens_choose_it() {
+        let experts = Some(Experts {
+            stored: 128,
+            used: 8,
+            own_x: false,
+            routed: true,
+        });
+        let one = Shape {
+            experts,
+            ..Shape::dense(&Q8_0, 1, 32)
+        };
+        for (batch, read) in [(1, 8), (2, 16), (4, 29), (8, 52), (32, 112)] {
+            let product = Product::generated(one, 1).in_batch(batch, 1);
+            assert_eq!(product.matrices().len(), read);
+            assert_eq!(product.shape.read_bytes(), read * 34);
+            assert_eq!(product.shape.x_len(), batch * 32);
+            assert!(product.chosen.chunks(8).all(|own| distinct(own).len() == 8));
+        }
+        assert_eq!(Shape::dense(&Q8_0, 1, 32).in_batch(8).read_bytes(), 34);
     }
 }

@@ -10,7 +10,7 @@ pub mod worker;
 
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::matrix::{Product, Shape};
@@ -82,6 +82,12 @@ pub enum Precision {
     Int8,
     /// Some product or sum is rounded to a 16-bit float.
     Half,
+}
+
+/// The refusal of a kernel that takes no batch.
+pub fn require_one_token(shape: Shape) -> Result<()> {
+    ensure!(shape.batch == 1, Unsupported("it takes no batch".into()));
+    Ok(())
 }
 
 /// A set of kernels on one device.

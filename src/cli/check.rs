@@ -17,9 +17,9 @@ use crate::output::units::{self, counted};
 use crate::quant::{FORMATS, Format};
 use crate::record::{Outcome, Weights};
 use crate::run::check::{self, CaseResult};
-use crate::run::{Filter, Harness, Setup};
+use crate::run::{Batches, Filter, Harness, Setup};
 use crate::text::{printable, printable_lines};
-use crate::verify::cases::{Case, cases};
+use crate::verify::cases::{Case, at_every_batch, cases};
 
 /// The faults that are spelt out for one kernel; more of them seldom say more.
 const FAULTS_SHOWN: usize = 5;
@@ -37,6 +37,9 @@ pub struct Args {
     /// Only cases whose name matches; repeatable
     #[arg(long, value_name = "GLOB")]
     case: Vec<String>,
+    /// Run every case at these batches, such as 2,4 or 1-8 [default: all at 1, and some at 2 to 8]
+    #[arg(long, value_name = "LIST")]
+    batch: Option<Batches>,
     /// Check on this GGUF file's tensors, each a case, in place of the built-in ones
     #[arg(long, value_name = "FILE")]
     model: Option<PathBuf>,
@@ -115,7 +118,12 @@ impl Args {
                     .inspect_err(skip)
                     .is_ok()
         });
-        Ok(all)
+        Ok(match &self.batch {
+            None => at_every_batch(&all),
+            Some(batches) => (all.iter())
+                .flat_map(|case| batches.iter().filter_map(|batch| case.in_batch(batch)))
+                .collect(),
+        })
     }
 
     /// The flags that repeat this command, but for the choice of kernel, type and case.
@@ -202,13 +210,19 @@ fn describe(fault: &CaseResult, flags: &[String]) -> String {
         (true, true) => " (extreme)",
         (true, false) => " (extreme, not fatal)",
     };
+    let batch = &fault.batch.to_string();
+    let at = if fault.batch > 1 {
+        &format!(" at batch {batch}")
+    } else {
+        ""
+    };
     let words = [
-        "qgemv", "check", "--kernel", kernel, "--type", format, "--case", case,
+        "qgemv", "check", "--kernel", kernel, "--type", format, "--case", case, "--batch", batch,
     ];
     let words = words.into_iter().chain(flags.iter().map(String::as_str));
     let command = words.map(shell_word).collect::<Vec<_>>().join(" ");
     let text = format!(
-        "{kernel}, {format}, case {case}{mark}: {}\n  {note}\n  {command}",
+        "{kernel}, {format}, case {case}{at}{mark}: {}\n  {note}\n  {command}",
         status(fault)
     );
     format!("\n{}\n", printable_lines(&text))

@@ -14,7 +14,7 @@ use crate::model::Model;
 use crate::output::Table;
 use crate::quant::Format;
 use crate::record::Run;
-use crate::run::{self, Filter, Harness, Layers, Plan, Setup, Unfinished};
+use crate::run::{self, Batches, Filter, Harness, Layers, Plan, Setup, Unfinished};
 
 /// Check and time every kernel on every decode GEMV of a model, then replay a token
 #[derive(clap::Args)]
@@ -58,6 +58,9 @@ pub struct ShapeCommand {
     )]
     #[arg(value_parser = Format::by_name)]
     types: Vec<&'static Format>,
+    /// Tokens to multiply at once, such as 1,2,4,8 or 1-8; up to 32 for ggml
+    #[arg(long, value_name = "LIST", default_value = "1")]
+    batch: Batches,
     /// Add cache-hot rows beside the cold ones
     #[arg(long)]
     hot: bool,
@@ -105,6 +108,14 @@ struct ModelFlags {
     )]
     #[arg(value_parser = Format::by_name)]
     requantize: Vec<&'static Format>,
+    /// Tokens to multiply at once, such as 1,2,4,8 or 1-8; up to 32 for ggml
+    #[arg(
+        long,
+        value_name = "LIST",
+        default_value = "1",
+        help_heading = "Tensors"
+    )]
+    batch: Batches,
     /// Add cache-hot rows beside the cold ones
     #[arg(long, help_heading = "Tensors")]
     hot: bool,
@@ -151,6 +162,7 @@ impl ShapeCommand {
         let plan = Plan {
             command: "shape",
             models: vec![Model::generated(&self.shapes, &self.types)?],
+            batches: self.batch,
             each_tensor: true,
             hot: self.hot,
             energy: self.energy,
@@ -206,6 +218,7 @@ impl ModelFlags {
             requantized: formats.iter().map(|f| f.name.to_owned()).collect(),
             tensors,
             layers: self.layers,
+            batches: self.batch,
             hot: self.hot,
             energy: self.energy,
             seed: self.kernels.seed,
@@ -252,7 +265,7 @@ fn launch_once(plan: &Plan, setups: &[Setup], ui: &Ui) -> Result<Status> {
     let mut table = Table::default().left(["type", "shape", "kernel"]);
     for setup in setups {
         let harness = Harness::open(setup)?;
-        let launches = run::launch_each(&harness, &plan.models[0], plan.seed)?;
+        let launches = run::launch_each(&harness, plan)?;
         ensure!(!launches.is_empty(), "no kernel takes any of these shapes");
         for (shape, kernel) in launches {
             table.push([

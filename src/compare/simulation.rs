@@ -53,6 +53,7 @@ fn measure(rng: &mut Rng, us: f64, roof_gbps: f64, tensors: usize, noise: &Noise
             conditions: Conditions {
                 cache: Cache::Cold,
                 threads: None,
+                batch: 1,
             },
             outcome: Outcome::Ok(Box::new(timing)),
         }

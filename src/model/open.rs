@@ -137,6 +137,7 @@ fn tensor(info: &TensorInfo, usage: Multiplication, data: Extent) -> Tensor {
             rows,
             cols,
             experts,
+            batch: 1,
         })
     };
     Tensor {

@@ -64,6 +64,7 @@ const COLUMNS: &[(&str, Cell)] = &[
     ("pj_per_byte", |_, row| real(pj_per_byte(row)?)),
     ("tokens", |run, _| whole(run.settings.generation?.tokens)),
     ("depth", |run, _| whole(run.settings.generation?.depth)),
+    ("batch", |_, row| whole(row.conditions.batch)),
 ];
 
 pub fn render(run: &Run) -> Result<Vec<u8>> {

@@ -207,6 +207,7 @@ mod tests {
             (type_name, kernel, bytes) in (name(), option::of(name()), any::<Option<u64>>()),
             cache in prop::sample::select(&[Cache::Cold, Cache::Hot, Cache::Decode][..]),
             threads in any::<Option<usize>>(),
+            batch in 1..=32_usize,
             outcome in prop_oneof![
                 timed(),
                 name().prop_map(Outcome::Wrong),
@@ -214,7 +215,7 @@ mod tests {
                 name().prop_map(Outcome::Failed),
             ],
         ) -> Row {
-            let conditions = Conditions { cache, threads };
+            let conditions = Conditions { cache, threads, batch };
             Row { subject, type_name, bytes, kernel, conditions, outcome }
         }
     }

@@ -1,5 +1,7 @@
 //! One subject, under one kernel and one set of conditions.
 
+use std::num::NonZeroUsize;
+
 use serde::{Deserialize, Serialize};
 
 use super::kernel::Kernel;
@@ -26,6 +28,8 @@ pub struct Conditions {
     pub cache: Cache,
     /// On a CPU.
     pub threads: Option<usize>,
+    /// Tokens that are multiplied at once. The row's time and bytes are those of them all.
+    pub batch: usize,
 }
 
 impl Conditions {
@@ -218,6 +222,8 @@ struct Columns {
     diagnosis: Option<Diagnosis>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     energy: Option<Energy>,
+    /// Files of release 0.1.0 have none.
+    batch: Option<NonZeroUsize>,
 }
 
 impl From<Row> for Columns {
@@ -253,6 +259,7 @@ impl From<Row> for Columns {
             kernel: row.kernel.unwrap_or_default(),
             cache: row.conditions.cache,
             threads: row.conditions.threads,
+            batch: NonZeroUsize::new(row.conditions.batch),
         }
     }
 }
@@ -307,6 +314,7 @@ impl TryFrom<Columns> for Row {
             conditions: Conditions {
                 cache: stored.cache,
                 threads: stored.threads,
+                batch: stored.batch.map_or(1, usize::from),
             },
             outcome,
         })

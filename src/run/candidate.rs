@@ -3,7 +3,9 @@
 use anyhow::Error;
 
 use super::Harness;
-use crate::backend::{Assignment, Backend, Job, Precision, Unsupported, Workload};
+use crate::backend::{
+    Assignment, Backend, Job, Precision, Unsupported, Workload, require_one_token,
+};
 use crate::matrix::Shape;
 use crate::record::Outcome;
 use crate::step::Fusion;
@@ -41,6 +43,9 @@ impl Candidate {
             .first()
             .map(|&(kernel, _)| runner.fusions(kernel));
         let fusions = fusions.transpose().map_err(outcome_of)?.unwrap_or_default();
+        if !fusions.is_empty() {
+            require_one_token(assignment[0].1).map_err(outcome_of)?;
+        }
         let supported = assignment
             .into_iter()
             .map(|(kernel, shape)| Ok((kernel, runner.supports(kernel, shape)?)));

@@ -17,6 +17,7 @@ pub struct CaseResult {
     pub kernel: Kernel,
     pub format: &'static Format,
     pub case: String,
+    pub batch: usize,
     pub extreme: bool,
     /// `None` if it passed.
     pub outcome: Option<Outcome>,
@@ -44,7 +45,10 @@ pub fn check(
     harness.expect(cases.iter().map(|case| case.format), true);
     let mut results = Vec::new();
     for case in cases.iter().take_while(|_| !observer.interrupted()) {
-        let takes = |entry: &&KernelRef| entry.kernel.fuses() || !case.is_fused();
+        let takes = |entry: &&KernelRef| match entry.kernel.fuses() {
+            true => case.batch() == 1,
+            false => !case.is_fused(),
+        };
         let entries: Vec<&KernelRef> = harness.competing().filter(takes).collect();
         let ends = match entries.is_empty() {
             true => Vec::new(),
@@ -54,6 +58,7 @@ pub fn check(
             kernel: entry.kernel.clone(),
             format: case.format,
             case: case.name.clone(),
+            batch: case.batch(),
             extreme: case.extreme,
             outcome: result.err(),
         }));

@@ -305,7 +305,7 @@ impl<'a> Decoder<'a> {
             type_name: super::token::type_name(&self.plan.model.gemvs()),
             bytes: None,
             kernel: Some(build.label.clone()),
-            conditions: self.harness.conditions(Cache::Cold),
+            conditions: self.harness.conditions(Cache::Cold, 1),
             outcome,
         }
     }

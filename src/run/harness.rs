@@ -13,6 +13,7 @@ use crate::matrix::{Product, Shape};
 use crate::measure::Policy;
 use crate::model::Tensor;
 use crate::quant::Format;
+use crate::random::substream;
 use crate::record::{Cache, Clock, Conditions, DeviceInfo, Kernel, Origin, Peer};
 
 /// The name of the token replay that takes our fastest kernel for each tensor.
@@ -117,23 +118,27 @@ impl Harness {
 
     /// A tensor's product, if the host has the memory to make and check it. Each back end sees to
     /// the memory for its own copies of the weights.
-    pub fn product(&self, tensor: &Tensor, seed: u64) -> Result<Product, String> {
+    pub fn product(&self, tensor: &Tensor, batch: usize, seed: u64) -> Result<Product, String> {
         /// Bytes for each element of x and of y: both references, and what goes into making them.
         const REFERENCES: usize = 96;
         /// For the same: a kernel's own copy, and one that is read back.
         const EACH_KERNEL: usize = 8;
-        let shape = tensor.shape()?;
+        let shape = tensor.shape()?.in_batch(batch);
         let weights = usize::from(tensor.is_made()) * shape.stored_bytes();
         let each = REFERENCES + EACH_KERNEL * self.entries.len();
         require_memory(weights + (shape.x_len() + shape.y_len()) * each)
             .map_err(|error| error.to_string())?;
-        tensor.product(seed)
+        let layer = tensor.layer.unwrap_or_default().into();
+        Ok(tensor
+            .product(seed)?
+            .in_batch(batch, substream(seed, layer)))
     }
 
-    pub fn conditions(&self, cache: Cache) -> Conditions {
+    pub fn conditions(&self, cache: Cache, batch: usize) -> Conditions {
         Conditions {
             cache,
             threads: self.threads,
+            batch,
         }
     }
 

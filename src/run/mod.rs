@@ -34,7 +34,7 @@ pub use harness::{Harness, Setup};
 use log::Log;
 pub use once::launch_each;
 use roof::RoofMonitor;
-pub use select::{Filter, Layers};
+pub use select::{Batches, Filter, Layers};
 use tensors::Scheduler;
 
 /// What to measure.
@@ -47,6 +47,7 @@ pub struct Plan {
     pub requantized: Vec<String>,
     pub tensors: Filter,
     pub layers: Option<Layers>,
+    pub batches: Batches,
     /// Whether to time each tensor by itself,
     pub each_tensor: bool,
     /// and whether to add cache-hot rows: of the tensors if so, and else of the token.
@@ -147,12 +148,14 @@ fn measure_setup(
     let mut scheduler = Scheduler::new(&harness, roof_monitor, plan);
     scheduler.meter = meter;
     for (model, tensors) in plan.models.iter().zip(selections) {
-        scheduler.start_model();
-        if plan.each_tensor {
-            scheduler.each_tensor(tensors, &mut log)?;
-        }
-        if plan.token && !observer.interrupted() {
-            token::replay(&mut scheduler, model, tensors, &mut log)?;
+        for batch in plan.batches.iter() {
+            scheduler.start(batch);
+            if plan.each_tensor {
+                scheduler.each_tensor(tensors, &mut log)?;
+            }
+            if plan.token && !observer.interrupted() {
+                token::replay(&mut scheduler, model, tensors, &mut log)?;
+            }
         }
     }
     log.note_peers(&harness);

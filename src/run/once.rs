@@ -2,24 +2,21 @@
 
 use anyhow::{Result, anyhow};
 
-use super::Harness;
 use super::candidate::{Candidate, outcome_of, prepare};
+use super::{Harness, Plan};
 use crate::backend::Job;
 use crate::matrix::Shape;
-use crate::model::Model;
 use crate::record::Outcome;
 use crate::verify::Input;
 
 /// Returns the shape and kernel of each launch, in order. Kernels that skip a shape have none.
-pub fn launch_each<'a>(
-    harness: &'a Harness,
-    model: &Model,
-    seed: u64,
-) -> Result<Vec<(Shape, &'a str)>> {
+pub fn launch_each<'a>(harness: &'a Harness, plan: &Plan) -> Result<Vec<(Shape, &'a str)>> {
     let mut launches = Vec::new();
-    for tensor in model.gemvs() {
-        let product =
-            (harness.product(tensor, seed)).map_err(|why| anyhow!("{}: {why}", tensor.name))?;
+    let (tensors, seed) = (plan.models[0].gemvs(), plan.seed);
+    let with_batches = |tensor| plan.batches.iter().map(move |batch| (tensor, batch));
+    for (tensor, batch) in tensors.into_iter().flat_map(with_batches) {
+        let product = (harness.product(tensor, batch, seed))
+            .map_err(|why| anyhow!("{}: {why}", tensor.name))?;
         let shape = product.shape;
         let job = Job::cold(vec![product], harness.clock);
         harness.expect([shape.format].into_iter(), false);

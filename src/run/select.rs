@@ -1,5 +1,6 @@
-//! Choosing tensors and kernels by name.
+//! Choosing tensors, kernels and batches.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
@@ -47,6 +48,54 @@ fn matches(pattern: &Pattern, name: &str) -> bool {
     pattern.as_str() == name || pattern.matches(name)
 }
 
+/// Reads a list such as `0-3,31`.
+fn ranges(list: &str, expected: &str) -> Result<Vec<RangeInclusive<u32>>> {
+    let range = |part: &str| {
+        let (first, last) = part.split_once('-').unwrap_or((part, part));
+        let number = |text: &str| text.trim().parse::<u32>().ok();
+        let ends = number(first).zip(number(last));
+        let (first, last) = ends.with_context(|| format!("expected {expected}"))?;
+        ensure!(first <= last, "the range {part} runs backwards");
+        Ok(first..=last)
+    };
+    list.split(',').map(range).collect()
+}
+
+/// Numbers of tokens to multiply at once, in rising order.
+#[derive(Clone, Debug)]
+pub struct Batches(BTreeSet<usize>);
+
+impl Batches {
+    /// Well past the batch at which llama.cpp turns to its matrix kernels.
+    const LARGEST: u32 = 32;
+
+    pub fn iter(&self) -> impl Iterator<Item = usize> + Clone {
+        self.0.iter().copied()
+    }
+}
+
+impl Default for Batches {
+    fn default() -> Self {
+        Self([1].into())
+    }
+}
+
+impl FromStr for Batches {
+    type Err = anyhow::Error;
+
+    fn from_str(list: &str) -> Result<Self> {
+        let ranges = ranges(list, "batches such as 1,2,4,8 or 1-8")?;
+        ensure!(
+            (ranges.iter()).all(|range| *range.start() > 0 && *range.end() <= Self::LARGEST),
+            "a batch is from 1 to {}",
+            Self::LARGEST
+        );
+        Ok(Self(
+            ranges.into_iter().flatten().map(|n| n as usize).collect(),
+        ))
+    }
+}
+
 /// Layer numbers, written `0-3,31`.
 #[derive(Clone, Debug)]
 pub struct Layers(Vec<RangeInclusive<u32>>);
@@ -55,15 +104,7 @@ impl FromStr for Layers {
     type Err = anyhow::Error;
 
     fn from_str(list: &str) -> Result<Self> {
-        let range = |part: &str| {
-            let (first, last) = part.split_once('-').unwrap_or((part, part));
-            let number = |text: &str| text.trim().parse::<u32>().ok();
-            let ends = number(first).zip(number(last));
-            let (first, last) = ends.context("expected layer numbers such as 0-3,31")?;
-            ensure!(first <= last, "the range {part} runs backwards");
-            Ok(first..=last)
-        };
-        list.split(',').map(range).collect::<Result<_>>().map(Self)
+        ranges(list, "layer numbers such as 0-3,31").map(Self)
     }
 }
 
@@ -130,5 +171,14 @@ mod tests {
         assert_eq!(read("0-3, 31").unwrap().to_string(), "0-3,31");
         assert!(read("3-0").unwrap_err().contains("backwards"));
         assert!(read("1,,2").unwrap_err().contains("such as 0-3,31"));
+    }
+
+    #[test]
+    fn batches_are_sorted_and_bounded() {
+        let read = |text: &str| text.parse::<Batches>().map_err(|error| error.to_string());
+        assert!(read("8,1-3,2").unwrap().iter().eq([1, 2, 3, 8]));
+        for list in ["0", "33", "1-4000000000"] {
+            assert_eq!(read(list).unwrap_err(), "a batch is from 1 to 32");
+        }
     }
 }

@@ -25,6 +25,7 @@ pub struct Scheduler<'a> {
     pub roof_monitor: RoofMonitor,
     pub plan: &'a Plan,
     pub meter: Option<Meter<'a>>,
+    pub batch: usize,
     /// By tensor name and type, under each of [`Self::inputs`].
     references: HashMap<(String, u32), Vec<Reference>>,
     /// For each shape and each of the harness's entries, its cold times; `None` if it was ever not
@@ -48,13 +49,16 @@ impl<'a> Scheduler<'a> {
             roof_monitor,
             plan,
             meter: None,
+            batch: 1,
             references: HashMap::new(),
             times: HashMap::new(),
             per_shape: HashMap::new(),
         }
     }
 
-    pub fn start_model(&mut self) {
+    /// Comes before each model, at each batch.
+    pub fn start(&mut self, batch: usize) {
+        self.batch = batch;
         self.references.clear();
     }
 
@@ -80,7 +84,7 @@ impl<'a> Scheduler<'a> {
 
     /// The tensor's product, with its references worked out, or why it cannot be measured.
     pub fn product(&mut self, tensor: &Tensor) -> Result<Product, String> {
-        let product = self.harness.product(tensor, self.plan.seed)?;
+        let product = self.harness.product(tensor, self.batch, self.plan.seed)?;
         let inputs = self.inputs(product.shape.x_len());
         let references = self.references.entry(key(tensor, &product));
         let references =
@@ -246,7 +250,7 @@ impl<'a> Scheduler<'a> {
             type_name: tensor.type_name.clone(),
             bytes: tensor.read_bytes(),
             kernel: None,
-            conditions: self.harness.conditions(cache),
+            conditions: self.harness.conditions(cache, self.batch),
             outcome,
         }
     }

@@ -25,10 +25,10 @@ pub(super) fn replay(
     selected: &[&Tensor],
     log: &mut Log,
 ) -> Result<()> {
-    let harness = scheduler.harness;
+    let (harness, batch) = (scheduler.harness, scheduler.batch);
     let measurable = in_token_order(selected)
         .into_iter()
-        .filter_map(|t| Some((t, t.shape().ok()?)));
+        .filter_map(|t| Some((t, t.shape().ok()?.in_batch(batch))));
     let mut members: Vec<(&Tensor, Shape)> = measurable.collect();
     let left_out = keep_common(scheduler, &mut members);
     let mut limits = Vec::from_iter(keep_what_fits(scheduler, &mut members));
@@ -115,6 +115,9 @@ pub(super) fn replay(
                 timing.note = Vec::from_iter(notes).join("; ");
             }
         }
+        if names.last() == Some(&BEST) {
+            prefer_one_rung(harness, &mut outcomes);
+        }
         results.extend(
             names
                 .iter()
@@ -127,8 +130,9 @@ pub(super) fn replay(
     let slice = log.run.model.as_ref().and_then(ModelInfo::slice);
     limits.extend(slice.map(|slice| format!("only {slice}")));
     let (replayed, whole) = (job.read_bytes() as u64, model.token_bytes());
-    if replayed < whole {
-        let share = 100.0 * replayed as f64 / whole as f64;
+    let of_one: usize = job.shapes().map(|s| s.in_batch(1).read_bytes()).sum();
+    if (of_one as u64) < whole {
+        let share = 100.0 * of_one as f64 / whole as f64;
         limits.insert(0, format!("{:.1}% of a token's bytes", share.min(99.9)));
     }
     let type_name = type_name(&tensors);
@@ -145,12 +149,29 @@ pub(super) fn replay(
             type_name: type_name.clone(),
             bytes: Some(replayed),
             kernel: Some(kernel.to_owned()),
-            conditions: harness.conditions(cache),
+            conditions: harness.conditions(cache, batch),
             outcome,
         }
     };
     log.add_rows(results.into_iter().map(row).collect());
     Ok(())
+}
+
+/// Gives `best`, the last of `outcomes`, the time of any one rung that beats the mix of rungs. The
+/// mix can lose, since launches of different kernels do not overlap.
+fn prefer_one_rung(harness: &Harness, outcomes: &mut [Outcome]) {
+    let Some((Outcome::Ok(best), others)) = outcomes.split_last_mut() else {
+        return;
+    };
+    for (KernelRef { kernel, .. }, outcome) in harness.competing().zip(others) {
+        if let Outcome::Ok(timing) = outcome
+            && kernel.origin.is_ours()
+            && !kernel.fuses()
+            && timing.us < best.us
+        {
+            best.clone_from(timing);
+        }
+    }
 }
 
 /// A note on what a fused kernel's time holds besides products, if it is more than in ggml's.
@@ -258,7 +279,7 @@ fn keep_what_fits(scheduler: &Scheduler, members: &mut Vec<(&Tensor, Shape)>) ->
 
 fn list_best(kernels: &mut Vec<Kernel>) {
     if kernels.iter().all(|kernel| kernel.origin != Origin::Best) {
-        let about = "the fastest rung for each tensor";
+        let about = "the fastest rung for each tensor, or for all if that is faster";
         kernels.push(Kernel::new(BEST, about, Origin::Best, Variant::Plain));
     }
 }

@@ -1,11 +1,14 @@
 //! The awkward shapes and values of `qgemv check`, each aimed at a fault that kernels have shipped.
 
+use std::collections::HashSet;
+
 use super::fused_cases::{self, Piece};
 use super::{Input, Reference, Trial};
 use crate::matrix::{Experts, Link, Place, Product, Shape};
 use crate::quant::{Format, Q4_0, Q8_0};
 use crate::random::substream;
 
+#[derive(Clone)]
 pub struct Case {
     pub name: String,
     pub format: &'static Format,
@@ -17,6 +20,7 @@ pub struct Case {
     kind: Kind,
 }
 
+#[derive(Clone)]
 enum Kind {
     /// Generated weights under the usual two inputs, for this many seeds.
     Generated { seeds: u64 },
@@ -53,6 +57,18 @@ impl Case {
         matches!(self.kind, Kind::Fused(_))
     }
 
+    pub fn batch(&self) -> usize {
+        self.shape.batch
+    }
+
+    /// The same case for a batch of tokens. Fused steps take none.
+    pub fn in_batch(&self, batch: usize) -> Option<Self> {
+        (batch == 1 || !self.is_fused()).then(|| Self {
+            shape: self.shape.in_batch(batch),
+            ..self.clone()
+        })
+    }
+
     /// Bytes of one of its products' weights.
     pub fn weight_bytes(&self) -> usize {
         self.shape.stored_bytes()
@@ -69,7 +85,10 @@ impl Case {
         let (products, inputs) = match self.kind {
             Kind::Fused(ref piece) => return piece.trial(seed),
             Kind::Generated { seeds } => (vec![generated(0, shape)], pairs(seeds).collect()),
-            Kind::Given(ref product) => (vec![product.clone()], pairs(1).collect()),
+            Kind::Given(ref product) => {
+                let product = product.clone().in_batch(shape.batch, seed);
+                (vec![product], pairs(1).collect())
+            }
             Kind::Activations(value) => (vec![generated(0, shape)], exact(value)),
             Kind::Blocks { scale, quants } => {
                 let mut block = vec![quants; shape.format.block_bytes];
@@ -111,6 +130,27 @@ impl Case {
             required: Vec::new(),
         }
     }
+}
+
+/// Each case at batch 1, and enough of them at 2 to 8 to meet every batch with every type, dense
+/// and with experts. The other cases take one of those batches in turn, as far as their size allows.
+pub fn at_every_batch(cases: &[Case]) -> Vec<Case> {
+    /// Multiplications in the reference of one input.
+    const MOST_WORK: usize = 70_000_000;
+    let mut met = HashSet::new();
+    let batches = |(case, turn): (&Case, usize)| {
+        let Shape { rows, cols, .. } = case.shape;
+        let products = if let Kind::Chain = case.kind { 8 } else { 1 };
+        let affordable = MOST_WORK / (products * case.shape.used() * rows * cols);
+        let is_first = met.insert((case.format, case.shape.experts.map(|e| e.own_x)));
+        let more = match is_first {
+            true => 2..=8,
+            false => turn.min(affordable).max(2)..=turn.min(affordable),
+        };
+        Vec::from_iter([1].into_iter().chain(more).filter_map(|b| case.in_batch(b)))
+    };
+    let turns = cases.iter().zip((2..=8).cycle());
+    turns.flat_map(batches).collect()
 }
 
 /// Every case for `format`, in the order that they run.

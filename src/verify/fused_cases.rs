@@ -21,7 +21,7 @@ const EXACT_X_RMS: f32 = 6.6;
 const LEAST_MARGIN: f64 = 0.2;
 
 /// Steps, and the shapes of their products.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Piece {
     shapes: Vec<Shape>,
     steps: Vec<Step>,

@@ -32,25 +32,34 @@ impl Reference {
     pub fn of(product: &Product, xs: &[&[f32]]) -> Vec<Self> {
         let shape = product.shape;
         let span = shape.format.block_len.max(STRETCH);
-        let operands = |slot: usize| -> Vec<Operand> {
-            let start = slot * shape.x_stride();
-            let operand = |x: &&[f32]| Operand::new(&x[start..start + shape.cols], span);
-            xs.iter().map(operand).collect()
-        };
-        let operands: Vec<_> = (0..shape.used()).map(operands).collect();
+        let y = vec![Expected::default(); shape.y_len()];
+        let mut references = vec![Self { y }; xs.len()];
+        for (matrix, slots) in product.matrices() {
+            let uses = slots
+                .iter()
+                .flat_map(|&slot| (0..xs.len()).map(move |i| (slot, i)));
+            let operand = |(slot, input): (usize, usize)| {
+                Operand::new(&xs[input][shape.x_start(slot)..][..shape.cols], span)
+            };
+            let operands = Vec::from_iter(uses.clone().map(operand));
 
-        let mut rows = vec![Expected::default(); shape.y_len() * xs.len()];
-        let buffer = || vec![0.0; shape.cols.next_multiple_of(STRETCH)];
-        let each_row = rows.par_chunks_mut(xs.len()).with_min_len(16).enumerate();
-        each_row.for_each_init(buffer, |weights, (index, results)| {
-            let blocks = product.row(index);
-            shape.format.decode(blocks, &mut weights[..shape.cols]);
-            for (result, x) in results.iter_mut().zip(&operands[index / shape.rows]) {
-                *result = x.multiply(weights);
+            let mut rows = vec![Expected::default(); shape.rows * operands.len()];
+            let buffer = || vec![0.0; shape.cols.next_multiple_of(STRETCH)];
+            let each_row = rows.par_chunks_mut(operands.len()).with_min_len(16);
+            (each_row.enumerate()).for_each_init(buffer, |weights, (row, results)| {
+                let blocks = product.row_of(matrix, row);
+                shape.format.decode(blocks, &mut weights[..shape.cols]);
+                for (result, x) in results.iter_mut().zip(&operands) {
+                    *result = x.multiply(weights);
+                }
+            });
+            for (column, (slot, input)) in uses.enumerate() {
+                let y = &mut references[input].y[slot * shape.rows..];
+                let results = rows[column..].iter().step_by(operands.len());
+                y.iter_mut().zip(results).for_each(|(y, row)| *y = *row);
             }
-        });
-        let column = |input| rows.iter().skip(input).step_by(xs.len()).copied().collect();
-        (0..xs.len()).map(|i| Self { y: column(i) }).collect()
+        }
+        references
     }
 
     /// With a finite x, a row that is not finite has such a weight.

@@ -32,6 +32,7 @@ use self::simd::Isa;
 use self::workload::CpuWorkload;
 use super::{
     Assignment, Backend, Clocks, Device, Job, Memory, Precision, Stream, Unsupported, Workload,
+    require_one_token,
 };
 use crate::linux::{self, Processors};
 use crate::matrix::Shape;
@@ -84,6 +85,7 @@ impl Cpu {
     }
 
     fn routine(&self, kernel: usize, shape: Shape) -> Result<Routine> {
+        require_one_token(shape)?;
         let routine = LADDER[kernel].routine(self.machine.isa, shape.format);
         routine.ok_or_else(|| Unsupported(format!("no code for {}", shape.format.name)).into())
     }

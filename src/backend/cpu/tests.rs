@@ -40,10 +40,7 @@ fn assert_product(product: &Product, x: &[f32], x_error: f64, y: &[f32], what: &
     for (index, &got) in y.iter().enumerate() {
         shape.format.decode(product.row(index), &mut weights);
         let (mut wanted, mut bound) = (0.0, 0.0);
-        for (&weight, &x) in weights
-            .iter()
-            .zip(&x[index / shape.rows * shape.x_stride()..])
-        {
+        for (&weight, &x) in weights.iter().zip(&x[shape.x_start(index / shape.rows)..]) {
             let (weight, x) = (f64::from(weight), f64::from(x));
             wanted += weight * x;
             bound += weight.abs() * (4e-6 * x.abs() + x_error);
@@ -113,6 +110,7 @@ fn random_shapes(cpu: &Cpu, format: &'static Format, rng: &mut Rng) {
             rows,
             cols,
             experts,
+            batch: 1,
         };
         let product = Product::generated(shape, rng.u64(..));
         check(cpu, &product, &exact_x(rng, shape), true);

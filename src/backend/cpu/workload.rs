@@ -137,7 +137,7 @@ impl Step {
                 let row = (group - slot * groups) * layout.group_rows();
                 self.y.start + slot * shape.rows + row.min(shape.rows)
             };
-            let x = self.x.start + slot * shape.x_stride();
+            let x = self.x.start + shape.x_start(slot);
             // SAFETY: the threads' shares are disjoint, x is no part of this step's y, and a
             // barrier stands between this step and every other.
             let (x, y) =

@@ -5,7 +5,7 @@ use std::ffi::CStr;
 use anyhow::{Result, ensure};
 use bytemuck::{Pod, Zeroable};
 
-use crate::backend::Unsupported;
+use crate::backend::{Unsupported, require_one_token};
 use crate::matrix::Shape;
 use crate::step::GROUP;
 
@@ -106,6 +106,7 @@ impl Fused {
             shapes.iter().all(fits),
             Unsupported("too many rows, columns or experts".into())
         );
+        require_one_token(shapes[0])?;
         let mut fused = Self::zeroed();
         (fused.x, fused.cols) = (SOMEWHERE, shapes[0].cols as i32);
         for (matrix, shape) in fused.matrices.iter_mut().zip(shapes) {

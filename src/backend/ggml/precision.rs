@@ -4,13 +4,17 @@ use crate::backend::Precision;
 use crate::matrix::Shape;
 
 pub fn of(shape: Shape, on_cuda: bool) -> Precision {
-    // CUDA's vector kernel for floats keeps x in f32. Experts and odd rows go to the tensor
-    // cores instead, which round x to 16 bits or to TF32.
-    let tensor_cores = shape.experts.is_some() || shape.cols % 2 == 1;
+    // CUDA's vector kernel for floats keeps x in f32. Experts, odd rows and batches go to the
+    // tensor cores instead, which round x to 16 bits or to TF32.
+    let most = if shape.format.name == "f32" { 3 } else { 1 };
+    let tensor_cores = shape.experts.is_some() || shape.cols % 2 == 1 || shape.batch > most;
+    // Its matrix kernel holds scales in f16. On some cards experts go there from 5 tokens up.
+    let matrix_kernel = shape.batch > if shape.is_routed() { 4 } else { 8 };
     match shape.format.name {
         "f32" | "bf16" if on_cuda && tensor_cores => Precision::Half,
         "f32" => Precision::F32,
         "bf16" if on_cuda => Precision::F32,
+        _ if on_cuda && matrix_kernel => Precision::Half,
         // The CPU rounds x to the weights' type; CUDA sums f16 products in f16.
         "f16" | "bf16" => Precision::Half,
         // CUDA multiplies their scales and offsets by those of x in f16.

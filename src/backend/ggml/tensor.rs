@@ -16,6 +16,15 @@ use crate::matrix::Shape;
 /// Bytes that every tensor is aligned to: a multiple of what any back end asks.
 pub const ALIGNMENT: usize = 256;
 
+/// The x of a product: for each token one vector, or one for each expert.
+pub fn x_lengths(shape: Shape) -> [usize; 3] {
+    let vectors = shape.x_len() / shape.cols / shape.batch;
+    match shape.is_routed() {
+        true => [shape.cols, vectors, shape.batch],
+        false => [shape.cols, shape.batch, vectors],
+    }
+}
+
 /// Descriptions of tensors and graphs, without their data.
 pub struct Context {
     api: &'static Api,
@@ -42,20 +51,15 @@ impl Context {
         self.tensor(shape.format.id, [shape.cols, shape.rows, shape.stored()])
     }
 
-    /// The x of a product: one vector, or one for each expert.
     pub fn input(&self, shape: Shape) -> Tensor {
-        let vectors = shape.x_len() / shape.cols;
-        match shape.is_routed() {
-            true => self.tensor(TYPE_F32, [shape.cols, vectors, 1]),
-            false => self.tensor(TYPE_F32, [shape.cols, 1, vectors]),
-        }
+        self.tensor(TYPE_F32, x_lengths(shape))
     }
 
-    /// The list of a product's experts, if it is routed.
+    /// The list of each token's experts, if the product is routed.
     pub fn ids(&self, shape: Shape) -> Option<Tensor> {
         shape
             .is_routed()
-            .then(|| self.tensor(TYPE_I32, [shape.used(), 1, 1]))
+            .then(|| self.tensor(TYPE_I32, [shape.used(), shape.batch, 1]))
     }
 
     pub fn tensor(&self, type_id: u32, lengths: [usize; 3]) -> Tensor {

@@ -113,12 +113,9 @@ fn lay_out(
         let (start, bytes) = (bank.stride, storage.bytes_of(api, context.weights(shape)));
         if bytes == shape.stored_bytes() {
             let matrix = |index: u32| start + index as usize * shape.matrix_bytes();
-            bank.read.extend(
-                product
-                    .chosen
-                    .iter()
-                    .map(|&index| matrix(index)..matrix(index + 1)),
-            );
+            let read = product.matrices().into_iter();
+            bank.read
+                .extend(read.map(|(index, _)| matrix(index)..matrix(index + 1)));
         } else {
             bank.read.push(start..start + bytes);
         }

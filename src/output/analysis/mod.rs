@@ -56,6 +56,7 @@ impl<'a> Analysis<'a> {
         let timed = run.rows.iter().filter(|row| row.timing().is_some());
         let conditions = Conditions {
             cache: Cache::Cold,
+            batch: (timed.clone().map(|row| row.conditions.batch).min()).unwrap_or(1),
             threads: timed.filter_map(|row| row.conditions.threads).max(),
         };
         let builds = distinct(

@@ -52,20 +52,22 @@ static float scale(const char *block) {
 }
 
 static void multiply(tensor *node) {
-    const char *block = node->w->data;
-    const float *x = (float *)node->x->data;
     float *y = (float *)node->data;
+    int64_t rows = node->w->rows, cols = node->w->cols, batch = node->x->rows;
     if (strikes(node->w, "abort")) fail_assertion();
     if (strikes(node->w, "crash")) raise(SIGSEGV), raise(SIGSEGV);
     if (strikes(node->w, "hang")) for (;;) pause();
-    if (strikes(node->w, "overrun")) y[node->w->rows] = 0;
+    if (strikes(node->w, "overrun")) y[batch * rows] = 0;
     if (strikes(node->w, "chatter")) puts("{\"Ok\":0}"), fflush(stdout), fprintf(stderr, "%999d\n", getchar());
-    for (int64_t row = 0; row < node->w->rows; row++) {
+    for (int64_t index = 0; index < batch * rows; index++) {
+        const char *block = node->w->data + index % rows * (cols / BLOCK_LEN * BLOCK_BYTES);
+        const float *x = (float *)node->x->data + index / rows * cols;
         double sum = 0;
-        for (int64_t col = 0; col < node->w->cols; col += BLOCK_LEN, block += BLOCK_BYTES)
+        for (int64_t col = 0; col < cols; col += BLOCK_LEN, block += BLOCK_BYTES)
             for (int i = 0; i < BLOCK_LEN; i++) sum += scale(block) * (int8_t)block[2 + i] * x[col + i];
-        y[row] = sum;
+        y[index] = sum;
     }
+    if (batch == 5 && strikes(node->w, "batch-5")) y[batch * rows - 1] = y[rows - 1];
 }
 
 static void *take(context *c, size_t bytes) { return c->pool + (c->used += bytes) - bytes; }
@@ -92,7 +94,7 @@ tensor *ggml_new_tensor_3d(context *c, int type, int64_t cols, int64_t rows) {
 }
 
 tensor *ggml_mul_mat(context *c, tensor *w, tensor *x) {
-    tensor *t = ggml_new_tensor_3d(c, 0, w->rows, 1);
+    tensor *t = ggml_new_tensor_3d(c, 0, w->rows, x->rows);
     t->w = w, t->x = x;
     return t;
 }

@@ -39,12 +39,12 @@ fn the_csv_has_its_columns_and_plain_numbers() {
     let expected = "\
         model,device,weights,tensor,layer,role,type,rows,cols,bytes,kernel,cache,status,note,\
         us,us_low,us_high,gbps,roof_gbps,pct_roof,read_us,nmse,experts,threads,pct_pin,limit,\
-        registers,spill_bytes,occupancy,watts,idle_watts,mj,pj_per_byte,tokens,depth\n\
+        registers,spill_bytes,occupancy,watts,idle_watts,mj,pj_per_byte,tokens,depth,batch\n\
         toy,Test GPU,generated,blk.3.up,3,up,q4_0,12000,4096,30000000,tuned,cold,ok,,\
         20.00000,19.98000,20.02000,1500.000,3000.000,50.00000,11.70000,1.250e-14,1,,46.87500,,\
-        ,,,300.0000,90.00000,6.000000,200.0000,,\n\
+        ,,,300.0000,90.00000,6.000000,200.0000,,,1\n\
         toy,Test GPU,generated,output,,output,q4_0,12000,4096,30000000,tuned,cold,wrong,\
-        \"row 1, of 2\",,,,,,,,,1,,,,,,,,,,,,\n";
+        \"row 1, of 2\",,,,,,,,,1,,,,,,,,,,,,,1\n";
     assert_eq!(csv, expected);
 }
 

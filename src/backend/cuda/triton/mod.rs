@@ -168,6 +168,7 @@ impl Backend for Triton {
             true => Ok(()),
             false => Err(Unsupported(reason.into())),
         };
+        crate::backend::require_one_token(shape)?;
         require(!self.programs.is_empty(), &self.peer.warnings.concat())?;
         let typed = self
             .programs

@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 use self::routing::Route;
 use super::api::{Api, TYPE_F32, TYPE_I32, Tensor};
 use super::staged::Staged;
-use super::tensor::Context;
+use super::tensor::{Context, x_lengths};
 use crate::backend::Unsupported;
 use crate::backend::guards::Words;
 use crate::step::{Gate, Step, Vector, seeded};
@@ -148,7 +148,10 @@ impl<'a> Nodes<'a> {
             y = self.weighted_sum(y, weights, shape)?;
         }
         if let Some((source, words)) = step.residual.zip(operands.residual.as_ref()) {
-            let (addend, residual) = (self.keep(y)?, self.vector(source, words, words.len()));
+            let (addend, residual) = (
+                self.keep(y)?,
+                self.vector(source, words, [words.len(), 1, 1]),
+            );
             y = node!(self, add(addend, residual));
         }
         ys.push(y);
@@ -181,10 +184,7 @@ impl<'a> Nodes<'a> {
             shapes[step.products.start],
             &layout.inputs[step.products.start],
         );
-        let x = self.vector(step.input, words, shape.cols);
-        if shape.experts.is_some() && !shape.is_routed() {
-            return self.reshape(x, [shape.cols, 1, shape.used()]);
-        }
+        let x = self.vector(step.input, words, x_lengths(shape));
         let Some(weights) = &layout.operands[index].norm else {
             return Ok(x);
         };
@@ -217,14 +217,14 @@ impl<'a> Nodes<'a> {
         let shape = shapes[step.products.start];
         if let Some((routing, words)) = step.routing.zip(operands.logits.as_ref()) {
             if !self.routes.contains_key(words) {
-                let logits = self.vector(routing.logits, words, words.len());
+                let logits = self.vector(routing.logits, words, [words.len(), 1, 1]);
                 let route = self.choose(logits, routing, shape)?;
                 self.routes.insert(words.clone(), route);
             }
             return Ok(Some(self.routes[words]));
         }
         let listed = |chosen| Route {
-            ids: self.leaf(chosen, TYPE_I32, [shape.used(), 1, 1]),
+            ids: self.leaf(chosen, TYPE_I32, [shape.used(), shape.batch, 1]),
             weights: (operands.weights.as_ref())
                 .map(|weights| self.leaf(weights, TYPE_F32, [1, shape.used(), 1])),
         };
@@ -232,11 +232,11 @@ impl<'a> Nodes<'a> {
         Ok(chosen.map(listed))
     }
 
-    /// An earlier y, or else the floats at `words` in rows of `cols`.
-    fn vector(&mut self, source: Vector, words: &Words, cols: usize) -> Tensor {
+    /// An earlier y, or else the floats at `words`.
+    fn vector(&mut self, source: Vector, words: &Words, lengths: [usize; 3]) -> Tensor {
         match source {
             Vector::Y(product) => self.results[&product],
-            _ => self.leaf(words, TYPE_F32, [cols, words.len() / cols, 1]),
+            _ => self.leaf(words, TYPE_F32, lengths),
         }
     }
 
