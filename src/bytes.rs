@@ -1,17 +1,24 @@
 //! Shared, immutable weight bytes: a stretch of a mapped file, or a buffer.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, Write};
 use std::ops::{Deref, Range};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use memmap2::Mmap;
 
+use crate::linux::process::memory_file;
+
 enum Store {
     Mapped(PathBuf, Mmap),
+    /// A file in memory, which has its path for as long as it is open.
+    Shared(PathBuf, Mmap, #[expect(dead_code)] File),
     Owned(Vec<u8>),
 }
+
+/// A file and a stretch of it, or with no file the addresses of a buffer.
+pub type Identity = (Option<PathBuf>, Range<usize>);
 
 /// A byte slice that is cheap to clone and keeps its storage alive.
 #[derive(Clone)]
@@ -32,6 +39,26 @@ impl Bytes {
         Ok(Self { store, range })
     }
 
+    /// The same bytes where a worker can map them, and need not be sent them for every job.
+    pub fn shared(self) -> io::Result<Self> {
+        if self.origin().is_some() {
+            return Ok(self);
+        }
+        let (path, mut file) = memory_file()?;
+        file.write_all(&self)?;
+        // SAFETY: nothing writes to the file again.
+        let map = unsafe { Mmap::map(&file)? };
+        let (range, store) = (0..map.len(), Arc::new(Store::Shared(path, map, file)));
+        Ok(Self { store, range })
+    }
+
+    /// Equal for the same bytes, as long as both are alive.
+    pub fn identity(&self) -> Identity {
+        let start = self.as_ptr().addr();
+        let in_file = |(path, range): (&Path, _)| (Some(path.to_owned()), range);
+        (self.origin()).map_or((None, start..start + self.len()), in_file)
+    }
+
     /// The part of these bytes in `range`, which must lie within them.
     pub fn slice(&self, range: Range<usize>) -> Self {
         assert!(range.start <= range.end && range.end <= self.len());
@@ -44,7 +71,7 @@ impl Bytes {
     /// The file and the stretch of it that these bytes map, so that another process can too.
     pub fn origin(&self) -> Option<(&Path, Range<usize>)> {
         match &*self.store {
-            Store::Mapped(path, _) => Some((path, self.range.clone())),
+            Store::Mapped(path, _) | Store::Shared(path, ..) => Some((path, self.range.clone())),
             Store::Owned(_) => None,
         }
     }
@@ -63,7 +90,7 @@ impl Deref for Bytes {
 
     fn deref(&self) -> &[u8] {
         match &*self.store {
-            Store::Mapped(_, map) => &map[self.range.clone()],
+            Store::Mapped(_, map) | Store::Shared(_, map, _) => &map[self.range.clone()],
             Store::Owned(bytes) => &bytes[self.range.clone()],
         }
     }

@@ -29,6 +29,7 @@ mod measure;
 mod model;
 mod observer;
 mod output;
+mod paired;
 mod patch;
 mod probe;
 mod quant;

@@ -120,6 +120,9 @@ pub trait Backend {
     /// the resident weights, and hold no device memory once all are dropped.
     fn prepare(&self, job: &Job, assignments: &[Assignment]) -> Vec<Result<Box<dyn Workload>>>;
 
+    /// Replaces its worker, if it has one, so that code and buffers lie elsewhere.
+    fn restart(&self) {}
+
     /// Whose code this is, when it is not qgemv's.
     fn peer(&self) -> Option<Peer> {
         None

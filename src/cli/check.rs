@@ -19,7 +19,7 @@ use crate::record::{Outcome, Weights};
 use crate::run::check::{self, CaseResult};
 use crate::run::{Batches, Filter, Harness, Setup};
 use crate::text::{printable, printable_lines};
-use crate::verify::cases::{Case, at_every_batch, cases};
+use crate::verify::cases::{Case, at_batches, cases};
 
 /// The faults that are spelt out for one kernel; more of them seldom say more.
 const FAULTS_SHOWN: usize = 5;
@@ -119,7 +119,7 @@ impl Args {
                     .is_ok()
         });
         Ok(match &self.batch {
-            None => at_every_batch(&all),
+            None => at_batches(&all, &[1, 2, 3, 4, 5, 6, 7, 8]),
             Some(batches) => (all.iter())
                 .flat_map(|case| batches.iter().filter_map(|batch| case.in_batch(batch)))
                 .collect(),

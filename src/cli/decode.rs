@@ -4,6 +4,7 @@ use anyhow::Result;
 use clap::builder::RangedU64ValueParser;
 
 use super::device::{TargetArgs, ggml_build};
+use super::effort::EffortArgs;
 use super::export::ExportArgs;
 use super::measure::measure_into;
 use super::source::ModelArgs;
@@ -33,6 +34,8 @@ pub struct Args {
     depth: usize,
     #[command(flatten)]
     target: TargetArgs,
+    #[command(flatten)]
+    effort: EffortArgs,
     #[command(flatten, next_help_heading = "Outputs")]
     exports: ExportArgs,
 }
@@ -51,6 +54,7 @@ pub(super) fn run(args: Args, ui: &Ui) -> Result<Status> {
             tokens: args.tokens,
             depth: args.depth,
         },
+        effort: args.effort.effort(),
     };
     measure_into(exports, ui, || run::decode(&plan, ui))
 }

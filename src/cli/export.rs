@@ -13,7 +13,7 @@ use crate::record::Run;
 
 const HEADING: &str = "Outputs (PATH may be - for standard output)";
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Default)]
 pub struct ExportArgs {
     /// Write every row as CSV
     #[arg(long, value_name = "PATH", help_heading = HEADING)]
@@ -33,6 +33,14 @@ pub struct ExportArgs {
 }
 
 impl ExportArgs {
+    pub(super) fn data_only(csv: Option<PathBuf>, json: Option<PathBuf>) -> Self {
+        Self {
+            csv,
+            json,
+            ..Self::default()
+        }
+    }
+
     /// Makes sure that every output can be written, and that none is one of `inputs`.
     pub(super) fn check(&self, inputs: &[PathBuf]) -> Result<Exports> {
         let charts = self
@@ -119,7 +127,7 @@ impl Exports {
                 fits,
                 "{flag} holds one run; only --html and --svg take several"
             );
-            if *form == Form::Csv && runs[0].rows.is_empty() {
+            if *form == Form::Csv && runs[0].rows.is_empty() && runs[0].pairings.is_none() {
                 ui.warn("this run has no rows for the CSV; --json holds its roofs and probes");
             }
         }

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::device::{DeviceArgs, KernelArgs};
+use super::effort::EffortArgs;
 use super::export::{ExportArgs, Exports};
 use super::source::ModelArgs;
 use super::{Status, Ui};
@@ -13,7 +14,7 @@ use crate::linux::signals::survive_lost_pages;
 use crate::model::Model;
 use crate::output::Table;
 use crate::quant::Format;
-use crate::record::Run;
+use crate::record::{Run, Setback};
 use crate::run::{self, Batches, Filter, Harness, Layers, Plan, Setup, Unfinished};
 
 /// Check and time every kernel on every decode GEMV of a model, then replay a token
@@ -72,6 +73,8 @@ pub struct ShapeCommand {
     once: bool,
     #[command(flatten)]
     kernels: KernelArgs,
+    #[command(flatten)]
+    effort: EffortArgs,
     #[command(flatten, next_help_heading = "Outputs")]
     exports: ExportArgs,
 }
@@ -124,6 +127,8 @@ struct ModelFlags {
     energy: bool,
     #[command(flatten)]
     kernels: KernelArgs,
+    #[command(flatten)]
+    effort: EffortArgs,
     #[command(flatten, next_help_heading = "Outputs")]
     exports: ExportArgs,
 }
@@ -166,6 +171,7 @@ impl ShapeCommand {
             each_tensor: true,
             hot: self.hot,
             energy: self.energy,
+            effort: self.effort.effort(),
             seed: self.kernels.seed,
             ..Plan::default()
         };
@@ -221,6 +227,7 @@ impl ModelFlags {
             batches: self.batch,
             hot: self.hot,
             energy: self.energy,
+            effort: self.effort.effort(),
             seed: self.kernels.seed,
             ..plan
         };
@@ -240,24 +247,32 @@ fn carry_out(
     })
 }
 
-/// Writes what `measure` measures, even if an error stops it on the way.
 pub(super) fn measure_into(
     exports: Exports,
     ui: &Ui,
     measure: impl FnOnce() -> Result<Run>,
 ) -> Result<Status> {
+    status(&export(exports, ui, measure)?)
+}
+
+/// Writes what `measure` measures, even if an error stops it on the way.
+pub(super) fn export(
+    exports: Exports,
+    ui: &Ui,
+    measure: impl FnOnce() -> Result<Run>,
+) -> Result<Run> {
     survive_lost_pages();
     let result = measure();
     ui.clear();
-    match result {
-        Ok(run) => exports.write(&run, ui).and_then(|()| status(&run)),
+    match &result {
+        Ok(run) => exports.write(run, ui)?,
         Err(error) => {
             if let Some(Unfinished(run)) = error.downcast_ref() {
                 exports.write(run, ui)?;
             }
-            Err(error)
         }
     }
+    result
 }
 
 /// Lists the launches in order, so that a profiler's results can be matched with them.
@@ -280,7 +295,9 @@ fn launch_once(plan: &Plan, setups: &[Setup], ui: &Ui) -> Result<Status> {
 }
 
 fn status(run: &Run) -> Result<Status> {
-    if run.rows.iter().any(|row| row.outcome.is_fault()) {
+    let lines = run.pairings.iter().flat_map(|pairings| &pairings.lines);
+    let mut setbacks = lines.flat_map(|line| &line.setback);
+    if run.rows.iter().any(|row| row.outcome.is_fault()) || setbacks.any(Setback::is_fault) {
         return Ok(Status::Fault);
     }
     if run.model.is_some() && !run.interrupted && run.rows.iter().all(|row| row.timing().is_none())

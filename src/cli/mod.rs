@@ -1,9 +1,11 @@
 //! The command line. Nothing outside this module prints or knows clap.
 
+mod ab;
 mod check;
 mod compare;
 mod decode;
 mod device;
+mod effort;
 mod export;
 mod fetch;
 mod inspect;
@@ -28,10 +30,12 @@ use ui::Ui;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Status {
     Fine = 0,
-    /// A kernel was wrong or failed, or `compare` found a regression.
+    /// A kernel was wrong or failed, or a comparison found a regression.
     Fault = 1,
     /// Bad input or usage, or nothing could be measured. Every error ends so.
     BadInput = 2,
+    /// `ab` could not tell whether there is a regression.
+    Unclear = 3,
     Interrupted = 130,
 }
 
@@ -42,11 +46,13 @@ enum Status {
   qgemv model smollm2-135m
   qgemv token llama-7b.q4_0.gguf --ggml llama.cpp/build
   qgemv decode llama-7b.q4_0.gguf --ggml llama.cpp/build
+  qgemv ab master/build build
   qgemv check --cu mine.cu
   qgemv patch llama.cpp | git -C llama.cpp apply
 
-Exit codes: 0 fine; 1 a kernel was wrong or failed, or compare found a
-regression; 2 bad input, or nothing could be measured; 130 interrupted.")]
+Exit codes: 0 fine; 1 a kernel was wrong or failed, or ab or compare found a
+regression; 2 bad input, or nothing could be measured; 3 ab could not tell;
+130 interrupted.")]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -57,6 +63,7 @@ enum Command {
     Model(measure::ModelCommand),
     Token(measure::TokenCommand),
     Decode(decode::Args),
+    Ab(ab::Args),
     Shape(measure::ShapeCommand),
     Check(check::Args),
     Patch(patch::Args),
@@ -111,6 +118,7 @@ fn dispatch(command: Command, ui: &Ui) -> Result<Status> {
         Command::Model(command) => command.run(ui),
         Command::Token(command) => command.run(ui),
         Command::Decode(args) => decode::run(args, ui),
+        Command::Ab(args) => ab::run(args, ui),
         Command::Shape(command) => command.run(ui),
         Command::Check(args) => check::run(args, ui),
         Command::Patch(args) => patch::run(args, ui),

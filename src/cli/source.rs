@@ -1,6 +1,6 @@
 //! The flags that say where a model comes from.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
 
@@ -45,7 +45,17 @@ impl ModelArgs {
     }
 }
 
-#[derive(clap::Args)]
+/// A model, for a command that has no flags to say more of it.
+pub(super) fn open_model(model: &Path, ui: &Ui) -> Result<Model> {
+    let args = ModelArgs {
+        model: model.to_owned(),
+        kind: TypeArgs::default(),
+        catalogue: CatalogueArgs::default(),
+    };
+    args.open(ui)
+}
+
+#[derive(clap::Args, Default)]
 pub struct TypeArgs {
     /// The type to get a catalogue model in [default: q4_0]
     #[arg(long = "type", value_name = "TYPE")]
@@ -78,7 +88,7 @@ impl TypeArgs {
     }
 }
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Default)]
 pub struct CatalogueArgs {
     /// A catalogue whose models join the built-in ones, or replace them by name; repeatable
     #[arg(long = "models", value_name = "FILE")]

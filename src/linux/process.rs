@@ -2,9 +2,9 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, FromRawFd};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus};
 
 use anyhow::{Context, Result};
@@ -28,6 +28,26 @@ pub fn this_program() -> Command {
     // SAFETY: the closure makes one system call, and touches no memory.
     unsafe { command.pre_exec(die_with_parent) };
     command
+}
+
+/// An empty file in memory, and the path by which a child can open it. It goes with this process.
+pub fn memory_file() -> io::Result<(PathBuf, File)> {
+    // SAFETY: the name is a C string, and a descriptor that is returned is new and ours.
+    let file = unsafe {
+        match libc::memfd_create(c"weights".as_ptr(), libc::MFD_CLOEXEC) {
+            ..0 => return Err(io::Error::last_os_error()),
+            descriptor => File::from_raw_fd(descriptor),
+        }
+    };
+    let path = format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd());
+    Ok((path.into(), file))
+}
+
+/// The path by which a child can open what `path` is to this process: `/dev/stdin`, for one, would
+/// be another file there.
+pub fn path_for_child(path: &Path) -> Option<PathBuf> {
+    let is_own = path.starts_with(format!("/proc/{}/fd", std::process::id()));
+    (path.canonicalize().ok()).or(is_own.then(|| path.to_owned()))
 }
 
 /// Kills a child that [`this_program`] started, and whatever that has started. It must not have

@@ -83,6 +83,16 @@ pub fn in_token_order<'a>(tensors: &[&'a Tensor]) -> Vec<&'a Tensor> {
     uses.into_iter().map(|(_, tensor)| tensor).collect()
 }
 
+/// The type of a token that multiplies `tensors`: theirs if they have only one.
+pub fn type_name(tensors: &[&Tensor]) -> String {
+    match tensors.split_first() {
+        Some((first, rest)) if rest.iter().all(|t| t.type_name == first.type_name) => {
+            first.type_name.clone()
+        }
+        _ => "mixed".into(),
+    }
+}
+
 /// Where a tensor's bytes are.
 type Extent = (Arc<file::ModelFile>, Range<usize>);
 

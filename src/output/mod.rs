@@ -4,6 +4,7 @@
 //! `document`, and `chart` draws them; the terminal, Markdown and HTML each show those in their own
 //! way.
 
+mod ab;
 mod analysis;
 mod chart;
 pub mod comparison;
@@ -46,6 +47,18 @@ impl Form {
 
     /// There must be one run, or where the form takes them, several, loaded from `files`.
     pub fn render(self, runs: &[Run], files: &[PathBuf]) -> Result<Vec<u8>> {
+        if let [run] = runs
+            && let Some(pairings) = run.pairings.as_ref().filter(|_| run.command == "ab")
+        {
+            return match self {
+                Self::Summary | Self::Markdown => {
+                    Ok(markdown::render(&[ab::summary(run, pairings)]).into())
+                }
+                Self::Csv => ab::csv(run, pairings),
+                Self::Json => json::render(run),
+                Self::Html => anyhow::bail!("a run of `ab` has a table, and no page"),
+            };
+        }
         let analyses = || analyses(runs, files);
         let summary = || match &analyses()[..] {
             [only] => summary::of(only),

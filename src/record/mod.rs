@@ -6,6 +6,7 @@
 mod decode;
 mod device;
 mod kernel;
+mod pairing;
 mod probe;
 mod row;
 mod subject;
@@ -17,6 +18,7 @@ use serde::{Deserialize, Serialize};
 pub use decode::{Decode, Event, Generation, LogitsCheck, Profile};
 pub use device::{DeviceInfo, DeviceKind, DeviceState, Rate, Roof};
 pub use kernel::{Kernel, Origin, Variant};
+pub use pairing::{Aim, Answer, Change, Pairing, Pairings, Setback, Verdict};
 pub use probe::{Finding, Probe, Series};
 pub use row::{Cache, Conditions, Diagnosis, Energy, Limit, Outcome, Resources, Row, Timing};
 pub use subject::{Dimensions, Overhead, Subject, SubjectKind, TensorInfo};
@@ -29,7 +31,7 @@ pub struct Run {
     pub schema: u32,
     /// Of qgemv.
     pub version: String,
-    /// `model`, `token`, `decode`, `shape`, `roof` or `probe`.
+    /// `model`, `token`, `decode`, `ab`, `shape`, `roof` or `probe`.
     pub command: String,
     /// Seconds since 1970.
     pub started: u64,
@@ -47,6 +49,8 @@ pub struct Run {
     pub probes: Vec<Probe>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub decodes: Vec<Decode>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pairings: Option<Pairings>,
     pub warnings: Vec<String>,
     /// Whether the run was stopped early, and holds only the rows so far.
     pub interrupted: bool,
@@ -58,6 +62,8 @@ impl Run {
     pub fn has_results(&self) -> bool {
         match &*self.command {
             "roof" => !self.roofs.is_empty(),
+            "ab" => (self.pairings.iter().flat_map(|pairings| &pairings.lines))
+                .any(|line| line.change.is_some() || line.setback.iter().any(Setback::is_fault)),
             "probe" => self.probes.iter().any(|probe| !probe.series.is_empty()),
             _ => (self.rows.iter()).any(|row| row.timing().is_some() || row.outcome.is_fault()),
         }

@@ -3,11 +3,12 @@
 use std::collections::{HashMap, HashSet};
 
 use super::Harness;
-use super::candidate::{Candidate, Prepared, TOO_EARLY, outcome_of, prepare};
+use super::candidate::{Candidate, Prepared, TOO_EARLY, outcome_of, prepare, prepare_in_order};
 use super::energy::{Meter, NO_ENERGY};
 use super::roof::RoofMonitor;
-use crate::backend::{Job, Workload};
+use crate::backend::{Job, Timed, Workload};
 use crate::measure::{Calibrated, Policy};
+use crate::paired::{Sampler, Samples};
 use crate::record::{Cache, Outcome, Rate, Timing};
 use crate::stats::{Estimate, median};
 use crate::verify::{Input, Reference, Task, judge};
@@ -45,7 +46,56 @@ struct Ready {
     passes: usize,
 }
 
+fn calibrated(all: &mut [Result<Ready, Outcome>]) -> Vec<Calibrated<'_>> {
+    let ready = all.iter_mut().flatten().map(|ready| Calibrated {
+        timed: &mut *ready.workload,
+        passes: ready.passes,
+    });
+    ready.collect()
+}
+
+/// What one start of the workers gave.
+pub struct PairedStart {
+    pub samples: Samples,
+    pub workloads: Vec<Box<dyn Workload>>,
+    pub from_idle: bool,
+}
+
 impl Benchmark<'_> {
+    /// Samples `sides` against the first, with about `passes` in a sample.
+    pub fn paired(
+        &self,
+        harness: &Harness,
+        sides: Vec<Result<Candidate, Outcome>>,
+        passes: usize,
+        sampler: &mut Sampler,
+    ) -> PairedStart {
+        // Which side takes its memory first is left to chance too.
+        let prepared = prepare_in_order(harness, self.job, sides, sampler.rng.bool());
+        let ready = |prepared: Prepared| {
+            self.calibrate_and_check(prepared?, |timed| timed.set_passes(passes), true)
+        };
+        let mut all_ready = Vec::from_iter(prepared.into_iter().map(ready));
+        let mut times = match all_ready[0].is_ok() {
+            true => sampler.rounds(&mut calibrated(&mut all_ready)).into_iter(),
+            false => Vec::new().into_iter(),
+        };
+        let (mut workloads, mut from_idle) = (Vec::new(), false);
+        let finish = |ready: Result<Ready, Outcome>| {
+            let mut ready = ready?;
+            let times = times.next().unwrap_or(Ok(Vec::new())).map_err(outcome_of)?;
+            self.check(&mut ready, self.inputs.len() - 1)?;
+            from_idle |= ready.workload.idle_starts().map_err(outcome_of)? > MANY_IDLE_STARTS;
+            workloads.push(ready.workload);
+            Ok(times)
+        };
+        PairedStart {
+            samples: all_ready.into_iter().map(finish).collect(),
+            workloads,
+            from_idle,
+        }
+    }
+
     /// One outcome for each candidate.
     pub fn run(
         &self,
@@ -62,16 +112,13 @@ impl Benchmark<'_> {
             .into_iter()
             .enumerate();
         let calibrate_and_check = |(index, prepared): (usize, Prepared)| {
-            self.calibrate_and_check(prepared?, index < count)
+            let calibrate = |timed: &mut dyn Timed| self.policy.calibrate(timed);
+            self.calibrate_and_check(prepared?, calibrate, index < count)
         };
         let mut all_ready: Vec<Result<Ready, Outcome>> =
             prepared.map(calibrate_and_check).collect();
 
-        let candidates = all_ready.iter_mut().flatten().map(|ready| Calibrated {
-            timed: &mut *ready.workload,
-            passes: ready.passes,
-        });
-        let (samples, roof) = roof_monitor.sample(candidates.collect(), self.policy);
+        let (samples, roof) = roof_monitor.sample(calibrated(&mut all_ready), self.policy);
         let mut samples = samples.into_iter();
         let sampled = all_ready.into_iter().map(|ready| {
             let ready = ready?;
@@ -120,10 +167,11 @@ impl Benchmark<'_> {
     fn calibrate_and_check(
         &self,
         (candidate, mut workload): (Candidate, Box<dyn Workload>),
+        calibrate: impl Fn(&mut dyn Timed) -> anyhow::Result<usize>,
         checked: bool,
     ) -> Result<Ready, Outcome> {
         workload.load(&self.inputs[0].x).map_err(outcome_of)?;
-        let passes = self.policy.calibrate(&mut *workload).map_err(outcome_of)?;
+        let passes = calibrate(&mut *workload).map_err(outcome_of)?;
         let mut ready = Ready {
             candidate,
             workload,

@@ -87,6 +87,16 @@ pub fn prepare(
     job: &Job,
     candidates: Vec<Result<Candidate, Outcome>>,
 ) -> Vec<Prepared> {
+    prepare_in_order(harness, job, candidates, false)
+}
+
+/// The same, with the last back end first if `backwards`.
+pub fn prepare_in_order(
+    harness: &Harness,
+    job: &Job,
+    candidates: Vec<Result<Candidate, Outcome>>,
+    backwards: bool,
+) -> Vec<Prepared> {
     let batch = |(index, backend): (usize, &dyn Backend)| {
         let own = candidates.iter().flatten().filter(|e| e.backend == index);
         let assignments: Vec<Assignment> =
@@ -96,13 +106,14 @@ pub fn prepare(
             assignments => backend.prepare(job, assignments).into_iter(),
         }
     };
-    let mut batches: Vec<_> = harness
-        .backends
-        .iter()
-        .map(Box::as_ref)
-        .enumerate()
-        .map(batch)
-        .collect();
+    let backends = harness.backends.iter().map(Box::as_ref).enumerate();
+    let mut batches: Vec<_> = match backwards {
+        true => Vec::from_iter(backends.rev().map(batch))
+            .into_iter()
+            .rev()
+            .collect(),
+        false => backends.map(batch).collect(),
+    };
     let claim = |candidate: Result<Candidate, Outcome>| {
         let candidate = candidate?;
         let workload = batches[candidate.backend].next();

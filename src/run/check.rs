@@ -41,6 +41,22 @@ pub fn check(
     seed: u64,
     observer: &dyn Observer,
 ) -> Vec<CaseResult> {
+    check_kernels(
+        harness,
+        &Vec::from_iter(harness.competing()),
+        cases,
+        seed,
+        observer,
+    )
+}
+
+pub(super) fn check_kernels(
+    harness: &Harness,
+    kernels: &[&KernelRef],
+    cases: &[Case],
+    seed: u64,
+    observer: &dyn Observer,
+) -> Vec<CaseResult> {
     observer.stage("cases", cases.len() as u64, Unit::Items);
     harness.expect(cases.iter().map(|case| case.format), true);
     let mut results = Vec::new();
@@ -49,7 +65,7 @@ pub fn check(
             true => case.batch() == 1,
             false => !case.is_fused(),
         };
-        let entries: Vec<&KernelRef> = harness.competing().filter(takes).collect();
+        let entries: Vec<&KernelRef> = kernels.iter().copied().filter(takes).collect();
         let ends = match entries.is_empty() {
             true => Vec::new(),
             false => check_each(harness, &entries, case.trial(seed)),

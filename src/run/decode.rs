@@ -1,22 +1,27 @@
 //! `decode`: checks, times and traces each build's real token.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Error, Result, ensure};
 
 use super::benchmark::ABOVE_ROOF;
+use super::candidate::outcome_of;
+use super::rivals::{self, Effort};
 use super::{Harness, Log, Plan, RoofMonitor, Setup, Unfinished, empty_run};
 use crate::backend::Target;
 use crate::decode::{self, Build, Expected, Graph, Logits, NO_ROOM, Session, UNRELATED};
 use crate::group::distinct;
 use crate::measure::{Calibrated, Timed};
-use crate::model::Model;
+use crate::model::{Model, type_name};
 use crate::observer::{Interrupted, Observer, Unit};
+use crate::paired::{self, Arena, Sampler, Samples};
 use crate::record::{
     Cache, Clock, Decode, Generation, Kernel, Outcome, Row, Run, Subject, Timing, Variant,
 };
 use crate::run::Filter;
 use crate::stats::Estimate;
+
+const APART: &str = "the builds do not fit in memory together, so not all took turns";
 
 /// What to decode, with what.
 pub struct DecodePlan {
@@ -24,6 +29,7 @@ pub struct DecodePlan {
     pub builds: Vec<Build>,
     pub target: Target,
     pub generation: Generation,
+    pub effort: Effort,
 }
 
 /// A build that is wrong or fails has a row that says why, and the others keep theirs.
@@ -63,8 +69,10 @@ pub fn decode(plan: &DecodePlan, observer: &dyn Observer) -> Result<Run> {
         monitor,
         log,
         first_right: None,
+        took_turns: true,
     };
     decoder.measure();
+    decoder.compare();
     let place = |label: &str| labels.iter().position(|known| *known == label);
     run.rows.sort_by_key(|row| place(row.kernel_name()));
     run.interrupted = observer.interrupted();
@@ -111,6 +119,8 @@ struct Decoder<'a> {
     monitor: RoofMonitor,
     log: Log<'a>,
     first_right: Option<(&'a str, Logits)>,
+    /// Whether all builds were sampled in the same rounds.
+    took_turns: bool,
 }
 
 impl<'a> Decoder<'a> {
@@ -133,10 +143,46 @@ impl<'a> Decoder<'a> {
             if waiting.is_empty() {
                 break;
             }
-            let warning = "the builds do not fit in memory together, so not all took turns";
-            self.log.warn(warning.into());
+            self.log.warn(APART.into());
+            self.took_turns = false;
             loaded = self.load(&mut waiting);
         }
+    }
+
+    /// Sets each later build against the first. Their tokens so far are the first start.
+    fn compare(&mut self) {
+        let (plan, run) = (self.plan, &*self.log.run);
+        let token = |build: &Build| {
+            let mut rows = run.rows.iter().filter(|row| row.subject == Subject::Decode);
+            rows.find(|row| row.kernel_name() == build.label)
+        };
+        let tokens: Option<Vec<&Row>> = plan.builds.iter().map(token).collect();
+        let Some(tokens) = tokens.filter(|tokens| tokens.len() > 1) else {
+            return;
+        };
+        let names = Vec::from_iter(tokens.iter().map(|row| row.kernel_name()));
+        let what = ("decode", &*tokens[0].type_name, Variant::Plain);
+        let bytes = tokens.iter().find_map(|row| row.bytes).unwrap_or(0);
+        let mut lines = rivals::lines(run, what, (1, bytes), &names);
+        let samples = |row: &&Row| match &row.outcome {
+            Outcome::Ok(timing) if self.took_turns => Ok(timing.samples_us.clone()),
+            Outcome::Ok(_) => Err(Outcome::Skipped(APART.into())),
+            other => Err(other.clone()),
+        };
+        paired::record(&mut lines, tokens.iter().map(samples).collect());
+        let mut arena = Restarts {
+            plan,
+            is_out: Vec::from_iter(tokens.iter().map(|row| row.timing().is_none())),
+            observer: self.log.observer,
+            began: Instant::now(),
+        };
+        // Each start loads the model again.
+        let time = plan.effort.time.or(Some(Duration::from_secs(60)));
+        let effort = Effort {
+            time,
+            ..plan.effort
+        };
+        rivals::settle(&mut arena, vec![lines], effort, &mut self.log);
     }
 
     /// Takes from `waiting` the builds that fit in memory together, and those that fail.
@@ -302,12 +348,49 @@ impl<'a> Decoder<'a> {
     fn row(&self, build: &Build, outcome: Outcome) -> Row {
         Row {
             subject: Subject::Decode,
-            type_name: super::token::type_name(&self.plan.model.gemvs()),
+            type_name: type_name(&self.plan.model.gemvs()),
             bytes: None,
             kernel: Some(build.label.clone()),
             conditions: self.harness.conditions(Cache::Cold, 1),
             outcome,
         }
+    }
+}
+
+/// Loads the builds afresh for each start of their comparison.
+struct Restarts<'a> {
+    plan: &'a DecodePlan,
+    /// For each build, whether it has no time to compare.
+    is_out: Vec<bool>,
+    observer: &'a dyn Observer,
+    began: Instant,
+}
+
+impl Arena for Restarts<'_> {
+    fn elapsed(&self) -> Duration {
+        self.began.elapsed()
+    }
+
+    fn sample(&mut self, _: usize, sampler: &mut Sampler) -> Samples {
+        let plan = self.plan;
+        let open = |(build, &is_out): (&Build, &bool)| {
+            ensure!(!is_out, "it has no time");
+            let mut session = Session::open(build, &plan.model, plan.target, plan.generation)?;
+            session.warm_up().map(|_| session)
+        };
+        let mut sessions = Vec::from_iter(plan.builds.iter().zip(&self.is_out).map(open));
+        let turn = |session| Turn(session, self.observer);
+        let mut turns = Vec::from_iter(sessions.iter_mut().flatten().map(turn));
+        let passes = plan.generation.tokens;
+        let mut sides = Vec::from_iter(turns.iter_mut().map(|timed| Calibrated { timed, passes }));
+        let mut times = sampler.rounds(&mut sides).into_iter();
+        let result = |session: Result<Session>| match session
+            .and_then(|_| times.next().expect("it was sampled"))
+        {
+            Err(error) if error.is::<Interrupted>() => Ok(Vec::new()),
+            result => result.map_err(outcome_of),
+        };
+        sessions.into_iter().map(result).collect()
     }
 }
 

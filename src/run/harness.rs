@@ -57,8 +57,7 @@ pub struct Harness {
 impl Harness {
     pub fn open(setup: &Setup) -> Result<Self> {
         let device = setup.target.open()?;
-        let spawn = |external: &External| worker::spawn(setup.target, external.clone());
-        let externals = setup.externals.iter().map(spawn).collect::<Result<_>>()?;
+        let externals = worker::spawn(setup.target, device.cache_bytes(), &setup.externals)?;
         Self::new(device, externals, setup)
     }
 

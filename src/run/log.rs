@@ -70,6 +70,15 @@ impl<'a> Log<'a> {
         }
     }
 
+    pub fn note_idle_starts(&mut self, any: bool) {
+        if any {
+            self.warn(format!(
+                "some of llama.cpp's rows were {FROM_IDLE} (see their notes): the host could not \
+                 keep ahead, so those times are too long, and ratios to them too high"
+            ));
+        }
+    }
+
     pub fn add_rows(&mut self, rows: Vec<Row>) {
         let noted = |note| rows.iter().any(|row| row.outcome.note().contains(note));
         if noted(ABOVE_ROOF) {
@@ -78,12 +87,7 @@ impl<'a> Log<'a> {
                  is too low, or their weights were cached"
             ));
         }
-        if noted(FROM_IDLE) {
-            self.warn(format!(
-                "some of llama.cpp's rows were {FROM_IDLE} (see their notes): the host could not \
-                 keep ahead, so those times are too long, and ratios to them too high"
-            ));
-        }
+        self.note_idle_starts(noted(FROM_IDLE));
         if noted(NO_ENERGY) {
             self.warn(format!("some rows have {NO_ENERGY} (see their notes)"));
         }

@@ -1,5 +1,6 @@
 //! The commands' work: from a model and a device to a [`Run`].
 
+mod ab;
 mod benchmark;
 mod candidate;
 pub mod check;
@@ -11,6 +12,7 @@ mod fake;
 mod harness;
 mod log;
 mod once;
+mod rivals;
 mod roof;
 mod select;
 mod tensors;
@@ -29,10 +31,12 @@ use crate::model::{Model, Tensor};
 use crate::observer::Observer;
 use crate::record::{ModelInfo, Run, SCHEMA, Settings};
 
+pub use ab::ab;
 pub use decode::{DecodePlan, decode};
 pub use harness::{Harness, Setup};
 use log::Log;
 pub use once::launch_each;
+pub use rivals::Effort;
 use roof::RoofMonitor;
 pub use select::{Batches, Filter, Layers};
 use tensors::Scheduler;
@@ -55,6 +59,8 @@ pub struct Plan {
     pub token: bool,
     /// Whether to measure the energy of each shape and of the token.
     pub energy: bool,
+    /// For rivals: several builds, or several of the user's kernels.
+    pub effort: Effort,
     pub seed: u64,
 }
 
@@ -157,6 +163,7 @@ fn measure_setup(
                 token::replay(&mut scheduler, model, tensors, &mut log)?;
             }
         }
+        scheduler.settle_rivals(&mut log);
     }
     log.note_peers(&harness);
     Ok(())
@@ -198,6 +205,7 @@ fn empty_run(plan: &Plan, harness: &Harness) -> Run {
         device_states: Vec::new(),
         probes: Vec::new(),
         decodes: Vec::new(),
+        pairings: None,
         warnings: Vec::new(),
         interrupted: false,
         rows: Vec::new(),

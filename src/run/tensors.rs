@@ -1,19 +1,23 @@
 //! Every kernel on every tensor, one tensor at a time.
 
 use std::collections::HashMap;
+use std::time::Instant;
 
 use super::benchmark::Benchmark;
 use super::candidate::Candidate;
 use super::diagnosis::{diagnose, hot_share, may_stay_cached};
 use super::energy::Meter;
 use super::harness::KernelRef;
+use super::rivals::{Contest, Contests, Rivals, settle};
 use super::roof::RoofMonitor;
 use super::{Harness, Log, Plan};
 use crate::backend::Job;
 use crate::matrix::{Product, Shape};
-use crate::model::Tensor;
+use crate::model::{Tensor, type_name};
 use crate::observer::Unit;
-use crate::record::{Cache, Dimensions, Energy, Origin, Outcome, Row, Subject, TensorInfo};
+use crate::record::{
+    Cache, Dimensions, Energy, Origin, Outcome, Pairing, Row, Subject, TensorInfo,
+};
 use crate::verify::{Input, Reference};
 
 /// Whose kernels take part in a benchmark.
@@ -33,6 +37,8 @@ pub struct Scheduler<'a> {
     times: HashMap<Shape, Vec<Option<f64>>>,
     /// For each shape and each entry, what its first tensor showed.
     per_shape: HashMap<Shape, Vec<PerShape>>,
+    /// The jobs on which rivals have met, each with its lines, to be compared in pairs.
+    contests: Vec<(Contest, Vec<Pairing>)>,
 }
 
 /// What is measured once for a kernel and a shape, and holds for every tensor of that shape.
@@ -53,6 +59,7 @@ impl<'a> Scheduler<'a> {
             references: HashMap::new(),
             times: HashMap::new(),
             per_shape: HashMap::new(),
+            contests: Vec::new(),
         }
     }
 
@@ -69,7 +76,7 @@ impl<'a> Scheduler<'a> {
             if log.observer.interrupted() {
                 break;
             }
-            let rows = self.rows(tensor);
+            let rows = self.rows(tensor, log);
             self.plan.check_files()?;
             log.note_device_state(self.harness);
             log.add_rows(rows);
@@ -117,6 +124,72 @@ impl<'a> Scheduler<'a> {
         benchmark.run(self.harness, &mut self.roof_monitor, candidates)
     }
 
+    /// Keeps a cold job for each group of rivals of which the base and another were right on it.
+    pub(super) fn note_rivals(
+        &mut self,
+        tensors: &[&Tensor],
+        job: &Job,
+        subject: Subject,
+        results: Vec<(&KernelRef, Result<Candidate, Outcome>, &Outcome)>,
+        log: &Log,
+    ) {
+        let result_of = |kernel: (usize, usize)| {
+            let found = results
+                .iter()
+                .find(|(e, ..)| (e.backend, e.index) == kernel);
+            found.map(|(_, candidate, outcome)| (candidate.clone(), *outcome))
+        };
+        let is_ok = |result: &(_, &Outcome)| matches!(result.1, Outcome::Ok(_));
+        let own = |side: &KernelRef| result_of((side.backend, side.index));
+        // A build that does not repack a tensor multiplies it as it is.
+        let stand_in = |side: &KernelRef| match own(side)? {
+            (_, Outcome::Skipped(_)) => result_of((side.backend, side.fallback?)),
+            result => Some(result),
+        };
+        let subject = subject
+            .dimensions()
+            .map_or(subject.name().into(), |d| d.to_string());
+        for mut rivals in Rivals::among(self.harness) {
+            let (base, any_own) = (
+                rivals.sides[0],
+                rivals.sides.iter().any(|s| own(s).iter().any(is_ok)),
+            );
+            rivals.sides.retain(|side| stand_in(side).iter().any(is_ok));
+            // A variant of the user's that does not take the job leaves its place to the next.
+            let has_base = base.kernel.build.is_none() || stand_in(base).iter().any(is_ok);
+            if rivals.sides.len() < 2 || !has_base || !any_own {
+                continue;
+            }
+            let pairs = tensors.iter().zip(&job.products);
+            let contest = Contest {
+                job: job.clone(),
+                references: pairs
+                    .map(|(t, p)| self.references[&key(t, p)].clone())
+                    .collect(),
+                sides: (rivals.sides.iter().flat_map(|side| stand_in(side)))
+                    .map(|r| r.0)
+                    .collect(),
+            };
+            let size = (self.batch, job.read_bytes() as u64);
+            let lines = rivals.lines(log.run, &subject, &type_name(tensors), size);
+            self.contests.push((contest, lines));
+        }
+    }
+
+    pub(super) fn settle_rivals(&mut self, log: &mut Log) {
+        let (mut contests, heats): (Vec<_>, Vec<_>) = (self
+            .contests
+            .drain(..)
+            .map(|(contest, lines)| (Some(contest), lines)))
+        .unzip();
+        if !heats.is_empty() {
+            let take = |heat: usize| contests[heat].take().expect("each is admitted once");
+            let mut arena = Contests::new(self.harness, log.run, heats.len(), Instant::now(), take);
+            settle(&mut arena, heats, self.plan.effort, log);
+            log.note_idle_starts(arena.from_idle);
+        }
+    }
+
     pub fn job(&self, products: Vec<Product>, cache: Cache) -> Job {
         Job {
             cache,
@@ -146,7 +219,7 @@ impl<'a> Scheduler<'a> {
     }
 
     /// The cold rows with their diagnosis, then the hot ones if they are wanted.
-    fn rows(&mut self, tensor: &Tensor) -> Vec<Row> {
+    fn rows(&mut self, tensor: &Tensor, log: &Log) -> Vec<Row> {
         let product = match self.product(tensor) {
             Ok(product) => product,
             Err(reason) => return vec![self.row(tensor, Cache::Cold, Outcome::Skipped(reason))],
@@ -155,6 +228,18 @@ impl<'a> Scheduler<'a> {
         let fits = |bytes: u64| may_stay_cached(bytes as usize, cache_bytes);
         let mut rows = self.cold_rows(tensor, &product, |_| true);
         let is_new = !self.per_shape.contains_key(&shape);
+        if is_new {
+            let (harness, job) = (self.harness, self.job(vec![product.clone()], Cache::Cold));
+            let uniform = |e: &KernelRef| Candidate::uniform(harness, e.backend, e.index, &job);
+            let results = (self.entries().zip(&rows)).map(|(e, row)| (e, uniform(e), &row.outcome));
+            self.note_rivals(
+                &[tensor],
+                &job,
+                rows[0].subject.clone(),
+                results.collect(),
+                log,
+            );
+        }
         let hot = match self.plan.hot || is_new && fits(shape.read_bytes() as u64) {
             true => self.benchmark(tensor, &product, Cache::Hot, |_| true),
             false => Vec::new(),

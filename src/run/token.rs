@@ -11,7 +11,7 @@ use super::tensors::Scheduler;
 use super::{Harness, Log};
 use crate::backend::{Job, Unsupported, cold};
 use crate::matrix::{Link, Product, Shape};
-use crate::model::{Model, Tensor, in_token_order};
+use crate::model::{Model, Tensor, in_token_order, type_name};
 use crate::observer::Unit;
 use crate::record::{Cache, Kernel, ModelInfo, Origin, Outcome, Row, Subject, Variant};
 use crate::step::Fusion;
@@ -108,6 +108,11 @@ pub(super) fn replay(
             ..job.clone()
         };
         let mut outcomes = scheduler.run_benchmark(&tensors, &job, candidates.clone(), true);
+        if cache == Cache::Cold {
+            let results = harness.competing().zip(candidates.clone()).zip(&outcomes);
+            let results = results.map(|((entry, candidate), outcome)| (entry, candidate, outcome));
+            scheduler.note_rivals(&tensors, &job, Subject::Token, results.collect(), log);
+        }
         for (outcome, candidate) in outcomes.iter_mut().zip(&candidates) {
             if let (Outcome::Ok(timing), Ok(candidate)) = (outcome, candidate) {
                 let own = Some(timing.note.clone()).filter(|note| !note.is_empty());
@@ -199,7 +204,7 @@ fn bytes(members: &[(&Tensor, Shape)]) -> usize {
 }
 
 /// The kernel that runs `shape` in an entry's replay: its own, or else its fallback.
-fn kernel_for(harness: &Harness, entry: &KernelRef, shape: Shape) -> Result<usize> {
+pub(super) fn kernel_for(harness: &Harness, entry: &KernelRef, shape: Shape) -> Result<usize> {
     let backend = &harness.backends[entry.backend];
     let supported = |kernel| backend.supports(kernel, shape).map(|_| kernel);
     match (supported(entry.index), entry.fallback) {
@@ -281,15 +286,5 @@ fn list_best(kernels: &mut Vec<Kernel>) {
     if kernels.iter().all(|kernel| kernel.origin != Origin::Best) {
         let about = "the fastest rung for each tensor, or for all if that is faster";
         kernels.push(Kernel::new(BEST, about, Origin::Best, Variant::Plain));
-    }
-}
-
-/// The type of a token that multiplies `tensors`: theirs if they have only one.
-pub(super) fn type_name(tensors: &[&Tensor]) -> String {
-    match tensors.split_first() {
-        Some((first, rest)) if rest.iter().all(|t| t.type_name == first.type_name) => {
-            first.type_name.clone()
-        }
-        _ => "mixed".into(),
     }
 }

@@ -69,6 +69,11 @@ impl Case {
         })
     }
 
+    /// How many weights one token meets in one of its products.
+    pub fn weights(&self) -> usize {
+        self.shape.used() * self.shape.rows * self.shape.cols
+    }
+
     /// Bytes of one of its products' weights.
     pub fn weight_bytes(&self) -> usize {
         self.shape.stored_bytes()
@@ -132,25 +137,31 @@ impl Case {
     }
 }
 
-/// Each case at batch 1, and enough of them at 2 to 8 to meet every batch with every type, dense
-/// and with experts. The other cases take one of those batches in turn, as far as their size allows.
-pub fn at_every_batch(cases: &[Case]) -> Vec<Case> {
+/// Each case at the first of `batches`, and enough of them at the others to meet every batch with
+/// every type, dense and with experts. The rest take one of those in turn, if their size allows.
+pub fn at_batches(cases: &[Case], batches: &[usize]) -> Vec<Case> {
     /// Multiplications in the reference of one input.
     const MOST_WORK: usize = 70_000_000;
-    let mut met = HashSet::new();
-    let batches = |(case, turn): (&Case, usize)| {
-        let Shape { rows, cols, .. } = case.shape;
+    let (&first, others) = batches.split_first().expect("there is a batch");
+    let (mut met, mut spread) = (HashSet::new(), Vec::new());
+    for (index, case) in cases.iter().enumerate() {
         let products = if let Kind::Chain = case.kind { 8 } else { 1 };
-        let affordable = MOST_WORK / (products * case.shape.used() * rows * cols);
-        let is_first = met.insert((case.format, case.shape.experts.map(|e| e.own_x)));
-        let more = match is_first {
-            true => 2..=8,
-            false => turn.min(affordable).max(2)..=turn.min(affordable),
+        let is_affordable = |batch: &&usize| **batch * products * case.weights() <= MOST_WORK;
+        let more = match met.insert((case.format, case.shape.experts.map(|e| e.own_x))) {
+            true => others.to_vec(),
+            false => {
+                let up_to_turn = others.iter().take(index % others.len().max(1) + 1);
+                Vec::from_iter(up_to_turn.rev().find(is_affordable).copied())
+            }
         };
-        Vec::from_iter([1].into_iter().chain(more).filter_map(|b| case.in_batch(b)))
-    };
-    let turns = cases.iter().zip((2..=8).cycle());
-    turns.flat_map(batches).collect()
+        spread.extend(
+            [first]
+                .into_iter()
+                .chain(more)
+                .filter_map(|b| case.in_batch(b)),
+        );
+    }
+    spread
 }
 
 /// Every case for `format`, in the order that they run.

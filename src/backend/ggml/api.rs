@@ -85,6 +85,7 @@ api! {
     fn backend_reg_dev_get(Handle, usize) -> Handle;
     fn backend_reg_get_proc_address(Handle, *const c_char) -> *mut c_void;
     fn backend_dev_init(Handle, *const c_char) -> Handle;
+    fn backend_dev_memory(Handle, *mut usize, *mut usize);
     fn backend_dev_buffer_type(Handle) -> Handle;
     fn backend_dev_supports_op(Handle, Handle) -> bool;
 

@@ -9,8 +9,7 @@ use anyhow::Result;
 use super::engine::Queue;
 use super::graph::Graph;
 use super::staged::Staged;
-use super::threads::Threads;
-use crate::backend::Timed;
+use crate::backend::{Memory, Timed};
 use crate::record::Cache;
 
 /// Bounds the memory that a graph takes.
@@ -18,18 +17,14 @@ const MOST_PRODUCTS: usize = 1 << 16;
 
 pub struct Blocking {
     queue: Queue,
-    threads: Rc<Threads>,
     staged: Rc<Staged>,
     passes: usize,
 }
 
 impl Blocking {
-    pub fn new(staged: &Rc<Staged>, threads: &Rc<Threads>) -> Result<Self> {
-        let queue = staged.shared.engine.queue()?;
-        threads.serve(&queue);
+    pub fn new(staged: &Rc<Staged>) -> Result<Self> {
         Ok(Self {
-            queue,
-            threads: Rc::clone(threads),
+            queue: staged.shared.queue()?,
             staged: Rc::clone(staged),
             passes: 1,
         })
@@ -58,7 +53,7 @@ impl Timed for Blocking {
         };
         let timed = Graph::passes(&self.staged, weights.advance(self.passes))?;
         if weights.ring.short {
-            self.staged.shared.memory.evict()?;
+            self.staged.shared.evict()?;
         }
         lead_in.compute(&self.queue)?;
         if self.staged.vectors.starts_afresh {
@@ -67,7 +62,7 @@ impl Timed for Blocking {
         let start = Instant::now();
         timed.compute(&self.queue)?;
         let time = start.elapsed();
-        self.threads.rest();
+        self.staged.shared.rest();
         Ok(time)
     }
 }

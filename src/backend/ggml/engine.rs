@@ -5,8 +5,7 @@ use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
 
-use super::api::{Api, Handle, Tensor};
-
+use super::api::{Api, Handle, STATUS_SUCCESS, Tensor};
 use super::library::{Libraries, text};
 use super::log;
 use super::tensor::{Buffer, Context, Storage};
@@ -154,6 +153,14 @@ impl Engine {
         Ok(())
     }
 
+    /// The device's free bytes, and all of them.
+    pub fn memory(&self) -> (usize, usize) {
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: a device is never freed.
+        unsafe { (self.api.backend_dev_memory)(self.device, &mut free, &mut total) };
+        (free, total)
+    }
+
     pub fn queue(&self) -> Result<Queue> {
         // SAFETY: a device is never freed, and takes no parameters.
         let raw = unsafe { (self.api.backend_dev_init)(self.device, std::ptr::null()) };
@@ -176,6 +183,19 @@ pub struct Queue {
 }
 
 impl Queue {
+    /// On a GPU this returns once the graph is queued; on the CPU, once it is done. Its tensors and
+    /// their memory must be alive.
+    pub fn compute(&self, graph: Handle) -> Result<()> {
+        // SAFETY: the queue and the graph are live, and freeing device memory waits for the work
+        // that uses it.
+        let status = unsafe { (self.api.backend_graph_compute_async)(self.raw, graph) };
+        ensure!(
+            status == STATUS_SUCCESS,
+            "ggml's compute ended with status {status}"
+        );
+        Ok(())
+    }
+
     pub fn finish(&self) {
         // SAFETY: the queue is live.
         unsafe { (self.api.backend_synchronize)(self.raw) };

@@ -3,9 +3,9 @@
 use std::ops::Range;
 use std::rc::Rc;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
-use super::api::{Handle, STATUS_SUCCESS};
+use super::api::Handle;
 use super::engine::Queue;
 use super::nodes::Nodes;
 use super::staged::Staged;
@@ -14,7 +14,7 @@ use super::tensor::Context;
 pub struct Graph {
     raw: Handle,
     _context: Context,
-    staged: Rc<Staged>,
+    _staged: Rc<Staged>,
 }
 
 impl Graph {
@@ -32,17 +32,8 @@ impl Graph {
         Self::new(staged, pass..pass + 1, steps - 1..steps)
     }
 
-    /// On CUDA this returns once the work is queued; on the CPU, once it is done.
     pub fn compute(&self, queue: &Queue) -> Result<()> {
-        let api = self.staged.shared.engine.api;
-        // SAFETY: a graph keeps its tensors and their memory alive, and freeing device memory
-        // waits for the work that uses it.
-        let status = unsafe { (api.backend_graph_compute_async)(queue.raw, self.raw) };
-        ensure!(
-            status == STATUS_SUCCESS,
-            "ggml's compute ended with status {status}"
-        );
-        Ok(())
+        queue.compute(self.raw)
     }
 
     fn new(
@@ -60,7 +51,7 @@ impl Graph {
         Ok(Self {
             raw: context.graph(size, &nodes.into_order()),
             _context: context,
-            staged: Rc::clone(staged),
+            _staged: Rc::clone(staged),
         })
     }
 }

@@ -14,6 +14,8 @@ mod nodes;
 mod peer;
 mod precision;
 mod queued;
+mod scan;
+mod shared;
 mod staged;
 mod tensor;
 mod threads;
@@ -23,20 +25,21 @@ mod workload;
 
 use std::cell::{Cell, RefCell};
 use std::path::Path;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 
 use anyhow::{Result, ensure};
 
 use self::blocking::Blocking;
 use self::queued::Queued;
-use self::staged::{Shared, Staged};
+use self::shared::Shared;
+use self::staged::Staged;
 use self::tensor::Storage;
 use self::vectors::Vectors;
-use self::weights::Weights;
+use self::weights::{Upload, Weights};
 use self::workload::{GgmlWorkload, Queues};
-use super::{Assignment, Backend, Job, Memory, Precision, Target, Timed, Unsupported, Workload};
+use super::{Assignment, Backend, Job, Precision, Target, Timed, Unsupported, Workload};
 use crate::matrix::Shape;
-use crate::record::{Cache, Kernel, Peer, Variant};
+use crate::record::{Kernel, Peer, Variant};
 use crate::step::{Fusion, Step};
 
 pub use api::{Handle, Logger, TYPE_F32, USAGE_WEIGHTS};
@@ -45,35 +48,27 @@ pub use library::{Libraries, Library, text};
 pub use peer::{Seen, describe as describe_peer};
 pub use threads::Threads;
 
-/// Loads the build in `folder` into this process. `memory` is that of `target`.
+/// Loads the build in `folder` into this process. `cache_bytes` is the last cache of `target`.
 pub fn open(
     label: &str,
     folder: &Path,
     target: Target,
-    memory: Box<dyn Memory>,
+    cache_bytes: usize,
 ) -> Result<Box<dyn Backend>> {
     let engine = Engine::open(folder, target)?;
-    let start = |count| Threads::start(engine.libraries.base, engine.libraries.backend, count);
     Ok(Box::new(Ggml {
         label: label.to_owned(),
-        threads: target.threads().map(start).transpose()?.map(Rc::new),
-        shared: Rc::new(Shared {
-            engine,
-            memory,
-            seen: RefCell::default(),
-        }),
+        shared: Rc::new(Shared::new(engine, target.threads(), cache_bytes)?),
+        uploaded: RefCell::default(),
     }))
 }
 
 struct Ggml {
     label: String,
     shared: Rc<Shared>,
-    /// On the CPU.
-    threads: Option<Rc<Threads>>,
+    /// The weights that workloads hold, for others to share.
+    uploaded: RefCell<Vec<(Upload, Weak<Weights>)>>,
 }
-
-/// The weights of one job, by the storage of each product, for assignments to share.
-type Uploaded = Vec<(Vec<Storage>, Rc<Weights>)>;
 
 impl Ggml {
     fn variants(&self) -> &'static [Variant] {
@@ -111,37 +106,23 @@ impl Ggml {
         Ok(engine.plain)
     }
 
-    fn weights(
-        &self,
-        job: &Job,
-        assignment: &Assignment,
-        uploaded: &mut Uploaded,
-    ) -> Result<Rc<Weights>> {
+    fn weights(&self, job: &Job, assignment: &Assignment) -> Result<Rc<Weights>> {
         let storage = |(&kernel, shape)| self.storage(kernel, shape);
-        let storages: Vec<_> = assignment
-            .iter()
-            .zip(job.shapes())
-            .map(storage)
-            .collect::<Result<_>>()?;
-        if let Some((_, weights)) = uploaded.iter().find(|(known, _)| *known == storages) {
-            return Ok(Rc::clone(weights));
+        let storages = assignment.iter().zip(job.shapes()).map(storage);
+        let storages: Vec<_> = storages.collect::<Result<_>>()?;
+        let (wanted, mut uploaded) = (Upload::of(job, &storages), self.uploaded.borrow_mut());
+        uploaded.retain(|(_, weights)| weights.strong_count() > 0);
+        let known = uploaded.iter().find(|(known, _)| *known == wanted);
+        if let Some(weights) = known.and_then(|(_, weights)| weights.upgrade()) {
+            return Ok(weights);
         }
-        let weights = Rc::new(Weights::new(
-            self.shared.engine.api,
-            &*self.shared.memory,
-            job,
-            &storages,
-        )?);
-        uploaded.push((storages, Rc::clone(&weights)));
+        let weights = Weights::new(self.shared.engine.api, &*self.shared, job, &storages)?;
+        let weights = Rc::new(weights);
+        uploaded.push((wanted, Rc::downgrade(&weights)));
         Ok(weights)
     }
 
-    fn workload(
-        &self,
-        job: &Job,
-        assignment: &Assignment,
-        uploaded: &mut Uploaded,
-    ) -> Result<Box<dyn Workload>> {
+    fn workload(&self, job: &Job, assignment: &Assignment) -> Result<Box<dyn Workload>> {
         let engine = &self.shared.engine;
         let steps = job.steps(&self.fusions(assignment[0])?);
         let tied = |step: &Step| step.routing.is_some_and(|routing| routing.tied);
@@ -150,7 +131,7 @@ impl Ggml {
             Unsupported("ggml does not say which of two equal logits wins".into())
         );
         let staged = Rc::new(Staged {
-            weights: self.weights(job, assignment, uploaded)?,
+            weights: self.weights(job, assignment)?,
             vectors: Vectors::new(engine.api, engine.plain, job, &steps)?,
             shapes: job.shapes().collect(),
             steps,
@@ -158,15 +139,9 @@ impl Ggml {
             cache: job.cache,
             idle_starts: Cell::new(0),
         });
-        let timed: Box<dyn Timed> = match &self.threads {
-            Some(threads) => {
-                if job.cache == Cache::Cold {
-                    // The copies have just been written, and the first runs would find some.
-                    self.shared.memory.evict()?;
-                }
-                Box::new(Blocking::new(&staged, threads)?)
-            }
-            None => Box::new(Queued::new(Queues::new(&staged), staged.weights.ring, job)?),
+        let timed: Box<dyn Timed> = match engine.plain.on_host {
+            true => Box::new(Blocking::new(&staged)?),
+            false => Box::new(Queued::new(Queues::new(&staged), staged.weights.ring, job)?),
         };
         Ok(Box::new(GgmlWorkload {
             timed,
@@ -182,7 +157,7 @@ impl Backend for Ggml {
             let about = match variant {
                 Variant::Plain => "llama.cpp's MUL_MAT",
                 Variant::Repacked => "llama.cpp's MUL_MAT on weights that it repacks",
-                Variant::Fused if self.threads.is_some() => {
+                Variant::Fused if self.shared.threads.is_some() => {
                     "llama.cpp as in decode: gate and up feed SWIGLU, and it repacks what it can"
                 }
                 Variant::Fused => "llama.cpp with gate, up and SWIGLU in one launch",
@@ -212,11 +187,13 @@ impl Backend for Ggml {
     }
 
     fn prepare(&self, job: &Job, assignments: &[Assignment]) -> Vec<Result<Box<dyn Workload>>> {
-        let mut uploaded = Uploaded::new();
-        assignments
-            .iter()
-            .map(|assignment| self.workload(job, assignment, &mut uploaded))
-            .collect()
+        let workload = |assignment| self.workload(job, assignment);
+        let workloads = assignments.iter().map(workload).collect();
+        // Weights that no file holds are known by their address, which the next job may have too.
+        self.uploaded
+            .borrow_mut()
+            .retain(|(known, _)| known.is_of_files());
+        workloads
     }
 
     fn peer(&self) -> Option<Peer> {

@@ -1,23 +1,14 @@
 //! What a workload's graphs are made from.
 
-use std::cell::{Cell, RefCell};
+use std::cell::Cell;
 use std::rc::Rc;
 
-use super::engine::Engine;
-use super::peer::Seen;
+use super::shared::Shared;
 use super::vectors::Vectors;
 use super::weights::Weights;
-use crate::backend::Memory;
 use crate::matrix::Shape;
 use crate::record::Cache;
 use crate::step::Step;
-
-/// What the back end shares with its workloads.
-pub struct Shared {
-    pub engine: Engine,
-    pub memory: Box<dyn Memory>,
-    pub seen: RefCell<Seen>,
-}
 
 /// All that a workload's graphs read and write.
 pub struct Staged {

@@ -205,7 +205,8 @@ impl Buffer {
             // SAFETY: the memory is the host's and ours, and no graph is running.
             let all = unsafe { std::slice::from_raw_parts_mut(self.start, stride * copies) };
             let (first, rest) = all.split_at_mut(stride);
-            rest.par_chunks_mut(stride).for_each(|copy| {
+            // In order, so that the copies which are read first have left the caches by the end.
+            rest.chunks_mut(stride).par_bridge().for_each(|copy| {
                 for part in needed {
                     copy[part.clone()].copy_from_slice(&first[part.clone()]);
                 }

@@ -9,7 +9,10 @@ use super::api::{Api, Tensor};
 use super::tensor::{ALIGNMENT, Buffer, Context, Storage};
 use crate::backend::cold::{self, FEWEST_LAUNCHES, HOST_GAP, Ring};
 use crate::backend::{Job, Memory, Unsupported};
-use crate::matrix::Product;
+use crate::bytes::Identity;
+use crate::group::distinct;
+use crate::matrix::{Product, Shape};
+use crate::record::Cache;
 
 /// The most products in a lap. On CUDA a lap is one graph, which takes time to capture.
 const MOST_ON_DEVICE: usize = 3072;
@@ -23,6 +26,33 @@ pub struct Weights {
     tensors: Vec<Tensor>,
     _context: Context,
     _buffers: Vec<Buffer>,
+}
+
+/// All that decides what a [`Weights`] holds. Batches of the same dense tensors have the same.
+#[derive(PartialEq)]
+pub struct Upload {
+    cache: Cache,
+    storages: Vec<Storage>,
+    /// For each product: its shape for one token, the matrices that it reads, and its bytes.
+    products: Vec<(Shape, Vec<u32>, Identity)>,
+}
+
+impl Upload {
+    pub fn of(job: &Job, storages: &[Storage]) -> Self {
+        let describe = |product: &Product| {
+            let read = distinct(product.chosen.iter().copied());
+            (product.shape.in_batch(1), read, product.weights.identity())
+        };
+        Self {
+            cache: job.cache,
+            storages: storages.to_vec(),
+            products: job.products.iter().map(describe).collect(),
+        }
+    }
+
+    pub fn is_of_files(&self) -> bool {
+        (self.products.iter()).all(|(.., (file, _))| file.is_some())
+    }
 }
 
 /// The weights of one copy that share a storage, and so a buffer.

@@ -9,7 +9,7 @@ use super::engine::{Event, Queue};
 use super::graph::Graph;
 use super::queued::AsyncDevice;
 use super::staged::Staged;
-use crate::backend::{Output, Sustained, Timed, Workload};
+use crate::backend::{Memory, Output, Sustained, Timed, Workload};
 
 pub struct GgmlWorkload {
     /// The device's way of making and timing passes.
@@ -105,7 +105,7 @@ impl AsyncDevice for Queues {
     }
 
     fn evict(&self) -> Result<()> {
-        self.staged.shared.memory.evict()
+        self.staged.shared.evict()
     }
 
     fn start_from_idle(&self) -> Result<()> {

@@ -17,6 +17,8 @@ use std::path::PathBuf;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
+use self::proxy::Proxy;
+use self::session::Session;
 use super::{Backend, Target};
 
 pub use parent::Parent;
@@ -37,10 +39,10 @@ pub enum External {
 
 impl External {
     /// Loads the code into this process.
-    fn open(&self, target: Target) -> Result<Box<dyn Backend>> {
+    fn open(&self, target: Target, cache_bytes: usize) -> Result<Box<dyn Backend>> {
         match (self, target) {
             (Self::Ggml { label, folder }, _) => {
-                super::ggml::open(label, folder, target, target.open()?)
+                super::ggml::open(label, folder, target, cache_bytes)
             }
             (Self::Cuda(kernels), Target::Cuda { ordinal, arch }) => {
                 super::cuda::open_user_kernels(ordinal, arch, kernels)
@@ -53,7 +55,15 @@ impl External {
     }
 }
 
-/// Starts a worker. Code that cannot be loaded is an error here, not a row.
-pub fn spawn(target: Target, external: External) -> Result<Box<dyn Backend>> {
-    Ok(Box::new(proxy::Proxy::start(target, external)?))
+/// Starts a worker for each, side by side. Code that cannot be loaded is an error here, not a row.
+pub fn spawn(
+    target: Target,
+    cache_bytes: usize,
+    externals: &[External],
+) -> Result<Vec<Box<dyn Backend>>> {
+    let timeouts = Timeouts::from_env(target)?;
+    let start = |code: &External| Session::start((target, cache_bytes, code.clone()), timeouts);
+    let sessions = Vec::from_iter(externals.iter().map(start));
+    let proxy = |session| Ok(Box::new(Proxy::new(session)?) as Box<dyn Backend>);
+    sessions.into_iter().map(proxy).collect()
 }

@@ -64,16 +64,26 @@ impl Process {
         blobs: &[&[u8]],
         deadline: Duration,
     ) -> Reply<(T, Blobs)> {
-        let exchange = || {
-            self.channel.set_read_timeout(Some(deadline))?;
-            self.channel.set_write_timeout(Some(deadline))?;
-            wire::send(&self.channel, request, blobs)?;
-            wire::receive::<Reply<T>>(&self.channel)
-        };
-        match exchange() {
-            Ok((reply, blobs)) => Ok((reply?, blobs)),
-            Err(error) => Err(self.explain(&error, deadline)),
-        }
+        self.send(request, blobs, deadline)?;
+        self.receive(deadline)
+    }
+
+    pub fn send(
+        &mut self,
+        request: &impl Serialize,
+        blobs: &[&[u8]],
+        deadline: Duration,
+    ) -> Reply<()> {
+        let sent = (self.channel.set_write_timeout(Some(deadline)))
+            .and_then(|()| wire::send(&self.channel, request, blobs));
+        sent.map_err(|error| self.explain(&error, deadline))
+    }
+
+    pub fn receive<T: DeserializeOwned>(&mut self, deadline: Duration) -> Reply<(T, Blobs)> {
+        let received = (self.channel.set_read_timeout(Some(deadline)))
+            .and_then(|()| wire::receive::<Reply<T>>(&self.channel));
+        let (reply, blobs) = received.map_err(|error| self.explain(&error, deadline))?;
+        Ok((reply?, blobs))
     }
 
     /// Ends a child that gave no proper reply, and says why it did not.

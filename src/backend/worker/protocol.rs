@@ -14,6 +14,7 @@ use super::External;
 use super::wire::Blobs;
 use crate::backend::{Assignment, Job, Target, Unsupported};
 use crate::bytes::Bytes;
+use crate::linux::process::path_for_child;
 use crate::matrix::{Link, Place, Product, Shape};
 use crate::record::{Cache, Clock};
 use crate::step::Step;
@@ -21,8 +22,9 @@ use crate::step::Step;
 /// The parent's name for a workload.
 pub type Id = u64;
 
-/// The first message, answered with the kernels and the peer.
-pub type Open = (Target, External);
+/// The first message: the device, the size of its last cache, and what to run there. It is answered
+/// with the kernels and the peer.
+pub type Open = (Target, usize, External);
 
 /// Each is answered with a [`Reply`] of what the like-named method returns.
 #[derive(Serialize, Deserialize)]
@@ -111,8 +113,7 @@ impl PackedJob {
         let mut blobs = Vec::new();
         let mut products = Vec::new();
         for product in &job.products {
-            // A name such as /dev/stdin means another file to the child.
-            let real = |(path, range): (&Path, _)| Some((path.canonicalize().ok()?.into(), range));
+            let real = |(path, range): (&Path, _)| Some((path_for_child(path)?.into(), range));
             let file = product.weights.origin().and_then(real);
             if file.is_none() {
                 blobs.push(&*product.weights);

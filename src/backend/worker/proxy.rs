@@ -8,14 +8,10 @@ use std::time::Duration;
 use anyhow::Result;
 use serde::de::DeserializeOwned;
 
-use super::External;
 use super::protocol::{Id, Reply, Request, WorkerError};
 use super::session::Session;
-use super::timeouts::Timeouts;
 use super::wire::Blobs;
-use crate::backend::{
-    Assignment, Backend, Job, Output, Precision, Sustained, Target, Timed, Workload,
-};
+use crate::backend::{Assignment, Backend, Job, Output, Precision, Sustained, Timed, Workload};
 use crate::matrix::Shape;
 use crate::record::{Kernel, Peer, Resources};
 use crate::step::Fusion;
@@ -27,8 +23,8 @@ pub struct Proxy {
 }
 
 impl Proxy {
-    pub fn start(target: Target, external: External) -> Result<Self> {
-        let (session, kernels) = Session::start((target, external), Timeouts::from_env(target)?)?;
+    pub fn new(mut session: Session) -> Result<Self> {
+        let kernels = session.await_start()?;
         Ok(Self {
             session: Rc::new(RefCell::new(session)),
             kernels,
@@ -92,6 +88,10 @@ impl Backend for Proxy {
             Ok(Box::new(remote) as Box<dyn Workload>)
         };
         ids.into_iter().map(workload).collect()
+    }
+
+    fn restart(&self) {
+        self.session.borrow_mut().restart();
     }
 
     fn peer(&self) -> Option<Peer> {

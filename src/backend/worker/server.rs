@@ -16,10 +16,10 @@ use crate::record::Resources;
 /// The child's side: serves the parent until it goes away.
 pub fn serve() -> Result<()> {
     let parent = Parent::connect()?;
-    let Some(((target, external), _)) = parent.receive::<Open>()? else {
+    let Some(((target, cache_bytes, external), _)) = parent.receive::<Open>()? else {
         return Ok(());
     };
-    let backend = match external.open(target) {
+    let backend = match external.open(target, cache_bytes) {
         Ok(backend) => backend,
         Err(error) => return Ok(parent.reply::<()>(Err(error))?),
     };

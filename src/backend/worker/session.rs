@@ -17,6 +17,8 @@ pub struct Session {
     pub timeouts: Timeouts,
     open: Open,
     process: Option<Process>,
+    /// A child that has not yet answered the first message.
+    starting: Option<Reply<Process>>,
     /// The workloads that the present child holds.
     staged: HashSet<Id>,
     next_id: Id,
@@ -26,18 +28,42 @@ pub struct Session {
 }
 
 impl Session {
-    pub fn start(open: Open, timeouts: Timeouts) -> Reply<(Self, Vec<Kernel>)> {
-        let (process, kernels, peer) = launch(&open, timeouts)?;
-        let session = Self {
+    /// Starts the first child, and does not wait for it.
+    pub fn start(open: Open, timeouts: Timeouts) -> Self {
+        let mut session = Self {
             timeouts,
             open,
-            process: Some(process),
+            process: None,
+            starting: None,
             staged: HashSet::new(),
             next_id: 0,
-            peer,
+            peer: None,
             hung: HashMap::new(),
         };
-        Ok((session, kernels))
+        session.restart();
+        session
+    }
+
+    /// Ends any child and starts another, without waiting for it.
+    pub fn restart(&mut self) {
+        self.end_child();
+        self.starting = Some(self.launch());
+    }
+
+    fn launch(&self) -> Reply<Process> {
+        let failed = |error| WorkerError::Failed(format!("cannot start a worker: {error}"));
+        let mut process = Process::start(&[]).map_err(failed)?;
+        process.send(&self.open, &[], self.timeouts.opening())?;
+        Ok(process)
+    }
+
+    /// Waits for a new child, and returns its kernels.
+    pub fn await_start(&mut self) -> Reply<Vec<Kernel>> {
+        let mut process = self.starting.take().unwrap_or_else(|| self.launch())?;
+        let ((kernels, peer), _) = process.receive::<(_, Option<Peer>)>(self.timeouts.opening())?;
+        self.peer = self.peer.take().or(peer);
+        self.process = Some(process);
+        Ok(kernels)
     }
 
     /// Asks the child, after starting one if the last has ended. A fault ends it.
@@ -47,10 +73,10 @@ impl Session {
         blobs: &[&[u8]],
         deadline: Duration,
     ) -> Reply<(T, Blobs)> {
-        let process = match &mut self.process {
-            Some(process) => process,
-            none => none.insert(launch(&self.open, self.timeouts)?.0),
-        };
+        if self.process.is_none() {
+            self.await_start()?;
+        }
+        let process = self.process.as_mut().expect("it has started");
         let reply = process.call(request, blobs, deadline);
         if reply.as_ref().is_err_and(WorkerError::is_fault) {
             self.end_child();
@@ -113,7 +139,7 @@ impl Session {
     /// The fullest account of the peer that any child gave.
     pub fn peer(&mut self) -> Option<Peer> {
         if let Some(known) = self.peer.as_ref().map(|peer| peer.cuda_graphs)
-            && self.process.is_some()
+            && (self.process.is_some() || self.starting.is_some())
             && let Ok(Some(peer)) = self.ask::<Option<Peer>>(&Request::Peer)
             && peer.cuda_graphs >= known
         {
@@ -144,11 +170,4 @@ impl Session {
             None => Ok(()),
         }
     }
-}
-
-fn launch(open: &Open, timeouts: Timeouts) -> Reply<(Process, Vec<Kernel>, Option<Peer>)> {
-    let failed = |error| WorkerError::Failed(format!("cannot start a worker: {error}"));
-    let mut process = Process::start(&[]).map_err(failed)?;
-    let ((kernels, peer), _) = process.call(open, &[], timeouts.opening())?;
-    Ok((process, kernels, peer))
 }

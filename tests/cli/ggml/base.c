@@ -124,7 +124,9 @@ buffer *ggml_backend_buft_alloc_buffer(storage *s, size_t bytes) {
     return b;
 }
 
-size_t ggml_backend_buft_get_alloc_size(storage *s, tensor *t) { return t->rows * t->cols / BLOCK_LEN * BLOCK_BYTES; }
+size_t ggml_backend_buft_get_alloc_size(storage *s, tensor *t) {
+    return t->rows * (t->type == Q8_0 ? t->cols / BLOCK_LEN * BLOCK_BYTES : t->cols * 4);
+}
 void ggml_backend_buffer_free(buffer *b) { free(b->data), free(b); }
 char *ggml_backend_buffer_get_base(buffer *b) { return b->data; }
 void ggml_backend_tensor_alloc(buffer *b, tensor *t, char *data) { t->data = data, t->repacked = b->storage->repacks; }
@@ -141,7 +143,8 @@ int ggml_backend_graph_compute_async(void *backend, graph *g) {
     if (strikes(first, "status")) return -1;
     // By then the neighbour has been checked, and is being sampled.
     if (first->repacked && ++computes == 12 && strikes(first, "late")) fail_assertion();
-    for (size_t i = 0; i < g->count; i++) multiply(g->nodes[i]);
+    for (size_t i = 0; i < g->count; i++)
+        if (g->nodes[i]->w->type == Q8_0) multiply(g->nodes[i]);
     return 0;
 }
 
@@ -149,4 +152,4 @@ int ggml_backend_graph_compute_async(void *backend, graph *g) {
 NOTHING(backend_buffer_set_usage) NOTHING(backend_tensor_copy) NOTHING(backend_free)
 NOTHING(backend_synchronize) NOTHING(backend_event_new) NOTHING(backend_event_free)
 NOTHING(backend_event_record) NOTHING(backend_event_wait) NOTHING(backend_event_synchronize)
-NOTHING(threadpool_params_init)
+NOTHING(threadpool_params_init) NOTHING(backend_dev_memory)

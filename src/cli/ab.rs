@@ -1,0 +1,141 @@
+//! `qgemv ab`.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, bail};
+
+use super::device::TargetArgs;
+use super::effort::{EffortArgs, percentage};
+use super::export::ExportArgs;
+use super::measure::export;
+use super::source::open_model;
+use super::{Status, Ui};
+use crate::backend::worker::External;
+use crate::decode::Build;
+use crate::model::{Catalogue, Model};
+use crate::quant::{FORMATS, Format};
+use crate::record::{Answer, Generation};
+use crate::run::{self, Batches, DecodePlan, Effort, Filter, Plan, Setup};
+
+/// The catalogue model whose shapes are timed when none is given.
+const DEFAULT_MODEL: &str = "llama-3.1-8b";
+
+/// Short, so that the builds take many turns.
+const DECODED_TOKENS: usize = 32;
+
+/// Check a new build of llama.cpp, time it against its base, and print a table for the pull request
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  qgemv ab master/build build
+  qgemv ab master/build build --type q4_K --batch 1 --fail-slower 3
+  qgemv ab master/build build llama-7b.q4_0.gguf --json ab.json
+
+Exit codes: 0 no regression; 1 wrong, or slower than --fail-slower; 2 bad
+input; 3 could not tell.")]
+pub struct Args {
+    /// The build to compare with
+    base_dir: PathBuf,
+    /// The changed build
+    new_dir: PathBuf,
+    /// A model whose tensors and real decode to compare [default: Llama-3.1-8B's shapes in every type]
+    model: Option<PathBuf>,
+    /// Only these weight types
+    #[arg(long = "type", value_name = "T", value_delimiter = ',', value_parser = Format::by_name)]
+    types: Vec<&'static Format>,
+    /// Tokens to multiply at once, up to 32
+    #[arg(long, value_name = "LIST", default_value = "1-8")]
+    batch: Batches,
+    /// Exit 1 only for a line that is slower by more than this
+    #[arg(long, value_name = "PCT", default_value = "0", value_parser = percentage)]
+    fail_slower: f64,
+    /// Seed of x and of generated weights
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    seed: u64,
+    #[command(flatten)]
+    effort: EffortArgs,
+    #[command(flatten)]
+    target: TargetArgs,
+    /// Write every line as CSV; - for standard output
+    #[arg(long, value_name = "PATH", help_heading = "Outputs")]
+    csv: Option<PathBuf>,
+    /// Save every line and sample, for `report`; - for standard output
+    #[arg(long, value_name = "PATH", help_heading = "Outputs")]
+    json: Option<PathBuf>,
+}
+
+pub(super) fn run(args: Args, ui: &Ui) -> Result<Status> {
+    let exports = ExportArgs::data_only(args.csv, args.json);
+    // Before a download, too, so that a bad output path does not cost one.
+    exports.check(&[])?;
+    let formats = match args.types.is_empty() {
+        true => FORMATS.to_vec(),
+        false => args.types,
+    };
+    let model = match &args.model {
+        Some(path) => open_model(path, ui)?,
+        None => layer_shapes(&formats)?,
+    };
+    let exports = exports.check(&model.files)?;
+    let builds = [("base", args.base_dir), ("new", args.new_dir)].map(|(label, folder)| Build {
+        label: label.into(),
+        folder,
+    });
+    let target = args.target.choose(ui)?;
+    let external = |Build { label, folder }| External::Ggml { label, folder };
+    let setup = Setup {
+        target,
+        externals: builds.clone().map(external).into(),
+        kernels: Filter::new(&["base", "base-*", "new", "new-*"].map(String::from))?,
+        clock: None,
+    };
+    let effort = Effort {
+        fail_slower_pct: args.fail_slower,
+        ..args.effort.effort()
+    };
+    let real = args.model.is_some().then(|| DecodePlan {
+        model: model.clone(),
+        builds: builds.into(),
+        target,
+        generation: Generation {
+            tokens: DECODED_TOKENS,
+            depth: 0,
+        },
+        effort,
+    });
+    let plan = Plan {
+        command: "ab",
+        models: vec![model],
+        batches: args.batch,
+        effort,
+        seed: args.seed,
+        ..Plan::default()
+    };
+    let run = export(exports, ui, || {
+        run::ab((&plan, &formats), &setup, real.as_ref(), ui)
+    })?;
+    match run.pairings.and_then(|pairings| pairings.answer()) {
+        Some(Answer::NoRegression) => Ok(Status::Fine),
+        Some(Answer::Regression) => Ok(Status::Fault),
+        Some(Answer::CannotTell) => Ok(Status::Unclear),
+        None => bail!("the two builds have none of these types in common on this device"),
+    }
+}
+
+/// Generated weights in the shapes of a layer of the default model.
+fn layer_shapes(formats: &[&'static Format]) -> Result<Model> {
+    let catalogue = Catalogue::load(&[])?;
+    let entry = catalogue.find(DEFAULT_MODEL)?;
+    let (width, ffn) = (entry.width, entry.ffn);
+    let [q, kv] = [entry.heads, entry.kv_heads].map(|heads| heads * entry.head_size);
+    let shapes = [
+        (q, width),
+        (kv, width),
+        (width, q),
+        (ffn, width),
+        (width, ffn),
+    ];
+    Ok(Model {
+        name: format!("a layer of {DEFAULT_MODEL}"),
+        ..Model::generated(&shapes, formats)?
+    })
+}

@@ -1,0 +1,39 @@
+//! The flags of every paired comparison.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+
+use crate::run::Effort;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Builds or --cu variants against each other")]
+pub struct EffortArgs {
+    /// Sample until each change is known this well [default: 0.5 on a GPU, 2 on a CPU]
+    #[arg(long, value_name = "PCT", value_parser = positive)]
+    precision: Option<f64>,
+    /// Stop after this long [default: 9 and 0.46 for each further line on a GPU, 28 and 3 on a CPU]
+    #[arg(long, value_name = "SECONDS", value_parser = positive)]
+    time: Option<f64>,
+}
+
+impl EffortArgs {
+    pub(super) fn effort(&self) -> Effort {
+        Effort {
+            precision_pct: self.precision,
+            time: self.time.map(Duration::from_secs_f64),
+            fail_slower_pct: 0.0,
+        }
+    }
+}
+
+pub(super) fn percentage(text: &str) -> Result<f64> {
+    let number = text.strip_suffix('%').unwrap_or(text).parse().ok();
+    let number = number.filter(|number| (0.0..1e9).contains(number));
+    number.context("expected a number that is not negative")
+}
+
+fn positive(text: &str) -> Result<f64> {
+    let number = percentage(text).ok().filter(|&number| number > 0.0);
+    number.context("expected a number above 0")
+}

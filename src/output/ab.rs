@@ -1,0 +1,256 @@
+//! The verdict of `ab`, its table for a pull request, and its CSV.
+
+use anyhow::Result;
+
+use super::document::Section;
+use super::units::{self, counted, figure, significant, some_of};
+use super::{Table, csv_cell};
+use crate::group::{distinct, grouped};
+use crate::record::{Answer, Pairing, Pairings, Run, Variant, Verdict};
+
+/// With no more rows than this, those that did not change are shown too.
+const FEW_ROWS: usize = 4;
+
+/// Rows with no verdict stand in the table only as long as it has fewer than this.
+const MOST_ROWS: usize = 14;
+
+/// The lines of one type and variant, by batch.
+type Row<'a> = (String, Vec<&'a Pairing>);
+
+pub fn summary(run: &Run, pairings: &Pairings) -> Section {
+    let mut section = Section::new(verdict(pairings));
+    section.text(setting(run));
+    let rows = grouped(&pairings.lines, |line| name(line));
+    let (skipped, rows): (Vec<Row>, Vec<Row>) =
+        (rows.into_iter()).partition(|(_, lines)| lines.iter().all(|line| line.is_skipped()));
+
+    let is_plain = |line: &&Pairing| verdict_of(line) == Some(Verdict::Same) || line.is_skipped();
+    let has_news = |line: &&Pairing| {
+        line.setback
+            .as_ref()
+            .is_some_and(|setback| setback.is_fault())
+            || matches!(verdict_of(line), Some(Verdict::Slower | Verdict::Faster))
+    };
+    let mut room =
+        MOST_ROWS.saturating_sub(rows.iter().filter(|row| row.1.iter().any(has_news)).count());
+    let (mut shown, mut same, mut unclear) = (Vec::new(), Vec::new(), Vec::new());
+    for row @ (name, lines) in &rows {
+        if rows.len() <= FEW_ROWS || lines.iter().any(has_news) || lines[0].subject == "decode" {
+            shown.push(row);
+        } else if lines.iter().all(is_plain) {
+            same.push(name);
+        } else if room > 0 && lines.iter().any(|line| line.change.is_some()) {
+            room -= 1;
+            shown.push(row);
+        } else {
+            unclear.push(name);
+        }
+    }
+    if !shown.is_empty() {
+        section.table(table(&shown, pairings));
+        section.text(
+            "Each cell has the change in time, half its interval, and the new build's % of the \
+             roof. The intervals hold together with 99% confidence.",
+        );
+    }
+    let folded = |what: &str, names: &[&String]| {
+        (!names.is_empty()).then(|| format!("{what}: {}", some_of(names, usize::MAX)))
+    };
+    let within = format!("The same within {}%", pairings.aim.precision_pct);
+    let mut notes = Vec::from_iter(folded(&within, &same));
+    notes.extend(folded("No verdict in the time given", &unclear));
+    let reason = |row: &&Row| {
+        row.1[0]
+            .setback
+            .as_ref()
+            .map(|setback| setback.note.clone())
+    };
+    if let Some(why) = skipped.first().as_ref().and_then(reason) {
+        let names = Vec::from_iter(skipped.iter().map(|row| &row.0));
+        notes.extend(folded("Skipped", &names).map(|list| format!("{list} (the first: {why})")));
+    }
+    let faults = Vec::from_iter(rows.iter().filter_map(fault));
+    section.short_list(faults, 3);
+    section.list(notes);
+    section.short_list(run.warnings.iter().map(|w| format!("Warning: {w}")), 3);
+    section
+}
+
+fn verdict_of(line: &Pairing) -> Option<Verdict> {
+    Some(line.change?.verdict)
+}
+
+fn name(line: &Pairing) -> String {
+    match line.variant {
+        _ if line.subject == "decode" => "real decode".into(),
+        Variant::Repacked => format!("{} repacked", line.type_name),
+        _ => line.type_name.clone(),
+    }
+}
+
+fn verdict(pairings: &Pairings) -> String {
+    let compared = Vec::from_iter(pairings.lines.iter().filter(|line| !line.is_skipped()));
+    let those = |is: &dyn Fn(&Pairing) -> bool| {
+        Vec::from_iter(compared.iter().copied().filter(|line| is(line)))
+    };
+    let names = |lines: &[&Pairing]| some_of(&distinct(lines.iter().map(|line| name(line))), 3);
+    let moved = |verdict: Verdict| {
+        let lines = those(&|line| verdict_of(line) == Some(verdict));
+        let changes = lines.iter().filter_map(|line| Some(line.change?.pct));
+        let most = changes.max_by(|a, b| a.abs().total_cmp(&b.abs()))?;
+        let bound = if lines.len() > 1 { "up to " } else { "" };
+        let (word, names) = (verdict.name(), names(&lines));
+        Some(format!("{word} in {names} ({bound}{most:+.1}% time)"))
+    };
+    let broken = those(&|line| line.setback.as_ref().is_some_and(|own| own.is_new));
+    let open = those(&|line| line.answer(pairings.aim) == Answer::CannotTell).len();
+    let mut findings =
+        Vec::from_iter((!broken.is_empty()).then(|| format!("wrong in {}", names(&broken))));
+    findings.extend(
+        [Verdict::Slower, Verdict::Faster]
+            .into_iter()
+            .filter_map(moved),
+    );
+    let of_all = counted(compared.len(), "line");
+    findings.extend((open > 0).then(|| format!("no verdict on {open} of {of_all}")));
+    let limit = pairings.aim.fail_slower_pct;
+    let answer = match pairings.answer() {
+        Some(Answer::Regression) => "Regression".into(),
+        Some(Answer::NoRegression) if limit > 0.0 => format!("No regression beyond {limit}%"),
+        Some(Answer::NoRegression) => "No regression".into(),
+        Some(Answer::CannotTell) => "Could not tell".into(),
+        None => return "Nothing could be compared".into(),
+    };
+    match findings.is_empty() {
+        true => format!("{answer}: right, and no change in {of_all}"),
+        false => format!("{answer}: {}", findings.join("; ")),
+    }
+}
+
+fn setting(run: &Run) -> String {
+    let roof = run.roofs.first();
+    let threads = roof.and_then(|roof| roof.threads);
+    let threads = threads.map_or(String::new(), |n| format!(", {}", counted(n, "thread")));
+    let gbps = roof.map_or(String::new(), |r| {
+        format!(", roof {} GB/s", figure(r.read_gbps))
+    });
+    let builds = run.peers.iter().map(|peer| {
+        let version = peer.commit.as_ref().or(peer.version.as_ref());
+        format!(
+            "{} {}",
+            peer.label,
+            version.map_or("of no known commit", |v| v)
+        )
+    });
+    let builds = Vec::from_iter(builds).join(", ");
+    let model = run.model.as_ref().map_or(String::new(), |model| {
+        format!(
+            " Shapes of {}, {} weights.",
+            model.name,
+            units::weights(model.weights)
+        )
+    });
+    format!(
+        "{}{threads}{gbps}. Builds: {builds}.{model}",
+        run.device.name
+    )
+}
+
+fn table(rows: &[&Row], pairings: &Pairings) -> Table {
+    let mut batches = distinct(pairings.lines.iter().map(|line| line.batch));
+    batches.sort();
+    let headings = batches.iter().map(|batch| format!("batch {batch}"));
+    let mut table = Table::default().left(["type"]).right(headings);
+    for (name, lines) in rows {
+        let at = |&batch: &usize| lines.iter().find(|line| line.batch == batch);
+        let cells = batches
+            .iter()
+            .map(|batch| at(batch).map_or(String::new(), |line| cell(line)));
+        table.push([name.clone()].into_iter().chain(cells));
+    }
+    table
+}
+
+fn cell(line: &Pairing) -> String {
+    match (&line.setback, line.change.zip(line.pct_roof())) {
+        (Some(own), _) if own.is_fault() && own.is_new => own.status.to_uppercase(),
+        (Some(own), _) if own.is_fault() => format!("base {}", own.status),
+        (Some(own), _) => own.status.clone(),
+        (None, None) => "not reached".into(),
+        (None, Some((change, pct_roof))) => {
+            let word = match change.verdict {
+                Verdict::Same => String::new(),
+                verdict => format!(" {}", verdict.name()),
+            };
+            let (pct, margin) = (change.pct, change.margin_pct());
+            format!("{pct:+.1} ±{margin:.1}%{word}, {pct_roof:.0}%")
+        }
+    }
+}
+
+fn fault((name, lines): &Row) -> Option<String> {
+    lines.iter().find_map(|line| {
+        let own = line.setback.as_ref().filter(|setback| setback.is_fault())?;
+        let whose = if own.is_new { &line.new } else { &line.base };
+        let (batch, status, note) = (line.batch, &own.status, &own.note);
+        Some(format!("{name}, batch {batch}: {whose} {status}, {note}"))
+    })
+}
+
+type Cell = fn(&Run, &Pairing) -> Option<String>;
+
+const COLUMNS: &[(&str, Cell)] = &[
+    ("model", |run, _| text(&run.model.as_ref()?.name)),
+    ("device", |run, _| text(&run.device.name)),
+    ("weights", |run, _| {
+        text(units::weights(run.model.as_ref()?.weights))
+    }),
+    ("threads", |_, line| Some(line.threads?.to_string())),
+    ("subject", |_, line| text(&line.subject)),
+    ("type", |_, line| text(&line.type_name)),
+    ("batch", |_, line| Some(line.batch.to_string())),
+    ("bytes", |_, line| Some(line.bytes.to_string())),
+    ("base", |_, line| text(&line.base)),
+    ("new", |_, line| text(&line.new)),
+    ("verdict", |_, line| match &line.setback {
+        Some(own) if own.is_fault() && !own.is_new => text(&format!("base {}", own.status)),
+        Some(own) => text(&own.status),
+        None => text(verdict_of(line).map_or("not reached", Verdict::name)),
+    }),
+    ("note", |_, line| text(&line.setback.as_ref()?.note)),
+    ("base_us", |_, line| real(line.change?.base_us)),
+    ("new_us", |_, line| real(line.change?.new_us)),
+    ("change_pct", |_, line| real(line.change?.pct)),
+    ("change_pct_low", |_, line| real(line.change?.pct_low)),
+    ("change_pct_high", |_, line| real(line.change?.pct_high)),
+    ("roof_gbps", |_, line| real(line.roof_gbps)),
+    ("pct_roof", |_, line| real(line.pct_roof()?)),
+    ("starts", |_, line| Some(line.starts_us.len().to_string())),
+    ("pairs", |_, line| {
+        Some(line.starts_us.iter().flatten().count().to_string())
+    }),
+    ("base_commit", |run, _| {
+        text(run.peers.first()?.commit.as_ref()?)
+    }),
+    ("new_commit", |run, _| {
+        text(run.peers.get(1)?.commit.as_ref()?)
+    }),
+];
+
+pub fn csv(run: &Run, pairings: &Pairings) -> Result<Vec<u8>> {
+    let mut writer = csv::Writer::from_writer(Vec::new());
+    writer.write_record(COLUMNS.iter().map(|(name, _)| name))?;
+    for line in &pairings.lines {
+        let cells = COLUMNS.iter().map(|(_, cell)| cell(run, line));
+        writer.write_record(cells.map(Option::unwrap_or_default))?;
+    }
+    Ok(writer.into_inner()?)
+}
+
+fn text(value: &str) -> Option<String> {
+    Some(csv_cell(value))
+}
+
+fn real(value: f64) -> Option<String> {
+    Some(significant(value, 7))
+}

@@ -1,0 +1,187 @@
+//! The whole comparison on a simulated machine, with virtual time.
+
+use std::cell::RefCell;
+use std::time::Duration;
+
+use anyhow::Result;
+use fastrand::Rng;
+
+use super::*;
+use crate::measure::{Calibrated, Timed};
+use crate::observer::Silent;
+use crate::random::normal;
+use crate::record::{Answer, Pairing, Pairings, Variant, Verdict};
+
+/// How a machine's times stray, each as a share.
+#[derive(Clone, Copy)]
+struct Noise {
+    drifts: bool,
+    sample: f64,
+    placement: f64,
+    /// The chance that a sample takes up to eight times as long.
+    stalls: f64,
+    /// The amplitude of a slow wave that moves every time.
+    wave: f64,
+}
+
+const BUSY_CPU: Noise = Noise {
+    drifts: true,
+    sample: 0.05,
+    placement: 0.01,
+    stalls: 0.08,
+    wave: 0.4,
+};
+
+const GPU: Noise = Noise {
+    drifts: false,
+    sample: 0.003,
+    placement: 0.001,
+    stalls: 0.01,
+    wave: 0.02,
+};
+
+struct Machine {
+    noise: Noise,
+    /// For each line, how much slower its new kernel is.
+    slowdowns: Vec<f64>,
+    /// Its random numbers, and the seconds that have passed.
+    state: RefCell<(Rng, f64)>,
+}
+
+struct Kernel<'a>(&'a Machine, f64);
+
+impl Timed for Kernel<'_> {
+    fn set_passes(&mut self, _: usize) -> Result<usize> {
+        Ok(1)
+    }
+
+    fn run(&mut self) -> Result<Duration> {
+        let (noise, (rng, now)) = (self.0.noise, &mut *self.0.state.borrow_mut());
+        let stall = if rng.f64() < noise.stalls { 7.0 } else { 0.0 };
+        let strays = noise.sample * f64::from(normal(rng)) + noise.wave * now.sin();
+        let seconds = self.1 * strays.exp() * (1.0 + stall * rng.f64());
+        *now += seconds;
+        Ok(Duration::from_secs_f64(seconds))
+    }
+}
+
+impl Arena for Machine {
+    fn elapsed(&self) -> Duration {
+        Duration::from_secs_f64(self.state.borrow().1)
+    }
+
+    fn restart(&mut self) {
+        self.state.get_mut().1 += 0.2;
+    }
+
+    fn sample(&mut self, heat: usize, sampler: &mut Sampler) -> Samples {
+        let ((rng, now), noise) = (self.state.get_mut(), self.noise);
+        let pass = if noise.drifts { 0.01 } else { 0.001 };
+        *now += 50.0 * pass;
+        sampler.rng = rng.fork();
+        let placed = |slowdown: f64| {
+            pass * (1.0 + slowdown) * (1.0 + noise.placement * f64::from(normal(rng)))
+        };
+        let mut kernels = [0.0, self.slowdowns[heat]]
+            .map(placed)
+            .map(|s| Kernel(self, s));
+        let mut sides = kernels
+            .each_mut()
+            .map(|timed| Calibrated { timed, passes: 1 });
+        let samples = sampler.rounds(&mut sides).into_iter();
+        samples.map(|times| Ok(times.unwrap())).collect()
+    }
+}
+
+/// The result, and the seconds that it took.
+fn simulate(noise: Noise, slowdowns: &[f64], limit: f64, time: u64, seed: u64) -> (Pairings, f64) {
+    let line = Pairing {
+        subject: "token".into(),
+        type_name: "q4_0".into(),
+        variant: Variant::Plain,
+        batch: 1,
+        threads: None,
+        base: "base".into(),
+        new: "new".into(),
+        bytes: 1,
+        roof_gbps: 1.0,
+        change: None,
+        setback: None,
+        starts_us: Vec::new(),
+    };
+    let mut lines = vec![line; slowdowns.len()];
+    let heats = Vec::from_iter((0..lines.len()).map(|line| line..line + 1));
+    let mut machine = Machine {
+        noise,
+        slowdowns: slowdowns.to_vec(),
+        state: RefCell::new((Rng::with_seed(seed), 0.0)),
+    };
+    let (rule, time) = (
+        Rule::new(noise.drifts, None, limit),
+        Duration::from_secs(time),
+    );
+    compare(&mut machine, (&mut lines, &heats), rule, time, &Silent);
+    let aim = rule.aim;
+    (Pairings { aim, lines }, machine.elapsed().as_secs_f64())
+}
+
+fn called(pairings: &Pairings, verdicts: &[Verdict]) -> Vec<usize> {
+    let is_called = |line: &Pairing| line.change.is_some_and(|c| verdicts.contains(&c.verdict));
+    let lines = pairings.lines.iter().enumerate();
+    lines
+        .filter(|(_, l)| is_called(l))
+        .map(|(i, _)| i)
+        .collect()
+}
+
+#[test]
+fn an_unchanged_kernel_passes_through_stalls_and_drift() {
+    for (noise, limit) in [(BUSY_CPU, 3.0), (GPU, 0.0)] {
+        let runs = Vec::from_iter((0..100).map(|seed| simulate(noise, &[0.0], limit, 25, seed).0));
+        let moved = |run: &&Pairings| !called(run, &[Verdict::Slower, Verdict::Faster]).is_empty();
+        assert!(runs.iter().filter(moved).count() <= 1);
+        let passed = |run: &&Pairings| run.answer() == Some(Answer::NoRegression);
+        assert!(runs.iter().filter(passed).count() >= 95);
+    }
+}
+
+#[test]
+fn a_small_slowdown_is_found_and_lies_in_its_interval() {
+    for (noise, slowdown, limit) in [(BUSY_CPU, 0.05, 3.0), (GPU, 0.01, 0.0)] {
+        let is_found = |&seed: &u64| {
+            let run = simulate(noise, &[slowdown], limit, 25, seed).0;
+            let change = run.lines[0].change.unwrap();
+            run.answer() == Some(Answer::Regression)
+                && (change.pct_low..change.pct_high).contains(&(100.0 * slowdown))
+        };
+        assert!((0..100).filter(is_found).count() >= 93);
+    }
+}
+
+#[test]
+fn one_slow_line_of_two_hundred_is_called_and_no_other() {
+    let mut slowdowns = [0.0; 200];
+    slowdowns[77] = 0.015;
+    for seed in 0..3 {
+        let (run, seconds) = simulate(GPU, &slowdowns, 0.0, 110, seed);
+        assert_eq!(called(&run, &[Verdict::Slower, Verdict::Faster]), [77]);
+        assert_eq!(called(&run, &[Verdict::Same]).len(), 199);
+        assert!(seconds < 110.0);
+    }
+}
+
+#[test]
+fn too_little_time_goes_to_some_lines_and_leaves_no_verdict_on_the_others() {
+    let (run, seconds) = simulate(BUSY_CPU, &[0.0; 50], 0.0, 20, 1);
+    assert!(seconds < 20.0, "{seconds}");
+    let starts = Vec::from_iter(run.lines.iter().map(|line| line.starts_us.len()));
+    assert!(starts[0] >= 3 && starts[49] == 0, "{starts:?}");
+    assert_eq!(run.answer(), Some(Answer::CannotTell));
+}
+
+#[test]
+fn a_change_far_beyond_any_placement_needs_one_start() {
+    let (run, _) = simulate(GPU, &[-0.5], 0.0, 25, 1);
+    assert_eq!(called(&run, &[Verdict::Faster]), [0]);
+    assert_eq!(run.lines[0].starts_us.len(), 1);
+}

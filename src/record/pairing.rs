@@ -1,0 +1,156 @@
+//! Kernels that were timed against each other, in pairs of samples.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Outcome, Variant};
+
+/// All of a run's paired comparisons.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Pairings {
+    pub aim: Aim,
+    pub lines: Vec<Pairing>,
+}
+
+/// What a comparison is to decide. Both are percentages of the base's time.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Aim {
+    /// The half-width at which an interval is narrow enough, and the least change that counts.
+    pub precision_pct: f64,
+    /// The largest slowdown that is no regression.
+    pub fail_slower_pct: f64,
+}
+
+/// Two kernels on one job.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Pairing {
+    /// A shape such as `4096x4096`, several of them with spaces between, `token` or `decode`.
+    pub subject: String,
+    #[serde(rename = "type")]
+    pub type_name: String,
+    pub variant: Variant,
+    pub batch: usize,
+    pub threads: Option<usize>,
+    /// Names in the run's kernels.
+    pub base: String,
+    pub new: String,
+    pub bytes: u64,
+    pub roof_gbps: f64,
+    /// `None` if it has no samples.
+    pub change: Option<Change>,
+    /// What took it out of the comparison.
+    pub setback: Option<Setback>,
+    /// For each start of the workers, the microseconds of the base and of the new kernel in each pair.
+    pub starts_us: Vec<Vec<[f64; 2]>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Setback {
+    /// Whether it befell the new kernel, and not the base.
+    pub is_new: bool,
+    /// `wrong`, `failed` or `skipped`.
+    pub status: String,
+    pub note: String,
+}
+
+impl Setback {
+    pub fn new(is_new: bool, outcome: &Outcome) -> Self {
+        Self {
+            is_new,
+            status: outcome.status().into(),
+            note: outcome.note().into(),
+        }
+    }
+
+    pub fn is_fault(&self) -> bool {
+        self.status != "skipped"
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Change {
+    pub base_us: f64,
+    pub new_us: f64,
+    /// How much longer the new kernel takes, and the interval of that.
+    pub pct: f64,
+    pub pct_low: f64,
+    pub pct_high: f64,
+    pub verdict: Verdict,
+}
+
+impl Change {
+    /// Half the interval.
+    pub fn margin_pct(&self) -> f64 {
+        (self.pct_high - self.pct_low) / 2.0
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Verdict {
+    Slower,
+    Faster,
+    Unclear,
+    Same,
+}
+
+impl Verdict {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Slower => "slower",
+            Self::Faster => "faster",
+            Self::Unclear => "unclear",
+            Self::Same => "same",
+        }
+    }
+}
+
+/// What a comparison says of the new kernel, the best first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Answer {
+    NoRegression,
+    CannotTell,
+    Regression,
+}
+
+impl Aim {
+    pub fn answer(self, change: &Change) -> Answer {
+        let limit = self.fail_slower_pct;
+        // No interval can hold an unchanged kernel to a limit that is finer than the precision.
+        let is_same = change.verdict == Verdict::Same && limit <= self.precision_pct;
+        if change.verdict == Verdict::Slower && change.pct > limit {
+            Answer::Regression
+        } else if change.pct_high <= limit || is_same {
+            Answer::NoRegression
+        } else {
+            Answer::CannotTell
+        }
+    }
+}
+
+impl Pairing {
+    /// Whether one of the two does not take the job, so that there is nothing to compare.
+    pub fn is_skipped(&self) -> bool {
+        self.setback.as_ref().is_some_and(|own| !own.is_fault())
+    }
+
+    /// The new kernel's.
+    pub fn pct_roof(&self) -> Option<f64> {
+        Some(self.bytes as f64 / self.change?.new_us / self.roof_gbps / 10.0)
+    }
+
+    pub fn answer(&self, aim: Aim) -> Answer {
+        match (&self.setback, &self.change) {
+            (Some(setback), _) if setback.is_fault() && setback.is_new => Answer::Regression,
+            (None, Some(change)) => aim.answer(change),
+            _ => Answer::CannotTell,
+        }
+    }
+}
+
+impl Pairings {
+    /// The worst of the lines that were not skipped, if there is one.
+    pub fn answer(&self) -> Option<Answer> {
+        let compared = self.lines.iter().filter(|line| !line.is_skipped());
+        compared.map(|line| line.answer(self.aim)).max()
+    }
+}

@@ -1,0 +1,282 @@
+//! `ab`: checks a new build of ggml, and times it against its base.
+
+use std::collections::HashMap;
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+
+use super::candidate::Candidate;
+use super::check::{CaseResult, check_kernels};
+use super::harness::KernelRef;
+use super::rivals::{Contest, Contests, Rivals, settle};
+use super::token::kernel_for;
+use super::{DecodePlan, Harness, Log, Plan, RoofMonitor, Setup, Unfinished, decode, empty_run};
+use crate::backend::Job;
+use crate::group::grouped;
+use crate::matrix::{Product, Shape};
+use crate::model::{HEAD, Tensor};
+use crate::observer::{Observer, Silent};
+use crate::quant::Format;
+use crate::record::{Dimensions, Outcome, Run, Variant};
+use crate::verify::cases::{at_batches, cases};
+use crate::verify::{Input, Reference};
+
+/// Larger cases of `check` are left out: the timed shapes are as large, and are checked too.
+const MOST_CASE_WEIGHTS: usize = 5 << 20;
+
+/// One type at one batch, under one variant of the builds.
+struct Line<'a> {
+    /// One of each shape.
+    tensors: &'a [&'a Tensor],
+    batch: usize,
+    rivals: &'a Rivals<'a>,
+}
+
+impl Line<'_> {
+    fn shapes(&self) -> impl Iterator<Item = Shape> {
+        let shapes = self.tensors.iter().flat_map(|tensor| tensor.shape());
+        shapes.map(|shape| shape.in_batch(self.batch))
+    }
+}
+
+/// Compares the two builds of `setup` on the tensors of the plan's model that are in `formats`, and
+/// then in real decode if that is planned. `--time` counts from `began`.
+pub fn ab(
+    (plan, formats): (&Plan, &[&'static Format]),
+    setup: &Setup,
+    real: Option<&DecodePlan>,
+    observer: &dyn Observer,
+) -> Result<Run> {
+    let began = Instant::now();
+    plan.check_files()?;
+    let gemvs = plan.models[0].gemvs();
+    let types = shapes_by_type(&gemvs, formats);
+    ensure!(
+        !types.is_empty(),
+        "the model has no tensor of these types that can be measured"
+    );
+
+    let harness = Harness::open(setup)?;
+    let mut run = empty_run(plan, &harness);
+    let mut log = Log {
+        run: &mut run,
+        observer,
+    };
+    let (roof, _) = RoofMonitor::measure(&harness, &mut log)?;
+    log.run.roofs.push(roof);
+    for tensor in &gemvs {
+        if let Err(why) = tensor.shape() {
+            log.warn(format!("{} is left out: {why}", tensor.type_name));
+        }
+    }
+    compare(&harness, plan, &types, began, &mut log);
+    log.note_device_state(&harness);
+    log.note_peers(&harness);
+    drop(harness);
+
+    let real = real.filter(|_| !observer.interrupted());
+    let decoded = plan
+        .check_files()
+        .and_then(|()| real.map(|real| decode(real, observer)).transpose());
+    match decoded {
+        Ok(Some(decoded)) => add_decode(&mut run, decoded),
+        Ok(None) => {}
+        Err(error) => return Err(Unfinished::keep(run, error)),
+    }
+    run.interrupted = observer.interrupted();
+    Ok(run)
+}
+
+/// For each type, a tensor of each shape. The head is left out of a type that the layers have too:
+/// once beside one of each, it would outweigh them all, though it is a small part of a token.
+fn shapes_by_type<'a>(gemvs: &[&'a Tensor], formats: &[&'static Format]) -> Vec<Vec<&'a Tensor>> {
+    let measurable = gemvs.iter().filter_map(|&t| Some((t.shape().ok()?, t)));
+    let wanted = measurable.filter(|(shape, _)| formats.contains(&shape.format));
+    let firsts = grouped(wanted, |&(shape, _)| shape).into_iter();
+    let types = grouped(firsts.map(|(_, alike)| alike[0]), |(shape, _)| shape.format);
+    let of_type = |(_, own): (_, Vec<(Shape, &'a Tensor)>)| {
+        let tensors = own.iter().map(|&(_, tensor)| tensor);
+        (tensors.filter(|tensor| tensor.role != HEAD || own.len() == 1)).collect()
+    };
+    types.into_iter().map(of_type).collect()
+}
+
+fn compare(harness: &Harness, plan: &Plan, types: &[Vec<&Tensor>], began: Instant, log: &mut Log) {
+    let mut groups = Rivals::among(harness);
+    groups.retain(|rivals| rivals.variant != Variant::Fused);
+    let mut lines = Vec::new();
+    for tensors in types {
+        for rivals in &groups {
+            let at = |batch| Line {
+                tensors,
+                batch,
+                rivals,
+            };
+            // A type that neither build repacks has been compared as it is.
+            let is_own = |side: &&KernelRef| {
+                let backend = &harness.backends[side.backend];
+                at(1)
+                    .shapes()
+                    .any(|shape| backend.supports(side.index, shape).is_ok())
+            };
+            if rivals.variant == Variant::Plain || rivals.sides.iter().any(is_own) {
+                lines.extend(plan.batches.iter().map(at));
+            }
+        }
+    }
+    let heat = |line: &Line| {
+        let name = |tensor: &&Tensor| {
+            let (experts, rows, cols) = (tensor.experts_used, tensor.rows, tensor.cols);
+            Dimensions {
+                experts,
+                rows,
+                cols,
+            }
+            .to_string()
+        };
+        let subject = Vec::from_iter(line.tensors.iter().map(name)).join(" ");
+        let bytes: usize = line.shapes().map(|shape| shape.read_bytes()).sum();
+        let type_name = &line.tensors[0].type_name;
+        (line.rivals).lines(log.run, &subject, type_name, (line.batch, bytes as u64))
+    };
+    let heats = Vec::from_iter(lines.iter().map(heat));
+    let mut maker = Maker {
+        harness,
+        plan,
+        new_build: groups[0].sides[1].backend,
+        faults: HashMap::new(),
+        products: HashMap::new(),
+    };
+    let make = |heat: usize| maker.contest(&lines[heat]);
+    let mut arena = Contests::new(harness, log.run, heats.len(), began, make);
+    settle(&mut arena, heats, plan.effort, log);
+    log.note_idle_starts(arena.from_idle);
+}
+
+/// Makes contests, and keeps what the batches of a type share.
+struct Maker<'a> {
+    harness: &'a Harness,
+    plan: &'a Plan,
+    /// Among the harness's back ends.
+    new_build: usize,
+    /// Where the new build fails `check`.
+    faults: HashMap<&'static Format, Vec<CaseResult>>,
+    /// By shape, with their references at the largest batch if they are dense.
+    products: HashMap<Shape, Result<(Product, Vec<Reference>), String>>,
+}
+
+impl Maker<'_> {
+    fn contest(&mut self, line: &Line) -> Contest {
+        let harness = self.harness;
+        let candidate = |side: &&KernelRef| {
+            let kernel = |shape| {
+                (
+                    kernel_for(harness, side, shape).unwrap_or(side.index),
+                    shape,
+                )
+            };
+            Candidate::new(harness, side.backend, line.shapes().map(kernel))
+        };
+        let mut sides = Vec::from_iter(line.rivals.sides.iter().map(candidate));
+        if sides[1].is_ok()
+            && let Some(fault) = self.fault(line)
+        {
+            sides[1] = Err(fault);
+        }
+        let mut products = Vec::new();
+        if sides.iter().all(Result::is_ok) {
+            let made = line
+                .tensors
+                .iter()
+                .map(|tensor| self.product(tensor, line.batch));
+            match made.collect() {
+                Ok(made) => products = made,
+                Err(why) => sides[0] = Err(Outcome::Skipped(why)),
+            }
+        }
+        let (products, references) = products.into_iter().unzip();
+        Contest {
+            job: Job::cold(products, harness.clock),
+            references,
+            sides,
+        }
+    }
+
+    /// The first case of `check` that the new build fails in this type and batch. A fault of its
+    /// fused kernel counts against the plain one.
+    fn fault(&mut self, line: &Line) -> Option<Outcome> {
+        let format = line.shapes().next()?.format;
+        let faults = self.faults.entry(format).or_insert_with(|| {
+            let mut small = cases(format);
+            small.retain(|case| !case.extreme && case.weights() <= MOST_CASE_WEIGHTS);
+            let cases = at_batches(&small, &Vec::from_iter(self.plan.batches.iter()));
+            let is_new = |entry: &&KernelRef| entry.backend == self.new_build;
+            let kernels = Vec::from_iter(self.harness.competing().filter(is_new));
+            let mut results =
+                check_kernels(self.harness, &kernels, &cases, self.plan.seed, &Silent);
+            results.retain(CaseResult::is_fatal);
+            results
+        });
+        let repacks = |variant| variant == Variant::Repacked;
+        let fault = faults.iter().find(|fault| {
+            fault.batch == line.batch
+                && repacks(fault.kernel.variant) == repacks(line.rivals.variant)
+        })?;
+        let note = |note| format!("case {}: {note}", fault.case);
+        Some(match fault.outcome.as_ref()? {
+            Outcome::Wrong(what) => Outcome::Wrong(note(what.as_str())),
+            other => Outcome::Failed(note(other.note())),
+        })
+    }
+
+    fn product(
+        &mut self,
+        tensor: &Tensor,
+        batch: usize,
+    ) -> Result<(Product, Vec<Reference>), String> {
+        let (shape, seed) = (tensor.shape()?, self.plan.seed);
+        let references = |product: &Product| {
+            let [exact, timed] = Input::pair(product.shape.x_len(), seed);
+            let references = Reference::of(product, &[&exact.x, &timed.x]);
+            references[0].require_finite().map(|()| references)
+        };
+        let make = || {
+            let largest = self
+                .plan
+                .batches
+                .iter()
+                .max()
+                .filter(|_| shape.experts.is_none());
+            let mut product = self.harness.product(tensor, largest.unwrap_or(1), seed)?;
+            product.weights = product
+                .weights
+                .shared()
+                .map_err(|error| format!("{error:#}"))?;
+            Ok((product.clone(), references(&product)?))
+        };
+        let (product, known) = self.products.entry(shape).or_insert_with(make).clone()?;
+        let product = product.in_batch(batch, seed);
+        // A smaller batch of a dense product is the first columns of a larger one.
+        let first = |reference: &Reference| Reference {
+            y: reference.y[..product.shape.y_len()].to_vec(),
+        };
+        let own = match shape.experts {
+            None => known.iter().map(first).collect(),
+            Some(_) => references(&product)?,
+        };
+        Ok((product, own))
+    }
+}
+
+fn add_decode(run: &mut Run, decoded: Run) {
+    run.settings.generation = decoded.settings.generation;
+    (run.rows, run.decodes) = (decoded.rows, decoded.decodes);
+    if let Some((own, more)) = run.pairings.as_mut().zip(decoded.pairings) {
+        own.lines.extend(more.lines);
+    }
+    for warning in decoded.warnings {
+        if !run.warnings.contains(&warning) {
+            run.warnings.push(warning);
+        }
+    }
+}
