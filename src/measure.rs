@@ -10,7 +10,7 @@ use crate::stats::Estimate;
 use crate::unsupported::Unsupported;
 
 /// The fewest samples whose range is a 95% interval for their median.
-const FEWEST_ROUNDS: usize = 6;
+pub const FEWEST_ROUNDS: usize = 6;
 
 /// Something that can be timed.
 pub trait Timed {
@@ -70,7 +70,7 @@ pub struct Policy {
     tight: f64,
     /// Whether all are sampled until all have enough, as it must where the device's speed drifts.
     together: bool,
-    /// Sampling stops anyway when the samples add up to this for each candidate.
+    /// A candidate stops anyway when its own samples add up to this.
     budget: Duration,
 }
 
@@ -84,6 +84,15 @@ impl Policy {
             tight: if drifts { 0.02 } else { 0.005 },
             together: drifts,
             budget: 8 * sample,
+        }
+    }
+
+    /// With this many rounds and no more: for a figure that is one of many, or that little rests on.
+    pub fn with_rounds(self, rounds: usize) -> Self {
+        Self {
+            min_rounds: rounds,
+            max_rounds: rounds,
+            ..self
         }
     }
 
@@ -136,25 +145,17 @@ impl Policy {
     pub fn sample(&self, candidates: &mut [Calibrated]) -> Vec<Result<Vec<f64>>> {
         let mut samples: Vec<Result<Vec<f64>>> =
             candidates.iter().map(|_| Ok(Vec::new())).collect();
-        let mut spent = Duration::ZERO;
+        let mut spent = vec![Duration::ZERO; candidates.len()];
         for round in 0..self.max_rounds {
-            let unsettled = |times: &Result<Vec<f64>>| {
-                let loose = |times| Estimate::of(times).spread() > self.tight;
-                times
-                    .as_deref()
-                    .is_ok_and(|times| round < self.min_rounds || loose(times))
-            };
-            let mut due: Vec<usize> = (0..candidates.len())
-                .filter(|&i| unsettled(&samples[i]))
-                .collect();
-            let spent_out =
-                round >= self.min_rounds && spent >= self.budget * candidates.len() as u32;
-            if due.is_empty() || spent_out {
+            let is_early = round < self.min_rounds;
+            let may_go_on = |&i: &usize| samples[i].is_ok() && (is_early || spent[i] < self.budget);
+            let is_loose = |times: &Vec<f64>| is_early || Estimate::of(times).spread() > self.tight;
+            let is_unsettled = |&i: &usize| samples[i].iter().any(is_loose);
+            let mut due = Vec::from_iter((0..candidates.len()).filter(may_go_on));
+            if !due.iter().any(is_unsettled) {
                 break;
             }
-            if self.together {
-                due = (0..candidates.len()).collect();
-            }
+            due.retain(|i| self.together || is_unsettled(i));
             // Each round starts one candidate later, so that none is always first.
             let first = round % due.len();
             due.rotate_left(first);
@@ -164,7 +165,7 @@ impl Policy {
                 };
                 match candidate.timed.run() {
                     Ok(time) => {
-                        spent += time;
+                        spent[index] += time;
                         times.push(time.as_secs_f64() * 1e6 / candidate.passes as f64);
                     }
                     Err(error) => samples[index] = Err(error),
@@ -241,8 +242,14 @@ mod tests {
         let samples = race(&[|_| Some(5.0), |run| Some(5.0 + f64::from(run % 3) / 10.0)]);
         let counts = Vec::from_iter(samples.iter().flatten().map(Vec::len));
         assert_eq!(counts[0], 6);
-        // The two share a budget of sixteen samples, and a sample falls a little short of its aim.
-        assert!((16..=18).contains(&(counts[0] + counts[1])), "{counts:?}");
+        // The budget is eight samples, and a sample falls a little short of its aim.
+        assert!((8..=9).contains(&counts[1]), "{counts:?}");
+    }
+
+    #[test]
+    fn a_slow_kernel_spends_no_other_s_budget() {
+        let samples = race(&[|_| Some(9e4), |run| Some(5.0 + f64::from(run % 3) / 10.0)]);
+        assert!(samples[1].as_ref().unwrap().len() >= 8);
     }
 
     #[test]

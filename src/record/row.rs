@@ -69,6 +69,8 @@ pub struct Timing {
     pub samples_us: Vec<f64>,
     pub passes: usize,
     pub roof_gbps: f64,
+    /// Where the roof drifts: what it was when this was measured, and what the diagnosis rests on.
+    pub roof_then_gbps: Option<f64>,
     /// A read-only kernel of the same bytes, launched plainly.
     pub read_us: Option<f64>,
     /// Against the f64 reference, or for a real token the CPU back end's logits; `None` when that
@@ -222,6 +224,8 @@ struct Columns {
     diagnosis: Option<Diagnosis>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     energy: Option<Energy>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    roof_then_gbps: Option<f64>,
     /// Files of release 0.1.0 have none.
     batch: Option<NonZeroUsize>,
 }
@@ -240,6 +244,7 @@ impl From<Row> for Columns {
             us_high: timing.map(|timing| timing.us_high),
             gbps: row.gbps(),
             roof_gbps: timing.map(|timing| timing.roof_gbps),
+            roof_then_gbps: timing.and_then(|timing| timing.roof_then_gbps),
             pct_roof: row.pct_roof(),
             read_us: timing.and_then(|timing| timing.read_us),
             nmse: timing.and_then(|timing| timing.nmse),
@@ -278,6 +283,7 @@ impl TryFrom<Columns> for Row {
                 us_low: positive("us_low", stored.us_low)?,
                 us_high: positive("us_high", stored.us_high)?,
                 roof_gbps: positive("roof_gbps", stored.roof_gbps)?,
+                roof_then_gbps: stored.roof_then_gbps,
                 samples_us: stored.samples_us,
                 passes: stored.passes.unwrap_or(1),
                 read_us: stored.read_us,

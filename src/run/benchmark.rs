@@ -112,8 +112,19 @@ impl Benchmark<'_> {
             .into_iter()
             .enumerate();
         let calibrate_and_check = |(index, prepared): (usize, Prepared)| {
-            let calibrate = |timed: &mut dyn Timed| self.policy.calibrate(timed);
-            self.calibrate_and_check(prepared?, calibrate, index < count)
+            let (candidate, workload) = prepared?;
+            let like = candidate
+                .identity(self.job)
+                .filter(|_| self.names.is_empty());
+            let known = like.and_then(|like| harness.passes.borrow().get(&like).copied());
+            let calibrate = |timed: &mut dyn Timed| match known {
+                Some(passes) => timed.set_passes(passes),
+                None => self.policy.calibrate(timed),
+            };
+            let ready =
+                self.calibrate_and_check((candidate, workload), calibrate, index < count)?;
+            (harness.passes.borrow_mut()).extend(like.map(|like| (like, ready.passes)));
+            Ok(ready)
         };
         let mut all_ready: Vec<Result<Ready, Outcome>> =
             prepared.map(calibrate_and_check).collect();

@@ -2,7 +2,7 @@
 
 use anyhow::Error;
 
-use super::Harness;
+use super::harness::{Harness, Identity};
 use crate::backend::{
     Assignment, Backend, Job, Precision, Unsupported, Workload, require_one_token,
 };
@@ -57,6 +57,14 @@ impl Candidate {
             fusions,
             bytes,
         })
+    }
+
+    /// `None` unless the job has one product.
+    pub fn identity(&self, job: &Job) -> Option<Identity> {
+        let [kernel] = self.assignment[..] else {
+            return None;
+        };
+        Some((self.backend, kernel, job.products[0].shape, job.cache))
     }
 
     /// The candidate that runs every product of `job` with one kernel.

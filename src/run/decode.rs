@@ -73,6 +73,7 @@ pub fn decode(plan: &DecodePlan, observer: &dyn Observer) -> Result<Run> {
     };
     decoder.measure();
     decoder.compare();
+    decoder.monitor.conclude(decoder.log.run);
     let place = |label: &str| labels.iter().position(|known| *known == label);
     run.rows.sort_by_key(|row| place(row.kernel_name()));
     run.interrupted = observer.interrupted();

@@ -1,6 +1,7 @@
 //! One device, with every kernel that is to run on it.
 
-use std::collections::HashSet;
+use std::cell::RefCell;
+use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -29,6 +30,9 @@ pub struct Setup {
     pub clock: Option<Clock>,
 }
 
+/// A back end, its kernel, and all that sets that kernel's time on one product.
+pub type Identity = (usize, usize, Shape, Cache);
+
 /// A kernel, and where to find it.
 pub struct KernelRef {
     /// Indices into [`Harness::backends`], and into that back end's kernels.
@@ -52,6 +56,8 @@ pub struct Harness {
     pub entries: Vec<KernelRef>,
     /// The read-only kernels, the device's own first.
     pub readers: Vec<KernelRef>,
+    /// The passes that fill a sample, so that each shape is calibrated once.
+    pub passes: RefCell<HashMap<Identity, usize>>,
 }
 
 impl Harness {
@@ -91,6 +97,7 @@ impl Harness {
             clock,
             entries,
             readers,
+            passes: RefCell::default(),
         })
     }
 

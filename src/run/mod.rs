@@ -166,6 +166,7 @@ fn measure_setup(
         scheduler.settle_rivals(&mut log);
     }
     log.note_peers(&harness);
+    scheduler.roof_monitor.conclude(log.run);
     Ok(())
 }
 

@@ -1,57 +1,89 @@
 //! Measures the roof that rows are held to.
 
+use std::time::{Duration, Instant};
+
 use anyhow::{Context, Result};
 
 use super::{Harness, Log};
 use crate::backend::Stream;
 use crate::measure::{Calibrated, Policy};
 use crate::observer::Unit;
-use crate::record::{Rate, Roof};
-use crate::stats::Estimate;
+use crate::record::{Outcome, Rate, Roof, Run};
+use crate::stats::{Estimate, median};
 
-/// How many readers are sampled again in every benchmark, where the device drifts.
+/// How many readers are sampled again during a run, where the device drifts.
 const KEPT_READERS: usize = 2;
+
+/// How many of them get full samples, after all have had a few short ones.
+const FINALISTS: usize = 3;
+
+/// How long such a roof is trusted.
+const FRESH_FOR: Duration = Duration::from_secs(1);
 
 /// The roof, and on a device where it drifts, the readers that follow it.
 pub struct RoofMonitor {
+    /// The latest, and when it was measured.
     rate: Rate,
+    measured: Instant,
+    /// Every rate since the first.
+    later_gbps: Vec<f64>,
     readers: Vec<Stream>,
 }
 
 impl RoofMonitor {
     pub(super) fn measure(harness: &Harness, log: &mut Log) -> Result<(Roof, Self)> {
         log.observer.stage("roof", 2, Unit::Items);
-        let policy = harness.policy.headline();
-        let copy = rates(&mut [harness.device.copier(harness.clock)?], policy)?.remove(0);
+        let (policy, drifts) = (harness.policy.headline(), harness.info.kind.drifts());
+        // A roof that drifts is measured again as the rows are, so the first may be brief.
+        let is_brief = drifts && log.run.model.is_some();
+        let brief = |rounds| {
+            if is_brief {
+                policy.with_rounds(rounds)
+            } else {
+                policy
+            }
+        };
+        let copy = rates(&mut [harness.device.copier(harness.clock)?], brief(1))?.remove(0);
         log.observer.advance(1);
         let mut readers = harness.device.readers(harness.clock)?;
-        let rates = rates(&mut readers, policy).context("cannot measure the roof")?;
+        let mut also_ran = Vec::new();
+        if is_brief {
+            let trial = rates(&mut readers, harness.policy.with_rounds(5))?;
+            (also_ran, readers) = ranked(trial, readers);
+            readers.truncate(FINALISTS);
+            also_ran.drain(..readers.len());
+        }
+        let rates = rates(&mut readers, brief(9)).context("cannot measure the roof")?;
         log.note_device_state(harness);
 
-        let mut ranked: Vec<_> = rates.iter().cloned().zip(readers).collect();
-        ranked.sort_by(|a, b| b.0.gbps.total_cmp(&a.0.gbps));
-        let rate = ranked[0].0.clone();
+        let (best, mut readers) = ranked(rates.clone(), readers);
+        let rate = best[0].clone();
         if harness.info.pin_gbps.is_some_and(|pin| rate.gbps > pin) {
             log.warn(format!(
                 "the roof is above the pin rate: {} read from a cache",
                 rate.name
             ));
         }
-
-        let drifts = harness.info.kind.drifts();
-        ranked.truncate(if drifts { KEPT_READERS } else { 0 });
+        readers.truncate(if drifts { KEPT_READERS } else { 0 });
         let roof = Roof {
             threads: harness.threads,
-            read_gbps: rate.gbps,
+            read_gbps: also_ran
+                .iter()
+                .fold(rate.gbps, |most, own| own.gbps.max(most)),
             copy_gbps: copy.gbps,
-            readers: rates,
+            readers: [rates, also_ran].concat(),
         };
-        let readers = ranked.into_iter().map(|(_, reader)| reader).collect();
-        Ok((roof, Self { rate, readers }))
+        let monitor = Self {
+            rate,
+            measured: Instant::now(),
+            later_gbps: Vec::new(),
+            readers,
+        };
+        Ok((roof, monitor))
     }
 
-    /// Samples `candidates` with the roof's readers between them. Returns the candidates' samples,
-    /// and the roof while they were taken.
+    /// Samples `candidates`, with the roof's readers between them unless the roof is fresh. Returns
+    /// the candidates' samples, and the roof of that time.
     pub fn sample<'a>(
         &'a mut self,
         mut candidates: Vec<Calibrated<'a>>,
@@ -59,7 +91,8 @@ impl RoofMonitor {
     ) -> (Vec<Result<Vec<f64>>>, Rate) {
         let count = candidates.len();
         let mut streams = Vec::new();
-        for Stream { name, bytes, timed } in &mut self.readers {
+        let is_due = self.measured.elapsed() > FRESH_FOR;
+        for Stream { name, bytes, timed } in self.readers.iter_mut().filter(|_| is_due) {
             if let Ok(passes) = policy.calibrate(&mut **timed) {
                 streams.push((name.as_str(), *bytes));
                 let timed = &mut **timed;
@@ -69,9 +102,45 @@ impl RoofMonitor {
         let mut samples = policy.sample(&mut candidates);
         let readers = streams.into_iter().zip(samples.split_off(count));
         let rates = readers.filter_map(|((name, bytes), us)| Some(rate(name, bytes, &us.ok()?)));
-        let best = rates.max_by(|a, b| a.gbps.total_cmp(&b.gbps));
-        (samples, best.unwrap_or_else(|| self.rate.clone()))
+        if let Some(best) = rates.max_by(|a, b| a.gbps.total_cmp(&b.gbps)) {
+            self.later_gbps.push(best.gbps);
+            (self.rate, self.measured) = (best, Instant::now());
+        }
+        (samples, self.rate.clone())
     }
+
+    /// Holds all rows of the run's last roof to one rate, so that equal times get equal shares of
+    /// it: the first, or the median of the later ones if that is higher.
+    pub fn conclude(&self, run: &mut Run) {
+        let Some(roof) = run.roofs.last_mut().filter(|_| !self.readers.is_empty()) else {
+            return;
+        };
+        if !self.later_gbps.is_empty() {
+            roof.read_gbps = roof.read_gbps.max(median(&self.later_gbps));
+        }
+        for row in &mut run.rows {
+            if let Outcome::Ok(timing) = &mut row.outcome
+                && row.conditions.threads == roof.threads
+            {
+                timing.roof_then_gbps =
+                    Some(std::mem::replace(&mut timing.roof_gbps, roof.read_gbps));
+            }
+        }
+        let lines = run
+            .pairings
+            .iter_mut()
+            .flat_map(|pairings| &mut pairings.lines);
+        for line in lines.filter(|line| line.threads == roof.threads) {
+            line.roof_gbps = roof.read_gbps;
+        }
+    }
+}
+
+/// Both lists, the fastest first.
+fn ranked(rates: Vec<Rate>, readers: Vec<Stream>) -> (Vec<Rate>, Vec<Stream>) {
+    let mut pairs = Vec::from_iter(rates.into_iter().zip(readers));
+    pairs.sort_by(|a, b| b.0.gbps.total_cmp(&a.0.gbps));
+    pairs.into_iter().unzip()
 }
 
 fn rates(streams: &mut [Stream], policy: Policy) -> Result<Vec<Rate>> {

@@ -13,6 +13,7 @@ use super::roof::RoofMonitor;
 use super::{Harness, Log, Plan};
 use crate::backend::Job;
 use crate::matrix::{Product, Shape};
+use crate::measure::FEWEST_ROUNDS;
 use crate::model::{Tensor, type_name};
 use crate::observer::Unit;
 use crate::record::{
@@ -118,7 +119,14 @@ impl<'a> Scheduler<'a> {
             inputs: &self.inputs(job.x_len()),
             references: &references.collect::<Vec<_>>(),
             names: &names.filter(|_| is_token).collect::<Vec<_>>(),
-            policy: if is_token { policy.headline() } else { policy },
+            policy: match job
+                .shapes()
+                .all(|shape| self.per_shape.contains_key(&shape))
+            {
+                _ if is_token => policy.headline(),
+                true => policy.with_rounds(FEWEST_ROUNDS),
+                false => policy,
+            },
             meter: self.meter.as_ref().filter(|_| metered),
         };
         benchmark.run(self.harness, &mut self.roof_monitor, candidates)

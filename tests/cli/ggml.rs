@@ -1,5 +1,6 @@
 //! `--ggml`: loading builds, surviving their faults, and real builds.
 
+mod ab;
 mod faults;
 mod loading;
 mod real;

@@ -4,7 +4,7 @@ use bytemuck::cast_slice;
 
 use super::blocks::{Block, STRETCH};
 use super::cache::LINE;
-use super::chunks::Chunks;
+use super::chunks::{Chunks, nth};
 use super::simd::Narrow;
 
 /// Values behind each of [`XBlock::half_sums`].
@@ -17,6 +17,8 @@ pub struct Scratch {
     scales: Vec<f32>,
     sums: Vec<i32>,
     half_sums: Vec<[i16; 2]>,
+    /// A batch's columns, block by block.
+    interleaved: Vec<f32>,
 }
 
 #[derive(Clone, Copy)]
@@ -42,19 +44,42 @@ pub struct XBlock<'a> {
 }
 
 impl Scratch {
-    pub fn new(cols: usize) -> Self {
+    pub fn new(cols: usize, batch: usize) -> Self {
+        let cols = cols * batch;
         // Ones, so that the pages are faulted in before anything is timed.
         Self {
             quants: vec![1; cols + LINE],
             scales: vec![1.0; cols / STRETCH],
             sums: vec![1; cols / HALF],
             half_sums: vec![[1; 2]; cols / STRETCH],
+            interleaved: vec![1.0; if batch > 1 { cols } else { 0 }],
         }
+    }
+
+    /// Block `b` of column `c` becomes block `b * xs.len() + c`.
+    #[inline(always)]
+    pub fn quantize_columns<S: Narrow, B: Block>(&mut self, s: S, xs: &[&[f32]]) -> Quantized<'_> {
+        let mut all = std::mem::take(&mut self.interleaved);
+        let len = xs.len() * xs[0].len();
+        for (place, blocks) in all[..len].chunks_exact_mut(xs.len() * B::LEN).enumerate() {
+            for (block, x) in blocks.chunks_exact_mut(B::LEN).zip(xs) {
+                block.copy_from_slice(nth(x, place, B::LEN));
+            }
+        }
+        self.fill::<S, B>(s, &all[..len]);
+        self.interleaved = all;
+        self.view::<B>(len / B::LEN)
     }
 
     #[inline(always)]
     pub fn quantize<S: Narrow, B: Block>(&mut self, s: S, x: &[f32]) -> Quantized<'_> {
-        let (blocks, aligned) = (x.len() / B::LEN, self.quants.as_ptr().align_offset(LINE));
+        self.fill::<S, B>(s, x);
+        self.view::<B>(x.len() / B::LEN)
+    }
+
+    #[inline(always)]
+    fn fill<S: Narrow, B: Block>(&mut self, s: S, x: &[f32]) {
+        let aligned = self.quants.as_ptr().align_offset(LINE);
         let quants = &mut self.quants[aligned..];
         for (x, scale) in x.chunks_exact(B::LEN).zip(&mut self.scales) {
             // The floor keeps the inverse finite, and unlike `max` it lets a NaN through.
@@ -73,6 +98,11 @@ impl Scratch {
         for (sum, halves) in self.sums.iter_mut().zip(spans) {
             *sum = factor * halves.iter().map(|&half| i32::from(half)).sum::<i32>();
         }
+    }
+
+    #[inline(always)]
+    fn view<B: Block>(&self, blocks: usize) -> Quantized<'_> {
+        let quants = &self.quants[self.quants.as_ptr().align_offset(LINE)..];
         Quantized {
             blocks,
             quants: Chunks::new(quants, blocks, B::LEN),

@@ -11,6 +11,7 @@ use super::layout::Layout;
 use super::machine::Machine;
 use super::pages::Pages;
 use crate::backend::cold::{HOST_GAP, Ring};
+use crate::group::distinct;
 use crate::matrix::Product;
 use crate::record::Cache;
 
@@ -57,11 +58,12 @@ impl Image {
         for ((product, layout), place) in products.iter().zip(layouts).zip(&places) {
             let Some(layout) = layout else { continue };
             let group_bytes = layout.group_bytes(product.shape);
+            let matrices = distinct(product.chosen.iter().copied());
             machine
                 .pool()
                 .fill(&mut pages[place.clone()], group_bytes, |first, part| {
                     for (index, group) in (first..).zip(part.chunks_exact_mut(group_bytes)) {
-                        layout.write_group(product, index, group);
+                        layout.write_group(product, &matrices, index, group);
                     }
                     cache::flush(part);
                 })?;

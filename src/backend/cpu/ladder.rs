@@ -3,6 +3,7 @@
 use super::activations::Scratch;
 use super::blocks::{self, Block, Float};
 use super::layout::Layout;
+use super::rungs::batch::{self, Batch};
 use super::rungs::{Task, int8, prefetch_is_costly, read, repack, scalar, simd};
 use super::simd::{Isa, Simd, for_isa};
 use crate::backend::Precision;
@@ -46,6 +47,8 @@ type Run = fn(Task, &mut Scratch);
 #[derive(Clone, Copy)]
 pub struct Routine {
     pub run: Run,
+    /// For several columns, if it takes a batch.
+    pub run_batch: Option<fn(Batch, &mut Scratch)>,
     pub layout: Layout,
     pub precision: Precision,
 }
@@ -54,9 +57,15 @@ impl Routine {
     fn on_rows(precision: Precision, run: Run) -> Self {
         Self {
             run,
+            run_batch: None,
             layout: Layout::Rows,
             precision,
         }
+    }
+
+    fn or_batch(self, run: fn(Batch, &mut Scratch)) -> Self {
+        let run_batch = Some(run);
+        Self { run_batch, ..self }
     }
 }
 
@@ -97,7 +106,8 @@ fn routine<S: Simd>(rung: Rung, format: &Format) -> Option<Routine> {
     let code = match (rung, format.name) {
         (Rung::Scalar, _) => return Some(Routine::on_rows(Precision::F32, scalar::run)),
         (Rung::Read, _) => {
-            return Some(Routine::on_rows(Precision::F32, read::run::<S>));
+            let routine = Routine::on_rows(Precision::F32, read::run::<S>);
+            return Some(routine.or_batch(|batch, _| read::typical::<S>(batch.weights)));
         }
         (_, "q8_0") => quantized::<S, blocks::Q8_0>,
         (_, "q4_0") => quantized::<S, blocks::Q4_0>,
@@ -129,9 +139,11 @@ fn recoded<S: Simd, B: Block, T: Block>(rung: Rung) -> Routine {
     match rung {
         Rung::Simd => Routine::on_rows(Precision::F32, simd::run::<S::Narrow, B>),
         Rung::Int8 => Routine::on_rows(Precision::Int8, int8::run::<S::Narrow, B, 1, 0>),
-        Rung::Rows => Routine::on_rows(Precision::Int8, int8::run::<S::Narrow, B, STREAMS, AHEAD>),
+        Rung::Rows => Routine::on_rows(Precision::Int8, int8::run::<S::Narrow, B, STREAMS, AHEAD>)
+            .or_batch(batch::rows::<S::Narrow, B>),
         _ => Routine {
             run: tiles::<S, T>(),
+            run_batch: Some(batch::tiles::<S, T>),
             layout: Layout::Tiles {
                 lanes: S::LANES,
                 fields: T::FIELDS,
@@ -156,10 +168,15 @@ fn tiles<S: Simd, B: Block>() -> Run {
 /// Floats are neither quantized nor repacked: those rungs run the one below them, so that each
 /// can replay a whole token.
 fn float<S: Simd, F: Float>(rung: Rung) -> Routine {
-    let run = match rung {
-        Rung::Simd | Rung::Int8 => simd::run_floats::<S, F, 1, 0>,
-        _ if prefetch_is_costly::<S>() => simd::run_floats::<S, F, FLOAT_STREAMS, SHORT_AHEAD>,
-        _ => simd::run_floats::<S, F, STREAMS, AHEAD>,
-    };
-    Routine::on_rows(Precision::F32, run)
+    fn streams<S: Simd, F: Float>() -> Run {
+        match prefetch_is_costly::<S>() {
+            true => simd::run_floats::<S, F, FLOAT_STREAMS, SHORT_AHEAD>,
+            false => simd::run_floats::<S, F, STREAMS, AHEAD>,
+        }
+    }
+    match rung {
+        Rung::Simd | Rung::Int8 => Routine::on_rows(Precision::F32, simd::run_floats::<S, F, 1, 0>),
+        _ => Routine::on_rows(Precision::F32, streams::<S, F>())
+            .or_batch(|batch, scratch| batch::by_column(streams::<S, F>(), batch, scratch)),
+    }
 }

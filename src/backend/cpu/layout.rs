@@ -47,24 +47,22 @@ impl Layout {
 
     /// Bytes of the matrices that one product reads.
     pub fn read_bytes(self, shape: Shape) -> usize {
-        shape.used() * self.groups(shape) * self.group_bytes(shape)
+        shape.matrices_read() * self.groups(shape) * self.group_bytes(shape)
     }
 
-    /// Writes group `index`, counted through the product's chosen matrices.
-    pub fn write_group(self, product: &Product, index: usize, group: &mut [u8]) {
+    /// Writes group `index`, counted through these matrices of the product.
+    pub fn write_group(self, product: &Product, matrices: &[u32], index: usize, group: &mut [u8]) {
+        let shape = product.shape;
+        let matrix = matrices[index / self.groups(shape)];
+        let first = index % self.groups(shape) * self.group_rows();
         let Self::Tiles {
             lanes,
             fields,
             recode,
         } = self
         else {
-            return group.copy_from_slice(product.row(index));
+            return group.copy_from_slice(product.row_of(matrix, first));
         };
-        let shape = product.shape;
-        let (slot, first) = (
-            index / self.groups(shape),
-            index % self.groups(shape) * lanes,
-        );
         let rows = lanes.min(shape.rows - first);
         if rows < lanes {
             group.fill(0);
@@ -72,7 +70,7 @@ impl Layout {
         let block_bytes = shape.format.block_bytes;
         let mut row = vec![0; shape.row_bytes()];
         for lane in 0..rows {
-            row.copy_from_slice(product.row(slot * shape.rows + first + lane));
+            row.copy_from_slice(product.row_of(matrix, first + lane));
             let tiles = group.chunks_exact_mut(lanes * block_bytes);
             for (block, tile) in row.chunks_exact_mut(block_bytes).zip(tiles) {
                 recode(block);

@@ -28,6 +28,7 @@ use self::image::Image;
 use self::ladder::{LADDER, Routine};
 use self::machine::Machine;
 pub use self::pages::Pages;
+use self::rungs::batch::MOST_COLUMNS;
 use self::simd::Isa;
 use self::workload::CpuWorkload;
 use super::{
@@ -85,9 +86,17 @@ impl Cpu {
     }
 
     fn routine(&self, kernel: usize, shape: Shape) -> Result<Routine> {
-        require_one_token(shape)?;
         let routine = LADDER[kernel].routine(self.machine.isa, shape.format);
-        routine.ok_or_else(|| Unsupported(format!("no code for {}", shape.format.name)).into())
+        let routine =
+            routine.ok_or_else(|| Unsupported(format!("no code for {}", shape.format.name)))?;
+        if routine.run_batch.is_none() {
+            require_one_token(shape)?;
+        }
+        ensure!(
+            shape.batch <= MOST_COLUMNS,
+            Unsupported(format!("it takes batches up to {MOST_COLUMNS}"))
+        );
+        Ok(routine)
     }
 
     /// The image of what `plans` read in ggml's layout, or of what they read repacked.

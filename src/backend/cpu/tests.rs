@@ -55,12 +55,16 @@ fn assert_product(product: &Product, x: &[f32], x_error: f64, y: &[f32], what: &
 
 /// Checks every rung. An `exact` x loses nothing as int8.
 fn check(cpu: &Cpu, product: &Product, x: &[f32], exact: bool) {
-    let assignments: Vec<_> = RUNGS.map(|rung| vec![rung]).collect();
+    let rungs = match product.shape.batch {
+        1 => RUNGS,
+        _ => RUNGS.end - 2..RUNGS.end,
+    };
+    let takes =
+        |&rung: &usize| product.shape.batch == 1 || cpu.supports(rung, product.shape).is_ok();
+    let assignments: Vec<_> = rungs.filter(takes).map(|rung| vec![rung]).collect();
     let largest = x.iter().fold(0.0f32, |largest, x| largest.max(x.abs()));
-    for (rung, y) in outputs(cpu, &job(vec![product.clone()]), &assignments, x)
-        .iter()
-        .enumerate()
-    {
+    let ys = outputs(cpu, &job(vec![product.clone()]), &assignments, x);
+    for (rung, y) in assignments.iter().map(|own| own[0]).zip(ys) {
         let rounds = !exact && cpu.supports(rung, product.shape).unwrap() == Precision::Int8;
         let x_error = if rounds {
             f64::from(largest) / 254.0
@@ -116,6 +120,10 @@ fn random_shapes(cpu: &Cpu, format: &'static Format, rng: &mut Rng) {
         check(cpu, &product, &exact_x(rng, shape), true);
         let x: Vec<_> = (0..shape.x_len()).map(|_| normal(rng)).collect();
         check(cpu, &product, &x, false);
+        if rows <= 33 {
+            let batch = product.in_batch(rng.usize(2..=8), rng.u64(..));
+            check(cpu, &batch, &exact_x(rng, batch.shape), true);
+        }
     }
 }
 

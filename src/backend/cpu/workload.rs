@@ -13,15 +13,18 @@ use super::ladder::Routine;
 use super::machine::Machine;
 use super::pool::Member;
 use super::rungs::Task;
+use super::rungs::batch::{Batch, MOST_COLUMNS};
 use crate::backend::guards::VectorLayout;
 use crate::backend::{Job, Output, Timed, Workload};
-use crate::matrix::Shape;
+use crate::matrix::{Product, Shape};
 use crate::record::Cache;
 
 /// One product of a job, as an assignment runs it.
 struct Step {
     shape: Shape,
     routine: Routine,
+    /// For each matrix of its image, the slots that multiply it.
+    slots: Vec<Vec<usize>>,
     /// Both within [`Vectors`].
     x: Range<usize>,
     y: Range<usize>,
@@ -47,8 +50,9 @@ impl CpuWorkload {
         images: Vec<Rc<Image>>,
     ) -> Result<Self> {
         let layout = VectorLayout::new(job)?;
-        let step = |(index, shape): (usize, Shape)| Step {
-            shape,
+        let step = |(index, product): (usize, &Product)| Step {
+            shape: product.shape,
+            slots: (product.matrices().into_iter().map(|(_, slots)| slots)).collect(),
             routine: routines[index],
             x: layout.inputs[index].clone(),
             y: layout.ys[index].clone(),
@@ -57,7 +61,7 @@ impl CpuWorkload {
             machine: Rc::clone(machine),
             cache: job.cache,
             chained: job.chained,
-            steps: job.shapes().enumerate().map(step).collect(),
+            steps: job.products.iter().enumerate().map(step).collect(),
             images,
             vectors: vec![0.0; layout.len],
             layout,
@@ -97,7 +101,7 @@ impl Timed for CpuWorkload {
         let longest = steps.iter().map(|step| step.shape.cols).max().unwrap_or(0);
         let cold = if hot { &[] } else { &weights[..] };
         self.machine.run_cold(cold, |member| {
-            let mut scratch = Scratch::new(longest);
+            let mut scratch = Scratch::new(longest, steps[0].shape.batch);
             let mut pass = |copy: usize| {
                 for (step, weights) in steps.iter().zip(&weights[copy * steps.len()..]) {
                     step.run_share(member, weights, vectors, &mut scratch);
@@ -129,30 +133,59 @@ impl Step {
     fn run_share(&self, member: &Member, weights: &[u8], vectors: &Vectors, scratch: &mut Scratch) {
         let (shape, layout) = (self.shape, self.routine.layout);
         let (groups, group_bytes) = (layout.groups(shape), layout.group_bytes(shape));
-        let mut share = member.share(shape.used() * groups);
+        let mut share = member.share(self.slots.len() * groups);
         while !share.is_empty() {
-            let slot = share.start / groups;
-            let end = share.end.min((slot + 1) * groups);
-            let element = |group: usize| {
-                let row = (group - slot * groups) * layout.group_rows();
-                self.y.start + slot * shape.rows + row.min(shape.rows)
+            let matrix = share.start / groups;
+            let end = share.end.min((matrix + 1) * groups);
+            let row = |group| {
+                shape
+                    .rows
+                    .min((group - matrix * groups) * layout.group_rows())
             };
-            let x = self.x.start + shape.x_start(slot);
-            // SAFETY: the threads' shares are disjoint, x is no part of this step's y, and a
-            // barrier stands between this step and every other.
-            let (x, y) =
-                unsafe { vectors.split(x..x + shape.cols, element(share.start)..element(end)) };
-            let weights = &weights[share.start * group_bytes..end * group_bytes];
-            let format = shape.format;
-            (self.routine.run)(
-                Task {
-                    format,
-                    weights,
-                    x,
-                    y,
-                },
-                scratch,
+            let vectors_of = |slot: usize| {
+                let (x, y) = (
+                    self.x.start + shape.x_start(slot),
+                    self.y.start + slot * shape.rows,
+                );
+                // SAFETY: the threads' shares are disjoint, x is no part of this step's y, and a
+                // barrier stands between this step and every other.
+                unsafe { vectors.split(x..x + shape.cols, y + row(share.start)..y + row(end)) }
+            };
+            let (format, weights) = (
+                shape.format,
+                &weights[share.start * group_bytes..end * group_bytes],
             );
+            match (&self.slots[matrix][..], self.routine.run_batch) {
+                (slots @ [_, _, ..], Some(run)) => {
+                    let mut xs: [&[f32]; MOST_COLUMNS] = Default::default();
+                    let mut ys: [&mut [f32]; MOST_COLUMNS] = Default::default();
+                    for (column, &slot) in slots.iter().enumerate() {
+                        (xs[column], ys[column]) = vectors_of(slot);
+                    }
+                    let (xs, ys) = (&xs[..slots.len()], &mut ys[..slots.len()]);
+                    run(
+                        Batch {
+                            format,
+                            weights,
+                            xs,
+                            ys,
+                        },
+                        scratch,
+                    );
+                }
+                (slots, _) => {
+                    let (x, y) = vectors_of(slots[0]);
+                    (self.routine.run)(
+                        Task {
+                            format,
+                            weights,
+                            x,
+                            y,
+                        },
+                        scratch,
+                    );
+                }
+            }
             share.start = end;
         }
     }

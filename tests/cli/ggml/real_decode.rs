@@ -15,7 +15,7 @@ use crate::support::{TINY, Workspace};
 const EXPERTS: &str = "experts = { stored = 8, used = 2 }\n";
 
 /// A folder with the build as `stock`, and as `m.gguf` a model whose `ffn_down` is q5_0 and q8_0.
-fn workspace(extra: &str) -> Workspace {
+pub fn workspace(extra: &str) -> Workspace {
     let folder = Workspace::new();
     let build = std::env::var("QGEMV_GGML").expect("QGEMV_GGML names a build of llama.cpp");
     symlink(fs::canonicalize(build).unwrap(), folder.path("stock")).unwrap();
@@ -25,7 +25,7 @@ fn workspace(extra: &str) -> Workspace {
 }
 
 /// Makes the build `name`: `stock`, but with the statement `fault` after each q5_0 dot product.
-fn plant(folder: &Workspace, name: &str, fault: &str) {
+pub fn plant(folder: &Workspace, name: &str, fault: &str) {
     let places = ["lib", "bin", ""].map(|place| folder.path("stock").join(place));
     let has_cpu = |place: &PathBuf| place.join("libggml-cpu.so.0").exists();
     let (stock, own) = (places.into_iter().find(has_cpu).unwrap(), folder.path(name));

@@ -56,7 +56,7 @@ impl<S: Narrow, B: Block> Dot for RowDot<'_, S, B> {
 }
 
 #[inline(always)]
-fn add_block<S: Narrow, B: Block>(s: S, sum: S::Floats, block: &[u8], x: XBlock) -> S::Floats {
+pub fn add_block<S: Narrow, B: Block>(s: S, sum: S::Floats, block: &[u8], x: XBlock) -> S::Floats {
     let (source, zero) = (InRow(s, block), s.splat(0));
     let (dot, mins) = if B::HAS_SUB_SCALES {
         let [sub_scales, sub_mins] = B::row_subs(s, block);

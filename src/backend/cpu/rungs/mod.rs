@@ -14,6 +14,7 @@ macro_rules! for_stretches {
     )*}};
 }
 
+pub mod batch;
 pub mod int8;
 pub mod read;
 pub mod repack;

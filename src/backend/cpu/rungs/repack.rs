@@ -57,12 +57,7 @@ impl<S: Simd, B: Block> Dot for TileDot<'_, S, B> {
                     // it. Without the fence the compiler gathers a whole block's into one.
                     fetch::<AHEAD>(nth(tile.tile, stretch, tile.tile.len() / B::STRETCHES));
                     compiler_fence(Ordering::SeqCst);
-                    if const { B::SPAN == STRETCH } {
-                        add_span::<S, B, 8>(dots, tile, stretch, x);
-                    } else {
-                        add_span::<S, B, 4>(dots, tile, 2 * stretch, x);
-                        add_span::<S, B, 4>(dots, tile, 2 * stretch + 1, x);
-                    }
+                    add_stretch::<S, B>(dots, tile, stretch, x);
                 }
             });
             for ((group, dots), sum) in groups.iter().zip(dots).zip(&mut sums) {
@@ -74,12 +69,33 @@ impl<S: Simd, B: Block> Dot for TileDot<'_, S, B> {
 
     #[inline(always)]
     fn store(self, sums: S::Floats, y: &mut [f32]) {
-        if y.len() == S::LANES {
-            return self.0.store(sums, y);
-        }
-        let mut all = [0.0; MOST_LANES];
-        self.0.store(sums, &mut all);
-        y.copy_from_slice(&all[..y.len()]);
+        store(self.0, sums, y);
+    }
+}
+
+/// Writes a group's results; the last of a matrix may have fewer rows than lanes.
+#[inline(always)]
+pub fn store<S: Simd>(s: S, sums: S::Floats, y: &mut [f32]) {
+    if y.len() == S::LANES {
+        return s.store(sums, y);
+    }
+    let mut all = [0.0; MOST_LANES];
+    s.store(sums, &mut all);
+    y.copy_from_slice(&all[..y.len()]);
+}
+
+#[inline(always)]
+pub fn add_stretch<S: Simd, B: Block>(
+    dots: &mut [S::Ints; 2],
+    tile: InTile<S>,
+    stretch: usize,
+    x: XBlock,
+) {
+    if const { B::SPAN == STRETCH } {
+        add_span::<S, B, 8>(dots, tile, stretch, x);
+    } else {
+        add_span::<S, B, 4>(dots, tile, 2 * stretch, x);
+        add_span::<S, B, 4>(dots, tile, 2 * stretch + 1, x);
     }
 }
 

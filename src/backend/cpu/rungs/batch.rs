@@ -1,0 +1,118 @@
+//! The top rungs for several tokens at once: each block is unpacked once, and meets every column.
+//!
+//! The loop over columns is the innermost. Nothing that unpacks depends on the column, so the
+//! compiler lifts it all out of that loop.
+
+use super::{Task, add_scaled, fetch, int8, repack};
+use crate::backend::cpu::activations::Scratch;
+use crate::backend::cpu::blocks::{Block, InTile, STRETCH};
+use crate::backend::cpu::chunks::nth;
+use crate::backend::cpu::simd::{Narrow, Simd};
+use crate::quant::Format;
+
+pub const MOST_COLUMNS: usize = 8;
+
+/// Bytes to prefetch ahead. One stream is enough for this much arithmetic.
+const AHEAD: usize = 2048;
+
+/// A [`Task`] with an x and a y for each of several tokens.
+pub struct Batch<'a, 'b> {
+    pub format: &'static Format,
+    pub weights: &'a [u8],
+    pub xs: &'a [&'a [f32]],
+    pub ys: &'a mut [&'b mut [f32]],
+}
+
+/// For `rows`.
+pub fn rows<S: Narrow, B: Block>(
+    Batch {
+        weights, xs, ys, ..
+    }: Batch,
+    scratch: &mut Scratch,
+) {
+    let s = S::new();
+    s.vectorize(
+        #[inline(always)]
+        || {
+            let x = scratch.quantize_columns::<S, B>(s, xs);
+            let row_bytes = B::BYTES * xs[0].len() / B::LEN;
+            for (index, row) in weights.chunks_exact(row_bytes).enumerate() {
+                let sums = &mut [s.splat_float(0.0); MOST_COLUMNS][..xs.len()];
+                for (place, block) in row.chunks_exact(B::BYTES).enumerate() {
+                    fetch::<AHEAD>(block);
+                    for (column, sum) in (place * xs.len()..).zip(&mut *sums) {
+                        *sum = int8::add_block::<S, B>(s, *sum, block, x.block(column));
+                    }
+                }
+                for (y, sum) in ys.iter_mut().zip(sums) {
+                    y[index] = s.sum(*sum);
+                }
+            }
+        },
+    );
+}
+
+/// For `repack`.
+pub fn tiles<S: Simd, B: Block>(
+    Batch {
+        weights, xs, ys, ..
+    }: Batch,
+    scratch: &mut Scratch,
+) {
+    let s = S::new();
+    s.vectorize(
+        #[inline(always)]
+        || {
+            let x = scratch.quantize_columns::<_, B>(S::Narrow::new(), xs);
+            let tile_bytes = S::LANES * B::BYTES;
+            let groups = weights.chunks_exact(tile_bytes * xs[0].len() / B::LEN);
+            for (index, group) in groups.enumerate() {
+                let sums = &mut [s.splat_float(0.0); MOST_COLUMNS][..xs.len()];
+                let dots = &mut [[s.splat(0); 2]; MOST_COLUMNS][..xs.len()];
+                for (place, tile) in group.chunks_exact(tile_bytes).enumerate() {
+                    let tile = InTile::new(s, tile);
+                    for_stretches!(stretch in B => {
+                        fetch::<AHEAD>(nth(tile.tile, stretch, tile_bytes / B::STRETCHES));
+                        for column in 0..xs.len() {
+                            let x = x.block(place * xs.len() + column);
+                            let mut own = if stretch == 0 { [s.splat(0); 2] } else { dots[column] };
+                            repack::add_stretch::<S, B>(&mut own, tile, stretch, x);
+                            if (stretch + 1) * STRETCH < B::LEN {
+                                dots[column] = own;
+                            } else {
+                                sums[column] = add_scaled::<S, B>(s, sums[column], tile, own, x.scale);
+                            }
+                        }
+                    });
+                }
+                for (y, sums) in ys.iter_mut().zip(sums) {
+                    let end = y.len().min((index + 1) * S::LANES);
+                    repack::store(s, *sums, &mut y[index * S::LANES..end]);
+                }
+            }
+        },
+    );
+}
+
+/// Floats have nothing to unpack: `run` takes a few rows for each column in turn, while they are in
+/// the core's own cache.
+pub fn by_column(run: fn(Task, &mut Scratch), batch: Batch, scratch: &mut Scratch) {
+    /// Whole runs for three streams, and for four.
+    const ROWS: usize = 12;
+    let format = batch.format;
+    let row_bytes = format.row_bytes(batch.xs[0].len());
+    for (index, weights) in batch.weights.chunks(ROWS * row_bytes).enumerate() {
+        for (x, y) in batch.xs.iter().zip(&mut *batch.ys) {
+            let y = &mut y[index * ROWS..][..weights.len() / row_bytes];
+            run(
+                Task {
+                    format,
+                    weights,
+                    x,
+                    y,
+                },
+                scratch,
+            );
+        }
+    }
+}
