@@ -137,9 +137,13 @@ impl Engine {
     /// Refuses a type that this build lacks, or whose number a fork has given to another.
     pub fn knows(&self, format: &Format) -> Result<()> {
         let (api, id) = (self.api, format.id);
-        // SAFETY: builds that are older than a type name it "NONE", and are asked no more of it.
+        let decoder = format!("dequantize_row_{}", format.name);
+        // SAFETY: a build that is older than a type is asked no more than its name, "NONE". From
+        // number 40 on it may read past its table even for that, so it must have the decoder first.
         let same = unsafe {
-            text((api.type_name)(id)).is_some_and(|name| name.eq_ignore_ascii_case(format.name))
+            (id < 40 || self.libraries.base.function::<fn()>(&decoder).is_ok())
+                && text((api.type_name)(id))
+                    .is_some_and(|name| name.eq_ignore_ascii_case(format.name))
                 && (api.blck_size)(id) == format.block_len as i64
                 && (api.type_size)(id) == format.block_bytes
         };
