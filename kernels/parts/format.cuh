@@ -10,13 +10,22 @@
 //                      the unit's share of a row's dot product, from shared memory. WHOLE says
 //                      that the row is a whole number of units, and aligned to match.
 //   SLOW               whether that takes many instructions for each byte.
+//   ENTRIES, codebook()
+//                      only if it has a codebook, which `Activations` below keeps beside x.
 #pragma once
 #include FORMAT_HEADER
+#include "parts/codebook_x.cuh"
 
 using Format = QGEMV_FORMAT;
 
+#ifdef QGEMV_FORMATS
+#include "formats/quantized.cuh"
+using Activations = ActivationsOf<QGEMV_FORMATS>;
+#else
+using Activations = ActivationsOf<Format>;
+#endif
+
 // The same under plain names, for the rungs that have one format in a launch.
-using Activations = Format::Activations;
 using X = Format::X;
 constexpr int UNIT = Format::UNIT;
 

@@ -31,6 +31,12 @@ __device__ inline int bit_dot(uint32_t bits, const XBlock& x) {
   return sum;
 }
 
+// `constant`, which the compiler would otherwise load afresh for each `look_up`. It cannot know
+// that the sign of x's scale is always clear.
+__device__ inline uint32_t in_register(uint32_t constant, const XBlock& x) {
+  return constant | __float_as_uint(x.scale) >> 31;
+}
+
 // For nibbles that index a table: the dot product with `below` where the nibble is under 8, minus
 // that with `above` where it is not. Both tables hold magnitudes.
 template <class W>

@@ -1,0 +1,46 @@
+// iq1_m: 32 low bytes of indices, and for each a nibble: three high bits, and whether it is moved
+// down. Then four times 16 bits, each with four three-bit sub-scales and a nibble of the f16 scale.
+#pragma once
+#include "parts/codebook.cuh"
+
+struct IQ1_M : Coded<IQ1_M, 56, iq1_codebook, 2048> {
+  static constexpr int ID = 29;
+
+  __device__ static float block_scale(const uint8_t* block) {
+    uint2 words = *(const uint2*)(block + 48);
+    uint32_t even = __byte_perm(words.x, words.y, 0x51), odd = __byte_perm(words.x, words.y, 0x73);
+    return half_to_float((even >> 4 & 0x0f0f) | (odd & 0xf0f0));
+  }
+
+  __device__ static float weight(const uint8_t* block, int i) {
+    int high = block[32 + i / 16] >> i / 8 % 2 * 4;
+    int sub_scale = odd_scale(short_at(block + 48 + i / 64 * 2) >> i / 16 % 4 * 3, 3);
+    int code = level(block[i / 8] | (high & 7) << 8, i);
+    return block_scale(block) * sub_scale * (code - (high & 8 ? 1.125f : 0.875f));
+  }
+
+  __device__ static float pair_dot(const uint8_t* block, int part, const X& x) {
+    Words<8, 8> low(block + 8 * part);
+    uint32_t high = *(const uint32_t*)(block + 32 + 4 * part);
+    uint32_t sub_scales = short_at(block + 48 + 2 * part);
+    float sum = 0;
+    for (int b = 0; b < 2; b++) {
+      const XBlock& xs = x.blocks[b];
+      int dot = 0;
+      for (int half = 0; half < 2; half++) {
+        int2 sums{};
+        int offset = 0;
+        for (int i = 2 * half; i < 2 * half + 2; i++) {
+          int at = 16 * b + 4 * i;
+          add_iq1(sums, x.entry<3>(low.words[b], i, high, at), xs, i);
+          int x_sum = dot4(each_byte(1), xs.q[2 * i], dot4(each_byte(1), xs.q[2 * i + 1], 0));
+          offset += (high >> at & 8 ? 9 : 7) * x_sum;
+        }
+        int eighths = 8 * sums.x + (sums.y >> 1) - offset;
+        dot += odd_scale(sub_scales >> (6 * b + 3 * half), 3) * eighths;
+      }
+      sum += xs.scale * dot;
+    }
+    return 0.125f * block_scale(block) * sum;
+  }
+};

@@ -1,0 +1,29 @@
+// iq2_xs: an f16 scale, 32 times a nine-bit index and seven signs, then 16 four-bit sub-scales.
+#pragma once
+#include "parts/codebook.cuh"
+
+struct IQ2_XS : Coded<IQ2_XS, 74, iq2_xs_codebook, 512> {
+  static constexpr int ID = 17;
+
+  __device__ static float weight(const uint8_t* block, int i) {
+    uint32_t field = short_at(block + 2 + i / 8 * 2);
+    return 0.125f * half_at(block) * odd_scale(block[66 + i / 32] >> i / 16 % 2 * 4, 4) *
+           with_sign(iq2_magnitude(level(field & 511, i)), even_signs(field >> 9), i);
+  }
+
+  __device__ static float pair_dot(const uint8_t* block, int part, const X& x) {
+    EvenWords w(block + 2 + 16 * part);
+    uint32_t sub_scales = short_at(block + 66 + 2 * part);
+    float sum = 0;
+    for (int b = 0; b < 2; b++) {
+      int dots[2] = {};
+      for (int i = 0; i < 4; i++) {
+        uint32_t field = w[2 * b + i / 2] >> i % 2 * 16, signs = field >> 9 & 127;
+        dots[i / 2] =
+            iq2_dot(x.entry(field & 511), signs, __popc(signs), x.blocks[b], i, dots[i / 2]);
+      }
+      sum += x.blocks[b].scale * iq2_scaled(sub_scales >> 8 * b, dots);
+    }
+    return 0.125f * half_at(block) * sum;
+  }
+};

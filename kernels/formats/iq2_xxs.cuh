@@ -1,0 +1,31 @@
+// iq2_xxs: an f16 scale. Then for each 32 weights four indices, four times seven signs, and a
+// four-bit sub-scale.
+#pragma once
+#include "parts/codebook.cuh"
+
+struct IQ2_XXS : Coded<IQ2_XXS, 66, iq2_xxs_codebook, 256> {
+  static constexpr int ID = 16;
+
+  __device__ static float weight(const uint8_t* block, int i) {
+    const uint8_t* group = block + 2 + i / 32 * 8;
+    uint32_t rest = short_at(group + 4) | short_at(group + 6) << 16;
+    int magnitude = iq2_magnitude(level(group[i / 8 % 4], i));
+    return 0.125f * half_at(block) * odd_scale(rest >> 28, 4) *
+           with_sign(magnitude, even_signs(rest >> i / 8 % 4 * 7), i);
+  }
+
+  __device__ static float pair_dot(const uint8_t* block, int part, const X& x) {
+    EvenWords w(block + 2 + 16 * part);
+    float sum = 0;
+    for (int b = 0; b < 2; b++) {
+      uint32_t rest = w[2 * b + 1];
+      int dot = 0;
+      for (int i = 0; i < 4; i++) {
+        uint32_t signs = rest >> 7 * i & 127;
+        dot = iq2_dot(x.entry(w[2 * b], i), signs, __popc(signs), x.blocks[b], i, dot);
+      }
+      sum += x.blocks[b].scale * (odd_scale(rest >> 28, 4) * dot);
+    }
+    return 0.125f * half_at(block) * sum;
+  }
+};

@@ -1,0 +1,30 @@
+// iq3_s: an f16 scale, 64 low bytes of indices, their high bits, 256 signs, then eight four-bit
+// sub-scales. Its levels are the odd numbers up to 15.
+#pragma once
+#include "parts/codebook.cuh"
+
+struct IQ3_S : Coded<IQ3_S, 110, iq3_s_codebook, 512, 0x0f0d'0b09'0705'0301> {
+  static constexpr int ID = 21;
+
+  __device__ static float weight(const uint8_t* block, int i) {
+    int index = block[2 + i / 4] | (block[66 + i / 32] >> i / 4 % 8 & 1) << 8;
+    return half_at(block) * odd_scale(block[106 + i / 64] >> i / 32 % 2 * 4, 4) *
+           with_sign(level(index, i), block[74 + i / 8], i);
+  }
+
+  __device__ static float pair_dot(const uint8_t* block, int part, const X& x) {
+    EvenWords low(block + 2 + 16 * part), signs(block + 74 + 8 * part);
+    uint32_t high = short_at(block + 66 + 2 * part), sub_scales = block[106 + part];
+    float sum = 0;
+    for (int b = 0; b < 2; b++) {
+      int dot = 0;
+      for (int i = 0; i < 8; i++) {
+        uint32_t entry = x.entry<1>(low[2 * b + i / 4], i % 4, high, 8 * b + i);
+        uint32_t eight = __byte_perm(signs[b], 0, 0x4440 + i / 2);
+        dot = iq3_dot<true>(entry, eight, x.blocks[b], i, dot);
+      }
+      sum += x.blocks[b].scale * (odd_scale(sub_scales >> 4 * b, 4) * dot);
+    }
+    return half_at(block) * sum;
+  }
+};

@@ -1,0 +1,28 @@
+// iq3_xxs: an f16 scale, then 64 indices. Then for each 32 weights four times seven signs, and a
+// four-bit sub-scale. Its levels are 4, 12, 20, 28, 36, 44, 52 and 62 quarters.
+#pragma once
+#include "parts/codebook.cuh"
+
+struct IQ3_XXS : Coded<IQ3_XXS, 98, iq3_xxs_codebook, 256, 0x3e34'2c24'1c14'0c04> {
+  static constexpr int ID = 18;
+
+  __device__ static float weight(const uint8_t* block, int i) {
+    uint32_t rest = short_at(block + 66 + i / 32 * 4) | short_at(block + 68 + i / 32 * 4) << 16;
+    return 0.25f * half_at(block) * odd_scale(rest >> 28, 4) *
+           with_sign(level(block[2 + i / 4], i), even_signs(rest >> i / 8 % 4 * 7), i);
+  }
+
+  __device__ static float pair_dot(const uint8_t* block, int part, const X& x) {
+    EvenWords indices(block + 2 + 16 * part), rest(block + 66 + 8 * part);
+    float sum = 0;
+    for (int b = 0; b < 2; b++) {
+      int dot = 0;
+      for (int i = 0; i < 8; i++) {
+        uint32_t entry = x.entry(indices[2 * b + i / 4], i % 4);
+        dot = iq3_dot<false>(entry, even_signs(rest[b] >> i / 2 * 7), x.blocks[b], i, dot);
+      }
+      sum += x.blocks[b].scale * (odd_scale(rest[b] >> 28, 4) * dot);
+    }
+    return 0.25f * half_at(block) * sum;
+  }
+};

@@ -1,0 +1,63 @@
+// tq1_0: runs of 32, 16 and 4 bytes, then an f16 scale. A byte is a fraction of 256 whose digits in
+// base 3 are quants, offset by 1: five, or four in the last run. A run gives all its first digits,
+// then the next.
+#pragma once
+#include "parts/int8_x.cuh"
+
+struct TQ1_0 : Int8Format {
+  static constexpr int ID = 34, BYTES = 54;
+  static constexpr bool SLOW = true;
+
+  // A unit is all the digits of every fourth word of the first two runs, and one of the last run's.
+  // So it meets one or two words in each of the eight blocks of x.
+  struct X {
+    int q[16];  // for each digit its three words, then the one for the last run
+    float scales[8], sum;
+  };
+
+  __device__ static int power_of_3(int n) { return __byte_perm(0x1b090301, 81, 0x5550 + n); }
+
+  __device__ static float weight(const uint8_t* block, int i) {
+    int byte = i < 160 ? i % 32 : i < 240 ? 32 + i % 16 : 48 + i % 4;
+    int digit = i < 160 ? i / 32 : i < 240 ? i / 16 - 10 : i / 4 - 60;
+    return half_at(block + 52) * (((block[byte] * power_of_3(digit) & 0xff) * 3 >> 8) - 1);
+  }
+
+  // The block of x that word i of a unit meets.
+  __device__ static int x_block(int i) { return i == 15 ? 7 : i % 3 < 2 ? i / 3 : 5 + i / 6; }
+
+  __device__ static X unit_x(const Activations& xs, int unit, int first_unit = 0) {
+    X x{};
+#pragma unroll
+    for (int i = 0; i < 16; i++) {
+      int b = x_block(i), half = i == 15 ? 1 : i % 3 < 2 ? i % 3 : i / 3 % 2;
+      const XBlock from = xs.pair(first_unit + unit / 4 * 4 + b / 2).blocks[b % 2];
+      const int* q = from.q + 4 * half;
+      x.q[i] = unit & 2 ? (unit & 1 ? q[3] : q[2]) : (unit & 1 ? q[1] : q[0]);
+      x.scales[b] = from.scale;
+      x.sum += from.scale * dot4(each_byte(1), x.q[i], 0);
+    }
+    return x;
+  }
+
+  template <bool> __device__ static float unit_dot(const uint8_t* row, int unit, const X& x, int) {
+    constexpr uint32_t EVEN = 0x00ff00ff;
+    const uint8_t* block = row + unit / 4 * BYTES;
+    int part = unit % 4, dots[8] = {};
+#pragma unroll
+    for (int w = 0; w < 4; w++) {
+      uint32_t word = Words<4, 2>(block + 16 * w + (w < 3 ? 4 * part : 0)).words[0];
+      // With 16 bits for each fraction, tripling it leaves the next digit in the upper byte.
+      uint32_t even = word, odd = word >> 8;
+      if (w == 3) even = (even & EVEN) * power_of_3(part), odd = (odd & EVEN) * power_of_3(part);
+#pragma unroll
+      for (int i = w < 3 ? w : 15; i < (w < 3 ? 15 : 16); i += 3) {
+        even = 3 * (even & EVEN), odd = 3 * (odd & EVEN);
+        dots[x_block(i)] = dot4(__byte_perm(even, odd, 0x7351), x.q[i], dots[x_block(i)]);
+      }
+    }
+    float sum = -x.sum;
+    for (int b = 0; b < 8; b++) sum += x.scales[b] * dots[b];
+    return half_at(block + 52) * sum;
+  }
+};

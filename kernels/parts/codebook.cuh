@@ -1,0 +1,146 @@
+// What the IQ1, IQ2 and IQ3 types share: each eight or four weights are an entry of a codebook, and
+// a sub-scale of s stands for 2s + 1.
+//
+// Lanes look up entries at random, so they meet in the banks of shared memory, and wider entries
+// would meet more often. So an entry is one word: a byte for each of four weights, or a nibble for
+// each of eight, with weights j and j + 4 in byte j.
+#pragma once
+#include "formats/codebooks.cuh"
+#include "parts/nibbles.cuh"
+
+template <int ENTRIES> struct alignas(16) Codebook {
+  uint32_t entries[ENTRIES];
+
+  // `levels` has a byte for each level if an entry is four weights, and is 0 if it is eight.
+  __device__ constexpr Codebook(const char* digits, uint64_t levels) : entries{} {
+    for (int i = 0; i < 4 * ENTRIES; i++) {
+      uint32_t digit = digits[i] - (digits[i] < 'a' ? '0' : 'a' - 10), place = 3 - i % 4;
+      entries[i / 4] |= levels ? uint32_t(levels >> 8 * digit & 0xff) << 8 * place
+                               : (digit % 4 | digit / 4 << 8) << (place % 2 * 16 + place / 2 * 4);
+    }
+  }
+};
+
+__device__ inline uint32_t shared_word(uint32_t address) {
+  return *(const uint32_t*)__cvta_shared_to_generic(address);
+}
+
+// The words from an even address in shared memory.
+class EvenWords {
+  uint32_t aligned, shift;
+
+ public:
+  __device__ explicit EvenWords(const uint8_t* p)
+      : aligned(shared_address(p) & ~3), shift(opaque(8 * shared_address(p))) {}
+
+  __device__ uint32_t operator[](int i) const {
+    return __funnelshift_r(shared_word(aligned + 4 * i), shared_word(aligned + 4 * i + 4), shift);
+  }
+};
+
+// A unit's x, and where its format's codebook is in shared memory. An index is made `opaque`, or the
+// compiler would shift it before masking it, and could not then shift and add in one instruction.
+struct XAndCodebook : XPair {
+  uint32_t codebook;
+
+  __device__ uint32_t entry(uint32_t index) const {
+    return shared_word(codebook + 4 * opaque(index));
+  }
+
+  // The entry whose index has byte `byte` of `low`, under the BITS bits from bit `at` of `high`.
+  // A dot product picks the byte out, multiplies it and adds it in one instruction.
+  template <int BITS = 0>
+  __device__ uint32_t entry(uint32_t low, int byte, uint32_t high = 0, int at = 0) const {
+    uint32_t page = BITS ? opaque(high >> at / 8 * 8 & ((1 << BITS) - 1) << at % 8) : 0;
+    return shared_word(dot4_unsigned(low, 4 << 8 * byte, codebook + (page << (10 - at % 8))));
+  }
+};
+
+// A format F from its `pair_dot(block, part, x)`: the sum for one of the four units of a block.
+template <class F, int BYTES, const char* (*DIGITS)(), int SIZE, uint64_t LEVELS = 0>
+struct Coded : Int8Format {
+  static constexpr int ENTRIES = SIZE;
+  static constexpr bool SLOW = true;
+  using X = XAndCodebook;
+
+  __device__ static const uint32_t* codebook() {
+    static constexpr Codebook<ENTRIES> BOOK(DIGITS(), LEVELS);
+    return BOOK.entries;
+  }
+
+  // The nibble or byte for weight i of a block, which is in entry `index`.
+  __device__ static int level(int index, int i) {
+    uint32_t byte = codebook()[index] >> i % 4 * 8 & 0xff;
+    return LEVELS ? byte : byte >> (i & 4) & 15;
+  }
+
+  template <class Xs> __device__ static X unit_x(const Xs& xs, int unit, int first_unit = 0) {
+    return {xs.pair(first_unit + unit), xs.template codebook<F>()};
+  }
+
+  template <bool> __device__ static float unit_dot(const uint8_t* row, int unit, const X& x, int) {
+    return F::pair_dot(row + unit / 4 * BYTES, unit % 4, x);
+  }
+};
+
+__device__ inline uint32_t short_at(const uint8_t* p) { return *(const uint16_t*)p; }
+
+// The sub-scale in the low `bits` bits of `field`.
+__device__ inline int odd_scale(uint32_t field, int bits) {
+  return 2 * (field & (1 << bits) - 1) + 1;
+}
+
+// The low seven bits, and an eighth that makes the number of minus signs even.
+__device__ inline uint32_t even_signs(uint32_t bits) {
+  return (bits & 127) | (__popc(bits & 127) << 7 & 128);
+}
+
+// `magnitude` for weight i of a block, whose eight have these signs.
+__device__ inline int with_sign(int magnitude, uint32_t signs, int i) {
+  return signs >> i % 8 & 1 ? -magnitude : magnitude;
+}
+
+// ---- IQ1: levels 0, 1 and 2 are -1, 0 and 1, and all eight are moved up or down by an eighth.
+
+// Adds the dot product of an entry's levels with eight number `i` of x: that of the last four to
+// `sums.y`, 16 times too large.
+__device__ inline void add_iq1(int2& sums, uint32_t entry, const XBlock& x, int i) {
+  sums.x = dot4_unsigned(entry & each_byte(0x0f), x.q[2 * i], sums.x);
+  sums.y = dot4_unsigned(entry & each_byte(0xf0), x.q[2 * i + 1], sums.y);
+}
+
+// ---- IQ2: levels 0, 1 and 2 are 8, 25 and 43 eighths, and each weight has a sign.
+
+constexpr uint32_t IQ2_POSITIVE = 0x2b1908, IQ2_NEGATIVE = 0xd5e7f8;
+
+__device__ inline int iq2_magnitude(int level) { return IQ2_POSITIVE >> 8 * level & 0xff; }
+
+// `sum` + the dot product of an entry with eight number `i` of x. Bit 0 of `eighth` is the last sign.
+__device__ inline int iq2_dot(uint32_t entry, uint32_t seven_signs, uint32_t eighth,
+                              const XBlock& x, int i, int sum) {
+  // The product holds copies of the signs 7 apart, which puts each at bit 2 of its weight's nibble.
+  uint32_t codes = entry | ((seven_signs * 0x00810204 + (eighth << 30)) & each_byte(0x44));
+  for (int half = 0; half < 2; half++) {
+    // Ordering x as the nibbles are is done once for all rows.
+    int xs = __byte_perm(x.q[2 * i], x.q[2 * i + 1], half ? 0x7362 : 0x5140);
+    sum = dot4(look_up({in_register(IQ2_POSITIVE, x), IQ2_NEGATIVE}, codes >> 16 * half), xs, sum);
+  }
+  return sum;
+}
+
+// Two dot products under the sub-scales in the nibbles of a byte.
+__device__ inline int iq2_scaled(uint32_t byte, const int (&dots)[2]) {
+  return odd_scale(byte, 4) * dots[0] + odd_scale(byte >> 4, 4) * dots[1];
+}
+
+// ---- IQ3: an entry is four magnitudes, and each weight has a sign.
+
+// `sum` + the dot product of an entry with four number `i` of x, whose eight have these signs.
+template <bool ALL_ODD>
+__device__ inline int iq3_dot(uint32_t entry, uint32_t signs, const XBlock& x, int i, int sum) {
+  // Copies of the signs 9 apart put four of them at the tops of the bytes, the last one first.
+  uint32_t negative = look_up({signs * (i % 2 ? 0x08040201 : 0x80402010), 0}, 0x89ab);
+  // No magnitude is zero, so each byte borrows from the next.
+  uint32_t negated = ALL_ODD ? entry ^ each_byte(0xfe) : 0x01010100 - entry;
+  return dot4((entry & ~negative) | (negated & negative), x.q[i], sum);
+}
