@@ -6,9 +6,7 @@ use anyhow::{Error, Result};
 
 use super::catalogue::Entry;
 use super::role;
-use crate::quant::{
-    self, F16, F32, Format, IQ4_NL, MXFP4, Q4_0, Q4_K, Q5_0, Q5_1, Q5_K, Q6_K, Q8_0,
-};
+use crate::quant::{F16, F32, Format, IQ4_NL, MXFP4, Q4_0, Q4_K, Q5_0, Q5_1, Q5_K, Q6_K, Q8_0};
 
 /// A file's type, as `--type` names it.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -62,17 +60,13 @@ impl Mix {
 
 /// `format`, or what llama.cpp takes instead when rows of `cols` are not whole blocks of it.
 pub fn fitted(format: &'static Format, cols: usize) -> &'static Format {
-    let shorter = [
-        (&quant::Q2_K, &Q4_0),
-        (&quant::Q3_K, &Q4_0),
-        (&Q4_K, &Q5_0),
-        (&Q5_K, &Q5_1),
-        (&Q6_K, &Q8_0),
-        (&quant::IQ4_XS, &IQ4_NL),
-    ];
-    let fallback = shorter
-        .into_iter()
-        .find_map(|(long, short)| (long == format).then_some(short));
+    let fallback = match format.name {
+        "q2_0" | "q2_K" | "q3_K" | "tq1_0" | "tq2_0" => Some(&Q4_0),
+        "q4_K" => Some(&Q5_0),
+        "q5_K" => Some(&Q5_1),
+        "q6_K" => Some(&Q8_0),
+        name => name.starts_with("iq").then_some(&IQ4_NL),
+    };
     let mut choices = [format].into_iter().chain(fallback);
     choices
         .find(|format| cols.is_multiple_of(format.block_len))

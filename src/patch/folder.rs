@@ -28,6 +28,13 @@ const MIXES: [[&str; 2]; 11] = [
     ["iq4_xs", "q5_K"],
 ];
 
+/// The types that our kernel leaves to llama.cpp's: it has not been timed on them in real decode,
+/// and each would cost a compilation. A user's kernel takes all that it declares.
+const LEFT: [&str; 12] = [
+    "iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s", "tq1_0", "tq2_0", "nvfp4",
+    "q1_0", "q2_0",
+];
+
 /// The host is compiled against these, so a user's copy cannot take their place.
 const INTERFACES: [&str; 2] = ["qgemv.cuh", "fused.cuh"];
 
@@ -52,7 +59,7 @@ pub fn files(kernel: &KernelFile) -> Result<Files> {
     add_text(&mut files, path.into(), &kernel.text, Some(kernel))?;
     let entry = kernel.entry();
     add_header(&mut files, entry, Some(kernel))?;
-    for format in kernel.formats() {
+    for format in taken(kernel) {
         let header = format!("formats/{}.cuh", format.name);
         add_header(&mut files, &header, Some(kernel))?;
     }
@@ -76,9 +83,14 @@ pub fn files(kernel: &KernelFile) -> Result<Files> {
     Ok(files)
 }
 
+fn taken(kernel: &KernelFile) -> impl Iterator<Item = &'static Format> {
+    let is_users = kernel.kernel.origin == Origin::User;
+    (kernel.formats()).filter(move |format| is_users || !LEFT.contains(&format.name))
+}
+
 /// The formats of each compilation.
 fn instances(kernel: &KernelFile) -> Vec<Vec<&'static Format>> {
-    let mut instances = crate::group::distinct(kernel.formats().map(|format| vec![format]));
+    let mut instances = crate::group::distinct(taken(kernel).map(|format| vec![format]));
     if kernel.features.mixed {
         let find = |name: &&str| kernel.formats().find(|format| format.name == *name);
         instances.extend(

@@ -136,8 +136,8 @@ pub fn unpack<const BITS: usize, const RUN: usize>(bytes: &[u8]) -> [u8; 256] {
 
 /// Weights from 16 bytes whose [`nibbles`] index `values`.
 #[inline]
-pub fn look_up(values: &[f32; 16], scale: f32, bytes: &[u8], weights: &mut [f32; 32]) {
-    let scaled = values.map(|value| scale * value);
+pub fn look_up(values: &[i8; 16], scale: f32, bytes: &[u8], weights: &mut [f32; 32]) {
+    let scaled = values.map(|value| scale * f32::from(value));
     for (j, &pair) in bytes[..16].iter().enumerate() {
         weights[j] = scaled[usize::from(pair & 15)];
         weights[j + 16] = scaled[usize::from(pair >> 4)];

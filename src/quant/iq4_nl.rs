@@ -13,8 +13,8 @@ pub static IQ4_NL: Format = Format {
     quantize: None,
 };
 
-pub(super) const VALUES: [f32; 16] = [
-    -127., -104., -83., -65., -49., -35., -22., -10., 1., 13., 25., 38., 53., 69., 89., 113.,
+pub(super) const VALUES: [i8; 16] = [
+    -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113,
 ];
 
 fn decode(block: &[u8; 18], weights: &mut [f32; 32]) {

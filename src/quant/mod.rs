@@ -2,11 +2,15 @@
 
 mod bf16;
 mod block;
+mod coded;
 mod f16;
 mod f32;
+mod iq;
 mod iq4_nl;
 mod iq4_xs;
+mod low_bit;
 mod mxfp4;
+mod nvfp4;
 mod q2_k;
 mod q3_k;
 mod q4_0;
@@ -38,9 +42,12 @@ pub use bf16::BF16;
 pub use block::half_at;
 pub use f16::F16;
 pub use f32::F32;
+pub use iq::{IQ1_M, IQ1_S, IQ2_S, IQ2_XS, IQ2_XXS, IQ3_S, IQ3_XXS};
 pub use iq4_nl::IQ4_NL;
 pub use iq4_xs::IQ4_XS;
+pub use low_bit::{Q1_0, Q2_0, TQ1_0, TQ2_0};
 pub use mxfp4::MXFP4;
+pub use nvfp4::NVFP4;
 pub use q2_k::Q2_K;
 pub use q3_k::Q3_K;
 pub use q4_0::Q4_0;
@@ -53,10 +60,19 @@ pub use q6_k::Q6_K;
 pub use q8_0::Q8_0;
 pub use types::Type;
 
+/// The formats that unpack to scales and small integers, for kernels to be built on.
+pub mod unpacked {
+    pub use super::coded::{Coded, Stretch};
+    pub use super::iq::{Iq1M, Iq1S, Iq2S, Iq2Xs, Iq2Xxs, Iq3S, Iq3Xxs};
+    pub use super::low_bit::{Q1, Q2, Tq1, Tq2};
+    pub use super::nvfp4::Nvfp4;
+}
+
 /// Every format that can be decoded, and so checked and measured.
 pub static FORMATS: &[&Format] = &[
     &Q4_0, &Q4_1, &Q5_0, &Q5_1, &Q8_0, &Q2_K, &Q3_K, &Q4_K, &Q5_K, &Q6_K, &IQ4_NL, &IQ4_XS, &MXFP4,
-    &F16, &BF16, &F32,
+    &F16, &BF16, &F32, &IQ1_S, &IQ1_M, &IQ2_XXS, &IQ2_XS, &IQ2_S, &IQ3_XXS, &IQ3_S, &TQ1_0, &TQ2_0,
+    &NVFP4, &Q1_0, &Q2_0,
 ];
 
 /// The formats that weights can be quantized to.

@@ -1,9 +1,9 @@
 use super::block::{SPREAD, half_at};
 use super::*;
 
-// Hashes of what the `gguf` Python package gives: `quants.dequantize` of `noise` with each NaN set
-// to 0, and `quants.quantize` of `noise` as signed thousandths.
-const DECODED: [(&Format, u64); 16] = [
+// Hashes of what ggml gives for `noise`, with each NaN set to 0, and of the `gguf` Python package's
+// `quants.quantize` of `noise` as signed thousandths.
+const DECODED: [(&Format, u64); 28] = [
     (&Q4_0, 0x07ce_42e5_06ae_c053),
     (&Q4_1, 0x007f_276f_a4ec_82ca),
     (&Q5_0, 0x24fa_d2bc_7ace_5104),
@@ -20,6 +20,18 @@ const DECODED: [(&Format, u64); 16] = [
     (&F16, 0x4cbc_d4ff_9183_74f7),
     (&BF16, 0xc5c9_3bfb_7048_07d8),
     (&F32, 0x47d2_282a_c956_1005),
+    (&IQ1_S, 0x429f_c772_fa26_2cc1),
+    (&IQ1_M, 0x13d1_f699_395c_c2d5),
+    (&IQ2_XXS, 0xd104_488a_04ed_9617),
+    (&IQ2_XS, 0x7a50_ab6a_ea9d_b4ee),
+    (&IQ2_S, 0xa888_f292_bbd4_5083),
+    (&IQ3_XXS, 0x69ba_9390_0002_163d),
+    (&IQ3_S, 0x0a65_0799_1632_cb6c),
+    (&TQ1_0, 0x27e1_4acf_444b_7f28),
+    (&TQ2_0, 0x9c09_75a9_8b65_5071),
+    (&NVFP4, 0x5a93_9e97_14b2_df79),
+    (&Q1_0, 0xbfad_bf6a_b4b6_36a5),
+    (&Q2_0, 0xb2a9_33d8_3878_a746),
 ];
 const QUANTIZED: [(&Format, u64); 4] = [
     (&Q4_0, 0xdbf2_cca3_65bc_603e),
@@ -53,16 +65,40 @@ fn quantized(format: &Format, weights: &[f32]) -> Vec<u8> {
     format.convert(&F32, bytemuck::cast_slice(weights)).unwrap()
 }
 
+fn hash_without_nans(mut weights: Vec<f32>) -> u64 {
+    let nans = weights.iter_mut().filter(|weight| weight.is_nan());
+    nans.for_each(|weight| *weight = 0.0);
+    fnv1a(bytemuck::cast_slice(&weights))
+}
+
 #[test]
-fn decoders_equal_the_gguf_package() {
+fn decoders_give_the_known_weights() {
     assert_eq!(DECODED.map(|(format, _)| format), FORMATS);
     for (format, hash) in DECODED {
-        let mut weights = decoded(format, &noise(format.row_bytes(WEIGHTS)));
-        weights
-            .iter_mut()
-            .filter(|weight| weight.is_nan())
-            .for_each(|weight| *weight = 0.0);
-        assert_eq!(fnv1a(bytemuck::cast_slice(&weights)), hash, "{format:?}");
+        let weights = decoded(format, &noise(format.row_bytes(WEIGHTS)));
+        assert_eq!(hash_without_nans(weights), hash, "{format:?}");
+    }
+}
+
+/// On enough blocks to meet every entry of each codebook.
+#[test]
+#[ignore = "needs the libggml-base.so of ggml 0.26 or later in QGEMV_GGML_BASE"]
+fn decoders_equal_ggml_s() {
+    type Decode = unsafe extern "C" fn(*const u8, *mut f32, i64);
+    let path = std::env::var("QGEMV_GGML_BASE").expect("QGEMV_GGML_BASE names libggml-base.so");
+    // SAFETY: loading ggml runs nothing of note.
+    let base = unsafe { libloading::Library::new(path) }.unwrap();
+    for format in FORMATS.iter().filter(|format| format.block_len > 1) {
+        let mut theirs = vec![0.0; 1 << 19];
+        let blocks = noise(format.row_bytes(theirs.len()));
+        let name = format!("dequantize_row_{}", format.name);
+        // SAFETY: the type is that of ggml-quants.h, and the buffers hold that many weights.
+        unsafe {
+            let decode = base.get::<Decode>(name.as_bytes()).unwrap();
+            decode(blocks.as_ptr(), theirs.as_mut_ptr(), theirs.len() as i64);
+        }
+        let [ours, theirs] = [decoded(format, &blocks), theirs].map(hash_without_nans);
+        assert_eq!(ours, theirs, "{format:?}");
     }
 }
 
@@ -150,9 +186,10 @@ fn generated_blocks_hold_every_value() {
                 .zip(block)
                 .for_each(|(seen, &byte)| seen[usize::from(byte)] = true);
         }
-        // The exponents of at most two scales are held near the size of trained weights.
+        // The exponents of the scales are held near the size of trained weights.
         let narrow = seen.iter().filter(|seen| seen.contains(&false)).count();
-        assert!((1..=2).contains(&narrow), "{format:?}");
+        let scales = if *format == &NVFP4 { 4 } else { 2 };
+        assert!((1..=scales).contains(&narrow), "{format:?}");
     }
 }
 

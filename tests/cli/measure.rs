@@ -92,8 +92,8 @@ fn bad_flags_are_refused_with_their_cause() {
             "relay runs only on --device cuda",
         ),
         (
-            "shape 64x256 --type iq2_xxs",
-            "count the bytes of iq2_xxs, but not decode",
+            "shape 64x256 --type q8_k",
+            "count the bytes of q8_k, but not decode",
         ),
         ("model m.gguf --tensor fn_up", "did you mean \"ffn_up\""),
         ("model m.gguf --layers 2", "has no layer 2; its last is 1"),

@@ -71,7 +71,9 @@ fn the_diff_applies_and_reverts_with_either_line_ending() {
             include_str!("../../kernels/parts/ring.cuh")
         );
         assert!(added(&workspace, "instances/q4_K_q6_K.cu").contains("QGEMV_TYPES 12, 14"));
-        assert!(!workspace.path(FOLDER).join("01-naive.cu").exists());
+        for absent in ["01-naive.cu", "instances/iq2_xs.cu"] {
+            assert!(!workspace.path(FOLDER).join(absent).exists());
+        }
 
         workspace.refuses("patch tree", "is patched already");
         git_apply(&workspace, &["-R"]);

@@ -19,6 +19,8 @@ pub fn of(shape: Shape, on_cuda: bool) -> Precision {
         "f16" | "bf16" => Precision::Half,
         // CUDA multiplies their scales and offsets by those of x in f16.
         "q4_1" | "q5_1" if on_cuda => Precision::Half,
+        // CUDA drops the remainder when it divides an integer sum by the sub-scales' 4 or 8.
+        "iq2_xxs" | "iq2_xs" | "iq2_s" | "iq3_xxs" if on_cuda => Precision::Half,
         _ => Precision::Int8,
     }
 }

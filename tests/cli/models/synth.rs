@@ -69,6 +69,12 @@ fn types_mix_and_fall_back_as_in_llama_cpp() {
             "q4_K q4_K q6_K q4_K q4_K q4_K q8_0 q6_K",
             "q8_0 takes the place of q6_K",
         ),
+        (
+            "",
+            "iq2_s",
+            "iq2_s iq2_s iq2_s iq2_s iq2_s iq2_s iq4_nl iq2_s",
+            "iq4_nl takes the place of iq2_s",
+        ),
         ("", "mxfp4", &["mxfp4"; 8].join(" "), ""),
         (
             EXPERTS,
