@@ -4,10 +4,11 @@ use super::activations::Scratch;
 use super::blocks::{self, Block, Float};
 use super::layout::Layout;
 use super::rungs::batch::{self, Batch};
-use super::rungs::{Task, int8, prefetch_is_costly, read, repack, scalar, simd};
+use super::rungs::{Task, coded, int8, prefetch_is_costly, read, repack, scalar, simd};
 use super::simd::{Isa, Simd, for_isa};
 use crate::backend::Precision;
 use crate::quant::Format;
+use crate::quant::unpacked::{self, Coded};
 use crate::record::{Kernel, Origin, Variant};
 
 /// Rows or tiles that the upper rungs take at once. Most cores need several streams to reach their
@@ -122,6 +123,18 @@ fn routine<S: Simd>(rung: Rung, format: &Format) -> Option<Routine> {
         (_, "q5_K") => quantized::<S, blocks::Q5K>,
         (_, "q6_K") => recoded::<S, blocks::Q6K, blocks::Q6KRecoded>,
         (_, "iq4_xs") => quantized::<S, blocks::Iq4Xs>,
+        (_, "iq1_s") => unpacking::<S, unpacked::Iq1S>,
+        (_, "iq1_m") => unpacking::<S, unpacked::Iq1M>,
+        (_, "iq2_xxs") => unpacking::<S, unpacked::Iq2Xxs>,
+        (_, "iq2_xs") => unpacking::<S, unpacked::Iq2Xs>,
+        (_, "iq2_s") => unpacking::<S, unpacked::Iq2S>,
+        (_, "iq3_xxs") => unpacking::<S, unpacked::Iq3Xxs>,
+        (_, "iq3_s") => unpacking::<S, unpacked::Iq3S>,
+        (_, "tq1_0") => unpacking::<S, unpacked::Tq1>,
+        (_, "tq2_0") => unpacking::<S, unpacked::Tq2>,
+        (_, "nvfp4") => unpacking::<S, unpacked::Nvfp4>,
+        (_, "q1_0") => unpacking::<S, unpacked::Q1>,
+        (_, "q2_0") => unpacking::<S, unpacked::Q2>,
         (_, "f32") => float::<S, blocks::F32>,
         (_, "f16") => float::<S, blocks::F16>,
         (_, "bf16") => float::<S, blocks::Bf16>,
@@ -162,6 +175,14 @@ fn tiles<S: Simd, B: Block>() -> Run {
         repack::run::<S, B, 1, SHORT_AHEAD>
     } else {
         repack::run::<S, B, 1, 0>
+    }
+}
+
+/// The rungs above `int8` run its code, so that each can replay a whole token.
+fn unpacking<S: Simd, C: Coded>(rung: Rung) -> Routine {
+    match rung {
+        Rung::Simd => Routine::on_rows(Precision::F32, coded::run::<S::Narrow, C, false, 0>),
+        _ => Routine::on_rows(Precision::Int8, coded::run::<S::Narrow, C, true, AHEAD>),
     }
 }
 

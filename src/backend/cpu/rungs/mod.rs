@@ -15,6 +15,7 @@ macro_rules! for_stretches {
 }
 
 pub mod batch;
+pub mod coded;
 pub mod int8;
 pub mod read;
 pub mod repack;

@@ -131,6 +131,13 @@ impl<const VNNI: bool> Narrow for Avx2<VNNI> {
             let set = _mm256_cmpeq_epi8(_mm256_and_si256(bytes, bit), bit);
             _mm256_and_si256(set, _mm256_set1_epi8(16))
         }
+        fn join(eights: [u64; 4]) -> __m256i {
+            let [a, b, c, d] = eights;
+            _mm256_setr_epi64x(a as i64, b as i64, c as i64, d as i64)
+        }
+        fn splat_halves(values: [f32; 2]) -> __m256 {
+            _mm256_setr_m128(_mm_set1_ps(values[0]), _mm_set1_ps(values[1]))
+        }
         fn first_lane(value: i32) -> __m256i { _mm256_setr_epi32(value, 0, 0, 0, 0, 0, 0, 0) }
         fn splat_f16(bits: u16) -> __m256 { _mm256_cvtph_ps(_mm_set1_epi16(bits as i16)) }
         fn quarter(bytes: __m256i, index: usize) -> __m256i {

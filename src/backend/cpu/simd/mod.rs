@@ -185,6 +185,16 @@ pub trait Narrow: Simd {
     fn widen_twice(self, bytes: u64) -> Self::Ints;
     /// Of 16 16-bit values, number `2 * index` throughout the low half and the next in the high.
     fn spread_pair(self, values: Self::Ints, index: usize) -> Self::Ints;
+    /// Four times eight bytes.
+    #[inline(always)]
+    fn join(self, eights: [u64; 4]) -> Self::Ints {
+        self.load(bytemuck::bytes_of(&eights.map(u64::to_le)))
+    }
+    /// The first value in the low four lanes, and the second in the high.
+    #[inline(always)]
+    fn splat_halves(self, [low, high]: [f32; 2]) -> Self::Floats {
+        self.load_f32(&[low, low, low, low, high, high, high, high])
+    }
     /// Adds to each lane the products of its two signed 16-bit halves.
     fn dot_16(self, sum: Self::Ints, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     /// 16-bit sums of neighbouring products of bytes: `codes` in 0..128, and `x` within ±127.
