@@ -340,7 +340,7 @@ mod tests {
     use rayon::prelude::*;
 
     use super::*;
-    use crate::quant::{F16, Q4_0, Q4_K, Q6_K, Q8_0};
+    use crate::quant::{F16, IQ2_XS, Q4_0, Q4_K, Q6_K, Q8_0};
 
     const HEAD: &str = "// qgemv-interface: 1\n// qgemv-types: Q4_0, q8_0\n";
 
@@ -421,18 +421,34 @@ mod tests {
         assert!(error.contains("mine.cu(4): error"), "{error}");
     }
 
-    /// The formats to compile a file for. The fused rungs are slow to compile, and are one kernel
-    /// with more and more turned on, so only the top one gets them all.
-    fn builds(source: &KernelFile, arch: u32) -> Vec<Vec<&'static Format>> {
-        let each = source.formats().map(|format| vec![format]);
-        let mixed = vec![&Q4_K, &Q6_K];
-        match (source.interface, source.features.router, arch) {
-            (1, ..) => each.collect(),
-            (_, true, 90) => each.chain([mixed]).collect(),
-            (_, true, _) => vec![mixed, vec![&F16]],
-            (_, false, 90) if source.features.mixed => vec![mixed],
-            (_, false, 90) => vec![vec![&Q4_0]],
-            _ => Vec::new(),
+    const ARCHITECTURES: [u32; 7] = [90, 60, 75, 80, 86, 89, 120];
+
+    /// The formats and architectures to compile a file for: each at least once, and not every pair,
+    /// since no format's header asks for the architecture. A file that only adds to another rung
+    /// differs by how x is held and no more, so one format of each such kind stands for the rest.
+    fn builds(source: &KernelFile) -> Vec<(Vec<&'static Format>, u32)> {
+        let adds_to_a_rung = source.interface > 1 || source.text.contains(".cu\"");
+        let formats: Vec<_> = match source.features {
+            Features { router: true, .. } => {
+                vec![vec![&Q4_0], vec![&F16], vec![&IQ2_XS, &Q4_K]]
+            }
+            Features { mixed: true, .. } => vec![vec![&Q4_K, &Q6_K]],
+            _ if adds_to_a_rung => vec![vec![&Q4_0]],
+            _ => source.formats().map(|format| vec![format]).collect(),
+        };
+        let archs = Vec::from_iter(ARCHITECTURES.into_iter().filter(|&a| a >= source.needs));
+        // The top rung's code holds that of the fused rungs below it.
+        let is_held = source.interface > 1 && !source.features.router && source.needs == 90;
+        let count = formats.len().max(if is_held { 1 } else { archs.len() });
+        let pairs = formats.into_iter().cycle().zip(archs.into_iter().cycle());
+        pairs.take(count).collect()
+    }
+
+    #[test]
+    fn no_format_s_header_asks_for_the_architecture() {
+        for (name, text) in files::HEADERS {
+            let asks = text.contains("ARCH") && name.starts_with("formats/");
+            assert!(!asks, "{name}");
         }
     }
 
@@ -443,30 +459,26 @@ mod tests {
         let example = include_str!("../../../examples/mine.cu");
         let released = include_str!("../../../tests/release/mine.cu");
         sources.extend([example, released].map(|text| parse(text).unwrap()));
-        for arch in [90, 60, 75, 80, 86, 89, 120] {
-            let (nvrtc, arch) = compiler(arch);
-            assert_eq!(compile_support(&nvrtc, files::MEMORY, arch).unwrap().1, "");
+        let compilers = BTreeMap::from(ARCHITECTURES.map(|arch| (arch, compiler(arch))));
+        compilers.par_iter().for_each(|(_, (nvrtc, arch))| {
+            assert_eq!(compile_support(nvrtc, files::MEMORY, *arch).unwrap().1, "");
             if arch.real >= 90 {
                 let late = crate::backend::cuda::late::SOURCE;
-                assert_eq!(compile_support(&nvrtc, late, arch).unwrap().1, "");
+                assert_eq!(compile_support(nvrtc, late, *arch).unwrap().1, "");
             }
-            let builds = sources.iter().flat_map(|source| {
-                let builds = builds(source, arch.real).into_iter();
-                builds.map(move |formats| (source, formats))
-            });
-            let builds: Vec<_> = builds
-                .filter(|(s, formats)| s.unsupported_reason(formats[0], arch).is_none())
-                .collect();
-            builds.into_par_iter().for_each(|(source, formats)| {
-                let macros = source.macros(&formats).join(" ");
-                let context = format!("{} on sm_{} with {macros}", source.file, arch.real);
-                let compiled = source.compile(&nvrtc, &formats, arch);
-                let (cubin, log) = compiled.unwrap_or_else(|error| panic!("{context}: {error}"));
-                assert!(
-                    cubin.starts_with(b"\x7fELF") && log.is_empty(),
-                    "{context}: {log}"
-                );
-            });
-        }
+        });
+        let each = |source| builds(source).into_iter().map(move |build| (source, build));
+        let builds = sources.iter().flat_map(each).par_bridge();
+        builds.for_each(|(source, (formats, arch))| {
+            let macros = source.macros(&formats).join(" ");
+            let context = format!("{} on sm_{arch} with {macros}", source.file);
+            let (nvrtc, arch) = &compilers[&arch];
+            let compiled = source.compile(nvrtc, &formats, *arch);
+            let (cubin, log) = compiled.unwrap_or_else(|error| panic!("{context}: {error}"));
+            assert!(
+                cubin.starts_with(b"\x7fELF") && log.is_empty(),
+                "{context}: {log}"
+            );
+        });
     }
 }
