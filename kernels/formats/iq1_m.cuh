@@ -12,10 +12,10 @@ struct IQ1_M : Coded<IQ1_M, 56, iq1_codebook, 2048> {
     return half_to_float((even >> 4 & 0x0f0f) | (odd & 0xf0f0));
   }
 
-  __device__ static float weight(const uint8_t* block, int i) {
+  __device__ static float weight_in(const uint32_t* book, const uint8_t* block, int i) {
     int high = block[32 + i / 16] >> i / 8 % 2 * 4;
     int sub_scale = odd_scale(short_at(block + 48 + i / 64 * 2) >> i / 16 % 4 * 3, 3);
-    int code = level(block[i / 8] | (high & 7) << 8, i);
+    int code = level(book, block[i / 8] | (high & 7) << 8, i);
     return block_scale(block) * sub_scale * (code - (high & 8 ? 1.125f : 0.875f));
   }
 

@@ -6,9 +6,9 @@
 struct IQ1_S : Coded<IQ1_S, 50, iq1_codebook, 2048> {
   static constexpr int ID = 19;
 
-  __device__ static float weight(const uint8_t* block, int i) {
+  __device__ static float weight_in(const uint32_t* book, const uint8_t* block, int i) {
     uint32_t high = short_at(block + 34 + i / 32 * 2);
-    int code = level(block[2 + i / 8] | (high >> i / 8 % 4 * 3 & 7) << 8, i);
+    int code = level(book, block[2 + i / 8] | (high >> i / 8 % 4 * 3 & 7) << 8, i);
     return half_at(block) * odd_scale(high >> 12, 3) * (code - (high >> 15 ? 1.125f : 0.875f));
   }
 

@@ -6,10 +6,10 @@
 struct IQ2_S : Coded<IQ2_S, 82, iq2_s_codebook, 1024> {
   static constexpr int ID = 22;
 
-  __device__ static float weight(const uint8_t* block, int i) {
+  __device__ static float weight_in(const uint32_t* book, const uint8_t* block, int i) {
     int index = block[2 + i / 8] | (block[66 + i / 32] >> i / 8 % 4 * 2 & 3) << 8;
     return 0.125f * half_at(block) * odd_scale(block[74 + i / 32] >> i / 16 % 2 * 4, 4) *
-           with_sign(iq2_magnitude(level(index, i)), block[34 + i / 8], i);
+           with_sign(iq2_magnitude(level(book, index, i)), block[34 + i / 8], i);
   }
 
   __device__ static float pair_dot(const uint8_t* block, int part, const X& x) {

@@ -5,10 +5,10 @@
 struct IQ2_XS : Coded<IQ2_XS, 74, iq2_xs_codebook, 512> {
   static constexpr int ID = 17;
 
-  __device__ static float weight(const uint8_t* block, int i) {
+  __device__ static float weight_in(const uint32_t* book, const uint8_t* block, int i) {
     uint32_t field = short_at(block + 2 + i / 8 * 2);
     return 0.125f * half_at(block) * odd_scale(block[66 + i / 32] >> i / 16 % 2 * 4, 4) *
-           with_sign(iq2_magnitude(level(field & 511, i)), even_signs(field >> 9), i);
+           with_sign(iq2_magnitude(level(book, field & 511, i)), even_signs(field >> 9), i);
   }
 
   __device__ static float pair_dot(const uint8_t* block, int part, const X& x) {

@@ -6,10 +6,10 @@
 struct IQ2_XXS : Coded<IQ2_XXS, 66, iq2_xxs_codebook, 256> {
   static constexpr int ID = 16;
 
-  __device__ static float weight(const uint8_t* block, int i) {
+  __device__ static float weight_in(const uint32_t* book, const uint8_t* block, int i) {
     const uint8_t* group = block + 2 + i / 32 * 8;
     uint32_t rest = short_at(group + 4) | short_at(group + 6) << 16;
-    int magnitude = iq2_magnitude(level(group[i / 8 % 4], i));
+    int magnitude = iq2_magnitude(level(book, group[i / 8 % 4], i));
     return 0.125f * half_at(block) * odd_scale(rest >> 28, 4) *
            with_sign(magnitude, even_signs(rest >> i / 8 % 4 * 7), i);
   }

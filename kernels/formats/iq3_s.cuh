@@ -6,10 +6,10 @@
 struct IQ3_S : Coded<IQ3_S, 110, iq3_s_codebook, 512, 0x0f0d'0b09'0705'0301> {
   static constexpr int ID = 21;
 
-  __device__ static float weight(const uint8_t* block, int i) {
+  __device__ static float weight_in(const uint32_t* book, const uint8_t* block, int i) {
     int index = block[2 + i / 4] | (block[66 + i / 32] >> i / 4 % 8 & 1) << 8;
     return half_at(block) * odd_scale(block[106 + i / 64] >> i / 32 % 2 * 4, 4) *
-           with_sign(level(index, i), block[74 + i / 8], i);
+           with_sign(level(book, index, i), block[74 + i / 8], i);
   }
 
   __device__ static float pair_dot(const uint8_t* block, int part, const X& x) {

@@ -6,10 +6,10 @@
 struct IQ3_XXS : Coded<IQ3_XXS, 98, iq3_xxs_codebook, 256, 0x3e34'2c24'1c14'0c04> {
   static constexpr int ID = 18;
 
-  __device__ static float weight(const uint8_t* block, int i) {
+  __device__ static float weight_in(const uint32_t* book, const uint8_t* block, int i) {
     uint32_t rest = short_at(block + 66 + i / 32 * 4) | short_at(block + 68 + i / 32 * 4) << 16;
     return 0.25f * half_at(block) * odd_scale(rest >> 28, 4) *
-           with_sign(level(block[2 + i / 4], i), even_signs(rest >> i / 8 % 4 * 7), i);
+           with_sign(level(book, block[2 + i / 4], i), even_signs(rest >> i / 8 % 4 * 7), i);
   }
 
   __device__ static float pair_dot(const uint8_t* block, int part, const X& x) {

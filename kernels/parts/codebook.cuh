@@ -56,7 +56,9 @@ struct XAndCodebook : XPair {
   }
 };
 
-// A format F from its `pair_dot(block, part, x)`: the sum for one of the four units of a block.
+// A format F from its `weight_in(book, block, i)`, and from `pair_dot(block, part, x)`: the sum for
+// one of the four units of a block. Only this template names the codebook, so that the compiler
+// unpacks just those that a kernel uses.
 template <class F, int BYTES, const char* (*DIGITS)(), int SIZE, uint64_t LEVELS = 0>
 struct Coded : Int8Format {
   static constexpr int ENTRIES = SIZE;
@@ -69,9 +71,13 @@ struct Coded : Int8Format {
   }
 
   // The nibble or byte for weight i of a block, which is in entry `index`.
-  __device__ static int level(int index, int i) {
-    uint32_t byte = codebook()[index] >> i % 4 * 8 & 0xff;
+  __device__ static int level(const uint32_t* book, int index, int i) {
+    uint32_t byte = book[index] >> i % 4 * 8 & 0xff;
     return LEVELS ? byte : byte >> (i & 4) & 15;
+  }
+
+  __device__ static float weight(const uint8_t* block, int i) {
+    return F::weight_in(codebook(), block, i);
   }
 
   template <class Xs> __device__ static X unit_x(const Xs& xs, int unit, int first_unit = 0) {
