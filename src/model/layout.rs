@@ -106,7 +106,7 @@ impl<'a> Layout<'a> {
             let format = fitted(wanted, dims[0]);
             if format != wanted {
                 fallbacks.insert(format!(
-                    "K = {} is not a multiple of {}, so {} takes the place of {}, as in llama.cpp",
+                    "K = {} is not a multiple of {}, so {} takes the place of {}",
                     dims[0], wanted.block_len, format.name, wanted.name
                 ));
             }
