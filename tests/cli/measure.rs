@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use crate::support::{Workspace, rows};
+use crate::support::{COMMON_TYPES, Workspace, rows};
 
 #[test]
 fn without_a_gpu_a_model_runs_on_the_cpu_and_every_rung_is_checked() {
@@ -161,7 +161,8 @@ fn check_passes_every_type_on_the_small_cases_and_on_a_model_s_tensors() {
     let folder = Workspace::with_model("q4_k_m");
     let small = "check --case [138]x??? --case 33x* --case [a-z]*";
     for (line, types) in [
-        (&*format!("{small} --quick"), "16"),
+        (&*format!("{small} --quick --type {COMMON_TYPES}"), "16"),
+        ("check --case first --case one-* --case experts", "28"),
         ("check --model m.gguf", "4"),
     ] {
         let (table, _) = folder.run(line, 0);

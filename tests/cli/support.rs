@@ -55,6 +55,10 @@ pub fn await_that(holds: impl Fn() -> bool) {
     }
 }
 
+/// The types that take the slow cases too. The rest are slow to decode, and take only small ones.
+pub const COMMON_TYPES: &str =
+    "q4_0,q4_1,q5_0,q5_1,q8_0,q2_K,q3_K,q4_K,q5_K,q6_K,iq4_nl,iq4_xs,mxfp4,f16,bf16,f32";
+
 /// Two layers, with a K that suits the K-quants and one that does not.
 pub const TINY: &str = "version = 1
 

@@ -4,7 +4,7 @@ use assert_cmd::Command;
 
 use super::{measured, statuses};
 use crate::outputs::assert_says;
-use crate::support::{Workspace, exits, qgemv};
+use crate::support::{COMMON_TYPES, Workspace, exits, qgemv};
 
 fn build() -> String {
     std::env::var("QGEMV_GGML").expect("QGEMV_GGML names a build of llama.cpp")
@@ -19,8 +19,12 @@ fn with_build(args: &[&str]) -> Command {
 #[test]
 #[ignore = "needs a build of llama.cpp in QGEMV_GGML"]
 fn stock_llama_cpp_passes_the_check() {
-    let (report, _) = exits(&mut with_build(&["check", "--quick"]), 0);
-    assert!(report.contains("ggml-fused"), "{report}");
+    let small = "--case=first --case=one-* --case=experts";
+    for flags in [&format!("--quick --type={COMMON_TYPES}"), small] {
+        let line = Vec::from_iter(["check"].into_iter().chain(flags.split(' ')));
+        let (report, _) = exits(&mut with_build(&line), 0);
+        assert!(report.contains("ggml-fused"), "{report}");
+    }
 }
 
 #[test]
