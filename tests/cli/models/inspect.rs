@@ -24,7 +24,7 @@ fn lists_every_tensor_whatever_its_type() {
     let file = small()
         .tensor("blk.0.attn_norm.weight", 0, &[64])
         .tensor("blk.0.attn_k.weight", 139, &[64, 8])
-        .tensor("output.weight", 40, &[64, 8]);
+        .tensor("output.weight", 9, &[32, 8]);
     folder.write("m.gguf", file.bytes());
     let expected = "\
 tensor,type,rows,cols,experts,bytes,gemv
@@ -32,14 +32,14 @@ token_embd.weight,q4_0,8,64,1,288,false
 blk.0.attn_q.weight,q4_0,8,64,1,288,true
 blk.0.attn_norm.weight,f32,1,64,1,256,false
 blk.0.attn_k.weight,unknown,8,64,1,,true
-output.weight,nvfp4,8,64,1,288,true
+output.weight,q8_1,8,32,1,288,true
 ";
     assert_eq!(folder.succeeds("inspect m.gguf --csv -").0, expected);
     let (summary, _) = folder.succeeds("inspect m.gguf --csv m.csv");
     assert_eq!(folder.read("m.csv"), expected.as_bytes());
     for part in [
         "864 B in 3 GEMVs",
-        "cannot decode nvfp4",
+        "cannot decode q8_1",
         "unknown type id 139",
     ] {
         assert!(summary.contains(part), "{summary}");
