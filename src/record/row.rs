@@ -81,6 +81,8 @@ pub struct Timing {
     pub resources: Option<Resources>,
     pub diagnosis: Option<Diagnosis>,
     pub energy: Option<Energy>,
+    /// What one token would read, where a batch reads more since its tokens choose other experts.
+    pub token_bytes: Option<u64>,
 }
 
 /// What a CUDA kernel takes of an SM.
@@ -150,6 +152,10 @@ impl Row {
             Outcome::Ok(timing) => Some(timing),
             _ => None,
         }
+    }
+
+    pub fn bytes_of_one_token(&self) -> Option<u64> {
+        (self.timing().and_then(|timing| timing.token_bytes)).or(self.bytes)
     }
 
     /// Weight bytes over time, in 10^9 bytes a second.
@@ -226,6 +232,8 @@ struct Columns {
     energy: Option<Energy>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     roof_then_gbps: Option<f64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    token_bytes: Option<u64>,
     /// Files of release 0.1.0 have none.
     batch: Option<NonZeroUsize>,
 }
@@ -253,6 +261,7 @@ impl From<Row> for Columns {
             resources: timing.and_then(|timing| timing.resources),
             diagnosis: timing.and_then(|timing| timing.diagnosis.clone()),
             energy: timing.and_then(|timing| timing.energy),
+            token_bytes: timing.and_then(|timing| timing.token_bytes),
             tensor: row.subject.name().to_owned(),
             layer: row.subject.layer(),
             role: row.subject.role().to_owned(),
@@ -292,6 +301,7 @@ impl TryFrom<Columns> for Row {
                 resources: stored.resources,
                 diagnosis: stored.diagnosis,
                 energy: stored.energy,
+                token_bytes: stored.token_bytes,
             })),
             "wrong" => Outcome::Wrong(stored.note),
             "skipped" => Outcome::Skipped(stored.note),

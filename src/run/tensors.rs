@@ -313,7 +313,13 @@ impl<'a> Scheduler<'a> {
                 true => Candidate::uniform(harness, entry.backend, entry.index, &job),
                 false => Err(Outcome::Skipped(String::new())),
             });
-        let outcomes = self.run_benchmark(&[tensor], &job, candidates.collect(), false);
+        let mut outcomes = self.run_benchmark(&[tensor], &job, candidates.collect(), false);
+        let read = product.shape.read_bytes() as u64;
+        for outcome in &mut outcomes {
+            if let Outcome::Ok(timing) = outcome {
+                timing.token_bytes = tensor.read_bytes().filter(|&bytes| bytes < read);
+            }
+        }
         let row = |(entry, outcome): (&KernelRef, Outcome)| Row {
             kernel: Some(entry.kernel.name.clone()),
             bytes: Some(

@@ -148,6 +148,7 @@ pub(super) fn replay(
             let diagnosis = || diagnose(timing, replayed, job.products.len(), None);
             timing.diagnosis = (cache == Cache::Cold).then(diagnosis);
             timing.resources = None;
+            timing.token_bytes = Some(of_one as u64).filter(|&bytes| bytes < replayed);
         }
         Row {
             subject: Subject::Token,
