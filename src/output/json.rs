@@ -12,7 +12,7 @@ use serde_json::ser::{Formatter, Serializer};
 use crate::record::{Run, SCHEMA};
 use crate::text::{self, printable};
 
-pub fn render(run: &Run) -> Result<Vec<u8>> {
+pub fn render(run: &impl Serialize) -> Result<Vec<u8>> {
     let mut json = Vec::new();
     run.serialize(&mut Serializer::with_formatter(
         &mut json,
