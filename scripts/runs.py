@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -62,8 +63,16 @@ def total(name: str, *kernels: str, token: bool = False, **wanted: Any) -> Total
 
 
 def total_of(group: list[Json]) -> Total:
-    roof_us = sum(row["bytes"] / row["roof_gbps"] / 1e3 for row in group)
-    return Total(sum(row["us"] for row in group), roof_us)
+    """Each tensor counts at its shape's median, but the parts of a real token add up."""
+    shapes: dict[object, list[Json]] = {}
+    for index, row in enumerate(group):
+        shape = tuple(row[column] for column in ("type", "rows", "cols", "bytes"))
+        shapes.setdefault(index if row["cache"] == "decode" else shape, []).append(row)
+    us = roof_us = 0.0
+    for alike in shapes.values():
+        us += len(alike) * median(row["us"] for row in alike)
+        roof_us += len(alike) * median(row["bytes"] / row["roof_gbps"] / 1e3 for row in alike)
+    return Total(us, roof_us)
 
 
 def token(name: str, *kernels: str) -> Total:

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 
 use super::export::Sink;
 use super::{Status, Ui};
-use crate::compare::Comparison;
+use crate::compare::{Comparison, Verdict};
 use crate::observer::Observer;
 use crate::output::comparison::{inventory, sections};
 use crate::output::units::counted;
@@ -37,6 +37,9 @@ pub struct Args {
     /// Exit 1 if a line is slower, and by more than PCT percent
     #[arg(long, value_name = "PCT", value_parser = percentage, allow_negative_numbers = true)]
     fail_slower: Option<f64>,
+    /// Show every line, however many there are
+    #[arg(long)]
+    verbose: bool,
 }
 
 fn percentage(text: &str) -> Result<f64, &'static str> {
@@ -65,7 +68,12 @@ pub(super) fn run(args: Args, ui: &Ui) -> Result<Status> {
         inventory("old", &comparison.only_old),
         inventory("new", &comparison.only_new),
     );
-    let sections = sections(&comparison, (&old_name, &old), (&new_name, &new));
+    let sections = sections(
+        &comparison,
+        (&old_name, &old),
+        (&new_name, &new),
+        args.verbose,
+    );
     if sink != Some(Sink::Stdout) {
         ui.print(terminal::render(&sections))?;
     }
@@ -73,6 +81,12 @@ pub(super) fn run(args: Args, ui: &Ui) -> Result<Status> {
         sink.write(markdown::render(&sections).as_bytes(), ui)?;
     }
     let regressions = comparison.regressions(args.fail_slower);
+    if let unclear @ 1.. = comparison.above(args.fail_slower, Verdict::Unclear) {
+        let lines = counted(unclear, "line");
+        ui.warn(&format!(
+            "noise hides whether {lines} above --fail-slower got slower"
+        ));
+    }
     let faults = new.rows.iter().filter(|row| row.outcome.is_fault()).count();
     if regressions > 0 {
         ui.tell(&format!("found {}", counted(regressions, "regression")));

@@ -21,7 +21,7 @@ pub struct ExportArgs {
     /// Save the whole run, for `compare` and `report`
     #[arg(long, value_name = "PATH", help_heading = HEADING)]
     json: Option<PathBuf>,
-    /// Write the summary and every row as Markdown
+    /// Write the summary as Markdown
     #[arg(long, value_name = "PATH", help_heading = HEADING)]
     markdown: Option<PathBuf>,
     /// Write the report, a page that needs no network
@@ -30,6 +30,9 @@ pub struct ExportArgs {
     /// Write the report's charts into this folder
     #[arg(long, value_name = "DIR", help_heading = HEADING)]
     svg: Option<PathBuf>,
+    /// Leave nothing out of the summary, and add every row to the Markdown
+    #[arg(long, help_heading = HEADING)]
+    verbose: bool,
 }
 
 impl ExportArgs {
@@ -80,7 +83,11 @@ impl ExportArgs {
                 sink: Sink::Stdout,
             });
         }
-        Ok(Exports { outputs, charts })
+        Ok(Exports {
+            outputs,
+            charts,
+            verbose: self.verbose,
+        })
     }
 }
 
@@ -88,6 +95,7 @@ impl ExportArgs {
 pub struct Exports {
     outputs: Vec<Output>,
     charts: Option<ChartFolder>,
+    verbose: bool,
 }
 
 struct Output {
@@ -131,7 +139,11 @@ impl Exports {
                 ui.warn("this run has no rows for the CSV; --json holds its roofs and probes");
             }
         }
-        let write = |output: &Output| output.sink.write(&output.form.render(runs, files)?, ui);
+        let write = |output: &Output| {
+            output
+                .sink
+                .write(&output.form.render(runs, files, self.verbose)?, ui)
+        };
         let goes_on = || files.is_empty() || !ui.interrupted();
         let mut results: Vec<_> = self
             .outputs

@@ -1,6 +1,7 @@
 //! Whether a time changed by more than chance would change it.
 
 use crate::record::{DeviceKind, Row, Timing};
+use crate::stats::{Estimate, median};
 
 /// The 97.5th percentile of the unit normal.
 const Z_95: f64 = 1.96;
@@ -14,17 +15,15 @@ pub struct Drift {
     /// How far the same code's time moves from one run to the next, as a share. No sampling within a
     /// run can see it: buffers land elsewhere, and clocks and neighbours differ.
     floor: f64,
-    /// How far the roof wandered during the runs, as a share.
-    wander: f64,
-    /// Whether a difference between two rows' roofs is the machine's unsteadiness.
-    follows_roof: bool,
+    /// On a machine that is unsteady between two runs, how far tensors of one shape scatter there:
+    /// a standard deviation, as a share.
+    scatter: Option<f64>,
 }
 
 impl Drift {
     pub const STEADY: Self = Self {
         floor: 0.015,
-        wander: 0.0,
-        follows_roof: false,
+        scatter: None,
     };
     pub const UNSTEADY: Self = Self {
         floor: 0.05,
@@ -39,13 +38,16 @@ impl Drift {
         }
     }
 
-    /// This drift on a machine whose every row has a roof of its own, and whose roofs wandered so.
-    pub fn with_wandering_roof(self, wander: f64) -> Self {
+    /// This drift between two runs on a machine that others use too.
+    pub fn with_scatter(self, scatter: f64) -> Self {
         Self {
-            wander,
-            follows_roof: true,
+            scatter: Some(scatter),
             ..self
         }
+    }
+
+    pub fn floor_percent(self) -> f64 {
+        100.0 * self.floor
     }
 }
 
@@ -70,7 +72,7 @@ impl Verdict {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Change {
-    /// The mean time of one product on each side.
+    /// The median time of one product on each side.
     pub old_us: f64,
     pub new_us: f64,
     /// The interval of [`Self::percent`].
@@ -82,20 +84,22 @@ pub struct Change {
 impl Change {
     /// Between two sets of rows of one shape. `None` if either has no time.
     pub fn between(old: &[&Row], new: &[&Row], drift: Drift) -> Option<Self> {
-        let (old, new) = (Side::of(old)?, Side::of(new)?);
+        let (old, new) = (Side::of(old, drift)?, Side::of(new, drift)?);
         // In logarithms, so that swapping the sides swaps the verdict and nothing else.
         let change = (new.us / old.us).ln();
         let floor = drift.floor.max(FLOOR_US / old.us.max(new.us));
-        let mut noise = Z_95 * old.error.hypot(new.error) + drift.wander;
-        if drift.follows_roof {
-            noise += (new.roof_gbps / old.roof_gbps).ln().abs();
-        }
-        let margin = noise + floor;
-        let verdict = if change > margin {
+        // What slows the roof or a kernel that only reads is the machine, and not the code.
+        let moved = |(old, new): (f64, f64)| (new / old).ln().abs();
+        let reads = old.read_us.zip(new.read_us).map_or(0.0, moved);
+        let machine =
+            (drift.scatter).map_or(0.0, |_| reads.max(moved((old.roof_gbps, new.roof_gbps))));
+        let low = change - new.below.hypot(old.above) - machine;
+        let high = change + new.above.hypot(old.below) + machine;
+        let verdict = if low > floor {
             Verdict::Slower
-        } else if change < -margin {
+        } else if high < -floor {
             Verdict::Faster
-        } else if change.abs() + noise <= floor {
+        } else if low >= -floor && high <= floor {
             Verdict::Same
         } else {
             Verdict::Unclear
@@ -103,8 +107,8 @@ impl Change {
         Some(Self {
             old_us: old.us,
             new_us: new.us,
-            low: 100.0 * (change - margin).exp_m1(),
-            high: 100.0 * (change + margin).exp_m1(),
+            low: 100.0 * (low - floor).exp_m1(),
+            high: 100.0 * (high + floor).exp_m1(),
             verdict,
         })
     }
@@ -115,28 +119,37 @@ impl Change {
     }
 }
 
-/// The means of one side's rows.
+/// The medians of one side's rows.
 struct Side {
     us: f64,
-    /// The standard error of `us`, as a share of it.
-    error: f64,
+    /// How far the 95% interval of `us` reaches each way, in logarithms. The two differ when most
+    /// of a row's samples stalled: it may then be many times faster than its median.
+    below: f64,
+    above: f64,
     roof_gbps: f64,
+    read_us: Option<f64>,
 }
 
 impl Side {
-    fn of(rows: &[&Row]) -> Option<Self> {
+    fn of(rows: &[&Row], drift: Drift) -> Option<Self> {
         let timings: Vec<_> = rows.iter().filter_map(|row| row.timing()).collect();
-        let n = timings.len() as f64;
-        let mean =
-            |value: &dyn Fn(&Timing) -> f64| timings.iter().map(|t| value(t)).sum::<f64>() / n;
-        let us = mean(&|timing| timing.us);
-        // Tensors of a shape may scatter more than their own intervals admit.
-        let sampled = mean(&|timing| ((timing.us_high - timing.us_low) / 2.0 / Z_95).powi(2)) / n;
-        let scattered = mean(&|timing| (timing.us - us).powi(2)) / (n - 1.0).max(1.0);
-        (n > 0.0).then(|| Self {
-            us,
-            error: sampled.max(scattered).sqrt() / us,
-            roof_gbps: mean(&|timing| timing.roof_gbps),
+        timings.first()?;
+        let all = |value: fn(&Timing) -> f64| Vec::from_iter(timings.iter().map(|t| value(t)));
+        let tensors = Estimate::of(&all(|timing| timing.us));
+        // Tensors may scatter more than their own intervals admit. A stall only adds time, so the
+        // faster ones tell by how much.
+        let scattered = (tensors.median / tensors.low).ln();
+        let usual = Z_95 * drift.scatter.unwrap_or_default();
+        let reach = |sampled: fn(&Timing) -> f64| {
+            (median(&all(sampled)).max(usual) / (timings.len() as f64).sqrt()).max(scattered)
+        };
+        let reads: Option<Vec<_>> = timings.iter().map(|timing| timing.read_us).collect();
+        Some(Self {
+            us: tensors.median,
+            below: reach(|timing| (timing.us / timing.us_low).ln()),
+            above: reach(|timing| (timing.us_high / timing.us).ln()),
+            roof_gbps: median(&all(|timing| timing.roof_gbps)),
+            read_us: reads.map(|reads| median(&reads)),
         })
     }
 }

@@ -25,10 +25,14 @@ pub struct Key<'a> {
 pub struct Line<'a> {
     pub key: Key<'a>,
     pub difference: Difference<'a>,
+    /// The rows of the side that has fewer.
+    pub count: usize,
 }
 
 pub enum Difference<'a> {
     Timed(Change),
+    /// Faster, unless a stall lasted through all of the old run's samples.
+    Unconfirmed(Change),
     /// Right in the old run; this row of the new one is wrong or failed.
     Broken(&'a Row),
     /// Wrong or failed in both runs.
@@ -47,17 +51,21 @@ pub struct Comparison<'a> {
 
 impl<'a> Comparison<'a> {
     pub fn of(old: &'a Run, new: &'a Run) -> Self {
-        let drift = drift(old, new);
         let (mut before, after) = (rows_by_key(old), rows_by_key(new));
         pair_faulty_tokens(&mut before, &after);
+        let drift = drift([old, new], [&before, &after]);
         let line = |(key, new): (&Key<'a>, &Vec<&'a Row>)| {
             let difference = Difference::of(before.get(key)?, new, drift)?;
             Some(Line {
                 key: *key,
+                count: before[key].len().min(new.len()),
                 difference,
             })
         };
         let mut lines: Vec<_> = after.iter().filter_map(line).collect();
+        if old.device.kind.drifts() {
+            doubt_lone_gains(&mut lines, drift);
+        }
         let rung = |key: &Key| {
             new.kernels
                 .iter()
@@ -80,17 +88,48 @@ impl<'a> Comparison<'a> {
 
     /// The lines that broke, and with a `limit` those that are slower by more than that percentage.
     pub fn regressions(&self, limit: Option<f64>) -> usize {
-        let regressed = |line: &&Line| match line.difference {
-            // Time moves between the parts of a real token when launches are fused or overlap.
-            Difference::Timed(change) => {
-                change.verdict == Verdict::Slower
-                    && line.key.conditions.cache != Cache::Decode
-                    && limit.is_some_and(|limit| change.percent() > limit)
-            }
-            Difference::Broken(_) => true,
-            Difference::StillBroken(_) | Difference::Fixed => false,
-        };
-        self.lines.iter().filter(regressed).count()
+        let broke = |line: &&Line| matches!(line.difference, Difference::Broken(_));
+        self.lines.iter().filter(broke).count() + self.above(limit, Verdict::Slower)
+    }
+
+    /// The lines with this verdict whose change is above `limit` percent.
+    pub fn above(&self, limit: Option<f64>, verdict: Verdict) -> usize {
+        // Time moves between the parts of a real token when launches are fused or overlap.
+        let wholes = (self.lines.iter()).filter(|line| line.key.conditions.cache != Cache::Decode);
+        let changes = wholes
+            .filter_map(Line::change)
+            .filter(|change| change.verdict == verdict);
+        changes
+            .filter(|change| limit.is_some_and(|limit| change.percent() > limit))
+            .count()
+    }
+}
+
+/// On a shared CPU one stall can cover every sample of a row. So a gain that rests on one or two
+/// rows stands only if most of the kernel's other lines of that type took less time too.
+fn doubt_lone_gains(lines: &mut [Line], drift: Drift) {
+    let changes = lines
+        .iter()
+        .filter_map(|line| Some((line.key, line.change()?.percent())));
+    let changes: Vec<_> = changes.collect();
+    for Line {
+        key, difference, ..
+    } in lines.iter_mut().filter(|line| line.count < 3)
+    {
+        let others = changes.iter().filter(|(other, _)| {
+            (other.kernel, other.conditions) == (key.kernel, key.conditions)
+                && (other.type_name == key.type_name || key.type_name == "mixed")
+                && other != key
+        });
+        let gained = others
+            .clone()
+            .filter(|(_, percent)| *percent < -drift.floor_percent());
+        if let Difference::Timed(change) = *difference
+            && change.verdict == Verdict::Faster
+            && 2 * gained.count() <= others.count()
+        {
+            *difference = Difference::Unconfirmed(change);
+        }
     }
 }
 
@@ -121,9 +160,17 @@ impl<'a> Difference<'a> {
 }
 
 impl Line<'_> {
+    pub fn change(&self) -> Option<Change> {
+        match self.difference {
+            Difference::Timed(change) | Difference::Unconfirmed(change) => Some(change),
+            _ => None,
+        }
+    }
+
     pub fn verdict(&self) -> &'static str {
         match &self.difference {
             Difference::Timed(change) => change.verdict.name(),
+            Difference::Unconfirmed(_) => "unconfirmed",
             Difference::Broken(_) => "BROKEN",
             Difference::StillBroken(_) => "still broken",
             Difference::Fixed => "mended",
@@ -174,7 +221,7 @@ fn pair_faulty_tokens<'a>(before: &mut RowsByKey<'a>, after: &RowsByKey<'a>) {
     }
 }
 
-fn drift(old: &Run, new: &Run) -> Drift {
+fn drift([old, new]: [&Run; 2], sides: [&RowsByKey; 2]) -> Drift {
     if !old.device.kind.drifts() && !new.device.kind.drifts() {
         return Drift::STEADY;
     }
@@ -182,27 +229,27 @@ fn drift(old: &Run, new: &Run) -> Drift {
     if old.device.name != new.device.name {
         return Drift::UNSTEADY;
     }
-    Drift::UNSTEADY.with_wandering_roof(wander(old).hypot(wander(new)))
+    let [before, after] = sides.map(scatter);
+    Drift::UNSTEADY.with_scatter(before.max(after))
 }
 
-/// How far a run's roofs lie from their median at the same thread count: the root mean square of
-/// that share. No other condition changes the roof.
-fn wander(run: &Run) -> f64 {
-    let mut roofs = BTreeMap::<_, Vec<f64>>::new();
-    for row in &run.rows {
-        if let Some(timing) = row.timing() {
-            roofs
-                .entry(row.conditions.threads)
-                .or_default()
-                .push(timing.roof_gbps.ln());
+/// How far the tensors of a line lie from its median, over all lines of three or more: a standard
+/// deviation of that share, estimated so that stalls do not count.
+fn scatter(lines: &RowsByKey) -> f64 {
+    /// The median distance from the centre of a unit normal.
+    const MEDIAN_DISTANCE: f64 = 0.6745;
+    let mut distances = Vec::new();
+    for rows in lines.values() {
+        let times = Vec::from_iter(rows.iter().filter_map(|row| Some(row.timing()?.us.ln())));
+        if times.len() >= 3 {
+            let middle = median(&times);
+            distances.extend(times.iter().map(|time| (time - middle).abs()));
         }
     }
-    let squares = roofs.values().flat_map(|roofs| {
-        let middle = median(roofs);
-        roofs.iter().map(move |roof| (roof - middle).powi(2))
-    });
-    let squares: Vec<_> = squares.collect();
-    (squares.iter().sum::<f64>() / squares.len().max(1) as f64).sqrt()
+    match distances.is_empty() {
+        true => 0.0,
+        false => median(&distances) / MEDIAN_DISTANCE,
+    }
 }
 
 #[cfg(test)]

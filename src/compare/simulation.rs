@@ -122,7 +122,7 @@ fn noisy_samples_are_unclear_and_not_the_same() {
 #[test]
 fn a_slowdown_that_the_cpu_roof_shares_is_not_the_kernels() {
     let rng = &mut Rng::with_seed(7);
-    let drift = Drift::UNSTEADY.with_wandering_roof(0.0);
+    let drift = Drift::UNSTEADY.with_scatter(0.0);
     let old = measure(rng, 400.0, 30.0, 4, &GPU);
     let crowded = measure(rng, 500.0, 24.0, 4, &GPU);
     let slower = measure(rng, 500.0, 30.0, 4, &GPU);

@@ -1,36 +1,89 @@
 //! Two runs set against each other, in words and tables.
 
 use super::Table;
-use super::analysis::{distinct, grouped};
-use super::document::Section;
+use super::analysis::{Analysis, Headline, distinct, grouped};
+use super::document::{Detail, Section};
 use super::summary::builds::change_cells;
-use super::summary::{cell, device};
-use super::units::{self, counted, some_of};
-use crate::compare::{Comparison, Difference, Key, Line};
+use super::summary::{LOSSES_SHOWN, cell, device};
+use super::terminal::fitted;
+use super::units::{self, at_batches, counted, duration, percent, some_of};
+use crate::compare::{Comparison, Difference, Key, Line, Verdict};
 use crate::record::{Cache, Run, SubjectKind};
 
 /// One side of a comparison: what the user calls it, and the run.
 pub type Side<'a> = (&'a str, &'a Run);
 
-pub fn sections(comparison: &Comparison, old: Side, new: Side) -> Vec<Section> {
-    let mut overview = Section::new(format!("{} against {}", new.0, old.0));
-    overview.list([describe("Old", old.1), describe("New", new.1)]);
+/// A shortened table has at most this many lines.
+const LINES_SHOWN: usize = 15;
+
+pub fn sections(comparison: &Comparison, old: Side, new: Side, verbose: bool) -> Vec<Section> {
+    let ranked = ranked(comparison, new.1);
+    let mut opening = verdict(comparison, &format!("{} against {}", new.0, old.0));
+    opening.list([describe("Old", old.1), describe("New", new.1)]);
+    let slower = ranked
+        .iter()
+        .filter(|line| line.verdict() == Verdict::Slower.name());
+    let losses = Vec::from_iter(slower.filter_map(|line| loss(line)).take(LOSSES_SHOWN));
+    if !losses.is_empty() {
+        opening.text("Largest losses against the old run, by each shape's median:");
+        opening.list(losses);
+    }
     let mut warnings = Section::new("Warnings");
     warnings.list(comparison.warnings.iter().cloned());
-    let mut times = Section::new("Time of one GEMV or token");
-    times.table(table(&comparison.lines));
-    times.text("The interval, in %, includes the drift between separate runs.");
     let mut unpaired = Section::new("In one run only");
     unpaired
         .list(unmatched("old", &comparison.only_old).chain(unmatched("new", &comparison.only_new)));
-    let sections = [
-        Some(overview),
-        warnings.filled(),
-        Some(times),
-        unpaired.filled(),
-        Some(verdict(comparison)),
-    ];
-    sections.into_iter().flatten().collect()
+    fitted(verbose, |detail| {
+        let changed = ranked
+            .iter()
+            .copied()
+            .filter(|line| line.verdict() != Verdict::Same.name());
+        let mut times = Section::new("Median time of one GEMV or token");
+        times.table(match detail > Detail::Short {
+            true => table(comparison, &comparison.lines),
+            false => table(comparison, changed.take(LINES_SHOWN)),
+        });
+        let times = times.filled().map(|mut times| {
+            times.text("The interval, in %, includes the drift between separate runs.");
+            times
+        });
+        let rest = [warnings.clone().filled(), times, unpaired.clone().filled()];
+        [opening.clone()]
+            .into_iter()
+            .chain(rest.into_iter().flatten())
+            .collect()
+    })
+}
+
+/// The lines that matter most first: by verdict, then the user's before ours, shapes before tokens,
+/// and by the time that they gain or lose.
+fn ranked<'a>(comparison: &'a Comparison<'a>, run: &Run) -> Vec<&'a Line<'a>> {
+    let rank = |line: &Line| {
+        let kernel = run.kernels.iter().find(|k| k.name == line.key.kernel);
+        let is_ours = kernel.is_some_and(|kernel| kernel.origin.is_ours());
+        (
+            line.change().map(|change| change.verdict),
+            is_ours,
+            line.key.kind,
+        )
+    };
+    let moved = |line: &Line| {
+        line.change()
+            .map_or(0.0, |c| (c.new_us - c.old_us).abs() * line.count as f64)
+    };
+    let mut lines = Vec::from_iter(&comparison.lines);
+    lines.sort_by(|a, b| rank(a).cmp(&rank(b)).then(moved(b).total_cmp(&moved(a))));
+    lines
+}
+
+fn loss(line: &Line) -> Option<String> {
+    let change = line.change()?;
+    let lost = duration((change.new_us - change.old_us) * line.count as f64);
+    let (kernel, what) = (line.key.kernel, label(&line.key));
+    Some(format!(
+        "{kernel} on {what}: {:+.1}%, {lost} in all",
+        change.percent()
+    ))
 }
 
 fn describe(side: &str, run: &Run) -> String {
@@ -41,14 +94,27 @@ fn describe(side: &str, run: &Run) -> String {
             peer.commit.as_ref().or(peer.version.as_ref())?
         ))
     });
+    let analysis = Analysis::of(run, String::new());
+    let roof = cell(Headline::all(&analysis).first(), |headline| {
+        let leader = headline.leader();
+        format!(
+            ". {} is at {}% of the roof on the {}{}.",
+            leader.kernel.name,
+            percent(leader.total.pct_roof()),
+            headline.subject(&analysis),
+            at_batches([analysis.conditions.batch]),
+        )
+    });
     format!(
-        "{side}: {}{}",
+        "{side}: {}{}{roof}",
         device::title(run),
         commits.collect::<String>()
     )
 }
 
-fn table(lines: &[Line]) -> Table {
+fn table<'a>(comparison: &Comparison, shown: impl IntoIterator<Item = &'a Line<'a>>) -> Table {
+    let lines = &comparison.lines;
+    let batched = lines.iter().any(|line| line.key.conditions.batch > 1);
     let all_cold = lines
         .iter()
         .all(|line| line.key.conditions.cache == Cache::Cold);
@@ -57,9 +123,9 @@ fn table(lines: &[Line]) -> Table {
         .left(["type"])
         .right(["shape"])
         .left(["kernel", "cache"])
-        .right(["threads", "old us", "new us", "change", "interval"])
+        .right(["threads", "batch", "old us", "new us", "change", "interval"])
         .left(["verdict"]);
-    for line in lines {
+    for line in shown {
         let key = &line.key;
         let mut cells = vec![
             key.type_name.into(),
@@ -74,24 +140,26 @@ fn table(lines: &[Line]) -> Table {
             cell(key.conditions.threads.filter(|_| sweeps), |threads| {
                 threads.to_string()
             }),
+            cell(batched.then_some(key.conditions.batch), |batch| {
+                batch.to_string()
+            }),
         ];
-        cells.extend(match &line.difference {
-            Difference::Timed(change) => change_cells(change),
-            _ => ["", "", "", "", line.verdict()].map(String::from),
-        });
+        let figures = line.change().map(|change| change_cells(&change));
+        cells.extend(figures.unwrap_or_default().into_iter().take(4));
+        cells.push(line.verdict().into());
         table.push(cells);
     }
     table
 }
 
-fn verdict(comparison: &Comparison) -> Section {
+fn verdict(comparison: &Comparison, title: &str) -> Section {
     let mut counts = grouped(&comparison.lines, |line| line.verdict());
-    counts.sort_by_key(|(verdict, lines)| (lines.len(), *verdict));
+    counts.sort_by_key(|(verdict, lines)| (lines[0].change().map(|c| c.verdict), *verdict));
     let counts: Vec<_> = counts
         .iter()
         .map(|(verdict, lines)| format!("{} {verdict}", lines.len()))
         .collect();
-    let mut section = Section::new("Verdict");
+    let mut section = Section::new(title);
     section.text(format!(
         "{}: {}.",
         counted(comparison.lines.len(), "line"),
@@ -101,41 +169,31 @@ fn verdict(comparison: &Comparison) -> Section {
         let (row, when) = match line.difference {
             Difference::Broken(row) => (row, "was ok and is now"),
             Difference::StillBroken(row) => (row, "is still"),
-            Difference::Timed(_) | Difference::Fixed => return None,
+            _ => return None,
         };
         let (status, reason) = (row.outcome.status(), row.outcome.note());
         Some(format!(
-            "{} on {} ({}) {when} {status}: {reason}",
+            "{} on {} ({}){} {when} {status}: {reason}",
             row.kernel_name(),
             row.subject.name(),
-            row.type_name
+            row.type_name,
+            at_batches([row.conditions.batch]),
         ))
     });
     section.short_list(distinct(faults), 10);
+    let is_open = |line: &Line| matches!(line.verdict(), "unclear" | "unconfirmed");
+    if comparison.lines.iter().any(is_open) {
+        section
+            .text("What separate runs leave open, qgemv ab settles by timing two builds in turn.");
+    }
     section
 }
 
 /// What only one run has: a line for each set of kernels that ran the same shapes.
 fn unmatched(side: &str, keys: &[Key]) -> impl Iterator<Item = String> {
-    let label = |key: &&Key| {
-        let size = cell(
-            key.bytes
-                .filter(|_| matches!(key.kind, SubjectKind::Token | SubjectKind::Decode)),
-            |bytes| format!(" of {bytes} bytes"),
-        );
-        let hot = if key.conditions.cache == Cache::Hot {
-            " hot"
-        } else {
-            ""
-        };
-        let threads = cell(key.conditions.threads, |threads| {
-            format!(" at {}", counted(threads, "thread"))
-        });
-        let label = format!("{} {}{size}{hot}{threads}", key.type_name, shape(key));
-        label.trim_start().to_owned()
-    };
     let kernels = grouped(keys, |key| key.kernel).into_iter();
-    let shapes = kernels.map(|(kernel, keys)| (kernel, keys.iter().map(label).collect::<Vec<_>>()));
+    let shapes =
+        kernels.map(|(kernel, keys)| (kernel, keys.into_iter().map(label).collect::<Vec<_>>()));
     grouped(shapes, |(_, shapes)| shapes.clone())
         .into_iter()
         .map(move |(shapes, kernels)| {
@@ -153,6 +211,29 @@ pub fn inventory(side: &str, keys: &[Key]) -> String {
     unmatched(side, keys)
         .next()
         .unwrap_or(format!("The {side} run has no measured rows"))
+}
+
+fn label(key: &Key) -> String {
+    let size = cell(
+        key.bytes
+            .filter(|_| matches!(key.kind, SubjectKind::Token | SubjectKind::Decode)),
+        |bytes| format!(" of {bytes} bytes"),
+    );
+    let hot = if key.conditions.cache == Cache::Hot {
+        " hot"
+    } else {
+        ""
+    };
+    let threads = cell(key.conditions.threads, |threads| {
+        format!(" at {}", counted(threads, "thread"))
+    });
+    let batch = at_batches([key.conditions.batch]);
+    let label = format!(
+        "{} {}{size}{hot}{threads}{batch}",
+        key.type_name,
+        shape(key)
+    );
+    label.trim_start().to_owned()
 }
 
 fn shape(key: &Key) -> String {

@@ -1,6 +1,8 @@
 //! One line for each row, in plain numbers.
 
 use anyhow::Result;
+use time::OffsetDateTime;
+use time::format_description::well_known::Rfc3339;
 
 use super::analysis::pj_per_byte;
 use super::units::{self, significant};
@@ -65,6 +67,15 @@ const COLUMNS: &[(&str, Cell)] = &[
     ("tokens", |run, _| whole(run.settings.generation?.tokens)),
     ("depth", |run, _| whole(run.settings.generation?.depth)),
     ("batch", |_, row| whole(row.conditions.batch)),
+    ("started", |run, _| {
+        let time = OffsetDateTime::from_unix_timestamp(run.started.try_into().ok()?);
+        time.ok()?.format(&Rfc3339).ok()
+    }),
+    ("commit", |run, row| {
+        let kernel = run.kernels.iter().find(|kernel| row.is_of(kernel))?;
+        let build = run.peers.iter().find(|peer| kernel.is_in(&peer.label))?;
+        text(build.commit.as_ref()?)
+    }),
 ];
 
 pub fn render(run: &Run) -> Result<Vec<u8>> {

@@ -9,6 +9,18 @@ pub struct Section {
     pub(super) blocks: Vec<Block>,
 }
 
+/// How much of a summary is shown. Each level leaves out more than the one after it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Detail {
+    /// Also without the table of shapes, and the slower variants of the user's kernel.
+    Least,
+    /// Also without the lower rungs, and the lines that did not change.
+    Short,
+    /// Without what another section or the opening lines sum up.
+    Main,
+    Full,
+}
+
 /// Text is raw: each renderer makes it safe.
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum Block {

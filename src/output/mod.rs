@@ -46,7 +46,7 @@ impl Form {
     }
 
     /// There must be one run, or where the form takes them, several, loaded from `files`.
-    pub fn render(self, runs: &[Run], files: &[PathBuf]) -> Result<Vec<u8>> {
+    pub fn render(self, runs: &[Run], files: &[PathBuf], verbose: bool) -> Result<Vec<u8>> {
         if let [run] = runs
             && let Some(pairings) = run.pairings.as_ref().filter(|_| run.command == "ab")
         {
@@ -61,7 +61,7 @@ impl Form {
         }
         let analyses = || analyses(runs, files);
         let summary = || match &analyses()[..] {
-            [only] => summary::of(only),
+            [only] => terminal::fitted(verbose, |detail| summary::of(only, detail)),
             several => summary::runs::side_by_side(several).into_iter().collect(),
         };
         Ok(match self {
@@ -70,7 +70,7 @@ impl Form {
             Self::Json => json::render(&runs[0])?,
             Self::Markdown => {
                 let mut sections = summary();
-                sections.extend(summary::every_row(&runs[0]));
+                sections.extend(verbose.then(|| summary::every_row(&runs[0])).flatten());
                 markdown::render(&sections).into()
             }
             Self::Html => html::render(&analyses()).into(),

@@ -1,9 +1,31 @@
 //! A document as plain text. It has no colour, so it is the same on a terminal and in a pipe.
 
-use super::document::{Block, Section};
+use super::document::{Block, Detail, Section};
 use crate::text::printable;
 
 pub(super) const WIDTH: usize = 80;
+
+/// The lines of a tall terminal.
+const SCREEN: usize = 45;
+
+/// All of a document if `verbose`, and else as much as fits a screen.
+pub fn fitted(verbose: bool, document: impl Fn(Detail) -> Vec<Section>) -> Vec<Section> {
+    let fits = |sections: &Vec<_>| render(sections).lines().count() <= SCREEN;
+    let full = document(Detail::Full);
+    if verbose || fits(&full) {
+        return full;
+    }
+    let mut shorter = [Detail::Main, Detail::Short].into_iter().map(&document);
+    let mut sections = shorter
+        .find(fits)
+        .unwrap_or_else(|| document(Detail::Least));
+    if sections != full
+        && let Some(last) = sections.last_mut()
+    {
+        last.text("--verbose shows the rest.");
+    }
+    sections
+}
 
 pub fn render(sections: &[Section]) -> String {
     let rendered: Vec<_> = sections.iter().map(section).collect();

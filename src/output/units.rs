@@ -1,6 +1,8 @@
 //! How numbers and the record's enums are spelt.
 
-use crate::record::{Cache, Limit, Weights};
+use std::collections::BTreeSet;
+
+use crate::record::{Cache, Limit, Origin, Weights};
 
 /// `value` in plain decimals, with at least `digits` significant digits.
 pub fn significant(value: f64, digits: i32) -> String {
@@ -15,6 +17,14 @@ pub fn significant(value: f64, digits: i32) -> String {
 /// A time or a rate, to the three digits that a measurement supports.
 pub fn figure(value: f64) -> String {
     significant(value, 3)
+}
+
+/// `27.5 us`, `1.231 ms`.
+pub fn duration(us: f64) -> String {
+    match us < 1e3 {
+        true => format!("{} us", figure(us)),
+        false => format!("{} ms", significant(us / 1e3, 4)),
+    }
 }
 
 pub fn percent(value: f64) -> String {
@@ -72,6 +82,22 @@ pub fn some_of(names: &[impl AsRef<str>], shown: usize) -> String {
     }
 }
 
+/// ` at batch 2, 4`, or nothing if batch 1 is among `batches`.
+pub fn at_batches(batches: impl IntoIterator<Item = usize>) -> String {
+    let batches = BTreeSet::from_iter(batches);
+    let names = Vec::from_iter(batches.iter().map(usize::to_string));
+    match batches.first() {
+        None | Some(1) => String::new(),
+        Some(_) => format!(" at batch {}", some_of(&names, 8)),
+    }
+}
+
+/// The words of a reason but for its numbers, which differ from shape to shape.
+pub fn without_sizes(reason: &str) -> Vec<&str> {
+    let words = reason.split(' ');
+    words.filter(|word| word.parse::<u64>().is_err()).collect()
+}
+
 pub fn weights(weights: Weights) -> &'static str {
     match weights {
         Weights::Real => "real",
@@ -93,6 +119,26 @@ pub fn limit(limit: Limit) -> &'static str {
         Limit::Latency => "latency",
         Limit::Compute => "compute",
         Limit::Unclear => "unclear",
+    }
+}
+
+pub fn cause(limit: Limit) -> &'static str {
+    match limit {
+        Limit::Memory => "bound by memory",
+        Limit::Latency => "bound by latency",
+        Limit::Compute => "bound by compute",
+        Limit::Unclear => "without a clear limit",
+    }
+}
+
+/// The colour and the name of those whose kernels have this origin.
+pub fn legend_of(origin: Origin) -> (usize, &'static str) {
+    match origin {
+        Origin::Ladder | Origin::Best | Origin::ReadOnly => (0, "qgemv"),
+        Origin::Ggml => (1, "llama.cpp"),
+        Origin::User => (2, "your kernel"),
+        Origin::Triton => (3, "Triton"),
+        Origin::Cublas => (4, "cuBLAS, on f16 bytes"),
     }
 }
 

@@ -35,12 +35,12 @@ fn a_large_report_can_be_explored() {
     let (browser, _folder) = report(&[Saved::full(80)]);
     let lead = &browser.texts(".lead")[0];
     assert!(
-        lead.contains("92.0% of the roof, 1.40 times") && lead.contains("1.34 times"),
+        lead.contains("65.8% of the roof") && lead.contains("1.40 times as fast (1.34"),
         "{lead}"
     );
     assert_eq!(
         browser.texts(".tile b"),
-        ["92.0", "56.7", "65.8", "100", "3000"]
+        ["65.8", "56.7", "92.0", "100", "3000"]
     );
     assert_eq!(
         browser.texts("#chapters a"),
@@ -51,9 +51,10 @@ fn a_large_report_can_be_explored() {
 
     let cells = || browser.texts(".heat figure rect title");
     assert_eq!(cells().len(), 561);
-    assert!(cells()[0].starts_with("blk.0.attn_q, overlap"));
-    browser.click(".heat option:last-child");
     assert!(cells()[0].starts_with("blk.0.attn_q, ggml"));
+    browser.click(".heat option:nth-child(2)");
+    assert!(cells()[0].starts_with("blk.0.attn_q, overlap"));
+    assert_eq!(browser.texts(".losses li").len(), 3);
 
     let shown = || browser.texts(".rows output").remove(0);
     browser.click(".rows .more");
@@ -112,7 +113,7 @@ fn runs_stand_side_by_side_and_hostile_names_stay_text() {
     assert_eq!(browser.errors(), json!([]));
     for chart in std::fs::read_dir(folder.path().join("charts")).unwrap() {
         browser.open(&chart.unwrap().path());
-        assert_eq!(browser.texts("svg > .title").len(), 1);
+        assert!(!browser.texts("svg > .title").is_empty());
         assert!(browser.texts("parsererror, img").is_empty());
     }
 }
@@ -137,8 +138,8 @@ fn nothing_is_cut_off_on_a_phone_or_on_paper() {
         "[...document.querySelectorAll('figure .narrow')].some(svg => svg.clientWidth < 345)";
     assert_eq!(browser.eval(shrunk), false);
 
-    assert_eq!(browser.texts(".tile .label")[2], "llama.cpp: ggml");
-    let bottom = "document.querySelectorAll('.tile b')[2].getBoundingClientRect().bottom";
+    assert_eq!(browser.texts(".tile .label")[0], "llama.cpp: ggml");
+    let bottom = "document.querySelectorAll('.tile b')[0].getBoundingClientRect().bottom";
     assert!(browser.eval(bottom).as_f64().unwrap() < 700.0);
 }
 
@@ -184,7 +185,7 @@ fn the_table_shows_what_its_controls_say() {
 fn the_charts_point_to_what_matters() {
     let mut run = Saved::full(48);
     for row in run.0["rows"].as_array_mut().unwrap() {
-        if row["tensor"] == "blk.40.attn_k" && row["kernel"] == "ggml" {
+        if row["role"] == "attn_k" && row["kernel"] == "ggml" {
             row["us"] = json!(5000.0);
         }
     }
@@ -195,18 +196,15 @@ fn the_charts_point_to_what_matters() {
     probe["series"] = json!([series("power, W"), series("temperature, °C")]);
     let (browser, _folder) = report(&[run]);
 
-    browser.click(".heat option:last-child");
     assert_eq!(
         browser.texts(".heat .wide :is(.on-dark, .on-light)").len(),
         48 * 7 + 1
     );
-    assert_eq!(browser.texts(".heat .wide .lowest").len(), 1);
-    assert!(browser.texts(".heat .wide")[0].contains("outlined: blk.40.attn_k"));
 
     let first_role = || browser.texts(".time .wide .strong").remove(0);
-    assert_ne!(first_role(), "attn_k");
-    browser.click(".time option:last-child");
     assert_eq!(first_role(), "attn_k");
+    browser.click(".time option:last-child");
+    assert_ne!(first_role(), "attn_k");
 
     let probe = ".wide[aria-label='Latency by footprint']";
     assert_eq!(

@@ -37,7 +37,7 @@ fn each_line_gets_a_change_an_interval_and_a_verdict() {
             "q4_0 12000x4096 d 20.0 21.0 +5.0% +3.3..+6.7 slower q4_0 12000x4096 c 20.0 18.0 -10.0% -11.4..-8.5 faster",
             "b 20.0 20.1 +0.5% -1.1..+2.1 same",
             "unclear",
-            "4 lines: 1 faster, 1 same, 1 slower, 1 unclear.",
+            "4 lines: 1 slower, 1 faster, 1 unclear, 1 same.",
         ],
     );
     let (markdown, _) = compare(&old, &new, "--markdown -", 0);
@@ -167,6 +167,76 @@ fn on_a_cpu_a_roof_that_moved_as_much_leaves_it_unclear() {
         row["roof_gbps"] = json!(2400.0);
     }
     assert_says(&compare(&old, &new, "", 0).0, &["1 unclear"]);
+}
+
+/// A CPU's run, in which these tensors of two shapes took these times.
+fn on_cpu(ups: &[f64], head_us: f64) -> Saved {
+    let mut run = Saved::new(&[("ggml", "ggml")]);
+    run.0["device"]["kind"] = json!("cpu");
+    for (layer, &us) in ups.iter().enumerate() {
+        run.timed(&format!("blk.{layer}.up"), 30, "ggml", us);
+    }
+    run.timed("output", 90, "ggml", head_us);
+    run
+}
+
+#[test]
+fn a_stalled_tensor_neither_moves_its_shape_nor_hides_a_slowdown() {
+    let (old, new) = (on_cpu(&[20.0, 900.0, 20.0], 60.0), on_cpu(&[23.0; 3], 60.0));
+    let (text, _) = compare(&old, &new, "--fail-slower 5", 1);
+    assert_says(
+        &text,
+        &["- ggml on q4_0 12000x4096: +15.0%, 9.00 us in all"],
+    );
+}
+
+#[test]
+fn a_stall_in_the_old_run_is_no_gain() {
+    let (mut old, new) = (on_cpu(&[20.0; 3], 500.0), on_cpu(&[22.0; 3], 66.0));
+    assert_says(&compare(&old, &new, "", 0).0, &["1 slower, 1 unconfirmed"]);
+    // It is one where the other shapes gain too,
+    assert_says(
+        &compare(&old, &on_cpu(&[10.0; 3], 66.0), "", 0).0,
+        &["2 faster"],
+    );
+    // and on any device it is none if a sample escaped the stall.
+    old.0["rows"][3]["us_low"] = json!(60.0);
+    old.0["device"]["kind"] = json!("cuda");
+    assert_says(&compare(&old, &new, "", 0).0, &["1 slower, 1 unclear"]);
+}
+
+#[test]
+fn a_machine_that_slowed_the_read_only_kernel_too_leaves_it_unclear() {
+    let (old, mut new) = (on_cpu(&[], 60.0), on_cpu(&[], 90.0));
+    new.0["rows"][0]["read_us"] = json!(47.0);
+    let (text, errors) = compare(&old, &new, "--fail-slower 5", 0);
+    assert_says(
+        &(text + &errors),
+        &["1 unclear", "1 line above --fail-slower"],
+    );
+}
+
+#[test]
+fn a_long_comparison_keeps_what_changed() {
+    let (old, mut new) = (Saved::full(1), Saved::full(1));
+    for row in new.0["rows"].as_array_mut().unwrap() {
+        if row["kernel"] == "ggml" && row["tensor"] == "output" {
+            set(row, json!({"us": 900.0, "us_low": 899.0, "us_high": 901.0}));
+        }
+    }
+    let [brief, full] = ["", "--verbose"].map(|flags| compare(&old, &new, flags, 0).0);
+    assert!(
+        brief.lines().count() <= 46 && full.lines().count() > 100,
+        "{brief}"
+    );
+    assert_says(
+        &brief,
+        &[
+            "2 slower",
+            "- ggml on q4_0 236400x4096: +",
+            "ggml is at 67.0% of the roof",
+        ],
+    );
 }
 
 #[test]

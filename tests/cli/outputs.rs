@@ -1,6 +1,8 @@
 //! What is rendered from a run, driven through `qgemv report`.
 
+mod batches;
 mod builds;
+mod check;
 mod decode;
 mod files;
 pub mod fixture;
@@ -35,13 +37,21 @@ pub fn assert_says(text: &str, phrases: &[&str]) {
     }
 }
 
-/// Every summary must fit the terminal and hold nothing that it would obey.
+/// The summary with nothing left out.
 fn summary(run: &Saved) -> String {
-    let (text, errors) = run_in(
-        &folder_with(&[("run.json", run)]),
-        "report run.json --html run.html",
-        0,
-    );
+    printed(run, "report run.json --verbose --html run.html")
+}
+
+/// The summary as it is by default.
+fn brief(run: &Saved) -> String {
+    let text = printed(run, "report run.json");
+    assert!(text.lines().count() <= 46, "{text}");
+    text
+}
+
+/// Every summary must fit the terminal and hold nothing that it would obey.
+fn printed(run: &Saved, line: &str) -> String {
+    let (text, errors) = run_in(&folder_with(&[("run.json", run)]), line, 0);
     assert_eq!(errors, "");
     assert!(text.chars().all(|c| c == '\n' || !c.is_control()));
     assert!(

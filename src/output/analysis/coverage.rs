@@ -13,14 +13,14 @@ pub struct Coverage {
 
 impl Coverage {
     /// `None` unless the run took a model tensor by tensor.
-    pub(super) fn of(run: &Run) -> Option<Self> {
+    pub(super) fn of(run: &Run, batch: usize) -> Option<Self> {
         let model = run.model.as_ref().filter(|_| run.command == "model")?;
         let competes =
             |row: &Row| (run.kernels.iter()).all(|kernel| kernel.competes() || !row.is_of(kernel));
         let cold = run
             .rows
             .iter()
-            .filter(|row| row.conditions.cache == Cache::Cold);
+            .filter(|row| row.conditions.cache == Cache::Cold && row.conditions.batch == batch);
         let timed = cold.filter(|row| row.is_tensor() && row.gbps().is_some() && competes(row));
         // A tensor counts once in each type, however many kernels and conditions it was timed under.
         let tensors = grouped(timed, |row| (row.subject.name(), &row.type_name));
@@ -29,7 +29,7 @@ impl Coverage {
                 .repeats
                 .get(row.subject.name())
                 .map_or(1, |&uses| uses as u64);
-            row.bytes.unwrap_or(0).saturating_mul(uses)
+            row.bytes_of_one_token().unwrap_or(0).saturating_mul(uses)
         };
         Some(Self {
             tensors: distinct(tensors.iter().map(|((name, _), _)| name)).len(),

@@ -2,7 +2,7 @@
 
 use super::timings::Total;
 use crate::group::grouped;
-use crate::record::{Cache, Decode, Overhead, Row, Run, Subject};
+use crate::record::{Cache, Conditions, Decode, Dimensions, Overhead, Row, Run, Subject};
 
 pub struct DecodedToken<'a> {
     /// The whole token's.
@@ -19,25 +19,33 @@ pub struct DecodedToken<'a> {
 pub struct PartTotal<'a> {
     pub role: &'a str,
     pub type_name: &'a str,
+    /// Of the first of its GEMVs.
+    pub dimensions: Option<Dimensions>,
     /// `None` for GEMVs.
     pub overhead: Option<Overhead>,
     pub total: Total,
 }
 
 impl<'a> DecodedToken<'a> {
-    pub(super) fn all(run: &'a Run) -> Vec<Self> {
+    pub(super) fn all(run: &'a Run, batch: usize) -> Vec<Self> {
         let tokens = run.rows.iter().filter(|row| row.subject == Subject::Decode);
+        let tokens = tokens.filter(|row| row.conditions.batch == batch);
         tokens.map(|row| Self::of(run, row)).collect()
     }
 
     fn of(run: &'a Run, row: &'a Row) -> Self {
-        let is_part = |part: &&Row| part.conditions.cache == Cache::Decode;
+        let within = Conditions {
+            cache: Cache::Decode,
+            ..row.conditions
+        };
+        let is_part = |part: &&Row| part.conditions == within;
         let rows = (run.rows.iter().filter(is_part)).filter(|part| part.kernel == row.kernel);
         let groups = grouped(rows.clone(), |part| (part.subject.role(), &*part.type_name));
         let parts = groups.into_iter().filter_map(|((role, type_name), rows)| {
             Some(PartTotal {
                 role,
                 type_name,
+                dimensions: rows[0].subject.dimensions(),
                 overhead: match rows[0].subject {
                     Subject::Overhead(overhead) => Some(overhead),
                     _ => None,

@@ -1,7 +1,7 @@
-//! The headline: our best kernel and the others, on the same bytes.
+//! The headline: the user's code and the others, on the same bytes.
 
-use super::timings::{Total, is_faulty};
-use super::{Analysis, Ladder, TokenReplay};
+use super::timings::Total;
+use super::{Analysis, Ladder, TokenReplay, is_right};
 use crate::record::{Kernel, Origin};
 
 /// For one type: its real token or its token replay if there is one, and else the sum over its tensors.
@@ -10,9 +10,9 @@ pub struct Headline<'a> {
     pub of_token: bool,
     /// The share of a whole token that was replayed, where that is known.
     pub share: Option<f64>,
-    /// With fused launches on both sides, our speed as a multiple of the first build's.
+    /// With fused launches on both sides, our speed as a multiple of the leading build's.
     pub fused: Option<f64>,
-    /// Never empty. Ours comes first, then the user's, then each ggml build that has no fault.
+    /// Never empty. The ggml builds that have no fault, from the last; the user's kernel; ours.
     pub entries: Vec<KernelTotal<'a>>,
 }
 
@@ -23,6 +23,7 @@ pub struct KernelTotal<'a> {
 }
 
 impl<'a> Headline<'a> {
+    /// Without a token, the type that is furthest from the roof comes first.
     pub fn all(analysis: &Analysis<'a>) -> Vec<Self> {
         if !analysis.decodes.is_empty() {
             return Vec::from_iter(Self::of_decode(analysis));
@@ -34,11 +35,11 @@ impl<'a> Headline<'a> {
         if !of_tokens.is_empty() {
             return of_tokens;
         }
-        analysis
-            .ladders
-            .iter()
-            .filter_map(|ladder| Self::of_tensors(analysis, ladder))
-            .collect()
+        let ladders = analysis.ladders.iter();
+        let mut all =
+            Vec::from_iter(ladders.filter_map(|ladder| Self::of_tensors(analysis, ladder)));
+        all.sort_by(|a, b| (a.leader().total.pct_roof()).total_cmp(&b.leader().total.pct_roof()));
+        all
     }
 
     fn of_decode(analysis: &Analysis<'a>) -> Option<Self> {
@@ -74,8 +75,9 @@ impl<'a> Headline<'a> {
         let alike = results.filter(|result| result.row.bytes == Some(bytes));
         let share = alike.filter_map(|result| result.share).next();
         let fused = replay.fastest(true, |kernel| kernel.origin.is_ours());
+        let build = (analysis.builds.iter()).position(|label| entries[0].kernel.is_in(label));
         Some(Self {
-            fused: fused.and_then(|(ours, _)| *ours.versus.first()?),
+            fused: fused.and_then(|(ours, _)| ours.versus[build?]),
             type_name: replay.type_name,
             of_token: true,
             share,
@@ -115,16 +117,23 @@ impl<'a> Headline<'a> {
         &self.entries[0]
     }
 
-    /// The ggml builds, with the leader's speed as a multiple of each.
-    pub fn versus_builds(&self) -> impl Iterator<Item = (&KernelTotal<'a>, f64)> {
-        let builds = self.entries[1..]
-            .iter()
-            .filter(|entry| entry.kernel.build.is_some());
-        builds.map(|build| (build, build.total.us / self.leader().total.us))
+    /// `q4_0 token`.
+    pub fn subject(&self, analysis: &Analysis) -> String {
+        let what = match (analysis.decodes.is_empty(), self.of_token) {
+            (false, _) => "decode",
+            (true, true) => "token",
+            (true, false) => "tensors",
+        };
+        format!("{} {what}", self.type_name)
+    }
+
+    /// Whole tokens a second, for a batch that takes `us`.
+    pub fn tokens_per_second(&self, analysis: &Analysis, us: f64) -> Option<f64> {
+        Some(1e6 * self.share? * analysis.conditions.batch as f64 / us)
     }
 }
 
-/// The fastest kernel of ours, of the user's and of each build, if it read as many bytes as the first.
+/// The fastest kernel of each build, of the user's and of ours, if it read as many bytes as the first.
 fn fastest_of_each<'a>(analysis: &Analysis, right: Vec<KernelTotal<'a>>) -> Vec<KernelTotal<'a>> {
     let fastest = |admit: &dyn Fn(&Kernel) -> bool| {
         let admitted = right.iter().filter(|entry| admit(entry.kernel));
@@ -137,25 +146,9 @@ fn fastest_of_each<'a>(analysis: &Analysis, right: Vec<KernelTotal<'a>>) -> Vec<
     };
     let ours = fastest(&|kernel| kernel.origin.is_ours());
     let users = fastest(&|kernel| kernel.origin == Origin::User);
-    // With a faulty kernel left out, a build would stand at less than its strongest.
-    let is_right = |label: &&&str| {
-        let mut kernels = analysis.run.kernels.iter().filter(|kernel| !kernel.fuses());
-        !kernels.any(|kernel| kernel.is_in(label) && is_faulty(analysis.run, kernel))
-    };
-    let labels = analysis.builds.iter().filter(is_right);
-    let mut builds: Vec<_> = labels
-        .map(|&label| fastest(&|kernel| kernel.is_in(label)))
-        .collect();
-    // Among builds alone, the last is the one under test.
-    if ours.or(users).is_none() && !builds.is_empty() {
-        builds.rotate_right(1);
-    }
-    let mut fastest_of_each: Vec<_> = [ours, users]
-        .into_iter()
-        .chain(builds)
-        .flatten()
-        .copied()
-        .collect();
+    let labels = (analysis.builds.iter().rev()).filter(|label| is_right(analysis.run, label));
+    let builds = labels.map(|&label| fastest(&|kernel| kernel.is_in(label)));
+    let mut fastest_of_each: Vec<_> = builds.chain([users, ours]).flatten().copied().collect();
     let bytes = fastest_of_each.first().map(|leader| leader.total.bytes);
     fastest_of_each.retain(|entry| Some(entry.total.bytes) == bytes);
     fastest_of_each

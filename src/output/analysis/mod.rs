@@ -11,10 +11,10 @@ mod sweep;
 mod timings;
 mod token;
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 
 pub use crate::group::{distinct, grouped};
-use crate::record::{Cache, Conditions, Kernel, Roof, Row, Run, Weights};
+use crate::record::{Cache, Conditions, Kernel, Origin, Roof, Row, Run, Weights};
 
 pub use builds::BuildChange;
 pub use coverage::Coverage;
@@ -30,18 +30,25 @@ pub use token::{TokenReplay, TokenResult};
 /// A roof that stays within this share is spoken of as one figure.
 const STEADY_ROOF: f64 = 0.01;
 
+pub const BEST_KERNEL: &str = "the best kernel";
+
 pub struct Analysis<'a> {
     pub run: &'a Run,
     /// The model and the device; where another run has the same, also its file.
     pub name: String,
-    /// Those of all the figures, unless they say otherwise: cold, at the largest thread count.
+    /// Those of all the figures, unless they say otherwise: cold, at the largest thread count
+    /// and at one batch.
     pub conditions: Conditions,
     /// The labels of the ggml builds. Every `versus` has a ratio for each.
     pub builds: Vec<&'a str>,
     pub cold: ByKernel<'a>,
     /// The type with the most bytes comes first.
     pub ladders: Vec<Ladder<'a>>,
+    /// Each under the best kernel that is not llama.cpp's, if one ran.
     pub shapes: Vec<ShapeResult<'a>>,
+    /// Each under the code that the user brought: the last build with no fault, or else their
+    /// fastest kernel. Empty if there is neither.
+    pub users_shapes: Vec<ShapeResult<'a>>,
     pub replays: Vec<TokenReplay<'a>>,
     /// One for each build, in a run of `decode`.
     pub decodes: Vec<DecodedToken<'a>>,
@@ -49,15 +56,27 @@ pub struct Analysis<'a> {
     pub sweeps: Vec<ThreadSweep<'a>>,
     pub type_ranking: Option<TypeRanking<'a>>,
     pub coverage: Option<Coverage>,
+    /// In the analysis of a run's smallest batch, those of its other batches.
+    pub larger: Vec<Analysis<'a>>,
 }
 
 impl<'a> Analysis<'a> {
     pub fn of(run: &'a Run, name: String) -> Self {
+        let ran = (run.rows.iter()).filter(|row| row.timing().is_some() || row.outcome.is_fault());
+        let batches = BTreeSet::from_iter(ran.map(|row| row.conditions.batch));
+        let at = |batch| Self::at(run, name.clone(), batch);
+        Self {
+            larger: batches.iter().copied().skip(1).map(at).collect(),
+            ..at(batches.first().copied().unwrap_or(1))
+        }
+    }
+
+    fn at(run: &'a Run, name: String, batch: usize) -> Self {
         let timed = run.rows.iter().filter(|row| row.timing().is_some());
         let conditions = Conditions {
             cache: Cache::Cold,
-            batch: (timed.clone().map(|row| row.conditions.batch).min()).unwrap_or(1),
             threads: timed.filter_map(|row| row.conditions.threads).max(),
+            batch,
         };
         let builds = distinct(
             run.kernels
@@ -66,23 +85,53 @@ impl<'a> Analysis<'a> {
         );
         let cold = ByKernel::of(run, conditions);
         let hot = ByKernel::of(run, conditions.hot());
-        let shapes = ShapeResult::all(run, &cold, &builds);
+        let shapes = ShapeResult::all(run, &cold, &builds, ByKernel::best);
+        let of = |admit: &dyn Fn(&Kernel) -> bool| {
+            ShapeResult::all(run, &cold, &builds, |shape| shape.fastest(admit))
+        };
+        let right = builds.iter().rev().filter(|label| is_right(run, label));
+        let users_shapes = right
+            .map(|label| of(&|kernel| kernel.is_in(label)))
+            .find(|shapes| !shapes.is_empty())
+            .unwrap_or_else(|| of(&|kernel| kernel.origin == Origin::User));
         let replays = TokenReplay::all(run, conditions, &builds);
         Self {
             ladders: Ladder::all(run, &cold, &hot, &builds),
             build_changes: BuildChange::all(run, &shapes, &replays),
             sweeps: ThreadSweep::all(run, conditions),
             type_ranking: TypeRanking::of(run, &shapes),
-            coverage: Coverage::of(run),
-            decodes: DecodedToken::all(run),
+            coverage: Coverage::of(run, batch),
+            decodes: DecodedToken::all(run, batch),
+            larger: Vec::new(),
             run,
             name,
             conditions,
             builds,
             shapes,
+            users_shapes,
             replays,
             cold,
         }
+    }
+
+    pub fn each_batch(&self) -> impl Iterator<Item = &Self> + Clone {
+        std::iter::once(self).chain(&self.larger)
+    }
+
+    /// The batch of the figures, unless the whole run is at batch 1.
+    pub fn named_batch(&self) -> Option<usize> {
+        Some(self.conditions.batch).filter(|&batch| batch > 1 || !self.larger.is_empty())
+    }
+
+    /// Whom the summary is about, and their shapes: the user's code, or else the best kernels.
+    pub fn focus(&self) -> (&'a str, &[ShapeResult<'a>]) {
+        let Some(first) = self.users_shapes.first() else {
+            return (BEST_KERNEL, &self.shapes);
+        };
+        let is_one = (self.users_shapes.iter()).all(|shape| shape.kernel == first.kernel);
+        let name = is_one.then_some(&*first.kernel.name);
+        let name = first.kernel.build.as_deref().or(name);
+        (name.unwrap_or("your best kernel"), &self.users_shapes)
     }
 
     /// The roof at the thread count of the figures.
@@ -108,9 +157,9 @@ impl<'a> Analysis<'a> {
         (strays(low) || strays(high)).then_some((low, high))
     }
 
-    /// Each tensor's row under the best kernel for its shape, in the order that a token runs them.
-    pub fn best_rows(&self) -> Vec<&'a Row> {
-        let rows = self.shapes.iter().flat_map(|shape| &shape.rows);
+    /// The rows of `shapes`, in the order that a token runs them.
+    pub fn rows_of(&self, shapes: &[ShapeResult<'a>]) -> Vec<&'a Row> {
+        let rows = shapes.iter().flat_map(|shape| &shape.rows);
         let best: HashSet<_> = rows.map(|&row| std::ptr::from_ref(row)).collect();
         let in_order = self.run.rows.iter();
         in_order
@@ -134,6 +183,13 @@ impl<'a> Analysis<'a> {
     pub fn kernel(&self, row: &Row) -> Option<&'a Kernel> {
         self.run.kernels.iter().find(|kernel| row.is_of(kernel))
     }
+}
+
+/// Whether a build's unfused kernels have no fault. Without a faulty one, it would stand at less
+/// than its strongest.
+fn is_right(run: &Run, build: &str) -> bool {
+    let mut kernels = run.kernels.iter().filter(|kernel| !kernel.fuses());
+    !kernels.any(|kernel| kernel.is_in(build) && is_faulty(run, kernel))
 }
 
 pub fn pj_per_byte(row: &Row) -> Option<f64> {

@@ -32,7 +32,7 @@ impl RoleTime {
                 builds: builds.iter().map(same_tensors).collect(),
             })
         };
-        let roles = grouped(analysis.best_rows(), |row| analysis.role(row));
+        let roles = grouped(analysis.rows_of(&analysis.shapes), |row| analysis.role(row));
         let mut roles: Vec<_> = roles.into_iter().filter_map(role).collect();
         roles.sort_by(|a, b| b.best.lost_us().total_cmp(&a.best.lost_us()));
         roles

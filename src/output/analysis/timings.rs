@@ -1,10 +1,12 @@
-//! Sums over rows. A rate is always total bytes over total time, never a mean of rates.
+//! Sums over rows. A rate is always total bytes over total time, never a mean of rates, and
+//! each tensor counts at the median of its shape, so that one that stalled moves nothing.
 
 use std::collections::{BTreeMap, HashMap};
 use std::hash::Hash;
 
 use super::grouped;
-use crate::record::{Conditions, Kernel, Row, Run};
+use crate::record::{Cache, Conditions, Dimensions, Kernel, Row, Run, Timing};
+use crate::stats::median;
 
 const NOISY_PERCENT: f64 = 3.0;
 
@@ -13,7 +15,7 @@ const NOISY_PERCENT: f64 = 3.0;
 pub struct Total {
     pub count: usize,
     pub bytes: u64,
-    /// A multiplication and an addition for each weight.
+    /// A multiplication and an addition for each weight and token.
     pub flop: f64,
     pub us: f64,
     /// Half of each row's interval, summed as if all erred the same way.
@@ -26,22 +28,10 @@ pub struct Total {
 impl Total {
     /// Of those `rows` that have a time; `None` if none has.
     pub fn of<'a>(rows: impl IntoIterator<Item = &'a Row>) -> Option<Self> {
-        let single = |row: &Row| {
-            let timing = row.timing()?;
-            let size = row.subject.dimensions();
-            Some(Self {
-                count: 1,
-                bytes: row.bytes?,
-                flop: size.map_or(0.0, |size| {
-                    2.0 * size.experts as f64 * size.rows as f64 * size.cols as f64
-                }),
-                us: timing.us,
-                margin_us: (timing.us_high - timing.us_low) / 2.0,
-                roof_us: row.roof_us()?,
-                read_us: timing.read_us,
-            })
-        };
-        rows.into_iter().filter_map(single).reduce(|a, b| Self {
+        let timed = (rows.into_iter()).filter_map(|row| Some((row, row.timing()?, row.bytes?)));
+        let shapes = grouped(timed, |&(row, ..)| (shape_of(row), row.conditions));
+        let totals = shapes.iter().map(|(_, rows)| Self::of_shape(rows));
+        totals.reduce(|a, b| Self {
             count: a.count + b.count,
             bytes: a.bytes.saturating_add(b.bytes),
             flop: a.flop + b.flop,
@@ -50,6 +40,33 @@ impl Total {
             roof_us: a.roof_us + b.roof_us,
             read_us: a.read_us.zip(b.read_us).map(|(a, b)| a + b),
         })
+    }
+
+    fn of_shape(rows: &[(&Row, &Timing, u64)]) -> Self {
+        let (first, _, first_bytes) = rows[0];
+        // In a batch, tensors of one shape read different numbers of experts.
+        let size = |bytes: u64| bytes.max(1) as f64 / first_bytes.max(1) as f64;
+        let sizes: f64 = rows.iter().map(|&(.., bytes)| size(bytes)).sum();
+        let sum = |us: fn(&Row, &Timing) -> Option<f64>| -> Option<f64> {
+            // The parts of a real token must add up to it.
+            if first.conditions.cache == Cache::Decode {
+                return rows.iter().map(|&(row, timing, _)| us(row, timing)).sum();
+            }
+            let each = |&(row, timing, bytes)| Some(us(row, timing)? / size(bytes));
+            Some(sizes * median(&rows.iter().map(each).collect::<Option<Vec<_>>>()?))
+        };
+        let weights = (first.subject.dimensions()).map_or(0.0, |size| {
+            size.experts as f64 * size.rows as f64 * size.cols as f64
+        });
+        Self {
+            count: rows.len(),
+            bytes: rows.iter().map(|row| row.2).fold(0, u64::saturating_add),
+            flop: 2.0 * weights * first.conditions.batch as f64 * rows.len() as f64,
+            us: sum(|_, timing| Some(timing.us)).unwrap_or_default(),
+            margin_us: sum(|_, t| Some((t.us_high - t.us_low) / 2.0)).unwrap_or_default(),
+            roof_us: sum(|row, _| row.roof_us()).unwrap_or_default(),
+            read_us: sum(|_, timing| timing.read_us),
+        }
     }
 
     pub fn gbps(&self) -> f64 {
@@ -209,6 +226,10 @@ impl<'a> ByKernel<'a> {
         let variants = self.0.iter().filter(|entry| entry.kernel.is_in(label));
         Timings::of(variants.flat_map(|entry| entry.timings.rows()))
     }
+}
+
+pub fn shape_of(row: &Row) -> (&str, Option<Dimensions>) {
+    (&row.type_name, row.subject.dimensions())
 }
 
 pub fn is_faulty(run: &Run, kernel: &Kernel) -> bool {

@@ -2,7 +2,7 @@
 
 use super::grouped;
 use super::timings::{Total, is_faulty};
-use crate::record::{Conditions, Kernel, Row, Run};
+use crate::record::{Conditions, Kernel, Origin, Row, Run};
 
 /// One token's tensors, replayed cold under each kernel.
 pub struct TokenReplay<'a> {
@@ -41,7 +41,9 @@ impl<'a> TokenReplay<'a> {
         // The size of a token is known only for all the requantized models together. That tells
         // whether every replay is whole, but not which falls short, or by how much.
         let models = run.settings.requantized.len();
-        let sizes = groups.iter().filter_map(|(_, rows)| rows[0].bytes);
+        let sizes = groups
+            .iter()
+            .filter_map(|(_, rows)| rows.iter().find_map(|row| row.bytes_of_one_token()));
         let together = (groups.len() == models).then(|| sizes.fold(0, u64::saturating_add));
         let share = |row: &Row| {
             let model = run
@@ -49,7 +51,7 @@ impl<'a> TokenReplay<'a> {
                 .as_ref()
                 .filter(|model| model.unsized_tensors == 0 && model.slice().is_none())?;
             let bytes = match models {
-                0 | 1 => row.bytes?,
+                0 | 1 => row.bytes_of_one_token()?,
                 _ => together.filter(|&together| together == model.token_bytes)?,
             };
             Some(bytes as f64 / model.token_bytes as f64).filter(|&share| share <= 1.0)
@@ -86,7 +88,7 @@ impl<'a> TokenReplay<'a> {
 impl TokenResult<'_> {
     /// Whole tokens a second. What was left out of the replay is taken to run at the same rate.
     pub fn tokens_per_second(&self) -> Option<f64> {
-        Some(1e6 * self.share? / self.total?.us)
+        Some(1e6 * self.share? * self.row.conditions.batch as f64 / self.total?.us)
     }
 
     pub fn is_whole(&self) -> bool {
@@ -106,6 +108,14 @@ fn results<'a>(
     };
     let mut entries: Vec<_> = run.kernels.iter().flat_map(of_kernel).collect();
     entries.sort_by_key(|(kernel, _)| kernel.fuses());
+    // In older files `best` is a mix of rungs, and one rung alone may have beaten it.
+    let rungs = entries.iter().filter(|(kernel, _)| {
+        kernel.origin == Origin::Ladder && !kernel.fuses() && !is_faulty(run, kernel)
+    });
+    let fastest = rungs.filter_map(|(_, row)| row.gbps()).fold(0.0, f64::max);
+    entries.retain(|(kernel, row)| {
+        kernel.origin != Origin::Best || row.gbps().is_none_or(|gbps| gbps >= fastest)
+    });
     let ratio = |kernel: &Kernel, row: &Row, label: &str| {
         let baselines = entries.iter().filter(|(baseline, theirs)| {
             kernel.compares_with(baseline, label) && theirs.bytes == row.bytes

@@ -5,7 +5,7 @@ use super::canvas::{Canvas, Chart, Point, clipped};
 use super::plot::{self, Curve, Plot, Style};
 use super::{legend_of, sheet};
 use crate::output::analysis::{Analysis, Total, distinct, grouped};
-use crate::output::summary::device;
+use crate::output::summary::{self, cell, device};
 use crate::output::units::{binary_bytes, figure, percent};
 use crate::record::{Probe, Run};
 
@@ -84,9 +84,13 @@ pub fn size(analysis: &Analysis) -> Option<Chart> {
 
 pub fn roofline(analysis: &Analysis) -> Option<Chart> {
     let place = |total: Total| (total.flop / total.bytes as f64, total.flop / total.us / 1e3);
-    let rungs = analysis.ladders.iter().flat_map(|ladder| {
+    let ladders = analysis.each_batch().flat_map(|at| {
+        let batch = cell(at.named_batch(), |batch| format!(" at batch {batch}"));
+        (at.ladders.iter()).map(move |ladder| (format!("{}{batch}", ladder.type_name), ladder))
+    });
+    let rungs = ladders.flat_map(|(name, ladder)| {
         let right = ladder.rungs.iter().filter(|rung| !rung.faulty);
-        right.filter_map(|rung| Some((ladder.type_name, rung, rung.cold?)))
+        right.filter_map(move |rung| Some((name.clone(), rung, rung.cold?)))
     });
     let rungs: Vec<_> = rungs.collect();
     let roof = rungs.first()?.2.roof_gbps();
@@ -123,7 +127,7 @@ pub fn roofline(analysis: &Analysis) -> Option<Chart> {
     let labels = named.iter().map(|(type_name, rung, total)| {
         (
             place(*total),
-            clipped(&format!("{type_name} {}", rung.kernel.name), 150.0),
+            clipped(&format!("{type_name} {}", rung.kernel.name), 170.0),
         )
     });
     let plot = Plot {
@@ -133,7 +137,51 @@ pub fn roofline(analysis: &Analysis) -> Option<Chart> {
         labels: labels.collect(),
         marks: Vec::new(),
     };
-    plot.draw(sheet(analysis, "Roofline"), HEIGHT)
+    plot.draw(across_batches(analysis, "Roofline"), HEIGHT)
+}
+
+pub fn batches(analysis: &Analysis) -> Option<Chart> {
+    let series = summary::batches::series(analysis);
+    let mut curves = Vec::new();
+    for (index, ((subject, owner), points)) in series.iter().enumerate() {
+        let is_build = points.first()?.1.kernel.build.is_some();
+        let points = points.iter().map(|(batch, entry)| {
+            let pct = entry.total.pct_roof();
+            (
+                (*batch as f64, pct),
+                format!("{} at batch {batch}: {}%", entry.kernel.name, percent(pct)),
+            )
+        });
+        curves.push(Curve {
+            name: format!("{subject}, {owner}"),
+            style: if is_build {
+                Style::Dashed(index)
+            } else {
+                Style::Line(index)
+            },
+            points: points.collect(),
+        });
+    }
+    let ends = [analysis, analysis.larger.last()?].map(|at| (at.conditions.batch as f64, 100.0));
+    curves.push(roof_line("roof", ends));
+    let plot = Plot {
+        x: ("batch", Scale::Log2),
+        y: ("% of roof", Scale::Linear),
+        curves,
+        labels: Vec::new(),
+        marks: Vec::new(),
+    };
+    plot.draw(across_batches(analysis, "What a batch costs"), HEIGHT)
+}
+
+fn across_batches(analysis: &Analysis, title: &str) -> Canvas {
+    match analysis.larger.is_empty() {
+        true => sheet(analysis, title),
+        false => Canvas::new(
+            title,
+            &format!("{} ({})", analysis.name, summary::setting(analysis)),
+        ),
+    }
 }
 
 pub fn threads(analysis: &Analysis) -> Option<Chart> {

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use super::canvas::{Anchor, Canvas, Chart, MARGIN, Point, clipped, text_width};
 use super::sheet;
-use crate::output::analysis::{Analysis, DecodedToken, distinct};
+use crate::output::analysis::{Analysis, BEST_KERNEL, DecodedToken, distinct};
 use crate::output::units::{figure, percent};
 use crate::record::Row;
 
@@ -22,7 +22,7 @@ const STOPS: [[f64; 3]; 5] = [
     [253.0, 231.0, 37.0],
 ];
 
-/// The map of the best kernel for each shape, then one for each kernel, under their names. All
+/// The map of the user's code and that of the best kernels, then one for each kernel, under their names. All
 /// have the same cells and the same scale. In real decode each build has a map, the last first, with
 /// the launches that it fuses.
 pub fn maps(analysis: &Analysis) -> Vec<(String, Chart)> {
@@ -40,9 +40,11 @@ pub fn maps(analysis: &Analysis) -> Vec<(String, Chart)> {
             entry.timings.rows().collect(),
         )
     });
-    let choices = [("best for each shape".to_owned(), analysis.best_rows())]
-        .into_iter()
-        .chain(kernels);
+    let (whose, shapes) = analysis.focus();
+    let best = Some((BEST_KERNEL, &analysis.shapes[..])).filter(|_| whose != BEST_KERNEL);
+    let mixes = [(whose, shapes)].into_iter().chain(best);
+    let mixes = mixes.map(|(name, shapes)| (format!("{name}, by shape"), analysis.rows_of(shapes)));
+    let choices = mixes.chain(kernels);
     let tensors = analysis.run.rows.iter().filter(|row| row.is_tensor());
     let grid = Grid::of(analysis, &Vec::from_iter(tensors));
     choices
@@ -75,21 +77,18 @@ impl<'a> Grid<'a> {
         if cells.is_empty() || self.layers.is_empty() {
             return None;
         }
-        let timed = rows.iter().filter_map(|&row| Some((row, row.pct_roof()?)));
-        let lowest = timed.min_by(|a, b| a.1.total_cmp(&b.1)).map(|(row, _)| row);
         let cell = |role: &String, layer| cells.get(&(role.clone(), layer)).copied();
         let canvas = sheet(
             self.analysis,
             &format!("% of roof by layer and role: {kernel}"),
         );
-        Some(canvas.draw(|canvas| self.paint(canvas, cell, lowest)))
+        Some(canvas.draw(|canvas| self.paint(canvas, cell)))
     }
 
     fn paint<'r>(
         &self,
         canvas: &mut Canvas,
         cell: impl Fn(&String, Option<u32>) -> Option<&'r Row>,
-        lowest: Option<&Row>,
     ) -> f64 {
         let widths = self.roles.iter().map(|(role, _)| text_width(role));
         let labels = widths
@@ -104,20 +103,13 @@ impl<'a> Grid<'a> {
             .div_ceil((room / LEAST_CELL_WIDTH) as usize);
         let columns = self.layers.len().div_ceil(bands);
         let width = (room / columns as f64).min(90.0);
-        let mut outline = None;
-        let mut line = |canvas: &mut Canvas, role: &String, layers: &[Option<u32>], width: f64| {
+        let line = |canvas: &mut Canvas, role: &String, layers: &[Option<u32>], width: f64| {
             let label = (left - 8.0, canvas.top + CELL_HEIGHT / 2.0);
             canvas.text("", label, Anchor::End, &clipped(role, labels));
             for (column, &layer) in layers.iter().enumerate() {
                 let at = (left + column as f64 * width, canvas.top);
                 let (row, size) = (cell(role, layer), (width - 1.0, CELL_HEIGHT - 1.0));
                 paint_cell(canvas, row, at, size);
-                if row
-                    .zip(lowest)
-                    .is_some_and(|(row, lowest)| std::ptr::eq(row, lowest))
-                {
-                    outline = Some((at, size));
-                }
             }
             canvas.top += CELL_HEIGHT;
         };
@@ -135,9 +127,6 @@ impl<'a> Grid<'a> {
         }
         canvas.top += 4.0;
         roles(false).for_each(|(role, _)| line(canvas, role, &[None], width * columns as f64));
-        if let Some((at, size)) = outline {
-            canvas.rect(r#"class="lowest""#, at, size, "");
-        }
 
         let (x, y) = (|pct: u8| left + 2.0 * f64::from(pct), canvas.top + 14.0);
         for pct in (0..100).step_by(5) {
@@ -153,14 +142,7 @@ impl<'a> Grid<'a> {
         }
         canvas.text("muted", (left - 8.0, y + 5.0), Anchor::End, "% roof");
         canvas.top = y + 34.0;
-        let lowest = lowest.map_or(String::new(), |row| {
-            let pct = percent(row.pct_roof().unwrap_or_default());
-            format!(
-                "The lowest cell is outlined: {}, {pct}%. ",
-                row.subject.name()
-            )
-        });
-        canvas.paragraph("muted", &(lowest + "Grey cells have no time."), 1.0);
+        canvas.paragraph("muted", "Grey cells have no time.", 1.0);
         canvas.top + 14.0
     }
 }

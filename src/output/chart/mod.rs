@@ -11,7 +11,7 @@ pub mod rankings;
 
 use super::analysis::Analysis;
 use super::summary::conditions;
-use crate::record::Origin;
+use super::units::legend_of;
 use canvas::Canvas;
 
 pub use canvas::{Chart, DARK, LIGHT};
@@ -24,6 +24,7 @@ pub fn all(analysis: &Analysis) -> Vec<(String, Chart)> {
         ("ladder", rankings::ladder(analysis)),
         ("token", rankings::token(analysis)),
         ("heatmap", heat.map(|(_, chart)| chart)),
+        ("batch", curves::batches(analysis)),
         ("size", curves::size(analysis)),
         ("roofline", curves::roofline(analysis)),
         ("time", time.map(|(_, chart)| chart)),
@@ -50,15 +51,4 @@ pub fn all(analysis: &Analysis) -> Vec<(String, Chart)> {
 fn sheet(analysis: &Analysis, title: &str) -> Canvas {
     let subtitle = format!("{} ({})", analysis.name, conditions(analysis));
     Canvas::new(title, &subtitle)
-}
-
-/// The colour and the name of those whose kernels have this origin.
-pub fn legend_of(origin: Origin) -> (usize, &'static str) {
-    match origin {
-        Origin::Ladder | Origin::Best | Origin::ReadOnly => (0, "qgemv"),
-        Origin::Ggml => (1, "llama.cpp"),
-        Origin::User => (2, "your kernel"),
-        Origin::Triton => (3, "Triton"),
-        Origin::Cublas => (4, "cuBLAS, on f16 bytes"),
-    }
 }

@@ -72,7 +72,7 @@ pub fn token(analysis: &Analysis) -> Option<Chart> {
     against_roof(analysis, groups).draw(sheet(analysis, title))
 }
 
-/// The roles ranked by the time that the best kernels lose on them, and then by each build's.
+/// The roles ranked by the time that each build loses on them, from the last, and the best kernels.
 pub fn times(analysis: &Analysis) -> Vec<(String, Chart)> {
     let mut roles = RoleTime::all(analysis);
     let mut charts = vec![("best kernel".to_owned(), time(analysis, &roles, None))];
@@ -81,7 +81,7 @@ pub fn times(analysis: &Analysis) -> Vec<(String, Chart)> {
         roles.sort_by(|a, b| lost(b).total_cmp(&lost(a)));
         charts.push((label.to_owned(), time(analysis, &roles, Some(label))));
     }
-    let drawn = charts.into_iter();
+    let drawn = charts.into_iter().rev();
     drawn
         .filter_map(|(name, chart)| Some((name, chart?)))
         .collect()
@@ -205,16 +205,11 @@ pub fn devices(analyses: &[Analysis]) -> Option<Chart> {
                 let value = format!("{} of {}", rate(total), figure(total.roof_gbps()));
                 kernel_bar(entry.kernel, false, total.pct_roof(), value)
             });
-            let what = if headline.of_token {
-                "token"
-            } else {
-                "tensors"
-            };
             let subject = &analysis.name;
             groups.push((
                 format!(
-                    "{subject}: {} {what} ({})",
-                    headline.type_name,
+                    "{subject}: {} ({})",
+                    headline.subject(analysis),
                     conditions(analysis)
                 ),
                 bars.collect(),

@@ -1,15 +1,11 @@
 //! The top of the page: the answer, before the evidence.
 
 use crate::output::analysis::{Analysis, Headline, KernelTotal};
-use crate::output::chart::legend_of;
 use crate::output::markup::{element, leaf};
 use crate::output::summary::token::{CAVEAT, milliseconds};
-use crate::output::summary::{cell, conditions, decode, noise};
-use crate::output::units::{self, bytes, counted, figure, percent};
+use crate::output::summary::{answer, cell, conditions, noise};
+use crate::output::units::{self, bytes, counted, figure, legend_of, percent};
 use crate::record::ModelInfo;
-
-/// Beyond this many types, the ladder tells the rest.
-const SHOWN: usize = 3;
 
 pub fn render(analysis: &Analysis) -> String {
     let run = analysis.run;
@@ -25,55 +21,29 @@ pub fn render(analysis: &Analysis) -> String {
         .collect();
     let mut markup = leaf("h1", &analysis.name) + &element("p", &badges);
     let headlines = Headline::all(analysis);
-    for headline in headlines.iter().take(SHOWN) {
-        let sentences = match &analysis.decodes[..] {
-            [] => vec![sentence(headline)],
-            _ => decode::answers(analysis),
-        };
+    for headline in headlines.iter().take(answer::TYPES_SHOWN) {
+        let sentences = answer::sentences(analysis, headline);
         markup.extend(sentences.iter().map(|text| leaf(r#"p class="lead""#, text)));
         let kernels = headline.entries.iter();
-        let mut tiles: Vec<_> = kernels.map(|entry| kernel_tile(headline, entry)).collect();
-        tiles.extend([at_roof_tile(headline), roof_tile(analysis, Some(headline))]);
+        let mut tiles: Vec<_> = kernels
+            .map(|entry| kernel_tile(analysis, headline, entry))
+            .collect();
+        tiles.extend([
+            at_roof_tile(analysis, headline),
+            roof_tile(analysis, Some(headline)),
+        ]);
         markup += &element(r#"div class="tiles""#, &tiles.concat());
         markup += &leaf(r#"p class="note""#, &scope(analysis, headline));
     }
     if headlines.is_empty() {
+        markup += &leaf(r#"p class="lead""#, &answer::roof(analysis));
         markup += &element(r#"div class="tiles""#, &roof_tile(analysis, None));
     }
+    markup += &element(
+        r#"div class="losses""#,
+        &super::blocks(&answer::losses(analysis)),
+    );
     element(r#"header class="verdict""#, &markup)
-}
-
-fn sentence(headline: &Headline) -> String {
-    let KernelTotal { kernel, total } = headline.leader();
-    let who = if kernel.origin.is_ours() {
-        "Our best kernel"
-    } else {
-        &kernel.name
-    };
-    let what = match (headline.of_token, headline.type_name) {
-        (true, "mixed") => "a token's weights".into(),
-        (true, name) => format!("a {name} token's weights"),
-        (false, name) => format!("the {name} tensors"),
-    };
-    let part = if headline.of_token && headline.share != Some(1.0) {
-        "part of "
-    } else {
-        ""
-    };
-    let ratios = headline.versus_builds().map(|(build, ratio)| {
-        format!(
-            ", {ratio:.2} times the speed of llama.cpp ({})",
-            build.kernel.name
-        )
-    });
-    let fused = cell(headline.fused, |ratio| {
-        format!(" With launches fused on both sides it is {ratio:.2} times.")
-    });
-    format!(
-        "{who} reads {part}{what} at {}% of the roof{}.{fused}",
-        percent(total.pct_roof()),
-        ratios.collect::<String>()
-    )
 }
 
 fn scope(analysis: &Analysis, headline: &Headline) -> String {
@@ -115,7 +85,7 @@ fn roof_tile(analysis: &Analysis, headline: Option<&Headline>) -> String {
     })
 }
 
-fn at_roof_tile(headline: &Headline) -> String {
+fn at_roof_tile(analysis: &Analysis, headline: &Headline) -> String {
     let us = headline.leader().total.roof_us;
     let label = if headline.share == Some(1.0) {
         "Token at the roof"
@@ -126,16 +96,23 @@ fn at_roof_tile(headline: &Headline) -> String {
     tile(
         label,
         ("100", "% of roof"),
-        &format!("{value} {unit}{}", rate(headline, us)),
+        &format!("{value} {unit}{}", rate(analysis, headline, us)),
         &meter("", 100.0),
     )
 }
 
-fn kernel_tile(headline: &Headline, KernelTotal { kernel, total }: &KernelTotal) -> String {
+fn kernel_tile(
+    analysis: &Analysis,
+    headline: &Headline,
+    KernelTotal { kernel, total }: &KernelTotal,
+) -> String {
     let (colour, owner) = legend_of(kernel.origin);
     let (value, unit) = time(headline, total.us);
     let noise = cell(noise(Some(*total)), |noise| format!(" · {noise}"));
-    let detail = format!("{value} {unit}{}{noise}", rate(headline, total.us));
+    let detail = format!(
+        "{value} {unit}{}{noise}",
+        rate(analysis, headline, total.us)
+    );
     let meter = meter(&format!("c{colour}"), total.pct_roof());
     tile(
         &format!("{owner}: {}", kernel.name),
@@ -153,15 +130,11 @@ fn time(headline: &Headline, us: f64) -> (String, &'static str) {
     }
 }
 
-fn rate(headline: &Headline, us: f64) -> String {
-    match headline.share {
-        Some(share) => format!(
-            " · {}{} tok/s",
-            if share < 1.0 { "~" } else { "" },
-            figure(1e6 * share / us)
-        ),
-        None => String::new(),
-    }
+fn rate(analysis: &Analysis, headline: &Headline, us: f64) -> String {
+    let about = if headline.share == Some(1.0) { "" } else { "~" };
+    cell(headline.tokens_per_second(analysis, us), |rate| {
+        format!(" · {about}{} tok/s", figure(rate))
+    })
 }
 
 fn tile(label: &str, (value, unit): (&str, &str), detail: &str, meter: &str) -> String {

@@ -3,11 +3,13 @@
 mod headline;
 mod rows;
 
-use super::analysis::Analysis;
+use super::analysis::{Analysis, BEST_KERNEL};
 use super::chart::{self, Chart, curves, heat, rankings};
-use super::document::{Block, Section};
+use super::document::{Block, Detail::Full, Section};
 use super::markup::{element, escape, leaf};
-use super::summary::{builds, causes, decode, device, gaps, kernels, probes, runs, tensors, token};
+use super::summary::{
+    self, batches, builds, causes, decode, device, gaps, kernels, probes, runs, tensors, token,
+};
 use super::{Table, units};
 
 /// The page for one or more runs.
@@ -58,14 +60,23 @@ fn article(analysis: &Analysis) -> String {
         .probes
         .iter()
         .map(|probe| picture(curves::probe(run, probe)));
+    let (whose, shapes) = analysis.focus();
+    let best = tensors::shapes(analysis, BEST_KERNEL, &analysis.shapes);
+    let larger = (analysis.larger.iter()).flat_map(|larger| summary::of_batch(larger, Full));
     let chapters = [
+        (
+            "Batches",
+            picture(curves::batches(analysis))
+                + &card(batches::table(analysis))
+                + &larger.map(folded).collect::<String>(),
+        ),
         ("Where the token goes", decode_chapter(analysis)),
         ("Layers", chooser("heat", "Kernel", heat::maps(analysis))),
         (
             "Ladder",
             [
                 picture(rankings::ladder(analysis)),
-                folded(kernels::ladder(analysis)),
+                folded(kernels::ladder(analysis, Full)),
                 folded(kernels::ideas(analysis)),
                 card(kernels::type_ranking(analysis)),
             ]
@@ -79,8 +90,9 @@ fn article(analysis: &Analysis) -> String {
             "Shapes",
             [
                 picture(curves::size(analysis)),
-                card(tensors::shapes(analysis)),
-                card(builds::build_changes(analysis)),
+                card(tensors::shapes(analysis, whose, shapes)),
+                folded(best.filter(|_| whose != BEST_KERNEL)),
+                card(builds::build_changes(analysis, Full)),
                 card(causes::diagnosis(analysis)),
                 picture(curves::roofline(analysis)),
             ]
@@ -91,7 +103,7 @@ fn article(analysis: &Analysis) -> String {
             [
                 chooser("time", "Ranked for", rankings::times(analysis)),
                 picture(rankings::token(analysis)),
-                folded(token::replay(analysis)),
+                folded(token::replay(analysis, Full)),
             ]
             .concat(),
         ),
@@ -101,7 +113,7 @@ fn article(analysis: &Analysis) -> String {
         ),
         (
             "Probes",
-            probes.collect::<String>() + &card(probes::findings(run)),
+            probes.collect::<String>() + &card(probes::findings(run, Full)),
         ),
         (
             "Energy",
@@ -112,13 +124,9 @@ fn article(analysis: &Analysis) -> String {
     let mut markup = headline::render(analysis);
     let alerts = card(gaps::faults(run)) + &card(gaps::warnings(run));
     markup += &element(r#"div class="alerts""#, &alerts);
-    let setup = Section {
-        title: "Setup".into(),
-        ..device::overview(analysis)
-    };
     markup += &element(
         r#"div class="pair""#,
-        &(card(Some(setup)) + &card(gaps::coverage(analysis))),
+        &(card(Some(device::setup(analysis, Full))) + &card(gaps::coverage(analysis, Full))),
     );
     for (title, content) in chapters.iter().filter(|(_, content)| !content.is_empty()) {
         markup += &element("section", &(leaf("h2", title) + content));

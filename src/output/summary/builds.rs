@@ -4,14 +4,14 @@ use super::titled;
 use crate::compare::{Change, Verdict};
 use crate::output::Table;
 use crate::output::analysis::Analysis;
-use crate::output::document::Section;
+use crate::output::document::{Detail, Section};
 use crate::output::units::{figure, ratio};
 use crate::record::Variant;
 
 /// An interval's upper end grows exponentially with noise. From here on it would only be digits.
 const WIDEST_PERCENT: f64 = 1000.0;
 
-pub fn build_changes(analysis: &Analysis) -> Option<Section> {
+pub fn build_changes(analysis: &Analysis, detail: Detail) -> Option<Section> {
     let first = analysis.builds.first()?;
     let mut section = titled(analysis, &format!("Builds against {first}"));
     for pair in &analysis.build_changes {
@@ -22,6 +22,9 @@ pub fn build_changes(analysis: &Analysis) -> Option<Section> {
             .right(["speed", "time", "interval"])
             .left([label]);
         for (type_name, shape, change) in &pair.lines {
+            if detail <= Detail::Short && change.verdict == Verdict::Same && shape != "token" {
+                continue;
+            }
             let [old, new, time, interval, verdict] = change_cells(change);
             let speed = ratio(change.old_us / change.new_us);
             let verdict = if pair.faulty { "FAULTY" } else { &verdict };

@@ -1,97 +1,41 @@
-//! Why the best kernels are off the roof, and the energy that they take.
+//! Why kernels are off the roof, and the energy that they take.
 
 use super::{cell, titled};
 use crate::output::Table;
-use crate::output::analysis::{Analysis, Total, grouped, pj_per_byte};
+use crate::output::analysis::{Analysis, ShapeResult, grouped, pj_per_byte};
 use crate::output::document::Section;
-use crate::output::units::figure;
-use crate::record::{Diagnosis, Limit, Origin, Row};
+use crate::output::units::{cause, figure};
+use crate::record::Row;
 
-/// A sweep may have hundreds.
-const EXTERNAL_SHOWN: usize = 4;
-
+/// Each limit's share of the time, with the evidence of the shape that it costs the most.
 pub fn diagnosis(analysis: &Analysis) -> Option<Section> {
-    let mut section = Section::new("What limits the best kernels");
-    let best = analysis.best_rows();
-    section.list(limits(&best).into_iter().map(|found| found.describe("")));
-    // Whoever brought a kernel wants to hear about it, best or not.
-    let external = analysis
-        .run
-        .kernels
-        .iter()
-        .filter(|kernel| matches!(kernel.origin, Origin::User | Origin::Ggml));
-    let external = external.filter(|kernel| best.iter().all(|row| !row.is_of(kernel)));
-    let lines = external.filter_map(|kernel| {
-        let rows: Vec<_> = cold_rows(analysis)
-            .filter(|row| row.is_of(kernel) && row.is_tensor())
-            .collect();
-        Some(
-            limits(&rows)
-                .first()?
-                .describe(&format!("For {}, ", kernel.name)),
-        )
-    });
-    section.short_list(lines, EXTERNAL_SHOWN);
-    section.filled()
-}
-
-/// The rows that one limit holds back, shown by the one among them that loses the most time.
-struct Found<'a> {
-    /// Of the time of all the rows.
-    share: f64,
-    row: &'a Row,
-    diagnosis: &'a Diagnosis,
-}
-
-/// The limit with the largest share first.
-fn limits<'a>(rows: &[&'a Row]) -> Vec<Found<'a>> {
-    let time = |rows: &[&Row]| Total::of(rows.iter().copied()).map_or(0.0, |total| total.us);
-    let lost = |row: &Row| Total::of([row]).map_or(0.0, |total| total.lost_us());
-    let diagnosis = |row: &'a Row| row.timing()?.diagnosis.as_ref();
-    let groups = grouped(rows.iter().copied(), |row| {
-        diagnosis(row).map(|found| found.limit)
-    });
-    let mut found: Vec<_> = groups
-        .iter()
-        .filter_map(|(_, held)| {
-            let row = *held.iter().max_by(|a, b| lost(a).total_cmp(&lost(b)))?;
-            Some(Found {
-                share: time(held) / time(rows),
-                row,
-                diagnosis: diagnosis(row)?,
-            })
-        })
-        .collect();
-    found.sort_by(|a, b| b.share.total_cmp(&a.share));
-    found
-}
-
-impl Found<'_> {
-    fn describe(&self, subject: &str) -> String {
-        let Self {
-            share,
-            row,
-            diagnosis,
-        } = self;
-        let cause = match diagnosis.limit {
-            Limit::Memory => "is bound by memory",
-            Limit::Latency => "is bound by launch and latency",
-            Limit::Compute => "is bound by work in the cores",
-            Limit::Unclear => "has no clear limit",
-        };
-        let shape = cell(row.subject.dimensions(), |size| size.to_string());
-        let advice = match diagnosis.advice.trim_end_matches('.') {
+    let (whose, shapes) = analysis.focus();
+    let diagnosed = (shapes.iter())
+        .filter_map(|shape| Some((shape, shape.typical.timing()?.diagnosis.as_ref()?)));
+    let mut limits = grouped(diagnosed, |(_, found)| found.limit);
+    let whole: f64 = shapes.iter().map(|shape| shape.total.us).sum();
+    let share =
+        |held: &[(&ShapeResult, _)]| held.iter().map(|(s, _)| s.total.us / whole).sum::<f64>();
+    limits.sort_by(|(_, a), (_, b)| share(b).total_cmp(&share(a)));
+    let mut section = titled(analysis, &format!("What limits {whose}"));
+    section.list(limits.iter().filter_map(|(limit, held)| {
+        let lost = |shape: &ShapeResult| shape.total.lost_us();
+        let (shape, found) = held.iter().max_by(|a, b| lost(a.0).total_cmp(&lost(b.0)))?;
+        let advice = match found.advice.trim_end_matches('.') {
             "" => String::new(),
             advice => format!(" Next: {advice}."),
         };
-        format!(
-            "{subject}{:.0}% of the time {cause}. {} on {} {shape}: {}.{advice}",
-            100.0 * share,
-            row.kernel_name(),
-            row.type_name,
-            diagnosis.evidence.trim_end_matches('.'),
-        )
-    }
+        Some(format!(
+            "{:.0}% of the time is {}. {} on {} {}: {}.{advice}",
+            100.0 * share(held),
+            cause(*limit),
+            shape.kernel.name,
+            shape.type_name,
+            shape.name,
+            found.evidence.trim_end_matches('.'),
+        ))
+    }));
+    section.filled()
 }
 
 /// The rows whose energy is shown, under the name of their shape: for each shape its best kernel

@@ -1,64 +1,67 @@
-//! Real decode: the answer first, then each build's token, its logits, and where its time goes.
+//! Real decode: each build's token, its logits, and where its time goes.
 
 use super::token::milliseconds;
-use super::{cell, device, gaps, noise, tensors, titled};
+use super::{LOSSES_SHOWN, cell, noise, tensors, titled};
 use crate::output::Table;
 use crate::output::analysis::{Analysis, DecodedToken, PartTotal};
-use crate::output::document::{Block, Section};
-use crate::output::units::{bytes, figure, percent, ratio, share};
+use crate::output::document::{Detail, Section};
+use crate::output::units::{bytes, duration, figure, percent, ratio, share};
 use crate::record::{DeviceKind, Profile};
 
-const LOSSES_SHOWN: usize = 3;
-
-pub fn sections(analysis: &Analysis) -> Vec<Section> {
-    let mut overview = device::overview(analysis);
-    let answers = answers(analysis).into_iter().map(Block::Text);
-    overview.blocks.splice(..0, answers);
-    let mut sections = vec![Some(overview), tokens(analysis), logits(analysis)];
-    for token in &analysis.decodes {
-        sections.push(parts(analysis, token));
-        sections.push(tensors::layer_grid(analysis, token.build(), &token.gemvs));
+pub fn sections(analysis: &Analysis, detail: Detail) -> Vec<Option<Section>> {
+    let full = detail == Detail::Full;
+    let logits = logits(analysis).filter(|_| detail > Detail::Short);
+    let mut sections = vec![tokens(analysis), logits];
+    let last = analysis
+        .decodes
+        .iter()
+        .rposition(|token| token.total.is_some());
+    for (index, token) in analysis.decodes.iter().enumerate() {
+        sections.push(parts(analysis, token).filter(|_| full || Some(index) == last));
+        sections.push(tensors::layer_grid(analysis, token.build(), &token.gemvs).filter(|_| full));
     }
-    sections.extend([gaps::faults(analysis.run), gaps::warnings(analysis.run)]);
-    sections.into_iter().flatten().collect()
+    sections
 }
 
-/// For each build that has a time: how far it is from the roof, and why.
+/// For each build that has a time, from the last: how far it is from the roof, and why.
 pub fn answers(analysis: &Analysis) -> Vec<String> {
     let answer = |token: &DecodedToken| {
         let total = token.total?;
         let mut text = format!(
             "{}: {}, {}% of the roof.",
             token.build(),
-            speed(total.us),
+            speed(analysis, total.us),
             percent(total.pct_roof())
         );
         let loss = |part: &&PartTotal| {
-            let name = format!("{} {}", part.role, part.type_name);
-            format!(
-                "{} {} ms",
-                name.trim_end(),
-                figure(part.total.lost_us() / 1e3)
-            )
+            let shape = cell(part.dimensions, |size| {
+                format!(" {} {size}", part.type_name)
+            });
+            format!("{}{shape} {}", part.role, duration(part.total.lost_us()))
         };
         if let Some(us) = token.us_with_gemvs_at_roof() {
             let losses: Vec<_> = token.losses().iter().take(LOSSES_SHOWN).map(loss).collect();
             text += &format!(
                 " Largest losses: {}. With every GEMV at the roof: {}.",
                 losses.join(", "),
-                speed(us)
+                speed(analysis, us)
             );
         }
         Some(text)
     };
-    analysis.decodes.iter().filter_map(answer).collect()
+    analysis.decodes.iter().rev().filter_map(answer).collect()
 }
 
-fn speed(us: f64) -> String {
+fn speed(analysis: &Analysis, us: f64) -> String {
+    let batch = analysis.conditions.batch;
+    let step = match batch {
+        1 => "a token".into(),
+        _ => format!("a batch of {batch}"),
+    };
     format!(
-        "{} ms a token ({} tok/s)",
+        "{} ms {step} ({} tok/s)",
         milliseconds(us),
-        figure(1e6 / us)
+        figure(1e6 * batch as f64 / us)
     )
 }
 
@@ -88,7 +91,7 @@ fn tokens(analysis: &Analysis) -> Option<Section> {
             token.build().into(),
             milliseconds(total.us),
             format!("{low}-{high}"),
-            figure(1e6 / total.us),
+            figure(1e6 * analysis.conditions.batch as f64 / total.us),
             percent(total.pct_roof()),
             cell(
                 (token.build() != first.0).then_some(first.1.us / total.us),

@@ -3,7 +3,7 @@
 use super::cell;
 use crate::output::Table;
 use crate::output::analysis::Analysis;
-use crate::output::document::Section;
+use crate::output::document::{Detail, Section};
 use crate::output::units::{self, binary_bytes, counted, figure, percent};
 use crate::record::{DeviceKind, Peer, Run};
 
@@ -22,12 +22,9 @@ pub fn title(run: &Run) -> String {
     subject(run) + &cell(weights, |weights| format!(", {weights} weights"))
 }
 
-pub fn overview(analysis: &Analysis) -> Section {
+pub fn setup(analysis: &Analysis, detail: Detail) -> Section {
     let run = analysis.run;
-    let mut section = Section::new(title(run));
-    if run.interrupted {
-        section.text("INTERRUPTED: these figures cover only what was measured before the stop.");
-    }
+    let mut section = Section::new("Setup");
     section.text(hardware(run));
     if let Some(roof) = analysis.roof() {
         let threads = cell(roof.threads, |threads| {
@@ -48,11 +45,11 @@ pub fn overview(analysis: &Analysis) -> Section {
             false => format!("{low} to {high}"),
         };
         section.text(format!(
-            "Each row is held to the roof measured beside it: {range} GB/s"
+            "Rows are held to the roof measured beside them: {range} GB/s"
         ));
     }
     for peer in &run.peers {
-        section.text(peer_line(peer));
+        section.text(peer_line(peer, detail));
     }
     section
 }
@@ -95,7 +92,7 @@ fn hardware(run: &Run) -> String {
     format!("{kind}: {}", facts.join(", "))
 }
 
-fn peer_line(peer: &Peer) -> String {
+fn peer_line(peer: &Peer, detail: Detail) -> String {
     let graphs = peer
         .cuda_graphs
         .map(|seen| format!("CUDA graphs {}", if seen { "in use" } else { "NOT in use" }));
@@ -107,7 +104,8 @@ fn peer_line(peer: &Peer) -> String {
             .as_ref()
             .map(|commit| format!("commit {commit}")),
         graphs,
-        Some(peer.features.join(" ")).filter(|features| !features.is_empty()),
+        Some(peer.features.join(" "))
+            .filter(|features| !features.is_empty() && detail == Detail::Full),
     ];
     let facts: Vec<_> = facts.into_iter().flatten().collect();
     let facts = if facts.is_empty() {

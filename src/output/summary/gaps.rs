@@ -2,14 +2,14 @@
 
 use super::cell;
 use crate::output::analysis::{Analysis, Coverage, distinct, grouped};
-use crate::output::document::Section;
-use crate::output::units::{bytes, counted, share, some_of};
+use crate::output::document::{Detail, Section};
+use crate::output::units::{self, bytes, counted, share, some_of, without_sizes};
 use crate::record::{ModelInfo, Outcome, Row, Run};
 
-/// Lists stop here; the rows hold the rest.
-const SHOWN: usize = 6;
+/// A shortened list stops here.
+const SHOWN: usize = 3;
 
-pub fn coverage(analysis: &Analysis) -> Option<Section> {
+pub fn coverage(analysis: &Analysis, detail: Detail) -> Option<Section> {
     let run = analysis.run;
     let mut section = Section::new("Coverage");
     if let Some(coverage) = &analysis.coverage {
@@ -19,6 +19,14 @@ pub fn coverage(analysis: &Analysis) -> Option<Section> {
         .rows
         .iter()
         .filter(|row| matches!(row.outcome, Outcome::Skipped(_)));
+    // That a rung does not take a tensor matters little while another does.
+    let is_rung = |row: &Row| {
+        analysis
+            .kernel(row)
+            .is_some_and(|kernel| kernel.origin.is_ours())
+    };
+    let all = detail == Detail::Full || analysis.ladders.is_empty() && analysis.replays.is_empty();
+    let skipped = skipped.filter(|row| all || !is_rung(row));
     let mut reasons = grouped(skipped, |row| without_sizes(row.outcome.note()));
     // A tensor that no kernel could take matters more than one that some kernel could not.
     reasons.sort_by_key(|(_, rows)| rows[0].kernel.is_some());
@@ -32,18 +40,21 @@ pub fn coverage(analysis: &Analysis) -> Option<Section> {
         let reason = rows[0].outcome.note();
         let varies = rows.iter().any(|row| row.outcome.note() != reason);
         let others = if varies { ", and the like" } else { "" };
-        format!("Skipped {}{by}: {reason}{others}", tensors(rows))
+        format!(
+            "Skipped {}{by}{}: {reason}{others}",
+            tensors(rows),
+            at_batches(rows)
+        )
     });
-    section.short_list(lines, SHOWN);
+    match detail {
+        Detail::Full => section.list(lines),
+        _ => section.short_list(lines, SHOWN),
+    }
     section.filled()
 }
 
-/// The words of a reason but for its numbers, which differ from shape to shape.
-fn without_sizes(reason: &str) -> Vec<&str> {
-    reason
-        .split(' ')
-        .filter(|word| word.parse::<u64>().is_err())
-        .collect()
+fn at_batches(rows: &[&Row]) -> String {
+    units::at_batches(rows.iter().map(|row| row.conditions.batch))
 }
 
 fn measured(run: &Run, coverage: &Coverage) -> String {
@@ -85,9 +96,10 @@ pub fn faults(run: &Run) -> Option<Section> {
         };
         let reason = first.outcome.note().lines().next().unwrap_or_default();
         format!(
-            "{kernel}: {status} on {} ({}){others}: {reason}",
+            "{kernel}: {status} on {} ({}){others}{}: {reason}",
             first.subject.name(),
-            first.type_name
+            first.type_name,
+            at_batches(rows),
         )
     }));
     section.filled()

@@ -1,15 +1,15 @@
 //! Kernel against kernel, thread count against thread count, and type against type.
 
-use super::{cell, noise, titled, versus_cells, versus_headings};
+use super::{cell, has_room, noise, titled, versus_cells, versus_headings};
 use crate::output::Table;
 use crate::output::analysis::{Analysis, Ladder, LadderRow, ThreadSweep, distinct};
-use crate::output::document::Section;
+use crate::output::document::{Detail, Section};
 use crate::output::units::{bytes, counted, figure, percent, ratio};
 
 /// From this % of the roof up, a kernel that more threads do not help is held by the memory.
 const AT_THE_ROOF: f64 = 80.0;
 
-pub fn ladder(analysis: &Analysis) -> Option<Section> {
+pub fn ladder(analysis: &Analysis, detail: Detail) -> Option<Section> {
     let mut table = Table::default()
         .left(["type", "kernel"])
         .right(["GB/s", "% roof", "gain"])
@@ -17,7 +17,16 @@ pub fn ladder(analysis: &Analysis) -> Option<Section> {
         .right(["hot GB/s"])
         .left([""]);
     for ladder in &analysis.ladders {
-        for (index, rung) in ladder.rungs.iter().enumerate() {
+        let speed = |rung: &LadderRow| {
+            rung.cold
+                .filter(|_| !rung.faulty)
+                .map(|t| (t.count, t.gbps()))
+        };
+        let shown = ladder.rungs.iter().filter(|rung| {
+            let mut alike = (ladder.rungs.iter()).filter(|r| r.kernel.origin == rung.kernel.origin);
+            has_room(rung.kernel, detail) || alike.all(|other| speed(other) <= speed(rung))
+        });
+        for (index, rung) in shown.enumerate() {
             let mut cells = vec![
                 if index == 0 { ladder.type_name } else { "" }.into(),
                 rung.kernel.name.clone(),
@@ -88,12 +97,13 @@ pub fn sweep(analysis: &Analysis) -> Option<Section> {
     }
     let of_token = analysis.sweeps.first()?.of_token;
     let what = if of_token { " token replay" } else { "" };
+    let batch = cell(analysis.named_batch(), |batch| format!("batch {batch}, "));
     let weights = if analysis.is_generated() {
         ", generated weights"
     } else {
         ""
     };
-    let mut section = Section::new(format!("Threads (cold{what}{weights})"));
+    let mut section = Section::new(format!("Threads ({batch}cold{what}{weights})"));
     section.table(table);
     section.list(analysis.sweeps.iter().map(sweep_verdict));
     Some(section)

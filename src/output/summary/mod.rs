@@ -1,6 +1,8 @@
 //! What a run found, in words and tables. Each function gives one section, if the run has
 //! anything for it.
 
+pub mod answer;
+pub mod batches;
 pub mod builds;
 pub mod causes;
 pub mod decode;
@@ -13,33 +15,66 @@ pub mod tensors;
 pub mod token;
 
 use super::Table;
-use super::analysis::{Analysis, Total};
-use super::document::Section;
+use super::analysis::{Analysis, BEST_KERNEL, ShapeResult, Total};
+use super::document::{Detail, Section};
 use super::units::{self, figure, percent};
-use crate::record::{Generation, Run};
+use crate::record::{Generation, Kernel, Origin, Run};
 
-pub fn of(analysis: &Analysis) -> Vec<Section> {
-    if !analysis.decodes.is_empty() {
-        return decode::sections(analysis);
-    }
-    let sections = [
-        Some(device::overview(analysis)),
+pub const LOSSES_SHOWN: usize = 3;
+
+pub fn of(analysis: &Analysis, detail: Detail) -> Vec<Section> {
+    let run = analysis.run;
+    let mut sections = vec![
+        Some(answer::opening(analysis)),
+        gaps::faults(run),
+        batches::table(analysis),
         device::roofs(analysis),
-        kernels::ladder(analysis),
+        probes::findings(run, detail),
+    ];
+    sections.extend(of_batch(analysis, detail));
+    for larger in analysis.larger.iter().filter(|_| detail == Detail::Full) {
+        sections.extend(of_batch(larger, detail));
+    }
+    sections.extend([
+        gaps::coverage(analysis, detail),
+        gaps::warnings(run),
+        Some(device::setup(analysis, detail)),
+    ]);
+    sections.into_iter().flatten().collect()
+}
+
+/// The sections whose figures are of one batch.
+pub fn of_batch(analysis: &Analysis, detail: Detail) -> Vec<Option<Section>> {
+    if !analysis.decodes.is_empty() {
+        return decode::sections(analysis, detail);
+    }
+    let full = detail == Detail::Full;
+    let (whose, shapes) = analysis.focus();
+    let grid = tensors::layer_grid(analysis, whose, &analysis.rows_of(shapes));
+    let has_shapes = full || (grid.is_none() && detail > Detail::Least);
+    let others = |shape: &ShapeResult| !shape.kernel.is_in(whose);
+    let has_best = full && whose != BEST_KERNEL && analysis.shapes.iter().any(others);
+    vec![
+        builds::build_changes(analysis, detail),
+        grid,
+        tensors::shapes(analysis, whose, shapes).filter(|_| has_shapes),
+        tensors::shapes(analysis, BEST_KERNEL, &analysis.shapes).filter(|_| has_best),
+        kernels::ladder(analysis, detail),
         kernels::sweep(analysis),
         kernels::type_ranking(analysis),
-        tensors::layers(analysis),
-        tensors::shapes(analysis),
-        builds::build_changes(analysis),
-        token::replay(analysis),
-        causes::diagnosis(analysis),
+        token::replay(analysis, detail).filter(|_| full || analysis.ladders.is_empty()),
+        causes::diagnosis(analysis).filter(|_| full),
         causes::energy(analysis),
-        probes::findings(analysis.run),
-        gaps::coverage(analysis),
-        gaps::faults(analysis.run),
-        gaps::warnings(analysis.run),
-    ];
-    sections.into_iter().flatten().collect()
+    ]
+}
+
+/// Whether a table has room for a kernel that is not the fastest of its origin.
+fn has_room(kernel: &Kernel, detail: Detail) -> bool {
+    match kernel.origin {
+        Origin::Ladder | Origin::Best => detail > Detail::Short,
+        Origin::User => detail > Detail::Least,
+        _ => true,
+    }
 }
 
 pub fn every_row(run: &Run) -> Option<Section> {
@@ -51,10 +86,11 @@ pub fn every_row(run: &Run) -> Option<Section> {
 pub fn row_table(run: &Run) -> Table {
     let mut table = Table::default()
         .left(["tensor", "type", "shape", "kernel", "cache"])
-        .right(["threads"])
+        .right(["threads", "batch"])
         .left(["status"])
         .right(["us", "low", "high", "GB/s", "% roof", "read us", "nmse"])
         .left(["limit", "note"]);
+    let has_batches = run.rows.iter().any(|row| row.conditions.batch > 1);
     for row in &run.rows {
         let timing = row.timing();
         let time = |us| units::significant(us, 4);
@@ -67,6 +103,9 @@ pub fn row_table(run: &Run) -> Table {
             row.kernel_name().to_owned(),
             units::cache(row.conditions.cache).into(),
             cell(row.conditions.threads, |threads| threads.to_string()),
+            cell(has_batches.then_some(row.conditions.batch), |batch| {
+                batch.to_string()
+            }),
             row.outcome.status().into(),
             cell(timing, |timing| time(timing.us)),
             cell(timing, |timing| time(timing.us_low)),
@@ -114,8 +153,13 @@ fn titled(analysis: &Analysis, title: &str) -> Section {
     Section::new(format!("{title} ({})", conditions(analysis)))
 }
 
-/// `cold, 8 threads, generated weights`.
+/// `batch 4, cold, 8 threads, generated weights`.
 pub fn conditions(analysis: &Analysis) -> String {
+    cell(analysis.named_batch(), |batch| format!("batch {batch}, ")) + &setting(analysis)
+}
+
+/// The conditions that all batches share.
+pub fn setting(analysis: &Analysis) -> String {
     let threads = cell(analysis.conditions.threads, |threads| {
         format!(", {}", units::counted(threads, "thread"))
     });

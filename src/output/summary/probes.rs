@@ -2,11 +2,11 @@
 
 use crate::output::Table;
 use crate::output::analysis::distinct;
-use crate::output::document::Section;
+use crate::output::document::{Detail, Section};
 use crate::output::units::{binary_bytes, figure};
-use crate::record::{Finding, Run};
+use crate::record::{Finding, Probe, Run};
 
-pub fn findings(run: &Run) -> Option<Section> {
+pub fn findings(run: &Run, detail: Detail) -> Option<Section> {
     let mut table = Table::default()
         .left(["probe", "finding"])
         .right(["value"])
@@ -19,7 +19,22 @@ pub fn findings(run: &Run) -> Option<Section> {
         }
     }
     let mut section = Section::new("Probes");
-    section.table(table);
+    let line = |probe: &Probe| {
+        let findings = probe.findings.iter().map(|finding| {
+            let (value, unit) = reading(finding);
+            format!("{} {value} {unit}", finding.name)
+        });
+        format!("{}: {}", probe.name, Vec::from_iter(findings).join("; "))
+    };
+    match detail {
+        Detail::Full => section.table(table),
+        _ => section.list(
+            run.probes
+                .iter()
+                .filter(|p| !p.findings.is_empty())
+                .map(line),
+        ),
+    }
     let notes = run
         .probes
         .iter()

@@ -14,55 +14,46 @@ pub fn side_by_side(analyses: &[Analysis]) -> Option<Section> {
         .right(["run"])
         .right(["roof"])
         .left(["measured", "kernel"])
-        .right(["ms", "% roof", "vs ggml"]);
+        .right(["ms", "% roof", "speed"]);
     let mut legend = Vec::new();
     for (index, analysis) in analyses.iter().enumerate() {
         let run = analysis.run;
         let threads = cell(analysis.conditions.threads, |threads| {
             format!(", {}", counted(threads, "thread"))
         });
+        let batch = cell(analysis.named_batch(), |batch| format!(", batch {batch}"));
         let interrupted = if run.interrupted {
             " (interrupted)"
         } else {
             ""
         };
         legend.push(format!(
-            "{}: {}{threads}{interrupted}",
+            "{}: {}{threads}{batch}{interrupted}",
             index + 1,
             title(run).replacen(&subject(run), &analysis.name, 1)
         ));
-        let about = [(index + 1).to_string()];
-        let cells = |headline: &Headline| {
-            let KernelTotal { kernel, total } = headline.leader();
-            let what = match (analysis.decodes.is_empty(), headline.of_token) {
-                (false, _) => "decode",
-                (true, true) => "token",
-                (true, false) => "tensors",
-            };
-            let ratios: Vec<_> = headline
-                .versus_builds()
-                .map(|(_, ratio)| units::ratio(ratio))
-                .collect();
-            [
-                figure(total.roof_gbps()),
-                format!(
-                    "{} {what}, {}",
-                    headline.type_name,
-                    units::bytes(total.bytes)
-                ),
-                kernel.name.clone(),
-                milliseconds(total.us),
-                percent(total.pct_roof()),
-                ratios.join(", "),
-            ]
-        };
-        let mut headlines: Vec<_> = Headline::all(analysis).iter().map(cells).collect();
+        let (number, headlines) = ((index + 1).to_string(), Headline::all(analysis));
+        for headline in &headlines {
+            for KernelTotal { kernel, total } in &headline.entries {
+                let speed = headline.leader().total.us / total.us;
+                table.push([
+                    number.clone(),
+                    figure(total.roof_gbps()),
+                    format!(
+                        "{}, {}",
+                        headline.subject(analysis),
+                        units::bytes(total.bytes)
+                    ),
+                    kernel.name.clone(),
+                    milliseconds(total.us),
+                    percent(total.pct_roof()),
+                    cell((headline.entries.len() > 1).then_some(speed), units::ratio),
+                ]);
+            }
+        }
         if headlines.is_empty() {
             let roof = cell(analysis.roof(), |roof| figure(roof.read_gbps));
-            headlines.push([&*roof, "", "", "", "", ""].map(String::from));
-        }
-        for headline in headlines {
-            table.push(about.iter().chain(&headline));
+            table.push([&*number, &roof, "", "", "", "", ""]);
         }
     }
     let mut section = Section::new("Each run against its own roof in GB/s (cold)");

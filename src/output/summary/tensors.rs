@@ -1,18 +1,14 @@
-//! The best kernel layer by layer and shape by shape.
+//! Kernels layer by layer and shape by shape.
 
 use super::{cell, noise, titled, versus_cells, versus_headings};
 use crate::output::Table;
-use crate::output::analysis::{Analysis, Total, distinct, grouped};
+use crate::output::analysis::{Analysis, ShapeResult, Total, distinct, grouped};
 use crate::output::document::Section;
 use crate::output::units::{figure, percent};
 use crate::record::Row;
 
 /// The grid has at most this many columns; beyond that, neighbouring layers share one.
 const BANDS: usize = 16;
-
-pub fn layers(analysis: &Analysis) -> Option<Section> {
-    layer_grid(analysis, "best kernel", &analysis.best_rows())
-}
 
 /// The % of roof of `rows`, which are `whose`, by layer and role.
 pub fn layer_grid(analysis: &Analysis, whose: &str, rows: &[&Row]) -> Option<Section> {
@@ -21,7 +17,7 @@ pub fn layer_grid(analysis: &Analysis, whose: &str, rows: &[&Row]) -> Option<Sec
     let mut layers = distinct(rows.iter().filter_map(|row| row.subject.layer()));
     layers.sort_unstable();
     let pct = |row: &Row| row.pct_roof().unwrap_or_default();
-    let lowest = rows.iter().min_by(|a, b| pct(a).total_cmp(&pct(b)))?;
+    layers.first()?;
     let per_band = layers.len().div_ceil(BANDS);
     let bands = layers.chunks(per_band);
     let mut table = Table::default()
@@ -46,10 +42,7 @@ pub fn layer_grid(analysis: &Analysis, whose: &str, rows: &[&Row]) -> Option<Sec
     let mut remarks =
         Vec::from_iter(outside.map(|row| format!("{}: {:.0}%.", analysis.role(row), pct(row))));
     if per_band > 1 {
-        let (name, pct) = (lowest.subject.name(), pct(lowest));
-        remarks.push(format!(
-            "{per_band} layers a column. Lowest: {name}, {pct:.0}%."
-        ));
+        remarks.push(format!("{per_band} layers a column."));
     }
     if !remarks.is_empty() {
         section.text(remarks.join(" "));
@@ -57,7 +50,7 @@ pub fn layer_grid(analysis: &Analysis, whose: &str, rows: &[&Row]) -> Option<Sec
     Some(section)
 }
 
-pub fn shapes(analysis: &Analysis) -> Option<Section> {
+pub fn shapes(analysis: &Analysis, whose: &str, shapes: &[ShapeResult]) -> Option<Section> {
     let mut table = Table::default()
         .left(["type"])
         .right(["shape", "n"])
@@ -65,7 +58,7 @@ pub fn shapes(analysis: &Analysis) -> Option<Section> {
         .right(["us", "at roof", "read", "% roof"])
         .right(versus_headings(analysis))
         .left([""]);
-    for shape in &analysis.shapes {
+    for shape in shapes {
         let total = shape.total;
         let each = |us: f64| figure(us / total.count as f64);
         let cells = [
@@ -81,9 +74,9 @@ pub fn shapes(analysis: &Analysis) -> Option<Section> {
         let cells = cells.into_iter().chain(versus_cells(&shape.versus));
         table.push(cells.chain([noise(Some(total)).unwrap_or_default()]));
     }
-    let mut section = titled(analysis, "Shapes, best kernel");
+    let mut section = titled(analysis, &format!("Shapes, {whose}"));
     section.table(table);
     let mut section = section.filled()?;
-    section.text("us for one GEMV: as measured, at the roof, and for a kernel that only reads.");
+    section.text("us for the median GEMV: as measured, at the roof, and when only read.");
     Some(section)
 }

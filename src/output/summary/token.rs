@@ -1,16 +1,16 @@
 //! The token replay.
 
-use super::{cell, noise, titled, versus_cells, versus_headings};
+use super::{cell, has_room, noise, titled, versus_cells, versus_headings};
 use crate::output::Table;
 use crate::output::analysis::{Analysis, TokenReplay, TokenResult, grouped};
-use crate::output::document::Section;
+use crate::output::document::{Detail, Section};
 use crate::output::units::{figure, percent, significant, some_of};
-use crate::record::{ModelInfo, Origin};
+use crate::record::ModelInfo;
 
 pub const CAVEAT: &str = "A chain of bare products, without attention or the KV cache: tok/s is \
     what the weights alone allow.";
 
-pub fn replay(analysis: &Analysis) -> Option<Section> {
+pub fn replay(analysis: &Analysis, detail: Detail) -> Option<Section> {
     let mut table = Table::default()
         .left(["type", "kernel"])
         .right(["ms", "% roof", "tok/s"])
@@ -18,7 +18,15 @@ pub fn replay(analysis: &Analysis) -> Option<Section> {
         .right(["hot ms"])
         .left([""]);
     for replay in &analysis.replays {
-        for (index, result) in replay.results.iter().enumerate() {
+        let shown = replay
+            .results
+            .iter()
+            .filter(|&&TokenResult { kernel, .. }| {
+                let leader = replay.fastest(kernel.fuses(), |other| other.origin == kernel.origin);
+                has_room(kernel, detail)
+                    || leader.is_some_and(|(leader, _)| leader.kernel == kernel)
+            });
+        for (index, result) in shown.enumerate() {
             let mut cells = vec![
                 if index == 0 { replay.type_name } else { "" }.into(),
                 result.kernel.name.clone(),
@@ -51,12 +59,6 @@ pub fn replay(analysis: &Analysis) -> Option<Section> {
     }
     if results.iter().any(|result| result.kernel.fuses()) {
         caveat += " Fused rows are set against fused rows only.";
-    }
-    if results
-        .iter()
-        .any(|result| result.kernel.origin == Origin::Best)
-    {
-        caveat += " best mixes the rungs that win each shape alone, and can lose to one of them.";
     }
     section.text(caveat);
     let labelled = |replay: &TokenReplay| {

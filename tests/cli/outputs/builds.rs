@@ -55,12 +55,11 @@ fn a_slower_plain_kernel_does_not_hide_behind_the_repacked_one() {
             "branch 0.05000 20.0 ~6000 0.80x",
         ],
     );
-    let lead =
-        "branch-repacked reads part of a q4_0 token's weights at 50.0% of the roof, 1.25 times";
+    let lead = "branch-repacked reads part of a q4_0 token's weights at 50.0% of the roof";
     assert!(page(&run).contains(lead));
     run.untimed("b", 60, "branch-repacked", "wrong", "row 7 is NaN");
     assert_says(&summary(&run), &["-20.0% -21.3..-18.7 FAULTY"]);
-    assert!(!page(&run).contains("times the speed"));
+    assert!(!page(&run).contains("branch-repacked reads"));
 }
 
 #[test]
@@ -90,7 +89,7 @@ fn the_headline_takes_a_build_at_its_strongest_on_each_tensor() {
         run.timed(tensor, 30, "ggml", 40.0);
     }
     run.timed("a", 30, "ggml-repacked", 20.0);
-    assert!(page(&run).contains("1.50 times the speed of llama.cpp"));
+    assert!(page(&run).contains("ours reaches 50.0%, 1.50 times as fast"));
 }
 
 #[test]

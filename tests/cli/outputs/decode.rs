@@ -39,12 +39,12 @@ fn decoded(attention_us: f64) -> Saved {
 #[test]
 fn the_summary_leads_with_the_losses() {
     let text = summary(&decoded(20.0));
-    let (answer, rest) = text.split_once("GPU:").unwrap();
+    let (answer, rest) = text.split_once("\n\n").unwrap();
     assert_says(
         answer,
         &[
             "stock: 0.1000 ms a token (10000 tok/s), 20.0% of the roof.",
-            "losses: ffn_gate+ffn_up q4_0 0.0400 ms, attention q4_0 0.0180 ms, norms",
+            "losses: ffn_gate+ffn_up q4_0 15600x4096 40.0 us, attention 18.0 us, norms",
             "every GEMV at the roof: 0.05000 ms a token (20000 tok/s)",
         ],
     );

@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::fixture::{Saved, set};
-use super::{assert_says, page, summary};
+use super::{assert_says, brief, page, summary};
 
 fn two_rungs() -> Saved {
     let mut run = Saved::new(&[("naive", "ladder"), ("tuned", "ladder")]);
@@ -30,6 +30,53 @@ fn rates_are_total_bytes_over_total_time() {
 }
 
 #[test]
+fn the_default_answers_for_the_build_within_a_screen() {
+    let mut run = Saved::full(1);
+    for row in run.0["rows"].as_array_mut().unwrap() {
+        row["energy"].take();
+    }
+    let text = brief(&run);
+    let (opening, rest) = text.split_once("\n\n").unwrap();
+    let answer = [
+        "ggml reads a q4_0 token's weights at 67.0% of the roof",
+        "qgemv's overlap reaches 92.8%, 1.38 times as fast (1.34 with both fused)",
+        "Largest losses of ggml, by each shape's median: - q4_0 236400x4096:",
+    ];
+    assert_says(opening, &answer);
+    assert_eq!(opening.matches("\n- ").count(), 3);
+    assert_says(rest, &["% of roof, ggml", "--verbose shows the rest"]);
+    assert!(!rest.contains("smem-x") && summary(&run).contains("smem-x"));
+    run.untimed("output", 591, "ggml", "wrong", "row 7 is NaN");
+    assert_says(&brief(&run), &["left out of this answer: ggml. mine reads"]);
+}
+
+#[test]
+fn a_stalled_tensor_moves_nothing() {
+    let timed = |stall_us| {
+        let mut run = Saved::new(&[("k", "ladder")]);
+        for (tensor, us) in [("a", 20.0), ("b", stall_us), ("c", 20.0)] {
+            run.timed(tensor, 30, "k", us);
+        }
+        run.timed("d", 60, "k", 80.0);
+        summary(&run)
+    };
+    assert_eq!(timed(9000.0), timed(20.0));
+    let losses =
+        "24000x4096: 60.0 us in 1 tensor, at 25% of the roof - q4_0 12000x4096: 30.0 us in 3";
+    assert_says(&timed(9000.0), &[losses]);
+}
+
+#[test]
+fn best_is_not_shown_losing_to_a_rung() {
+    for (us, is_shown) in [(40.0, true), (50.0, false)] {
+        let mut run = Saved::new(&[("tuned", "ladder"), ("best", "best")]);
+        run.timed("token", 100, "tuned", 40.0);
+        run.timed("token", 100, "best", us);
+        assert_eq!(summary(&run).contains(" best "), is_shown);
+    }
+}
+
+#[test]
 fn a_wide_interval_is_shown() {
     let mut run = two_rungs();
     set(
@@ -47,12 +94,12 @@ fn a_wide_interval_is_shown() {
 #[test]
 fn a_roof_that_drifted_is_not_given_as_one_figure() {
     let mut run = two_rungs();
-    assert!(!summary(&run).contains("measured beside it"));
+    assert!(!summary(&run).contains("measured beside"));
     run.0["rows"][2]["roof_gbps"] = json!(2000.0);
     assert_says(
         &summary(&run),
         &[
-            "the roof measured beside it: 2000 to 3000 GB/s",
+            "the roof measured beside them: 2000 to 3000 GB/s",
             "tuned 2000 77.8",
         ],
     );
@@ -251,7 +298,13 @@ fn runs_with_no_rows_still_say_what_they_have() {
         &mut run.0,
         json!({"interrupted": false, "command": "roof", "model": null}),
     );
-    assert_says(&summary(&run), &["16-byte loads 3000 2990-3010 93.8 roof"]);
+    assert_says(
+        &summary(&run),
+        &[
+            "The roof is 3000 GB/s, 93.8% of the memory's pin rate",
+            "16-byte loads 3000 2990-3010 93.8 roof",
+        ],
+    );
 }
 
 #[test]
@@ -261,7 +314,7 @@ fn eighty_layers_fit_the_terminal() {
         &[
             "5 layers a column",
             "Measured 100% of a token's bytes",
-            "of the time is bound by launch and latency",
+            "of the time is bound by latency",
             "L2 latency 273 cycles",
         ],
     );

@@ -1,0 +1,137 @@
+//! The lines that open every summary: how far from the roof, and where the most time is lost.
+
+use super::{LOSSES_SHOWN, cell, decode, device, noise};
+use crate::output::analysis::{Analysis, Headline, KernelTotal, ShapeResult, is_faulty};
+use crate::output::document::Section;
+use crate::output::units::{cause, counted, duration, figure, percent, some_of};
+use crate::record::Kernel;
+
+/// Beyond this many types, the ladder tells the rest.
+pub const TYPES_SHOWN: usize = 3;
+
+pub fn opening(analysis: &Analysis) -> Section {
+    let run = analysis.run;
+    let mut section = Section::new(device::title(run));
+    if run.interrupted {
+        section.text("INTERRUPTED: these figures cover only what was measured before the stop.");
+    }
+    let faulty = run.kernels.iter().filter(|kernel| is_faulty(run, kernel));
+    let faulty = Vec::from_iter(faulty.map(|kernel| &kernel.name));
+    if !faulty.is_empty() {
+        section.text(format!(
+            "FAULTY, and left out of this answer: {}.",
+            some_of(&faulty, 6)
+        ));
+    }
+    let headlines = Headline::all(analysis);
+    for headline in headlines.iter().take(TYPES_SHOWN) {
+        sentences(analysis, headline)
+            .into_iter()
+            .for_each(|text| section.text(text));
+    }
+    if headlines.is_empty() {
+        section.text(roof(analysis));
+    }
+    section.blocks.extend(losses(analysis).blocks);
+    section
+}
+
+/// The answer of a run that timed no GEMV.
+pub fn roof(analysis: &Analysis) -> String {
+    let roof = cell(analysis.roof(), |roof| {
+        let pin = cell(analysis.run.device.pin_gbps, |pin| {
+            format!(
+                ", {}% of the memory's pin rate",
+                percent(100.0 * roof.read_gbps / pin)
+            )
+        });
+        format!("The roof is {} GB/s{pin}.", figure(roof.read_gbps))
+    });
+    match &*analysis.run.command {
+        "roof" | "probe" => roof,
+        _ => format!("No kernel without a fault has a cold time. {roof}"),
+    }
+}
+
+pub fn sentences(analysis: &Analysis, headline: &Headline) -> Vec<String> {
+    if !analysis.decodes.is_empty() {
+        return decode::answers(analysis);
+    }
+    let name = |kernel: &Kernel| match kernel.origin.is_ours() {
+        true => format!("qgemv's {}", kernel.name),
+        false => kernel.name.clone(),
+    };
+    let KernelTotal { kernel, total } = headline.leader();
+    let is_part = headline.share != Some(1.0);
+    let part = if is_part { "part of " } else { "" };
+    let what = match (headline.of_token, headline.type_name) {
+        (true, "mixed") => format!("{part}a token's weights"),
+        (true, name) => format!("{part}a {name} token's weights"),
+        (false, name) => format!("the {name} tensors"),
+    };
+    let mut text = format!(
+        "{} reads {what} at {}% of the roof{}{}, in {}",
+        name(kernel),
+        percent(total.pct_roof()),
+        cell(analysis.named_batch(), |batch| format!(" at batch {batch}")),
+        cell(noise(Some(*total)), |noise| format!(" ({noise})")),
+        duration(total.us),
+    );
+    text += &cell(headline.tokens_per_second(analysis, total.us), |rate| {
+        let about = if is_part { "~" } else { "" };
+        format!("; they alone allow {about}{} tok/s", figure(rate))
+    });
+    for other in &headline.entries[1..] {
+        text += &format!(
+            ". {} reaches {}%",
+            name(other.kernel),
+            percent(other.total.pct_roof())
+        );
+        // Between two builds a ratio needs its interval, which their own table has.
+        if other.kernel.build.is_none() {
+            text += &format!(", {:.2} times as fast", total.us / other.total.us);
+        }
+    }
+    text += &cell(headline.fused, |ratio| {
+        format!(" ({ratio:.2} with both fused)")
+    });
+    vec![text + "."]
+}
+
+/// The shapes that lose the most time, with what to try for the first.
+pub fn losses(analysis: &Analysis) -> Section {
+    let (whose, shapes) = analysis.focus();
+    let mut shapes = Vec::from_iter(shapes.iter().filter(|shape| shape.total.lost_us() > 0.0));
+    shapes.sort_by(|a, b| b.total.lost_us().total_cmp(&a.total.lost_us()));
+    let diagnosis = |shape: &ShapeResult| shape.typical.timing()?.diagnosis.clone();
+    let line = |shape: &&ShapeResult| {
+        format!(
+            "{} {}: {} in {}, at {:.0}% of the roof{}",
+            shape.type_name,
+            shape.name,
+            duration(shape.total.lost_us()),
+            counted(shape.total.count, "tensor"),
+            shape.total.pct_roof(),
+            cell(diagnosis(shape), |found| format!(
+                ", {}",
+                cause(found.limit)
+            )),
+        )
+    };
+    let mut section = Section::new("");
+    if let Some(first) = shapes.first() {
+        section.text(format!(
+            "Largest losses of {whose}, by each shape's median:"
+        ));
+        section.list(shapes.iter().take(LOSSES_SHOWN).map(line));
+        if let Some(found) = diagnosis(first).filter(|found| !found.advice.is_empty()) {
+            section.text(format!(
+                "For the first: {}.",
+                found.advice.trim_end_matches('.')
+            ));
+        }
+    } else if analysis.run.command == "token" && !analysis.replays.is_empty() {
+        section.text("For the losses by type and shape, run qgemv model.");
+    }
+    section
+}
