@@ -12,7 +12,10 @@ use crate::support::{COMMON_TYPES, Workspace, rows};
 #[test]
 fn without_a_gpu_a_model_runs_on_the_cpu_and_every_rung_is_checked() {
     let folder = Workspace::with_model("q4_0");
-    let (summary, log) = folder.run("model m.gguf --layers 1 --json run.json --csv run.csv", 0);
+    let (summary, log) = folder.run(
+        "model m.gguf --layers 1 --verbose --json run.json --csv run.csv",
+        0,
+    );
     assert!(log.contains("Running on the CPU"), "{log}");
     assert!(
         summary.contains("generated weights") && summary.contains("scalar"),
