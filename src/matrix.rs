@@ -193,6 +193,7 @@ impl Product {
     }
 
     /// The blocks behind element `index` of y.
+    #[cfg(test)]
     pub fn row(&self, index: usize) -> &[u8] {
         let rows = self.shape.rows;
         self.row_of(self.chosen[index / rows], index % rows)
