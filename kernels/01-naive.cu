@@ -10,8 +10,8 @@
 
 __device__ Launch plan(Gemv g, Gpu) { return {ceil_div(g.rows, 128), 128}; }
 
-extern "C" __global__ void gemv(Gemv g) {
-  g.select_expert();
+extern "C" __global__ void gemv(const Gemv all) {
+  const Gemv g = all.of_expert();
   int row = blockIdx.x * blockDim.x + threadIdx.x;
   if (row >= g.rows) return;
   const uint8_t* blocks = g.w + row * g.row_bytes();

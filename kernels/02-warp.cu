@@ -11,8 +11,8 @@
 
 __device__ Launch plan(Gemv g, Gpu) { return warps_per_row(g, 1); }
 
-extern "C" __global__ void gemv(Gemv g) {
-  g.select_expert();
+extern "C" __global__ void gemv(const Gemv all) {
+  const Gemv g = all.of_expert();
   int row = my_row();
   if (row < g.rows) store_row(g, row, lane_dot(g, row, g.x));
 }

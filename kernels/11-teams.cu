@@ -46,9 +46,9 @@ __device__ inline void copy(uint4* to, const uint4* from, int count, int thread,
 #endif
 }
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS) gemv(Gemv g) {
+extern "C" __global__ void __launch_bounds__(32 * WARPS) gemv(const Gemv all) {
   uint8_t* shared = shared_memory();
-  g.select_expert();
+  const Gemv g = all.of_expert();
   const Tiling t = Tiling::of(g);
   const Share share(g, t);
   const Team team(g, t, share, shared + t.slots * t.slot_bytes);

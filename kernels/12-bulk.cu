@@ -11,8 +11,8 @@
 
 __device__ Launch plan(Gemv g, Gpu gpu) { return Ring::plan(g, gpu); }
 
-RING_KERNEL gemv(Gemv g) {
-  g.select_expert();
+RING_KERNEL gemv(const Gemv all) {
+  const Gemv g = all.of_expert();
   Ring ring(g);
   const Share share(g, ring.t);
   if (Ring::drains()) return ring.drain(g, share, [] {});

@@ -16,10 +16,9 @@ __device__ Launch plan(Gemv g, Gpu gpu) {
   return launch;
 }
 
-RING_KERNEL gemv(Gemv g) {
+RING_KERNEL gemv(const Gemv all) {
   release_next_launch();
-  if (g.experts) wait_for_previous_launch();
-  g.select_expert();
+  const Gemv g = all.of_expert([] { wait_for_previous_launch(); });
   Ring ring(g);
   const Share share(g, ring.t);
   if (Ring::drains()) return ring.drain(g, share, [] { wait_for_previous_launch(); });

@@ -21,7 +21,7 @@ __device__ Launch plan(Fused& f, Gpu gpu) {
   if (has_experts(f) && (int64_t)first.rows * first.row_bytes % 16)
     return refuse("experts do not begin on 16-byte boundaries");
   if (inputs(f) > 1 && f.cols % UNIT) return refuse("the experts' own inputs are not whole units");
-  return Segments::plan(f, gpu);
+  return Ring::fit(gpu, [&](const Gpu& gpu) { return Segments::plan(f, gpu); });
 }
 
 // A block has one matrix, so all its warps take the same branch.

@@ -56,6 +56,18 @@ struct Gemv {
     x += blockIdx.y * x_stride;
     y += blockIdx.y * rows;
   }
+
+  // The same in a copy. From sm_100 on, NVRTC 13.5 moves a parameter that the kernel changes to
+  // every thread's stack. `wait` is called before `experts` is read, if it is.
+  template <class Wait> __device__ Gemv of_expert(Wait wait) const {
+    Gemv own = *this;
+    if (own.experts) wait();
+    own.select_expert();
+    return own;
+  }
+  __device__ Gemv of_expert() const {
+    return of_expert([] {});
+  }
 };
 
 struct Gpu {

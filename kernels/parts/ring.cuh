@@ -33,6 +33,8 @@ class Ring {
     uint64_t landed[SET_UP * (WARPS + 1)], freed[SET_UP * (WARPS + 1)];
   };
 
+  static constexpr int RESERVED = 1024;  // bytes of shared memory, by the driver for each block
+
   Barriers* barriers;
   int next_slot = 0;
 
@@ -44,15 +46,27 @@ class Ring {
   __device__ static Launch plan(const Gemv& g, const Gpu& gpu) {
     if (g.cols % 32) return refuse("K is no multiple of 32");
     int other = BARRIER_BYTES + Activations::bytes(g.cols);
-    Tiling t = Tiling::plan(g, gpu, room(gpu, other), LEAST_DEPTH);
-    limit_slots(t);
-    return t.launch(WARPS + 1, other);
+    return fit(gpu, [&](const Gpu& gpu) {
+      Tiling t = Tiling::plan(g, gpu, room(gpu, other), LEAST_DEPTH);
+      limit_slots(t);
+      return t.launch(WARPS + 1, other);
+    });
   }
 
   // The shared memory that stages and sums may take, beside `other_bytes`.
   __device__ static int room(const Gpu& gpu, int other_bytes) {
-    constexpr int RESERVED = 1024;  // by the driver, for each block
     return min(gpu.shared_per_sm / RESIDENT - RESERVED, gpu.shared_per_block) - other_bytes;
+  }
+
+  // Calls `plan`. If x and two stages exceed the room, no other block can join this one on its SM,
+  // so it is planned again with all of the SM. Launches then overlap only as their blocks end.
+  template <class Plan> __device__ static Launch fit(Gpu gpu, Plan plan) {
+#pragma unroll 1
+    for (bool alone = false;; alone = true) {
+      Launch launch = plan(gpu);
+      if (alone || launch.shared_bytes <= room(gpu, 0)) return launch;
+      gpu.shared_per_sm *= RESIDENT;
+    }
   }
 
   __device__ static void limit_slots(Tiling& t) {

@@ -15,7 +15,7 @@ __device__ Launch plan(Gemv g, Gpu) {
   return {int((vectors(g) - 1) / (LOADS * THREADS) + 1), THREADS};
 }
 
-extern "C" __global__ void gemv(Gemv g) {
-  g.select_expert();
+extern "C" __global__ void gemv(const Gemv all) {
+  const Gemv g = all.of_expert();
   keep(stream<LOADS>((const uint4*)(g.w - (uint64_t)g.w % 16), vectors(g)), g.y);
 }

@@ -225,10 +225,9 @@ pub trait Device: Memory {
 /// Which device to open.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Target {
-    /// `arch` is an older architecture, such as 75, whose code paths to take.
     Cuda {
         ordinal: usize,
-        arch: Option<u32>,
+        arch: Option<cuda::LesserGpu>,
     },
     Cpu {
         threads: usize,

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::builder::RangedU64ValueParser;
 
 use super::Ui;
-use crate::backend::cuda::{self, Sweep};
+use crate::backend::cuda::{self, LesserGpu, Sweep};
 use crate::backend::worker::External;
 use crate::backend::{Target, cpu};
 use crate::decode::Build;
@@ -29,9 +29,9 @@ pub struct DeviceArgs {
     /// The clock to time a GPU with [default: event; host with --ggml]
     #[arg(long)]
     clock: Option<ClockChoice>,
-    /// Take the kernels' code paths for an older GPU, such as sm_75, on this one
-    #[arg(long, value_name = "sm_NN", value_parser = architecture)]
-    arch: Option<u32>,
+    /// Take an older GPU's code paths, and with :KIB plan for that much shared memory an SM
+    #[arg(long, value_name = "sm_NN[:KIB]")]
+    arch: Option<LesserGpu>,
 }
 
 /// The flags of a command that runs no kernel of qgemv's, at one thread count.
@@ -83,15 +83,6 @@ impl FromStr for Choice {
 enum ClockChoice {
     Event,
     Host,
-}
-
-fn architecture(text: &str) -> Result<u32> {
-    let number = text
-        .strip_prefix("sm_")
-        .and_then(|digits| digits.parse().ok());
-    number
-        .filter(|&number| number >= 60)
-        .context("expected sm_60 or later")
 }
 
 impl DeviceArgs {
@@ -181,7 +172,7 @@ impl KernelArgs {
             Target::Cuda { ordinal, arch } => {
                 add("--device", format!("cuda:{ordinal}"));
                 arch.into_iter()
-                    .for_each(|arch| add("--arch", format!("sm_{arch}")));
+                    .for_each(|arch| add("--arch", arch.to_string()));
             }
         }
         add("--seed", self.seed.to_string());

@@ -78,7 +78,12 @@ impl Context {
 
     /// Free and total bytes.
     pub fn memory(&self) -> Result<(usize, usize)> {
-        result::mem_get_info().map_err(explain)
+        let (free, total) = result::mem_get_info().map_err(explain)?;
+        // An integrated GPU has the host's memory, whose page cache the driver counts as used.
+        match self.attribute(DeviceAttribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)? {
+            0 => Ok((free, total)),
+            _ => Ok((crate::linux::free_bytes()?.min(total), total)),
+        }
     }
 
     pub fn synchronize(&self) -> Result<()> {

@@ -1,9 +1,12 @@
 //! An open GPU: its limits, its compiler, and the kernels that move memory about.
 
 use std::cell::OnceCell;
+use std::fmt;
 use std::rc::Rc;
+use std::str::FromStr;
 
 use anyhow::{Context as _, Result, ensure};
+use serde::{Deserialize, Serialize};
 
 use super::driver::{
     self, Buffer, Context, DeviceAttribute::*, Function, FunctionAttribute::*, Grid, Module,
@@ -21,6 +24,57 @@ const OLDEST: u32 = 60;
 /// The threads of a block in the kernels of `memory.cu`.
 pub const THREADS: usize = 256;
 
+/// A card that the one at hand stands in for: `sm_75`, or `sm_90:100`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LesserGpu {
+    /// The architecture whose code paths to take.
+    paths: u32,
+    /// The shared memory of an SM that kernels are to plan for.
+    shared_kib: Option<u16>,
+}
+
+impl FromStr for LesserGpu {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let (name, kib) = (text.split_once(':')).map_or((text, None), |(a, b)| (a, Some(b)));
+        let paths = name.strip_prefix("sm_").and_then(|n| n.parse().ok());
+        let shared = |kib: &str| {
+            let kib = kib.parse().ok().filter(|&kib| kib >= 48);
+            kib.context("expected 48 or more KiB of shared memory, as in sm_86:100")
+        };
+        Ok(Self {
+            paths: (paths.filter(|&paths| paths >= OLDEST)).context("expected sm_60 or later")?,
+            shared_kib: kib.map(shared).transpose()?,
+        })
+    }
+}
+
+impl fmt::Display for LesserGpu {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "sm_{}", self.paths)?;
+        self.shared_kib.map_or(Ok(()), |kib| write!(f, ":{kib}"))
+    }
+}
+
+impl LesserGpu {
+    fn lower(self, limits: &mut abi::Gpu) -> Result<()> {
+        let Some(kib) = self.shared_kib.map(i32::from) else {
+            return Ok(());
+        };
+        let own = limits.shared_per_sm / 1024;
+        ensure!(
+            kib <= own,
+            "--arch {self} has more shared memory than this GPU's {own} KiB"
+        );
+        // From sm_80 the driver keeps a KiB for each block.
+        let per_block = 1024 * (kib - i32::from(self.paths >= 80));
+        limits.shared_per_sm = 1024 * kib;
+        limits.shared_per_block = limits.shared_per_block.min(per_block);
+        Ok(())
+    }
+}
+
 pub struct Gpu {
     pub context: Rc<Context>,
     pub nvrtc: Nvrtc,
@@ -34,8 +88,7 @@ pub struct Gpu {
 }
 
 impl Gpu {
-    /// `paths` is an older architecture whose code paths to take.
-    pub fn open(ordinal: usize, paths: Option<u32>) -> Result<Rc<Self>> {
+    pub fn open(ordinal: usize, lesser: Option<LesserGpu>) -> Result<Rc<Self>> {
         let count = driver::device_count().context(
             "cannot use CUDA; install NVIDIA's driver (525 or later), or use `--device cpu`",
         )?;
@@ -51,14 +104,23 @@ impl Gpu {
             "{} is sm_{real}; qgemv needs sm_{OLDEST} or later",
             info.name
         );
-        let paths = paths.unwrap_or(real);
+        let paths = lesser.map_or(real, |lesser| lesser.paths);
         ensure!(
             paths <= real,
             "--arch sm_{paths} is newer than {}, an sm_{real}",
             info.name
         );
-        if paths != real {
-            info.arch += &format!(" as sm_{paths}");
+        let limit = |attribute| context.attribute(attribute).map(|value| value as i32);
+        let mut limits = abi::Gpu {
+            sms: info.units as i32,
+            threads_per_sm: limit(CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR)?,
+            shared_per_sm: limit(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR)?,
+            shared_per_block: limit(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?
+                .max(limit(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK)?),
+        };
+        if let Some(lesser) = lesser.filter(|lesser| lesser.to_string() != info.arch) {
+            lesser.lower(&mut limits)?;
+            info.arch += &format!(" as {lesser}");
         }
 
         let nvrtc = Nvrtc::find(real, driver::cuda_version()?.0)?;
@@ -66,15 +128,8 @@ impl Gpu {
         // The roof is the device's, whichever paths the kernels take.
         let (cubin, _) =
             compile_support(&nvrtc, files::MEMORY, Architecture { real, paths: real })?;
-        let limit = |attribute| context.attribute(attribute).map(|value| value as i32);
         Ok(Rc::new(Self {
-            limits: abi::Gpu {
-                sms: info.units as i32,
-                threads_per_sm: limit(CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR)?,
-                shared_per_sm: limit(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR)?,
-                shared_per_block: limit(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?
-                    .max(limit(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK)?),
-            },
+            limits,
             memory: Module::load(&context, &cubin)?,
             arch: Architecture { real, paths },
             eviction_data: OnceCell::new(),
@@ -160,6 +215,8 @@ pub fn describe(context: &Context) -> Result<DeviceInfo> {
     let khz = context.attribute(CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)?;
     let bits = context.attribute(CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)?;
     let pin_gbps = 2.0 * khz as f64 * bits as f64 / 8e6;
+    // An integrated GPU's clock may count transfers already, as GB10's does.
+    let is_known = pin_gbps > 0.0 && context.attribute(CU_DEVICE_ATTRIBUTE_INTEGRATED)? == 0;
     let (major, minor) = driver::cuda_version()?;
     Ok(DeviceInfo {
         kind: DeviceKind::Cuda,
@@ -168,8 +225,35 @@ pub fn describe(context: &Context) -> Result<DeviceInfo> {
         units: context.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
         cache_bytes: context.attribute(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)?,
         memory_bytes: context.memory()?.1,
-        pin_gbps: (pin_gbps > 0.0).then_some(pin_gbps),
+        pin_gbps: is_known.then_some(pin_gbps),
         driver: Some(format!("CUDA {major}.{minor}")),
         compiler: None,
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lesser_card_lowers_the_limits_and_never_raises_them() {
+        let lowered = |text: &str| -> Result<_> {
+            let lesser: LesserGpu = text.parse()?;
+            assert_eq!(lesser.to_string(), text);
+            let mut limits = abi::Gpu {
+                sms: 132,
+                threads_per_sm: 2048,
+                shared_per_sm: 228 << 10,
+                shared_per_block: 227 << 10,
+            };
+            lesser.lower(&mut limits)?;
+            Ok([limits.shared_per_sm >> 10, limits.shared_per_block >> 10])
+        };
+        assert_eq!(lowered("sm_86").unwrap(), [228, 227]);
+        assert_eq!(lowered("sm_90:100").unwrap(), [100, 99]);
+        assert_eq!(lowered("sm_75:64").unwrap(), [64, 64]);
+        for bad in ["sm_90:229", "sm_90:0", "sm_90:", "sm_52", "90"] {
+            assert!(lowered(bad).is_err(), "{bad}");
+        }
+    }
 }

@@ -37,6 +37,7 @@ use crate::quant::Format;
 use crate::record::{Clock, DeviceInfo, DeviceState, Kernel};
 use crate::step::{Fusion, Step};
 use gpu::Gpu;
+pub use gpu::LesserGpu;
 use launches::Launches;
 use monitor::Monitor;
 use programs::{Programs, program_for};
@@ -71,8 +72,7 @@ pub fn kernels() -> Vec<Kernel> {
         .collect()
 }
 
-/// `arch` is an older architecture whose code paths to take.
-pub fn open(ordinal: usize, arch: Option<u32>) -> Result<Box<dyn Device>> {
+pub fn open(ordinal: usize, arch: Option<LesserGpu>) -> Result<Box<dyn Device>> {
     let gpu = Gpu::open(ordinal, arch)?;
     Ok(Box::new(Cuda {
         monitor: Monitor::open(&gpu.context),
@@ -83,7 +83,7 @@ pub fn open(ordinal: usize, arch: Option<u32>) -> Result<Box<dyn Device>> {
 /// Fails with the compiler's log if no variant compiles for the file's first type.
 pub fn open_user_kernels(
     ordinal: usize,
-    arch: Option<u32>,
+    arch: Option<LesserGpu>,
     user: &UserKernels,
 ) -> Result<Box<dyn Backend>> {
     let gpu = Gpu::open(ordinal, arch)?;

@@ -115,6 +115,8 @@ pub struct Architecture {
 impl Architecture {
     fn options(self) -> Vec<String> {
         vec![
+            #[cfg(test)]
+            "--ptxas-options=--warn-on-local-memory-usage".to_owned(),
             format!("--gpu-architecture=sm_{}", self.real),
             format!("-DARCH={}", 10 * self.paths),
             "--std=c++17".to_owned(),
@@ -406,7 +408,12 @@ mod tests {
 
     fn compiler(arch: u32) -> (Nvrtc, Architecture) {
         let (real, paths) = (arch, arch);
-        (Nvrtc::find(arch, 13).unwrap(), Architecture { real, paths })
+        // NVRTC 12 takes one of each pair of like architectures, and the newest takes the rest.
+        let major = if [86, 120].contains(&arch) { 12 } else { 13 };
+        (
+            Nvrtc::find(arch, major).unwrap(),
+            Architecture { real, paths },
+        )
     }
 
     #[test]
@@ -421,7 +428,7 @@ mod tests {
         assert!(error.contains("mine.cu(4): error"), "{error}");
     }
 
-    const ARCHITECTURES: [u32; 7] = [90, 60, 75, 80, 86, 89, 120];
+    const ARCHITECTURES: [u32; 9] = [90, 60, 75, 80, 86, 89, 100, 120, 121];
 
     /// The formats and architectures to compile a file for: each at least once, and not every pair,
     /// since no format's header asks for the architecture. A file that only adds to another rung
@@ -452,19 +459,30 @@ mod tests {
         }
     }
 
+    /// A stack frame is slow, and a system call reserves gigabytes of stack. A `plan` may have a
+    /// frame, since it runs once, in one thread.
+    fn assert_clean(compiled: Result<(Vec<u8>, String)>, context: &str) {
+        let (cubin, log) = compiled.unwrap_or_else(|error| panic!("{context}: {error}"));
+        let of_plan = |line: &str| line.contains("Local memory used for function 'qgemv_plan'");
+        assert!(log.lines().all(of_plan), "{context}: {log}");
+        let calls = cubin.windows(7).any(|bytes| bytes == b"syscall");
+        assert!(cubin.starts_with(b"\x7fELF") && !calls, "{context}");
+    }
+
     #[test]
-    #[ignore = "needs NVRTC 12.8 or a later 12"]
-    fn nvrtc_compiles_every_kernel_for_every_architecture_without_warnings() {
+    #[ignore = "needs NVRTC 12.8 or a later 12, and takes 13 too"]
+    fn nvrtc_compiles_every_kernel_for_every_architecture_with_no_warning_or_stack() {
         let mut sources = ladder();
         let example = include_str!("../../../examples/mine.cu");
         let released = include_str!("../../../tests/release/mine.cu");
         sources.extend([example, released].map(|text| parse(text).unwrap()));
         let compilers = BTreeMap::from(ARCHITECTURES.map(|arch| (arch, compiler(arch))));
         compilers.par_iter().for_each(|(_, (nvrtc, arch))| {
-            assert_eq!(compile_support(nvrtc, files::MEMORY, *arch).unwrap().1, "");
+            let context = format!("sm_{}", arch.real);
+            assert_clean(compile_support(nvrtc, files::MEMORY, *arch), &context);
             if arch.real >= 90 {
                 let late = crate::backend::cuda::late::SOURCE;
-                assert_eq!(compile_support(nvrtc, late, *arch).unwrap().1, "");
+                assert_clean(compile_support(nvrtc, late, *arch), &context);
             }
         });
         let each = |source| builds(source).into_iter().map(move |build| (source, build));
@@ -473,12 +491,7 @@ mod tests {
             let macros = source.macros(&formats).join(" ");
             let context = format!("{} on sm_{arch} with {macros}", source.file);
             let (nvrtc, arch) = &compilers[&arch];
-            let compiled = source.compile(nvrtc, &formats, *arch);
-            let (cubin, log) = compiled.unwrap_or_else(|error| panic!("{context}: {error}"));
-            assert!(
-                cubin.starts_with(b"\x7fELF") && log.is_empty(),
-                "{context}: {log}"
-            );
+            assert_clean(source.compile(nvrtc, &formats, *arch), &context);
         });
     }
 }

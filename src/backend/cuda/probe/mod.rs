@@ -14,7 +14,7 @@ use rayon::prelude::*;
 
 use super::driver::{Buffer, Function, Module};
 use super::files::PROBES;
-use super::gpu::Gpu;
+use super::gpu::{Gpu, LesserGpu};
 use super::monitor::Monitor;
 use super::source::compile_support;
 use crate::backend::Unsupported;
@@ -41,8 +41,7 @@ struct Lap {
 }
 
 impl Prober {
-    /// `arch` is an older architecture whose code paths to take.
-    pub fn open(ordinal: usize, arch: Option<u32>) -> Result<Self> {
+    pub fn open(ordinal: usize, arch: Option<LesserGpu>) -> Result<Self> {
         let gpu = Gpu::open(ordinal, arch)?;
         let (nvrtc, arch) = (&gpu.nvrtc, gpu.arch);
         let compiled = PROBES
