@@ -25,4 +25,13 @@ struct IQ1_S : Coded<IQ1_S, 50, iq1_codebook, 2048> {
     }
     return 0.125f * half_at(block) * sum;
   }
+
+  template <class R> __device__ static auto slice(const R& row, int b) {
+    uint32_t high = row.short_at(34 + 2 * b);
+    auto four = [&](int i) {
+      return iq1_eighths(row.entry(row.byte(2 + 4 * b + i) | (high >> 3 * i & 7) << 8),
+                         high & 0x8000);
+    };
+    return Slice<>{own_eights(four), 0.125f * row.half(0) * odd_scale(high >> 12, 3)};
+  }
 };

@@ -28,4 +28,12 @@ struct IQ2_S : Coded<IQ2_S, 82, iq2_s_codebook, 1024> {
     }
     return 0.125f * half_at(block) * sum;
   }
+
+  template <class R> __device__ static auto slice(const R& row, int b) {
+    auto four = [&](int i) {
+      uint32_t index = row.byte(2 + 4 * b + i) | (row.byte(66 + b) >> 2 * i & 3) << 8;
+      return iq2_eighths(row.entry(index), row.byte(34 + 4 * b + i));
+    };
+    return iq2_slice(own_eights(four), row.byte(74 + b), row.half(0));
+  }
 };

@@ -28,4 +28,12 @@ struct IQ2_XXS : Coded<IQ2_XXS, 66, iq2_xxs_codebook, 256> {
     }
     return 0.125f * half_at(block) * sum;
   }
+
+  template <class R> __device__ static auto slice(const R& row, int b) {
+    uint32_t rest = row.word(6 + 8 * b);
+    auto four = [&](int i) {
+      return iq2_eighths(row.entry(row.byte(2 + 8 * b + i)), even_signs(rest >> 7 * i));
+    };
+    return Slice<>{own_eights(four), 0.125f * row.half(0) * odd_scale(rest >> 28, 4)};
+  }
 };

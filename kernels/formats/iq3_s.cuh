@@ -27,4 +27,14 @@ struct IQ3_S : Coded<IQ3_S, 110, iq3_s_codebook, 512, 0x0f0d'0b09'0705'0301> {
     }
     return half_at(block) * sum;
   }
+
+  template <class R> __device__ static auto slice(const R& row, int b) {
+    auto four = [&](int i) {
+      int entry = 2 * i + quad_lane() % 2;
+      uint32_t index = row.byte(2 + 8 * b + entry) | (row.byte(66 + b) >> entry & 1) << 8;
+      return with_own_signs(row.entry(index), row.byte(74 + 4 * b + i));
+    };
+    return Slice<>{own_eights(four),
+                   row.half(0) * odd_scale(row.byte(106 + b / 2) >> b % 2 * 4, 4)};
+  }
 };

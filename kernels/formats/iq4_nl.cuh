@@ -14,4 +14,8 @@ struct IQ4_NL : Pairs<IQ4_NL, 18> {
   template <class W> __device__ static float int8_dot(const W& w, int at, const XBlock& x) {
     return w.half(at) * x.scale * iq4_dot(w, at + 2, x);
   }
+
+  template <class R> __device__ static auto slice(const R& row, int b) {
+    return Slice<>{iq4_values(row.own(18 * b + 2)), row.half(18 * b)};
+  }
 };

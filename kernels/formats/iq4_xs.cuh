@@ -27,4 +27,9 @@ struct IQ4_XS : Int8Format {
     }
     return head.half(0) * sum;
   }
+
+  template <class R> __device__ static auto slice(const R& row, int b) {
+    int scale = iq4_scale(row.word(0) >> 16, row.word(4), b);
+    return Slice<>{iq4_values(row.own(8 + 16 * b)), row.half(0) * scale};
+  }
 };

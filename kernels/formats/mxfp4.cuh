@@ -23,4 +23,12 @@ struct MXFP4 : Pairs<MXFP4, 17> {
   template <class W> __device__ static float int8_dot(const W& w, int at, const XBlock& x) {
     return mx_scale(w.byte(at)) * x.scale * table_dot(w, at + 1, x, {SMALL, LARGE}, {SMALL, LARGE});
   }
+
+  __device__ static uint2 values(uint32_t word) {
+    return table_values(word, {SMALL, LARGE}, {0xfdfeff00, 0xf4f8fafc});
+  }
+
+  template <class R> __device__ static auto slice(const R& row, int b) {
+    return WideSlice{values(row.own(17 * b + 1)), mx_scale(row.byte(17 * b))};
+  }
 };

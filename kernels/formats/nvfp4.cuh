@@ -41,4 +41,14 @@ struct NVFP4 : Int8Format {
     }
     return FACTOR * (x.blocks[0].scale * sums[0] + x.blocks[1].scale * sums[1]);
   }
+
+  template <class R> __device__ static auto slice(const R& row, int b) {
+    int block = b / 2 * BYTES, t = quad_lane();
+    auto four = [&](int at) {
+      return row.word(block + b % 2 * 16 + at, t % 2) >> t / 2 * 4 & each_byte(15);
+    };
+    auto scale = [&](int i) { return sub_scale(row.byte(block + b % 2 * 2 + i)); };
+    return SplitSlice<8, float2>{
+        MXFP4::values(four(4) | four(12) << 4), {scale(0), scale(1)}, FACTOR};
+  }
 };

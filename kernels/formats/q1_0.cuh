@@ -18,4 +18,10 @@ struct Q1_0 : Int8Format {
       sum += 0.5f * x.blocks[b].scale * (packed_dot<1>(bits, b, x.blocks[b]) - 2 * x.blocks[b].sum);
     return half_at(block) * sum;
   }
+
+  template <class R> __device__ static auto slice(const R& row, int b) {
+    uint32_t bits = row.word(b / 4 * BYTES + 2 + b % 4 * 4) >> 4 * quad_lane();
+    return Slice<>{{~(0xfe * spread_bits(bits)), ~(0xfe * spread_bits(bits >> 16))},
+                   row.half(b / 4 * BYTES)};
+  }
 };

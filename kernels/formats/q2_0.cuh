@@ -20,4 +20,12 @@ struct Q2_0 : Int8Format {
     }
     return half_at(block) * sum;
   }
+
+  template <class R> __device__ static auto slice(const R& row, int b) {
+    auto four = [&](int at) {
+      uint32_t two_copies = row.byte(b / 2 * BYTES + b % 2 * 8 + at + quad_lane()) * 0x1001;
+      return bytes_less((two_copies | two_copies << 6) & each_byte(3), 1);
+    };
+    return Slice<>{{four(2), four(6)}, row.half(b / 2 * BYTES)};
+  }
 };

@@ -26,4 +26,17 @@ struct Q2_K : Quarters {
     Words<4, 4> factors(block + 80);
     return factors.half(0) * scaled - factors.half(2) * offset;
   }
+
+  // A quant times its scale fits a byte.
+  template <class R> __device__ static auto slice(const R& row, int b) {
+    uint2 quants = field(row.own_pair(16 + b / 4 * 32), b % 4 * 2, 2);
+    uint32_t scales = row.word(b / 2 * 4) >> b % 2 * 16;
+    return Slice<>{{quants.x * (scales & 15), quants.y * (scales >> 8 & 15)}, row.half(80)};
+  }
+
+  template <class R> __device__ static auto minima(const R& row, int part) {
+    uint32_t packed = row.word(4 * part);
+    auto of = [=](int run) { return float(packed >> (8 * run + 4) & 15); };
+    return Minima<4>{{of(0), of(1), of(2), of(3)}, -row.half(82)};
+  }
 };

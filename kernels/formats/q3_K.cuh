@@ -31,4 +31,13 @@ struct Q3_K : Quarters {
     }
     return tail.half(12) * sum;
   }
+
+  template <class R> __device__ static auto slice(const R& row, int b) {
+    uint2 low = field(row.own_pair(32 + b / 4 * 32), b % 4 * 2, 2, 5);
+    int scales = (row.short_at(96 + b % 4 * 2) >> b / 4 * 4 & 0x0f0f) |
+                 (row.short_at(104 + b % 2 * 2) >> b / 2 * 2 & 0x0303) << 4;
+    return SplitSlice<3>{low | top_field(row.own_pair(0), b, 1),
+                         {(scales & 0xff) - 32, (scales >> 8) - 32},
+                         row.half(108)};
+  }
 };

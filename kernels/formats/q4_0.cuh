@@ -13,4 +13,9 @@ struct Q4_0 : Pairs<Q4_0, 18> {
   template <class W> __device__ static float int8_dot(const W& w, int at, const XBlock& x) {
     return w.half(at) * x.scale * nibble_dot(w, at + 2, x, -8 * x.sum);
   }
+
+  template <class R> __device__ static auto slice(const R& row, int b) {
+    uint32_t word = row.own(18 * b + 2);
+    return Slice<4>{{top_field(word, 0, 4), top_field(word, 4, 4)}, row.half(18 * b)};
+  }
 };

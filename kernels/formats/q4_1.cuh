@@ -13,4 +13,12 @@ struct Q4_1 : Pairs<Q4_1, 20> {
   template <class W> __device__ static float int8_dot(const W& w, int at, const XBlock& x) {
     return x.scale * (w.half(at) * nibble_dot(w, at + 4, x, 0) + w.half(at + 2) * x.sum);
   }
+
+  template <class R> __device__ static auto slice(const R& row, int b) {
+    return Slice<>{nibbles(row.own(20 * b + 4)), row.half(20 * b)};
+  }
+
+  template <class R> __device__ static auto minima(const R& row, int part) {
+    return Minima<2>{{row.half(40 * part + 2), row.half(40 * part + 22)}, 1};
+  }
 };

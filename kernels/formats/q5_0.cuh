@@ -15,4 +15,9 @@ struct Q5_0 : Pairs<Q5_0, 22> {
     int sum = nibble_dot(w, at + 6, x, -16 * x.sum) + 16 * bit_dot(w.word(at + 2), x);
     return w.half(at) * x.scale * sum;
   }
+
+  template <class R> __device__ static auto slice(const R& row, int b) {
+    uint2 quants = with_fifths(row.own(22 * b + 6), ~row.word(22 * b + 2), 3);
+    return Slice<5>{quants, row.half(22 * b)};
+  }
 };

@@ -15,4 +15,12 @@ struct Q5_1 : Pairs<Q5_1, 24> {
     int sum = nibble_dot(w, at + 8, x, 0) + 16 * bit_dot(w.word(at + 4), x);
     return x.scale * (w.half(at) * sum + w.half(at + 2) * x.sum);
   }
+
+  template <class R> __device__ static auto slice(const R& row, int b) {
+    return Slice<>{with_fifths(row.own(24 * b + 8), row.word(24 * b + 4)), row.half(24 * b)};
+  }
+
+  template <class R> __device__ static auto minima(const R& row, int part) {
+    return Minima<2>{{row.half(48 * part + 2), row.half(48 * part + 26)}, 1};
+  }
 };

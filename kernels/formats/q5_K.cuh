@@ -3,7 +3,7 @@
 #pragma once
 #include "parts/k_scales.cuh"
 
-struct Q5_K : Int8Format {
+struct Q5_K : KMinima {
   static constexpr int ID = 13, BYTES = 176;
 
   __device__ static float weight(const uint8_t* block, int i) {
@@ -23,5 +23,10 @@ struct Q5_K : Int8Format {
     }
     int2 dots = k_nibble_dots(block + 48, part, x);
     return k_scaled(block, part, {dots.x + 16 * fifths[0], dots.y + 16 * fifths[1]}, x);
+  }
+
+  template <class R> __device__ static auto slice(const R& row, int b) {
+    uint2 low = field(row.own_pair(48 + b / 2 * 32), b % 2 * 4, 4);
+    return Slice<>{low | field(row.own_pair(16), b, 1, 4), k_scale(row, b)};
   }
 };

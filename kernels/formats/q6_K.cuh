@@ -26,4 +26,11 @@ struct Q6_K : Quarters {
     }
     return half_at(block + 208) * sum;
   }
+
+  template <class R> __device__ static auto slice(const R& row, int b) {
+    uint2 low = field(row.own_pair(b / 4 * 64 + b % 2 * 32), b / 2 % 2 * 4, 4, 2);
+    uint2 top = top_field(row.own_pair(128 + b / 4 * 32), b % 4 * 2, 2);
+    int scales = row.short_at(192 + 2 * b);
+    return SplitSlice<6>{low | top, {(int8_t)scales, scales >> 8}, row.half(208)};
+  }
 };

@@ -14,4 +14,8 @@ struct Q8_0 : Pairs<Q8_0, 34> {
     for (int i = 0; i < 8; i++) sum = dot4(w.word(at + 2 + 4 * i), x.q[i], sum);
     return w.half(at) * x.scale * sum;
   }
+
+  template <class R> __device__ static auto slice(const R& row, int b) {
+    return Slice<>{row.own_pair(34 * b + 2), row.half(34 * b)};
+  }
 };

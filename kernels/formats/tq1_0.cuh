@@ -7,6 +7,7 @@
 struct TQ1_0 : Int8Format {
   static constexpr int ID = 34, BYTES = 54;
   static constexpr bool SLOW = true;
+  static constexpr uint32_t EVEN = 0x00ff00ff;
 
   // A unit is all the digits of every fourth word of the first two runs, and one of the last run's.
   // So it meets one or two words in each of the eight blocks of x.
@@ -41,7 +42,6 @@ struct TQ1_0 : Int8Format {
   }
 
   template <bool> __device__ static float unit_dot(const uint8_t* row, int unit, const X& x, int) {
-    constexpr uint32_t EVEN = 0x00ff00ff;
     const uint8_t* block = row + unit / 4 * BYTES;
     int part = unit % 4, dots[8] = {};
 #pragma unroll
@@ -59,5 +59,17 @@ struct TQ1_0 : Int8Format {
     float sum = -x.sum;
     for (int b = 0; b < 8; b++) sum += x.scales[b] * dots[b];
     return half_at(block + 52) * sum;
+  }
+
+  template <class R> __device__ static auto slice(const R& row, int b) {
+    auto digits = [](uint32_t word, int n) {
+      auto tripled = [=](uint32_t two) { return 3 * ((two & EVEN) * power_of_3(n) & EVEN); };
+      return bytes_less(__byte_perm(tripled(word), tripled(word >> 8), 0x7351), 1);
+    };
+    uint2 quants{digits(row.own(b < 5 ? 0 : 32), b < 5 ? b : 2 * b - 10),
+                 b < 5   ? digits(row.own(16), b)
+                 : b < 7 ? digits(row.own(32), 2 * b - 9)
+                         : digits(row.word(48), quad_lane())};
+    return Slice<>{quants, row.half(52)};
   }
 };

@@ -18,4 +18,9 @@ struct TQ2_0 : Quarters {
       sum += x.runs[r].scale * (field_dot(quants, 2 * r, 2, x.runs[r]) - x.runs[r].sum);
     return half_at(block + 64) * sum;
   }
+
+  template <class R> __device__ static auto slice(const R& row, int b) {
+    uint2 quants = field(row.own_pair(b / 4 * 32), b % 4 * 2, 2);
+    return Slice<>{{bytes_less(quants.x, 1), bytes_less(quants.y, 1)}, row.half(64)};
+  }
 };

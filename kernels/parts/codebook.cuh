@@ -150,3 +150,33 @@ __device__ inline int iq3_dot(uint32_t entry, uint32_t signs, const XBlock& x, i
   uint32_t negated = ALL_ODD ? entry ^ each_byte(0xfe) : 0x01010100 - entry;
   return dot4((entry & ~negative) | (negated & negative), x.q[i], sum);
 }
+
+// ---- Slices. A lane has the first or last four of eight weights, and its neighbour the others.
+
+// A lane's quants, from `four(i)`: its part of the slice's eight number i.
+template <class F> __device__ inline uint2 own_eights(F four) {
+  return {four(quad_lane() / 2), four(quad_lane() / 2 + 2)};
+}
+
+__device__ inline uint32_t own_levels(uint32_t entry) {
+  return entry >> quad_lane() % 2 * 4 & each_byte(3);
+}
+
+// No magnitude is zero, so negating one carries nothing into the next.
+__device__ inline uint32_t with_own_signs(uint32_t magnitudes, uint32_t eight_signs) {
+  uint32_t negative = spread_bits(eight_signs >> quad_lane() % 2 * 4);
+  return (magnitudes ^ negative * 0xff) + negative;
+}
+
+__device__ inline uint32_t iq1_eighths(uint32_t entry, bool down) {
+  return bytes_less(8 * own_levels(entry), down ? 9 : 7);
+}
+
+__device__ inline uint32_t iq2_eighths(uint32_t entry, uint32_t signs) {
+  uint32_t levels = own_levels(entry);
+  return with_own_signs(17 * levels + (levels >> 1 & each_byte(1) | each_byte(8)), signs);
+}
+
+__device__ inline SplitSlice<8> iq2_slice(uint2 quants, uint32_t sub_scales, float scale) {
+  return {quants, {odd_scale(sub_scales, 4), odd_scale(sub_scales >> 4, 4)}, 0.125f * scale};
+}

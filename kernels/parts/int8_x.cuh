@@ -1,7 +1,7 @@
 // x quantized to int8 in shared memory, in blocks of 32 with an f32 scale, as each launch begins.
 #pragma once
 #include "parts/load_x.cuh"
-#include "parts/words.cuh"
+#include "parts/slices.cuh"
 
 // Bytes left unused after each 64 values and their scales. With 8 the stride is five 16-byte words,
 // and being odd it takes neighbouring lanes to different banks; 56 puts them all on the same ones.
@@ -109,27 +109,12 @@ class Int8X {
     return quarters;
   }
 
- private:
   struct Quantized {
     int words[2];
     float scale;  // the first block's in the lower four of eight lanes, the second's in the upper
   };
 
   __device__ static bool upper() { return threadIdx.x & 4; }
-
-  __device__ const int4* quants(int unit) const { return (const int4*)(shared + unit * STRIDE); }
-  __device__ float2 scales(int unit) const { return *(const float2*)(quants(unit) + 4); }
-
-  __device__ static float peak(float4 v) {
-    return fmaxf(fmaxf(fabsf(v.x), fabsf(v.y)), fmaxf(fabsf(v.z), fabsf(v.w)));
-  }
-
-  // Adding 1.5 * 2^23 leaves the rounded integer in the low bits, with no slow conversion.
-  __device__ static int round_and_pack(float4 v, float factor) {
-    auto bits = [=](float value) { return __float_as_uint(fmaf(value, factor, 12582912.f)); };
-    uint32_t low = __byte_perm(bits(v.x), bits(v.y), 0x40);
-    return __byte_perm(low, __byte_perm(bits(v.z), bits(v.w), 0x40), 0x5410);
-  }
 
   // Run by a whole warp: lanes past the end take part in the shuffles.
   __device__ static Quantized quantize(float4 a, float4 b) {
@@ -142,6 +127,21 @@ class Int8X {
     float own = reciprocal(scale), across = __shfl_xor_sync(~0u, own, 4);
     return {{round_and_pack(a, upper() ? across : own), round_and_pack(b, upper() ? own : across)},
             scale};
+  }
+
+ private:
+  __device__ const int4* quants(int unit) const { return (const int4*)(shared + unit * STRIDE); }
+  __device__ float2 scales(int unit) const { return *(const float2*)(quants(unit) + 4); }
+
+  __device__ static float peak(float4 v) {
+    return fmaxf(fmaxf(fabsf(v.x), fabsf(v.y)), fmaxf(fabsf(v.z), fabsf(v.w)));
+  }
+
+  // Adding 1.5 * 2^23 leaves the rounded integer in the low bits, with no slow conversion.
+  __device__ static int round_and_pack(float4 v, float factor) {
+    auto bits = [=](float value) { return __float_as_uint(fmaf(value, factor, 12582912.f)); };
+    uint32_t low = __byte_perm(bits(v.x), bits(v.y), 0x40);
+    return __byte_perm(low, __byte_perm(bits(v.z), bits(v.w), 0x40), 0x5410);
   }
 
   template <int TOGETHER, int PAIRS>
@@ -178,4 +178,6 @@ struct Int8Format {
   __device__ static X unit_x(const Activations& xs, int unit, int first_unit = 0) {
     return xs.pair(first_unit + unit);
   }
+
+  template <class R> __device__ static Minima<0> minima(const R&, int) { return {}; }
 };

@@ -14,3 +14,8 @@ template <class W> __device__ inline int iq4_dot(const W& w, int at, const XBloc
   auto table = [](uint64_t bytes) { return uint2{(uint32_t)bytes, (uint32_t)(bytes >> 32)}; };
   return -table_dot(w, at, x, table(IQ4_NEGATIVE), table(IQ4_POSITIVE));
 }
+
+__device__ inline uint2 iq4_values(uint32_t word) {
+  auto table = [](uint64_t bytes) { return uint2{(uint32_t)bytes, (uint32_t)(bytes >> 32)}; };
+  return table_values(word, table(~IQ4_NEGATIVE + 0x0101'0101'0101'0101), table(IQ4_POSITIVE));
+}

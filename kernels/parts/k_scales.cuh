@@ -39,3 +39,18 @@ __device__ inline float k_scaled(const uint8_t* block, int part, int2 dots, cons
   float offset = x0.scale * x0.sum * int(minima & 0xff) + x1.scale * x1.sum * int(minima >> 8);
   return head.half(0) * scaled - head.half(2) * offset;
 }
+
+// The scale of slice `b`.
+template <class R> __device__ inline float k_scale(const R& row, int b) {
+  uint32_t a = row.word(4), c = row.word(12);
+  uint32_t four = b < 4 ? a & each_byte(0x3f) : (c & each_byte(0x0f)) | (a >> 2 & each_byte(0x30));
+  return row.half(0) * (four >> b % 4 * 8 & 0xff);
+}
+
+struct KMinima : Int8Format {
+  template <class R> __device__ static auto minima(const R& row, int part) {
+    uint32_t b = row.word(8) >> part % 2 * 16, c = row.word(12) >> part % 2 * 16;
+    uint32_t two = part < 2 ? b & 0x3f3f : (c >> 4 & 0x0f0f) | (b >> 2 & 0x3030);
+    return Minima<2>{{float(two & 0xff), float(two >> 8)}, -row.half(2)};
+  }
+};

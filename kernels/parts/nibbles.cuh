@@ -53,3 +53,26 @@ __device__ inline int table_dot(const W& w, int at, const XBlock& x, uint2 below
   }
   return sums[0] - sums[1];
 }
+
+// A lane's word of nibbles as the quants of a slice, from bit `to` of each byte.
+__device__ inline uint2 nibbles(uint32_t word, int to = 0) {
+  return {field({word}, 0, 4, to).x, field({word}, 4, 4, to).x};
+}
+
+// The same with a fifth bit each, from the block's 32, spread as in `bit_dot`.
+__device__ inline uint2 with_fifths(uint32_t word, uint32_t bits, int to = 0) {
+  auto spread = [=](uint32_t four) {
+    return (four & 15) * (0x02040810u << to) & each_byte(16 << to);
+  };
+  bits >>= threadIdx.x % 4 * 4;
+  return nibbles(word, to) | uint2{spread(bits), spread(bits >> 16)};
+}
+
+// The same for nibbles that index a table of signed bytes: `below` under 8, and `above` from there.
+__device__ inline uint2 table_values(uint32_t word, uint2 below, uint2 above) {
+  uint32_t index = word & each_byte(0x77), side = (word >> 1 & each_byte(0x44)) | 0x32103210;
+  auto four = [&](int shift) {
+    return look_up({look_up(below, index >> shift), look_up(above, index >> shift)}, side >> shift);
+  };
+  return {__byte_perm(four(0), four(16), 0x6420), __byte_perm(four(0), four(16), 0x7531)};
+}

@@ -85,6 +85,12 @@ __device__ inline uint32_t look_up(uint2 table, uint32_t nibbles) {
   return bytes;
 }
 
+// (word & mask) ^ flips in one instruction, where the compiler takes two for two constants.
+__device__ inline uint32_t mask_and_flip(uint32_t word, uint32_t mask, uint32_t flips) {
+  asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(word) : "r"(mask), "r"(flips));
+  return word;
+}
+
 // ---- Loads
 
 // Sixteen bytes of weights.
@@ -133,6 +139,17 @@ template <class T> __device__ inline T load_fresh(const T* p) {
   return word.value;
 }
 
+// Two words of shared memory, or zeros. Given a choice between values, the compiler would make it
+// again at each use.
+__device__ inline uint2 load_shared_if(bool wanted, const uint2* p) {
+  uint2 v{};
+  asm volatile("{ .reg .pred p; setp.ne.s32 p, %3, 0; @p ld.shared.v2.b32 {%0, %1}, [%2]; }"
+               : "+r"(v.x), "+r"(v.y)
+               : "r"(shared_address(p)), "r"(+wanted)
+               : "memory");
+  return v;
+}
+
 // Starts to bring a line into L2.
 __device__ inline void prefetch_line(const void* p) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(p));
@@ -165,6 +182,15 @@ __device__ inline void sync_warps(int barrier, int warps) {
 __device__ inline void copy_async(uint4* to, const uint4* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from)
                : "memory");
+}
+
+// The same or nothing, by a predicate.
+__device__ inline void copy_async_if(bool wanted, uint4* to, const uint4* from) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.s32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16; }" ::"r"(
+          shared_address(to)),
+      "l"(from), "r"(+wanted)
+      : "memory");
 }
 
 // The same, or sixteen zeros without reading `from`.
@@ -216,6 +242,32 @@ __device__ inline void multiply_halves(float4& sums, uint4 a, uint2 b) {
       " {%8, %9}, {%0, %1, %2, %3};"
       : "+f"(sums.x), "+f"(sums.y), "+f"(sums.z), "+f"(sums.w)
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
+}
+
+// The same for a (16x8) and b (8x8) in tf32: floats whose low 13 bits are ignored.
+__device__ inline void multiply_tf32(float4& sums, float4 a, float2 b) {
+  auto bits = [](float value) { return __float_as_uint(value); };
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7},"
+      " {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums.x), "+f"(sums.y), "+f"(sums.z), "+f"(sums.w)
+      : "r"(bits(a.x)), "r"(bits(a.y)), "r"(bits(a.z)), "r"(bits(a.w)), "r"(bits(b.x)),
+        "r"(bits(b.y)));
+}
+
+// The same for a (16x32) and b (32x8) in signed bytes,
+__device__ inline void multiply_bytes(int4& sums, uint4 a, uint2 b) {
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7},"
+      " {%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(sums.x), "+r"(sums.y), "+r"(sums.z), "+r"(sums.w)
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
+}
+
+// and for a (16x16) and b (16x8).
+__device__ inline void multiply_bytes(int4& sums, uint2 a, uint32_t b) {
+  asm("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5}, {%6},"
+      " {%0, %1, %2, %3};"
+      : "+r"(sums.x), "+r"(sums.y), "+r"(sums.z), "+r"(sums.w)
+      : "r"(a.x), "r"(a.y), "r"(b));
 }
 #endif
 
@@ -290,6 +342,30 @@ __device__ inline void copy_bulk(void* to, const void* from, int bytes, uint64_t
       " [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to)),
       "l"(from), "r"(bytes), "r"(shared_address(barrier)), "l"(weight_policy())
       : "memory");
+}
+
+// The same in two steps, for several copies: each is started, and then their bytes are announced.
+__device__ inline void copy_piece(uint32_t to, const void* from, int bytes, uint64_t* barrier) {
+  asm volatile(
+      "cp.async.bulk." BULK_TARGET
+      ".global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(shared_address(barrier)), "l"(weight_policy())
+      : "memory");
+}
+
+__device__ inline void expect_pieces(int bytes, uint64_t* barrier) {
+  asm volatile(
+      "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)),
+      "r"(bytes)
+      : "memory");
+}
+
+// Whether this is the one lane that is picked from a whole warp. The compiler knows that it is alone.
+__device__ inline bool is_elected() {
+  int elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.s32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected;
 }
 
 // Starts to bring bytes into L2.

@@ -108,6 +108,34 @@ class Ring {
     if (++next_slot == t.slots) next_slot = 0;
   }
 
+  // The same for a stage of `count` pieces, which lie `stride` apart and land `pitch` apart. Each is
+  // widened to 16-byte boundaries. Run by a whole warp.
+  __device__ void request(const uint8_t* from, int bytes, int count, int stride, int pitch,
+                          int stage) {
+    if (stage >= t.slots) wait_freed(stage - t.slots);
+    uint32_t to = shared_address(slot(next_slot));
+    if (++next_slot == t.slots) next_slot = 0;
+    if (!is_elected()) return;
+    int total = 0;
+    if (count % 8 == 0 && stride % 16 == 0) {
+      int skew = (uint64_t)from % 16, widened = (skew + bytes + 15) & ~15;
+      from -= skew, total = count * widened;
+#pragma unroll 1
+      for (; count > 0; count -= 8)
+#pragma unroll
+        for (int i = 0; i < 8; i++, from += stride, to += pitch)
+          copy_piece(to, from, widened, landed(stage));
+    } else {
+#pragma unroll 4
+      for (int i = 0; i < count; i++, from += stride, to += pitch) {
+        int skew = (uint64_t)from % 16, widened = (skew + bytes + 15) & ~15;
+        copy_piece(to, from - skew, widened, landed(stage));
+        total += widened;
+      }
+    }
+    expect_pieces(total, landed(stage));
+  }
+
   __device__ void copy(const uint8_t* from, int bytes, int stage, int to) const {
     copy_bulk(slot(to), from, bytes, landed(stage));
   }

@@ -104,6 +104,7 @@ pub const HEADERS: &[File] = &embed![
     "parts/ptx.cuh",
     "parts/ring.cuh",
     "parts/rows.cuh",
+    "parts/slices.cuh",
     "parts/team.cuh",
     "parts/tiling.cuh",
     "parts/words.cuh",
