@@ -42,7 +42,7 @@ pub struct Args {
     /// Only these weight types
     #[arg(long = "type", value_name = "T", value_delimiter = ',', value_parser = Format::by_name)]
     types: Vec<&'static Format>,
-    /// Tokens to multiply at once, up to 32
+    /// Tokens to multiply at once, up to 32. Real decode takes the smallest
     #[arg(long, value_name = "LIST", default_value = "1-8")]
     batch: Batches,
     /// Exit 1 only for a line that is slower by more than this
@@ -100,6 +100,7 @@ pub(super) fn run(args: Args, ui: &Ui) -> Result<Status> {
             tokens: DECODED_TOKENS,
             depth: 0,
         },
+        batches: args.batch.smallest(),
         effort,
     });
     let plan = Plan {

@@ -10,14 +10,14 @@ use super::measure::measure_into;
 use super::source::ModelArgs;
 use super::{Status, Ui};
 use crate::record::Generation;
-use crate::run::{self, DecodePlan};
+use crate::run::{self, Batches, DecodePlan};
 
 /// Generate with llama.cpp itself, check its logits, and show where each token's time goes
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   qgemv decode smollm2-135m --ggml llama.cpp/build
   qgemv decode llama-7b.q4_0.gguf --ggml master=master/build --ggml mine=build --html report.html
-  qgemv decode llama-7b.q4_0.gguf --ggml build --depth 4096 --csv parts.csv")]
+  qgemv decode llama-7b.q4_0.gguf --ggml build --batch 1,4 --depth 4096 --csv parts.csv")]
 pub struct Args {
     #[command(flatten)]
     model: ModelArgs,
@@ -32,6 +32,9 @@ pub struct Args {
     #[arg(long, value_name = "N", default_value_t = 0)]
     #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(..=1 << 24))]
     depth: usize,
+    /// Sequences to decode side by side, as llama-batched-bench does: 4, 1,2,4,8 or 1-8
+    #[arg(long, value_name = "LIST", default_value = "1")]
+    batch: Batches,
     #[command(flatten)]
     target: TargetArgs,
     #[command(flatten)]
@@ -54,6 +57,7 @@ pub(super) fn run(args: Args, ui: &Ui) -> Result<Status> {
             tokens: args.tokens,
             depth: args.depth,
         },
+        batches: args.batch,
         effort: args.effort.effort(),
     };
     measure_into(exports, ui, || run::decode(&plan, ui))

@@ -1,5 +1,7 @@
 //! One token's graph as llama.cpp built it, and what each node reads.
 
+use std::collections::HashMap;
+
 use serde::{Deserialize, Serialize};
 
 use crate::record::{Generation, Overhead};
@@ -12,6 +14,8 @@ pub struct Node {
     /// Of the result, on its device.
     pub address: u64,
     pub operands: Vec<Operand>,
+    /// For experts in a batch: how many distinct ones its tokens choose, as a mean over the steps.
+    pub experts_read: Option<f64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -53,14 +57,16 @@ pub struct Gemv<'a> {
     pub type_name: &'a str,
     pub weights: &'a Operand,
     pub x: &'a Operand,
-    /// The matrices that it reads: the chosen experts, or all.
+    /// The matrices that a token multiplies: its chosen experts, or all.
     pub matrices: u64,
+    /// Those that the batch reads.
+    read: f64,
 }
 
 impl Gemv<'_> {
     pub fn bytes(&self) -> u64 {
         let [_, _, stored, more] = self.weights.lengths;
-        self.weights.bytes / (stored * more) * self.matrices
+        ((self.weights.bytes / (stored * more)) as f64 * self.read).round() as u64
     }
 }
 
@@ -80,6 +86,7 @@ impl Node {
             weights,
             x,
             matrices,
+            read: self.experts_read.unwrap_or(matrices as f64),
         })
     }
 
@@ -121,7 +128,16 @@ pub struct Graph {
     pub window: u64,
 }
 
+/// [`Node::experts_read`], by the name of the tensor.
+pub type ExpertsRead = HashMap<String, f64>;
+
 impl Graph {
+    pub fn set_experts_read(&mut self, read: &ExpertsRead) {
+        for node in &mut self.nodes {
+            node.experts_read = node.gemv().and_then(|gemv| read.get(gemv.name)).copied();
+        }
+    }
+
     pub fn gemvs(&self) -> impl Iterator<Item = Gemv<'_>> {
         self.nodes.iter().filter_map(Node::gemv)
     }

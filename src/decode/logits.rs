@@ -22,7 +22,7 @@ pub const UNRELATED: f64 = 0.5;
 /// What a type's products may be off by besides the rounding of x: sums in f16.
 const PRODUCT_NMSE: f64 = 1e-4;
 
-/// A build's logits for some tokens, one after another.
+/// A build's logits for some steps, one after another, and within a step sequence by sequence.
 #[derive(Clone)]
 pub struct Logits {
     /// After an empty cache.
@@ -34,20 +34,25 @@ pub struct Logits {
 /// The CPU back end's logits for the first tokens.
 pub struct Expected {
     logits: Vec<f32>,
+    batch: usize,
     pub control: f64,
 }
 
 impl Expected {
     /// From the logits as computed, and those with noise.
-    pub fn new(logits: Vec<f32>, noisy: &[Vec<f32>]) -> Result<Self, String> {
-        let vocabulary = logits.len() / CHECKED_TOKENS;
+    pub fn new(logits: Vec<f32>, noisy: &[Vec<f32>], batch: usize) -> Result<Self, String> {
+        let vocabulary = logits.len() / CHECKED_TOKENS / batch;
         let errors = noisy
             .iter()
             .map(|noisy| Errors::of(noisy, &logits, vocabulary));
         let control = errors.map(|errors| errors.mean()).max_by(f64::total_cmp);
         let control = control.filter(|control| control.is_finite());
         let control = control.ok_or("its CPU back end's logits are not finite, or all zero")?;
-        Ok(Self { logits, control })
+        Ok(Self {
+            logits,
+            batch,
+            control,
+        })
     }
 
     /// The figures for a build, and what is wrong with it if anything. `first` is the first build
@@ -57,7 +62,7 @@ impl Expected {
         own: &Logits,
         first: Option<(&str, &Logits)>,
     ) -> (LogitsCheck, Option<String>) {
-        let vocabulary = self.logits.len() / CHECKED_TOKENS;
+        let vocabulary = self.logits.len() / CHECKED_TOKENS / self.batch;
         let cpu = Errors::of(&own.first, &self.logits, vocabulary);
         let against = first.map(|(label, first)| {
             let early = Errors::of(&own.first, &first.first, vocabulary);
@@ -75,7 +80,8 @@ impl Expected {
             comparisons.push((format!("{label}'s"), early));
             comparisons.push((format!("{label}'s at the end of the generation"), late));
         }
-        let off = (comparisons.iter()).find(|(_, errors)| !errors.are_within(self.control));
+        let off =
+            (comparisons.iter()).find(|(_, errors)| !errors.are_within(self.control, self.batch));
         let fault = off.map(|(whose, errors)| {
             format!(
                 "its logits differ from {whose} by an NMSE of {:.1e}, and the control is {:.1e}",
@@ -112,10 +118,13 @@ impl Errors {
         self.0.iter().sum::<f64>() / self.0.len() as f64
     }
 
-    /// A token that meets a near tie between experts may stray further than the others.
-    fn are_within(&self, control: f64) -> bool {
+    /// Each sequence is judged by itself. A token that meets a near tie between experts may stray
+    /// further than the others.
+    fn are_within(&self, control: f64, batch: usize) -> bool {
         let limit = LEEWAY * control;
-        median(&self.0) <= limit && self.0.iter().all(|&nmse| nmse <= limit.max(UNRELATED))
+        let of_sequence = |first| Vec::from_iter(self.0.iter().copied().skip(first).step_by(batch));
+        self.0.iter().all(|&nmse| nmse <= limit.max(UNRELATED))
+            && (0..batch).all(|sequence| median(&of_sequence(sequence)) <= limit)
     }
 }
 
@@ -194,7 +203,7 @@ mod tests {
             first: off_by(first),
             last: off_by([last; CHECKED_TOKENS]),
         };
-        let expected = Expected::new(off_by([0.0; 8]), &[off_by([0.01; 8])]).unwrap();
+        let expected = Expected::new(off_by([0.0; 8]), &[off_by([0.01; 8])], 1).unwrap();
         let stock = logits([0.0; 8], 0.0);
         expected
             .judge(&logits(first, last), Some(("stock", &stock)))
@@ -210,6 +219,19 @@ mod tests {
                 .unwrap()
                 .contains("stock's at the end")
         );
+    }
+
+    #[test]
+    fn one_wrong_sequence_in_a_batch_is_not_outvoted() {
+        let steps = |shares| off_by(shares).repeat(CHECKED_TOKENS);
+        let expected = Expected::new(steps([0.0; 8]), &[steps([0.01; 8])], 8).unwrap();
+        let fault = |share| {
+            let first = steps([0.0, 0.0, 0.0, 0.0, 0.0, share, 0.0, 0.0]);
+            let last = first.clone();
+            expected.judge(&Logits { first, last }, None).1
+        };
+        assert_eq!(fault(0.028), None);
+        assert!(fault(0.029).is_some());
     }
 
     #[test]

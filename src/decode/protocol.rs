@@ -8,7 +8,7 @@ use super::graph::Graph;
 use crate::backend::Target;
 use crate::record::Generation;
 
-/// Tokens whose logits are compared. Enough that most of them replay a CUDA graph.
+/// Steps whose logits are compared. Enough that most of them replay a CUDA graph.
 pub const CHECKED_TOKENS: usize = 8;
 
 /// The first message.
@@ -22,6 +22,8 @@ pub struct Load {
     /// For a file that names no tokenizer: its architecture and the size of its vocabulary.
     pub vocabulary: Option<(String, usize)>,
     pub generation: Generation,
+    /// Sequences that are decoded side by side, a token of each in every step.
+    pub batch: usize,
     /// Whether the CPU may repack the weights, as it does for llama-bench.
     pub repack: bool,
 }

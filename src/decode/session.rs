@@ -31,13 +31,14 @@ pub struct Session {
 }
 
 impl Session {
+    /// For a generation, and the sequences in its batch.
     pub fn open(
         build: &Build,
         model: &Model,
         target: Target,
-        generation: Generation,
+        work: (Generation, usize),
     ) -> Result<Self> {
-        Self::start(build, model, target, generation, true)
+        Self::start(build, model, target, work, true)
     }
 
     /// The logits of the build's CPU back end, on the file's own layout. The inner error says why
@@ -46,24 +47,26 @@ impl Session {
         build: &Build,
         model: &Model,
         target: Target,
+        batch: usize,
     ) -> Result<Result<Expected, String>> {
         let threads = target.threads().unwrap_or_else(cpu::default_threads);
         let generation = Generation {
             tokens: CHECKED_TOKENS,
             depth: 0,
         };
-        let mut session = Self::start(build, model, Target::Cpu { threads }, generation, false)?;
+        let cpu = Target::Cpu { threads };
+        let mut session = Self::start(build, model, cpu, (generation, batch), false)?;
         let (samples, mut logits) = session.call::<Vec<Sample>>(Request::Reference)?;
         let noisy = logits.split_off(1);
         let products = logits::check_products(model, &samples);
-        Ok(products.and_then(|()| Expected::new(logits.remove(0), &noisy)))
+        Ok(products.and_then(|()| Expected::new(logits.remove(0), &noisy, batch)))
     }
 
     fn start(
         build: &Build,
         model: &Model,
         target: Target,
-        generation: Generation,
+        (generation, batch): (Generation, usize),
         repack: bool,
     ) -> Result<Self> {
         // A name such as /dev/stdin means another file to the worker. A link to a shard is not
@@ -79,13 +82,14 @@ impl Session {
             model: path.into(),
             vocabulary: model.bare_vocabulary.clone(),
             generation,
+            batch,
             repack,
         };
         let timeouts = Timeouts::from_env(target)?;
         let mut process = Process::start(&["--decode"]).context("cannot start a worker")?;
         process.call::<()>(&load, &[], timeouts.opening())?;
         // No request decodes more than the cache, and as many tokens again as a trace takes.
-        let tokens = generation.cells() + 10 * CHECKED_TOKENS;
+        let tokens = (generation.cells() + 10 * CHECKED_TOKENS) * batch;
         Ok(Self {
             process,
             deadline: timeouts.reading(model.token_bytes() as f64 * tokens as f64),
@@ -115,7 +119,7 @@ impl Session {
     }
 }
 
-/// A pass is a token, and a run the whole generation.
+/// A pass is a step, and a run the whole generation.
 impl Timed for Session {
     fn set_passes(&mut self, _wanted: usize) -> Result<usize> {
         Ok(self.tokens)

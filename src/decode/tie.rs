@@ -174,6 +174,7 @@ mod tests {
             op: op.into(),
             address: addresses[0],
             operands: addresses[1..].iter().map(operand).collect(),
+            experts_read: None,
         });
         let launch = |(addresses, _): &(&[u64], _)| Launch {
             kernel: String::new(),

@@ -55,6 +55,7 @@ mod tests {
                 op: "MUL_MAT".into(),
                 address: 0,
                 operands: vec![weights; 2],
+                experts_read: None,
             }
         };
         Graph {

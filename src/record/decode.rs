@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 /// What is generated for one sample.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Generation {
+    /// For each sequence of the batch.
     pub tokens: usize,
     /// Tokens in the KV cache before the first.
     pub depth: usize,
@@ -17,13 +18,19 @@ impl Generation {
     }
 }
 
-/// One build's real decode.
+/// One build's real decode, at one batch.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Decode {
     pub build: String,
+    #[serde(default = "one")]
+    pub batch: usize,
     pub logits: LogitsCheck,
     /// `None` if the token was not traced.
     pub profile: Option<Profile>,
+}
+
+fn one() -> usize {
+    1
 }
 
 /// NMSEs of a build's logits, each a mean over a few tokens. One that is not finite is `None`.

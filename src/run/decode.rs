@@ -18,7 +18,7 @@ use crate::paired::{self, Arena, Sampler, Samples};
 use crate::record::{
     Cache, Clock, Decode, Generation, Kernel, Outcome, Row, Run, Subject, Timing, Variant,
 };
-use crate::run::Filter;
+use crate::run::{Batches, Filter};
 use crate::stats::Estimate;
 
 const APART: &str = "the builds do not fit in memory together, so not all took turns";
@@ -29,6 +29,7 @@ pub struct DecodePlan {
     pub builds: Vec<Build>,
     pub target: Target,
     pub generation: Generation,
+    pub batches: Batches,
     pub effort: Effort,
 }
 
@@ -68,14 +69,19 @@ pub fn decode(plan: &DecodePlan, observer: &dyn Observer) -> Result<Run> {
         harness: &harness,
         monitor,
         log,
+        batch: 1,
         first_right: None,
         took_turns: true,
     };
-    decoder.measure();
-    decoder.compare();
+    for batch in plan.batches.iter().take_while(|_| !observer.interrupted()) {
+        (decoder.batch, decoder.first_right, decoder.took_turns) = (batch, None, true);
+        decoder.measure();
+        decoder.compare();
+    }
     decoder.monitor.conclude(decoder.log.run);
     let place = |label: &str| labels.iter().position(|known| *known == label);
-    run.rows.sort_by_key(|row| place(row.kernel_name()));
+    run.rows
+        .sort_by_key(|row| (row.conditions.batch, place(row.kernel_name())));
     run.interrupted = observer.interrupted();
     match plan.model.check_files() {
         Ok(()) => Ok(run),
@@ -98,11 +104,11 @@ struct Reference<'a> {
 }
 
 impl<'a> Reference<'a> {
-    fn find(plan: &'a DecodePlan, observer: &dyn Observer) -> Self {
+    fn find(plan: &'a DecodePlan, batch: usize, observer: &dyn Observer) -> Self {
         let mut rejected = Vec::new();
         let mut builds = plan.builds.iter().take_while(|_| !observer.interrupted());
         let expected = builds.find_map(|build| {
-            let outcome = match Session::reference(build, &plan.model, plan.target) {
+            let outcome = match Session::reference(build, &plan.model, plan.target, batch) {
                 Ok(Ok(expected)) => return Some(expected),
                 Ok(Err(fault)) => Outcome::Wrong(fault),
                 Err(error) => Outcome::Failed(format!("its CPU back end failed: {error:#}")),
@@ -119,6 +125,8 @@ struct Decoder<'a> {
     harness: &'a Harness,
     monitor: RoofMonitor,
     log: Log<'a>,
+    /// The one that is being measured.
+    batch: usize,
     first_right: Option<(&'a str, Logits)>,
     /// Whether all builds were sampled in the same rounds.
     took_turns: bool,
@@ -126,11 +134,11 @@ struct Decoder<'a> {
 
 impl<'a> Decoder<'a> {
     fn measure(&mut self) {
-        let (plan, observer) = (self.plan, self.log.observer);
+        let (plan, batch, observer) = (self.plan, self.batch, self.log.observer);
         let mut waiting: Vec<_> = plan.builds.iter().collect();
         let (reference, mut loaded) = std::thread::scope(|scope| {
             // While a GPU loads, the CPU has nothing else to do.
-            let find = || Reference::find(plan, observer);
+            let find = || Reference::find(plan, batch, observer);
             let beside = plan.target.threads().is_none().then(|| scope.spawn(find));
             let loaded = self.load(&mut waiting);
             observer.stage("reference logits", 1, Unit::Items);
@@ -155,7 +163,7 @@ impl<'a> Decoder<'a> {
         let (plan, run) = (self.plan, &*self.log.run);
         let token = |build: &Build| {
             let mut rows = run.rows.iter().filter(|row| row.subject == Subject::Decode);
-            rows.find(|row| row.kernel_name() == build.label)
+            rows.find(|row| row.kernel_name() == build.label && row.conditions.batch == self.batch)
         };
         let tokens: Option<Vec<&Row>> = plan.builds.iter().map(token).collect();
         let Some(tokens) = tokens.filter(|tokens| tokens.len() > 1) else {
@@ -164,7 +172,7 @@ impl<'a> Decoder<'a> {
         let names = Vec::from_iter(tokens.iter().map(|row| row.kernel_name()));
         let what = ("decode", &*tokens[0].type_name, Variant::Plain);
         let bytes = tokens.iter().find_map(|row| row.bytes).unwrap_or(0);
-        let mut lines = rivals::lines(run, what, (1, bytes), &names);
+        let mut lines = rivals::lines(run, what, (self.batch, bytes), &names);
         let samples = |row: &&Row| match &row.outcome {
             Outcome::Ok(timing) if self.took_turns => Ok(timing.samples_us.clone()),
             Outcome::Ok(_) => Err(Outcome::Skipped(APART.into())),
@@ -173,6 +181,7 @@ impl<'a> Decoder<'a> {
         paired::record(&mut lines, tokens.iter().map(samples).collect());
         let mut arena = Restarts {
             plan,
+            batch: self.batch,
             is_out: Vec::from_iter(tokens.iter().map(|row| row.timing().is_none())),
             observer: self.log.observer,
             began: Instant::now(),
@@ -195,14 +204,22 @@ impl<'a> Decoder<'a> {
             if observer.interrupted() {
                 break;
             }
-            let session = Session::open(build, &plan.model, plan.target, plan.generation);
+            let session = Session::open(
+                build,
+                &plan.model,
+                plan.target,
+                (plan.generation, self.batch),
+            );
             match session.and_then(|mut session| Ok((session.warm_up()?, session))) {
                 Ok(((peer, graph, logits), session)) => {
                     for warning in &peer.warnings {
                         self.log.warn(format!("{}: {warning}", peer.label));
                     }
+                    self.log.run.peers.retain(|known| known.label != peer.label);
                     self.log.run.peers.push(peer);
-                    if let Some(difference) = decode::difference(&plan.model, &graph) {
+                    if self.batch == 1
+                        && let Some(difference) = decode::difference(&plan.model, &graph)
+                    {
                         self.log.warn(difference);
                     }
                     loaded.push(Loaded {
@@ -248,6 +265,7 @@ impl<'a> Decoder<'a> {
         let (check, fault) = expected.judge(&loaded.logits, first.map(|(a, b)| (*a, b)));
         self.log.run.decodes.push(Decode {
             build: label.to_owned(),
+            batch: self.batch,
             logits: check,
             profile: None,
         });
@@ -293,7 +311,7 @@ impl<'a> Decoder<'a> {
     fn record(&mut self, loaded: Loaded, samples_us: Vec<f64>, roof_gbps: f64) {
         let (label, generation) = (&loaded.build.label, self.plan.generation);
         let mut decodes = self.log.run.decodes.iter();
-        let index = decodes.position(|decode| decode.build == *label);
+        let index = decodes.rposition(|decode| decode.build == *label);
         let index = index.expect("it has been checked");
         let bytes = loaded.graph.weight_bytes() + loaded.graph.cache_bytes(generation);
         let estimate = Estimate::of(&samples_us);
@@ -352,7 +370,7 @@ impl<'a> Decoder<'a> {
             type_name: type_name(&self.plan.model.gemvs()),
             bytes: None,
             kernel: Some(build.label.clone()),
-            conditions: self.harness.conditions(Cache::Cold, 1),
+            conditions: self.harness.conditions(Cache::Cold, self.batch),
             outcome,
         }
     }
@@ -361,6 +379,7 @@ impl<'a> Decoder<'a> {
 /// Loads the builds afresh for each start of their comparison.
 struct Restarts<'a> {
     plan: &'a DecodePlan,
+    batch: usize,
     /// For each build, whether it has no time to compare.
     is_out: Vec<bool>,
     observer: &'a dyn Observer,
@@ -376,7 +395,12 @@ impl Arena for Restarts<'_> {
         let plan = self.plan;
         let open = |(build, &is_out): (&Build, &bool)| {
             ensure!(!is_out, "it has no time");
-            let mut session = Session::open(build, &plan.model, plan.target, plan.generation)?;
+            let mut session = Session::open(
+                build,
+                &plan.model,
+                plan.target,
+                (plan.generation, self.batch),
+            )?;
             session.warm_up().map(|_| session)
         };
         let mut sessions = Vec::from_iter(plan.builds.iter().zip(&self.is_out).map(open));

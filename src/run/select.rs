@@ -72,6 +72,10 @@ impl Batches {
     pub fn iter(&self) -> impl Iterator<Item = usize> + Clone {
         self.0.iter().copied()
     }
+
+    pub fn smallest(&self) -> Self {
+        Self(self.iter().take(1).collect())
+    }
 }
 
 impl Default for Batches {

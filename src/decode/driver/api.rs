@@ -10,8 +10,13 @@ use crate::backend::ggml::{Handle, Library, Logger};
 /// `struct llama_batch`.
 #[repr(C)]
 pub struct Batch {
-    n_tokens: i32,
-    arrays: [*mut c_void; 6],
+    pub n_tokens: i32,
+    pub token: *const i32,
+    pub embd: *const f32,
+    pub pos: *const i32,
+    pub n_seq_id: *const i32,
+    pub seq_id: *const *const i32,
+    pub logits: *const i8,
 }
 
 /// `struct ggml_tensor`, up to its name.
@@ -20,7 +25,7 @@ pub struct Tensor {
     pub type_id: u32,
     pub buffer: Handle,
     pub ne: [i64; 4],
-    nb: [usize; 4],
+    pub nb: [usize; 4],
     pub op: c_int,
     op_params: [i32; 16],
     flags: i32,
@@ -77,6 +82,7 @@ api! {
     fn ggml_backend_reg_count() -> usize;
     fn ggml_backend_register(Handle);
     fn ggml_backend_buffer_get_usage(Handle) -> c_int;
+    fn ggml_backend_tensor_get(*const Tensor, *mut c_void, usize, usize);
     fn ggml_get_name(*const Tensor) -> *const c_char;
     fn ggml_op_name(c_int) -> *const c_char;
     fn ggml_type_name(u32) -> *const c_char;

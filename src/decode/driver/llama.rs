@@ -5,11 +5,11 @@ use std::ffi::{CString, c_void};
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::ptr::null_mut;
+use std::ptr::{null, null_mut};
 
 use anyhow::{Result, bail, ensure};
 
-use super::api::{Api, Tensor};
+use super::api::{Api, Batch, Tensor};
 use super::params::{EvalCallback, Override};
 use crate::backend::Target;
 use crate::backend::ggml::{Engine, Handle, Libraries, Threads, log};
@@ -25,6 +25,8 @@ pub struct Model {
     pub engine: Engine,
     raw: Handle,
     vocabulary: usize,
+    /// Sequences in every context.
+    pub batch: usize,
     /// On the CPU.
     threads: Option<Threads>,
 }
@@ -74,6 +76,7 @@ impl Model {
             engine,
             raw,
             vocabulary: vocabulary as usize,
+            batch: load.batch,
             threads,
         })
     }
@@ -88,7 +91,7 @@ impl Model {
         self.threads.iter().for_each(Threads::rest);
     }
 
-    /// A context for `cells` tokens. Only one that is `watched` has an eval callback.
+    /// A context for `cells` tokens a sequence. Only one that is `watched` has an eval callback.
     pub fn context(&self, cells: usize, watched: bool) -> Result<Context<'_>> {
         let api = self.api;
         let watcher = Box::new(Cell::new(null_mut::<c_void>()));
@@ -98,7 +101,8 @@ impl Model {
         // SAFETY: the model and the pool are live, and the context keeps the callback's data.
         unsafe {
             let params = (api.llama_context_default_params)();
-            let params = params.for_context(cells.try_into()?, count, callback)?;
+            let params =
+                params.for_context((cells.try_into()?, self.batch as u32), count, callback)?;
             let raw = (api.llama_init_from_model)(self.raw, params);
             if raw.is_null() {
                 bail!(failure("llama.cpp cannot make a context"));
@@ -115,8 +119,8 @@ impl Model {
     }
 
     /// Any token will do, as in llama-bench, but every build must get the same.
-    fn token(&self, position: usize) -> i32 {
-        ((position * 7919 + 1) % self.vocabulary) as i32
+    fn token(&self, position: usize, sequence: usize) -> i32 {
+        ((position * 7919 + sequence * 104_729 + 1) % self.vocabulary) as i32
     }
 }
 
@@ -146,9 +150,24 @@ pub struct Context<'a> {
 }
 
 impl Context<'_> {
-    /// Decodes the token at `position` and waits for it, as llama-bench does.
+    /// Decodes each sequence's token at `position` and waits for them, as llama-bench does.
     pub fn decode(&self, position: usize) -> Result<()> {
-        self.submit(&mut [self.model.token(position)])
+        let count = self.model.batch;
+        let tokens = Vec::from_iter((0..count).map(|own| self.model.token(position, own)));
+        let sequences = Vec::from_iter(0..count as i32);
+        let lists = Vec::from_iter(sequences.iter().map(std::ptr::from_ref));
+        let (lengths, wanted) = (vec![1; count], vec![1; count]);
+        let batch = Batch {
+            n_tokens: count as i32,
+            token: tokens.as_ptr(),
+            embd: null(),
+            pos: null(),
+            n_seq_id: lengths.as_ptr(),
+            seq_id: lists.as_ptr(),
+            logits: wanted.as_ptr(),
+        };
+        // SAFETY: each array has `count` elements, and outlives the call.
+        unsafe { self.submit(batch) }
     }
 
     /// [`Self::decode`] in a watched context.
@@ -164,11 +183,12 @@ impl Context<'_> {
         positions.try_for_each(|position| self.decode(position))
     }
 
-    fn submit(&self, tokens: &mut [i32]) -> Result<()> {
+    /// # Safety
+    /// The batch's arrays must be live.
+    unsafe fn submit(&self, batch: Batch) -> Result<()> {
         let api = self.model.api;
-        // SAFETY: the context is live, and the tokens outlive the call.
+        // SAFETY: the context is live.
         let status = unsafe {
-            let batch = (api.llama_batch_get_one)(tokens.as_mut_ptr(), tokens.len() as i32);
             let status = (api.llama_decode)(self.raw, batch);
             (api.llama_synchronize)(self.raw);
             status
@@ -179,34 +199,42 @@ impl Context<'_> {
         Ok(())
     }
 
-    /// Those of the last token.
+    /// Those of the last step, sequence by sequence.
     pub fn logits(&self) -> Result<Vec<f32>> {
-        // SAFETY: the context is live, and keeps a float for each token of the vocabulary.
-        unsafe {
-            let logits = (self.model.api.llama_get_logits_ith)(self.raw, -1);
-            ensure!(!logits.is_null(), "the model gives no logits");
-            Ok(std::slice::from_raw_parts(logits, self.model.vocabulary).to_vec())
+        let mut all = Vec::new();
+        for sequence in 0..self.model.batch as i32 {
+            // SAFETY: the context is live, and keeps a float for each token of the vocabulary.
+            unsafe {
+                let logits = (self.model.api.llama_get_logits_ith)(self.raw, sequence);
+                ensure!(!logits.is_null(), "the model gives no logits");
+                all.extend(std::slice::from_raw_parts(logits, self.model.vocabulary));
+            }
         }
+        Ok(all)
     }
 
-    /// Fills an empty cache with a prompt of `depth` tokens. Returns its state for [`Self::rewind`].
+    /// Fills an empty cache with a prompt of `depth` tokens, a copy for each sequence. Returns its
+    /// state for [`Self::rewind`].
     pub fn fill(&self, depth: usize) -> Result<Vec<u8>> {
         self.rewind(&[])?;
         if depth == 0 {
             return Ok(Vec::new());
         }
         let api = self.model.api;
-        let mut prompt: Vec<i32> = (0..depth).map(|at| self.model.token(at)).collect();
+        let mut prompt: Vec<i32> = (0..depth).map(|at| self.model.token(at, 0)).collect();
         // SAFETY: the context is live, and llama.cpp writes no more than the length given.
         unsafe {
             for tokens in prompt.chunks_mut((api.llama_n_batch)(self.raw) as usize) {
-                self.submit(tokens)?;
+                self.submit((api.llama_batch_get_one)(
+                    tokens.as_mut_ptr(),
+                    tokens.len() as i32,
+                ))?;
             }
             let mut state = vec![0; (api.llama_state_seq_get_size)(self.raw, 0)];
             let saved =
                 (api.llama_state_seq_get_data)(self.raw, state.as_mut_ptr(), state.len(), 0);
             ensure!(saved > 0, failure("llama.cpp cannot save its cache"));
-            Ok(state)
+            self.rewind(&state).map(|()| state)
         }
     }
 
@@ -216,8 +244,10 @@ impl Context<'_> {
         // SAFETY: the context is live, and llama.cpp reads no more than the length given.
         let restored = unsafe {
             (api.llama_memory_clear)((api.llama_get_memory)(self.raw), false);
-            state.is_empty()
-                || (api.llama_state_seq_set_data)(self.raw, state.as_ptr(), state.len(), 0) > 0
+            let restore = |sequence| {
+                (api.llama_state_seq_set_data)(self.raw, state.as_ptr(), state.len(), sequence) > 0
+            };
+            state.is_empty() || (0..self.model.batch as i32).all(restore)
         };
         ensure!(restored, failure("llama.cpp cannot restore its cache"));
         Ok(())

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context as _, Result};
 
 use self::llama::{Context, Model};
-use super::graph::Graph;
+use super::graph::{ExpertsRead, Graph};
 use super::protocol::{CHECKED_TOKENS, Load, Request};
 use crate::backend::ggml::{Seen, describe_peer};
 use crate::backend::worker::Parent;
@@ -36,6 +36,7 @@ pub fn serve() -> Result<()> {
         generation: load.generation,
         timed: None,
         state: Vec::new(),
+        experts: ExpertsRead::new(),
     };
     while let Some((request, _)) = parent.receive()? {
         match request {
@@ -46,7 +47,10 @@ pub fn serve() -> Result<()> {
                 driver.timed = None;
                 let trace = trace::trace(&model, load.target, load.generation, &driver.state);
                 model.rest();
-                parent.reply(trace)
+                parent.reply(trace.map(|mut trace| {
+                    trace.graph.set_experts_read(&driver.experts);
+                    trace
+                }))
             }
         }?;
     }
@@ -62,13 +66,21 @@ struct Driver<'a> {
     timed: Option<Context<'a>>,
     /// Of the filled cache.
     state: Vec<u8>,
+    experts: ExpertsRead,
 }
 
 impl Driver<'_> {
     fn warm_up(&mut self, label: &str) -> Result<((Peer, Graph), Blobs)> {
         let Generation { tokens, depth } = self.generation;
         let cells = self.generation.cells().max(CHECKED_TOKENS);
-        let graph = nodes::describe(&self.model.context(cells, true)?, 0)?;
+        let watched = self.model.context(cells, true)?;
+        let mut graph = nodes::describe(&watched, 0)?;
+        if self.model.batch > 1 && graph.nodes.iter().any(|node| node.op == "MUL_MAT_ID") {
+            watched.fill(depth)?;
+            self.experts = nodes::count_experts(&watched, depth..depth + tokens)?;
+            graph.set_experts_read(&self.experts);
+        }
+        drop(watched);
         let context = self.model.context(cells, false)?;
         let logits_of = |positions: std::ops::Range<usize>| -> Result<Vec<f32>> {
             let each = positions.map(|position| context.decode(position).and(context.logits()));

@@ -1,13 +1,15 @@
 //! Reading the nodes that the eval callback is shown.
 
 use std::ffi::CStr;
+use std::ops::Range;
 
 use anyhow::{Result, ensure};
 
 use super::api::{Api, Tensor};
 use super::llama::Context;
 use crate::backend::ggml::{TYPE_F32, USAGE_WEIGHTS, text};
-use crate::decode::graph::{Graph, Kind, Node, Operand};
+use crate::decode::graph::{ExpertsRead, Graph, Kind, Node, Operand};
+use crate::group::distinct;
 
 /// Decodes the token at `position`, and returns its graph. No node is waited for, so the back end
 /// fuses and captures as it does without a callback.
@@ -30,6 +32,35 @@ pub fn describe(context: &Context, position: usize) -> Result<Graph> {
         nodes,
         window: context.model.window(),
     })
+}
+
+/// Decodes `positions`, and counts the experts that the routers really choose.
+pub fn count_experts(context: &Context, positions: Range<usize>) -> Result<ExpertsRead> {
+    let (api, steps) = (context.model.api, positions.len() as f64);
+    let mut read = ExpertsRead::new();
+    for position in positions {
+        context.watch(position, &mut |tensor, computed| {
+            let chosen = tensor
+                .sources()
+                .nth(2)
+                .filter(|_| api.op(tensor) == b"MUL_MAT_ID");
+            if let Some(chosen) = chosen.filter(|_| computed)
+                && let Some(gemv) = api.node(tensor).gemv()
+            {
+                let used = chosen.ne[0] as usize;
+                let mut experts = vec![0i32; used * chosen.ne[1] as usize];
+                for (token, own) in experts.chunks_mut(used).enumerate() {
+                    let (to, offset) = (own.as_mut_ptr().cast(), token * chosen.nb[1]);
+                    // SAFETY: this is a row of i32, which the node has just read.
+                    unsafe { (api.ggml_backend_tensor_get)(chosen, to, offset, size_of_val(own)) };
+                }
+                *read.entry(gemv.name.into()).or_default() +=
+                    distinct(experts).len() as f64 / steps;
+            }
+            chosen.is_some()
+        })?;
+    }
+    Ok(read)
 }
 
 impl Tensor {
@@ -65,6 +96,7 @@ impl Api {
             op: String::from_utf8_lossy(self.op(tensor)).into(),
             address: tensor.data as u64,
             operands: tensor.sources().map(|src| self.operand(src)).collect(),
+            experts_read: None,
         }
     }
 

@@ -81,13 +81,15 @@ impl Params {
         Ok(self)
     }
 
-    /// Sets `llama_context_params` as llama-bench does, for a cache of `cells` tokens.
+    /// Sets `llama_context_params` as llama-bench does, for a cache of `cells` tokens for each of
+    /// `sequences`.
     pub fn for_context(
         mut self,
-        cells: u32,
+        (cells, sequences): (u32, u32),
         threads: Option<u32>,
         callback: Option<(EvalCallback, *mut c_void)>,
     ) -> Result<Self> {
+        const N_SEQ_MAX: usize = 3;
         const DEFAULT_THREADS: u32 = 4;
         const BOTH_F16: u64 = 1 << 32 | 1;
         let mut pairs = self.integers()[..16].windows(2);
@@ -97,8 +99,10 @@ impl Params {
         let mut triples = self.0[..32].windows(3);
         let cb_eval = triples.position(|words| words == [0, 0, BOTH_F16]);
         let cb_eval = cb_eval.context(UNKNOWN)?;
+        ensure!(self.integers()[N_SEQ_MAX] == 1, UNKNOWN);
 
-        self.integers()[0] = cells;
+        self.integers()[0] = cells * sequences;
+        self.integers()[N_SEQ_MAX] = sequences;
         self.integers()[n_threads..][..2].fill(threads.unwrap_or(DEFAULT_THREADS));
         if let Some((callback, data)) = callback {
             self.0[cb_eval] = callback as usize as u64;
@@ -145,6 +149,6 @@ mod tests {
     #[test]
     fn an_unknown_layout_is_refused() {
         assert!(defaults(&[]).for_model(&[], None, true).is_err());
-        assert!(defaults(&[]).for_context(256, None, None).is_err());
+        assert!(defaults(&[]).for_context((256, 1), None, None).is_err());
     }
 }

@@ -56,7 +56,8 @@ impl<'a> DecodedToken<'a> {
         Self {
             row,
             total: Total::of([row]),
-            record: (run.decodes.iter()).find(|decode| decode.build == row.kernel_name()),
+            record: (run.decodes.iter())
+                .find(|own| (&*own.build, own.batch) == (row.kernel_name(), row.conditions.batch)),
             gemvs: rows.filter(|part| part.is_tensor()).collect(),
             parts: parts.collect(),
         }

@@ -134,6 +134,30 @@ fn a_filled_cache_is_counted_and_no_tokenizer_is_needed() {
 
 #[test]
 #[ignore = "needs a build of llama.cpp in QGEMV_GGML"]
+fn a_batch_reads_the_weights_once_and_a_cache_and_experts_for_each_sequence() {
+    let bytes = |extra: &str| {
+        let run = decode(&workspace(extra), "--ggml stock --batch 1,3 --depth 5", 0);
+        let rows = run["rows"].as_array().unwrap().iter();
+        let tokens = rows.filter(|row| row["tensor"] == "decode");
+        let cache = 4 * 2 * 128 * (6 + 17);
+        let weights =
+            |row: &Value| row["bytes"].as_u64().unwrap() - row["batch"].as_u64().unwrap() * cache;
+        (
+            Vec::from_iter(tokens.map(weights)),
+            run["model"]["token_bytes"].as_u64().unwrap(),
+        )
+    };
+    let (read, one) = bytes("");
+    assert_eq!(read, [one; 2]);
+    let (read, one) = bytes(&format!("{EXPERTS}architecture = 'qwen3moe'"));
+    assert!(
+        read[0] == one && one < read[1] && read[1] < 3 * one,
+        "{read:?}"
+    );
+}
+
+#[test]
+#[ignore = "needs a build of llama.cpp in QGEMV_GGML"]
 fn a_model_that_llama_cpp_refuses_has_its_reason() {
     let folder = workspace("");
     edit_model(&folder, "llama", "lemur");
