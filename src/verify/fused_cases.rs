@@ -56,7 +56,9 @@ impl Piece {
             let unit = (EXACT_X_RMS * (shape.cols as f32).sqrt()).recip();
             let spread = match shape.experts {
                 None if has_softmax => unit,
-                Some(Experts { own_x: false, .. }) if routed => unit / 4.0,
+                Some(Experts { own_x: false, .. }) if routed => unit / 8.0,
+                // Their x is so small that its scale times a usual one would be subnormal in f16.
+                Some(_) if routed => 8.0 * SPREAD,
                 _ => SPREAD,
             };
             (shape.format).fill(&mut weights, spread, substream(seed, index as u64));
