@@ -1,6 +1,6 @@
 //! Whether a time changed by more than chance would change it.
 
-use crate::record::{DeviceKind, Row, Timing};
+use crate::record::{Change, DeviceKind, Row, Timing, Verdict};
 use crate::stats::{Estimate, median};
 
 /// The 97.5th percentile of the unit normal.
@@ -49,50 +49,18 @@ impl Drift {
     pub fn floor_percent(self) -> f64 {
         100.0 * self.floor
     }
-}
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub enum Verdict {
-    Slower,
-    Faster,
-    Unclear,
-    Same,
-}
-
-impl Verdict {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Slower => "slower",
-            Self::Faster => "faster",
-            Self::Unclear => "unclear",
-            Self::Same => "same",
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Change {
-    /// The median time of one product on each side.
-    pub old_us: f64,
-    pub new_us: f64,
-    /// The interval of [`Self::percent`].
-    pub low: f64,
-    pub high: f64,
-    pub verdict: Verdict,
-}
-
-impl Change {
     /// Between two sets of rows of one shape. `None` if either has no time.
-    pub fn between(old: &[&Row], new: &[&Row], drift: Drift) -> Option<Self> {
-        let (old, new) = (Side::of(old, drift)?, Side::of(new, drift)?);
+    pub fn change(self, old: &[&Row], new: &[&Row]) -> Option<Change> {
+        let (old, new) = (Side::of(old, self)?, Side::of(new, self)?);
         // In logarithms, so that swapping the sides swaps the verdict and nothing else.
         let change = (new.us / old.us).ln();
-        let floor = drift.floor.max(FLOOR_US / old.us.max(new.us));
+        let floor = self.floor.max(FLOOR_US / old.us.max(new.us));
         // What slows the roof or a kernel that only reads is the machine, and not the code.
         let moved = |(old, new): (f64, f64)| (new / old).ln().abs();
         let reads = old.read_us.zip(new.read_us).map_or(0.0, moved);
         let machine =
-            (drift.scatter).map_or(0.0, |_| reads.max(moved((old.roof_gbps, new.roof_gbps))));
+            (self.scatter).map_or(0.0, |_| reads.max(moved((old.roof_gbps, new.roof_gbps))));
         let low = change - new.below.hypot(old.above) - machine;
         let high = change + new.above.hypot(old.below) + machine;
         let verdict = if low > floor {
@@ -104,18 +72,14 @@ impl Change {
         } else {
             Verdict::Unclear
         };
-        Some(Self {
-            old_us: old.us,
+        Some(Change {
+            base_us: old.us,
             new_us: new.us,
-            low: 100.0 * (low - floor).exp_m1(),
-            high: 100.0 * (high + floor).exp_m1(),
+            pct: 100.0 * change.exp_m1(),
+            pct_low: 100.0 * (low - floor).exp_m1(),
+            pct_high: 100.0 * (high + floor).exp_m1(),
             verdict,
         })
-    }
-
-    /// How much longer the new side takes.
-    pub fn percent(&self) -> f64 {
-        100.0 * (self.new_us / self.old_us - 1.0)
     }
 }
 
@@ -148,7 +112,9 @@ impl Side {
             us: tensors.median,
             below: reach(|timing| (timing.us / timing.us_low).ln()),
             above: reach(|timing| (timing.us_high / timing.us).ln()),
-            roof_gbps: median(&all(|timing| timing.roof_gbps)),
+            roof_gbps: median(&all(|timing| {
+                timing.roof_then_gbps.unwrap_or(timing.roof_gbps)
+            })),
             read_us: reads.map(|reads| median(&reads)),
         })
     }

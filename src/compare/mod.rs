@@ -5,10 +5,10 @@ mod setup;
 
 use std::collections::BTreeMap;
 
-use crate::record::{Cache, Conditions, Dimensions, Row, Run, SubjectKind};
+use crate::record::{Cache, Change, Conditions, Dimensions, Row, Run, SubjectKind, Verdict};
 use crate::stats::median;
 
-pub use change::{Change, Drift, Verdict};
+pub use change::Drift;
 
 /// What the rows of one line share. Their times should be alike, whatever their tensors.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -100,7 +100,7 @@ impl<'a> Comparison<'a> {
             .filter_map(Line::change)
             .filter(|change| change.verdict == verdict);
         changes
-            .filter(|change| limit.is_some_and(|limit| change.percent() > limit))
+            .filter(|change| limit.is_some_and(|limit| change.pct > limit))
             .count()
     }
 }
@@ -110,7 +110,7 @@ impl<'a> Comparison<'a> {
 fn doubt_lone_gains(lines: &mut [Line], drift: Drift) {
     let changes = lines
         .iter()
-        .filter_map(|line| Some((line.key, line.change()?.percent())));
+        .filter_map(|line| Some((line.key, line.change()?.pct)));
     let changes: Vec<_> = changes.collect();
     for Line {
         key, difference, ..
@@ -154,7 +154,7 @@ impl<'a> Difference<'a> {
         match (old_faults.first(), new_faults.first()) {
             (_, Some(row)) => Some(Self::StillBroken(row)),
             (Some(_), None) => Some(Self::Fixed),
-            (None, None) => Change::between(old, new, drift).map(Self::Timed),
+            (None, None) => drift.change(old, new).map(Self::Timed),
         }
     }
 }

@@ -2,9 +2,9 @@
 
 use fastrand::Rng;
 
-use super::{Change, Drift, Verdict};
+use super::Drift;
 use crate::random::normal;
-use crate::record::{Cache, Conditions, Outcome, Row, Subject, Timing};
+use crate::record::{Cache, Conditions, Outcome, Row, Subject, Timing, Verdict};
 use crate::stats::Estimate;
 
 /// Standard deviations, as shares of the time.
@@ -63,7 +63,7 @@ fn measure(rng: &mut Rng, us: f64, roof_gbps: f64, tensors: usize, noise: &Noise
 
 fn verdict(old: &[Row], new: &[Row], drift: Drift) -> Verdict {
     let [old, new] = [old, new].map(|rows| rows.iter().collect::<Vec<_>>());
-    Change::between(&old, &new, drift).unwrap().verdict
+    drift.change(&old, &new).unwrap().verdict
 }
 
 /// How many of 1000 comparisons on a GPU come out slower, faster, unclear and the same.

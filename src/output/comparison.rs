@@ -7,7 +7,8 @@ use super::summary::builds::change_cells;
 use super::summary::{LOSSES_SHOWN, cell, device};
 use super::terminal::fitted;
 use super::units::{self, at_batches, counted, duration, percent, some_of};
-use crate::compare::{Comparison, Difference, Key, Line, Verdict};
+use crate::compare::{Comparison, Difference, Key, Line};
+use crate::record::Verdict;
 use crate::record::{Cache, Run, SubjectKind};
 
 /// One side of a comparison: what the user calls it, and the run.
@@ -69,7 +70,7 @@ fn ranked<'a>(comparison: &'a Comparison<'a>, run: &Run) -> Vec<&'a Line<'a>> {
     };
     let moved = |line: &Line| {
         line.change()
-            .map_or(0.0, |c| (c.new_us - c.old_us).abs() * line.count as f64)
+            .map_or(0.0, |c| (c.new_us - c.base_us).abs() * line.count as f64)
     };
     let mut lines = Vec::from_iter(&comparison.lines);
     lines.sort_by(|a, b| rank(a).cmp(&rank(b)).then(moved(b).total_cmp(&moved(a))));
@@ -78,11 +79,11 @@ fn ranked<'a>(comparison: &'a Comparison<'a>, run: &Run) -> Vec<&'a Line<'a>> {
 
 fn loss(line: &Line) -> Option<String> {
     let change = line.change()?;
-    let lost = duration((change.new_us - change.old_us) * line.count as f64);
+    let lost = duration((change.new_us - change.base_us) * line.count as f64);
     let (kernel, what) = (line.key.kernel, label(&line.key));
     Some(format!(
         "{kernel} on {what}: {:+.1}%, {lost} in all",
-        change.percent()
+        change.pct
     ))
 }
 

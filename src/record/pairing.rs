@@ -66,6 +66,7 @@ impl Setback {
     }
 }
 
+/// How a time changed, between two kernels or two runs.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Change {
     pub base_us: f64,

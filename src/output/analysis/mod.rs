@@ -16,7 +16,7 @@ use std::collections::{BTreeSet, HashSet};
 pub use crate::group::{distinct, grouped};
 use crate::record::{Cache, Conditions, Kernel, Origin, Roof, Row, Run, Weights};
 
-pub use builds::BuildChange;
+pub use builds::Rivalry;
 pub use coverage::Coverage;
 pub use decode::{DecodedToken, PartTotal};
 pub use headline::{Headline, KernelTotal};
@@ -52,7 +52,7 @@ pub struct Analysis<'a> {
     pub replays: Vec<TokenReplay<'a>>,
     /// One for each build, in a run of `decode`.
     pub decodes: Vec<DecodedToken<'a>>,
-    pub build_changes: Vec<BuildChange<'a>>,
+    pub rivalries: Vec<Rivalry<'a>>,
     pub sweeps: Vec<ThreadSweep<'a>>,
     pub type_ranking: Option<TypeRanking<'a>>,
     pub coverage: Option<Coverage>,
@@ -97,7 +97,8 @@ impl<'a> Analysis<'a> {
         let replays = TokenReplay::all(run, conditions, &builds);
         Self {
             ladders: Ladder::all(run, &cold, &hot, &builds),
-            build_changes: BuildChange::all(run, &shapes, &replays),
+            rivalries: Rivalry::paired(run, conditions)
+                .unwrap_or_else(|| Rivalry::unpaired(run, &shapes, &replays)),
             sweeps: ThreadSweep::all(run, conditions),
             type_ranking: TypeRanking::of(run, &shapes),
             coverage: Coverage::of(run, batch),

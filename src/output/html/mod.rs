@@ -92,7 +92,7 @@ fn article(analysis: &Analysis) -> String {
                 picture(curves::size(analysis)),
                 card(tensors::shapes(analysis, whose, shapes)),
                 folded(best.filter(|_| whose != BEST_KERNEL)),
-                card(builds::build_changes(analysis, Full)),
+                card(builds::rivalries(analysis, Full)),
                 card(causes::diagnosis(analysis)),
                 picture(curves::roofline(analysis)),
             ]
@@ -148,6 +148,7 @@ fn decode_chapter(analysis: &Analysis) -> String {
         picture(chart::decode::parts(analysis)),
         tables.collect(),
         timelines.map(picture).collect(),
+        card(builds::rivalries(analysis, Full)),
         card(decode::logits(analysis)),
     ]
     .concat()

@@ -1,43 +1,75 @@
-//! Later ggml builds against the first.
+//! Later ggml builds against the first, and the same for the user's kernels.
 
 use super::titled;
-use crate::compare::{Change, Verdict};
+use crate::group::grouped;
 use crate::output::Table;
-use crate::output::analysis::Analysis;
+use crate::output::analysis::{Analysis, is_faulty};
 use crate::output::document::{Detail, Section};
-use crate::output::units::{figure, ratio};
-use crate::record::Variant;
+use crate::output::units::{counted, figure, ratio};
+use crate::record::{Change, Kernel, Variant, Verdict};
 
 /// An interval's upper end grows exponentially with noise. From here on it would only be digits.
 const WIDEST_PERCENT: f64 = 1000.0;
 
-pub fn build_changes(analysis: &Analysis, detail: Detail) -> Option<Section> {
-    let first = analysis.builds.first()?;
-    let mut section = titled(analysis, &format!("Builds against {first}"));
-    for pair in &analysis.build_changes {
-        let label = pair.label;
+pub fn rivalries(analysis: &Analysis, detail: Detail) -> Option<Section> {
+    let label = |kernel: &Kernel| kernel.build.as_ref().unwrap_or(&kernel.name).clone();
+    let first = analysis.rivalries.first()?.kernels[0];
+    let what = if first.build.is_some() {
+        "Builds"
+    } else {
+        "Kernels"
+    };
+    let mut section = titled(analysis, &format!("{what} against {}", label(first)));
+    let run = analysis.run;
+    let faulty = Vec::from_iter(run.kernels.iter().filter(|kernel| is_faulty(run, kernel)));
+    let mut hidden = 0;
+    for (_, lines) in grouped(&analysis.rivalries, |line| &line.kernels[0].name) {
+        let base = lines[0].kernels[0];
         let mut table = Table::default()
-            .left(["type"])
-            .right(["shape".into(), format!("{first} us"), format!("{label} us")])
-            .right(["speed", "time", "interval"])
-            .left([label]);
-        for (type_name, shape, change) in &pair.lines {
-            if detail <= Detail::Short && change.verdict == Verdict::Same && shape != "token" {
-                continue;
+            .left(["", "type"])
+            .right(["shape".into(), format!("{} us", label(base))])
+            .right(["us", "speed", "time", "interval"])
+            .left(["verdict"]);
+        for line in lines {
+            let mut cells = vec![
+                label(line.kernels[1]),
+                line.type_name.into(),
+                line.subject.clone(),
+            ];
+            let is_faulty = line.kernels.iter().any(|kernel| faulty.contains(kernel));
+            let is_shape = line.subject.contains('x');
+            match line.change {
+                Ok(change)
+                    if change.verdict == Verdict::Same && is_shape && detail <= Detail::Short =>
+                {
+                    hidden += 1;
+                    continue;
+                }
+                Ok(change) => {
+                    let [old, new, time, interval, verdict] = change_cells(&change);
+                    let verdict = if is_faulty { "FAULTY".into() } else { verdict };
+                    let speed = ratio(change.base_us / change.new_us);
+                    cells.extend([old, new, speed, time, interval, verdict]);
+                }
+                Err(why) => cells.extend(["", "", "", "", "", why].map(String::from)),
             }
-            let [old, new, time, interval, verdict] = change_cells(change);
-            let speed = ratio(change.old_us / change.new_us);
-            let verdict = if pair.faulty { "FAULTY" } else { &verdict };
-            table.push([
-                type_name, &**shape, &old, &new, &speed, &time, &interval, verdict,
-            ]);
+            table.push(cells);
         }
-        match pair.variant {
-            Variant::Plain => {}
-            Variant::Repacked => section.text("Repacked, where each build does so:"),
+        match base.variant {
+            _ if table.rows.is_empty() => {}
+            Variant::Repacked if base.build.is_some() => {
+                section.text("Repacked, where each build does so:")
+            }
             Variant::Fused => section.text("Both fused:"),
+            _ => {}
         }
         section.table(table);
+    }
+    if hidden > 0 {
+        section.text(format!(
+            "The same, and not shown: {}.",
+            counted(hidden, "line")
+        ));
     }
     section.filled()
 }
@@ -45,14 +77,14 @@ pub fn build_changes(analysis: &Analysis, detail: Detail) -> Option<Section> {
 /// The old time, the new, the change, its interval and the verdict.
 pub fn change_cells(change: &Change) -> [String; 5] {
     let interval = match change.verdict {
-        Verdict::Unclear if change.high >= WIDEST_PERCENT => "too wide".into(),
-        _ if change.high >= WIDEST_PERCENT => format!("{:+.1} or more", change.low),
-        _ => format!("{:+.1}..{:+.1}", change.low, change.high),
+        Verdict::Unclear if change.pct_high >= WIDEST_PERCENT => "too wide".into(),
+        _ if change.pct_high >= WIDEST_PERCENT => format!("{:+.1} or more", change.pct_low),
+        _ => format!("{:+.1}..{:+.1}", change.pct_low, change.pct_high),
     };
     [
-        figure(change.old_us),
+        figure(change.base_us),
         figure(change.new_us),
-        format!("{:+.1}%", change.percent()),
+        format!("{:+.1}%", change.pct),
         interval,
         change.verdict.name().into(),
     ]

@@ -1,7 +1,7 @@
 //! Real decode: each build's token, its logits, and where its time goes.
 
 use super::token::milliseconds;
-use super::{LOSSES_SHOWN, cell, noise, tensors, titled};
+use super::{LOSSES_SHOWN, builds, cell, noise, tensors, titled};
 use crate::output::Table;
 use crate::output::analysis::{Analysis, DecodedToken, PartTotal};
 use crate::output::document::{Detail, Section};
@@ -11,7 +11,11 @@ use crate::record::{DeviceKind, Profile};
 pub fn sections(analysis: &Analysis, detail: Detail) -> Vec<Option<Section>> {
     let full = detail == Detail::Full;
     let logits = logits(analysis).filter(|_| detail > Detail::Short);
-    let mut sections = vec![tokens(analysis), logits];
+    let mut sections = vec![
+        tokens(analysis),
+        builds::rivalries(analysis, detail),
+        logits,
+    ];
     let last = analysis
         .decodes
         .iter()

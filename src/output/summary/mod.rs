@@ -55,7 +55,7 @@ pub fn of_batch(analysis: &Analysis, detail: Detail) -> Vec<Option<Section>> {
     let others = |shape: &ShapeResult| !shape.kernel.is_in(whose);
     let has_best = full && whose != BEST_KERNEL && analysis.shapes.iter().any(others);
     vec![
-        builds::build_changes(analysis, detail),
+        builds::rivalries(analysis, detail),
         grid,
         tensors::shapes(analysis, whose, shapes).filter(|_| has_shapes),
         tensors::shapes(analysis, BEST_KERNEL, &analysis.shapes).filter(|_| has_best),

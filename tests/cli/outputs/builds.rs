@@ -63,6 +63,30 @@ fn a_slower_plain_kernel_does_not_hide_behind_the_repacked_one() {
 }
 
 #[test]
+fn paired_samples_decide_where_a_run_has_them() {
+    let mut run = two_builds();
+    let change = json!({
+        "base_us": 40.0, "new_us": 41.0, "pct": 2.5, "pct_low": 2.0, "pct_high": 3.0,
+        "verdict": "slower",
+    });
+    let line = |subject, change| {
+        json!({
+            "subject": subject, "type": "q4_0", "variant": "plain", "batch": 1, "base": "master",
+            "new": "branch", "bytes": 1, "roof_gbps": 1.0, "change": change, "starts_us": [],
+        })
+    };
+    run.0["pairings"] = json!({
+        "aim": {"precision_pct": 0.5, "fail_slower_pct": 0.0},
+        "lines": [line("token", change), line("1x32", json!(null))],
+    });
+    let text = summary(&run);
+    let lines =
+        "branch q4_0 token 40.0 41.0 0.98x +2.5% +2.0..+3.0 slower branch q4_0 1x32 not reached";
+    assert_says(&text, &[lines]);
+    assert!(!text.contains("+25.0%"), "{text}");
+}
+
+#[test]
 fn a_build_that_stops_repacking_is_slower_for_it() {
     let mut run = two_builds();
     for row in [3, 7] {
