@@ -24,6 +24,7 @@ from pathlib import Path
 from typing import Any
 
 import real_decode
+from ab_trials import ab, ab_cpu
 from runner import Runner, cost, only
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -263,11 +264,11 @@ def avx512(r: Runner) -> None:
 Section = Callable[[Runner], None]
 GPU_SECTIONS: list[Section] = [checks, ladder, headline, llama3, no_overlap, shapes, k_quants]
 GPU_SECTIONS += [other_types, floats, experts, switches, real, study, energy, probes, repeats]
-GPU_SECTIONS += real_decode.SECTIONS
+GPU_SECTIONS += [ab, *real_decode.SECTIONS]
 
 
 def main() -> int:
-    sections = {section.__name__: section for section in [*GPU_SECTIONS, cpu, avx512]}
+    sections = {section.__name__: section for section in [*GPU_SECTIONS, cpu, avx512, ab_cpu]}
     parser = argparse.ArgumentParser(
         description=__doc__,
         epilog="\n".join(f"  {name:12} {section.__doc__}" for name, section in sections.items()),

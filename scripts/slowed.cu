@@ -1,0 +1,47 @@
+// Stands in front of a real ggml back end, and makes each of its graphs take SHARE longer. It is
+// compiled as CUDA for that back end, and as C++ for the CPU's.
+#include <dlfcn.h>
+
+#ifdef __CUDACC__
+
+// About what one more launch in the stream costs by itself.
+constexpr long long LAUNCH_NS = 2000;
+
+__device__ long long now() {
+  long long ns;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(ns));
+  return ns;
+}
+
+// Timed graphs run back to back, so the time since the last of these ended is one graph's.
+__global__ void idle() {
+  static long long last;
+  const long long start = now(), graph = min(start - last, 50'000'000LL);
+  while (now() - start < SHARE * graph - LAUNCH_NS) {
+  }
+  last = now();
+}
+
+extern "C" cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t stream) {
+  static auto real = (decltype(&cudaGraphLaunch))dlsym(RTLD_NEXT, "cudaGraphLaunch");
+  const cudaError_t status = real(graph, stream);
+  idle<<<1, 1, 0, stream>>>();
+  return status;
+}
+
+#else
+
+#include <chrono>
+
+extern "C" int ggml_graph_compute(void* graph, void* plan) {
+  static auto real = (decltype(&ggml_graph_compute))dlsym(RTLD_NEXT, "ggml_graph_compute");
+  const auto now = std::chrono::steady_clock::now;
+  const auto start = now();
+  const int status = real(graph, plan);
+  const auto end = start + (now() - start) * (1 + SHARE);
+  while (now() < end) {
+  }
+  return status;
+}
+
+#endif
