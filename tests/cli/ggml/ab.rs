@@ -60,7 +60,7 @@ fn real_builds_get_a_verdict_first_and_its_exit_code() {
         folder.run(&line, code).0
     };
     plant(&folder, "off", "*y *= 1.05f");
-    let table = ab("off", "--time 1", 1);
+    let table = ab("off", "--precision 50", 1);
     assert!(table.starts_with("## Regression: wrong in q5_0"), "{table}");
     assert_says(&table, &["| q5_0 | WRONG | WRONG |", "case first"]);
 
