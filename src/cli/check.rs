@@ -4,7 +4,7 @@ mod report;
 
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail};
 use serde_json::json;
 
 use super::device::KernelArgs;
@@ -108,10 +108,11 @@ pub(super) fn run(args: Args, ui: &Ui) -> Result<Status> {
         });
         sink.write(&json::render(&found)?, ui)?;
     }
-    ensure!(
-        ran || ui.interrupted(),
-        "no kernel takes any of these cases"
-    );
+    match &left_out.cases[..] {
+        _ if ran || ui.interrupted() => {}
+        [first, ..] if cases.is_empty() => bail!("every case is left out: {}", first.reason),
+        _ => bail!("no kernel takes any of these cases"),
+    }
     Ok(status)
 }
 
