@@ -76,17 +76,20 @@ def ladder() -> Table:
 
 @table
 def shapes() -> Table:
-    columns = ("`dp4a`, %", "`relay`, us", "%", "Times")
+    columns = ("`relay`, us", "%", "Times")
     yield ["Shape", *(f"{k} {c}" if "`" in c else c for k in TWO_TYPES for c in columns)]
+    lines = []
     for shape in dict.fromkeys(row["tensor"] for row in rows("h100/shapes")):
         cells = [shape]
         for kind in TWO_TYPES:
-            dp4a, ours, theirs = (
+            ours, theirs = (
                 total("h100/shapes", kernel, tensor=shape, type=kind)
-                for kernel in ("dp4a", "relay", "ggml")
+                for kernel in ("relay", "ggml")
             )
-            cells += [dp4a.pct, f"{ours.us:.2f}", ours.pct, ours.times(theirs)]
-        yield cells
+            cells += [f"{ours.us:.2f}", ours.pct, ours.times(theirs)]
+        lines.append(cells)
+    least = min(lines, key=lambda cells: min(map(float, cells[3::3])))
+    yield from (cells for index, cells in enumerate(lines) if index % 3 == 0 or cells is least)
 
 
 @table
@@ -105,17 +108,13 @@ def types() -> Table:
 
 @table
 def switches() -> Table:
-    yield ["Choice", "Rung", "Setting", "% of roof", "Time"]
-    for choice, (file, _) in SWITCHES.items():
-        name = f"h100/switch.{choice}"
-        variants = [row["kernel"] for row in rows(name, True)]
-        for variant in variants:
-            time, setting = token(name, variant), code(variant.split("[")[1].rstrip("]"))
-            change = time.us / token(name, variants[0]).us - 1
-            if variant == variants[0]:
-                yield [choice.replace("-", " "), code(file[3:-3]), setting, time.pct, "as shipped"]
-            else:
-                yield ["", "", setting, time.pct, f"{change:+.1%}"]
+    yield ["Rung", "Macro", "As shipped", "Other values, and the change in time"]
+    for choice, (file, sweep) in SWITCHES.items():
+        name, (macro, listed) = f"h100/switch.{choice}", sweep.split("=")
+        shipped, *values = listed.split(",")
+        first, *times = (token(name, row["kernel"]).us for row in rows(name, True))
+        others = (f"{v}: {us / first - 1:+.1%}" for v, us in zip(values, times, strict=True))
+        yield [code(file[3:-3]), code(macro), shipped, "; ".join(others)]
 
 
 @table
@@ -184,24 +183,12 @@ def energy() -> Table:
 
 
 @table
-def probes() -> Table:
-    yield ["Probe", "Finding", "Value", "Unit"]
-    for probe in load("h100/probe")["probes"]:
-        for finding in probe["findings"]:
-            value, unit = finding["value"], finding["unit"]
-            for larger in ("KiB", "MiB", "GiB") if unit == "bytes" else ():
-                if value >= 1024:
-                    value, unit = value / 1024, larger
-            yield [code(probe["name"]), finding["name"], f"{value:.{int(value < 100)}f}", unit]
-
-
-@table
 def ncu() -> Table:
-    yield ["Kernel", "q4_0 shape", "DRAM, %", "SM, %", "L1, %", "ncu", "qgemv", "Read / `bytes`"]
-    for pair in load("h100/ncu")["pairs"]:
-        busy = [f"{pair[unit + '_pct']:.0f}" for unit in ("dram", "sm", "l1")]
-        verdicts = [pair["ncu"], pair["qgemv"], f"{pair['dram_over_bytes']:.3f}"]
-        yield [code(pair["kernel"]), pair["tensor"], *busy, *verdicts]
+    pairs = load("h100/ncu")["pairs"]
+    yield ["Kernels and shapes", "Same verdict", "DRAM bytes read over `bytes`"]
+    same = sum(pair["ncu"] == pair["qgemv"] for pair in pairs)
+    read = sorted(pair["dram_over_bytes"] for pair in pairs)
+    yield [str(len(pairs)), str(same), f"{read[0]:.3f} to {read[-1]:.3f}"]
 
 
 @table

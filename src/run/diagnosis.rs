@@ -1,4 +1,7 @@
-//! Says what keeps a cold row from the roof, from its times alone. docs/diagnosis.md has the rule.
+//! Says what keeps a cold row from the roof, from its times alone.
+//!
+//! A row's loss is its time less that of its bytes at the roof. A launch is the loss of a kernel
+//! that only reads those bytes. The hot run is the same kernel with its weights in the last cache.
 
 use crate::record::{Diagnosis, Limit, Timing};
 
