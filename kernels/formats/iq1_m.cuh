@@ -26,22 +26,22 @@ struct IQ1_M : Coded<IQ1_M, 56, iq1_codebook, 2048> {
     float sum = 0;
     for (int b = 0; b < 2; b++) {
       const XBlock& xs = x.blocks[b];
+      uint32_t nibbles = __byte_perm(high, high >> 4, b ? 0x7362 : 0x5140);
+      uint32_t tops = nibbles & each_byte(7), downs = nibbles & each_byte(8);
       int dot = 0;
       for (int half = 0; half < 2; half++) {
+        // In 32nds, a weight is 32 times its level, less 28, and less 8 more if it is moved down.
+        int x_sums = two_sums<2>(xs, 4 * half);
         int2 sums{};
-        int offset = 0;
-        for (int i = 2 * half; i < 2 * half + 2; i++) {
-          int at = 16 * b + 4 * i;
-          add_iq1(sums, x.entry<3>(low.words[b], i, high, at), xs, i);
-          int x_sum = dot4(each_byte(1), xs.q[2 * i], dot4(each_byte(1), xs.q[2 * i + 1], 0));
-          offset += (high >> at & 8 ? 9 : 7) * x_sum;
-        }
-        int eighths = 8 * sums.x + (sums.y >> 1) - offset;
-        dot += odd_scale(sub_scales >> (6 * b + 3 * half), 3) * eighths;
+        for (int i = 2 * half; i < 2 * half + 2; i++)
+          add_iq1(sums, x.entry_in(two_indices(low.words[b], i, tops, half), i % 2), xs, i);
+        int offset = dot2(x_sums, downs, half, dot2(x_sums, each_byte(28), false, 0));
+        dot +=
+            odd_scale(sub_scales >> (6 * b + 3 * half), 3) * (2 * (16 * sums.x + sums.y) - offset);
       }
-      sum += xs.scale * dot;
+      sum += xs.scale / 32 * dot;
     }
-    return 0.125f * block_scale(block) * sum;
+    return block_scale(block) * sum;
   }
 
   template <class R> __device__ static auto slice(const R& row, int b) {

@@ -21,9 +21,9 @@ struct IQ1_S : Coded<IQ1_S, 50, iq1_codebook, 2048> {
       int2 sums{};
       for (int i = 0; i < 4; i++) add_iq1(sums, x.entry<3>(low[b], i, high, 3 * i), xs, i);
       int eighths = 8 * sums.x + (sums.y >> 1) - (high >> 15 ? 9 : 7) * xs.sum;
-      sum += xs.scale * (odd_scale(high >> 12, 3) * eighths);
+      sum += 0.125f * xs.scale * (odd_scale(high >> 12, 3) * eighths);
     }
-    return 0.125f * half_at(block) * sum;
+    return half_at(block) * sum;
   }
 
   template <class R> __device__ static auto slice(const R& row, int b) {

@@ -15,18 +15,20 @@ struct IQ2_S : Coded<IQ2_S, 82, iq2_s_codebook, 1024> {
   __device__ static float pair_dot(const uint8_t* block, int part, const X& x) {
     EvenWords w(block + 2 + 8 * part);
     uint32_t high = short_at(block + 66 + 2 * part), sub_scales = short_at(block + 74 + 2 * part);
+    high = __byte_perm(high, high >> 2, 0x5140);
     float sum = 0;
     for (int b = 0; b < 2; b++) {
       int dots[2] = {};
       for (int i = 0; i < 4; i++) {
-        uint32_t entry = x.entry<2>(w[b], i, high, 8 * b + 2 * i);
+        uint32_t tops = high >> i / 2 * 4 & each_byte(3);
+        uint32_t entry = x.entry_in(two_indices(w[b], i, tops, b), i % 2);
         uint32_t seven = __byte_perm(w[8 + b] & each_byte(127), 0, 0x4440 + i);
         uint32_t eighth = w[8 + b] >> (8 * i + 7);
         dots[i / 2] = iq2_dot(entry, seven, eighth, x.blocks[b], i, dots[i / 2]);
       }
-      sum += x.blocks[b].scale * iq2_scaled(sub_scales >> 8 * b, dots);
+      sum += 0.125f * x.blocks[b].scale * iq2_scaled(sub_scales >> 8 * b, dots);
     }
-    return 0.125f * half_at(block) * sum;
+    return half_at(block) * sum;
   }
 
   template <class R> __device__ static auto slice(const R& row, int b) {

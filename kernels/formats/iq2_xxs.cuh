@@ -24,9 +24,9 @@ struct IQ2_XXS : Coded<IQ2_XXS, 66, iq2_xxs_codebook, 256> {
         uint32_t signs = rest >> 7 * i & 127;
         dot = iq2_dot(x.entry(w[2 * b], i), signs, __popc(signs), x.blocks[b], i, dot);
       }
-      sum += x.blocks[b].scale * (odd_scale(rest >> 28, 4) * dot);
+      sum += 0.125f * x.blocks[b].scale * (odd_scale(rest >> 28, 4) * dot);
     }
-    return 0.125f * half_at(block) * sum;
+    return half_at(block) * sum;
   }
 
   template <class R> __device__ static auto slice(const R& row, int b) {

@@ -13,15 +13,19 @@ struct IQ3_S : Coded<IQ3_S, 110, iq3_s_codebook, 512, 0x0f0d'0b09'0705'0301> {
   }
 
   __device__ static float pair_dot(const uint8_t* block, int part, const X& x) {
-    EvenWords low(block + 2 + 16 * part), signs(block + 74 + 8 * part);
+    EvenWords w(block + 2), low = w.from(4 * part), signs = w.from(18 + 2 * part);
     uint32_t high = short_at(block + 66 + 2 * part), sub_scales = block[106 + part];
+    high = __byte_perm(high, high >> 1, 0x5140);
     float sum = 0;
     for (int b = 0; b < 2; b++) {
       int dot = 0;
       for (int i = 0; i < 8; i++) {
-        uint32_t entry = x.entry<1>(low[2 * b + i / 4], i % 4, high, 8 * b + i);
+        uint32_t tops = high >> i / 2 * 2 & each_byte(1);
+        uint32_t entry = x.entry_in(two_indices(low[2 * b + i / 4], i, tops, b), i % 2);
+        // Copies of the signs 9 apart put four of them at the tops of the bytes, the last first.
         uint32_t eight = __byte_perm(signs[b], 0, 0x4440 + i / 2);
-        dot = iq3_dot<true>(entry, eight, x.blocks[b], i, dot);
+        uint32_t four = eight * (i % 2 ? 0x08040201 : 0x80402010);
+        dot = iq3_dot<true, 0x89ab>(entry, four, x.blocks[b], i, dot);
       }
       sum += x.blocks[b].scale * (odd_scale(sub_scales >> 4 * b, 4) * dot);
     }

@@ -13,17 +13,20 @@ struct IQ3_XXS : Coded<IQ3_XXS, 98, iq3_xxs_codebook, 256, 0x3e34'2c24'1c14'0c04
   }
 
   __device__ static float pair_dot(const uint8_t* block, int part, const X& x) {
-    EvenWords indices(block + 2 + 16 * part), rest(block + 66 + 8 * part);
+    EvenWords w(block + 2), indices = w.from(4 * part), rest = w.from(16 + 2 * part);
     float sum = 0;
     for (int b = 0; b < 2; b++) {
       int dot = 0;
       for (int i = 0; i < 8; i++) {
+        // Copies of the signs 7 apart put four of them at the tops of the bytes.
+        uint32_t seven = rest[b] >> i / 2 * 7 & 127;
+        uint32_t signs = i % 2 ? seven * 0x00020408 + (__popc(seven) << 31) : seven * 0x10204080;
         uint32_t entry = x.entry(indices[2 * b + i / 4], i % 4);
-        dot = iq3_dot<false>(entry, even_signs(rest[b] >> i / 2 * 7), x.blocks[b], i, dot);
+        dot = iq3_dot<false, 0xba98>(entry, signs, x.blocks[b], i, dot);
       }
-      sum += x.blocks[b].scale * (odd_scale(rest[b] >> 28, 4) * dot);
+      sum += 0.25f * x.blocks[b].scale * (odd_scale(rest[b] >> 28, 4) * dot);
     }
-    return 0.25f * half_at(block) * sum;
+    return half_at(block) * sum;
   }
 
   template <class R> __device__ static auto slice(const R& row, int b) {

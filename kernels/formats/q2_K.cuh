@@ -3,7 +3,7 @@
 #pragma once
 #include "parts/k_quarters.cuh"
 
-struct Q2_K : Quarters {
+struct Q2_K : Int8Format {
   static constexpr int ID = 10, BYTES = 84;
 
   __device__ static float weight(const uint8_t* block, int i) {
@@ -15,13 +15,20 @@ struct Q2_K : Quarters {
   template <bool> __device__ static float unit_dot(const uint8_t* row, int unit, const X& x, int) {
     const uint8_t* block = row + unit / 4 * BYTES;
     int part = unit % 4;
-    Words<16, 4> quants(block + 16 + 16 * part);
+    Words<32, 4> quants(block + 16 + part / 2 * 32);
+    uint32_t packed = Words<4, 4>(block + 4 * part).words[0];
+    uint32_t scales = opaque(packed & each_byte(0x0f)), minima = packed & each_byte(0xf0);
     float scaled = 0, offset = 0;
-    for (int r = 0; r < 4; r++) {
-      const XRun<4>& run = x.runs[r];
-      int packed = block[scale_index(part, r)];
-      scaled += run.scale * ((packed & 15) * field_dot(quants, 2 * r, 2, run));
-      offset += run.scale * ((packed >> 4) * run.sum);
+    for (int b = 0; b < 2; b++) {
+      // Quants and minima are multiplied where they lie, and x's scale makes up for it.
+      const XBlock& xs = x.blocks[b];
+      int shift = part % 2 * 4 + 2 * b, dots[2] = {};
+      for (int i = 0; i < 8; i++)
+        dots[i / 4] = dot4_unsigned(quants.words[i] & each_byte(3) << shift, xs.q[i], dots[i / 4]);
+      auto scale = [&](int i) { return (int)__byte_perm(scales, 0, 0x4440 + 2 * b + i); };
+      scaled +=
+          xs.scale * __int_as_float(127 - shift << 23) * (scale(0) * dots[0] + scale(1) * dots[1]);
+      offset += xs.scale / 16 * dot2(two_sums<4>(xs), minima, b, 0);
     }
     Words<4, 4> factors(block + 80);
     return factors.half(0) * scaled - factors.half(2) * offset;

@@ -15,21 +15,31 @@ struct Q3_K : Quarters {
   template <bool> __device__ static float unit_dot(const uint8_t* row, int unit, const X& x, int) {
     const uint8_t* block = row + unit / 4 * BYTES;
     int part = unit % 4, half = part / 2;
-    Words<16, 2> thirds(block + part % 2 * 16), low(block + 32 + 16 * part), tail(block + 96);
+    const EvenWords w(block), thirds = w.from(part % 2 * 4, 4 * half), low = w.from(8 + 4 * part);
 
-    // This unit's four scales, a byte each.
-    uint32_t pick = part % 2 * 0x1111 + 0x6420, tops = tail.words[2] >> 4 * half;
-    uint32_t scales = __byte_perm(tail.words[0], tail.words[1], pick) >> 4 * half & each_byte(0x0f);
-    scales |= __byte_perm(tops << 4, tops << 2, pick) & each_byte(0x30);
+    // Each quant gets its three bits side by side, and is multiplied where it lies.
+    constexpr int PLACES[] = {0, 1, 4, 5};
+    int dots[4];
+    for (int r = 0; r < 4; r++) dots[r] = (-4 << PLACES[r]) * x.runs[r].sum;
+    for (int i = 0; i < 4; i++) {
+      uint32_t tops = merge_bits(each_byte(0x0f), thirds[i] * 4, thirds[i] * 16);
+      for (int odd = 0; odd < 2; odd++) {
+        uint32_t two = merge_bits(each_byte(0x33) << odd, low.from(0, odd)[i], tops);
+        for (int r = odd; r < 4; r += 2)
+          dots[r] = dot4_unsigned(two & each_byte(7) << PLACES[r], x.runs[r].q[i], dots[r]);
+      }
+    }
+
+    // This unit's four scales, times four, as signed bytes.
+    const EvenWords tail = w.from(24, part % 2 * 8 + 4 * half);
+    uint32_t scales = merge_bits(each_byte(0x3f), __byte_perm(tail[0], tail[1], 0x6420) * 4,
+                                 __byte_perm(tail[2] * 64, tail[2] * 16, 0x6420));
+    scales = mask_and_flip(scales, each_byte(0xfc), each_byte(0x80));
 
     float sum = 0;
-    for (int r = 0; r < 4; r++) {
-      const XRun<4>& run = x.runs[r];
-      int dot =
-          field_dot(low, 2 * r, 2, run) + 4 * (field_dot(thirds, 4 * half + r, 1, run) - run.sum);
-      sum += run.scale * ((int(scales >> 8 * r & 0xff) - 32) * dot);
-    }
-    return tail.half(12) * sum;
+    for (int r = 0; r < 4; r++)
+      sum += x.runs[r].scale / (4 << PLACES[r]) * (dot4(scales, 1 << 8 * r, 0) * dots[r]);
+    return half_at(block + 108) * sum;
   }
 
   template <class R> __device__ static auto slice(const R& row, int b) {

@@ -21,40 +21,28 @@ template <int ENTRIES> struct alignas(16) Codebook {
   }
 };
 
-__device__ inline uint32_t shared_word(uint32_t address) {
-  return *(const uint32_t*)__cvta_shared_to_generic(address);
-}
-
-// The words from an even address in shared memory.
-class EvenWords {
-  uint32_t aligned, shift;
-
- public:
-  __device__ explicit EvenWords(const uint8_t* p)
-      : aligned(shared_address(p) & ~3), shift(opaque(8 * shared_address(p))) {}
-
-  __device__ uint32_t operator[](int i) const {
-    return __funnelshift_r(shared_word(aligned + 4 * i), shared_word(aligned + 4 * i + 4), shift);
-  }
-};
-
-// A unit's x, and where its format's codebook is in shared memory. An index is made `opaque`, or the
-// compiler would shift it before masking it, and could not then shift and add in one instruction.
+// A unit's x, and where its format's codebook is in shared memory. A dot product picks an index out
+// of a word, multiplies it and adds it to that address, in one instruction.
 struct XAndCodebook : XPair {
   uint32_t codebook;
 
-  __device__ uint32_t entry(uint32_t index) const {
-    return shared_word(codebook + 4 * opaque(index));
+  // The entry whose index is the low or the high half of `indices`.
+  __device__ uint32_t entry_in(uint32_t indices, int half) const {
+    return shared_word(dot2(indices, 4 << 8 * half, false, codebook));
   }
 
   // The entry whose index has byte `byte` of `low`, under the BITS bits from bit `at` of `high`.
-  // A dot product picks the byte out, multiplies it and adds it in one instruction.
   template <int BITS = 0>
   __device__ uint32_t entry(uint32_t low, int byte, uint32_t high = 0, int at = 0) const {
     uint32_t page = BITS ? opaque(high >> at / 8 * 8 & ((1 << BITS) - 1) << at % 8) : 0;
     return shared_word(dot4_unsigned(low, 4 << 8 * byte, codebook + (page << (10 - at % 8))));
   }
 };
+
+// Two indices: the half of `low` that has byte i % 4, under half `half` of `tops`.
+__device__ inline uint32_t two_indices(uint32_t low, int i, uint32_t tops, int half) {
+  return __byte_perm(low, tops, 0x5140 + (i & 2) * 0x0101 + half * 0x2020);
+}
 
 // A format F from its `weight_in(book, block, i)`, and from `pair_dot(block, part, x)`: the sum for
 // one of the four units of a block. Only this template names the codebook, so that the compiler
@@ -141,14 +129,14 @@ __device__ inline int iq2_scaled(uint32_t byte, const int (&dots)[2]) {
 
 // ---- IQ3: an entry is four magnitudes, and each weight has a sign.
 
-// `sum` + the dot product of an entry with four number `i` of x, whose eight have these signs.
-template <bool ALL_ODD>
-__device__ inline int iq3_dot(uint32_t entry, uint32_t signs, const XBlock& x, int i, int sum) {
-  // Copies of the signs 9 apart put four of them at the tops of the bytes, the last one first.
-  uint32_t negative = look_up({signs * (i % 2 ? 0x08040201 : 0x80402010), 0}, 0x89ab);
+// `sum` + the dot product of an entry with four number `i` of x. `negative` has the top bit of a
+// byte set for a minus sign, in the order that ORDER gives `look_up`.
+template <bool ALL_ODD, int ORDER>
+__device__ inline int iq3_dot(uint32_t entry, uint32_t negative, const XBlock& x, int i, int sum) {
+  uint32_t mask = look_up({negative, 0}, ORDER);
+  if (ALL_ODD) return dot4(entry ^ (mask & each_byte(0xfe)), x.q[i], sum);
   // No magnitude is zero, so each byte borrows from the next.
-  uint32_t negated = ALL_ODD ? entry ^ each_byte(0xfe) : 0x01010100 - entry;
-  return dot4((entry & ~negative) | (negated & negative), x.q[i], sum);
+  return dot4(merge_bits(mask, 0x01010100 - entry, entry), x.q[i], sum);
 }
 
 // ---- Slices. A lane has the first or last four of eight weights, and its neighbour the others.

@@ -28,6 +28,14 @@ template <int WORDS> struct XRun {
 
 using XBlock = XRun<8>;
 
+// The sums of x's words `first` and on, WORDS for each, as two 16-bit values.
+template <int WORDS> __device__ inline int two_sums(const XBlock& x, int first = 0) {
+  int sums[2] = {};
+  for (int i = 0; i < 2 * WORDS; i++)
+    sums[i / WORDS] = dot4(each_byte(1), x.q[first + i], sums[i / WORDS]);
+  return __byte_perm(sums[0], sums[1], 0x5410);
+}
+
 // Two neighbouring blocks.
 struct XPair {
   XBlock blocks[2];

@@ -77,6 +77,18 @@ __device__ inline int dot4_unsigned(uint32_t w, int x, int sum) {
   return sum;
 }
 
+// sum + the dot product of two signed 16-bit values with the low or high two of four unsigned bytes.
+__device__ inline int dot2(int halves, uint32_t bytes, bool high, int sum) {
+#if ARCH >= 610
+  if (high) asm("dp2a.hi.s32.u32 %0, %1, %2, %0;" : "+r"(sum) : "r"(halves), "r"(bytes));
+  else asm("dp2a.lo.s32.u32 %0, %1, %2, %0;" : "+r"(sum) : "r"(halves), "r"(bytes));
+  return sum;
+#else
+  bytes >>= 16 * high;
+  return sum + (int16_t)halves * (uint8_t)bytes + (halves >> 16) * (uint8_t)(bytes >> 8);
+#endif
+}
+
 // Looks four nibbles up in a table of eight bytes below 128. A nibble from 8 up gives 0, because
 // it selects the sign of a byte: __byte_perm would mask that bit off.
 __device__ inline uint32_t look_up(uint2 table, uint32_t nibbles) {
@@ -89,6 +101,12 @@ __device__ inline uint32_t look_up(uint2 table, uint32_t nibbles) {
 __device__ inline uint32_t mask_and_flip(uint32_t word, uint32_t mask, uint32_t flips) {
   asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(word) : "r"(mask), "r"(flips));
   return word;
+}
+
+// Likewise the bits of `ones` where `mask` is set, and else those of `zeros`.
+__device__ inline uint32_t merge_bits(uint32_t mask, uint32_t ones, uint32_t zeros) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xe2;" : "+r"(ones) : "r"(mask), "r"(zeros));
+  return ones;
 }
 
 // ---- Loads

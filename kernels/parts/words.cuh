@@ -40,3 +40,27 @@ template <int BYTES, int ALIGN> struct Words {
   // `at` must be even.
   __device__ float half(int at) const { return half_to_float(words[at / 4] >> at % 4 * 8); }
 };
+
+__device__ inline uint32_t shared_word(uint32_t address) {
+  return *(const uint32_t*)__cvta_shared_to_generic(address);
+}
+
+// The words from an even address in shared memory.
+class EvenWords {
+  uint32_t aligned, shift;
+
+ public:
+  __device__ explicit EvenWords(const uint8_t* p)
+      : aligned(shared_address(p) & ~3), shift(opaque(8 * shared_address(p))) {}
+
+  // Those that begin so many words and up to 15 bits later, which costs nothing for each.
+  __device__ EvenWords from(int words, int bits = 0) const {
+    EvenWords later = *this;
+    later.aligned += 4 * words, later.shift += bits;
+    return later;
+  }
+
+  __device__ uint32_t operator[](int i) const {
+    return __funnelshift_r(shared_word(aligned + 4 * i), shared_word(aligned + 4 * i + 4), shift);
+  }
+};
