@@ -33,6 +33,8 @@ KERNELS = ROOT / "kernels"
 TWO_TYPES = ["q4_0", "q8_0"]
 K_QUANTS = ["q4_K", "q6_K"]
 OTHER_TYPES = ["q4_1", "q5_0", "q5_1", "q2_K", "q3_K", "q5_K", "iq4_nl", "iq4_xs", "mxfp4"]
+IQ_TYPES = ["iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s"]
+LOW_BIT_TYPES = [*IQ_TYPES, "q1_0", "q2_0", "tq1_0", "tq2_0", "nvfp4"]
 FLOATS = ["f16", "bf16", "f32"]
 TUNED = ["dp4a", "teams", "bulk", "overlap", "paced", "relay", "grouped"]
 
@@ -121,7 +123,7 @@ def k_quants(r: Runner) -> None:
 
 def other_types(r: Runner) -> None:
     """Llama-2-7B tokens in each other quantized type."""
-    type_tokens(r, OTHER_TYPES)
+    type_tokens(r, OTHER_TYPES + LOW_BIT_TYPES)
 
 
 def floats(r: Runner) -> None:
@@ -237,7 +239,7 @@ def checks(r: Runner) -> None:
 
     # The sanitizer works mostly on the host, and on one thread.
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        kinds = TWO_TYPES + K_QUANTS + OTHER_TYPES + FLOATS
+        kinds = TWO_TYPES + K_QUANTS + OTHER_TYPES + LOW_BIT_TYPES + FLOATS
         list(pool.map(lambda kind: sanitize("memcheck", "--type", kind), kinds))
         list(pool.map(lambda rung: sanitize("racecheck", "--type=q4_0,q6_K", *only(rung)), rungs))
     for tool, scope in (("memcheck", "every type"), ("racecheck", "q4_0 and q6_K")):
@@ -247,7 +249,7 @@ def checks(r: Runner) -> None:
 
 def cpu(r: Runner) -> None:
     """Two threads against a CPU build of llama.cpp: every rung on a layer, in each type."""
-    for kind in TWO_TYPES + K_QUANTS + OTHER_TYPES + FLOATS:
+    for kind in TWO_TYPES + K_QUANTS + OTHER_TYPES + LOW_BIT_TYPES + FLOATS:
         tuned = kind in TWO_TYPES + K_QUANTS
         with r.synth("llama-2-7b", kind, 1) as path:
             words = ["model", path] if tuned else ["token", path, *only("rows", "repack")]

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 import decode_tables
-from measure import FLOATS, K_QUANTS, OTHER_TYPES, SWITCHES, TWO_TYPES
+from measure import FLOATS, K_QUANTS, LOW_BIT_TYPES, OTHER_TYPES, SWITCHES, TWO_TYPES
 from runs import ROOT, Json, Table, code, kernels, load, pct, rows, token, total
 
 TABLES = {function.__name__: function for function in decode_tables.TABLES}
@@ -104,6 +104,12 @@ def types() -> Table:
             cells += [ours.pct, ours.times(token(name, *GGML))]
         name = f"zen4/type.{kind}"
         yield [*cells, token(name, *CPU_RUNGS).times(token(name, *GGML))]
+    for kind in LOW_BIT_TYPES:
+        if (ROOT / f"results/h100/type.{kind}.json").exists():
+            name = f"h100/type.{kind}"
+            ours = token(name, "relay")
+            times = ours.times(token(name, *GGML)) if rows(name, True, kernel="ggml") else ""
+            yield [kind, token(name, "teams").pct, ours.pct, times, "", "", ""]
 
 
 @table

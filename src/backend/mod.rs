@@ -82,6 +82,8 @@ pub enum Precision {
     Int8,
     /// Some product or sum is rounded to a 16-bit float.
     Half,
+    /// It may also round any x, in blocks of any length.
+    Unknown,
 }
 
 /// The refusal of a kernel that takes no batch.

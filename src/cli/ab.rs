@@ -8,12 +8,12 @@ use super::device::TargetArgs;
 use super::effort::{EffortArgs, percentage};
 use super::export::ExportArgs;
 use super::measure::export;
-use super::source::open_model;
+use super::source::{borrow_types, open_model};
 use super::{Status, Ui};
 use crate::backend::worker::External;
 use crate::decode::Build;
 use crate::model::{Catalogue, Model};
-use crate::quant::{FORMATS, Format};
+use crate::quant::{self, Format};
 use crate::record::{Answer, Generation};
 use crate::run::{self, Batches, DecodePlan, Effort, Filter, Plan, Setup};
 
@@ -40,8 +40,8 @@ pub struct Args {
     /// A model whose tensors and real decode to compare [default: Llama-3.1-8B's shapes in every type]
     model: Option<PathBuf>,
     /// Only these weight types
-    #[arg(long = "type", value_name = "T", value_delimiter = ',', value_parser = Format::by_name)]
-    types: Vec<&'static Format>,
+    #[arg(long = "type", value_name = "T", value_delimiter = ',')]
+    types: Vec<String>,
     /// Tokens to multiply at once, up to 32. Real decode takes the smallest
     #[arg(long, value_name = "LIST", default_value = "1-8")]
     batch: Batches,
@@ -67,19 +67,21 @@ pub(super) fn run(args: Args, ui: &Ui) -> Result<Status> {
     let exports = ExportArgs::data_only(args.csv, args.json);
     // Before a download, too, so that a bad output path does not cost one.
     exports.check(&[])?;
+    let builds = [("base", args.base_dir), ("new", args.new_dir)].map(|(label, folder)| Build {
+        label: label.into(),
+        folder,
+    });
+    borrow_types(builds.iter().rev().cloned(), ui)?;
+    let is_at_hand = |format: &&Format| args.model.is_some() || format.check_generator().is_ok();
     let formats = match args.types.is_empty() {
-        true => FORMATS.to_vec(),
-        false => args.types,
+        true => quant::formats().filter(is_at_hand).collect(),
+        false => Format::by_names(&args.types)?,
     };
     let model = match &args.model {
         Some(path) => open_model(path, ui)?,
         None => layer_shapes(&formats)?,
     };
     let exports = exports.check(&model.files)?;
-    let builds = [("base", args.base_dir), ("new", args.new_dir)].map(|(label, folder)| Build {
-        label: label.into(),
-        folder,
-    });
     let target = args.target.choose(ui)?;
     let external = |Build { label, folder }| External::Ggml { label, folder };
     let setup = Setup {

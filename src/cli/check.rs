@@ -9,6 +9,7 @@ use serde_json::json;
 
 use super::device::KernelArgs;
 use super::export::Sink;
+use super::source::borrow_types;
 use super::{Status, Ui};
 use crate::linux::require_memory;
 use crate::linux::signals::survive_lost_pages;
@@ -16,7 +17,7 @@ use crate::model::Model;
 use crate::observer::Observer;
 use crate::output::json;
 use crate::output::units::{self, counted};
-use crate::quant::{FORMATS, Format, Type};
+use crate::quant::{self, Format, Type};
 use crate::record::Weights;
 use crate::run::check::{self, CaseResult};
 use crate::run::{Batches, Filter, Harness, Setup};
@@ -32,8 +33,8 @@ use report::{LeftOut, Omission};
   qgemv check --cu mine.cu --kernel mine --case 'one-hot-*'")]
 pub struct Args {
     /// Weight types [default: all]
-    #[arg(long = "type", value_name = "T", value_delimiter = ',', value_parser = Format::by_name)]
-    types: Vec<&'static Format>,
+    #[arg(long = "type", value_name = "T", value_delimiter = ',')]
+    types: Vec<String>,
     /// Only cases whose name matches; repeatable
     #[arg(long, value_name = "GLOB")]
     case: Vec<String>,
@@ -54,6 +55,7 @@ pub struct Args {
 }
 
 pub(super) fn run(args: Args, ui: &Ui) -> Result<Status> {
+    borrow_types(args.kernels.builds(), ui)?;
     let model = args.model.as_deref().map(Model::open).transpose()?;
     let weights = units::weights(model.as_ref().map_or(Weights::Generated, |m| m.weights));
     survive_lost_pages();
@@ -119,8 +121,7 @@ pub(super) fn run(args: Args, ui: &Ui) -> Result<Status> {
 /// The types that a model's weights may have, and that have no decoder here.
 fn undecoded_types() -> Vec<&'static str> {
     const OF_ACTIVATIONS: [&str; 2] = ["q8_1", "q8_K"];
-    let types = (0..u8::MAX.into()).filter_map(Type::by_id);
-    let quantized = types.filter(|kind| kind.format.is_none() && kind.block_len > 1);
+    let quantized = Type::all().filter(|kind| kind.format.is_none() && kind.block_len > 1);
     (quantized
         .map(|kind| kind.name)
         .filter(|name| !OF_ACTIVATIONS.contains(name)))
@@ -130,9 +131,9 @@ fn undecoded_types() -> Vec<&'static str> {
 impl Args {
     fn cases(&self, model: Option<&Model>) -> Result<(Vec<Case>, LeftOut)> {
         let (mut all, mut left_out) = (Vec::new(), LeftOut::default());
-        let filter = Filter::new(&self.case)?;
+        let (filter, types) = (Filter::new(&self.case)?, Format::by_names(&self.types)?);
         let mut omit = |type_name: &str, case: &str, reason: String| {
-            let is_asked = self.types.is_empty() || self.types.iter().any(|t| t.name == type_name);
+            let is_asked = types.is_empty() || types.iter().any(|t| t.name == type_name);
             if is_asked && filter.passes(case) {
                 let (type_name, case) = (type_name.to_owned(), case.to_owned());
                 left_out.cases.push(Omission {
@@ -156,9 +157,17 @@ impl Args {
                     }
                 }
             }
-            None => all.extend(FORMATS.iter().flat_map(|format| cases(format))),
+            None => {
+                for format in quant::formats() {
+                    match format.check_generator() {
+                        Ok(()) => all.extend(cases(format)),
+                        Err(error) if types.contains(&format) => return Err(error),
+                        Err(error) => omit(format.name, "all", format!("{error:#}")),
+                    }
+                }
+            }
         }
-        all.retain(|case| self.types.is_empty() || self.types.contains(&case.format));
+        all.retain(|case| types.is_empty() || types.contains(&case.format));
         names.extend(all.iter().map(|case| case.name.as_str()));
         filter.require_matches("case", &names)?;
         all.retain(|case| {

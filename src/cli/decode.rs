@@ -7,7 +7,7 @@ use super::device::{TargetArgs, ggml_build};
 use super::effort::EffortArgs;
 use super::export::ExportArgs;
 use super::measure::measure_into;
-use super::source::ModelArgs;
+use super::source::{ModelArgs, borrow_types};
 use super::{Status, Ui};
 use crate::record::Generation;
 use crate::run::{self, Batches, DecodePlan};
@@ -46,6 +46,7 @@ pub struct Args {
 pub(super) fn run(args: Args, ui: &Ui) -> Result<Status> {
     // Before a download, too, so that a bad output path does not cost one.
     args.exports.check(&[])?;
+    borrow_types(args.ggml.iter().map(|text| ggml_build(text)), ui)?;
     let model = args.model.open(ui)?;
     let inputs = [&model.files, args.model.catalogue_files()].concat();
     let exports = args.exports.check(&inputs)?;

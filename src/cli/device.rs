@@ -163,6 +163,10 @@ impl KernelArgs {
         &self.cu
     }
 
+    pub(super) fn builds(&self) -> impl Iterator<Item = Build> {
+        self.ggml.iter().map(|text| ggml_build(text))
+    }
+
     /// The flags that make `setup` again, but for the choice of kernels.
     pub(super) fn repeat_flags(&self, setup: &Setup) -> Vec<String> {
         let mut flags = Vec::new();

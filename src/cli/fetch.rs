@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-use super::source::{CatalogueArgs, TypeArgs};
+use super::device::ggml_build;
+use super::source::{CatalogueArgs, TypeArgs, borrow_types};
 use super::{Status, Ui};
 use crate::destination::Destination;
 use crate::model::Model;
@@ -15,6 +16,7 @@ use crate::model::Model;
 Examples:
   qgemv fetch smollm2-135m --type q8_0
   qgemv fetch smollm2-1.7b --type q4_0 --layers 1 -o slice.gguf
+  qgemv fetch smollm2-1.7b --type iq3_s --layers 1 --ggml llama.cpp/build
   qgemv fetch OWNER/REPO:Q4_K_M
   qgemv fetch hf://OWNER/REPO/FILE.gguf --layers 2 -o slice.gguf
 
@@ -25,6 +27,9 @@ pub struct Args {
     name: String,
     #[command(flatten)]
     kind: TypeArgs,
+    /// A llama.cpp build, whose quantizer makes any --type of a checkpoint
+    #[arg(long, value_name = "[LABEL=]DIR")]
+    ggml: Option<String>,
     /// Keep only the first N layers, and the head
     #[arg(long, value_name = "N")]
     layers: Option<usize>,
@@ -37,6 +42,7 @@ pub struct Args {
 
 pub(super) fn run(args: Args, ui: &Ui) -> Result<Status> {
     let catalogue = args.catalogue.load()?;
+    borrow_types(args.ggml.as_deref().map(ggml_build), ui)?;
     let source = args.kind.source(&args.name, &catalogue)?;
     if let Some(path) = args.output {
         source.save(

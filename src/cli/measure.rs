@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use super::device::{DeviceArgs, KernelArgs};
 use super::effort::EffortArgs;
 use super::export::{ExportArgs, Exports};
-use super::source::ModelArgs;
+use super::source::{ModelArgs, borrow_types};
 use super::{Status, Ui};
 use crate::group::distinct;
 use crate::linux::signals::survive_lost_pages;
@@ -57,8 +57,7 @@ pub struct ShapeCommand {
         value_delimiter = ',',
         default_value = "q4_0"
     )]
-    #[arg(value_parser = Format::by_name)]
-    types: Vec<&'static Format>,
+    types: Vec<String>,
     /// Tokens to multiply at once, such as 1,2,4,8 or 1-8; up to 32 for ggml
     #[arg(long, value_name = "LIST", default_value = "1")]
     batch: Batches,
@@ -109,8 +108,7 @@ struct ModelFlags {
         value_delimiter = ',',
         help_heading = "Tensors"
     )]
-    #[arg(value_parser = Format::by_name)]
-    requantize: Vec<&'static Format>,
+    requantize: Vec<String>,
     /// Tokens to multiply at once, such as 1,2,4,8 or 1-8; up to 32 for ggml
     #[arg(
         long,
@@ -164,9 +162,11 @@ impl TokenCommand {
 
 impl ShapeCommand {
     pub(super) fn run(self, ui: &Ui) -> Result<Status> {
+        borrow_types(self.kernels.builds(), ui)?;
+        let formats = Format::by_names(&self.types)?;
         let plan = Plan {
             command: "shape",
-            models: vec![Model::generated(&self.shapes, &self.types)?],
+            models: vec![Model::generated(&self.shapes, &formats)?],
             batches: self.batch,
             each_tensor: true,
             hot: self.hot,
@@ -204,6 +204,8 @@ impl ModelFlags {
         let tensors = Filter::new(&self.tensor)?;
         // Before a download, too, so that a bad output path does not cost one.
         self.exports.check(&[])?;
+        borrow_types(self.kernels.builds(), ui)?;
+        let formats = distinct(Format::by_names(&self.requantize)?);
         let model = self.model.open(ui)?;
         let inputs = [
             &model.files,
@@ -211,7 +213,6 @@ impl ModelFlags {
             self.model.catalogue_files(),
         ]
         .concat();
-        let formats = distinct(self.requantize);
         let models = match formats.as_slice() {
             [] => vec![model],
             formats => formats

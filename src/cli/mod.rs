@@ -23,7 +23,9 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 
+use crate::backend::worker;
 use crate::observer::{Interrupted, Observer};
+use crate::quant::foreign;
 use ui::Ui;
 
 /// How a command ended; its value is the exit code.
@@ -88,6 +90,9 @@ enum Command {
         /// Holds a build's libllama, and not kernels
         #[arg(long)]
         decode: bool,
+        /// Holds a build's decoders and quantizers
+        #[arg(long)]
+        codec: bool,
     },
 }
 
@@ -97,7 +102,7 @@ pub fn main() -> ExitCode {
     let ui = Ui::new().expect("these signals can be caught");
     let result = dispatch(command, &ui);
     ui.clear();
-    let status = match result {
+    let status = match foreign::check_decoders().and(result) {
         Ok(status) => status,
         Err(error) if error.is::<Interrupted>() => Status::Interrupted,
         Err(error) => {
@@ -135,8 +140,9 @@ fn dispatch(command: Command, ui: &Ui) -> Result<Status> {
         Command::Synth(args) => synth::run(args, ui),
         Command::Compare(args) => compare::run(args, ui),
         Command::Report(args) => report::run(args, ui),
-        Command::Worker { decode: true } => crate::decode::serve().map(|()| Status::Fine),
-        Command::Worker { decode: false } => crate::backend::worker::serve().map(|()| Status::Fine),
+        Command::Worker { codec: true, .. } => worker::serve_codec().map(|()| Status::Fine),
+        Command::Worker { decode: true, .. } => crate::decode::serve().map(|()| Status::Fine),
+        Command::Worker { .. } => worker::serve().map(|()| Status::Fine),
     }
 }
 

@@ -5,8 +5,12 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail, ensure};
 
 use super::Ui;
+use crate::backend::worker;
+use crate::decode::Build;
 use crate::model::{Address, Catalogue, Model, WeightSource};
+use crate::observer::Observer;
 use crate::output::Table;
+use crate::quant::foreign;
 
 const DEFAULT_TYPE: &str = "q4_0";
 
@@ -43,6 +47,16 @@ impl ModelArgs {
     pub(super) fn catalogue_files(&self) -> &[PathBuf] {
         self.catalogue.files()
     }
+}
+
+/// Takes on the types and quantizers of these builds, before any type is looked up.
+pub(super) fn borrow_types(builds: impl IntoIterator<Item = Build>, ui: &Ui) -> Result<()> {
+    for Build { label, folder } in builds {
+        for warning in foreign::borrow(worker::lender(&label, &folder)?) {
+            ui.warn(&warning);
+        }
+    }
+    Ok(())
 }
 
 /// A model, for a command that has no flags to say more of it.

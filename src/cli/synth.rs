@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-use super::source::CatalogueArgs;
+use super::device::ggml_build;
+use super::source::{CatalogueArgs, borrow_types};
 use super::{Status, Ui};
 use crate::destination::Destination;
 use crate::model::{self, Layout, Mix};
@@ -23,7 +24,10 @@ pub struct Args {
     name: String,
     /// The type of every matrix, such as q8_0 or q6_K, or llama.cpp's mix q4_k_m or q5_k_m
     #[arg(long = "type", value_name = "TYPE", default_value = "q4_0")]
-    mix: Mix,
+    mix: String,
+    /// A llama.cpp build, for a --type that only it knows
+    #[arg(long, value_name = "[LABEL=]DIR")]
+    ggml: Option<String>,
     /// Keep only the first N layers, and the head
     #[arg(long, value_name = "N")]
     layers: Option<usize>,
@@ -38,10 +42,12 @@ pub struct Args {
 }
 
 pub(super) fn run(args: Args, ui: &Ui) -> Result<Status> {
+    borrow_types(args.ggml.as_deref().map(ggml_build), ui)?;
+    let mix: Mix = args.mix.parse()?;
     let catalogue = args.catalogue.load()?;
     let layout = Layout::new(catalogue.find(&args.name)?, args.layers)?;
     let destination = Destination::check(&args.output, args.catalogue.files())?;
-    model::synth(layout, args.mix, args.seed, &destination, ui)?;
+    model::synth(layout, mix, args.seed, &destination, ui)?;
     ui.clear();
     ui.tell(&format!(
         "Wrote {}, with generated weights",

@@ -1,5 +1,7 @@
 //! Models that no file holds: generated shapes, and another model's weights in a new type.
 
+use std::sync::Arc;
+
 use anyhow::{Context, Result, ensure};
 
 use super::{Model, Tensor};
@@ -40,7 +42,7 @@ impl Model {
         for tensor in model.tensors.iter_mut().filter(|tensor| tensor.gemv) {
             let weights = tensor.experts * tensor.rows * tensor.cols;
             tensor.type_name = format.name.into();
-            tensor.requantized = Some(format);
+            tensor.requantized = Some((format, Arc::default()));
             tensor.bytes = tensor.bytes.map(|_| format.row_bytes(weights) as u64);
         }
         Ok(model)
@@ -53,7 +55,8 @@ impl Product {
         let mut product = self.clone();
         if format != self.shape.format {
             product.shape = retyped(self.shape, format)?;
-            product.weights = format.convert(self.shape.format, &self.weights)?.into();
+            let blocks = format.convert(self.shape.format, &self.weights, self.shape.cols)?;
+            product.weights = blocks.into();
         }
         Ok(product)
     }
@@ -77,6 +80,7 @@ fn check(shape: &Shape) -> Result<()> {
         in_range(shape.rows) && in_range(shape.cols),
         "rows and K must be from 1 to {MAX_SIDE}"
     );
+    shape.format.check_generator()?;
     let bytes = retyped(*shape, shape.format)?.stored_bytes();
     let gib = bytes.div_ceil(1 << 30);
     ensure!(

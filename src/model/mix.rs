@@ -24,7 +24,11 @@ impl FromStr for Mix {
         Ok(match name.to_ascii_lowercase().as_str() {
             "q4_k_m" => Self::Medium(&Q4_K),
             "q5_k_m" => Self::Medium(&Q5_K),
-            _ => Self::Plain(Format::by_name(name)?),
+            _ => {
+                let format = Format::by_name(name)?;
+                format.check_generator()?;
+                Self::Plain(format)
+            }
         })
     }
 }

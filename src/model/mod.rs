@@ -18,8 +18,9 @@ mod tests;
 
 use std::ops::Range;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
+use crate::bytes::Bytes;
 use crate::matrix::{Link, Product, Shape};
 use crate::quant::Format;
 use crate::random::substream;
@@ -121,7 +122,8 @@ pub struct Tensor {
     shape: Result<Shape, String>,
     /// `None` for weights that are generated when they are used.
     data: Option<Extent>,
-    requantized: Option<&'static Format>,
+    /// The format to take it to, and its weights there if they took a build's quantizer.
+    requantized: Option<(&'static Format, Arc<OnceLock<Bytes>>)>,
 }
 
 impl Tensor {
@@ -146,7 +148,7 @@ impl Tensor {
     /// The tensor's product with a token, or why it cannot be measured.
     pub fn shape(&self) -> Result<Shape, String> {
         let shape = self.shape.clone()?;
-        let format = self.requantized.unwrap_or(shape.format);
+        let format = self.requantized.as_ref().map_or(shape.format, |own| own.0);
         derived::retyped(shape, format).map_err(|error| error.to_string())
     }
 
@@ -155,7 +157,7 @@ impl Tensor {
         self.data.is_none() || self.shape != self.shape()
     }
 
-    /// The product itself. Generated and requantized weights are made anew by each call.
+    /// The product itself. Generated weights, and those that qgemv quantizes, are made anew by each call.
     pub fn product(&self, seed: u64) -> Result<Product, String> {
         let shape = self.shape.clone()?;
         // A layer's tensors share a seed, and so their choice of experts.
@@ -165,8 +167,18 @@ impl Tensor {
             None => Product::generated(shape, seed),
         };
         product.place = role::place(&self.role);
-        let format = self.requantized.unwrap_or(shape.format);
-        product.converted(format).map_err(|error| error.to_string())
+        let Some((format, kept)) = &self.requantized else {
+            return Ok(product);
+        };
+        if let Some(weights) = kept.get() {
+            (product.shape, product.weights) = (self.shape()?, weights.clone());
+            return Ok(product);
+        }
+        product = (product.converted(format)).map_err(|error| format!("{error:#}"))?;
+        if format.lender().is_some() {
+            _ = kept.set(product.weights.clone());
+        }
+        Ok(product)
     }
 
     /// Whether this product shares its input with `previous`, which a token runs just before it.

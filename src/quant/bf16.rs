@@ -10,8 +10,8 @@ pub static BF16: Format = Format {
     id: 30,
     block_len: 1,
     block_bytes: 2,
-    decode,
-    generate: |rng, blocks| generate_floats(rng, blocks, 2, quantize),
+    decode: &decode,
+    generate: &|rng, blocks| generate_floats(rng, blocks, 2, quantize),
     quantize: Some(quantize),
 };
 

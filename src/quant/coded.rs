@@ -35,8 +35,8 @@ pub const fn format<C: Coded>(name: &'static str, id: u32) -> Format {
         id,
         block_len: C::LEN,
         block_bytes: C::BYTES,
-        decode: decode::<C>,
-        generate: |rng, blocks| {
+        decode: &decode::<C>,
+        generate: &|rng, blocks| {
             rng.fill(blocks);
             for block in blocks.chunks_exact_mut(C::BYTES) {
                 C::set_scales(rng, block);

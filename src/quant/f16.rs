@@ -11,8 +11,8 @@ pub static F16: Format = Format {
     id: 1,
     block_len: 1,
     block_bytes: 2,
-    decode,
-    generate: |rng, blocks| generate_floats(rng, blocks, 2, quantize),
+    decode: &decode,
+    generate: &|rng, blocks| generate_floats(rng, blocks, 2, quantize),
     quantize: Some(quantize),
 };
 

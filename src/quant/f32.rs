@@ -8,8 +8,8 @@ pub static F32: Format = Format {
     id: 0,
     block_len: 1,
     block_bytes: 4,
-    decode,
-    generate: |rng, blocks| generate_floats(rng, blocks, 4, quantize),
+    decode: &decode,
+    generate: &|rng, blocks| generate_floats(rng, blocks, 4, quantize),
     quantize: Some(quantize),
 };
 

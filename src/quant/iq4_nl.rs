@@ -8,8 +8,8 @@ pub static IQ4_NL: Format = Format {
     id: 20,
     block_len: 32,
     block_bytes: 18,
-    decode: |blocks, weights| decode_each(blocks, weights, decode),
-    generate: |rng, blocks| generate_each(rng, blocks, set_scales),
+    decode: &|blocks, weights| decode_each(blocks, weights, decode),
+    generate: &|rng, blocks| generate_each(rng, blocks, set_scales),
     quantize: None,
 };
 

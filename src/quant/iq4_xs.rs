@@ -10,8 +10,8 @@ pub static IQ4_XS: Format = Format {
     id: 23,
     block_len: 256,
     block_bytes: 136,
-    decode: |blocks, weights| decode_each(blocks, weights, decode),
-    generate: |rng, blocks| generate_each(rng, blocks, set_scales),
+    decode: &|blocks, weights| decode_each(blocks, weights, decode),
+    generate: &|rng, blocks| generate_each(rng, blocks, set_scales),
     quantize: None,
 };
 

@@ -5,6 +5,7 @@ mod block;
 mod coded;
 mod f16;
 mod f32;
+pub mod foreign;
 mod iq;
 mod iq4_nl;
 mod iq4_xs;
@@ -28,7 +29,7 @@ mod types;
 use std::fmt;
 use std::hash::{Hash, Hasher};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use fastrand::Rng;
 use rayon::prelude::*;
 
@@ -68,20 +69,25 @@ pub mod unpacked {
     pub use super::nvfp4::Nvfp4;
 }
 
-/// Every format that can be decoded, and so checked and measured.
+/// Every format that qgemv decodes itself, and has kernels for.
 pub static FORMATS: &[&Format] = &[
     &Q4_0, &Q4_1, &Q5_0, &Q5_1, &Q8_0, &Q2_K, &Q3_K, &Q4_K, &Q5_K, &Q6_K, &IQ4_NL, &IQ4_XS, &MXFP4,
     &F16, &BF16, &F32, &IQ1_S, &IQ1_M, &IQ2_XXS, &IQ2_XS, &IQ2_S, &IQ3_XXS, &IQ3_S, &TQ1_0, &TQ2_0,
     &NVFP4, &Q1_0, &Q2_0,
 ];
 
+/// [`FORMATS`], and those that a user's build decodes.
+pub fn formats() -> impl Iterator<Item = &'static Format> {
+    Type::all().filter_map(|kind| kind.format)
+}
+
 /// The formats that weights can be quantized to.
 pub fn quantizable() -> impl Iterator<Item = &'static Format> {
-    FORMATS
-        .iter()
-        .copied()
-        .filter(|format| format.quantize.is_some())
+    formats().filter(|format| format.quantize.is_some() || format.lender().is_some())
 }
+
+type Decode = dyn Fn(&[u8], &mut [f32]) + Sync;
+type Generate = dyn Fn(&mut Draws, &mut [u8]) + Sync;
 
 /// Turns weights into whole blocks.
 type Quantize = fn(&[f32], &mut [u8]);
@@ -96,9 +102,9 @@ pub struct Format {
     pub block_len: usize,
     pub block_bytes: usize,
     /// Decodes whole blocks into their weights.
-    decode: fn(&[u8], &mut [f32]),
+    decode: &'static Decode,
     /// Fills whole blocks with weights that resemble trained ones.
-    generate: fn(&mut Draws, &mut [u8]),
+    generate: &'static Generate,
     /// Gives the blocks that `llama-quantize` does.
     quantize: Option<Quantize>,
 }
@@ -106,18 +112,39 @@ pub struct Format {
 impl Format {
     /// Finds a format by its name, in any letter case.
     pub fn by_name(name: &str) -> Result<&'static Self> {
-        let mut formats = FORMATS.iter().copied();
-        formats
-            .find(|format| format.name.eq_ignore_ascii_case(name))
-            .ok_or_else(|| {
-                let names: Vec<_> = FORMATS.iter().map(|format| format.name).collect();
-                let hint = suggest::nearest(name, names.iter().copied());
-                let cause = match types::is_undecoded(name) {
-                    true => format!("qgemv can count the bytes of {name}, but not decode it"),
-                    false => format!("unknown type {name:?}{hint}"),
-                };
-                anyhow!("{cause}\nThe types are {}", names.join(", "))
-            })
+        let kind = Type::all().find(|kind| kind.name.eq_ignore_ascii_case(name));
+        kind.and_then(|kind| kind.format).ok_or_else(|| {
+            let names: Vec<_> = formats().map(|format| format.name).collect();
+            let hint = suggest::nearest(name, names.iter().copied());
+            let cause = match kind {
+                Some(_) => format!("qgemv can count the bytes of {name}, but not decode it"),
+                None => format!("unknown type {name:?}{hint}"),
+            };
+            anyhow!("{cause}\nThe types are {}", names.join(", "))
+        })
+    }
+
+    pub fn by_names(names: &[String]) -> Result<Vec<&'static Self>> {
+        names.iter().map(|name| Self::by_name(name)).collect()
+    }
+
+    /// Whether only a user's build knows it.
+    pub fn is_foreign(&self) -> bool {
+        !FORMATS.contains(&self)
+    }
+
+    /// The build that does for this format what qgemv cannot: quantize, or decode too.
+    pub fn lender(&self) -> Option<&'static foreign::Lender> {
+        foreign::lender(self.id).filter(|_| self.quantize.is_none())
+    }
+
+    /// What a result must say of its reference, if that is not qgemv's.
+    pub fn reference_note(&self) -> Option<String> {
+        let label = &self.is_foreign().then(|| self.lender())??.label;
+        Some(format!(
+            "the reference for {} is {label}'s own decoder",
+            self.name
+        ))
     }
 
     /// Bytes of `cols` weights, which must be whole blocks.
@@ -146,42 +173,58 @@ impl Format {
         });
     }
 
+    /// Makes sure that weights can be generated in this format.
+    pub fn check_generator(&self) -> Result<()> {
+        if self.is_foreign() {
+            foreign::sample_blocks(self)?;
+        }
+        Ok(())
+    }
+
     /// Makes sure that weights can be quantized to this format.
     pub fn check_quantizer(&self) -> Result<()> {
-        self.quantizer().map(drop)
-    }
-
-    /// `blocks` of the format `from`, quantized to this one. They must be whole blocks of both.
-    pub fn convert(&self, from: &Format, blocks: &[u8]) -> Result<Vec<u8>> {
-        /// Weights that stay in the first cache between the two steps.
-        const BATCH: usize = 4096;
-        let quantize = self.quantizer()?;
-        let count = |blocks: &[u8]| blocks.len() / from.block_bytes * from.block_len;
-        assert!(count(blocks).is_multiple_of(self.block_len));
-        let mut converted = vec![0; self.row_bytes(count(blocks))];
-        let batches = converted
-            .par_chunks_mut(self.row_bytes(BATCH))
-            .zip(blocks.par_chunks(from.row_bytes(BATCH)));
-        batches.for_each_init(
-            || vec![0.0; BATCH],
-            |weights, (converted, blocks)| {
-                let weights = &mut weights[..count(blocks)];
-                from.decode(blocks, weights);
-                quantize(weights, converted);
-            },
+        let names: Vec<_> = quantizable().map(|format| format.name).collect();
+        ensure!(
+            names.contains(&self.name),
+            "qgemv cannot quantize to {}, only to {}; --ggml adds each type of that build",
+            self.name,
+            names.join(", ")
         );
-        Ok(converted)
+        Ok(())
     }
 
-    fn quantizer(&self) -> Result<Quantize> {
-        self.quantize.ok_or_else(|| {
-            let names: Vec<_> = quantizable().map(|format| format.name).collect();
-            anyhow!(
-                "qgemv cannot quantize to {}, only to {}",
-                self.name,
-                names.join(", ")
-            )
-        })
+    /// `blocks` of the format `from`, quantized to this one. They are rows of `cols` weights, which
+    /// must be whole blocks of both.
+    pub fn convert(&self, from: &Format, blocks: &[u8], cols: usize) -> Result<Vec<u8>> {
+        self.check_quantizer()?;
+        assert!(cols.is_multiple_of(self.block_len));
+        let decoded = |blocks: &[u8], weights: &mut Vec<f32>| {
+            weights.resize(blocks.len() / from.block_bytes * from.block_len, 0.0);
+            from.decode(blocks, weights);
+        };
+        let rows = blocks.len() / from.row_bytes(cols);
+        let mut converted = vec![0; rows * self.row_bytes(cols)];
+        if let Some(quantize) = self.quantize {
+            let rows = converted.par_chunks_mut(self.row_bytes(cols));
+            let rows = rows.zip(blocks.par_chunks(from.row_bytes(cols)));
+            rows.for_each_init(Vec::new, |weights, (converted, blocks)| {
+                decoded(blocks, weights);
+                quantize(weights, converted);
+            });
+        } else if let Some(lender) = self.lender() {
+            /// Enough for all of the worker's threads.
+            const ROWS: usize = 256;
+            let (mut weights, label, name) = (Vec::new(), &lender.label, self.name);
+            let pieces = converted.chunks_mut(ROWS * self.row_bytes(cols));
+            for (converted, blocks) in pieces.zip(blocks.chunks(ROWS * from.row_bytes(cols))) {
+                decoded(blocks, &mut weights);
+                let piece = lender.codec.quantize(self.id, cols, &weights);
+                let piece = piece.with_context(|| format!("{label} cannot quantize to {name}"))?;
+                ensure!(piece.len() == converted.len(), "{label} has changed");
+                converted.copy_from_slice(&piece);
+            }
+        }
+        Ok(converted)
     }
 }
 
@@ -205,17 +248,40 @@ impl fmt::Debug for Format {
     }
 }
 
-/// Serializes a format as its name.
+/// Serializes a format as its name. One that only a build knows takes its sizes along.
 pub mod by_name {
-    use serde::{Deserialize, Deserializer, Serializer, de::Error};
+    use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error};
 
     use super::Format;
+    use super::foreign::{Listed, adopt};
+
+    #[derive(Serialize, Deserialize)]
+    #[serde(untagged)]
+    enum Written {
+        Name(String),
+        Foreign(Listed),
+    }
 
     pub fn serialize<S: Serializer>(format: &Format, to: S) -> Result<S::Ok, S::Error> {
-        to.serialize_str(format.name)
+        let name = format.name.to_owned();
+        let written = match format.is_foreign() {
+            false => Written::Name(name),
+            true => Written::Foreign(Listed {
+                id: format.id,
+                name,
+                block_len: format.block_len,
+                block_bytes: format.block_bytes,
+                has_decoder: true,
+            }),
+        };
+        written.serialize(to)
     }
 
     pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<&'static Format, D::Error> {
-        Format::by_name(&String::deserialize(from)?).map_err(D::Error::custom)
+        match Written::deserialize(from)? {
+            Written::Name(name) => Format::by_name(&name),
+            Written::Foreign(listed) => Format::by_name(adopt(&listed).name),
+        }
+        .map_err(D::Error::custom)
     }
 }

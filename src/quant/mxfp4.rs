@@ -8,8 +8,8 @@ pub static MXFP4: Format = Format {
     id: 39,
     block_len: 32,
     block_bytes: 17,
-    decode: |blocks, weights| decode_each(blocks, weights, decode),
-    generate: |rng, blocks| generate_each(rng, blocks, set_scales),
+    decode: &|blocks, weights| decode_each(blocks, weights, decode),
+    generate: &|rng, blocks| generate_each(rng, blocks, set_scales),
     quantize: None,
 };
 

@@ -9,8 +9,8 @@ pub static Q2_K: Format = Format {
     id: 10,
     block_len: 256,
     block_bytes: 84,
-    decode: |blocks, weights| decode_each(blocks, weights, decode),
-    generate: |rng, blocks| generate_each(rng, blocks, set_scales),
+    decode: &|blocks, weights| decode_each(blocks, weights, decode),
+    generate: &|rng, blocks| generate_each(rng, blocks, set_scales),
     quantize: None,
 };
 

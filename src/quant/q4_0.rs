@@ -12,8 +12,8 @@ pub static Q4_0: Format = Format {
     id: 2,
     block_len: 32,
     block_bytes: 18,
-    decode: |blocks, weights| decode_each(blocks, weights, decode),
-    generate: |rng, blocks| generate_each(rng, blocks, set_scales),
+    decode: &|blocks, weights| decode_each(blocks, weights, decode),
+    generate: &|rng, blocks| generate_each(rng, blocks, set_scales),
     quantize: Some(|weights, blocks| quantize_each(weights, blocks, quantize)),
 };
 

@@ -10,8 +10,8 @@ pub static Q4_1: Format = Format {
     id: 3,
     block_len: 32,
     block_bytes: 20,
-    decode: |blocks, weights| decode_each(blocks, weights, decode),
-    generate: |rng, blocks| generate_each(rng, blocks, set_scales),
+    decode: &|blocks, weights| decode_each(blocks, weights, decode),
+    generate: &|rng, blocks| generate_each(rng, blocks, set_scales),
     quantize: None,
 };
 

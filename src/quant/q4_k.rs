@@ -9,8 +9,8 @@ pub static Q4_K: Format = Format {
     id: 12,
     block_len: 256,
     block_bytes: 144,
-    decode: |blocks, weights| decode_each(blocks, weights, decode),
-    generate: |rng, blocks| generate_each(rng, blocks, set_scales),
+    decode: &|blocks, weights| decode_each(blocks, weights, decode),
+    generate: &|rng, blocks| generate_each(rng, blocks, set_scales),
     quantize: None,
 };
 

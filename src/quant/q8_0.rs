@@ -11,8 +11,8 @@ pub static Q8_0: Format = Format {
     id: 8,
     block_len: 32,
     block_bytes: 34,
-    decode: |blocks, weights| decode_each(blocks, weights, decode),
-    generate: |rng, blocks| generate_each(rng, blocks, set_scales),
+    decode: &|blocks, weights| decode_each(blocks, weights, decode),
+    generate: &|rng, blocks| generate_each(rng, blocks, set_scales),
     quantize: Some(|weights, blocks| quantize_each(weights, blocks, quantize)),
 };
 

@@ -62,7 +62,9 @@ fn decoded(format: &Format, blocks: &[u8]) -> Vec<f32> {
 }
 
 fn quantized(format: &Format, weights: &[f32]) -> Vec<u8> {
-    format.convert(&F32, bytemuck::cast_slice(weights)).unwrap()
+    format
+        .convert(&F32, bytemuck::cast_slice(weights), 32)
+        .unwrap()
 }
 
 fn hash_without_nans(mut weights: Vec<f32>) -> u64 {

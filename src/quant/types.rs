@@ -13,17 +13,11 @@ const UNDECODED: &[(u32, &str, usize, usize)] = &[
     (28, "f64", 1, 8),
 ];
 
-/// Whether `name` is that of one of ggml's types that has no decoder here.
-pub(super) fn is_undecoded(name: &str) -> bool {
-    UNDECODED
-        .iter()
-        .any(|entry| entry.1.eq_ignore_ascii_case(name))
-}
-
 /// A value of `enum ggml_type`.
 #[derive(Clone, Copy)]
 pub struct Type {
     pub name: &'static str,
+    pub id: u32,
     pub block_len: usize,
     pub block_bytes: usize,
     /// `None` if there is no decoder.
@@ -31,21 +25,27 @@ pub struct Type {
 }
 
 impl Type {
-    pub fn by_id(id: u32) -> Option<Self> {
-        if let Some(&format) = FORMATS.iter().find(|format| format.id == id) {
-            return Some(Self {
-                name: format.name,
-                block_len: format.block_len,
-                block_bytes: format.block_bytes,
-                format: Some(format),
-            });
-        }
-        let &(_, name, block_len, block_bytes) = UNDECODED.iter().find(|entry| entry.0 == id)?;
-        Some(Self {
+    pub(super) fn built_in() -> impl Iterator<Item = Self> {
+        let undecoded = |&(id, name, block_len, block_bytes)| Self {
             name,
+            id,
             block_len,
             block_bytes,
             format: None,
-        })
+        };
+        let decoded = FORMATS.iter().map(|format| format.kind());
+        decoded.chain(UNDECODED.iter().map(undecoded))
+    }
+}
+
+impl Format {
+    pub fn kind(&'static self) -> Type {
+        Type {
+            name: self.name,
+            id: self.id,
+            block_len: self.block_len,
+            block_bytes: self.block_bytes,
+            format: Some(self),
+        }
     }
 }

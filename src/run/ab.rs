@@ -65,9 +65,11 @@ pub fn ab(
     let (roof, _) = RoofMonitor::measure(&harness, &mut log)?;
     log.run.roofs.push(roof);
     for tensor in &gemvs {
-        if let Err(why) = tensor.shape() {
-            log.warn(format!("{} is left out: {why}", tensor.type_name));
-        }
+        let warning = match tensor.shape() {
+            Ok(shape) => shape.format.reference_note(),
+            Err(why) => Some(format!("{} is left out: {why}", tensor.type_name)),
+        };
+        warning.into_iter().for_each(|warning| log.warn(warning));
     }
     compare(&harness, plan, &types, began, &mut log);
     log.note_device_state(&harness);

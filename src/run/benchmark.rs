@@ -7,6 +7,7 @@ use super::candidate::{Candidate, Prepared, TOO_EARLY, outcome_of, prepare, prep
 use super::energy::{Meter, NO_ENERGY};
 use super::roof::RoofMonitor;
 use crate::backend::{Job, Timed, Workload};
+use crate::group::distinct;
 use crate::measure::{Calibrated, Policy};
 use crate::paired::{Sampler, Samples};
 use crate::record::{Cache, Outcome, Rate, Timing};
@@ -221,12 +222,19 @@ impl Benchmark<'_> {
             references: self.references.iter().map(|each| each.get(input)).collect(),
         };
         judge(&output, &task).map_err(|fault| {
-            let what = reword(fault.what);
+            let notes = [reword(fault.what)]
+                .into_iter()
+                .chain(self.reference_notes());
+            let what = Vec::from_iter(notes).join("; ");
             Outcome::Wrong(match self.names.get(fault.product) {
                 Some(name) => format!("{name}: {what}"),
                 None => what,
             })
         })
+    }
+
+    fn reference_notes(&self) -> Vec<String> {
+        distinct((self.job.shapes()).filter_map(|shape| shape.format.reference_note()))
     }
 
     fn finish(
@@ -245,7 +253,8 @@ impl Benchmark<'_> {
         let notes = [(above_roof, ABOVE_ROOF), (from_idle, FROM_IDLE)];
         let notes = notes
             .into_iter()
-            .filter_map(|(due, note)| due.then_some(note));
+            .filter_map(|(due, note)| due.then_some(note.to_owned()))
+            .chain(self.reference_notes());
         Ok(Timing {
             us: time.median,
             us_low: time.low,

@@ -131,7 +131,7 @@ impl<'a> Checker<'a> {
         let (products, steps) = (&self.job.products, self.job.steps(&candidate.fusions));
         // ggml's GELU has 11 bits: a table of f16 on a CPU, and the fast tanh on CUDA.
         if kernel.build.is_some() && steps.iter().any(|step| step.gate == Some(Gate::Gelu)) {
-            candidate.precisions.fill(Precision::Half);
+            (candidate.precisions.iter_mut()).for_each(|own| *own = Precision::Half.max(*own));
         }
         // In a second pass, a launch that ran too early would find the right x left by the first.
         workload.set_passes(1).map_err(outcome_of)?;

@@ -242,6 +242,8 @@ pub fn cases(format: &'static Format) -> Vec<Case> {
 
     // The first case again, for results that depend on what ran before.
     cases.push(case("last", 129, 1024, once()));
+    // A user's own type may have blocks of any length.
+    cases.retain(|case| case.shape.cols.is_multiple_of(format.block_len));
     cases
 }
 

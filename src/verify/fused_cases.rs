@@ -115,8 +115,14 @@ pub fn all(format: &'static Format) -> Vec<(String, Piece)> {
         let named = |(name, piece)| (format!("{family}-{name}"), piece);
         all.extend(pieces.into_iter().map(named));
     };
-    add("fused", dense(format));
-    add("fused", experts(format));
+    if 256_usize.is_multiple_of(format.block_len) {
+        add("fused", dense(format));
+        add("fused", experts(format));
+    }
+    // The rest need weights of a chosen spread, or kernels of ours.
+    if format.is_foreign() {
+        return all;
+    }
     if format == &Q4_0 || format == &Q8_0 {
         add("fused", waves(format));
     }

@@ -49,7 +49,7 @@ impl Wanted {
             (Precision::F32, _) | (Precision::Int8, true) => (2e-6, 2e-7, NMSE_F32),
             (Precision::Int8, false) => (2e-6, ROUNDED_X, NMSE_ROUNDED),
             (Precision::Half, true) => (2e-3, 2e-4, NMSE_ROUNDED),
-            (Precision::Half, false) => (2e-3, ROUNDED_X, NMSE_ROUNDED),
+            (Precision::Half, false) | (Precision::Unknown, _) => (2e-3, ROUNDED_X, NMSE_ROUNDED),
         };
         let interval = |row: &Expected| {
             let (magnitude, envelope) = (f64::from(row.magnitude), f64::from(row.envelope));

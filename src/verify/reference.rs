@@ -31,7 +31,12 @@ impl Reference {
     /// One reference for each x, decoding the weights once.
     pub fn of(product: &Product, xs: &[&[f32]]) -> Vec<Self> {
         let shape = product.shape;
-        let span = shape.format.block_len.max(STRETCH);
+        let least = if shape.format.is_foreign() {
+            256
+        } else {
+            STRETCH
+        };
+        let span = shape.format.block_len.next_multiple_of(least);
         let y = vec![Expected::default(); shape.y_len()];
         let mut references = vec![Self { y }; xs.len()];
         for (matrix, slots) in product.matrices() {

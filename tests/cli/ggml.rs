@@ -2,6 +2,7 @@
 
 mod ab;
 mod faults;
+mod foreign;
 mod loading;
 mod real;
 mod real_decode;

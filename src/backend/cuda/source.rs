@@ -256,7 +256,10 @@ impl KernelFile {
     /// Why the kernel cannot run `format` with these code paths, if it cannot.
     pub fn unsupported_reason(&self, format: &Format, arch: Architecture) -> Option<String> {
         if !self.types.iter().any(|name| name == format.name) {
-            return Some(format!("only for {}", self.types.join(", ")));
+            return Some(match format.is_foreign() {
+                true => format!("no code for {}", format.name),
+                false => format!("only for {}", self.types.join(", ")),
+            });
         }
         (arch.paths < self.needs).then(|| format!("needs sm_{}", self.needs))
     }

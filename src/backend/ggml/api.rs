@@ -67,9 +67,6 @@ macro_rules! api {
 
 api! {
     fn log_set(Logger, *mut c_void);
-    fn type_name(u32) -> *const c_char;
-    fn type_size(u32) -> usize;
-    fn blck_size(u32) -> i64;
 
     fn init(InitParams) -> Handle;
     fn free(Handle);

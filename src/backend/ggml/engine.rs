@@ -9,6 +9,7 @@ use super::api::{Api, Handle, STATUS_SUCCESS, Tensor};
 use super::library::{Libraries, text};
 use super::log;
 use super::tensor::{Buffer, Context, Storage};
+use super::types::Types;
 use crate::backend::{Target, Unsupported};
 use crate::matrix::Shape;
 use crate::quant::Format;
@@ -18,6 +19,7 @@ pub struct Engine {
     pub libraries: Libraries,
     /// Holds tensors in ggml's own layout.
     pub plain: Storage,
+    types: Types,
     registry: Handle,
     pub device: Handle,
 }
@@ -51,6 +53,7 @@ impl Engine {
         let on_host = target.threads().is_some();
         Ok(Self {
             api,
+            types: Types::read(libraries.base)?,
             libraries,
             plain: Storage { raw, on_host },
             registry,
@@ -135,26 +138,23 @@ impl Engine {
     }
 
     /// Refuses a type that this build lacks, or whose number a fork has given to another.
-    pub fn knows(&self, format: &Format) -> Result<()> {
-        let (api, id) = (self.api, format.id);
-        let decoder = format!("dequantize_row_{}", format.name);
-        // SAFETY: a build that is older than a type is asked no more than its name, "NONE". From
-        // number 40 on it may read past its table even for that, so it must have the decoder first.
-        let same = unsafe {
-            (id < 40 || self.libraries.base.function::<fn()>(&decoder).is_ok())
-                && text((api.type_name)(id))
-                    .is_some_and(|name| name.eq_ignore_ascii_case(format.name))
-                && (api.blck_size)(id) == format.block_len as i64
-                && (api.type_size)(id) == format.block_bytes
+    pub fn knows(&self, format: &'static Format) -> Result<()> {
+        let (id, name) = (format.id, format.name);
+        let lack = match self.types.listed().find(|listed| listed.id == id) {
+            None => Some(format!("has no type {id}, {name}")),
+            Some(listed) => listed.difference(format.kind()),
         };
-        let name = format.name;
-        ensure!(
-            same,
-            Unsupported(format!(
-                "this ggml's type {id} is not {name} as files hold it"
-            ))
-        );
-        Ok(())
+        // The CPU back end claims any type, and then calls its dot product, even a null one.
+        type Get = unsafe extern "C" fn(u32) -> *const [usize; 2];
+        // SAFETY: ggml-cpu.h declares it so, the id is in the table, and `vec_dot` comes second.
+        let lacks_dot = || unsafe {
+            let get = (self.libraries.backend).function::<Get>("ggml_get_type_traits_cpu");
+            format.is_foreign() && self.plain.on_host && get.is_ok_and(|get| (*get(id))[1] == 0)
+        };
+        let lack = lack.or_else(|| lacks_dot().then(|| format!("has no vec_dot for {name}")));
+        lack.map_or(Ok(()), |lack| {
+            bail!(Unsupported(format!("this ggml {lack}")))
+        })
     }
 
     /// The device's free bytes, and all of them.

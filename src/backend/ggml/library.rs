@@ -93,6 +93,12 @@ impl Libraries {
         })
     }
 
+    /// Loads only the libggml-base of the build in `root`, and says where that is.
+    pub fn base(root: &Path) -> Result<(Library, PathBuf)> {
+        let path = Build::find(root)?.base;
+        Ok((Library::open(&path)?, path))
+    }
+
     /// Loads the libllama of the build in `root`, whose base and CPU back end are loaded.
     pub fn llama(root: &Path) -> Result<Library> {
         let build = Build::find(root)?;

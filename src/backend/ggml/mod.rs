@@ -19,6 +19,7 @@ mod shared;
 mod staged;
 mod tensor;
 mod threads;
+mod types;
 mod vectors;
 mod weights;
 mod workload;
@@ -47,6 +48,7 @@ pub use engine::Engine;
 pub use library::{Libraries, Library, text};
 pub use peer::{Seen, describe as describe_peer};
 pub use threads::Threads;
+pub use types::Types;
 
 /// Loads the build in `folder` into this process. `cache_bytes` is the last cache of `target`.
 pub fn open(

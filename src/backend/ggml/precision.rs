@@ -11,6 +11,11 @@ pub fn of(shape: Shape, on_cuda: bool) -> Precision {
     // Its matrix kernel holds scales in f16. On some cards experts go there from 5 tokens up.
     let matrix_kernel = shape.batch > if shape.is_routed() { 4 } else { 8 };
     match shape.format.name {
+        // Stock ggml has no such kernel, so this one is the user's own.
+        _ if shape.format.is_foreign() => Precision::Unknown,
+        "tq1_0" | "tq2_0" if on_cuda => Precision::Unknown,
+        // On some cards these go to the matrix kernel from 2 tokens up, and it rounds their scales.
+        "q2_K" | "q4_K" | "q5_K" | "iq1_s" if on_cuda && shape.batch > 1 => Precision::Half,
         "f32" | "bf16" if on_cuda && tensor_cores => Precision::Half,
         "f32" => Precision::F32,
         "bf16" if on_cuda => Precision::F32,

@@ -3,6 +3,7 @@
 //! The parent holds a [`Backend`] that forwards each call; the child holds the real one. Any fault
 //! ends the child, and the next call starts another and stages the surviving workloads again.
 
+mod codec;
 mod parent;
 mod process;
 mod protocol;
@@ -21,6 +22,7 @@ use self::proxy::Proxy;
 use self::session::Session;
 use super::{Backend, Target};
 
+pub use codec::{lender, serve_codec};
 pub use parent::Parent;
 pub use process::Process;
 pub use server::serve;

@@ -38,6 +38,14 @@ impl Parent {
         wire::send(&self.0, &result.map_err(WorkerError::from), &[])
     }
 
+    /// Replies with a blob alone.
+    pub fn reply_with_blob<T: bytemuck::Pod>(&self, result: Result<Vec<T>>) -> io::Result<()> {
+        match result {
+            Ok(list) => wire::send(&self.0, &Reply::Ok(()), &[bytemuck::cast_slice(&list)]),
+            Err(error) => self.reply::<()>(Err(error)),
+        }
+    }
+
     /// Replies with a value, and a blob for each list of floats.
     pub fn reply_with_floats<T: Serialize>(
         &self,

@@ -41,6 +41,9 @@ pub fn text(
             .map(|line| format!("- {}\n", printable(line)));
         paragraphs.push(format!("Left out:\n{}", lines.collect::<String>()));
     }
+    let formats = distinct(results.iter().map(|result| result.format));
+    let notes = formats.iter().filter_map(|format| format.reference_note());
+    paragraphs.extend(notes.map(|note| printable(&format!("Note: {note}.")) + "\n"));
     // Others' kernels may fail the extreme cases, which is news only if nothing else was asked for.
     let all_extreme = results.iter().all(|result| result.extreme);
     let faults = results
@@ -197,10 +200,12 @@ fn describe(faults: &[&CaseResult], results: &[CaseResult], flags: &[String]) ->
 
 /// One kernel on one case, as an item of the JSON's `results`.
 pub fn result_json(result: &CaseResult, threads: Option<usize>) -> Value {
+    let own = Some(note(result).to_owned()).filter(|note| !note.is_empty());
+    let note = Vec::from_iter(own.into_iter().chain(result.format.reference_note())).join("; ");
     json!({
         "kernel": result.kernel.name, "type": result.format.name, "case": result.case,
         "batch": result.batch, "threads": threads, "extreme": result.extreme,
-        "status": status(result), "fatal": result.is_fatal(), "note": note(result),
+        "status": status(result), "fatal": result.is_fatal(), "note": note,
     })
 }
 

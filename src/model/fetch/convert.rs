@@ -9,7 +9,7 @@ use crate::destination::Destination;
 use crate::model::gguf::{self, Planned};
 use crate::model::{Layout, role};
 use crate::observer::{Interrupted, Observer, Unit};
-use crate::quant::{F16, Format, Q4_0, Q8_0};
+use crate::quant::{F16, Format, Q8_0};
 
 /// About as many weights as are converted before they are written.
 const PIECE_WEIGHTS: usize = 1 << 23;
@@ -39,8 +39,8 @@ pub fn convert(
     destination: &Destination,
     observer: &dyn Observer,
 ) -> Result<()> {
-    // llama-quantize never leaves a head in q4_0. It takes q8_0 too, or q6_K where K allows.
-    let head = if format == &Q4_0 { &Q8_0 } else { format };
+    // llama-quantize keeps a head in more bits: q8_0 too, or q6_K or q5_K where K allows.
+    let head = if format.block_len > 1 { &Q8_0 } else { format };
     let head_role = if layout.model.tied {
         role::EMBEDDING
     } else {
@@ -124,9 +124,9 @@ fn write_tensor(
         let piece = rows.concat();
         // llama-quantize reads an F16 file, and that rounding changes the smallest weights.
         let blocks = if to.block_len > 1 {
-            to.convert(&F16, &F16.convert(from, &piece)?)?
+            to.convert(&F16, &F16.convert(from, &piece, cols)?, cols)?
         } else {
-            to.convert(from, &piece)?
+            to.convert(from, &piece, cols)?
         };
         out.write_all(&blocks)?;
         observer.advance(blocks.len() as u64);

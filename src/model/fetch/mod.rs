@@ -55,7 +55,8 @@ impl<'a> WeightSource<'a> {
             ),
             _ => bail!(
                 "{name} is not available as {kind}, only as {types}\n\
-                 `qgemv synth` writes other types with generated weights"
+                 --ggml quantizes a checkpoint to any type of that build, and `qgemv synth` \
+                 writes any with generated weights"
             ),
         }
     }
@@ -87,6 +88,11 @@ impl<'a> WeightSource<'a> {
         // A user's catalogue can give a known name other shapes or another source.
         let mut identity = DefaultHasher::new();
         (env!("CARGO_PKG_VERSION"), format!("{self:?}")).hash(&mut identity);
+        if let Self::Checkpoint { format, .. } = self
+            && let Some(lender) = format.lender()
+        {
+            lender.identity.hash(&mut identity);
+        }
         let slice = layers.map_or(String::new(), |layers| format!(".{layers}-layers"));
         let path = cache_folder()?.join(format!(
             "{stem}{slice}.{:08x}.gguf",

@@ -38,9 +38,12 @@ fn a_build_that_is_wrong_at_one_batch_fails_the_check() {
 
 #[test]
 fn bad_input_is_refused_before_anything_is_measured() {
-    let folder = Workspace::with_model("q4_0");
+    let (folder, stub) = (Workspace::with_model("q4_0"), Stub::new("1"));
+    for name in ["a", "b"] {
+        std::os::unix::fs::symlink(stub.folder(), folder.path(name)).unwrap();
+    }
     for (line, cause) in [
-        ("ab old new --threads 1", "cannot open the ggml folder old"),
+        ("ab old new --threads 1", "cannot open the ggml folder new"),
         ("ab a b --time 0", "above 0"),
         ("ab a b --fail-slower nan", "not negative"),
         ("ab a b --batch 0-8", "from 1 to 32"),

@@ -2,6 +2,7 @@
 //
 // STUB_FAULT names a fault. It strikes only weights in the repacking buffer, so that the plain
 // kernel in the same process is an innocent neighbour. STUB_LOG gets a line for each event.
+// The version "fork" has more types.
 #include <signal.h>
 #include <stdbool.h>
 #include <stdint.h>
@@ -14,7 +15,7 @@
 #define VERSION "stub"
 #endif
 
-enum { Q8_0 = 8, BLOCK_LEN = 32, BLOCK_BYTES = 34 };
+enum { Q4_0 = 2, Q8_0 = 8, MINE = 60, DOTLESS, RAW, TYPES };
 
 typedef struct { bool repacks; } storage;
 typedef struct { storage *storage; char *data; } buffer;
@@ -51,20 +52,58 @@ static float scale(const char *block) {
     return (bits >> 15 ? -size : size) / (1 << 24);
 }
 
+// MINE, DOTLESS and RAW are q8_0 in blocks of 48.
+static void decode(const char *block, float *to, int64_t count) {
+    if (getenv("STUB_FAULT") && !strcmp(getenv("STUB_FAULT"), "decoder")) fail_assertion();
+    for (int64_t i = 0; i < count; i++) to[i] = scale(block + i / 48 * 50) * (int8_t)block[i / 48 * 50 + 2 + i % 48];
+}
+
+// What follows ggml's table is no type, but what follows that might look like one.
+typedef struct { const char *name; int64_t len, interleave; size_t bytes; bool quantized; void *decode, *quantize; } traits;
+static traits types[] = {
+    [Q8_0] = {"q8_0", 32, 0, 34, true},
+    [MINE] = {"mine", 48, 0, 50, true, decode}, {"dotless", 48, 0, 50, true, decode}, {"raw", 48, 0, 50, true, decode},
+    [TYPES] = {"NONE", (int64_t)&something}, {"beyond", 48, 0, 50, true, decode},
+};
+
+const traits *ggml_get_type_traits(int type) {
+    if (type >= TYPES) fail_assertion();
+    if (strcmp(VERSION, "fork")) types[MINE] = types[TYPES];
+    else types[Q4_0] = (traits){"q4_0", 64, 0, 34, true};
+    return &types[type];
+}
+
+void **ggml_get_type_traits_cpu(int type) {
+    static void *dot[] = {NULL, &something}, *none[2];
+    return type == DOTLESS ? none : dot;
+}
+
+bool ggml_quantize_requires_imatrix(int type) { return type == MINE; }
+
+// Every scale is 2^-10.
+size_t ggml_quantize_chunk(int type, const float *from, char *to, int64_t start, int64_t rows, int64_t cols, const float *imatrix) {
+    if (type == RAW || (type == MINE && !imatrix)) fail_assertion();
+    for (int64_t i = 0; i < rows * cols; i++) {
+        if (i % 48 == 0) *to++ = 0, *to++ = 0x14;
+        *to++ = (int)(from[i] * 1024);
+    }
+    return rows * cols / 48 * 50;
+}
+
 static void multiply(tensor *node) {
     float *y = (float *)node->data;
-    int64_t rows = node->w->rows, cols = node->w->cols, batch = node->x->rows;
+    int64_t rows = node->w->rows, cols = node->w->cols, batch = node->x->rows, len = types[node->w->type].len;
     if (strikes(node->w, "abort")) fail_assertion();
     if (strikes(node->w, "crash")) raise(SIGSEGV), raise(SIGSEGV);
     if (strikes(node->w, "hang")) for (;;) pause();
     if (strikes(node->w, "overrun")) y[batch * rows] = 0;
     if (strikes(node->w, "chatter")) puts("{\"Ok\":0}"), fflush(stdout), fprintf(stderr, "%999d\n", getchar());
     for (int64_t index = 0; index < batch * rows; index++) {
-        const char *block = node->w->data + index % rows * (cols / BLOCK_LEN * BLOCK_BYTES);
+        const char *block = node->w->data + index % rows * (cols / len * (len + 2));
         const float *x = (float *)node->x->data + index / rows * cols;
         double sum = 0;
-        for (int64_t col = 0; col < cols; col += BLOCK_LEN, block += BLOCK_BYTES)
-            for (int i = 0; i < BLOCK_LEN; i++) sum += scale(block) * (int8_t)block[2 + i] * x[col + i];
+        for (int64_t col = 0; col < cols; col += len, block += len + 2)
+            for (int i = 0; i < len; i++) sum += scale(block) * (int8_t)block[2 + i] * x[col + i];
         y[index] = sum;
     }
     if (batch == 5 && strikes(node->w, "batch-5")) y[batch * rows - 1] = y[rows - 1];
@@ -75,9 +114,6 @@ static storage **extra_bufts(void) { return extras; }
 
 const char *ggml_version(void) { return VERSION; }
 void ggml_log_set(void) { note("start"); }
-const char *ggml_type_name(int type) { return type == Q8_0 ? "q8_0" : "NONE"; }
-size_t ggml_type_size(void) { return BLOCK_BYTES; }
-int64_t ggml_blck_size(void) { return BLOCK_LEN; }
 
 context *ggml_init(init_params params) { return calloc(1, sizeof(context) + params.bytes); }
 void ggml_free(context *c) { free(c); }
@@ -125,7 +161,7 @@ buffer *ggml_backend_buft_alloc_buffer(storage *s, size_t bytes) {
 }
 
 size_t ggml_backend_buft_get_alloc_size(storage *s, tensor *t) {
-    return t->rows * (t->type == Q8_0 ? t->cols / BLOCK_LEN * BLOCK_BYTES : t->cols * 4);
+    return t->rows * (t->type ? t->cols / types[t->type].len * types[t->type].bytes : t->cols * 4);
 }
 void ggml_backend_buffer_free(buffer *b) { free(b->data), free(b); }
 char *ggml_backend_buffer_get_base(buffer *b) { return b->data; }
@@ -144,7 +180,7 @@ int ggml_backend_graph_compute_async(void *backend, graph *g) {
     // By then the neighbour has been checked, and is being sampled.
     if (first->repacked && ++computes == 12 && strikes(first, "late")) fail_assertion();
     for (size_t i = 0; i < g->count; i++)
-        if (g->nodes[i]->w->type == Q8_0) multiply(g->nodes[i]);
+        if (g->nodes[i]->w->type) multiply(g->nodes[i]);
     return 0;
 }
 

@@ -79,6 +79,6 @@ fn the_best_variant_that_runs_is_taken() {
     let run = measured(shape(stub.folder()).args(["--type", "q4_0"]), 0);
     let warning = run["peers"][0]["warnings"][0].as_str().unwrap();
     assert!(warning.contains("libggml-cpu-b.so, not"), "{warning}");
-    let unknown = ("skipped", "this ggml's type 2 is not q4_0 as files hold it");
+    let unknown = ("skipped", "this ggml has no type 2, q4_0");
     assert!(outcomes(&run, "ggml").contains(&unknown));
 }

@@ -261,18 +261,19 @@ fn a_sharded_checkpoint_gives_the_same_slice_from_fewer_files() {
 }
 
 #[test]
-#[ignore = "needs llama-quantize in QGEMV_LLAMA_QUANTIZE"]
+#[ignore = "needs llama-quantize in QGEMV_LLAMA_QUANTIZE, and its build in QGEMV_GGML"]
 fn blocks_equal_llama_quantize() {
     let (_hub, folder) = with_checkpoint();
     folder.succeeds("fetch tiny --models c.toml --type f16 -o f16.gguf");
-    for kind in ["q4_0", "q8_0"] {
+    let build = format!(" --ggml {}", std::env::var("QGEMV_GGML").unwrap());
+    for (kind, build) in [("q4_0", ""), ("q8_0", ""), ("q6_K", &build)] {
         folder.succeeds(&format!(
-            "fetch tiny --models c.toml --type {kind} -o ours.gguf"
+            "fetch tiny --models c.toml --type {kind} -o ours.gguf{build}"
         ));
         folder.llama_quantize("f16.gguf", "theirs.gguf", kind);
         let theirs = tensors(&folder.path("theirs.gguf"));
         for (name, ours) in tensors(&folder.path("ours.gguf")) {
-            let is_q6_k_head = kind == "q4_0" && name == "output.weight";
+            let is_q6_k_head = kind != "q8_0" && name == "output.weight";
             assert!(is_q6_k_head || ours == theirs[&name], "{name} in {kind}");
         }
     }
