@@ -4,7 +4,7 @@ use bytemuck::cast_slice;
 
 use super::blocks::{Block, STRETCH};
 use super::cache::LINE;
-use super::chunks::{Chunks, nth};
+use super::chunks::Chunks;
 use super::simd::Narrow;
 
 /// Values behind each of [`XBlock::half_sums`].
@@ -17,8 +17,6 @@ pub struct Scratch {
     scales: Vec<f32>,
     sums: Vec<i32>,
     half_sums: Vec<[i16; 2]>,
-    /// A batch's columns, block by block.
-    interleaved: Vec<f32>,
 }
 
 #[derive(Clone, Copy)]
@@ -52,57 +50,37 @@ impl Scratch {
             scales: vec![1.0; cols / STRETCH],
             sums: vec![1; cols / HALF],
             half_sums: vec![[1; 2]; cols / STRETCH],
-            interleaved: vec![1.0; if batch > 1 { cols } else { 0 }],
         }
     }
 
     /// Block `b` of column `c` becomes block `b * xs.len() + c`.
     #[inline(always)]
-    pub fn quantize_columns<S: Narrow, B: Block>(&mut self, s: S, xs: &[&[f32]]) -> Quantized<'_> {
-        let mut all = std::mem::take(&mut self.interleaved);
-        let len = xs.len() * xs[0].len();
-        for (place, blocks) in all[..len].chunks_exact_mut(xs.len() * B::LEN).enumerate() {
-            for (block, x) in blocks.chunks_exact_mut(B::LEN).zip(xs) {
-                block.copy_from_slice(nth(x, place, B::LEN));
+    pub fn quantize<S: Narrow, B: Block>(&mut self, s: S, xs: &[&[f32]]) -> Quantized<'_> {
+        let aligned = self.quants.as_ptr().align_offset(LINE);
+        let blocks = xs.len() * xs[0].len() / B::LEN;
+        let quants = &mut self.quants[aligned..];
+        for (column, x) in xs.iter().enumerate() {
+            let places =
+                || (x.chunks_exact(B::LEN).enumerate()).map(|(b, x)| (b * xs.len() + column, x));
+            for (index, x) in places() {
+                // The floor keeps the inverse finite, and unlike `max` it lets a NaN through.
+                let scale = s.largest_magnitude(x) / 127.0;
+                self.scales[index] = scale.clamp(f32::MIN_POSITIVE, f32::INFINITY);
+            }
+            for (index, x) in places() {
+                let factor = self.scales[index].recip();
+                for (at, x) in (index * B::STRETCHES..).zip(x.chunks_exact(STRETCH)) {
+                    self.half_sums[at] = s.round_to_bytes(x, factor, &mut quants[at * STRETCH..]);
+                }
             }
         }
-        self.fill::<S, B>(s, &all[..len]);
-        self.interleaved = all;
-        self.view::<B>(len / B::LEN)
-    }
-
-    #[inline(always)]
-    pub fn quantize<S: Narrow, B: Block>(&mut self, s: S, x: &[f32]) -> Quantized<'_> {
-        self.fill::<S, B>(s, x);
-        self.view::<B>(x.len() / B::LEN)
-    }
-
-    #[inline(always)]
-    fn fill<S: Narrow, B: Block>(&mut self, s: S, x: &[f32]) {
-        let aligned = self.quants.as_ptr().align_offset(LINE);
-        let quants = &mut self.quants[aligned..];
-        for (x, scale) in x.chunks_exact(B::LEN).zip(&mut self.scales) {
-            // The floor keeps the inverse finite, and unlike `max` it lets a NaN through.
-            *scale = (s.largest_magnitude(x) / 127.0).clamp(f32::MIN_POSITIVE, f32::INFINITY);
-        }
-        let stretches = x
-            .chunks_exact(STRETCH)
-            .zip(quants.chunks_exact_mut(STRETCH));
-        for (index, ((x, quants), sums)) in stretches.zip(&mut self.half_sums).enumerate() {
-            *sums = s.round_to_bytes(x, self.scales[index / B::STRETCHES].recip(), quants);
-        }
         let factor = if B::OFFSET == 0 { 1 } else { -B::OFFSET };
-        let spans = self.half_sums[..x.len() / STRETCH]
+        let spans = self.half_sums[..blocks * B::STRETCHES]
             .as_flattened()
             .chunks_exact(B::SPAN / HALF);
         for (sum, halves) in self.sums.iter_mut().zip(spans) {
             *sum = factor * halves.iter().map(|&half| i32::from(half)).sum::<i32>();
         }
-    }
-
-    #[inline(always)]
-    fn view<B: Block>(&self, blocks: usize) -> Quantized<'_> {
-        let quants = &self.quants[self.quants.as_ptr().align_offset(LINE)..];
         Quantized {
             blocks,
             quants: Chunks::new(quants, blocks, B::LEN),

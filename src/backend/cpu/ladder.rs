@@ -105,11 +105,14 @@ impl Rung {
 
 fn routine<S: Simd>(rung: Rung, format: &Format) -> Option<Routine> {
     let code = match (rung, format.name) {
-        (Rung::Scalar, _) => return Some(Routine::on_rows(Precision::F32, scalar::run)),
+        (Rung::Scalar, _) if !format.is_foreign() => {
+            return Some(Routine::on_rows(Precision::F32, scalar::run));
+        }
         (Rung::Read, _) => {
             let routine = Routine::on_rows(Precision::F32, read::run::<S>);
             return Some(routine.or_batch(|batch, _| read::typical::<S>(batch.weights)));
         }
+        (_, "q8_0") if const { S::WHOLE_BYTES } => recoded::<S, blocks::Q8_0, blocks::Q8Unsigned>,
         (_, "q8_0") => quantized::<S, blocks::Q8_0>,
         (_, "q4_0") => quantized::<S, blocks::Q4_0>,
         (_, "q4_1") => quantized::<S, blocks::Q4_1>,
@@ -180,9 +183,11 @@ fn tiles<S: Simd, B: Block>() -> Run {
 
 /// The rungs above `int8` run its code, so that each can replay a whole token.
 fn unpacking<S: Simd, C: Coded>(rung: Rung) -> Routine {
+    let int8 = Routine::on_rows(Precision::Int8, coded::run::<S::Narrow, C, true, AHEAD>);
     match rung {
         Rung::Simd => Routine::on_rows(Precision::F32, coded::run::<S::Narrow, C, false, 0>),
-        _ => Routine::on_rows(Precision::Int8, coded::run::<S::Narrow, C, true, AHEAD>),
+        Rung::Int8 => int8,
+        _ => int8.or_batch(coded::batch::<S::Narrow, C>),
     }
 }
 

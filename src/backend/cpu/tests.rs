@@ -59,9 +59,7 @@ fn check(cpu: &Cpu, product: &Product, x: &[f32], exact: bool) {
         1 => RUNGS,
         _ => RUNGS.end - 2..RUNGS.end,
     };
-    let takes =
-        |&rung: &usize| product.shape.batch == 1 || cpu.supports(rung, product.shape).is_ok();
-    let assignments: Vec<_> = rungs.filter(takes).map(|rung| vec![rung]).collect();
+    let assignments: Vec<_> = rungs.map(|rung| vec![rung]).collect();
     let largest = x.iter().fold(0.0f32, |largest, x| largest.max(x.abs()));
     let ys = outputs(cpu, &job(vec![product.clone()]), &assignments, x);
     for (rung, y) in assignments.iter().map(|own| own[0]).zip(ys) {

@@ -12,7 +12,7 @@ mod view;
 pub use floats::{Bf16, F16, F32, Float};
 pub use k::{Iq4Xs, Q2K, Q3K, Q4K, Q5K};
 pub use q6_k::{Q6K, Q6KRecoded};
-pub use small::{Iq4Nl, Mxfp4, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0};
+pub use small::{Iq4Nl, Mxfp4, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q8Unsigned};
 pub use view::{BlockView, InRow, InTile};
 
 use super::layout::Fields;

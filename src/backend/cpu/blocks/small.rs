@@ -19,6 +19,26 @@ impl Block for Q8_0 {
     }
 }
 
+/// The same with its bytes offset by 128, for tiles where [`Simd::dot`] takes whole bytes.
+#[derive(Clone, Copy)]
+pub struct Q8Unsigned;
+
+impl Block for Q8Unsigned {
+    const LEN: usize = Q8_0::LEN;
+    const FIELDS: &'static [Fields] = Q8_0::FIELDS;
+    const LARGEST: Option<i32> = Some(255);
+    const OFFSET: i32 = 128;
+
+    fn recode(block: &mut [u8]) {
+        block[2..].iter_mut().for_each(|byte| *byte ^= 128);
+    }
+
+    #[inline(always)]
+    fn codes<S: Simd>(s: S, block: impl BlockView<S>, stretch: usize) -> S::Ints {
+        Q8_0::codes(s, block, stretch)
+    }
+}
+
 /// Scale, nibbles.
 #[derive(Clone, Copy)]
 pub struct Q4_0;

@@ -1,9 +1,6 @@
 //! The top rungs for several tokens at once: each block is unpacked once, and meets every column.
-//!
-//! The loop over columns is the innermost. Nothing that unpacks depends on the column, so the
-//! compiler lifts it all out of that loop.
 
-use super::{Task, add_scaled, fetch, int8, repack};
+use super::{Task, add_scaled, fetch, int8, repack, scales};
 use crate::backend::cpu::activations::Scratch;
 use crate::backend::cpu::blocks::{Block, InTile, STRETCH};
 use crate::backend::cpu::chunks::nth;
@@ -13,7 +10,7 @@ use crate::quant::Format;
 pub const MOST_COLUMNS: usize = 8;
 
 /// Bytes to prefetch ahead. One stream is enough for this much arithmetic.
-const AHEAD: usize = 2048;
+pub const AHEAD: usize = 2048;
 
 /// A [`Task`] with an x and a y for each of several tokens.
 pub struct Batch<'a, 'b> {
@@ -34,14 +31,15 @@ pub fn rows<S: Narrow, B: Block>(
     s.vectorize(
         #[inline(always)]
         || {
-            let x = scratch.quantize_columns::<S, B>(s, xs);
+            let x = scratch.quantize::<S, B>(s, xs);
             let row_bytes = B::BYTES * xs[0].len() / B::LEN;
             for (index, row) in weights.chunks_exact(row_bytes).enumerate() {
                 let sums = &mut [s.splat_float(0.0); MOST_COLUMNS][..xs.len()];
                 for (place, block) in row.chunks_exact(B::BYTES).enumerate() {
                     fetch::<AHEAD>(block);
+                    let block = int8::Unpacked::<S, B>::new(s, block);
                     for (column, sum) in (place * xs.len()..).zip(&mut *sums) {
-                        *sum = int8::add_block::<S, B>(s, *sum, block, x.block(column));
+                        *sum = block.add_to(*sum, x.block(column));
                     }
                 }
                 for (y, sum) in ys.iter_mut().zip(sums) {
@@ -63,7 +61,7 @@ pub fn tiles<S: Simd, B: Block>(
     s.vectorize(
         #[inline(always)]
         || {
-            let x = scratch.quantize_columns::<_, B>(S::Narrow::new(), xs);
+            let x = scratch.quantize::<_, B>(S::Narrow::new(), xs);
             let tile_bytes = S::LANES * B::BYTES;
             let groups = weights.chunks_exact(tile_bytes * xs[0].len() / B::LEN);
             for (index, group) in groups.enumerate() {
@@ -71,16 +69,18 @@ pub fn tiles<S: Simd, B: Block>(
                 let dots = &mut [[s.splat(0); 2]; MOST_COLUMNS][..xs.len()];
                 for (place, tile) in group.chunks_exact(tile_bytes).enumerate() {
                     let tile = InTile::new(s, tile);
-                    for_stretches!(stretch in B => {
+                    let scales = scales::<S, B>(s, tile);
+                    unrolled!(stretch in B::STRETCHES => {
                         fetch::<AHEAD>(nth(tile.tile, stretch, tile_bytes / B::STRETCHES));
+                        let unpacked = repack::Unpacked::<S, B>::new(tile, stretch);
                         for column in 0..xs.len() {
                             let x = x.block(place * xs.len() + column);
                             let mut own = if stretch == 0 { [s.splat(0); 2] } else { dots[column] };
-                            repack::add_stretch::<S, B>(&mut own, tile, stretch, x);
+                            unpacked.add_to(&mut own, x);
                             if (stretch + 1) * STRETCH < B::LEN {
                                 dots[column] = own;
                             } else {
-                                sums[column] = add_scaled::<S, B>(s, sums[column], tile, own, x.scale);
+                                sums[column] = add_scaled::<S, B>(s, sums[column], scales, own, x.scale);
                             }
                         }
                     });

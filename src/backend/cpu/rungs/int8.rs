@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 
 use super::Task;
-use super::{Dot, fetch, walk};
+use super::{Dot, add_scaled, fetch, scales, walk};
 use crate::backend::cpu::activations::{Quantized, Scratch, XBlock};
 use crate::backend::cpu::blocks::{Block, InRow, STRETCH};
 use crate::backend::cpu::chunks::Chunks;
@@ -18,7 +18,7 @@ pub fn run<S: Narrow, B: Block, const N: usize, const AHEAD: usize>(
     s.vectorize(
         #[inline(always)]
         || {
-            let dot = RowDot::<S, B>(s, scratch.quantize::<S, B>(s, task.x), PhantomData);
+            let dot = RowDot::<S, B>(s, scratch.quantize::<S, B>(s, &[task.x]), PhantomData);
             walk::<_, N, AHEAD>(dot, task);
         },
     );
@@ -43,7 +43,7 @@ impl<S: Narrow, B: Block> Dot for RowDot<'_, S, B> {
             for (row, sum) in rows.iter().zip(&mut sums) {
                 let block = &row.get(index)[..B::BYTES];
                 fetch::<AHEAD>(block);
-                *sum = add_block::<S, B>(s, *sum, block, x);
+                *sum = Unpacked::<S, B>::new(s, block).add_to(*sum, x);
             }
         }
         sums
@@ -55,33 +55,56 @@ impl<S: Narrow, B: Block> Dot for RowDot<'_, S, B> {
     }
 }
 
-#[inline(always)]
-pub fn add_block<S: Narrow, B: Block>(s: S, sum: S::Floats, block: &[u8], x: XBlock) -> S::Floats {
-    let (source, zero) = (InRow(s, block), s.splat(0));
-    let (dot, mins) = if B::HAS_SUB_SCALES {
-        let [sub_scales, sub_mins] = B::row_subs(s, block);
-        let x_sums = s.load(x.half_sums);
-        let mut dot = s.mul(s.dot_16(zero, sub_scales, x_sums), s.splat(-B::OFFSET));
-        for stretch in 0..B::STRETCHES {
-            let (codes, x) = (
-                B::codes(s, source, stretch),
-                s.load(&x.quants[stretch * STRETCH..]),
-            );
-            let pairs = match B::LARGEST {
-                Some(_) => s.pairs(codes, x),
-                None => s.pairs_signed(codes, x),
-            };
-            dot = s.dot_16(dot, pairs, s.spread_pair(sub_scales, stretch));
+/// One block of a row.
+pub struct Unpacked<S: Narrow, B> {
+    s: S,
+    /// For each stretch.
+    codes: [S::Ints; 8],
+    subs: [S::Ints; 2],
+    scales: [S::Floats; 2],
+    format: PhantomData<B>,
+}
+
+impl<S: Narrow, B: Block> Unpacked<S, B> {
+    #[inline(always)]
+    pub fn new(s: S, block: &[u8]) -> Self {
+        let mut codes = [s.splat(0); 8];
+        unrolled!(stretch in B::STRETCHES => {
+            codes[stretch] = B::codes(s, InRow(s, block), stretch);
+        });
+        Self {
+            s,
+            codes,
+            subs: B::row_subs(s, block),
+            scales: scales::<S, B>(s, InRow(s, block)),
+            format: PhantomData,
         }
-        (dot, s.dot_16(zero, sub_mins, x_sums))
-    } else {
-        let (codes, x_sum) = (B::codes(s, source, 0), s.first_lane(x.sums[0]));
-        let start = if B::OFFSET == 0 { zero } else { x_sum };
-        let dot = match B::LARGEST {
-            Some(largest) => s.dot(start, [codes], [s.load(x.quants)], largest),
-            None => s.dot_signed(start, codes, s.load(x.quants)),
+    }
+
+    #[inline(always)]
+    pub fn add_to(&self, sum: S::Floats, x: XBlock) -> S::Floats {
+        let (s, zero) = (self.s, self.s.splat(0));
+        let dots = if B::HAS_SUB_SCALES {
+            let ([sub_scales, sub_mins], x_sums) = (self.subs, s.load(x.half_sums));
+            let mut dot = s.mul(s.dot_16(zero, sub_scales, x_sums), s.splat(-B::OFFSET));
+            for stretch in 0..B::STRETCHES {
+                let (codes, x) = (self.codes[stretch], s.load(&x.quants[stretch * STRETCH..]));
+                let pairs = match B::LARGEST {
+                    Some(_) => s.pairs(codes, x),
+                    None => s.pairs_signed(codes, x),
+                };
+                dot = s.dot_16(dot, pairs, s.spread_pair(sub_scales, stretch));
+            }
+            [dot, s.dot_16(zero, sub_mins, x_sums)]
+        } else {
+            let (codes, x_sum) = (self.codes[0], s.first_lane(x.sums[0]));
+            let start = if B::OFFSET == 0 { zero } else { x_sum };
+            let dot = match B::LARGEST {
+                Some(largest) => s.dot(start, [codes], [s.load(x.quants)], largest),
+                None => s.dot_signed(start, codes, s.load(x.quants)),
+            };
+            [dot, x_sum]
         };
-        (dot, x_sum)
-    };
-    super::add_scaled::<S, B>(s, sum, source, [dot, mins], x.scale)
+        add_scaled::<S, B>(s, sum, self.scales, dots, x.scale)
+    }
 }

@@ -1,14 +1,14 @@
 //! The rungs, a file each, and the walk over a thread's rows that they share.
 
-/// A loop over a block's stretches, unrolled whatever its size, so that every offset and shift in
-/// it is a constant.
-macro_rules! for_stretches {
-    ($stretch:ident in $block:ty => $body:block) => {
-        for_stretches!($stretch, $block, $body, 0 1 2 3 4 5 6 7)
+/// A loop of up to eight turns, unrolled whatever its size, so that every offset and shift in it is
+/// a constant.
+macro_rules! unrolled {
+    ($turn:ident in $turns:expr => $body:block) => {
+        unrolled!($turn, $turns, $body, 0 1 2 3 4 5 6 7)
     };
-    ($stretch:ident, $block:ty, $body:block, $($index:literal)*) => {{$(
-        if const { <$block>::STRETCHES > $index } {
-            let $stretch: usize = $index;
+    ($turn:ident, $turns:expr, $body:block, $($index:literal)*) => {{$(
+        if const { $turns > $index } {
+            let $turn: usize = $index;
             $body
         }
     )*}};
@@ -90,25 +90,26 @@ fn fetch<const AHEAD: usize>(bytes: &[u8]) {
     }
 }
 
+/// A block's scale and its min.
+#[inline(always)]
+fn scales<S: Simd, B: Block>(s: S, block: impl BlockView<S>) -> [S::Floats; 2] {
+    [B::scale(s, block), B::min(s, block)]
+}
+
 /// Adds a block's integer dot product and sum of mins to `sum`, under their scales.
 #[inline(always)]
 fn add_scaled<S: Simd, B: Block>(
     s: S,
-    mut sum: S::Floats,
-    block: impl BlockView<S>,
+    sum: S::Floats,
+    [scale, min]: [S::Floats; 2],
     [dot, mins]: [S::Ints; 2],
     x_scale: f32,
 ) -> S::Floats {
-    let x_scale = s.splat_float(x_scale);
+    let (dot, x_scale) = (s.convert(dot), s.splat_float(x_scale));
     if B::HAS_MIN {
-        let mins = s.times(B::min(s, block), s.convert(mins));
-        sum = s.mul_add(
-            s.mul_add(B::scale(s, block), s.convert(dot), mins),
-            x_scale,
-            sum,
-        );
+        let mins = s.times(min, s.convert(mins));
+        s.mul_add(s.mul_add(scale, dot, mins), x_scale, sum)
     } else {
-        sum = s.mul_add(s.times(B::scale(s, block), x_scale), s.convert(dot), sum);
+        s.mul_add(s.times(scale, x_scale), dot, sum)
     }
-    sum
 }

@@ -4,11 +4,11 @@
 //! to multiply. Here one conversion and one multiply serve a block of every row of a tile, the
 //! products add up in narrow integers, and no sum across lanes ends a row.
 
+use std::hint::black_box;
 use std::marker::PhantomData;
-use std::sync::atomic::{Ordering, compiler_fence};
 
 use super::Task;
-use super::{Dot, add_scaled, fetch, walk};
+use super::{Dot, add_scaled, fetch, scales, walk};
 use crate::backend::cpu::activations::{Quantized, Scratch, XBlock};
 use crate::backend::cpu::blocks::{Block, InTile, STRETCH};
 use crate::backend::cpu::chunks::{Chunks, nth};
@@ -24,7 +24,7 @@ pub fn run<S: Simd, B: Block, const N: usize, const AHEAD: usize>(
         || {
             let dot = TileDot::<S, B>(
                 s,
-                scratch.quantize::<_, B>(S::Narrow::new(), task.x),
+                scratch.quantize::<_, B>(S::Narrow::new(), &[task.x]),
                 PhantomData,
             );
             walk::<_, N, AHEAD>(dot, task);
@@ -50,19 +50,27 @@ impl<S: Simd, B: Block> Dot for TileDot<'_, S, B> {
         for index in 0..x.blocks {
             let x = x.block(index);
             let mut dots = [[s.splat(0); 2]; N];
-            for_stretches!(stretch in B => {
-                for (group, dots) in groups.iter().zip(&mut dots) {
-                    let tile = InTile::new(s, &group.get(index)[..S::LANES * B::BYTES]);
+            let tiles = groups.map(
+                #[inline(always)]
+                |group| group.get(index),
+            );
+            unrolled!(stretch in B::STRETCHES => {
+                unrolled!(stream in N => {
+                    let tile = InTile::new(s, &tiles[stream][..S::LANES * B::BYTES]);
                     // A little at a time, since a burst of prefetches stalls the arithmetic behind
-                    // it. Without the fence the compiler gathers a whole block's into one.
+                    // it.
                     fetch::<AHEAD>(nth(tile.tile, stretch, tile.tile.len() / B::STRETCHES));
-                    compiler_fence(Ordering::SeqCst);
-                    add_stretch::<S, B>(dots, tile, stretch, x);
-                }
+                    Unpacked::<S, B>::new(tile, stretch).add_to(&mut dots[stream], x);
+                    // Or the compiler would gather a whole block's prefetches and loads, and spill.
+                    if B::HAS_SUB_SCALES {
+                        black_box(&mut dots[stream]);
+                    }
+                });
             });
-            for ((group, dots), sum) in groups.iter().zip(dots).zip(&mut sums) {
-                *sum = add_scaled::<S, B>(s, *sum, InTile::new(s, group.get(index)), dots, x.scale);
-            }
+            unrolled!(stream in N => {
+                let scales = scales::<S, B>(s, InTile::new(s, tiles[stream]));
+                sums[stream] = add_scaled::<S, B>(s, sums[stream], scales, dots[stream], x.scale);
+            });
         }
         sums
     }
@@ -84,53 +92,71 @@ pub fn store<S: Simd>(s: S, sums: S::Floats, y: &mut [f32]) {
     y.copy_from_slice(&all[..y.len()]);
 }
 
-#[inline(always)]
-pub fn add_stretch<S: Simd, B: Block>(
-    dots: &mut [S::Ints; 2],
-    tile: InTile<S>,
+/// One stretch of each row of a tile.
+pub struct Unpacked<S: Simd, B> {
+    s: S,
     stretch: usize,
-    x: XBlock,
-) {
-    if const { B::SPAN == STRETCH } {
-        add_span::<S, B, 8>(dots, tile, stretch, x);
-    } else {
-        add_span::<S, B, 4>(dots, tile, 2 * stretch, x);
-        add_span::<S, B, 4>(dots, tile, 2 * stretch + 1, x);
-    }
+    /// Four weights in each.
+    codes: [S::Ints; 8],
+    /// The sub-scale and the sub-min of each half.
+    subs: [[S::Ints; 2]; 2],
+    format: PhantomData<B>,
 }
 
-/// Adds a span of `QUADS` times four weights to each row's dot product, and to its sum of mins.
-#[inline(always)]
-fn add_span<S: Simd, B: Block, const QUADS: usize>(
-    [dot, mins]: &mut [S::Ints; 2],
-    tile: InTile<S>,
-    span: usize,
-    x: XBlock,
-) {
-    let (s, x_sum) = (tile.s, tile.s.splat(x.sums[span]));
-    let (mut codes, mut quants) = ([x_sum; QUADS], [x_sum; QUADS]);
-    for index in 0..QUADS {
-        let quad = span * QUADS + index;
-        codes[index] = B::codes(
+impl<S: Simd, B: Block> Unpacked<S, B> {
+    const SPANS: usize = STRETCH / B::SPAN;
+
+    #[inline(always)]
+    pub fn new(tile: InTile<S>, stretch: usize) -> Self {
+        let (s, first) = (tile.s, stretch * Self::SPANS);
+        let mut codes = [s.splat(0); 8];
+        for (quad, codes) in codes.iter_mut().enumerate() {
+            *codes = B::codes(s, InTile { quad, ..tile }, stretch);
+        }
+        Self {
             s,
-            InTile {
-                quad: quad % 8,
-                ..tile
-            },
-            quad / 8,
-        );
-        quants[index] = s.splat(bytemuck::pod_read_unaligned(nth(x.quants, quad, 4)));
-    }
-    let mut sum = if B::OFFSET == 0 { s.splat(0) } else { x_sum };
-    match B::LARGEST {
-        Some(largest) => sum = s.dot(sum, codes, quants, largest),
-        None => {
-            for index in 0..QUADS {
-                sum = s.dot_signed(sum, codes[index], quants[index]);
-            }
+            stretch,
+            codes,
+            subs: [
+                B::tile_subs(s, tile, first),
+                B::tile_subs(s, tile, first + Self::SPANS - 1),
+            ],
+            format: PhantomData,
         }
     }
-    let [sub_scale, sub_min] = B::tile_subs(s, tile, span);
-    *dot = s.add(*dot, s.mul(sum, sub_scale));
-    *mins = s.add(*mins, s.mul(x_sum, sub_min));
+
+    /// Adds to each row's dot product, and to its sum of mins.
+    #[inline(always)]
+    pub fn add_to(&self, dots: &mut [S::Ints; 2], x: XBlock) {
+        if const { Self::SPANS == 1 } {
+            self.add_span::<8>(dots, 0, x);
+        } else {
+            self.add_span::<4>(dots, 0, x);
+            self.add_span::<4>(dots, 1, x);
+        }
+    }
+
+    #[inline(always)]
+    fn add_span<const QUADS: usize>(&self, [dot, mins]: &mut [S::Ints; 2], half: usize, x: XBlock) {
+        let (s, span) = (self.s, self.stretch * Self::SPANS + half);
+        let x_sum = s.splat(x.sums[span]);
+        let (mut codes, mut quants) = ([x_sum; QUADS], [x_sum; QUADS]);
+        for index in 0..QUADS {
+            codes[index] = self.codes[half * QUADS + index];
+            let four = nth(x.quants, span * QUADS + index, 4);
+            quants[index] = s.splat(bytemuck::pod_read_unaligned(four));
+        }
+        let mut sum = if B::OFFSET == 0 { s.splat(0) } else { x_sum };
+        match B::LARGEST {
+            Some(largest) => sum = s.dot(sum, codes, quants, largest),
+            None => {
+                for index in 0..QUADS {
+                    sum = s.dot_signed(sum, codes[index], quants[index]);
+                }
+            }
+        }
+        let [sub_scale, sub_min] = self.subs[half];
+        *dot = s.add(*dot, s.mul(sum, sub_scale));
+        *mins = s.add(*mins, s.mul(x_sum, sub_min));
+    }
 }

@@ -10,6 +10,7 @@ pub struct Avx512(());
 
 impl Simd for Avx512 {
     const LANES: usize = 16;
+    const WHOLE_BYTES: bool = true;
     type Ints = __m512i;
     type Floats = __m512;
     type Narrow = Avx2<true>;

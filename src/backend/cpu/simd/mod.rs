@@ -94,6 +94,8 @@ pub(super) use for_isa;
 /// Vectors of 32-bit lanes. Loads take the start of a slice, and panic if it is too short.
 pub trait Simd: Copy + 'static {
     const LANES: usize;
+    /// Whether [`Self::dot`] takes codes up to 255.
+    const WHOLE_BYTES: bool = false;
     type Ints: Copy;
     type Floats: Copy;
     /// The same instructions, eight lanes wide.
@@ -123,7 +125,7 @@ pub trait Simd: Copy + 'static {
     fn lookup(self, table: &[i8; 16], indices: Self::Ints) -> Self::Ints;
 
     /// Adds to each lane the products of its bytes: `codes` unsigned and at most `largest`, which
-    /// is under 128, and `x` within ±127.
+    /// is under 128 unless [`Self::WHOLE_BYTES`], and `x` within ±127.
     fn dot<const N: usize>(
         self,
         sum: Self::Ints,
