@@ -28,12 +28,8 @@ const MIXES: [[&str; 2]; 11] = [
     ["iq4_xs", "q5_K"],
 ];
 
-/// The types that our kernel leaves to llama.cpp's: it has not been timed on them in real decode,
-/// and each would cost a compilation. A user's kernel takes all that it declares.
-const LEFT: [&str; 12] = [
-    "iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s", "tq1_0", "tq2_0", "nvfp4",
-    "q1_0", "q2_0",
-];
+/// The types that llama.cpp never multiplies on CUDA. A user's kernel takes all that it declares.
+const LEFT: [&str; 2] = ["tq1_0", "tq2_0"];
 
 /// The host is compiled against these, so a user's copy cannot take their place.
 const INTERFACES: [&str; 2] = ["qgemv.cuh", "fused.cuh"];
