@@ -33,13 +33,16 @@ pub fn summary(run: &Run, pairings: &Pairings) -> Section {
     };
     let mut room =
         MOST_ROWS.saturating_sub(rows.iter().filter(|row| row.1.iter().any(has_news)).count());
-    let (mut shown, mut same, mut unclear) = (Vec::new(), Vec::new(), Vec::new());
+    let mut shown = Vec::new();
+    let [mut same, mut unclear, mut unreached]: [Vec<_>; 3] = Default::default();
     for row @ (name, lines) in &rows {
         if rows.len() <= FEW_ROWS || lines.iter().any(has_news) || lines[0].subject == "decode" {
             shown.push(row);
         } else if lines.iter().all(is_plain) {
             same.push(name);
-        } else if room > 0 && lines.iter().any(|line| line.change.is_some()) {
+        } else if lines.iter().all(|line| line.change.is_none()) {
+            unreached.push(name);
+        } else if room > 0 {
             room -= 1;
             shown.push(row);
         } else {
@@ -59,6 +62,10 @@ pub fn summary(run: &Run, pairings: &Pairings) -> Section {
     let within = format!("The same within {}%", pairings.aim.precision_pct);
     let mut notes = Vec::from_iter(folded(&within, &same));
     notes.extend(folded("No verdict in the time given", &unclear));
+    notes.extend(folded(
+        "Neither checked nor timed, for lack of time",
+        &unreached,
+    ));
     let reason = |row: &&Row| {
         row.1[0]
             .setback

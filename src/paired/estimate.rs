@@ -94,7 +94,9 @@ impl Rule {
     pub fn is_settled(self, line: &Pairing) -> bool {
         let is_clear = |change: Change| {
             let enough = self.aim.precision_pct.max(change.pct.abs() / PLAIN);
-            change.margin_pct() <= enough && self.aim.answer(&change) != Answer::CannotTell
+            change.margin_pct() <= enough
+                && change.verdict != Verdict::Unclear
+                && self.aim.answer(&change) != Answer::CannotTell
         };
         line.setback.is_some() || line.change.is_some_and(is_clear)
     }

@@ -62,7 +62,7 @@ pub fn ab(
         run: &mut run,
         observer,
     };
-    let (roof, _) = RoofMonitor::measure(&harness, &mut log)?;
+    let (roof, mut monitor) = RoofMonitor::measure(&harness, &mut log)?;
     log.run.roofs.push(roof);
     for tensor in &gemvs {
         let warning = match tensor.shape() {
@@ -71,10 +71,11 @@ pub fn ab(
         };
         warning.into_iter().for_each(|warning| log.warn(warning));
     }
-    compare(&harness, plan, &types, began, &mut log);
+    compare((&harness, &mut monitor), plan, &types, began, &mut log);
+    monitor.conclude(log.run);
     log.note_device_state(&harness);
     log.note_peers(&harness);
-    drop(harness);
+    drop((monitor, harness));
 
     let real = real.filter(|_| !observer.interrupted());
     let decoded = plan
@@ -103,7 +104,13 @@ fn shapes_by_type<'a>(gemvs: &[&'a Tensor], formats: &[&'static Format]) -> Vec<
     types.into_iter().map(of_type).collect()
 }
 
-fn compare(harness: &Harness, plan: &Plan, types: &[Vec<&Tensor>], began: Instant, log: &mut Log) {
+fn compare(
+    (harness, monitor): (&Harness, &mut RoofMonitor),
+    plan: &Plan,
+    types: &[Vec<&Tensor>],
+    began: Instant,
+    log: &mut Log,
+) {
     let mut groups = Rivals::among(harness);
     groups.retain(|rivals| rivals.variant != Variant::Fused);
     let mut lines = Vec::new();
@@ -150,7 +157,7 @@ fn compare(harness: &Harness, plan: &Plan, types: &[Vec<&Tensor>], began: Instan
         products: HashMap::new(),
     };
     let make = |heat: usize| maker.contest(&lines[heat]);
-    let mut arena = Contests::new(harness, log.run, heats.len(), began, make);
+    let mut arena = Contests::new((harness, monitor), log.run, heats.len(), began, make);
     settle(&mut arena, heats, plan.effort, log);
     log.note_idle_starts(arena.from_idle);
 }

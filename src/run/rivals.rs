@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use super::benchmark::Benchmark;
 use super::candidate::Candidate;
 use super::harness::KernelRef;
-use super::{Harness, Log};
+use super::{Harness, Log, RoofMonitor};
 use crate::backend::{Job, Workload};
 use crate::group::distinct;
 use crate::paired::{self, Arena, Rule, Sampler, Samples};
@@ -137,6 +137,7 @@ pub(super) fn settle(
 /// Contests on a harness, each made when it is first needed.
 pub struct Contests<'a, F> {
     harness: &'a Harness,
+    monitor: &'a mut RoofMonitor,
     make: F,
     made: Vec<Option<Contest>>,
     /// Whether each has passed on the exact x, which need not be repeated.
@@ -152,9 +153,16 @@ pub struct Contests<'a, F> {
 }
 
 impl<'a, F: FnMut(usize) -> Contest> Contests<'a, F> {
-    pub fn new(harness: &'a Harness, run: &Run, count: usize, began: Instant, make: F) -> Self {
+    pub fn new(
+        (harness, monitor): (&'a Harness, &'a mut RoofMonitor),
+        run: &Run,
+        count: usize,
+        began: Instant,
+        make: F,
+    ) -> Self {
         Self {
             harness,
+            monitor,
             make,
             made: (0..count).map(|_| None).collect(),
             checked: vec![false; count],
@@ -190,6 +198,9 @@ impl<F: FnMut(usize) -> Contest> Arena for Contests<'_, F> {
         if sides[0].is_err() || sides[1..].iter().all(Result::is_err) {
             return (sides.into_iter().map(|side| side.map(|_| Vec::new()))).collect();
         }
+        // Where the roof drifts, its first figure may come from a slow moment.
+        self.monitor
+            .sample(Vec::new(), self.harness.policy.with_rounds(3));
         let weights = job.products[0].weights.as_ptr();
         if self.held.1 != weights {
             self.held.0.clear();

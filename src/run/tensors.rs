@@ -192,7 +192,13 @@ impl<'a> Scheduler<'a> {
         .unzip();
         if !heats.is_empty() {
             let take = |heat: usize| contests[heat].take().expect("each is admitted once");
-            let mut arena = Contests::new(self.harness, log.run, heats.len(), Instant::now(), take);
+            let mut arena = Contests::new(
+                (self.harness, &mut self.roof_monitor),
+                log.run,
+                heats.len(),
+                Instant::now(),
+                take,
+            );
             settle(&mut arena, heats, self.plan.effort, log);
             log.note_idle_starts(arena.from_idle);
         }
