@@ -22,8 +22,11 @@ __global__ void idle() {
   last = now();
 }
 
-extern "C" cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t stream) {
-  static auto real = (decltype(&cudaGraphLaunch))dlsym(RTLD_NEXT, "cudaGraphLaunch");
+// CUDA's header would make a function of this name a device function too.
+cudaError_t launch(cudaGraphExec_t, cudaStream_t) asm("cudaGraphLaunch");
+
+cudaError_t launch(cudaGraphExec_t graph, cudaStream_t stream) {
+  static auto real = (decltype(&launch))dlsym(RTLD_NEXT, "cudaGraphLaunch");
   const cudaError_t status = real(graph, stream);
   idle<<<1, 1, 0, stream>>>();
   return status;
