@@ -47,6 +47,24 @@ struct Gemv {
 
   int settings[16];  // from Launch::settings
 
+#ifdef QGEMV_BATCH
+  // With the `batch` feature, under which `w` is 128-byte aligned. The grid has one dimension, and there are batch * used slots, each a
+  // product with `rows` of y. Routed slots go token by token, and no token has an expert twice.
+  // Any others go matrix by matrix, and `experts` is null. A sibling's y holds a slot for each token.
+  int batch;           // tokens, from 1 to 8
+  int choices;         // the experts that a router chooses from; 0 without one
+  int experts_stride;  // from one token's list in `experts` to the next's
+
+  __device__ int slot_matrix(int slot) const {
+    return experts ? __ldcg(experts + slot / used * experts_stride + slot % used) : slot / batch;
+  }
+  __device__ const uint8_t* slot_w(int slot) const {
+    return w + slot_matrix(slot) * (rows * row_bytes());
+  }
+  __device__ int slot_input(int slot) const { return x_stride ? slot : slot / used; }
+  __device__ const float* slot_x(int slot) const { return x + slot_input(slot) * cols; }
+#endif
+
   __device__ uint64_t row_bytes() const { return (uint64_t)(cols / BLOCK_LEN) * BLOCK_BYTES; }
 
   // Points w, x and y at the expert of this block row.
@@ -84,6 +102,7 @@ struct Launch {
   int carveout = -1;     // percent of L1 to keep as shared memory; -1 leaves it to the driver
   int cluster = 1;       // blocks in a cluster
   int overlap = 0;       // 1 lets it start before the previous launch has ended (sm_90)
+                         // With the `batch` feature, 2 lets `prepare` do so too
 
   // With a grid, the file's `prepare` kernel runs before each `gemv`, and is timed with it.
   int prepare_grid = 0, prepare_block = 0;

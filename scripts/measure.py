@@ -131,6 +131,14 @@ def floats(r: Runner) -> None:
     type_tokens(r, FLOATS)
 
 
+def batches(r: Runner) -> None:
+    """Llama-2-7B tokens at batches 2, 4 and 8."""
+    peers = [*only("columns", "mma*"), "--ggml", r.ggml]
+    for kind in TWO_TYPES + K_QUANTS:
+        with r.synth("llama-2-7b", kind) as path:
+            r.save(f"batch.{kind}", "token", path, "--batch=2,4,8", *peers)
+
+
 def experts(r: Runner) -> None:
     """Mixture-of-experts tokens."""
     for model, kind in (("qwen3-30b-a3b", "q4_0"), ("gpt-oss-20b", "mxfp4")):
@@ -265,8 +273,8 @@ def avx512(r: Runner) -> None:
 
 Section = Callable[[Runner], None]
 GPU_SECTIONS: list[Section] = [checks, ladder, headline, llama3, no_overlap, shapes, k_quants]
-GPU_SECTIONS += [other_types, floats, experts, switches, real, study, energy, probes, repeats]
-GPU_SECTIONS += [ab, *real_decode.SECTIONS]
+GPU_SECTIONS += [other_types, floats, batches, experts, switches, real, study, energy, probes]
+GPU_SECTIONS += [repeats, ab, *real_decode.SECTIONS]
 
 
 def main() -> int:

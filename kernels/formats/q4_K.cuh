@@ -15,6 +15,6 @@ struct Q4_K : KMinima {
   }
 
   template <class R> __device__ static auto slice(const R& row, int b) {
-    return Slice<>{field(row.own_pair(16 + b / 2 * 32), b % 2 * 4, 4), k_scale(row, b)};
+    return k_slice(row, b, field(row.own_pair(16 + b / 2 * 32), b % 2 * 4, 4));
   }
 };

@@ -27,6 +27,6 @@ struct Q5_K : KMinima {
 
   template <class R> __device__ static auto slice(const R& row, int b) {
     uint2 low = field(row.own_pair(48 + b / 2 * 32), b % 2 * 4, 4);
-    return Slice<>{low | field(row.own_pair(16), b, 1, 4), k_scale(row, b)};
+    return k_slice(row, b, low | field(row.own_pair(16), b, 1, 4));
   }
 };

@@ -40,11 +40,12 @@ __device__ inline float k_scaled(const uint8_t* block, int part, int2 dots, cons
   return head.half(0) * scaled - head.half(2) * offset;
 }
 
-// The scale of slice `b`.
-template <class R> __device__ inline float k_scale(const R& row, int b) {
+// Slice `b`. Read as an f16, a scale is 2^24 times too small, and is quickest converted so.
+template <class R> __device__ inline Slice<> k_slice(const R& row, int b, uint2 quants) {
   uint32_t a = row.word(4), c = row.word(12);
   uint32_t four = b < 4 ? a & each_byte(0x3f) : (c & each_byte(0x0f)) | (a >> 2 & each_byte(0x30));
-  return row.half(0) * (four >> b % 4 * 8 & 0xff);
+  uint32_t two = __byte_perm(four, 0, 0x4140 + (b & 2) * 0x0101);
+  return {quants, half_to_float(two >> b % 2 * 16), row.half(0) * (1 << 24)};
 }
 
 struct KMinima : Int8Format {

@@ -9,7 +9,8 @@
 // Quants are signed, and take the top BITS bits of their bytes.
 template <int BITS = 8> struct Slice {
   uint2 quants;
-  float scale;  // of no more than 22 bits
+  float scale;       // of no more than 22 bits
+  float factor = 1;  // the same for all 256
 };
 
 // The scale may be any power of two.

@@ -43,7 +43,7 @@ impl Candidate {
             .first()
             .map(|&(kernel, _)| runner.fusions(kernel));
         let fusions = fusions.transpose().map_err(outcome_of)?.unwrap_or_default();
-        if !fusions.is_empty() {
+        if fusions.iter().any(|&fusion| fusion != Fusion::Groups) {
             require_one_token(assignment[0].1).map_err(outcome_of)?;
         }
         let supported = assignment

@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::candidate::{Candidate, Prepared, TOO_EARLY, outcome_of, prepare};
 use super::harness::{Harness, KernelRef};
-use crate::backend::{Job, Precision};
+use crate::backend::{Job, Precision, Unsupported};
 use crate::observer::{Observer, Unit};
 use crate::quant::Format;
 use crate::record::{Cache, Kernel, Outcome};
@@ -62,7 +62,12 @@ pub(super) fn check_kernels(
     let mut results = Vec::new();
     for case in cases.iter().take_while(|_| !observer.interrupted()) {
         let takes = |entry: &&KernelRef| match entry.kernel.fuses() {
-            true => case.batch() == 1,
+            // Of those that fuse, only kernel files that say so take a batch.
+            true if case.batch() > 1 => {
+                let answer = || harness.backends[entry.backend].supports(entry.index, case.shape);
+                entry.kernel.build.is_none() && !answer().is_err_and(|e| e.is::<Unsupported>())
+            }
+            true => true,
             false => !case.is_fused(),
         };
         let entries: Vec<&KernelRef> = kernels.iter().copied().filter(takes).collect();

@@ -16,7 +16,7 @@ pub struct Case {
     pub extreme: bool,
     /// Takes gigabytes.
     pub large: bool,
-    shape: Shape,
+    pub shape: Shape,
     kind: Kind,
 }
 

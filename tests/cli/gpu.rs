@@ -67,6 +67,26 @@ fn the_chain_fails_when_the_wait_is_removed() {
 
 #[test]
 #[ignore = "needs a GPU of sm_90 or later"]
+fn a_batch_is_for_kernels_that_declare_it_and_is_checked_for_the_wait() {
+    let folder = Workspace::on_gpu();
+    folder.write("mine.cu", EXAMPLE);
+    let line = "2048x2048 --type q8_0 --batch 5";
+    let mine = outcomes(&folder, &format!("{line} --cu mine.cu --kernel m*"), 0);
+    assert_eq!(mine, ["mma ok ", "mine skipped it takes no batch"]);
+    let source = "// qgemv-interface: 1
+// qgemv-types: q8_0
+// qgemv-features: int8 batch
+#include \"parts/ptx.cuh\"
+#define wait_for_previous_launch()
+#include \"24-mma.cu\"
+";
+    folder.write("eager.cu", source);
+    let eager = outcomes(&folder, &format!("{line} --cu eager.cu --kernel eager"), 1);
+    assert!(eager[0].starts_with("eager wrong"), "{eager:?}");
+}
+
+#[test]
+#[ignore = "needs a GPU of sm_90 or later"]
 fn a_wait_that_is_skipped_on_some_shapes_is_wrong_on_those() {
     let folder = Workspace::on_gpu();
     let source = "// qgemv-interface: 1
@@ -214,7 +234,7 @@ fn every_rung_passes_the_whole_check() {
     let passed = rungs
         .filter(|&name| name != "cublas-f16")
         .inspect(|name| assert_says(&table, &[&format!(" {name} ok ")]));
-    assert!(passed.count() >= 22, "{kernels}");
+    assert!(passed.count() >= 25, "{kernels}");
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::ffi::CStr;
 use anyhow::{Result, ensure};
 use bytemuck::{Pod, Zeroable};
 
-use crate::backend::{Unsupported, require_one_token};
+use crate::backend::Unsupported;
 use crate::matrix::Shape;
 use crate::step::GROUP;
 
@@ -35,6 +35,32 @@ pub struct Gemv {
     pub x_stride: i32,
     pub siblings: [Sibling; GROUP - 1],
     pub settings: [i32; 16],
+    pub batch: Batch,
+}
+
+/// The end of `Gemv`, which only a kernel with the `batch` feature has. It is zeros for any other.
+#[repr(C)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
+pub struct Batch {
+    pub tokens: i32,
+    pub choices: i32,
+    experts_stride: i32,
+    padding: i32,
+}
+
+impl Batch {
+    pub fn of(shape: Shape) -> Result<Self> {
+        ensure!(
+            shape.batch <= 8,
+            Unsupported("only for batches up to 8".into())
+        );
+        Ok(Self {
+            tokens: shape.batch as i32,
+            choices: if shape.is_routed() { shape.stored() } else { 0 } as i32,
+            experts_stride: shape.used() as i32,
+            padding: 0,
+        })
+    }
 }
 
 #[repr(C)]
@@ -100,13 +126,13 @@ impl Fused {
     pub fn of(shapes: &[Shape]) -> Result<Self> {
         // With room to spare, so that a kernel can round them up or count a row's bytes in an int.
         let fits = |shape: &Shape| {
-            (shape.stored() * shape.rows).max(shape.x_len()) < 1 << 28 && shape.used() < 1 << 16
+            let lengths = [shape.stored() * shape.rows, shape.x_len(), shape.y_len()];
+            lengths.iter().all(|&len| len < 1 << 28) && shape.used() < 1 << 16
         };
         ensure!(
             shapes.iter().all(fits),
             Unsupported("too many rows, columns or experts".into())
         );
-        require_one_token(shapes[0])?;
         let mut fused = Self::zeroed();
         (fused.x, fused.cols) = (SOMEWHERE, shapes[0].cols as i32);
         for (matrix, shape) in fused.matrices.iter_mut().zip(shapes) {
@@ -139,7 +165,8 @@ impl Fused {
         self
     }
 
-    pub fn for_interface_1(&self) -> Gemv {
+    pub fn for_interface_1(&self, batch: Batch) -> Gemv {
+        let is_listed = batch.tokens == 0 || batch.choices > 0;
         let [first, siblings @ ..] = self.matrices;
         Gemv {
             w: first.w,
@@ -148,7 +175,7 @@ impl Fused {
             rows: first.rows,
             cols: self.cols,
             scratch: self.scratch,
-            experts: self.experts.chosen,
+            experts: if is_listed { self.experts.chosen } else { 0 },
             used: self.experts.used.max(1),
             x_stride: self.experts.own_x * self.cols,
             siblings: siblings.map(|Matrix { w, y, rows, .. }| Sibling {
@@ -158,6 +185,7 @@ impl Fused {
                 padding: 0,
             }),
             settings: std::array::from_fn(|i| self.settings[i]),
+            batch,
         }
     }
 }
@@ -187,7 +215,7 @@ pub struct Launch {
     refusal: [u32; 23],
 }
 
-const _: () = assert!(size_of::<Gemv>() == 168 && size_of::<Launch>() == 192);
+const _: () = assert!(size_of::<Gemv>() == 184 && size_of::<Launch>() == 192);
 const _: () = assert!(size_of::<Fused>() == 512);
 
 impl Launch {

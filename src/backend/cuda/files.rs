@@ -33,6 +33,9 @@ pub const LADDER: &[File] = &embed![
     "20-mixed.cu",
     "21-experts.cu",
     "22-routed.cu",
+    "23-columns.cu",
+    "24-mma.cu",
+    "25-mma-grouped.cu",
 ];
 
 pub const READ: File = embed!["support/read.cu"][0];
@@ -50,6 +53,10 @@ pub const PROBES: &[File] = &embed![
 pub const HEADERS: &[File] = &embed![
     "qgemv.cuh",
     "fused.cuh",
+    "batch/inputs.cuh",
+    "batch/layout.cuh",
+    "batch/matrices.cuh",
+    "batch/tile.cuh",
     "formats/bf16.cuh",
     "formats/codebooks.cuh",
     "formats/f16.cuh",

@@ -42,7 +42,7 @@ use launches::Launches;
 use monitor::Monitor;
 use programs::{Programs, program_for};
 use resident::Resident;
-pub use source::{KernelFile, top_rung};
+pub use source::{KernelFile, top_rungs};
 pub use user::{Sweep, UserKernels};
 use vectors::Vectors;
 use vendor::CublasBackend;

@@ -7,11 +7,11 @@ use std::rc::Rc;
 use anyhow::{Result, anyhow, bail, ensure};
 use rayon::prelude::*;
 
-use super::abi::{self, Fused, Launch};
+use super::abi::{self, Batch, Fused, Launch};
 use super::driver::{Buffer, Function, FunctionAttribute::*, Grid, Module, Parameter};
 use super::gpu::Gpu;
 use super::source::KernelFile;
-use crate::backend::Unsupported;
+use crate::backend::{Unsupported, require_one_token};
 use crate::group::distinct;
 use crate::matrix::Shape;
 use crate::quant::Format;
@@ -52,6 +52,7 @@ impl Program {
 /// How a kernel runs a shape, or a group of shapes that share their x.
 pub struct LaunchPlan {
     interface: u32,
+    batch: Batch,
     gemv: Function,
     pub grid: Grid,
     prepare: Option<(Function, Grid)>,
@@ -70,7 +71,7 @@ impl LaunchPlan {
     /// The memory that `arguments` point to must outlive the launch.
     pub unsafe fn launch(&self, arguments: &Fused) -> Result<()> {
         let own: &dyn Parameter = match self.interface {
-            1 => &arguments.for_interface_1(),
+            1 => &arguments.for_interface_1(self.batch),
             _ => arguments,
         };
         let prepare = self
@@ -91,7 +92,7 @@ type Compiled = Result<Rc<Program>, String>;
 pub type ProgramKey = (usize, Vec<&'static Format>);
 
 /// A kernel, and the bytes of what its `plan` is shown.
-type PlanKey = (usize, Vec<u8>);
+type PlanKey = (usize, Vec<u8>, Batch);
 
 /// The program that launches these shapes together. Their order makes no other.
 pub fn program_for(kernel: usize, shapes: impl Iterator<Item = Shape>) -> ProgramKey {
@@ -186,7 +187,11 @@ impl Programs {
     ) -> Result<Rc<LaunchPlan>> {
         let source = &self.sources[kernel];
         let shown = arguments.without_addresses(source.interface);
-        let key = (kernel, bytemuck::bytes_of(&shown).to_vec());
+        let batch = match source.features.batch {
+            true => Batch::of(shapes[0])?,
+            false => require_one_token(shapes[0]).map(|()| Batch::default())?,
+        };
+        let key = (kernel, bytemuck::bytes_of(&shown).to_vec(), batch);
         if let Some(plan) = self.plans.borrow().get(&key) {
             return Ok(Rc::clone(plan));
         }
@@ -194,13 +199,19 @@ impl Programs {
         if shapes[0].experts.is_some() && !source.features.experts {
             bail!(Unsupported("only for dense tensors".into()));
         }
-        let plan = Rc::new(self.ask(&program, source.interface, shown)?);
+        let plan = Rc::new(self.ask(&program, source.interface, shown, batch)?);
         self.plans.borrow_mut().insert(key, Rc::clone(&plan));
         Ok(plan)
     }
 
     /// Runs the kernel file's `plan`, and holds its answer against the device's limits.
-    fn ask(&self, program: &Program, interface: u32, shown: Fused) -> Result<LaunchPlan> {
+    fn ask(
+        &self,
+        program: &Program,
+        interface: u32,
+        shown: Fused,
+        batch: Batch,
+    ) -> Result<LaunchPlan> {
         let limits = abi::Gpu {
             shared_per_block: program.shared_limit,
             ..self.gpu.limits
@@ -209,7 +220,7 @@ impl Programs {
         let settings = Buffer::new(&self.gpu.context, size_of_val(&shown.settings))?;
         let (planner, plain) = (
             program.module.function("qgemv_plan")?,
-            shown.for_interface_1(),
+            shown.for_interface_1(batch),
         );
         let parameters: &[&dyn Parameter] = match interface {
             1 => &[&plain, &limits, &answer.at(0)],
@@ -222,7 +233,7 @@ impl Programs {
         let (settings, grid_rows) = match interface {
             1 => (
                 std::array::from_fn(|i| *launch.settings.get(i).unwrap_or(&0)),
-                plain.used,
+                if batch.tokens > 0 { 1 } else { plain.used },
             ),
             _ => (settings.read()?[0], 1),
         };
@@ -269,7 +280,14 @@ impl Programs {
             blocks => {
                 let mut plain = Grid::plain(blocks as usize, launch.prepare_block as usize);
                 plain.blocks.1 = grid.blocks.1;
-                Some((module.function("prepare")?, plain))
+                plain.overlap = launch.overlap == 2 && batch.tokens > 0;
+                let prepare = module.function("prepare")?;
+                if plain.overlap {
+                    // It shares SMs with `gemv`, so they must agree on the split.
+                    let attribute = CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
+                    prepare.set_attribute(attribute, launch.carveout)?;
+                }
+                Some((prepare, plain))
             }
         };
         Ok(LaunchPlan {
@@ -280,6 +298,7 @@ impl Programs {
             scratch_bytes: launch.scratch_bytes as usize,
             arguments: Fused { settings, ..shown },
             interface,
+            batch,
         })
     }
 }

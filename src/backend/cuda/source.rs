@@ -48,6 +48,8 @@ pub struct Features {
     pub experts: bool,
     /// It takes the products that share an x in one launch.
     pub groups: bool,
+    /// It takes up to eight tokens at once.
+    pub batch: bool,
     // The rest are interface 2's: see `fused.cuh`.
     pub addends: bool,
     pub gate: bool,
@@ -58,13 +60,14 @@ pub struct Features {
 
 impl Features {
     /// Each by its name, with the interfaces that have it.
-    fn each(&mut self) -> [(&'static str, RangeInclusive<u32>, &mut bool); 10] {
+    fn each(&mut self) -> [(&'static str, RangeInclusive<u32>, &mut bool); 11] {
         [
             ("int8", 1..=2, &mut self.int8),
             ("half", 1..=2, &mut self.half),
             ("planar", 1..=1, &mut self.planar),
             ("experts", 1..=2, &mut self.experts),
             ("groups", 1..=2, &mut self.groups),
+            ("batch", 1..=1, &mut self.batch),
             ("addends", 2..=2, &mut self.addends),
             ("gate", 2..=2, &mut self.gate),
             ("norm", 2..=2, &mut self.norm),
@@ -139,9 +142,12 @@ pub fn ladder() -> Vec<KernelFile> {
         .collect()
 }
 
-/// The rung with every idea.
-pub fn top_rung() -> KernelFile {
-    ladder().swap_remove(files::LADDER.len() - 1)
+/// The rungs with every idea: for one token, and for a batch.
+pub fn top_rungs() -> [KernelFile; 2] {
+    [false, true].map(|batch| {
+        let is_top = |rung: &KernelFile| rung.kernel.fuses() && rung.features.batch == batch;
+        ladder().into_iter().rfind(is_top).expect("both exist")
+    })
 }
 
 /// Compiles a file that has no GEMV, and so no format.
@@ -298,6 +304,7 @@ impl KernelFile {
             format!("QGEMV_FORMAT={}", structs[0]),
         ];
         macros.extend((formats.len() > 1).then(|| format!("QGEMV_FORMATS={}", structs.join(","))));
+        macros.extend(self.features.batch.then(|| "QGEMV_BATCH".to_owned()));
         macros.extend(self.defines.iter().cloned());
         macros
     }
@@ -443,12 +450,16 @@ mod tests {
                 vec![vec![&Q4_0], vec![&F16], vec![&IQ2_XS, &Q4_K]]
             }
             Features { mixed: true, .. } => vec![vec![&Q4_K, &Q6_K]],
+            Features { batch: true, .. } if !adds_to_a_rung => {
+                vec![vec![&Q4_0], vec![&Q4_K], vec![&IQ2_XS], vec![&F16]]
+            }
             _ if adds_to_a_rung => vec![vec![&Q4_0]],
             _ => source.formats().map(|format| vec![format]).collect(),
         };
         let archs = Vec::from_iter(ARCHITECTURES.into_iter().filter(|&a| a >= source.needs));
         // The top rung's code holds that of the fused rungs below it.
-        let is_held = source.interface > 1 && !source.features.router && source.needs == 90;
+        let is_held = source.interface > 1 && !source.features.router && source.needs == 90
+            || source.features.batch && adds_to_a_rung;
         let count = formats.len().max(if is_held { 1 } else { archs.len() });
         let pairs = formats.into_iter().cycle().zip(archs.into_iter().cycle());
         pairs.take(count).collect()
@@ -460,6 +471,20 @@ mod tests {
             let asks = text.contains("ARCH") && name.starts_with("formats/");
             assert!(!asks, "{name}");
         }
+    }
+
+    /// The rung that takes slices is too slow to compile for every type.
+    #[test]
+    #[ignore = "needs NVRTC"]
+    fn nvrtc_compiles_every_quantized_format_s_slice() {
+        let text = "#include \"parts/format.cuh\"
+template <class... F> __device__ float scales(RowBytes<2> row) {
+  return ((F::slice(row, 7).factor + F::minima(row, 3).factor) + ...);
+}
+__device__ Launch plan(Gemv g, Gpu) { return {(int)scales<QGEMV_FORMATS>({g.w})}; }";
+        let formats = Vec::from_iter(FORMATS.iter().copied().filter(|f| f.block_len > 1));
+        let (source, (nvrtc, arch)) = (parse(&format!("{HEAD}{text}")).unwrap(), compiler(90));
+        assert_clean(source.compile(&nvrtc, &formats, arch), "slices");
     }
 
     /// A stack frame is slow, and a system call reserves gigabytes of stack. A `plan` may have a
