@@ -51,10 +51,18 @@ const Abilities* abilities() {
       return {};
     }
     GGML_LOG_INFO("qgemv: decoding with %s\n", QGEMV_TITLE);
-    auto has_kernel = [](int type, int other) { return find_instance(type, other) != nullptr; };
+    auto has_kernel = [](int type, int other) { return find_instance(type, other, 1) != nullptr; };
     return Abilities{wanted_fusions(architecture()), QGEMV_EXPERTS, has_kernel};
   }();
   return found ? &*found : nullptr;
+}
+
+// A batch's products take in nothing but each other.
+Abilities for_batches(const Abilities& all) {
+  Abilities fewer{
+      {}, QGEMV_BATCH_EXPERTS, [](int a, int b) { return find_instance(a, b, 2) != nullptr; }};
+  fewer.fusions.groups = QGEMV_BATCH_GROUPS && all.fusions.groups;
+  return fewer;
 }
 
 // Contexts may run in several threads. The map is never freed, as it would outlive CUDA.
@@ -99,11 +107,13 @@ Pass::Pass(ggml_backend_cuda_context& context, ggml_cgraph* nodes)
 Pass::~Pass() = default;
 
 bool Pass::compute(int& position) {
-  if (!abilities() || !may_be_one_token(nodes->nodes[position])) return false;
+  int tokens = batch_of(nodes->nodes[position]);
+  if (!abilities() || (tokens == 1 && !may_be_one_token(nodes->nodes[position]))) return false;
   if (!graph) graph = std::make_unique<Graph>(nodes);
-  for (const Match& match : find_matches(*graph, position, *abilities())) {
+  const Abilities able = tokens > 1 ? for_batches(*abilities()) : *abilities();
+  for (const Match& match : find_matches(*graph, position, able)) {
     int span = graph->span(match.nodes, position);
-    auto launches = span ? lower(match) : std::nullopt;
+    auto launches = span ? lower(match, tokens) : std::nullopt;
     if (!launches || !launcher(context).launch(*launches, context.stream())) continue;
     position += span - 1;
     return true;

@@ -34,7 +34,13 @@ extern "C" __global__ void qgemv_plan() {}
 #endif
 
 static Instance instance() {
-  return {{QGEMV_TYPES}, (const void*)qgemv_plan, (const void*)gemv, (const void*)prepare};
+#ifdef QGEMV_BATCH
+  bool takes_batch = true;
+#else
+  bool takes_batch = false;
+#endif
+  return {{QGEMV_TYPES},           QGEMV_INTERFACE,   takes_batch,
+          (const void*)qgemv_plan, (const void*)gemv, (const void*)prepare};
 }
 
 }  // namespace QGEMV_SPACE

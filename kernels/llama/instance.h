@@ -8,6 +8,8 @@ namespace qgemv {
 
 struct Instance {
   int types[2];
+  int interface;
+  bool takes_batch;
 
   // `prepare` is null if the file has none, and all are if the build's GPUs are too old for it.
   const void *plan, *gemv, *prepare;

@@ -18,7 +18,7 @@ Fused shape_of(Fused f) {
   return f;
 }
 
-Gemv for_interface_1(const Fused& f) {
+Gemv for_interface_1(const Fused& f, Batch batch) {
   const Matrix* m = f.matrices;
   Gemv g{};
   g.w = m[0].w, g.x = f.x, g.y = m[0].y, g.rows = m[0].rows, g.cols = f.cols, g.scratch = f.scratch;
@@ -26,21 +26,24 @@ Gemv for_interface_1(const Fused& f) {
   g.x_stride = f.experts.own_x ? f.cols : 0;
   for (int i = 0; i < 2; i++) g.siblings[i] = {m[i + 1].w, m[i + 1].y, m[i + 1].rows};
   std::copy_n(f.settings, std::size(g.settings), g.settings);
+  g.batch = batch.tokens, g.choices = f.experts.stored, g.experts_stride = batch.experts_stride;
   return g;
 }
 
 // Whether the weights are aligned as the kernel's interface promises.
-bool is_aligned(const Fused& f) {
-  constexpr int BYTES = QGEMV_INTERFACE == 1 ? 256 : 128;
+bool is_aligned(const Fused& f, const Instance& instance) {
+  // ggml aligns tensors to 128 bytes, which is enough for a kernel that takes a batch.
+  int bytes = instance.interface == 1 && !instance.takes_batch ? 256 : 128;
   return std::all_of(f.matrices, f.matrices + 3,
-                     [](auto& m) { return (uintptr_t)m.w % BYTES == 0; });
+                     [=](auto& m) { return (uintptr_t)m.w % bytes == 0; });
 }
 
 }  // namespace
 
-const Instance* find_instance(int type, int other_type) {
+const Instance* find_instance(int type, int other_type, int tokens) {
   for (const Instance& instance : INSTANCES)
-    if (std::minmax(type, other_type) == std::minmax(instance.types[0], instance.types[1]))
+    if (std::minmax(type, other_type) == std::minmax(instance.types[0], instance.types[1]) &&
+        (tokens == 1 || instance.takes_batch))
       return instance.gemv ? &instance : nullptr;
   return nullptr;
 }
@@ -65,35 +68,39 @@ Launcher::~Launcher() {
 }
 
 bool Launcher::launch(const Launches& launches, cudaStream_t stream) {
+  const Batch batch = launches.batch;
   for (const Fused& f : launches.products)
-    if (!is_aligned(f) || !plan(f).instance) return false;
-  for (const Fused& f : launches.products) launch_products(f, plan(f), stream);
+    if (auto* instance = plan(f, batch).instance; !instance || !is_aligned(f, *instance))
+      return false;
+  for (const Fused& f : launches.products) launch_products(f, batch, plan(f, batch), stream);
   if (launches.attention) launch_attention(*launches.attention, stream);
   return true;
 }
 
-const Launcher::Plan& Launcher::plan(const Fused& f) {
+const Launcher::Plan& Launcher::plan(const Fused& f, Batch batch) {
   static_assert(sizeof(Fused) == 488, "it has no padding, so its bytes can be a key");
   const Fused shape = shape_of(f);
-  auto [entry, is_new] = plans.try_emplace(std::string((const char*)&shape, sizeof shape));
+  auto [entry, is_new] =
+      plans.try_emplace(std::string((const char*)&shape, sizeof shape) + char(batch.tokens));
   if (is_new) {
     int type = f.matrices[0].type, other_type = type;
     for (const Matrix& matrix : f.matrices)
       if (matrix.rows && matrix.type != type) other_type = matrix.type;
-    entry->second = ask(*find_instance(type, other_type), shape);
+    entry->second = ask(*find_instance(type, other_type, batch.tokens), shape, batch);
   }
   return entry->second;
 }
 
 // `plan` is device code, so it runs as a kernel of one thread.
-Launcher::Plan Launcher::ask(const Instance& instance, Fused shape) {
+Launcher::Plan Launcher::ask(const Instance& instance, Fused shape, Batch batch) {
   cudaFuncAttributes kernel;
   CUDA_CHECK(cudaFuncGetAttributes(&kernel, instance.gemv));
   Gpu limits = gpu;
   limits.shared_per_block -= kernel.sharedSizeBytes;
-  Gemv plain = for_interface_1(shape);
+  Gemv plain = for_interface_1(shape, batch);
   void *launch = &answer->launch, *settings = answer->settings;
-  void* arguments[] = {QGEMV_INTERFACE == 1 ? (void*)&plain : &shape, &limits, &launch, &settings};
+  void* arguments[] = {instance.interface == 1 ? (void*)&plain : &shape, &limits, &launch,
+                       &settings};
   CUDA_CHECK(cudaLaunchKernel(instance.plan, 1, 1, arguments, 0, own_stream));
   CUDA_CHECK(cudaStreamSynchronize(own_stream));
 
@@ -107,26 +114,30 @@ Launcher::Plan Launcher::ask(const Instance& instance, Fused shape) {
     return {};
   }
   plan.instance = &instance;
-  if (QGEMV_INTERFACE == 1) std::copy_n(l.settings, std::size(l.settings), plan.settings);
+  if (instance.interface == 1) std::copy_n(l.settings, std::size(l.settings), plan.settings);
   CUDA_CHECK(cudaFuncSetAttribute(instance.gemv, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                   limits.shared_per_block));
-  CUDA_CHECK(cudaFuncSetAttribute(instance.gemv, cudaFuncAttributePreferredSharedMemoryCarveout,
-                                  l.carveout));
+  for (const void* each : {instance.gemv, l.overlap == 2 ? instance.prepare : nullptr})
+    if (each)
+      CUDA_CHECK(
+          cudaFuncSetAttribute(each, cudaFuncAttributePreferredSharedMemoryCarveout, l.carveout));
   return plan;
 }
 
-void Launcher::launch_products(Fused f, const Plan& plan, cudaStream_t stream) {
+void Launcher::launch_products(Fused f, Batch batch, const Plan& plan, cudaStream_t stream) {
   const Launch& launch = plan.launch;
   std::copy_n(plan.settings, std::size(f.settings), f.settings);
   f.scratch = reserve(for_products, launch.scratch_bytes);
-  Gemv plain = for_interface_1(f);
-  void* arguments[] = {QGEMV_INTERFACE == 1 ? (void*)&plain : &f};
-  int grid_rows = QGEMV_INTERFACE == 1 ? plain.used : 1;
+  Gemv plain = for_interface_1(f, batch);
+  const Instance& instance = *plan.instance;
+  void* arguments[] = {instance.interface == 1 ? (void*)&plain : &f};
+  int grid_rows = instance.interface == 1 && !instance.takes_batch ? plain.used : 1;
   if (launch.prepare_grid) {
-    const Launch before{launch.prepare_grid, launch.prepare_block};
-    start(plan.instance->prepare, before, grid_rows, arguments, stream);
+    Launch before{launch.prepare_grid, launch.prepare_block};
+    before.overlap = instance.takes_batch && launch.overlap == 2;
+    start(instance.prepare, before, grid_rows, arguments, stream);
   }
-  start(plan.instance->gemv, launch, grid_rows, arguments, stream);
+  start(instance.gemv, launch, grid_rows, arguments, stream);
 }
 
 void Launcher::launch_attention(Attention attention, cudaStream_t stream) {

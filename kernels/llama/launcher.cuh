@@ -9,8 +9,8 @@
 
 namespace qgemv {
 
-// Null if the kernel was not compiled for these types.
-const Instance* find_instance(int type, int other_type);
+// Null if no kernel was compiled for these types and so many tokens.
+const Instance* find_instance(int type, int other_type, int tokens);
 
 class Launcher {
  public:
@@ -35,9 +35,9 @@ class Launcher {
     size_t bytes = 0;
   };
 
-  const Plan& plan(const Fused& f);
-  Plan ask(const Instance& instance, Fused shape);
-  void launch_products(Fused f, const Plan& plan, cudaStream_t stream);
+  const Plan& plan(const Fused& f, Batch batch);
+  Plan ask(const Instance& instance, Fused shape, Batch batch);
+  void launch_products(Fused f, Batch batch, const Plan& plan, cudaStream_t stream);
   void launch_attention(Attention attention, cudaStream_t stream);
   void start(const void* kernel, const Launch& launch, int grid_rows, void** arguments,
              cudaStream_t stream) const;

@@ -60,7 +60,7 @@ Gate lower_gate(Node glu) {
   }
 }
 
-std::optional<Experts> lower_experts(const Match& match, const Group& group) {
+std::optional<Experts> lower_experts(const Match& match, const Group& group, int tokens) {
   auto [x, ids, weights, logits] = inputs(match, group);
   Experts e{};
   e.stored = group.products[0].node->src[0]->ne[2];
@@ -68,7 +68,7 @@ std::optional<Experts> lower_experts(const Match& match, const Group& group) {
   e.own_x = group.x()->ne[1] > 1;
   e.sum = group.weights != nullptr;
   e.chosen = data<int>(ids), e.weights = data(weights), e.logits = data(logits);
-  if (ggml_nrows(group.ids()) != 1 || group.ids()->nb[0] != sizeof(int)) return {};
+  if (ggml_nrows(group.ids()) != tokens || group.ids()->nb[0] != sizeof(int)) return {};
   if (weights && (!is_floats(weights) || ggml_nelements(weights) != e.used)) return {};
   if (!logits) return e;
   if (!is_floats(logits) || ggml_nelements(logits) != e.stored) return {};
@@ -77,7 +77,7 @@ std::optional<Experts> lower_experts(const Match& match, const Group& group) {
   return e;
 }
 
-std::optional<Fused> lower_group(const Match& match, const Group& group) {
+std::optional<Fused> lower_group(const Match& match, const Group& group, int tokens) {
   const Inputs in = inputs(match, group);
   // A result of the match is there to be read only if one of its launches stores it.
   for (Node node : {in.x, in.ids, in.weights, in.logits, group.residual}) {
@@ -95,17 +95,18 @@ std::optional<Fused> lower_group(const Match& match, const Group& group) {
   }
   if (group.gate) f.gate = lower_gate(group.gate);
   if (group.ids()) {
-    auto experts = lower_experts(match, group);
+    auto experts = lower_experts(match, group, tokens);
     if (!experts) return {};
     f.experts = *experts;
   }
-  if (!is_vector(in.x, (int64_t)f.cols * (f.experts.own_x ? f.experts.used : 1))) return {};
+  if (!is_vector(in.x, (int64_t)f.cols * tokens * (f.experts.own_x ? f.experts.used : 1)))
+    return {};
   if (group.residual && !is_floats(group.residual)) return {};
 
   for (size_t i = 0; i < group.products.size(); i++) {
     Node w = group.products[i].node->src[0];
     Node y = i < group.results.size() ? group.results[i] : nullptr;
-    if ((y && !is_floats(y)) || ggml_nrows(w) > INT_MAX) return {};
+    if ((y && !is_floats(y)) || ggml_nrows(w) * tokens > INT_MAX) return {};
     Matrix& matrix = f.matrices[i];
     matrix.w = data<uint8_t>(w), matrix.bias = data(group.products[i].bias), matrix.y = data(y);
     matrix.rows = w->ne[1], matrix.row_bytes = w->nb[1], matrix.type = w->type;
@@ -162,14 +163,27 @@ std::optional<Attention> lower_attention(const Attending& nodes) {
 
 }  // namespace
 
-std::optional<Launches> lower(const Match& match) {
+int batch_of(Node node) {
+  int64_t tokens = node->op == GGML_OP_MUL_MAT ? ggml_nrows(node) : 1;
+  if (node->op == GGML_OP_MUL_MAT_ID) {
+    // No token may have an expert twice, as it can where the numbers have been through arithmetic.
+    ggml_op choice = source(node->src[2])->op;
+    if (choice == GGML_OP_ARGSORT || choice == GGML_OP_TOP_K || choice == GGML_OP_NONE)
+      tokens = node->ne[2];
+  }
+  return tokens > 1 && tokens <= 8 ? tokens : 1;
+}
+
+std::optional<Launches> lower(const Match& match, int tokens) {
   for (Node node : match.nodes)
     if (ggml_is_empty(node) || !(node->flags & GGML_TENSOR_FLAG_COMPUTE)) return {};
   Launches launches;
+  launches.batch.tokens = tokens;
   if (match.attending && !(launches.attention = lower_attention(*match.attending))) return {};
   for (size_t i = 0; i < match.groups.size(); i++) {
-    auto f = lower_group(match, match.groups[i]);
+    auto f = lower_group(match, match.groups[i], tokens);
     if (!f || !stores_safely(match, i)) return {};
+    if (Node ids = match.groups[i].ids()) launches.batch.experts_stride = ids->nb[1] / sizeof(int);
     // If the launch before has the same logits, they are there as soon as it has waited.
     if (i && f->experts.logits && f->experts.logits == launches.products.back().experts.logits)
       launches.products.back().release_late = f->experts.early = 1;

@@ -10,8 +10,8 @@ set_property(SOURCE ${QGEMV_HOST} ${QGEMV_CUDA} PROPERTY INCLUDE_DIRECTORIES "${
 set_property(SOURCE ${QGEMV_INSTANCES}
              PROPERTY INCLUDE_DIRECTORIES "${QGEMV_FOLDER}/user" "${QGEMV_FOLDER}")
 
-# qgemv.cuh wants a format, which only the instances have.
-set_property(SOURCE ${QGEMV_CUDA} PROPERTY COMPILE_DEFINITIONS BLOCK_LEN=1 BLOCK_BYTES=1)
+# qgemv.cuh wants a format, which only the instances have. The host's Gemv is the longer one.
+set_property(SOURCE ${QGEMV_CUDA} PROPERTY COMPILE_DEFINITIONS BLOCK_LEN=1 BLOCK_BYTES=1 QGEMV_BATCH)
 
 # The arithmetic that the kernels are checked and timed with, in place of ggml's -use_fast_math.
 set_property(SOURCE ${QGEMV_INSTANCES} PROPERTY COMPILE_OPTIONS

@@ -2,12 +2,12 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, ensure};
 
 use super::{Status, Ui};
-use crate::backend::cuda::{Sweep, UserKernels, top_rung};
+use crate::backend::cuda::{Sweep, UserKernels, top_rungs};
 
-/// Prints a diff that makes llama.cpp's CUDA back end decode with qgemv's top kernel, or with yours
+/// Prints a diff that makes llama.cpp's CUDA back end decode with qgemv's top kernels, or with yours
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -30,12 +30,13 @@ pub struct Args {
 pub(super) fn run(args: Args, ui: &Ui) -> Result<Status> {
     let kernels = match &args.cu {
         Some(path) => UserKernels::from_file(path, &args.define)?.sources,
-        None => vec![top_rung()],
+        None => top_rungs().into(),
     };
-    let [kernel] = &kernels[..] else {
-        bail!("a patch holds one kernel, so give each -D one value");
-    };
-    ui.print(crate::patch::diff(&args.tree, kernel)?)?;
+    ensure!(
+        args.cu.is_none() || kernels.len() == 1,
+        "a patch holds one kernel, so give each -D one value"
+    );
+    ui.print(crate::patch::diff(&args.tree, &kernels)?)?;
     if args.cu.is_some() {
         ui.tell(
             "The diff also has qgemv's attention kernel. To measure your kernel alone, run with \

@@ -31,43 +31,56 @@ const MIXES: [[&str; 2]; 11] = [
 /// The types that llama.cpp never multiplies on CUDA. A user's kernel takes all that it declares.
 const LEFT: [&str; 2] = ["tq1_0", "tq2_0"];
 
+/// How the names of the types begin in which a batch is not known to gain. Routers are f32.
+const LEFT_IN_BATCHES: [&str; 7] = ["iq1", "iq2", "iq3", "q1_0", "q2_0", "nvfp4", "f32"];
+
 /// The host is compiled against these, so a user's copy cannot take their place.
 const INTERFACES: [&str; 2] = ["qgemv.cuh", "fused.cuh"];
 
 /// Texts by their paths within the folder.
 type Files = BTreeMap<String, String>;
 
-pub fn files(kernel: &KernelFile) -> Result<Files> {
+pub fn files(kernels: &[KernelFile]) -> Result<Files> {
+    let (mut files, mut names) = (Files::new(), Vec::new());
+    for (name, _) in LLAMA {
+        add_header(&mut files, name, None)?;
+    }
+    for (kernel, prefix) in kernels.iter().zip(["", "batch_"]) {
+        names.extend(add_kernel(&mut files, kernel, prefix)?);
+    }
+    files.insert("llama/config.h".into(), config(kernels, &names));
+    Ok(files)
+}
+
+/// Returns the names of its instances.
+fn add_kernel(files: &mut Files, kernel: &KernelFile, prefix: &str) -> Result<Vec<String>> {
     ensure!(
         !kernel.features.planar,
         "{} wants repacked weights, and llama.cpp keeps its own layout",
         kernel.file
     );
-    let mut files = Files::new();
-    for (name, _) in LLAMA {
-        add_header(&mut files, name, None)?;
-    }
-
     let (main, path) = match kernel.kernel.origin {
         Origin::User => ("qgemv-kernel.cu", "user/qgemv-kernel.cu"),
         _ => (&kernel.file[..], &kernel.file[..]),
     };
-    add_text(&mut files, path.into(), &kernel.text, Some(kernel))?;
+    add_text(files, path.into(), &kernel.text, Some(kernel))?;
     let entry = kernel.entry();
-    add_header(&mut files, entry, Some(kernel))?;
+    add_header(files, entry, Some(kernel))?;
     for format in taken(kernel) {
         let header = format!("formats/{}.cuh", format.name);
-        add_header(&mut files, &header, Some(kernel))?;
+        add_header(files, &header, Some(kernel))?;
     }
 
     let mut names = Vec::new();
     for formats in instances(kernel) {
         let name = Vec::from_iter(formats.iter().map(|format| format.name)).join("_");
+        let name = format!("{prefix}{name}");
         let types = [formats[0].id, formats[formats.len() - 1].id];
         let mut macros = kernel.macros(&formats);
         macros.extend([
             format!("QGEMV_NAME={name}"),
             format!("QGEMV_TYPES={}, {}", types[0], types[1]),
+            format!("QGEMV_INTERFACE={}", kernel.interface),
             format!("QGEMV_KERNEL=\"{main}\""),
             format!("QGEMV_ENTRY=\"{entry}\""),
         ]);
@@ -75,13 +88,16 @@ pub fn files(kernel: &KernelFile) -> Result<Files> {
         files.insert(format!("instances/{name}.cu"), source);
         names.push(format!("X({name})"));
     }
-    files.insert("llama/config.h".into(), config(kernel, &names));
-    Ok(files)
+    Ok(names)
 }
 
 fn taken(kernel: &KernelFile) -> impl Iterator<Item = &'static Format> {
     let is_users = kernel.kernel.origin == Origin::User;
-    (kernel.formats()).filter(move |format| is_users || !LEFT.contains(&format.name))
+    let is_left = |name: &str| {
+        let in_batches = LEFT_IN_BATCHES.iter().any(|start| name.starts_with(start));
+        LEFT.contains(&name) || kernel.features.batch && in_batches
+    };
+    (kernel.formats()).filter(move |format| is_users || !is_left(format.name))
 }
 
 /// The formats of each compilation.
@@ -98,16 +114,18 @@ fn instances(kernel: &KernelFile) -> Vec<Vec<&'static Format>> {
     instances
 }
 
-fn config(kernel: &KernelFile, instances: &[String]) -> String {
+fn config(kernels: &[KernelFile], instances: &[String]) -> String {
+    let (kernel, for_batches) = (&kernels[0], kernels[kernels.len() - 1].features);
     let fusions = kernel.fusions().into_iter();
     let fusions = Vec::from_iter(fusions.map(|fusion| format!("{fusion:?}").to_lowercase()));
     let is_odd = |c: char| !c.is_ascii_alphanumeric() && !".-".contains(c);
-    let title = kernel.file.replace(is_odd, "_");
+    let titles = Vec::from_iter(kernels.iter().map(|each| each.file.replace(is_odd, "_")));
     defining(&[
-        format!("QGEMV_TITLE=\"{title}\""),
-        format!("QGEMV_INTERFACE={}", kernel.interface),
+        format!("QGEMV_TITLE=\"{}\"", titles.join(" and ")),
         format!("QGEMV_NEEDS={}", 10 * kernel.needs),
         format!("QGEMV_EXPERTS={}", kernel.features.experts),
+        format!("QGEMV_BATCH_EXPERTS={}", for_batches.experts),
+        format!("QGEMV_BATCH_GROUPS={}", for_batches.groups),
         format!("QGEMV_FUSIONS=\"{}\"", fusions.join(",")),
         format!("QGEMV_INSTANCES(X)={}", instances.join(" ")),
     ])

@@ -14,13 +14,14 @@ use crate::backend::cuda::KernelFile;
 /// The folder that the diff adds, within llama.cpp's tree.
 const FOLDER: &str = "ggml/src/ggml-cuda/qgemv";
 
-/// The diff for the source tree at `tree`, which is only read.
-pub fn diff(tree: &Path, kernel: &KernelFile) -> Result<String> {
+/// The diff for the source tree at `tree`, which is only read. The first of `kernels` takes one
+/// token, and the last takes batches if it has that feature.
+pub fn diff(tree: &Path, kernels: &[KernelFile]) -> Result<String> {
     let mut diff = String::new();
     for edit in hooks::edits(tree, FOLDER)? {
         add(&mut diff, edit.path, Some(&edit.before), &edit.after)?;
     }
-    for (name, text) in folder::files(kernel)? {
+    for (name, text) in folder::files(kernels)? {
         add(&mut diff, &format!("{FOLDER}/{name}"), None, &text)?;
     }
     Ok(diff)

@@ -2,7 +2,8 @@
 // and the launches are interpreted.
 //
 // Usage: decode MODEL LAUNCHES. It fails unless the logits are llama.cpp's own with every set of
-// fusions, and unless a token takes LAUNCHES launches and nodes of ggml's with all of them.
+// fusions, and unless a token takes LAUNCHES launches and nodes of ggml's with all of them. Each
+// layer of a batch must take at least four.
 #include <cstdio>
 #include <cstdlib>
 #include <tuple>
@@ -15,7 +16,7 @@
 using namespace qgemv;
 
 static std::optional<Abilities> abilities;
-static int launches;
+static int launches, batch_launches;
 static ggml_backend_device_i stock_device;
 static ggml_backend_i stock;
 
@@ -28,11 +29,15 @@ static void optimize(ggml_backend_t, ggml_cgraph* nodes, ggml_backend_graph_opti
 
 // Returns how many nodes it did.
 static int compute_fused(const Graph& graph, int position) {
-  for (const Match& match : find_matches(graph, position, *abilities)) {
+  int tokens = batch_of(graph.at(position));
+  Abilities able = *abilities;
+  if (tokens > 1) able.fusions = {able.fusions.groups};
+  for (const Match& match : find_matches(graph, position, able)) {
     int span = graph.span(match.nodes, position);
-    auto lowered = span ? lower(match) : std::nullopt;
+    auto lowered = span ? lower(match, tokens) : std::nullopt;
     if (!lowered) continue;
-    for (const Fused& f : lowered->products) interpret(f), launches++;
+    for (const Fused& f : lowered->products)
+      interpret(f, lowered->batch), launches++, batch_launches += tokens > 1;
     if (lowered->attention) interpret(*lowered->attention), launches++;
     return span;
   }
@@ -62,7 +67,7 @@ static ggml_backend_t start(ggml_backend_dev_t device, const char* parameters) {
   return backend;
 }
 
-// The logits of four tokens after a prompt, in the second of two caches.
+// The logits of a prompt's end, a batch of three and three tokens, in the second of two caches.
 static Floats generate(llama_model* model) {
   llama_context_params parameters = llama_context_default_params();
   parameters.n_ctx = 512, parameters.n_seq_max = 2, parameters.kv_unified = false;
@@ -73,15 +78,15 @@ static Floats generate(llama_model* model) {
   int vocabulary = llama_vocab_n_tokens(llama_model_get_vocab(model)), position = 0;
   llama_batch batch = llama_batch_init(9, 0, 1);
   Floats all;
-  for (int tokens : {9, 1, 1, 1, 1}) {
+  for (int tokens : {9, 3, 1, 1, 1}) {
     for (int i = 0; i < tokens; i++, position++) {
       batch.token[i] = position * 7 % vocabulary, batch.pos[i] = position;
-      batch.n_seq_id[i] = batch.seq_id[i][0] = 1, batch.logits[i] = i + 1 == tokens;
+      batch.n_seq_id[i] = batch.seq_id[i][0] = 1, batch.logits[i] = tokens - i <= 3;
     }
     batch.n_tokens = tokens, launches = 0;
     GGML_ASSERT(llama_decode(context, batch) == 0);
-    const float* logits = llama_get_logits_ith(context, -1);
-    all.insert(all.end(), logits, logits + vocabulary);
+    const float* logits = llama_get_logits(context);
+    all.insert(all.end(), logits, logits + std::min(tokens, 3) * vocabulary);
   }
   llama_batch_free(batch);
   llama_free(context);
@@ -110,7 +115,9 @@ int main(int count, char** arguments) {
     abilities = {
         {true, true, true, true, true, true, true, true}, true, [](int, int) { return true; }};
     if (fusion) abilities->fusions.*fusion = false;
+    batch_launches = 0;
     const Floats logits = generate(model);
+    passed &= batch_launches >= 12;
     double error = 0, total = 0;
     for (size_t i = 0; i < wanted.size(); i++)
       error += std::pow(logits[i] - wanted[i], 2), total += std::pow(wanted[i], 2);

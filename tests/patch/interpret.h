@@ -73,6 +73,14 @@ inline void interpret(const Fused& f) {
     }
 }
 
+inline void interpret(Fused f, qgemv::Batch batch) {
+  for (int token = 0, used = std::max(1, f.experts.used); token < batch.tokens; token++) {
+    interpret(f);
+    f.x += f.cols * (f.experts.own_x ? used : 1), f.experts.chosen += batch.experts_stride;
+    for (Matrix& matrix : f.matrices) matrix.y += used * matrix.rows;
+  }
+}
+
 inline Floats turned(const qgemv::Attention& a, const qgemv::Attention::Heads& heads, int head) {
   Floats x = normed(heads.values + head * a.head_size, a.head_size, heads.norm, heads.epsilon);
   const auto& rope = a.rope;
