@@ -1,0 +1,173 @@
+
+use rayon::prelude::*;
+
+use super::*;
+use crate::quant::{F16, IQ2_XS, Q4_0, Q4_K, Q6_K, Q8_0};
+
+const HEAD: &str = "// qgemv-interface: 1\n// qgemv-types: Q4_0, q8_0\n";
+
+fn parse(text: &str) -> Result<KernelFile, String> {
+    KernelFile::parse("mine", "mine.cu", text, Origin::User).map_err(|error| format!("{error:#}"))
+}
+
+#[test]
+fn declarations_survive_a_windows_editor() {
+    let text = format!("// mine: an idea.\n{HEAD}  //qgemv-features: int8\n");
+    let source = parse(&text.replace('\n', "\r\n")).unwrap();
+    assert_eq!(source.kernel.about, "an idea");
+    assert_eq!(Vec::from_iter(source.formats()), [&Q4_0, &Q8_0]);
+    assert_eq!(source.precision(&Q4_0), Precision::Int8);
+}
+
+#[test]
+fn bad_declarations_are_refused_by_line() {
+    for (text, expected) in [
+        ("", "has no line `// qgemv-interface: 1`"),
+        (
+            "// qgemv-interface: 3",
+            "mine.cu:1: written for interface 3",
+        ),
+        (
+            &format!("{HEAD}// qgemv-features: norm"),
+            "norm is interface 2's",
+        ),
+        (
+            "// qgemv-features: planar\n// qgemv-interface: 2",
+            "planar is interface 1's",
+        ),
+        (
+            "// qgemv-features: router\n// qgemv-interface: 2",
+            "router needs experts",
+        ),
+        ("// qgemv-interface: 1", "qgemv-types"),
+        (
+            &format!("{HEAD}// qgemv-features: in8"),
+            "mine.cu:3: unknown feature \"in8\"; did",
+        ),
+        (
+            &format!("{HEAD}// qgemv-features: planar experts"),
+            "only for dense",
+        ),
+    ] {
+        let error = parse(text).unwrap_err();
+        assert!(error.contains(expected), "{error}");
+    }
+}
+
+#[test]
+fn only_interface_2_sums_its_experts() {
+    let fusions = |interface| {
+        let head = HEAD.replace('1', interface);
+        let source = parse(&format!("{head}// qgemv-features: experts")).unwrap();
+        (source.fusions(), source.kernel.fuses())
+    };
+    assert_eq!(fusions("1"), (vec![], false));
+    assert_eq!(fusions("2"), (vec![Fusion::Sum], true));
+}
+
+fn compiler(arch: u32) -> (Nvrtc, Architecture) {
+    let (real, paths) = (arch, arch);
+    // NVRTC 12 takes one of each pair of like architectures, and the newest takes the rest.
+    let major = if [86, 120].contains(&arch) { 12 } else { 13 };
+    (
+        Nvrtc::find(arch, major).unwrap(),
+        Architecture { real, paths },
+    )
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn nvrtc_errors_carry_the_file_s_own_line_numbers() {
+    let (nvrtc, arch) = compiler(90);
+    let source = parse(&format!("{HEAD}#include \"qgemv.cuh\"\nint x = missing;\n")).unwrap();
+    let error = source
+        .compile(&nvrtc, &[&Q4_0], arch)
+        .unwrap_err()
+        .to_string();
+    assert!(error.contains("mine.cu(4): error"), "{error}");
+}
+
+const ARCHITECTURES: [u32; 9] = [90, 60, 75, 80, 86, 89, 100, 120, 121];
+
+/// The formats and architectures to compile a file for: each at least once, and not every pair,
+/// since no format's header asks for the architecture. A file that only adds to another rung
+/// differs by how x is held and no more, so one format of each such kind stands for the rest.
+fn builds(source: &KernelFile) -> Vec<(Vec<&'static Format>, u32)> {
+    let adds_to_a_rung = source.interface > 1 || source.text.contains(".cu\"");
+    let formats: Vec<_> = match source.features {
+        Features { router: true, .. } => {
+            vec![vec![&Q4_0], vec![&F16], vec![&IQ2_XS, &Q4_K]]
+        }
+        Features { mixed: true, .. } => vec![vec![&Q4_K, &Q6_K]],
+        Features { batch: true, .. } if !adds_to_a_rung => {
+            vec![vec![&Q4_0], vec![&Q4_K], vec![&IQ2_XS], vec![&F16]]
+        }
+        _ if adds_to_a_rung => vec![vec![&Q4_0]],
+        _ => source.formats().map(|format| vec![format]).collect(),
+    };
+    let archs = Vec::from_iter(ARCHITECTURES.into_iter().filter(|&a| a >= source.needs));
+    // The top rung's code holds that of the fused rungs below it.
+    let is_held = source.interface > 1 && !source.features.router && source.needs == 90
+        || source.features.batch && adds_to_a_rung;
+    let count = formats.len().max(if is_held { 1 } else { archs.len() });
+    let pairs = formats.into_iter().cycle().zip(archs.into_iter().cycle());
+    pairs.take(count).collect()
+}
+
+#[test]
+fn no_format_s_header_asks_for_the_architecture() {
+    for (name, text) in files::HEADERS {
+        let asks = text.contains("ARCH") && name.starts_with("formats/");
+        assert!(!asks, "{name}");
+    }
+}
+
+/// The rung that takes slices is too slow to compile for every type.
+#[test]
+#[ignore = "needs NVRTC"]
+fn nvrtc_compiles_every_quantized_format_s_slice() {
+    let text = "#include \"parts/format.cuh\"
+template <class... F> __device__ float scales(RowBytes<2> row) {
+  return ((F::slice(row, 7).factor + F::minima(row, 3).factor) + ...);
+}
+__device__ Launch plan(Gemv g, Gpu) { return {(int)scales<QGEMV_FORMATS>({g.w})}; }";
+    let formats = Vec::from_iter(FORMATS.iter().copied().filter(|f| f.block_len > 1));
+    let (source, (nvrtc, arch)) = (parse(&format!("{HEAD}{text}")).unwrap(), compiler(90));
+    assert_clean(source.compile(&nvrtc, &formats, arch), "slices");
+}
+
+/// A stack frame is slow, and a system call reserves gigabytes of stack. A `plan` may have a
+/// frame, since it runs once, in one thread.
+fn assert_clean(compiled: Result<(Vec<u8>, String)>, context: &str) {
+    let (cubin, log) = compiled.unwrap_or_else(|error| panic!("{context}: {error}"));
+    let of_plan = |line: &str| line.contains("Local memory used for function 'qgemv_plan'");
+    assert!(log.lines().all(of_plan), "{context}: {log}");
+    let calls = cubin.windows(7).any(|bytes| bytes == b"syscall");
+    assert!(cubin.starts_with(b"\x7fELF") && !calls, "{context}");
+}
+
+#[test]
+#[ignore = "needs NVRTC 12.8 or a later 12, and takes 13 too"]
+fn nvrtc_compiles_every_kernel_for_every_architecture_with_no_warning_or_stack() {
+    let mut sources = ladder();
+    let example = include_str!("../../../../examples/mine.cu");
+    let released = include_str!("../../../../tests/release/mine.cu");
+    sources.extend([example, released].map(|text| parse(text).unwrap()));
+    let compilers = BTreeMap::from(ARCHITECTURES.map(|arch| (arch, compiler(arch))));
+    compilers.par_iter().for_each(|(_, (nvrtc, arch))| {
+        let context = format!("sm_{}", arch.real);
+        assert_clean(compile_support(nvrtc, files::MEMORY, *arch), &context);
+        if arch.real >= 90 {
+            let late = crate::backend::cuda::late::SOURCE;
+            assert_clean(compile_support(nvrtc, late, *arch), &context);
+        }
+    });
+    let each = |source| builds(source).into_iter().map(move |build| (source, build));
+    let builds = sources.iter().flat_map(each).par_bridge();
+    builds.for_each(|(source, (formats, arch))| {
+        let macros = source.macros(&formats).join(" ");
+        let context = format!("{} on sm_{arch} with {macros}", source.file);
+        let (nvrtc, arch) = &compilers[&arch];
+        assert_clean(source.compile(nvrtc, &formats, *arch), &context);
+    });
+}
