@@ -11,6 +11,14 @@
 // qgemv-types: all
 // qgemv-features: int8 experts
 // qgemv-needs: sm_90
+
+// One long stage in flight is enough, and more would only delay x.
+#ifndef EARLY_KB
+#define EARLY_KB (Format::LONG_STAGES ? 18 : 27)
+#endif
+#ifndef TAIL_KB
+#define TAIL_KB (Format::LONG_STAGES ? 18 : 36)
+#endif
 #include "parts/baton.cuh"
 
 __device__ Launch plan(Gemv g, Gpu gpu) {

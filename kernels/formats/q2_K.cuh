@@ -5,6 +5,7 @@
 
 struct Q2_K : Int8Format {
   static constexpr int ID = 10, BYTES = 84;
+  static constexpr bool SLOW = true, LONG_STAGES = true;
 
   __device__ static float weight(const uint8_t* block, int i) {
     int packed = block[i / 16];

@@ -10,6 +10,7 @@
 //                      the unit's share of a row's dot product, from shared memory. WHOLE says
 //                      that the row is a whole number of units, and aligned to match.
 //   SLOW               whether that takes many instructions for each byte.
+//   LONG_STAGES        whether such a format does better with few warps and long stages.
 //   ENTRIES, codebook()
 //                      only if it has a codebook, which `Activations` below keeps beside x.
 #pragma once
