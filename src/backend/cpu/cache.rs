@@ -6,22 +6,30 @@ pub const LINE: usize = 64;
 /// Whether this processor lets a program [`flush`].
 pub const CAN_FLUSH: bool = cfg!(any(target_arch = "x86_64", target_arch = "aarch64"));
 
-/// Asks for the line at `address`, which need not be mapped.
+/// Asks for the line at `address`, which need not be mapped: into the second cache if it is `far`
+/// ahead, and else into the first.
 #[inline(always)]
-pub fn prefetch(address: *const u8) {
+pub fn prefetch(address: *const u8, far: bool) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch never faults and changes nothing that a program can see.
     unsafe {
-        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-        _mm_prefetch::<_MM_HINT_T0>(address.cast());
+        use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
+        match far {
+            true => _mm_prefetch::<_MM_HINT_T1>(address.cast()),
+            false => _mm_prefetch::<_MM_HINT_T0>(address.cast()),
+        }
     }
     #[cfg(target_arch = "aarch64")]
     // SAFETY: as above.
     unsafe {
-        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly));
+        use std::arch::asm;
+        match far {
+            true => asm!("prfm pldl2keep, [{}]", in(reg) address, options(nostack, readonly)),
+            false => asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly)),
+        }
     }
     #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
-    let _ = address;
+    let _ = (address, far);
 }
 
 /// Writes `bytes` back and drops them from every cache of every core, and waits until that is done.

@@ -4,7 +4,7 @@ use super::activations::Scratch;
 use super::blocks::{self, Block, Float};
 use super::layout::Layout;
 use super::rungs::batch::{self, Batch};
-use super::rungs::{Task, coded, int8, prefetch_is_costly, read, repack, scalar, simd};
+use super::rungs::{FAR, Task, coded, int8, prefetch_is_costly, read, repack, scalar, simd};
 use super::simd::{Isa, Simd, for_isa};
 use crate::backend::Precision;
 use crate::quant::Format;
@@ -15,7 +15,7 @@ use crate::record::{Kernel, Origin, Variant};
 /// share of the roof, and an odd number keeps their addresses from differing by powers of two.
 const STREAMS: usize = 3;
 
-/// Bytes that they prefetch ahead in each.
+/// Bytes that they prefetch ahead in each row. Tiles are longer, and take [`FAR`].
 const AHEAD: usize = 1024;
 
 /// The same where [`prefetch_is_costly`]. Tiles then go in one stream, and floats, whose rows share
@@ -172,7 +172,7 @@ fn recoded<S: Simd, B: Block, T: Block>(rung: Rung) -> Routine {
 
 fn tiles<S: Simd, B: Block>() -> Run {
     if !prefetch_is_costly::<S>() {
-        repack::run::<S, B, STREAMS, AHEAD>
+        repack::run::<S, B, STREAMS, FAR>
     } else if B::HAS_SUB_SCALES {
         // With their long tiles and more arithmetic, a short prefetch still pays.
         repack::run::<S, B, 1, SHORT_AHEAD>

@@ -10,7 +10,7 @@ use crate::quant::Format;
 pub const MOST_COLUMNS: usize = 8;
 
 /// Bytes to prefetch ahead. One stream is enough for this much arithmetic.
-pub const AHEAD: usize = 2048;
+pub const AHEAD: usize = 4096;
 
 /// A [`Task`] with an x and a y for each of several tokens.
 pub struct Batch<'a, 'b> {

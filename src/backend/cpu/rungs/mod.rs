@@ -26,6 +26,9 @@ use super::blocks::{Block, BlockView};
 use super::simd::Simd;
 use crate::quant::Format;
 
+/// From this many bytes ahead, lines are prefetched into the second cache.
+pub const FAR: usize = 2048;
+
 /// One thread's part of one matrix: whole groups of rows, and at least one.
 pub struct Task<'a> {
     pub format: &'static Format,
@@ -81,11 +84,8 @@ fn fetch<const AHEAD: usize>(bytes: &[u8]) {
     const { assert!(AHEAD < crate::backend::cold::HOST_GAP / 2) };
     if AHEAD > 0 {
         for line in 0..bytes.len().div_ceil(super::cache::LINE) {
-            super::cache::prefetch(
-                bytes
-                    .as_ptr()
-                    .wrapping_add(AHEAD + line * super::cache::LINE),
-            );
+            let offset = AHEAD + line * super::cache::LINE;
+            super::cache::prefetch(bytes.as_ptr().wrapping_add(offset), AHEAD >= FAR);
         }
     }
 }

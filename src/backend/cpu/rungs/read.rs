@@ -1,7 +1,7 @@
 //! Readers, which take bytes from memory and compute nothing: the roof, and the `read` kernel.
 
 use super::Task;
-use super::{fetch, prefetch_is_costly};
+use super::{FAR, fetch, prefetch_is_costly};
 use crate::backend::cpu::activations::Scratch;
 use crate::backend::cpu::cache::LINE;
 use crate::backend::cpu::chunks::Chunks;
@@ -22,6 +22,7 @@ pub fn readers(isa: Isa) -> Vec<(&'static str, Reader)> {
             ("8 streams", read::<S, 8, 0>),
             ("1 stream, prefetch", read::<S, 1, 4096>),
             ("3 streams, prefetch", read::<S, 3, 1024>),
+            ("3 streams, far prefetch", read::<S, 3, FAR>),
             ("5 streams, prefetch", read::<S, 5, 512>),
             ("8 streams, prefetch", read::<S, 8, 512>),
         ]
