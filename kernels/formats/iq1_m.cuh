@@ -27,7 +27,7 @@ struct IQ1_M : Coded<IQ1_M, 56, iq1_codebook, 2048> {
     for (int b = 0; b < 2; b++) {
       const XBlock& xs = x.blocks[b];
       uint32_t nibbles = __byte_perm(high, high >> 4, b ? 0x7362 : 0x5140);
-      uint32_t tops = nibbles & each_byte(7), downs = nibbles & each_byte(8);
+      uint32_t tops = nibbles & each_byte(7), offsets = (nibbles & each_byte(8)) + each_byte(28);
       int dot = 0;
       for (int half = 0; half < 2; half++) {
         // In 32nds, a weight is 32 times its level, less 28, and less 8 more if it is moved down.
@@ -35,7 +35,7 @@ struct IQ1_M : Coded<IQ1_M, 56, iq1_codebook, 2048> {
         int2 sums{};
         for (int i = 2 * half; i < 2 * half + 2; i++)
           add_iq1(sums, x.entry_in(two_indices(low.words[b], i, tops, half), i % 2), xs, i);
-        int offset = dot2(x_sums, downs, half, dot2(x_sums, each_byte(28), false, 0));
+        int offset = dot2(x_sums, offsets, half, 0);
         dot +=
             odd_scale(sub_scales >> (6 * b + 3 * half), 3) * (2 * (16 * sums.x + sums.y) - offset);
       }
