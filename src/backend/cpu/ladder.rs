@@ -5,7 +5,7 @@ use super::blocks::{self, Block, Float};
 use super::layout::Layout;
 use super::rungs::batch::{self, Batch};
 use super::rungs::{FAR, Task, coded, int8, prefetch_is_costly, read, repack, scalar, simd};
-use super::simd::{Isa, Simd, for_isa};
+use super::simd::{Isa, MOST_LANES, Simd, for_isa};
 use crate::backend::Precision;
 use crate::quant::Format;
 use crate::quant::unpacked::{self, Coded};
@@ -170,10 +170,14 @@ fn recoded<S: Simd, B: Block, T: Block>(rung: Rung) -> Routine {
     }
 }
 
+/// A branch that a constant rules out is not compiled, which saves much of the build's time.
 fn tiles<S: Simd, B: Block>() -> Run {
-    if !prefetch_is_costly::<S>() {
+    if const { S::IS_PORTABLE } {
+        // Arithmetic holds it back, not memory.
+        repack::run::<S, B, 1, FAR>
+    } else if const { S::LANES < MOST_LANES } || !prefetch_is_costly::<S>() {
         repack::run::<S, B, STREAMS, FAR>
-    } else if B::HAS_SUB_SCALES {
+    } else if const { B::HAS_SUB_SCALES } {
         // With their long tiles and more arithmetic, a short prefetch still pays.
         repack::run::<S, B, 1, SHORT_AHEAD>
     } else {

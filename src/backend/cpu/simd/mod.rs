@@ -94,6 +94,7 @@ pub(super) use for_isa;
 /// Vectors of 32-bit lanes. Loads take the start of a slice, and panic if it is too short.
 pub trait Simd: Copy + 'static {
     const LANES: usize;
+    const IS_PORTABLE: bool = false;
     /// Whether [`Self::dot`] takes codes up to 255.
     const WHOLE_BYTES: bool = false;
     type Ints: Copy;

@@ -36,6 +36,7 @@ fn widen_f16(bits: u16) -> f32 {
 
 impl Simd for Portable {
     const LANES: usize = 8;
+    const IS_PORTABLE: bool = true;
     type Ints = Ints;
     type Floats = Floats;
     type Narrow = Self;
