@@ -14,6 +14,8 @@ const UNKNOWN_CACHE_BYTES: usize = 64 << 20;
 struct Processor {
     id: usize,
     package: usize,
+    /// One of Intel's efficiency cores, which hold the others up at every barrier.
+    is_slow: bool,
     core: String,
     cache: String,
     cache_bytes: usize,
@@ -31,11 +33,21 @@ impl Processor {
         Self {
             id,
             package: package.unwrap_or(0),
+            is_slow: text("/sys/devices/cpu_atom/cpus").is_some_and(|list| is_listed(id, &list)),
             core: field("topology/thread_siblings_list").unwrap_or(id.to_string()),
             cache: cache("shared_cpu_list").unwrap_or_default(),
             cache_bytes: kib.map_or(UNKNOWN_CACHE_BYTES, |kib| kib << 10),
         }
     }
+}
+
+/// Whether a list such as `0-3,8` has this processor.
+fn is_listed(id: usize, list: &str) -> bool {
+    list.split(',').any(|range| {
+        let (first, last) = range.split_once('-').unwrap_or((range, range));
+        let ends = first.parse().ok().zip(last.parse().ok());
+        ends.is_some_and(|(first, last)| (first..=last).contains(&id))
+    })
 }
 
 /// The processors on which a thread may run.
@@ -82,9 +94,12 @@ impl Processors {
         Ok(Self(ids.map(Processor::read).collect()))
     }
 
-    /// Physical cores: SMT siblings count once.
+    /// Physical cores as llama.cpp counts them: SMT siblings once, and efficiency cores only if
+    /// there are no others.
     pub fn cores(&self) -> usize {
-        let cores = self.0.iter().map(|cpu| (&cpu.core, ()));
+        let only_slow = self.0.iter().all(|cpu| cpu.is_slow);
+        let cores = self.0.iter().filter(|cpu| cpu.is_slow == only_slow);
+        let cores = cores.map(|cpu| (&cpu.core, ()));
         BTreeMap::from_iter(cores).len()
     }
 
@@ -94,9 +109,9 @@ impl Processors {
         BTreeMap::from_iter(caches).values().sum()
     }
 
-    /// The order in which threads take them: every core before any SMT sibling, one package
-    /// before the next, and within a package its caches in turn, as each has its own path to
-    /// memory.
+    /// The order in which threads take them: every core before any SMT sibling, fast cores before
+    /// slow ones, one package before the next, and within a package its caches in turn, as each
+    /// has its own path to memory.
     pub fn pin_order(&self) -> Vec<usize> {
         let mut taken = BTreeMap::new();
         let mut rank = |group| *taken.entry(group).and_modify(|n| *n += 1).or_insert(0usize);
@@ -104,7 +119,7 @@ impl Processors {
         for cpu in &self.0 {
             let sibling = rank((None, &cpu.core));
             let turn = rank((Some(sibling), &cpu.cache));
-            ranked.push((sibling, cpu.package, turn, cpu.id));
+            ranked.push((sibling, cpu.is_slow, cpu.package, turn, cpu.id));
         }
         ranked.sort_unstable();
         ranked.into_iter().map(|(.., id)| id).collect()
@@ -131,6 +146,7 @@ mod tests {
         let processor = |id: usize| Processor {
             id,
             package: 0,
+            is_slow: false,
             core: (id / 2).to_string(),
             cache: (id / 4).to_string(),
             cache_bytes: 32 << 20,
@@ -139,5 +155,14 @@ mod tests {
         assert_eq!(processors.pin_order(), [0, 4, 2, 6, 1, 5, 3, 7]);
         assert_eq!(processors.cores(), 4);
         assert_eq!(processors.cache_bytes(), 64 << 20);
+
+        let hybrid = |id| Processor {
+            is_slow: is_listed(id, "0-2,3"),
+            ..processor(id)
+        };
+        let processors = Processors((0..8).map(hybrid).collect());
+        assert_eq!(processors.pin_order()[..4], [4, 6, 0, 2]);
+        assert_eq!(processors.cores(), 2);
+        assert_eq!(Processors((0..4).map(hybrid).collect()).cores(), 2);
     }
 }
