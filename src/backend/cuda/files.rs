@@ -42,6 +42,7 @@ pub const READ: File = embed!["support/read.cu"][0];
 pub const MEMORY: File = embed!["support/memory.cu"][0];
 
 pub const PROBES: &[File] = &embed![
+    "probes/code.cu",
     "probes/instructions.cu",
     "probes/readers.cu",
     "probes/chase.cu",

@@ -2,6 +2,7 @@
 
 mod bandwidth;
 mod banks;
+mod code;
 mod granularity;
 mod in_flight;
 mod instructions;
@@ -24,6 +25,7 @@ pub const PROBES: &[Spec<Prober>] = &[
     loads::PROBE,
     in_flight::PROBE,
     instructions::PROBE,
+    code::PROBE,
     launch::PROBE,
     sustained::PROBE,
 ];

@@ -1,8 +1,9 @@
-//! Drives `sm.cu` and `instructions.cu`: one block, on one SM, timed in that SM's cycles.
+//! Drives `sm.cu`, `instructions.cu` and `code.cu`: one block, on one SM, timed in that SM's cycles.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::Prober;
+use crate::backend::Unsupported;
 use crate::backend::cuda::driver::Grid;
 
 /// The operations of each warp: a multiple of every loop's unrolling.
@@ -35,12 +36,21 @@ impl Prober {
         Ok(warps as f64 / cycles)
     }
 
+    /// The cycles of an instruction in a loop of this many bytes, which are whole KiB.
+    pub fn code_cycles(&self, bytes: usize) -> Result<f64> {
+        const IN_A_KIB: f64 = 64.0;
+        ensure!(self.gpu.arch.real >= 70, Unsupported("needs sm_70".into()));
+        let kib = (bytes >> 10) as u32;
+        let whole_laps = f64::from(COUNT.next_multiple_of(kib)) / f64::from(COUNT);
+        Ok(self.cycles_each("code.cu", "code", 1, kib)? / whole_laps / IN_A_KIB)
+    }
+
     /// The cycles in which every warp does one operation. Another process's turn on the device
     /// can only lengthen them, so the least of a few launches counts.
     fn cycles_each(&self, file: &str, kernel: &str, warps: usize, setting: u32) -> Result<f64> {
         let (kernel, data) = (self.function(file, kernel)?, self.gpu.random(DATA_BYTES)?);
         let (grid, data) = (Grid::plain(1, 32 * warps), data.at(0));
-        // SAFETY: every kernel of the two files has these parameters, and reads within DATA_BYTES.
+        // SAFETY: every kernel of these files has these parameters, and reads within DATA_BYTES.
         let launch = |laps| unsafe { kernel.launch(grid, &[&COUNT, &setting, &data, &laps]) };
         (0..3).try_fold(f64::INFINITY, |least, _| {
             Ok(least.min(self.cycles(warps, launch)? / f64::from(COUNT)))
