@@ -24,6 +24,7 @@ from pathlib import Path
 from typing import Any
 
 import real_decode
+import vulkan_runs
 from ab_trials import ab, ab_cpu
 from runner import Runner, cost, only
 
@@ -274,7 +275,7 @@ def avx512(r: Runner) -> None:
 Section = Callable[[Runner], None]
 GPU_SECTIONS: list[Section] = [checks, ladder, headline, llama3, no_overlap, shapes, k_quants]
 GPU_SECTIONS += [other_types, floats, batches, experts, switches, real, study, energy, probes]
-GPU_SECTIONS += [repeats, ab, *real_decode.SECTIONS]
+GPU_SECTIONS += [repeats, ab, *real_decode.SECTIONS, *vulkan_runs.SECTIONS]
 
 
 def main() -> int:
@@ -288,6 +289,7 @@ def main() -> int:
     parser.add_argument("sections", nargs="*", metavar="SECTION")
     parser.add_argument("--ggml", required=True, metavar="BUILD", help="a build of llama.cpp")
     parser.add_argument("--patched", metavar="BUILD", help="the same after `qgemv patch`")
+    parser.add_argument("--vulkan", metavar="BUILD", help="the same as --ggml, built for Vulkan")
     parser.add_argument("--qgemv", metavar="PATH", help="the binary (default: build it)")
     parser.add_argument("--real", metavar="FILE", help="SmolLM2-1.7B as q4_0 (default: fetch it)")
     parser.add_argument("--small", metavar="FILE", help="all of SmolLM2-135M (default: fetch it)")
@@ -297,6 +299,8 @@ def main() -> int:
     names = args.sections or [section.__name__ for section in GPU_SECTIONS]
     if not args.patched and any(sections[name] in real_decode.SECTIONS for name in names):
         parser.error("the sections of real decode need --patched")
+    if not args.vulkan and any(sections[name] in vulkan_runs.SECTIONS for name in names):
+        parser.error("the sections of Vulkan need --vulkan")
     if not args.qgemv:
         subprocess.run(["cargo", "build", "--release"], cwd=ROOT, check=True)
 
@@ -304,7 +308,7 @@ def main() -> int:
     failed = []
     with tempfile.TemporaryDirectory() as scratch:
         qgemv = args.qgemv or str(ROOT / "target/release/qgemv")
-        builds, files = (args.ggml, args.patched), (args.real, args.small)
+        builds, files = (args.ggml, args.patched, args.vulkan), (args.real, args.small)
         runner = Runner(qgemv, args.out, Path(scratch), *builds, *files)
         for name in names:
             start = time.monotonic()

@@ -21,6 +21,7 @@ class Runner:
     scratch: Path
     ggml: str
     patched: str
+    vulkan: str
     real: str | None
     small: str | None
 

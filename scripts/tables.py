@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import decode_tables
 from measure import FLOATS, K_QUANTS, LOW_BIT_TYPES, OTHER_TYPES, SWITCHES, TWO_TYPES
-from runs import ROOT, Json, Table, code, kernels, load, pct, rows, token, total
+from runs import ROOT, Json, Table, Total, code, kernels, load, pct, rows, token, total
 
 TABLES = {function.__name__: function for function in decode_tables.TABLES}
 
@@ -195,6 +195,24 @@ def ncu() -> Table:
     same = sum(pair["ncu"] == pair["qgemv"] for pair in pairs)
     read = sorted(pair["dram_over_bytes"] for pair in pairs)
     yield [str(len(pairs)), str(same), f"{read[0]:.3f} to {read[-1]:.3f}"]
+
+
+@table
+def vulkan() -> Table:
+    heading = ["Device", "Through", "Roof, GB/s", "Batch 1, ms", "% of CUDA's roof"]
+    yield [*heading, "Batch 8, ms", "%"]
+    folders = [path.parent.name for path in sorted(ROOT.glob("results/*/vulkan.cuda.token.json"))]
+    for folder in folders:
+        runs = {"CUDA": f"{folder}/vulkan.cuda.token", "Vulkan": f"{folder}/vulkan.token"}
+        roofs = {way: load(name)["roofs"][0]["read_gbps"] for way, name in runs.items()}
+        for way, name in runs.items():
+            cells = [folder.upper(), way, f"{roofs[way]:.0f}"]
+            for row in rows(name, True, kernel="ggml"):
+                time = Total(row["us"], row["bytes"] / roofs["CUDA"] / 1e3)
+                cells += [time.ms, time.pct]
+            yield cells
+    if not folders:
+        yield ["Not measured yet", *[""] * 6]
 
 
 @table

@@ -18,6 +18,13 @@ pub fn cold_bytes(cache_bytes: usize) -> usize {
     10 * cache_bytes
 }
 
+/// A size for the last cache in place of the real one, so that tests need not move gigabytes for
+/// every run. The roof is then a cache's and not the memory's, so only a debug build obeys it.
+pub fn test_cache_bytes() -> Option<usize> {
+    let bytes = std::env::var("QGEMV_TEST_CACHE_BYTES").ok()?.parse().ok();
+    bytes.filter(|_| cfg!(debug_assertions))
+}
+
 /// The copies that fit in one ring's share of the free memory. The rest is for the other layouts
 /// and back ends in the same benchmark.
 pub fn room(free_bytes: usize, copy_bytes: usize) -> usize {

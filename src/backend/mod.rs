@@ -8,9 +8,10 @@ pub mod ggml;
 mod guards;
 pub mod worker;
 
+use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::matrix::{Product, Shape};
@@ -213,6 +214,11 @@ pub trait Device: Memory {
 
     fn copier(&self, clock: Clock) -> Result<Stream>;
 
+    /// A roof that the user gave, in GB/s, where the readers can only bound it from below.
+    fn given_roof(&self) -> Option<f64> {
+        None
+    }
+
     /// Clocks, throttling and other users of the device, as far as they can be read.
     fn state(&self) -> Option<DeviceState> {
         None
@@ -220,12 +226,12 @@ pub trait Device: Memory {
 
     /// Fails with the reason if there is none.
     fn energy_counter(&self) -> Result<EnergyCounter> {
-        bail!("only a GPU's energy can be read")
+        bail!("only a GPU's energy can be read, through CUDA")
     }
 }
 
 /// Which device to open.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Target {
     Cuda {
         ordinal: usize,
@@ -234,13 +240,28 @@ pub enum Target {
     Cpu {
         threads: usize,
     },
+    /// One that only a build of ggml can drive.
+    Ggml {
+        name: ggml::DeviceName,
+        roof_gbps: Option<f64>,
+    },
 }
 
 impl Target {
-    pub fn open(self) -> Result<Box<dyn Device>> {
+    /// `build` is the folder of the ggml that drives a device which needs one.
+    pub fn open(self, build: Option<&Path>) -> Result<Box<dyn Device>> {
         match self {
             Self::Cuda { ordinal, arch } => cuda::open(ordinal, arch),
             Self::Cpu { threads } => cpu::open(threads),
+            Self::Ggml { name, roof_gbps } => {
+                let build = build.with_context(|| {
+                    format!(
+                        "qgemv itself runs on cuda and cpu; for {name} name a build of llama.cpp \
+                         that has it, with --ggml DIR"
+                    )
+                })?;
+                worker::device::open(build, self, roof_gbps)
+            }
         }
     }
 
@@ -248,16 +269,17 @@ impl Target {
     pub fn threads(self) -> Option<usize> {
         match self {
             Self::Cpu { threads } => Some(threads),
-            Self::Cuda { .. } => None,
+            Self::Cuda { .. } | Self::Ggml { .. } => None,
         }
     }
 
-    /// The name of ggml's back end for it, and its number among that back end's devices.
-    fn in_ggml(self) -> (&'static str, usize) {
-        match self {
+    fn in_ggml(self) -> ggml::DeviceName {
+        let (backend, ordinal) = match self {
             Self::Cuda { ordinal, .. } => ("cuda", ordinal),
             Self::Cpu { .. } => ("cpu", 0),
-        }
+            Self::Ggml { name, .. } => return name,
+        };
+        ggml::DeviceName { backend, ordinal }
     }
 }
 

@@ -82,11 +82,10 @@ pub(super) fn run(args: Args, ui: &Ui) -> Result<Status> {
         None => layer_shapes(&formats)?,
     };
     let exports = exports.check(&model.files)?;
-    let target = args.target.choose(ui)?;
-    let external = |Build { label, folder }| External::Ggml { label, folder };
+    let target = args.target.choose(&builds[0], ui)?;
     let setup = Setup {
         target,
-        externals: builds.clone().map(external).into(),
+        externals: builds.clone().map(External::from).into(),
         kernels: Filter::new(&["base", "base-*", "new", "new-*"].map(String::from))?,
         clock: None,
     };

@@ -50,10 +50,11 @@ pub(super) fn run(args: Args, ui: &Ui) -> Result<Status> {
     let model = args.model.open(ui)?;
     let inputs = [&model.files, args.model.catalogue_files()].concat();
     let exports = args.exports.check(&inputs)?;
+    let builds = Vec::from_iter(args.ggml.iter().map(|text| ggml_build(text)));
     let plan = DecodePlan {
         model,
-        builds: args.ggml.iter().map(|text| ggml_build(text)).collect(),
-        target: args.target.choose(ui)?,
+        target: args.target.choose(&builds[0], ui)?,
+        builds,
         generation: Generation {
             tokens: args.tokens,
             depth: args.depth,

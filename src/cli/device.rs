@@ -1,13 +1,14 @@
 //! The flags that choose a device and the kernels to run on it.
 
 use std::path::PathBuf;
-use std::str::FromStr;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::builder::RangedU64ValueParser;
 
 use super::Ui;
+use super::effort::positive;
 use crate::backend::cuda::{self, LesserGpu, Sweep};
+use crate::backend::ggml::{self, DeviceName};
 use crate::backend::worker::External;
 use crate::backend::{Target, cpu};
 use crate::decode::Build;
@@ -19,9 +20,9 @@ const NEEDS_CUDA: &str = "--cu, --triton and --arch need a CUDA device";
 #[derive(clap::Args)]
 #[command(next_help_heading = "Device")]
 pub struct DeviceArgs {
-    /// cuda, cuda:N or cpu [default: the first CUDA device, else the CPU]
+    /// cuda[:N], cpu, or a build's own such as vulkan[:N] or ROCm0 [default: cuda, else cpu]
     #[arg(long)]
-    device: Option<Choice>,
+    device: Option<DeviceName>,
     /// CPU threads; a list such as 1,2,4,8 sweeps. Implies --device cpu [default: one a core]
     #[arg(long, value_name = "N", value_delimiter = ',')]
     #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=1024))]
@@ -32,50 +33,37 @@ pub struct DeviceArgs {
     /// Take an older GPU's code paths, and with :KIB plan for that much shared memory an SM
     #[arg(long, value_name = "sm_NN[:KIB]")]
     arch: Option<LesserGpu>,
+    /// The memory's known rate, on a device where ggml can only bound it from below
+    #[arg(long, value_name = "GBPS", value_parser = positive)]
+    roof: Option<f64>,
 }
 
 /// The flags of a command that runs no kernel of qgemv's, at one thread count.
 #[derive(clap::Args)]
 #[command(next_help_heading = "Device")]
 pub struct TargetArgs {
-    /// cuda, cuda:N or cpu [default: the first CUDA device, else the CPU]
+    /// cuda[:N], cpu, or a build's own such as vulkan[:N] or ROCm0 [default: cuda, else cpu]
     #[arg(long)]
-    device: Option<Choice>,
+    device: Option<DeviceName>,
     /// CPU threads. Implies --device cpu [default: one a core]
     #[arg(long, value_name = "N")]
     #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=1024))]
     threads: Option<usize>,
+    /// The memory's known rate, on a device where ggml can only bound it from below
+    #[arg(long, value_name = "GBPS", value_parser = positive)]
+    roof: Option<f64>,
 }
 
 impl TargetArgs {
-    pub(super) fn choose(&self, ui: &Ui) -> Result<Target> {
+    pub(super) fn choose(&self, build: &Build, ui: &Ui) -> Result<Target> {
         let all = DeviceArgs {
             device: self.device,
             threads: Vec::from_iter(self.threads),
             clock: None,
             arch: None,
+            roof: self.roof,
         };
-        Ok(all.setups(false, ui)?[0].target)
-    }
-}
-
-#[derive(Clone, Copy)]
-enum Choice {
-    Cuda(usize),
-    Cpu,
-}
-
-impl FromStr for Choice {
-    type Err = anyhow::Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        let text = text.to_lowercase();
-        match (text.as_str(), text.strip_prefix("cuda:").map(str::parse)) {
-            ("cpu", _) => Ok(Self::Cpu),
-            ("cuda", _) => Ok(Self::Cuda(0)),
-            (_, Some(Ok(ordinal))) => Ok(Self::Cuda(ordinal)),
-            _ => bail!("expected cuda, cuda:N or cpu"),
-        }
+        Ok(all.setups(vec![build.clone().into()], ui)?[0].target)
     }
 }
 
@@ -86,42 +74,57 @@ enum ClockChoice {
 }
 
 impl DeviceArgs {
-    /// One setup with the whole ladder and no external kernels, or one for each thread count.
-    pub(super) fn setups(&self, needs_cuda: bool, ui: &Ui) -> Result<Vec<Setup>> {
-        let needs_cuda = needs_cuda || self.arch.is_some();
-        let choice = match self.device {
-            Some(choice) => choice,
-            None if !self.threads.is_empty() => Choice::Cpu,
-            None if needs_cuda => cuda::available()
-                .map(|()| Choice::Cuda(0))
-                .context(NEEDS_CUDA)?,
+    /// One setup with the whole ladder and `externals`, or one for each thread count.
+    pub(super) fn setups(&self, externals: Vec<External>, ui: &Ui) -> Result<Vec<Setup>> {
+        let needs_cuda = self.arch.is_some() || externals.iter().any(|e| e.ggml_folder().is_none());
+        let backend = match self.device {
+            Some(name) => name.backend,
+            None if !self.threads.is_empty() => "cpu",
+            None if needs_cuda => cuda::available().map(|()| "cuda").context(NEEDS_CUDA)?,
             None => cuda::available().map_or_else(
                 |why| {
-                    ui.tell(&format!("Running on the CPU: {why}."));
-                    Choice::Cpu
+                    ui.tell(&format!(
+                        "Running on the CPU: {why}.{}",
+                        other_device(&externals)
+                    ));
+                    "cpu"
                 },
-                |()| Choice::Cuda(0),
+                |()| "cuda",
             ),
         };
-        let targets = match choice {
-            Choice::Cuda(ordinal) => {
-                ensure!(self.threads.is_empty(), "--threads is for --device cpu");
+        ensure!(
+            backend == "cpu" || self.threads.is_empty(),
+            "--threads is for --device cpu"
+        );
+        ensure!(
+            self.roof.is_none() || !["cuda", "cpu"].contains(&backend),
+            "--roof is not for cuda or cpu, whose roofs qgemv measures itself"
+        );
+        let ordinal = self.device.map_or(0, |name| name.ordinal);
+        let targets = match backend {
+            "cuda" => {
                 let arch = self.arch;
                 vec![Target::Cuda { ordinal, arch }]
             }
-            Choice::Cpu if needs_cuda => bail!("{NEEDS_CUDA}, not the CPU"),
-            Choice::Cpu if self.threads.is_empty() => {
+            "cpu" if needs_cuda => bail!("{NEEDS_CUDA}, not the CPU"),
+            _ if needs_cuda => bail!("{NEEDS_CUDA}, not {backend}"),
+            "cpu" if ordinal > 0 => bail!("there is no cpu:{ordinal}"),
+            "cpu" if self.threads.is_empty() => {
                 let threads = cpu::default_threads();
                 vec![Target::Cpu { threads }]
             }
-            Choice::Cpu => {
+            "cpu" => {
                 let counts = std::collections::BTreeSet::from_iter(&self.threads);
                 Vec::from_iter(counts.into_iter().map(|&threads| Target::Cpu { threads }))
             }
+            _ => vec![Target::Ggml {
+                name: DeviceName { backend, ordinal },
+                roof_gbps: self.roof,
+            }],
         };
         let setup = |target| Setup {
             target,
-            externals: Vec::new(),
+            externals: externals.clone(),
             kernels: Filter::default(),
             clock: self.clock.map(|clock| match clock {
                 ClockChoice::Event => Clock::Event,
@@ -130,6 +133,15 @@ impl DeviceArgs {
         };
         Ok(targets.into_iter().map(setup).collect())
     }
+}
+
+/// A hint at a device that the first build has, for a run that fell back to the CPU.
+fn other_device(externals: &[External]) -> String {
+    let folder = externals.iter().find_map(External::ggml_folder);
+    let name = folder.and_then(|folder| ggml::other_backends(folder).ok()?.pop());
+    name.map_or(String::new(), |name| {
+        format!(" The build also has --device {name}.")
+    })
 }
 
 #[derive(clap::Args)]
@@ -178,6 +190,7 @@ impl KernelArgs {
                 arch.into_iter()
                     .for_each(|arch| add("--arch", arch.to_string()));
             }
+            Target::Ggml { name, .. } => add("--device", name.to_string()),
         }
         add("--seed", self.seed.to_string());
         self.ggml
@@ -203,13 +216,9 @@ impl KernelArgs {
             )?));
         }
         externals.extend(self.triton.then_some(External::Triton));
-        externals.extend(self.ggml.iter().map(|text| {
-            let Build { label, folder } = ggml_build(text);
-            External::Ggml { label, folder }
-        }));
-        let mut setups = self.device.setups(self.triton || !self.cu.is_empty(), ui)?;
+        externals.extend(self.ggml.iter().map(|text| ggml_build(text).into()));
+        let mut setups = self.device.setups(externals, ui)?;
         for setup in &mut setups {
-            setup.externals.clone_from(&externals);
             setup.kernels.clone_from(&kernels);
         }
         Ok(setups)

@@ -12,7 +12,7 @@ pub struct EffortArgs {
     /// Sample until each change is known this well [default: 0.5 on a GPU, 2 on a CPU]
     #[arg(long, value_name = "PCT", value_parser = positive)]
     precision: Option<f64>,
-    /// Stop after this long [default: 9 and 0.46 for each further line on a GPU, 28 and 3 on a CPU]
+    /// Stop after this long [default: 9 and 0.46 for each further line on CUDA, else 28 and 3]
     #[arg(long, value_name = "SECONDS", value_parser = positive)]
     time: Option<f64>,
 }
@@ -33,7 +33,7 @@ pub(super) fn percentage(text: &str) -> Result<f64> {
     number.context("expected a number that is not negative")
 }
 
-fn positive(text: &str) -> Result<f64> {
+pub(super) fn positive(text: &str) -> Result<f64> {
     let number = percentage(text).ok().filter(|&number| number > 0.0);
     number.context("expected a number above 0")
 }

@@ -1,22 +1,27 @@
 //! `qgemv list`.
 
 use std::io::IsTerminal;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
 use super::source::CatalogueArgs;
 use super::{Status, Ui};
-use crate::backend::{cpu, cuda, ladders};
+use crate::backend::{Target, cpu, cuda, ggml, ladders, worker};
 use crate::output::Table;
-use crate::record::{DeviceInfo, Origin};
+use crate::record::{DeviceInfo, DeviceKind, Origin};
 
 /// List the kernels, the catalogue's models, or the devices
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   qgemv list kernels
+  qgemv list devices --ggml llama.cpp/build
   qgemv list models --models mine.toml")]
 pub struct Args {
     what: What,
+    /// Also list the devices that only this build of llama.cpp can drive
+    #[arg(long, value_name = "DIR")]
+    ggml: Option<PathBuf>,
     #[command(flatten)]
     catalogue: CatalogueArgs,
 }
@@ -32,7 +37,7 @@ pub(super) fn run(args: Args, ui: &Ui) -> Result<Status> {
     ui.print(match args.what {
         What::Kernels => kernels(),
         What::Models => args.catalogue.listing()?,
-        What::Devices => devices(ui)?,
+        What::Devices => devices(args.ggml.as_deref(), ui)?,
     })?;
     Ok(Status::Fine)
 }
@@ -50,19 +55,33 @@ fn kernels() -> String {
     }
 }
 
-fn devices(ui: &Ui) -> Result<String> {
+fn devices(build: Option<&Path>, ui: &Ui) -> Result<String> {
     let table = Table::default().left(["device", "name", "arch"]);
     let mut table = table.right(["units", "cache MiB", "GiB"]);
     let mut add = |flag: String, info: DeviceInfo| {
         let sizes = [info.units, info.cache_bytes >> 20, info.memory_bytes >> 30];
-        let names = [flag, info.name, info.arch].into_iter();
-        table.push(names.chain(sizes.map(|size| size.to_string())));
+        let mut sizes = sizes.map(|size| size.to_string());
+        if info.kind == DeviceKind::Ggml {
+            sizes[..2].fill("?".into());
+        }
+        table.push([flag, info.name, info.arch].into_iter().chain(sizes));
     };
     match cuda::devices() {
         Ok(gpus) => (0..)
             .zip(gpus)
             .for_each(|(n, gpu)| add(format!("cuda:{n}"), gpu)),
         Err(why) => ui.tell(&format!("No CUDA device: {why}.")),
+    }
+    if let Some(folder) = build {
+        for name in ggml::other_backends(folder)? {
+            let (backend, roof_gbps) = (name.backend, None);
+            match worker::device::list(folder, Target::Ggml { name, roof_gbps }) {
+                Ok(found) => {
+                    ((0..).zip(found)).for_each(|(n, own)| add(format!("{backend}:{n}"), own))
+                }
+                Err(why) => ui.tell(&format!("No {backend} device: {why:#}.")),
+            }
+        }
     }
     add("cpu".to_owned(), cpu::open(1)?.info());
     Ok(table.lines())

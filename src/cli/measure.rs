@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::device::{DeviceArgs, KernelArgs};
+use super::device::{DeviceArgs, KernelArgs, ggml_build};
 use super::effort::EffortArgs;
 use super::export::{ExportArgs, Exports};
 use super::source::{ModelArgs, borrow_types};
@@ -84,6 +84,9 @@ pub struct ShapeCommand {
   qgemv roof
   qgemv roof --threads 1,2,4,8 --json roof.json")]
 pub struct RoofCommand {
+    /// The build of llama.cpp that drives a device other than cuda and cpu
+    #[arg(long, value_name = "DIR", requires = "device")]
+    ggml: Option<String>,
     #[command(flatten)]
     device: DeviceArgs,
     #[command(flatten, next_help_heading = "Outputs")]
@@ -189,9 +192,10 @@ impl RoofCommand {
             command: "roof",
             ..Plan::default()
         };
+        let build = self.ggml.map(|text| ggml_build(&text).into());
         carry_out(
             &plan,
-            &self.device.setups(false, ui)?,
+            &self.device.setups(Vec::from_iter(build), ui)?,
             &self.exports,
             &[],
             ui,

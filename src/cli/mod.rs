@@ -93,6 +93,9 @@ enum Command {
         /// Holds a build's decoders and quantizers
         #[arg(long)]
         codec: bool,
+        /// Answers for a device that only a build can drive
+        #[arg(long)]
+        device: bool,
     },
 }
 
@@ -140,6 +143,7 @@ fn dispatch(command: Command, ui: &Ui) -> Result<Status> {
         Command::Synth(args) => synth::run(args, ui),
         Command::Compare(args) => compare::run(args, ui),
         Command::Report(args) => report::run(args, ui),
+        Command::Worker { device: true, .. } => worker::device::serve().map(|()| Status::Fine),
         Command::Worker { codec: true, .. } => worker::serve_codec().map(|()| Status::Fine),
         Command::Worker { decode: true, .. } => crate::decode::serve().map(|()| Status::Fine),
         Command::Worker { .. } => worker::serve().map(|()| Status::Fine),
@@ -147,8 +151,12 @@ fn dispatch(command: Command, ui: &Ui) -> Result<Status> {
 }
 
 #[test]
-fn every_released_command_and_flag_still_parses() {
-    for line in include_str!("../../tests/release/commands.txt").lines() {
+fn every_released_command_and_the_notebook_s_still_parse() {
+    let notebook = include_str!("../../scripts/hosted_gpu.ipynb").split("bin/qgemv ");
+    let in_notebook = notebook
+        .skip(1)
+        .flat_map(|text| text.split(['"', '\\']).next());
+    for line in (include_str!("../../tests/release/commands.txt").lines()).chain(in_notebook) {
         if let Err(error) = Cli::try_parse_from(["qgemv"].into_iter().chain(line.split(' '))) {
             panic!("{line}: {error}");
         }

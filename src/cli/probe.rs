@@ -12,7 +12,7 @@ use crate::run::{self, Filter, Plan};
 #[derive(clap::Args)]
 #[command(
     after_help = "Probes of a GPU: latency, granularity, tlb, banks, bandwidth, loads, in-flight,
-instructions, launch, sustained. Of a CPU: latency, bandwidth.
+instructions, icache, launch, sustained. Of a CPU: latency, bandwidth.
 
 Examples:
   qgemv probe --html probes.html
@@ -31,9 +31,10 @@ pub struct Args {
 
 pub(super) fn run(args: Args, ui: &Ui) -> Result<Status> {
     let filter = Filter::new(&args.probe)?;
-    let setups = args.device.setups(false, ui)?;
+    let setups = args.device.setups(Vec::new(), ui)?;
     let target = setups[0].target;
     let mut chosen = probe::names(target);
+    ensure!(!chosen.is_empty(), "the probes run only on cuda and cpu");
     filter.require_matches("probe of this device", &chosen)?;
     chosen.retain(|name| filter.passes(name));
     let exports = args.exports.check(&[])?;

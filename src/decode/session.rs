@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use super::graph::Graph;
 use super::logits::{self, Expected, Logits};
 use super::protocol::{CHECKED_TOKENS, Load, Request, Sample, Trace};
-use crate::backend::worker::{Process, Timeouts};
+use crate::backend::worker::{External, Process, Timeouts};
 use crate::backend::{Target, cpu};
 use crate::measure::Timed;
 use crate::model::Model;
@@ -20,6 +20,12 @@ use crate::record::{Generation, Peer};
 pub struct Build {
     pub label: String,
     pub folder: PathBuf,
+}
+
+impl From<Build> for External {
+    fn from(Build { label, folder }: Build) -> Self {
+        Self::Ggml { label, folder }
+    }
 }
 
 /// After an error it is of no further use.

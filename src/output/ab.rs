@@ -139,7 +139,7 @@ fn setting(run: &Run) -> String {
     let threads = roof.and_then(|roof| roof.threads);
     let threads = threads.map_or(String::new(), |n| format!(", {}", counted(n, "thread")));
     let gbps = roof.map_or(String::new(), |r| {
-        format!(", roof {} GB/s", figure(r.read_gbps))
+        format!(", roof {} GB/s{}", figure(r.read_gbps), units::basis(r))
     });
     let builds = run.peers.iter().map(|peer| {
         let version = peer.commit.as_ref().or(peer.version.as_ref());

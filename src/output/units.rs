@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::record::{Cache, Limit, Origin, Weights};
+use crate::record::{Cache, Limit, Origin, Roof, RoofBasis, Weights};
 
 /// `value` in plain decimals, with at least `digits` significant digits.
 pub fn significant(value: f64, digits: i32) -> String {
@@ -96,6 +96,15 @@ pub fn at_batches(batches: impl IntoIterator<Item = usize>) -> String {
 pub fn without_sizes(reason: &str) -> Vec<&str> {
     let words = reason.split(' ');
     words.filter(|word| word.parse::<u64>().is_err()).collect()
+}
+
+/// What follows a roof's rate, if it is not qgemv's own measurement.
+pub fn basis(roof: &Roof) -> &'static str {
+    match roof.basis {
+        None => "",
+        Some(RoofBasis::LowerBound) => ", a lower bound",
+        Some(RoofBasis::Given) => ", as given",
+    }
 }
 
 pub fn weights(weights: Weights) -> &'static str {

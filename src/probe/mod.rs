@@ -28,6 +28,7 @@ pub fn names(target: Target) -> Vec<&'static str> {
     match target {
         Target::Cuda { .. } => gpu::PROBES.iter().map(|spec| spec.name).collect(),
         Target::Cpu { .. } => cpu::PROBES.iter().map(|spec| spec.name).collect(),
+        Target::Ggml { .. } => Vec::new(),
     }
 }
 
@@ -53,6 +54,7 @@ pub fn add(run: &mut Run, target: Target, chosen: &[&str], observer: &dyn Observ
             let host = cpu::Host::new(run);
             each(run, &host, cpu::PROBES, chosen, observer);
         }
+        Target::Ggml { .. } => {}
     }
     Ok(())
 }

@@ -7,6 +7,8 @@ use serde::{Deserialize, Serialize};
 pub enum DeviceKind {
     Cuda,
     Cpu,
+    /// Any other, known only through a build of ggml. Its cache's size is assumed.
+    Ggml,
 }
 
 impl DeviceKind {
@@ -21,9 +23,9 @@ impl DeviceKind {
 pub struct DeviceInfo {
     pub kind: DeviceKind,
     pub name: String,
-    /// `sm_90`, or the vector instructions in use: `avx2`.
+    /// `sm_90`, the vector instructions in use, such as `avx2`, or ggml's name: `Vulkan0`.
     pub arch: String,
-    /// SMs, or the processors that this process may use.
+    /// SMs, or the processors that this process may use; 0 if unknown.
     pub units: usize,
     /// The last-level cache: a GPU's L2, the sum of a CPU's L3s.
     pub cache_bytes: usize,
@@ -40,11 +42,23 @@ pub struct DeviceInfo {
 pub struct Roof {
     /// On a CPU.
     pub threads: Option<usize>,
-    /// The best of `readers`.
+    /// The best of `readers`, unless it was given.
     pub read_gbps: f64,
     /// Bytes read plus bytes written.
     pub copy_gbps: f64,
     pub readers: Vec<Rate>,
+    /// `None` where the readers are qgemv's own.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub basis: Option<RoofBasis>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum RoofBasis {
+    /// The readers are ggml's kernels, and the memory may be faster than they are.
+    LowerBound,
+    /// By `--roof`.
+    Given,
 }
 
 /// The median rate of one stream, its interval, and the samples behind them.

@@ -16,7 +16,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 pub use decode::{Decode, Event, Generation, LogitsCheck, Profile};
-pub use device::{DeviceInfo, DeviceKind, DeviceState, Rate, Roof};
+pub use device::{DeviceInfo, DeviceKind, DeviceState, Rate, Roof, RoofBasis};
 pub use kernel::{Kernel, Origin, Variant};
 pub use pairing::{Aim, Answer, Change, Pairing, Pairings, Setback, Verdict};
 pub use probe::{Finding, Probe, Series};

@@ -41,9 +41,11 @@ pub fn decode(plan: &DecodePlan, observer: &dyn Observer) -> Result<Run> {
         "give each build a label of its own: --ggml LABEL=DIR"
     );
     plan.model.check_files()?;
+    // The first build measures the roof of a device that only ggml can drive.
+    let driver = matches!(plan.target, Target::Ggml { .. }).then(|| plan.builds[0].clone().into());
     let harness = Harness::open(&Setup {
         target: plan.target,
-        externals: Vec::new(),
+        externals: Vec::from_iter(driver),
         kernels: Filter::default(),
         clock: Some(Clock::Host),
     })?;

@@ -62,7 +62,7 @@ pub struct Harness {
 
 impl Harness {
     pub fn open(setup: &Setup) -> Result<Self> {
-        let device = setup.target.open()?;
+        let device = (setup.target).open(setup.externals.iter().find_map(External::ggml_folder))?;
         let externals = worker::spawn(setup.target, device.cache_bytes(), &setup.externals)?;
         Self::new(device, externals, setup)
     }

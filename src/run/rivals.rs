@@ -9,11 +9,14 @@ use super::{Harness, Log, RoofMonitor};
 use crate::backend::{Job, Workload};
 use crate::group::distinct;
 use crate::paired::{self, Arena, Rule, Sampler, Samples};
-use crate::record::{Kernel, Origin, Outcome, Pairing, Pairings, Run, Variant};
+use crate::record::{DeviceKind, Kernel, Origin, Outcome, Pairing, Pairings, Run, Variant};
 use crate::verify::{Input, Reference};
 
 /// What a sample would take at the roof, unless one pass is longer.
 const SAMPLE_AT_ROOF_US: f64 = 400.0;
+
+/// The same where a sample includes the wait for its first submission.
+const FROM_IDLE_AT_ROOF_US: f64 = 2000.0;
 
 /// How far to take a paired comparison. `None` leaves it to the device.
 #[derive(Clone, Copy, Default)]
@@ -31,9 +34,9 @@ impl Effort {
 
     /// For this many jobs.
     pub(super) fn time(self, run: &Run, jobs: usize) -> Duration {
-        let (first, further) = match run.device.kind.drifts() {
-            true => (28.0, 3.0),
-            false => (9.0, 0.46),
+        let (first, further) = match run.device.kind {
+            DeviceKind::Cuda => (9.0, 0.46),
+            _ => (28.0, 3.0),
         };
         let seconds = first + further * jobs.saturating_sub(1) as f64;
         self.time.unwrap_or(Duration::from_secs_f64(seconds))
@@ -214,7 +217,11 @@ impl<F: FnMut(usize) -> Contest> Arena for Contests<'_, F> {
             policy: self.harness.policy,
             meter: None,
         };
-        let passes = SAMPLE_AT_ROOF_US * self.roof_gbps * 1e3 / job.read_bytes() as f64;
+        let sample_us = match self.harness.info.kind {
+            DeviceKind::Ggml => FROM_IDLE_AT_ROOF_US,
+            _ => SAMPLE_AT_ROOF_US,
+        };
+        let passes = sample_us * self.roof_gbps * 1e3 / job.read_bytes() as f64;
         let paired = benchmark.paired(self.harness, sides, passes.ceil() as usize, sampler);
         self.held = (paired.workloads, weights);
         self.from_idle |= paired.from_idle;

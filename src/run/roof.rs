@@ -8,7 +8,7 @@ use super::{Harness, Log};
 use crate::backend::Stream;
 use crate::measure::{Calibrated, Policy};
 use crate::observer::Unit;
-use crate::record::{Outcome, Rate, Roof, Run};
+use crate::record::{DeviceKind, Outcome, Rate, Roof, RoofBasis, Run};
 use crate::stats::{Estimate, median};
 
 /// How many readers are sampled again during a run, where the device drifts.
@@ -57,7 +57,7 @@ impl RoofMonitor {
         log.note_device_state(harness);
 
         let (best, mut readers) = ranked(rates.clone(), readers);
-        let rate = best[0].clone();
+        let (rate, basis) = with_basis(best[0].clone(), harness, log);
         if harness.info.pin_gbps.is_some_and(|pin| rate.gbps > pin) {
             log.warn(format!(
                 "the roof is above the pin rate: {} read from a cache",
@@ -72,6 +72,7 @@ impl RoofMonitor {
                 .fold(rate.gbps, |most, own| own.gbps.max(most)),
             copy_gbps: copy.gbps,
             readers: [rates, also_ran].concat(),
+            basis,
         };
         let monitor = Self {
             rate,
@@ -134,6 +135,36 @@ impl RoofMonitor {
             line.roof_gbps = roof.read_gbps;
         }
     }
+}
+
+/// The roof, from the `best` reader. One that the user gives counts only if no reader beat it.
+fn with_basis(best: Rate, harness: &Harness, log: &mut Log) -> (Rate, Option<RoofBasis>) {
+    if harness.info.kind != DeviceKind::Ggml {
+        return (best, None);
+    }
+    match harness.device.given_roof() {
+        Some(gbps) if gbps >= best.gbps => {
+            let given = Rate {
+                name: "--roof".into(),
+                gbps,
+                gbps_low: gbps,
+                gbps_high: gbps,
+                samples_gbps: Vec::new(),
+            };
+            return (given, Some(RoofBasis::Given));
+        }
+        Some(gbps) => log.warn(format!(
+            "--roof {gbps} is not used, since ggml read the device at {:.1} GB/s",
+            best.gbps
+        )),
+        None => {}
+    }
+    log.warn(
+        "the roof is a lower bound, ggml's own fastest read, so shares of it may be too high; \
+         --roof GBPS gives a known one"
+            .into(),
+    );
+    (best, Some(RoofBasis::LowerBound))
 }
 
 /// Both lists, the fastest first.

@@ -17,7 +17,7 @@ use crate::measure::FEWEST_ROUNDS;
 use crate::model::{Tensor, type_name};
 use crate::observer::Unit;
 use crate::record::{
-    Cache, Dimensions, Energy, Origin, Outcome, Pairing, Row, Subject, TensorInfo,
+    Cache, DeviceKind, Dimensions, Energy, Origin, Outcome, Pairing, Row, Subject, TensorInfo,
 };
 use crate::verify::{Input, Reference};
 
@@ -239,7 +239,8 @@ impl<'a> Scheduler<'a> {
             Err(reason) => return vec![self.row(tensor, Cache::Cold, Outcome::Skipped(reason))],
         };
         let (shape, cache_bytes) = (product.shape, self.harness.info.cache_bytes);
-        let fits = |bytes: u64| may_stay_cached(bytes as usize, cache_bytes);
+        let cache_is_known = self.harness.info.kind != DeviceKind::Ggml;
+        let fits = |bytes: u64| cache_is_known && may_stay_cached(bytes as usize, cache_bytes);
         let mut rows = self.cold_rows(tensor, &product, |_| true);
         let is_new = !self.per_shape.contains_key(&shape);
         if is_new {

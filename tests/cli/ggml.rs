@@ -1,6 +1,7 @@
 //! `--ggml`: loading builds, surviving their faults, and real builds.
 
 mod ab;
+mod device;
 mod faults;
 mod foreign;
 mod loading;

@@ -18,13 +18,6 @@ use crate::random::substream;
 /// The least size of the roof's buffer, whatever a virtual machine says of its cache.
 const LEAST_ROOF_BYTES: usize = 256 << 20;
 
-/// A size for the last cache in place of the real one, so that tests need not move gigabytes for
-/// every run. The roof is then a cache's and not the memory's, so only a debug build obeys it.
-fn test_cache_bytes() -> Option<usize> {
-    let bytes = std::env::var("QGEMV_TEST_CACHE_BYTES").ok()?.parse().ok();
-    bytes.filter(|_| cfg!(debug_assertions))
-}
-
 pub struct Machine {
     pub isa: Isa,
     pub cache_bytes: usize,
@@ -46,7 +39,8 @@ impl Machine {
         let processors = Processors::allowed()?;
         Ok(Self {
             isa,
-            cache_bytes: test_cache_bytes().unwrap_or(processors.cache_bytes()),
+            cache_bytes: crate::backend::cold::test_cache_bytes()
+                .unwrap_or(processors.cache_bytes()),
             pool: RefCell::new(Pool::new(threads, &processors.pin_order())?),
             buffer: OnceCell::new(),
             spare: RefCell::default(),
@@ -93,7 +87,7 @@ impl Machine {
 
     fn random_pages(&self) -> Result<Pages> {
         let mut len = self.cold_bytes().max(LEAST_ROOF_BYTES);
-        if test_cache_bytes().is_some() {
+        if crate::backend::cold::test_cache_bytes().is_some() {
             len = self.cold_bytes();
         } else if cache::CAN_FLUSH {
             // Flushing keeps a smaller buffer as cold, and the weights need room too.

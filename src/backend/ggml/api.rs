@@ -91,7 +91,7 @@ api! {
     fn backend_buffer_free(Handle);
     fn backend_buffer_get_base(Handle) -> *mut u8;
     fn backend_buffer_set_usage(Handle, c_int);
-    // Its status is newer than the function, and only back ends that are not used here can fail.
+    // Its status is newer than the function, so it cannot be read.
     fn backend_tensor_alloc(Handle, Handle, *mut u8);
     fn backend_tensor_set(Handle, *const u8, usize, usize);
     fn backend_tensor_get(Handle, *mut u8, usize, usize);
@@ -109,6 +109,9 @@ api! {
     newer:
     fn version() -> *const c_char;
     fn commit() -> *const c_char;
+    fn backend_dev_name(Handle) -> *const c_char;
+    fn backend_dev_description(Handle) -> *const c_char;
+    fn backend_buft_get_max_size(Handle) -> usize;
     // Only fused steps need the rest.
     fn get_data(Tensor) -> *mut c_void;
     fn backend_view_init(Tensor);

@@ -1,5 +1,5 @@
-//! Timing ggml where a compute returns once it is done, as on the CPU:
-//! one graph of all the passes, after a short one that wakes its threads.
+//! Timing ggml where it replays no captured graph, as on the CPU and with Vulkan: one graph of all
+//! the passes, from its start to the end of the wait for it, after a short one that wakes the device.
 
 use std::rc::Rc;
 use std::time::{Duration, Instant};
@@ -15,8 +15,14 @@ use crate::record::Cache;
 /// Bounds the memory that a graph takes.
 const MOST_PRODUCTS: usize = 1 << 16;
 
+/// If the device needs less than this share of a sample after the last node is queued, it has been
+/// waiting for the host.
+const LEAST_BACKLOG: f64 = 0.15;
+
 pub struct Blocking {
     queue: Queue,
+    /// Vulkan sizes a queue's submissions by its last graph, which must not be the short one.
+    lead_in_queue: Queue,
     staged: Rc<Staged>,
     passes: usize,
 }
@@ -25,6 +31,7 @@ impl Blocking {
     pub fn new(staged: &Rc<Staged>) -> Result<Self> {
         Ok(Self {
             queue: staged.shared.queue()?,
+            lead_in_queue: staged.shared.queue()?,
             staged: Rc::clone(staged),
             passes: 1,
         })
@@ -55,14 +62,20 @@ impl Timed for Blocking {
         if weights.ring.short {
             self.staged.shared.evict()?;
         }
-        lead_in.compute(&self.queue)?;
+        lead_in.compute(&self.lead_in_queue)?;
+        self.lead_in_queue.finish();
         if self.staged.vectors.starts_afresh {
             self.staged.vectors.reset()?;
         }
         let start = Instant::now();
         timed.compute(&self.queue)?;
+        let queued = start.elapsed();
+        self.queue.finish();
         let time = start.elapsed();
         self.staged.shared.rest();
+        if self.staged.shared.engine.is_other() && time - queued < time.mul_f64(LEAST_BACKLOG) {
+            self.staged.idle_starts.update(|count| count + 1);
+        }
         Ok(time)
     }
 }

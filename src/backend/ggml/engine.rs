@@ -7,9 +7,9 @@ use anyhow::{Result, bail, ensure};
 
 use super::api::{Api, Handle, STATUS_SUCCESS, Tensor};
 use super::library::{Libraries, text};
-use super::log;
 use super::tensor::{Buffer, Context, Storage};
 use super::types::Types;
+use super::{log, name};
 use crate::backend::{Target, Unsupported};
 use crate::matrix::Shape;
 use crate::quant::Format;
@@ -32,16 +32,22 @@ struct Feature {
 
 impl Engine {
     pub fn open(folder: &Path, target: Target) -> Result<Self> {
-        let (name, index) = target.in_ggml();
-        let libraries = Libraries::open(folder, name)?;
+        let name = target.in_ggml();
+        let (libraries, index) = (Libraries::open(folder, name.backend)?, name.ordinal);
         let api = Api::bind(libraries.base)?;
         log::listen(api);
         let registry = libraries.registry()?;
         // SAFETY: a registry is never freed.
-        if index >= unsafe { (api.backend_reg_dev_count)(registry) } {
-            let reason = log::first_error().map_or(String::new(), |error| format!(": {error}"));
+        let count = unsafe { (api.backend_reg_dev_count)(registry) };
+        if index >= count {
+            let reason = log::first_error().unwrap_or_else(|| match (count, name.backend) {
+                (0, "vulkan") => "no driver offers a GPU, and ggml takes a software device such \
+                    as lavapipe only if GGML_VK_VISIBLE_DEVICES names it"
+                    .to_owned(),
+                _ => format!("it has {count}"),
+            });
             bail!(
-                "the ggml in {} finds no device {name}:{index}{reason}",
+                "the ggml in {} finds no device {name}: {reason}",
                 folder.display()
             );
         }
@@ -63,7 +69,21 @@ impl Engine {
 
     /// Whether these are ggml's CUDA kernels, whose arithmetic and log messages are known.
     pub fn is_cuda(&self) -> bool {
-        self.libraries.name == "cuda"
+        name::in_functions(self.libraries.name) == "cuda"
+    }
+
+    /// Whether it is neither CUDA's code nor the CPU, as Vulkan is.
+    pub fn is_other(&self) -> bool {
+        !self.is_cuda() && !self.plain.on_host
+    }
+
+    /// Every device of its back end.
+    pub fn devices(&self) -> impl Iterator<Item = Handle> {
+        // SAFETY: a registry is never freed, and each index is in range.
+        unsafe {
+            let indices = 0..(self.api.backend_reg_dev_count)(self.registry);
+            indices.map(|index| (self.api.backend_reg_dev_get)(self.registry, index))
+        }
     }
 
     /// A function that only some back ends offer.
@@ -159,9 +179,14 @@ impl Engine {
 
     /// The device's free bytes, and all of them.
     pub fn memory(&self) -> (usize, usize) {
+        self.memory_of(self.device)
+    }
+
+    /// The same for any of [`Self::devices`].
+    pub fn memory_of(&self, device: Handle) -> (usize, usize) {
         let (mut free, mut total) = (0, 0);
         // SAFETY: a device is never freed.
-        unsafe { (self.api.backend_dev_memory)(self.device, &mut free, &mut total) };
+        unsafe { (self.api.backend_dev_memory)(device, &mut free, &mut total) };
         (free, total)
     }
 

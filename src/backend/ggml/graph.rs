@@ -49,7 +49,7 @@ impl Graph {
             nodes.add_pass(pass, steps.clone())?;
         }
         Ok(Self {
-            raw: context.graph(size, &nodes.into_order()),
+            raw: nodes.into_graph(size),
             _context: context,
             _staged: Rc::clone(staged),
         })

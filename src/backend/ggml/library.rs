@@ -12,6 +12,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use libloading::os::unix::{self, RTLD_LOCAL, RTLD_NOW};
 
 use super::locate::Build;
+use super::name::in_functions;
 use crate::linux::process::mapped_files;
 
 /// A pointer to any of ggml's objects.
@@ -65,7 +66,7 @@ pub struct Libraries {
 }
 
 impl Libraries {
-    /// Loads the back end `name`, `cpu` or `cuda`, of the build in `root`.
+    /// Loads the back end `name`, such as `cpu`, of the build in `root`.
     pub fn open(root: &Path, name: &'static str) -> Result<Self> {
         let build = Build::find(root)?;
         let (plain, variants) = (build.backend(name)?, build.variants(name));
@@ -73,12 +74,16 @@ impl Libraries {
         let only = plain.as_ref().or(variants.first()).with_context(|| {
             format!(
                 "{root} was built without {option}: it has no libggml-{name}.so. \
-                 Build it with -DGGML_{option}=ON, or choose another --device"
+                 Build it with -DGGML_{option}=ON, or choose another --device; it has {}",
+                build.backend_names().join(", ")
             )
         })?;
         let base = Library::open(&build.base)?;
         let (chosen, backend) = match &variants[..] {
-            [] => (only.as_path(), Library::open(only)?),
+            [] => (
+                only.as_path(),
+                Library::open(only).map_err(name_the_loader)?,
+            ),
             variants => best_variant(variants)?,
         };
         let unused = plain.as_deref().filter(|&plain| plain != chosen);
@@ -123,7 +128,7 @@ impl Libraries {
 
     /// Starts the back end, whether it was built to be loaded or to be linked.
     pub fn registry(&self) -> Result<Handle> {
-        let linked = format!("ggml_backend_{}_reg", self.name);
+        let linked = format!("ggml_backend_{}_reg", in_functions(self.name));
         // SAFETY: both are declared to take nothing and return a `ggml_backend_reg_t`.
         let registry = unsafe {
             let find = |name| {
@@ -134,10 +139,17 @@ impl Libraries {
         };
         ensure!(
             !registry.is_null(),
-            "ggml's {} back end did not start",
+            "ggml's {} back end did not start: its driver is missing, or too old",
             self.name
         );
         Ok(registry)
+    }
+}
+
+fn name_the_loader(error: anyhow::Error) -> anyhow::Error {
+    match error.to_string().contains("libvulkan.so") {
+        true => anyhow!("{error}; install Vulkan's loader, which is libvulkan1 in Debian"),
+        false => error,
     }
 }
 

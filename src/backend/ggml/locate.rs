@@ -68,16 +68,29 @@ impl Build {
         Ok(None)
     }
 
-    /// The library of every back end that lies beside the base, without the variants.
-    pub fn backends(&self) -> Result<Vec<PathBuf>> {
-        let libraries = files(&self.folder, |_| true);
-        let names = libraries.iter().filter_map(|path| {
-            let name = path.file_name()?.to_str()?.strip_prefix("libggml-")?;
-            Some(name.split_once(".so")?.0).filter(|name| *name != "base" && !name.contains('-'))
+    /// Every back end that it has, such as `cpu` and `vulkan`.
+    pub fn backend_names(&self) -> Vec<String> {
+        let folders = self.backend_folders("cpu");
+        let entries = folders.flat_map(|folder| fs::read_dir(folder).into_iter().flatten());
+        let name = |entry: fs::DirEntry| {
+            let file = entry.file_name().into_string().ok()?;
+            let rest = file.trim_start_matches("lib").strip_prefix("ggml-")?;
+            Some(rest.split(['-', '.']).next()?.to_owned())
+        };
+        let mut names = distinct(entries.flatten().filter_map(name));
+        names.retain(|name| {
+            let is_built = !matches!(self.backend(name), Ok(None));
+            name != "base" && (is_built || !self.variants(name).is_empty())
         });
-        let names = distinct(names.chain(["cpu", "cuda"])).into_iter();
+        names.sort();
         names
-            .filter_map(|name| self.backend(name).transpose())
+    }
+
+    /// The library of each, without the variants.
+    pub fn backends(&self) -> Result<Vec<PathBuf>> {
+        let names = self.backend_names().into_iter();
+        names
+            .filter_map(|name| self.backend(&name).transpose())
             .collect()
     }
 
@@ -188,6 +201,7 @@ mod tests {
             assert!(build.base.ends_with(base));
             assert!(build.backend("cuda").unwrap().unwrap().ends_with(cuda));
             assert_eq!(build.backend("cpu").unwrap(), None);
+            assert_eq!(build.backend_names(), ["cuda"]);
         }
     }
 

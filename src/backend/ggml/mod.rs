@@ -5,14 +5,17 @@
 mod api;
 mod attention;
 mod blocking;
+mod device;
 mod engine;
 mod graph;
 mod library;
 mod locate;
 pub mod log;
+mod name;
 mod nodes;
 mod peer;
 mod precision;
+mod pulse;
 mod queued;
 mod scan;
 mod shared;
@@ -44,8 +47,10 @@ use crate::record::{Kernel, Peer, Variant};
 use crate::step::{Fusion, Step};
 
 pub use api::{Handle, Logger, TYPE_F32, USAGE_WEIGHTS};
+pub use device::{Streams, describe as describe_device, other_backends};
 pub use engine::Engine;
 pub use library::{Libraries, Library, text};
+pub use name::DeviceName;
 pub use peer::{Seen, describe as describe_peer};
 pub use threads::Threads;
 pub use types::Types;
@@ -141,9 +146,9 @@ impl Ggml {
             cache: job.cache,
             idle_starts: Cell::new(0),
         });
-        let timed: Box<dyn Timed> = match engine.plain.on_host {
-            true => Box::new(Blocking::new(&staged)?),
-            false => Box::new(Queued::new(Queues::new(&staged), staged.weights.ring, job)?),
+        let timed: Box<dyn Timed> = match engine.is_cuda() {
+            true => Box::new(Queued::new(Queues::new(&staged), staged.weights.ring, job)?),
+            false => Box::new(Blocking::new(&staged)?),
         };
         Ok(Box::new(GgmlWorkload {
             timed,
@@ -162,6 +167,9 @@ impl Backend for Ggml {
                 Variant::Fused if self.shared.threads.is_some() => {
                     "llama.cpp as in decode: gate and up feed SWIGLU, and it repacks what it can"
                 }
+                Variant::Fused if self.shared.engine.is_other() => {
+                    "llama.cpp as in decode: products that share an x may run side by side"
+                }
                 Variant::Fused => "llama.cpp with gate, up and SWIGLU in one launch",
             };
             Kernel::of_build(&self.label, about, variant)
@@ -171,7 +179,7 @@ impl Backend for Ggml {
 
     fn supports(&self, kernel: usize, shape: Shape) -> Result<Precision> {
         self.storage(kernel, shape)?;
-        Ok(precision::of(shape, self.shared.engine.is_cuda()))
+        Ok(precision::of(shape, &self.shared.engine))
     }
 
     /// Decode's gate, and its q, k and v of one x, for a build that joins those. Addends and norms

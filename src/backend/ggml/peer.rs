@@ -45,7 +45,9 @@ pub fn describe(label: &str, engine: &Engine, seen: Seen) -> Peer {
 fn switches() -> Vec<String> {
     let settings = std::env::vars_os()
         .map(|(name, value)| format!("{}={}", name.display(), value.display()))
-        .filter(|setting| setting.starts_with("GGML_CUDA_") || setting.starts_with("GGML_CPU_"));
+        .filter(|setting| {
+            setting.starts_with("GGML_") && !setting.starts_with("GGML_NO_BACKTRACE=")
+        });
     let mut settings: Vec<_> = settings.collect();
     settings.sort();
     settings

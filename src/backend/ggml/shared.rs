@@ -6,7 +6,8 @@ use anyhow::Result;
 
 use super::engine::{Engine, Queue};
 use super::peer::Seen;
-use super::scan::{Reader, Scan};
+use super::pulse::{self, Pulse};
+use super::scan::{Reader, SMALL_MATRIX_BYTES, Scan, Work};
 use super::threads::Threads;
 use crate::backend::{Memory, cold};
 use crate::linux;
@@ -20,6 +21,7 @@ pub struct Shared {
     /// ggml does not know it.
     cache_bytes: usize,
     eviction: OnceCell<(Queue, Reader, Scan)>,
+    pulse: RefCell<Option<Pulse>>,
 }
 
 impl Shared {
@@ -33,6 +35,7 @@ impl Shared {
             seen: RefCell::default(),
             cache_bytes,
             eviction: OnceCell::new(),
+            pulse: RefCell::default(),
         })
     }
 
@@ -40,6 +43,10 @@ impl Shared {
         let queue = self.engine.queue()?;
         self.threads.iter().for_each(|pool| pool.serve(&queue));
         Ok(queue)
+    }
+
+    pub fn raise_clocks(&self) -> Result<()> {
+        pulse::raise_clocks(&mut self.pulse.borrow_mut(), &self.engine, self.cache_bytes)
     }
 
     pub fn rest(&self) {
@@ -61,11 +68,12 @@ impl Memory for Shared {
 
     fn evict(&self) -> Result<()> {
         if self.eviction.get().is_none() {
-            let scan = Scan::new(&self.engine, cold::cold_bytes(self.cache_bytes))?;
-            let reader = scan.reader(&self.engine, &F32, 4096)?;
+            let bytes = cold::cold_bytes(self.cache_bytes);
+            let scan = Scan::new(&self.engine, bytes, SMALL_MATRIX_BYTES)?;
+            let reader = scan.reader(&self.engine, (Work::Product, &F32, 4096), 1)?;
             _ = self.eviction.set((self.queue()?, reader, scan));
         }
         let (queue, reader, _) = self.eviction.get().expect("it has been made");
-        reader.read(queue, 1)
+        reader.read(queue)
     }
 }

@@ -79,6 +79,23 @@ impl Context {
         })
     }
 
+    /// Makes a [`Self::product`] wait for `earlier`, by adding that as a source which no kernel
+    /// reads. Call it once the graph is built, so that the graph's order and counts stay as they are.
+    pub fn order_after(&self, product: Tensor, operands: [Tensor; 2], earlier: Tensor) {
+        /// After the weights, x and the experts' numbers.
+        const UNUSED_SOURCE: usize = 3;
+        // The sources have moved within the struct, so they are found by the first two.
+        // SAFETY: the context holds a struct of pointers' alignment there, and the search ends
+        // within it. ggml has always had more than four sources.
+        unsafe {
+            let words = product.0.cast::<Handle>();
+            let mut places = 0..(self.api.tensor_overhead)() / size_of::<Handle>() - UNUSED_SOURCE;
+            let holds = |&at: &usize| [0, 1].map(|i| *words.add(at + i)) == operands.map(|t| t.0);
+            let sources = places.find(holds).expect("a node holds its sources");
+            *words.add(sources + UNUSED_SOURCE) = earlier.0;
+        }
+    }
+
     /// A graph that computes `nodes` in order.
     pub fn graph(&self, size: usize, nodes: &[Tensor]) -> Handle {
         // SAFETY: the context and the tensors are live.
@@ -111,6 +128,14 @@ impl Storage {
     pub fn bytes_of(self, api: &Api, tensor: Tensor) -> usize {
         // SAFETY: buffer types are never freed, and the tensor is live.
         unsafe { (api.backend_buft_get_alloc_size)(self.raw, tensor.0) }
+    }
+
+    /// The most that a buffer should hold, unless one tensor is larger. For Vulkan it is a GiB.
+    pub fn most_bytes(self, api: &Api) -> usize {
+        let most = api.backend_buft_get_max_size.filter(|_| !self.on_host);
+        // SAFETY: buffer types are never freed.
+        let most = most.map_or(usize::MAX, |most| unsafe { most(self.raw) });
+        most.saturating_sub(ALIGNMENT)
     }
 }
 
@@ -187,6 +212,19 @@ impl Buffer {
         Ok(())
     }
 
+    /// Fills a buffer whose length is a multiple of the pattern's.
+    pub fn fill(&self, pattern: &[u32]) -> Result<()> {
+        self.write(pattern)?;
+        let mut filled = size_of_val(pattern);
+        while filled < self.len {
+            let (context, more) = (Context::new(self.api, 2, 0)?, filled.min(self.len - filled));
+            let [from, to] = [0, filled].map(|offset| self.window(&context, offset, more));
+            self.copy(from, to);
+            filled += more;
+        }
+        Ok(())
+    }
+
     pub fn read(&self) -> Result<Vec<u32>> {
         let context = Context::new(self.api, 1, 0)?;
         let all = self.window(&context, 0, self.len);
@@ -197,33 +235,25 @@ impl Buffer {
         Ok(words)
     }
 
-    /// Repeats the first `stride` bytes to make `copies` of them. On the host, where untouched
-    /// pages cost nothing, only the `needed` parts are written.
-    pub fn replicate(&self, stride: usize, copies: usize, needed: &[Range<usize>]) -> Result<()> {
-        assert!(stride * copies <= self.len);
-        if self.on_host {
-            // SAFETY: the memory is the host's and ours, and no graph is running.
-            let all = unsafe { std::slice::from_raw_parts_mut(self.start, stride * copies) };
-            let (first, rest) = all.split_at_mut(stride);
-            // In order, so that the copies which are read first have left the caches by the end.
-            rest.chunks_mut(stride).par_bridge().for_each(|copy| {
-                for part in needed {
-                    copy[part.clone()].copy_from_slice(&first[part.clone()]);
-                }
-            });
-            return Ok(());
-        }
-        let mut made = 1;
-        while made < copies {
-            let more = made.min(copies - made);
-            let context = Context::new(self.api, 2, 0)?;
-            let [from, to] =
-                [0, made].map(|copy| self.window(&context, copy * stride, more * stride));
-            // SAFETY: both tensors are live, and they do not overlap.
-            unsafe { (self.api.backend_tensor_copy)(from.0, to.0) };
-            made += more;
-        }
-        Ok(())
+    /// Fills a tensor of this buffer from another of its shape, and waits until that is done.
+    pub fn copy(&self, from: Tensor, to: Tensor) {
+        // SAFETY: both tensors are live, and ggml checks that they are alike.
+        unsafe { (self.api.backend_tensor_copy)(from.0, to.0) };
+    }
+
+    /// On the host: repeats the first `stride` bytes to make `copies` of them. Untouched pages cost
+    /// nothing, so only the `needed` parts are written.
+    pub fn replicate(&self, stride: usize, copies: usize, needed: &[Range<usize>]) {
+        assert!(self.on_host && stride * copies <= self.len);
+        // SAFETY: the memory is the host's and ours, and no graph is running.
+        let all = unsafe { std::slice::from_raw_parts_mut(self.start, stride * copies) };
+        let (first, rest) = all.split_at_mut(stride);
+        // In order, so that the copies which are read first have left the caches by the end.
+        rest.chunks_mut(stride).par_bridge().for_each(|copy| {
+            for part in needed {
+                copy[part.clone()].copy_from_slice(&first[part.clone()]);
+            }
+        });
     }
 
     /// A stretch of the buffer as a tensor of floats.

@@ -25,7 +25,7 @@ pub struct Weights {
     /// Every product of one copy, then of the next.
     tensors: Vec<Tensor>,
     _context: Context,
-    _buffers: Vec<Buffer>,
+    _buffers: Vec<Vec<Buffer>>,
 }
 
 /// All that decides what a [`Weights`] holds. Batches of the same dense tensors have the same.
@@ -55,7 +55,7 @@ impl Upload {
     }
 }
 
-/// The weights of one copy that share a storage, and so a buffer.
+/// The weights of one copy that share a buffer, and so a storage.
 struct Bank {
     storage: Storage,
     /// From one copy to the next.
@@ -74,24 +74,38 @@ impl Weights {
     ) -> Result<Self> {
         let (banks, places) = lay_out(api, &job.products, storages)?;
         let ring = size_ring(memory, job, &banks)?;
-        let buffer =
-            |bank: &Bank| Buffer::for_weights(api, bank.storage, bank.stride * ring.copies);
-        let buffers: Vec<Buffer> = banks.iter().map(buffer).collect::<Result<_>>()?;
+        let in_a_buffer = |bank: &Bank| (bank.storage.most_bytes(api) / bank.stride).max(1);
+        let mut buffers = Vec::new();
+        for bank in &banks {
+            let buffer = |first: usize| {
+                let copies = in_a_buffer(bank).min(ring.copies - first);
+                Buffer::for_weights(api, bank.storage, bank.stride * copies)
+            };
+            let firsts = (0..ring.copies).step_by(in_a_buffer(bank));
+            buffers.push(firsts.map(buffer).collect::<Result<Vec<_>>>()?);
+        }
 
         let context = Context::new(api, ring.copies * places.len(), 0)?;
         let mut tensors = Vec::new();
         for copy in 0..ring.copies {
-            for (product, &(bank, offset)) in job.products.iter().zip(&places) {
-                let offset = copy * banks[bank].stride + offset;
-                let tensor = buffers[bank].place(context.weights(product.shape), offset);
+            for (index, (product, &(bank, offset))) in job.products.iter().zip(&places).enumerate()
+            {
+                let (each, own) = (in_a_buffer(&banks[bank]), &banks[bank]);
+                let (buffer, start) = (&buffers[bank][copy / each], copy % each * own.stride);
+                let tensor = buffer.place(context.weights(product.shape), start + offset);
                 if copy == 0 {
-                    buffers[bank].upload(tensor, &product.weights);
+                    buffer.upload(tensor, &product.weights);
+                } else if !own.storage.on_host {
+                    // A device may keep a tensor in a layout of its own, so bytes will not do.
+                    buffer.copy(tensors[index], tensor);
                 }
                 tensors.push(tensor);
             }
         }
-        for (bank, buffer) in banks.iter().zip(&buffers) {
-            buffer.replicate(bank.stride, ring.copies, &bank.read)?;
+        for (bank, buffers) in banks.iter().zip(&buffers) {
+            if bank.storage.on_host {
+                buffers[0].replicate(bank.stride, ring.copies, &bank.read);
+            }
         }
         Ok(Self {
             ring,
@@ -128,9 +142,12 @@ fn lay_out(
     let context = Context::new(api, products.len(), 0)?;
     let (mut banks, mut places) = (Vec::<Bank>::new(), Vec::new());
     for (product, &storage) in products.iter().zip(storages) {
+        let shape = product.shape;
+        let bytes = storage.bytes_of(api, context.weights(shape));
+        let room = storage.most_bytes(api).saturating_sub(bytes + ALIGNMENT);
         let index = banks
             .iter()
-            .position(|bank| bank.storage == storage)
+            .position(|bank| bank.storage == storage && bank.stride <= room)
             .unwrap_or_else(|| {
                 banks.push(Bank {
                     storage,
@@ -139,8 +156,8 @@ fn lay_out(
                 });
                 banks.len() - 1
             });
-        let (bank, shape) = (&mut banks[index], product.shape);
-        let (start, bytes) = (bank.stride, storage.bytes_of(api, context.weights(shape)));
+        let bank = &mut banks[index];
+        let start = bank.stride;
         if bytes == shape.stored_bytes() {
             let matrix = |index: u32| start + index as usize * shape.matrix_bytes();
             let read = product.matrices().into_iter();

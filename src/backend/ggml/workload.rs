@@ -26,6 +26,10 @@ impl Timed for GgmlWorkload {
 
     fn run(&mut self) -> Result<Duration> {
         self.staged.shared.seen.borrow_mut().computed = true;
+        // The first run with an x is only checked.
+        if self.runs > 0 {
+            self.staged.shared.raise_clocks()?;
+        }
         self.runs += 1;
         self.timed.run()
     }

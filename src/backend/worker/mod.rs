@@ -4,6 +4,7 @@
 //! ends the child, and the next call starts another and stages the surviving workloads again.
 
 mod codec;
+pub mod device;
 mod parent;
 mod process;
 mod protocol;
@@ -13,7 +14,7 @@ mod session;
 mod timeouts;
 mod wire;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
@@ -40,6 +41,13 @@ pub enum External {
 }
 
 impl External {
+    pub fn ggml_folder(&self) -> Option<&Path> {
+        match self {
+            Self::Ggml { folder, .. } => Some(folder),
+            _ => None,
+        }
+    }
+
     /// Loads the code into this process.
     fn open(&self, target: Target, cache_bytes: usize) -> Result<Box<dyn Backend>> {
         match (self, target) {

@@ -4,7 +4,7 @@ use std::ffi::CStr;
 use std::ptr::null_mut;
 use std::time::Instant;
 
-use anyhow::{Context as _, Result, ensure};
+use anyhow::{Context as _, Result, bail, ensure};
 
 use super::api::Api;
 use super::llama::{Context, Model};
@@ -31,6 +31,7 @@ pub fn trace(model: &Model, target: Target, generation: Generation, state: &[u8]
         Target::Cpu { .. } => {
             Box::new(|context, position| by_callback(context, position).map(Some))
         }
+        Target::Ggml { .. } => bail!(Unsupported("only cuda and cpu can be traced".into())),
         Target::Cuda { .. } => {
             let cupti = Cupti::start().map_err(|why| Unsupported(format!("{why:#}")))?;
             let mut calls = Vec::new();

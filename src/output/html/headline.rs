@@ -81,7 +81,8 @@ fn roof_tile(analysis: &Analysis, headline: Option<&Headline>) -> String {
             Some(_) => "Memory roof, beside these rows",
             None => "Memory roof",
         };
-        tile(label, (&figure(read), "GB/s"), &detail, "")
+        let label = format!("{label}{}", crate::output::units::basis(roof));
+        tile(&label, (&figure(read), "GB/s"), &detail, "")
     })
 }
 

@@ -3,7 +3,7 @@
 use super::{LOSSES_SHOWN, cell, decode, device, noise};
 use crate::output::analysis::{Analysis, Headline, KernelTotal, ShapeResult, is_faulty};
 use crate::output::document::Section;
-use crate::output::units::{cause, counted, duration, figure, percent, some_of};
+use crate::output::units::{basis, cause, counted, duration, figure, percent, some_of};
 use crate::record::Kernel;
 
 /// Beyond this many types, the ladder tells the rest.
@@ -45,7 +45,8 @@ pub fn roof(analysis: &Analysis) -> String {
                 percent(100.0 * roof.read_gbps / pin)
             )
         });
-        format!("The roof is {} GB/s{pin}.", figure(roof.read_gbps))
+        let (read, basis) = (figure(roof.read_gbps), basis(roof));
+        format!("The roof is {read} GB/s{basis}{pin}.")
     });
     match &*analysis.run.command {
         "roof" | "probe" => roof,

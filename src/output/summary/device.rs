@@ -34,8 +34,9 @@ pub fn setup(analysis: &Analysis, detail: Detail) -> Section {
             format!(", pin rate {}", figure(pin))
         });
         let (read, copy) = (figure(roof.read_gbps), figure(roof.copy_gbps));
+        let basis = units::basis(roof);
         section.text(format!(
-            "Roof{threads}: {read} GB/s read (copy {copy}{pin})"
+            "Roof{threads}: {read} GB/s read{basis} (copy {copy}{pin})"
         ));
     }
     if let Some((low, high)) = analysis.roof_range() {
@@ -63,6 +64,11 @@ fn hardware(run: &Run) -> String {
             "CPU",
             counted(device.units, "processor"),
             format!("{cache} cache"),
+        ),
+        DeviceKind::Ggml => (
+            "Device",
+            format!("{} of memory", binary_bytes(device.memory_bytes as f64)),
+            format!("cache assumed to be {cache}"),
         ),
     };
     let clocks = run

@@ -1,8 +1,11 @@
-// Just enough of libggml-base to multiply q8_0 on the CPU, and to go wrong on request.
+// Just enough of libggml-base to multiply q8_0 and f32, and to go wrong on request.
 //
 // STUB_FAULT names a fault. It strikes only weights in the repacking buffer, so that the plain
 // kernel in the same process is an innocent neighbour. STUB_LOG gets a line for each event.
 // The version "fork" has more types.
+//
+// Under device.c it is a GPU as Vulkan's: the host cannot touch its memory, its buffers are small,
+// and it computes only when it is waited for.
 #include <signal.h>
 #include <stdbool.h>
 #include <stdint.h>
@@ -15,17 +18,22 @@
 #define VERSION "stub"
 #endif
 
-enum { Q4_0 = 2, Q8_0 = 8, MINE = 60, DOTLESS, RAW, TYPES };
+enum { F32 = 0, Q4_0 = 2, Q8_0 = 8, MINE = 60, DOTLESS, RAW, TYPES, MOST_BUFFER_BYTES = 17 << 20 };
 
 typedef struct { bool repacks; } storage;
 typedef struct { storage *storage; char *data; } buffer;
-typedef struct tensor { int type; int64_t cols, rows; char *data; bool repacked; struct tensor *w, *x; } tensor;
+typedef struct tensor { int type; int64_t cols, rows; char *data; bool repacked; struct tensor *w, *x, *more[2]; } tensor;
 typedef struct { size_t count; tensor *nodes[]; } graph;
+typedef struct { size_t count; graph *graphs[1 << 16]; } queue;
 typedef struct { size_t used; char pool[]; } context;
 typedef struct { size_t bytes; void *pool; bool no_alloc; } init_params;
 
 static storage plain = {false}, repacking = {true}, *extras[] = {&repacking, NULL};
 static int something;
+bool is_device;
+
+// Turns an address on the device into the host's, and back.
+static char *mapped(const char *address) { return (char *)((uintptr_t)address ^ (uintptr_t)is_device << 62); }
 
 static void note(const char *event) {
     FILE *log = getenv("STUB_LOG") ? fopen(getenv("STUB_LOG"), "a") : NULL;
@@ -34,7 +42,7 @@ static void note(const char *event) {
 
 static bool strikes(const tensor *weights, const char *fault) {
     const char *chosen = getenv("STUB_FAULT");
-    if (!weights->repacked || !chosen || strcmp(chosen, fault)) return false;
+    if (!(weights->repacked || is_device) || !chosen || strcmp(chosen, fault)) return false;
     note(fault);
     return true;
 }
@@ -61,6 +69,7 @@ static void decode(const char *block, float *to, int64_t count) {
 // What follows ggml's table is no type, but what follows that might look like one.
 typedef struct { const char *name; int64_t len, interleave; size_t bytes; bool quantized; void *decode, *quantize; } traits;
 static traits types[] = {
+    [F32] = {"f32", 1, 0, 4},
     [Q8_0] = {"q8_0", 32, 0, 34, true},
     [MINE] = {"mine", 48, 0, 50, true, decode}, {"dotless", 48, 0, 50, true, decode}, {"raw", 48, 0, 50, true, decode},
     [TYPES] = {"NONE", (int64_t)&something}, {"beyond", 48, 0, 50, true, decode},
@@ -94,6 +103,7 @@ static void multiply(tensor *node) {
     float *y = (float *)node->data;
     int64_t rows = node->w->rows, cols = node->w->cols, batch = node->x->rows, len = types[node->w->type].len;
     if (strikes(node->w, "abort")) fail_assertion();
+    if (strikes(node->w, "lost")) fputs("stub: device lost\n", stderr), abort();
     if (strikes(node->w, "crash")) raise(SIGSEGV), raise(SIGSEGV);
     if (strikes(node->w, "hang")) for (;;) pause();
     if (strikes(node->w, "overrun")) y[batch * rows] = 0;
@@ -107,6 +117,24 @@ static void multiply(tensor *node) {
         y[index] = sum;
     }
     if (batch == 5 && strikes(node->w, "batch-5")) y[batch * rows - 1] = y[rows - 1];
+}
+
+static void multiply_floats(tensor *node) {
+    const float *w = (float *)node->w->data, *x = (float *)node->x->data;
+    for (int64_t row = 0; row < node->w->rows; row++) {
+        double sum = 0;
+        for (int64_t col = 0; col < node->w->cols; col++) sum += *w++ * x[col];
+        ((float *)node->data)[row] = sum;
+    }
+}
+
+// Notes whether a node would have run beside the one before it.
+static void compute(graph *g) {
+    for (size_t i = 0; i < g->count; i++) {
+        tensor *node = g->nodes[i];
+        node->w->type ? multiply(node) : multiply_floats(node);
+        if (is_device && i && node->w->type == Q8_0) note(node->more[1] == g->nodes[i - 1] ? "waited" : "beside");
+    }
 }
 
 static void *take(context *c, size_t bytes) { return c->pool + (c->used += bytes) - bytes; }
@@ -137,7 +165,11 @@ tensor *ggml_mul_mat(context *c, tensor *w, tensor *x) {
 
 size_t ggml_backend_reg_dev_count(void) { return 1; }
 void *ggml_backend_reg_dev_get(void) { return &something; }
-void *ggml_backend_dev_init(void) { return &something; }
+const char *ggml_backend_dev_name(void) { return "Stub0"; }
+const char *ggml_backend_dev_description(void) { return "a stub"; }
+void ggml_backend_dev_memory(void *device, size_t *free, size_t *total) { *free = *total = 1 << 30; }
+queue *ggml_backend_dev_init(void) { return calloc(1, sizeof(queue)); }
+void ggml_backend_free(queue *q) { free(q); }
 storage *ggml_backend_dev_buffer_type(void) { return &plain; }
 
 // The fault "killed" strikes the first worker that is asked, whatever the weights.
@@ -155,6 +187,7 @@ void *ggml_backend_reg_get_proc_address(void *registry, const char *name) {
 }
 
 buffer *ggml_backend_buft_alloc_buffer(storage *s, size_t bytes) {
+    if (is_device && bytes > MOST_BUFFER_BYTES) return NULL;
     buffer *b = malloc(sizeof(buffer));
     *b = (buffer){s, malloc(bytes)};
     return b;
@@ -163,9 +196,11 @@ buffer *ggml_backend_buft_alloc_buffer(storage *s, size_t bytes) {
 size_t ggml_backend_buft_get_alloc_size(storage *s, tensor *t) {
     return t->rows * (t->type ? t->cols / types[t->type].len * types[t->type].bytes : t->cols * 4);
 }
+size_t ggml_backend_buft_get_max_size(void) { return MOST_BUFFER_BYTES / 8; }
 void ggml_backend_buffer_free(buffer *b) { free(b->data), free(b); }
-char *ggml_backend_buffer_get_base(buffer *b) { return b->data; }
-void ggml_backend_tensor_alloc(buffer *b, tensor *t, char *data) { t->data = data, t->repacked = b->storage->repacks; }
+char *ggml_backend_buffer_get_base(buffer *b) { return mapped(b->data); }
+void ggml_backend_tensor_alloc(buffer *b, tensor *t, char *data) { t->data = mapped(data), t->repacked = b->storage->repacks; }
+void ggml_backend_tensor_copy(tensor *from, tensor *to) { memcpy(to->data, from->data, ggml_backend_buft_get_alloc_size(NULL, to)); }
 void ggml_backend_tensor_get(tensor *t, void *to, size_t offset, size_t bytes) { memcpy(to, t->data + offset, bytes); }
 
 void ggml_backend_tensor_set(tensor *t, const void *from, size_t offset, size_t bytes) {
@@ -173,19 +208,23 @@ void ggml_backend_tensor_set(tensor *t, const void *from, size_t offset, size_t 
     memcpy(t->data + offset, from, bytes);
 }
 
-int ggml_backend_graph_compute_async(void *backend, graph *g) {
+int ggml_backend_graph_compute_async(queue *q, graph *g) {
     static int computes;
     tensor *first = g->nodes[0]->w;
     if (strikes(first, "status")) return -1;
     // By then the neighbour has been checked, and is being sampled.
     if (first->repacked && ++computes == 12 && strikes(first, "late")) fail_assertion();
-    for (size_t i = 0; i < g->count; i++)
-        if (g->nodes[i]->w->type) multiply(g->nodes[i]);
+    if (is_device) q->graphs[q->count++] = g;
+    else compute(g);
     return 0;
 }
 
+void ggml_backend_synchronize(queue *q) {
+    for (size_t i = 0; i < q->count; i++) compute(q->graphs[i]);
+    q->count = 0;
+}
+
 #define NOTHING(name) void *ggml_##name(void) { return NULL; }
-NOTHING(backend_buffer_set_usage) NOTHING(backend_tensor_copy) NOTHING(backend_free)
-NOTHING(backend_synchronize) NOTHING(backend_event_new) NOTHING(backend_event_free)
-NOTHING(backend_event_record) NOTHING(backend_event_wait) NOTHING(backend_event_synchronize)
-NOTHING(threadpool_params_init) NOTHING(backend_dev_memory)
+NOTHING(backend_buffer_set_usage) NOTHING(threadpool_params_init) NOTHING(backend_event_new)
+NOTHING(backend_event_free) NOTHING(backend_event_record) NOTHING(backend_event_wait)
+NOTHING(backend_event_synchronize)

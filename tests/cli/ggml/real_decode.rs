@@ -170,5 +170,6 @@ fn a_build_without_libllama_says_how_to_make_it() {
     let (folder, stub) = (Workspace::with_model("q8_0"), Stub::new("1"));
     let run = decode(&folder, &format!("--ggml {}", stub.folder()), 1);
     assert_has_no_time(&run, "ggml", "failed", "has no libllama.so; build it");
-    folder.refuses("decode m.gguf --ggml a --ggml b", "a label of its own");
+    let twice = format!("decode m.gguf --ggml {0} --ggml {0}", stub.folder());
+    folder.refuses(&twice, "a label of its own");
 }

@@ -25,14 +25,24 @@ impl Stub {
         stub
     }
 
-    /// Links a back end as CMake does, with the path of this folder in it.
     pub fn add_backend(&self, name: &str, flags: &[&str]) {
-        let bin = self.file("").display().to_string();
-        let link = ["-L", &bin, "-lggml-base", &format!("-Wl,-rpath,{bin}")];
-        self.compile("cpu.c", name, &[flags, &link].concat());
+        self.link("cpu.c", name, flags);
     }
 
-    fn compile(&self, source: &str, name: &str, flags: &[&str]) {
+    /// Adds a back end for `--device vulkan`.
+    pub fn with_device(self, flags: &[&str]) -> Self {
+        self.link("device.c", "libggml-vulkan.so", flags);
+        self
+    }
+
+    /// Links a back end as CMake does, with the path of this folder in it.
+    fn link(&self, source: &str, name: &str, flags: &[&str]) {
+        let bin = self.file("").display().to_string();
+        let link = ["-L", &bin, "-lggml-base", &format!("-Wl,-rpath,{bin}")];
+        self.compile(source, name, &[flags, &link].concat());
+    }
+
+    pub fn compile(&self, source: &str, name: &str, flags: &[&str]) {
         let source = Path::new(env!("CARGO_MANIFEST_DIR"))
             .join("tests/cli/ggml")
             .join(source);

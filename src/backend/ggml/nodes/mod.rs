@@ -7,7 +7,7 @@ use std::ops::Range;
 use anyhow::{Result, ensure};
 
 use self::routing::Route;
-use super::api::{Api, TYPE_F32, TYPE_I32, Tensor};
+use super::api::{Api, Handle, TYPE_F32, TYPE_I32, Tensor};
 use super::staged::Staged;
 use super::tensor::{Context, x_lengths};
 use crate::backend::Unsupported;
@@ -50,6 +50,8 @@ pub struct Nodes<'a> {
     staged: &'a Staged,
     /// Each comes next in the graph, after whatever it needs that is not there yet.
     order: Vec<Tensor>,
+    /// Each product with its weights and x, and the last node of the step before it.
+    waits: Vec<(Tensor, [Tensor; 2], Tensor)>,
     /// ggml fuses only products whose inputs are the very same tensors.
     leaves: HashMap<(usize, [usize; 3]), Tensor>,
     /// Of the present pass: each product's y, each input's norm, and each choice of experts.
@@ -67,6 +69,7 @@ impl<'a> Nodes<'a> {
             context,
             staged,
             order: Vec::new(),
+            waits: Vec::new(),
             leaves: HashMap::new(),
             results: HashMap::new(),
             norms: HashMap::new(),
@@ -84,8 +87,20 @@ impl<'a> Nodes<'a> {
         }
     }
 
-    pub fn into_order(self) -> Vec<Tensor> {
-        self.order
+    /// CUDA's stream and the CPU's threads finish a node before they start the next. Vulkan and
+    /// others wait only for a node's sources, and would run independent steps side by side.
+    pub fn into_graph(self, size: usize) -> Handle {
+        let (graph, engine) = (
+            self.context.graph(size, &self.order),
+            &self.staged.shared.engine,
+        );
+        // Steps that read each other's results must be ordered by the build alone.
+        if engine.is_other() && !self.staged.vectors.starts_afresh {
+            for (product, operands, earlier) in self.waits {
+                self.context.order_after(product, operands, earlier);
+            }
+        }
+        graph
     }
 
     /// These steps, on the weights of this place in the ring.
@@ -119,6 +134,8 @@ impl<'a> Nodes<'a> {
         let mut ys = Vec::new();
         for (product, bias) in step.products.clone().zip(&operands.biases) {
             let mut y = self.context.product(weights[product], x, ids);
+            let wait = |&earlier| (y, [weights[product], x], earlier);
+            self.waits.extend(self.order.last().map(wait));
             if let Some(bias) = bias {
                 let bias = self.weights(bias, [shapes[product].rows, shape.stored(), 1]);
                 y = self.keep(y)?;
