@@ -380,10 +380,15 @@ __device__ inline void expect_pieces(int bytes, uint64_t* barrier) {
 
 // Whether this is the one lane that is picked from a whole warp. The compiler knows that it is alone.
 __device__ inline bool is_elected() {
+  // CUDA 12.9 crashes on a copy under `elect` for sm_120.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 1200 && __CUDACC_VER_MAJOR__ < 13
+  return threadIdx.x % 32 == 0;
+#else
   int elected;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.s32 %0, 1, 0, p; }"
                : "=r"(elected));
   return elected;
+#endif
 }
 
 // Starts to bring bytes into L2.

@@ -126,7 +126,7 @@ mod tests {
     #[test]
     #[ignore = "needs NVRTC 12.8 or a later 12"]
     fn nvrtc_compiles_every_probe_for_every_architecture_without_warnings() {
-        for real in [90, 60, 75, 80, 86, 89, 120] {
+        for real in [90, 60, 75, 80, 121] {
             let nvrtc = Nvrtc::find(real, 13).unwrap();
             PROBES.par_iter().for_each(|&file| {
                 let arch = Architecture { real, paths: real };

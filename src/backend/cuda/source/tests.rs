@@ -132,15 +132,27 @@ template <class... F> __device__ float scales(RowBytes<2> row) {
 __device__ Launch plan(Gemv g, Gpu) { return {(int)scales<QGEMV_FORMATS>({g.w})}; }";
     let formats = Vec::from_iter(FORMATS.iter().copied().filter(|f| f.block_len > 1));
     let (source, (nvrtc, arch)) = (parse(&format!("{HEAD}{text}")).unwrap(), compiler(90));
-    assert_clean(source.compile(&nvrtc, &formats, arch), "slices");
+    assert_clean(source.compile(&nvrtc, &formats, arch), 90, "slices");
 }
 
-/// A stack frame is slow, and a system call reserves gigabytes of stack. A `plan` may have a
-/// frame, since it runs once, in one thread.
-fn assert_clean(compiled: Result<(Vec<u8>, String)>, context: &str) {
+/// A stack frame is slow, and a system call reserves gigabytes of stack. A `plan` may have a frame,
+/// since it runs once, in one thread. From sm_100 some formats spill a few words under the ring's cap
+/// on registers; a copy of a kernel's parameter would be several times that. sm_60 has no DP4A, and
+/// spills the bytes that it unpacks instead.
+fn assert_clean(compiled: Result<(Vec<u8>, String)>, arch: u32, context: &str) {
     let (cubin, log) = compiled.unwrap_or_else(|error| panic!("{context}: {error}"));
-    let of_plan = |line: &str| line.contains("Local memory used for function 'qgemv_plan'");
-    assert!(log.lines().all(of_plan), "{context}: {log}");
+    let most = match arch {
+        60 => 1024,
+        100.. => 32,
+        _ => 0,
+    };
+    let is_allowed = |line: &str| {
+        let (function, size) = line.split_once(", size of stack frame: ")?;
+        let bytes: u32 = size.strip_suffix(" bytes")?.parse().ok()?;
+        Some(function.ends_with("'qgemv_plan'") || bytes <= most)
+    };
+    let is_clean = log.lines().all(|line| is_allowed(line) == Some(true));
+    assert!(is_clean, "{context}: {log}");
     let calls = cubin.windows(7).any(|bytes| bytes == b"syscall");
     assert!(cubin.starts_with(b"\x7fELF") && !calls, "{context}");
 }
@@ -155,10 +167,14 @@ fn nvrtc_compiles_every_kernel_for_every_architecture_with_no_warning_or_stack()
     let compilers = BTreeMap::from(ARCHITECTURES.map(|arch| (arch, compiler(arch))));
     compilers.par_iter().for_each(|(_, (nvrtc, arch))| {
         let context = format!("sm_{}", arch.real);
-        assert_clean(compile_support(nvrtc, files::MEMORY, *arch), &context);
+        assert_clean(
+            compile_support(nvrtc, files::MEMORY, *arch),
+            arch.real,
+            &context,
+        );
         if arch.real >= 90 {
             let late = crate::backend::cuda::late::SOURCE;
-            assert_clean(compile_support(nvrtc, late, *arch), &context);
+            assert_clean(compile_support(nvrtc, late, *arch), arch.real, &context);
         }
     });
     let each = |source| builds(source).into_iter().map(move |build| (source, build));
@@ -167,6 +183,6 @@ fn nvrtc_compiles_every_kernel_for_every_architecture_with_no_warning_or_stack()
         let macros = source.macros(&formats).join(" ");
         let context = format!("{} on sm_{arch} with {macros}", source.file);
         let (nvrtc, arch) = &compilers[&arch];
-        assert_clean(source.compile(nvrtc, &formats, *arch), &context);
+        assert_clean(source.compile(nvrtc, &formats, *arch), arch.real, &context);
     });
 }
