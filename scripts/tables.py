@@ -199,20 +199,16 @@ def ncu() -> Table:
 
 @table
 def vulkan() -> Table:
-    heading = ["Device", "Through", "Roof, GB/s", "Batch 1, ms", "% of CUDA's roof"]
-    yield [*heading, "Batch 8, ms", "%"]
-    folders = [path.parent.name for path in sorted(ROOT.glob("results/*/vulkan.cuda.token.json"))]
-    for folder in folders:
-        runs = {"CUDA": f"{folder}/vulkan.cuda.token", "Vulkan": f"{folder}/vulkan.token"}
-        roofs = {way: load(name)["roofs"][0]["read_gbps"] for way, name in runs.items()}
-        for way, name in runs.items():
-            cells = [folder.upper(), way, f"{roofs[way]:.0f}"]
-            for row in rows(name, True, kernel="ggml"):
-                time = Total(row["us"], row["bytes"] / roofs["CUDA"] / 1e3)
-                cells += [time.ms, time.pct]
-            yield cells
-    if not folders:
-        yield ["Not measured yet", *[""] * 6]
+    yield ["Through", "Roof, GB/s", "Batch 1, ms", "%", "`ggml-fused`, ms", "%", "Batch 8, ms", "%"]
+    runs = {"CUDA": "h100/vulkan.cuda.token", "Vulkan": "h100/vulkan.token"}
+    roofs = {way: load(name)["roofs"][0]["read_gbps"] for way, name in runs.items()}
+    for way, name in runs.items():
+        cells = [way, f"{roofs[way]:.0f}"]
+        for kernel, batch in (("ggml", 1), ("ggml-fused", 1), ("ggml", 8)):
+            found = rows(name, True, kernel=kernel, batch=batch)
+            times = [Total(row["us"], row["bytes"] / roofs["CUDA"] / 1e3) for row in found]
+            cells += [times[0].ms, times[0].pct] if times else ["", ""]
+        yield cells
 
 
 @table

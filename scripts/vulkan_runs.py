@@ -13,7 +13,10 @@ from runner import Runner, only
 def through_vulkan(r: Runner, *words: str) -> dict[str, Any]:
     """What a command saves, whatever its verdict."""
     command = [r.qgemv, *words, "--device=vulkan", "--json=-"]
-    found: dict[str, Any] = json.loads(subprocess.run(command, stdout=subprocess.PIPE).stdout)
+    done = subprocess.run(command, stdout=subprocess.PIPE)
+    if not done.stdout:
+        done.check_returncode()
+    found: dict[str, Any] = json.loads(done.stdout)
     return found
 
 
@@ -29,7 +32,9 @@ def vulkan_ab(r: Runner) -> None:
     """`ab` through Vulkan, with the build against itself."""
     runs = []
     for kind in ("q4_0", "q4_K", "q8_0", "q6_K", "iq4_xs"):
-        run = through_vulkan(r, "ab", r.vulkan, r.vulkan, "--batch=1", f"--type={kind}", "--time=5")
+        run = through_vulkan(
+            r, "ab", r.vulkan, r.vulkan, "--batch=1", f"--type={kind}", "--time=90"
+        )
         runs.append({"type": kind, "change": run["pairings"]["lines"][0]["change"]})
         r.note("vulkan.ab", {"runs": runs})
 
