@@ -6,6 +6,7 @@ pub mod cpu;
 pub mod cuda;
 pub mod ggml;
 mod guards;
+mod placement;
 pub mod worker;
 
 use std::path::Path;

@@ -9,7 +9,7 @@ use crate::run::Effort;
 #[derive(clap::Args)]
 #[command(next_help_heading = "Builds or --cu variants against each other")]
 pub struct EffortArgs {
-    /// Sample until each change is known this well [default: 0.5 on a GPU, 2 on a CPU]
+    /// Sample until each line has changed, or is the same within this [default: 1 on a GPU, 4 on a CPU]
     #[arg(long, value_name = "PCT", value_parser = positive)]
     precision: Option<f64>,
     /// Stop after this long [default: 9 and 0.46 for each further line on CUDA, else 28 and 3]

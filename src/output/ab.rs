@@ -52,8 +52,8 @@ pub fn summary(run: &Run, pairings: &Pairings) -> Section {
     if !shown.is_empty() {
         section.table(table(&shown, pairings));
         section.text(
-            "Each cell has the change in time, half its interval, and the new build's % of the \
-             roof. The intervals hold together with 99% confidence.",
+            "Each cell has the change in time, half its 99% interval, and the new build's % of the \
+             roof. A verdict of faster or slower allows for the number of lines.",
         );
     }
     let folded = |what: &str, names: &[&String]| {

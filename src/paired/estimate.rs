@@ -9,8 +9,8 @@ use statrs::distribution::{ContinuousCDF, StudentsT};
 use crate::record::{Aim, Answer, Change, Pairing, Verdict};
 use crate::stats::median;
 
-/// The chance that any interval of a comparison misses the truth. It is well under the usual 5%
-/// because the intervals are looked at after every start.
+/// The chance that an interval misses the truth, and that any unchanged line of a comparison is
+/// called faster or slower. It is well under the usual 5% because both are tried after every start.
 const RISK: f64 = 0.01;
 
 /// With fewer starts, their scatter says too little.
@@ -28,17 +28,26 @@ pub struct Rule {
     /// The most that one start has been seen to be off, as a share. It stands in for the scatter
     /// until there are enough starts.
     pub placement: f64,
+    /// The standard error at which another start tells more than another round, as a share.
+    pub enough: f64,
 }
 
 impl Rule {
     /// For a device whose speed `drifts` or does not.
     pub fn new(drifts: bool, precision_pct: Option<f64>, fail_slower_pct: f64) -> Self {
-        let (precision, placement) = if drifts { (2.0, 0.10) } else { (0.5, 0.03) };
+        let (precision, placement, parts) = match drifts {
+            true => (4.0, 0.10, 8.0),
+            false => (1.0, 0.03, 5.0),
+        };
         let aim = Aim {
             precision_pct: precision_pct.unwrap_or(precision),
             fail_slower_pct,
         };
-        Self { aim, placement }
+        Self {
+            aim,
+            placement,
+            enough: aim.precision_pct / 100.0 / parts,
+        }
     }
 
     /// Gives each line that has samples its change.
@@ -47,37 +56,40 @@ impl Rule {
         let total = |of: fn(&Scatter) -> f64| scatters.iter().flatten().map(of).sum::<f64>();
         let (all_freedom, all_squares) = (total(|s| s.freedom), total(|s| s.squares));
         let compared = lines.iter().filter(|line| line.setback.is_none()).count();
-        let quantile = |freedom: f64| {
+        let quantile = |freedom: f64, lines: usize| {
             let t = StudentsT::new(0.0, 1.0, freedom).expect("the freedom is positive");
-            t.inverse_cdf(1.0 - RISK / 2.0 / compared as f64)
+            t.inverse_cdf(1.0 - RISK / 2.0 / lines as f64)
         };
         for (line, scatter) in lines.iter_mut().zip(&scatters) {
             line.change = scatter.as_ref().map(|own| {
                 let starts = line.starts_us.len();
-                let margin = if starts < FEWEST_STARTS {
-                    self.placement.max(own.squares.sqrt()) + 4.0 * own.within.sqrt()
+                let margins = if starts < FEWEST_STARTS {
+                    [self.placement.max(own.squares.sqrt()) + 4.0 * own.within.sqrt(); 2]
                 } else {
                     let others = all_freedom - own.freedom;
                     let borrowed = others.min(MOST_BORROWED);
                     let typical = (all_squares - own.squares) / others.max(1.0);
                     let freedom = own.freedom + borrowed;
                     let variance = (own.squares + borrowed * typical) / freedom;
-                    quantile(freedom) * (variance.max(own.within) / starts as f64).sqrt()
+                    let error = (variance.max(own.within) / starts as f64).sqrt();
+                    [1, compared].map(|lines| quantile(freedom, lines) * error)
                 };
-                self.change(line, own.centre, margin)
+                self.change(line, own.centre, margins)
             });
         }
     }
 
-    fn change(self, line: &Pairing, centre: f64, margin: f64) -> Change {
+    /// The `joint` margin allows for the number of lines, since each is a chance of a false alarm.
+    /// `Same` needs no such allowance: only the line that has changed can be passed wrongly.
+    fn change(self, line: &Pairing, centre: f64, [margin, joint]: [f64; 2]) -> Change {
         let times = line.starts_us.iter().flatten().map(|pair| pair[0]);
         let base_us = median(&Vec::from_iter(times));
         let percent = |log: f64| 100.0 * log.exp_m1();
-        let (precision, size) = (self.aim.precision_pct, percent(centre.abs()));
-        let verdict = match centre.abs() > margin && size >= precision {
+        let is_change = centre.abs() > joint && percent(centre.abs()) >= self.aim.least_pct();
+        let verdict = match is_change {
             true if centre > 0.0 => Verdict::Slower,
             true => Verdict::Faster,
-            false if percent(margin) <= precision => Verdict::Same,
+            false if percent(centre.abs() + margin) <= self.aim.precision_pct => Verdict::Same,
             false => Verdict::Unclear,
         };
         Change {
@@ -93,10 +105,12 @@ impl Rule {
     /// Whether more samples would add nothing that was asked for.
     pub fn is_settled(self, line: &Pairing) -> bool {
         let is_clear = |change: Change| {
-            let enough = self.aim.precision_pct.max(change.pct.abs() / PLAIN);
-            change.margin_pct() <= enough
-                && change.verdict != Verdict::Unclear
-                && self.aim.answer(&change) != Answer::CannotTell
+            let enough = self.aim.least_pct().max(change.pct.abs() / PLAIN);
+            let is_known = match change.verdict {
+                Verdict::Slower | Verdict::Faster => change.margin_pct() <= enough,
+                verdict => verdict == Verdict::Same,
+            };
+            is_known && self.aim.answer(&change) != Answer::CannotTell
         };
         line.setback.is_some() || line.change.is_some_and(is_clear)
     }

@@ -13,7 +13,7 @@ const MOST_ROUNDS: usize = 200;
 
 pub struct Sampler {
     pub rng: Rng,
-    /// The standard error at which another start tells more than another round, as a share.
+    /// The rounds end at this standard error, as a share.
     pub enough: f64,
     /// The rounds end anyway when the samples add up to this.
     pub patience: Duration,

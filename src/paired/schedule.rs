@@ -50,7 +50,7 @@ pub fn compare(
 ) {
     let mut sampler = Sampler {
         rng: Rng::new(),
-        enough: rule.aim.precision_pct / 100.0 / 4.0,
+        enough: rule.enough,
         patience: Duration::ZERO,
         spent: Duration::ZERO,
     };

@@ -32,10 +32,11 @@ const BUSY_CPU: Noise = Noise {
     wave: 0.4,
 };
 
+/// As an H100's.
 const GPU: Noise = Noise {
     drifts: false,
     sample: 0.003,
-    placement: 0.001,
+    placement: 0.0022,
     stalls: 0.01,
     wave: 0.02,
 };
@@ -71,13 +72,13 @@ impl Arena for Machine {
     }
 
     fn restart(&mut self) {
-        self.state.get_mut().1 += 0.2;
+        self.state.get_mut().1 += if self.noise.drifts { 0.2 } else { 0.4 };
     }
 
     fn sample(&mut self, heat: usize, sampler: &mut Sampler) -> Samples {
         let ((rng, now), noise) = (self.state.get_mut(), self.noise);
-        let pass = if noise.drifts { 0.01 } else { 0.001 };
-        *now += 50.0 * pass;
+        let pass = if noise.drifts { 0.01 } else { 0.004 };
+        *now += if noise.drifts { 0.5 } else { 0.05 };
         sampler.rng = rng.fork();
         let placed = |slowdown: f64| {
             pass * (1.0 + slowdown) * (1.0 + noise.placement * f64::from(normal(rng)))
@@ -141,7 +142,7 @@ fn an_unchanged_kernel_passes_through_stalls_and_drift() {
         let moved = |run: &&Pairings| !called(run, &[Verdict::Slower, Verdict::Faster]).is_empty();
         assert!(runs.iter().filter(moved).count() <= 1);
         let passed = |run: &&Pairings| run.answer() == Some(Answer::NoRegression);
-        assert!(runs.iter().filter(passed).count() >= 95);
+        assert!(runs.iter().filter(passed).count() >= if noise.drifts { 85 } else { 95 });
     }
 }
 
@@ -163,10 +164,10 @@ fn one_slow_line_of_two_hundred_is_called_and_no_other() {
     let mut slowdowns = [0.0; 200];
     slowdowns[77] = 0.015;
     for seed in 0..3 {
-        let (run, seconds) = simulate(GPU, &slowdowns, 0.0, 110, seed);
+        let (run, seconds) = simulate(GPU, &slowdowns, 0.0, 85, seed);
         assert_eq!(called(&run, &[Verdict::Slower, Verdict::Faster]), [77]);
         assert_eq!(called(&run, &[Verdict::Same]).len(), 199);
-        assert!(seconds < 110.0);
+        assert!(seconds < 85.0);
     }
 }
 

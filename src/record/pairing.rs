@@ -14,7 +14,7 @@ pub struct Pairings {
 /// What a comparison is to decide. Both are percentages of the base's time.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Aim {
-    /// The half-width at which an interval is narrow enough, and the least change that counts.
+    /// A line is the same if all of its interval lies within this, either way.
     pub precision_pct: f64,
     /// The largest slowdown that is no regression.
     pub fail_slower_pct: f64,
@@ -114,10 +114,15 @@ pub enum Answer {
 }
 
 impl Aim {
+    /// The least change that counts.
+    pub fn least_pct(self) -> f64 {
+        self.precision_pct / 2.0
+    }
+
     pub fn answer(self, change: &Change) -> Answer {
         let limit = self.fail_slower_pct;
-        // No interval can hold an unchanged kernel to a limit that is finer than the precision.
-        let is_same = change.verdict == Verdict::Same && limit <= self.precision_pct;
+        // No interval can hold an unchanged kernel to a limit that is finer than this.
+        let is_same = change.verdict == Verdict::Same && limit <= self.least_pct();
         if change.verdict == Verdict::Slower && change.pct > limit {
             Answer::Regression
         } else if change.pct_high <= limit || is_same {

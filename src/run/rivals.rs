@@ -184,7 +184,8 @@ impl<F: FnMut(usize) -> Contest> Arena for Contests<'_, F> {
     }
 
     fn restart(&mut self) {
-        let backends = &self.harness.backends;
+        let mut backends = Vec::from_iter(&self.harness.backends);
+        fastrand::shuffle(&mut backends);
         backends.iter().for_each(|backend| backend.restart());
         self.held.0.clear();
         // Each answers once it has started, and they start side by side.

@@ -87,6 +87,7 @@ pub fn open_user_kernels(
     user: &UserKernels,
 ) -> Result<Box<dyn Backend>> {
     let gpu = Gpu::open(ordinal, arch)?;
+    super::placement::shift(|bytes| driver::Buffer::new(&gpu.context, bytes));
     let programs = Programs::new(&gpu, user.sources.clone());
     if let Some(format) = user.sources[0].formats().next() {
         let variants = (0..user.sources.len()).map(|kernel| programs.require(kernel, format));

@@ -10,7 +10,7 @@ use super::library::{Libraries, text};
 use super::tensor::{Buffer, Context, Storage};
 use super::types::Types;
 use super::{log, name};
-use crate::backend::{Target, Unsupported};
+use crate::backend::{Target, Unsupported, placement};
 use crate::matrix::Shape;
 use crate::quant::Format;
 
@@ -57,11 +57,15 @@ impl Engine {
             (device, (api.backend_dev_buffer_type)(device))
         };
         let on_host = target.threads().is_some();
+        let plain = Storage { raw, on_host };
+        if !on_host {
+            placement::shift(|bytes| Buffer::new(api, plain, bytes));
+        }
         Ok(Self {
             api,
             types: Types::read(libraries.base)?,
             libraries,
-            plain: Storage { raw, on_host },
+            plain,
             registry,
             device,
         })
