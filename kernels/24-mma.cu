@@ -9,13 +9,15 @@
 // qgemv-features: int8 experts batch
 // qgemv-needs: sm_90
 #include "batch/inputs.cuh"
+#include "batch/walk.cuh"
 
 __device__ Launch plan(Gemv g, Gpu gpu) {
   if (g.batch == 1) return refuse("only for a batch");
   if (g.cols % 32) return refuse("K is no multiple of 32");
   if (g.choices > MOST_CHOICES || (g.choices && g.batch * g.used > MOST_ROUTED_SLOTS))
     return refuse("too many experts");
-  int blocks = min(gpu.sms, all_rows(g, g.used)), other = Ring::BARRIER_BYTES + Matrices::bytes(g);
+  // Even with fewer rows, so that each SM has room for just one block of the next launch.
+  int blocks = gpu.sms, other = Ring::BARRIER_BYTES + Matrices::bytes(g);
   return Ring::fit(gpu, [&](const Gpu& gpu) {
     const Layout l = Layout::plan(g, gpu, blocks, other);
     Launch launch{blocks, 32 * (WARPS + 1),
@@ -35,38 +37,43 @@ extern "C" __global__ void __launch_bounds__(32 * PREPARE_WARPS)
 }
 #endif
 
-// Run by the last warp. A team with nothing to multiply gets an empty stage.
-__device__ inline void feed(const Gemv& g, const Layout& l, const Matrices& matrices, Ring& ring) {
-  Band band(g, l, matrices.count);
-  int per_step = l.deep * TILE_ROWS / l.stage_rows;
-  struct {
-    int stages;
-    __device__ bool has(int stage, const Tiling&) const { return stage < stages; }
-  } least{ceil_div(band.left, TILE_ROWS * l.deep) * per_step * ceil_div(l.units, l.wide)};
-  const Baton baton(ring, least, g.scratch);
-  __syncwarp();
-
-  Pace pace(ring);
-  int stage = 0;
+// Requests all of the block's stages, and counts them. A team with nothing to multiply gets an empty
+// one. Run by one thread, whose every cycle for a stage counts.
+__device__ inline int request_stages(const Gemv& g, const Layout& l, const Matrices& matrices,
+                                     Band band, Ring& ring) {
+  int stage = 0, window = l.windows.early;
+  bool started = false, is_whole = l.pitch == l.row_bytes;
   for (; band.rows; band = band.next(g, l)) {
     const uint8_t* w = matrices.weights(band, l);
-    int stages = ceil_div(band.rows, TILE_ROWS * l.deep) * per_step;
     for (int offset = 0; offset < l.row_bytes; offset += l.wide * TILE_BYTES) {
       const uint8_t* from = w + offset;
-      int bytes = min(l.wide * TILE_BYTES, l.row_bytes - offset), left = band.rows;
+      int bytes = min(l.wide * TILE_BYTES, l.row_bytes - offset), turn = 0;
 #pragma unroll 1
-      for (int end = stage + stages; stage < end; stage++) {
-        int rows = min(l.stage_rows, left);
-        bool is_whole = l.pitch == l.row_bytes && rows;
-        pace.admit(stage);
-        __syncwarp();
-        ring.request(from, is_whole ? rows * bytes : bytes, is_whole ? 1 : rows, l.row_bytes,
+      for (int left = band.rows; left > 0 || turn; left -= l.stage_rows(), stage++) {
+        if (!started && (started = ring.started())) window = l.windows.late;
+        if (stage >= window && window < l.slots) ring.wait_landed(stage - window);
+        int rows = max(0, min(l.stage_rows(), left));
+        ring.request(from, is_whole ? rows * bytes : bytes, is_whole ? rows > 0 : rows, l.row_bytes,
                      l.pitch, stage);
-        from += (int64_t)rows * l.row_bytes, left -= rows;
+        from += l.stage_rows() * l.row_bytes;
+        if (++turn == l.step_stages()) turn = 0;
       }
     }
   }
-  baton.pass(stage);
+  return stage;
+}
+
+// Run by the last warp.
+__device__ inline void feed(const Gemv& g, const Layout& l, const Matrices& matrices, Ring& ring) {
+  const Band band(g, l, matrices.count);
+  struct {
+    int stages;
+    __device__ bool has(int stage, const Tiling&) const { return stage < stages; }
+  } least{ceil_div(band.left, TILE_ROWS * l.deep) * l.step_stages() * ceil_div(l.units, l.wide)};
+  const Baton baton(ring, least, g.scratch);
+  __syncwarp();
+  int stages = is_elected() ? request_stages(g, l, matrices, band, ring) : 0;
+  baton.pass(__reduce_max_sync(~0u, stages));
 }
 
 // Adds up what the warps of each tile have left in `sums`. A thread has the same column in every tile.
@@ -91,61 +98,39 @@ __device__ inline void store_band(const Gemv& g, const Layout& l, const Matrices
   }
 }
 
-// Run by all other warps. Each keeps its sums in shared memory from one chunk to the next.
+// Run by all other warps.
 template <int PAIRS>
 __device__ inline void drain(const Gemv& g, const Layout& l, const Matrices& matrices,
                              const Ring& ring) {
   int warp = warp_index(), team = warp / l.wide, member = warp - team * l.wide;
-  int lane_row = threadIdx.x % 32 / 4, pair = threadIdx.x % 4;
-  int first_sum =
-      team * l.tile_sums() + ((lane_row << l.pair_bits) + pair) * l.lane_sums() + member;
-  bool keeps = pair < (QUANTIZED ? PAIRS : 1 << l.pair_bits), is_halved = l.stage_rows < TILE_ROWS;
+  Walk walk(l, ring, team, member);
   Inputs inputs(g, l, ring.end() + l.sum_bytes, member, Tile<PAIRS>::column());
-  Ring::Stages stages(ring, team);
   Band band(g, l, matrices.count);
   inputs.aim(matrices, band);
-  settle(team, member, first_sum, band.matrix, band.row, band.rows);
+  settle(team, member, band.matrix, band.row, band.rows);
 
   wait_for_previous_launch();
   ring.mark_started();
   if (QUANTIZED && l.local) inputs.quantize_here();
   else if (team < l.deep) inputs.request<PAIRS>(0);
 
-  for (int stage = team; band.rows;) {
-    // A copy lands as far past a multiple of 16 bytes as it lies in memory.
-    uint32_t address = (uint64_t)matrices.weights(band, l);
-    auto place = [&](int row) {
-      int in_stage = row & (l.stage_rows - 1),
-          copied = l.pitch == l.row_bytes ? row - in_stage : row;
-      return in_stage * l.pitch + (address + copied * l.row_bytes) % 16 + member * TILE_BYTES;
-    };
-    int upper = place(lane_row), lower = place(lane_row + 8);
-
+  while (band.rows) {
+    walk.aim(matrices.weights(band, l), member);
 #pragma unroll 1
     for (int chunk = 0; chunk < l.units && team < l.deep;) {
       const Tile<PAIRS> tile = inputs.take<PAIRS>(chunk);
       int cols = g.cols - (chunk + member) * TILE_COLS;
-      bool resumes = chunk && keeps;
+      bool resumes = chunk > 0;
       chunk += l.wide;
       if (!l.local) {
         if (chunk >= l.units) inputs.aim(matrices, band.next(g, l));
         inputs.request<PAIRS>(chunk < l.units ? chunk : 0);
       }
 
-      int kept = first_sum;
-#pragma unroll 1
-      for (int left = band.rows; left > 0; left -= TILE_ROWS * l.deep) {
-        const uint8_t *above = stages.acquire(stage),
-                      *below = is_halved ? stages.acquire(stage + 1) : above;
-        float4 sums{};
-        if (cols > 0 && TILE_ROWS * team < left)
-          sums = tile.multiply(above + upper, below + lower, cols, l.row_bytes);
-        if (resumes) add_scaled(sums, ((float4*)ring.end())[kept], 1, 1);
-        stages.release(stage);
-        if (is_halved) stages.release(++stage);
-        if (keeps) ((float4*)ring.end())[kept] = sums;
-        kept += l.deep * l.tile_sums(), stage += l.deep;
-      }
+      if (cols <= 0) walk.descend<Width::NONE>(tile, band.rows, cols, resumes);
+      else if (is_whole(cols, l.row_bytes))
+        walk.descend<Width::WHOLE>(tile, band.rows, cols, resumes);
+      else walk.descend<Width::PART>(tile, band.rows, cols, resumes);
     }
     store_band(g, l, matrices, band, (const float*)ring.end());
     band = band.next(g, l);

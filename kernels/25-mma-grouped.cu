@@ -3,9 +3,17 @@
 // A batch's hand-off is longer than a token's, since x is quantized in a launch between. Products
 // that share x need only one.
 //
+// In decode, llama.cpp's small kernels lie between these launches and hold some SMs, so blocks that
+// left room for a neighbour would pair up on the others. A block takes a whole SM, with twice the warps.
+//
 // qgemv-interface: 1
 // qgemv-types: all
 // qgemv-features: int8 groups batch
 // qgemv-needs: sm_90
 #define GROUPS
+
+#ifndef RESIDENT
+#define RESIDENT 1
+#endif
+#define WARPS (16 / RESIDENT)
 #include "24-mma.cu"

@@ -36,7 +36,9 @@ class Inputs {
     launch.scratch_bytes = Baton::BYTES;
     if (!QUANTIZED || l.local) return;
     launch.scratch_bytes += l.inputs * l.units * sizeof(Lines);
-    launch.prepare_grid = min(gpu.sms, ceil_div(l.inputs * l.units, PREPARE_WARPS * PREPARE_LOADS));
+    // Those of two launches wait at once, and an SM has registers left for one block.
+    launch.prepare_grid =
+        min(ceil_div(gpu.sms, 2), ceil_div(l.inputs * l.units, PREPARE_WARPS * PREPARE_LOADS));
     launch.prepare_block = 32 * PREPARE_WARPS;
   }
 
@@ -136,7 +138,9 @@ class Inputs {
   // Eight lanes have slice `lane / 8`, and the one four after it.
   __device__ static void store(Record& record, const Int8X::Quantized& done, bool wanted) {
     unsigned lane = threadIdx.x % 32, slice = lane / 8;
-    int* words = (int*)(record.values + slice / 2 * 4 + lane % 4) + slice % 2 * 2 + lane / 4 % 2;
+    unsigned reader = BY_EIGHTS ? lane / 2 % 4 : lane % 4,
+             word = BY_EIGHTS ? lane % 2 : lane / 4 % 2;
+    int* words = (int*)(record.values + slice / 2 * 4 + reader) + slice % 2 * 2 + word;
     if (wanted) words[0] = done.words[0], words[32] = done.words[1];
     if (wanted && lane % 4 == 0) record.scales[slice + lane % 8] = done.scale;
     if constexpr (MINIMA > 0) {

@@ -9,17 +9,22 @@
 #define WARPS 8
 #endif
 
+// x makes two trips through L2, and weights in flight delay both.
+#ifndef EARLY_KB
+#define EARLY_KB 18
+#endif
+
 #include "batch/tile.cuh"
 #include "parts/baton.cuh"
 
 // A stage is a tile's rows for a whole chunk, or half of them if that would be more than this.
 #ifndef WHOLE_STAGE_KB
-#define WHOLE_STAGE_KB 20
+#define WHOLE_STAGE_KB (WARPS * 7 / 2)
 #endif
 
 // x is read once for each band, so the ring leaves room for the sums of so many tiles at least.
 #ifndef BAND_TILES
-#define BAND_TILES 3
+#define BAND_TILES (WARPS * 3 / 8)
 #endif
 
 // Shared memory that a block leaves to the launches that quantize x.
@@ -32,7 +37,7 @@
 #define LOCAL_RECORDS 48
 #endif
 
-constexpr int MOST_CHOICES = 1024, MOST_ROUTED_SLOTS = 32 * WARPS;
+constexpr int MOST_CHOICES = 1024, MOST_ROUTED_SLOTS = 256;
 
 // Without a router a launch has `used` matrices, or its own and its siblings.
 __device__ inline int sibling_rows(const Gemv& g, int sibling) {
@@ -63,7 +68,7 @@ struct Layout {
   int pitch;   // of the rows of a stage; `row_bytes` if one copy brings them all
   int slot_bytes, sum_bytes, x_bytes;
   int wide, deep;  // the warps side by side, and one below another
-  int stage_rows;
+  int halved;
   int slots;
   int band_rows;
   int pair_bits;  // 2^pair_bits pairs of columns are in use
@@ -75,7 +80,7 @@ struct Layout {
     Layout l{};
     l.row_bytes = g.row_bytes(), l.units = ceil_div(g.cols, TILE_COLS);
     l.inputs = g.slot_input(g.batch * g.used - 1) + 1;
-    l.wide = l.units > WARPS / 2 ? WARPS : l.units, l.deep = WARPS / l.wide;
+    l.wide = min(l.units, WARPS), l.deep = WARPS / l.wide;
     while (2 << l.pair_bits < g.batch) l.pair_bits++;
     l.local = QUANTIZED && g.used == 1 && !g.choices && l.inputs * l.units <= LOCAL_RECORDS;
     l.x_bytes = WARPS * sizeof(Scales) +
@@ -84,9 +89,10 @@ struct Layout {
     int piece = l.wide * TILE_BYTES + (l.row_bytes % 16 ? 15 : 0);
     l.pitch = (ceil_div(piece, PITCH) | 1) * PITCH;
     if (l.units <= l.wide && l.row_bytes % (8 * PITCH)) l.pitch = l.row_bytes;
-    bool is_halved = l.deep == 1 && TILE_ROWS * l.pitch > WHOLE_STAGE_KB * 1024;
-    l.stage_rows = is_halved ? TILE_ROWS / 2 : TILE_ROWS;
-    l.slot_bytes = ceil_div(l.stage_rows * l.pitch + 32, 128) * 128;
+    l.halved = l.deep == 1 && TILE_ROWS * l.pitch > WHOLE_STAGE_KB * 1024;
+    // A tile is read to its full width, even past the end of the last row.
+    int last_row = max(l.pitch, l.wide * TILE_BYTES);
+    l.slot_bytes = ceil_div((l.stage_rows() - 1) * l.pitch + last_row + 32, 128) * 128;
 
     int step_rows = TILE_ROWS * l.deep, step_bytes = l.deep * l.tile_sums() * sizeof(float4);
     int most_rows =
@@ -104,6 +110,14 @@ struct Layout {
     l.slots = t.slots, l.windows = t.windows;
     return l;
   }
+
+  __device__ bool is_halved() const {
+    return TILE_ROWS * WARPS * TILE_BYTES > WHOLE_STAGE_KB * 1024 && halved;
+  }
+  __device__ int stage_rows() const { return TILE_ROWS >> is_halved(); }
+
+  // The stages that give every team a tile.
+  __device__ int step_stages() const { return deep << is_halved(); }
 
   // As much as the ring, the pace and the baton need to know.
   __device__ Tiling tiling() const {

@@ -50,10 +50,10 @@ class Matrices {
     __syncthreads();
   }
 
-  // The first row of a band. Run by a whole warp.
+  // The first row of a band.
   __device__ const uint8_t* weights(const Band& band, const Layout& l) const {
     if (is_sibling(g, band.matrix)) return sibling(band).w + (int64_t)band.row * l.row_bytes;
-    int number = g.choices ? __shfl_sync(~0u, experts[band.matrix].number, 0) : band.matrix;
+    int number = g.choices ? experts[band.matrix].number : band.matrix;
     return g.w + (int64_t)(number * g.rows + band.row) * l.row_bytes;
   }
 

@@ -6,9 +6,14 @@
 #include "parts/format.cuh"
 #include "parts/int8_x.cuh"
 
-constexpr bool QUANTIZED = BLOCK_LEN > 1;
+constexpr bool QUANTIZED = BLOCK_LEN > 1, BY_EIGHTS = CODEBOOK_BYTES<Format> > 0;
 constexpr int TILE_ROWS = 16, TILE_COLS = QUANTIZED ? 256 : 64;
 constexpr int TILE_BYTES = TILE_COLS / BLOCK_LEN * BLOCK_BYTES;  // of one row
+
+// Whether a tile with `cols` weights left in its rows takes the short way.
+__device__ inline bool is_whole(int cols, int row_bytes) {
+  return BLOCK_LEN == TILE_COLS || (cols >= TILE_COLS && row_bytes % 4 == 0);
+}
 
 // TILE_COLS values of one x. Records in a row lie in different banks.
 struct Record {
@@ -55,6 +60,7 @@ constexpr int MINIMA = decltype(Format::minima(RowBytes<4>{}, 0))::COUNT;
 // ones take the next slices: each meets zeros but for its own, and one round of scaling serves all.
 template <int PAIRS> class Tile {
   static constexpr int TOGETHER = 4 / PAIRS;
+  static constexpr bool HOLDS_SCALES = PAIRS < 4 && !BY_EIGHTS;
 
   // Added to an integer sum, this makes it the bits of MAGIC + sum, with no slow conversion.
   static constexpr int MAGIC_BITS = 0x4b400000;
@@ -62,7 +68,7 @@ template <int PAIRS> class Tile {
 
   alignas(16) uint2 quants[8];
   const float* scales;                 // of this lane's two columns
-  float2 held[8 / TOGETHER];           // the same in registers, if they are few
+  float2 own_scales[8 / TOGETHER];     // the same in registers, if there is room
   float2 x_sums[MINIMA ? MINIMA : 1];  // of the runs that this lane has the minima of, split
 
   // Which of the slices that go together this lane scales.
@@ -93,19 +99,17 @@ template <int PAIRS> class Tile {
     table[2 * t][g] = own.x, table[2 * t + 1][g] = own.y;
     scales = &table[turn()][t % PAIRS * 2];
     __syncwarp();
-    if (PAIRS < 4)
+    if (HOLDS_SCALES)
 #pragma unroll
-      for (int b = 0; b < 8; b += TOGETHER) held[b / TOGETHER] = *(const float2*)(scales + 8 * b);
+      for (int b = 0; b < 8; b += TOGETHER)
+        own_scales[b / TOGETHER] = *(const float2*)(scales + 8 * b);
   }
 
   // The products of the first `cols` weights of two rows. What follows may read as NaN.
-  __device__ float4 multiply(const uint8_t* upper, const uint8_t* lower, int cols,
-                             int row_bytes) const {
-    constexpr int ALIGN = BLOCK_BYTES & -BLOCK_BYTES;
-    float4 sums;
-    if constexpr (BLOCK_LEN == TILE_COLS) sums = of_rows<ALIGN>(upper, lower, 8);
-    else if (cols >= TILE_COLS && row_bytes % 4 == 0) sums = of_rows<4>(upper, lower, 8);
-    else sums = of_rows<ALIGN>(upper, lower, cols / 32);
+  template <bool WHOLE>
+  __device__ float4 multiply(const uint8_t* upper, const uint8_t* lower, int cols) const {
+    constexpr int BYTES = WHOLE ? TILE_BYTES : BLOCK_BYTES;
+    float4 sums = of_rows<BYTES & -BYTES>(upper, lower, WHOLE ? 8 : min(8, cols / 32));
 #pragma unroll
     for (int offset = PAIRS; offset < 4; offset *= 2) {
       auto across = [=](float value) { return __shfl_xor_sync(~0u, value, offset); };
@@ -127,12 +131,12 @@ template <int PAIRS> class Tile {
         uint2 u = Format::slice(upper, b + i).quants, l = Format::slice(lower, b + i).quants;
         w[i] = {u.x, l.x, u.y, l.y};
       }
-      float4 dots =
-          scaled(w, b, Format::slice(upper, b | turn()), Format::slice(lower, b | turn()));
-      float2 x = PAIRS < 4 ? held[b / TOGETHER] : *(const float2*)(scales + 8 * b);
-      if (slices == 8 || (b | turn()) < slices)
-        own = {own.x + dots.x * x.x, own.y + dots.y * x.y, own.z + dots.z * x.x,
-               own.w + dots.w * x.y};
+      // Past the row's end x is zeros, so any scale will do but a NaN.
+      int mine = slices == 8 ? b | turn() : min(b | turn(), slices - 1);
+      float4 dots = scaled(w, b, Format::slice(upper, mine), Format::slice(lower, mine));
+      float2 x = HOLDS_SCALES ? own_scales[b / TOGETHER] : *(const float2*)(scales + 8 * b);
+      own = {own.x + dots.x * x.x, own.y + dots.y * x.y, own.z + dots.z * x.x,
+             own.w + dots.w * x.y};
     }
     float above = factor(Format::slice(upper, 0)), below = factor(Format::slice(lower, 0));
     float4 sums{own.x * above, own.y * above, own.z * below, own.w * below};
@@ -189,11 +193,18 @@ template <int PAIRS> class Tile {
     int4 low{}, high{};
 #pragma unroll
     for (int i = 0; i < TOGETHER; i++) {
-      multiply_bytes(low, {w[i].x, w[i].y}, quants[b + i].x);
-      multiply_bytes(high, {w[i].z, w[i].w}, quants[b + i].y);
+      const uint2 x = quants[b + i];
+      if constexpr (BY_EIGHTS) {
+        multiply_bytes(low, w[i], x);
+        multiply_bytes(high, quad_lane() < 2 ? uint4{} : w[i], x);
+      } else {
+        multiply_bytes(low, {w[i].x, w[i].y}, x.x);
+        multiply_bytes(high, {w[i].z, w[i].w}, x.y);
+      }
     }
     auto of = [](int first, int second, S scales) {
-      return float(first * scales.x + second * scales.y);
+      // By eights, `low` is of all 32 weights.
+      return float(first * scales.x + second * (BY_EIGHTS ? scales.y - scales.x : scales.y));
     };
     return {of(low.x, high.x, u.scales), of(low.y, high.y, u.scales), of(low.z, high.z, l.scales),
             of(low.w, high.w, l.scales)};
@@ -219,7 +230,8 @@ template <int> class Tile {
     __syncwarp();
   }
 
-  __device__ float4 multiply(const uint8_t* upper, const uint8_t* lower, int cols, int) const {
+  template <bool>
+  __device__ float4 multiply(const uint8_t* upper, const uint8_t* lower, int cols) const {
     // The tensor cores round towards zero, so they are given only short sums.
     float4 large{}, small{};
 #pragma unroll

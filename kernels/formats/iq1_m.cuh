@@ -45,12 +45,10 @@ struct IQ1_M : Coded<IQ1_M, 56, iq1_codebook, 2048> {
   }
 
   template <class R> __device__ static auto slice(const R& row, int b) {
-    auto four = [&](int i) {
-      uint32_t high = row.short_at(32 + 2 * b) >> 4 * i;
-      return iq1_eighths(row.entry(row.byte(4 * b + i) | (high & 7) << 8), high & 8);
-    };
+    uint32_t high = row.short_at(32 + 2 * b) >> 4 * quad_lane();
+    uint32_t entry = row.entry(row.byte(4 * b + quad_lane()) | (high & 7) << 8);
     uint32_t sub_scales = row.short_at(48 + b / 2 * 2) >> b % 2 * 6;
-    return SplitSlice<8>{own_eights(four),
+    return SplitSlice<8>{iq1_eighths(entry, high & 8),
                          {odd_scale(sub_scales, 3), odd_scale(sub_scales >> 3, 3)},
                          0.125f * block_scale(row.start)};
   }

@@ -27,11 +27,9 @@ struct IQ1_S : Coded<IQ1_S, 50, iq1_codebook, 2048> {
   }
 
   template <class R> __device__ static auto slice(const R& row, int b) {
-    uint32_t high = row.short_at(34 + 2 * b);
-    auto four = [&](int i) {
-      return iq1_eighths(row.entry(row.byte(2 + 4 * b + i) | (high >> 3 * i & 7) << 8),
-                         high & 0x8000);
-    };
-    return Slice<>{own_eights(four), 0.125f * row.half(0) * odd_scale(high >> 12, 3)};
+    uint32_t high = row.short_at(34 + 2 * b), t = quad_lane();
+    uint32_t entry = row.entry(row.byte(2 + 4 * b + t) | (high >> 3 * t & 7) << 8);
+    return Slice<>{iq1_eighths(entry, high & 0x8000), float(odd_scale(high >> 12, 3)),
+                   0.125f * row.half(0)};
   }
 };

@@ -32,10 +32,8 @@ struct IQ2_S : Coded<IQ2_S, 82, iq2_s_codebook, 1024> {
   }
 
   template <class R> __device__ static auto slice(const R& row, int b) {
-    auto four = [&](int i) {
-      uint32_t index = row.byte(2 + 4 * b + i) | (row.byte(66 + b) >> 2 * i & 3) << 8;
-      return iq2_eighths(row.entry(index), row.byte(34 + 4 * b + i));
-    };
-    return iq2_slice(own_eights(four), row.byte(74 + b), row.half(0));
+    uint32_t t = quad_lane(), signs = row.byte(34 + 4 * b + t);
+    uint32_t entry = row.entry(row.byte(2 + 4 * b + t) | (row.byte(66 + b) >> 2 * t & 3) << 8);
+    return iq2_slice(iq2_eighths(entry, signs & 127, signs >> 7), row.byte(74 + b), row.half(0));
   }
 };

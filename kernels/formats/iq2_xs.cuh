@@ -28,10 +28,8 @@ struct IQ2_XS : Coded<IQ2_XS, 74, iq2_xs_codebook, 512> {
   }
 
   template <class R> __device__ static auto slice(const R& row, int b) {
-    auto four = [&](int i) {
-      uint32_t field = row.short_at(2 + 8 * b + 2 * i);
-      return iq2_eighths(row.entry(field & 511), even_signs(field >> 9));
-    };
-    return iq2_slice(own_eights(four), row.byte(66 + b), row.half(0));
+    uint32_t field = (uint16_t)row.short_at(2 + 8 * b + 2 * quad_lane()), signs = field >> 9;
+    return iq2_slice(iq2_eighths(row.entry(field & 511), signs, __popc(signs)), row.byte(66 + b),
+                     row.half(0));
   }
 };

@@ -30,10 +30,8 @@ struct IQ2_XXS : Coded<IQ2_XXS, 66, iq2_xxs_codebook, 256> {
   }
 
   template <class R> __device__ static auto slice(const R& row, int b) {
-    uint32_t rest = row.word(6 + 8 * b);
-    auto four = [&](int i) {
-      return iq2_eighths(row.entry(row.byte(2 + 8 * b + i)), even_signs(rest >> 7 * i));
-    };
-    return Slice<>{own_eights(four), 0.125f * row.half(0) * odd_scale(rest >> 28, 4)};
+    uint32_t rest = row.word(6 + 8 * b), signs = rest >> 7 * quad_lane() & 127;
+    uint2 quants = iq2_eighths(row.entry(row.byte(2 + 8 * b + quad_lane())), signs, __popc(signs));
+    return Slice<>{quants, float(odd_scale(rest >> 28, 4)), 0.125f * row.half(0)};
   }
 };

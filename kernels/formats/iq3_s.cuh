@@ -33,12 +33,10 @@ struct IQ3_S : Coded<IQ3_S, 110, iq3_s_codebook, 512, 0x0f0d'0b09'0705'0301> {
   }
 
   template <class R> __device__ static auto slice(const R& row, int b) {
-    auto four = [&](int i) {
-      int entry = 2 * i + quad_lane() % 2;
-      uint32_t index = row.byte(2 + 8 * b + entry) | (row.byte(66 + b) >> entry & 1) << 8;
-      return with_own_signs(row.entry(index), row.byte(74 + 4 * b + i));
-    };
-    return Slice<>{own_eights(four),
-                   row.half(0) * odd_scale(row.byte(106 + b / 2) >> b % 2 * 4, 4)};
+    uint32_t t = quad_lane(), at = 2 + 8 * b + 2 * t, high = row.byte(66 + b) >> 2 * t;
+    uint2 magnitudes{row.entry(row.byte(at) | (high & 1) << 8),
+                     row.entry(row.byte(at + 1) | (high & 2) << 7)};
+    float scale = odd_scale(row.byte(106 + b / 2) >> b % 2 * 4, 4);
+    return Slice<>{with_signs(magnitudes, row.byte(74 + 4 * b + t)), scale, row.half(0)};
   }
 };

@@ -31,11 +31,9 @@ struct IQ3_XXS : Coded<IQ3_XXS, 98, iq3_xxs_codebook, 256, 0x3e34'2c24'1c14'0c04
   }
 
   template <class R> __device__ static auto slice(const R& row, int b) {
-    uint32_t rest = row.word(66 + 4 * b);
-    auto four = [&](int i) {
-      uint32_t index = row.byte(2 + 8 * b + 2 * i + quad_lane() % 2);
-      return with_own_signs(row.entry(index), even_signs(rest >> 7 * i));
-    };
-    return Slice<>{own_eights(four), 0.25f * row.half(0) * odd_scale(rest >> 28, 4)};
+    uint32_t rest = row.word(66 + 4 * b), at = 2 + 8 * b + 2 * quad_lane();
+    uint2 magnitudes{row.entry(row.byte(at)), row.entry(row.byte(at + 1))};
+    uint2 quants = with_signs(magnitudes, even_signs(rest >> 7 * quad_lane()));
+    return Slice<>{quants, float(odd_scale(rest >> 28, 4)), 0.25f * row.half(0)};
   }
 };

@@ -109,11 +109,16 @@ constexpr uint32_t IQ2_POSITIVE = 0x2b1908, IQ2_NEGATIVE = 0xd5e7f8;
 
 __device__ inline int iq2_magnitude(int level) { return IQ2_POSITIVE >> 8 * level & 0xff; }
 
-// `sum` + the dot product of an entry with eight number `i` of x. Bit 0 of `eighth` is the last sign.
+// An entry with its signs. Bit 0 of `eighth` is the last one.
+__device__ inline uint32_t iq2_codes(uint32_t entry, uint32_t seven_signs, uint32_t eighth) {
+  // The product holds copies of the signs 7 apart, which puts each at bit 2 of its weight's nibble.
+  return entry | ((seven_signs * 0x00810204 + (eighth << 30)) & each_byte(0x44));
+}
+
+// `sum` + the dot product of an entry with eight number `i` of x.
 __device__ inline int iq2_dot(uint32_t entry, uint32_t seven_signs, uint32_t eighth,
                               const XBlock& x, int i, int sum) {
-  // The product holds copies of the signs 7 apart, which puts each at bit 2 of its weight's nibble.
-  uint32_t codes = entry | ((seven_signs * 0x00810204 + (eighth << 30)) & each_byte(0x44));
+  uint32_t codes = iq2_codes(entry, seven_signs, eighth);
   for (int half = 0; half < 2; half++) {
     // Ordering x as the nibbles are is done once for all rows.
     int xs = __byte_perm(x.q[2 * i], x.q[2 * i + 1], half ? 0x7362 : 0x5140);
@@ -139,30 +144,25 @@ __device__ inline int iq3_dot(uint32_t entry, uint32_t negative, const XBlock& x
   return dot4(merge_bits(mask, 0x01010100 - entry, entry), x.q[i], sum);
 }
 
-// ---- Slices. A lane has the first or last four of eight weights, and its neighbour the others.
-
-// A lane's quants, from `four(i)`: its part of the slice's eight number i.
-template <class F> __device__ inline uint2 own_eights(F four) {
-  return {four(quad_lane() / 2), four(quad_lane() / 2 + 2)};
-}
-
-__device__ inline uint32_t own_levels(uint32_t entry) {
-  return entry >> quad_lane() % 2 * 4 & each_byte(3);
-}
+// ---- Slices, of which a lane has eight neighbouring weights.
 
 // No magnitude is zero, so negating one carries nothing into the next.
-__device__ inline uint32_t with_own_signs(uint32_t magnitudes, uint32_t eight_signs) {
-  uint32_t negative = spread_bits(eight_signs >> quad_lane() % 2 * 4);
-  return (magnitudes ^ negative * 0xff) + negative;
+__device__ inline uint2 with_signs(uint2 magnitudes, uint32_t signs) {
+  auto four = [](uint32_t bytes, uint32_t negative) {
+    return (bytes ^ negative * 0xff) + negative;
+  };
+  return {four(magnitudes.x, spread_bits(signs)), four(magnitudes.y, spread_bits(signs >> 4))};
 }
 
-__device__ inline uint32_t iq1_eighths(uint32_t entry, bool down) {
-  return bytes_less(8 * own_levels(entry), down ? 9 : 7);
+__device__ inline uint2 iq1_eighths(uint32_t entry, bool down) {
+  uint2 eighths = nibbles(entry, 3);
+  return {bytes_less(eighths.x, down ? 9 : 7), bytes_less(eighths.y, down ? 9 : 7)};
 }
 
-__device__ inline uint32_t iq2_eighths(uint32_t entry, uint32_t signs) {
-  uint32_t levels = own_levels(entry);
-  return with_own_signs(17 * levels + (levels >> 1 & each_byte(1) | each_byte(8)), signs);
+__device__ inline uint2 iq2_eighths(uint32_t entry, uint32_t seven_signs, uint32_t eighth) {
+  uint32_t codes = iq2_codes(entry, seven_signs, eighth);
+  auto four = [=](int from) { return look_up({IQ2_POSITIVE, IQ2_NEGATIVE}, codes >> from); };
+  return {__byte_perm(four(0), four(16), 0x6420), __byte_perm(four(0), four(16), 0x7531)};
 }
 
 __device__ inline SplitSlice<8> iq2_slice(uint2 quants, uint32_t sub_scales, float scale) {

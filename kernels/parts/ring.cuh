@@ -109,22 +109,27 @@ class Ring {
   }
 
   // The same for a stage of `count` pieces, which lie `stride` apart and land `pitch` apart. Each is
-  // widened to 16-byte boundaries. Run by a whole warp.
+  // widened to 16-byte boundaries.
   __device__ void request(const uint8_t* from, int bytes, int count, int stride, int pitch,
                           int stage) {
     if (stage >= t.slots) wait_freed(stage - t.slots);
     uint32_t to = shared_address(slot(next_slot));
     if (++next_slot == t.slots) next_slot = 0;
-    if (!is_elected()) return;
     int total = 0;
-    if (count % 8 == 0 && stride % 16 == 0) {
+    if (stride % 16 == 0) {
       int skew = (uint64_t)from % 16, widened = (skew + bytes + 15) & ~15;
       from -= skew, total = count * widened;
-#pragma unroll 1
-      for (; count > 0; count -= 8)
+      // A branch after a copy waits for it to be taken up, so they go in runs.
+      auto run = [&](int copies) {
 #pragma unroll
-        for (int i = 0; i < 8; i++, from += stride, to += pitch)
+        for (int i = 0; i < copies; i++, from += stride, to += pitch)
           copy_piece(to, from, widened, landed(stage));
+      };
+#pragma unroll 1
+      for (; count >= 8; count -= 8) run(8);
+      if (count & 4) run(4);
+      if (count & 2) run(2);
+      if (count & 1) run(1);
     } else {
 #pragma unroll 4
       for (int i = 0; i < count; i++, from += stride, to += pitch) {

@@ -1,7 +1,8 @@
 // What a quantized format gives the tensor cores, which take a row 256 weights at a time.
 //
 //   slice(row, b)      weights 32 b and on. Four lanes share them: lane t of the four has the quants
-//                      from 4 t in one word, and those from 16 + 4 t in another.
+//                      from 4 t in one word, and those from 16 + 4 t in another. With a codebook it
+//                      has the eight from 8 t.
 //   minima(row, part)  what is added to the weights from 64 part on, if anything is.
 #pragma once
 #include "parts/words.cuh"

@@ -32,7 +32,7 @@ const MIXES: [[&str; 2]; 11] = [
 const LEFT: [&str; 2] = ["tq1_0", "tq2_0"];
 
 /// How the names of the types begin in which a batch is not known to gain. Routers are f32.
-const LEFT_IN_BATCHES: [&str; 7] = ["iq1", "iq2", "iq3", "q1_0", "q2_0", "nvfp4", "f32"];
+const LEFT_IN_BATCHES: [&str; 7] = ["iq1", "iq2", "iq3", "q1_0", "q2_", "nvfp4", "f32"];
 
 /// The host is compiled against these, so a user's copy cannot take their place.
 const INTERFACES: [&str; 2] = ["qgemv.cuh", "fused.cuh"];

@@ -58,6 +58,7 @@ pub const HEADERS: &[File] = &embed![
     "batch/layout.cuh",
     "batch/matrices.cuh",
     "batch/tile.cuh",
+    "batch/walk.cuh",
     "formats/bf16.cuh",
     "formats/codebooks.cuh",
     "formats/f16.cuh",

@@ -1,0 +1,56 @@
+// A warp's way down a band, a tile at a time. Its sums stay in shared memory from chunk to chunk.
+#pragma once
+#include "batch/layout.cuh"
+
+// How much of a warp's tiles lies within the rows. With two warps to a scheduler every branch
+// between two tiles shows, so each has a loop of its own.
+enum class Width { NONE, PART, WHOLE };
+
+class Walk {
+  const Layout& l;
+  const Ring& ring;
+  Ring::Stages stages;
+  int stage;
+  int first_sum;
+  int upper, lower;  // where this lane's rows lie in their stages
+
+ public:
+  __device__ Walk(const Layout& l, const Ring& ring, int team, int member)
+      : l(l), ring(ring), stages(ring, team), stage(team) {
+    int lane = (threadIdx.x % 32 / 4 << l.pair_bits) + quad_lane();
+    first_sum = team * l.tile_sums() + lane * l.lane_sums() + member;
+    settle(first_sum);
+  }
+
+  // For the band whose first row is at `w`. A copy lands as far past a multiple of 16 bytes as it
+  // lies in memory.
+  __device__ void aim(const uint8_t* w, int member) {
+    auto place = [&](int row) {
+      int in_stage = row & (l.stage_rows() - 1);
+      int copied = l.pitch == l.row_bytes ? row - in_stage : row;
+      return in_stage * l.pitch + ((uint32_t)(uint64_t)w + copied * l.row_bytes) % 16;
+    };
+    upper = place(threadIdx.x % 32 / 4) + member * TILE_BYTES;
+    lower = place(threadIdx.x % 32 / 4 + 8) + member * TILE_BYTES;
+  }
+
+  // One chunk of the band. Rows past its end are whatever the slot held, and their sums are dropped.
+  template <Width WIDTH, int PAIRS>
+  __device__ void descend(const Tile<PAIRS>& tile, int rows, int cols, bool resumes) {
+    bool keeps = WIDTH != Width::NONE && quad_lane() < (QUANTIZED ? PAIRS : 1 << l.pair_bits);
+    float4* kept = (float4*)ring.end() + opaque(first_sum);
+#pragma unroll 1
+    for (; rows > 0; rows -= TILE_ROWS * l.deep, kept += l.deep * l.tile_sums(), stage += l.deep) {
+      float4 sums = keeps && resumes ? *kept : float4{};
+      const uint8_t* above = stages.acquire(stage) + upper;
+      const uint8_t* below = (l.is_halved() ? stages.acquire(stage + 1) : above - upper) + lower;
+      if constexpr (WIDTH == Width::WHOLE)
+        add_scaled(sums, tile.template multiply<true>(above, below, TILE_COLS), 1, 1);
+      if constexpr (WIDTH == Width::PART)
+        add_scaled(sums, tile.template multiply<false>(above, below, cols), 1, 1);
+      stages.release(stage);
+      if (l.is_halved()) stages.release(++stage);
+      if (keeps) *kept = sums;
+    }
+  }
+};
