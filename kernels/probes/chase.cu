@@ -1,4 +1,6 @@
 // Pointer chasing: each load gives the address of the next, so the time of a step is a latency.
+//
+// For sm_90 under NVRTC 12.9, the loop is 16 LDG.E.64: .STRONG.SM for ld.ca, .STRONG.GPU for ld.cg.
 #include "probes/stopwatch.cuh"
 
 constexpr uint64_t LINE = 128, SECTOR = 32, PAGE = 2 << 20, PAGE_LINES = PAGE / LINE;

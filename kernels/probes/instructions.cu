@@ -1,5 +1,11 @@
 // Chains of one instruction, each taking the result of the last. One chain in one warp gives its
 // latency, and several in many warps its throughput.
+//
+// For sm_90 under NVRTC 12.9, a loop is its counter, a comparison, a branch and 512 of:
+//   FFMA, IDP.4A.S8.S8, I2F.S8 or SHFL.BFLY
+//   I2FP.F32.S32 (I2F on sm_75)
+//   HFMA2 and HFMA2.MMA in equal parts, so that latency is a mean over two pipes
+//   IMMA.16832.S8.S8 (IMMA.8816.S8.S8 on sm_75), with a NOP beside each in the dependent chain
 #include "probes/stopwatch.cuh"
 
 // Long enough that the loop's own instructions hardly count.

@@ -1,4 +1,7 @@
 // Readers of L2 and DRAM that differ in one thing: load width, cache policy or loads in flight.
+//
+// For sm_90 under NVRTC 12.9, a loop issues all its LDG.E before it folds the first: .STRONG.SM for
+// ca, .STRONG.GPU for cg, .EF for cs, .CONSTANT for nc, and .NA with .CONSTANT for no_allocate.
 #include "parts/ptx.cuh"
 
 // One load of WIDTH bytes, folded into a word.

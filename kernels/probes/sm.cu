@@ -1,4 +1,7 @@
 // The memories inside an SM. Each kernel does `count` loads in every thread of one block.
+//
+// For sm_90 under NVRTC 12.9, the loop of `banks` is 64 LDS. The others are 16 LDS.128 or
+// LDG.E.128.CONSTANT, with their addresses and the LOP3 that fold them.
 #include "probes/stopwatch.cuh"
 
 constexpr uint32_t UNROLL = 16, VECTORS = 1024;
