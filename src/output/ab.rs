@@ -6,7 +6,7 @@ use super::document::Section;
 use super::units::{self, counted, figure, significant, some_of};
 use super::{Table, csv_cell};
 use crate::group::{distinct, grouped};
-use crate::record::{Answer, Pairing, Pairings, Run, Variant, Verdict};
+use crate::record::{Answer, Pairing, Pairings, Run, Setback, Variant, Verdict};
 
 /// With no more rows than this, those that did not change are shown too.
 const FEW_ROWS: usize = 4;
@@ -26,9 +26,7 @@ pub fn summary(run: &Run, pairings: &Pairings) -> Section {
 
     let is_plain = |line: &&Pairing| verdict_of(line) == Some(Verdict::Same) || line.is_skipped();
     let has_news = |line: &&Pairing| {
-        line.setback
-            .as_ref()
-            .is_some_and(|setback| setback.is_fault())
+        line.setback.is_some() && !line.is_skipped()
             || matches!(verdict_of(line), Some(Verdict::Slower | Verdict::Faster))
     };
     let mut room =
@@ -109,10 +107,14 @@ fn verdict(pairings: &Pairings) -> String {
         let (word, names) = (verdict.name(), names(&lines));
         Some(format!("{word} in {names} ({bound}{most:+.1}% time)"))
     };
-    let broken = those(&|line| line.setback.as_ref().is_some_and(|own| own.is_new));
+    let befell = |what: &str, is_fault: bool| {
+        let is = |own: &Setback| own.is_new && own.is_fault() == is_fault;
+        let lines = those(&|line| line.setback.as_ref().is_some_and(is));
+        (!lines.is_empty()).then(|| format!("{what} {}", names(&lines)))
+    };
     let open = those(&|line| line.answer(pairings.aim) == Answer::CannotTell).len();
-    let mut findings =
-        Vec::from_iter((!broken.is_empty()).then(|| format!("wrong in {}", names(&broken))));
+    let mut findings = Vec::from_iter(befell("wrong in", true));
+    findings.extend(befell("only the base runs", false));
     findings.extend(
         [Verdict::Slower, Verdict::Faster]
             .into_iter()
@@ -197,7 +199,7 @@ fn cell(line: &Pairing) -> String {
 
 fn fault((name, lines): &Row) -> Option<String> {
     lines.iter().find_map(|line| {
-        let own = line.setback.as_ref().filter(|setback| setback.is_fault())?;
+        let own = line.setback.as_ref().filter(|_| !line.is_skipped())?;
         let whose = if own.is_new { &line.new } else { &line.base };
         let (batch, status, note) = (line.batch, &own.status, &own.note);
         Some(format!("{name}, batch {batch}: {whose} {status}, {note}"))

@@ -134,9 +134,10 @@ impl Aim {
 }
 
 impl Pairing {
-    /// Whether one of the two does not take the job, so that there is nothing to compare.
+    /// Whether the base does not take the job, so that there is nothing to compare. A job that only
+    /// the new kernel refuses is not skipped: that may well be a regression.
     pub fn is_skipped(&self) -> bool {
-        self.setback.as_ref().is_some_and(|own| !own.is_fault())
+        (self.setback.as_ref()).is_some_and(|own| !own.is_fault() && !own.is_new)
     }
 
     /// The new kernel's.

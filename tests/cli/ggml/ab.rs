@@ -37,6 +37,15 @@ fn a_build_that_is_wrong_at_one_batch_fails_the_check() {
 }
 
 #[test]
+fn a_type_that_the_new_build_has_dropped_does_not_pass() {
+    let [base, new] = ["1", "bare"].map(Stub::new);
+    let mut command = qgemv(&["ab", base.folder(), new.folder()]);
+    let (table, _) = exits(command.args(["--type=q8_0", "--batch=1", "--threads=1"]), 3);
+    let verdict = "## Could not tell: only the base runs q8_0";
+    assert_says(&table, &[verdict, "has no type 8, q8_0"]);
+}
+
+#[test]
 fn bad_input_is_refused_before_anything_is_measured() {
     let (folder, stub) = (Workspace::with_model("q4_0"), Stub::new("1"));
     for name in ["a", "b"] {

@@ -2,7 +2,7 @@
 //
 // STUB_FAULT names a fault. It strikes only weights in the repacking buffer, so that the plain
 // kernel in the same process is an innocent neighbour. STUB_LOG gets a line for each event.
-// The version "fork" has more types.
+// The version "fork" has more types, and "bare" lacks q8_0.
 //
 // Under device.c it is a GPU as Vulkan's: the host cannot touch its memory, its buffers are small,
 // and it computes only when it is waited for.
@@ -79,6 +79,7 @@ const traits *ggml_get_type_traits(int type) {
     if (type >= TYPES) fail_assertion();
     if (strcmp(VERSION, "fork")) types[MINE] = types[TYPES];
     else types[Q4_0] = (traits){"q4_0", 64, 0, 34, true};
+    if (!strcmp(VERSION, "bare")) types[Q8_0] = (traits){0};
     return &types[type];
 }
 
