@@ -7,7 +7,7 @@ mod foreign;
 mod loading;
 mod real;
 mod real_decode;
-mod stub;
+pub mod stub;
 
 use serde_json::Value;
 

@@ -7,6 +7,7 @@ use std::process::{Child, Command, Stdio};
 
 use serde_json::Value;
 
+use crate::ggml::stub::Stub;
 use crate::support::{Workspace, await_that, exits, signal};
 
 fn start(mut command: Command) -> Child {
@@ -97,8 +98,9 @@ fn a_run_with_no_result_replaces_none() {
 #[test]
 fn a_model_that_is_cut_under_its_map_ends_in_a_message() {
     let folder = Workspace::with_model("q4_0");
-    let model = folder.read("m.gguf");
-    for line in ["model m.gguf", "decode m.gguf --ggml ."] {
+    let (model, stub) = (folder.read("m.gguf"), Stub::new("1"));
+    let decode = format!("decode m.gguf --ggml {}", stub.folder());
+    for line in ["model m.gguf", &decode] {
         folder.write("m.gguf", &model);
         let child = start(folder.command(&format!("{line} --threads 1")));
         await_that(|| process_file(&child, "maps").contains("m.gguf"));
