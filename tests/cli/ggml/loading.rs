@@ -53,7 +53,8 @@ fn a_copied_build_uses_its_own_libraries() {
     // Its RUNPATH now names the other folder, as LD_LIBRARY_PATH does.
     fs::copy(master.file("libggml-cpu.so"), branch.file("libggml-cpu.so")).unwrap();
     let mut command = shape(master.folder());
-    command.args(["--ggml", &format!("branch={}", branch.folder())]);
+    let other = format!("branch={}", branch.folder());
+    command.args(["--ggml", &other, "--precision=50"]);
     let run = measured(command.env("LD_LIBRARY_PATH", master.file("")), 0);
     assert_eq!(run["peers"][0]["version"], "master");
     assert_eq!(run["peers"][1]["version"], "branch");
