@@ -3,9 +3,9 @@
 
 That runs the GPU sections, which take about twenty minutes on an H100 and 45 GB of scratch space.
 They need a CUDA build of llama.cpp; `checks` also compute-sanitizer, `probes` ncu, and `study`
-Triton. `decode`, `models`, `depth`, `fusions` and `patch_checks` need --patched, libllama and
-CUPTI. Before sm_90, `teams` takes the place of `relay`. Name sections after the folder to run only
-those, or the CPU's. Needs Python 3.11.
+Triton. The sections of real decode need --patched, libllama and CUPTI. Before sm_90, `teams` takes
+the place of `relay`. Name sections after the folder to run only those, or the CPU's. Needs Python
+3.11.
 """
 
 import argparse
@@ -97,17 +97,26 @@ def no_overlap(r: Runner) -> None:
             r.save(f"no-overlap.{kind}", *token, env={"GGML_CUDA_PDL": "0"})
 
 
-def shapes(r: Runner) -> None:
-    """Each shape of every dense model in the catalogue."""
+def catalogue_shapes() -> list[str]:
     sizes = set()
     for m in tomllib.loads((ROOT / "models.toml").read_text())["model"]:
         if "experts" not in m:
             q, kv = m["heads"] * m["head_size"], m["kv_heads"] * m["head_size"]
             sizes |= {(rows, m["width"]) for rows in (q, kv, m["ffn"], m["vocabulary"])}
             sizes |= {(m["width"], q), (m["width"], m["ffn"])}
-    names = [f"{rows}x{cols}" for rows, cols in sorted(sizes, key=lambda s: (s[0] * s[1], s))]
+    return [f"{rows}x{cols}" for rows, cols in sorted(sizes, key=lambda s: (s[0] * s[1], s))]
+
+
+def shapes(r: Runner) -> None:
+    """Each shape of every dense model in the catalogue."""
     peers = [*only("dp4a", r.top), "--ggml", r.ggml]
-    r.save("shapes", "shape", *names, "--type=q4_0,q8_0", *peers)
+    r.save("shapes", "shape", *catalogue_shapes(), "--type=q4_0,q8_0", *peers)
+
+
+def batch_shapes(r: Runner) -> None:
+    """The same shapes in q4_0, at every batch from 2 to 8."""
+    peers = [*only("mma"), "--ggml", r.ggml]
+    r.save("batch.shapes", "shape", *catalogue_shapes(), "--batch=2-8", *peers)
 
 
 def type_tokens(r: Runner, kinds: list[str]) -> None:
@@ -274,8 +283,8 @@ def avx512(r: Runner) -> None:
 
 Section = Callable[[Runner], None]
 GPU_SECTIONS: list[Section] = [checks, ladder, headline, llama3, no_overlap, shapes, k_quants]
-GPU_SECTIONS += [other_types, floats, batches, experts, switches, real, study, energy, probes]
-GPU_SECTIONS += [repeats, ab, *real_decode.SECTIONS, *vulkan_runs.SECTIONS]
+GPU_SECTIONS += [other_types, floats, batches, batch_shapes, experts, switches, real, study]
+GPU_SECTIONS += [energy, probes, repeats, ab, *real_decode.SECTIONS, *vulkan_runs.SECTIONS]
 
 
 def main() -> int:

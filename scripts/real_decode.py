@@ -57,6 +57,12 @@ def depth(r: Runner) -> None:
             r.save(f"depth.{model}.{kind}", "decode", path, f"--depth={DEPTH}", *both(r))
 
 
+def batch_decode(r: Runner) -> None:
+    """Stock against patched on four sequences of Llama-2-7B q4_0."""
+    with r.synth(*MAIN[0]) as path:
+        r.save("batch.decode", "decode", path, "--batch=4", *both(r))
+
+
 def fusions(r: Runner) -> None:
     """The patched token before each fusion is turned on. Section `decode` has it with all."""
     for (model, kind), names in FUSIONS.items():
@@ -78,4 +84,4 @@ def patch_checks(r: Runner) -> None:
     (r.out / "check.patched.txt").write_text("\n\n".join(report) + "\n")
 
 
-SECTIONS = [patch_checks, decode, models, depth, fusions]
+SECTIONS = [patch_checks, decode, models, depth, batch_decode, fusions]
