@@ -1,6 +1,5 @@
-//! Formats whose weights are a scale times a small integer, and how those are unpacked. The
-//! reference decoder and the CPU's rungs share that. No product of the factors is rounded, so
-//! their order does not matter.
+//! Formats whose weights are a scale times a small integer, and their reference decoder. No product
+//! of the factors is rounded, so their order does not matter.
 
 use super::Format;
 use super::block::{Draws, half_at};

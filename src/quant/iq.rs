@@ -19,13 +19,13 @@ pub static IQ3_S: Format = format::<Iq3S>("iq3_s", 21);
 type Codebook<const ENTRIES: usize> = LazyLock<[u64; ENTRIES]>;
 
 /// In eighths, and offset by 8.
-static IQ1_BOOK: Codebook<2048> = LazyLock::new(|| codebook("iq1", &[0, 8, 16]));
-static IQ2_XXS_BOOK: Codebook<256> = LazyLock::new(|| codebook("iq2_xxs", &IQ2_LEVELS));
-static IQ2_XS_BOOK: Codebook<512> = LazyLock::new(|| codebook("iq2_xs", &IQ2_LEVELS));
-static IQ2_S_BOOK: Codebook<1024> = LazyLock::new(|| codebook("iq2_s", &IQ2_LEVELS));
-static IQ3_XXS_BOOK: Codebook<256> =
+pub static IQ1_BOOK: Codebook<2048> = LazyLock::new(|| codebook("iq1", &[0, 8, 16]));
+pub static IQ2_XXS_BOOK: Codebook<256> = LazyLock::new(|| codebook("iq2_xxs", &IQ2_LEVELS));
+pub static IQ2_XS_BOOK: Codebook<512> = LazyLock::new(|| codebook("iq2_xs", &IQ2_LEVELS));
+pub static IQ2_S_BOOK: Codebook<1024> = LazyLock::new(|| codebook("iq2_s", &IQ2_LEVELS));
+pub static IQ3_XXS_BOOK: Codebook<256> =
     LazyLock::new(|| codebook("iq3_xxs", &[4, 12, 20, 28, 36, 44, 52, 62]));
-static IQ3_S_BOOK: Codebook<512> =
+pub static IQ3_S_BOOK: Codebook<512> =
     LazyLock::new(|| codebook("iq3_s", &[1, 3, 5, 7, 9, 11, 13, 15]));
 
 /// In eighths.
@@ -65,7 +65,7 @@ fn iq1_codes(low: u8, high: u64, down: u64) -> u64 {
 
 /// 32 low bytes of indices. Then 16 bits for each stretch: its four indices' high three bits, a
 /// three-bit sub-scale, and which way its weights are moved.
-pub struct Iq1S;
+struct Iq1S;
 
 impl Coded for Iq1S {
     const BYTES: usize = 50;
@@ -86,7 +86,7 @@ impl Coded for Iq1S {
 
 /// 32 low bytes of indices, and for each a nibble: three high bits, and which way it is moved. Then
 /// four times 16 bits, each with four three-bit sub-scales and a nibble of the f16 scale.
-pub struct Iq1M;
+struct Iq1M;
 
 impl Coded for Iq1M {
     const BYTES: usize = 56;
@@ -116,7 +116,7 @@ impl Coded for Iq1M {
 }
 
 /// For each stretch four bytes of indices, four times seven signs, and a four-bit sub-scale.
-pub struct Iq2Xxs;
+struct Iq2Xxs;
 
 impl Coded for Iq2Xxs {
     const BYTES: usize = 66;
@@ -137,7 +137,7 @@ impl Coded for Iq2Xxs {
 }
 
 /// 32 times a nine-bit index and seven signs, then 16 four-bit sub-scales.
-pub struct Iq2Xs;
+struct Iq2Xs;
 
 impl Coded for Iq2Xs {
     const BYTES: usize = 74;
@@ -159,7 +159,7 @@ impl Coded for Iq2Xs {
 }
 
 /// 32 low bytes of indices, 256 signs, the indices' high two bits, then 16 four-bit sub-scales.
-pub struct Iq2S;
+struct Iq2S;
 
 impl Coded for Iq2S {
     const BYTES: usize = 82;
@@ -181,7 +181,7 @@ impl Coded for Iq2S {
 }
 
 /// 64 indices. Then for each stretch four times seven signs, and a four-bit sub-scale.
-pub struct Iq3Xxs;
+struct Iq3Xxs;
 
 impl Coded for Iq3Xxs {
     const BYTES: usize = 98;
@@ -203,7 +203,7 @@ impl Coded for Iq3Xxs {
 }
 
 /// 64 low bytes of indices, their high bits, 256 signs, then eight four-bit sub-scales.
-pub struct Iq3S;
+struct Iq3S;
 
 impl Coded for Iq3S {
     const BYTES: usize = 110;

@@ -22,7 +22,7 @@ fn offset_by_one(eight: impl Fn(usize) -> u64) -> Stretch {
 }
 
 /// The scale, then a bit for each weight: 1 if it is set, else -1.
-pub struct Q1;
+struct Q1;
 
 impl Coded for Q1 {
     const LEN: usize = 128;
@@ -40,7 +40,7 @@ impl Coded for Q1 {
 }
 
 /// The scale, then two bits for each weight, in order.
-pub struct Q2;
+struct Q2;
 
 impl Coded for Q2 {
     const LEN: usize = 64;
@@ -63,7 +63,7 @@ impl Coded for Q2 {
 
 /// Runs of 32, 16 and 4 bytes, then the scale. A byte is a fraction of 256 whose digits in base 3
 /// are weights: five, or four in the last run. A run gives all its first digits, then the next.
-pub struct Tq1;
+struct Tq1;
 
 impl Coded for Tq1 {
     const BYTES: usize = 54;
@@ -96,7 +96,7 @@ impl Coded for Tq1 {
 }
 
 /// Two bits for each weight, in the order of q2_K, then the scale.
-pub struct Tq2;
+struct Tq2;
 
 impl Coded for Tq2 {
     const BYTES: usize = 66;

@@ -61,12 +61,13 @@ pub use q6_k::Q6_K;
 pub use q8_0::Q8_0;
 pub use types::Type;
 
-/// The formats that unpack to scales and small integers, for kernels to be built on.
-pub mod unpacked {
-    pub use super::coded::{Coded, Stretch};
-    pub use super::iq::{Iq1M, Iq1S, Iq2S, Iq2Xs, Iq2Xxs, Iq3S, Iq3Xxs};
-    pub use super::low_bit::{Q1, Q2, Tq1, Tq2};
-    pub use super::nvfp4::Nvfp4;
+/// The tables that are part of a format, for kernels to share with its decoder.
+pub mod tables {
+    pub use super::iq::{
+        IQ1_BOOK, IQ2_S_BOOK, IQ2_XS_BOOK, IQ2_XXS_BOOK, IQ3_S_BOOK, IQ3_XXS_BOOK,
+    };
+    pub use super::mxfp4::VALUES as FP4_VALUES;
+    pub use super::nvfp4::SCALES as NVFP4_SCALES;
 }
 
 /// Every format that qgemv decodes itself, and has kernels for.

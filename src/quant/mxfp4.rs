@@ -14,7 +14,7 @@ pub static MXFP4: Format = Format {
 };
 
 /// Twice the floats' values, which makes them whole.
-pub(super) const VALUES: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
+pub const VALUES: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
 
 fn decode(block: &[u8; 17], weights: &mut [f32; 32]) {
     // 2^(exponent - 128), which is subnormal for the first two.

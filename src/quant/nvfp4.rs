@@ -10,11 +10,11 @@ use super::mxfp4::VALUES;
 
 pub static NVFP4: Format = format::<Nvfp4>("nvfp4", 40);
 
-pub struct Nvfp4;
+struct Nvfp4;
 
 /// Each byte's value, which is 256 times that of the f16 with the same exponent and fraction. ggml
 /// ignores the top bit, but takes 0x7f, a NaN, for zero.
-static SCALES: [f32; 256] = {
+pub static SCALES: [f32; 256] = {
     let (mut scales, mut byte) = ([0.0; 256], 0);
     while byte < 256 {
         scales[byte] = 256.0 * f16::from_bits((byte as u16 & 0x7f) << 7).to_f32_const();

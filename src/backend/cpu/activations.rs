@@ -2,7 +2,7 @@
 
 use bytemuck::cast_slice;
 
-use super::blocks::{Block, STRETCH};
+use super::blocks::{RowBlock, STRETCH};
 use super::cache::LINE;
 use super::chunks::Chunks;
 use super::simd::Narrow;
@@ -55,7 +55,7 @@ impl Scratch {
 
     /// Block `b` of column `c` becomes block `b * xs.len() + c`.
     #[inline(always)]
-    pub fn quantize<S: Narrow, B: Block>(&mut self, s: S, xs: &[&[f32]]) -> Quantized<'_> {
+    pub fn quantize<S: Narrow, B: RowBlock>(&mut self, s: S, xs: &[&[f32]]) -> Quantized<'_> {
         let aligned = self.quants.as_ptr().align_offset(LINE);
         let blocks = xs.len() * xs[0].len() / B::LEN;
         let quants = &mut self.quants[aligned..];

@@ -1,14 +1,13 @@
 //! The list of rungs, and the code that each runs for a format on an instruction set.
 
 use super::activations::Scratch;
-use super::blocks::{self, Block, Float};
+use super::blocks::{self, Block, Float, RowBlock};
 use super::layout::Layout;
 use super::rungs::batch::{self, Batch};
-use super::rungs::{FAR, Task, coded, int8, prefetch_is_costly, read, repack, scalar, simd};
+use super::rungs::{FAR, Task, int8, prefetch_is_costly, read, repack, scalar, simd};
 use super::simd::{Isa, MOST_LANES, Simd, for_isa};
 use crate::backend::Precision;
 use crate::quant::Format;
-use crate::quant::unpacked::{self, Coded};
 use crate::record::{Kernel, Origin, Variant};
 
 /// Rows or tiles that the upper rungs take at once. Most cores need several streams to reach their
@@ -126,18 +125,18 @@ fn routine<S: Simd>(rung: Rung, format: &Format) -> Option<Routine> {
         (_, "q5_K") => quantized::<S, blocks::Q5K>,
         (_, "q6_K") => recoded::<S, blocks::Q6K, blocks::Q6KRecoded>,
         (_, "iq4_xs") => quantized::<S, blocks::Iq4Xs>,
-        (_, "iq1_s") => unpacking::<S, unpacked::Iq1S>,
-        (_, "iq1_m") => unpacking::<S, unpacked::Iq1M>,
-        (_, "iq2_xxs") => unpacking::<S, unpacked::Iq2Xxs>,
-        (_, "iq2_xs") => unpacking::<S, unpacked::Iq2Xs>,
-        (_, "iq2_s") => unpacking::<S, unpacked::Iq2S>,
-        (_, "iq3_xxs") => unpacking::<S, unpacked::Iq3Xxs>,
-        (_, "iq3_s") => unpacking::<S, unpacked::Iq3S>,
-        (_, "tq1_0") => unpacking::<S, unpacked::Tq1>,
-        (_, "tq2_0") => unpacking::<S, unpacked::Tq2>,
-        (_, "nvfp4") => unpacking::<S, unpacked::Nvfp4>,
-        (_, "q1_0") => unpacking::<S, unpacked::Q1>,
-        (_, "q2_0") => unpacking::<S, unpacked::Q2>,
+        (_, "iq1_s") => in_rows::<S, blocks::Iq1S>,
+        (_, "iq1_m") => in_rows::<S, blocks::Iq1M>,
+        (_, "iq2_xxs") => in_rows::<S, blocks::Iq2Xxs>,
+        (_, "iq2_xs") => in_rows::<S, blocks::Iq2Xs>,
+        (_, "iq2_s") => in_rows::<S, blocks::Iq2S>,
+        (_, "iq3_xxs") => in_rows::<S, blocks::Iq3Xxs>,
+        (_, "iq3_s") => in_rows::<S, blocks::Iq3S>,
+        (_, "tq1_0") => in_rows::<S, blocks::Tq1_0>,
+        (_, "tq2_0") => in_rows::<S, blocks::Tq2_0>,
+        (_, "nvfp4") => in_rows::<S, blocks::Nvfp4>,
+        (_, "q1_0") => in_rows::<S, blocks::Q1_0>,
+        (_, "q2_0") => in_rows::<S, blocks::Q2_0>,
         (_, "f32") => float::<S, blocks::F32>,
         (_, "f16") => float::<S, blocks::F16>,
         (_, "bf16") => float::<S, blocks::Bf16>,
@@ -185,13 +184,14 @@ fn tiles<S: Simd, B: Block>() -> Run {
     }
 }
 
-/// The rungs above `int8` run its code, so that each can replay a whole token.
-fn unpacking<S: Simd, C: Coded>(rung: Rung) -> Routine {
-    let int8 = Routine::on_rows(Precision::Int8, coded::run::<S::Narrow, C, true, AHEAD>);
+/// For a format that is not repacked. Unpacking takes most of its time, so the rungs above `int8`
+/// keep to one row at a time.
+fn in_rows<S: Simd, B: RowBlock>(rung: Rung) -> Routine {
+    let int8 = Routine::on_rows(Precision::Int8, int8::run::<S::Narrow, B, 1, AHEAD>);
     match rung {
-        Rung::Simd => Routine::on_rows(Precision::F32, coded::run::<S::Narrow, C, false, 0>),
+        Rung::Simd => Routine::on_rows(Precision::F32, simd::run::<S::Narrow, B>),
         Rung::Int8 => int8,
-        _ => int8.or_batch(coded::batch::<S::Narrow, C>),
+        _ => int8.or_batch(batch::rows::<S::Narrow, B>),
     }
 }
 

@@ -1,5 +1,19 @@
 //! The CPU ladder and its DRAM roof.
 
+/// A loop of up to eight turns, unrolled whatever its size, so that every offset and shift in it is
+/// a constant.
+macro_rules! unrolled {
+    ($turn:ident in $turns:expr => $body:block) => {
+        unrolled!($turn, $turns, $body, 0 1 2 3 4 5 6 7)
+    };
+    ($turn:ident, $turns:expr, $body:block, $($index:literal)*) => {{$(
+        if const { $turns > $index } {
+            let $turn: usize = $index;
+            $body
+        }
+    )*}};
+}
+
 mod activations;
 mod blocks;
 mod cache;

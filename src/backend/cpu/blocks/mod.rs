@@ -3,15 +3,30 @@
 //! A quantized weight is `scale * sub_scale * (code - OFFSET) + min * sub_min`. Blocks of 32 have
 //! no sub-scales or sub-mins, and no format has both an offset and a min.
 
+/// The codes of each stretch of a block of `Self`.
+macro_rules! stretches {
+    ($s:ident, $stretch:ident => $codes:expr) => {{
+        let mut codes = [$s.splat(0); 8];
+        unrolled!($stretch in Self::STRETCHES => { codes[$stretch] = $codes; });
+        codes
+    }};
+}
+
 mod floats;
+mod iq;
 mod k;
+mod low_bit;
 mod q6_k;
+mod row;
 mod small;
 mod view;
 
 pub use floats::{Bf16, F16, F32, Float};
+pub use iq::{Iq1M, Iq1S, Iq2S, Iq2Xs, Iq2Xxs, Iq3S, Iq3Xxs};
 pub use k::{Iq4Xs, Q2K, Q3K, Q4K, Q5K};
+pub use low_bit::{Nvfp4, Q1_0, Q2_0, Tq1_0, Tq2_0};
 pub use q6_k::{Q6K, Q6KRecoded};
+pub use row::RowBlock;
 pub use small::{Iq4Nl, Mxfp4, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q8Unsigned};
 pub use view::{BlockView, InRow, InTile};
 
@@ -21,7 +36,7 @@ use super::simd::{Narrow, Simd};
 /// Weights whose codes fill a [`Narrow`] vector.
 pub const STRETCH: usize = 32;
 
-/// A block format.
+/// A format that is read in rows and in tiles.
 pub trait Block: Copy + 'static {
     /// Weights in a block: one stretch, or eight.
     const LEN: usize;
@@ -42,8 +57,6 @@ pub trait Block: Copy + 'static {
         }
         bytes
     };
-    const STRETCHES: usize = Self::LEN / STRETCH;
-    const HAS_SUB_SCALES: bool = Self::LEN > STRETCH;
 
     /// Turns a block of ggml's into one of this format, before it goes into a tile.
     fn recode(_block: &mut [u8]) {}

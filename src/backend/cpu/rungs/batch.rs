@@ -2,7 +2,7 @@
 
 use super::{Task, add_scaled, fetch, int8, repack, scales};
 use crate::backend::cpu::activations::Scratch;
-use crate::backend::cpu::blocks::{Block, InTile, STRETCH};
+use crate::backend::cpu::blocks::{Block, InTile, RowBlock, STRETCH};
 use crate::backend::cpu::chunks::nth;
 use crate::backend::cpu::simd::{Narrow, Simd};
 use crate::quant::Format;
@@ -10,7 +10,7 @@ use crate::quant::Format;
 pub const MOST_COLUMNS: usize = 8;
 
 /// Bytes to prefetch ahead. One stream is enough for this much arithmetic.
-pub const AHEAD: usize = 4096;
+const AHEAD: usize = 4096;
 
 /// A [`Task`] with an x and a y for each of several tokens.
 pub struct Batch<'a, 'b> {
@@ -21,7 +21,7 @@ pub struct Batch<'a, 'b> {
 }
 
 /// For `rows`.
-pub fn rows<S: Narrow, B: Block>(
+pub fn rows<S: Narrow, B: RowBlock>(
     Batch {
         weights, xs, ys, ..
     }: Batch,

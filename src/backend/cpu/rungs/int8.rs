@@ -3,14 +3,14 @@
 use std::marker::PhantomData;
 
 use super::Task;
-use super::{Dot, add_scaled, fetch, scales, walk};
+use super::{Dot, add_scaled, fetch, walk};
 use crate::backend::cpu::activations::{Quantized, Scratch, XBlock};
-use crate::backend::cpu::blocks::{Block, InRow, STRETCH};
+use crate::backend::cpu::blocks::{RowBlock, STRETCH};
 use crate::backend::cpu::chunks::Chunks;
 use crate::backend::cpu::simd::Narrow;
 
 /// Takes `N` rows at a time, and prefetches `AHEAD` bytes on.
-pub fn run<S: Narrow, B: Block, const N: usize, const AHEAD: usize>(
+pub fn run<S: Narrow, B: RowBlock, const N: usize, const AHEAD: usize>(
     task: Task,
     scratch: &mut Scratch,
 ) {
@@ -27,7 +27,7 @@ pub fn run<S: Narrow, B: Block, const N: usize, const AHEAD: usize>(
 #[derive(Clone, Copy)]
 struct RowDot<'a, S, B>(S, Quantized<'a>, PhantomData<B>);
 
-impl<S: Narrow, B: Block> Dot for RowDot<'_, S, B> {
+impl<S: Narrow, B: RowBlock> Dot for RowDot<'_, S, B> {
     type Sums = S::Floats;
 
     #[inline(always)]
@@ -61,22 +61,20 @@ pub struct Unpacked<S: Narrow, B> {
     /// For each stretch.
     codes: [S::Ints; 8],
     subs: [S::Ints; 2],
+    float_subs: Option<[[f32; 2]; 2]>,
     scales: [S::Floats; 2],
     format: PhantomData<B>,
 }
 
-impl<S: Narrow, B: Block> Unpacked<S, B> {
+impl<S: Narrow, B: RowBlock> Unpacked<S, B> {
     #[inline(always)]
     pub fn new(s: S, block: &[u8]) -> Self {
-        let mut codes = [s.splat(0); 8];
-        unrolled!(stretch in B::STRETCHES => {
-            codes[stretch] = B::codes(s, InRow(s, block), stretch);
-        });
         Self {
             s,
-            codes,
-            subs: B::row_subs(s, block),
-            scales: scales::<S, B>(s, InRow(s, block)),
+            codes: B::unpack(s, block),
+            subs: B::subs(s, block),
+            float_subs: B::float_subs(block),
+            scales: B::scales(s, block),
             format: PhantomData,
         }
     }
@@ -84,6 +82,15 @@ impl<S: Narrow, B: Block> Unpacked<S, B> {
     #[inline(always)]
     pub fn add_to(&self, sum: S::Floats, x: XBlock) -> S::Floats {
         let (s, zero) = (self.s, self.s.splat(0));
+        if let Some(subs) = self.float_subs {
+            let mut own = s.splat_float(0.0);
+            for (stretch, subs) in subs.into_iter().enumerate() {
+                let x = s.load(&x.quants[stretch * STRETCH..]);
+                let dot = s.convert(s.dot_signed(zero, self.codes[stretch], x));
+                own = s.mul_add(s.splat_halves(subs), dot, own);
+            }
+            return s.mul_add(s.times(self.scales[0], s.splat_float(x.scale)), own, sum);
+        }
         let dots = if B::HAS_SUB_SCALES {
             let ([sub_scales, sub_mins], x_sums) = (self.subs, s.load(x.half_sums));
             let mut dot = s.mul(s.dot_16(zero, sub_scales, x_sums), s.splat(-B::OFFSET));
@@ -97,11 +104,16 @@ impl<S: Narrow, B: Block> Unpacked<S, B> {
             }
             [dot, s.dot_16(zero, sub_mins, x_sums)]
         } else {
-            let (codes, x_sum) = (self.codes[0], s.first_lane(x.sums[0]));
+            let x_sum = s.first_lane(x.sums[0]);
             let start = if B::OFFSET == 0 { zero } else { x_sum };
+            let mut quants = [zero; 8];
+            for (quants, x) in quants.iter_mut().zip(x.quants.chunks_exact(STRETCH)) {
+                *quants = s.load(x);
+            }
+            let (codes, quants) = (&self.codes[..B::STRETCHES], &quants[..B::STRETCHES]);
             let dot = match B::LARGEST {
-                Some(largest) => s.dot(start, [codes], [s.load(x.quants)], largest),
-                None => s.dot_signed(start, codes, s.load(x.quants)),
+                Some(largest) => s.dot(start, codes, quants, largest),
+                None => s.dot_signed(start, codes[0], quants[0]),
             };
             [dot, x_sum]
         };

@@ -1,28 +1,13 @@
 //! The rungs, a file each, and the walk over a thread's rows that they share.
 
-/// A loop of up to eight turns, unrolled whatever its size, so that every offset and shift in it is
-/// a constant.
-macro_rules! unrolled {
-    ($turn:ident in $turns:expr => $body:block) => {
-        unrolled!($turn, $turns, $body, 0 1 2 3 4 5 6 7)
-    };
-    ($turn:ident, $turns:expr, $body:block, $($index:literal)*) => {{$(
-        if const { $turns > $index } {
-            let $turn: usize = $index;
-            $body
-        }
-    )*}};
-}
-
 pub mod batch;
-pub mod coded;
 pub mod int8;
 pub mod read;
 pub mod repack;
 pub mod scalar;
 pub mod simd;
 
-use super::blocks::{Block, BlockView};
+use super::blocks::{Block, InTile, RowBlock};
 use super::simd::Simd;
 use crate::quant::Format;
 
@@ -90,15 +75,15 @@ fn fetch<const AHEAD: usize>(bytes: &[u8]) {
     }
 }
 
-/// A block's scale and its min.
+/// A tile's scales and mins.
 #[inline(always)]
-fn scales<S: Simd, B: Block>(s: S, block: impl BlockView<S>) -> [S::Floats; 2] {
-    [B::scale(s, block), B::min(s, block)]
+fn scales<S: Simd, B: Block>(s: S, tile: InTile<S>) -> [S::Floats; 2] {
+    [B::scale(s, tile), B::min(s, tile)]
 }
 
 /// Adds a block's integer dot product and sum of mins to `sum`, under their scales.
 #[inline(always)]
-fn add_scaled<S: Simd, B: Block>(
+fn add_scaled<S: Simd, B: RowBlock>(
     s: S,
     sum: S::Floats,
     [scale, min]: [S::Floats; 2],

@@ -10,7 +10,7 @@ use std::marker::PhantomData;
 use super::Task;
 use super::{Dot, add_scaled, fetch, scales, walk};
 use crate::backend::cpu::activations::{Quantized, Scratch, XBlock};
-use crate::backend::cpu::blocks::{Block, InTile, STRETCH};
+use crate::backend::cpu::blocks::{Block, InTile, RowBlock, STRETCH};
 use crate::backend::cpu::chunks::{Chunks, nth};
 use crate::backend::cpu::simd::{MOST_LANES, Simd};
 
@@ -148,7 +148,7 @@ impl<S: Simd, B: Block> Unpacked<S, B> {
         }
         let mut sum = if B::OFFSET == 0 { s.splat(0) } else { x_sum };
         match B::LARGEST {
-            Some(largest) => sum = s.dot(sum, codes, quants, largest),
+            Some(largest) => sum = s.dot(sum, &codes, &quants, largest),
             None => {
                 for index in 0..QUADS {
                     sum = s.dot_signed(sum, codes[index], quants[index]);

@@ -5,12 +5,12 @@ use std::marker::PhantomData;
 use super::Task;
 use super::{Dot, fetch, walk};
 use crate::backend::cpu::activations::Scratch;
-use crate::backend::cpu::blocks::{Block, Float, InRow, STRETCH};
+use crate::backend::cpu::blocks::{Float, RowBlock, STRETCH};
 use crate::backend::cpu::cache::LINE;
 use crate::backend::cpu::chunks::nth;
 use crate::backend::cpu::simd::{Narrow, Simd};
 
-pub fn run<S: Narrow, B: Block>(task: Task, _: &mut Scratch) {
+pub fn run<S: Narrow, B: RowBlock>(task: Task, _: &mut Scratch) {
     let s = S::new();
     s.vectorize(
         #[inline(always)]
@@ -24,21 +24,22 @@ pub fn run<S: Narrow, B: Block>(task: Task, _: &mut Scratch) {
 }
 
 #[inline(always)]
-fn dot<S: Narrow, B: Block>(s: S, row: &[u8], x: &[f32]) -> f32 {
+fn dot<S: Narrow, B: RowBlock>(s: S, row: &[u8], x: &[f32]) -> f32 {
     let mut sums = [s.splat_float(0.0); 4];
     for (block, x) in row.chunks_exact(B::BYTES).zip(x.chunks_exact(B::LEN)) {
-        let source = InRow(s, block);
-        let (scale, min) = (B::scale(s, source), B::min(s, source));
+        let [scale, min] = B::scales(s, block);
         // The sub-scales and sub-mins of each stretch's first and second half.
         let mut subs = [[[1.0; 8]; 2]; 2];
         if B::HAS_SUB_SCALES {
-            for (values, [first, second]) in B::row_subs(s, block).into_iter().zip(&mut subs) {
+            for (values, [first, second]) in B::subs(s, block).into_iter().zip(&mut subs) {
                 s.store(s.convert(s.sar(s.shl(values, 16), 16)), first);
                 s.store(s.convert(s.sar(values, 16)), second);
             }
         }
-        for stretch in 0..B::STRETCHES {
-            let codes = B::codes(s, source, stretch);
+        for (stretch, halves) in B::float_subs(block).into_iter().flatten().enumerate() {
+            [subs[0][0][stretch], subs[0][1][stretch]] = halves;
+        }
+        for (stretch, &codes) in B::unpack(s, block)[..B::STRETCHES].iter().enumerate() {
             for (quarter, sum) in sums.iter_mut().enumerate() {
                 let scale = s.times(scale, s.splat_float(subs[0][quarter / 2][stretch]));
                 let min = s.times(min, s.splat_float(subs[1][quarter / 2][stretch]));

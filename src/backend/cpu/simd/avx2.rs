@@ -43,17 +43,11 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     }
 
     #[inline(always)]
-    fn dot<const N: usize>(
-        self,
-        mut sum: __m256i,
-        codes: [__m256i; N],
-        x: [__m256i; N],
-        largest: i32,
-    ) -> __m256i {
+    fn dot(self, mut sum: __m256i, codes: &[__m256i], x: &[__m256i], largest: i32) -> __m256i {
         // As many pairs of products as 16 bits hold are added before they are widened.
         let chain = (i32::from(i16::MAX) / (2 * largest * 127)) as usize;
         let mut pairs = self.splat(0);
-        for index in 0..N {
+        for index in 0..codes.len() {
             // SAFETY: `self` proves that the instructions exist.
             unsafe {
                 if VNNI {
@@ -62,7 +56,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
                 }
                 pairs = _mm256_add_epi16(pairs, self.pairs(codes[index], x[index]));
             }
-            if (index + 1) % chain == 0 || index + 1 == N {
+            if (index + 1) % chain == 0 || index + 1 == codes.len() {
                 sum = self.dot_16(sum, pairs, self.splat(0x0001_0001));
                 pairs = self.splat(0);
             }
@@ -124,13 +118,19 @@ impl<const VNNI: bool> Narrow for Avx2<VNNI> {
             _mm256_and_si256(shifted, _mm256_set1_epi8(15))
         }
         fn spread_bits(bits: u32) -> __m256i {
-            let each = 0x0101_0101_0101_0101;
-            let source = _mm256_setr_epi64x(0, each, 2 * each, 3 * each);
-            let bytes = _mm256_shuffle_epi8(_mm256_set1_epi32(bits as i32), source);
-            let bit = _mm256_set1_epi64x(0x8040_2010_0804_0201_u64 as i64);
-            let set = _mm256_cmpeq_epi8(_mm256_and_si256(bytes, bit), bit);
-            _mm256_and_si256(set, _mm256_set1_epi8(16))
+            let clear = _mm256_cmpeq_epi8(bits_in_place(bits), _mm256_setzero_si256());
+            _mm256_andnot_si256(clear, _mm256_set1_epi8(16))
         }
+        // Any bit takes 127 into the negative numbers.
+        fn signed(bytes: __m256i, signs: u32, offset: i32) -> __m256i {
+            let signs = _mm256_add_epi8(bits_in_place(signs), _mm256_set1_epi8(127));
+            _mm256_add_epi8(_mm256_sign_epi8(bytes, signs), _mm256_set1_epi8(offset as i8))
+        }
+        fn join_words(words: [u32; 8]) -> __m256i {
+            let [a, b, c, d, e, f, g, h] = words.map(u32::cast_signed);
+            _mm256_setr_epi32(a, b, c, d, e, f, g, h)
+        }
+        fn words(a: __m256i) -> [u32; 8] { std::mem::transmute(a) }
         fn join(eights: [u64; 4]) -> __m256i {
             let [a, b, c, d] = eights;
             _mm256_setr_epi64x(a as i64, b as i64, c as i64, d as i64)
@@ -204,6 +204,21 @@ impl<const VNNI: bool> Narrow for Avx2<VNNI> {
             let (low, high) = (_mm256_cvtsi256_si32(halves), _mm256_extract_epi32::<4>(halves));
             [low as i16 - 16 * 128, high as i16 - 16 * 128]
         }
+    }
+}
+
+/// For each of 32 bits a byte, which is zero unless the bit is set.
+///
+/// # Safety
+/// The processor must have AVX2.
+#[inline(always)]
+unsafe fn bits_in_place(bits: u32) -> __m256i {
+    let each = 0x0101_0101_0101_0101;
+    // SAFETY: the caller's promise.
+    unsafe {
+        let source = _mm256_setr_epi64x(0, each, 2 * each, 3 * each);
+        let bytes = _mm256_shuffle_epi8(_mm256_set1_epi32(bits as i32), source);
+        _mm256_and_si256(bytes, _mm256_set1_epi64x(0x8040_2010_0804_0201_u64 as i64))
     }
 }
 

@@ -28,14 +28,8 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
-    fn dot<const N: usize>(
-        self,
-        mut sum: __m512i,
-        codes: [__m512i; N],
-        x: [__m512i; N],
-        _: i32,
-    ) -> __m512i {
-        for index in 0..N {
+    fn dot(self, mut sum: __m512i, codes: &[__m512i], x: &[__m512i], _: i32) -> __m512i {
+        for index in 0..codes.len() {
             // SAFETY: `self` proves that the instruction exists.
             sum = unsafe { _mm512_dpbusd_epi32(sum, codes[index], x[index]) };
         }

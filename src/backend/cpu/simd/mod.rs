@@ -127,11 +127,11 @@ pub trait Simd: Copy + 'static {
 
     /// Adds to each lane the products of its bytes: `codes` unsigned and at most `largest`, which
     /// is under 128 unless [`Self::WHOLE_BYTES`], and `x` within ±127.
-    fn dot<const N: usize>(
+    fn dot(
         self,
         sum: Self::Ints,
-        codes: [Self::Ints; N],
-        x: [Self::Ints; N],
+        codes: &[Self::Ints],
+        x: &[Self::Ints],
         largest: i32,
     ) -> Self::Ints;
     /// The same for any signed `codes`.
@@ -161,7 +161,8 @@ pub trait Simd: Copy + 'static {
         } else {
             self.shl(a, to - from)
         };
-        self.and(moved, self.splat((((1 << width) - 1) << to) * 0x0101_0101))
+        let mask = (((1 << width) - 1) << to) as u8;
+        self.and(moved, self.splat(i32::from_ne_bytes([mask; 4])))
     }
 
     /// The `width` bits from bit `from` of every lane.
@@ -193,6 +194,14 @@ pub trait Narrow: Simd {
     fn join(self, eights: [u64; 4]) -> Self::Ints {
         self.load(bytemuck::bytes_of(&eights.map(u64::to_le)))
     }
+    /// Eight times four bytes.
+    #[inline(always)]
+    fn join_words(self, words: [u32; 8]) -> Self::Ints {
+        self.load(bytemuck::bytes_of(&words))
+    }
+    fn words(self, a: Self::Ints) -> [u32; 8];
+    /// Negates the bytes whose bits are set in `signs`, and adds `offset` to all.
+    fn signed(self, bytes: Self::Ints, signs: u32, offset: i32) -> Self::Ints;
     /// The first value in the low four lanes, and the second in the high.
     #[inline(always)]
     fn splat_halves(self, [low, high]: [f32; 2]) -> Self::Floats {

@@ -71,8 +71,8 @@ impl Simd for Portable {
     }
 
     #[inline]
-    fn dot<const N: usize>(self, sum: Ints, codes: [Ints; N], x: [Ints; N], _: i32) -> Ints {
-        (0..N).fold(sum, |sum, index| {
+    fn dot(self, sum: Ints, codes: &[Ints], x: &[Ints], _: i32) -> Ints {
+        (0..codes.len()).fold(sum, |sum, index| {
             self.dot_signed(sum, codes[index], x[index])
         })
     }
@@ -123,6 +123,19 @@ impl Narrow for Portable {
     fn load_nibbles(self, bytes: &[u8]) -> Ints {
         let words: [i32; 4] = pod_read_unaligned(&bytes[..16]);
         from_fn(|i| (words[i % 4] >> (i / 4 * 4)) & 0x0f0f_0f0f)
+    }
+
+    #[inline]
+    fn words(self, a: Ints) -> [u32; 8] {
+        cast(a)
+    }
+
+    #[inline(never)]
+    fn signed(self, bytes: Ints, signs: u32, offset: i32) -> Ints {
+        let (bytes, signs): ([i8; 32], [i8; 32]) = (cast(bytes), cast(self.spread_bits(signs)));
+        cast(from_fn::<_, 32, _>(|i| {
+            offset as i8 + if signs[i] == 0 { bytes[i] } else { -bytes[i] }
+        }))
     }
 
     #[inline]
