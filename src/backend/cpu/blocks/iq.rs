@@ -47,15 +47,25 @@ macro_rules! codebook_type {
     };
 }
 
+/// Binds `$name` to a reference that the compiler cannot see through, so that the value stays in
+/// memory: a load costs less than taking a lane out of a register.
+macro_rules! spill {
+    ($name:ident = $value:expr) => {
+        let value = $value;
+        let $name = black_box(&value);
+    };
+}
+
 codebook_type! { Iq1S(50, 32, 9), |s, block|
     scales: scale_at(s, block, 0, 0.125),
     subs: [s.lane_bits(s.load_u16(&block[34..]), 12, 3); 2],
     codes: {
         let high: [u32; 4] = read(&block[34..50]);
-        let indices = indices(s, &block[2..], high, [0, 3, 6, 9, 16, 19, 22, 25], 3);
+        let book = &*IQ1_BOOK;
+        spill!(indices = indices(s, &block[2..], high, [0, 3, 6, 9, 16, 19, 22, 25], 3));
         let up = s.sar(s.sub(s.load_u16(&block[34..]), s.splat(0x8000)), 31);
-        let (book, up) = (&*IQ1_BOOK, spilled(s, s.and(up, s.splat(TWOS))));
-        stretches!(s, at => s.add(entries(s, book, &indices, at), s.splat(up[at] as i32)))
+        spill!(up = s.words(s.and(up, s.splat(TWOS))));
+        stretches!(s, at => s.add(entries(s, book, indices, at), s.splat(up[at] as i32)))
     }
 }
 
@@ -71,12 +81,13 @@ codebook_type! { Iq1M(56, 16, 9), |s, block|
     },
     codes: {
         let high: [u32; 4] = read(&block[32..48]);
-        let (book, indices) = (&*IQ1_BOOK, indices(s, block, high, NIBBLES, 3));
+        let book = &*IQ1_BOOK;
+        spill!(indices = indices(s, block, high, NIBBLES, 3));
         stretches!(s, at => {
             let starts = from_fn(|lane| NIBBLES[at % 2 * 4 + lane / 2] + 3);
             let down = fields(s, s.splat(high[at / 2] as i32), starts, 1);
             let up = s.and(s.sub(down, s.splat(1)), s.splat(TWOS));
-            s.add(entries(s, book, &indices, at), up)
+            s.add(entries(s, book, indices, at), up)
         })
     }
 }
@@ -85,7 +96,8 @@ codebook_type! { Iq2Xxs(66, 32, 43), |s, block|
     scales: scale_at(s, block, 0, 0.125),
     subs: [s.shr(alternate_words(s, block, 1), 28); 2],
     codes: {
-        let (book, signs) = (&*IQ2_XXS_BOOK, packed_signs(s, alternate_words(s, block, 1)));
+        let book = &*IQ2_XXS_BOOK;
+        spill!(signs = packed_signs(s, alternate_words(s, block, 1)));
         stretches!(s, at => {
             let entries = s.join(from_fn(|i| book[usize::from(block[2 + 8 * at + i])]));
             s.signed(entries, signs[at], Self::OFFSET)
@@ -100,7 +112,8 @@ codebook_type! { Iq2Xs(74, 16, 43), |s, block|
         let (first, second) = (alternate_words(s, block, 0), alternate_words(s, block, 1));
         let low = s.or(s.lane_bits(first, 9, 7), s.shl(s.shr(first, 25), 7));
         let high = s.or(s.lane_bits(second, 9, 7), s.shl(s.shr(second, 25), 7));
-        let (book, signs) = (&*IQ2_XS_BOOK, packed_signs(s, s.or(low, s.shl(high, 14))));
+        let book = &*IQ2_XS_BOOK;
+        spill!(signs = packed_signs(s, s.or(low, s.shl(high, 14))));
         stretches!(s, at => {
             let index = |i: usize| read::<u16>(&block[2 + 8 * at + 2 * i..][..2]) & 511;
             s.signed(s.join(from_fn(|i| book[usize::from(index(i))])), signs[at], Self::OFFSET)
@@ -113,9 +126,10 @@ codebook_type! { Iq2S(82, 16, 43), |s, block|
     subs: nibble_subs(s, &block[74..]),
     codes: {
         let high = read::<[u16; 4]>(&block[66..74]).map(u32::from);
-        let indices = indices(s, &block[2..], high, from_fn(|lane| 2 * lane as u32), 2);
-        let (book, signs) = (&*IQ2_S_BOOK, read::<[u32; 8]>(&block[34..66]));
-        stretches!(s, at => s.signed(entries(s, book, &indices, at), signs[at], Self::OFFSET))
+        let book = &*IQ2_S_BOOK;
+        spill!(indices = indices(s, &block[2..], high, from_fn(|lane| 2 * lane as u32), 2));
+        let signs: [u32; 8] = read(&block[34..66]);
+        stretches!(s, at => s.signed(entries(s, book, indices, at), signs[at], Self::OFFSET))
     }
 }
 
@@ -123,7 +137,8 @@ codebook_type! { Iq3Xxs(98, 32, 62), |s, block|
     scales: scale_at(s, block, 0, 0.25),
     subs: [s.shr(s.load(&block[66..]), 28); 2],
     codes: {
-        let (book, signs) = (&*IQ3_XXS_BOOK, packed_signs(s, s.load(&block[66..])));
+        let book = &*IQ3_XXS_BOOK;
+        spill!(signs = packed_signs(s, s.load(&block[66..])));
         stretches!(s, at => {
             let entries = from_fn(|i| book[usize::from(block[2 + 8 * at + i])] as u32);
             s.signed(s.join_words(entries), signs[at], Self::OFFSET)
@@ -136,10 +151,11 @@ codebook_type! { Iq3S(110, 32, 15), |s, block|
     subs: [fields(s, s.splat(read(&block[106..110])), NIBBLES, 4); 2],
     codes: {
         let high = read::<[u8; 8]>(&block[66..74]).map(u32::from);
-        let indices = indices(s, &block[2..], high, from_fn(|lane| lane as u32), 1);
-        let (book, signs) = (&*IQ3_S_BOOK, read::<[u32; 8]>(&block[74..106]));
+        let book = &*IQ3_S_BOOK;
+        spill!(indices = indices(s, &block[2..], high, from_fn(|lane| lane as u32), 1));
+        let signs: [u32; 8] = read(&block[74..106]);
         stretches!(s, at => {
-            let entries = indices[at].map(|index| book[index as usize % book.len()] as u32);
+            let entries = from_fn(|i| book[indices[at][i] as usize % book.len()] as u32);
             s.signed(s.join_words(entries), signs[at], Self::OFFSET)
         })
     }
@@ -150,12 +166,6 @@ const TWOS: i32 = 0x0202_0202;
 
 /// Where a word's nibbles start.
 const NIBBLES: [u32; 8] = [0, 4, 8, 12, 16, 20, 24, 28];
-
-/// A vector's lanes by way of memory, since a load costs less than taking a lane out of a register.
-#[inline(always)]
-fn spilled<S: Narrow>(s: S, lanes: S::Ints) -> [u32; 8] {
-    black_box(s.words(lanes))
-}
 
 /// In each lane, the `width` bits from its own start.
 #[inline(always)]
@@ -176,7 +186,7 @@ fn indices<S: Narrow, const N: usize>(
     let mut indices = [[0; 8]; N];
     unrolled!(at in N => {
         let high = fields(s, s.splat(high[at] as i32), starts, width);
-        indices[at] = spilled(s, s.or(s.load_u8(&low[8 * at..]), s.shl(high, 8)));
+        indices[at] = s.words(s.or(s.load_u8(&low[8 * at..]), s.shl(high, 8)));
     });
     indices
 }
@@ -208,7 +218,7 @@ fn packed_signs<S: Narrow>(s: S, words: S::Ints) -> [u32; 8] {
     }
     let low = s.lookup(&PARITY, s.byte_bits(sevens, 0, 4, 0));
     let high = s.lookup(&PARITY, s.byte_bits(sevens, 4, 3, 0));
-    spilled(s, s.or(sevens, s.byte_bits(s.add(low, high), 0, 1, 7)))
+    s.words(s.or(sevens, s.byte_bits(s.add(low, high), 0, 1, 7)))
 }
 
 #[inline(always)]
