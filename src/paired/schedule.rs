@@ -10,6 +10,9 @@ use super::{Rule, Sampler};
 use crate::observer::{Observer, Unit};
 use crate::record::{Outcome, Pairing, Setback};
 
+/// The share of the time that is planned. The rest is for ending the workers and writing results.
+const PLANNED: f64 = 0.98;
+
 /// The lines of one job: each of its other sides against the first.
 pub type Heat = Range<usize>;
 
@@ -92,7 +95,7 @@ pub fn compare(
             observer.advance(1);
             // An estimate may be a quarter short.
             let is_first = is_new && round == 0 && !visited;
-            if arena.elapsed() + needed.mul_f64(1.25) > time && !is_first {
+            if arena.elapsed() + needed.mul_f64(1.25) > time.mul_f64(PLANNED) && !is_first {
                 continue;
             }
             if !std::mem::replace(&mut is_fresh, true) {
