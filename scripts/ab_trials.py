@@ -74,6 +74,7 @@ def trials(r: Runner, backend: str, share: float, flags: list[str], whole: list[
             "seconds": every.seconds,
             "exit": every.code,
             "lines": sum(not line["setback"] for line in every.lines),
+            "measured": sum(bool(line["change"]) for line in every.lines),
             "same": every.count("same"),
             "false_alarms": every.count("faster", "slower"),
         },

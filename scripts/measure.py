@@ -266,12 +266,15 @@ def checks(r: Runner) -> None:
 
 
 def cpu(r: Runner) -> None:
-    """Two threads against a CPU build of llama.cpp: every rung on a layer, in each type."""
+    """Two threads against a CPU build of llama.cpp: a layer in each type, and at batch 4."""
+    top, layer = only("rows", "repack"), ["--layers=0", "--threads=2", "--ggml", r.ggml]
     for kind in TWO_TYPES + K_QUANTS + OTHER_TYPES + LOW_BIT_TYPES + FLOATS:
-        tuned = kind in TWO_TYPES + K_QUANTS
         with r.synth("llama-2-7b", kind, 1) as path:
-            words = ["model", path] if tuned else ["token", path, *only("rows", "repack")]
-            r.save(f"type.{kind}", *words, "--layers=0", "--threads=2", "--ggml", r.ggml)
+            if kind in TWO_TYPES + K_QUANTS:
+                r.save(f"type.{kind}", "model", path, *layer)
+                r.save(f"batch.{kind}", "token", path, "--batch=4", *top, *layer)
+            else:
+                r.save(f"type.{kind}", "token", path, *top, *layer)
 
 
 def avx512(r: Runner) -> None:

@@ -96,20 +96,23 @@ def shapes() -> Table:
 def types() -> Table:
     heading = ["Type", "H100 `teams`, %", "H100 `relay`, %", "Times"]
     yield [*heading, "Zen 3, %", "Times", "Zen 4, times"]
-    for kind in TWO_TYPES + K_QUANTS + OTHER_TYPES + FLOATS:
+    for kind in TWO_TYPES + K_QUANTS + OTHER_TYPES + LOW_BIT_TYPES + FLOATS:
         gpu = f"h100/token.llama-2-7b.{kind}" if kind in TWO_TYPES else f"h100/type.{kind}"
-        cells = [kind, token(gpu, "teams").pct]
-        for name, rungs in ((gpu, ("relay",)), (f"zen3/type.{kind}", CPU_RUNGS)):
-            ours = token(name, *rungs)
-            cells += [ours.pct, ours.times(token(name, *GGML))]
-        name = f"zen4/type.{kind}"
-        yield [*cells, token(name, *CPU_RUNGS).times(token(name, *GGML))]
-    for kind in LOW_BIT_TYPES:
-        if (ROOT / f"results/h100/type.{kind}.json").exists():
-            name = f"h100/type.{kind}"
-            ours = token(name, "relay")
-            times = ours.times(token(name, *GGML)) if rows(name, True, kernel="ggml") else ""
-            yield [kind, token(name, "teams").pct, ours.pct, times, "", "", ""]
+        yield [
+            kind,
+            against_ggml(gpu, "teams")[0],
+            *against_ggml(gpu, "relay"),
+            *against_ggml(f"zen3/type.{kind}", *CPU_RUNGS),
+            against_ggml(f"zen4/type.{kind}", *CPU_RUNGS)[1],
+        ]
+
+
+def against_ggml(name: str, *rungs: str) -> tuple[str, str]:
+    """A token's share of the roof, and its speed over ggml's. Each is empty if it was not run."""
+    if not (ROOT / "results" / f"{name}.json").exists():
+        return "", ""
+    ours = token(name, *rungs)
+    return ours.pct, ours.times(token(name, *GGML)) if rows(name, True, kernel="ggml") else ""
 
 
 @table
@@ -139,6 +142,8 @@ def cpu() -> Table:
     names = [f"zen3/type.{kind}" for kind in tuned]
     ratios = [total(name, *CPU_RUNGS).times(total(name, *GGML)) for name in names]
     yield ["**Zen 3, our faster over ggml's**", *ratios]
+    ratios = [against_ggml(f"zen3/batch.{kind}", *CPU_RUNGS)[1] for kind in tuned]
+    yield ["The same for a token at batch 4", *ratios]
     for kernel in kernels("avx512/avx512"):
         yield [f"AVX-512 {code(kernel)}", *(pct("avx512/avx512", kernel, type=k) for k in tuned)]
 
@@ -234,3 +239,20 @@ def trust() -> Table:
         cost = load("h100/cost")[command]
         question = f"`{command}` on Llama-2-7B q4_0 with {what}"
         yield [question, f"{cost['seconds']} s, {cost['heap_mib']} MiB of heap"]
+
+
+@table
+def ab() -> Table:
+    heading = ["`ab` on", "Unchanged, called changed", "Slowdown flagged", "Longest, s"]
+    yield [*heading, "All types: lines measured", "Same", "Changed", "Seconds"]
+    for path in sorted(ROOT.glob("results/*/ab.json")):
+        trials = load(f"{path.parent.name}/ab")
+        whole = trials["all_types"]
+        yield [
+            code(path.parent.name),
+            f"{trials['false_alarms']} of {trials['unchanged']}",
+            f"{trials['planted_pct']:.0f}%, in {trials['flagged']} of {trials['slowed']}",
+            str(trials["longest_seconds"]),
+            f"{whole['measured']} of {whole['lines']}",
+            *(str(whole[key]) for key in ("same", "false_alarms", "seconds")),
+        ]
