@@ -42,9 +42,9 @@ struct Q2_K : Int8Format {
     return Slice<>{{quants.x * (scales & 15), quants.y * (scales >> 8 & 15)}, row.half(80)};
   }
 
-  template <class R> __device__ static auto minima(const R& row, int part) {
+  template <class R> __device__ static Minima<4> minima(const R& row, int part) {
     uint32_t packed = row.word(4 * part);
     auto of = [=](int run) { return float(packed >> (8 * run + 4) & 15); };
-    return Minima<4>{{of(0), of(1), of(2), of(3)}, -row.half(82)};
+    return {{of(0), of(1), of(2), of(3)}, -row.half(82)};
   }
 };

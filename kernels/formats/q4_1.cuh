@@ -18,7 +18,7 @@ struct Q4_1 : Pairs<Q4_1, 20> {
     return Slice<>{nibbles(row.own(20 * b + 4)), row.half(20 * b)};
   }
 
-  template <class R> __device__ static auto minima(const R& row, int part) {
-    return Minima<2>{{row.half(40 * part + 2), row.half(40 * part + 22)}, 1};
+  template <class R> __device__ static Minima<2> minima(const R& row, int part) {
+    return {{row.half(40 * part + 2), row.half(40 * part + 22)}, 1};
   }
 };

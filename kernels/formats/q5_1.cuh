@@ -20,7 +20,7 @@ struct Q5_1 : Pairs<Q5_1, 24> {
     return Slice<>{with_fifths(row.own(24 * b + 8), row.word(24 * b + 4)), row.half(24 * b)};
   }
 
-  template <class R> __device__ static auto minima(const R& row, int part) {
-    return Minima<2>{{row.half(48 * part + 2), row.half(48 * part + 26)}, 1};
+  template <class R> __device__ static Minima<2> minima(const R& row, int part) {
+    return {{row.half(48 * part + 2), row.half(48 * part + 26)}, 1};
   }
 };

@@ -49,9 +49,9 @@ template <class R> __device__ inline Slice<> k_slice(const R& row, int b, uint2 
 }
 
 struct KMinima : Int8Format {
-  template <class R> __device__ static auto minima(const R& row, int part) {
+  template <class R> __device__ static Minima<2> minima(const R& row, int part) {
     uint32_t b = row.word(8) >> part % 2 * 16, c = row.word(12) >> part % 2 * 16;
     uint32_t two = part < 2 ? b & 0x3f3f : (c >> 4 & 0x0f0f) | (b >> 2 & 0x3030);
-    return Minima<2>{{float(two & 0xff), float(two >> 8)}, -row.half(2)};
+    return {{float(two & 0xff), float(two >> 8)}, -row.half(2)};
   }
 };
