@@ -35,14 +35,5 @@ RING_KERNEL gemv(const Gemv all) {
   Ring ring(g);
   const Share share(g, ring.t);
   if (Ring::drains()) return ring.drain(g, share, [] { wait_for_previous_launch(); });
-  if (!Ring::feeds()) return;
-
-  const Baton baton(ring, share, g.scratch);
-  Pace pace(ring);
-  int stage = 0;
-  for (; share.has(stage, ring.t); stage++) {
-    pace.admit(stage);
-    ring.request(share, stage);
-  }
-  baton.pass(stage);
+  if (Ring::feeds()) feed_in_turn(ring, share, g.scratch);
 }

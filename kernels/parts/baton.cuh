@@ -48,3 +48,15 @@ class Baton {
     *flag = 0;
   }
 };
+
+// Run by the thread that feeds the ring: it takes the baton, requests every stage, and passes it on.
+__device__ inline void feed_in_turn(Ring& ring, const Share& share, void* scratch) {
+  const Baton baton(ring, share, scratch);
+  Pace pace(ring);
+  int stage = 0;
+  for (; share.has(stage, ring.t); stage++) {
+    pace.admit(stage);
+    ring.request(share, stage);
+  }
+  baton.pass(stage);
+}

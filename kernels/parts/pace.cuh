@@ -25,8 +25,8 @@ class Pace {
   int window;
 
  public:
-  __device__ static Launch plan(const Gemv& g, const Gpu& gpu) {
-    Launch launch = Ring::plan(g, gpu);
+  __device__ static Launch plan(const Gemv& g, const Gpu& gpu, int columns = 1) {
+    Launch launch = Ring::plan(g, gpu, columns);
     launch.overlap = 1;
     set_windows(Tiling::of(launch), g.used > 1);
     return launch;

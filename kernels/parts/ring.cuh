@@ -43,11 +43,11 @@ class Ring {
 
   const Tiling t;
 
-  __device__ static Launch plan(const Gemv& g, const Gpu& gpu) {
+  __device__ static Launch plan(const Gemv& g, const Gpu& gpu, int columns = 1) {
     if (g.cols % 32) return refuse("K is no multiple of 32");
-    int other = BARRIER_BYTES + Activations::bytes(g.cols);
+    int other = BARRIER_BYTES + Activations::bytes(columns * g.cols);
     return fit(gpu, [&](const Gpu& gpu) {
-      Tiling t = Tiling::plan(g, gpu, room(gpu, other), LEAST_DEPTH);
+      Tiling t = Tiling::plan(g, gpu, room(gpu, other), LEAST_DEPTH, columns);
       limit_slots(t);
       return t.launch(WARPS + 1, other);
     });
@@ -192,8 +192,9 @@ class Ring {
   };
 
   // Run by the teams. `before_x` is called after all that needs only the shape.
-  template <class F> __device__ void drain(const Gemv& g, const Share& share, F before_x) const {
-    const Team team(g, t, share, end());
+  template <int COLUMNS = 1, class F>
+  __device__ void drain(const Gemv& g, const Share& share, F before_x) const {
+    const Team<Share, COLUMNS> team(g, t, share, end());
     Stages stages(*this, team.index);
     before_x();
     mark_started();

@@ -5,6 +5,11 @@
 #pragma once
 #include "parts/tiling.cuh"
 
+// Whether a lane has the registers to hold x for two units of a long row.
+#ifndef TWO_UNITS
+#define TWO_UNITS 1
+#endif
+
 // Adds up each of N values over `lanes` neighbouring lanes. Lane j of them returns the sum of value
 // j: each of the first shuffles trades half of the values that are left.
 template <int N> __device__ inline float sum_rows(float (&values)[N], int lanes) {
@@ -28,8 +33,9 @@ template <int N> __device__ inline float sum_rows(float (&values)[N], int lanes)
 
 // A launch's time above the roof is the work between x becoming ready and y being stored. So the
 // constructor works out all that it can, and `multiply` has little left but the dot products.
-// `Rows` is the block's work: a Share, or a fused rung's Segments.
-template <class Rows> class Team {
+// `Rows` is the block's work: a Share, or a fused rung's Segments. Each row meets COLUMNS vectors of
+// x. If they are several, a row must be whole units, and no more than the team has lanes.
+template <class Rows, int COLUMNS = 1> class Team {
   const Tiling& t;
   const Rows& share;
   int cols, units;
@@ -46,7 +52,8 @@ template <class Rows> class Team {
 
   // `memory` holds the sums, and then x, which is `inputs` vectors of `g.cols` values.
   template <class G>
-  __device__ Team(const G& g, const Tiling& t, const Rows& share, uint8_t* memory, int inputs = 1)
+  __device__ Team(const G& g, const Tiling& t, const Rows& share, uint8_t* memory,
+                  int inputs = COLUMNS)
       : t(t),
         share(share),
         cols(g.cols),
@@ -92,12 +99,12 @@ template <class Rows> class Team {
   template <class F, class Stages> __device__ void sum_stages(Stages& stages) const {
     int lanes = 32 * t.team_warps;
     if (!exists()) return;
-    if (cols % UNIT == 0 && units <= lanes) with_x_held<F, ROWS, 1>(stages);
-    else if (cols % UNIT == 0 && units <= 2 * lanes) with_x_held<F, 1, 2>(stages);
+    if (COLUMNS > 1 || (cols % UNIT == 0 && units <= lanes)) with_x_held<F, ROWS, 1>(stages);
+    else if (TWO_UNITS && cols % UNIT == 0 && units <= 2 * lanes) with_x_held<F, 1, 2>(stages);
     else with_x_reread<F>(stages);
   }
 
-  // A row's dot product, once all warps have left their sums.
+  // A row's dot product, once all warps have left their sums. A column's follow the one before's.
   __device__ float total(int row) const {
     const float* parts = sums + row * t.team_warps;
     auto two = [&](int warp) {
@@ -117,16 +124,19 @@ template <class Rows> class Team {
       if (t.lane_rows < N) return with_x_held<F, N / 2, UNITS>(stages);
     // A lane past the end of the row repeats the last unit, and drops the result.
     auto wanted = [&](int i) { return unit + i * 32 * t.team_warps; };
-    typename F::X x[UNITS];
+    typename F::X x[COLUMNS][UNITS];
     auto hold = [&](int first_unit) {
 #pragma unroll
-      for (int i = 0; i < UNITS; i++) x[i] = F::unit_x(xs, min(wanted(i), units - 1), first_unit);
+      for (int column = 0; column < COLUMNS; column++, first_unit += units)
+#pragma unroll
+        for (int i = 0; i < UNITS; i++)
+          x[column][i] = F::unit_x(xs, min(wanted(i), units - 1), first_unit);
     };
-    each_stage<N>(stages, hold, [&](const uint8_t* row) {
+    each_stage<N>(stages, hold, [&](const uint8_t* row, int column) {
       float dots[UNITS];
 #pragma unroll
       for (int i = 0; i < UNITS; i++) {
-        float dot = F::template unit_dot<true>(row, min(wanted(i), units - 1), x[i], cols);
+        float dot = F::template unit_dot<true>(row, min(wanted(i), units - 1), x[column][i], cols);
         dots[i] = wanted(i) < units ? dot : 0.f;
       }
       return UNITS == 1 ? dots[0] : dots[0] + dots[UNITS - 1];
@@ -137,7 +147,7 @@ template <class Rows> class Team {
   template <class F, class Stages> __device__ void with_x_reread(Stages& stages) const {
     int first;
     auto note = [&](int first_unit) { first = first_unit; };
-    each_stage<1>(stages, note, [&](const uint8_t* row) {
+    each_stage<1>(stages, note, [&](const uint8_t* row, int) {
       float dot = 0;
 #pragma unroll 1
       for (int u = unit; u < units; u += 32 * t.team_warps)
@@ -162,11 +172,17 @@ template <class Rows> class Team {
         const uint8_t* weights = stages.acquire(stage) + skew + row_offset;
 #pragma unroll 1
         do {
-          float dots[N];
+          float dots[COLUMNS][N], totals[COLUMNS];
 #pragma unroll
-          for (int j = 0; j < N; j++) dots[j] = dot(weights + j * stride);
-          float sum = sum_rows(dots, 1 << t.lane_bits);
-          if (row + summed_row < end) sums[row * t.team_warps + sum_place] = sum;
+          for (int j = 0; j < N; j++)
+#pragma unroll
+            for (int c = 0; c < COLUMNS; c++) dots[c][j] = dot(weights + j * stride, c);
+#pragma unroll
+          for (int c = 0; c < COLUMNS; c++) totals[c] = sum_rows(dots[c], 1 << t.lane_bits);
+#pragma unroll
+          for (int c = 0; c < COLUMNS; c++)
+            if (row + summed_row < end)
+              sums[(c * share.rows + row) * t.team_warps + sum_place] = totals[c];
           row += N * t.warp_rows();
           weights += N * stride;
         } while (row < end);
@@ -179,6 +195,7 @@ template <class Rows> class Team {
     float* y = share.y + y_row;
 #pragma unroll 1
     for (int row = threadIdx.x; row < share.rows; row += 32 * WARPS, y += 32 * WARPS)
-      *y = total(row);
+#pragma unroll
+      for (int c = 0; c < COLUMNS; c++) y[c * share.y_rows] = total(c * share.rows + row);
   }
 };

@@ -43,7 +43,8 @@ struct Tiling {
   } windows;
 
   // For `room` bytes of shared memory, which is to hold the sums and, if rows allow, `slots` stages.
-  __device__ static Tiling plan(const Gemv& g, const Gpu& gpu, int room, int slots) {
+  __device__ static Tiling plan(const Gemv& g, const Gpu& gpu, int room, int slots,
+                                int columns = 1) {
     Tiling t = for_rows(g.cols, g.row_bytes());
 
     // One block for each SM, unless its sums would crowd out the stages. More would even out the
@@ -54,7 +55,7 @@ struct Tiling {
     int rows, waves = 0;
     do {
       rows = t.share_blocks(matrix_rows, row_bytes, max(1, ++waves * gpu.sms / g.used));
-    } while (!t.fit_sums(rows, room));
+    } while (!t.fit_sums(columns * rows, room));
 
     bool is_short = g.used > 1 && (int64_t)rows * t.row_bytes <= SHORT_SHARE_BYTES;
     t.fit_stages(ceil_div(rows, t.teams), is_short ? SHORT_STAGE_KB : STAGE_KB, room, slots);
@@ -162,21 +163,22 @@ struct Share {
   const uint8_t* w;  // the first of them
   float* y;          // the whole matrix's
   int first_row, rows;
+  int y_rows;  // the whole matrix's too
 
-  __device__ Share(const Gemv& g, const Tiling& t) {
+  __device__ Share(const Gemv& g, const Tiling& t, unsigned index = blockIdx.x) {
     Sibling matrix{g.w, g.y, g.rows};
     int begin = 0, end = t.block_ends[0], each = t.block_rows[0];
 #ifdef GROUPS
     for (int i = 0; i < 2; i++)
-      if (blockIdx.x >= end && g.siblings[i].rows)
+      if (index >= end && g.siblings[i].rows)
         matrix = g.siblings[i], begin = end, end = t.block_ends[i + 1], each = t.block_rows[i + 1];
 #endif
     // The first blocks take one more row each. A cluster may bring a block that has none.
-    int block = blockIdx.x - begin, extra = matrix.rows - each * (end - begin);
+    int block = index - begin, extra = matrix.rows - each * (end - begin);
     first_row = block * each + min(block, extra);
-    rows = CLUSTER > 1 && blockIdx.x >= end ? 0 : each + (block < extra);
+    rows = CLUSTER > 1 && index >= end ? 0 : each + (block < extra);
     w = matrix.w + (int64_t)first_row * t.row_bytes;
-    y = matrix.y;
+    y = matrix.y, y_rows = matrix.rows;
   }
 
   __device__ bool has(int stage, const Tiling& t) const { return stage * t.stage_rows < rows; }

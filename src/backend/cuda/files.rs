@@ -36,6 +36,7 @@ pub const LADDER: &[File] = &embed![
     "23-columns.cu",
     "24-mma.cu",
     "25-mma-grouped.cu",
+    "26-narrow.cu",
 ];
 
 pub const READ: File = embed!["support/read.cu"][0];
