@@ -5,7 +5,7 @@
 #ifdef __CUDACC__
 
 // About what one more launch in the stream costs by itself.
-constexpr long long LAUNCH_NS = 2000;
+constexpr long long LAUNCH_NS = 5500;
 
 __device__ long long now() {
   long long ns;

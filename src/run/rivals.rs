@@ -18,6 +18,9 @@ const SAMPLE_AT_ROOF_US: f64 = 400.0;
 /// The same where a sample includes the wait for its first submission.
 const FROM_IDLE_AT_ROOF_US: f64 = 2000.0;
 
+/// Kernels below this share of the roof get fewer passes, and not longer samples.
+const SLOW_SHARE: f64 = 0.4;
+
 /// How far to take a paired comparison. `None` leaves it to the device.
 #[derive(Clone, Copy, Default)]
 pub struct Effort {
@@ -35,7 +38,7 @@ impl Effort {
     /// For this many jobs.
     pub(super) fn time(self, run: &Run, jobs: usize) -> Duration {
         let (first, further) = match run.device.kind {
-            DeviceKind::Cuda => (9.0, 0.46),
+            DeviceKind::Cuda => (9.0, 0.49),
             _ => (28.0, 3.0),
         };
         let seconds = first + further * jobs.saturating_sub(1) as f64;
@@ -150,6 +153,8 @@ pub struct Contests<'a, F> {
     held: (Vec<Box<dyn Workload>>, *const u8),
     seed: u64,
     roof_gbps: f64,
+    /// The base's share of the roof in the last contest, which is the guess for the next.
+    share: f64,
     began: Instant,
     /// Whether a sample has included the host's work.
     pub from_idle: bool,
@@ -172,6 +177,7 @@ impl<'a, F: FnMut(usize) -> Contest> Contests<'a, F> {
             held: (Vec::new(), std::ptr::null()),
             seed: run.settings.seed,
             roof_gbps: run.roofs.last().map_or(0.0, |roof| roof.read_gbps),
+            share: 1.0,
             began,
             from_idle: false,
         }
@@ -222,8 +228,12 @@ impl<F: FnMut(usize) -> Contest> Arena for Contests<'_, F> {
             DeviceKind::Ggml => FROM_IDLE_AT_ROOF_US,
             _ => SAMPLE_AT_ROOF_US,
         };
-        let passes = sample_us * self.roof_gbps * 1e3 / job.read_bytes() as f64;
+        let pass_at_roof_us = job.read_bytes() as f64 / (self.roof_gbps * 1e3);
+        let passes = sample_us * (self.share / SLOW_SHARE).min(1.0) / pass_at_roof_us;
         let paired = benchmark.paired(self.harness, sides, passes.ceil() as usize, sampler);
+        if let Ok([us, ..]) = paired.samples[0].as_deref() {
+            self.share = pass_at_roof_us / us;
+        }
         self.held = (paired.workloads, weights);
         self.from_idle |= paired.from_idle;
         paired.samples
