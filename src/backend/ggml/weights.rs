@@ -18,6 +18,10 @@ use crate::record::Cache;
 const MOST_ON_DEVICE: usize = 3072;
 const MOST_ON_HOST: usize = 16384;
 
+/// On CUDA ggml takes rows a few at a time, and reads those past the last too. In a model they are
+/// the next tensor's; at the end of a buffer they can be an illegal address.
+const ROWS_READ_TOGETHER: usize = 8;
+
 pub struct Weights {
     pub ring: Ring,
     /// The next copy to read, for runs that go only part of the way round.
@@ -144,7 +148,12 @@ fn lay_out(
     for (product, &storage) in products.iter().zip(storages) {
         let shape = product.shape;
         let bytes = storage.bytes_of(api, context.weights(shape));
-        let room = storage.most_bytes(api).saturating_sub(bytes + ALIGNMENT);
+        let spare_rows = match storage.on_host {
+            true => 0,
+            false => shape.rows.next_multiple_of(ROWS_READ_TOGETHER) - shape.rows,
+        };
+        let taken = bytes + spare_rows * shape.row_bytes();
+        let room = storage.most_bytes(api).saturating_sub(taken + ALIGNMENT);
         let index = banks
             .iter()
             .position(|bank| bank.storage == storage && bank.stride <= room)
@@ -166,7 +175,7 @@ fn lay_out(
         } else {
             bank.read.push(start..start + bytes);
         }
-        bank.stride += bytes.next_multiple_of(ALIGNMENT);
+        bank.stride += taken.next_multiple_of(ALIGNMENT);
         places.push((index, start));
     }
     Ok((banks, places))
