@@ -25,7 +25,8 @@ __device__ inline bool holds_both(const Gemv& g) {
          g.cols <= 32 * WARPS * UNIT;
 }
 
-__device__ Launch plan(Gemv g, Gpu gpu) {
+__device__ Launch plan(const Gemv all, Gpu gpu) {
+  Gemv g = all;
   if (g.batch == 1 || (g.batch > 2 && !g.choices))
     return refuse("only for a batch of 2, or of routed experts");
   int columns = holds_both(g) ? 2 : 1;
@@ -36,6 +37,8 @@ __device__ Launch plan(Gemv g, Gpu gpu) {
   Launch launch = Pace::plan(g, gpu, columns);
   launch.grid *= g.used, launch.scratch_bytes = Baton::BYTES;
   if (launch.grid <= sms && !g.choices) Baton::plan(Tiling::of(launch));
+  // Spare blocks hold the other SMs' places, or the next launch's blocks would pair up there.
+  if (!holds_both(all)) launch.grid = max(launch.grid, gpu.sms);
   return launch;
 }
 
@@ -47,6 +50,7 @@ RING_KERNEL gemv(const Gemv all) {
   unsigned block = blockIdx.x;
   if (!holds_both(all)) {
     unsigned slot = block / ring.t.block_ends[0];
+    if (slot >= all.batch * all.used) return wait();
     block -= slot * ring.t.block_ends[0];
     g.x = all.slot_x(slot), g.y += slot * g.rows;
     if (all.choices) wait();
