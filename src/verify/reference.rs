@@ -103,6 +103,23 @@ impl Operand {
     }
 
     fn multiply(&self, weights: &[f32]) -> Expected {
+        #[cfg(target_arch = "x86_64")]
+        if is_x86_feature_detected!("avx2") {
+            // SAFETY: the processor has it.
+            return unsafe { self.sum_with_avx2(weights) };
+        }
+        self.sum(weights)
+    }
+
+    /// The same bits in half the time.
+    #[cfg(target_arch = "x86_64")]
+    #[target_feature(enable = "avx2")]
+    fn sum_with_avx2(&self, weights: &[f32]) -> Expected {
+        self.sum(weights)
+    }
+
+    #[inline(always)]
+    fn sum(&self, weights: &[f32]) -> Expected {
         let (mut value, mut magnitude, mut envelope) = ([0.0; LANES], [0.0; LANES], 0.0);
         for (weights, stretch) in weights.as_chunks::<STRETCH>().0.iter().zip(&self.0) {
             let mut peak = [0.0; LANES];
