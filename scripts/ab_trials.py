@@ -83,8 +83,9 @@ def trials(r: Runner, backend: str, share: float, flags: list[str], whole: list[
 
 
 def ab(r: Runner) -> None:
-    """`ab` on a GPU, with the build against itself and made 1% slower."""
-    trials(r, "cuda", 0.01, [], [])
+    """`ab` on a GPU, with the build against itself and made about 1% slower."""
+    # With what slowed.cu itself costs, that comes to a little under 1% on an H100.
+    trials(r, "cuda", 0.0064, [], [])
 
 
 def ab_cpu(r: Runner) -> None:

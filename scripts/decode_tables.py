@@ -1,7 +1,7 @@
 """The tables of real decode, from the runs that real_decode.py saves."""
 
 from real_decode import DEEP, DEPTH, FUSIONS, MAIN, OTHERS
-from runs import ROOT, Table, Total, code, load, token, total_of
+from runs import Table, Total, code, exists, load, token, total_of
 
 
 def decoded(name: str, build: str) -> Total:
@@ -12,7 +12,8 @@ def decoded(name: str, build: str) -> Total:
 
 def speeds(name: str) -> list[str]:
     stock, patched = decoded(name, "stock"), decoded(name, "patched")
-    cells = [cell for time in (stock, patched) for cell in (f"{1e6 / time.us:.0f}", time.pct)]
+    second = 1e6 * load(name)["decodes"][0].get("batch", 1)
+    cells = [cell for time in (stock, patched) for cell in (f"{second / time.us:.0f}", time.pct)]
     return [*cells, patched.times(stock)]
 
 
@@ -23,23 +24,24 @@ def decode_headline() -> Table:
 
 
 def decode() -> Table:
-    heading = ["Device", "Model", "Stock, tok/s", "%", "Patched", "%", "Times"]
+    heading = ["Model", "Stock, tok/s", "%", "Patched", "%", "Times"]
     yield [*heading, "NMSE, stock", "Patched"]
     runs = [("h100", f"decode.{m}.{kind}", f"{m} {kind}") for m, kind in MAIN + OTHERS]
     runs.append(("h100", "decode.real", "smollm2-135m q4_0, real weights"))
     runs += [("h100", f"depth.{m}.{kind}", f"{m} {kind}, depth {DEPTH}") for m, kind in DEEP]
-    runs += [("h200", f"decode.{m}.{kind}", f"{m} {kind}") for m, kind in MAIN]
+    runs.append(("h100", "batch.decode", "{} {}, batch 4".format(*MAIN[0])))
+    runs += [("h200", f"decode.{m}.{kind}", f"{m} {kind}, H200") for m, kind in MAIN]
     for folder, run, label in runs:
         name = f"{folder}/{run}"
-        if (ROOT / f"results/{name}.json").exists():
+        if exists(name):
             errors = [f"{each['logits']['cpu']:.5f}" for each in load(name)["decodes"]]
-            yield [folder.upper(), label, *speeds(name), *errors]
+            yield [label, *speeds(name), *errors]
 
 
 def fusions() -> Table:
     yield ["Model", "Turned on", "ms", "Time", "Times stock"]
     for (model, kind), names in FUSIONS.items():
-        whole = f"h100/decode.{model}.{kind}"
+        whole = f"h100/after.{names[-1]}"
         runs = [*(f"h100/before.{name}" for name in names), whole]
         times, stock = [decoded(run, "patched") for run in runs], decoded(whole, "stock")
         yield [f"{model} {kind}", "None of these", times[0].ms, "", times[0].times(stock)]

@@ -37,6 +37,9 @@ OTHER_TYPES = ["q4_1", "q5_0", "q5_1", "q2_K", "q3_K", "q5_K", "iq4_nl", "iq4_xs
 IQ_TYPES = ["iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s"]
 LOW_BIT_TYPES = [*IQ_TYPES, "q1_0", "q2_0", "tq1_0", "tq2_0", "nvfp4"]
 FLOATS = ["f16", "bf16", "f32"]
+TYPES = TWO_TYPES + K_QUANTS + OTHER_TYPES + LOW_BIT_TYPES + FLOATS
+EXPERT_MODELS = [("qwen3-30b-a3b", "q4_0"), ("gpt-oss-20b", "mxfp4")]
+BATCHED = ["mma", "narrow"]
 TUNED = ["dp4a", "teams", "bulk", "overlap", "paced", "relay", "grouped"]
 
 # For each design choice, the rung that it is tried on and the macro that switches it.
@@ -115,12 +118,28 @@ def shapes(r: Runner) -> None:
 
 def batch_shapes(r: Runner) -> None:
     """The same shapes in q4_0, at every batch from 2 to 8."""
-    peers = [*only("mma"), "--ggml", r.ggml]
+    peers = [*only(*BATCHED), "--ggml", r.ggml]
     r.save("batch.shapes", "shape", *catalogue_shapes(), "--batch=2-8", *peers)
 
 
+def batch_experts(r: Runner) -> None:
+    """A layer's experts, at every batch from 2 to 8."""
+    words = ["--layers=0", "--tensor=*up_exps*", "--tensor=*down_exps*", "--no-token"]
+    peers = [*only(*BATCHED), "--ggml", r.ggml]
+    for model, kind in EXPERT_MODELS:
+        with r.synth(model, kind, 1) as path:
+            r.save(f"batch.{model}", "model", path, "--batch=2-8", *words, *peers)
+
+
+def batch_types(r: Runner) -> None:
+    """One shape in each type that llama.cpp multiplies on CUDA, at batches 2 and 8."""
+    kinds = ",".join(kind for kind in TYPES if not kind.startswith("tq"))
+    peers = [*only(*BATCHED), "--ggml", r.ggml]
+    r.save("batch.types", "shape", "11008x4096", "--type", kinds, "--batch=2,8", *peers)
+
+
 def type_tokens(r: Runner, kinds: list[str]) -> None:
-    peers = [*only("warp", "teams", "relay"), "--ggml", r.ggml]
+    peers = [*only("teams", "relay"), "--ggml", r.ggml]
     for kind in kinds:
         with r.synth("llama-2-7b", kind) as path:
             r.save(f"type.{kind}", "token", path, *peers)
@@ -143,7 +162,7 @@ def floats(r: Runner) -> None:
 
 def batches(r: Runner) -> None:
     """Llama-2-7B tokens at batches 2, 4 and 8."""
-    peers = [*only("columns", "mma*"), "--ggml", r.ggml]
+    peers = [*only("columns", "mma-grouped", *BATCHED), "--ggml", r.ggml]
     for kind in TWO_TYPES + K_QUANTS:
         with r.synth("llama-2-7b", kind) as path:
             r.save(f"batch.{kind}", "token", path, "--batch=2,4,8", *peers)
@@ -151,7 +170,7 @@ def batches(r: Runner) -> None:
 
 def experts(r: Runner) -> None:
     """Mixture-of-experts tokens."""
-    for model, kind in (("qwen3-30b-a3b", "q4_0"), ("gpt-oss-20b", "mxfp4")):
+    for model, kind in EXPERT_MODELS:
         with r.synth(model, kind) as path:
             r.save(f"token.{model}.{kind}", "token", path, *only(r.top), "--ggml", r.ggml)
 
@@ -257,8 +276,7 @@ def checks(r: Runner) -> None:
 
     # The sanitizer works mostly on the host, and on one thread.
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        kinds = TWO_TYPES + K_QUANTS + OTHER_TYPES + LOW_BIT_TYPES + FLOATS
-        list(pool.map(lambda kind: sanitize("memcheck", "--type", kind), kinds))
+        list(pool.map(lambda kind: sanitize("memcheck", "--type", kind), TYPES))
         list(pool.map(lambda rung: sanitize("racecheck", "--type=q4_0,q6_K", *only(rung)), rungs))
     for tool, scope in (("memcheck", "every type"), ("racecheck", "q4_0 and q6_K")):
         report.append(f"{tool}: clean for {scope} on {' '.join(SANITIZED_CASES[tool])}")
@@ -268,7 +286,7 @@ def checks(r: Runner) -> None:
 def cpu(r: Runner) -> None:
     """Two threads against a CPU build of llama.cpp: a layer in each type, and at batch 4."""
     top, layer = only("rows", "repack"), ["--layers=0", "--threads=2", "--ggml", r.ggml]
-    for kind in TWO_TYPES + K_QUANTS + OTHER_TYPES + LOW_BIT_TYPES + FLOATS:
+    for kind in TYPES:
         with r.synth("llama-2-7b", kind, 1) as path:
             if kind in TWO_TYPES + K_QUANTS:
                 r.save(f"type.{kind}", "model", path, *layer)
@@ -286,8 +304,9 @@ def avx512(r: Runner) -> None:
 
 Section = Callable[[Runner], None]
 GPU_SECTIONS: list[Section] = [checks, ladder, headline, llama3, no_overlap, shapes, k_quants]
-GPU_SECTIONS += [other_types, floats, batches, batch_shapes, experts, switches, real, study]
-GPU_SECTIONS += [energy, probes, repeats, ab, *real_decode.SECTIONS, *vulkan_runs.SECTIONS]
+GPU_SECTIONS += [other_types, floats, batches, batch_shapes, batch_experts, batch_types, experts]
+GPU_SECTIONS += [switches, real, study, energy, probes, repeats, ab]
+GPU_SECTIONS += [*real_decode.SECTIONS, *vulkan_runs.SECTIONS]
 
 
 def main() -> int:

@@ -64,12 +64,13 @@ def batch_decode(r: Runner) -> None:
 
 
 def fusions(r: Runner) -> None:
-    """The patched token before each fusion is turned on. Section `decode` has it with all."""
+    """The patched token before each fusion is turned on, and against stock with them all."""
     for (model, kind), names in FUSIONS.items():
         with r.synth(model, kind) as path:
             for index, name in enumerate(names):
                 env = {"GGML_CUDA_QGEMV_WITHOUT": ",".join(names[index:])}
                 r.save(f"before.{name}", "decode", path, "--ggml", f"patched={r.patched}", env=env)
+            r.save(f"after.{names[-1]}", "decode", path, *both(r))
 
 
 def patch_checks(r: Runner) -> None:

@@ -20,6 +20,10 @@ def code(name: str) -> str:
     return f"`{name}`"
 
 
+def exists(name: str) -> bool:
+    return (ROOT / "results" / f"{name}.json").exists()
+
+
 @cache
 def load(name: str) -> Json:
     """`h100/shapes` is results/h100/shapes.json."""

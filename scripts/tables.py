@@ -1,10 +1,12 @@
 """The tables of the README and the docs. Each is a function that yields its heading, then rows."""
 
 from collections.abc import Callable
+from functools import partial
+from itertools import product
 
 import decode_tables
-from measure import FLOATS, K_QUANTS, LOW_BIT_TYPES, OTHER_TYPES, SWITCHES, TWO_TYPES
-from runs import ROOT, Json, Table, Total, code, kernels, load, pct, rows, token, total
+from measure import BATCHED, EXPERT_MODELS, K_QUANTS, SWITCHES, TWO_TYPES, TYPES
+from runs import ROOT, Json, Table, Total, code, exists, kernels, load, pct, rows, token, total
 
 TABLES = {function.__name__: function for function in decode_tables.TABLES}
 
@@ -89,30 +91,59 @@ def shapes() -> Table:
             cells += [f"{ours.us:.2f}", ours.pct, ours.times(theirs)]
         lines.append(cells)
     least = min(lines, key=lambda cells: min(map(float, cells[3::3])))
-    yield from (cells for index, cells in enumerate(lines) if index % 3 == 0 or cells is least)
+    yield from (cells for index, cells in enumerate(lines) if index % 5 == 0 or cells is least)
 
 
 @table
 def types() -> Table:
-    heading = ["Type", "H100 `teams`, %", "H100 `relay`, %", "Times"]
-    yield [*heading, "Zen 3, %", "Times", "Zen 4, times"]
-    for kind in TWO_TYPES + K_QUANTS + OTHER_TYPES + LOW_BIT_TYPES + FLOATS:
+    yield ["Type", "H100 `relay`, %", "Times", "Zen 3, %", "Times"]
+    for kind in TYPES:
         gpu = f"h100/token.llama-2-7b.{kind}" if kind in TWO_TYPES else f"h100/type.{kind}"
         yield [
             kind,
-            against_ggml(gpu, "teams")[0],
             *against_ggml(gpu, "relay"),
             *against_ggml(f"zen3/type.{kind}", *CPU_RUNGS),
-            against_ggml(f"zen4/type.{kind}", *CPU_RUNGS)[1],
         ]
 
 
 def against_ggml(name: str, *rungs: str) -> tuple[str, str]:
     """A token's share of the roof, and its speed over ggml's. Each is empty if it was not run."""
-    if not (ROOT / "results" / f"{name}.json").exists():
+    if not exists(name):
         return "", ""
     ours = token(name, *rungs)
     return ours.pct, ours.times(token(name, *GGML)) if rows(name, True, kernel="ggml") else ""
+
+
+@table
+def batches() -> Table:
+    yield ["Type", "Batch", "llama.cpp, %", "`mma`, %", "`narrow`, %", "Times", "`mma-grouped`, %"]
+    for kind, batch in product(TWO_TYPES + K_QUANTS, (2, 4, 8)):
+        name = f"h100/batch.{kind}"
+        if not exists(name):
+            continue
+        time = partial(total, name, token=True, batch=batch)
+        *shares, grouped = (
+            time(kernel).pct if rows(name, True, kernel=kernel, batch=batch) else ""
+            for kernel in ("ggml", *BATCHED, "mma-grouped")
+        )
+        yield [kind, str(batch), *shares, time(*BATCHED).times(time("ggml")), grouped]
+
+
+@table
+def least_leads() -> Table:
+    yield ["Tensors", "Batches", "Least, times", "Where"]
+    runs = {"Dense shapes": "shapes", "Every type": "types"}
+    runs |= {f"{model} experts": model for model, _ in EXPERT_MODELS}
+    for label, run in runs.items():
+        name, leads = f"h100/batch.{run}", []
+        if not exists(name):
+            continue
+        for row in rows(name, kernel="ggml"):
+            alike = {column: row[column] for column in ("tensor", "type", "batch")}
+            where = f"{row['type']} {row['rows']}x{row['cols']}, batch {row['batch']}"
+            leads.append((row["us"] / total(name, *BATCHED, **alike).us, where))
+        last = max(row["batch"] for row in rows(name))
+        yield [label, f"2-{last}", f"{min(leads)[0]:.2f}", min(leads)[1]]
 
 
 @table
@@ -144,6 +175,8 @@ def cpu() -> Table:
     yield ["**Zen 3, our faster over ggml's**", *ratios]
     ratios = [against_ggml(f"zen3/batch.{kind}", *CPU_RUNGS)[1] for kind in tuned]
     yield ["The same for a token at batch 4", *ratios]
+    ratios = [against_ggml(f"zen4/type.{kind}", *CPU_RUNGS)[1] for kind in tuned]
+    yield ["The same for a token on the Zen 4", *ratios]
     for kernel in kernels("avx512/avx512"):
         yield [f"AVX-512 {code(kernel)}", *(pct("avx512/avx512", kernel, type=k) for k in tuned)]
 
@@ -155,7 +188,7 @@ def study() -> Table:
         ("SmolLM2-1.7B layer, real", "h100/real.requantized", {}),
         ("77088x4096", "h100/study", {"tensor": "77088x4096"}),
     ]
-    for shape in dict.fromkeys(row["tensor"] for row in rows("h100/study.sweep")):
+    for shape in list(dict.fromkeys(row["tensor"] for row in rows("h100/study.sweep")))[::2]:
         cases.append((shape, "h100/study.sweep", {"tensor": shape}))
     for label, name, where in cases:
         us = {
@@ -251,7 +284,7 @@ def ab() -> Table:
         yield [
             code(path.parent.name),
             f"{trials['false_alarms']} of {trials['unchanged']}",
-            f"{trials['planted_pct']:.0f}%, in {trials['flagged']} of {trials['slowed']}",
+            f"{trials['seen_pct']:.1f}%, in {trials['flagged']} of {trials['slowed']}",
             str(trials["longest_seconds"]),
             f"{whole['measured']} of {whole['lines']}",
             *(str(whole[key]) for key in ("same", "false_alarms", "seconds")),
