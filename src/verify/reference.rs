@@ -123,12 +123,14 @@ impl Operand {
         let (mut value, mut magnitude, mut envelope) = ([0.0; LANES], [0.0; LANES], 0.0);
         for (weights, stretch) in weights.as_chunks::<STRETCH>().0.iter().zip(&self.0) {
             let mut peak = [0.0; LANES];
-            for start in (0..STRETCH).step_by(LANES) {
+            let lanes = (weights.as_chunks::<LANES>().0.iter())
+                .zip(stretch.x.as_chunks::<LANES>().0)
+                .zip(stretch.size.as_chunks::<LANES>().0);
+            for ((w, x), x_size) in lanes {
                 for lane in 0..LANES {
-                    let (i, size) = (start + lane, weights[start + lane].abs());
-                    value[lane] += f64::from(weights[i]) * stretch.x[i];
-                    magnitude[lane] += size * stretch.size[i];
-                    peak[lane] = larger(peak[lane], size);
+                    value[lane] += f64::from(w[lane]) * x[lane];
+                    magnitude[lane] += w[lane].abs() * x_size[lane];
+                    peak[lane] = larger(peak[lane], w[lane].abs());
                 }
             }
             envelope += peak.into_iter().fold(0.0, larger) * stretch.peak;
