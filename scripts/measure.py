@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Regenerates one device's folder of results/: `scripts/measure.py results/h100 --ggml BUILD`.
 
-That runs the GPU sections, which take about twenty minutes on an H100 and 45 GB of scratch space.
+That runs the GPU sections, which take over half an hour on an H100 and 45 GB of scratch space.
 They need a CUDA build of llama.cpp; `checks` also compute-sanitizer, `probes` ncu, and `study`
 Triton. The sections of real decode need --patched, libllama and CUPTI. Before sm_90, `teams` takes
 the place of `relay`. Name sections after the folder to run only those, or the CPU's. Needs Python
