@@ -51,13 +51,17 @@ fn decode<C: Coded>(blocks: &[u8], weights: &mut [f32]) {
         let scale = C::scale(block);
         for (index, weights) in weights.as_chunks_mut::<32>().0.iter_mut().enumerate() {
             let Stretch { sub_scales, codes } = C::stretch(block, index);
-            let scales = [scale * sub_scales[0], scale * sub_scales[1]];
-            for (i, weights) in weights.as_chunks_mut::<8>().0.iter_mut().enumerate() {
-                for (weight, code) in weights.iter_mut().zip(codes[i].to_le_bytes()) {
-                    *weight = scales[i / 2] * f32::from(code as i8);
-                }
-            }
+            let codes = bytemuck::cast(codes.map(u64::to_le_bytes));
+            widen(sub_scales.map(|own| scale * own), &codes, weights);
         }
+    }
+}
+
+/// Inlined, this would take each code from a register by itself, in twice the time.
+#[inline(never)]
+fn widen(scales: [f32; 2], codes: &[[i8; 16]; 2], weights: &mut [f32; 32]) {
+    for ((weights, codes), scale) in weights.as_chunks_mut().0.iter_mut().zip(codes).zip(scales) {
+        *weights = codes.map(|code| scale * f32::from(code));
     }
 }
 

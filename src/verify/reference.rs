@@ -54,8 +54,9 @@ impl Reference {
             (each_row.enumerate()).for_each_init(buffer, |weights, (row, results)| {
                 let blocks = product.row_of(matrix, row);
                 shape.format.decode(blocks, &mut weights[..shape.cols]);
+                let peaks = Vec::from_iter(weights.as_chunks().0.iter().map(peak));
                 for (result, x) in results.iter_mut().zip(&operands) {
-                    *result = x.multiply(weights);
+                    *result = x.multiply(weights, &peaks);
                 }
             });
             for (column, (slot, input)) in uses.enumerate() {
@@ -102,27 +103,28 @@ impl Operand {
         Self(stretches.collect())
     }
 
-    fn multiply(&self, weights: &[f32]) -> Expected {
+    /// `peaks` has the largest |w| in each stretch of `weights`.
+    fn multiply(&self, weights: &[f32], peaks: &[f32]) -> Expected {
         #[cfg(target_arch = "x86_64")]
         if is_x86_feature_detected!("avx2") {
             // SAFETY: the processor has it.
-            return unsafe { self.sum_with_avx2(weights) };
+            return unsafe { self.sum_with_avx2(weights, peaks) };
         }
-        self.sum(weights)
+        self.sum(weights, peaks)
     }
 
     /// The same bits in half the time.
     #[cfg(target_arch = "x86_64")]
     #[target_feature(enable = "avx2")]
-    fn sum_with_avx2(&self, weights: &[f32]) -> Expected {
-        self.sum(weights)
+    fn sum_with_avx2(&self, weights: &[f32], peaks: &[f32]) -> Expected {
+        self.sum(weights, peaks)
     }
 
     #[inline(always)]
-    fn sum(&self, weights: &[f32]) -> Expected {
+    fn sum(&self, weights: &[f32], peaks: &[f32]) -> Expected {
         let (mut value, mut magnitude, mut envelope) = ([0.0; LANES], [0.0; LANES], 0.0);
-        for (weights, stretch) in weights.as_chunks::<STRETCH>().0.iter().zip(&self.0) {
-            let mut peak = [0.0; LANES];
+        let stretches = weights.as_chunks::<STRETCH>().0.iter().zip(peaks);
+        for ((weights, peak), stretch) in stretches.zip(&self.0) {
             let lanes = (weights.as_chunks::<LANES>().0.iter())
                 .zip(stretch.x.as_chunks::<LANES>().0)
                 .zip(stretch.size.as_chunks::<LANES>().0);
@@ -130,10 +132,9 @@ impl Operand {
                 for lane in 0..LANES {
                     value[lane] += f64::from(w[lane]) * x[lane];
                     magnitude[lane] += w[lane].abs() * x_size[lane];
-                    peak[lane] = larger(peak[lane], w[lane].abs());
                 }
             }
-            envelope += peak.into_iter().fold(0.0, larger) * stretch.peak;
+            envelope += peak * stretch.peak;
         }
         Expected {
             value: value.iter().sum(),
@@ -141,6 +142,16 @@ impl Operand {
             envelope: envelope * STRETCH as f32,
         }
     }
+}
+
+fn peak(weights: &[f32; STRETCH]) -> f32 {
+    let mut peaks = [0.0; 4];
+    for four in weights.as_chunks::<4>().0 {
+        for lane in 0..4 {
+            peaks[lane] = larger(peaks[lane], four[lane].abs());
+        }
+    }
+    larger(larger(peaks[0], peaks[2]), larger(peaks[1], peaks[3]))
 }
 
 /// Unlike `f32::max`, one instruction. A NaN shows in the value anyway.
