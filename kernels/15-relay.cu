@@ -17,7 +17,7 @@
 #define EARLY_KB (Format::LONG_STAGES ? 18 : 27)
 #endif
 #ifndef TAIL_KB
-#define TAIL_KB (Format::LONG_STAGES ? 18 : 36)
+#define TAIL_KB (Format::LONG_STAGES ? 28 : 36)
 #endif
 #include "parts/baton.cuh"
 

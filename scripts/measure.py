@@ -19,6 +19,7 @@ import time
 import tomllib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -265,10 +266,12 @@ def repeats(r: Runner) -> None:
 def checks(r: Runner) -> None:
     """Every kernel and llama.cpp on every case, then ours under compute-sanitizer."""
     report = r.run("check", "--ggml", r.ggml).split("\n\n")[:2]
+    path = r.out / "check.txt"
+    path.write_text("\n\n".join(report) + "\n")
     tally = [line.split() for line in report[1].splitlines()[1:]]
     rungs = [name for name, status, *_ in tally if status == "ok" and not name.startswith("ggml")]
 
-    def sanitize(tool: str, *words: str) -> None:
+    def sanitize(tool: str, words: list[str]) -> None:
         sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
         cases = [f"--case={case}" for case in SANITIZED_CASES[tool]]
         command = [*sanitizer, "--kernel-name", "kns=gemv", r.qgemv, "check", *cases, *words]
@@ -276,11 +279,13 @@ def checks(r: Runner) -> None:
 
     # The sanitizer works mostly on the host, and on one thread.
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(lambda kind: sanitize("memcheck", "--type", kind), TYPES))
-        list(pool.map(lambda rung: sanitize("racecheck", "--type=q4_0,q6_K", *only(rung)), rungs))
-    for tool, scope in (("memcheck", "every type"), ("racecheck", "q4_0 and q6_K")):
-        report.append(f"{tool}: clean for {scope} on {' '.join(SANITIZED_CASES[tool])}")
-    (r.out / "check.txt").write_text("\n\n".join(report) + "\n")
+        for tool, scope, runs in (
+            ("memcheck", "every type", [["--type", kind] for kind in TYPES]),
+            ("racecheck", "q4_0 and q6_K", [["--type=q4_0,q6_K", *only(rung)] for rung in rungs]),
+        ):
+            list(pool.map(partial(sanitize, tool), runs))
+            with path.open("a") as file:
+                print(f"\n{tool}: clean for {scope} on", *SANITIZED_CASES[tool], file=file)
 
 
 def cpu(r: Runner) -> None:

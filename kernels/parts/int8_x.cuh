@@ -124,17 +124,17 @@ class Int8X {
 
   __device__ static bool upper() { return threadIdx.x & 4; }
 
-  // Run by a whole warp: lanes past the end take part in the shuffles.
+  // Run by a whole warp: lanes past the end take part in the shuffles. Sharing them between the two
+  // blocks would take fewer, but one more in a row, and every launch waits for these.
   __device__ static Quantized quantize(float4 a, float4 b) {
-    float largest = upper() ? peak(b) : peak(a), other = upper() ? peak(a) : peak(b);
-    largest = fmaxf(largest, __shfl_xor_sync(~0u, other, 4));
-    largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, 2));
-    largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, 1));
+    float scales[] = {peak(a), peak(b)};
+#pragma unroll
+    for (int offset = 4; offset; offset /= 2)
+      for (float& largest : scales) largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, offset));
     // The addend gives a block of zeros a scale that can be inverted.
-    float scale = fmaf(largest, 1.f / 127, 2e-38f);
-    float own = reciprocal(scale), across = __shfl_xor_sync(~0u, own, 4);
-    return {{round_and_pack(a, upper() ? across : own), round_and_pack(b, upper() ? own : across)},
-            scale};
+    for (float& scale : scales) scale = fmaf(scale, 1.f / 127, 2e-38f);
+    return {{round_and_pack(a, reciprocal(scales[0])), round_and_pack(b, reciprocal(scales[1]))},
+            upper() ? scales[1] : scales[0]};
   }
 
  private:

@@ -31,8 +31,8 @@ const MIXES: [[&str; 2]; 11] = [
 /// The types that llama.cpp never multiplies on CUDA. A user's kernel takes all that it declares.
 const LEFT: [&str; 2] = ["tq1_0", "tq2_0"];
 
-/// How the names of the types begin in which a batch is not known to gain. Routers are f32.
-const LEFT_IN_BATCHES: [&str; 7] = ["iq1", "iq2", "iq3", "q1_0", "q2_", "nvfp4", "f32"];
+/// The type of routers, in which a small batch gains nothing.
+const LEFT_IN_BATCHES: &str = "f32";
 
 /// The host is compiled against these, so a user's copy cannot take their place.
 const INTERFACES: [&str; 2] = ["qgemv.cuh", "fused.cuh"];
@@ -93,10 +93,7 @@ fn add_kernel(files: &mut Files, kernel: &KernelFile, prefix: &str) -> Result<Ve
 
 fn taken(kernel: &KernelFile) -> impl Iterator<Item = &'static Format> {
     let is_users = kernel.kernel.origin == Origin::User;
-    let is_left = |name: &str| {
-        let in_batches = LEFT_IN_BATCHES.iter().any(|start| name.starts_with(start));
-        LEFT.contains(&name) || kernel.features.batch && in_batches
-    };
+    let is_left = |name| LEFT.contains(&name) || kernel.features.batch && name == LEFT_IN_BATCHES;
     (kernel.formats()).filter(move |format| is_users || !is_left(format.name))
 }
 

@@ -72,7 +72,12 @@ fn the_diff_applies_and_reverts_with_either_line_ending() {
         );
         assert!(added(&workspace, "instances/q4_K_q6_K.cu").contains("QGEMV_TYPES 12, 14"));
         assert!(added(&workspace, "instances/batch_q4_K.cu").contains("QGEMV_BATCH 1"));
-        for absent in ["01-naive.cu", "instances/tq2_0.cu"] {
+        assert!(added(&workspace, "instances/batch_iq2_xs.cu").contains("QGEMV_BATCH 1"));
+        for absent in [
+            "01-naive.cu",
+            "instances/tq2_0.cu",
+            "instances/batch_f32.cu",
+        ] {
             assert!(!workspace.path(FOLDER).join(absent).exists());
         }
 
