@@ -32,7 +32,7 @@ Gemv for_interface_1(const Fused& f, Batch batch) {
 
 // Whether the weights are aligned as the kernel's interface promises.
 bool is_aligned(const Fused& f, const Instance& instance) {
-  // ggml aligns tensors to 128 bytes, which is enough for a kernel that takes a batch.
+  // The patch makes ggml align its tensors so, but a program may place its own.
   int bytes = instance.interface == 1 && !instance.takes_batch ? 256 : 128;
   return std::all_of(f.matrices, f.matrices + 3,
                      [=](auto& m) { return (uintptr_t)m.w % bytes == 0; });

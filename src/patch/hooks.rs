@@ -48,6 +48,13 @@ const HOOKS: [Hook; 6] = [
     },
 ];
 
+/// Without this, a kernel that is promised 256 bytes would get about half of a model's weights.
+const ALIGNMENT: Hook = Hook {
+    file: BACK_END,
+    anchor: "return 128;",
+    line: "if (buft) return 256;  // the alignment that qgemv promises a kernel",
+};
+
 /// The newest things in ggml that the added code uses, each with its header.
 const NEEDS: [(&str, &str); 4] = [
     ("ggml/include/ggml.h", "GGML_PREC_Q8"),
@@ -63,8 +70,9 @@ pub struct Edit {
     pub after: String,
 }
 
-/// Fails with all that the tree lacks, or if it has `folder` or a hook already.
-pub fn edits(tree: &Path, folder: &str) -> Result<Vec<Edit>> {
+/// Fails with all that the tree lacks, or if it has `folder` or a hook already. With `aligns`,
+/// ggml is made to align tensors to 256 bytes.
+pub fn edits(tree: &Path, folder: &str, aligns: bool) -> Result<Vec<Edit>> {
     let shown = tree.display();
     let read = |path: &str| {
         fs::read_to_string(tree.join(path))
@@ -74,7 +82,8 @@ pub fn edits(tree: &Path, folder: &str) -> Result<Vec<Edit>> {
     for path in [BUILD, BACK_END] {
         let before = read(path)?;
         let mut lines: Vec<String> = before.split_inclusive('\n').map(String::from).collect();
-        for Hook { anchor, line, .. } in HOOKS.iter().filter(|hook| hook.file == path) {
+        let hooks = HOOKS.iter().chain(aligns.then_some(&ALIGNMENT));
+        for Hook { anchor, line, .. } in hooks.filter(|hook| hook.file == path) {
             ensure!(
                 !before.contains(line),
                 "{shown} is patched already: {path} has `{line}`. Take that diff out first, \

@@ -18,7 +18,8 @@ const FOLDER: &str = "ggml/src/ggml-cuda/qgemv";
 /// token, and the last takes batches if it has that feature.
 pub fn diff(tree: &Path, kernels: &[KernelFile]) -> Result<String> {
     let mut diff = String::new();
-    for edit in hooks::edits(tree, FOLDER)? {
+    let aligns = kernels[0].interface == 1 && !kernels[0].features.batch;
+    for edit in hooks::edits(tree, FOLDER, aligns)? {
         add(&mut diff, edit.path, Some(&edit.before), &edit.after)?;
     }
     for (name, text) in folder::files(kernels)? {

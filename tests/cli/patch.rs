@@ -12,6 +12,7 @@ const TREE: [(&str, &str); 5] = [
     (
         BACK_END,
         "// ggml-cuda/common.cuh
+    return 128;
     if (copy_event != nullptr) {}
     int prev_i = 0;
         int n = ggml_cuda_try_fuse(cuda_ctx, cgraph, i);
@@ -65,7 +66,10 @@ fn the_diff_applies_and_reverts_with_either_line_ending() {
         patch(&workspace, "patch tree");
         let hooked = String::from_utf8(workspace.read(BACK_END)).unwrap();
         let hook = format!("\n        if (qgemv_pass.compute(i)) continue;{ending}        int n");
-        assert!(hooked.contains(&hook), "{hooked}");
+        assert!(
+            hooked.contains(&hook) && !hooked.contains("256"),
+            "{hooked}"
+        );
         assert_eq!(
             added(&workspace, "parts/ring.cuh"),
             include_str!("../../kernels/parts/ring.cuh")
@@ -122,6 +126,17 @@ fn a_user_s_kernel_brings_its_headers_and_macros() {
     assert!(added(&workspace, "instances/q8_0.cu").contains("#define WARPS 8\n"));
     let config = added(&workspace, "llama/config.h");
     assert!(config.contains("QGEMV_FUSIONS \"\"\n") && config.contains("(X) X(q8_0)\n"));
+}
+
+#[test]
+fn tensors_are_aligned_as_a_user_s_kernel_is_promised() {
+    for (features, is_raised) in [("int8", true), ("batch", false)] {
+        let workspace = with_tree("\n");
+        workspace.write("mine.cu", format!("{MINE}// qgemv-features: {features}\n"));
+        patch(&workspace, "patch tree --cu mine.cu");
+        let hooked = String::from_utf8(workspace.read(BACK_END)).unwrap();
+        assert_eq!(hooked.contains("return 256;"), is_raised, "{hooked}");
+    }
 }
 
 #[test]
