@@ -4,6 +4,9 @@ use super::timings::Total;
 use super::{Analysis, Ladder, TokenReplay, is_right};
 use crate::record::{Kernel, Origin};
 
+/// `best` is often one rung timed twice, so it must be this many times as fast to be named.
+const LEAST_GAIN: f64 = 1.01;
+
 /// For one type: its real token or its token replay if there is one, and else the sum over its tensors.
 pub struct Headline<'a> {
     pub type_name: &'a str,
@@ -144,7 +147,14 @@ fn fastest_of_each<'a>(analysis: &Analysis, right: Vec<KernelTotal<'a>>) -> Vec<
                 .then(b.total.us.total_cmp(&a.total.us))
         })
     };
-    let ours = fastest(&|kernel| kernel.origin.is_ours());
+    let any = fastest(&|kernel| kernel.origin.is_ours());
+    let rung = fastest(&|kernel| kernel.origin.is_ours() && kernel.origin != Origin::Best);
+    let is_as_good = |rung: &&KernelTotal| {
+        any.is_some_and(|KernelTotal { total, .. }| {
+            rung.total.bytes == total.bytes && rung.total.us <= LEAST_GAIN * total.us
+        })
+    };
+    let ours = rung.filter(is_as_good).or(any);
     let users = fastest(&|kernel| kernel.origin == Origin::User);
     let labels = (analysis.builds.iter().rev()).filter(|label| is_right(analysis.run, label));
     let builds = labels.map(|&label| fastest(&|kernel| kernel.is_in(label)));

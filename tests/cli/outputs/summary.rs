@@ -67,6 +67,16 @@ fn a_stalled_tensor_moves_nothing() {
 }
 
 #[test]
+fn the_answer_names_best_only_when_it_is_clearly_faster() {
+    for (us, name) in [(40.0, "tuned"), (39.9, "tuned"), (39.0, "best")] {
+        let mut run = Saved::new(&[("tuned", "ladder"), ("best", "best")]);
+        run.timed("token", 100, "tuned", 40.0);
+        run.timed("token", 100, "best", us);
+        assert_says(&summary(&run), &[&format!("qgemv's {name} reads")]);
+    }
+}
+
+#[test]
 fn best_is_not_shown_losing_to_a_rung() {
     for (us, is_shown) in [(40.0, true), (50.0, false)] {
         let mut run = Saved::new(&[("tuned", "ladder"), ("best", "best")]);
