@@ -7,7 +7,7 @@ use crate::matrix::Product;
 /// Weights in the stretches over which [`Expected::envelope`] takes its maxima.
 const STRETCH: usize = 32;
 
-/// Independent partial sums, so that the compiler can use vector instructions.
+/// Independent partial sums, for vector instructions.
 const LANES: usize = 8;
 
 /// One element of y, and the sizes that its error is held against.
@@ -77,70 +77,68 @@ impl Reference {
     }
 }
 
-/// An x in stretches, the last one padded with zeros.
-struct Operand(Vec<Stretch>);
-
-struct Stretch {
-    x: [f64; STRETCH],
-    size: [f32; STRETCH],
-    /// The largest |x| in the block that a kernel may quantize this stretch with.
-    peak: f32,
+struct Operand {
+    /// Padded with zeros to whole stretches.
+    x: Vec<f32>,
+    /// For each stretch, the largest |x| in the block that a kernel may quantize it with.
+    peaks: Vec<f32>,
 }
 
 impl Operand {
     fn new(x: &[f32], span: usize) -> Self {
-        let stretches = x.chunks(span).flat_map(|block| {
+        let mut x = x.to_vec();
+        x.resize(x.len().next_multiple_of(STRETCH), 0.0);
+        let peaks = Vec::from_iter(x.chunks(span).flat_map(|block| {
             let peak = block.iter().fold(0.0, |peak, x| x.abs().max(peak));
-            block.chunks(STRETCH).map(move |part| {
-                let at = |i: usize| part.get(i).copied().unwrap_or(0.0);
-                Stretch {
-                    x: std::array::from_fn(|i| at(i).into()),
-                    size: std::array::from_fn(|i| at(i).abs()),
-                    peak,
-                }
-            })
-        });
-        Self(stretches.collect())
+            std::iter::repeat_n(peak, block.len().div_ceil(STRETCH))
+        }));
+        Self { x, peaks }
     }
 
     /// `peaks` has the largest |w| in each stretch of `weights`.
     fn multiply(&self, weights: &[f32], peaks: &[f32]) -> Expected {
-        #[cfg(target_arch = "x86_64")]
-        if is_x86_feature_detected!("avx2") {
+        let (value, magnitude) = match () {
             // SAFETY: the processor has it.
-            return unsafe { self.sum_with_avx2(weights, peaks) };
-        }
-        self.sum(weights, peaks)
-    }
-
-    /// The same bits in half the time.
-    #[cfg(target_arch = "x86_64")]
-    #[target_feature(enable = "avx2")]
-    fn sum_with_avx2(&self, weights: &[f32], peaks: &[f32]) -> Expected {
-        self.sum(weights, peaks)
-    }
-
-    #[inline(always)]
-    fn sum(&self, weights: &[f32], peaks: &[f32]) -> Expected {
-        let (mut value, mut magnitude, mut envelope) = ([0.0; LANES], [0.0; LANES], 0.0);
-        let stretches = weights.as_chunks::<STRETCH>().0.iter().zip(peaks);
-        for ((weights, peak), stretch) in stretches.zip(&self.0) {
-            let lanes = (weights.as_chunks::<LANES>().0.iter())
-                .zip(stretch.x.as_chunks::<LANES>().0)
-                .zip(stretch.size.as_chunks::<LANES>().0);
-            for ((w, x), x_size) in lanes {
-                for lane in 0..LANES {
-                    value[lane] += f64::from(w[lane]) * x[lane];
-                    magnitude[lane] += w[lane].abs() * x_size[lane];
-                }
-            }
-            envelope += peak * stretch.peak;
-        }
+            #[cfg(target_arch = "x86_64")]
+            () if is_x86_feature_detected!("avx") => unsafe { self.sums_with_avx(weights) },
+            () => self.sums(weights),
+        };
+        let envelopes = peaks.iter().zip(&self.peaks).map(|(w, x)| w * x);
         Expected {
             value: value.iter().sum(),
             magnitude: magnitude.iter().sum(),
-            envelope: envelope * STRETCH as f32,
+            envelope: envelopes.sum::<f32>() * STRETCH as f32,
         }
+    }
+
+    /// Of w * x and of its size, by lane.
+    fn sums(&self, weights: &[f32]) -> ([f64; LANES], [f32; LANES]) {
+        let (mut value, mut magnitude) = ([0.0; LANES], [0.0; LANES]);
+        for (w, x) in (weights.as_chunks::<LANES>().0.iter()).zip(self.x.as_chunks::<LANES>().0) {
+            for lane in 0..LANES {
+                value[lane] += f64::from(w[lane]) * f64::from(x[lane]);
+                magnitude[lane] += (w[lane] * x[lane]).abs();
+            }
+        }
+        (value, magnitude)
+    }
+
+    /// The same bits. The compiler does not reliably vectorize `sums`, which is most of a check.
+    #[cfg(target_arch = "x86_64")]
+    #[target_feature(enable = "avx")]
+    fn sums_with_avx(&self, weights: &[f32]) -> ([f64; LANES], [f32; LANES]) {
+        use std::arch::x86_64::*;
+
+        let load = |v: &[f32]| _mm256_setr_ps(v[0], v[1], v[2], v[3], v[4], v[5], v[6], v[7]);
+        let wide = |v: &[f32]| _mm256_cvtps_pd(_mm_setr_ps(v[0], v[1], v[2], v[3]));
+        let ([mut low, mut high], mut magnitude) = ([_mm256_setzero_pd(); 2], _mm256_setzero_ps());
+        for (w, x) in (weights.as_chunks::<LANES>().0.iter()).zip(self.x.as_chunks::<LANES>().0) {
+            low = _mm256_add_pd(low, _mm256_mul_pd(wide(w), wide(x)));
+            high = _mm256_add_pd(high, _mm256_mul_pd(wide(&w[4..]), wide(&x[4..])));
+            let sizes = _mm256_andnot_ps(_mm256_set1_ps(-0.0), _mm256_mul_ps(load(w), load(x)));
+            magnitude = _mm256_add_ps(magnitude, sizes);
+        }
+        (bytemuck::cast([low, high]), bytemuck::cast(magnitude))
     }
 }
 
@@ -180,6 +178,17 @@ mod tests {
         assert_eq!(row.value, 5.0 - 1.0 - 6.0);
         assert_eq!(row.magnitude, 12.0);
         assert_eq!(row.envelope, 32.0 * (5.0 + 6.0));
+    }
+
+    #[test]
+    fn the_vector_sums_have_the_plain_ones_bits() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let [weights, x] = [(); 2].map(|()| Vec::from_iter((0..96).map(|_| rng.f32() - 0.5)));
+        let operand = Operand::new(&x, STRETCH);
+        let (value, magnitude) = operand.sums(&weights);
+        let found = operand.multiply(&weights, &[]);
+        assert_eq!(found.value, value.iter().sum::<f64>());
+        assert_eq!(found.magnitude, magnitude.iter().sum::<f32>());
     }
 
     #[test]
