@@ -70,7 +70,8 @@ def tokens() -> Table:
 def ladder() -> Table:
     yield ["Kernel", "q4_0 tensors, %", "q8_0 tensors, %", "q4_0 token, ms", "%"]
     name = "h100/ladder.q4_0"
-    for kernel in (each["name"] for each in load(name)["kernels"]):
+    names = [each["name"] for each in load(name)["kernels"]]
+    for kernel in names[: names.index("residual")] + names[names.index("cublas-f16") :]:
         replayed = [token(name, kernel)] if rows(name, True, kernel=kernel) else []
         cells = [cell for time in replayed for cell in (time.ms, time.pct)] or ["", ""]
         yield [code(kernel), *(pct(f"h100/ladder.{kind}", kernel) for kind in TWO_TYPES), *cells]
@@ -91,7 +92,7 @@ def shapes() -> Table:
             cells += [f"{ours.us:.2f}", ours.pct, ours.times(theirs)]
         lines.append(cells)
     least = min(lines, key=lambda cells: min(map(float, cells[3::3])))
-    yield from (cells for index, cells in enumerate(lines) if index % 5 == 0 or cells is least)
+    yield from (cells for index, cells in enumerate(lines) if index % 8 == 0 or cells is least)
 
 
 @table
@@ -119,8 +120,6 @@ def batches() -> Table:
     yield ["Type", "Batch", "llama.cpp, %", "`mma`, %", "`narrow`, %", "Times", "`mma-grouped`, %"]
     for kind, batch in product(TWO_TYPES + K_QUANTS, (2, 4, 8)):
         name = f"h100/batch.{kind}"
-        if not exists(name):
-            continue
         time = partial(total, name, token=True, batch=batch)
         *shares, grouped = (
             time(kernel).pct if rows(name, True, kernel=kernel, batch=batch) else ""
@@ -131,19 +130,16 @@ def batches() -> Table:
 
 @table
 def least_leads() -> Table:
-    yield ["Tensors", "Batches", "Least, times", "Where"]
+    yield ["Tensors", "Least, times", "Where"]
     runs = {"Dense shapes": "shapes", "Every type": "types"}
     runs |= {f"{model} experts": model for model, _ in EXPERT_MODELS}
     for label, run in runs.items():
         name, leads = f"h100/batch.{run}", []
-        if not exists(name):
-            continue
         for row in rows(name, kernel="ggml"):
             alike = {column: row[column] for column in ("tensor", "type", "batch")}
             where = f"{row['type']} {row['rows']}x{row['cols']}, batch {row['batch']}"
             leads.append((row["us"] / total(name, *BATCHED, **alike).us, where))
-        last = max(row["batch"] for row in rows(name))
-        yield [label, f"2-{last}", f"{min(leads)[0]:.2f}", min(leads)[1]]
+        yield [label, f"{min(leads)[0]:.2f}", min(leads)[1]]
 
 
 @table
@@ -243,9 +239,9 @@ def vulkan() -> Table:
     for way, name in runs.items():
         cells = [way, f"{roofs[way]:.0f}"]
         for kernel, batch in (("ggml", 1), ("ggml-fused", 1), ("ggml", 8)):
-            found = rows(name, True, kernel=kernel, batch=batch)
-            times = [Total(row["us"], row["bytes"] / roofs["CUDA"] / 1e3) for row in found]
-            cells += [times[0].ms, times[0].pct] if times else ["", ""]
+            [row] = rows(name, True, kernel=kernel, batch=batch)
+            time = Total(row["us"], row["bytes"] / roofs["CUDA"] / 1e3)
+            cells += [time.ms, time.pct]
         yield cells
 
 

@@ -34,6 +34,15 @@ fn the_fast_path_is_right_on_the_oldest_code_paths() {
 
 #[test]
 #[ignore = "needs a GPU of sm_90 or later"]
+fn the_top_rungs_are_right_in_a_consumer_card_s_shared_memory() {
+    let kernels = "--kernel relay --kernel routed --kernel mma --kernel narrow";
+    let line = format!("check --arch sm_90:100 --quick --type q4_0,q8_0,q6_K {kernels}");
+    let (table, _) = Workspace::on_gpu().run(&line, 0);
+    assert_says(&table, &["relay ok", "routed ok", "mma ok", "narrow ok"]);
+}
+
+#[test]
+#[ignore = "needs a GPU of sm_90 or later"]
 fn the_chain_fails_when_the_wait_is_removed() {
     let folder = Workspace::on_gpu();
     let source = "// qgemv-interface: 1
