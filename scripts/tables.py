@@ -6,7 +6,7 @@ from itertools import product
 
 import decode_tables
 from measure import BATCHED, EXPERT_MODELS, K_QUANTS, SWITCHES, TWO_TYPES, TYPES
-from runs import ROOT, Json, Table, Total, code, exists, kernels, load, pct, rows, token, total
+from runs import ROOT, Json, Table, Total, code, kernels, load, pct, rows, token, total
 
 TABLES = {function.__name__: function for function in decode_tables.TABLES}
 
@@ -108,9 +108,7 @@ def types() -> Table:
 
 
 def against_ggml(name: str, *rungs: str) -> tuple[str, str]:
-    """A token's share of the roof, and its speed over ggml's. Each is empty if it was not run."""
-    if not exists(name):
-        return "", ""
+    """A token's share of the roof, and its speed over ggml's if ggml has the type."""
     ours = token(name, *rungs)
     return ours.pct, ours.times(token(name, *GGML)) if rows(name, True, kernel="ggml") else ""
 

@@ -6,7 +6,8 @@
 
 struct TQ1_0 : Int8Format {
   static constexpr int ID = 34, BYTES = 54;
-  static constexpr bool SLOW = false;  // it is, but x would not fit the registers of more warps
+  // SLOW would bring more warps, whose registers could not hold this format's x.
+  static constexpr bool SLOW = false;
   static constexpr uint32_t EVEN = 0x00ff00ff;
 
   // A unit is all the digits of every fourth word of the first two runs, and one of the last run's.

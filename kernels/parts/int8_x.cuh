@@ -124,8 +124,8 @@ class Int8X {
 
   __device__ static bool upper() { return threadIdx.x & 4; }
 
-  // Run by a whole warp: lanes past the end take part in the shuffles. Sharing them between the two
-  // blocks would take fewer, but one more in a row, and every launch waits for these.
+  // Run by a whole warp: lanes past the end take part in the shuffles. Every launch waits for
+  // this, so each block has shuffles of its own, which keeps their chain short.
   __device__ static Quantized quantize(float4 a, float4 b) {
     float scales[] = {peak(a), peak(b)};
 #pragma unroll
