@@ -138,6 +138,11 @@ pub trait Workload: Timed {
     /// Sets x, of [`Job::x_len`] floats, and fills every y and guard zone with [`POISON`].
     fn load(&mut self, x: &[f32]) -> Result<()>;
 
+    /// A run whose time nobody wants, which therefore needs no warming up.
+    fn compute(&mut self) -> Result<()> {
+        self.run().map(drop)
+    }
+
     /// If a launch may start before the previous one has ended: runs one untimed pass in which each
     /// such launch gets its operands long after it may start, and returns true.
     fn run_late(&mut self) -> Result<bool> {

@@ -142,7 +142,7 @@ impl<'a> Checker<'a> {
         workload.set_passes(1).map_err(outcome_of)?;
         for (index, input) in self.inputs.iter().enumerate() {
             workload.load(&input.x).map_err(outcome_of)?;
-            workload.run().map_err(outcome_of)?;
+            workload.compute().map_err(outcome_of)?;
             let task = Task {
                 products,
                 steps: &steps,

@@ -33,7 +33,6 @@ struct Step {
 pub struct CpuWorkload {
     machine: Rc<Machine>,
     cache: Cache,
-    chained: bool,
     steps: Vec<Step>,
     /// For each step, the image that holds its weights.
     images: Vec<Rc<Image>>,
@@ -60,7 +59,6 @@ impl CpuWorkload {
         Ok(Self {
             machine: Rc::clone(machine),
             cache: job.cache,
-            chained: job.chained,
             steps: job.products.iter().enumerate().map(step).collect(),
             images,
             vectors: vec![0.0; layout.len],
@@ -68,24 +66,10 @@ impl CpuWorkload {
             passes: 1,
         })
     }
-}
 
-impl Timed for CpuWorkload {
-    fn set_passes(&mut self, wanted: usize) -> Result<usize> {
-        self.passes = wanted.max(1);
-        if self.cache == Cache::Cold {
-            for image in &self.images {
-                self.passes = image.multiply(self.passes)?;
-            }
-        }
-        Ok(self.passes)
-    }
-
-    fn run(&mut self) -> Result<Duration> {
+    fn make_passes(&mut self, warm_up: bool) -> Result<Duration> {
         let (steps, passes, hot) = (&self.steps, self.passes, self.cache == Cache::Hot);
         let images: Vec<_> = self.images.iter().map(|image| image.bytes()).collect();
-        // The ys of an earlier pass would hide a product that reads its x too early.
-        let warm_up = hot && !self.chained;
         let copies = if hot { 1 } else { passes };
         let places = |copy| {
             self.images
@@ -116,11 +100,32 @@ impl Timed for CpuWorkload {
     }
 }
 
+impl Timed for CpuWorkload {
+    fn set_passes(&mut self, wanted: usize) -> Result<usize> {
+        self.passes = wanted.max(1);
+        if self.cache == Cache::Cold {
+            for image in &self.images {
+                self.passes = image.multiply(self.passes)?;
+            }
+        }
+        Ok(self.passes)
+    }
+
+    fn run(&mut self) -> Result<Duration> {
+        self.make_passes(self.cache == Cache::Hot)
+    }
+}
+
 impl Workload for CpuWorkload {
     fn load(&mut self, x: &[f32]) -> Result<()> {
         self.vectors
             .copy_from_slice(bytemuck::cast_slice(&self.layout.image(x)));
         Ok(())
+    }
+
+    /// The ys of a warm-up would hide a chained product that reads its x too early.
+    fn compute(&mut self) -> Result<()> {
+        self.make_passes(false).map(drop)
     }
 
     fn output(&mut self) -> Result<Output> {
