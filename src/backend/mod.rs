@@ -99,7 +99,8 @@ pub trait Backend {
     fn kernels(&self) -> Vec<Kernel>;
 
     /// Says which kernels are about to meet which formats, so that they can be compiled together.
-    fn expect(&self, _kernels: &[usize], _formats: &[&'static Format]) {}
+    /// Each of `launches` has the formats of the matrices in one.
+    fn expect(&self, _kernels: &[usize], _launches: &[Vec<&'static Format>]) {}
 
     /// How the kernel would compute this shape, or [`Unsupported`] with the reason.
     fn supports(&self, kernel: usize, shape: Shape) -> Result<Precision>;

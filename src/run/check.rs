@@ -58,7 +58,9 @@ pub(super) fn check_kernels(
     observer: &dyn Observer,
 ) -> Vec<CaseResult> {
     observer.stage("cases", cases.len() as u64, Unit::Items);
-    harness.expect(cases.iter().map(|case| case.format), true);
+    let any_fuses = kernels.iter().any(|entry| entry.kernel.fuses());
+    let taken = cases.iter().filter(|case| any_fuses || !case.is_fused());
+    harness.expect(taken.flat_map(Case::launches), true);
     let mut results = Vec::new();
     for case in cases.iter().take_while(|_| !observer.interrupted()) {
         let takes = |entry: &&KernelRef| match entry.kernel.fuses() {

@@ -155,16 +155,17 @@ impl Harness {
             .collect()
     }
 
-    /// Gets the chosen kernels ready for these formats: those that fuse only if `fused_too`.
-    pub fn expect(&self, formats: impl Iterator<Item = &'static Format>, fused_too: bool) {
-        let formats = Vec::from_iter(formats.collect::<HashSet<_>>());
+    /// Gets the chosen kernels ready for launches of these formats: those that fuse only if
+    /// `fused_too`.
+    pub fn expect(&self, launches: impl Iterator<Item = Vec<&'static Format>>, fused_too: bool) {
+        let launches = Vec::from_iter(launches.collect::<HashSet<_>>());
         for (index, backend) in self.backends.iter().enumerate() {
             let own = self
                 .entries
                 .iter()
                 .chain(&self.readers)
                 .filter(|e| e.backend == index && (fused_too || !e.kernel.fuses()));
-            backend.expect(&Vec::from_iter(own.map(|entry| entry.index)), &formats);
+            backend.expect(&Vec::from_iter(own.map(|entry| entry.index)), &launches);
         }
     }
 }

@@ -146,7 +146,7 @@ fn measure_setup(
     let shapes: HashSet<Shape> = tensors.flat_map(|tensor| tensor.shape()).collect();
     log.note_peers(&harness);
     log.note_weakened_builds(&harness, &shapes);
-    harness.expect(shapes.iter().map(|shape| shape.format), plan.token);
+    harness.expect(shapes.iter().map(|shape| vec![shape.format]), plan.token);
 
     let meter = plan.energy.then(|| log.meter(&harness)).flatten();
     let (roof, roof_monitor) = RoofMonitor::measure(&harness, &mut log)?;

@@ -19,7 +19,7 @@ pub fn launch_each<'a>(harness: &'a Harness, plan: &Plan) -> Result<Vec<(Shape, 
             .map_err(|why| anyhow!("{}: {why}", tensor.name))?;
         let shape = product.shape;
         let job = Job::cold(vec![product], harness.clock);
-        harness.expect([shape.format].into_iter(), false);
+        harness.expect([vec![shape.format]].into_iter(), false);
         let x = Input::normal(shape.x_len(), seed).x;
         for entry in harness.competing().filter(|entry| !entry.kernel.fuses()) {
             let candidate = Candidate::uniform(harness, entry.backend, entry.index, &job);

@@ -57,6 +57,14 @@ impl Case {
         matches!(self.kind, Kind::Fused(_))
     }
 
+    /// The formats of the matrices in each kind of launch that it takes.
+    pub fn launches(&self) -> Vec<Vec<&'static Format>> {
+        match &self.kind {
+            Kind::Fused(piece) => piece.launches(),
+            _ => vec![vec![self.format]],
+        }
+    }
+
     pub fn batch(&self) -> usize {
         self.shape.batch
     }

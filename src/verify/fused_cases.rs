@@ -46,6 +46,13 @@ impl Piece {
         (self.shapes.iter()).any(|shape| shape.experts.is_some() && shape.rows % 8 != 0)
     }
 
+    /// The formats of each step's matrices, and each by itself, as a kernel is first asked.
+    pub fn launches(&self) -> Vec<Vec<&'static Format>> {
+        let formats = Vec::from_iter(self.shapes.iter().map(|shape| shape.format));
+        let steps = (self.steps.iter()).map(|step| &formats[step.products.clone()]);
+        steps.chain(formats.chunks(1)).map(<[_]>::to_vec).collect()
+    }
+
     pub fn trial(&self, seed: u64) -> Trial {
         let routed = self.steps.iter().any(|step| step.router().is_some());
         let has_softmax = routed || self.steps[0].attention.is_some();

@@ -40,7 +40,7 @@ use gpu::Gpu;
 pub use gpu::LesserGpu;
 use launches::Launches;
 use monitor::Monitor;
-use programs::{Programs, program_for};
+use programs::{ProgramKey, Programs, program_for};
 use resident::Resident;
 pub use source::{KernelFile, top_rungs};
 pub use user::{Sweep, UserKernels};
@@ -114,7 +114,10 @@ impl CudaBackend {
         for (assignment, steps) in assignments.iter().zip(steps) {
             wanted.extend(steps.iter().flatten().map(|step| {
                 let products = job.products[step.products.clone()].iter();
-                program_for(assignment[step.products.start], products.map(|p| p.shape))
+                program_for(
+                    assignment[step.products.start],
+                    products.map(|p| p.shape.format),
+                )
             }));
         }
         self.programs.compile(wanted.into_iter());
@@ -130,9 +133,15 @@ impl Backend for CudaBackend {
             .collect()
     }
 
-    fn expect(&self, kernels: &[usize], formats: &[&'static Format]) {
-        let each = |&kernel| formats.iter().map(move |&format| (kernel, vec![format]));
-        self.programs.compile(kernels.iter().flat_map(each));
+    fn expect(&self, kernels: &[usize], launches: &[Vec<&'static Format>]) {
+        let each = |&kernel: &usize| {
+            let keys = launches.iter();
+            keys.map(move |formats| program_for(kernel, formats.iter().copied()))
+        };
+        let mixes =
+            |kernel: usize| (self.programs.sources[kernel].fusions()).contains(&Fusion::Mixed);
+        let is_needed = |(kernel, formats): &ProgramKey| formats.len() == 1 || mixes(*kernel);
+        (self.programs).compile(kernels.iter().flat_map(each).filter(is_needed));
     }
 
     fn supports(&self, kernel: usize, shape: Shape) -> Result<Precision> {

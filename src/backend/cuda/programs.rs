@@ -94,9 +94,9 @@ pub type ProgramKey = (usize, Vec<&'static Format>);
 /// A kernel, and the bytes of what its `plan` is shown.
 type PlanKey = (usize, Vec<u8>, Batch);
 
-/// The program that launches these shapes together. Their order makes no other.
-pub fn program_for(kernel: usize, shapes: impl Iterator<Item = Shape>) -> ProgramKey {
-    let mut formats = distinct(shapes.map(|shape| shape.format));
+/// The program that launches matrices of these formats together. Their order makes no other.
+pub fn program_for(kernel: usize, formats: impl Iterator<Item = &'static Format>) -> ProgramKey {
+    let mut formats = distinct(formats);
     formats.sort_by_key(|format| format.id);
     (kernel, formats)
 }
@@ -195,7 +195,7 @@ impl Programs {
         if let Some(plan) = self.plans.borrow().get(&key) {
             return Ok(Rc::clone(plan));
         }
-        let program = self.program(program_for(kernel, shapes.iter().copied()))?;
+        let program = self.program(program_for(kernel, shapes.iter().map(|shape| shape.format)))?;
         if shapes[0].experts.is_some() && !source.features.experts {
             bail!(Unsupported("only for dense tensors".into()));
         }

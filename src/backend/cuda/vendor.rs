@@ -114,10 +114,10 @@ impl Backend for CublasBackend {
         sources.map(|source| source.kernel.clone()).collect()
     }
 
-    fn expect(&self, kernels: &[usize], formats: &[&'static Format]) {
+    fn expect(&self, kernels: &[usize], launches: &[Vec<&'static Format>]) {
         if kernels.contains(&CUBLAS) {
-            self.programs
-                .compile(formats.iter().map(|&format| (CUBLAS, vec![format])));
+            let formats = launches.iter().flatten();
+            (self.programs).compile(formats.map(|&format| (CUBLAS, vec![format])));
         }
     }
 
