@@ -12,12 +12,17 @@
 // qgemv-features: int8 experts
 // qgemv-needs: sm_90
 
+// With long stages the registers of more warps suffice only on Hopper, and only with no fusion.
+#if !defined WARPS && ARCH == 900
+#define WARPS (Format::SLOW ? 12 : 8)
+#endif
+
 // One long stage in flight is enough, and more would only delay x.
 #ifndef EARLY_KB
-#define EARLY_KB (Format::LONG_STAGES ? 18 : 27)
+#define EARLY_KB (Format::LONG_STAGE_KB ? 18 : 27)
 #endif
 #ifndef TAIL_KB
-#define TAIL_KB (Format::LONG_STAGES ? 28 : 36)
+#define TAIL_KB (Format::LONG_STAGE_KB ? 28 : 36)
 #endif
 #include "parts/baton.cuh"
 

@@ -32,9 +32,14 @@
 #define SPARE_BYTES 1536
 #endif
 
-// Each block quantizes all of x for itself if there are no more records than this.
+// Each block quantizes all of x for itself if there are no more records than this,
 #ifndef LOCAL_RECORDS
 #define LOCAL_RECORDS 48
+#endif
+
+// or than this if it has just one tile of rows, whose weights have landed before x is there.
+#ifndef SMALL_LOCAL_RECORDS
+#define SMALL_LOCAL_RECORDS 64
 #endif
 
 constexpr int MOST_CHOICES = 1024, MOST_ROUTED_SLOTS = 256;
@@ -82,7 +87,8 @@ struct Layout {
     l.inputs = g.slot_input(g.batch * g.used - 1) + 1;
     l.wide = min(l.units, WARPS), l.deep = WARPS / l.wide;
     while (2 << l.pair_bits < g.batch) l.pair_bits++;
-    l.local = QUANTIZED && g.used == 1 && !g.choices && l.inputs * l.units <= LOCAL_RECORDS;
+    int records = all_rows(g, 1) <= blocks * TILE_ROWS ? SMALL_LOCAL_RECORDS : LOCAL_RECORDS;
+    l.local = QUANTIZED && g.used == 1 && !g.choices && l.inputs * l.units <= records;
     l.x_bytes = WARPS * sizeof(Scales) +
                 sizeof(Record) * (l.local ? l.inputs * (l.units | 1) : WARPS * g.batch);
 

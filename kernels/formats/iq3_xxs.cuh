@@ -5,7 +5,8 @@
 
 struct IQ3_XXS : Coded<IQ3_XXS, 98, iq3_xxs_codebook, 256, 0x3e34'2c24'1c14'0c04> {
   static constexpr int ID = 18;
-  static constexpr bool LONG_STAGES = true;
+  static constexpr int LONG_STAGE_KB = 14;
+  static constexpr bool SLOW = false;  // its long stages do better with few warps
 
   __device__ static float weight_in(const uint32_t* book, const uint8_t* block, int i) {
     uint32_t rest = short_at(block + 66 + i / 32 * 4) | short_at(block + 68 + i / 32 * 4) << 16;

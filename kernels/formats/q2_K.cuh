@@ -4,8 +4,8 @@
 #include "parts/k_quarters.cuh"
 
 struct Q2_K : Int8Format {
-  static constexpr int ID = 10, BYTES = 84;
-  static constexpr bool SLOW = true, LONG_STAGES = true;
+  static constexpr int ID = 10, BYTES = 84, LONG_STAGE_KB = 11;
+  static constexpr bool SLOW = true;
 
   __device__ static float weight(const uint8_t* block, int i) {
     int packed = block[i / 16];

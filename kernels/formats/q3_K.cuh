@@ -4,8 +4,7 @@
 #include "parts/k_quarters.cuh"
 
 struct Q3_K : Quarters {
-  static constexpr int ID = 11, BYTES = 110;
-  static constexpr bool SLOW = true, LONG_STAGES = true;
+  static constexpr int ID = 11, BYTES = 110, LONG_STAGE_KB = 14;
 
   __device__ static float weight(const uint8_t* block, int i) {
     int s = i / 16, third = block[i % 32] >> i / 32 & 1;

@@ -9,8 +9,8 @@
 //   unit_dot<WHOLE>(row, unit, x, cols)
 //                      the unit's share of a row's dot product, from shared memory. WHOLE says
 //                      that the row is a whole number of units, and aligned to match.
-//   SLOW               whether that takes many instructions for each byte.
-//   LONG_STAGES        whether such a format does better with few warps and long stages.
+//   SLOW               whether that takes so many instructions that more warps pay.
+//   LONG_STAGE_KB      the size of a stage, if longer ones pay: they have fewer barriers. Else 0.
 //   ENTRIES, codebook()
 //                      only if it has a codebook, which `Activations` below keeps beside x.
 #pragma once

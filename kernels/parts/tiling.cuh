@@ -5,7 +5,7 @@
 
 // The warps of a block that multiply. More hide a slow unit's latency, but have fewer registers.
 #ifndef WARPS
-#define WARPS (Format::SLOW && !Format::LONG_STAGES ? 12 : 8)
+#define WARPS (Format::SLOW && !Format::LONG_STAGE_KB ? 12 : 8)
 #endif
 
 // The most rows that a lane multiplies at a time, which then share their shuffles.
@@ -15,7 +15,7 @@
 
 // The size that a stage aims at.
 #ifndef STAGE_KB
-#define STAGE_KB (Format::LONG_STAGES ? 14 : 9)
+#define STAGE_KB (Format::LONG_STAGE_KB ? Format::LONG_STAGE_KB : 9)
 #endif
 
 // Experts are fetched only after the wait, and the teams idle until a first stage has landed. So a
