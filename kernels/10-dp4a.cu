@@ -14,7 +14,7 @@
 #define WARPS 32
 #endif
 
-// The bytes of one load: 16, or 4 to see what width is worth.
+// The bytes of one load: 16, or 4. With 4 the registers spill, which costs more than the width.
 #ifndef LOAD_BYTES
 #define LOAD_BYTES 16
 #endif
