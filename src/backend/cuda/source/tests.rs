@@ -137,8 +137,8 @@ __device__ Launch plan(Gemv g, Gpu) { return {(int)scales<QGEMV_FORMATS>({g.w})}
 
 /// A stack frame is slow, and a system call reserves gigabytes of stack. A `plan` may have a frame,
 /// since it runs once, in one thread. Some formats spill a few words under the ring's cap on
-/// registers, mostly from sm_100; a copy of a kernel's parameter would be several times that. sm_60 has no DP4A, and
-/// spills the bytes that it unpacks instead.
+/// registers, mostly from sm_100; a copy of a kernel's parameter would be several times that.
+/// sm_60 has no DP4A, and spills the bytes that it unpacks instead.
 fn assert_clean(compiled: Result<(Vec<u8>, String)>, arch: u32, context: &str) {
     let (cubin, log) = compiled.unwrap_or_else(|error| panic!("{context}: {error}"));
     let most = match arch {
