@@ -7,8 +7,10 @@
 // qgemv-interface: 1
 // qgemv-types: all
 // qgemv-features: int8 experts
+
+// Without DP4A a lane needs more registers than 16 warps would leave it.
 #ifndef WARPS
-#define WARPS 16
+#define WARPS (ARCH >= 610 ? 16 : 12)
 #endif
 #include "parts/team.cuh"
 
@@ -33,7 +35,7 @@ __device__ inline void copy(uint4* to, const uint4* from, int count, int thread,
   for (int i = thread; i < count; i += threads) copy_async(to + i, from + i);
   close_copy_group();
 #else
-  constexpr int BATCH = 8;
+  constexpr int BATCH = BLOCK_LEN > 1 ? 8 : 4;  // x as floats leaves fewer registers
   for (int first = thread; first < count; first += BATCH * threads) {
     uint4 loads[BATCH];
 #pragma unroll
@@ -46,7 +48,9 @@ __device__ inline void copy(uint4* to, const uint4* from, int count, int thread,
 #endif
 }
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS) gemv(const Gemv all) {
+// From sm_100 the compiler would spill to fit a second block on the SM, unless told that one will do.
+extern "C" __global__ void __launch_bounds__(32 * WARPS, ARCH >= 1000 ? 1 : 0)
+    gemv(const Gemv all) {
   uint8_t* shared = shared_memory();
   const Gemv g = all.of_expert();
   const Tiling t = Tiling::of(g);

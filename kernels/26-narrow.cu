@@ -11,7 +11,7 @@
 // qgemv-needs: sm_90
 
 // More of either would leave too few registers for a second x.
-#ifndef WARPS
+#if !defined WARPS && ARCH == 900
 #define WARPS 8
 #endif
 #ifndef ROWS

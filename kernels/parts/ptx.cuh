@@ -57,12 +57,19 @@ __device__ inline float reciprocal(float value) {
   return value;
 }
 
+// sm_60 has no DP4A. Its video instruction multiplies one pair of bytes where they lie, whereas
+// unpacked bytes would not fit the registers.
+#define QGEMV_VMAD(types, i) \
+  asm("vmad.s32." types " %0, %1.b" #i ", %2.b" #i ", %0;" : "+r"(sum) : "r"(w), "r"(x));
+#define QGEMV_VMAD4(types) \
+  QGEMV_VMAD(types, 0) QGEMV_VMAD(types, 1) QGEMV_VMAD(types, 2) QGEMV_VMAD(types, 3)
+
 // sum + the dot product of four signed bytes with four signed bytes.
 __device__ inline int dot4(int w, int x, int sum) {
 #if ARCH >= 610
   return __dp4a(w, x, sum);
 #else
-  for (int i = 0; i < 32; i += 8) sum += (int8_t)(w >> i) * (int8_t)(x >> i);
+  QGEMV_VMAD4("s32.s32");
   return sum;
 #endif
 }
@@ -72,7 +79,7 @@ __device__ inline int dot4_unsigned(uint32_t w, int x, int sum) {
 #if ARCH >= 610
   asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(w), "r"(x));
 #else
-  for (int i = 0; i < 32; i += 8) sum += (uint8_t)(w >> i) * (int8_t)(x >> i);
+  QGEMV_VMAD4("u32.s32");
 #endif
   return sum;
 }

@@ -4,7 +4,11 @@
 #include "parts/format.cuh"
 
 // The warps of a block that multiply. More hide a slow unit's latency, but have fewer registers.
-#ifndef WARPS
+// After Hopper the same code takes more registers, and would spill with more than eight warps, or
+// than seven if a unit's x is over 24 words.
+#if !defined WARPS && ARCH >= 1000
+#define WARPS (sizeof(X) > 24 * 4 ? 7 : 8)
+#elif !defined WARPS
 #define WARPS (Format::SLOW && !Format::LONG_STAGE_KB ? 12 : 8)
 #endif
 

@@ -24,7 +24,7 @@ fn outcomes(folder: &Workspace, line: &str, code: i32) -> Vec<String> {
 #[test]
 #[ignore = "needs a GPU"]
 fn the_fast_path_is_right_on_the_oldest_code_paths() {
-    let line = "check --arch sm_60 --quick --type q4_0,q8_0 --kernel dp4a --kernel teams";
+    let line = "check --arch sm_60 --quick --kernel dp4a --kernel teams";
     let (table, _) = Workspace::on_gpu().run(line, 0);
     assert!(
         table.contains("as sm_60") && table.matches(" ok   ").count() == 2,
@@ -39,6 +39,24 @@ fn the_top_rungs_are_right_in_a_consumer_card_s_shared_memory() {
     let line = format!("check --arch sm_90:100 --quick --type q4_0,q8_0,q6_K {kernels}");
     let (table, _) = Workspace::on_gpu().run(&line, 0);
     assert_says(&table, &["relay ok", "routed ok", "mma ok", "narrow ok"]);
+}
+
+#[test]
+#[ignore = "needs a GPU of sm_90 or later"]
+fn the_top_rungs_are_right_with_the_warps_that_they_have_after_hopper() {
+    let folder = Workspace::on_gpu();
+    for source in [
+        include_str!("../../kernels/15-relay.cu"),
+        include_str!("../../kernels/22-routed.cu"),
+        include_str!("../../kernels/26-narrow.cu"),
+    ] {
+        folder.write("own.cu", source);
+        for (warps, types) in [(7, "f16,f32,tq1_0"), (8, "iq2_xs,mxfp4")] {
+            let own = format!("--cu own.cu -D WARPS={warps} --kernel own");
+            let line = format!("check --arch sm_90:100 --quick --type {types} {own}");
+            assert_says(&folder.run(&line, 0).0, &["own ok"]);
+        }
+    }
 }
 
 #[test]

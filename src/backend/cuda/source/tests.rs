@@ -66,12 +66,7 @@ fn only_interface_2_sums_its_experts() {
 
 fn compiler(arch: u32) -> (Nvrtc, Architecture) {
     let (real, paths) = (arch, arch);
-    // NVRTC 12 takes one of each pair of like architectures, and the newest takes the rest.
-    let major = if [86, 120].contains(&arch) { 12 } else { 13 };
-    (
-        Nvrtc::find(arch, major).unwrap(),
-        Architecture { real, paths },
-    )
+    (Nvrtc::find(arch, 13).unwrap(), Architecture { real, paths })
 }
 
 #[test]
@@ -132,24 +127,17 @@ template <class... F> __device__ float scales(RowBytes<2> row) {
 __device__ Launch plan(Gemv g, Gpu) { return {(int)scales<QGEMV_FORMATS>({g.w})}; }";
     let formats = Vec::from_iter(FORMATS.iter().copied().filter(|f| f.block_len > 1));
     let (source, (nvrtc, arch)) = (parse(&format!("{HEAD}{text}")).unwrap(), compiler(90));
-    assert_clean(source.compile(&nvrtc, &formats, arch), 90, "slices");
+    assert_clean(source.compile(&nvrtc, &formats, arch), 0, "slices");
 }
 
 /// A stack frame is slow, and a system call reserves gigabytes of stack. A `plan` may have a frame,
-/// since it runs once, in one thread. Some formats spill a few words under the ring's cap on
-/// registers, mostly from sm_100; a copy of a kernel's parameter would be several times that.
-/// sm_60 has no DP4A, and spills the bytes that it unpacks instead.
-fn assert_clean(compiled: Result<(Vec<u8>, String)>, arch: u32, context: &str) {
+/// since it runs once, in one thread.
+fn assert_clean(compiled: Result<(Vec<u8>, String)>, most_bytes: u32, context: &str) {
     let (cubin, log) = compiled.unwrap_or_else(|error| panic!("{context}: {error}"));
-    let most = match arch {
-        60 => 1024,
-        100.. => 32,
-        _ => 0,
-    };
     let is_allowed = |line: &str| {
         let (function, size) = line.split_once(", size of stack frame: ")?;
         let bytes: u32 = size.strip_suffix(" bytes")?.parse().ok()?;
-        Some(function.ends_with("'qgemv_plan'") || bytes <= most)
+        Some(function.ends_with("'qgemv_plan'") || bytes <= most_bytes)
     };
     let is_clean = log.lines().all(|line| is_allowed(line) == Some(true));
     assert!(is_clean, "{context}: {log}");
@@ -167,14 +155,10 @@ fn nvrtc_compiles_every_kernel_for_every_architecture_with_no_warning_or_stack()
     let compilers = BTreeMap::from(ARCHITECTURES.map(|arch| (arch, compiler(arch))));
     compilers.par_iter().for_each(|(_, (nvrtc, arch))| {
         let context = format!("sm_{}", arch.real);
-        assert_clean(
-            compile_support(nvrtc, files::MEMORY, *arch),
-            arch.real,
-            &context,
-        );
+        assert_clean(compile_support(nvrtc, files::MEMORY, *arch), 0, &context);
         if arch.real >= 90 {
             let late = crate::backend::cuda::late::SOURCE;
-            assert_clean(compile_support(nvrtc, late, *arch), arch.real, &context);
+            assert_clean(compile_support(nvrtc, late, *arch), 0, &context);
         }
     });
     let each = |source| builds(source).into_iter().map(move |build| (source, build));
@@ -183,6 +167,42 @@ fn nvrtc_compiles_every_kernel_for_every_architecture_with_no_warning_or_stack()
         let macros = source.macros(&formats).join(" ");
         let context = format!("{} on sm_{arch} with {macros}", source.file);
         let (nvrtc, arch) = &compilers[&arch];
-        assert_clean(source.compile(nvrtc, &formats, *arch), arch.real, &context);
+        assert_clean(source.compile(nvrtc, &formats, *arch), 0, &context);
     });
+}
+
+#[test]
+#[ignore = "needs NVRTC 12.8 or a later 12"]
+fn nvrtc_12_compiles_the_top_rungs_for_consumer_cards() {
+    for (name, real) in [("teams", 86), ("relay", 120), ("routed", 120)] {
+        let (nvrtc, paths) = (Nvrtc::find(real, 12).unwrap(), real);
+        let source = ladder().into_iter().find(|rung| rung.kernel.name == name);
+        let arch = Architecture { real, paths };
+        assert_clean(source.unwrap().compile(&nvrtc, &[&Q4_0], arch), 0, name);
+    }
+}
+
+/// On sm_90 and sm_100 some types spill a few words under the ring's cap on registers, which only
+/// fewer warps would lift. A copy of a kernel's parameter would be several times that.
+#[test]
+#[ignore = "needs NVRTC 12 and 13, and an hour on two cores"]
+fn every_rung_compiles_in_every_type_for_every_architecture_with_no_stack() {
+    let sources = ladder();
+    for arch in ARCHITECTURES {
+        let (nvrtc, architecture) = compiler(arch);
+        for source in sources.iter().filter(|source| source.needs <= arch) {
+            let most_bytes = if source.needs == 90 && arch <= 100 {
+                32
+            } else {
+                0
+            };
+            Vec::from_iter(source.formats())
+                .par_iter()
+                .for_each(|&format| {
+                    let context = format!("{} on sm_{arch} in {}", source.file, format.name);
+                    let compiled = source.compile(&nvrtc, &[format], architecture);
+                    assert_clean(compiled, most_bytes, &context);
+                });
+        }
+    }
 }
