@@ -72,6 +72,14 @@ impl Nvrtc {
         )
     }
 
+    /// `find` would take an older one that another test has loaded, since it goes by name first.
+    #[cfg(test)]
+    pub fn newest() -> Option<Self> {
+        let paths = libraries::candidates("nvrtc", "QGEMV_NVRTC");
+        let loaded = paths.filter_map(|path| Self::load(&path).ok());
+        loaded.max_by_key(|nvrtc| nvrtc.version)
+    }
+
     fn load(path: &Path) -> Result<Self> {
         // SAFETY: these are NVIDIA's libraries, or the one that the user named as such.
         let open = |path: &Path| unsafe { Library::new(path) };

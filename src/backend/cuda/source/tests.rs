@@ -66,7 +66,11 @@ fn only_interface_2_sums_its_experts() {
 
 fn compiler(arch: u32) -> (Nvrtc, Architecture) {
     let (real, paths) = (arch, arch);
-    (Nvrtc::find(arch, 13).unwrap(), Architecture { real, paths })
+    let nvrtc = match arch {
+        ..75 => Nvrtc::find(arch, 12).ok(),
+        _ => Nvrtc::newest(),
+    };
+    (nvrtc.unwrap(), Architecture { real, paths })
 }
 
 #[test]
@@ -185,7 +189,7 @@ fn nvrtc_12_compiles_the_top_rungs_for_consumer_cards() {
 /// On sm_90 and sm_100 some types spill a few words under the ring's cap on registers, which only
 /// fewer warps would lift. A copy of a kernel's parameter would be several times that.
 #[test]
-#[ignore = "needs NVRTC 12 and 13, and an hour on two cores"]
+#[ignore = "needs NVRTC 12 and 13, and 20 minutes on two cores"]
 fn every_rung_compiles_in_every_type_for_every_architecture_with_no_stack() {
     let sources = ladder();
     for arch in ARCHITECTURES {
