@@ -15,5 +15,11 @@
 #ifndef RESIDENT
 #define RESIDENT 1
 #endif
+
+// On sm_120 q2_K would spill with the registers of so many.
+#if !defined WARPS && ARCH >= 1200 && defined TYPE_Q2_K && RESIDENT == 1
+#define WARPS 12
+#elif !defined WARPS
 #define WARPS (16 / RESIDENT)
+#endif
 #include "24-mma.cu"

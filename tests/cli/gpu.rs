@@ -45,18 +45,21 @@ fn the_top_rungs_are_right_in_a_consumer_card_s_shared_memory() {
 #[ignore = "needs a GPU of sm_90 or later"]
 fn the_top_rungs_are_right_with_the_warps_that_they_have_after_hopper() {
     let folder = Workspace::on_gpu();
+    let passes = |source: &str, warps: u32, types: &str| {
+        folder.write("own.cu", source);
+        let own = format!("--cu own.cu -D WARPS={warps} --kernel own");
+        let line = format!("check --arch sm_90:100 --quick --type {types} {own}");
+        assert_says(&folder.run(&line, 0).0, &["own ok"]);
+    };
     for source in [
         include_str!("../../kernels/15-relay.cu"),
         include_str!("../../kernels/22-routed.cu"),
         include_str!("../../kernels/26-narrow.cu"),
     ] {
-        folder.write("own.cu", source);
-        for (warps, types) in [(7, "f16,f32,tq1_0"), (8, "iq2_xs,mxfp4")] {
-            let own = format!("--cu own.cu -D WARPS={warps} --kernel own");
-            let line = format!("check --arch sm_90:100 --quick --type {types} {own}");
-            assert_says(&folder.run(&line, 0).0, &["own ok"]);
-        }
+        passes(source, 7, "f16,f32,tq1_0");
+        passes(source, 8, "iq2_xs,mxfp4");
     }
+    passes(include_str!("../../kernels/25-mma-grouped.cu"), 12, "q2_K");
 }
 
 #[test]
