@@ -59,7 +59,9 @@ fn the_top_rungs_are_right_with_the_warps_that_they_have_after_hopper() {
         passes(source, 7, "f16,f32,tq1_0");
         passes(source, 8, "iq2_xs,mxfp4");
     }
-    passes(include_str!("../../kernels/25-mma-grouped.cu"), 12, "q2_K");
+    // The fused cases would compile it for a second type too, which never has these warps.
+    let grouped = include_str!("../../kernels/25-mma-grouped.cu");
+    passes(grouped, 12, "q2_K --case [!f]*");
 }
 
 #[test]
