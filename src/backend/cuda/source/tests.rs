@@ -150,7 +150,7 @@ fn assert_clean(compiled: Result<(Vec<u8>, String)>, most_bytes: u32, context: &
 }
 
 #[test]
-#[ignore = "needs NVRTC 12.8 or a later 12, and takes 13 too"]
+#[ignore = "needs NVRTC 13, and 12 for sm_60"]
 fn nvrtc_compiles_every_kernel_for_every_architecture_with_no_warning_or_stack() {
     let mut sources = ladder();
     let example = include_str!("../../../../examples/mine.cu");
