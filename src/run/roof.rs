@@ -20,6 +20,9 @@ const FINALISTS: usize = 3;
 /// How long such a roof is trusted.
 const FRESH_FOR: Duration = Duration::from_secs(1);
 
+/// A token is one short stretch of a run. A roof so many times the run's during it flatters it.
+const RISEN: f64 = 1.1;
+
 /// The roof, and on a device where it drifts, the readers that follow it.
 pub struct RoofMonitor {
     /// The latest, and when it was measured.
@@ -134,7 +137,24 @@ impl RoofMonitor {
         for line in lines.filter(|line| line.threads == roof.threads) {
             line.roof_gbps = roof.read_gbps;
         }
+        let held_to = roof.read_gbps;
+        let tokens = run.rows.iter().filter(|row| row.is_token());
+        let then = tokens
+            .filter(|row| row.conditions.threads == roof.threads)
+            .filter_map(|row| row.timing()?.roof_then_gbps);
+        run.warnings.extend(flattery(held_to, then));
     }
+}
+
+/// A warning, if the roof was well above `held_to` GB/s while any token was timed.
+fn flattery(held_to: f64, then: impl Iterator<Item = f64>) -> Option<String> {
+    let highest = then.reduce(f64::max)?;
+    (highest > RISEN * held_to).then(|| {
+        format!(
+            "the roof rose from {held_to:.1} to {highest:.1} GB/s while a token was timed, so its \
+             share reads too high: repeat it on a quieter machine"
+        )
+    })
 }
 
 /// The roof, from the `best` reader. One that the user gives counts only if no reader beat it.
@@ -199,5 +219,18 @@ fn rate(name: &str, bytes: usize, samples_us: &[f64]) -> Rate {
         gbps_low: estimate.low,
         gbps_high: estimate.high,
         samples_gbps,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::flattery;
+
+    #[test]
+    fn a_token_timed_under_a_much_higher_roof_is_warned_of() {
+        let warning = flattery(28.4, [27.0, 39.9].into_iter()).unwrap();
+        assert!(warning.contains("from 28.4 to 39.9 GB/s"), "{warning}");
+        assert_eq!(flattery(28.4, [20.0, 30.0].into_iter()), None);
+        assert_eq!(flattery(28.4, [].into_iter()), None);
     }
 }
