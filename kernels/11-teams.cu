@@ -48,9 +48,8 @@ __device__ inline void copy(uint4* to, const uint4* from, int count, int thread,
 #endif
 }
 
-// From sm_100 the compiler would spill to fit a second block on the SM, unless told that one will do.
-extern "C" __global__ void __launch_bounds__(32 * WARPS, ARCH >= 1000 ? 1 : 0)
-    gemv(const Gemv all) {
+// The compiler would spill to fit a second block on the SM, unless told that one will do.
+extern "C" __global__ void __launch_bounds__(32 * WARPS, 1) gemv(const Gemv all) {
   uint8_t* shared = shared_memory();
   const Gemv g = all.of_expert();
   const Tiling t = Tiling::of(g);

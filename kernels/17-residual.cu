@@ -25,11 +25,12 @@ __device__ Launch plan(Fused& f, Gpu gpu) {
 }
 
 // A block has one matrix, so all its warps take the same branch.
-template <class F, class... Others>
-__device__ inline void sum_stages(int type, const Team<Segments>& team, Ring::Stages& stages) {
+template <class F, class... Others, class Redo>
+__device__ inline void sum_stages(int type, const Team<Segments>& team, Ring::Stages& stages,
+                                  Redo redo) {
   if constexpr (sizeof...(Others) > 0)
-    if (type != F::ID) return sum_stages<Others...>(type, team, stages);
-  team.sum_stages<F>(stages);
+    if (type != F::ID) return sum_stages<Others...>(type, team, stages, redo);
+  team.sum_stages<F>(stages, redo);
 }
 
 RING_KERNEL gemv(const __grid_constant__ Fused f) {
@@ -38,7 +39,7 @@ RING_KERNEL gemv(const __grid_constant__ Fused f) {
     wait_for_previous_launch();
     if (f.release_late) release_next_launch();
   };
-  const Segments share(f);
+  Segments share(f);
   if (!share.rows) return wait();
   const Ring ring(share.tiling(f));
   if (!Ring::drains()) return feed(f, ring, share);
@@ -49,8 +50,11 @@ RING_KERNEL gemv(const __grid_constant__ Fused f) {
   if (!is_normed(f)) start(), team.stage_x([] {});
   else if (f.cols <= USUAL_NORM_COLS) stage_normed_x<USUAL_NORM_COLS>(f, team.xs, start);
   else stage_normed_x<MOST_NORM_COLS>(f, team.xs, start);
-  const Epilogue epilogue(f, share);
-  sum_stages<QGEMV_FORMATS>(f.matrices[share.matrix].type, team, stages);
+  Epilogue epilogue(f, share);
+  sum_stages<QGEMV_FORMATS>(f.matrices[share.matrix].type, team, stages, [&] {
+    share.find_rows(f, opaque(blockIdx.x));
+    epilogue.prepare(opaque(threadIdx.x));
+  });
   sync_warps(15, WARPS);
   epilogue.store(team);
 }

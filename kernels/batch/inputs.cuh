@@ -54,7 +54,7 @@ class Inputs {
       : g(g), l(l), tables((Scales*)memory), warp(warp_index()), member(member) {
     column = min(column, g.batch - 1);
     own = l.local ? column * (l.units | 1) + member : warp * g.batch + column;
-    settle(own);
+    if (QUANTIZED && !BY_EIGHTS) settle(own);  // the others have no register to spare for it
   }
 
   // Run by all WARPS warps, after the wait.
@@ -65,9 +65,10 @@ class Inputs {
 
   // Makes later requests those for `band`.
   __device__ void aim(const Matrices& matrices, const Band& band) {
-    int stride = QUANTIZED ? l.units * PIECES : g.cols / 4,
-        first = member * PIECES + threadIdx.x % 8;
-    for (int i = 0, column = threadIdx.x % 32 / 8; i < 2; i++, column += 4) {
+    // x as floats leaves no registers to keep part of this for every band.
+    unsigned lane = (QUANTIZED ? threadIdx.x : opaque(threadIdx.x)) % 32;
+    int stride = QUANTIZED ? l.units * PIECES : g.cols / 4, first = member * PIECES + lane % 8;
+    for (int i = 0, column = lane / 8; i < 2; i++, column += 4) {
       bool exists = band.rows && column < matrices.columns(band.matrix);
       sources[i] = exists ? matrices.input(band.matrix, column) * stride + first : -1;
     }

@@ -19,7 +19,6 @@ class Walk {
       : l(l), ring(ring), stages(ring, team), stage(team) {
     int lane = (threadIdx.x % 32 / 4 << l.pair_bits) + quad_lane();
     first_sum = team * l.tile_sums() + lane * l.lane_sums() + member;
-    settle(first_sum);
   }
 
   // For the band whose first row is at `w`. A copy lands as far past a multiple of 16 bytes as it
@@ -30,8 +29,10 @@ class Walk {
       int copied = l.pitch == l.row_bytes ? row - in_stage : row;
       return in_stage * l.pitch + ((uint32_t)(uint64_t)w + copied * l.row_bytes) % 16;
     };
-    upper = place(threadIdx.x % 32 / 4) + member * TILE_BYTES;
-    lower = place(threadIdx.x % 32 / 4 + 8) + member * TILE_BYTES;
+    // With a codebook, and after Hopper, no registers are left to keep part of this for every band.
+    int row = (BY_EIGHTS || ARCH >= 1000 ? opaque(threadIdx.x) : threadIdx.x) % 32 / 4;
+    upper = place(row) + member * TILE_BYTES;
+    lower = place(row + 8) + member * TILE_BYTES;
   }
 
   // One chunk of the band. Rows past its end are whatever the slot held, and their sums are dropped.

@@ -23,7 +23,7 @@ struct IQ1_M : Coded<IQ1_M, 56, iq1_codebook, 2048> {
     Words<8, 8> low(block + 8 * part);
     uint32_t high = *(const uint32_t*)(block + 32 + 4 * part);
     uint32_t sub_scales = short_at(block + 48 + 2 * part);
-    float sum = 0;
+    float scale = block_scale(block), sum = 0;
     for (int b = 0; b < 2; b++) {
       const XBlock& xs = x.blocks[b];
       uint32_t nibbles = __byte_perm(high, high >> 4, b ? 0x7362 : 0x5140);
@@ -41,7 +41,7 @@ struct IQ1_M : Coded<IQ1_M, 56, iq1_codebook, 2048> {
       }
       sum += xs.scale / 32 * dot;
     }
-    return block_scale(block) * sum;
+    return scale * sum;
   }
 
   template <class R> __device__ static auto slice(const R& row, int b) {

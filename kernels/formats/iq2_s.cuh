@@ -24,7 +24,7 @@ struct IQ2_S : Coded<IQ2_S, 82, iq2_s_codebook, 1024> {
         uint32_t entry = x.entry_in(two_indices(w[b], i, tops, b), i % 2);
         uint32_t seven = __byte_perm(w[8 + b] & each_byte(127), 0, 0x4440 + i);
         uint32_t eighth = w[8 + b] >> (8 * i + 7);
-        dots[i / 2] = iq2_dot(entry, seven, eighth, x.blocks[b], i, dots[i / 2]);
+        dots[i / 2] = iq2_dot(entry, seven, eighth, x, b, i, dots[i / 2]);
       }
       sum += 0.125f * x.blocks[b].scale * iq2_scaled(sub_scales >> 8 * b, dots);
     }

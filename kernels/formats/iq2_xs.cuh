@@ -20,7 +20,7 @@ struct IQ2_XS : Coded<IQ2_XS, 74, iq2_xs_codebook, 512> {
       for (int i = 0; i < 4; i++) {
         uint32_t fields = w[2 * b + i / 2], signs = fields >> (9 + i % 2 * 16) & 127;
         uint32_t entry = x.entry_in(fields & 0x01ff01ff, i % 2);
-        dots[i / 2] = iq2_dot(entry, signs, __popc(signs), x.blocks[b], i, dots[i / 2]);
+        dots[i / 2] = iq2_dot(entry, signs, __popc(signs), x, b, i, dots[i / 2]);
       }
       sum += 0.125f * x.blocks[b].scale * iq2_scaled(sub_scales >> 8 * b, dots);
     }

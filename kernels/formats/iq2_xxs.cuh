@@ -22,7 +22,7 @@ struct IQ2_XXS : Coded<IQ2_XXS, 66, iq2_xxs_codebook, 256> {
       int dot = 0;
       for (int i = 0; i < 4; i++) {
         uint32_t signs = rest >> 7 * i & 127;
-        dot = iq2_dot(x.entry(w[2 * b], i), signs, __popc(signs), x.blocks[b], i, dot);
+        dot = iq2_dot(x.entry(w[2 * b], i), signs, __popc(signs), x, b, i, dot);
       }
       sum += 0.125f * x.blocks[b].scale * (odd_scale(rest >> 28, 4) * dot);
     }

@@ -14,8 +14,9 @@ struct Q1_0 : Int8Format {
     const uint8_t* block = row + unit / 2 * BYTES;
     Words<8, 2> bits(block + 2 + unit % 2 * 8);
     float sum = 0;
+    for (const XBlock& xs : x.blocks) sum -= xs.scale * xs.sum;  // once for all rows
     for (int b = 0; b < 2; b++)
-      sum += 0.5f * x.blocks[b].scale * (packed_dot<1>(bits, b, x.blocks[b]) - 2 * x.blocks[b].sum);
+      sum += 0.5f * x.blocks[b].scale * packed_dot<1>(bits, b, x.blocks[b]);
     return half_at(block) * sum;
   }
 

@@ -30,14 +30,13 @@ struct TQ1_0 : Int8Format {
 
   __device__ static X unit_x(const Activations& xs, int unit, int first_unit = 0) {
     X x{};
+    int first = 2 * (first_unit + unit / 4 * 4);
 #pragma unroll
     for (int i = 0; i < 16; i++) {
       int b = x_block(i), half = i == 15 ? 1 : i % 3 < 2 ? i % 3 : i / 3 % 2;
-      const XBlock from = xs.pair(first_unit + unit / 4 * 4 + b / 2).blocks[b % 2];
-      const int* q = from.q + 4 * half;
-      x.q[i] = unit & 2 ? (unit & 1 ? q[3] : q[2]) : (unit & 1 ? q[1] : q[0]);
-      x.scales[b] = from.scale;
-      x.sum += from.scale * dot4(each_byte(1), x.q[i], 0);
+      x.q[i] = xs.word(first + b, 4 * half + unit % 4);
+      x.scales[b] = xs.scale(first + b);
+      x.sum += x.scales[b] * dot4(each_byte(1), x.q[i], 0);
     }
     return x;
   }

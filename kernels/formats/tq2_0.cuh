@@ -14,8 +14,8 @@ struct TQ2_0 : Quarters {
     const uint8_t* block = row + unit / 4 * BYTES;
     Words<16, 2> quants(block + unit % 4 * 16);
     float sum = 0;
-    for (int r = 0; r < 4; r++)
-      sum += x.runs[r].scale * (field_dot(quants, 2 * r, 2, x.runs[r]) - x.runs[r].sum);
+    for (const XRun<4>& run : x.runs) sum -= run.scale * run.sum;  // once for all rows
+    for (int r = 0; r < 4; r++) sum += x.runs[r].scale * field_dot(quants, 2 * r, 2, x.runs[r]);
     return half_at(block + 64) * sum;
   }
 

@@ -31,9 +31,13 @@ class Epilogue {
  public:
   // Made after the wait and before the products, so that the residual is there when they end.
   __device__ Epilogue(const Fused& f, const Segments& share) : f(f), share(share) {
+    prepare(threadIdx.x);
+  }
+
+  __device__ void prepare(unsigned thread) {
     expert_bits = has_experts(f) ? 32 - __clz(used(f) - 1) : 0;
-    place = threadIdx.x & ((1 << expert_bits) - 1);
-    own_row = threadIdx.x >> expert_bits;
+    place = thread & ((1 << expert_bits) - 1);
+    own_row = thread >> expert_bits;
     residual = residual_of(own_row);
   }
 

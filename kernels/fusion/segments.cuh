@@ -81,22 +81,26 @@ class Segments {
   }
 
   __device__ explicit Segments(const Fused& f) : gated(is_gated(f)) {
-    const int* ends = tilings(f)->block_ends;
-    bool idle = blockIdx.x >= ends[2];
-    matrix = idle ? 0 : (blockIdx.x >= ends[0]) + (blockIdx.x >= ends[1]);
-    int begin = matrix ? ends[matrix - 1] : 0, each = tilings(f)->block_rows[matrix];
-
-    // The first blocks take one more row each.
-    int block = blockIdx.x - begin, extra = f.matrices[matrix].rows - each * (ends[matrix] - begin);
-    first_row = block * each + min(block, extra);
-    rows = idle ? 0 : each + (block < extra);
-
+    find_rows(f, blockIdx.x);
     const Tiling& t = tiling(f);
     stages_each = max(1u, (rows + t.stage_rows - 1u) / t.stage_rows);
     stages = stages_each * used(f) << gated;
     inverse = 0x7fffffffu / stages_each + 1;
     skew = (unsigned)first_row * t.row_bytes % 16;
     input_units = inputs(f) > 1 ? f.cols / UNIT : 0;
+  }
+
+  // Sets the matrix and the rows of block number `index`.
+  __device__ void find_rows(const Fused& f, unsigned index) {
+    const int* ends = tilings(f)->block_ends;
+    bool idle = index >= ends[2];
+    matrix = idle ? 0 : (index >= ends[0]) + (index >= ends[1]);
+    int begin = matrix ? ends[matrix - 1] : 0, each = tilings(f)->block_rows[matrix];
+
+    // The first blocks take one more row each.
+    int block = index - begin, extra = f.matrices[matrix].rows - each * (ends[matrix] - begin);
+    first_row = block * each + min(block, extra);
+    rows = idle ? 0 : each + (block < extra);
   }
 
   __device__ const Tiling& tiling(const Fused& f) const { return tilings(f)[matrix]; }

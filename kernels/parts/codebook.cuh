@@ -115,14 +115,15 @@ __device__ inline uint32_t iq2_codes(uint32_t entry, uint32_t seven_signs, uint3
   return entry | ((seven_signs * 0x00810204 + (eighth << 30)) & each_byte(0x44));
 }
 
-// `sum` + the dot product of an entry with eight number `i` of x.
-__device__ inline int iq2_dot(uint32_t entry, uint32_t seven_signs, uint32_t eighth,
-                              const XBlock& x, int i, int sum) {
+// `sum` + the dot product of an entry with eight number `i` of x's block `b`.
+__device__ inline int iq2_dot(uint32_t entry, uint32_t seven_signs, uint32_t eighth, const XPair& x,
+                              int b, int i, int sum) {
   uint32_t codes = iq2_codes(entry, seven_signs, eighth);
+  const uint2 levels{in_register(IQ2_POSITIVE, x.blocks[0]), IQ2_NEGATIVE};
   for (int half = 0; half < 2; half++) {
     // Ordering x as the nibbles are is done once for all rows.
-    int xs = __byte_perm(x.q[2 * i], x.q[2 * i + 1], half ? 0x7362 : 0x5140);
-    sum = dot4(look_up({in_register(IQ2_POSITIVE, x), IQ2_NEGATIVE}, codes >> 16 * half), xs, sum);
+    int xs = __byte_perm(x.blocks[b].q[2 * i], x.blocks[b].q[2 * i + 1], half ? 0x7362 : 0x5140);
+    sum = dot4(look_up(levels, codes >> 16 * half), xs, sum);
   }
   return sum;
 }

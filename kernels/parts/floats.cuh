@@ -59,6 +59,8 @@ template <class F, int BYTES> struct Floats {
     return x;
   }
 
+  __device__ static int warp_bytes(int, int) { return 32 * 16; }
+
   template <bool>
   __device__ static float unit_dot(const uint8_t* row, int unit, const X& x, int cols) {
     float sum = 0;

@@ -9,6 +9,8 @@
 //   unit_dot<WHOLE>(row, unit, x, cols)
 //                      the unit's share of a row's dot product, from shared memory. WHOLE says
 //                      that the row is a whole number of units, and aligned to match.
+//   warp_bytes(row_bytes, units)
+//                      how much further on in such a row a unit lies than the one 32 before it.
 //   SLOW               whether that takes so many instructions that more warps pay.
 //   LONG_STAGE_KB      the size of a stage, if longer ones pay: they have fewer barriers. Else 0.
 //   ENTRIES, codebook()

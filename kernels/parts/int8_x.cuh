@@ -117,6 +117,14 @@ class Int8X {
     return quarters;
   }
 
+  // Values 4 * i and on of block `block`, and its scale.
+  __device__ int word(unsigned block, int i) const {
+    return ((const int*)quants(block / 2))[block % 2 * 8 + i];
+  }
+  __device__ float scale(unsigned block) const {
+    return block % 2 ? scales(block / 2).y : scales(block / 2).x;
+  }
+
   struct Quantized {
     int words[2];
     float scale;  // the first block's in the lower four of eight lanes, the second's in the upper
@@ -187,6 +195,8 @@ struct Int8Format {
   __device__ static X unit_x(const Activations& xs, int unit, int first_unit = 0) {
     return xs.pair(first_unit + unit);
   }
+
+  __device__ static int warp_bytes(unsigned row_bytes, int units) { return 32 * row_bytes / units; }
 
   template <class R> __device__ static Minima<0> minima(const R&, int) { return {}; }
 };

@@ -90,17 +90,20 @@ template <class Rows, int COLUMNS = 1> class Team {
       Acquire acquire;
       Release release;
     } stages{acquire, release};
-    sum_stages<Format>(stages);
+    int first_row = y_row;
+    sum_stages<Format>(stages, [&] { first_row = share.first_row + opaque(threadIdx.x); });
     sync_warps(15, WARPS);
-    store_y();
+    store_y(first_row);
   }
 
   // The first half of that, for weights in format F: it leaves each warp's sums in shared memory.
-  template <class F, class Stages> __device__ void sum_stages(Stages& stages) const {
+  // Two units of x leave no registers for what the caller has prepared, so `redo` follows them.
+  template <class F, class Stages, class Redo>
+  __device__ void sum_stages(Stages& stages, Redo redo) const {
     int lanes = 32 * t.team_warps;
     if (!exists()) return;
-    if (COLUMNS > 1 || (cols % UNIT == 0 && units <= lanes)) with_x_held<F, ROWS, 1>(stages);
-    else if (TWO_UNITS && cols % UNIT == 0 && units <= 2 * lanes) with_x_held<F, 1, 2>(stages);
+    if (COLUMNS > 1 || (cols % UNIT == 0 && units <= lanes)) with_x_held<F, ROWS>(stages);
+    else if (TWO_UNITS && cols % UNIT == 0 && units <= 2 * lanes) with_two_held<F>(stages), redo();
     else with_x_reread<F>(stages);
   }
 
@@ -117,29 +120,38 @@ template <class Rows, int COLUMNS = 1> class Team {
   }
 
  private:
-  // A lane takes UNITS units of N rows at a time, or of as many fewer as the tiling says.
-  template <class F, int N, int UNITS, class Stages>
-  __device__ void with_x_held(Stages& stages) const {
+  // A lane takes a unit of N rows at a time, or of as many fewer as the tiling says.
+  template <class F, int N, class Stages> __device__ void with_x_held(Stages& stages) const {
     if constexpr (N > 1)
-      if (t.lane_rows < N) return with_x_held<F, N / 2, UNITS>(stages);
+      if (t.lane_rows < N) return with_x_held<F, N / 2>(stages);
     // A lane past the end of the row repeats the last unit, and drops the result.
-    auto wanted = [&](int i) { return unit + i * 32 * t.team_warps; };
-    typename F::X x[COLUMNS][UNITS];
+    int taken = min(unit, units - 1);
+    typename F::X x[COLUMNS];
     auto hold = [&](int first_unit) {
 #pragma unroll
       for (int column = 0; column < COLUMNS; column++, first_unit += units)
-#pragma unroll
-        for (int i = 0; i < UNITS; i++)
-          x[column][i] = F::unit_x(xs, min(wanted(i), units - 1), first_unit);
+        x[column] = F::unit_x(xs, taken, first_unit);
     };
     each_stage<N>(stages, hold, [&](const uint8_t* row, int column) {
-      float dots[UNITS];
-#pragma unroll
-      for (int i = 0; i < UNITS; i++) {
-        float dot = F::template unit_dot<true>(row, min(wanted(i), units - 1), x[column][i], cols);
-        dots[i] = wanted(i) < units ? dot : 0.f;
-      }
-      return UNITS == 1 ? dots[0] : dots[0] + dots[UNITS - 1];
+      float dot = F::template unit_dot<true>(row, taken, x[column], cols);
+      return unit < units ? dot : 0.f;
+    });
+  }
+
+  // A lane takes two units of a row, a team's width apart. It reads the second as the first of a row
+  // that begins further on, so that both have the same offsets and masks.
+  template <class F, class Stages> __device__ void with_two_held(Stages& stages) const {
+    int own = threadIdx.x, other = own + 32 * t.team_warps;
+    int bytes_apart = (other < units ? t.team_warps : 0) * F::warp_bytes(t.row_bytes, units);
+    typename F::X first, second;
+    auto hold = [&](int first_unit) {
+      first = F::unit_x(xs, own, first_unit);
+      second = F::unit_x(xs, min(other, units - 1), first_unit);
+    };
+    each_stage<1, true>(stages, hold, [&](const uint8_t* row, int) {
+      float dot = F::template unit_dot<true>(row, own, first, cols);
+      float more = F::template unit_dot<true>(row + bytes_apart, own, second, cols);
+      return dot + (bytes_apart ? more : 0.f);
     });
   }
 
@@ -157,19 +169,22 @@ template <class Rows, int COLUMNS = 1> class Team {
   }
 
   // `use_x(first_unit)` is called for each input, before the stages that multiply it. In a short
-  // stage, rows past its end are whatever the slot held, and their sums are dropped.
-  template <int N, class Stages, class UseX, class Dot>
+  // stage, rows past its end are whatever the slot held, and their sums are dropped. A LONG row has
+  // every lane of the block's only team, and saying so here frees registers.
+  template <int N, bool LONG = false, class Stages, class UseX, class Dot>
   __device__ void each_stage(Stages& stages, UseX use_x, Dot dot) const {
-    int stride = t.warp_rows() * t.row_bytes, stage = index;
+    int place = LONG ? member : sum_place;
+    int lanes = LONG ? 32 : 1 << t.lane_bits, warp_rows = LONG ? 1 : t.warp_rows();
+    int stride = warp_rows * t.row_bytes, stage = LONG ? 0 : index;
     do {
       if (Rows::MANY_INPUTS && !share.has(stage, t)) return;
       int first_unit = share.stage(stage, t).first_unit;
       use_x(first_unit);
 #pragma unroll 1
-      for (; share.has(stage, t); stage += t.teams) {
+      for (; share.has(stage, t); stage += LONG ? 1 : t.teams) {
         auto [row, end, skew, input] = share.stage(stage, t);
         if (input != first_unit) break;
-        const uint8_t* weights = stages.acquire(stage) + skew + row_offset;
+        const uint8_t* weights = stages.acquire(stage) + skew + (LONG ? 0 : row_offset);
 #pragma unroll 1
         do {
           float dots[COLUMNS][N], totals[COLUMNS];
@@ -178,12 +193,12 @@ template <class Rows, int COLUMNS = 1> class Team {
 #pragma unroll
             for (int c = 0; c < COLUMNS; c++) dots[c][j] = dot(weights + j * stride, c);
 #pragma unroll
-          for (int c = 0; c < COLUMNS; c++) totals[c] = sum_rows(dots[c], 1 << t.lane_bits);
+          for (int c = 0; c < COLUMNS; c++) totals[c] = sum_rows(dots[c], lanes);
 #pragma unroll
           for (int c = 0; c < COLUMNS; c++)
-            if (row + summed_row < end)
-              sums[(c * share.rows + row) * t.team_warps + sum_place] = totals[c];
-          row += N * t.warp_rows();
+            if (LONG ? threadIdx.x % 32 == 0 : row + summed_row < end)
+              sums[(c * share.rows + row) * t.team_warps + place] = totals[c];
+          row += N * warp_rows;
           weights += N * stride;
         } while (row < end);
         stages.release(stage);
@@ -191,8 +206,8 @@ template <class Rows, int COLUMNS = 1> class Team {
     } while (Rows::MANY_INPUTS);
   }
 
-  __device__ void store_y() const {
-    float* y = share.y + y_row;
+  __device__ void store_y(int first_row) const {
+    float* y = share.y + first_row;
 #pragma unroll 1
     for (int row = threadIdx.x; row < share.rows; row += 32 * WARPS, y += 32 * WARPS)
 #pragma unroll

@@ -12,9 +12,10 @@
 #define WARPS (Format::SLOW && !Format::LONG_STAGE_KB ? 12 : 8)
 #endif
 
-// The most rows that a lane multiplies at a time, which then share their shuffles.
+// The most rows that a lane multiplies at a time, which then share their shuffles. The compiler
+// would load more rows of f32 at once than it has registers for.
 #ifndef ROWS
-#define ROWS 4
+#define ROWS (BLOCK_BYTES == 4 ? 2 : 4)
 #endif
 
 // The size that a stage aims at.
@@ -93,6 +94,8 @@ struct Tiling {
     while (lane_rows > 2 && step_rows() * row_bytes > aim * 3 / 2) lane_rows /= 2;
     while (lane_rows > 1 && crowded(step_rows())) lane_rows /= 2;
     int step = step_rows(), steps = (aim / row_bytes + step / 2) / step;
+    // Each team with a stage reads a float x from L2 for itself, which costs more than a few rows.
+    if (BLOCK_LEN == 1) most_rows = max(most_rows, 4 * warp_rows());
     stage_rows = step * max(1, min(steps, ceil_div(most_rows, step)));
     while (stage_rows > step && crowded(stage_rows)) stage_rows -= step;
     slot_bytes = slot_for(stage_rows);
