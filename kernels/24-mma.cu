@@ -107,7 +107,8 @@ __device__ inline void drain(const Gemv& g, const Layout& l, const Matrices& mat
   Inputs inputs(g, l, ring.end() + l.sum_bytes, member, Tile<PAIRS>::column());
   Band band(g, l, matrices.count);
   inputs.aim(matrices, band);
-  settle(team, member, band.matrix, band.row, band.rows);
+  // After Hopper, x as floats leaves no registers for this.
+  if (QUANTIZED || ARCH < 1000) settle(team, member, band.matrix, band.row, band.rows);
 
   wait_for_previous_launch();
   ring.mark_started();

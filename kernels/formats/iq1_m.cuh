@@ -5,6 +5,7 @@
 
 struct IQ1_M : Coded<IQ1_M, 56, iq1_codebook, 2048> {
   static constexpr int ID = 29;
+  static constexpr bool TIGHT = true;
 
   __device__ static float block_scale(const uint8_t* block) {
     uint2 words = *(const uint2*)(block + 48);

@@ -5,6 +5,7 @@
 
 struct IQ3_S : Coded<IQ3_S, 110, iq3_s_codebook, 512, 0x0f0d'0b09'0705'0301> {
   static constexpr int ID = 21;
+  static constexpr bool TIGHT = true;
 
   __device__ static float weight_in(const uint32_t* book, const uint8_t* block, int i) {
     int index = block[2 + i / 4] | (block[66 + i / 32] >> i / 4 % 8 & 1) << 8;

@@ -5,6 +5,7 @@
 
 struct Q5_1 : Pairs<Q5_1, 24> {
   static constexpr int ID = 7;
+  static constexpr bool TIGHT = true;
 
   __device__ static float weight(const uint8_t* block, int i) {
     int fifth = block[4 + i / 8] >> i % 8 & 1;

@@ -5,6 +5,7 @@
 
 struct Q5_K : KMinima {
   static constexpr int ID = 13, BYTES = 176;
+  static constexpr bool TIGHT = true;
 
   __device__ static float weight(const uint8_t* block, int i) {
     int fifth = block[16 + i % 32] >> i / 32 & 1;

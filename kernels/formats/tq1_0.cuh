@@ -6,6 +6,7 @@
 
 struct TQ1_0 : Int8Format {
   static constexpr int ID = 34, BYTES = 54;
+  static constexpr bool TIGHT = true;
   // SLOW would bring more warps, whose registers could not hold this format's x.
   static constexpr bool SLOW = false;
   static constexpr uint32_t EVEN = 0x00ff00ff;

@@ -12,6 +12,7 @@
 //   warp_bytes(row_bytes, units)
 //                      how much further on in such a row a unit lies than the one 32 before it.
 //   SLOW               whether that takes so many instructions that more warps pay.
+//   TIGHT              whether a lane that holds two units of x has no registers to spare.
 //   LONG_STAGE_KB      the size of a stage, if longer ones pay: they have fewer barriers. Else 0.
 //   ENTRIES, codebook()
 //                      only if it has a codebook, which `Activations` below keeps beside x.

@@ -187,7 +187,7 @@ class Int8X {
 // What the quantized formats share: a unit is 64 weights, and by default meets 64 neighbours in x.
 struct Int8Format {
   static constexpr int UNIT = 64;
-  static constexpr bool SLOW = false;
+  static constexpr bool SLOW = false, TIGHT = false;
   static constexpr int LONG_STAGE_KB = 0;
   using Activations = Int8X;
   using X = XPair;

@@ -97,14 +97,20 @@ template <class Rows, int COLUMNS = 1> class Team {
   }
 
   // The first half of that, for weights in format F: it leaves each warp's sums in shared memory.
-  // Two units of x leave no registers for what the caller has prepared, so `redo` follows them.
+  // Where two units of x leave no registers for what the caller has prepared, `redo` follows them.
+  // Its mere presence slows short rows, so it is compiled in only there.
   template <class F, class Stages, class Redo>
   __device__ void sum_stages(Stages& stages, Redo redo) const {
     int lanes = 32 * t.team_warps;
     if (!exists()) return;
-    if (COLUMNS > 1 || (cols % UNIT == 0 && units <= lanes)) with_x_held<F, ROWS>(stages);
-    else if (TWO_UNITS && cols % UNIT == 0 && units <= 2 * lanes) with_two_held<F>(stages), redo();
-    else with_x_reread<F>(stages);
+    if (COLUMNS > 1 || (cols % UNIT == 0 && units <= lanes)) {
+      with_x_held<F, ROWS>(stages);
+    } else if (TWO_UNITS && cols % UNIT == 0 && units <= 2 * lanes) {
+      with_two_held<F>(stages);
+      if constexpr (F::TIGHT || ARCH >= 1000) redo();
+    } else {
+      with_x_reread<F>(stages);
+    }
   }
 
   // A row's dot product, once all warps have left their sums. A column's follow the one before's.
@@ -141,7 +147,8 @@ template <class Rows, int COLUMNS = 1> class Team {
   // A lane takes two units of a row, a team's width apart. It reads the second as the first of a row
   // that begins further on, so that both have the same offsets and masks.
   template <class F, class Stages> __device__ void with_two_held(Stages& stages) const {
-    int own = threadIdx.x, other = own + 32 * t.team_warps;
+    // After Hopper, what is worked out from the index ahead of time would be spilled.
+    int own = ARCH >= 1000 ? opaque(threadIdx.x) : threadIdx.x, other = own + 32 * t.team_warps;
     int bytes_apart = (other < units ? t.team_warps : 0) * F::warp_bytes(t.row_bytes, units);
     typename F::X first, second;
     auto hold = [&](int first_unit) {

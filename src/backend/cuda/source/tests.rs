@@ -1,7 +1,7 @@
 use rayon::prelude::*;
 
 use super::*;
-use crate::quant::{F16, IQ2_XS, Q4_0, Q4_K, Q6_K, Q8_0};
+use crate::quant::{F16, IQ2_XS, Q3_K, Q4_0, Q4_K, Q6_K, Q8_0};
 
 const HEAD: &str = "// qgemv-interface: 1\n// qgemv-types: Q4_0, q8_0\n";
 
@@ -94,7 +94,7 @@ fn builds(source: &KernelFile) -> Vec<(Vec<&'static Format>, u32)> {
     let adds_to_a_rung = source.interface > 1 || source.text.contains(".cu\"");
     let formats: Vec<_> = match source.features {
         Features { router: true, .. } => {
-            vec![vec![&Q4_0], vec![&F16], vec![&IQ2_XS, &Q4_K]]
+            vec![vec![&Q4_0], vec![&F16], vec![&Q3_K], vec![&IQ2_XS, &Q4_K]]
         }
         Features { mixed: true, .. } => vec![vec![&Q4_K, &Q6_K]],
         Features { batch: true, .. } if !adds_to_a_rung => {
@@ -104,10 +104,7 @@ fn builds(source: &KernelFile) -> Vec<(Vec<&'static Format>, u32)> {
         _ => source.formats().map(|format| vec![format]).collect(),
     };
     let archs = Vec::from_iter(ARCHITECTURES.into_iter().filter(|&a| a >= source.needs));
-    // The top rung's code holds that of the fused rungs below it.
-    let is_held = source.interface > 1 && !source.features.router && source.needs == 90
-        || source.features.batch && adds_to_a_rung;
-    let count = formats.len().max(if is_held { 1 } else { archs.len() });
+    let count = formats.len().max(archs.len());
     let pairs = formats.into_iter().cycle().zip(archs.into_iter().cycle());
     pairs.take(count).collect()
 }
@@ -131,19 +128,14 @@ template <class... F> __device__ float scales(RowBytes<2> row) {
 __device__ Launch plan(Gemv g, Gpu) { return {(int)scales<QGEMV_FORMATS>({g.w})}; }";
     let formats = Vec::from_iter(FORMATS.iter().copied().filter(|f| f.block_len > 1));
     let (source, (nvrtc, arch)) = (parse(&format!("{HEAD}{text}")).unwrap(), compiler(90));
-    assert_clean(source.compile(&nvrtc, &formats, arch), 0, "slices");
+    assert_clean(source.compile(&nvrtc, &formats, arch), "slices");
 }
 
 /// A stack frame is slow, and a system call reserves gigabytes of stack. A `plan` may have a frame,
 /// since it runs once, in one thread.
-fn assert_clean(compiled: Result<(Vec<u8>, String)>, most_bytes: u32, context: &str) {
+fn assert_clean(compiled: Result<(Vec<u8>, String)>, context: &str) {
     let (cubin, log) = compiled.unwrap_or_else(|error| panic!("{context}: {error}"));
-    let is_allowed = |line: &str| {
-        let (function, size) = line.split_once(", size of stack frame: ")?;
-        let bytes: u32 = size.strip_suffix(" bytes")?.parse().ok()?;
-        Some(function.ends_with("'qgemv_plan'") || bytes <= most_bytes)
-    };
-    let is_clean = log.lines().all(|line| is_allowed(line) == Some(true));
+    let is_clean = (log.lines()).all(|line| line.contains("'qgemv_plan', size of stack frame"));
     assert!(is_clean, "{context}: {log}");
     let calls = cubin.windows(7).any(|bytes| bytes == b"syscall");
     assert!(cubin.starts_with(b"\x7fELF") && !calls, "{context}");
@@ -159,10 +151,10 @@ fn nvrtc_compiles_every_kernel_for_every_architecture_with_no_warning_or_stack()
     let compilers = BTreeMap::from(ARCHITECTURES.map(|arch| (arch, compiler(arch))));
     compilers.par_iter().for_each(|(_, (nvrtc, arch))| {
         let context = format!("sm_{}", arch.real);
-        assert_clean(compile_support(nvrtc, files::MEMORY, *arch), 0, &context);
+        assert_clean(compile_support(nvrtc, files::MEMORY, *arch), &context);
         if arch.real >= 90 {
             let late = crate::backend::cuda::late::SOURCE;
-            assert_clean(compile_support(nvrtc, late, *arch), 0, &context);
+            assert_clean(compile_support(nvrtc, late, *arch), &context);
         }
     });
     let each = |source| builds(source).into_iter().map(move |build| (source, build));
@@ -171,7 +163,7 @@ fn nvrtc_compiles_every_kernel_for_every_architecture_with_no_warning_or_stack()
         let macros = source.macros(&formats).join(" ");
         let context = format!("{} on sm_{arch} with {macros}", source.file);
         let (nvrtc, arch) = &compilers[&arch];
-        assert_clean(source.compile(nvrtc, &formats, *arch), 0, &context);
+        assert_clean(source.compile(nvrtc, &formats, *arch), &context);
     });
 }
 
@@ -182,12 +174,10 @@ fn nvrtc_12_compiles_the_top_rungs_for_consumer_cards() {
         let (nvrtc, paths) = (Nvrtc::find(real, 12).unwrap(), real);
         let source = ladder().into_iter().find(|rung| rung.kernel.name == name);
         let arch = Architecture { real, paths };
-        assert_clean(source.unwrap().compile(&nvrtc, &[&Q4_0], arch), 0, name);
+        assert_clean(source.unwrap().compile(&nvrtc, &[&Q4_0], arch), name);
     }
 }
 
-/// On sm_90 and sm_100 some types spill a few words under the ring's cap on registers, which only
-/// fewer warps would lift. A copy of a kernel's parameter would be several times that.
 #[test]
 #[ignore = "needs NVRTC 12 and 13, and 20 minutes on two cores"]
 fn every_rung_compiles_in_every_type_for_every_architecture_with_no_stack() {
@@ -195,17 +185,12 @@ fn every_rung_compiles_in_every_type_for_every_architecture_with_no_stack() {
     for arch in ARCHITECTURES {
         let (nvrtc, architecture) = compiler(arch);
         for source in sources.iter().filter(|source| source.needs <= arch) {
-            let most_bytes = if source.needs == 90 && arch <= 100 {
-                32
-            } else {
-                0
-            };
             Vec::from_iter(source.formats())
                 .par_iter()
                 .for_each(|&format| {
                     let context = format!("{} on sm_{arch} in {}", source.file, format.name);
                     let compiled = source.compile(&nvrtc, &[format], architecture);
-                    assert_clean(compiled, most_bytes, &context);
+                    assert_clean(compiled, &context);
                 });
         }
     }
