@@ -4,7 +4,9 @@ use super::activations::Scratch;
 use super::blocks::{self, Block, Float, RowBlock};
 use super::layout::Layout;
 use super::rungs::batch::{self, Batch};
-use super::rungs::{FAR, Task, int8, prefetch_is_costly, read, repack, scalar, simd};
+use super::rungs::{
+    FAR, LONG, Task, int8, long_prefetch_pays, prefetch_is_costly, read, repack, scalar, simd,
+};
 use super::simd::{Isa, MOST_LANES, Simd, for_isa};
 use crate::backend::Precision;
 use crate::quant::Format;
@@ -17,8 +19,8 @@ const STREAMS: usize = 3;
 /// Bytes that they prefetch ahead in each row. Tiles are longer, and take [`FAR`].
 const AHEAD: usize = 1024;
 
-/// The same where [`prefetch_is_costly`]. Tiles then go in one stream, and floats, whose rows share
-/// each load of x, in four.
+/// The same where [`prefetch_is_costly`]. Tiles then go in one stream or two, and floats, whose rows
+/// share each load of x, in four.
 const SHORT_AHEAD: usize = 256;
 const FLOAT_STREAMS: usize = 4;
 
@@ -176,6 +178,8 @@ fn tiles<S: Simd, B: Block>() -> Run {
         repack::run::<S, B, 1, FAR>
     } else if const { S::LANES < MOST_LANES } || !prefetch_is_costly::<S>() {
         repack::run::<S, B, STREAMS, FAR>
+    } else if long_prefetch_pays() {
+        repack::run::<S, B, 2, LONG>
     } else if const { B::HAS_SUB_SCALES } {
         // With their long tiles and more arithmetic, a short prefetch still pays.
         repack::run::<S, B, 1, SHORT_AHEAD>

@@ -11,8 +11,11 @@ use super::blocks::{Block, InTile, RowBlock};
 use super::simd::Simd;
 use crate::quant::Format;
 
-/// From this many bytes ahead, lines are prefetched into the second cache.
+/// Lines that are this many bytes ahead, or twice as many, are prefetched into the second cache.
 pub const FAR: usize = 2048;
+
+/// The distance where [`long_prefetch_pays`]. Like the short ones, it goes to the first cache.
+pub const LONG: usize = 3072;
 
 /// One thread's part of one matrix: whole groups of rows, and at least one.
 pub struct Task<'a> {
@@ -63,6 +66,15 @@ pub fn prefetch_is_costly<S: Simd>() -> bool {
     false
 }
 
+/// Whether such a core is a Zen 5 or later. Its own prefetcher falls behind a tile with sub-scales,
+/// and two streams that prefetch [`LONG`] ahead are the fastest for every tile.
+pub fn long_prefetch_pays() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return is_x86_feature_detected!("avx512vp2intersect");
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}
+
 /// Prefetches as many bytes as `bytes` has, `AHEAD` further on.
 #[inline(always)]
 fn fetch<const AHEAD: usize>(bytes: &[u8]) {
@@ -70,7 +82,10 @@ fn fetch<const AHEAD: usize>(bytes: &[u8]) {
     if AHEAD > 0 {
         for line in 0..bytes.len().div_ceil(super::cache::LINE) {
             let offset = AHEAD + line * super::cache::LINE;
-            super::cache::prefetch(bytes.as_ptr().wrapping_add(offset), AHEAD >= FAR);
+            super::cache::prefetch(
+                bytes.as_ptr().wrapping_add(offset),
+                AHEAD.is_multiple_of(FAR),
+            );
         }
     }
 }

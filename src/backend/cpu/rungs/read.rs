@@ -1,7 +1,7 @@
 //! Readers, which take bytes from memory and compute nothing: the roof, and the `read` kernel.
 
 use super::Task;
-use super::{FAR, fetch, prefetch_is_costly};
+use super::{FAR, LONG, fetch, prefetch_is_costly};
 use crate::backend::cpu::activations::Scratch;
 use crate::backend::cpu::cache::LINE;
 use crate::backend::cpu::chunks::Chunks;
@@ -20,7 +20,8 @@ pub fn readers(isa: Isa) -> Vec<(&'static str, Reader)> {
             ("4 streams", read::<S, 4, 0>),
             ("6 streams", read::<S, 6, 0>),
             ("8 streams", read::<S, 8, 0>),
-            ("1 stream, prefetch", read::<S, 1, 4096>),
+            ("1 stream, prefetch", read::<S, 1, { 2 * FAR }>),
+            ("2 streams, long prefetch", read::<S, 2, LONG>),
             ("3 streams, prefetch", read::<S, 3, 1024>),
             ("3 streams, far prefetch", read::<S, 3, FAR>),
             ("5 streams, prefetch", read::<S, 5, 512>),
