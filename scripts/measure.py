@@ -42,6 +42,7 @@ TYPES = TWO_TYPES + K_QUANTS + OTHER_TYPES + LOW_BIT_TYPES + FLOATS
 EXPERT_MODELS = [("qwen3-30b-a3b", "q4_0"), ("gpt-oss-20b", "mxfp4")]
 BATCHED = ["mma", "narrow"]
 TUNED = ["dp4a", "teams", "bulk", "overlap", "paced", "relay", "grouped"]
+CPU_REPEATS = 5
 
 # For each design choice, the rung that it is tried on and the macro that switches it.
 SWITCHES = {
@@ -300,6 +301,15 @@ def cpu(r: Runner) -> None:
                 r.save(f"type.{kind}", "token", path, *top, *layer)
 
 
+def cpu_tokens(r: Runner) -> None:
+    """That layer's token in the tuned types, several times over, for a host whose roof moves."""
+    words = ["--layers=0", "--threads=2", "--ggml", r.ggml, *only("rows", "repack")]
+    for kind in TWO_TYPES + K_QUANTS:
+        with r.synth("llama-2-7b", kind, 1) as path:
+            for index in range(CPU_REPEATS):
+                r.save(f"layer.{kind}.{index}", "token", path, *words)
+
+
 def avx512(r: Runner) -> None:
     """On a CPU with AVX-512 VNNI: the check, and the tuned types on two threads."""
     (r.out / "check.txt").write_text(r.run("check", "--device=cpu", "--quick"))
@@ -312,10 +322,11 @@ GPU_SECTIONS: list[Section] = [checks, ladder, headline, llama3, no_overlap, sha
 GPU_SECTIONS += [other_types, floats, batches, batch_shapes, batch_experts, batch_types, experts]
 GPU_SECTIONS += [switches, real, study, energy, probes, repeats, ab]
 GPU_SECTIONS += [*real_decode.SECTIONS, *vulkan_runs.SECTIONS]
+CPU_SECTIONS: list[Section] = [cpu, cpu_tokens, avx512, ab_cpu]
 
 
 def main() -> int:
-    sections = {section.__name__: section for section in [*GPU_SECTIONS, cpu, avx512, ab_cpu]}
+    sections = {section.__name__: section for section in GPU_SECTIONS + CPU_SECTIONS}
     parser = argparse.ArgumentParser(
         description=__doc__,
         epilog="\n".join(f"  {name:12} {section.__doc__}" for name, section in sections.items()),

@@ -16,7 +16,7 @@ from runs import ROOT, Table
 from tables import TABLES
 
 PART = re.compile(r"(<!-- begin (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
-NUMBER = re.compile(r"[-+]?[\d.]+%?( \([\d.]+\)| / [\d.]+)?|as shipped|")
+NUMBER = re.compile(r"[-+]?[\d.]+%?( \([-\d.]+\)| / [\d.]+)?|as shipped|")
 
 
 def markdown(table: Table) -> str:

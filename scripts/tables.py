@@ -5,7 +5,7 @@ from functools import partial
 from itertools import product
 
 import decode_tables
-from measure import BATCHED, EXPERT_MODELS, K_QUANTS, SWITCHES, TWO_TYPES, TYPES
+from measure import BATCHED, CPU_REPEATS, EXPERT_MODELS, K_QUANTS, SWITCHES, TWO_TYPES, TYPES
 from runs import ROOT, Json, Table, Total, code, kernels, load, pct, rows, token, total
 
 TABLES = {function.__name__: function for function in decode_tables.TABLES}
@@ -38,7 +38,7 @@ def headline() -> Table:
 @table
 def devices() -> Table:
     yield ["Folder", "Device", "Read, GB/s", "Copy", "Pin rate", "Software"]
-    cpus = ("zen3/type.q8_0", "zen4/type.q8_0", "avx512/avx512")
+    cpus = ("zen3/type.q8_0", "zen4/type.q8_0", "zen5/layer.q8_0.0", "avx512/avx512")
     for name in ("h100/ladder.q4_0", "h200/token.llama-2-7b.q4_0", *cpus):
         device, roof = load(name)["device"], load(name)["roofs"][0]
         threads = f", {device['arch']}, {roof['threads']} threads" if roof["threads"] else ""
@@ -158,6 +158,13 @@ def architectures() -> Table:
         yield [arch, *(token(f"h100/arch.{arch}", kernel).pct for kernel in ("dp4a", "teams"))]
 
 
+def spread(name: str) -> str:
+    """Our speed over ggml's in a token's repeated runs."""
+    runs = (f"{name}.{index}" for index in range(CPU_REPEATS))
+    ratios = sorted((against_ggml(run, *CPU_RUNGS)[1] for run in runs), key=float)
+    return f"{ratios[len(ratios) // 2]} ({ratios[0]}-{ratios[-1]})"
+
+
 @table
 def cpu() -> Table:
     tuned = TWO_TYPES + K_QUANTS
@@ -170,7 +177,8 @@ def cpu() -> Table:
     ratios = [against_ggml(f"zen3/batch.{kind}", *CPU_RUNGS)[1] for kind in tuned]
     yield ["The same for a token at batch 4", *ratios]
     ratios = [against_ggml(f"zen4/type.{kind}", *CPU_RUNGS)[1] for kind in tuned]
-    yield ["The same for a token on the Zen 4", *ratios]
+    yield ["The same on the Zen 4, batch 1", *ratios]
+    yield ["Zen 5: median (range)", *(spread(f"zen5/layer.{kind}") for kind in tuned)]
     for kernel in kernels("avx512/avx512"):
         yield [f"AVX-512 {code(kernel)}", *(pct("avx512/avx512", kernel, type=k) for k in tuned)]
 
