@@ -25,12 +25,11 @@ __device__ Launch plan(Fused& f, Gpu gpu) {
 }
 
 // A block has one matrix, so all its warps take the same branch.
-template <class F, class... Others, class Redo>
-__device__ inline void sum_stages(int type, const Team<Segments>& team, Ring::Stages& stages,
-                                  Redo redo) {
+template <class F, class... Others>
+__device__ inline bool sum_stages(int type, const Team<Segments>& team, Ring::Stages& stages) {
   if constexpr (sizeof...(Others) > 0)
-    if (type != F::ID) return sum_stages<Others...>(type, team, stages, redo);
-  team.sum_stages<F>(stages, redo);
+    if (type != F::ID) return sum_stages<Others...>(type, team, stages);
+  return team.sum_stages<F>(stages);
 }
 
 RING_KERNEL gemv(const __grid_constant__ Fused f) {
@@ -51,10 +50,10 @@ RING_KERNEL gemv(const __grid_constant__ Fused f) {
   else if (f.cols <= USUAL_NORM_COLS) stage_normed_x<USUAL_NORM_COLS>(f, team.xs, start);
   else stage_normed_x<MOST_NORM_COLS>(f, team.xs, start);
   Epilogue epilogue(f, share);
-  sum_stages<QGEMV_FORMATS>(f.matrices[share.matrix].type, team, stages, [&] {
+  if (sum_stages<QGEMV_FORMATS>(f.matrices[share.matrix].type, team, stages)) {
     share.find_rows(f, opaque(blockIdx.x));
-    epilogue.prepare(opaque(threadIdx.x));
-  });
+    epilogue.redo();
+  }
   sync_warps(15, WARPS);
   epilogue.store(team);
 }

@@ -5,6 +5,7 @@
 
 struct IQ2_S : Coded<IQ2_S, 82, iq2_s_codebook, 1024> {
   static constexpr int ID = 22;
+  static constexpr bool TIGHT = true;
 
   __device__ static float weight_in(const uint32_t* book, const uint8_t* block, int i) {
     int index = block[2 + i / 8] | (block[66 + i / 32] >> i / 8 % 4 * 2 & 3) << 8;

@@ -5,6 +5,7 @@
 
 struct IQ2_XXS : Coded<IQ2_XXS, 66, iq2_xxs_codebook, 256> {
   static constexpr int ID = 16;
+  static constexpr bool TIGHT = true;
 
   __device__ static float weight_in(const uint32_t* book, const uint8_t* block, int i) {
     const uint8_t* group = block + 2 + i / 32 * 8;

@@ -5,6 +5,7 @@
 
 struct IQ4_XS : Int8Format {
   static constexpr int ID = 23, BYTES = 136;
+  static constexpr bool TIGHT = true;
   static constexpr bool SLOW = true;
 
   __device__ static int iq4_scale(uint32_t top, uint32_t low, int index) {

@@ -5,6 +5,7 @@
 
 struct Q2_K : Int8Format {
   static constexpr int ID = 10, BYTES = 84, LONG_STAGE_KB = 11;
+  static constexpr bool TIGHT = true;
   static constexpr bool SLOW = true;
 
   __device__ static float weight(const uint8_t* block, int i) {

@@ -5,6 +5,7 @@
 
 struct Q3_K : Quarters {
   static constexpr int ID = 11, BYTES = 110, LONG_STAGE_KB = 14;
+  static constexpr bool TIGHT = true;
 
   __device__ static float weight(const uint8_t* block, int i) {
     int s = i / 16, third = block[i % 32] >> i / 32 & 1;

@@ -31,11 +31,15 @@ class Epilogue {
  public:
   // Made after the wait and before the products, so that the residual is there when they end.
   __device__ Epilogue(const Fused& f, const Segments& share) : f(f), share(share) {
-    prepare(threadIdx.x);
+    expert_bits = has_experts(f) ? 32 - __clz(used(f) - 1) : 0;
+    place = threadIdx.x & ((1 << expert_bits) - 1);
+    own_row = threadIdx.x >> expert_bits;
+    residual = residual_of(own_row);
   }
 
-  __device__ void prepare(unsigned thread) {
-    expert_bits = has_experts(f) ? 32 - __clz(used(f) - 1) : 0;
+  // Works the same out again, so that no register has to keep it until then.
+  __device__ void redo() {
+    unsigned thread = opaque(threadIdx.x);
     place = thread & ((1 << expert_bits) - 1);
     own_row = thread >> expert_bits;
     residual = residual_of(own_row);

@@ -91,26 +91,27 @@ template <class Rows, int COLUMNS = 1> class Team {
       Release release;
     } stages{acquire, release};
     int first_row = y_row;
-    sum_stages<Format>(stages, [&] { first_row = share.first_row + opaque(threadIdx.x); });
+    if (sum_stages<Format>(stages)) first_row = share.first_row + opaque(threadIdx.x);
     sync_warps(15, WARPS);
     store_y(first_row);
   }
 
   // The first half of that, for weights in format F: it leaves each warp's sums in shared memory.
-  // Where two units of x leave no registers for what the caller has prepared, `redo` follows them.
-  // Its mere presence slows short rows, so it is compiled in only there.
-  template <class F, class Stages, class Redo>
-  __device__ void sum_stages(Stages& stages, Redo redo) const {
+  // Returns true after two units of x that leave no registers for what the caller has prepared, so
+  // that it works that out again. Merely compiling that path in slows a fused q4_0 launch by 1%, so
+  // the formats that have the registers go without.
+  template <class F, class Stages> __device__ bool sum_stages(Stages& stages) const {
     int lanes = 32 * t.team_warps;
-    if (!exists()) return;
+    if (!exists()) return false;
     if (COLUMNS > 1 || (cols % UNIT == 0 && units <= lanes)) {
-      with_x_held<F, ROWS>(stages);
+      with_x_held<F, ROWS, 1>(stages);
     } else if (TWO_UNITS && cols % UNIT == 0 && units <= 2 * lanes) {
-      with_two_held<F>(stages);
-      if constexpr (F::TIGHT || ARCH >= 1000) redo();
+      if constexpr (F::TIGHT || ARCH >= 1000) return with_two_tight<F>(stages), true;
+      else with_x_held<F, 1, 2>(stages);
     } else {
       with_x_reread<F>(stages);
     }
+    return false;
   }
 
   // A row's dot product, once all warps have left their sums. A column's follow the one before's.
@@ -126,27 +127,35 @@ template <class Rows, int COLUMNS = 1> class Team {
   }
 
  private:
-  // A lane takes a unit of N rows at a time, or of as many fewer as the tiling says.
-  template <class F, int N, class Stages> __device__ void with_x_held(Stages& stages) const {
+  // A lane takes UNITS units of N rows at a time, or of as many fewer as the tiling says.
+  template <class F, int N, int UNITS, class Stages>
+  __device__ void with_x_held(Stages& stages) const {
     if constexpr (N > 1)
-      if (t.lane_rows < N) return with_x_held<F, N / 2>(stages);
+      if (t.lane_rows < N) return with_x_held<F, N / 2, UNITS>(stages);
     // A lane past the end of the row repeats the last unit, and drops the result.
-    int taken = min(unit, units - 1);
-    typename F::X x[COLUMNS];
+    auto wanted = [&](int i) { return unit + i * 32 * t.team_warps; };
+    typename F::X x[COLUMNS][UNITS];
     auto hold = [&](int first_unit) {
 #pragma unroll
       for (int column = 0; column < COLUMNS; column++, first_unit += units)
-        x[column] = F::unit_x(xs, taken, first_unit);
+#pragma unroll
+        for (int i = 0; i < UNITS; i++)
+          x[column][i] = F::unit_x(xs, min(wanted(i), units - 1), first_unit);
     };
     each_stage<N>(stages, hold, [&](const uint8_t* row, int column) {
-      float dot = F::template unit_dot<true>(row, taken, x[column], cols);
-      return unit < units ? dot : 0.f;
+      float dots[UNITS];
+#pragma unroll
+      for (int i = 0; i < UNITS; i++) {
+        float dot = F::template unit_dot<true>(row, min(wanted(i), units - 1), x[column][i], cols);
+        dots[i] = wanted(i) < units ? dot : 0.f;
+      }
+      return UNITS == 1 ? dots[0] : dots[0] + dots[UNITS - 1];
     });
   }
 
-  // A lane takes two units of a row, a team's width apart. It reads the second as the first of a row
-  // that begins further on, so that both have the same offsets and masks.
-  template <class F, class Stages> __device__ void with_two_held(Stages& stages) const {
+  // Two units of one row, in fewer registers. A lane reads the second as the first of a row that
+  // begins further on, so that both have the same offsets and masks.
+  template <class F, class Stages> __device__ void with_two_tight(Stages& stages) const {
     // After Hopper, what is worked out from the index ahead of time would be spilled.
     int own = ARCH >= 1000 ? opaque(threadIdx.x) : threadIdx.x, other = own + 32 * t.team_warps;
     int bytes_apart = (other < units ? t.team_warps : 0) * F::warp_bytes(t.row_bytes, units);
@@ -180,9 +189,7 @@ template <class Rows, int COLUMNS = 1> class Team {
   // every lane of the block's only team, and saying so here frees registers.
   template <int N, bool LONG = false, class Stages, class UseX, class Dot>
   __device__ void each_stage(Stages& stages, UseX use_x, Dot dot) const {
-    int place = LONG ? member : sum_place;
-    int lanes = LONG ? 32 : 1 << t.lane_bits, warp_rows = LONG ? 1 : t.warp_rows();
-    int stride = warp_rows * t.row_bytes, stage = LONG ? 0 : index;
+    int stride = t.warp_rows() * t.row_bytes, stage = LONG ? 0 : index;
     do {
       if (Rows::MANY_INPUTS && !share.has(stage, t)) return;
       int first_unit = share.stage(stage, t).first_unit;
@@ -200,13 +207,14 @@ template <class Rows, int COLUMNS = 1> class Team {
 #pragma unroll
             for (int c = 0; c < COLUMNS; c++) dots[c][j] = dot(weights + j * stride, c);
 #pragma unroll
-          for (int c = 0; c < COLUMNS; c++) totals[c] = sum_rows(dots[c], lanes);
+          for (int c = 0; c < COLUMNS; c++)
+            totals[c] = sum_rows(dots[c], LONG ? 32 : 1 << t.lane_bits);
 #pragma unroll
           for (int c = 0; c < COLUMNS; c++)
             if (LONG ? threadIdx.x % 32 == 0 : row + summed_row < end)
-              sums[(c * share.rows + row) * t.team_warps + place] = totals[c];
-          row += N * warp_rows;
-          weights += N * stride;
+              sums[(c * share.rows + row) * t.team_warps + (LONG ? member : sum_place)] = totals[c];
+          row += LONG ? 1 : N * t.warp_rows();
+          weights += LONG ? t.row_bytes : N * stride;
         } while (row < end);
         stages.release(stage);
       }
