@@ -4,6 +4,7 @@
 
 struct IQ2_XS : Coded<IQ2_XS, 74, iq2_xs_codebook, 512> {
   static constexpr int ID = 17;
+  static constexpr bool TIGHT = true;
 
   __device__ static float weight_in(const uint32_t* book, const uint8_t* block, int i) {
     uint32_t field = short_at(block + 2 + i / 8 * 2);
