@@ -4,7 +4,6 @@
 
 struct BF16 : Floats<BF16, 2> {
   static constexpr int ID = 30;
-  static constexpr bool TIGHT = true;
 
   __device__ static float word_weight(uint32_t word, int i) {
     return __uint_as_float(i ? word & 0xffff0000 : word << 16);

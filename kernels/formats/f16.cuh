@@ -4,7 +4,6 @@
 
 struct F16 : Floats<F16, 2> {
   static constexpr int ID = 1;
-  static constexpr bool TIGHT = true;
 
   __device__ static float weight(const uint8_t* block, int) { return half_at(block); }
 

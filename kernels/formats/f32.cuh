@@ -4,7 +4,6 @@
 
 struct F32 : Floats<F32, 4> {
   static constexpr int ID = 0;
-  static constexpr bool TIGHT = true;
 
   __device__ static float weight(const uint8_t* block, int) { return *(const float*)block; }
 

@@ -37,7 +37,8 @@ class Epilogue {
     residual = residual_of(own_row);
   }
 
-  // Works the same out again, so that no register has to keep it until then.
+  // Works the same out again, so that no register has to keep it until then. Sharing these
+  // lines with the constructor would change the machine code of the formats that never call this.
   __device__ void redo() {
     unsigned thread = opaque(threadIdx.x);
     place = thread & ((1 << expert_bits) - 1);

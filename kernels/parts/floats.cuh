@@ -41,7 +41,7 @@ class FloatX {
 
 template <class F, int BYTES> struct Floats {
   static constexpr int UNIT = 32, PIECE = 16 / BYTES, PER_WORD = 4 / BYTES;
-  static constexpr bool SLOW = false, TIGHT = false;
+  static constexpr bool SLOW = false, TIGHT = true;
   static constexpr int LONG_STAGE_KB = 0;
   using Activations = FloatX;
 
