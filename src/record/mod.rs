@@ -20,7 +20,9 @@ pub use device::{DeviceInfo, DeviceKind, DeviceState, Rate, Roof, RoofBasis};
 pub use kernel::{Kernel, Origin, Variant};
 pub use pairing::{Aim, Answer, Change, Pairing, Pairings, Setback, Verdict};
 pub use probe::{Finding, Probe, Series};
-pub use row::{Cache, Conditions, Diagnosis, Energy, Limit, Outcome, Resources, Row, Timing};
+pub use row::{
+    Cache, Conditions, Diagnosis, Energy, Limit, Outcome, RISEN, Resources, Row, Timing,
+};
 pub use subject::{Dimensions, Overhead, Subject, SubjectKind, TensorInfo};
 
 pub const SCHEMA: u32 = 1;

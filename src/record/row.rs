@@ -59,6 +59,9 @@ pub enum Outcome {
     Failed(String),
 }
 
+/// A row is flattered if the roof was so many times the run's while it was timed.
+pub const RISEN: f64 = 1.1;
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Timing {
     /// Median time of one GEMV or token, and its 95% interval.

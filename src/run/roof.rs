@@ -8,7 +8,7 @@ use super::{Harness, Log};
 use crate::backend::Stream;
 use crate::measure::{Calibrated, Policy};
 use crate::observer::Unit;
-use crate::record::{DeviceKind, Outcome, Rate, Roof, RoofBasis, Run};
+use crate::record::{DeviceKind, Outcome, RISEN, Rate, Roof, RoofBasis, Run};
 use crate::stats::{Estimate, median};
 
 /// How many readers are sampled again during a run, where the device drifts.
@@ -19,9 +19,6 @@ const FINALISTS: usize = 3;
 
 /// How long such a roof is trusted.
 const FRESH_FOR: Duration = Duration::from_secs(1);
-
-/// A token is one short stretch of a run. A roof so many times the run's during it flatters it.
-const RISEN: f64 = 1.1;
 
 /// The roof, and on a device where it drifts, the readers that follow it.
 pub struct RoofMonitor {

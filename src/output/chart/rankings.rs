@@ -8,7 +8,7 @@ use crate::output::analysis::{
 };
 use crate::output::summary::kernels::remark;
 use crate::output::summary::token::{milliseconds, tokens_per_second};
-use crate::output::summary::{causes, cell, conditions, noise};
+use crate::output::summary::{causes, cell, conditions, doubt};
 use crate::output::units::{bytes, counted, figure, percent};
 use crate::record::Kernel;
 
@@ -52,7 +52,7 @@ pub fn token(analysis: &Analysis) -> Option<Chart> {
                     format!("{}%", percent(total.pct_roof())),
                     format!("{} ms", milliseconds(total.us)),
                     rate,
-                    noise(result.total).unwrap_or_default(),
+                    doubt(result.total).unwrap_or_default(),
                 ]);
                 let bar = kernel_bar(result.kernel, result.faulty, total.pct_roof(), value);
                 Some(Bar {

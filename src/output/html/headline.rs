@@ -3,7 +3,7 @@
 use crate::output::analysis::{Analysis, Headline, KernelTotal};
 use crate::output::markup::{element, leaf};
 use crate::output::summary::token::{CAVEAT, milliseconds};
-use crate::output::summary::{answer, cell, conditions, noise};
+use crate::output::summary::{answer, cell, conditions, doubt};
 use crate::output::units::{self, bytes, counted, figure, legend_of, percent};
 use crate::record::ModelInfo;
 
@@ -109,9 +109,9 @@ fn kernel_tile(
 ) -> String {
     let (colour, owner) = legend_of(kernel.origin);
     let (value, unit) = time(headline, total.us);
-    let noise = cell(noise(Some(*total)), |noise| format!(" · {noise}"));
+    let doubt = cell(doubt(Some(*total)), |doubt| format!(" · {doubt}"));
     let detail = format!(
-        "{value} {unit}{}{noise}",
+        "{value} {unit}{}{doubt}",
         rate(analysis, headline, total.us)
     );
     let meter = meter(&format!("c{colour}"), total.pct_roof());

@@ -1,6 +1,6 @@
 //! The lines that open every summary: how far from the roof, and where the most time is lost.
 
-use super::{LOSSES_SHOWN, cell, decode, device, noise};
+use super::{LOSSES_SHOWN, cell, decode, device, doubt};
 use crate::output::analysis::{Analysis, Headline, KernelTotal, ShapeResult, is_faulty};
 use crate::output::document::Section;
 use crate::output::units::{basis, cause, counted, duration, figure, percent, some_of};
@@ -75,7 +75,7 @@ pub fn sentences(analysis: &Analysis, headline: &Headline) -> Vec<String> {
         name(kernel),
         percent(total.pct_roof()),
         cell(analysis.named_batch(), |batch| format!(" at batch {batch}")),
-        cell(noise(Some(*total)), |noise| format!(" ({noise})")),
+        cell(doubt(Some(*total)), |doubt| format!(" ({doubt})")),
         duration(total.us),
     );
     text += &cell(headline.tokens_per_second(analysis, total.us), |rate| {

@@ -1,7 +1,7 @@
 //! Real decode: each build's token, its logits, and where its time goes.
 
 use super::token::milliseconds;
-use super::{LOSSES_SHOWN, builds, cell, noise, tensors, titled};
+use super::{LOSSES_SHOWN, builds, cell, doubt, tensors, titled};
 use crate::output::Table;
 use crate::output::analysis::{Analysis, DecodedToken, PartTotal};
 use crate::output::document::{Detail, Section};
@@ -101,7 +101,7 @@ fn tokens(analysis: &Analysis) -> Option<Section> {
                 (token.build() != first.0).then_some(first.1.us / total.us),
                 ratio,
             ),
-            noise(token.total).unwrap_or_default(),
+            doubt(token.total).unwrap_or_default(),
         ]);
     }
     let mut section = titled(analysis, "The token");

@@ -1,6 +1,6 @@
 //! Kernel against kernel, thread count against thread count, and type against type.
 
-use super::{cell, has_room, noise, titled, versus_cells, versus_headings};
+use super::{cell, doubt, has_room, titled, versus_cells, versus_headings};
 use crate::output::Table;
 use crate::output::analysis::{Analysis, Ladder, LadderRow, ThreadSweep, distinct};
 use crate::output::document::{Detail, Section};
@@ -68,7 +68,7 @@ pub fn remark(ladder: &Ladder, rung: &LadderRow) -> String {
             .converts_to
             .as_ref()
             .map(|to| format!("{to} bytes")),
-        noise(rung.cold),
+        doubt(rung.cold),
         partial.map(|total| format!("{}/{} tensors", total.count, ladder.tensors)),
     ];
     let remarks: Vec<String> = remarks.into_iter().flatten().collect();

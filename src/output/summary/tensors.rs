@@ -1,6 +1,6 @@
 //! Kernels layer by layer and shape by shape.
 
-use super::{cell, noise, titled, versus_cells, versus_headings};
+use super::{cell, doubt, titled, versus_cells, versus_headings};
 use crate::output::Table;
 use crate::output::analysis::{Analysis, ShapeResult, Total, distinct, grouped};
 use crate::output::document::Section;
@@ -72,7 +72,7 @@ pub fn shapes(analysis: &Analysis, whose: &str, shapes: &[ShapeResult]) -> Optio
             percent(total.pct_roof()),
         ];
         let cells = cells.into_iter().chain(versus_cells(&shape.versus));
-        table.push(cells.chain([noise(Some(total)).unwrap_or_default()]));
+        table.push(cells.chain([doubt(Some(total)).unwrap_or_default()]));
     }
     let mut section = titled(analysis, &format!("Shapes, {whose}"));
     section.table(table);

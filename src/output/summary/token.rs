@@ -1,6 +1,6 @@
 //! The token replay.
 
-use super::{cell, has_room, noise, titled, versus_cells, versus_headings};
+use super::{cell, doubt, has_room, titled, versus_cells, versus_headings};
 use crate::output::Table;
 use crate::output::analysis::{Analysis, TokenReplay, TokenResult, grouped};
 use crate::output::document::{Detail, Section};
@@ -89,7 +89,7 @@ fn remark(result: &TokenResult) -> String {
     let remarks = [
         result.kernel.fuses().then(|| "fused".into()),
         result.faulty.then(|| "FAULTY".into()),
-        noise(result.total),
+        doubt(result.total),
     ];
     let remarks: Vec<String> = remarks.into_iter().flatten().collect();
     remarks.join(", ")
