@@ -27,10 +27,7 @@ struct Q2_K : Int8Format {
       int shift = part % 2 * 4 + 2 * b, dots[2] = {};
       for (int i = 0; i < 8; i++)
         dots[i / 4] = dot4_unsigned(quants.words[i] & each_byte(3) << shift, xs.q[i], dots[i / 4]);
-      // Picking the scales in two ways shares that work between two of the SM's pipelines.
-      auto scale = [&](int i) {
-        return b ? dot4(scales, 1 << 8 * (2 * b + i), 0) : (int)__byte_perm(scales, 0, 0x4440 + i);
-      };
+      auto scale = [&](int i) { return pick_byte(scales, 2 * b + i); };
       scaled +=
           xs.scale * __int_as_float(127 - shift << 23) * (scale(0) * dots[0] + scale(1) * dots[1]);
       offset += xs.scale / 16 * dot2(two_sums<4>(xs), minima, b, 0);

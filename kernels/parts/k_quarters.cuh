@@ -19,6 +19,12 @@ __device__ inline int crumb(const uint8_t* crumbs, int i) {
 // Of a block's 16 scales, the one for run `run` of unit `part`.
 __device__ inline int scale_index(int part, int run) { return part / 2 * 8 + 2 * run + part % 2; }
 
+// Byte i of four that are each under 128. On Hopper, picking them in two ways shares the work
+// between two of the SM's pipelines. On sm_120 that would spill in a mixed launch.
+__device__ inline int pick_byte(uint32_t bytes, int i) {
+  return ARCH == 900 && i >= 2 ? dot4(bytes, 1 << 8 * i, 0) : __byte_perm(bytes, 0, 0x4440 + i);
+}
+
 // The dot product of x with the field of `bits` bits from bit `shift` of each of 16 bytes. The
 // field is multiplied where it lies, and the sum shifted once.
 template <class W>
