@@ -14,7 +14,7 @@ use crate::text;
 
 /// The types that llama.cpp's mixes give q, k and v of one layer, the commoner first. Each pair
 /// costs a compilation. Others take a launch for each type.
-const MIXES: [[&str; 2]; 11] = [
+pub const MIXES: [[&str; 2]; 11] = [
     ["q2_K", "q3_K"],
     ["q2_K", "q4_K"],
     ["q3_K", "q4_K"],

@@ -10,6 +10,8 @@ use anyhow::Result;
 use similar::TextDiff;
 
 use crate::backend::cuda::KernelFile;
+#[cfg(test)]
+pub use folder::MIXES;
 
 /// The folder that the diff adds, within llama.cpp's tree.
 const FOLDER: &str = "ggml/src/ggml-cuda/qgemv";

@@ -1,6 +1,7 @@
 use rayon::prelude::*;
 
 use super::*;
+use crate::patch::MIXES;
 use crate::quant::{F16, IQ2_XS, Q3_K, Q4_0, Q4_K, Q6_K, Q8_0};
 
 const HEAD: &str = "// qgemv-interface: 1\n// qgemv-types: Q4_0, q8_0\n";
@@ -87,9 +88,17 @@ fn nvrtc_errors_carry_the_file_s_own_line_numbers() {
 
 const ARCHITECTURES: [u32; 9] = [90, 60, 75, 80, 86, 89, 100, 120, 121];
 
+/// The formats that share a launch in llama.cpp's mixes. Two may spill where neither does alone.
+fn mixes() -> impl Iterator<Item = Vec<&'static Format>> {
+    let find = |name| Format::by_name(name).unwrap();
+    MIXES.into_iter().map(move |mix| mix.map(find).to_vec())
+}
+
 /// The formats and architectures to compile a file for: each at least once, and not every pair,
 /// since no format's header asks for the architecture. A file that only adds to another rung
 /// differs by how x is held and no more, so one format of each such kind stands for the rest.
+/// The rung with every fusion also takes each mix on Blackwell, where it has the fewest registers
+/// to spare.
 fn builds(source: &KernelFile) -> Vec<(Vec<&'static Format>, u32)> {
     let adds_to_a_rung = source.interface > 1 || source.text.contains(".cu\"");
     let formats: Vec<_> = match source.features {
@@ -106,7 +115,8 @@ fn builds(source: &KernelFile) -> Vec<(Vec<&'static Format>, u32)> {
     let archs = Vec::from_iter(ARCHITECTURES.into_iter().filter(|&a| a >= source.needs));
     let count = formats.len().max(archs.len());
     let pairs = formats.into_iter().cycle().zip(archs.into_iter().cycle());
-    pairs.take(count).collect()
+    let mixes = mixes().filter(|_| source.features.router);
+    (pairs.take(count).chain(mixes.map(|mix| (mix, 120)))).collect()
 }
 
 #[test]
@@ -185,13 +195,13 @@ fn every_rung_compiles_in_every_type_for_every_architecture_with_no_stack() {
     for arch in ARCHITECTURES {
         let (nvrtc, architecture) = compiler(arch);
         for source in sources.iter().filter(|source| source.needs <= arch) {
-            Vec::from_iter(source.formats())
-                .par_iter()
-                .for_each(|&format| {
-                    let context = format!("{} on sm_{arch} in {}", source.file, format.name);
-                    let compiled = source.compile(&nvrtc, &[format], architecture);
-                    assert_clean(compiled, &context);
-                });
+            let alone = source.formats().map(|format| vec![format]);
+            let builds = Vec::from_iter(alone.chain(mixes().filter(|_| source.features.mixed)));
+            builds.par_iter().for_each(|formats| {
+                let macros = source.macros(formats).join(" ");
+                let context = format!("{} on sm_{arch} with {macros}", source.file);
+                assert_clean(source.compile(&nvrtc, formats, architecture), &context);
+            });
         }
     }
 }
