@@ -97,8 +97,7 @@ fn mixes() -> impl Iterator<Item = Vec<&'static Format>> {
 /// The formats and architectures to compile a file for: each at least once, and not every pair,
 /// since no format's header asks for the architecture. A file that only adds to another rung
 /// differs by how x is held and no more, so one format of each such kind stands for the rest.
-/// The rung with every fusion also takes each mix on Blackwell, where it has the fewest registers
-/// to spare.
+/// The rung with every fusion also takes each mix, on sm_120. The slow test takes them everywhere.
 fn builds(source: &KernelFile) -> Vec<(Vec<&'static Format>, u32)> {
     let adds_to_a_rung = source.interface > 1 || source.text.contains(".cu\"");
     let formats: Vec<_> = match source.features {
