@@ -15,11 +15,15 @@ fn lines(run: &Value) -> &[Value] {
 #[test]
 fn two_builds_meet_in_pairs_with_new_workers_for_each_start() {
     let [base, new] = ["1", "2"].map(Stub::new);
-    let mut command = base.shape(&["128x1024"], "");
+    // One variant makes one line. Of several, the last starts go to those that time still allows.
+    let mut command = qgemv(&["shape", "128x1024", "--type=q8_0", "--kernel=ggml"]);
+    command.args(["--ggml", base.folder()]);
     command.args(["--ggml", &format!("new={}", new.folder())]);
-    command.args(["--precision", "0.001", "--time", "3"]);
-    let run = measured(&mut command.into(), 0);
-    let line = &lines(&run)[0];
+    command.args(["--threads=1", "--precision=0.001", "--time=3"]);
+    let run = measured(command.env("STUB_LOG", base.file("log")), 0);
+    let [line] = lines(&run) else {
+        panic!("{}", run["pairings"]);
+    };
     assert_eq!([&line["base"], &line["new"]], ["ggml", "new"]);
     let starts = line["starts_us"].as_array().unwrap();
     assert!(starts.iter().all(|pairs| pairs[5][1].is_f64()), "{line}");
