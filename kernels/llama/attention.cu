@@ -4,8 +4,8 @@
 // the query heads of one KV head. Before its wait it fetches the first cached cells and works out
 // rope's angles. After it, little is left but two small products on the tensor cores.
 //
-// This token's own cell is not in the cache at that time. So it is left out of the tiles, and joins
-// their softmax at the end as a part of its own, as does a sink.
+// This token's own cell is not in the cache at that time. So the warp that comes upon its column
+// leaves it out of the tile, and it joins that block's softmax at the end, as does a sink.
 #include <algorithm>
 
 #include "llama/architectures.cuh"
@@ -36,6 +36,7 @@ template <int SIZE> struct alignas(16) Shared {
   } warps[WARPS];
   uint16_t q[HEADS][SIZE + 8];
   float own_scores[HEADS];
+  float own_mask;  // of this token's cell, if it is among this block's columns
   int is_last;
 };
 
@@ -48,6 +49,17 @@ struct Handover {
 #if QGEMV_THIS_ARCH >= 900
 
 constexpr float LEAST_SCORE = -1e30f;
+
+// Makes exp(total) larger by exp(score). It is atomic, as a list may name a cell more than once.
+__device__ inline void add_score(float& total, float score) {
+  for (int seen = __float_as_int(-INFINITY);;) {
+    float before = __int_as_float(seen);
+    float after = fmaxf(before, score) + __logf(1 + __expf(-fabsf(before - score)));
+    int found = atomicCAS((int*)&total, seen, __float_as_int(after));
+    if (found == seen) return;
+    seen = found;
+  }
+}
 
 // The values of a head that one lane has, as rope pairs them.
 template <int SIZE> class Pairs {
@@ -118,30 +130,42 @@ template <int SIZE> class Pairs {
 template <int SIZE> class Tiles {
   using Tile = typename Shared<SIZE>::Tile;
 
+  // One of the mask's columns, and the cell that it stands for.
+  struct Column {
+    int cell;
+    float mask;
+  };
+
   const Attention& a;
   Tile& tile;
+  float& own_mask;
   int kv_head, own_cell, step;
-  int first;              // the present tile's first cell
-  float mask, next_mask;  // of this lane's cell in it, and in the one after
-  unsigned visible;       // a bit for each of its cells
+  int first;             // the present tile's first column
+  Column present, next;  // this lane's column in that tile, and in the one after
+  unsigned visible;      // a bit for each of its columns
 
   float largest = LEAST_SCORE, sum = 0;
   float4 values[SIZE / 16] = {};  // the lower rows of each mma tile take the next eight columns
 
   __device__ static int lane() { return threadIdx.x % 32; }
 
-  __device__ float mask_at(int tile_first) const {
-    int cell = tile_first + lane() % TILE;
-    return cell < a.cells && cell != own_cell ? half_to_float(a.mask[cell]) : -INFINITY;
+  __device__ Column column_in(int tile_first) const {
+    int column = tile_first + lane() % TILE;
+    if (column >= a.columns) return {0, -INFINITY};
+    return {a.cells ? a.cells[column] : column, half_to_float(a.mask[column])};
   }
 
   // Goes on to the next tile that has a visible cell. False if there is none.
   __device__ bool advance() {
     do {
-      first += step, mask = next_mask;
-      if (first >= a.cells) return false;
-      next_mask = mask_at(first + step);
-      visible = __ballot_sync(~0u, mask > -INFINITY);
+      first += step, present = next;
+      if (first >= a.columns) return false;
+      next = column_in(first + step);
+      if (present.cell == own_cell && present.mask > -INFINITY) {
+        if (lane() < TILE) add_score(own_mask, present.mask);
+        present.mask = -INFINITY;
+      }
+      visible = __ballot_sync(~0u, present.mask > -INFINITY);
     } while (!visible);
     return true;
   }
@@ -150,11 +174,13 @@ template <int SIZE> class Tiles {
   __device__ void fetch(const Attention::Cache& cache, uint16_t (&to)[TILE][SIZE + 8]) const {
     constexpr int ROW_LANES = SIZE / 8;
     int row = lane() / ROW_LANES, column = lane() % ROW_LANES * 8;
-    const uint16_t* from = cache.rows + (first + row) * cache.stride + kv_head * SIZE + column;
-    unsigned wanted = visible >> row;
+    const uint16_t* from = cache.rows + kv_head * SIZE + column;
+    unsigned wanted = visible >> row, own = max(present.cell, 0);
 #pragma unroll
-    for (int i = 0; i < TILE; i += 32 / ROW_LANES, from += 32 / ROW_LANES * cache.stride)
-      copy_async_or_zeros(wanted >> i & 1, &to[row + i][column], from);
+    for (int i = 0; i < TILE; i += 32 / ROW_LANES) {
+      uint64_t cell = __shfl_sync(~0u, own, row + i);
+      copy_async_or_zeros(wanted >> i & 1, &to[row + i][column], from + cell * cache.stride);
+    }
     close_copy_group();
   }
 
@@ -173,7 +199,7 @@ template <int SIZE> class Tiles {
       }
     }
     auto masked = [&](float dot, int cell) {
-      return fmaf(dot, a.scale, __shfl_sync(~0u, mask, lane() % 4 * 2 + cell));
+      return fmaf(dot, a.scale, __shfl_sync(~0u, present.mask, lane() % 4 * 2 + cell));
     };
     return {masked(sums[0].x, 0), masked(sums[0].y, 1), masked(sums[1].x, 8), masked(sums[1].y, 9)};
   }
@@ -198,15 +224,21 @@ template <int SIZE> class Tiles {
 
  public:
   // Starts to fetch the first of the tiles `index`, `index + count` and so on.
-  __device__ Tiles(const Attention& a, Tile& tile, int kv_head, int own_cell, int index, int count)
-      : a(a), tile(tile), kv_head(kv_head), own_cell(own_cell), step(count * TILE) {
-    first = index * TILE - step, next_mask = mask_at(first + step);
+  __device__ Tiles(const Attention& a, Tile& tile, float& own_mask, int kv_head, int own_cell,
+                   int index, int count)
+      : a(a),
+        tile(tile),
+        own_mask(own_mask),
+        kv_head(kv_head),
+        own_cell(own_cell),
+        step(count * TILE) {
+    first = index * TILE - step, next = column_in(first + step);
     if (advance()) fetch(a.keys, tile.keys), fetch(a.values, tile.values);
   }
 
   // The next keys are on their way while the values are used, and the other way round.
   __device__ void attend(const uint16_t (&q)[HEADS][SIZE + 8]) {
-    for (bool more = first < a.cells; more;) {
+    for (bool more = first < a.columns; more;) {
       wait_copy_groups<1>(), __syncwarp();
       float4 s = scores(q);
       __syncwarp();
@@ -295,12 +327,13 @@ template <int SIZE> __device__ void attend(const Attention& a, int splits, Hando
   int first_head = kv_head * sharing + skipped, heads = min(HEADS, sharing - skipped);
   if (kv_head >= a.kv_heads) return wait_for_previous_launch();
 
+  if (threadIdx.x == 0) shared.own_mask = -INFINITY;
+  __syncthreads();
   int64_t cell = *a.keys.cell - a.keys.first_cell;
   if (cell != *a.values.cell - a.values.first_cell) __trap();
-  bool is_seen = cell >= 0 && cell < a.cells, writes = split == 0 && skipped == 0;
-  Tiles<SIZE> tiles(a, shared.warps[warp].tile, kv_head, is_seen ? cell : -1, split * WARPS + warp,
-                    splits * WARPS);
-  float own_mask = is_seen && split == 0 ? half_to_float(a.mask[cell]) : -INFINITY;
+  bool writes = split == 0 && skipped == 0;
+  Tiles<SIZE> tiles(a, shared.warps[warp].tile, shared.own_mask, kv_head, cell,
+                    split * WARPS + warp, splits * WARPS);
 
   // For q and k a warp has a head, and for the result a thread has four of a head's values.
   const Pairs<SIZE> pairs(a.rope);
@@ -318,7 +351,7 @@ template <int SIZE> __device__ void attend(const Attention& a, int splits, Hando
   __syncthreads();
 
   pairs.round(k, a.keys.rows + cell * a.keys.stride + kv_head * SIZE, writes && warp == 0);
-  float own_score = fmaf(pairs.dot(q, k), a.scale, own_mask);
+  float own_score = pairs.dot(q, k) * a.scale;
   if (threadIdx.x % 32 == 0) shared.own_scores[warp] = own_score;
   uint2 halves{pack_halves(v.x, v.y), pack_halves(v.z, v.w)};
   if (writes && head == 0)
@@ -337,7 +370,7 @@ template <int SIZE> __device__ void attend(const Attention& a, int splits, Hando
   }
   v = {half_to_float(halves.x), half_to_float(halves.x >> 16), half_to_float(halves.y),
        half_to_float(halves.y >> 16)};
-  parts[WARPS] = {shared.own_scores[head], 1, v};
+  parts[WARPS] = {shared.own_scores[head] + shared.own_mask, 1, v};
   parts[WARPS + 1] = {sink, 1, {}};
   Slice slice = Slice::join(parts);
   if (splits > 1)
@@ -373,7 +406,7 @@ AttentionPlan plan_attention(const Attention& a, const Gpu& gpu) {
   constexpr int ROUND = WARPS * TILE, MOST_UNSPLIT = 4 * ROUND;
   int groups = a.kv_heads * ((a.heads / a.kv_heads + HEADS - 1) / HEADS);
   int splits =
-      a.cells <= MOST_UNSPLIT ? 1 : std::max(1, std::min(gpu.sms / groups, a.cells / ROUND));
+      a.columns <= MOST_UNSPLIT ? 1 : std::max(1, std::min(gpu.sms / groups, a.columns / ROUND));
 
   // Like the products it takes half of every SM, so that the launch after it is spread evenly.
   Launch launch{std::max(groups * splits, gpu.sms), 32 * WARPS};

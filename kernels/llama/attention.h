@@ -19,10 +19,14 @@ struct Attention {
   struct Cache {
     uint16_t* rows;
     const int64_t* cell;
-    int64_t first_cell, stride;
+    int64_t first_cell;
+    uint32_t stride;
   } keys, values;
 
-  const uint16_t* mask;  // f16, added to each cell's score
+  // The token attends to `columns` cells: those that `cells` lists, or without a list the first
+  // ones. A cache that holds several sequences has a list, in which padding is negative and masked.
+  const int32_t* cells;
+  const uint16_t* mask;  // f16, added to each column's score
   const float* sinks;    // for each head one more score, which has no value; or null
 
   // Pair p turns by position * 2^(p * log2_step) / divisors[p]. YaRN multiplies that by `scale`,
@@ -35,7 +39,7 @@ struct Attention {
     float log2_step, scale, blend, low, high, magnitude;
   } rope;
 
-  int head_size, heads, kv_heads, cells;
+  int head_size, heads, kv_heads, columns;
   float scale;
 };
 

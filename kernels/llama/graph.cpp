@@ -2,6 +2,7 @@
 
 #include "ggml-backend.h"
 #include "ggml-impl.h"
+#include "llama/known.h"
 
 namespace qgemv {
 
@@ -41,7 +42,7 @@ bool Graph::is_given(Node node) const {
 bool Graph::is_constant(Node node) const {
   return node->op == GGML_OP_NONE && is_given(node) && node->buffer &&
          ggml_backend_buffer_get_usage(node->buffer) != GGML_BACKEND_BUFFER_USAGE_COMPUTE &&
-         !(node->flags & (GGML_TENSOR_FLAG_INPUT | GGML_TENSOR_FLAG_PARAM));
+         !(node->flags & GGML_TENSOR_FLAG_INPUT);
 }
 
 Nodes Graph::readers(Node node) const {
@@ -67,7 +68,7 @@ bool Graph::is_private(Node node, const Nodes& nodes) const {
 Node Graph::only_reader(Node node, ggml_op op) const {
   const Nodes& users = entry(node).users;
   if (users.size() != 1 || users[0]->op != op || users[0]->view_src) return nullptr;
-  return is_private(node, users) ? users[0] : nullptr;
+  return is_private(node, users) && is_known(users[0]) ? users[0] : nullptr;
 }
 
 // -1 unless all of them are in this graph, from `first` on.

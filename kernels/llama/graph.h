@@ -66,7 +66,8 @@ class Graph {
   // Whether its values are needed by `nodes` alone, and not by the caller or another back end.
   bool is_private(Node node, const Nodes& nodes) const;
 
-  // The one node that needs its values, if that has this operation and a result of its own.
+  // The one node that needs its values, if that is a known form of this operation and has a
+  // result of its own.
   Node only_reader(Node node, ggml_op op) const;
 
   // How many places `nodes` and their views take from `first` on, or 0 if others lie among them.

@@ -5,9 +5,17 @@
 #include <sstream>
 
 #include "ggml-backend-impl.h"
+#include "ggml-cuda/graph.cuh"
 #include "llama/launcher.cuh"
 
 namespace qgemv {
+
+// What qgemv holds for one of ggml's contexts, each of which has one device.
+struct State {
+  std::optional<Abilities> abilities;  // nothing if qgemv is off there
+  std::optional<Launcher> launcher;
+};
+
 namespace {
 
 bool is_set(const char* variable, bool otherwise) {
@@ -35,45 +43,31 @@ Fusions wanted_fusions(int architecture) {
   return fusions;
 }
 
-// The newest code of this build that the GPU runs, such as 900.
-int architecture() { return ggml_cuda_highest_compiled_arch(ggml_cuda_info().devices[0].cc); }
-
-// Null if qgemv is off.
-const Abilities* abilities() {
-  static const auto found = []() -> std::optional<Abilities> {
-    const char* obstacle = nullptr;
-    if (!is_set("GGML_CUDA_QGEMV", true)) obstacle = "GGML_CUDA_QGEMV is 0";
-    else if (is_set("GGML_CUDA_GRAPH_OPT", false)) obstacle = "GGML_CUDA_GRAPH_OPT is set";
-    else if (ggml_cuda_info().device_count > 1) obstacle = "several GPUs are visible";
-    else if (architecture() < QGEMV_NEEDS) obstacle = "the GPU or the build is for an older one";
-    if (obstacle) {
-      GGML_LOG_INFO("qgemv: %s is off: %s\n", QGEMV_TITLE, obstacle);
-      return {};
-    }
-    GGML_LOG_INFO("qgemv: decoding with %s\n", QGEMV_TITLE);
-    auto has_kernel = [](int type, int other) { return find_instance(type, other, 1) != nullptr; };
-    return Abilities{wanted_fusions(architecture()), QGEMV_EXPERTS, has_kernel};
-  }();
-  return found ? &*found : nullptr;
+// Nothing if qgemv is off on this device. The GPUs of one machine may differ.
+std::optional<Abilities> abilities_on(int device) {
+  ggml_cuda_set_device(device);
+  const char* obstacle = nullptr;
+  if (!is_set("GGML_CUDA_QGEMV", true)) obstacle = "GGML_CUDA_QGEMV is 0";
+  else if (is_set("GGML_CUDA_GRAPH_OPT", false)) obstacle = "GGML_CUDA_GRAPH_OPT is set";
+  else if (loaded_architecture() < QGEMV_NEEDS) obstacle = "its code is for an older GPU";
+  if (obstacle) {
+    GGML_LOG_INFO("qgemv: %s is off on device %d: %s\n", QGEMV_TITLE, device, obstacle);
+    return {};
+  }
+  GGML_LOG_INFO("qgemv: device %d decodes with %s\n", device, QGEMV_TITLE);
+  auto has_kernel = [](int type, int other) { return find_instance(type, other, 1) != nullptr; };
+  auto holds = [own = ggml_backend_cuda_buffer_type(device)](Node weights) {
+    return ggml_backend_buffer_get_type(weights->buffer) == own;
+  };
+  return Abilities{wanted_fusions(loaded_architecture()), QGEMV_EXPERTS, has_kernel, holds};
 }
 
 // A batch's products take in nothing but each other.
 Abilities for_batches(const Abilities& all) {
-  Abilities fewer{
-      {}, QGEMV_BATCH_EXPERTS, [](int a, int b) { return find_instance(a, b, 2) != nullptr; }};
+  auto has_kernel = [](int type, int other) { return find_instance(type, other, 2) != nullptr; };
+  Abilities fewer{{}, QGEMV_BATCH_EXPERTS, has_kernel, all.holds};
   fewer.fusions.groups = QGEMV_BATCH_GROUPS && all.fusions.groups;
   return fewer;
-}
-
-// Contexts may run in several threads. The map is never freed, as it would outlive CUDA.
-std::mutex launchers_lock;
-auto& launchers = *new std::map<const void*, Launcher>;
-
-Launcher& launcher(ggml_backend_cuda_context& context) {
-  static const bool overlap =
-      architecture() >= GGML_CUDA_CC_HOPPER && is_set("GGML_CUDA_PDL", true);
-  std::lock_guard guard(launchers_lock);
-  return launchers.try_emplace(&context, context.device, overlap).first->second;
 }
 
 // A quick test, which most of a prompt's nodes fail. Tokens are counted by ne[1] or ne[2].
@@ -84,37 +78,59 @@ bool may_be_one_token(Node node) {
   return node->ne[2] == 1 && (node->ne[1] == 1 || may_have_heads);
 }
 
+// Contexts may run in several threads. The map is never freed, as it would outlive CUDA.
+std::mutex states_lock;
+auto& states = *new std::map<const void*, State>;
+
+State& state_of(ggml_backend_cuda_context& context) {
+  std::lock_guard guard(states_lock);
+  auto [entry, is_new] = states.try_emplace(&context);
+  if (is_new) entry->second.abilities = abilities_on(context.device);
+  return entry->second;
+}
+
 }  // namespace
 
-void optimize(ggml_backend_cuda_context&, ggml_cgraph* nodes,
+void optimize(ggml_backend_cuda_context& context, ggml_cgraph* nodes,
               ggml_backend_graph_optimize_params* params) {
-  if (!abilities()) return;
+  const auto& abilities = state_of(context).abilities;
+  if (!abilities) return;
   Graph graph(nodes);
-  arrange(graph, *abilities(), [&](Node tensor, Node until) {
+  arrange(graph, *abilities, [&](Node tensor, Node until) {
     params->add_alloc_dep(params->user_data, const_cast<ggml_tensor*>(tensor),
                           const_cast<ggml_tensor*>(until));
   });
 }
 
+void leave_alone(ggml_backend** backends, size_t count) {
+  GGML_LOG_INFO("qgemv: %s is off: tensors are split between devices\n", QGEMV_TITLE);
+  std::lock_guard guard(states_lock);
+  for (size_t i = 0; i < count; i++)
+    if (ggml_backend_is_cuda(backends[i])) states[backends[i]->context].abilities.reset();
+}
+
 void release(ggml_backend_cuda_context& context) {
-  std::lock_guard guard(launchers_lock);
-  launchers.erase(&context);
+  std::lock_guard guard(states_lock);
+  states.erase(&context);
 }
 
 Pass::Pass(ggml_backend_cuda_context& context, ggml_cgraph* nodes)
-    : context(context), nodes(nodes) {}
+    : context(context), state(state_of(context)), nodes(nodes) {}
 
 Pass::~Pass() = default;
 
 bool Pass::compute(int& position) {
+  // A context's launches share their scratch memory, so they must all be on one stream.
+  if (!state.abilities || !context.stream_context().concurrent_events.empty()) return false;
   int tokens = batch_of(nodes->nodes[position]);
-  if (!abilities() || (tokens == 1 && !may_be_one_token(nodes->nodes[position]))) return false;
+  if (tokens == 1 && !may_be_one_token(nodes->nodes[position])) return false;
   if (!graph) graph = std::make_unique<Graph>(nodes);
-  const Abilities able = tokens > 1 ? for_batches(*abilities()) : *abilities();
+  if (!state.launcher) state.launcher.emplace();
+  const Abilities able = tokens > 1 ? for_batches(*state.abilities) : *state.abilities;
   for (const Match& match : find_matches(*graph, position, able)) {
     int span = graph->span(match.nodes, position);
     auto launches = span ? lower(match, tokens) : std::nullopt;
-    if (!launches || !launcher(context).launch(*launches, context.stream())) continue;
+    if (!launches || !state.launcher->launch(*launches, context.stream())) continue;
     position += span - 1;
     return true;
   }

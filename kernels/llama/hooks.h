@@ -2,6 +2,7 @@
 #pragma once
 #include <memory>
 
+struct ggml_backend;
 struct ggml_backend_cuda_context;
 struct ggml_backend_graph_optimize_params;
 struct ggml_cgraph;
@@ -12,6 +13,7 @@ namespace qgemv {
 
 inline void optimize(ggml_backend_cuda_context&, ggml_cgraph*,
                      ggml_backend_graph_optimize_params*) {}
+inline void leave_alone(ggml_backend**, size_t) {}
 inline void release(ggml_backend_cuda_context&) {}
 
 struct Pass {
@@ -22,10 +24,14 @@ struct Pass {
 #else
 
 class Graph;
+struct State;
 
 // Orders a graph's nodes, and lengthens its tensors' lives, so that they can be fused.
 void optimize(ggml_backend_cuda_context& context, ggml_cgraph* graph,
               ggml_backend_graph_optimize_params* params);
+
+// Turns qgemv off in back ends that each hold a part of every tensor.
+void leave_alone(ggml_backend** backends, size_t count);
 
 // Frees what qgemv holds for a context.
 void release(ggml_backend_cuda_context& context);
@@ -42,6 +48,7 @@ class Pass {
 
  private:
   ggml_backend_cuda_context& context;
+  State& state;
   ggml_cgraph* nodes;
   std::unique_ptr<Graph> graph;  // made when first needed, which a prompt seldom does
 };

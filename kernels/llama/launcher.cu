@@ -38,6 +38,18 @@ bool is_aligned(const Fused& f, const Instance& instance) {
                      [=](auto& m) { return (uintptr_t)m.w % bytes == 0; });
 }
 
+// llama.cpp's own rule for programmatic dependent launch, which GGML_CUDA_PDL=0 turns off.
+bool can_overlap([[maybe_unused]] const void* kernel) {
+#ifdef GGML_CUDA_USE_PDL
+  return ggml_cuda_kernel_can_use_pdl(kernel);
+#else
+  return false;
+#endif
+}
+
+// It is compiled for the same architectures as every other kernel.
+__global__ void nothing() {}
+
 }  // namespace
 
 const Instance* find_instance(int type, int other_type, int tokens) {
@@ -48,7 +60,14 @@ const Instance* find_instance(int type, int other_type, int tokens) {
   return nullptr;
 }
 
-Launcher::Launcher(int device, bool overlap) : overlap(overlap) {
+int loaded_architecture() {
+  cudaFuncAttributes attributes;
+  CUDA_CHECK(cudaFuncGetAttributes(&attributes, nothing));
+  return 10 * attributes.ptxVersion;
+}
+
+Launcher::Launcher() {
+  int device = ggml_cuda_get_device();
   auto read = [&](int& value, cudaDeviceAttr attribute) {
     CUDA_CHECK(cudaDeviceGetAttribute(&value, attribute, device));
   };
@@ -160,7 +179,7 @@ void Launcher::start(const void* kernel, const Launch& launch, int grid_rows, vo
   cudaLaunchConfig_t config{};
   config.gridDim = dim3(launch.grid, grid_rows), config.blockDim = launch.block;
   config.dynamicSmemBytes = launch.shared_bytes, config.stream = stream, config.attrs = attributes;
-  if (launch.overlap && overlap) {
+  if (launch.overlap && can_overlap(kernel)) {
     cudaLaunchAttribute& attribute = attributes[config.numAttrs++];
     attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attribute.val.programmaticStreamSerializationAllowed = 1;

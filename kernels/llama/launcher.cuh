@@ -12,10 +12,14 @@ namespace qgemv {
 // Null if no kernel was compiled for these types and so many tokens.
 const Instance* find_instance(int type, int other_type, int tokens);
 
+// The architecture of the code that the driver loads for the current device, such as 900. On a GPU
+// that is newer than all of a build's, that is the code of its newest PTX.
+int loaded_architecture();
+
 class Launcher {
  public:
-  // `overlap` allows programmatic dependent launch.
-  Launcher(int device, bool overlap);
+  // For the current device, which must be current again for each call.
+  Launcher();
   ~Launcher();
 
   // Queues all of them or, if the kernel refuses one, none.
@@ -44,7 +48,6 @@ class Launcher {
   void* reserve(Scratch& scratch, size_t bytes);
 
   Gpu gpu;
-  bool overlap;
   cudaStream_t own_stream;  // for plans: ggml's may be capturing a graph
   Plan* answer;             // host memory that the GPU can write
   std::unordered_map<std::string, Plan> plans;

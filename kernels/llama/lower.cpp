@@ -3,6 +3,8 @@
 #include <climits>
 #include <cmath>
 
+#include "ggml-impl.h"
+
 namespace qgemv {
 namespace {
 
@@ -125,19 +127,21 @@ Attention::Rope lower_rope(Node node) {
   rope.magnitude = float_parameter(node, 8);
   if (rope.blend != 0) rope.magnitude *= 1 - 0.1f * std::log(rope.scale);
   ggml_rope_yarn_corr_dims(rope.dims, node->op_params[4], base, float_parameter(node, 9),
-                           float_parameter(node, 10), ramp);
+                           float_parameter(node, 10), ggml_rope_get_truncate(node), ramp);
   rope.low = ramp[0], rope.high = ramp[1];
   return rope;
 }
 
 std::optional<Attention> lower_attention(const Attending& nodes) {
   Node y = nodes.result, q = y->src[0], k = y->src[1], v = y->src[2], mask = y->src[3];
+  Node kv_rows = y->src[5];
   Node rope = nodes.q.rope ? nodes.q.rope : nodes.k.rope, fresh_v = nodes.v_write->src[0];
   if (q->ne[1] != 1 || q->ne[3] != 1 || k->ne[3] != 1 || ggml_nrows(fresh_v) != 1 ||
       ggml_nrows(nodes.k_write->src[0]) != 1 || !is_aligned(fresh_v, 16) || !is_aligned(y, 16))
     return {};
-  for (Node input : Nodes{nodes.q.input, nodes.k.input, fresh_v, mask, nodes.k_write->src[1],
-                          nodes.v_write->src[1], rope ? rope->src[1] : nullptr})
+  for (Node input :
+       Nodes{nodes.q.input, nodes.k.input, fresh_v, mask, kv_rows, nodes.k_write->src[1],
+             nodes.v_write->src[1], rope ? rope->src[1] : nullptr})
     if (overlap(y, input)) return {};
 
   auto heads = [](const Heads& of) {
@@ -150,13 +154,14 @@ std::optional<Attention> lower_attention(const Attending& nodes) {
     int64_t skipped = data<char>(view) - data<char>(write), row_bytes = view->nb[1];
     fits &= skipped % row_bytes == 0 && row_bytes % 16 == 0 && is_aligned(view, 16);
     return Attention::Cache{data<uint16_t>(view), data<int64_t>(write->src[1]), skipped / row_bytes,
-                            row_bytes / 2};
+                            uint32_t(row_bytes / 2)};
   };
   Attention a{};
   a.q = heads(nodes.q), a.k = heads(nodes.k), a.v = data(fresh_v), a.y = data(y);
   a.keys = cache(k, nodes.k_write), a.values = cache(v, nodes.v_write);
   a.mask = data<uint16_t>(mask), a.sinks = data(y->src[4]), a.rope = lower_rope(rope);
-  a.head_size = q->ne[0], a.heads = q->ne[2], a.kv_heads = k->ne[2], a.cells = k->ne[1];
+  a.head_size = q->ne[0], a.heads = q->ne[2], a.kv_heads = k->ne[2];
+  a.cells = data<int32_t>(kv_rows), a.columns = kv_rows ? kv_rows->ne[0] : k->ne[1];
   a.scale = float_parameter(y, 0);
   return fits ? std::optional(a) : std::nullopt;
 }
@@ -164,13 +169,8 @@ std::optional<Attention> lower_attention(const Attending& nodes) {
 }  // namespace
 
 int batch_of(Node node) {
-  int64_t tokens = node->op == GGML_OP_MUL_MAT ? ggml_nrows(node) : 1;
-  if (node->op == GGML_OP_MUL_MAT_ID) {
-    // No token may have an expert twice, as it can where the numbers have been through arithmetic.
-    ggml_op choice = source(node->src[2])->op;
-    if (choice == GGML_OP_ARGSORT || choice == GGML_OP_TOP_K || choice == GGML_OP_NONE)
-      tokens = node->ne[2];
-  }
+  int64_t tokens = node->op == GGML_OP_MUL_MAT_ID ? node->ne[2] : 1;
+  if (node->op == GGML_OP_MUL_MAT) tokens = ggml_nrows(node);
   return tokens > 1 && tokens <= 8 ? tokens : 1;
 }
 

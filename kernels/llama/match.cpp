@@ -65,7 +65,7 @@ Nodes operands(const Match& match) {
   }
   if (const auto& a = match.attending) {
     found.insert(found.end(), {a->q.input, a->k.input, a->v_write->src[0], a->k_write->src[1],
-                               a->v_write->src[1], a->result->src[3]});
+                               a->v_write->src[1], a->result->src[3], a->result->src[5]});
     for (Node rope : {a->q.rope, a->k.rope}) found.push_back(rope ? rope->src[1] : nullptr);
   }
   return found;
@@ -89,7 +89,9 @@ std::vector<Match> find_matches(const Graph& graph, int position, const Abilitie
   Node node = graph.at(position);
   auto attempt = [&](auto fill) {
     Match match;
-    if (!fill(match) || !contains(match.nodes, node) || !is_closed(graph, match)) return;
+    if (!fill(match) || !contains(match.nodes, node) || !is_closed(graph, match) ||
+        !std::all_of(match.nodes.begin(), match.nodes.end(), is_known))
+      return;
     // A launch can run when its last operand is there, and so where its result stands.
     std::sort(match.groups.begin(), match.groups.end(), [&](const Group& a, const Group& b) {
       return graph.position(a.results[0]) < graph.position(b.results[0]);

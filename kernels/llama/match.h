@@ -6,7 +6,7 @@
 #include <functional>
 #include <optional>
 
-#include "llama/graph.h"
+#include "llama/known.h"
 
 namespace qgemv {
 
@@ -21,6 +21,9 @@ struct Abilities {
 
   // Whether a kernel is compiled for these two types, which may be the same.
   bool (*has_kernel)(int type, int other_type);
+
+  // Whether these weights lie whole, and in ggml's own layout, in the memory of this device.
+  std::function<bool(Node weights)> holds;
 };
 
 // weights * rms_norm(x)

@@ -14,10 +14,8 @@ bool shows_heads(Node view, int64_t size, int64_t heads) {
 }
 
 bool is_usual_rope(const Graph& graph, Node node) {
-  if (node->op != GGML_OP_ROPE) return false;
-  int mode = node->op_params[2], first_rotated = node->op_params[15];
-  return (mode == GGML_ROPE_TYPE_NORMAL || mode == GGML_ROPE_TYPE_NEOX) && !first_rotated &&
-         graph.is_given(node->src[1]) && (!node->src[2] || graph.is_given(node->src[2]));
+  return node->op == GGML_OP_ROPE && is_known(node) && graph.is_given(node->src[1]) &&
+         (!node->src[2] || graph.is_given(node->src[2]));
 }
 
 bool has_whole_heads(Node node) {
@@ -48,10 +46,9 @@ Heads match_heads(const Graph& graph, int first, Node view, int64_t size, int64_
 bool is_cache_write(const Graph& graph, Node write, Node cache) {
   Node rows = write->src[0], cells = write->src[1];
   return owner(write) == owner(cache) && graph.writers(owner(cache)) == 1 &&
-         owner(cache)->op == GGML_OP_NONE && cache->type == GGML_TYPE_F16 && cache->nb[0] == 2 &&
+         owner(cache)->op == GGML_OP_NONE && cache->nb[0] == 2 &&
          cache->nb[2] == 2 * (size_t)cache->ne[0] && write->ne[0] == cache->ne[0] * cache->ne[2] &&
-         write->nb[1] == cache->nb[1] && rows->type == GGML_TYPE_F32 &&
-         rows->nb[0] == sizeof(float) && cells->type == GGML_TYPE_I64 && graph.is_given(cells);
+         write->nb[1] == cache->nb[1] && rows->nb[0] == sizeof(float) && graph.is_given(cells);
 }
 
 bool are_alike(Node a, Node b) {
@@ -75,15 +72,14 @@ std::optional<Attending> match_attention(const Graph& graph, int first, Nodes& n
   if (!result || writes.size() != 2) return {};
 
   Node q = result->src[0], k = result->src[1], v = result->src[2];
-  Node mask = result->src[3], sinks = result->src[4];
+  Node mask = result->src[3], sinks = result->src[4], kv_rows = result->src[5];
   int64_t size = q->ne[0];
-  float alibi = float_parameter(result, 1), softcap = float_parameter(result, 2);
-  if ((size != 64 && size != 128) || !ggml_are_same_shape(k, v) || alibi != 0 || softcap != 0 ||
-      q->type != GGML_TYPE_F32 || q->nb[0] != sizeof(float) || q->nb[2] != size * sizeof(float) ||
-      !mask || mask->type != GGML_TYPE_F16 || mask->ne[2] != 1 || !graph.is_given(mask) ||
-      (sinks && !graph.is_given(sinks)) || !is_cache_write(graph, writes[0], k) ||
-      !is_cache_write(graph, writes[1], v))
+  if ((size != 64 && size != 128) || !ggml_are_same_shape(k, v) || q->nb[0] != sizeof(float) ||
+      q->nb[2] != size * sizeof(float) || !mask || mask->ne[2] != 1 ||
+      !is_cache_write(graph, writes[0], k) || !is_cache_write(graph, writes[1], v))
     return {};
+  for (Node early : {mask, sinks, kv_rows})
+    if (early && (!graph.is_given(early) || !ggml_is_contiguous(early))) return {};
 
   nodes.insert(nodes.end(), {writes[0], writes[1], result});
   Attending attending{match_heads(graph, first, q, size, q->ne[2], nodes),

@@ -4,15 +4,22 @@
 namespace qgemv {
 namespace {
 
+// Whether each token's experts come straight from a sort. Ids from anywhere else may name an expert
+// twice, or be the -1 that asks for zeros, and the kernels take neither.
+bool are_sorted(const Graph& graph, Node ids) {
+  Node sorted = ids->op == GGML_OP_VIEW ? ids->src[0] : ids;
+  return (sorted->op == GGML_OP_ARGSORT || sorted->op == GGML_OP_TOP_K) && is_known(sorted) &&
+         !graph.writers(sorted) && !ids->view_offs && ids->ne[0] <= sorted->ne[0] &&
+         ids->nb[1] == sorted->nb[1];
+}
+
 bool is_product(const Graph& graph, Node node, const Abilities& abilities) {
   bool experts = node->op == GGML_OP_MUL_MAT_ID;
   if (experts ? !abilities.experts : node->op != GGML_OP_MUL_MAT) return false;
+  if (!is_known(node) || (experts && !are_sorted(graph, node->src[2]))) return false;
   Node w = node->src[0];
-  // A model can hint at a special matrix, or forbid rounding x to eight bits.
-  int hint = node->op_params[1], x_precision = node->op_params[3];
-  if (hint || (x_precision && x_precision < GGML_PREC_Q8)) return false;
-  return graph.is_constant(w) && abilities.has_kernel(w->type, w->type) && ggml_is_contiguous(w) &&
-         w->ne[3] == 1 && (experts || w->ne[2] == 1) && node->src[1]->type == GGML_TYPE_F32;
+  return graph.is_constant(w) && abilities.holds(w) && abilities.has_kernel(w->type, w->type) &&
+         ggml_is_contiguous(w) && w->ne[3] == 1 && (experts || w->ne[2] == 1);
 }
 
 Product with_bias(const Graph& graph, Node node, const Fusions& fusions) {
@@ -32,9 +39,6 @@ void add_gate(const Graph& graph, const Abilities& abilities, Group& group) {
   const Product own = group.products[0];
   Node glu = graph.only_reader(own.result, GGML_OP_GLU);
   if (!glu || !glu->src[1]) return;
-  ggml_glu_op kind = ggml_get_glu_op(glu);
-  if (kind != GGML_GLU_OP_SWIGLU && kind != GGML_GLU_OP_GEGLU && kind != GGML_GLU_OP_SWIGLU_OAI)
-    return;
   Node result = other_operand(glu, own.result);
   Node node = result->op == GGML_OP_ADD || result->op == GGML_OP_ADD_ID ? result->src[0] : result;
   if (!is_product(graph, node, abilities) || graph.only_reader(result, GGML_OP_GLU) != glu) return;
@@ -78,8 +82,8 @@ void add_sum(const Graph& graph, Group& group, Nodes& nodes) {
   if (!weighted || weighted->src[0] != y) return;
   Node weights = weighted->src[1];
   Nodes sums = graph.readers(weighted);
-  if (weights->type != GGML_TYPE_F32 || weights->ne[0] != 1 || weights->ne[1] != y->ne[1] ||
-      sums.empty() || (int64_t)sums.size() != y->ne[1] - 1)
+  if (weights->ne[0] != 1 || weights->ne[1] != y->ne[1] || sums.empty() ||
+      (int64_t)sums.size() != y->ne[1] - 1)
     return;
   auto is_expert = [&](Node view, size_t place) {
     return view->op == GGML_OP_VIEW && view->src[0] == weighted && view->ne[0] == y->ne[0] &&
@@ -100,8 +104,7 @@ void add_residual(const Graph& graph, Node first, Group& group, Nodes& nodes) {
   Node y = group.results[0], sum = graph.only_reader(y, GGML_OP_ADD);
   if (!sum) return;
   Node residual = other_operand(sum, y);
-  if (residual->type != GGML_TYPE_F32 || !ggml_are_same_shape(residual, y) ||
-      graph.position(source(residual)) > graph.position(first))
+  if (!ggml_are_same_shape(residual, y) || graph.position(source(residual)) > graph.position(first))
     return;
   nodes.push_back(sum);
   group.residual = residual;

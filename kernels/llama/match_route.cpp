@@ -5,8 +5,7 @@ namespace qgemv {
 namespace {
 
 bool is_plain_softmax(Node node) {
-  return node->op == GGML_OP_SOFT_MAX && !node->src[1] && !node->src[2] &&
-         float_parameter(node, 0) == 1 && float_parameter(node, 1) == 0;
+  return node->op == GGML_OP_SOFT_MAX && float_parameter(node, 0) == 1;
 }
 
 // The first reader with this operation, if its first operand is all of `node` in rows of `length`.
@@ -25,7 +24,7 @@ Node reader_of_rows(const Graph& graph, Node node, ggml_op op, int64_t length) {
 std::optional<Route> match_route(const Graph& graph, Node ids, Nodes& nodes) {
   if (ids->op != GGML_OP_VIEW || ids->view_offs) return {};
   Node sorted = ids->src[0];
-  if (sorted->op != GGML_OP_ARGSORT || sorted->op_params[0] != GGML_SORT_ORDER_DESC) return {};
+  if (sorted->op != GGML_OP_ARGSORT) return {};
   Node scores = sorted->src[0];
   int64_t stored = scores->ne[0], used = ids->ne[0];
   Node weights = reader_of_rows(graph, scores, GGML_OP_GET_ROWS, 1);
@@ -55,7 +54,6 @@ std::optional<Route> match_route(const Graph& graph, Node ids, Nodes& nodes) {
   }
 
   if (Node scaled = reader_of_rows(graph, weights, GGML_OP_SCALE, 1)) {
-    if (float_parameter(scaled, 1) != 0) return {};
     route.scale = float_parameter(scaled, 0);
     nodes.push_back(weights = scaled);
   }

@@ -1,4 +1,8 @@
 # Adds this folder's sources to ggml-cuda.
+if(NOT GGML_VERSION_MAJOR EQUAL 1)
+  message(FATAL_ERROR "This patch of qgemv's is for ggml 1.x. Take it out with `git apply -R`.")
+endif()
+
 get_filename_component(QGEMV_FOLDER "${CMAKE_CURRENT_LIST_DIR}" DIRECTORY)
 file(GLOB QGEMV_HOST "${QGEMV_FOLDER}/llama/*.cpp")
 file(GLOB QGEMV_CUDA "${QGEMV_FOLDER}/llama/*.cu")

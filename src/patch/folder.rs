@@ -2,7 +2,7 @@
 //! graphs, and a source for each instance of it.
 
 use std::collections::BTreeMap;
-use std::path::{Component, Path};
+use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
@@ -144,13 +144,15 @@ fn add_header(files: &mut Files, name: &str, kernel: Option<&KernelFile>) -> Res
     let folder = kernel.and_then(|kernel| kernel.folder.as_ref());
     let own = folder.map(|folder| folder.join(name));
     if let Some(path) = own.filter(|path| path.is_file() && !INTERFACES.contains(&name)) {
+        let parts = Path::new(name).components();
+        let plain = PathBuf::from_iter(parts.filter(|part| *part != Component::CurDir));
         let is_below = |part| matches!(part, Component::Normal(_));
         ensure!(
-            Path::new(name).components().all(is_below) && name.is_ascii(),
+            plain.components().all(is_below) && name.is_ascii(),
             "the diff cannot hold the header {name:?}: give it a plain path below the kernel's folder"
         );
         let text = text::read(&path).with_context(|| format!("cannot read {}", path.display()))?;
-        return add_text(files, format!("user/{name}"), &text, kernel);
+        return add_text(files, format!("user/{}", plain.display()), &text, kernel);
     }
     let mut embedded = HEADERS.iter().chain(LADDER).chain(LLAMA);
     match embedded.find(|file| file.0 == name) {
@@ -166,6 +168,8 @@ fn add_text(
     text: &str,
     kernel: Option<&KernelFile>,
 ) -> Result<()> {
+    // To a compiler a carriage return ends a line, alone or not.
+    let text = text.replace("\r\n", "\n").replace('\r', "\n");
     let lines = text.lines().flat_map(|line| [line, "\n"]).collect();
     if files.insert(path.clone(), lines).is_some() {
         return Ok(());

@@ -1,123 +1,101 @@
-//! The lines that go into llama.cpp's own files, and whether a tree has room for them.
-
-use std::fs;
-use std::path::Path;
-
-use anyhow::{Context, Result, ensure};
+//! The lines that go into llama.cpp's own files, and where in them they go.
 
 const BACK_END: &str = "ggml/src/ggml-cuda/ggml-cuda.cu";
 const BUILD: &str = "ggml/src/ggml-cuda/CMakeLists.txt";
 
-/// A line to put before the one line of `file` that holds `anchor`.
-struct Hook {
-    file: &'static str,
+/// The files that get hooks.
+pub const FILES: [&str; 2] = [BUILD, BACK_END];
+
+/// A line to put into `file`, before the one line that holds `anchor` within `function`.
+pub struct Hook {
+    pub file: &'static str,
+    /// Part of the function's first line, or nothing to search the whole file.
+    function: Option<&'static str>,
     anchor: &'static str,
-    line: &'static str,
+    pub line: &'static str,
 }
 
-const HOOKS: [Hook; 6] = [
+const EVALUATE: Option<&str> = Some("ggml_cuda_graph_evaluate_and_capture(");
+
+pub const HOOKS: [Hook; 7] = [
     Hook {
         file: BUILD,
+        function: None,
         anchor: "target_compile_options(ggml-cuda ",
         line: "include(qgemv/llama/sources.cmake)",
     },
     Hook {
         file: BACK_END,
-        anchor: "ggml-cuda/common.cuh",
+        function: None,
+        anchor: "#include \"ggml-cuda/common.cuh\"",
         line: "#include \"ggml-cuda/qgemv/llama/hooks.h\"",
     },
     Hook {
         file: BACK_END,
+        function: Some("~ggml_backend_cuda_context("),
         anchor: "if (copy_event != nullptr)",
         line: "qgemv::release(*this);",
     },
     Hook {
         file: BACK_END,
+        function: Some("ggml_backend_cuda_comm_init("),
+        anchor: "= new ggml_backend_cuda_comm_context",
+        line: "qgemv::leave_alone(backends, n_backends);",
+    },
+    Hook {
+        file: BACK_END,
+        function: EVALUATE,
         anchor: "int prev_i = 0;",
         line: "qgemv::Pass qgemv_pass(*cuda_ctx, cgraph);",
     },
     Hook {
         file: BACK_END,
+        function: EVALUATE,
         anchor: "= ggml_cuda_try_fuse(cuda_ctx, cgraph, i);",
         line: "if (qgemv_pass.compute(i)) continue;",
     },
     Hook {
         file: BACK_END,
+        function: Some("ggml_backend_cuda_graph_optimize("),
         anchor: "static bool enable_graph_optimization",
         line: "qgemv::optimize(*cuda_ctx, cgraph, params);",
     },
 ];
 
 /// Without this, a kernel that is promised 256 bytes would get about half of a model's weights.
-const ALIGNMENT: Hook = Hook {
+pub const ALIGNMENT: Hook = Hook {
     file: BACK_END,
+    function: Some("ggml_backend_cuda_buffer_type_get_alignment("),
     anchor: "return 128;",
     line: "if (buft) return 256;  // the alignment that qgemv promises a kernel",
 };
 
-/// The newest things in ggml that the added code uses, each with its header.
-const NEEDS: [(&str, &str); 4] = [
-    ("ggml/include/ggml.h", "GGML_PREC_Q8"),
-    ("ggml/include/ggml.h", "GGML_TENSOR_FLAG_COMPUTE"),
-    ("ggml/src/ggml-impl.h", "ggml_node_get_use_count"),
-    ("ggml/src/ggml-backend-impl.h", "add_alloc_dep"),
-];
-
-/// A file of the tree, without and with its hooks.
-pub struct Edit {
-    pub path: &'static str,
-    pub before: String,
-    pub after: String,
-}
-
-/// Fails with all that the tree lacks, or if it has `folder` or a hook already. With `aligns`,
-/// ggml is made to align tensors to 256 bytes.
-pub fn edits(tree: &Path, folder: &str, aligns: bool) -> Result<Vec<Edit>> {
-    let shown = tree.display();
-    let read = |path: &str| {
-        fs::read_to_string(tree.join(path))
-            .with_context(|| format!("{shown} is not llama.cpp's source: cannot read {path}"))
-    };
-    let (mut edits, mut missing) = (Vec::new(), Vec::new());
-    for path in [BUILD, BACK_END] {
-        let before = read(path)?;
-        let mut lines: Vec<String> = before.split_inclusive('\n').map(String::from).collect();
-        let hooks = HOOKS.iter().chain(aligns.then_some(&ALIGNMENT));
-        for Hook { anchor, line, .. } in hooks.filter(|hook| hook.file == path) {
-            ensure!(
-                !before.contains(line),
-                "{shown} is patched already: {path} has `{line}`. Take that diff out first, \
-                 with `git apply -R`"
-            );
-            let found = (0..lines.len()).filter(|&at| lines[at].contains(anchor));
-            match found.collect::<Vec<_>>()[..] {
-                [at] => lines.insert(at, laid_out_as(&lines[at], line)),
-                [] => missing.push(format!("{path} has no `{anchor}`")),
-                _ => missing.push(format!("{path} has `{anchor}` more than once")),
+impl Hook {
+    /// Puts the hook among a file's `lines`, or says why it has no place there.
+    pub fn insert(&self, lines: &mut Vec<Vec<u8>>) -> Result<(), String> {
+        let texts = Vec::from_iter(lines.iter().map(|line| String::from_utf8_lossy(line)));
+        let mut is_within = self.function.is_none();
+        let mut found = Vec::new();
+        for (at, text) in texts.iter().enumerate() {
+            // In ggml's style a definition's first and last lines are the only ones not indented.
+            if let Some(function) = self.function
+                && text.starts_with(|c: char| c.is_ascii_alphabetic() || c == '}')
+            {
+                is_within = text.contains(function) && !text.trim_end().ends_with(';');
+            }
+            if is_within && text.contains(self.anchor) && !text.trim_start().starts_with("//") {
+                found.push(at);
             }
         }
-        let after = lines.concat();
-        edits.push(Edit {
-            path,
-            before,
-            after,
-        });
-    }
-    ensure!(
-        !tree.join(folder).exists(),
-        "{shown} is patched already, in part: it has {folder}. Remove that first"
-    );
-    for (path, name) in NEEDS {
-        if !read(path)?.contains(name) {
-            missing.push(format!("{path} has no `{name}`"));
+        let Self { file, anchor, .. } = self;
+        let place = (self.function).map_or(String::new(), |name| format!(" in {name})"));
+        match found[..] {
+            [at] => lines.insert(at, laid_out_as(&texts[at], self.line).into()),
+            [] => return Err(format!("{file} has no `{anchor}`{place}")),
+            _ => return Err(format!("{file} has `{anchor}` more than once{place}")),
         }
+        Ok(())
     }
-    ensure!(
-        missing.is_empty(),
-        "the patch is for ggml 0.26, and does not fit {shown}:\n  {}",
-        missing.join("\n  ")
-    );
-    Ok(edits)
 }
 
 /// `text` with the indentation and the line ending of `model`.

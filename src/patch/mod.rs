@@ -2,8 +2,9 @@
 
 mod folder;
 mod hooks;
+mod tree;
 
-use std::fmt::Write;
+use std::io::Write;
 use std::path::Path;
 
 use anyhow::Result;
@@ -18,28 +19,39 @@ const FOLDER: &str = "ggml/src/ggml-cuda/qgemv";
 
 /// The diff for the source tree at `tree`, which is only read. The first of `kernels` takes one
 /// token, and the last takes batches if it has that feature.
-pub fn diff(tree: &Path, kernels: &[KernelFile]) -> Result<String> {
-    let mut diff = String::new();
+pub fn diff(tree: &Path, kernels: &[KernelFile]) -> Result<Vec<u8>> {
+    let mut diff = Vec::new();
     let aligns = kernels[0].interface == 1 && !kernels[0].features.batch;
-    for edit in hooks::edits(tree, FOLDER, aligns)? {
+    for edit in tree::edits(tree, FOLDER, aligns)? {
         add(&mut diff, edit.path, Some(&edit.before), &edit.after)?;
     }
     for (name, text) in folder::files(kernels)? {
-        add(&mut diff, &format!("{FOLDER}/{name}"), None, &text)?;
+        add(
+            &mut diff,
+            &format!("{FOLDER}/{name}"),
+            None,
+            text.as_bytes(),
+        )?;
     }
     Ok(diff)
 }
 
-fn add(diff: &mut String, path: &str, before: Option<&str>, after: &str) -> Result<()> {
-    let (old, new) = (format!("a/{path}"), format!("b/{path}"));
-    writeln!(diff, "diff --git {old} {new}")?;
-    let old = match before {
-        Some(_) => &old,
-        None => {
-            writeln!(diff, "new file mode 100644")?;
-            "/dev/null"
-        }
-    };
-    let lines = TextDiff::from_lines(before.unwrap_or_default(), after);
-    Ok(write!(diff, "{}", lines.unified_diff().header(old, &new))?)
+/// Adds a file's part, with no `diff --git` line. With one, git takes paths from the top of its
+/// repository, and in a tree that is a folder of another repository it skips them without a word.
+fn add(diff: &mut Vec<u8>, path: &str, before: Option<&[u8]>, after: &[u8]) -> Result<()> {
+    let old = before.map_or("/dev/null".into(), |_| format!("a/{path}"));
+    writeln!(diff, "--- {old}\n+++ b/{path}")?;
+    let (before, after) = (lines(before.unwrap_or_default()), lines(after));
+    let changes = TextDiff::configure()
+        .newline_terminated(true)
+        .diff_slices(&before, &after);
+    for hunk in changes.unified_diff().iter_hunks() {
+        hunk.to_writer(&mut *diff)?;
+    }
+    Ok(())
+}
+
+/// Lines as git counts them, each with its ending.
+fn lines(text: &[u8]) -> Vec<&[u8]> {
+    text.split_inclusive(|&byte| byte == b'\n').collect()
 }

@@ -8,27 +8,49 @@ use crate::support::Workspace;
 const BACK_END: &str = "tree/ggml/src/ggml-cuda/ggml-cuda.cu";
 const FOLDER: &str = "tree/ggml/src/ggml-cuda/qgemv";
 
-const TREE: [(&str, &str); 5] = [
-    (
-        BACK_END,
-        "// ggml-cuda/common.cuh
+const HOOKED: &str = "#include \"ggml-cuda/common.cuh\"
+static size_t ggml_backend_cuda_buffer_type_get_alignment(buft) {
     return 128;
+}
+ggml_backend_cuda_context::~ggml_backend_cuda_context() {
     if (copy_event != nullptr) {}
+}
+static void * ggml_backend_cuda_comm_init(backends, n_backends) {
+    auto * ret = new ggml_backend_cuda_comm_context;
+}
+static void ggml_cuda_graph_evaluate_and_capture(cuda_ctx, cgraph) {
     int prev_i = 0;
         int n = ggml_cuda_try_fuse(cuda_ctx, cgraph, i);
-    static bool enable_graph_optimization;",
-    ),
+}
+static void ggml_backend_cuda_graph_optimize(backend, cgraph, params) {
+    static bool enable_graph_optimization;
+}";
+
+const VERSION: &str = "tree/ggml/CMakeLists.txt";
+const DECLARING: &str = "tree/ggml/src/ggml-impl.h";
+
+const TREE: [(&str, &str); 9] = [
+    (BACK_END, HOOKED),
+    (VERSION, "set(GGML_VERSION_MAJOR 1)\n"),
     (
         "tree/ggml/src/ggml-cuda/CMakeLists.txt",
         "target_compile_options(ggml-cuda PRIVATE)\n",
     ),
-    (
-        "tree/ggml/include/ggml.h",
-        "GGML_PREC_Q8 GGML_TENSOR_FLAG_COMPUTE",
-    ),
-    ("tree/ggml/src/ggml-impl.h", "ggml_node_get_use_count"),
-    ("tree/ggml/src/ggml-backend-impl.h", "add_alloc_dep"),
+    ("tree/ggml/include/ggml.h", ""),
+    ("tree/ggml/include/ggml-backend.h", ""),
+    ("tree/ggml/include/ggml-cuda.h", ""),
+    ("tree/ggml/src/ggml-backend-impl.h", ""),
+    ("tree/ggml/src/ggml-cuda/common.cuh", ""),
+    ("tree/ggml/src/ggml-cuda/graph.cuh", ""),
 ];
+
+/// A text that has every name which the added code uses, as it is that code.
+fn all_names() -> String {
+    let folder = fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/kernels/llama")).unwrap();
+    folder
+        .map(|file| fs::read_to_string(file.unwrap().path()).unwrap())
+        .collect()
+}
 
 const MINE: &str = "// qgemv-interface: 1\n// qgemv-types: q8_0\n";
 
@@ -38,6 +60,7 @@ fn with_tree(line_ending: &str) -> Workspace {
         fs::create_dir_all(workspace.path(path).parent().unwrap()).unwrap();
         workspace.write(path, text.replace('\n', line_ending));
     }
+    workspace.write(DECLARING, all_names());
     workspace
 }
 
@@ -96,25 +119,76 @@ fn the_diff_applies_and_reverts_with_either_line_ending() {
 fn a_tree_that_does_not_fit_is_refused_with_all_that_it_lacks() {
     let workspace = with_tree("\n");
     workspace.refuses("patch tree/ggml", "is not llama.cpp's source");
-    let twice = TREE[0].1.replace("prev_i", "other") + "\nggml-cuda/common.cuh";
-    workspace.write(BACK_END, twice);
-    workspace.write(TREE[4].0, "");
+    let moved =
+        HOOKED.replace("    int prev_i = 0;\n", "") + "\nvoid other() {\n    int prev_i = 0;\n}";
+    workspace.write(BACK_END, moved + "\n#include \"ggml-cuda/common.cuh\"");
+    workspace.write(
+        DECLARING,
+        all_names().replace("yarn_corr_dims", "yarn_ramp"),
+    );
     for cause in [
-        "ggml-cuda.cu has no `int prev_i = 0;`",
-        "`ggml-cuda/common.cuh` more than once",
-        "ggml-backend-impl.h has no `add_alloc_dep`",
+        "has no `int prev_i = 0;` in ggml_cuda_graph_evaluate_and_capture()",
+        "common.cuh\"` more than once",
+        "ggml's headers have no `ggml_rope_yarn_corr_dims`",
     ] {
         workspace.refuses("patch tree", cause);
     }
 }
 
 #[test]
+fn only_one_major_version_of_ggml_is_patched() {
+    let workspace = with_tree("\n");
+    for (text, cause) in [
+        ("set(GGML_VERSION_MAJOR 0)", "CHANGELOG.md"),
+        ("set(GGML_VERSION_MAJOR 2)", "has ggml 2.x"),
+        ("set(GGML_VERSION_MAJOR 10)", "has ggml 10.x"),
+        ("project(ggml)", "cannot tell which ggml"),
+    ] {
+        workspace.write(VERSION, text);
+        workspace.refuses("patch tree", cause);
+    }
+}
+
+#[test]
+fn a_tree_inside_another_repository_is_patched() {
+    let workspace = with_tree("\n");
+    let mut git = Command::new("git");
+    assert!(
+        git.args(["init", "-q"])
+            .arg(workspace.path(""))
+            .status()
+            .unwrap()
+            .success()
+    );
+    patch(&workspace, "patch tree");
+    assert!(added(&workspace, "llama/config.h").contains("QGEMV_TITLE"));
+    workspace.refuses("patch tree", "is patched already");
+}
+
+#[test]
+fn bytes_that_are_not_utf_8_stay_as_they_are_beside_a_hook() {
+    let workspace = with_tree("\n");
+    let before = [b"// J\xfcrgen\rwas here\n", HOOKED.as_bytes()].concat();
+    workspace.write(BACK_END, &before);
+    let diff = workspace.command("patch tree").output().unwrap();
+    workspace.write("the.diff", diff.stdout);
+    git_apply(&workspace, &[]);
+    assert!(
+        workspace
+            .read(BACK_END)
+            .starts_with(b"// J\xfcrgen\rwas here\n#include \"ggml-cuda/qgemv")
+    );
+    git_apply(&workspace, &["-R"]);
+    assert_eq!(workspace.read(BACK_END), before);
+}
+
+#[test]
 fn a_user_s_kernel_brings_its_headers_and_macros() {
     let workspace = with_tree("\n");
     fs::create_dir(workspace.path("parts")).unwrap();
-    let text = format!("\u{feff}{MINE}#include \"parts/own.cuh\"").replace('\n', "\r\n");
+    let text = format!("\u{feff}{MINE}#include \"./parts//own.cuh\"").replace('\n', "\r\n");
     workspace.write("mine.cu", text);
-    workspace.write("parts/own.cuh", "#include \"ptx.cuh\"\n");
+    workspace.write("parts/own.cuh", "// old Mac\r#include \"ptx.cuh\"\r");
     workspace.write("parts/ptx.cuh", "// an edited copy\n");
     patch(&workspace, "patch tree --cu mine.cu -D WARPS=8");
     assert!(added(&workspace, "user/qgemv-kernel.cu").starts_with(MINE));

@@ -1,9 +1,10 @@
 // Runs the patch's matches on llama.cpp's real graphs with no GPU: the CPU back end gets the hooks,
 // and the launches are interpreted.
 //
-// Usage: decode MODEL LAUNCHES. It fails unless the logits are llama.cpp's own with every set of
-// fusions, and unless a token takes LAUNCHES launches and nodes of ggml's with all of them. Each
-// layer of a batch must take at least four.
+// Usage: decode MODEL [LAUNCHES]. It fails unless the logits are llama.cpp's own, with a cache for
+// each sequence and with one for all, and unless each node is left alone once it has something
+// unknown on it. With LAUNCHES it also leaves out each fusion in turn; a token must take that many
+// launches and nodes of ggml's with all of them, and each layer of a batch at least four.
 #include <cstdio>
 #include <cstdlib>
 #include <tuple>
@@ -16,7 +17,7 @@
 using namespace qgemv;
 
 static std::optional<Abilities> abilities;
-static int launches, batch_launches;
+static int launches, batch_launches, careless;
 static ggml_backend_device_i stock_device;
 static ggml_backend_i stock;
 
@@ -25,6 +26,29 @@ static void optimize(ggml_backend_t, ggml_cgraph* nodes, ggml_backend_graph_opti
   arrange(graph, *abilities, [&](Node tensor, Node until) {
     p->add_alloc_dep(p->user_data, (ggml_tensor*)tensor, (ggml_tensor*)until);
   });
+}
+
+// Sets in turn each source, parameter and flag that is unset on the match's nodes, as a later
+// release of ggml might, and counts the times that the node is taken all the same.
+static void try_additions(const Graph& graph, int position, const Abilities& able,
+                          const Match& match) {
+  for (Node each : match.nodes) {
+    ggml_tensor &node = *(ggml_tensor*)each, before = node;
+    auto refuses = [&](const char* what, int index) {
+      for (const Match& other : find_matches(graph, position, able))
+        if (contains(other.nodes, each))
+          careless++, printf("%s is taken with %s %d\n", ggml_op_name(node.op), what, index);
+      node = before;
+    };
+    for (int i = 0; i < GGML_MAX_SRC; i++)
+      if (!node.src[i]) node.src[i] = &node, refuses("source", i);
+    // Any number is known as an epsilon, and as any of YaRN's.
+    int numbers = node.op == GGML_OP_RMS_NORM ? 1 : node.op == GGML_OP_ROPE ? 0x7f0 : 0;
+    for (int i = 0; i < (int)std::size(node.op_params); i++)
+      if (!node.op_params[i] && !(numbers >> i & 1))
+        node.op_params[i] = 12345, refuses("parameter", i);
+    node.flags |= 1 << 20, refuses("flag", 20);
+  }
 }
 
 // Returns how many nodes it did.
@@ -36,6 +60,7 @@ static int compute_fused(const Graph& graph, int position) {
     int span = graph.span(match.nodes, position);
     auto lowered = span ? lower(match, tokens) : std::nullopt;
     if (!lowered) continue;
+    if (position < 64) try_additions(graph, position, able, match);
     for (const Fused& f : lowered->products)
       interpret(f, lowered->batch), launches++, batch_launches += tokens > 1;
     if (lowered->attention) interpret(*lowered->attention), launches++;
@@ -53,7 +78,8 @@ static ggml_status compute(ggml_backend_t backend, ggml_cgraph* nodes) {
     }
     launches +=
         computes(graph.at(position)) && graph.at(position)->flags & GGML_TENSOR_FLAG_COMPUTE;
-    ggml_cgraph one = ggml_graph_view(nodes, position, position + 1);
+    ggml_cgraph one = *nodes;
+    one.nodes += position, one.n_nodes = 1, one.uid = 0;
     GGML_ASSERT(stock.graph_compute(backend, &one) == GGML_STATUS_SUCCESS);
     position++;
   }
@@ -67,34 +93,52 @@ static ggml_backend_t start(ggml_backend_dev_t device, const char* parameters) {
   return backend;
 }
 
-// The logits of a prompt's end, a batch of three and three tokens, in the second of two caches.
-static Floats generate(llama_model* model) {
+// The logits of a prompt's end, a batch of three and three tokens, in the second of three sequences.
+// The others' cells lie around its own, and the first is removed so that it gets cells out of order.
+static Floats generate(llama_model* model, bool unified, bool yarn) {
   llama_context_params parameters = llama_context_default_params();
-  parameters.n_ctx = 512, parameters.n_seq_max = 2, parameters.kv_unified = false;
+  parameters.n_ctx = 768, parameters.n_seq_max = 3, parameters.kv_unified = unified;
+  parameters.n_batch = parameters.n_ubatch = 24;
   parameters.n_threads = parameters.n_threads_batch = 1;
   parameters.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_ENABLED;
-  parameters.rope_scaling_type = LLAMA_ROPE_SCALING_TYPE_YARN, parameters.rope_freq_scale = 0.25;
+  if (yarn)
+    parameters.rope_scaling_type = LLAMA_ROPE_SCALING_TYPE_YARN, parameters.rope_freq_scale = 0.25;
   llama_context* context = llama_init_from_model(model, parameters);
-  int vocabulary = llama_vocab_n_tokens(llama_model_get_vocab(model)), position = 0;
-  llama_batch batch = llama_batch_init(9, 0, 1);
+  if (!context) return {};
+  int vocabulary = llama_vocab_n_tokens(llama_model_get_vocab(model)), positions[3] = {};
+  llama_batch_ext* batch = llama_batch_ext_init(context);
   Floats all;
-  for (int tokens : {9, 3, 1, 1, 1}) {
+  const std::pair<int, int> steps[] = {{0, 5}, {1, 9}, {2, 4}, {1, 3}, {1, 1}, {1, 1}, {1, 1}};
+  for (auto [sequence, tokens] : steps) {
+    int& position = positions[sequence];
+    if (position == 13) llama_memory_seq_rm(llama_get_memory(context), 0, -1, -1);
+    llama_batch_ext_clear(batch);
     for (int i = 0; i < tokens; i++, position++) {
-      batch.token[i] = position * 7 % vocabulary, batch.pos[i] = position;
-      batch.n_seq_id[i] = batch.seq_id[i][0] = 1, batch.logits[i] = tokens - i <= 3;
+      llama_batch_ext_add_token(batch, sequence, (position * 7 + sequence) % vocabulary);
+      llama_batch_ext_set_pos(batch, i, &position);
+      llama_batch_ext_set_output_logits(batch, i, tokens - i <= 3);
     }
-    batch.n_tokens = tokens, launches = 0;
-    GGML_ASSERT(llama_decode(context, batch) == 0);
+    launches = 0;
+    if (llama_process(context, LLAMA_PROCESS_TYPE_DECODE, batch)) continue;
     const float* logits = llama_get_logits(context);
-    all.insert(all.end(), logits, logits + std::min(tokens, 3) * vocabulary);
+    if (logits) all.insert(all.end(), logits, logits + std::min(tokens, 3) * vocabulary);
   }
-  llama_batch_free(batch);
+  llama_batch_ext_free(batch);
   llama_free(context);
   return all;
 }
 
+static double nmse(const Floats& got, const Floats& wanted) {
+  double error = got.size() == wanted.size() ? 0 : INFINITY, total = 0;
+  for (size_t i = 0; i < std::min(got.size(), wanted.size()); i++)
+    if (std::isfinite(wanted[i]))
+      error += std::pow(got[i] - wanted[i], 2), total += std::pow(wanted[i], 2);
+  return error / total;
+}
+
 int main(int count, char** arguments) {
-  GGML_ASSERT(count == 3);
+  GGML_ASSERT(count == 2 || count == 3);
+  const bool counts = count == 3;
   llama_log_set([](ggml_log_level, const char*, void*) {}, nullptr);
   llama_backend_init();
   ggml_backend_dev_t cpu = ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU);
@@ -103,29 +147,37 @@ int main(int count, char** arguments) {
   parameters.use_extra_bufts = false;
   llama_model* model = llama_model_load_from_file(arguments[1], parameters);
   GGML_ASSERT(model);
-  const Floats wanted = generate(model);
 
   // Each is left out in turn, and then none.
-  bool Fusions::* const left_out[] = {&Fusions::groups, &Fusions::addends,   &Fusions::gate,
-                                      &Fusions::norm,   &Fusions::mixed,     &Fusions::sum,
-                                      &Fusions::router, &Fusions::attention, nullptr};
+  std::vector<bool Fusions::*> left_out;
+  if (counts)
+    left_out = {&Fusions::groups, &Fusions::addends, &Fusions::gate,   &Fusions::norm,
+                &Fusions::mixed,  &Fusions::sum,     &Fusions::router, &Fusions::attention};
+  left_out.push_back(nullptr);
   bool passed = true;
   printf("%s: launches (NMSE)", arguments[1]);
-  for (auto fusion : left_out) {
-    abilities = {
-        {true, true, true, true, true, true, true, true}, true, [](int, int) { return true; }};
-    if (fusion) abilities->fusions.*fusion = false;
-    batch_launches = 0;
-    const Floats logits = generate(model);
-    passed &= batch_launches >= 12;
-    double error = 0, total = 0;
-    for (size_t i = 0; i < wanted.size(); i++)
-      error += std::pow(logits[i] - wanted[i], 2), total += std::pow(wanted[i], 2);
-    printf(" %d (%.0e)", launches, error / total);
-    // Quantized weights take a rounded x, in which a last bit can turn a whole step.
-    passed &= error / total < (llama_model_ftype(model) == LLAMA_FTYPE_ALL_F32 ? 1e-5 : 2e-3);
+  for (bool unified : {false, true}) {
+    abilities.reset();
+    const Floats wanted = generate(model, unified, counts);
+    if (std::isnan(nmse(wanted, wanted)) && !counts) {
+      printf(" llama.cpp itself does not decode it%s;", unified ? " in one cache" : "");
+      continue;
+    }
+    for (auto fusion : left_out) {
+      abilities = {{true, true, true, true, true, true, true, true},
+                   true,
+                   [](int, int) { return true; },
+                   [](Node) { return true; }};
+      if (fusion) abilities->fusions.*fusion = false;
+      batch_launches = 0;
+      double error = nmse(generate(model, unified, counts), wanted);
+      printf(" %d (%.0e)", launches, error);
+      // Quantized weights take a rounded x, in which a last bit can turn a whole step.
+      passed &= error < (llama_model_ftype(model) == LLAMA_FTYPE_ALL_F32 ? 1e-5 : 2e-3);
+      passed &= !counts || batch_launches >= 12;
+    }
+    passed &= !careless && (!counts || launches == atoi(arguments[2]));
   }
-  passed &= launches == atoi(arguments[2]);
   puts(passed ? "" : " FAILED");
   return !passed;
 }

@@ -110,10 +110,13 @@ inline void interpret(const qgemv::Attention& a) {
 
     Floats q = turned(a, a.q, head), y(size), cached(size);
     double total = a.sinks ? std::exp(a.sinks[head]) : 0;
-    for (int cell = 0; cell < a.cells; cell++) {
+    for (int column = 0; column < a.columns; column++) {
+      float mask = ggml_fp16_to_fp32(a.mask[column]);
+      if (mask == -INFINITY) continue;
+      int cell = a.cells ? a.cells[column] : column;
       ggml_fp16_to_fp32_row(row(a.keys, cell), cached.data(), size);
       double score = a.scale * std::inner_product(q.begin(), q.end(), cached.begin(), 0.0);
-      double weight = std::exp(score + ggml_fp16_to_fp32(a.mask[cell]));
+      double weight = std::exp(score + mask);
       ggml_fp16_to_fp32_row(row(a.values, cell), cached.data(), size);
       for (int i = 0; i < size; i++) y[i] += weight * cached[i];
       total += weight;

@@ -136,6 +136,8 @@ pub const LLAMA: &[File] = &embed![
     "llama/hooks.h",
     "llama/instance.cuh",
     "llama/instance.h",
+    "llama/known.cpp",
+    "llama/known.h",
     "llama/launcher.cu",
     "llama/launcher.cuh",
     "llama/lower.cpp",
