@@ -125,7 +125,8 @@ Attention::Rope lower_rope(Node node) {
   rope.log2_step = -2 * std::log2((double)base) / rope.dims;
   rope.scale = float_parameter(node, 6), rope.blend = float_parameter(node, 7);
   rope.magnitude = float_parameter(node, 8);
-  if (rope.blend != 0) rope.magnitude *= 1 - 0.1f * std::log(rope.scale);
+  if (rope.blend == 0) return rope;
+  rope.magnitude *= 1 - 0.1f * std::log(rope.scale);
   ggml_rope_yarn_corr_dims(rope.dims, node->op_params[4], base, float_parameter(node, 9),
                            float_parameter(node, 10), ggml_rope_get_truncate(node), ramp);
   rope.low = ramp[0], rope.high = ramp[1];
