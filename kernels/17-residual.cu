@@ -1,4 +1,4 @@
-// residual: grouped, with the bias and the residual added as y is stored.
+// residual: grouped, with the scale, the bias and the residual applied as y is stored.
 //
 // In decode every small kernel between two products is one more hand-off, in which memory idles.
 // From here on each rung takes one such kernel into the launch, through interface 2. This file is
@@ -6,7 +6,7 @@
 //
 // qgemv-interface: 2
 // qgemv-types: all
-// qgemv-features: int8 groups addends
+// qgemv-features: int8 groups addends scales
 // qgemv-needs: sm_90
 #include "fusion/epilogue.cuh"
 #include "fusion/feeder.cuh"

@@ -5,7 +5,7 @@
 //
 // qgemv-interface: 2
 // qgemv-types: all
-// qgemv-features: int8 groups addends gate
+// qgemv-features: int8 groups addends scales gate
 // qgemv-needs: sm_90
 #define FUSE_GATE 1
 #include "17-residual.cu"

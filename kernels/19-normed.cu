@@ -4,7 +4,7 @@
 //
 // qgemv-interface: 2
 // qgemv-types: all
-// qgemv-features: int8 groups addends gate norm
+// qgemv-features: int8 groups addends scales gate norm
 // qgemv-needs: sm_90
 #define FUSE_NORM 1
 #include "18-gated.cu"

@@ -5,7 +5,7 @@
 //
 // qgemv-interface: 2
 // qgemv-types: all
-// qgemv-features: int8 groups addends gate norm mixed
+// qgemv-features: int8 groups addends scales gate norm mixed
 // qgemv-needs: sm_90
 #include "formats/quantized.cuh"
 #include "19-normed.cu"

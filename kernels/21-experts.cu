@@ -5,7 +5,7 @@
 //
 // qgemv-interface: 2
 // qgemv-types: all
-// qgemv-features: int8 groups addends gate norm mixed experts
+// qgemv-features: int8 groups addends scales gate norm mixed experts
 // qgemv-needs: sm_90
 #define FUSE_EXPERTS 1
 #include "20-mixed.cu"

@@ -5,7 +5,7 @@
 //
 // qgemv-interface: 2
 // qgemv-types: all
-// qgemv-features: int8 groups addends gate norm mixed experts router
+// qgemv-features: int8 groups addends scales gate norm mixed experts router
 // qgemv-needs: sm_90
 #define FUSE_ROUTER 1
 #include "21-experts.cu"

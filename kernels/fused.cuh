@@ -11,7 +11,7 @@
 #include <stdint.h>
 #endif
 
-// y = W x + bias.
+// y = W x + bias. `Fused::scales` may have a factor for W x.
 struct Matrix {
   const uint8_t* w;   // 128-byte aligned, and readable up to the next multiple of 16 bytes
   const float* bias;  // with `addends`: a value for each row, of each stored expert; or null
@@ -77,4 +77,8 @@ struct Fused {
 
   Gate gate;
   Experts experts;
+
+  // With `scales`: for each of `matrices`, null or the factor of its W x, which comes before the bias
+  // and the gate. Experts have one for each that is stored. They may be read before the wait.
+  const float* scales[3];
 };

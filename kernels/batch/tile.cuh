@@ -213,7 +213,7 @@ template <int PAIRS> class Tile {
 #else
 constexpr int MINIMA = 0;
 
-// tf32 holds a 16-bit weight. x, and an f32 weight, are split in two.
+// tf32 holds a weight of 8 or 16 bits. x, and an f32 weight, are split in two.
 template <int> class Tile {
   float2 values[16];
 
@@ -249,7 +249,8 @@ template <int> class Tile {
       }
     }
     add_scaled(large, small, 1, 1);
-    return large;
+    constexpr float FACTOR = Format::FACTOR;
+    return {large.x * FACTOR, large.y * FACTOR, large.z * FACTOR, large.w * FACTOR};
   }
 
  private:

@@ -1,4 +1,5 @@
-// From a block's sums to y: the norm's factor, biases, the gate, the sum over experts, the residual.
+// From a block's sums to y: the norm's factor, scales, biases, the gate, the sum over experts, and
+// the residual.
 #pragma once
 #include "fusion/norm.cuh"
 #include "fusion/segments.cuh"
@@ -62,12 +63,18 @@ class Epilogue {
           return load_fresh(of.bias + (has_experts(f) ? notes().experts[place] * of.rows : 0) +
                             y_row);
         };
+        auto scale = [&](int index) {
+          const float* scales = scales_of(f, index);
+          return scales ? load_fresh(scales + (has_experts(f) ? notes().experts[place] : 0)) : 1.f;
+        };
         int summed = (place << is_gated(f)) * share.rows + row;
         float own_bias = bias(matrix), gate_bias = is_gated(f) ? bias(f.matrices[1]) : 0.f;
-        value = fmaf(team.total(summed), factor, own_bias);
-        if (is_gated(f))
-          value =
-              apply_gate(f.gate, fmaf(team.total(summed + share.rows), factor, gate_bias), value);
+        float own_scale = scale(share.matrix), gate_scale = is_gated(f) ? scale(1) : 1.f;
+        value = fmaf(team.total(summed), factor * own_scale, own_bias);
+        if (is_gated(f)) {
+          float gate = fmaf(team.total(summed + share.rows), factor * gate_scale, gate_bias);
+          value = apply_gate(f.gate, gate, value);
+        }
         if (sums) weight = notes().weights[place];
       }
       if (sums) {

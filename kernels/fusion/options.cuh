@@ -3,6 +3,11 @@
 #include "fused.cuh"
 #include "parts/baton.cuh"
 
+// All of them take scales. This only serves to measure what that costs a launch without any.
+#ifndef FUSE_SCALES
+#define FUSE_SCALES 1
+#endif
+
 #ifndef FUSE_GATE
 #define FUSE_GATE 0
 #endif
@@ -30,6 +35,11 @@ __device__ inline bool is_gated(const Fused& f) { return FUSE_GATE && f.gate.kin
 __device__ inline bool is_normed(const Fused& f) { return FUSE_NORM && f.norm; }
 __device__ inline bool has_experts(const Fused& f) { return FUSE_EXPERTS && f.experts.used; }
 __device__ inline bool is_routed(const Fused& f) { return FUSE_ROUTER && f.experts.logits; }
+
+// Those of matrix number `matrix`, or null.
+__device__ inline const float* scales_of(const Fused& f, int matrix) {
+  return FUSE_SCALES ? f.scales[matrix] : nullptr;
+}
 
 // The experts that are multiplied, counting a dense matrix as one, and the vectors in x.
 __device__ inline int used(const Fused& f) { return has_experts(f) ? f.experts.used : 1; }

@@ -1,6 +1,6 @@
 // The unit of a float format F, from its `word_weight`. x stays f32.
 //
-// A unit is 32 weights in pieces of 16 bytes that lie evenly over the row, so that neighbouring
+// A unit is 32 weights in pieces of PIECE_BYTES that lie evenly over the row, so that neighbouring
 // lanes read neighbouring pieces.
 #pragma once
 #include "parts/load_x.cuh"
@@ -39,8 +39,9 @@ class FloatX {
   __device__ float4 vector(int index) const { return copied ? copy[index] : load_fresh(x + index); }
 };
 
-template <class F, int BYTES> struct Floats {
-  static constexpr int UNIT = 32, PIECE = 16 / BYTES, PER_WORD = 4 / BYTES;
+template <class F, int BYTES, int PIECE_BYTES = 16> struct Floats {
+  static constexpr int UNIT = 32, PIECE = PIECE_BYTES / BYTES, PER_WORD = 4 / BYTES;
+  static constexpr float FACTOR = 1;  // a weight is its `word_weight` times this
   static constexpr bool SLOW = false, TIGHT = true;
   static constexpr int LONG_STAGE_KB = 0;
   using Activations = FloatX;
@@ -59,16 +60,16 @@ template <class F, int BYTES> struct Floats {
     return x;
   }
 
-  __device__ static int warp_bytes(int, int) { return 32 * 16; }
+  __device__ static int warp_bytes(int, int) { return 32 * PIECE_BYTES; }
 
   template <bool>
   __device__ static float unit_dot(const uint8_t* row, int unit, const X& x, int cols) {
     float sum = 0;
     for (int first = 0; first < UNIT; first += PIECE) {
-      Words<16, 16> w(row + 16 * (first / PIECE * (cols / UNIT) + unit));
+      Words<PIECE_BYTES, PIECE_BYTES> w(row + PIECE_BYTES * (first / PIECE * (cols / UNIT) + unit));
       for (int i = 0; i < PIECE; i++)
         sum += F::word_weight(w.words[i / PER_WORD], i % PER_WORD) * x.values[first + i];
     }
-    return sum;
+    return sum * F::FACTOR;
   }
 };

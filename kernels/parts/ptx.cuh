@@ -116,6 +116,28 @@ __device__ inline uint32_t merge_bits(uint32_t mask, uint32_t ones, uint32_t zer
   return ones;
 }
 
+// Whether f8_e4m3 is widened by the instruction that sm_89 has for it, or by moving its bits.
+#ifndef F8_CONVERT
+#define F8_CONVERT (ARCH >= 890)
+#endif
+
+constexpr float E4M3_FACTOR = F8_CONVERT ? 1 : 256;
+
+// Byte i of a word as an f8_e4m3, divided by E4M3_FACTOR. Either way two bytes become f16 at once.
+// Moved bits make the two NaN codes finite, and ggml's check of a tensor refuses those.
+__device__ inline float e4m3_to_float(uint32_t word, int i) {
+#if F8_CONVERT
+  uint32_t halves;
+  uint16_t pairs[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(pairs[0]), "=h"(pairs[1]) : "r"(word));
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pairs[i / 2]));
+  return half_to_float(halves >> i % 2 * 16);
+#else
+  uint32_t tops = i % 2 ? word : word << 8;
+  return half_to_float(merge_bits(0x3f803f80, tops >> 1, tops & 0x80008000) >> i / 2 * 16);
+#endif
+}
+
 // ---- Loads
 
 // Sixteen bytes of weights.

@@ -38,6 +38,7 @@ pub struct VectorLayout {
 /// What a step reads besides weights and its input.
 pub struct Operands {
     pub norm: Option<Words>,
+    pub scales: [Option<Words>; GROUP],
     pub biases: [Option<Words>; GROUP],
     pub residual: Option<Words>,
     /// The list of experts, and their weights if they are summed; or else the router's logits.
@@ -107,15 +108,19 @@ impl VectorLayout {
         Ok(source.start..source.start + len)
     }
 
-    /// As in decode, each step has norm weights and biases of its own. What an earlier launch would
+    /// As in decode, each step has norm weights, scales and biases of its own. What an earlier launch would
     /// have left in the cache is shared.
     fn operands_of(&mut self, job: &Job, step: &Step) -> Operands {
         let index = step.products.start;
         let (first, y_len) = (&job.products[index], self.ys[step.last()].len());
         let listed = first.shape.experts.is_some() && step.routing.is_none();
+        let scales = |i: usize| seeded::scales(index + i, job.products[index + i].shape);
         let bias = |i: usize| seeded::bias(index + i, job.products[index + i].shape);
         Operands {
             norm: (step.norm).then(|| self.give(index, &seeded::norm_weights(first.shape.cols))),
+            scales: std::array::from_fn(|i| {
+                step.scales[i].then(|| self.give(index + i, &scales(i)))
+            }),
             biases: std::array::from_fn(|i| step.biases[i].then(|| self.give(index + i, &bias(i)))),
             residual: step.residual.map(|residual| match residual {
                 Vector::X => self.inputs[0].clone(),

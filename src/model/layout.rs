@@ -7,11 +7,15 @@ use anyhow::{Result, ensure};
 use super::catalogue::{Architecture, Entry};
 use super::gguf::{Planned, Value};
 use super::mix::fitted;
+use super::role;
 use crate::observer::Observer;
-use crate::quant::{F32, Format};
+use crate::quant::{BF16, F32, Format};
 
 /// How the name of a bias ends.
 pub(super) const BIAS: &str = ".bias";
+
+/// How the name of a matrix's scale ends. It has one value, or one for each expert.
+const SCALE: &str = ".scale";
 
 /// A tensor's name, and its dimensions with K first.
 type Named = (String, Vec<usize>);
@@ -93,7 +97,7 @@ impl<'a> Layout<'a> {
     }
 
     /// The tensors, each matrix in the format that `wanted` gives for its name. Where K does not
-    /// allow that, it takes llama.cpp's fallback and warns.
+    /// allow that, it takes llama.cpp's fallback and warns. A matrix that needs a scale is followed by it.
     pub(super) fn tensors(
         &self,
         wanted: impl Fn(&str) -> &'static Format,
@@ -102,7 +106,11 @@ impl<'a> Layout<'a> {
         let mut fallbacks = BTreeSet::new();
         let plan = |(name, dims): (String, Vec<usize>)| {
             let is_matrix = dims.len() > 1 && !name.ends_with(BIAS);
-            let wanted = if is_matrix { wanted(&name) } else { &F32 };
+            let mut wanted = if is_matrix { wanted(&name) } else { &F32 };
+            // llama.cpp applies no scale to the embedding, so its converter leaves that as it was.
+            if wanted.scaled_range().is_some() && role::parse(&name).1 == role::EMBEDDING {
+                wanted = &BF16;
+            }
             let format = fitted(wanted, dims[0]);
             if format != wanted {
                 fallbacks.insert(format!(
@@ -110,16 +118,13 @@ impl<'a> Layout<'a> {
                     dims[0], wanted.block_len, format.name, wanted.name
                 ));
             }
-            let bytes = format.row_bytes(dims.iter().product());
-            Planned {
-                name,
-                dims,
-                type_id: format.id,
-                bytes,
-                source: format,
-            }
+            let scale = format.scaled_range().map(|_| {
+                let experts = dims.get(2).copied().unwrap_or(1);
+                planned(name.replace(".weight", SCALE), vec![experts], &F32)
+            });
+            [planned(name, dims, format)].into_iter().chain(scale)
         };
-        let tensors = self.shapes().into_iter().map(plan).collect();
+        let tensors = self.shapes().into_iter().flat_map(plan).collect();
         fallbacks.iter().for_each(|message| observer.warn(message));
         tensors
     }
@@ -201,6 +206,25 @@ impl<'a> Layout<'a> {
         };
         [vec![weight(norm, &[width])], projections, biases].concat()
     }
+}
+
+fn planned(name: String, dims: Vec<usize>, format: &'static Format) -> Planned<&'static Format> {
+    Planned {
+        name,
+        type_id: format.id,
+        bytes: format.row_bytes(dims.iter().product()),
+        dims,
+        source: format,
+    }
+}
+
+/// The matrix among `tensors` that `scale` belongs to, if it is a scale.
+pub(super) fn scaled_by<'a, T>(
+    scale: &Planned<T>,
+    tensors: &'a [Planned<T>],
+) -> Option<&'a Planned<T>> {
+    let name = format!("{}.weight", scale.name.strip_suffix(SCALE)?);
+    tensors.iter().find(|tensor| tensor.name == name)
 }
 
 fn weight(role: &str, dims: &[usize]) -> Named {

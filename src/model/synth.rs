@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use fastrand::Rng;
 
 use super::gguf::{self, Planned, Value};
-use super::layout::BIAS;
+use super::layout::{BIAS, scaled_by};
 use super::{GENERATED_MARK, Layout, Mix, role};
 use crate::destination::Destination;
 use crate::observer::{Interrupted, Observer, Unit};
@@ -49,7 +49,7 @@ pub fn synth(
             let buffers = vec![Vec::new(); PIECES_IN_FLIGHT].into_iter().chain(empty);
             for (index, ((tensor, bytes), mut piece)) in (0..).zip(pieces.zip(buffers)) {
                 piece.resize(bytes, 0);
-                generate(layout, tensor, &mut piece, substream(seed, index));
+                generate(layout, tensors, tensor, &mut piece, substream(seed, index));
                 _ = send_full.send(piece);
             }
         });
@@ -78,7 +78,7 @@ fn piece_lengths(tensor: &Tensor) -> impl Iterator<Item = usize> {
 /// Each layer adds up to one to the variance of the residual. The embedding starts it at a quarter
 /// of their sum. With less, the first layers would amplify rounding until it hid a fault, and
 /// attention would make all tokens alike, so that a router chose the same experts for each.
-fn generate(layout: Layout, tensor: &Tensor, piece: &mut [u8], seed: u64) {
+fn generate(layout: Layout, all: &[Tensor], tensor: &Tensor, piece: &mut [u8], seed: u64) {
     let mut rng = Rng::with_seed(seed);
     let mut floats = |value: &mut dyn FnMut(f32) -> f32| {
         let slots = piece.as_chunks_mut().0;
@@ -87,7 +87,12 @@ fn generate(layout: Layout, tensor: &Tensor, piece: &mut [u8], seed: u64) {
             *slot = value(index as f32 / count).to_le_bytes();
         }
     };
-    let keeps_size = (tensor.dims[0] as f32).sqrt().recip();
+    let scaled = scaled_by(tensor, all);
+    let keeps_size = (scaled.unwrap_or(tensor).dims[0] as f32).sqrt().recip();
+    if let Some(matrix) = scaled {
+        // Unequal, so that a kernel which takes another matrix's or expert's is seen.
+        return floats(&mut |_| keeps_size / matrix.source.spread() * (0.7 + 0.6 * rng.f32()));
+    }
     let spread = match role::parse(&tensor.name).1 {
         // Unequal, so that a kernel which leaves them out is seen.
         role if role.ends_with("norm") => return floats(&mut |_| 0.5 + rng.f32()),
@@ -98,6 +103,7 @@ fn generate(layout: Layout, tensor: &Tensor, piece: &mut [u8], seed: u64) {
         role::EMBEDDING => (layout.layers as f32).sqrt() / 2.0,
         // The last expert chosen then counts for little, and so does a near tie for its place.
         "ffn_gate_inp" => 2.5 * keeps_size,
+        _ if tensor.source.scaled_range().is_some() => tensor.source.spread(),
         _ => keeps_size,
     };
     tensor.source.fill(piece, spread, seed);

@@ -5,6 +5,7 @@ mod block;
 mod coded;
 mod f16;
 mod f32;
+mod f8_e4m3;
 pub mod foreign;
 mod iq;
 mod iq4_nl;
@@ -41,6 +42,7 @@ use crate::suggest;
 pub use bf16::BF16;
 #[cfg(test)]
 pub use block::half_at;
+pub use f8_e4m3::F8_E4M3;
 pub use f16::F16;
 pub use f32::F32;
 pub use iq::{IQ1_M, IQ1_S, IQ2_S, IQ2_XS, IQ2_XXS, IQ3_S, IQ3_XXS};
@@ -74,7 +76,7 @@ pub mod tables {
 pub static FORMATS: &[&Format] = &[
     &Q4_0, &Q4_1, &Q5_0, &Q5_1, &Q8_0, &Q2_K, &Q3_K, &Q4_K, &Q5_K, &Q6_K, &IQ4_NL, &IQ4_XS, &MXFP4,
     &F16, &BF16, &F32, &IQ1_S, &IQ1_M, &IQ2_XXS, &IQ2_XS, &IQ2_S, &IQ3_XXS, &IQ3_S, &TQ1_0, &TQ2_0,
-    &NVFP4, &Q1_0, &Q2_0,
+    &NVFP4, &Q1_0, &Q2_0, &F8_E4M3,
 ];
 
 /// [`FORMATS`], and those that a user's build decodes.
@@ -158,10 +160,20 @@ impl Format {
         (self.decode)(blocks, weights);
     }
 
+    /// For a type whose matrices each come with a scale: the largest weight that it can store.
+    pub fn scaled_range(&self) -> Option<f32> {
+        (self == &F8_E4M3).then_some(f8_e4m3::LARGEST)
+    }
+
+    /// The standard deviation of the weights as a model stores them, before any such scale.
+    pub fn spread(&self) -> f32 {
+        self.scaled_range().map_or(SPREAD, |_| f8_e4m3::SPREAD)
+    }
+
     /// `bytes` bytes of generated blocks, the same for the same seed on any number of threads.
     pub fn generate(&self, bytes: usize, seed: u64) -> Vec<u8> {
         let mut blocks = vec![0; bytes];
-        self.fill(&mut blocks, SPREAD, seed);
+        self.fill(&mut blocks, self.spread(), seed);
         blocks
     }
 

@@ -1,9 +1,9 @@
-use super::block::{SPREAD, half_at};
+use super::block::half_at;
 use super::*;
 
 // Hashes of what ggml gives for `noise`, with each NaN set to 0, and of the `gguf` Python package's
 // `quants.quantize` of `noise` as signed thousandths.
-const DECODED: [(&Format, u64); 28] = [
+const DECODED: [(&Format, u64); 29] = [
     (&Q4_0, 0x07ce_42e5_06ae_c053),
     (&Q4_1, 0x007f_276f_a4ec_82ca),
     (&Q5_0, 0x24fa_d2bc_7ace_5104),
@@ -32,6 +32,7 @@ const DECODED: [(&Format, u64); 28] = [
     (&NVFP4, 0x5a93_9e97_14b2_df79),
     (&Q1_0, 0xbfad_bf6a_b4b6_36a5),
     (&Q2_0, 0xb2a9_33d8_3878_a746),
+    (&F8_E4M3, 0xf125_e112_8546_2236),
 ];
 const QUANTIZED: [(&Format, u64); 4] = [
     (&Q4_0, 0xdbf2_cca3_65bc_603e),
@@ -84,13 +85,16 @@ fn decoders_give_the_known_weights() {
 
 /// On enough blocks to meet every entry of each codebook.
 #[test]
-#[ignore = "needs the libggml-base.so of ggml 0.26 or later in QGEMV_GGML_BASE"]
+#[ignore = "needs the libggml-base.so of ggml 1.0 or later in QGEMV_GGML_BASE"]
 fn decoders_equal_ggml_s() {
     type Decode = unsafe extern "C" fn(*const u8, *mut f32, i64);
     let path = std::env::var("QGEMV_GGML_BASE").expect("QGEMV_GGML_BASE names libggml-base.so");
     // SAFETY: loading ggml runs nothing of note.
     let base = unsafe { libloading::Library::new(path) }.unwrap();
-    for format in FORMATS.iter().filter(|format| format.block_len > 1) {
+    for format in FORMATS
+        .iter()
+        .filter(|format| ![&F16, &BF16, &F32].contains(format))
+    {
         let mut theirs = vec![0.0; 1 << 19];
         let blocks = noise(format.row_bytes(theirs.len()));
         let name = format!("dequantize_row_{}", format.name);
@@ -162,7 +166,7 @@ fn generated_weights_look_trained() {
         let mean_of = |f: fn(f64) -> f64| {
             weights
                 .iter()
-                .map(|&weight| f(f64::from(weight / SPREAD)))
+                .map(|&weight| f(f64::from(weight / format.spread())))
                 .sum::<f64>()
                 / weights.len() as f64
         };
@@ -227,6 +231,6 @@ fn names_are_found_in_any_case_or_suggested() {
 
 #[test]
 fn every_type_of_ggml_has_a_size() {
-    let missing: Vec<_> = (0..=43).filter(|&id| Type::by_id(id).is_none()).collect();
-    assert_eq!(missing, [4, 5, 31, 32, 33, 36, 37, 38, 43]);
+    let missing: Vec<_> = (0..=44).filter(|&id| Type::by_id(id).is_none()).collect();
+    assert_eq!(missing, [4, 5, 31, 32, 33, 36, 37, 38, 44]);
 }

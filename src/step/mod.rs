@@ -23,6 +23,8 @@ pub enum Fusion {
     Groups,
     /// Biases and the residual.
     Addends,
+    /// A factor for each matrix, or for each of its experts.
+    Scales,
     Gate,
     Norm,
     /// A group of several quantized types.
@@ -38,6 +40,7 @@ impl Fusion {
         match self {
             Self::Groups => "groups",
             Self::Addends => "addends",
+            Self::Scales => "scales",
             Self::Gate => "gate",
             Self::Norm => "norm",
             Self::Mixed => "mixed",
@@ -113,6 +116,8 @@ pub struct Step {
     pub norm: bool,
     /// Without it, experts come from a list and their weights are seeded.
     pub routing: Option<Routing>,
+    /// Which of the products are multiplied by [`seeded::scales`].
+    pub scales: [bool; GROUP],
     /// Which of the products have a bias.
     pub biases: [bool; GROUP],
     pub gate: Option<Gate>,
@@ -133,6 +138,7 @@ impl Step {
             input: Vector::X,
             norm: false,
             routing: None,
+            scales: [false; GROUP],
             biases: [false; GROUP],
             gate: None,
             sum: false,
@@ -182,6 +188,7 @@ impl Step {
         let needs = [
             (Fusion::Groups, own.len() > 1 && self.gate.is_none()),
             (Fusion::Addends, addends),
+            (Fusion::Scales, self.scales.contains(&true)),
             (Fusion::Gate, self.gate.is_some()),
             (Fusion::Norm, self.norm),
             (Fusion::Mixed, mixed),

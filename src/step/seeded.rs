@@ -20,6 +20,7 @@ pub(super) enum Stream {
     HeadNorm,
     Cache,
     Sinks,
+    Scale,
 }
 
 impl Stream {
@@ -56,6 +57,14 @@ pub fn before_norm(x: &[f32]) -> Vec<f32> {
     let unweighted: Vec<f64> = pairs.map(|(&x, w)| f64::from(x) / f64::from(w)).collect();
     let rms = (f64::from(EPSILON) / (1.0 - mean_square(&unweighted))).sqrt();
     unweighted.iter().map(|x| (x * rms) as f32).collect()
+}
+
+/// For each stored expert of the job's product number `index`. None is near 1, and the products of
+/// a step have theirs in different ranges, so that a scale in the wrong place shows.
+pub fn scales(index: usize, shape: Shape) -> Vec<f32> {
+    let size = [0.5, 1.25, 2.0][index % 3];
+    let draws = Stream::Scale.draw(index, shape.stored(), |rng| 1.0 + rng.f32() / 2.0);
+    draws.iter().map(|draw| size * draw).collect()
 }
 
 /// For each row of each stored expert of the job's product number `index`.

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use super::fused_cases::{self, Piece};
 use super::{Input, Reference, Trial};
 use crate::matrix::{Experts, Link, Place, Product, Shape};
-use crate::quant::{Format, Q4_0, Q8_0};
+use crate::quant::{F8_E4M3, Format, Q4_0, Q8_0, SPREAD};
 use crate::random::substream;
 
 #[derive(Clone)]
@@ -28,6 +28,8 @@ enum Kind {
     Activations(fn(usize) -> f32),
     /// Every block has these scale bits and this byte of quants, under a constant x.
     Blocks { scale: u16, quants: u8 },
+    /// Each row repeats one of f8_e4m3's finite codes, so that no large weight hides a small one.
+    Codes,
     /// A tensor of a model, under the usual two inputs.
     Given(Product),
     /// Each product's y is the next one's x.
@@ -111,13 +113,26 @@ impl Case {
                 let product = Product::new(shape, weights.into(), seed);
                 (vec![product], exact(|_| 127.0 / 128.0))
             }
+            Kind::Codes => {
+                let codes = (0..=u8::MAX).filter(|code| code & 0x7f != 0x7f).cycle();
+                let weights = codes.flat_map(|code| std::iter::repeat_n(code, shape.cols));
+                let weights = Vec::from_iter(weights.take(shape.stored_bytes()));
+                let product = Product::new(shape, weights.into(), seed);
+                (vec![product], exact(|_| 127.0 / 128.0))
+            }
             Kind::Chain => {
                 let inputs = (0..4).map(|i| Input::normal(len, substream(seed, i)));
                 // A kernel may have a path of its own for an x that it norms.
                 let places = [Place::Elsewhere, Place::AfterNorm].into_iter().cycle();
-                let products = (0..8).zip(places).map(|(index, place)| Product {
-                    place,
-                    ..generated(index, shape)
+                let products = (0..8).zip(places).map(|(index, place)| {
+                    // Weights that count on a scale would make y grow with every link.
+                    let (mut weights, seed) =
+                        (vec![0; shape.stored_bytes()], substream(seed, index));
+                    shape.format.fill(&mut weights, SPREAD, seed);
+                    Product {
+                        place,
+                        ..Product::new(shape, weights.into(), seed)
+                    }
                 });
                 (products.collect(), inputs.collect())
             }
@@ -223,6 +238,9 @@ pub fn cases(format: &'static Format) -> Vec<Case> {
         cases.push(case);
     }
 
+    if format == &F8_E4M3 {
+        cases.push(case("every-code", 254, 256, Kind::Codes));
+    }
     if format == &Q8_0 || format == &Q4_0 {
         let blocks = |name, scale, quants| case(name, 3, 256, Kind::Blocks { scale, quants });
         cases.extend([

@@ -1,7 +1,7 @@
 //! What each step of a job must give, in f64, with the errors of its products carried through.
 
 use super::attention::attend;
-use super::interval::{FAST_EXP_ERROR, Interval, Wanted};
+use super::interval::{F32_STEP, FAST_EXP_ERROR, Interval, Wanted};
 use super::{Input, Reference};
 use crate::backend::Precision;
 use crate::matrix::Product;
@@ -36,19 +36,26 @@ impl Task<'_> {
             }
         };
 
-        let biased = |(index, has_bias): (usize, bool)| {
+        let biased = |(place, index): (usize, usize)| {
             let (mut y, shape) = (
                 self.multiply(step, index, &chosen, earlier),
                 self.products[index].shape,
             );
-            if has_bias {
+            if step.scales[place] {
+                let scales = seeded::scales(index, shape);
+                for (rows, &expert) in y.rows.chunks_mut(shape.rows).zip(&chosen) {
+                    let scale = Interval::within(scales[expert as usize].into(), F32_STEP);
+                    rows.iter_mut().for_each(|row| *row = row.times(scale));
+                }
+            }
+            if step.biases[place] {
                 let bias = seeded::bias(index, shape);
                 let of_expert = |&expert: &u32| &bias[expert as usize * shape.rows..][..shape.rows];
                 y.add(chosen.iter().flat_map(of_expert).copied());
             }
             y
         };
-        let mut ys: Vec<Wanted> = step.products.clone().zip(step.biases).map(biased).collect();
+        let mut ys: Vec<Wanted> = step.products.clone().enumerate().map(biased).collect();
         if let Some(attention) = &step.attention {
             return attend(attention, [0, 1, 2].map(|i| &ys[i].rows[..])).into();
         }

@@ -125,6 +125,7 @@ pub fn all(format: &'static Format) -> Vec<(String, Piece)> {
     if 256_usize.is_multiple_of(format.block_len) {
         add("fused", dense(format));
         add("fused", experts(format));
+        add("fused-scales", scaled(format));
     }
     // The rest need weights of a chosen spread, or kernels of ours.
     if format.is_foreign() {
@@ -305,6 +306,28 @@ fn experts(format: &'static Format) -> Vec<(&'static str, Piece)> {
             "logits-tied",
             summed((72, 256), (8, 200), false, routing(all, 1.0, true)),
         ),
+    ]
+}
+
+/// Matrices with scales of their own, as f8_e4m3 and nvfp4 models have.
+fn scaled(format: &'static Format) -> Vec<(&'static str, Piece)> {
+    let (dense, experts) = (dense(format), experts(format));
+    let like = |name: &str, scales| {
+        let found = dense.iter().chain(&experts).find(|case| case.0 == name);
+        let mut piece = found.expect("it is one of the cases above").1.clone();
+        piece.steps[0].scales = scales;
+        piece
+    };
+    let (one, both) = ([true, false, false], [true, true, false]);
+    vec![
+        ("residual", like("residual-bias", one)),
+        ("group", like("norm-biases", [false, true, true])),
+        ("silu", like("norm-silu", both)),
+        ("gate-only", like("gelu", one)),
+        ("experts", like("experts-clamped", both)),
+        ("sum", like("sum-3", one)),
+        ("logits-gate", like("logits-gate", both)),
+        ("logits-sum", like("logits-normalized", one)),
     ]
 }
 

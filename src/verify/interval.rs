@@ -13,7 +13,7 @@ pub const NMSE_ROUNDED: f64 = 5e-4;
 /// Of a GPU's fast exponential, relative to its result.
 pub const FAST_EXP_ERROR: f64 = 1e-5;
 
-const F32_STEP: f64 = f32::EPSILON as f64;
+pub const F32_STEP: f64 = f32::EPSILON as f64;
 
 #[derive(Clone, Copy, Default)]
 pub struct Interval {

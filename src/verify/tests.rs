@@ -73,6 +73,7 @@ const FAULTS: &[(&str, Fault)] = &[
         shows.then(|| x.iter_mut().for_each(|x| *x *= 1.0 + 0.15 / 2000.0))
     }),
     ("no bias", |step, _, _| step.biases.iter_mut().rev().find_map(clear)),
+    ("no scale of a matrix", |step, _, _| step.scales.iter_mut().rev().find_map(clear)),
     ("no residual", |step, _, _| step.residual.take().map(drop)),
     ("a stale x", |step, _, _| (step.input != Vector::X).then(|| step.input = Vector::X)),
     ("gate and up swapped", |step, products, _| step.gate.map(|_| products.swap(0, 1))),

@@ -164,8 +164,11 @@ fn check_passes_every_type_on_the_small_cases_and_on_a_model_s_tensors() {
     let folder = Workspace::with_model("q4_k_m");
     let small = "check --case [138]x??? --case 33x* --case [a-z]*";
     for (line, types) in [
-        (&*format!("{small} --quick --type {COMMON_TYPES}"), "16"),
-        ("check --case first --case one-* --case experts", "28"),
+        (
+            &*format!("{small} --quick --type {COMMON_TYPES},f8_e4m3"),
+            "17",
+        ),
+        ("check --case first --case one-* --case experts", "29"),
         ("check --model m.gguf", "4"),
     ] {
         let (table, _) = folder.run(line, 0);

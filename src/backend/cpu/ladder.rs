@@ -142,6 +142,7 @@ fn routine<S: Simd>(rung: Rung, format: &Format) -> Option<Routine> {
         (_, "f32") => float::<S, blocks::F32>,
         (_, "f16") => float::<S, blocks::F16>,
         (_, "bf16") => float::<S, blocks::Bf16>,
+        (_, "f8_e4m3") => float::<S, blocks::F8E4m3>,
         _ => return None,
     };
     Some(code(rung))

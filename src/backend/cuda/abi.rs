@@ -114,8 +114,8 @@ pub struct Fused {
     pub release_late: i32,
     pub gate: Gate,
     pub experts: Experts,
-    /// Zeros up to the most that `fused_entry.cuh` allows. The driver copies what a kernel takes.
-    pub later: [u64; 3],
+    /// A kernel with an earlier `fused.cuh` lacks these. The driver copies what a kernel takes.
+    pub scales: [u64; GROUP],
 }
 
 /// The address that `plan` is shown in place of any that is not null.
@@ -158,6 +158,7 @@ impl Fused {
                 &mut experts.weights,
                 &mut experts.logits,
             ])
+            .chain(&mut self.scales)
             .chain(matrices.flat_map(|m| [&mut m.w, &mut m.bias, &mut m.y]));
         for address in addresses.filter(|address| **address != 0) {
             *address = shown;

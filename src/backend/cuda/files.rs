@@ -64,6 +64,7 @@ pub const HEADERS: &[File] = &embed![
     "formats/codebooks.cuh",
     "formats/f16.cuh",
     "formats/f32.cuh",
+    "formats/f8_e4m3.cuh",
     "formats/iq1_m.cuh",
     "formats/iq1_s.cuh",
     "formats/iq2_s.cuh",

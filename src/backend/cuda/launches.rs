@@ -109,7 +109,8 @@ impl Launches {
 fn fill_in(f: &mut Fused, steps: &[Step], index: usize, products: &[usize], vectors: &Vectors) {
     let (step, operands) = (&steps[index], &vectors.layout.operands[index]);
     let at = |words: &Option<Words>| words.as_ref().map_or(0, |words| vectors.at(words));
-    for (matrix, &product) in f.matrices.iter_mut().zip(products) {
+    for ((matrix, scales), &product) in f.matrices.iter_mut().zip(&mut f.scales).zip(products) {
+        *scales = at(&operands.scales[product - step.products.start]);
         matrix.bias = at(&operands.biases[product - step.products.start]);
         matrix.y = vectors.y(product);
     }

@@ -27,8 +27,11 @@ pub fn of(shape: Shape, engine: &Engine) -> Precision {
         // On some cards these go to the matrix kernel from 2 tokens up, and it rounds their scales.
         "q2_K" | "q4_K" | "q5_K" | "iq1_s" if on_cuda && shape.batch > 1 => Precision::Half,
         "f32" | "bf16" if on_cuda && tensor_cores => Precision::Half,
+        // For this type the vector kernel takes experts and batches too.
+        "f8_e4m3" if on_cuda && shape.cols.is_multiple_of(2) && shape.batch <= 8 => Precision::F32,
         _ if on_gpu && matrix_kernel => Precision::Half,
-        "f32" => Precision::F32,
+        "f8_e4m3" if on_gpu => Precision::Half,
+        "f32" | "f8_e4m3" => Precision::F32,
         "bf16" if on_cuda => Precision::F32,
         // The CPU rounds x to the weights' type; CUDA sums f16 products in f16.
         "f16" | "bf16" => Precision::Half,

@@ -7,9 +7,10 @@ use anyhow::{Context, Result, ensure};
 use super::checkpoint::{Checkpoint, Stored};
 use crate::destination::Destination;
 use crate::model::gguf::{self, Planned};
+use crate::model::layout::scaled_by;
 use crate::model::{Layout, role};
 use crate::observer::{Interrupted, Observer, Unit};
-use crate::quant::{F16, Format, Q8_0};
+use crate::quant::{F16, F32, Format, Q8_0};
 
 /// About as many weights as are converted before they are written.
 const PIECE_WEIGHTS: usize = 1 << 23;
@@ -54,9 +55,10 @@ pub fn convert(
         }
     };
     let tensors = layout.tensors(wanted, observer);
-    let names: Vec<_> = tensors.iter().map(checkpoint_name).collect();
+    let stored = || (tensors.iter()).filter(|tensor| scaled_by(tensor, &tensors).is_none());
+    let names: Vec<_> = stored().map(checkpoint_name).collect();
     let checkpoint = Checkpoint::get(repo, &names, observer)?;
-    for tensor in &tensors {
+    for tensor in stored() {
         source(&checkpoint, tensor).with_context(|| {
             format!(
                 "{repo} does not match the catalogue's {}",
@@ -68,6 +70,11 @@ pub fn convert(
     observer.stage("Quantizing", gguf::data_bytes(&tensors), Unit::Bytes);
     destination.write(|out| {
         gguf::write(out, &layout.metadata(), &tensors, |tensor, out| {
+            if let Some(matrix) = scaled_by(tensor, &tensors) {
+                let scale = scale(matrix, source(&checkpoint, matrix)?)?;
+                observer.advance(tensor.bytes as u64);
+                return Ok(out.write_all(&scale.unwrap_or(1.0).to_le_bytes())?);
+            }
             write_tensor(
                 tensor,
                 source(&checkpoint, tensor)?,
@@ -107,6 +114,19 @@ fn source<'a>(checkpoint: &'a Checkpoint, tensor: &Tensor) -> Result<&'a Stored>
     Ok(stored)
 }
 
+/// The scale with which the largest of a matrix's weights fills its type's range, if it needs one.
+fn scale(tensor: &Tensor, stored: &Stored) -> Result<Option<f32>> {
+    let (from, Some(range)) = (stored.format()?, tensor.source.scaled_range()) else {
+        return Ok(None);
+    };
+    let (mut row, mut largest) = (vec![0.0; tensor.dims[0]], 0.0);
+    for bytes in stored.data.chunks(from.row_bytes(row.len())) {
+        from.decode(bytes, &mut row);
+        largest = row.iter().fold(largest, |most, w| w.abs().max(most));
+    }
+    Ok(Some((largest / range).max(f32::MIN_POSITIVE)))
+}
+
 fn write_tensor(
     tensor: &Tensor,
     stored: &Stored,
@@ -115,6 +135,7 @@ fn write_tensor(
     observer: &dyn Observer,
 ) -> Result<()> {
     let (from, to, cols) = (stored.format()?, tensor.source, tensor.dims[0]);
+    let scale = scale(tensor, stored)?;
     let mut rows: Vec<_> = stored.data.chunks(from.row_bytes(cols)).collect();
     if matches!(role::parse(&tensor.name).1, "attn_q" | "attn_k") {
         rows.chunks_mut(head_size).for_each(pair_rotary_rows);
@@ -125,6 +146,11 @@ fn write_tensor(
         // llama-quantize reads an F16 file, and that rounding changes the smallest weights.
         let blocks = if to.block_len > 1 {
             to.convert(&F16, &F16.convert(from, &piece, cols)?, cols)?
+        } else if let Some(scale) = scale {
+            let mut weights = vec![0.0; rows.len() * cols];
+            from.decode(&piece, &mut weights);
+            weights.iter_mut().for_each(|weight| *weight /= scale);
+            to.convert(&F32, bytemuck::cast_slice(&weights), cols)?
         } else {
             to.convert(from, &piece, cols)?
         };

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 
 use super::cursor::Cursor;
-use crate::quant::Type;
+use crate::quant::{F8_E4M3, Type};
 
 const MAX_DIMENSIONS: u32 = 4;
 
@@ -66,7 +66,7 @@ fn size(dims: &[u64], type_id: u32) -> Result<Option<u64>> {
 
 /// The end of a message about a tensor that does not have the size that its type implies.
 pub(super) fn fork_hint(type_id: u32) -> String {
-    let quantized = Type::by_id(type_id).filter(|kind| kind.block_len > 1);
+    let quantized = Type::by_id(type_id).filter(|kind| kind.block_len > 1 || kind.id == F8_E4M3.id);
     quantized.map_or_else(String::new, |kind| {
         format!(
             ": the file is damaged, or comes from a fork of llama.cpp in which type {type_id} is \

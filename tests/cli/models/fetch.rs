@@ -190,6 +190,23 @@ fn a_checkpoint_gets_llama_cpps_names_and_row_order() {
 }
 
 #[test]
+fn f8_weights_fill_their_range_and_their_scale_gives_the_checkpoint_back() {
+    let (_hub, folder) = with_checkpoint();
+    folder.succeeds("fetch tiny --models c.toml --type f8_e4m3 -o m.gguf");
+    let (ours, theirs) = (tensors(&folder.path("m.gguf")), weights());
+    let codes = &ours["blk.1.attn_v.weight"].1;
+    let scale: f32 = bytemuck::pod_read_unaligned(&ours["blk.1.attn_v.scale"].1);
+    assert_eq!(codes.iter().map(|code| code & 0x7f).max(), Some(0x7e));
+    let source = &theirs["model.layers.1.self_attn.v_proj.weight"].1;
+    for (&code, &bytes) in codes.iter().zip(source.as_chunks().0) {
+        let moved = f16::from_bits(u16::from(code & 0x80) << 8 | u16::from(code & 0x7f) << 7);
+        let wanted = bf16::from_le_bytes(bytes).to_f32();
+        let error = (256.0 * moved.to_f32() * scale - wanted).abs();
+        assert!(error <= wanted.abs() / 16.0 + scale / 1024.0, "{wanted}");
+    }
+}
+
+#[test]
 fn a_converted_checkpoint_is_cached_for_its_catalogue_entry() {
     let (hub, folder) = with_checkpoint();
     let (summary, _) = folder.succeeds("inspect tiny --models c.toml");

@@ -232,3 +232,35 @@ fn each_architecture_has_its_own_tensors_and_norms_near_one() {
         assert!(norm.iter().all(|weight| (0.5..1.5).contains(weight)));
     }
 }
+
+#[test]
+fn f8_matrices_have_scales_that_are_no_gemvs() {
+    let folder = Workspace::new();
+    folder.write("c.toml", [TINY, EXPERTS].concat());
+    let gemvs = ["f16", "f8_e4m3"].map(|kind| {
+        folder.succeeds(&format!(
+            "synth tiny --models c.toml --type {kind} -o m.gguf"
+        ));
+        let (csv, _) = folder.succeeds("inspect m.gguf --csv -");
+        let gemv = csv.lines().find(|line| line.starts_with("output.weight"));
+        let mark = gemv.unwrap().rsplit(',').next().unwrap();
+        csv.lines().filter(|line| line.ends_with(mark)).count()
+    });
+    assert_eq!(gemvs[0], gemvs[1]);
+    let tensors = super::fixture::tensors(&folder.path("m.gguf"));
+    for (role, count) in [("output", 1), ("blk.1.attn_k", 1), ("blk.0.ffn_up_exps", 8)] {
+        let scales: Vec<f32> = bytemuck::pod_collect_to_vec(&tensors[&format!("{role}.scale")].1);
+        assert_eq!(scales.len(), count);
+        // Weights of about 100 must come to 1 / sqrt(K).
+        assert!(
+            scales
+                .iter()
+                .all(|scale| (0.5..1.5).contains(&(scale * 1600.0)))
+        );
+    }
+    assert!(!tensors.contains_key("token_embd.scale"));
+    assert_eq!(
+        tensors["token_embd.weight"].1.len(),
+        2 * tensors["output.weight"].1.len()
+    );
+}

@@ -4,6 +4,8 @@ use crate::backend::cpu::simd::Simd;
 
 pub trait Float: Copy + 'static {
     const BYTES: usize;
+    /// A weight is what [`Self::load`] gives times this.
+    const FACTOR: f32 = 1.0;
 
     /// A weight for each lane.
     fn load<S: Simd>(s: S, bytes: &[u8]) -> S::Floats;
@@ -30,6 +32,19 @@ impl Float for F16 {
     #[inline(always)]
     fn load<S: Simd>(s: S, bytes: &[u8]) -> S::Floats {
         s.load_f16(bytes)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct F8E4m3;
+
+impl Float for F8E4m3 {
+    const BYTES: usize = 1;
+    const FACTOR: f32 = 256.0;
+
+    #[inline(always)]
+    fn load<S: Simd>(s: S, bytes: &[u8]) -> S::Floats {
+        s.load_f8(bytes)
     }
 }
 

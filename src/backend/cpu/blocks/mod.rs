@@ -21,7 +21,7 @@ mod row;
 mod small;
 mod view;
 
-pub use floats::{Bf16, F16, F32, Float};
+pub use floats::{Bf16, F8E4m3, F16, F32, Float};
 pub use iq::{Iq1M, Iq1S, Iq2S, Iq2Xs, Iq2Xxs, Iq3S, Iq3Xxs};
 pub use k::{Iq4Xs, Q2K, Q3K, Q4K, Q5K};
 pub use low_bit::{Nvfp4, Q1_0, Q2_0, Tq1_0, Tq2_0};

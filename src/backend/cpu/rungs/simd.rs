@@ -119,6 +119,6 @@ impl<S: Simd, F: Float> Dot for FloatDot<'_, S, F> {
 
     #[inline(always)]
     fn store(self, [first, second]: Self::Sums, y: &mut [f32]) {
-        y[0] = self.0.sum(first) + self.0.sum(second);
+        y[0] = (self.0.sum(first) + self.0.sum(second)) * F::FACTOR;
     }
 }

@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use super::{Isa, Narrow, Simd};
+use super::{F8_IN_F16, Isa, Narrow, Simd};
 
 /// With `VNNI`, AVX-512's dot product instructions on 256-bit vectors.
 #[derive(Clone, Copy)]
@@ -97,6 +97,10 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
 
         fn splat_float(value: f32) -> __m256 { _mm256_set1_ps(value) }
         fn load_f16(bytes: &[u8]) -> __m256 { _mm256_cvtph_ps(load_128(bytes)) }
+        fn load_f8(bytes: &[u8]) -> __m256 {
+            let wide = _mm_cvtepi8_epi16(_mm_loadl_epi64(bytes[..8].as_ptr().cast()));
+            _mm256_cvtph_ps(_mm_and_si128(_mm_slli_epi16::<7>(wide), _mm_set1_epi16(F8_IN_F16)))
+        }
         fn convert(a: __m256i) -> __m256 { _mm256_cvtepi32_ps(a) }
         fn cast(a: __m256i) -> __m256 { _mm256_castsi256_ps(a) }
         fn times(a: __m256, b: __m256) -> __m256 { _mm256_mul_ps(a, b) }

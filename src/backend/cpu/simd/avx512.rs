@@ -3,7 +3,7 @@
 use std::arch::x86_64::*;
 
 use super::avx2::{Avx2, load_128, with_avx512};
-use super::{Isa, Simd};
+use super::{F8_IN_F16, Isa, Simd};
 
 #[derive(Clone, Copy)]
 pub struct Avx512(());
@@ -71,6 +71,10 @@ impl Simd for Avx512 {
         fn splat_float(value: f32) -> __m512 { _mm512_set1_ps(value) }
         fn load_f16(bytes: &[u8]) -> __m512 {
             _mm512_cvtph_ps(_mm256_loadu_si256(bytes[..32].as_ptr().cast()))
+        }
+        fn load_f8(bytes: &[u8]) -> __m512 {
+            let moved = _mm256_slli_epi16::<7>(_mm256_cvtepi8_epi16(load_128(bytes)));
+            _mm512_cvtph_ps(_mm256_and_si256(moved, _mm256_set1_epi16(F8_IN_F16)))
         }
         fn convert(a: __m512i) -> __m512 { _mm512_cvtepi32_ps(a) }
         fn cast(a: __m512i) -> __m512 { _mm512_castsi512_ps(a) }

@@ -32,6 +32,9 @@ pub use portable::Portable;
 /// The most lanes of any [`Simd`].
 pub const MOST_LANES: usize = 16;
 
+/// The bits to keep of an f8_e4m3 that has been widened with its sign, and shifted left by seven.
+const F8_IN_F16: i16 = 0xbf80_u16.cast_signed();
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Isa {
     Portable,
@@ -139,6 +142,9 @@ pub trait Simd: Copy + 'static {
 
     fn splat_float(self, value: f32) -> Self::Floats;
     fn load_f16(self, bytes: &[u8]) -> Self::Floats;
+    /// An f8_e4m3 for each lane, divided by 256: its bits are moved into an f16 with [`F8_IN_F16`].
+    /// That makes the two NaN codes finite, and a tensor that has them is never run.
+    fn load_f8(self, bytes: &[u8]) -> Self::Floats;
     /// The floats of the same values.
     fn convert(self, a: Self::Ints) -> Self::Floats;
     /// The floats of the same bits.

@@ -4,7 +4,7 @@ use std::array::from_fn;
 
 use bytemuck::{cast, pod_read_unaligned};
 
-use super::{Narrow, Simd};
+use super::{F8_IN_F16, Narrow, Simd};
 
 type Ints = [i32; 8];
 type Floats = [f32; 8];
@@ -110,6 +110,9 @@ impl Simd for Portable {
         fn sar(a: Ints, bits: usize) -> Ints { a[i] >> bits }
         fn load_f16(bytes: &[u8]) -> Floats {
             widen_f16(pod_read_unaligned::<[u16; 8]>(&bytes[..16])[i])
+        }
+        fn load_f8(bytes: &[u8]) -> Floats {
+            widen_f16((i16::from(bytes[..8][i] as i8) << 7 & F8_IN_F16) as u16)
         }
         fn convert(a: Ints) -> Floats { a[i] as f32 }
         fn cast(a: Ints) -> Floats { f32::from_bits(a[i] as u32) }

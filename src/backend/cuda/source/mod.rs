@@ -52,6 +52,7 @@ pub struct Features {
     pub batch: bool,
     // The rest are interface 2's: see `fused.cuh`.
     pub addends: bool,
+    pub scales: bool,
     pub gate: bool,
     pub norm: bool,
     pub mixed: bool,
@@ -60,7 +61,7 @@ pub struct Features {
 
 impl Features {
     /// Each by its name, with the interfaces that have it.
-    fn each(&mut self) -> [(&'static str, RangeInclusive<u32>, &mut bool); 11] {
+    fn each(&mut self) -> [(&'static str, RangeInclusive<u32>, &mut bool); 12] {
         [
             ("int8", 1..=2, &mut self.int8),
             ("half", 1..=2, &mut self.half),
@@ -69,6 +70,7 @@ impl Features {
             ("groups", 1..=2, &mut self.groups),
             ("batch", 1..=1, &mut self.batch),
             ("addends", 2..=2, &mut self.addends),
+            ("scales", 2..=2, &mut self.scales),
             ("gate", 2..=2, &mut self.gate),
             ("norm", 2..=2, &mut self.norm),
             ("mixed", 2..=2, &mut self.mixed),
@@ -283,7 +285,7 @@ impl KernelFile {
         use Fusion::*;
         let (declared, all) = (
             self.features.names(),
-            [Groups, Addends, Gate, Norm, Mixed, Sum, Router],
+            [Groups, Addends, Scales, Gate, Norm, Mixed, Sum, Router],
         );
         let has = |&fusion: &Fusion| {
             declared.contains(&fusion.name()) && (fusion != Sum || self.interface > 1)

@@ -2,7 +2,7 @@ use rayon::prelude::*;
 
 use super::*;
 use crate::patch::MIXES;
-use crate::quant::{F16, IQ2_XS, Q3_K, Q4_0, Q4_K, Q6_K, Q8_0};
+use crate::quant::{F8_E4M3, F16, IQ2_XS, Q3_K, Q4_0, Q4_K, Q6_K, Q8_0};
 
 const HEAD: &str = "// qgemv-interface: 1\n// qgemv-types: Q4_0, q8_0\n";
 
@@ -102,11 +102,23 @@ fn builds(source: &KernelFile) -> Vec<(Vec<&'static Format>, u32)> {
     let adds_to_a_rung = source.interface > 1 || source.text.contains(".cu\"");
     let formats: Vec<_> = match source.features {
         Features { router: true, .. } => {
-            vec![vec![&Q4_0], vec![&F16], vec![&Q3_K], vec![&IQ2_XS, &Q4_K]]
+            vec![
+                vec![&F8_E4M3],
+                vec![&Q4_0],
+                vec![&F16],
+                vec![&Q3_K],
+                vec![&IQ2_XS, &Q4_K],
+            ]
         }
         Features { mixed: true, .. } => vec![vec![&Q4_K, &Q6_K]],
         Features { batch: true, .. } if !adds_to_a_rung => {
-            vec![vec![&Q4_0], vec![&Q4_K], vec![&IQ2_XS], vec![&F16]]
+            vec![
+                vec![&Q4_0],
+                vec![&Q4_K],
+                vec![&IQ2_XS],
+                vec![&F16],
+                vec![&F8_E4M3],
+            ]
         }
         _ if adds_to_a_rung => vec![vec![&Q4_0]],
         _ => source.formats().map(|format| vec![format]).collect(),

@@ -81,7 +81,7 @@ impl<'a> Nodes<'a> {
     /// Nodes and leaves. Timed graphs hold thousands of steps, all of the smaller kind.
     pub fn most_tensors(step: &Step) -> usize {
         let small = !step.norm && !step.sum && step.routing.is_none();
-        match small && step.residual.is_none() && step.biases == [false; 3] {
+        match small && step.residual.is_none() && [step.scales, step.biases] == [[false; 3]; 2] {
             true => 4 * step.products.len(),
             false => 128,
         }
@@ -132,11 +132,14 @@ impl<'a> Nodes<'a> {
         let (x, ids) = (self.input(index)?, route.map(|route| route.ids));
 
         let mut ys = Vec::new();
-        for (product, bias) in step.products.clone().zip(&operands.biases) {
+        for (place, product) in step.products.clone().enumerate() {
             let mut y = self.context.product(weights[product], x, ids);
             let wait = |&earlier| (y, [weights[product], x], earlier);
             self.waits.extend(self.order.last().map(wait));
-            if let Some(bias) = bias {
+            if let Some(scales) = &operands.scales[place] {
+                y = self.scaled(y, scales, shape.stored(), ids)?;
+            }
+            if let Some(bias) = &operands.biases[place] {
                 let bias = self.weights(bias, [shapes[product].rows, shape.stored(), 1]);
                 y = self.keep(y)?;
                 y = match ids {
@@ -176,6 +179,23 @@ impl<'a> Nodes<'a> {
             self.finish(product, y)?;
         }
         Ok(())
+    }
+
+    /// A product times the scale of its matrix, or of each of the experts `ids`.
+    fn scaled(
+        &mut self,
+        y: Tensor,
+        words: &Words,
+        stored: usize,
+        ids: Option<Tensor>,
+    ) -> Result<Tensor> {
+        let (y, mut scales) = (self.keep(y)?, self.weights(words, [stored, 1, 1]));
+        if let Some(ids) = ids {
+            scales = self.reshape(scales, [1, stored, 1])?;
+            scales = kept!(self, repeat_4d(scales, 1, stored as i64, 1, 1));
+            scales = kept!(self, get_rows(scales, ids));
+        }
+        Ok(node!(self, mul(y, scales)))
     }
 
     /// Makes `node` a product's y.
