@@ -27,9 +27,11 @@ Fusions wanted_fusions(int architecture) {
   if (is_set("GGML_CUDA_DISABLE_FUSION", false)) return {};
   Fusions fusions{};
   const std::map<std::string, bool*> by_name = {
-      {"groups", &fusions.groups}, {"addends", &fusions.addends},    {"gate", &fusions.gate},
-      {"norm", &fusions.norm},     {"mixed", &fusions.mixed},        {"sum", &fusions.sum},
-      {"router", &fusions.router}, {"attention", &fusions.attention}};
+      {"groups", &fusions.groups},      {"addends", &fusions.addends},
+      {"gate", &fusions.gate},          {"norm", &fusions.norm},
+      {"mixed", &fusions.mixed},        {"sum", &fusions.sum},
+      {"router", &fusions.router},      {"scales", &fusions.scales},
+      {"attention", &fusions.attention}};
   auto set = [&](const char* list, bool value) {
     std::istringstream names(list ? list : "");
     for (std::string name; std::getline(names, name, ',');) {

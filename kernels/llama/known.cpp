@@ -41,6 +41,7 @@ std::optional<Form> known_form(Node node) {
       return Form{F32, {F32, F32, I32}};
     case GGML_OP_GET_ROWS:
       return Form{F32, {F32, I32}};
+    case GGML_OP_REPEAT:
     case GGML_OP_SUM_ROWS:
       return Form{F32, {F32}};
     case GGML_OP_RMS_NORM:  // epsilon

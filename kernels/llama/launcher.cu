@@ -15,6 +15,7 @@ Fused shape_of(Fused f) {
   };
   hide(f.x, f.residual, f.norm, f.experts.chosen, f.experts.weights, f.experts.logits);
   for (Matrix& matrix : f.matrices) hide(matrix.w, matrix.bias, matrix.y);
+  for (const float*& scales : f.scales) hide(scales);
   return f;
 }
 
@@ -97,7 +98,7 @@ bool Launcher::launch(const Launches& launches, cudaStream_t stream) {
 }
 
 const Launcher::Plan& Launcher::plan(const Fused& f, Batch batch) {
-  static_assert(sizeof(Fused) == 488, "it has no padding, so its bytes can be a key");
+  static_assert(sizeof(Fused) == 512, "it has no padding, so its bytes can be a key");
   const Fused shape = shape_of(f);
   auto [entry, is_new] =
       plans.try_emplace(std::string((const char*)&shape, sizeof shape) + char(batch.tokens));

@@ -112,6 +112,7 @@ std::optional<Fused> lower_group(const Match& match, const Group& group, int tok
     Matrix& matrix = f.matrices[i];
     matrix.w = data<uint8_t>(w), matrix.bias = data(group.products[i].bias), matrix.y = data(y);
     matrix.rows = w->ne[1], matrix.row_bytes = w->nb[1], matrix.type = w->type;
+    f.scales[i] = data(group.products[i].scales);
   }
   return f;
 }

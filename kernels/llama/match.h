@@ -12,7 +12,7 @@ namespace qgemv {
 
 // What may be taken into a launch. All but the last are the kernel's features: see fused.cuh.
 struct Fusions {
-  bool groups, addends, gate, norm, mixed, sum, router, attention;
+  bool groups, addends, scales, gate, norm, mixed, sum, router, attention;
 };
 
 struct Abilities {
@@ -32,9 +32,10 @@ struct Norm {
   Node rms = nullptr;
 };
 
-// A MUL_MAT or MUL_MAT_ID, and the bias that is added to it.
+// A MUL_MAT or MUL_MAT_ID, times the scale of its matrix or of each expert, plus a bias.
 struct Product {
-  Node node, bias, result;
+  Node node, scales, bias, result;
+  Nodes nodes;  // all that lead from `node` to `result`
 };
 
 // What one launch multiplies.

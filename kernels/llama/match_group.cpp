@@ -22,16 +22,48 @@ bool is_product(const Graph& graph, Node node, const Abilities& abilities) {
          ggml_is_contiguous(w) && w->ne[3] == 1 && (experts || w->ne[2] == 1);
 }
 
-Product with_bias(const Graph& graph, Node node, const Fusions& fusions) {
-  Node ids = node->src[2], w = node->src[0];
-  Node sum = graph.only_reader(node, ids ? GGML_OP_ADD_ID : GGML_OP_ADD);
-  if (fusions.addends && sum && (!ids || (sum->src[0] == node && sum->src[2] == ids))) {
-    Node bias = other_operand(sum, node);
-    if (is_weights(bias) && is_floats(bias) && bias->ne[0] == w->ne[1] &&
-        ggml_nrows(bias) == w->ne[2] && ggml_are_same_shape(sum, node))
-      return {node, bias, sum};
+// llama.cpp multiplies a product by its matrix's scale. Experts have a scale each, which it repeats
+// for every token and then picks by the ids.
+void add_scales(const Graph& graph, Product& product) {
+  Node node = product.node, ids = node->src[2], scaled = graph.only_reader(node, GGML_OP_MUL);
+  if (!scaled || scaled->src[0] != node) return;
+  Node scales = scaled->src[1];
+  Nodes nodes{scaled};
+  int64_t stored = node->src[0]->ne[2];
+  if (ids) {
+    Node picked = scales, repeated = picked->src[0];
+    if (picked->op != GGML_OP_GET_ROWS || picked->src[1] != ids || repeated->op != GGML_OP_REPEAT)
+      return;
+    Node column = repeated->src[0];
+    if (column->op != GGML_OP_RESHAPE || column->ne[1] != stored || repeated->ne[0] != 1 ||
+        repeated->ne[1] != stored || graph.only_reader(repeated, GGML_OP_GET_ROWS) != picked ||
+        graph.only_reader(picked, GGML_OP_MUL) != scaled)
+      return;
+    scales = column->src[0];
+    nodes.insert(nodes.end(), {repeated, picked});
   }
-  return {node, nullptr, node};
+  if (!graph.is_constant(scales) || !is_floats(scales) || ggml_nelements(scales) != stored) return;
+  product.scales = scales, product.result = scaled;
+  product.nodes.insert(product.nodes.end(), nodes.begin(), nodes.end());
+}
+
+void add_bias(const Graph& graph, Product& product) {
+  Node y = product.result, ids = product.node->src[2], w = product.node->src[0];
+  Node sum = graph.only_reader(y, ids ? GGML_OP_ADD_ID : GGML_OP_ADD);
+  if (!sum || (ids && (sum->src[0] != y || sum->src[2] != ids))) return;
+  Node bias = other_operand(sum, y);
+  if (!is_weights(bias) || !is_floats(bias) || bias->ne[0] != w->ne[1] ||
+      ggml_nrows(bias) != w->ne[2] || !ggml_are_same_shape(sum, y))
+    return;
+  product.bias = bias, product.result = sum;
+  product.nodes.push_back(sum);
+}
+
+Product match_product(const Graph& graph, Node node, const Fusions& fusions) {
+  Product product{node, nullptr, nullptr, node, {node}};
+  if (fusions.scales) add_scales(graph, product);
+  if (fusions.addends) add_bias(graph, product);
+  return product;
 }
 
 // Makes a group of one product into gate, up and their GLU.
@@ -41,8 +73,9 @@ void add_gate(const Graph& graph, const Abilities& abilities, Group& group) {
   if (!glu || !glu->src[1]) return;
   Node result = other_operand(glu, own.result);
   Node node = result->op == GGML_OP_ADD || result->op == GGML_OP_ADD_ID ? result->src[0] : result;
+  if (node->op == GGML_OP_MUL) node = node->src[0];
   if (!is_product(graph, node, abilities) || graph.only_reader(result, GGML_OP_GLU) != glu) return;
-  Product other = with_bias(graph, node, abilities.fusions);
+  Product other = match_product(graph, node, abilities.fusions);
   Node w = own.node->src[0];
   if (other.result != result || node->src[1] != group.x() || node->src[2] != group.ids() ||
       node->src[0]->type != w->type || !ggml_are_same_shape(node->src[0], w))
@@ -70,7 +103,7 @@ void add_siblings(const Graph& graph, const Abilities& abilities, const Nodes& t
       if (other_type != type && other_type != own) continue;
       other_type = own;
     }
-    group.products.push_back(with_bias(graph, node, abilities.fusions));
+    group.products.push_back(match_product(graph, node, abilities.fusions));
     group.results.push_back(group.products.back().result);
     if (group.products.size() == 3) return;
   }
@@ -118,11 +151,12 @@ std::optional<Group> match_group(const Graph& graph, Node product, const Abiliti
   if (!is_product(graph, product, abilities)) return {};
   const Fusions& fusions = abilities.fusions;
   Group group;
-  group.products = {with_bias(graph, product, fusions)};
+  group.products = {match_product(graph, product, fusions)};
   group.results = {group.products[0].result};
   if (fusions.gate) add_gate(graph, abilities, group);
   if (fusions.groups && !group.gate && !group.ids()) add_siblings(graph, abilities, nodes, group);
-  for (const Product& each : group.products) nodes.insert(nodes.end(), {each.node, each.result});
+  for (const Product& each : group.products)
+    nodes.insert(nodes.end(), each.nodes.begin(), each.nodes.end());
   if (group.gate) nodes.push_back(group.gate);
   if (fusions.sum && group.ids()) add_sum(graph, group, nodes);
   bool has_one_y = group.results.size() == 1 && (!group.ids() || group.weights);

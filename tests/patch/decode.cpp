@@ -151,8 +151,9 @@ int main(int count, char** arguments) {
   // Each is left out in turn, and then none.
   std::vector<bool Fusions::*> left_out;
   if (counts)
-    left_out = {&Fusions::groups, &Fusions::addends, &Fusions::gate,   &Fusions::norm,
-                &Fusions::mixed,  &Fusions::sum,     &Fusions::router, &Fusions::attention};
+    left_out = {&Fusions::groups, &Fusions::addends, &Fusions::gate,
+                &Fusions::norm,   &Fusions::mixed,   &Fusions::sum,
+                &Fusions::router, &Fusions::scales,  &Fusions::attention};
   left_out.push_back(nullptr);
   bool passed = true;
   printf("%s: launches (NMSE)", arguments[1]);
@@ -164,7 +165,7 @@ int main(int count, char** arguments) {
       continue;
     }
     for (auto fusion : left_out) {
-      abilities = {{true, true, true, true, true, true, true, true},
+      abilities = {{true, true, true, true, true, true, true, true, true},
                    true,
                    [](int, int) { return true; },
                    [](Node) { return true; }};

@@ -45,7 +45,7 @@ inline float gated(const Gate& kind, float gate, float up) {
   return gate * sigmoid(kind.alpha * gate) * (1 + std::clamp(up, -kind.limit, kind.limit));
 }
 
-// One value of W x + bias, with x rounded as ggml's CPU back end rounds it.
+// One value of scale * W x + bias, with x rounded as ggml's CPU back end rounds it.
 inline float product(const Fused& f, const Matrix& matrix, int place, int expert, int row) {
   Floats x = normed(f.x + f.experts.own_x * place * f.cols, f.cols, f.norm, f.epsilon), rounded = x;
   const auto* type = ggml_get_type_traits_cpu((ggml_type)matrix.type);
@@ -53,6 +53,7 @@ inline float product(const Fused& f, const Matrix& matrix, int place, int expert
   int64_t index = (int64_t)expert * matrix.rows + row;
   float dot;
   type->vec_dot(f.cols, &dot, 0, matrix.w + index * matrix.row_bytes, 0, rounded.data(), 0, 1);
+  if (const float* scales = f.scales[&matrix - f.matrices]) dot *= scales[expert];
   return dot + (matrix.bias ? matrix.bias[index] : 0);
 }
 
