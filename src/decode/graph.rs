@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::record::{Generation, Overhead};
+use crate::record::Overhead;
 
 /// An operation that computes something. Views are left out.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -34,14 +34,23 @@ pub enum Kind {
     Weights {
         name: String,
         type_name: String,
+        place: Place,
     },
-    /// A layer's keys or values, with room for `cells` tokens.
-    Cache {
-        start: u64,
-        cells: u64,
-        bytes: u64,
-    },
+    /// Memory that the context keeps from token to token: keys, values or a recurrent state.
+    Cache,
     Activations,
+}
+
+/// Where libllama has put some weights.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Place {
+    /// In the host's memory, as the file has them.
+    Host,
+    /// In one of the CPU back end's own layouts.
+    Repacked,
+    /// On the GPU that was chosen.
+    Device,
+    OtherDevice,
 }
 
 impl Operand {
@@ -55,6 +64,7 @@ impl Operand {
 pub struct Gemv<'a> {
     pub name: &'a str,
     pub type_name: &'a str,
+    pub place: Place,
     pub weights: &'a Operand,
     pub x: &'a Operand,
     /// The matrices that a token multiplies: its chosen experts, or all.
@@ -77,12 +87,18 @@ impl Node {
             ("MUL_MAT_ID", [weights, x, chosen, ..]) => (weights, x, chosen.lengths[0]),
             _ => return None,
         };
-        let Kind::Weights { name, type_name } = &weights.kind else {
+        let Kind::Weights {
+            name,
+            type_name,
+            place,
+        } = &weights.kind
+        else {
             return None;
         };
         Some(Gemv {
             name,
             type_name,
+            place: *place,
             weights,
             x,
             matrices,
@@ -93,30 +109,21 @@ impl Node {
     /// The work that a node counts as if it is no GEMV.
     pub fn overhead(&self) -> Overhead {
         let is_norm = |operand: &Operand| matches!(&operand.kind, Kind::Weights { name, .. } if name.contains("norm"));
+        let has_cache = self
+            .operands
+            .iter()
+            .any(|operand| operand.kind == Kind::Cache);
         match self.op.as_str() {
             "RMS_NORM" | "NORM" | "L2_NORM" | "GROUP_NORM" => Overhead::Norm,
             _ if self.operands.iter().any(is_norm) => Overhead::Norm,
             "ROPE" => Overhead::Rope,
-            "SET_ROWS" | "CPY" if self.caches().next().is_some() => Overhead::CacheWrite,
-            _ if self.caches().next().is_some() => Overhead::Attention,
+            "SET_ROWS" | "CPY" if has_cache => Overhead::CacheWrite,
+            "FLASH_ATTN_EXT" | "LIGHTNING_INDEXER" => Overhead::Attention,
+            "MUL_MAT" | "CONT" if has_cache => Overhead::Attention,
             // A router's softmax has no mask.
             "SOFT_MAX" if self.operands.len() > 1 => Overhead::Attention,
             _ => Overhead::Other,
         }
-    }
-
-    /// The start, cells and bytes of each cache among its operands.
-    fn caches(&self) -> impl Iterator<Item = (u64, u64, u64)> {
-        self.operands
-            .iter()
-            .filter_map(|operand| match operand.kind {
-                Kind::Cache {
-                    start,
-                    cells,
-                    bytes,
-                } => Some((start, cells, bytes)),
-                _ => None,
-            })
     }
 }
 
@@ -124,8 +131,6 @@ impl Node {
 pub struct Graph {
     /// In the order that the build runs them.
     pub nodes: Vec<Node>,
-    /// The tokens that a layer with a sliding window attends to; 0 if there is none.
-    pub window: u64,
 }
 
 /// [`Node::experts_read`], by the name of the tensor.
@@ -144,21 +149,5 @@ impl Graph {
 
     pub fn weight_bytes(&self) -> u64 {
         self.gemvs().map(|gemv| gemv.bytes()).sum()
-    }
-
-    /// The keys and values that attention needs, as a mean over the generated tokens. Kernels also
-    /// read empty cells, up to a multiple of 256, and that counts as a loss.
-    pub fn cache_bytes(&self, Generation { tokens, depth }: Generation) -> u64 {
-        let filled = depth as u64 + 1..=(depth + tokens) as u64;
-        let read = |(_, cells, bytes): (u64, u64, u64)| {
-            let slides = self.window > 0 && cells < *filled.end();
-            let most = if slides { self.window } else { cells };
-            let attended: u64 = filled.clone().map(|filled| filled.min(most)).sum();
-            bytes / cells * attended / tokens as u64
-        };
-        let attention = (self.nodes.iter()).filter(|node| node.overhead() == Overhead::Attention);
-        // With latent attention the values are a view of the keys.
-        let caches = attention.flat_map(|node| crate::group::distinct(node.caches()));
-        caches.map(read).sum()
     }
 }

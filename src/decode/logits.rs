@@ -4,7 +4,7 @@
 //! will do. The control is the CPU back end against itself, with noise of the size of int8 rounding
 //! added to every GEMV. A build may be a few times as far off as that.
 
-use super::protocol::{CHECKED_TOKENS, Sample};
+use super::protocol::{CHECKED_TOKENS, KvRows, Sample};
 use crate::group::grouped;
 use crate::matrix::{Product, Shape};
 use crate::model::Model;
@@ -29,6 +29,9 @@ pub struct Logits {
     pub first: Vec<f32>,
     /// At the end of the generation.
     pub last: Vec<f32>,
+    /// The first sequence's first tokens again, for each way in which a server treats a sequence.
+    pub served: Vec<(String, Vec<f32>)>,
+    pub kv_rows: KvRows,
 }
 
 /// The CPU back end's logits for the first tokens.
@@ -68,12 +71,21 @@ impl Expected {
             let early = Errors::of(&own.first, &first.first, vocabulary);
             (label, early, Errors::of(&own.last, &first.last, vocabulary))
         });
+        let steps = self.logits.chunks(vocabulary).step_by(self.batch);
+        let alone = Vec::from_iter(steps).concat();
+        let served = own.served.iter();
+        let served = served.map(|(name, logits)| (name, Errors::of(logits, &alone, vocabulary)));
+        let served = Vec::from_iter(served);
+        let worst =
+            (served.iter().map(|(_, errors)| errors)).max_by(|a, b| a.mean().total_cmp(&b.mean()));
         let finite = |errors: &Errors| Some(errors.mean()).filter(|nmse| nmse.is_finite());
         let check = LogitsCheck {
             control: self.control,
             cpu: finite(&cpu),
             first: against.as_ref().and_then(|(_, early, _)| finite(early)),
             first_at_end: against.as_ref().and_then(|(_, _, late)| finite(late)),
+            served: worst.and_then(finite),
+            kv_rows: own.kv_rows == KvRows::Reached,
         };
         let mut comparisons = vec![("the CPU back end's".to_owned(), cpu)];
         if let Some((label, early, late)) = against {
@@ -89,6 +101,7 @@ impl Expected {
                 self.control
             )
         });
+        let fault = fault.or_else(|| self.fault_in_serving(&served));
         let is_finite = own
             .first
             .iter()
@@ -98,6 +111,20 @@ impl Expected {
             true => (check, fault),
             false => (check, Some("its logits are not finite".into())),
         }
+    }
+
+    /// Names every use in which the logits are off.
+    fn fault_in_serving(&self, served: &[(&String, Errors)]) -> Option<String> {
+        let off = (served.iter()).filter(|(_, errors)| !errors.are_within(self.control, 1));
+        let off = off.map(|(name, errors)| format!("{name} (NMSE {:.1e})", errors.mean()));
+        let uses = Vec::from_iter(off).join(", or ");
+        (!uses.is_empty()).then(|| {
+            format!(
+                "in a cache that sequences share, as in llama-server, a sequence gets other logits \
+                 than in a cache of its own when it is {uses}; the control is {:.1e}",
+                self.control
+            )
+        })
     }
 }
 
@@ -198,11 +225,17 @@ mod tests {
         shares.iter().flat_map(|share| [1.0 + share; 2]).collect()
     }
 
+    fn unserved(first: Vec<f32>, last: Vec<f32>) -> Logits {
+        Logits {
+            first,
+            last,
+            served: Vec::new(),
+            kv_rows: KvRows::Absent,
+        }
+    }
+
     fn fault(first: [f32; CHECKED_TOKENS], last: f32) -> Option<String> {
-        let logits = |first, last| Logits {
-            first: off_by(first),
-            last: off_by([last; CHECKED_TOKENS]),
-        };
+        let logits = |first, last| unserved(off_by(first), off_by([last; CHECKED_TOKENS]));
         let expected = Expected::new(off_by([0.0; 8]), &[off_by([0.01; 8])], 1).unwrap();
         let stock = logits([0.0; 8], 0.0);
         expected
@@ -228,10 +261,23 @@ mod tests {
         let fault = |share| {
             let first = steps([0.0, 0.0, 0.0, 0.0, 0.0, share, 0.0, 0.0]);
             let last = first.clone();
-            expected.judge(&Logits { first, last }, None).1
+            expected.judge(&unserved(first, last), None).1
         };
         assert_eq!(fault(0.028), None);
         assert!(fault(0.029).is_some());
+    }
+
+    #[test]
+    fn a_server_s_uses_are_held_against_the_first_sequence_and_the_wrong_ones_are_named() {
+        let batch = |scale: f32| [scale, scale, 5.0 * scale, 5.0 * scale].repeat(CHECKED_TOKENS);
+        let expected = Expected::new(batch(1.0), &[batch(1.01)], 2).unwrap();
+        let mut own = unserved(batch(1.0), batch(1.0));
+        own.served.push(("sound".into(), off_by([0.028; 8])));
+        assert_eq!(expected.judge(&own, None).1, None);
+        own.served.push(("leaky".into(), off_by([0.5; 8])));
+        let (check, fault) = expected.judge(&own, None);
+        assert_eq!(check.served, Some(0.25));
+        assert!(fault.unwrap().contains("when it is leaky (NMSE 2.5e-1);"));
     }
 
     #[test]

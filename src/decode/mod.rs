@@ -12,9 +12,10 @@ mod session;
 mod tie;
 mod witness;
 
-pub use driver::{NO_ROOM, serve};
-pub use graph::Graph;
+pub use driver::serve;
+pub use graph::Place;
 pub use logits::{Expected, Logits, UNRELATED};
 pub use parts::divide;
+pub use protocol::{KvRows, Survey};
 pub use session::{Build, Session};
 pub use witness::difference;

@@ -21,6 +21,8 @@ pub struct Load {
     pub model: OsString,
     /// For a file that names no tokenizer: its architecture and the size of its vocabulary.
     pub vocabulary: Option<(String, usize)>,
+    /// The names of the file's tensors.
+    pub tensors: Vec<String>,
     pub generation: Generation,
     /// Sequences that are decoded side by side, a token of each in every step.
     pub batch: usize,
@@ -33,13 +35,44 @@ pub enum Request {
     /// On the CPU. Answered with some [`Sample`]s, and three blobs of logits for the first tokens:
     /// as computed, then with noise added to every GEMV, then with the same noise subtracted.
     Reference,
-    /// Fills the cache and generates once. Answered with the peer and the [`Graph`], and two blobs
-    /// of logits: for the first tokens after an empty cache, and for the last ones generated.
+    /// Watches one generation. Answered with a [`Survey`].
+    Survey,
+    /// Decodes the first tokens in a cache that several sequences share. Answered with [`Served`],
+    /// and a blob of logits for each use.
+    Serve,
+    /// Fills the cache and generates once. Answered with the peer, and two blobs of logits: for the
+    /// first tokens after an empty cache, and for the last ones generated.
     WarmUp,
     /// After `WarmUp`. Answered with the time that all the tokens took.
     Generate,
     /// Comes last. Answered with a [`Trace`].
     Trace,
+}
+
+/// What a step of the generation reads.
+#[derive(Serialize, Deserialize)]
+pub struct Survey {
+    pub graph: Graph,
+    /// The keys and values that attention's masks let through, as a mean over the steps. Kernels
+    /// also read masked cells, and that counts as a loss.
+    pub cache_bytes: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Served {
+    /// How the sequence was treated in each use, as words that follow "a sequence that is".
+    pub uses: Vec<String>,
+    pub kv_rows: KvRows,
+}
+
+/// Whether a server's attention found its cells through the source `kv_rows`.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum KvRows {
+    Reached,
+    /// The build has that form of flash attention, and the graph has only the other.
+    Missed,
+    /// The build has no such form, or the graph no flash attention.
+    Absent,
 }
 
 /// The first rows of a GEMV as the CPU back end computed them. Floats travel as bits.

@@ -6,13 +6,13 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
 
-use super::graph::Graph;
 use super::logits::{self, Expected, Logits};
-use super::protocol::{CHECKED_TOKENS, Load, Request, Sample, Trace};
+use super::protocol::{CHECKED_TOKENS, Load, Request, Sample, Served, Survey, Trace};
 use crate::backend::worker::{External, Process, Timeouts};
 use crate::backend::{Target, cpu};
 use crate::measure::Timed;
 use crate::model::Model;
+use crate::observer::{Interrupted, Observer};
 use crate::record::{Generation, Peer};
 
 /// A build of llama.cpp, as `--ggml` names it.
@@ -28,23 +28,26 @@ impl From<Build> for External {
     }
 }
 
-/// After an error it is of no further use.
-pub struct Session {
+/// After an error it is of no further use. A request ends with [`Interrupted`] as soon as the
+/// observer asks for that.
+pub struct Session<'a> {
     process: Process,
+    observer: &'a dyn Observer,
     /// For any one request.
     deadline: Duration,
     tokens: usize,
 }
 
-impl Session {
+impl<'a> Session<'a> {
     /// For a generation, and the sequences in its batch.
     pub fn open(
         build: &Build,
         model: &Model,
         target: Target,
         work: (Generation, usize),
+        observer: &'a dyn Observer,
     ) -> Result<Self> {
-        Self::start(build, model, target, work, true)
+        Self::start(build, model, target, work, true, observer)
     }
 
     /// The logits of the build's CPU back end, on the file's own layout. The inner error says why
@@ -54,6 +57,7 @@ impl Session {
         model: &Model,
         target: Target,
         batch: usize,
+        observer: &'a dyn Observer,
     ) -> Result<Result<Expected, String>> {
         let threads = target.threads().unwrap_or_else(cpu::default_threads);
         let generation = Generation {
@@ -61,7 +65,7 @@ impl Session {
             depth: 0,
         };
         let cpu = Target::Cpu { threads };
-        let mut session = Self::start(build, model, cpu, (generation, batch), false)?;
+        let mut session = Self::start(build, model, cpu, (generation, batch), false, observer)?;
         let (samples, mut logits) = session.call::<Vec<Sample>>(Request::Reference)?;
         let noisy = logits.split_off(1);
         let products = logits::check_products(model, &samples);
@@ -74,6 +78,7 @@ impl Session {
         target: Target,
         (generation, batch): (Generation, usize),
         repack: bool,
+        observer: &'a dyn Observer,
     ) -> Result<Self> {
         // A name such as /dev/stdin means another file to the worker. A link to a shard is not
         // followed, since llama.cpp finds the other shards by its name.
@@ -87,30 +92,45 @@ impl Session {
             target,
             model: path.into(),
             vocabulary: model.bare_vocabulary.clone(),
+            tensors: Vec::from_iter(model.tensors.iter().map(|tensor| tensor.name.clone())),
             generation,
             batch,
             repack,
         };
         let timeouts = Timeouts::from_env(target)?;
         let mut process = Process::start(&["--decode"]).context("cannot start a worker")?;
-        process.call::<()>(&load, &[], timeouts.opening())?;
-        // No request decodes more than the cache, and as many tokens again as a trace takes.
-        let tokens = (generation.cells() + 10 * CHECKED_TOKENS) * batch;
+        let loaded =
+            process.call_unless::<()>(&load, timeouts.opening(), || observer.interrupted());
+        loaded.ok_or(Interrupted)??;
+        // No request decodes more than the cache, and as many tokens again as a trace or a server takes.
+        let tokens = (generation.cells() + 50 * CHECKED_TOKENS) * batch;
         Ok(Self {
             process,
+            observer,
             deadline: timeouts.reading(model.token_bytes() as f64 * tokens as f64),
             tokens: generation.tokens,
         })
     }
 
+    /// Finds what a step reads, gets the logits to check, and leaves the session ready to be timed.
+    pub fn examine(&mut self) -> Result<(Peer, Survey, Logits)> {
+        let (survey, _) = self.call(Request::Survey)?;
+        let (Served { uses, kv_rows }, served) = self.call(Request::Serve)?;
+        let (peer, [first, last]) = self.warm_up()?;
+        let logits = Logits {
+            first,
+            last,
+            served: uses.into_iter().zip(served).collect(),
+            kv_rows,
+        };
+        Ok((peer, survey, logits))
+    }
+
     /// Generates once, which must be done before the session is timed.
-    pub fn warm_up(&mut self) -> Result<(Peer, Graph, Logits)> {
-        let ((peer, graph), logits) = self.call(Request::WarmUp)?;
-        let [first, last] = logits
-            .try_into()
-            .ok()
-            .context("the worker sent no logits")?;
-        Ok((peer, graph, Logits { first, last }))
+    pub fn warm_up(&mut self) -> Result<(Peer, [Vec<f32>; 2])> {
+        let (peer, logits) = self.call(Request::WarmUp)?;
+        let logits = logits.try_into().ok();
+        Ok((peer, logits.context("the worker sent no logits")?))
     }
 
     /// Comes last, since a process is slower once it has been traced.
@@ -119,19 +139,22 @@ impl Session {
     }
 
     fn call<T: DeserializeOwned>(&mut self, request: Request) -> Result<(T, Vec<Vec<f32>>)> {
-        let (answer, blobs) = self.process.call(&request, &[], self.deadline)?;
+        let stop = || self.observer.interrupted();
+        let reply = self.process.call_unless(&request, self.deadline, stop);
+        let (answer, blobs) = reply.ok_or(Interrupted)??;
         let floats = blobs.iter().map(|blob| bytemuck::pod_collect_to_vec(blob));
         Ok((answer, floats.collect()))
     }
 }
 
-/// A pass is a step, and a run the whole generation.
-impl Timed for Session {
+/// A pass is a step, and a run the whole generation, which shows as progress.
+impl Timed for Session<'_> {
     fn set_passes(&mut self, _wanted: usize) -> Result<usize> {
         Ok(self.tokens)
     }
 
     fn run(&mut self) -> Result<Duration> {
+        self.observer.advance(1);
         Ok(self.call(Request::Generate)?.0)
     }
 }

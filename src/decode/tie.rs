@@ -116,7 +116,7 @@ fn addresses(node: &Node) -> Vec<u64> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::decode::graph::{Kind, Operand};
+    use crate::decode::graph::{Kind, Operand, Place};
 
     /// A layer as ggml 0.26 lays it out: the operation, then the addresses of its result and its
     /// operands. Weights are from 100 up, and caches from 200.
@@ -147,17 +147,14 @@ mod tests {
         let weights = |name: &str| Kind::Weights {
             name: name.into(),
             type_name: "q4_0".into(),
+            place: Place::Device,
         };
         let kind = match address {
             0..100 => Kind::Activations,
             102 => weights("rope_freqs"),
             100..110 => weights("norm"),
             110..200 => weights("matrix"),
-            _ => Kind::Cache {
-                start: address,
-                cells: 1,
-                bytes: 1,
-            },
+            _ => Kind::Cache,
         };
         Operand {
             address,

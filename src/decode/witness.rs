@@ -39,7 +39,7 @@ pub fn difference(model: &Model, graph: &Graph) -> Option<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::decode::graph::{Kind, Node, Operand};
+    use crate::decode::graph::{Kind, Node, Operand, Place};
     use crate::quant::F32;
 
     fn graph(weights: &[(&str, u64)]) -> Graph {
@@ -49,7 +49,11 @@ mod tests {
                 address: 0,
                 lengths: [1; 4],
                 bytes,
-                kind: Kind::Weights { name, type_name },
+                kind: Kind::Weights {
+                    name,
+                    type_name,
+                    place: Place::Host,
+                },
             };
             Node {
                 op: "MUL_MAT".into(),
@@ -60,7 +64,6 @@ mod tests {
         };
         Graph {
             nodes: weights.iter().map(node).collect(),
-            window: 0,
         }
     }
 

@@ -6,6 +6,7 @@ use std::os::fd::{AsRawFd, FromRawFd};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 
@@ -55,6 +56,17 @@ pub fn path_for_child(path: &Path) -> Option<PathBuf> {
 pub fn kill_group(child: &Child) {
     // SAFETY: this takes two numbers.
     unsafe { libc::killpg(child.id() as libc::pid_t, libc::SIGKILL) };
+}
+
+/// Waits up to `time` for a channel to have something to read, or to be closed.
+pub fn becomes_readable(channel: &impl AsRawFd, time: Duration) -> bool {
+    let mut wanted = libc::pollfd {
+        fd: channel.as_raw_fd(),
+        events: libc::POLLIN,
+        revents: 0,
+    };
+    // SAFETY: it is given one entry, which outlives the call.
+    unsafe { libc::poll(&mut wanted, 1, time.as_millis() as i32) > 0 }
 }
 
 /// How a process ended, to follow its name in a sentence.

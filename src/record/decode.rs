@@ -43,6 +43,11 @@ pub struct LogitsCheck {
     /// Against the first right build's, after an empty cache and at the end of the generation.
     pub first: Option<f64>,
     pub first_at_end: Option<f64>,
+    /// Against the CPU back end's, in the worst of a server's uses of a shared cache.
+    pub served: Option<f64>,
+    /// Whether attention had the source `kv_rows` in those uses.
+    #[serde(default)]
+    pub kv_rows: bool,
 }
 
 /// How a token was divided into its parts.

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::time::Instant;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 
 use super::candidate::Candidate;
 use super::check::{CaseResult, check_kernels};
@@ -17,7 +17,7 @@ use crate::matrix::{Product, Shape};
 use crate::model::{HEAD, Tensor};
 use crate::observer::{Observer, Silent};
 use crate::quant::Format;
-use crate::record::{Dimensions, Outcome, Run, Variant};
+use crate::record::{Dimensions, Outcome, Row, Run, Variant};
 use crate::verify::cases::{at_batches, cases};
 use crate::verify::{Input, Reference};
 
@@ -82,7 +82,16 @@ pub fn ab(
         .check_files()
         .and_then(|()| real.map(|real| decode(real, observer)).transpose());
     match decoded {
-        Ok(Some(decoded)) => add_decode(&mut run, decoded),
+        Ok(Some(decoded)) => {
+            let is_refused = |row: &Row| matches!(row.outcome, Outcome::Skipped(_));
+            if let [first, _] = &decoded.rows[..]
+                && decoded.rows.iter().all(is_refused)
+            {
+                let error = anyhow!("neither build decodes the model: {}", first.outcome.note());
+                return Err(Unfinished::keep(run, error));
+            }
+            add_decode(&mut run, decoded);
+        }
         Ok(None) => {}
         Err(error) => return Err(Unfinished::keep(run, error)),
     }

@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 
 use std::process::{Child, ExitStatus, Stdio};
 use std::sync::mpsc::{self, Receiver};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -14,7 +14,7 @@ use serde::de::DeserializeOwned;
 use super::protocol::{Reply, WorkerError};
 use super::timeouts::TIMEOUT;
 use super::wire::{self, Blobs};
-use crate::linux::process::{ending, kill_group, this_program};
+use crate::linux::process::{becomes_readable, ending, kill_group, this_program};
 
 /// How much of the end of the child's standard error is kept, and how much of that is shown.
 const TAIL_BYTES: usize = 8192;
@@ -66,6 +66,28 @@ impl Process {
     ) -> Reply<(T, Blobs)> {
         self.send(request, blobs, deadline)?;
         self.receive(deadline)
+    }
+
+    /// [`Self::call`] for a request that may take minutes. Gives up with `None` once `stop` says so.
+    pub fn call_unless<T: DeserializeOwned>(
+        &mut self,
+        request: &impl Serialize,
+        deadline: Duration,
+        stop: impl Fn() -> bool,
+    ) -> Option<Reply<(T, Blobs)>> {
+        if let Err(error) = self.send(request, &[], deadline) {
+            return Some(Err(error));
+        }
+        let began = Instant::now();
+        while !stop() {
+            if becomes_readable(&self.channel, Duration::from_millis(200)) {
+                return Some(self.receive(deadline));
+            }
+            if began.elapsed() > deadline {
+                return Some(Err(self.explain(&ErrorKind::TimedOut.into(), deadline)));
+            }
+        }
+        None
     }
 
     pub fn send(

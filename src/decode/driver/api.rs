@@ -7,18 +7,6 @@ use anyhow::Result;
 use super::params::Params;
 use crate::backend::ggml::{Handle, Library, Logger};
 
-/// `struct llama_batch`.
-#[repr(C)]
-pub struct Batch {
-    pub n_tokens: i32,
-    pub token: *const i32,
-    pub embd: *const f32,
-    pub pos: *const i32,
-    pub n_seq_id: *const i32,
-    pub seq_id: *const *const i32,
-    pub logits: *const i8,
-}
-
 /// `struct ggml_tensor`, up to its name.
 #[repr(C)]
 pub struct Tensor {
@@ -38,12 +26,12 @@ pub struct Tensor {
 
 /// Declares functions by their full names.
 macro_rules! api {
-    ($(fn $name:ident($($argument:ty),*) $(-> $result:ty)?;)*) => {
-        pub struct Api {
+    ($api:ident: $(fn $name:ident($($argument:ty),*) $(-> $result:ty)?;)*) => {
+        pub struct $api {
             $(pub $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
         }
 
-        impl Api {
+        impl $api {
             pub fn bind(llama: Library) -> Result<&'static Self> {
                 // SAFETY: each type is the one that llama.h, ggml.h or ggml-backend.h declares.
                 let api = unsafe { Self { $($name: llama.function(stringify!($name))?,)* } };
@@ -53,7 +41,10 @@ macro_rules! api {
     };
 }
 
+pub(super) use api;
+
 api! {
+    Api:
     fn llama_log_set(Logger, *mut c_void);
     fn llama_backend_init();
 
@@ -61,6 +52,8 @@ api! {
     fn llama_model_load_from_file(*const c_char, Params) -> Handle;
     fn llama_model_get_vocab(Handle) -> Handle;
     fn llama_model_n_swa(Handle) -> i32;
+    fn llama_model_n_ctx_train(Handle) -> i32;
+    fn llama_model_has_encoder(Handle) -> bool;
     fn llama_vocab_n_tokens(Handle) -> i32;
 
     fn llama_context_default_params() -> Params;
@@ -68,19 +61,28 @@ api! {
     fn llama_free(Handle);
     fn llama_attach_threadpool(Handle, Handle, Handle);
     fn llama_n_batch(Handle) -> u32;
-    fn llama_batch_get_one(*mut i32, i32) -> Batch;
-    fn llama_decode(Handle, Batch) -> i32;
+    fn llama_n_ubatch(Handle) -> u32;
+    fn llama_n_ctx(Handle) -> u32;
+    fn llama_n_ctx_seq(Handle) -> u32;
+    fn llama_n_seq_max(Handle) -> u32;
+    fn llama_set_n_threads(Handle, i32, i32);
     fn llama_synchronize(Handle);
     fn llama_get_logits_ith(Handle, i32) -> *const f32;
 
     fn llama_get_memory(Handle) -> Handle;
     fn llama_memory_clear(Handle, bool);
+    fn llama_memory_seq_rm(Handle, i32, i32, i32) -> bool;
+    fn llama_memory_seq_pos_max(Handle, i32) -> i32;
     fn llama_state_seq_get_size(Handle, i32) -> usize;
     fn llama_state_seq_get_data(Handle, *mut u8, usize, i32) -> usize;
     fn llama_state_seq_set_data(Handle, *const u8, usize, i32) -> usize;
 
     fn ggml_backend_reg_count() -> usize;
     fn ggml_backend_register(Handle);
+    fn ggml_backend_reg_dev_get(Handle, usize) -> Handle;
+    fn ggml_backend_buft_get_device(Handle) -> Handle;
+    fn ggml_backend_buffer_get_type(Handle) -> Handle;
+    fn ggml_backend_buffer_is_host(Handle) -> bool;
     fn ggml_backend_buffer_get_usage(Handle) -> c_int;
     fn ggml_backend_tensor_get(*const Tensor, *mut c_void, usize, usize);
     fn ggml_get_name(*const Tensor) -> *const c_char;

@@ -1,76 +1,57 @@
 //! Reading the nodes that the eval callback is shown.
 
-use std::ffi::CStr;
-use std::ops::Range;
+use std::ffi::{CStr, c_int};
 
 use anyhow::{Result, ensure};
 
 use super::api::{Api, Tensor};
-use super::llama::Context;
+use super::context::Context;
+use super::llama::Model;
+use super::unconfirmed;
 use crate::backend::ggml::{TYPE_F32, USAGE_WEIGHTS, text};
-use crate::decode::graph::{ExpertsRead, Graph, Kind, Node, Operand};
-use crate::group::distinct;
+use crate::decode::graph::{Graph, Kind, Node, Operand, Place};
+
+/// Of `enum ggml_backend_buffer_usage`: a buffer that holds neither weights nor a graph's results.
+const USAGE_ANY: c_int = 0;
 
 /// Decodes the token at `position`, and returns its graph. No node is waited for, so the back end
 /// fuses and captures as it does without a callback.
 pub fn describe(context: &Context, position: usize) -> Result<Graph> {
-    let api = context.model.api;
+    let (model, api) = (context.model, context.model.api);
     let (mut nodes, mut known) = (Vec::new(), true);
     context.watch(position, &mut |tensor, _| {
         // SAFETY: the tensor is live.
         known &= unsafe { (api.ggml_get_name)(tensor) } == tensor.name.as_ptr();
         if known && api.computes(tensor) {
-            nodes.push(api.node(tensor));
+            nodes.push(model.node(tensor));
         }
         false
     })?;
+    ensure!(known, unconfirmed("the layout of ggml_tensor"));
     ensure!(
-        known && !nodes.is_empty(),
-        "this ggml's tensors have a layout that qgemv does not know"
+        !nodes.is_empty(),
+        unconfirmed("that setting `cb_eval` has its effect: the callback was shown no node")
     );
-    Ok(Graph {
-        nodes,
-        window: context.model.window(),
-    })
-}
-
-/// Decodes `positions`, and counts the experts that the routers really choose.
-pub fn count_experts(context: &Context, positions: Range<usize>) -> Result<ExpertsRead> {
-    let (api, steps) = (context.model.api, positions.len() as f64);
-    let mut read = ExpertsRead::new();
-    for position in positions {
-        context.watch(position, &mut |tensor, computed| {
-            let chosen = tensor
-                .sources()
-                .nth(2)
-                .filter(|_| api.op(tensor) == b"MUL_MAT_ID");
-            if let Some(chosen) = chosen.filter(|_| computed)
-                && let Some(gemv) = api.node(tensor).gemv()
-            {
-                let used = chosen.ne[0] as usize;
-                let mut experts = vec![0i32; used * chosen.ne[1] as usize];
-                for (token, own) in experts.chunks_mut(used).enumerate() {
-                    let (to, offset) = (own.as_mut_ptr().cast(), token * chosen.nb[1]);
-                    // SAFETY: this is a row of i32, which the node has just read.
-                    unsafe { (api.ggml_backend_tensor_get)(chosen, to, offset, size_of_val(own)) };
-                }
-                *read.entry(gemv.name.into()).or_default() +=
-                    distinct(experts).len() as f64 / steps;
-            }
-            chosen.is_some()
-        })?;
-    }
-    Ok(read)
+    let graph = Graph { nodes };
+    ensure!(
+        graph.gemvs().next().is_some(),
+        unconfirmed("which operands are weights: the graph multiplies no tensor of the file")
+    );
+    Ok(graph)
 }
 
 impl Tensor {
-    pub fn sources(&self) -> impl Iterator<Item = &Self> {
+    pub fn source(&self, index: usize) -> Option<&Self> {
         // SAFETY: a node's sources live as long as it does.
-        self.src.iter().filter_map(|src| unsafe { src.as_ref() })
+        unsafe { self.src[index].as_ref() }
+    }
+
+    pub fn sources(&self) -> impl Iterator<Item = &Self> {
+        (0..self.src.len()).filter_map(|index| self.source(index))
     }
 
     /// The tensor that this is a view of, or else itself.
-    fn base(&self) -> &Self {
+    pub fn base(&self) -> &Self {
         // SAFETY: a view's base lives as long as it does.
         unsafe { self.view_src.as_ref() }.unwrap_or(self)
     }
@@ -91,44 +72,19 @@ impl Api {
         !is_view && !tensor.ne.contains(&0)
     }
 
-    pub fn node(&self, tensor: &Tensor) -> Node {
-        Node {
-            op: String::from_utf8_lossy(self.op(tensor)).into(),
-            address: tensor.data as u64,
-            operands: tensor.sources().map(|src| self.operand(src)).collect(),
-            experts_read: None,
-        }
+    /// The size of its elements, without the gaps of a view.
+    pub fn bytes(&self, tensor: &Tensor) -> u64 {
+        // SAFETY: the tensor is live.
+        unsafe { (self.ggml_row_size)(tensor.type_id, (self.ggml_nelements)(tensor)) as u64 }
     }
 
-    fn operand(&self, tensor: &Tensor) -> Operand {
-        let base = tensor.base();
-        // SAFETY: the tensors and their buffers are live, and both names are C strings.
-        unsafe {
-            let bytes = |tensor: &Tensor| {
-                (self.ggml_row_size)(tensor.type_id, (self.ggml_nelements)(tensor)) as u64
-            };
-            let name = text(base.name.as_ptr()).unwrap_or_default();
-            let is_weights = !base.buffer.is_null()
-                && (self.ggml_backend_buffer_get_usage)(base.buffer) == USAGE_WEIGHTS;
-            let kind = if is_weights {
-                let type_name = text((self.ggml_type_name)(base.type_id)).unwrap_or_default();
-                Kind::Weights { name, type_name }
-            } else if name.starts_with("cache_k") || name.starts_with("cache_v") {
-                Kind::Cache {
-                    start: base.data as u64,
-                    cells: base.ne[1].max(1) as u64,
-                    bytes: bytes(base),
-                }
-            } else {
-                Kind::Activations
-            };
-            Operand {
-                address: tensor.data as u64,
-                lengths: tensor.ne.map(|length| length as u64),
-                bytes: bytes(tensor),
-                kind,
-            }
-        }
+    /// A copy of the row of a computed tensor that begins at byte `offset`, from any device.
+    pub fn row<T: bytemuck::Pod>(&self, tensor: &Tensor, offset: usize) -> Vec<T> {
+        let mut row = vec![T::zeroed(); tensor.ne[0] as usize];
+        let (to, bytes) = (row.as_mut_ptr().cast(), size_of_val(&row[..]));
+        // SAFETY: the tensor is live, and ggml checks that the bytes lie within it.
+        unsafe { (self.ggml_backend_tensor_get)(tensor, to, offset, bytes) };
+        row
     }
 
     /// A tensor's values, if they are f32 and lie together.
@@ -141,6 +97,60 @@ impl Api {
             let length = (self.ggml_nelements)(tensor) as usize;
             (tensor.type_id == TYPE_F32 && (self.ggml_is_contiguous)(tensor))
                 .then(|| std::slice::from_raw_parts_mut(tensor.data.cast(), length))
+        }
+    }
+}
+
+impl Model {
+    pub fn node(&self, tensor: &Tensor) -> Node {
+        let operand = |source: &Tensor| Operand {
+            address: source.data as u64,
+            lengths: source.ne.map(|length| length as u64),
+            bytes: self.api.bytes(source),
+            kind: self.kind(source.base()),
+        };
+        Node {
+            op: String::from_utf8_lossy(self.api.op(tensor)).into(),
+            address: tensor.data as u64,
+            operands: tensor.sources().map(operand).collect(),
+            experts_read: None,
+        }
+    }
+
+    /// Of a tensor that is no view.
+    pub fn kind(&self, tensor: &Tensor) -> Kind {
+        let api = self.api;
+        // SAFETY: the tensor and its buffer are live, and both names are C strings.
+        unsafe {
+            let usage = (!tensor.buffer.is_null() && api.op(tensor) == b"NONE")
+                .then(|| (api.ggml_backend_buffer_get_usage)(tensor.buffer));
+            let name = text(tensor.name.as_ptr()).unwrap_or_default();
+            match usage {
+                // libllama marks constants of its own as weights too, such as rotations of the keys.
+                Some(USAGE_WEIGHTS) if self.tensors.contains(&name) => Kind::Weights {
+                    name,
+                    type_name: text((api.ggml_type_name)(tensor.type_id)).unwrap_or_default(),
+                    place: self.place(tensor),
+                },
+                Some(USAGE_ANY) => Kind::Cache,
+                _ => Kind::Activations,
+            }
+        }
+    }
+
+    fn place(&self, weights: &Tensor) -> Place {
+        let api = self.api;
+        // SAFETY: the tensor's buffer is live.
+        let (is_host, device) = unsafe {
+            let storage = (api.ggml_backend_buffer_get_type)(weights.buffer);
+            let is_host = (api.ggml_backend_buffer_is_host)(weights.buffer);
+            (is_host, (api.ggml_backend_buft_get_device)(storage))
+        };
+        match device {
+            _ if is_host => Place::Host,
+            _ if device == self.cpu => Place::Repacked,
+            _ if device == self.engine.device => Place::Device,
+            _ => Place::OtherDevice,
         }
     }
 }

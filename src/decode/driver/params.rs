@@ -1,15 +1,15 @@
 //! libllama's two parameter structs, whose layouts change from month to month.
 //!
 //! Each is taken as the bytes of the build's defaults, and a field is found by the default values
-//! of itself and its neighbours. A struct in which they are not found is refused.
+//! of itself and its neighbours. That is only a guess, so whoever sets a field must also see that it
+//! had its effect. A field is not set if its default will do, or if a function can set it.
 
 use std::ffi::c_void;
 
 use anyhow::{Context, Result, ensure};
 
+use super::unconfirmed;
 use crate::backend::ggml::Handle;
-
-const UNKNOWN: &str = "this libllama's parameters have a layout that qgemv does not know";
 
 /// `ggml_backend_sched_eval_callback`.
 pub type EvalCallback = unsafe extern "C" fn(*const c_void, bool, *mut c_void) -> bool;
@@ -51,27 +51,32 @@ impl Override {
     }
 }
 
+/// What a context's KV cache holds.
+#[derive(Clone, Copy)]
+pub struct CacheLayout {
+    /// The tokens that a sequence has room for.
+    pub cells: usize,
+    pub sequences: usize,
+    /// Whether the sequences share those cells, as in llama-server, or each has its own.
+    pub unified: bool,
+}
+
 impl Params {
-    /// Sets `llama_model_params` to put every layer on `devices`, a list that ends with null.
+    /// Sets `llama_model_params` to use `devices`, a list that ends with null. By default, every
+    /// layer goes there.
     pub fn for_model(
         mut self,
         devices: &[Handle],
         overrides: Option<&[Override; 3]>,
         repack: bool,
     ) -> Result<Self> {
-        const N_GPU_LAYERS: usize = 4;
-        const SPLIT_BY_LAYER: u32 = 1;
-        let split_mode = self.integers()[N_GPU_LAYERS + 1];
-        ensure!(
-            self.0[..2] == [0, 0] && split_mode == SPLIT_BY_LAYER,
-            UNKNOWN
-        );
+        let missing = |field| unconfirmed(format!("where llama_model_params has `{field}`"));
+        ensure!(self.0[..2] == [0, 0], missing("devices"));
         self.0[0] = devices.as_ptr() as u64;
-        self.integers()[N_GPU_LAYERS] = 9999;
         // Four null pointers, of which `kv_overrides` is the last, come before the flags.
         let ends_pointers = |words: &[u64]| words[..4] == [0; 4] && words[4] != 0;
         let flags = self.0[..16].windows(5).position(ends_pointers);
-        let flags = flags.context(UNKNOWN)? + 4;
+        let flags = flags.with_context(|| missing("kv_overrides"))? + 4;
         self.0[flags - 1] = overrides.map_or(0, |overrides| overrides.as_ptr() as u64);
         // After `vocab_only` and `use_mmap`, the first flag that is set is `use_extra_bufts`.
         let later = &mut bytemuck::bytes_of_mut(&mut self.0[flags])[2..];
@@ -81,36 +86,36 @@ impl Params {
         Ok(self)
     }
 
-    /// Sets `llama_context_params` as llama-bench does, for a cache of `cells` tokens for each of
-    /// `sequences`.
+    /// Sets `llama_context_params`. As in llama-bench and llama-server, a layer with a sliding
+    /// window keeps little more than that window.
     pub fn for_context(
         mut self,
-        (cells, sequences): (u32, u32),
-        threads: Option<u32>,
+        layout: CacheLayout,
         callback: Option<(EvalCallback, *mut c_void)>,
     ) -> Result<Self> {
         const N_SEQ_MAX: usize = 3;
-        const DEFAULT_THREADS: u32 = 4;
         const BOTH_F16: u64 = 1 << 32 | 1;
-        let mut pairs = self.integers()[..16].windows(2);
-        let n_threads = pairs.position(|pair| pair == [DEFAULT_THREADS; 2]);
-        let n_threads = n_threads.context(UNKNOWN)?;
+        /// `embeddings`, `offload_kqv`, `no_perf`, `op_offload`, `swa_full` and `kv_unified`.
+        const FLAGS: [u8; 6] = [0, 1, 1, 1, 1, 0];
+        let missing = |field| unconfirmed(format!("where llama_context_params has `{field}`"));
+        ensure!(self.integers()[N_SEQ_MAX] == 1, missing("n_seq_max"));
         // `cb_eval` and its data come just before `type_k` and `type_v`.
         let mut triples = self.0[..32].windows(3);
         let cb_eval = triples.position(|words| words == [0, 0, BOTH_F16]);
-        let cb_eval = cb_eval.context(UNKNOWN)?;
-        ensure!(self.integers()[N_SEQ_MAX] == 1, UNKNOWN);
+        let cb_eval = cb_eval.with_context(|| missing("cb_eval"))?;
+        let mut later = self.0[cb_eval..][..16]
+            .iter_mut()
+            .map(bytemuck::bytes_of_mut);
+        let flags = later.find(|bytes| bytes.starts_with(&FLAGS));
+        let flags = flags.with_context(|| missing("swa_full"))?;
+        (flags[4], flags[5]) = (0, layout.unified.into());
 
-        self.integers()[0] = cells * sequences;
-        self.integers()[N_SEQ_MAX] = sequences;
-        self.integers()[n_threads..][..2].fill(threads.unwrap_or(DEFAULT_THREADS));
+        let caches = if layout.unified { 1 } else { layout.sequences };
+        self.integers()[0] = (layout.cells * caches).try_into()?;
+        self.integers()[N_SEQ_MAX] = layout.sequences.try_into()?;
         if let Some((callback, data)) = callback {
             self.0[cb_eval] = callback as usize as u64;
             self.0[cb_eval + 1] = data as u64;
-        }
-        // After the abort callback: `embeddings`, `offload_kqv`, `no_perf`, `op_offload`, `swa_full`.
-        if let [0, 1, 1, 1, swa_full @ 1, ..] = bytemuck::bytes_of_mut(&mut self.0[cb_eval + 5]) {
-            *swa_full = 0;
         }
         Ok(self)
     }
@@ -140,15 +145,33 @@ mod tests {
         for (words, flags) in [(&old[..], 0x0100), (&new[..], 0)] {
             let params = defaults(words).for_model(&devices, Some(&overrides), false);
             let set = params.unwrap().0;
-            assert_eq!(set[2], 1 << 32 | 9999);
             let wanted = [overrides.as_ptr() as u64, flags];
             assert_eq!(set[words.len() - 2..words.len()], wanted);
         }
     }
 
+    const SHARED: CacheLayout = CacheLayout {
+        cells: 256,
+        sequences: 4,
+        unified: true,
+    };
+
     #[test]
-    fn an_unknown_layout_is_refused() {
+    fn the_context_s_flags_are_found_behind_new_fields() {
+        for between in [2, 4] {
+            let start = [512, 1 << 32, 7, 0, 0, 1 << 32 | 1];
+            let words = [&start[..], &vec![0; between], &[0x01_0101_0100]].concat();
+            let set = defaults(&words).for_context(SHARED, None).unwrap().0;
+            assert_eq!(set[..2], [256, 4 << 32]);
+            assert_eq!(set[words.len() - 1], 0x0100_0101_0100);
+        }
+    }
+
+    #[test]
+    fn an_unknown_layout_is_refused_with_the_field_s_name() {
         assert!(defaults(&[]).for_model(&[], None, true).is_err());
-        assert!(defaults(&[]).for_context((256, 1), None, None).is_err());
+        let no_flags = defaults(&[512, 1 << 32, 7, 0, 0, 1 << 32 | 1]);
+        let error = no_flags.for_context(SHARED, None).err().unwrap();
+        assert!(error.to_string().contains("`swa_full`"), "{error}");
     }
 }

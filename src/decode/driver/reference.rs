@@ -5,8 +5,10 @@ use std::collections::HashMap;
 use anyhow::Result;
 use fastrand::Rng;
 
-use super::api::{Api, Tensor};
-use super::llama::{Context, Model};
+use super::api::Tensor;
+use super::confirm_places;
+use super::context::Context;
+use super::llama::Model;
 use super::nodes::describe;
 use crate::decode::protocol::{CHECKED_TOKENS, Sample};
 
@@ -20,12 +22,12 @@ const SAMPLED_ROWS: usize = 64;
 /// The answer to [`Request::Reference`](crate::decode::protocol::Request::Reference).
 pub fn compute(model: &Model) -> Result<(Vec<Sample>, Vec<Vec<f32>>)> {
     let (api, context) = (model.api, model.context(CHECKED_TOKENS, true)?);
-    describe(&context, 0)?;
+    confirm_places(model, &describe(&context, 0)?, false)?;
     let (mut samples, mut counts) = (Vec::new(), HashMap::<u32, usize>::new());
     let mut logits = vec![logits_with(&context, |product| {
         let count = counts.entry(product.sources().next()?.type_id).or_default();
         if *count < SAMPLES_OF_A_TYPE {
-            samples.push(sample(api, product)?);
+            samples.push(sample(model, product)?);
             *count += 1;
         }
         Some(())
@@ -55,25 +57,29 @@ fn logits_with(
     for position in 0..CHECKED_TOKENS {
         context.watch(position, &mut |tensor, computed| match computed {
             true => visit(tensor).is_some(),
-            false => api.computes(tensor) && api.node(tensor).gemv().is_some(),
+            false => api.computes(tensor) && context.model.node(tensor).gemv().is_some(),
         })?;
         logits.extend(context.logits()?);
     }
     Ok(logits)
 }
 
-fn sample(api: &Api, product: &Tensor) -> Option<Sample> {
+fn sample(model: &Model, product: &Tensor) -> Option<Sample> {
+    let api = model.api;
     let mut sources = product.sources();
     let (weights, x, chosen) = (sources.next()?, sources.next()?, sources.next());
+    let chosen = chosen.filter(|_| api.op(product) == b"MUL_MAT_ID");
     let first = |tensor: &Tensor, most: usize| {
         // SAFETY: the product and its x are computed, by the CPU.
         let floats = unsafe { api.floats(tensor) }?;
         Some(bytemuck::cast_slice(&floats[..most.min(tensor.ne[0] as usize)]).to_vec())
     };
     weights.view_src.is_null().then_some(Sample {
-        tensor: api.node(product).gemv()?.name.to_owned(),
-        // SAFETY: the experts of a MUL_MAT_ID are i32, and there is at least one.
-        matrix: chosen.map_or(0, |chosen| unsafe { *chosen.data.cast::<i32>() } as usize),
+        tensor: model.node(product).gemv()?.name.to_owned(),
+        matrix: (chosen
+            .map_or(0, |chosen| api.row::<i32>(chosen, 0)[0])
+            .try_into())
+        .ok()?,
         x: first(x, usize::MAX)?,
         y: first(product, SAMPLED_ROWS)?,
     })

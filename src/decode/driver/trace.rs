@@ -7,7 +7,8 @@ use std::time::Instant;
 use anyhow::{Context as _, Result, bail, ensure};
 
 use super::api::Api;
-use super::llama::{Context, Model};
+use super::context::Context;
+use super::llama::Model;
 use super::nodes::describe;
 use crate::backend::cuda::cupti::{Call, Cupti, Execution};
 use crate::backend::ggml::text;
@@ -90,11 +91,12 @@ fn by_callback(context: &Context, position: usize) -> Result<Trace> {
     })?;
     end_step(None);
     // SAFETY: a context keeps its graph until it decodes again.
-    let nodes = nodes.into_iter().map(|node| api.node(unsafe { &*node }));
+    let nodes = nodes
+        .into_iter()
+        .map(|node| context.model.node(unsafe { &*node }));
     Ok(Trace {
         graph: Graph {
             nodes: nodes.collect(),
-            window: context.model.window(),
         },
         steps: Steps::Nodes(steps),
         tokens: vec![spans],

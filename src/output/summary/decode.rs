@@ -115,14 +115,18 @@ fn tokens(analysis: &Analysis) -> Option<Section> {
 }
 
 pub fn logits(analysis: &Analysis) -> Option<Section> {
-    let mut table =
-        Table::default()
-            .left(["build"])
-            .right(["vs CPU", "vs first", "at the end", "control"]);
+    let mut table = Table::default().left(["build"]).right([
+        "vs CPU",
+        "as a server",
+        "vs first",
+        "at the end",
+        "control",
+    ]);
     for token in &analysis.decodes {
         if let Some(check) = token.record.map(|record| record.logits) {
             let figures = [
                 check.cpu,
+                check.served,
                 check.first,
                 check.first_at_end,
                 Some(check.control),
@@ -135,6 +139,12 @@ pub fn logits(analysis: &Analysis) -> Option<Section> {
     section.table(table);
     let mut section = section.filled()?;
     section.text("The control is the CPU back end against itself, with noise in every GEMV.");
+    let checks = analysis.decodes.iter().filter_map(|token| token.record);
+    let checks = checks.filter(|record| record.logits.kv_rows);
+    let builds = Vec::from_iter(checks.map(|record| record.build.as_str())).join(", ");
+    if !builds.is_empty() {
+        section.text(format!("As a server, attention used kv_rows in: {builds}."));
+    }
     Some(section)
 }
 

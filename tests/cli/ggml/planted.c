@@ -1,7 +1,32 @@
-// Stands in front of a real CPU back end, and spoils its q5_0 dot product.
+// Stands in front of a real CPU back end. The statement FAULT follows each q5_0 dot product, or
+// with ATTENTION defined it changes a copy of each flash attention node before that is computed.
 #define _GNU_SOURCE
 #include <dlfcn.h>
+#include <stdint.h>
 #include <stdlib.h>
+
+#ifdef ATTENTION
+
+// ggml_tensor, with only the fields that the faults use.
+typedef struct Tensor {
+  void* type_and_buffer[2];
+  int64_t ne[4];
+  char strides_to_flags[104];
+  struct Tensor* src[10];
+  void* view[2];
+  void* data;
+  char rest[80];
+} Tensor;
+
+typedef void Compute(const void*, Tensor*);
+
+void ggml_compute_forward_flash_attn_ext(const void* params, Tensor* original) {
+  Tensor node = *original;
+  FAULT;
+  ((Compute*)dlsym(RTLD_NEXT, __func__))(params, &node);
+}
+
+#else
 
 typedef void Dot(int, float*, size_t, const void*, size_t, const void*, size_t, int);
 
@@ -16,3 +41,5 @@ void ggml_vec_dot_q5_0_q8_0(int n, float* y, size_t ys, const void* w, size_t ws
   real(n, y, ys, w, ws, x, xs, rows);
   FAULT;
 }
+
+#endif

@@ -3,7 +3,8 @@
 use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use serde_json::Value;
 
@@ -24,24 +25,36 @@ pub fn workspace(extra: &str) -> Workspace {
     folder
 }
 
+/// The folder of the build's CPU back end, and ggml's major version, which ends its soname.
+fn cpu_library(folder: &Workspace) -> (PathBuf, u32) {
+    let places = ["lib", "bin", ""].map(|place| folder.path("stock").join(place));
+    let mut both = (0..10).flat_map(|major| places.clone().map(|place| (place, major)));
+    let found = both.find(|(place, major)| place.join(format!("libggml-cpu.so.{major}")).exists());
+    found.unwrap()
+}
+
 /// Makes the build `name`: `stock`, but with the statement `fault` after each q5_0 dot product.
 pub fn plant(folder: &Workspace, name: &str, fault: &str) {
-    let places = ["lib", "bin", ""].map(|place| folder.path("stock").join(place));
-    let has_cpu = |place: &PathBuf| place.join("libggml-cpu.so.0").exists();
-    let (stock, own) = (places.into_iter().find(has_cpu).unwrap(), folder.path(name));
+    plant_in("DOT", folder, name, fault);
+}
+
+/// `place` is the macro that chooses a function in planted.c.
+fn plant_in(place: &str, folder: &Workspace, name: &str, fault: &str) {
+    let ((stock, major), own) = (cpu_library(folder), folder.path(name));
+    let soname = format!("libggml-cpu.so.{major}");
     fs::create_dir(&own).unwrap();
     for file in fs::read_dir(&stock).unwrap().flatten() {
         if !file.file_name().to_string_lossy().contains("ggml-cpu") {
             symlink(file.path(), own.join(file.file_name())).unwrap();
         }
     }
-    fs::copy(stock.join("libggml-cpu.so.0"), own.join("real.so")).unwrap();
-    symlink("real.so", own.join("libggml-cpu.so.0")).unwrap();
+    fs::copy(stock.join(&soname), own.join("real.so")).unwrap();
+    symlink("real.so", own.join(soname)).unwrap();
     let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/cli/ggml/planted.c");
     let mut cc = Command::new("cc");
     cc.current_dir(own)
         .arg(source)
-        .arg(format!("-DFAULT={fault}"));
+        .args([format!("-D{place}"), format!("-DFAULT={fault}")]);
     cc.args("-shared -fPIC -o libggml-cpu.so -Wl,--no-as-needed,-rpath,$ORIGIN real.so".split(' '));
     assert!(cc.status().unwrap().success());
 }
@@ -122,6 +135,65 @@ fn a_fault_in_one_type_is_caught_and_the_other_builds_keep_their_rows() {
 
 #[test]
 #[ignore = "needs a build of llama.cpp in QGEMV_GGML"]
+fn a_build_that_lets_a_sequence_attend_to_another_is_wrong_even_alone() {
+    for extra in [String::new(), format!("{EXPERTS}architecture = 'gpt-oss'")] {
+        let folder = workspace(&extra);
+        let has_kv_rows = cpu_library(&folder).1 >= 1;
+        // Before ggml 1.0, only the mask keeps the sequences apart.
+        let fault = match has_kv_rows {
+            true => "node.src[5] = NULL",
+            false => "if (node.src[1]->ne[1] > 256) node.src[3] = NULL",
+        };
+        plant_in("ATTENTION", &folder, "leaky", fault);
+        let run = decode(&folder, "--ggml leaky", 1);
+        for cause in ["as in llama-server", "after another has been removed"] {
+            assert_has_no_time(&run, "ggml", "wrong", cause);
+        }
+        // It supplies the reference, and that does not make the sound build wrong.
+        let run = decode(&folder, "--ggml leaky=leaky --ggml stock=stock", 1);
+        assert_has_no_time(&run, "leaky", "wrong", "in one batch with others");
+        assert_eq!(token(&run, "stock")["status"], "ok");
+        let logits = &run["decodes"][1]["logits"];
+        assert_eq!(logits["kv_rows"], has_kv_rows);
+        assert!(logits["served"].as_f64().unwrap() < logits["control"].as_f64().unwrap());
+    }
+}
+
+#[test]
+#[ignore = "needs a build of llama.cpp in QGEMV_GGML"]
+fn a_layer_with_a_window_is_charged_for_the_window_at_any_depth() {
+    let folder = workspace(&format!("{EXPERTS}architecture = 'gpt-oss'"));
+    // The window fills during the first generation. Only the last has a smaller cache for it.
+    for depth in [120, 500, 1000] {
+        let run = decode(&folder, &format!("--ggml stock --depth {depth}"), 0);
+        let weights = run["model"]["token_bytes"].as_u64().unwrap();
+        // Two of the four layers see 128 tokens. A cell has keys and values of 128 halves.
+        let cells = (depth + 1..=depth + 12).map(|filled: u64| 2 * filled + 2 * filled.min(128));
+        let cache = (cells.sum::<u64>() as f64 * 512.0 / 12.0).round() as u64;
+        assert_eq!(token(&run, "ggml")["bytes"], weights + cache, "{depth}");
+    }
+}
+
+#[test]
+#[ignore = "needs a build of llama.cpp in QGEMV_GGML"]
+fn a_signal_ends_a_request_that_would_never_end() {
+    let folder = workspace("");
+    let fault = "int creat(const char*, int), pause(void); creat(\"busy\", 0600); pause()";
+    plant(&folder, "stuck", fault);
+    let mut command = folder.command("decode m.gguf --device cpu --threads 1 --ggml stuck");
+    command.env("QGEMV_WORKER_TIMEOUT", "1e6");
+    let mut child = command.stdout(Stdio::null()).spawn().unwrap();
+    while !folder.path("busy").exists() {
+        assert!(child.try_wait().unwrap().is_none());
+        std::thread::sleep(Duration::from_millis(20));
+    }
+    // SAFETY: the child is ours, and has not been waited for.
+    unsafe { libc::kill(child.id() as i32, libc::SIGTERM) };
+    assert_eq!(child.wait().unwrap().code(), Some(130));
+}
+
+#[test]
+#[ignore = "needs a build of llama.cpp in QGEMV_GGML"]
 fn a_filled_cache_is_counted_and_no_tokenizer_is_needed() {
     let folder = workspace("");
     edit_model(&folder, "tokenizer.ggml.model", "tokenizer.ggml.other");
@@ -161,15 +233,25 @@ fn a_batch_reads_the_weights_once_and_a_cache_and_experts_for_each_sequence() {
 fn a_model_that_llama_cpp_refuses_has_its_reason() {
     let folder = workspace("");
     edit_model(&folder, "llama", "lemur");
-    let run = decode(&folder, "--ggml stock", 1);
-    assert_has_no_time(&run, "ggml", "failed", "unknown model architecture");
+    let run = decode(&folder, "--ggml stock", 2);
+    assert_has_no_time(&run, "ggml", "skipped", "unknown model architecture");
+}
+
+#[test]
+#[ignore = "needs a build of llama.cpp in QGEMV_GGML"]
+fn a_build_that_refuses_what_another_runs_has_failed() {
+    let (folder, stub) = (workspace(""), Stub::new("1"));
+    let builds = format!("--ggml stock=stock --ggml stub={}", stub.folder());
+    let run = decode(&folder, &builds, 1);
+    assert_has_no_time(&run, "stub", "failed", "has no libllama.so");
+    assert!(!run["warnings"].to_string().contains("memory"));
 }
 
 #[test]
 fn a_build_without_libllama_says_how_to_make_it() {
     let (folder, stub) = (Workspace::with_model("q8_0"), Stub::new("1"));
-    let run = decode(&folder, &format!("--ggml {}", stub.folder()), 1);
-    assert_has_no_time(&run, "ggml", "failed", "has no libllama.so; build it");
+    let run = decode(&folder, &format!("--ggml {}", stub.folder()), 2);
+    assert_has_no_time(&run, "ggml", "skipped", "has no libllama.so; build it");
     let twice = format!("decode m.gguf --ggml {0} --ggml {0}", stub.folder());
     folder.refuses(&twice, "a label of its own");
 }

@@ -31,7 +31,7 @@ fn decoded(attention_us: f64) -> Saved {
     run.0["settings"]["generation"] = json!({"tokens": 128, "depth": 512});
     run.0["decodes"] = json!([
         {"build": "stock", "logits": {"control": 2e-3, "cpu": 1e-3}, "profile": profile},
-        {"build": "mine", "logits": {"control": 2e-3, "cpu": 0.4, "first": 0.5}},
+        {"build": "mine", "logits": {"control": 2e-3, "cpu": 0.4, "served": 0.9, "kv_rows": true, "first": 0.5}},
     ]);
     run
 }
@@ -52,7 +52,9 @@ fn the_summary_leads_with_the_losses() {
         rest,
         &[
             "tg128 at depth 512, generated weights",
-            "mine 4.00e-1 5.00e-1 2.00e-3",
+            "stock 1.00e-3 2.00e-3",
+            "mine 4.00e-1 9.00e-1 5.00e-1 2.00e-3",
+            "attention used kv_rows in: mine.",
             "9 launches, tied to 75.0% of the weight bytes",
             "98.0% of the untraced token",
             "mine: wrong on decode",

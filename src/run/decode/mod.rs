@@ -1,22 +1,23 @@
 //! `decode`: checks, times and traces each build's real token.
 
-use std::time::{Duration, Instant};
+mod compare;
+mod reference;
 
-use anyhow::{Error, Result, ensure};
+use anyhow::{Result, ensure};
 
+use self::reference::Reference;
 use super::benchmark::ABOVE_ROOF;
 use super::candidate::outcome_of;
-use super::rivals::{self, Effort};
+use super::rivals::Effort;
 use super::{Harness, Log, Plan, RoofMonitor, Setup, Unfinished, empty_run};
-use crate::backend::Target;
-use crate::decode::{self, Build, Expected, Graph, Logits, NO_ROOM, Session, UNRELATED};
+use crate::backend::{Target, Unsupported};
+use crate::decode::{self, Build, KvRows, Logits, Place, Session, Survey, UNRELATED};
 use crate::group::distinct;
-use crate::measure::{Calibrated, Timed};
+use crate::measure::Calibrated;
 use crate::model::{Model, type_name};
 use crate::observer::{Interrupted, Observer, Unit};
-use crate::paired::{self, Arena, Sampler, Samples};
 use crate::record::{
-    Cache, Clock, Decode, Generation, Kernel, Outcome, Row, Run, Subject, Timing, Variant,
+    Cache, Clock, Decode, Generation, Kernel, Outcome, Peer, Row, Run, Subject, Timing, Variant,
 };
 use crate::run::{Batches, Filter};
 use crate::stats::Estimate;
@@ -31,6 +32,18 @@ pub struct DecodePlan {
     pub generation: Generation,
     pub batches: Batches,
     pub effort: Effort,
+}
+
+impl DecodePlan {
+    fn open<'a>(
+        &self,
+        build: &Build,
+        batch: usize,
+        observer: &'a dyn Observer,
+    ) -> Result<Session<'a>> {
+        let work = (self.generation, batch);
+        Session::open(build, &self.model, self.target, work, observer)
+    }
 }
 
 /// A build that is wrong or fails has a row that says why, and the others keep theirs.
@@ -94,32 +107,9 @@ pub fn decode(plan: &DecodePlan, observer: &dyn Observer) -> Result<Run> {
 /// A build with the model loaded, which has generated once.
 struct Loaded<'a> {
     build: &'a Build,
-    session: Session,
-    graph: Graph,
+    session: Session<'a>,
+    survey: Survey,
     logits: Logits,
-}
-
-/// The logits of the first CPU back end that is right, and why each one before it is not.
-struct Reference<'a> {
-    expected: Option<Expected>,
-    rejected: Vec<(&'a Build, Outcome)>,
-}
-
-impl<'a> Reference<'a> {
-    fn find(plan: &'a DecodePlan, batch: usize, observer: &dyn Observer) -> Self {
-        let mut rejected = Vec::new();
-        let mut builds = plan.builds.iter().take_while(|_| !observer.interrupted());
-        let expected = builds.find_map(|build| {
-            let outcome = match Session::reference(build, &plan.model, plan.target, batch) {
-                Ok(Ok(expected)) => return Some(expected),
-                Ok(Err(fault)) => Outcome::Wrong(fault),
-                Err(error) => Outcome::Failed(format!("its CPU back end failed: {error:#}")),
-            };
-            rejected.push((build, outcome));
-            None
-        });
-        Self { expected, rejected }
-    }
 }
 
 struct Decoder<'a> {
@@ -154,92 +144,87 @@ impl<'a> Decoder<'a> {
             if waiting.is_empty() {
                 break;
             }
-            self.log.warn(APART.into());
-            self.took_turns = false;
             loaded = self.load(&mut waiting);
+            if !loaded.is_empty() {
+                self.log.warn(APART.into());
+                self.took_turns = false;
+            }
+        }
+        self.blame_refusals();
+    }
+
+    /// A model that no build takes is bad input. But if one build runs it, another's refusal is
+    /// that build's failure.
+    fn blame_refusals(&mut self) {
+        let run = &mut *self.log.run;
+        if run.decodes.iter().any(|decode| decode.batch == self.batch) {
+            let rows = run.rows.iter_mut();
+            for row in rows.filter(|row| row.conditions.batch == self.batch) {
+                if let Outcome::Skipped(why) = &row.outcome {
+                    row.outcome = Outcome::Failed(why.clone());
+                }
+            }
         }
     }
 
-    /// Sets each later build against the first. Their tokens so far are the first start.
-    fn compare(&mut self) {
-        let (plan, run) = (self.plan, &*self.log.run);
-        let token = |build: &Build| {
-            let mut rows = run.rows.iter().filter(|row| row.subject == Subject::Decode);
-            rows.find(|row| row.kernel_name() == build.label && row.conditions.batch == self.batch)
-        };
-        let tokens: Option<Vec<&Row>> = plan.builds.iter().map(token).collect();
-        let Some(tokens) = tokens.filter(|tokens| tokens.len() > 1) else {
-            return;
-        };
-        let names = Vec::from_iter(tokens.iter().map(|row| row.kernel_name()));
-        let what = ("decode", &*tokens[0].type_name, Variant::Plain);
-        let bytes = tokens.iter().find_map(|row| row.bytes).unwrap_or(0);
-        let mut lines = rivals::lines(run, what, (self.batch, bytes), &names);
-        let samples = |row: &&Row| match &row.outcome {
-            Outcome::Ok(timing) if self.took_turns => Ok(timing.samples_us.clone()),
-            Outcome::Ok(_) => Err(Outcome::Skipped(APART.into())),
-            other => Err(other.clone()),
-        };
-        paired::record(&mut lines, tokens.iter().map(samples).collect());
-        let mut arena = Restarts {
-            plan,
-            batch: self.batch,
-            is_out: Vec::from_iter(tokens.iter().map(|row| row.timing().is_none())),
-            observer: self.log.observer,
-            began: Instant::now(),
-        };
-        // Each start loads the model again.
-        let time = plan.effort.time.or(Some(Duration::from_secs(60)));
-        let effort = Effort {
-            time,
-            ..plan.effort
-        };
-        rivals::settle(&mut arena, vec![lines], effort, &mut self.log);
-    }
-
-    /// Takes from `waiting` the builds that fit in memory together, and those that fail.
+    /// Loads the builds that are `waiting`. One that refuses the model while others hold memory goes
+    /// on waiting, since only a try by itself shows whether that was the cause.
     fn load(&mut self, waiting: &mut Vec<&'a Build>) -> Vec<Loaded<'a>> {
         let (plan, observer) = (self.plan, self.log.observer);
         observer.stage("loading", waiting.len() as u64, Unit::Items);
         let mut loaded = Vec::new();
         for build in std::mem::take(waiting) {
-            if observer.interrupted() {
-                break;
-            }
-            let session = Session::open(
-                build,
-                &plan.model,
-                plan.target,
-                (plan.generation, self.batch),
-            );
-            match session.and_then(|mut session| Ok((session.warm_up()?, session))) {
-                Ok(((peer, graph, logits), session)) => {
-                    for warning in &peer.warnings {
-                        self.log.warn(format!("{}: {warning}", peer.label));
-                    }
-                    self.log.run.peers.retain(|known| known.label != peer.label);
-                    self.log.run.peers.push(peer);
-                    if self.batch == 1
-                        && let Some(difference) = decode::difference(&plan.model, &graph)
-                    {
-                        self.log.warn(difference);
-                    }
+            let session = plan.open(build, self.batch, observer);
+            match session.and_then(|mut session| Ok((session.examine()?, session))) {
+                Ok(((peer, survey, logits), session)) => {
+                    self.note(peer, &survey, logits.kv_rows);
                     loaded.push(Loaded {
                         build,
                         session,
-                        graph,
+                        survey,
                         logits,
                     });
                 }
-                Err(error) => match format!("{error:#}") {
-                    why if !why.starts_with(NO_ROOM) => self.reject(build, Outcome::Failed(why)),
-                    why if loaded.is_empty() => self.reject(build, Outcome::Skipped(why)),
-                    _ => waiting.push(build),
-                },
+                Err(error) if error.is::<Interrupted>() => break,
+                Err(error) if error.is::<Unsupported>() && !loaded.is_empty() => {
+                    waiting.push(build)
+                }
+                Err(error) => self.reject(build, outcome_of(error)),
             }
             observer.advance(1);
         }
         loaded
+    }
+
+    /// Records a build, and warns of whatever was unexpected in its graphs.
+    fn note(&mut self, peer: Peer, Survey { graph, .. }: &Survey, kv_rows: KvRows) {
+        let mut warnings = peer.warnings.clone();
+        if kv_rows == KvRows::Missed {
+            let warning = "this build can give attention `kv_rows`, but does not for this model and \
+                device, or LLAMA_KV_ROWS_DISABLE is set; so that form of attention is not checked";
+            warnings.push(warning.into());
+        }
+        let left = Vec::from_iter(graph.gemvs().filter(|gemv| gemv.place != Place::Device));
+        if let Some(first) = left
+            .first()
+            .filter(|_| self.plan.target.threads().is_none())
+        {
+            warnings.push(format!(
+                "llama.cpp keeps {} of the multiplied tensors in the host's memory, such as {}",
+                left.len(),
+                first.name
+            ));
+        }
+        for warning in warnings {
+            self.log.warn(format!("{}: {warning}", peer.label));
+        }
+        self.log.run.peers.retain(|known| known.label != peer.label);
+        self.log.run.peers.push(peer);
+        if self.batch == 1
+            && let Some(difference) = decode::difference(&self.plan.model, graph)
+        {
+            self.log.warn(difference);
+        }
     }
 
     /// Returns the build if its logits are right.
@@ -250,6 +235,7 @@ impl<'a> Decoder<'a> {
         let Some(expected) = &reference.expected else {
             let outcome = match own_fault?.1.clone() {
                 wrong @ Outcome::Wrong(_) if self.plan.target.threads().is_some() => wrong,
+                refusal @ Outcome::Skipped(_) => refusal,
                 why => Outcome::Failed(format!("it cannot be checked, since {}", why.note())),
             };
             self.reject(loaded.build, outcome);
@@ -289,11 +275,8 @@ impl<'a> Decoder<'a> {
             policy.most_rounds() * builds.len() as u64,
             Unit::Items,
         );
-        let mut turns: Vec<_> = (builds.iter_mut())
-            .map(|loaded| Turn(&mut loaded.session, observer))
-            .collect();
-        let candidates = turns.iter_mut().map(|timed| Calibrated {
-            timed,
+        let candidates = builds.iter_mut().map(|loaded| Calibrated {
+            timed: &mut loaded.session,
             passes: generation.tokens,
         });
         let (samples, roof) = self.monitor.sample(candidates.collect(), policy);
@@ -315,7 +298,7 @@ impl<'a> Decoder<'a> {
         let mut decodes = self.log.run.decodes.iter();
         let index = decodes.rposition(|decode| decode.build == *label);
         let index = index.expect("it has been checked");
-        let bytes = loaded.graph.weight_bytes() + loaded.graph.cache_bytes(generation);
+        let bytes = loaded.survey.graph.weight_bytes() + loaded.survey.cache_bytes;
         let estimate = Estimate::of(&samples_us);
         let is_above_roof = bytes as f64 / estimate.high / 1e3 > roof_gbps;
         let timing = Timing {
@@ -334,9 +317,6 @@ impl<'a> Decoder<'a> {
             ..self.row(loaded.build, Outcome::Ok(Box::new(timing.clone())))
         };
         self.add_rows(vec![token.clone()]);
-        if self.log.observer.interrupted() {
-            return;
-        }
         match loaded.session.trace() {
             Ok(trace) => {
                 let (parts, profile) = decode::divide(&self.plan.model, &token, &timing, &trace);
@@ -348,6 +328,7 @@ impl<'a> Decoder<'a> {
                 self.add_rows(parts);
                 self.log.run.decodes[index].profile = Some(profile);
             }
+            Err(why) if why.is::<Interrupted>() => {}
             Err(why) => self
                 .log
                 .warn(format!("{label}'s token has no parts: {why:#}")),
@@ -375,65 +356,5 @@ impl<'a> Decoder<'a> {
             conditions: self.harness.conditions(Cache::Cold, self.batch),
             outcome,
         }
-    }
-}
-
-/// Loads the builds afresh for each start of their comparison.
-struct Restarts<'a> {
-    plan: &'a DecodePlan,
-    batch: usize,
-    /// For each build, whether it has no time to compare.
-    is_out: Vec<bool>,
-    observer: &'a dyn Observer,
-    began: Instant,
-}
-
-impl Arena for Restarts<'_> {
-    fn elapsed(&self) -> Duration {
-        self.began.elapsed()
-    }
-
-    fn sample(&mut self, _: usize, sampler: &mut Sampler) -> Samples {
-        let plan = self.plan;
-        let open = |(build, &is_out): (&Build, &bool)| {
-            ensure!(!is_out, "it has no time");
-            let mut session = Session::open(
-                build,
-                &plan.model,
-                plan.target,
-                (plan.generation, self.batch),
-            )?;
-            session.warm_up().map(|_| session)
-        };
-        let mut sessions = Vec::from_iter(plan.builds.iter().zip(&self.is_out).map(open));
-        let turn = |session| Turn(session, self.observer);
-        let mut turns = Vec::from_iter(sessions.iter_mut().flatten().map(turn));
-        let passes = plan.generation.tokens;
-        let mut sides = Vec::from_iter(turns.iter_mut().map(|timed| Calibrated { timed, passes }));
-        let mut times = sampler.rounds(&mut sides).into_iter();
-        let result = |session: Result<Session>| match session
-            .and_then(|_| times.next().expect("it was sampled"))
-        {
-            Err(error) if error.is::<Interrupted>() => Ok(Vec::new()),
-            result => result.map_err(outcome_of),
-        };
-        sessions.into_iter().map(result).collect()
-    }
-}
-
-/// A build's turns, which show as progress and stop at an interruption.
-struct Turn<'a>(&'a mut Session, &'a dyn Observer);
-
-impl Timed for Turn<'_> {
-    fn set_passes(&mut self, wanted: usize) -> Result<usize> {
-        self.0.set_passes(wanted)
-    }
-
-    fn run(&mut self) -> Result<Duration> {
-        if self.1.interrupted() {
-            return Err(Error::new(Interrupted));
-        }
-        self.1.advance(1);
-        self.0.run()
     }
 }

@@ -1,0 +1,94 @@
+//! Compares the builds' tokens in pairs, with fresh workers for each start.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+
+use super::{APART, DecodePlan, Decoder};
+use crate::decode::{Build, Session};
+use crate::measure::Calibrated;
+use crate::observer::{Interrupted, Observer};
+use crate::paired::{self, Arena, Sampler, Samples};
+use crate::record::{Outcome, Row, Subject, Variant};
+use crate::run::candidate::outcome_of;
+use crate::run::rivals::{self, Effort};
+
+impl Decoder<'_> {
+    /// Sets each later build against the first. Their tokens so far are the first start.
+    pub(super) fn compare(&mut self) {
+        let (plan, run) = (self.plan, &*self.log.run);
+        let token = |build: &Build| {
+            let mut rows = run.rows.iter().filter(|row| row.subject == Subject::Decode);
+            rows.find(|row| row.kernel_name() == build.label && row.conditions.batch == self.batch)
+        };
+        let tokens: Option<Vec<&Row>> = plan.builds.iter().map(token).collect();
+        let Some(tokens) = tokens.filter(|tokens| tokens.len() > 1) else {
+            return;
+        };
+        let names = Vec::from_iter(tokens.iter().map(|row| row.kernel_name()));
+        let what = ("decode", &*tokens[0].type_name, Variant::Plain);
+        let bytes = tokens.iter().find_map(|row| row.bytes).unwrap_or(0);
+        let mut lines = rivals::lines(run, what, (self.batch, bytes), &names);
+        let samples = |row: &&Row| match &row.outcome {
+            Outcome::Ok(timing) if self.took_turns => Ok(timing.samples_us.clone()),
+            Outcome::Ok(_) => Err(Outcome::Skipped(APART.into())),
+            other => Err(other.clone()),
+        };
+        paired::record(&mut lines, tokens.iter().map(samples).collect());
+        let mut arena = Restarts {
+            plan,
+            batch: self.batch,
+            is_out: Vec::from_iter(tokens.iter().map(|row| row.timing().is_none())),
+            observer: self.log.observer,
+            began: Instant::now(),
+        };
+        // Each start loads the model again.
+        let time = plan.effort.time.or(Some(Duration::from_secs(60)));
+        let effort = Effort {
+            time,
+            ..plan.effort
+        };
+        rivals::settle(&mut arena, vec![lines], effort, &mut self.log);
+    }
+}
+
+/// Loads the builds afresh for each start of their comparison.
+struct Restarts<'a> {
+    plan: &'a DecodePlan,
+    batch: usize,
+    /// For each build, whether it has no time to compare.
+    is_out: Vec<bool>,
+    observer: &'a dyn Observer,
+    began: Instant,
+}
+
+impl Arena for Restarts<'_> {
+    fn elapsed(&self) -> Duration {
+        self.began.elapsed()
+    }
+
+    fn sample(&mut self, _: usize, sampler: &mut Sampler) -> Samples {
+        let plan = self.plan;
+        let open = |(build, &is_out): (&Build, &bool)| {
+            ensure!(!is_out, "it has no time");
+            let mut session = plan.open(build, self.batch, self.observer)?;
+            session.warm_up().map(|_| session)
+        };
+        let mut sessions = Vec::from_iter(plan.builds.iter().zip(&self.is_out).map(open));
+        let passes = plan.generation.tokens;
+        let mut sides = Vec::from_iter(
+            sessions
+                .iter_mut()
+                .flatten()
+                .map(|timed| Calibrated { timed, passes }),
+        );
+        let mut times = sampler.rounds(&mut sides).into_iter();
+        let result = |session: Result<Session>| match session
+            .and_then(|_| times.next().expect("it was sampled"))
+        {
+            Err(error) if error.is::<Interrupted>() => Ok(Vec::new()),
+            result => result.map_err(outcome_of),
+        };
+        sessions.into_iter().map(result).collect()
+    }
+}
