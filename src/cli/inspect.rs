@@ -107,6 +107,9 @@ fn overview(model: &Model, gemvs: &[&Tensor]) -> Table {
         &format!("{tensors}, {} in {files}", units::bytes(stored)),
     ]);
     table.push(["a token reads", &token]);
+    if let Some(guess) = &model.guess {
+        table.push(["warning", guess]);
+    }
     table
 }
 

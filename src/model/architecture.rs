@@ -1,13 +1,17 @@
 //! Applies the [rules](super::rules) to one file's metadata and tensors.
 
 use std::collections::HashSet;
+use std::ops::Range;
 
 use anyhow::{Result, bail, ensure};
 use glob::Pattern;
 
 use super::gguf::{Metadata, TensorInfo};
 use super::role;
-use super::rules::{ANY, LOOPS, Layers, Looping, NOT_MODELS, RULES, Usage};
+use super::rules::{
+    ANY, CONFIRMED, DRAFTS_MAY_BE_ABSENT, EXPERTS_USED, LOOPS, Layers, Looping, NOT_MODELS, RULES,
+    Steps, Usage,
+};
 
 /// llama.cpp's own limit on the layers that a token runs.
 const MAX_PASSES: u64 = 512;
@@ -15,11 +19,11 @@ const MAX_PASSES: u64 = 512;
 /// What a model's decode graph does with its tensors.
 pub struct Architecture<'a> {
     rules: Vec<Rule<'a>>,
-    /// One count, one for each layer, or none.
-    experts_used: Vec<u64>,
-    /// The first stack's number of layers, and for each pass whether it runs that stack or the rest.
-    stacks: (u64, Vec<bool>),
+    /// The layers that each pass runs.
+    passes: Vec<Range<u64>>,
     has_head: bool,
+    /// Why the rules are only a guess for this file, if they are.
+    pub guess: Option<String>,
 }
 
 /// A rule of the table, with its keys looked up.
@@ -27,7 +31,8 @@ struct Rule<'a> {
     globs: Vec<Pattern>,
     applies: LayerTest<'a>,
     usage: Usage,
-    groups: usize,
+    /// The number that `usage` depends on, if any: one, or one for each layer.
+    counts: Vec<u64>,
 }
 
 type LayerTest<'a> = Box<dyn Fn(Option<u64>) -> bool + 'a>;
@@ -66,13 +71,14 @@ impl<'a> Architecture<'a> {
             metadata,
             architecture,
         };
-        let is_draft = keys.layer_test(Layers::Last("nextn_predict_layers"), names)?;
+        let is_draft = keys.layer_test(Layers::Drafts, names)?;
         let first = names.iter().filter_map(|name| role::parse(name).0).min();
         ensure!(
             !is_draft(first.map(u64::from)),
             "it holds only the layers that draft tokens (MTP), not the model that they draft for"
         );
 
+        let passes = keys.passes()?;
         let mut rules = Vec::new();
         for &(architectures, globs, layers, usage) in RULES {
             if architectures == ANY || lists(architectures, &keys.architecture) {
@@ -81,17 +87,19 @@ impl<'a> Architecture<'a> {
                     globs: globs.split(' ').map(glob).collect(),
                     applies: keys.layer_test(layers, names)?,
                     usage,
-                    groups: match usage {
-                        Usage::Grouped(key) => keys.count(key)?.unwrap_or(1) as usize,
-                        _ => 1,
+                    counts: match usage {
+                        Usage::Grouped(key) | Usage::Experts(key) => keys.counts(key)?,
+                        Usage::ExpertsOrAll | Usage::NumberedExpert => keys.counts(EXPERTS_USED)?,
+                        Usage::At(steps, _) => vec![keys.steps(steps, passes.len())? as u64],
+                        _ => Vec::new(),
                     },
                 });
             }
         }
         Ok(Self {
             rules,
-            experts_used: keys.counts("expert_used_count")?,
-            stacks: keys.stacks()?,
+            passes,
+            guess: guess(&keys.architecture),
             has_head: names.contains("output.weight"),
         })
     }
@@ -102,18 +110,20 @@ impl<'a> Architecture<'a> {
         let decides =
             |rule: &&Rule| rule.globs.iter().any(matches) && (rule.applies)(layer.map(u64::from));
         let rule = self.rules.iter().find(decides);
-        let (usage, groups) = rule.map_or((Usage::Once, 1), |rule| (rule.usage, rule.groups));
+        let usage = rule.map_or(Usage::Once, |rule| rule.usage);
+        let count = rule.and_then(|rule| rule.count(layer));
 
         let dim = |index| info.dims.get(index).map_or(1, |&dim| dim as usize);
         let (mut rows, mut stored) = (dim(1), dim(2) * dim(3));
-        if stored == 1 && rows.is_multiple_of(groups) {
+        if let (Usage::Grouped(_), Some(groups), 1) = (usage, count, stored)
+            && rows.is_multiple_of(groups)
+        {
             (rows, stored) = (rows / groups, groups);
         }
-        let experts = self.experts_used(layer);
         let picked = match usage {
             _ if stored == 1 => None,
-            Usage::Experts => Some(experts.filter(|&used| used <= stored)),
-            Usage::ExpertsOrAll => Some(experts.map(|used| used.min(stored))),
+            Usage::Experts(_) => Some(count.filter(|&used| used <= stored)),
+            Usage::ExpertsOrAll => Some(count.map(|used| used.min(stored))),
             Usage::OneOfMany => Some(Some(1)),
             _ => None,
         };
@@ -128,8 +138,8 @@ impl<'a> Architecture<'a> {
             }
             Usage::NumberedExpert => {
                 let number = role.rsplit('.').next().and_then(|end| end.parse().ok());
-                used = used.filter(|_| experts.is_some());
-                usize::from(experts.is_none_or(|used| number.is_some_and(|n: usize| n < used)))
+                used = used.filter(|_| count.is_some());
+                usize::from(count.is_none_or(|used| number.is_some_and(|n: usize| n < used)))
             }
             // A matrix of one row is often stored as a vector.
             _ if info.dims.len() < 2 && !role::is_projection(role) => 0,
@@ -143,26 +153,38 @@ impl<'a> Architecture<'a> {
             stored,
             used,
             routed: picked.is_some(),
-            passes: self.passes(layer).repeat(times),
+            passes: self.passes(layer, usage, count).repeat(times),
         }
     }
 
-    fn experts_used(&self, layer: Option<u32>) -> Option<usize> {
-        let count = match self.experts_used.as_slice() {
+    /// The pass of each use of a tensor of `layer`.
+    fn passes(&self, layer: Option<u32>, usage: Usage, count: Option<usize>) -> Vec<usize> {
+        let all = self.passes.len();
+        let runs = |&pass: &usize| match layer {
+            Some(layer) => self.passes[pass].contains(&layer.into()),
+            None => pass == 0,
+        };
+        let passes = (0..all).filter(runs);
+        match usage {
+            Usage::InLaterPasses => passes.skip(1).collect(),
+            Usage::SplitAmongPasses => passes.take(1).collect(),
+            Usage::At(_, less) => {
+                let steps = count.unwrap_or(0);
+                let kept = 0..steps.saturating_sub(less);
+                kept.map(|step| step * all / steps).collect()
+            }
+            _ => passes.collect(),
+        }
+    }
+}
+
+impl Rule<'_> {
+    fn count(&self, layer: Option<u32>) -> Option<usize> {
+        let count = match self.counts.as_slice() {
             [count] => count,
             by_layer => by_layer.get(layer? as usize)?,
         };
         Some(*count as usize).filter(|&count| count > 0)
-    }
-
-    fn passes(&self, layer: Option<u32>) -> Vec<usize> {
-        let Some(layer) = layer else { return vec![0] };
-        let (first_layers, runs_first) = &self.stacks;
-        let is_first = u64::from(layer) < *first_layers;
-        let passes = 0..runs_first.len();
-        passes
-            .filter(|&pass| runs_first[pass] == is_first)
-            .collect()
     }
 }
 
@@ -190,6 +212,14 @@ impl Keys<'_> {
                 }
                 _ => test(|_| false),
             },
+            Layers::Drafts => {
+                let is_last = self.layer_test(Layers::Last("nextn_predict_layers"), names)?;
+                let drafts = |name: &&str| role::parse(name).1 == "nextn.eh_proj";
+                match lists(DRAFTS_MAY_BE_ABSENT, &self.architecture) && !names.iter().any(drafts) {
+                    true => test(|_| false),
+                    false => is_last,
+                }
+            }
             Layers::ZeroIn(key) => {
                 let values = self.counts(key)?;
                 test(move |layer| values.get(layer as usize) == Some(&0))
@@ -206,35 +236,77 @@ impl Keys<'_> {
         })
     }
 
-    fn stacks(&self) -> Result<(u64, Vec<bool>)> {
-        let repeats = |key| {
-            let count = self.count(key)?.unwrap_or(1);
-            ensure!(
-                (1..=MAX_PASSES).contains(&count),
-                "{}.{key} is {count}, and must be from 1 to {MAX_PASSES}",
-                self.architecture
-            );
-            Ok(count as usize)
+    /// How many of `steps` a token takes, in a model whose `block_count` covers all its `passes`.
+    fn steps(&self, steps: Steps, passes: usize) -> Result<usize> {
+        let layers = self.bounded("block_count")? as usize;
+        let heads = self.counts("attention.head_count_kv")?;
+        let attends = |&layer: &usize| heads.get(layer).or(heads.first()) != Some(&0);
+        let mut attention = (0..layers).filter(attends);
+        let in_layers = match steps {
+            Steps::PassEnds => 0,
+            Steps::EveryLayer => layers,
+            Steps::AttentionLayers => attention.count(),
+            Steps::AfterAttention => attention.next().map_or(0, |first| layers - first - 1),
         };
+        Ok(in_layers + passes)
+    }
+
+    /// A number of layers or passes, which is 1 if the file lacks it.
+    fn bounded(&self, key: &str) -> Result<u64> {
+        let count = self.count(key)?.unwrap_or(1);
+        ensure!(
+            (1..=MAX_PASSES).contains(&count),
+            "{}.{key} is {count}, and must be from 1 to {MAX_PASSES}",
+            self.architecture
+        );
+        Ok(count)
+    }
+
+    fn passes(&self) -> Result<Vec<Range<u64>>> {
+        let repeated = |layers: &[Range<u64>], key| {
+            let times = 0..self.bounded(key)?;
+            anyhow::Ok(Vec::from_iter(times.flat_map(|_| layers.to_vec())))
+        };
+        let from = |first| vec![first..u64::MAX; 1];
+        let between = |first, end| vec![first..end; 1];
         let looping = LOOPS.iter().find(|(name, _)| *name == self.architecture);
-        let (layers, passes) = match looping.map(|&(_, looping)| looping) {
-            None => (u64::MAX, vec![true]),
-            Some(Looping::Whole(loops)) => (u64::MAX, vec![true; repeats(loops)?]),
+        let passes = match looping.map(|&(_, looping)| looping) {
+            None => from(0),
+            Some(Looping::Whole(loops)) => repeated(&from(0), loops)?,
+            Some(Looping::Core { start, end, times }) => {
+                let (start, end) = (self.bounded(start)?, self.bounded(end)?);
+                let core = repeated(&between(start, end), times)?;
+                [between(0, start), core, from(end)].concat()
+            }
             Some(Looping::TwoStacks {
                 layers,
                 inner,
                 outer,
             }) => {
-                let cycle = [vec![true; repeats(inner)?], vec![false]].concat();
-                (repeats(layers)? as u64, cycle.repeat(repeats(outer)?))
+                let layers = self.bounded(layers)?;
+                let cycle = [repeated(&between(0, layers), inner)?, from(layers)].concat();
+                repeated(&cycle, outer)?
             }
         };
         ensure!(
             passes.len() as u64 <= MAX_PASSES,
             "its layers loop more than {MAX_PASSES} times"
         );
-        Ok((layers, passes))
+        Ok(passes)
     }
+}
+
+fn guess(architecture: &str) -> Option<String> {
+    let cause = match architecture {
+        "" => "the file names no architecture".into(),
+        _ if lists(CONFIRMED, architecture) => return None,
+        _ => {
+            format!("qgemv has not been held against llama.cpp on the architecture {architecture}")
+        }
+    };
+    Some(format!(
+        "the list of tensors that a token multiplies is a guess, since {cause}"
+    ))
 }
 
 fn lists(list: &str, name: &str) -> bool {

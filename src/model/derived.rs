@@ -31,6 +31,7 @@ impl Model {
             weights: Weights::Generated,
             files: Vec::new(),
             bare_vocabulary: None,
+            guess: None,
             tensors,
         })
     }

@@ -48,6 +48,8 @@ pub struct Model {
     /// For a file that names no tokenizer, what llama.cpp needs in its place: the architecture, and
     /// the size of the vocabulary.
     pub bare_vocabulary: Option<(String, usize)>,
+    /// The warning that its list of multiplied tensors is a guess, if it is one.
+    pub guess: Option<String>,
 }
 
 impl Model {

@@ -46,6 +46,7 @@ fn open(path: &Path) -> Result<Model> {
             tensors.push(tensor(info, architecture.multiplication(info), data));
         }
     }
+    let guess = architecture.guess.clone();
     drop(architecture);
 
     let name = metadata
@@ -72,6 +73,7 @@ fn open(path: &Path) -> Result<Model> {
         },
         files: shards.into_iter().map(|(path, _)| path).collect(),
         tensors,
+        guess,
     })
 }
 

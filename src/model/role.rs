@@ -8,24 +8,28 @@ pub const EMBEDDING: &str = "token_embd";
 /// A layer's projections, in the order that a token runs them.
 const ORDER: &str = "\
     ple_key ple_value altup_router altup_predict_coef laurel_l laurel_r \
-    hc_attn_fn hc_attn_down hc_attn_up hc_attn_inject attn_conv_proj \
-    attn_qkv attn_q_a attn_q_b attn_q attn_k attn_v attn_kv attn_kv_a_mqa attn_kv_b \
+    hc_attn_fn hc_attn_down_inject hc_attn_down hc_attn_up hc_attn_inject attn_conv_proj \
+    attn_qkv_gate attn_qkv attn_q_a attn_q_b attn_q attn_k attn_v attn_v_gate attn_v_exps \
+    attn_kv attn_kv_a_mqa attn_kv_b \
     attn_compressor_kv attn_compressor_gate indexer_compressor_kv indexer.attn_q_b indexer.attn_k \
     indexer_compressor_gate indexer.q_proj indexer.k_proj indexer.proj attn_k_b attn_v_b attn_gate \
-    ssm_in ssm_f_a ssm_f_b ssm_ba ssm_beta ssm_alpha ssm_x ssm_dt ssm_g ssm_g_a ssm_g_b \
+    ssm_in ssm_f_a ssm_f_b ssm_ba ssm_beta_alpha ssm_beta ssm_alpha \
+    ssm_x ssm_dt ssm_g ssm_g_a ssm_g_b \
     shortconv.in_proj time_mix_w1 time_mix_w2 time_mix_receptance time_mix_key time_mix_value \
     time_mix_gate time_mix_decay_w1 time_mix_decay_w2 time_mix_v1 time_mix_v2 time_mix_g1 \
     time_mix_g2 time_mix_a1 time_mix_a2 time_mix_output shortconv.out_proj ssm_out attn_output_a \
     attn_output_b attn_output attn_o cross_attn_q cross_attn_k cross_attn_v cross_attn_o \
-    hc_ffn_fn hc_ffn_down hc_ffn_up hc_ffn_inject ffn_conv_proj \
+    hc_ffn_fn hc_ffn_down_inject hc_ffn_down hc_ffn_up hc_ffn_inject ffn_conv_proj \
     ffn_gate_inp ffn_gate ffn_up ffn_down ffn_routed_down ffn_latent_down ffn_gate_up_exps \
     ffn_gate_exps ffn_up_exps ffn_down_exps ffn_gate_chexps ffn_up_chexps ffn_down_chexps \
     ffn_routed_up ffn_latent_up ffn_gate_inp_shexp ffn_gate_shexp ffn_up_shexp ffn_down_shexp \
-    channel_mix_receptance channel_mix_key channel_mix_value altup_correct_coef inp_gate proj";
+    channel_mix_receptance channel_mix_key channel_mix_value altup_correct_coef inp_gate proj \
+    cont_output";
 
 /// The projections that come after the last layer, in order. Others in no layer come first.
 const AFTER_LAYERS: &str = "\
-    altup_unembd_proj output_hc_fn output_hc_down output_hc_up output nextn.post_projection \
+    altup_unembd_proj output_hc_fn output_hc_down output_hc_up cls.output output \
+    nextn.post_projection \
     markov_w2 conf_proj selector_hidden";
 
 /// The layer and the role: 3 and `ffn_up` for `blk.3.ffn_up.weight`.
@@ -74,8 +78,10 @@ pub fn link(previous: &str, role: &str) -> Link {
 /// What most architectures have next to the product of `role`.
 pub fn place(role: &str) -> Place {
     match role.trim_end_matches("_exps").trim_end_matches("_shexp") {
-        "attn_qkv" | "attn_q_a" | "attn_q" | "attn_k" | "attn_v" | "attn_kv_a_mqa"
-        | "ffn_gate_inp" | "ffn_gate_up" | "ffn_gate" | "ffn_up" | HEAD => Place::AfterNorm,
+        "attn_qkv_gate" | "attn_qkv" | "attn_q_a" | "attn_q" | "attn_k" | "attn_v"
+        | "attn_kv_a_mqa" | "ffn_gate_inp" | "ffn_gate_up" | "ffn_gate" | "ffn_up" | HEAD => {
+            Place::AfterNorm
+        }
         "attn_output" | "ffn_down" => Place::BeforeResidual,
         _ => Place::Elsewhere,
     }

@@ -1,10 +1,11 @@
 //! Which tensors llama.cpp's decode graphs multiply, how, and how often.
 //!
-//! The table follows llama.cpp's `src/models` and `LLM_TENSOR_INFOS` as of ggml 0.26. It holds only
+//! The table follows llama.cpp's `src/models` and `LLM_TENSOR_INFOS` as of ggml 1.0. It holds only
 //! the exceptions: any other matrix is multiplied once, so that a new architecture's bytes are not
 //! left out.
 
 use self::Layers::*;
+use self::Steps::*;
 use self::Usage::*;
 
 /// What decoding a token does with a tensor.
@@ -15,18 +16,35 @@ pub enum Usage {
     /// `MUL_MAT`. The matrices of a 3-D tensor are all read, each with its own input.
     Once,
     Twice,
+    /// Once in each pass through its layer but the first.
+    InLaterPasses,
+    /// Once in all, since each pass through its layer takes another part of it.
+    SplitAmongPasses,
+    /// At all of these steps of a token but the given number.
+    At(Steps, usize),
     /// It is the head where the model has no `output.weight`, and otherwise not multiplied.
     TiedHead,
     /// `MUL_MAT` on as many groups of its rows as this key says, each with its own input.
     Grouped(&'static str),
-    /// `MUL_MAT_ID` on `expert_used_count` of its matrices.
-    Experts,
-    /// The same, or on all of them if it has fewer.
+    /// `MUL_MAT_ID` on as many of its matrices as this key says.
+    Experts(&'static str),
+    /// `MUL_MAT_ID` on `expert_used_count` of its matrices, or on all of them if it has fewer.
     ExpertsOrAll,
     /// `MUL_MAT_ID` on one of its matrices.
     OneOfMany,
     /// It is one expert, whose number ends its name. The first `expert_used_count` are counted.
     NumberedExpert,
+}
+
+/// The steps of a looped model at which it uses a tensor that all its layers share. The end of each
+/// pass is always one.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Steps {
+    PassEnds,
+    EveryLayer,
+    AttentionLayers,
+    /// Every layer that runs after the token's first attention layer.
+    AfterAttention,
 }
 
 /// The layers to which a rule applies. Keys are those of the file's architecture.
@@ -38,6 +56,8 @@ pub enum Layers {
     From(u64),
     /// As many at the end as this key says.
     Last(&'static str),
+    /// Those that draft later tokens: as many at the end as `nextn_predict_layers` says.
+    Drafts,
     /// Those for which this key's array holds 0.
     ZeroIn(&'static str),
     /// Those that also have a tensor of this role.
@@ -52,8 +72,33 @@ pub type Rule = (&'static str, &'static str, Layers, Usage);
 
 pub const ANY: &str = "*";
 
+pub const EXPERTS_USED: &str = "expert_used_count";
+
+/// The architectures for which the table has been held against what libllama multiplies. For any
+/// other it is a guess. The test in `tests/libllama.rs` fails unless these are the ones that it runs.
+pub const CONFIRMED: &str = "\
+    afmoe arcee arctic baichuan bailingmoe bailingmoe2 bailingmoe3 beam bloom chatglm clover_moe \
+    codeshell cogvlm cohere2 cohere2moe command-r dbrx deci deepseek deepseek2 deepseek32 \
+    deepseek4 deepseek41 domynedge dots1 dots3note dream ernie4_5 ernie4_5-moe exaone exaone-moe \
+    exaone4 falcon falcon-h1 flint gemma gemma2 gemma3 gemma4 glm-dsa glm4 glm4moe glm5-next \
+    gpt-oss gpt2 gptneox granite granite_swa granitehybrid granitemoe grok grovemoe hrm_text \
+    hunyuan-dense hunyuan-moe hunyuan_vl hy_v3 hy_v4 inkling2 internlm2 jais jais2 jamba \
+    k2-horizon kimi-k3 kimi-k31 kimi-linear kolibri1 laguna lfm2 lfm2moe lfm3 limite llada \
+    llada-moe llama llama4 maincoder maion-coder mamba mamba2 maple mellum metis16 mimo2 minicpm \
+    minicpm3 minimax-01 minimax-m2 minimax-m3 mistral-large4 mistral3 mistral4 moshi mpt \
+    muse-glimmer muse-spark nanbeige nemotron nemotron_h nemotron_h_moe olmo olmo2 olmoe openelm \
+    orion paddleocr pangu-embedded phi2 phi3 phimoe plamo plamo2 plamo3 pockettts qwen qwen2 \
+    qwen2moe qwen2vl qwen3 qwen35 qwen35moe qwen3moe qwen3next qwen3tts qwen3vl qwen3vlmoe \
+    qwen4exp refact ricursive rnd1 seed_oss smallthinker smollm3 spark2_5 stablelm starcoder \
+    starcoder2 talkie xing4_0 xverse zaya1 zonos3";
+
+/// Architectures whose files may announce draft layers and lack them. Their last layers are then
+/// ordinary ones, which llama.cpp tells by the absence of `nextn.eh_proj`.
+pub const DRAFTS_MAY_BE_ABSENT: &str = "deepseek4 deepseek41";
+
 const ENCODERS: &str = "bert modern-bert neo-bert eurobert nomic-bert nomic-bert-moe jina-bert-v2 \
-                        jina-bert-v3 gemma-embedding llama-embed t5encoder clef";
+                        jina-bert-v3 gemma-embedding gemma-embedding2 llama-embed t5encoder clef \
+                        vllm-decision2";
 
 #[rustfmt::skip]
 pub const RULES: &[Rule] = &[
@@ -65,10 +110,11 @@ pub const RULES: &[Rule] = &[
     // Layers that draft later tokens, which plain decoding skips, unless they are the whole model.
     ("gemma4-assistant", "nextn.pre_projection nextn.post_projection",             All, Once),
     (ANY,                "nextn.* mtp.*",                                          All, Never),
-    (ANY,                "*",                             Last("nextn_predict_layers"), Never),
+    (ANY,                "*",                                                   Drafts, Never),
 
     // Networks that run on a prompt, an image, a sound or a pooled output, and not on each token.
     (ANY,                "enc.* v.* a.* s.* mm.* resampler.* vis_*",               All, Never),
+    ("qwen35",            "cls.output",                                            All, Once),
     (ANY,                "cls cls.* dense_2 dense_3 decision.*",                   All, Never),
     ("clef",             "dec.*",                                                  All, Never),
     ("eagle3 dflash",    "fc",                                                     All, Never),
@@ -78,10 +124,13 @@ pub const RULES: &[Rule] = &[
     (ANY,                "*.bias *.scale *.input_scale *.lora_a *.lora_b",         All, Never),
 
     // Tables, filters and element-wise factors, which can have two dimensions or more.
-    (ANY,                "*token_embd* position_embd *pos_embd* token_types",      All, Never),
+    ("kokoro",            "token_embd_proj",                                       All, Once),
+    (ANY,                 "*token_embd* *pos_embd* *_embd *_embedding token_types", All, Never),
     (ANY,                "masked_embd* *rope_* *_rel_b *_ape *tid2eid d2t",        All, Never),
     (ANY,                "markov_w1 selector_predecessor selector_successor",      All, Never),
     (ANY,                "*conv1d* shortconv.conv *_base ssm_a ssm_d",             All, Never),
+    (ANY,                 "*_conv *_clip *_bias *_res_query loop_msg_query",       All, Never),
+    (ANY,                 "engram_gate depth_mem_stream_gate",                     All, Never),
     (ANY,                "*norm* *_scale *_score attn_sinks exp_probs_b* ffn.act", All, Never),
     (ANY,                "*_lerp* time_mix_first time_mix_decay time_mix_ln",      All, Never),
     (ANY,                "time_mix_?0 time_mix_?_? hrm.z_l_init",                  All, Never),
@@ -89,23 +138,50 @@ pub const RULES: &[Rule] = &[
     // Layers that take another's keys and values, selection of tokens, or value residual.
     ("gemma3n",          "attn_k attn_v",                                     From(20), Never),
     ("gemma4",           "attn_k attn_v",           Last("attention.shared_kv_layers"), Never),
+    ("deepseek32",        "indexer*",                                              All, Once),
     (ANY,                "indexer*",                 ZeroIn("attention.indexer.types"), Never),
     ("glm-dsa",          "indexer*",                                  GlmSharedIndexer, Never),
     ("qwen4exp",         "indexer*",               ZeroIn("attention.compress_ratios"), Never),
     ("rwkv7 arwkv7",     "time_mix_v1 time_mix_v2",                              First, Never),
-    // Some MLA files hold this matrix both whole and split by head.
+
+    // Tensors that llama.cpp loads and does not use, most of them in favour of another form.
     (ANY,                "attn_kv_b",                                 With("attn_k_b"), Never),
+    ("qwen3next",         "ssm_in",                                   With("attn_qkv"), Never),
+    ("hy_v3 mimo2",       "ffn_gate ffn_up ffn_down",             With("ffn_gate_inp"), Never),
+    ("refact",            "ffn_gate_inp *_exps *_shexp",                           All, Never),
+
+    // What joins the passes of a looped model. Nothing uses the results of Metis's last step, so its
+    // graph leaves them out, and its first step has no history.
+    ("inkling2_loop",     "loop_*",                                                All, InLaterPasses),
+    ("metis16",           "hc_*",                                                  All, SplitAmongPasses),
+    ("metis16",           "cont_* depth_mem_route_diff",                           All, At(PassEnds, 1)),
+    ("metis16",           "depth_mem_*_write depth_mem_key depth_mem_value",       All, At(AttentionLayers, 1)),
+    ("metis16",           "depth_mem_query depth_mem_out",                         All, At(AfterAttention, 0)),
+    ("metis16",           "depth_mem_route_retr",                                  All, At(AfterAttention, 1)),
+    ("metis16",           "depth_mem_route_state",                                 All, At(EveryLayer, 1)),
+    ("metis16",           "depth_mem_route_hist",                                  All, At(EveryLayer, 2)),
 
     ("gemma3n",          "altup_router",                                           All, Twice),
     (ANY,                "attn_output_a",       All, Grouped("attention.output_group_count")),
     (ANY,                "*_chexps",                                               All, ExpertsOrAll),
-    (ANY,                "*_exps",                                                 All, Experts),
+    (ANY,                "attn_v_exps",    All, Experts("attention.value_expert_used_count")),
+    (ANY,                "*_exps",                                                 All, Experts(EXPERTS_USED)),
     (ANY,                "ffn_gate.[0-9]* ffn_up.[0-9]* ffn_down.[0-9]*",          All, NumberedExpert),
 ];
 
 /// Architectures whose layers run more than once for a token.
 pub const LOOPS: &[(&str, Looping)] = &[
     ("nanbeige", Looping::Whole("num_loops")),
+    ("metis16", Looping::Whole("metis.pass_count")),
+    ("kokoro", Looping::Whole("block_count")),
+    (
+        "inkling2_loop",
+        Looping::Core {
+            start: "loop.start",
+            end: "loop.end",
+            times: "loop.count",
+        },
+    ),
     (
         "hrm_text",
         Looping::TwoStacks {
@@ -121,6 +197,12 @@ pub const LOOPS: &[(&str, Looping)] = &[
 pub enum Looping {
     /// All the layers, this many times.
     Whole(&'static str),
+    /// The layers from `start` up to `end` this many times, and those around them once.
+    Core {
+        start: &'static str,
+        end: &'static str,
+        times: &'static str,
+    },
     /// `outer` times: the first `layers` layers `inner` times, and then the others once.
     TwoStacks {
         layers: &'static str,

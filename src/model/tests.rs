@@ -1,3 +1,5 @@
+mod libllama;
+
 use std::path::Path;
 use std::{env, fs};
 
@@ -125,6 +127,18 @@ fn tables_other_networks_and_draft_layers_are_not_multiplied() {
 }
 
 #[test]
+fn draft_layers_that_are_announced_and_absent_take_no_other_layer_s_place() {
+    let keys: Keys = &[("block_count", &[2]), ("nextn_predict_layers", &[1])];
+    runs("deepseek4", keys, "blk.0.attn_q blk.1.attn_q", "");
+    runs(
+        "deepseek4",
+        keys,
+        "blk.0.attn_q",
+        "blk.1.attn_q blk.1.nextn.eh_proj",
+    );
+}
+
+#[test]
 fn encoders_and_drafts_have_heads_of_their_own_kind() {
     runs("bert", &[], "blk.0.attn_q", "token_embd cls");
     runs("llama-embed", &[], "blk.0.attn_q", "token_embd output");
@@ -201,6 +215,14 @@ fn a_tensor_counts_as_often_as_it_is_multiplied() {
         &format!("{low} {low} {high} {low} {low} {high} output"),
         "",
     );
+    let core: Keys = &[
+        ("loop.start", &[1]),
+        ("loop.end", &[2]),
+        ("loop.count", &[3]),
+    ];
+    let again = "blk.1.attn_q blk.1.loop_q_ctrl_down";
+    let looped = format!("blk.0.attn_q blk.1.attn_q {again} {again} blk.2.attn_q output");
+    runs("inkling2_loop", core, &looped, "blk.1.loop_msg_query");
     let routed = "altup_proj blk.0.altup_router blk.0.altup_router altup_unembd_proj output";
     runs("gemma3n", &[], routed, "");
 }

@@ -184,6 +184,9 @@ fn empty_run(plan: &Plan, harness: &Harness) -> Run {
             .map(|t| (t.name.clone(), t.uses()))
             .collect(),
     });
+    // `decode` takes its tensors from the build's own graph.
+    let listed = plan.models.first().filter(|_| plan.command != "decode");
+    let guess = listed.and_then(|model| model.guess.clone());
     Run {
         schema: SCHEMA,
         version: env!("CARGO_PKG_VERSION").to_owned(),
@@ -207,7 +210,7 @@ fn empty_run(plan: &Plan, harness: &Harness) -> Run {
         probes: Vec::new(),
         decodes: Vec::new(),
         pairings: None,
-        warnings: Vec::new(),
+        warnings: Vec::from_iter(guess),
         interrupted: false,
         rows: Vec::new(),
     }

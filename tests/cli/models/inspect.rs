@@ -180,6 +180,22 @@ fn a_looped_layer_is_measured_once_and_replayed_for_each_pass() {
 }
 
 #[test]
+fn the_tensors_of_an_unconfirmed_architecture_are_called_a_guess() {
+    let folder = Workspace::new();
+    for (architecture, is_guess) in [("llama", false), ("tomorrow", true)] {
+        let file = small().key("general.architecture", STRING, &string(architecture));
+        folder.write("m.gguf", file.bytes());
+        let measure = |command| format!("{command} m.gguf --kernel scalar --json run.json");
+        for line in ["inspect m.gguf".into(), measure("model"), measure("token")] {
+            let (summary, _) = folder.succeeds(&line);
+            assert_eq!(summary.contains("guess"), is_guess, "{summary}");
+        }
+        let saved = String::from_utf8(folder.read("run.json")).unwrap();
+        assert_eq!(saved.contains("is a guess"), is_guess);
+    }
+}
+
+#[test]
 fn damage_is_named() {
     const ABSURD: u64 = 1 << 40;
     let deep = (0..20).fold(array(U32, 0, &[]), |inner, _| array(ARRAY, 1, &inner));

@@ -1,0 +1,138 @@
+//! Holds the rules against the products that libllama computes for a token, on the small model of
+//! each architecture that llama.cpp's `test-llama-archs -o` writes.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+use crate::model::Model;
+use crate::model::gguf::Header;
+use crate::model::rules::CONFIRMED;
+
+/// Forms that real files have and the test models lack: a model, and the edits that
+/// `tests/archs/products.cpp` makes to it. Every model with experts also runs with one of them used.
+#[rustfmt::skip]
+const VARIANTS: &[(&str, &str)] = &[
+    ("k2-horizon-moe",  "attention.value_expert_used_count=1"),
+    ("llama-dense",     "-output.*"),
+    ("gemma4-dense",    "-output.*"),
+    ("qwen35-dense",    "-cls.*"),
+    // A draft layer that is announced and absent, whether or not `block_count` includes it.
+    ("deepseek4-moe",   "nextn_predict_layers=1"),
+    ("glm4moe-moe",     "nextn_predict_layers=1 block_count=3"),
+    // Layers with the other one of two forms, which the test models both hold.
+    ("hy_v3-moe",       "-blk.0.ffn_gate_inp.* -blk.0.*_exps.* -blk.0.*_shexp.*"),
+    ("mimo2-moe",       "-blk.0.ffn_gate_inp.* -blk.0.*_exps.*"),
+    ("qwen3next-moe",   "-blk.0.attn_qkv.* -blk.0.attn_gate.*"),
+];
+
+/// How many times a token goes through a tensor, and the bytes that it reads in all.
+type Reads = BTreeMap<String, (usize, u64)>;
+
+fn folder(variable: &str) -> PathBuf {
+    let folder = env::var_os(variable).unwrap_or_else(|| panic!("{variable} is not set"));
+    fs::canonicalize(folder).unwrap()
+}
+
+fn output(command: &mut Command) -> Result<String, String> {
+    let output = command.output().unwrap();
+    match output.status.success() {
+        true => Ok(String::from_utf8(output.stdout).unwrap()),
+        false => Err(String::from_utf8_lossy(&output.stderr).into()),
+    }
+}
+
+fn compile(program: &Path) {
+    let build = folder("QGEMV_GGML").display().to_string();
+    let mut command = Command::new("c++");
+    command
+        .arg(concat!(
+            env!("CARGO_MANIFEST_DIR"),
+            "/tests/archs/products.cpp"
+        ))
+        .args(["-std=c++17", "-lllama", "-lggml", "-lggml-base"])
+        .args([format!("-I{build}/include"), format!("-L{build}")])
+        .arg(format!("-Wl,-rpath,{build}"));
+    output(command.arg("-o").arg(program)).unwrap();
+}
+
+/// Products with different parts of a tensor together go through it once.
+fn reads_of_libllama(listing: &str) -> Reads {
+    let (mut reads, mut parts) = (Reads::new(), BTreeMap::new());
+    for line in listing.lines() {
+        let [name, offset, bytes] = Vec::from_iter(line.split(' '))[..] else {
+            panic!("not a product: {line}");
+        };
+        let of_part = parts.entry((name, offset)).or_insert(0);
+        *of_part += 1;
+        let (times, total) = reads.entry(name.into()).or_default();
+        *times = (*of_part).max(*times);
+        *total += bytes.parse::<u64>().unwrap();
+    }
+    reads
+}
+
+fn differences(path: &Path, listing: &str) -> Vec<String> {
+    let (model, truth) = (Model::open(path).unwrap(), reads_of_libllama(listing));
+    assert!(!truth.is_empty(), "no product in {}", path.display());
+    let differs = |tensor: &crate::model::Tensor| {
+        let ours = tensor
+            .gemv
+            .then(|| (tensor.uses(), tensor.token_bytes().unwrap_or(0)));
+        let (name, theirs) = (&tensor.name, truth.get(&tensor.name).copied());
+        (ours != theirs).then(|| format!("{name} has {ours:?}, and in libllama {theirs:?}"))
+    };
+    model.tensors.iter().filter_map(differs).collect()
+}
+
+#[test]
+#[ignore = "needs a build of llama.cpp with include/ in QGEMV_GGML, and its test models in QGEMV_ARCHS"]
+fn libllama_multiplies_the_same_tensors_as_often_and_reads_the_same_bytes() {
+    let (scratch, models) = (tempfile::tempdir().unwrap(), folder("QGEMV_ARCHS"));
+    let [program, copy] = ["products", "copy.gguf"].map(|name| scratch.path().join(name));
+    compile(&program);
+
+    let (mut cases, mut architectures) = (Vec::new(), BTreeSet::new());
+    for path in fs::read_dir(&models)
+        .unwrap()
+        .map(|file| file.unwrap().path())
+    {
+        if path.extension().is_some_and(|ending| ending == "gguf") {
+            let metadata = Header::read(&path).unwrap().metadata;
+            let architecture = metadata.text("general.architecture").unwrap().unwrap();
+            let used = metadata.counts(&format!("{architecture}.expert_used_count"));
+            if used.unwrap().iter().any(|&used| used > 1) {
+                cases.push((path.clone(), "expert_used_count=1"));
+            }
+            cases.push((path, ""));
+            architectures.insert(architecture);
+        }
+    }
+    let variant = |&(name, edits)| (models.join(format!("{name}.gguf")), edits);
+    cases.extend(VARIANTS.iter().map(variant));
+
+    let mut faults = Vec::new();
+    for (path, edits) in &cases {
+        let (mut command, mut decoded) = (Command::new(&program), path);
+        command.arg(path);
+        if !edits.is_empty() {
+            command.arg(&copy).args(edits.split(' '));
+            decoded = &copy;
+        }
+        let found = match output(&mut command) {
+            Ok(listing) => differences(decoded, &listing),
+            Err(log) => vec![format!("libllama cannot run it: {log}")],
+        };
+        let name = path.file_name().unwrap().display();
+        faults.extend(found.iter().map(|fault| format!("{name} {edits}: {fault}")));
+    }
+    assert!(faults.is_empty(), "{}", faults.join("\n"));
+
+    let listed = BTreeSet::from_iter(CONFIRMED.split(' ').map(String::from));
+    let stale = Vec::from_iter(listed.symmetric_difference(&architectures));
+    assert!(
+        stale.is_empty(),
+        "only CONFIRMED or only the models have {stale:?}"
+    );
+}
