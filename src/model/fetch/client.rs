@@ -17,6 +17,8 @@ use super::settings;
 
 const MAX_REDIRECTS: usize = 5;
 const RETRY_PAUSES_MS: [u64; 3] = [200, 800, 3000];
+/// The longest `Retry-After` that is waited out.
+const MAX_WAIT_SECONDS: u64 = 60;
 
 pub struct Client {
     agent: Agent,
@@ -39,6 +41,10 @@ pub struct NotFound;
 /// An error that another try may not meet.
 #[derive(Debug)]
 pub struct Transient(pub String);
+
+/// The seconds that the server asks a client to wait before the next try.
+#[derive(Debug)]
+struct RetryAfter(u64);
 
 impl Client {
     pub fn new() -> Result<Self> {
@@ -153,7 +159,7 @@ impl Client {
                 request = request.header("Authorization", format!("Bearer {token}"));
             }
             let answer = self.agent.run(request.body(())?).map_err(transient)?;
-            check_status(answer.status().as_u16())?;
+            check_status(&answer)?;
             let described = method == Method::HEAD && header(&answer, "x-linked-size").is_some();
             let next = header(&answer, "location")
                 .filter(|_| answer.status().is_redirection() && !described);
@@ -171,11 +177,18 @@ impl Client {
 const NOT_THE_HUB: &str = "the answer lacks the commit or the hash that the Hub gives: \
                            is a proxy or a login page in the way?";
 
-/// Tries `attempt` again, after a pause, a few times if its error is [`Transient`].
+/// Tries `attempt` again, after a pause, a few times if its error is [`Transient`]. The pause is
+/// at least as long as the server asks.
 pub fn retried<T>(mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
     for pause in RETRY_PAUSES_MS {
         match attempt() {
-            Err(error) if error.is::<Transient>() => thread::sleep(Duration::from_millis(pause)),
+            Err(error) if error.is::<Transient>() => {
+                let asked = error.downcast_ref().map_or(0, |&RetryAfter(wait)| wait);
+                if asked > MAX_WAIT_SECONDS {
+                    return Err(error);
+                }
+                thread::sleep(Duration::from_millis(pause.max(1000 * asked)));
+            }
             result => return result,
         }
     }
@@ -192,7 +205,8 @@ fn header<'a>(answer: &'a Response<Body>, name: &str) -> Option<&'a str> {
     answer.headers().get(name)?.to_str().ok()
 }
 
-fn check_status(status: u16) -> Result<()> {
+fn check_status(answer: &Response<Body>) -> Result<()> {
+    let status = answer.status().as_u16();
     Err(match status {
         ..=399 => return Ok(()),
         401 | 403 => anyhow!(
@@ -201,7 +215,11 @@ fn check_status(status: u16) -> Result<()> {
         ),
         404 => Error::msg(NotFound),
         408 | 429 | 500.. => {
-            Error::msg(Transient(format!("the server is busy or down ({status})")))
+            let busy = Transient(format!("the server is busy or down ({status})"));
+            match header(answer, "retry-after").and_then(|wait| wait.parse().ok()) {
+                Some(seconds) => Error::msg(RetryAfter(seconds)).context(busy),
+                None => Error::msg(busy),
+            }
         }
         _ => anyhow!("the server answers with status {status}"),
     })
@@ -214,6 +232,12 @@ fn transient(error: ureq::Error) -> Error {
 impl fmt::Display for NotFound {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("the Hub has no such file or revision (404)")
+    }
+}
+
+impl fmt::Display for RetryAfter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "it asks for a wait of {} s", self.0)
     }
 }
 

@@ -15,6 +15,7 @@ use super::transfer::{self, interruptible};
 use crate::destination::Destination;
 use crate::model::address::{Repo, is_plain};
 use crate::observer::{Observer, Unit};
+use crate::text::printable;
 
 pub struct Snapshot<'a> {
     repo: &'a Repo,
@@ -86,6 +87,8 @@ impl<'a> Snapshot<'a> {
 
     fn get_one(&mut self, path: &str) -> Result<PathBuf> {
         ensure!(is_plain(path), "the path leads out of the repository");
+        // A path is printed as it is, for scripts, and so must be safe in a terminal.
+        ensure!(printable(path) == path, "its name has control characters");
         if let Some(commit) = self.commit.as_ref().filter(|_| self.is_cached(path)) {
             return Ok(self.path(commit, path));
         }

@@ -77,16 +77,23 @@ impl<'a> WeightSource<'a> {
 
     /// The path of a GGUF file of the first `layers` layers, or all, in a cache.
     pub fn cached(&self, layers: Option<usize>, observer: &dyn Observer) -> Result<PathBuf> {
+        let (mut identity, mut whole) = (DefaultHasher::new(), None);
         let stem = match self {
             Self::Ready(address) if layers.is_none() => return ready::download(address, observer),
-            Self::Ready(address) => match &address.choice {
-                Choice::Path(path) => path.trim_end_matches(".gguf").replace('/', "-"),
-                _ => address.repo.name.replace('/', "-"),
-            },
+            Self::Ready(address) => {
+                // The repository may have changed. In the Hub's cache a file's real name is its hash.
+                let model = whole.insert(Model::open(&ready::download(address, observer)?)?);
+                for file in &model.files {
+                    file.canonicalize()?.hash(&mut identity);
+                }
+                match &address.choice {
+                    Choice::Path(path) => path.trim_end_matches(".gguf").replace('/', "-"),
+                    _ => address.repo.name.replace('/', "-"),
+                }
+            }
             Self::Checkpoint { model, format, .. } => format!("{}.{}", model.name, format.name),
         };
         // A user's catalogue can give a known name other shapes or another source.
-        let mut identity = DefaultHasher::new();
         (env!("CARGO_PKG_VERSION"), format!("{self:?}")).hash(&mut identity);
         if let Self::Checkpoint { format, .. } = self
             && let Some(lender) = format.lender()
@@ -99,7 +106,11 @@ impl<'a> WeightSource<'a> {
             identity.finish() as u32
         ));
         if !path.is_file() {
-            self.save(layers, &Destination::check(&path, &[])?, observer)?;
+            let destination = Destination::check(&path, &[])?;
+            match whole {
+                Some(model) => excerpt::excerpt(&model, layers, &destination, observer)?,
+                None => self.save(layers, &destination, observer)?,
+            }
         }
         Ok(path)
     }

@@ -74,6 +74,37 @@ fn what_came_before_a_failure_or_a_signal_is_not_downloaded_again() {
 }
 
 #[test]
+fn a_wait_that_the_server_asks_for_is_kept_unless_it_is_long() {
+    let (hub, folder) = with_model();
+    hub.state().faults.extend([3600, 1].map(Fault::Limits));
+    folder.refuses(FETCH, "a wait of 3600 s");
+    assert_eq!(fetched(folder.command(FETCH)), model("old"));
+}
+
+#[test]
+fn a_slice_follows_its_repository() {
+    let (hub, folder) = Hub::start();
+    let layers = |role| {
+        let file = Gguf::default().matrix(&format!("blk.0.{role}"));
+        file.matrix("blk.1.ffn_up").bytes()
+    };
+    for (commit, role) in ["old", "new"].into_iter().enumerate() {
+        hub.state().commits[commit].insert("m-Q4_0.gguf".into(), layers(role));
+        hub.state().main = commit;
+        let slice = fetched(folder.command("fetch o/r:Q4_0 --layers 1"));
+        assert!(String::from_utf8_lossy(&slice).contains(&format!("blk.0.{role}")));
+    }
+}
+
+#[test]
+fn a_file_name_with_terminal_escapes_is_refused_and_spelt_out() {
+    let (hub, folder) = Hub::start();
+    hub.add("\x1b[31m-Q4_0.gguf", model("red"));
+    let cause = r"\u{1b}[31m-Q4_0.gguf: its name has control characters";
+    folder.refuses("fetch o/r:Q4_0", cause);
+}
+
+#[test]
 fn what_lacks_the_hubs_hash_is_not_cached() {
     let (hub, folder) = with_model();
     for (fault, cause) in [

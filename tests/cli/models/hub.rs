@@ -7,6 +7,7 @@ use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread;
+use std::time::{Duration, Instant};
 
 use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, SHA256, digest};
 use serde_json::json;
@@ -25,6 +26,8 @@ pub enum Fault {
     /// It is served from its start, whatever range was asked for.
     IgnoresRange,
     Status(u16),
+    /// A 429 asks for a wait of this many seconds, and a client that comes back sooner is refused.
+    Limits(u64),
     /// A page comes in its place.
     Login,
     /// One byte is wrong.
@@ -49,6 +52,7 @@ pub struct State {
     /// The file and the first byte of each download.
     pub downloads: Vec<(String, usize)>,
     store: String,
+    limited_until: Option<Instant>,
 }
 
 pub struct Hub(Arc<Mutex<State>>);
@@ -166,6 +170,13 @@ fn answer(mut client: TcpStream, is_store: bool, state: &Mutex<State>) -> io::Re
     }
 
     let fault = state.faults.pop_front();
+    if let Some(Fault::Limits(seconds)) = fault {
+        state.limited_until = Some(Instant::now() + Duration::from_secs(seconds));
+        return reply(429, &format!("Retry-After: {seconds}\r\n"), 0);
+    }
+    if state.limited_until.is_some_and(|end| Instant::now() < end) {
+        return reply(403, "", 0);
+    }
     let range = field("range: bytes=").filter(|_| fault != Some(Fault::IgnoresRange));
     let start = range.map_or(0, |range| range.trim_end_matches('-').parse().unwrap());
     state.downloads.push((name.into(), start));
