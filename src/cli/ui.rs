@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressStyle};
 
 use super::Status;
-use crate::linux::signals::stop_flag;
+use crate::linux::signals::{stop_flag, survive_size_limit};
 use crate::observer::{Observer, Unit};
 use crate::text::{printable, printable_lines};
 
@@ -21,6 +21,7 @@ impl Ui {
     /// Takes over Ctrl-C, SIGTERM and SIGHUP, which then ask the work to stop.
     pub fn new() -> Result<Self> {
         let stop = stop_flag(Status::Interrupted as i32)?;
+        survive_size_limit()?;
         let bar = Mutex::new(ProgressBar::hidden());
         Ok(Self { bar, stop })
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::{io, mem, ptr};
 
-use libc::{SIGBUS, SIGHUP, SIGINT, SIGTERM};
+use libc::{SIGBUS, SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
 use signal_hook::flag;
 
 static PAGE_BYTES: AtomicUsize = AtomicUsize::new(0);
@@ -22,6 +22,12 @@ pub fn stop_flag(code: i32) -> io::Result<Arc<AtomicBool>> {
         flag::register(signal, Arc::clone(&stop))?;
     }
     Ok(stop)
+}
+
+/// Makes a write past the limit on file sizes an error like any other. By default it kills the
+/// process, which then leaves its unfinished file behind.
+pub fn survive_size_limit() -> io::Result<()> {
+    flag::register(SIGXFSZ, Arc::default()).map(drop)
 }
 
 fn handler(signal: c_int) -> libc::sighandler_t {

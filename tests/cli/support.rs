@@ -141,6 +141,11 @@ impl Workspace {
 
     /// [`Self::command`], with an address space of `bytes`.
     pub fn limited(&self, line: &str, bytes: u64) -> std::process::Command {
+        self.with_limit(line, libc::RLIMIT_AS as _, bytes)
+    }
+
+    /// [`Self::command`], with `bytes` as its limit of a resource.
+    pub fn with_limit(&self, line: &str, resource: u32, bytes: u64) -> std::process::Command {
         let mut command = self.command(line);
         let limit = libc::rlimit {
             rlim_cur: bytes,
@@ -149,7 +154,7 @@ impl Workspace {
         // SAFETY: `setrlimit` may be called between `fork` and `exec`.
         unsafe {
             command.pre_exec(move || {
-                libc::setrlimit(libc::RLIMIT_AS, &limit);
+                libc::setrlimit(resource as _, &limit);
                 Ok(())
             })
         };

@@ -264,3 +264,14 @@ fn f8_matrices_have_scales_that_are_no_gemvs() {
         2 * tensors["output.weight"].1.len()
     );
 }
+
+#[test]
+fn a_limit_on_file_sizes_is_an_error_and_leaves_no_file() {
+    let folder = Workspace::new();
+    folder.write("tiny.toml", TINY);
+    let line = "synth tiny --models tiny.toml --type q4_0 -o m.gguf";
+    let command = folder.with_limit(line, libc::RLIMIT_FSIZE as _, 4096);
+    let (_, error) = crate::support::exits(&mut command.into(), 2);
+    assert!(error.contains("File too large"), "{error}");
+    assert_eq!(std::fs::read_dir(folder.path("")).unwrap().count(), 1);
+}
