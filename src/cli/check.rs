@@ -57,7 +57,7 @@ pub struct Args {
 pub(super) fn run(args: Args, ui: &Ui) -> Result<Status> {
     borrow_types(args.kernels.builds(), ui)?;
     let model = args.model.as_deref().map(Model::open).transpose()?;
-    let weights = units::weights(model.as_ref().map_or(Weights::Generated, |m| m.weights));
+    let weights = model.as_ref().map_or(Weights::Generated, |m| m.weights);
     survive_lost_pages();
     model.iter().try_for_each(Model::check_files)?;
     let files = model.as_ref().map_or(&[][..], |model| &model.files);
@@ -86,6 +86,7 @@ pub(super) fn run(args: Args, ui: &Ui) -> Result<Status> {
                 &args.repeat_flags(&setup),
                 !ui.interrupted(),
             );
+            let weights = units::whose_weights(weights);
             ui.print(format!("{device}; {weights} weights\n\n{text}"))?;
         }
         ran |= (results.iter()).any(|result| result.outcome.is_none() || result.is_fault());

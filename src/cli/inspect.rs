@@ -97,7 +97,7 @@ fn overview(model: &Model, gemvs: &[&Tensor]) -> Table {
         unknown => token += &format!(", not counting {unknown} of unknown size"),
     }
     let mut table = Table::default().left(["model", &model.name]);
-    table.push(["weights", units::weights(model.weights)]);
+    table.push(["weights", units::whose_weights(model.weights)]);
     let (tensors, files) = (
         model.tensors.len(),
         units::counted(model.files.len(), "file"),

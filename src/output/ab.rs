@@ -156,7 +156,7 @@ fn setting(run: &Run) -> String {
         format!(
             " Shapes of {}, {} weights.",
             model.name,
-            units::weights(model.weights)
+            units::whose_weights(model.weights)
         )
     });
     format!(

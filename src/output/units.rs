@@ -107,6 +107,15 @@ pub fn basis(roof: &Roof) -> &'static str {
     }
 }
 
+/// For a sentence. A file without `synth`'s mark may hold anything, so it is not called real there.
+pub fn whose_weights(weights: Weights) -> &'static str {
+    match weights {
+        Weights::Real => "the file's",
+        Weights::Generated => "generated",
+    }
+}
+
+/// As it is stored.
 pub fn weights(weights: Weights) -> &'static str {
     match weights {
         Weights::Real => "real",

@@ -138,7 +138,8 @@ pub(super) fn replay(
     let of_one: usize = job.shapes().map(|s| s.in_batch(1).read_bytes()).sum();
     if (of_one as u64) < whole {
         let share = 100.0 * of_one as f64 / whole as f64;
-        limits.insert(0, format!("{:.1}% of a token's bytes", share.min(99.9)));
+        let of = slice.map_or("a token", |_| "the slice");
+        limits.insert(0, format!("{:.1}% of {of}'s bytes", share.min(99.9)));
     }
     let type_name = type_name(&tensors);
     let row = |(kernel, cache, mut outcome): (&str, Cache, Outcome)| {

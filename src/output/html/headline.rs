@@ -12,7 +12,7 @@ pub fn render(analysis: &Analysis) -> String {
     let weights = run
         .model
         .as_ref()
-        .map(|model| format!("{} weights", units::weights(model.weights)));
+        .map(|model| format!("{} weights", units::whose_weights(model.weights)));
     let badges = weights
         .into_iter()
         .chain(run.interrupted.then(|| "interrupted".into()));

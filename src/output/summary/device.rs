@@ -18,7 +18,7 @@ pub fn title(run: &Run) -> String {
     let weights = run
         .model
         .as_ref()
-        .map(|model| units::weights(model.weights));
+        .map(|model| units::whose_weights(model.weights));
     subject(run) + &cell(weights, |weights| format!(", {weights} weights"))
 }
 

@@ -63,7 +63,9 @@ fn measured(run: &Run, coverage: &Coverage) -> String {
         tensors += &format!(" requantized to {}", run.settings.requantized.join(" and "));
     }
     let model = run.model.as_ref();
+    let slice = model.and_then(ModelInfo::slice);
     let (unknown, whole) = match model.map_or(0, |model| model.unsized_tensors) {
+        0 if slice.is_some() => (String::new(), "the bytes"),
         0 => (String::new(), "a token's bytes"),
         count => (
             format!(
@@ -73,9 +75,7 @@ fn measured(run: &Run, coverage: &Coverage) -> String {
             "the other bytes",
         ),
     };
-    let slice = cell(model.and_then(ModelInfo::slice), |slice| {
-        format!(" in {slice}")
-    });
+    let slice = cell(slice, |slice| format!(" in {slice}"));
     format!(
         "{unknown}Measured {} of {whole}{slice} ({} of {}, {tensors}).",
         share(coverage.bytes, coverage.token_bytes),

@@ -211,7 +211,7 @@ fn a_converted_checkpoint_is_cached_for_its_catalogue_entry() {
     let (hub, folder) = with_checkpoint();
     let (summary, _) = folder.succeeds("inspect tiny --models c.toml");
     assert!(
-        summary.contains("real") && summary.contains("q4_0"),
+        summary.contains("the file's") && summary.contains("q4_0"),
         "{summary}"
     );
     hub.state().commits = Default::default();

@@ -275,3 +275,18 @@ fn a_limit_on_file_sizes_is_an_error_and_leaves_no_file() {
     assert!(error.contains("File too large"), "{error}");
     assert_eq!(std::fs::read_dir(folder.path("")).unwrap().count(), 1);
 }
+
+#[test]
+fn a_share_of_a_slice_is_not_called_a_share_of_a_token() {
+    let folder = Workspace::new();
+    folder.write("tiny.toml", TINY);
+    folder.succeeds("synth tiny --models tiny.toml --type q4_0 --layers 1 -o m.gguf");
+    let line = "token m.gguf --kernel scalar --tensor *attn_q* --csv rows.csv";
+    let (summary, _) = folder.succeeds(line);
+    let said = summary + &String::from_utf8(folder.read("rows.csv")).unwrap();
+    assert!(
+        said.contains("% of the slice's bytes; only 1 of 2 layers"),
+        "{said}"
+    );
+    assert!(!said.contains("% of a token's bytes"), "{said}");
+}

@@ -356,7 +356,7 @@ fn a_slice_of_a_model_is_no_whole_token() {
         &text,
         &[
             "part of a token, 12 of 48 layers",
-            "100% of a token's bytes in 12 of 48 layers",
+            "100% of the bytes in 12 of 48 layers",
         ],
     );
     assert_says(
