@@ -115,7 +115,9 @@ impl<'a> Session<'a> {
     /// Finds what a step reads, gets the logits to check, and leaves the session ready to be timed.
     pub fn examine(&mut self) -> Result<(Peer, Survey, Logits)> {
         let (survey, _) = self.call(Request::Survey)?;
-        let (Served { uses, kv_rows }, served) = self.call(Request::Serve)?;
+        let served = self.call(Request::Serve);
+        let (Served { uses, kv_rows }, served) =
+            served.context("with several sequences in one cache, as in llama-server")?;
         let (peer, [first, last]) = self.warm_up()?;
         let logits = Logits {
             first,
