@@ -182,7 +182,8 @@ impl Product {
 
     /// Each matrix that is read, with the slots that multiply it.
     pub fn matrices(&self) -> Vec<(u32, Vec<usize>)> {
-        grouped(0..self.chosen.len(), |&slot| self.chosen[slot])
+        let used = (0..self.chosen.len()).filter(|&slot| self.chosen[slot] != NO_EXPERT);
+        grouped(used, |&slot| self.chosen[slot])
     }
 
     /// The blocks of one row of one matrix.
@@ -199,6 +200,9 @@ impl Product {
         self.row_of(self.chosen[index / rows], index % rows)
     }
 }
+
+/// In [`Product::chosen`], ggml's id of -1: the slot is unused, and its y is zero, with no bias.
+pub const NO_EXPERT: u32 = u32::MAX;
 
 /// Each token draws experts of its own, until together they hit [`Shape::matrices_read`]. So a
 /// shape's bytes are the same under every seed.

@@ -86,6 +86,8 @@ pub enum Precision {
     Half,
     /// It may also round any x, in blocks of any length.
     Unknown,
+    /// x is rounded to 8-bit floats.
+    Fp8,
 }
 
 /// The refusal of a kernel that takes no batch.

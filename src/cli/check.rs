@@ -67,6 +67,7 @@ pub(super) fn run(args: Args, ui: &Ui) -> Result<Status> {
         .transpose()?;
     let (cases, left_out) = args.cases(model.as_ref())?;
     let (mut status, mut ran) = (Status::Fine, false);
+    let mut unbuilt = None;
     let (mut device_info, mut peers, mut all) = (None, Vec::new(), Vec::new());
     for setup in args.kernels.setups(ui)? {
         let harness = Harness::open(&setup)?;
@@ -93,6 +94,7 @@ pub(super) fn run(args: Args, ui: &Ui) -> Result<Status> {
         if results.iter().any(CaseResult::is_fatal) {
             status = Status::Fault;
         }
+        unbuilt = unbuilt.or(report::unbuilt(&results));
         all.extend(
             results
                 .iter()
@@ -104,12 +106,15 @@ pub(super) fn run(args: Args, ui: &Ui) -> Result<Status> {
         let cases = Vec::from_iter(left_out.cases.iter().map(Omission::json));
         let found = json!({
             "check_schema": 1, "version": env!("CARGO_PKG_VERSION"),
-            "passed": ran && matches!(status, Status::Fine) && !ui.interrupted(),
+            "passed": ran && unbuilt.is_none() && matches!(status, Status::Fine) && !ui.interrupted(),
             "interrupted": ui.interrupted(), "device": device_info, "peers": peers,
             "weights": weights, "seed": args.kernels.seed,
             "left_out_types": left_out.types, "left_out_cases": cases, "results": all,
         });
         sink.write(&json::render(&found)?, ui)?;
+    }
+    if let (Status::Fine, Some(unbuilt)) = (&status, unbuilt.filter(|_| !ui.interrupted())) {
+        bail!(unbuilt);
     }
     match &left_out.cases[..] {
         _ if ran || ui.interrupted() => {}

@@ -7,6 +7,7 @@ use super::units::{self, counted, figure, significant, some_of};
 use super::{Table, csv_cell};
 use crate::group::{distinct, grouped};
 use crate::record::{Answer, Pairing, Pairings, Run, Setback, Variant, Verdict};
+use crate::unsupported::UNBUILT;
 
 /// With no more rows than this, those that did not change are shown too.
 const FEW_ROWS: usize = 4;
@@ -107,14 +108,17 @@ fn verdict(pairings: &Pairings) -> String {
         let (word, names) = (verdict.name(), names(&lines));
         Some(format!("{word} in {names} ({bound}{most:+.1}% time)"))
     };
-    let befell = |what: &str, is_fault: bool| {
-        let is = |own: &Setback| own.is_new && own.is_fault() == is_fault;
+    let befell = |what: &str, is_fault: bool, is_unbuilt: bool| {
+        let is = |own: &Setback| {
+            own.is_new && (own.is_fault(), own.note.contains(UNBUILT)) == (is_fault, is_unbuilt)
+        };
         let lines = those(&|line| line.setback.as_ref().is_some_and(is));
         (!lines.is_empty()).then(|| format!("{what} {}", names(&lines)))
     };
     let open = those(&|line| line.answer(pairings.aim) == Answer::CannotTell).len();
-    let mut findings = Vec::from_iter(befell("wrong in", true));
-    findings.extend(befell("only the base runs", false));
+    let mut findings = Vec::from_iter(befell("wrong in", true, false));
+    findings.extend(befell("only the base runs", false, false));
+    findings.extend(befell("qgemv could not check", false, true));
     findings.extend(
         [Verdict::Slower, Verdict::Faster]
             .into_iter()

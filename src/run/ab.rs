@@ -12,12 +12,13 @@ use super::rivals::{Contest, Contests, Rivals, settle};
 use super::token::kernel_for;
 use super::{DecodePlan, Harness, Log, Plan, RoofMonitor, Setup, Unfinished, decode, empty_run};
 use crate::backend::Job;
-use crate::group::grouped;
+use crate::group::{distinct, grouped};
 use crate::matrix::{Product, Shape};
 use crate::model::{HEAD, Tensor};
 use crate::observer::{Observer, Silent};
 use crate::quant::Format;
 use crate::record::{Dimensions, Outcome, Row, Run, Variant};
+use crate::unsupported::{LACKING, TOO_OLD};
 use crate::verify::cases::{at_batches, cases};
 use crate::verify::{Input, Reference};
 
@@ -163,12 +164,20 @@ fn compare(
         plan,
         new_build: groups[0].sides[1].backend,
         faults: HashMap::new(),
+        left_out: Vec::new(),
         products: HashMap::new(),
     };
     let make = |heat: usize| maker.contest(&lines[heat]);
     let mut arena = Contests::new((harness, monitor), log.run, heats.len(), began, make);
     settle(&mut arena, heats, plan.effort, log);
     log.note_idle_starts(arena.from_idle);
+    drop(arena);
+    for (reason, cases) in grouped(maker.left_out, |(_, reason)| reason.clone()) {
+        let cases = distinct(cases.iter().map(|(case, _)| case.as_str())).join(", ");
+        log.warn(format!(
+            "the new build was not checked on {cases}: {reason}"
+        ));
+    }
 }
 
 /// Makes contests, and keeps what the batches of a type share.
@@ -177,8 +186,10 @@ struct Maker<'a> {
     plan: &'a Plan,
     /// Among the harness's back ends.
     new_build: usize,
-    /// Where the new build fails `check`.
+    /// Where the new build fails `check`, and then where qgemv could not build the case.
     faults: HashMap<&'static Format, Vec<CaseResult>>,
+    /// The cases about features that the new build lacks, each with the reason.
+    left_out: Vec<(String, String)>,
     /// By shape, with their references at the largest batch if they are dense.
     products: HashMap<Shape, Result<(Product, Vec<Reference>), String>>,
 }
@@ -220,8 +231,8 @@ impl Maker<'_> {
         }
     }
 
-    /// The first case of `check` that the new build fails in this type and batch. A fault of its
-    /// fused kernel counts against the plain one.
+    /// The first case of `check` that the new build fails in this type and batch, or that could not
+    /// be built for it. Those of its fused kernel count against the plain one.
     fn fault(&mut self, line: &Line) -> Option<Outcome> {
         let format = line.shapes().next()?.format;
         let faults = self.faults.entry(format).or_insert_with(|| {
@@ -232,7 +243,15 @@ impl Maker<'_> {
             let kernels = Vec::from_iter(self.harness.competing().filter(is_new));
             let mut results =
                 check_kernels(self.harness, &kernels, &cases, self.plan.seed, &Silent);
-            results.retain(CaseResult::is_fatal);
+            for result in &results {
+                if let Some(Outcome::Skipped(why)) = &result.outcome
+                    && (why.starts_with(TOO_OLD) || why.starts_with(LACKING))
+                {
+                    self.left_out.push((result.case.clone(), why.clone()));
+                }
+            }
+            results.retain(|result| result.is_fatal() || result.is_unbuilt());
+            results.sort_by_key(CaseResult::is_unbuilt);
             results
         });
         let repacks = |variant| variant == Variant::Repacked;
@@ -243,6 +262,7 @@ impl Maker<'_> {
         let note = |note| format!("case {}: {note}", fault.case);
         Some(match fault.outcome.as_ref()? {
             Outcome::Wrong(what) => Outcome::Wrong(note(what.as_str())),
+            Outcome::Skipped(why) => Outcome::Skipped(note(why.as_str())),
             other => Outcome::Failed(note(other.note())),
         })
     }

@@ -9,6 +9,7 @@ use crate::observer::{Observer, Unit};
 use crate::quant::Format;
 use crate::record::{Cache, Kernel, Outcome};
 use crate::step::{Gate, Step};
+use crate::unsupported::UNBUILT;
 use crate::verify::cases::Case;
 use crate::verify::{Input, Reference, Task, Trial, judge};
 
@@ -26,6 +27,11 @@ pub struct CaseResult {
 impl CaseResult {
     pub fn is_fault(&self) -> bool {
         self.outcome.as_ref().is_some_and(Outcome::is_fault)
+    }
+
+    /// Whether qgemv could not make the case for this build, so that nothing is known of it.
+    pub fn is_unbuilt(&self) -> bool {
+        matches!(&self.outcome, Some(Outcome::Skipped(reason)) if reason.starts_with(UNBUILT))
     }
 
     /// Whether this fails the whole check. Only our kernels must pass an extreme case.

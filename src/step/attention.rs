@@ -15,12 +15,26 @@ pub struct Attention {
     pub head_norms: bool,
     /// Of q and k.
     pub rope: Option<Rope>,
-    /// The rows of each f16 cache, the one that the new token is written to, and those it ignores.
+    /// The columns of the mask, the one of the new token, and those that it ignores.
     pub positions: usize,
     pub slot: usize,
     pub masked: Vec<Range<usize>>,
+    /// Without a list, position i is row i of each f16 cache.
+    pub list: Option<CellList>,
     /// Whether each head has a score that joins the softmax with no value.
     pub sinks: bool,
+}
+
+/// ggml's `kv_rows`: the cache is shared with other sequences, and a list says which of its rows,
+/// or cells, each position is.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct CellList {
+    /// In the cache.
+    pub cells: usize,
+    /// The positions from here on are padding, which has no cell. They must be masked.
+    pub used: usize,
+    /// llama.cpp lists cells in rising order, but ggml allows any.
+    pub shuffled: bool,
 }
 
 /// Rotary position embedding, as ggml defines it.
@@ -42,6 +56,8 @@ pub struct Rope {
 pub struct Yarn {
     pub stretch: f32,
     pub trained_context: i32,
+    /// Whether the ramp between the two kinds of pair begins and ends at whole pairs.
+    pub truncate: bool,
 }
 
 impl Yarn {
@@ -71,9 +87,28 @@ impl Attention {
         self.head_norms.then(draw)
     }
 
-    /// The keys for 0, and the values for 1, in rows of `width`. The slot's row is to be replaced.
+    /// The rows of each cache.
+    pub fn cells(&self) -> usize {
+        self.list.map_or(self.positions, |list| list.cells)
+    }
+
+    /// For each position, its row of the caches, or -1 for padding.
+    pub fn cell_of_each(&self) -> Vec<i32> {
+        let mut cells = Vec::from_iter(0..self.cells() as i32);
+        if let Some(list) = self.list {
+            fastrand::Rng::with_seed(0).shuffle(&mut cells);
+            cells.truncate(list.used);
+            if !list.shuffled {
+                cells.sort_unstable();
+            }
+            cells.resize(self.positions, -1);
+        }
+        cells
+    }
+
+    /// The keys for 0, and the values for 1, in rows of `width`. The new token's is to be replaced.
     pub fn cache(&self, which: usize, width: usize) -> Vec<f16> {
-        let values = Stream::Cache.draw(which, self.positions * width, normal);
+        let values = Stream::Cache.draw(which, self.cells() * width, normal);
         values.into_iter().map(f16::from_f32).collect()
     }
 

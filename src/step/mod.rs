@@ -11,7 +11,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use crate::matrix::{Link, Place, Product, Shape};
-pub use attention::{Attention, Rope, Yarn};
+pub use attention::{Attention, CellList, Rope, Yarn};
 
 /// The most products in a step.
 pub const GROUP: usize = 3;

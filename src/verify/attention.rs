@@ -34,6 +34,7 @@ pub fn attend(attention: &Attention, products: [&[Interval]; 3]) -> [Wanted; 3] 
 
     let cache = |which, fresh| Cache {
         rows: attention.cache(which, k.len()),
+        cells: attention.cell_of_each(),
         slot: attention.slot,
         fresh,
     };
@@ -75,6 +76,8 @@ pub fn attend(attention: &Attention, products: [&[Interval]; 3]) -> [Wanted; 3] 
 
 struct Cache<'a> {
     rows: Vec<f16>,
+    /// The row of each position.
+    cells: Vec<i32>,
     slot: usize,
     /// The new token's row.
     fresh: &'a [Interval],
@@ -82,9 +85,10 @@ struct Cache<'a> {
 
 impl Cache<'_> {
     fn at(&self, position: usize, index: usize) -> Interval {
+        let start = self.cells[position] as usize * self.fresh.len();
         match position == self.slot {
             true => self.fresh[index],
-            false => Interval::new(self.rows[position * self.fresh.len() + index].into(), 0.0),
+            false => Interval::new(self.rows[start + index].into(), 0.0),
         }
     }
 }
@@ -116,8 +120,11 @@ fn turn(head: &mut [Interval], rope: Rope) {
         if let Some(yarn) = rope.yarn {
             let (context, stretch) = (f64::from(yarn.trained_context), f64::from(yarn.stretch));
             let pair_with = |turns| dims / 2.0 * (context / (TAU * f64::from(turns))).log(base);
-            let [start, end] = Yarn::TURNS.map(pair_with);
-            let (start, end) = (start.floor().max(0.0), end.ceil().min(dims - 1.0));
+            let [mut start, mut end] = Yarn::TURNS.map(pair_with);
+            if yarn.truncate {
+                (start, end) = (start.floor(), end.ceil());
+            }
+            let (start, end) = (start.max(0.0), end.min(dims - 1.0));
             let divided = ((index - start) / (end - start)).clamp(0.0, 1.0);
             angle *= 1.0 - divided + divided / stretch;
             magnitude += 0.1 * stretch.ln();

@@ -50,7 +50,9 @@ impl Task<'_> {
             }
             if step.biases[place] {
                 let bias = seeded::bias(index, shape);
-                let of_expert = |&expert: &u32| &bias[expert as usize * shape.rows..][..shape.rows];
+                let (biases, none) = (bias.chunks(shape.rows), vec![0.0; shape.rows]);
+                let of_expert =
+                    |&expert: &u32| biases.clone().nth(expert as usize).unwrap_or(&none);
                 y.add(chosen.iter().flat_map(of_expert).copied());
             }
             y

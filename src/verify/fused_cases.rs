@@ -1,12 +1,12 @@
 //! The cases of `qgemv check` for kernels that fuse: each fusion at awkward sizes, then whole blocks.
 
 use super::evaluate::ranking;
-use super::{Input, Task, Trial};
+use super::{Input, Task, Trial, attention_cases};
 use crate::backend::Precision;
-use crate::matrix::{Experts, Product, Shape};
+use crate::matrix::{Experts, NO_EXPERT, Product, Shape};
 use crate::quant::{F32, Format, Q4_0, Q4_K, Q6_K, Q8_0, SPREAD};
 use crate::random::substream;
-use crate::step::{Attention, Gate, Rope, Routing, Softmax, Step, Vector, Yarn};
+use crate::step::{Gate, Routing, Softmax, Step, Vector};
 
 /// gpt-oss's.
 const CLAMPED: Gate = Gate::Clamped {
@@ -25,6 +25,8 @@ const LEAST_MARGIN: f64 = 0.2;
 pub struct Piece {
     shapes: Vec<Shape>,
     steps: Vec<Step>,
+    /// A slot in the list of experts that has the id -1.
+    unused_slot: Option<usize>,
 }
 
 impl Piece {
@@ -75,6 +77,9 @@ impl Piece {
                 // In rising order and short of the last, so that each has a tie to win.
                 let apart = shape.stored() / (shape.used() + 1);
                 product.chosen = Vec::from_iter((1..=shape.used()).map(|i| (i * apart) as u32));
+            }
+            if let Some(slot) = self.unused_slot {
+                product.chosen[slot] = NO_EXPERT;
             }
             product
         };
@@ -140,7 +145,17 @@ pub fn all(format: &'static Format) -> Vec<(String, Piece)> {
     add("routed", routed(format));
     // Attention is the same for any type, and needs products that are exact.
     if [&Q4_0, &Q8_0, &Q4_K].contains(&format) {
-        add("attention", attention(format));
+        let piece = |(name, (shapes, step)): (_, ([_; 3], _))| {
+            (name, Piece::new(&shapes, |own| *own = step))
+        };
+        add(
+            "attention",
+            attention_cases::all(format)
+                .into_iter()
+                .map(piece)
+                .collect(),
+        );
+        add("fused-unused", unused_slots(format));
     }
     for cols in [576, 2880, 4096, 5120, 8192] {
         if cols % format.block_len == 0 {
@@ -331,6 +346,23 @@ fn scaled(format: &'static Format) -> Vec<(&'static str, Piece)> {
     ]
 }
 
+/// Lists of experts with an id of -1. Stock CUDA aborts on one for floats, and these types suffice.
+fn unused_slots(format: &'static Format) -> Vec<(&'static str, Piece)> {
+    let experts = experts(format);
+    let like = |name: &str, slot| {
+        let found = experts.iter().find(|case| case.0 == name);
+        Piece {
+            unused_slot: Some(slot),
+            ..found.expect("it is one of the cases above").1.clone()
+        }
+    };
+    vec![
+        ("bias", like("experts-bias", 0)),
+        ("gate", like("experts-clamped", 2)),
+        ("sum", like("sum-3", 1)),
+    ]
+}
+
 /// A whole block: norm, router, gate and up, down, the weighted sum, and x added to that.
 ///
 /// On small values the clamped gate gives down an x that is near normal. Another gate's has such
@@ -371,98 +403,6 @@ fn routed(format: &'static Format) -> Vec<(&'static str, Piece)> {
         (
             "scaled",
             block(format, (512, 1280), (2, 6), Softmax::OfAll, 2.5),
-        ),
-    ]
-}
-
-/// From the norm before q, k and v to the result of attention.
-fn attention(format: &'static Format) -> Vec<(&'static str, Piece)> {
-    let short = Attention {
-        head_size: 128,
-        head_norms: false,
-        rope: None,
-        positions: 256,
-        slot: 77,
-        masked: vec![20..41, 150..256],
-        sinks: false,
-    };
-    let long = Attention {
-        positions: 4352,
-        slot: 2501,
-        masked: vec![0..300, 1001..1003, 1500..2490, 4200..4352],
-        ..short.clone()
-    };
-    let rope = |dims, neox, position| Rope {
-        dims,
-        neox,
-        position,
-        base: 1e4,
-        factors: false,
-        yarn: None,
-    };
-    let with_factors = Rope {
-        base: 5e5,
-        factors: true,
-        ..rope(128, false, 4100)
-    };
-    let with_yarn = Rope {
-        base: 1.5e5,
-        yarn: Some(Yarn {
-            stretch: 32.0,
-            trained_context: 4096,
-        }),
-        ..rope(64, true, 3001)
-    };
-    let case = |cache: &Attention, (heads, kv_heads, head_size), rope, extras: &str| {
-        let values = if format == &Q4_K { &Q6_K } else { format };
-        let shapes = [(format, heads), (format, kv_heads), (values, kv_heads)]
-            .map(|(format, heads)| Shape::dense(format, heads * head_size, 512));
-        Piece::new(&shapes, |step| {
-            (step.norm, step.biases) = (true, [extras.contains("biases"); 3]);
-            step.attention = Some(Attention {
-                head_size,
-                rope,
-                head_norms: extras.contains("norms"),
-                sinks: extras.contains("sinks"),
-                ..cache.clone()
-            });
-        })
-    };
-    let turned = |dims, neox, position| Some(rope(dims, neox, position));
-    vec![
-        (
-            "plain",
-            case(&short, (5, 5, 128), turned(128, false, 129), ""),
-        ),
-        (
-            "biases",
-            case(&short, (14, 2, 128), turned(128, true, 200), "biases"),
-        ),
-        (
-            "yarn-sinks",
-            case(&short, (16, 2, 64), Some(with_yarn), "biases sinks"),
-        ),
-        (
-            "partial",
-            case(&short, (8, 2, 128), turned(64, false, 31), "norms"),
-        ),
-        // More heads than a large GPU has SMs.
-        ("no-rope", case(&short, (168, 24, 64), None, "")),
-        (
-            "long-factors",
-            case(&long, (8, 2, 128), Some(with_factors), ""),
-        ),
-        (
-            "long-norms",
-            case(&long, (16, 2, 128), turned(128, true, 4199), "norms"),
-        ),
-        (
-            "long-sinks",
-            case(&long, (14, 2, 64), Some(with_yarn), "biases norms sinks"),
-        ),
-        (
-            "long-partial",
-            case(&long, (3, 3, 64), turned(32, true, 2501), ""),
         ),
     ]
 }

@@ -50,6 +50,8 @@ impl Wanted {
             (Precision::Int8, false) => (2e-6, ROUNDED_X, NMSE_ROUNDED),
             (Precision::Half, true) => (2e-3, 2e-4, NMSE_ROUNDED),
             (Precision::Half, false) | (Precision::Unknown, _) => (2e-3, ROUNDED_X, NMSE_ROUNDED),
+            // Three bits of mantissa lose up to a sixteenth, and give an NMSE of 7e-4.
+            (Precision::Fp8, _) => (1.0 / 16.0, 2e-4, 2e-3),
         };
         let interval = |row: &Expected| {
             let (magnitude, envelope) = (f64::from(row.magnitude), f64::from(row.envelope));

@@ -1,6 +1,7 @@
 //! Decides whether a kernel's output is right.
 
 mod attention;
+mod attention_cases;
 pub mod cases;
 mod evaluate;
 mod fused_cases;

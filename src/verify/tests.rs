@@ -8,7 +8,7 @@ use super::evaluate::ranking;
 use super::interval::Wanted;
 use super::{Input, Task, Trial, judge};
 use crate::backend::{Output, Precision};
-use crate::matrix::Product;
+use crate::matrix::{NO_EXPERT, Product};
 use crate::quant::{Q4_0, Q4_K};
 use crate::step::{Attention, Gate, Rope, Softmax, Step, Vector, is_internal, seeded};
 
@@ -100,12 +100,25 @@ const FAULTS: &[(&str, Fault)] = &[
     ("no sinks", |step, _, _| clear(&mut attention(step)?.sinks)),
     // In a long cache only its row shows that, and `compute` always returns the right one.
     ("the new token one slot late", |step, _, _| attention(step).filter(|a| a.positions <= 256).map(|a| a.slot += 1)),
-    ("a masked stretch seen", |step, _, _| attention(step)?.masked.pop().map(drop)),
+    ("a masked stretch seen", |step, _, _| {
+        // The padding of a list has no cells to see.
+        let Attention { masked, list, .. } = attention(step)?;
+        masked.remove(if list.is_some() { 0 } else { masked.len() - 1 });
+        Some(())
+    }),
     ("sixteen positions lost", |step, _, _| attention(step).map(|a| a.masked.push(a.slot + 1..a.slot + 17))),
     ("the other pairing", |step, _, _| rope(step).map(|rope| rope.neox ^= true)),
     ("one position late", |step, _, _| rope(step).map(|rope| rope.position += 1)),
     ("half as many values turned", |step, _, _| rope(step).map(|rope| rope.dims /= 2)),
     ("no frequency factors", |step, _, _| clear(&mut rope(step)?.factors)),
+    ("YaRN's other rounding", |step, _, _| rope(step)?.yarn.as_mut().map(|yarn| yarn.truncate ^= true)),
+    ("the list of cells ignored", |step, _, _| attention(step)?.list.take().map(drop)),
+    ("the list of cells in another order", |step, _, _| attention(step)?.list.as_mut().map(|list| list.shuffled ^= true)),
+    ("an id of -1 taken for an expert", |_, products, _| {
+        let slot = products[0].chosen.iter().position(|&id| id == NO_EXPERT)?;
+        products.iter_mut().for_each(|product| product.chosen[slot] = 0);
+        Some(())
+    }),
     ("no YaRN", |step, _, _| rope(step)?.yarn.take().map(drop)),
 ];
 

@@ -4,6 +4,7 @@ mod ab;
 mod device;
 mod faults;
 mod foreign;
+mod guesses;
 mod loading;
 mod real;
 mod real_decode;

@@ -14,6 +14,7 @@ use super::vectors::Vectors;
 use super::workload::Passes;
 use crate::backend::guards::{VectorLayout, Words};
 use crate::backend::{Assignment, Job, Unsupported};
+use crate::matrix::NO_EXPERT;
 use crate::matrix::Shape;
 use crate::record::Resources;
 use crate::step::{Fusion, Gate, Softmax, Step, Vector, seeded};
@@ -50,8 +51,11 @@ pub fn steps(job: &Job, fusions: &[Fusion]) -> Result<Vec<Step>> {
     let steps = job.steps(fusions);
     for step in &steps {
         let over_x = step.overwrites == Some(Vector::X) && step.residual != Some(Vector::X);
+        let skips = job.products[step.products.start]
+            .chosen
+            .contains(&NO_EXPERT);
         ensure!(
-            step.attention.is_none() && !over_x,
+            step.attention.is_none() && !over_x && !skips,
             Unsupported("only for builds of llama.cpp".into())
         );
         if let Some(lacking) = (step.fusions(&job.products)).find(|f| !fusions.contains(f)) {

@@ -14,6 +14,14 @@ pub const TYPE_F16: u32 = 1;
 pub const TYPE_I32: u32 = 26;
 pub const TYPE_I64: u32 = 27;
 
+/// Those, with the names that a build must give them.
+pub const NAMED_TYPES: [(u32, &str); 4] = [
+    (TYPE_F32, "f32"),
+    (TYPE_F16, "f16"),
+    (TYPE_I32, "i32"),
+    (TYPE_I64, "i64"),
+];
+
 pub const USAGE_WEIGHTS: c_int = 1;
 pub const STATUS_SUCCESS: c_int = 0;
 pub const SORT_ORDER_DESC: c_int = 1;
@@ -66,10 +74,10 @@ macro_rules! api {
 }
 
 api! {
-    fn log_set(Logger, *mut c_void);
-
     fn init(InitParams) -> Handle;
     fn free(Handle);
+    fn get_mem_size(Handle) -> usize;
+    fn get_no_alloc(Handle) -> bool;
     fn tensor_overhead() -> usize;
     fn graph_overhead_custom(usize, bool) -> usize;
     fn new_tensor_3d(Handle, u32, i64, i64, i64) -> Handle;
@@ -113,6 +121,7 @@ api! {
     fn backend_dev_description(Handle) -> *const c_char;
     fn backend_buft_get_max_size(Handle) -> usize;
     // Only fused steps need the rest.
+    fn op_desc(Tensor) -> *const c_char;
     fn get_data(Tensor) -> *mut c_void;
     fn backend_view_init(Tensor);
     fn add(Handle, Tensor, Tensor) -> Tensor;
@@ -138,6 +147,9 @@ api! {
         Handle, Tensor, Tensor, Tensor, c_int, c_int, c_int, f32, f32, f32, f32, f32, f32
     ) -> Tensor;
     fn flash_attn_ext(Handle, Tensor, Tensor, Tensor, Tensor, f32, f32, f32) -> Tensor;
+    fn flash_attn_ext_rows(Handle, Tensor, Tensor, Tensor, Tensor, Tensor, f32, f32, f32) -> Tensor;
+    fn rope_set_truncate(Tensor, bool) -> Tensor;
+    fn prec_set_acc(Tensor, c_int) -> bool;
     fn flash_attn_ext_set_prec(Tensor, c_int);
     fn flash_attn_ext_add_sinks(Tensor, Tensor);
 }

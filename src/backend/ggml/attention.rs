@@ -19,20 +19,22 @@ pub struct AttentionOperands {
     pub caches: [Words; 2],
     pub slot: Words,
     pub mask: Words,
+    pub kv_rows: Option<Words>,
     pub sinks: Option<Words>,
 }
 
 impl AttentionOperands {
-    /// Adds them to `layout`, and makes the slot's row of each cache the y of k and of v.
+    /// Adds them to `layout`, and makes the new token's row of each cache the y of k and of v.
     pub fn new(layout: &mut VectorLayout, attention: &Attention, first: usize) -> Self {
         let bits = |halves: Vec<f16>| Vec::from_iter(halves.into_iter().map(f16::to_bits));
+        let cell = attention.cell_of_each()[attention.slot] as usize;
         let caches = [0, 1].map(|which| {
             let product = first + 1 + which;
             let width = layout.ys[product].len();
             let mut cache = bits(attention.cache(which, width));
-            cache[attention.slot * width..][..width].fill(u16::MAX);
+            cache[cell * width..][..width].fill(u16::MAX);
             let words = layout.give(product, &cache);
-            let row = words.start + attention.slot * width / 2;
+            let row = words.start + cell * width / 2;
             layout.ys[product] = row..row + width / 2;
             words
         });
@@ -47,8 +49,9 @@ impl AttentionOperands {
             divisors: floats(attention.rope.and_then(|rope| rope.divisors())),
             sinks: floats(attention.sink_scores(heads)),
             position: (attention.rope).map(|rope| layout.give(first, &[rope.position])),
-            slot: layout.give(first, &[attention.slot as i64]),
+            slot: layout.give(first, &[cell as i64]),
             mask: layout.give(first, &bits(mask)),
+            kv_rows: (attention.list).map(|_| layout.give(first, &attention.cell_of_each())),
         }
     }
 }

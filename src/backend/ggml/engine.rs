@@ -5,11 +5,11 @@ use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
 
-use super::api::{Api, Handle, STATUS_SUCCESS, Tensor};
+use super::api::{Api, Handle, STATUS_SUCCESS, TYPE_F32, TYPE_I32, Tensor};
 use super::library::{Libraries, text};
 use super::tensor::{Buffer, Context, Storage};
 use super::types::Types;
-use super::{log, name};
+use super::{log, name, replays};
 use crate::backend::{Target, Unsupported, placement};
 use crate::matrix::Shape;
 use crate::quant::Format;
@@ -35,7 +35,11 @@ impl Engine {
         let name = target.in_ggml();
         let (libraries, index) = (Libraries::open(folder, name.backend)?, name.ordinal);
         let api = Api::bind(libraries.base)?;
-        log::listen(api);
+        let types = Types::read(libraries.base)?;
+        Context::new(api, 1, 0)?;
+        if name::in_functions(name.backend) == "cuda" {
+            replays::watch(&libraries.path);
+        }
         let registry = libraries.registry()?;
         // SAFETY: a registry is never freed.
         let count = unsafe { (api.backend_reg_dev_count)(registry) };
@@ -61,17 +65,25 @@ impl Engine {
         if !on_host {
             placement::shift(|bytes| Buffer::new(api, plain, bytes));
         }
-        Ok(Self {
+        let engine = Self {
             api,
-            types: Types::read(libraries.base)?,
+            types,
             libraries,
             plain,
             registry,
             device,
-        })
+        };
+        // Otherwise the build would be timed without its fastest kernels.
+        let repacks = (engine.features().iter().flatten()).any(|feature| feature == "REPACK");
+        ensure!(
+            !repacks || engine.extra_storages().is_some(),
+            "cannot establish where this ggml repacks weights: it was built with REPACK, but \
+             offers no ggml_backend_dev_get_extra_bufts"
+        );
+        Ok(engine)
     }
 
-    /// Whether these are ggml's CUDA kernels, whose arithmetic and log messages are known.
+    /// Whether these are ggml's CUDA kernels, whose arithmetic is known.
     pub fn is_cuda(&self) -> bool {
         name::in_functions(self.libraries.name) == "cuda"
     }
@@ -120,19 +132,20 @@ impl Engine {
         Some(features)
     }
 
-    /// The storage that llama.cpp would repack these weights into, if any takes them.
-    pub fn repacking(&self, shape: Shape) -> Result<Option<Storage>> {
+    /// The buffer types that the device has besides its own, if it has a way to list them.
+    fn extra_storages(&self) -> Option<Vec<Handle>> {
         type List = unsafe extern "C" fn(Handle) -> *const Handle;
         // SAFETY: ggml-backend.h declares it so. The list is static, and ends with a null.
-        let types: Vec<Handle> = unsafe {
-            let list = self.extension::<List>(c"ggml_backend_dev_get_extra_bufts");
-            let first = list
-                .map(|list| list(self.device))
-                .filter(|first| !first.is_null());
-            let types = (0..).map_while(|index| Some(*first?.add(index)));
-            types.take_while(|raw| !raw.is_null()).collect()
-        };
-        for raw in types {
+        unsafe {
+            let first = self.extension::<List>(c"ggml_backend_dev_get_extra_bufts")?(self.device);
+            let types = (0..).map_while(|index| first.wrapping_add(index).as_ref().copied());
+            Some(types.take_while(|raw| !raw.is_null()).collect())
+        }
+    }
+
+    /// The storage that llama.cpp would repack these weights into, if any takes them.
+    pub fn repacking(&self, shape: Shape) -> Result<Option<Storage>> {
+        for raw in self.extra_storages().unwrap_or_default() {
             let storage = Storage { raw, ..self.plain };
             if self.computes(shape, storage)? {
                 return Ok(Some(storage));
@@ -168,17 +181,29 @@ impl Engine {
             None => Some(format!("has no type {id}, {name}")),
             Some(listed) => listed.difference(format.kind()),
         };
+        if let Some(lack) = lack {
+            bail!(Unsupported(format!("this ggml {lack}")));
+        }
         // The CPU back end claims any type, and then calls its dot product, even a null one.
+        ensure!(
+            !(format.is_foreign() && self.plain.on_host) || self.has_dot(id)?,
+            Unsupported(format!("this ggml has no vec_dot for {name}"))
+        );
+        Ok(())
+    }
+
+    fn has_dot(&self, id: u32) -> Result<bool> {
         type Get = unsafe extern "C" fn(u32) -> *const [usize; 2];
-        // SAFETY: ggml-cpu.h declares it so, the id is in the table, and `vec_dot` comes second.
-        let lacks_dot = || unsafe {
-            let get = (self.libraries.backend).function::<Get>("ggml_get_type_traits_cpu");
-            format.is_foreign() && self.plain.on_host && get.is_ok_and(|get| (*get(id))[1] == 0)
+        // SAFETY: ggml-cpu.h declares it so, the ids are in the table, and the struct is longer.
+        let [of_floats, of_integers, own] = unsafe {
+            let get = (self.libraries.backend).function::<Get>("ggml_get_type_traits_cpu")?;
+            [TYPE_F32, TYPE_I32, id].map(|id| (*get(id))[1] != 0)
         };
-        let lack = lack.or_else(|| lacks_dot().then(|| format!("has no vec_dot for {name}")));
-        lack.map_or(Ok(()), |lack| {
-            bail!(Unsupported(format!("this ggml {lack}")))
-        })
+        ensure!(
+            of_floats && !of_integers,
+            "cannot establish where ggml_type_traits_cpu has vec_dot"
+        );
+        Ok(own)
     }
 
     /// The device's free bytes, and all of them.

@@ -10,6 +10,7 @@ use super::engine::Queue;
 use super::nodes::Nodes;
 use super::staged::Staged;
 use super::tensor::Context;
+use crate::backend::Output;
 
 pub struct Graph {
     raw: Handle,
@@ -32,6 +33,15 @@ impl Graph {
         Self::new(staged, pass..pass + 1, steps - 1..steps)
     }
 
+    /// Computes one untimed pass on `x`, and returns what it left.
+    pub fn once(staged: &Rc<Staged>, queue: &Queue, x: &[f32]) -> Result<Output> {
+        staged.vectors.load(x)?;
+        let graph = Self::passes(staged, 0..1)?;
+        graph.compute(queue)?;
+        queue.finish();
+        Ok(staged.vectors.output()?.0)
+    }
+
     pub fn compute(&self, queue: &Queue) -> Result<()> {
         queue.compute(self.raw)
     }
@@ -49,7 +59,7 @@ impl Graph {
             nodes.add_pass(pass, steps.clone())?;
         }
         Ok(Self {
-            raw: nodes.into_graph(size),
+            raw: nodes.into_graph(size)?,
             _context: context,
             _staged: Rc::clone(staged),
         })

@@ -23,7 +23,7 @@ pub type Handle = *mut c_void;
 pub struct Library(&'static unix::Library);
 
 impl Library {
-    fn open(path: &Path) -> Result<Self> {
+    pub(super) fn open(path: &Path) -> Result<Self> {
         // SAFETY: this runs the user's code, as they asked, in a process that exists to contain it.
         let library = unsafe { unix::Library::open(Some(path), RTLD_NOW | RTLD_LOCAL) };
         let library = library.map_err(|error| {
@@ -43,7 +43,8 @@ impl Library {
     pub unsafe fn function<F: Copy>(self, name: &str) -> Result<F> {
         // SAFETY: the caller answers for the type.
         let symbol = unsafe { self.0.get::<F>(name.as_bytes()) };
-        Ok(*symbol.map_err(|_| anyhow!("this ggml has no {name}; it may be too old"))?)
+        Ok(*symbol
+            .map_err(|_| anyhow!("this ggml has no {name}; it may be too old, or too new"))?)
     }
 
     /// How well a variant suits this processor: 0 if it cannot run.
@@ -59,6 +60,8 @@ impl Library {
 pub struct Libraries {
     pub base: Library,
     pub backend: Library,
+    /// The back end's file.
+    pub path: PathBuf,
     /// The back end's name, as its file spells it.
     pub name: &'static str,
     /// What a user should know of the choice of files.
@@ -93,6 +96,7 @@ impl Libraries {
         Ok(Self {
             base,
             backend,
+            path: chosen.to_owned(),
             name,
             warning,
         })

@@ -1,35 +1,36 @@
-//! Listening to ggml's log, which is the only place where it says that it uses CUDA graphs.
+//! Listening to ggml's log, for the reasons that it gives when something fails.
 
 use std::ffi::{c_char, c_int, c_void};
 use std::io::{self, Write};
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::api::Api;
-use super::library::text;
+use anyhow::Result;
+
+use super::api::Logger;
+use super::library::{Library, text};
 
 /// Of `enum ggml_log_level`.
 const WARN: c_int = 3;
 const ERROR: c_int = 4;
 
-/// Logged, in release builds too, just before a graph is captured and launched.
-const CAPTURE: &str = "CUDA graph warmup complete";
-
-static CAPTURED: AtomicBool = AtomicBool::new(false);
 static FIRST_ERROR: Mutex<Option<String>> = Mutex::new(None);
 
-pub fn listen(api: &Api) {
-    // SAFETY: `hear` has the callback's type, and needs no data.
-    unsafe { (api.log_set)(hear, std::ptr::null_mut()) };
+/// Runs `questions`, whose refusals the build logs as errors, and listens from then on.
+pub fn listen_after<T>(base: Library, questions: impl FnOnce() -> T) -> Result<T> {
+    extern "C" fn ignore(_: c_int, _: *const c_char, _: *mut c_void) {}
+    // SAFETY: ggml.h declares it so, and neither callback needs data.
+    unsafe {
+        let set = base.function::<unsafe extern "C" fn(Logger, *mut c_void)>("ggml_log_set")?;
+        set(ignore, std::ptr::null_mut());
+        let answers = questions();
+        set(hear, std::ptr::null_mut());
+        Ok(answers)
+    }
 }
 
 /// Forgets the errors so far, which were of no consequence.
 pub fn clear_errors() {
     *FIRST_ERROR.lock().expect("no one panics with it") = None;
-}
-
-pub fn captured_a_graph() -> bool {
-    CAPTURED.load(Ordering::Relaxed)
 }
 
 /// The first error names the cause, and later ones what failed because of it.
@@ -42,7 +43,6 @@ pub fn first_error() -> Option<String> {
 pub unsafe extern "C" fn hear(level: c_int, line: *const c_char, _: *mut c_void) {
     // SAFETY: ggml passes a C string.
     let line = unsafe { text(line) }.unwrap_or_default();
-    CAPTURED.fetch_or(line.contains(CAPTURE), Ordering::Relaxed);
     if level == WARN || level == ERROR {
         // The parent keeps the end of this pipe, to explain an abort.
         _ = io::stderr().write_all(line.as_bytes());

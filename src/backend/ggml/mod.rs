@@ -17,17 +17,20 @@ mod peer;
 mod precision;
 mod pulse;
 mod queued;
+mod release;
+mod replays;
 mod scan;
 mod shared;
 mod staged;
 mod tensor;
 mod threads;
 mod types;
+mod unused;
 mod vectors;
 mod weights;
 mod workload;
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::path::Path;
 use std::rc::{Rc, Weak};
 
@@ -35,14 +38,14 @@ use anyhow::{Result, ensure};
 
 use self::blocking::Blocking;
 use self::queued::Queued;
+use self::release::Release;
 use self::shared::Shared;
 use self::staged::Staged;
 use self::tensor::Storage;
-use self::vectors::Vectors;
 use self::weights::{Upload, Weights};
 use self::workload::{GgmlWorkload, Queues};
 use super::{Assignment, Backend, Job, Precision, Target, Timed, Unsupported, Workload};
-use crate::matrix::Shape;
+use crate::matrix::{NO_EXPERT, Shape};
 use crate::record::{Kernel, Peer, Variant};
 use crate::step::{Fusion, Step};
 
@@ -91,10 +94,9 @@ impl Ggml {
         let (engine, variant) = (&self.shared.engine, self.variants()[kernel]);
         let (name, rows) = (shape.format.name, shape.rows);
         engine.knows(shape.format)?;
-        ensure!(
-            variant != Variant::Fused || engine.api.swiglu_split.is_some(),
-            Unsupported("this ggml has no SWIGLU to fuse".into())
-        );
+        if variant == Variant::Fused && engine.api.swiglu_split.is_none() {
+            return Err(Release::V0_26.lacks(engine.api, "ggml_swiglu_split"));
+        }
         if self.repacks(kernel)
             && let Some(storage) = engine.repacking(shape)?
         {
@@ -137,15 +139,10 @@ impl Ggml {
             !steps.iter().any(tied),
             Unsupported("ggml does not say which of two equal logits wins".into())
         );
-        let staged = Rc::new(Staged {
-            weights: self.weights(job, assignment)?,
-            vectors: Vectors::new(engine.api, engine.plain, job, &steps)?,
-            shapes: job.shapes().collect(),
-            steps,
-            shared: Rc::clone(&self.shared),
-            cache: job.cache,
-            idle_starts: Cell::new(0),
-        });
+        if let Some(product) = (job.products.iter()).find(|p| p.chosen.contains(&NO_EXPERT)) {
+            unused::require_known(product.shape, &self.shared)?;
+        }
+        let staged = Staged::new(&self.shared, job, steps, self.weights(job, assignment)?)?;
         let timed: Box<dyn Timed> = match engine.is_cuda() {
             true => Box::new(Queued::new(Queues::new(&staged), staged.weights.ring, job)?),
             false => Box::new(Blocking::new(&staged)?),
@@ -179,7 +176,7 @@ impl Backend for Ggml {
 
     fn supports(&self, kernel: usize, shape: Shape) -> Result<Precision> {
         self.storage(kernel, shape)?;
-        Ok(precision::of(shape, &self.shared.engine))
+        precision::of(shape, &self.shared)
     }
 
     /// Decode's gate, and its q, k and v of one x, for a build that joins those. Addends and norms

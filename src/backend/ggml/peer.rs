@@ -2,7 +2,7 @@
 
 use super::engine::Engine;
 use super::library::text;
-use super::log;
+use super::{release, replays};
 use crate::record::Peer;
 
 /// What runs have shown of a CUDA build.
@@ -15,30 +15,56 @@ pub struct Seen {
 
 pub fn describe(label: &str, engine: &Engine, seen: Seen) -> Peer {
     let api = engine.api;
-    // SAFETY: both take nothing and return a static C string.
-    let [version, commit] = [api.version, api.commit].map(|get| unsafe { text(get?()) });
-    let features = engine.features();
-    let on_cuda = engine.is_cuda();
-    let cuda_graphs = (on_cuda && seen.computed).then(log::captured_a_graph);
+    // SAFETY: it takes nothing and returns a static C string.
+    let commit = api.commit.and_then(|get| unsafe { text(get()) });
+    let (features, on_cuda) = (engine.features(), engine.is_cuda());
     let mut warnings = Vec::from_iter(engine.libraries.warning.clone());
-    if let Some(features) = features.as_ref().filter(|_| engine.plain.on_host) {
-        warnings.extend(lacking(&vector_instructions(), features));
+    match &features {
+        _ if !engine.plain.on_host => {}
+        Some(features) => warnings.extend(lacking(&vector_instructions(), features)),
+        None => warnings.push(
+            "does not list its features, so it may lack this CPU's vector instructions".into(),
+        ),
     }
-    if cuda_graphs == Some(false) {
-        let why = "they are off, or the build is too old to log their use";
-        warnings.push(format!("was not seen to use CUDA graphs: {why}"));
+    let mut cuda_graphs = None;
+    if on_cuda && seen.computed {
+        let (used, warning) = graphs(replays::seen(), features.as_deref());
+        cuda_graphs = used;
+        warnings.extend(warning.map(String::from));
     }
     if on_cuda && seen.unfused {
         warnings.push("did not fuse every gate with its up product".into());
     }
     Peer {
         label: label.to_owned(),
-        version,
+        version: release::version(api),
         commit: commit.filter(|commit| !commit.is_empty() && commit != "unknown"),
         features: features.into_iter().flatten().chain(switches()).collect(),
         cuda_graphs,
         warnings,
     }
+}
+
+/// Whether a CUDA build uses graphs, and what to warn of, from the launches that were `seen`.
+fn graphs(seen: Option<bool>, features: Option<&[String]>) -> (Option<bool>, Option<&'static str>) {
+    let has_them = features.map(|all| all.iter().any(|feature| feature == "USE_GRAPHS"));
+    let (used, warning) = match (seen, has_them) {
+        (Some(true), _) => return (seen, None),
+        (Some(false), _) => (
+            seen,
+            "launched no CUDA graph: a setting turns them off, or the GPU or the graph rules them out",
+        ),
+        (None, Some(false)) => (
+            Some(false),
+            "was built without CUDA graphs; build it with -DGGML_CUDA_GRAPHS=ON",
+        ),
+        (None, _) => (
+            None,
+            "may or may not use CUDA graphs: it does not take cudaGraphLaunch from a shared \
+             library, so its launches cannot be seen",
+        ),
+    };
+    (used, Some(warning))
 }
 
 /// The user's settings of ggml's environment variables, such as `GGML_CUDA_PDL=0`.
@@ -107,6 +133,15 @@ fn vector_instructions() -> Vec<&'static str> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn graphs_are_unknown_only_if_the_build_has_them_and_cannot_be_watched() {
+        let with = ["USE_GRAPHS".to_owned()];
+        assert_eq!(graphs(Some(true), Some(&with)), (Some(true), None));
+        assert_eq!(graphs(Some(false), Some(&with)).0, Some(false));
+        assert_eq!(graphs(None, Some(&[])).0, Some(false));
+        assert!(matches!(graphs(None, Some(&with)), (None, Some(_))));
+    }
 
     #[test]
     fn only_missing_instructions_are_named() {

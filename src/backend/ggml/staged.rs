@@ -3,11 +3,14 @@
 use std::cell::Cell;
 use std::rc::Rc;
 
+use anyhow::Result;
+
 use super::shared::Shared;
 use super::vectors::Vectors;
 use super::weights::Weights;
-use crate::matrix::Shape;
-use crate::record::Cache;
+use crate::backend::Job;
+use crate::matrix::{Product, Shape};
+use crate::record::{Cache, Clock};
 use crate::step::Step;
 
 /// All that a workload's graphs read and write.
@@ -23,6 +26,34 @@ pub struct Staged {
 }
 
 impl Staged {
+    pub fn new(
+        shared: &Rc<Shared>,
+        job: &Job,
+        steps: Vec<Step>,
+        weights: Rc<Weights>,
+    ) -> Result<Rc<Self>> {
+        Ok(Rc::new(Self {
+            weights,
+            vectors: Vectors::new(shared.engine.api, shared.engine.plain, job, &steps)?,
+            shapes: job.shapes().collect(),
+            steps,
+            shared: Rc::clone(shared),
+            cache: job.cache,
+            idle_starts: Cell::new(0),
+        }))
+    }
+
+    /// These products, one after another in ggml's own layout, to find out what the build does.
+    pub fn plain(shared: &Rc<Shared>, products: Vec<Product>) -> Result<Rc<Self>> {
+        let storages = vec![shared.engine.plain; products.len()];
+        let job = Job {
+            cache: Cache::Hot,
+            ..Job::cold(products, Clock::Host)
+        };
+        let weights = Weights::new(shared.engine.api, &**shared, &job, &storages)?;
+        Self::new(shared, &job, job.steps(&[]), Rc::new(weights))
+    }
+
     pub fn products(&self) -> usize {
         self.shapes.len()
     }

@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context as _, Result, ensure};
 use rayon::prelude::*;
 
 use super::api::{Api, Handle, InitParams, TYPE_F32, TYPE_I32, Tensor, USAGE_WEIGHTS};
@@ -34,17 +34,22 @@ pub struct Context {
 impl Context {
     /// With room for this many tensors, and for a graph of `graph_size`.
     pub fn new(api: &'static Api, tensors: usize, graph_size: usize) -> Result<Self> {
-        // SAFETY: ggml allocates the pool itself.
-        let raw = unsafe {
-            (api.init)(InitParams {
-                mem_size: tensors * (api.tensor_overhead)()
-                    + (api.graph_overhead_custom)(graph_size, false),
+        // SAFETY: ggml allocates the pool itself, and a context is only asked if there is one.
+        unsafe {
+            let mem_size =
+                tensors * (api.tensor_overhead)() + (api.graph_overhead_custom)(graph_size, false);
+            let raw = (api.init)(InitParams {
+                mem_size,
                 mem_buffer: std::ptr::null_mut(),
                 no_alloc: true,
-            })
-        };
-        ensure!(!raw.is_null(), "ggml could not make a context");
-        Ok(Self { api, raw })
+            });
+            ensure!(!raw.is_null(), "ggml could not make a context");
+            ensure!(
+                (api.get_no_alloc)(raw) && (api.get_mem_size)(raw) >= mem_size,
+                "cannot establish the layout of ggml_init_params: a context is not as it was asked for"
+            );
+            Ok(Self { api, raw })
+        }
     }
 
     pub fn weights(&self, shape: Shape) -> Tensor {
@@ -81,7 +86,12 @@ impl Context {
 
     /// Makes a [`Self::product`] wait for `earlier`, by adding that as a source which no kernel
     /// reads. Call it once the graph is built, so that the graph's order and counts stay as they are.
-    pub fn order_after(&self, product: Tensor, operands: [Tensor; 2], earlier: Tensor) {
+    pub fn order_after(
+        &self,
+        product: Tensor,
+        operands: [Tensor; 2],
+        earlier: Tensor,
+    ) -> Result<()> {
         /// After the weights, x and the experts' numbers.
         const UNUSED_SOURCE: usize = 3;
         // The sources have moved within the struct, so they are found by the first two.
@@ -91,9 +101,14 @@ impl Context {
             let words = product.0.cast::<Handle>();
             let mut places = 0..(self.api.tensor_overhead)() / size_of::<Handle>() - UNUSED_SOURCE;
             let holds = |&at: &usize| [0, 1].map(|i| *words.add(at + i)) == operands.map(|t| t.0);
-            let sources = places.find(holds).expect("a node holds its sources");
-            *words.add(sources + UNUSED_SOURCE) = earlier.0;
+            let unused = places.find(holds).map(|at| words.add(at + UNUSED_SOURCE));
+            let unused = unused.filter(|&unused| (*unused).is_null());
+            *unused.context(
+                "cannot establish the layout of ggml_tensor: a product has no free source after \
+                 its weights and x, by which to make it wait for the one before it",
+            )? = earlier.0;
         }
+        Ok(())
     }
 
     /// A graph that computes `nodes` in order.

@@ -15,15 +15,46 @@ const MASK_LEN: usize = 512;
 const SOFT_PAUSE: c_int = 1;
 
 /// `struct ggml_threadpool_params`, and room for it to grow.
+#[derive(Clone, Copy)]
 #[repr(C)]
 struct Params {
-    cpumask: [bool; MASK_LEN],
+    cpumask: [u8; MASK_LEN],
     n_threads: c_int,
     prio: c_int,
     poll: u32,
-    strict_cpu: bool,
-    paused: bool,
+    strict_cpu: u8,
+    paused: u8,
     spare: [u8; 4096],
+}
+
+impl Params {
+    /// The build's defaults for `count` threads, once they have been seen to lie where they should.
+    fn defaults(base: Library, count: c_int) -> Result<Self> {
+        const UNWRITTEN: u8 = 0xaa;
+        type Init = unsafe extern "C" fn(*mut Params, c_int);
+        type Match = unsafe extern "C" fn(*const Params, *const Params) -> bool;
+        // SAFETY: ggml.h declares them so, and any bytes are a `Params`.
+        unsafe {
+            let mut params: Self = std::mem::transmute([UNWRITTEN; size_of::<Self>()]);
+            let init = base.function::<Init>("ggml_threadpool_params_init")?;
+            let alike = base.function::<Match>("ggml_threadpool_params_match")?;
+            init(&mut params, count);
+            let is_as_expected = params.cpumask == [0; MASK_LEN]
+                && (params.n_threads, params.strict_cpu, params.paused) == (count, 0, 0);
+            // With zeros, a field that a later build adds and does not set is off.
+            params = std::mem::zeroed();
+            init(&mut params, count);
+            // ggml compares what places the threads, and not whether they are paused.
+            let (mut strict, mut paused) = (params, params);
+            (strict.strict_cpu, paused.paused) = (1, 1);
+            ensure!(
+                is_as_expected && !alike(&params, &strict) && alike(&params, &paused),
+                "cannot establish the layout of ggml_threadpool_params, and so cannot put ggml's \
+                 threads on the processors that the roof is measured on"
+            );
+            Ok(params)
+        }
+    }
 }
 
 /// A pool that lasts as long as the process.
@@ -46,19 +77,19 @@ impl Threads {
         let (mut processors, affinity) = (Processors::allowed()?.pin_order(), Affinity::current()?);
         processors.truncate(count);
         let count = count as c_int;
-        // SAFETY: each type is the one that ggml.h, ggml-cpu.h or omp.h declares, and zeros are
-        // valid parameters.
+        let mut params = Params::defaults(base, count)?;
+        params.strict_cpu = 1;
+        for id in processors {
+            ensure!(
+                id < MASK_LEN,
+                "ggml cannot pin a thread to processor {id}; choose others with taskset"
+            );
+            params.cpumask[id] = 1;
+        }
+        // SAFETY: each type is the one that ggml-cpu.h or omp.h declares.
         unsafe {
-            let init: unsafe extern "C" fn(*mut Params, c_int) =
-                base.function("ggml_threadpool_params_init")?;
             let new: unsafe extern "C" fn(*mut Params) -> Handle =
                 cpu.function("ggml_threadpool_new")?;
-            let mut params: Params = std::mem::zeroed();
-            init(&mut params, count);
-            if params.n_threads == count && processors.iter().all(|&id| id < MASK_LEN) {
-                processors.iter().for_each(|&id| params.cpumask[id] = true);
-                params.strict_cpu = true;
-            }
             let threads = Self {
                 pool: new(&mut params),
                 count,

@@ -1,30 +1,42 @@
 //! A build's own table of types, with its decoders and quantizers.
 
-use std::ffi::{c_char, c_void};
+use std::ffi::{CString, c_char};
+use std::os::unix::ffi::OsStringExt;
+use std::os::unix::fs::FileExt;
 
 use anyhow::{Context, Result, ensure};
 use rayon::prelude::*;
 
-use super::library::{Library, text};
+use super::api::{NAMED_TYPES, TYPE_F16, TYPE_F32};
+use super::library::{Handle, Library, text};
+use super::log;
+use crate::linux::process::memory_file;
 use crate::quant::foreign::Listed;
 
-/// More than any fork's ids, and than any type's weights or bytes in a block.
-const MOST_TYPES: usize = 1024;
-const MOST_IN_BLOCK: usize = 1 << 16;
+/// More than any fork's ids.
+const MOST_TYPES: u32 = 1024;
 
 type Decode = unsafe extern "C" fn(*const u8, *mut f32, i64);
 type Quantize = unsafe extern "C" fn(u32, *const f32, *mut u8, i64, i64, i64, *const f32) -> usize;
 
-/// The start of `ggml_type_traits`, which has not changed since there is a libggml-base.
+/// The start of `ggml_type_traits`. No function gives `decode`, so the fields before it are held
+/// against the functions that give them.
 #[derive(Clone, Copy)]
 #[repr(C)]
 struct Traits {
     name: *const c_char,
     block_len: usize,
-    interleave: usize,
+    _interleave: usize,
     block_bytes: usize,
-    is_quantized: u8,
+    _is_quantized: u8,
     decode: Option<Decode>,
+}
+
+/// `gguf_init_params`.
+#[repr(C)]
+struct GgufParams {
+    no_alloc: bool,
+    context: *mut Handle,
 }
 
 pub struct Types {
@@ -33,48 +45,25 @@ pub struct Types {
 }
 
 impl Types {
-    /// ggml does not say how many types it has, and a debug build aborts if it is asked about one
-    /// more. So this walks the table itself, as far as it looks like one.
+    /// Also starts to listen to the build's log.
     pub fn read(base: Library) -> Result<Self> {
-        type Get = unsafe extern "C" fn(u32) -> *const Traits;
-        // SAFETY: ggml.h declares it so, and every ggml has types 0 and 1.
-        let [first, second] = unsafe {
-            let get = base.function::<Get>("ggml_get_type_traits")?;
-            [get(0), get(1)]
-        };
-        let stride = second.addr().wrapping_sub(first.addr());
-        let mut entries = Vec::new();
-        for id in 0..MOST_TYPES {
-            let place = first.wrapping_byte_add(id.wrapping_mul(stride));
-            if !is_in_library(place) || !is_in_library(place.wrapping_add(1)) {
-                break;
-            }
-            // SAFETY: it lies in a library's memory, and any bytes are a `Traits`.
-            let traits = unsafe { place.read_unaligned() };
-            let sizes = [traits.block_len, traits.interleave, traits.block_bytes];
-            let is_sound = |pointer: *const c_void| pointer.is_null() || is_in_library(pointer);
-            let decode = traits.decode.map_or(std::ptr::null(), |f| f as _);
-            if sizes.iter().any(|&size| size > MOST_IN_BLOCK)
-                || traits.is_quantized > 1
-                || ![traits.name.cast(), decode].into_iter().all(is_sound)
-            {
-                break;
-            }
-            // SAFETY: it is null, or points into a library.
-            let name = unsafe { text(traits.name) };
-            // Ids that are withdrawn or unused have no size.
-            if let Some(name) = name.filter(|_| traits.block_len * traits.block_bytes > 0) {
-                let listed = Listed {
-                    id: id as u32,
-                    name,
-                    block_len: traits.block_len,
-                    block_bytes: traits.block_bytes,
-                    has_decoder: traits.decode.is_some(),
-                };
-                entries.push((listed, traits.decode));
-            }
+        let ids = log::listen_after(base, || readable_ids(base))??;
+        let entries = ids.into_iter().map(|id| entry(base, id));
+        let entries = entries.collect::<Result<_>>()?;
+        let types = Self { base, entries };
+        for (id, name) in NAMED_TYPES {
+            ensure!(
+                (types.listed()).any(|listed| listed.id == id && listed.name == name),
+                "cannot establish how this ggml numbers its types: type {id} is not {name}"
+            );
         }
-        Ok(Self { base, entries })
+        let halves = [half::f16::ONE, half::f16::NEG_ONE].map(half::f16::to_bits);
+        let decoded = types.decode(TYPE_F16, bytemuck::cast_slice(&halves));
+        ensure!(
+            decoded.is_ok_and(|floats| floats == [1.0, -1.0]),
+            "cannot establish where ggml_type_traits has to_float: that of f16 does not decode"
+        );
+        Ok(types)
     }
 
     pub fn listed(&self) -> impl Iterator<Item = &Listed> {
@@ -130,8 +119,67 @@ impl Types {
     }
 }
 
-fn is_in_library<T>(pointer: *const T) -> bool {
-    let mut found = std::mem::MaybeUninit::uninit();
-    // SAFETY: this compares the address with those of the libraries, and fills `found`.
-    unsafe { libc::dladdr(pointer.cast(), found.as_mut_ptr()) != 0 }
+/// No function says how many types there are, and asking about one more is undefined. But the
+/// build's GGUF reader checks a tensor's type, so it is shown a header with each id in turn.
+fn readable_ids(base: Library) -> Result<Vec<u32>> {
+    type Open = unsafe extern "C" fn(*const c_char, GgufParams) -> Handle;
+    // SAFETY: gguf.h declares them so.
+    let (open, free) = unsafe {
+        let free = base.function::<unsafe extern "C" fn(Handle)>("gguf_free")?;
+        (base.function::<Open>("gguf_init_from_file")?, free)
+    };
+    let (path, file) = memory_file()?;
+    let path = CString::new(path.into_os_string().into_vec())?;
+    let reads = |id: u32, length: u64| -> Result<bool> {
+        // Version 3, one tensor and no metadata; then the tensor's name, length, type and offset.
+        let [version, dimensions, id] = [3, 1, id].map(u32::to_ne_bytes);
+        let [one, zero, length] = [1, 0, length].map(u64::to_ne_bytes);
+        let head: [&[u8]; 4] = [b"GGUF", &version, &one, &zero];
+        let tensor: [&[u8]; 6] = [&one, b"t", &dimensions, &length, &id, &zero];
+        file.write_all_at(&[head.concat(), tensor.concat(), vec![0; 32]].concat(), 0)?;
+        let (no_alloc, context) = (true, std::ptr::null_mut());
+        // SAFETY: the path is a C string, and what is opened is freed once.
+        let opened = unsafe { open(path.as_ptr(), GgufParams { no_alloc, context }) };
+        // SAFETY: as above.
+        Ok((!opened.is_null())
+            .then(|| unsafe { free(opened) })
+            .is_some())
+    };
+    // An empty tensor is whole blocks of any type, but the oldest builds refuse it.
+    let length = if reads(TYPE_F32, 0)? { 0 } else { 256 };
+    ensure!(
+        reads(TYPE_F32, length)? && !reads(MOST_TYPES, length)?,
+        "cannot establish which types this ggml has: its GGUF reader does not tell f32 from type \
+         {MOST_TYPES}"
+    );
+    let ids = (0..MOST_TYPES).map(|id| Ok(reads(id, length)?.then_some(id)));
+    ids.filter_map(Result::transpose).collect()
+}
+
+/// One of the build's types, with its decoder.
+fn entry(base: Library, id: u32) -> Result<(Listed, Option<Decode>)> {
+    type Get<T> = unsafe extern "C" fn(u32) -> T;
+    // SAFETY: ggml.h declares them so, and the build has this type. Any bytes are a `Traits`.
+    let (name, block_len, block_bytes, traits) = unsafe {
+        (
+            base.function::<Get<*const c_char>>("ggml_type_name")?(id),
+            base.function::<Get<usize>>("ggml_blck_size")?(id),
+            base.function::<Get<usize>>("ggml_type_size")?(id),
+            *base.function::<Get<*const Traits>>("ggml_get_type_traits")?(id),
+        )
+    };
+    ensure!(
+        (traits.name, traits.block_len, traits.block_bytes) == (name, block_len, block_bytes),
+        "cannot establish the layout of ggml_type_traits: for type {id} it disagrees with \
+         ggml_type_name, ggml_blck_size or ggml_type_size"
+    );
+    let listed = Listed {
+        id,
+        // SAFETY: it is null or a static C string.
+        name: unsafe { text(name) }.unwrap_or_default(),
+        block_len,
+        block_bytes,
+        has_decoder: traits.decode.is_some(),
+    };
+    Ok((listed, traits.decode))
 }

@@ -8,6 +8,7 @@ use anyhow::Result;
 use super::engine::{Event, Queue};
 use super::graph::Graph;
 use super::queued::AsyncDevice;
+use super::replays;
 use super::staged::Staged;
 use crate::backend::{Memory, Output, Sustained, Timed, Workload};
 
@@ -118,6 +119,10 @@ impl AsyncDevice for Queues {
             self.staged.vectors.reset()?;
         }
         Ok(())
+    }
+
+    fn captures(&self) -> usize {
+        replays::captures()
     }
 
     fn now(&self) -> Instant {

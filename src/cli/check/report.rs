@@ -72,6 +72,9 @@ pub fn text(
     );
     paragraphs.push(match failing.len() {
         0 if !is_whole => "Interrupted, with no fault so far.\n".into(),
+        0 if results.iter().any(CaseResult::is_unbuilt) => {
+            "NOT PASSED: qgemv could not build every case.\n".into()
+        }
         0 if passed.is_empty() => "No case passed.\n".into(),
         0 => format!("Passed in {}.\n", counted(passed.len(), "type")),
         count => format!(
@@ -81,6 +84,16 @@ pub fn text(
         ),
     });
     paragraphs.join("\n")
+}
+
+/// The error to end with, if qgemv could not build some case.
+pub fn unbuilt(results: &[CaseResult]) -> Option<String> {
+    let first = results.iter().find(|result| result.is_unbuilt())?;
+    let (kernel, case) = (&first.kernel.name, &first.case);
+    Some(format!(
+        "{kernel} was not checked on {case}: {}",
+        note(first)
+    ))
 }
 
 /// A line for each kernel, with how many cases ended each way.
@@ -99,7 +112,12 @@ fn tally(results: &[CaseResult], left_out: &LeftOut) -> String {
             .find(|result| result.is_fatal())
             .or(ran().find(|v| !v.is_fault()));
 
-        let mut cells = vec![name.clone(), overall.map_or("skipped", status).to_owned()];
+        let overall = match overall.map_or("skipped", status) {
+            "ok" | "skipped" if own().any(CaseResult::is_unbuilt) => "incomplete",
+            other => other,
+        };
+
+        let mut cells = vec![name.clone(), overall.to_owned()];
         let types = distinct(ran().map(|result| result.format)).len();
         let skipped = ordinary("skipped") + left_out.cases.len();
         let counts = [

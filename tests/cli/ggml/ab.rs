@@ -14,7 +14,7 @@ fn lines(run: &Value) -> &[Value] {
 
 #[test]
 fn two_builds_meet_in_pairs_with_new_workers_for_each_start() {
-    let [base, new] = ["1", "2"].map(Stub::new);
+    let [base, new] = ["0.1", "0.2"].map(Stub::new);
     // One variant makes one line. Of several, the last starts go to those that time still allows.
     let mut command = qgemv(&["shape", "128x1024", "--type=q8_0", "--kernel=ggml"]);
     command.args(["--ggml", base.folder()]);
@@ -32,7 +32,7 @@ fn two_builds_meet_in_pairs_with_new_workers_for_each_start() {
 
 #[test]
 fn a_build_that_is_wrong_at_one_batch_fails_the_check() {
-    let stub = Stub::new("1");
+    let stub = Stub::new("0.1");
     let mut command = qgemv(&["check", "--type=q8_0", "--case=first", "--threads=1"]);
     command.args(["--kernel=ggml-repacked", "--ggml", stub.folder()]);
     let (report, _) = exits(command.env("STUB_FAULT", "batch-5"), 1);
@@ -42,7 +42,7 @@ fn a_build_that_is_wrong_at_one_batch_fails_the_check() {
 
 #[test]
 fn a_type_that_the_new_build_has_dropped_does_not_pass() {
-    let [base, new] = ["1", "bare"].map(Stub::new);
+    let [base, new] = ["0.1", "0.1.bare"].map(Stub::new);
     let mut command = qgemv(&["ab", base.folder(), new.folder()]);
     let (table, _) = exits(command.args(["--type=q8_0", "--batch=1", "--threads=1"]), 3);
     let verdict = "## Could not tell: only the base runs q8_0";
@@ -51,7 +51,7 @@ fn a_type_that_the_new_build_has_dropped_does_not_pass() {
 
 #[test]
 fn bad_input_is_refused_before_anything_is_measured() {
-    let (folder, stub) = (Workspace::with_model("q4_0"), Stub::new("1"));
+    let (folder, stub) = (Workspace::with_model("q4_0"), Stub::new("0.1"));
     for name in ["a", "b"] {
         std::os::unix::fs::symlink(stub.folder(), folder.path(name)).unwrap();
     }

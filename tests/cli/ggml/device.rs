@@ -19,7 +19,7 @@ const SHAPE: &str = "shape 256x1024 --type q8_0 --device vulkan";
 #[test]
 fn a_model_is_measured_with_each_product_behind_the_one_before() {
     let (stub, folder) = (
-        Stub::new("1").with_device(&[]),
+        Stub::new("0.1").with_device(&[]),
         Workspace::with_model("q8_0"),
     );
     let (list, _) = exits(&mut on(&stub, "list devices"), 0);
@@ -43,7 +43,7 @@ fn a_model_is_measured_with_each_product_behind_the_one_before() {
 
 #[test]
 fn a_given_roof_counts_unless_the_device_beats_it() {
-    let stub = Stub::new("1").with_device(&[]);
+    let stub = Stub::new("0.1").with_device(&[]);
     let run = measured(on(&stub, SHAPE).args(["--roof", "5000"]), 0);
     assert_eq!(run["roofs"][0]["basis"], "given");
     assert_eq!(rows(&run)[0]["roof_gbps"], 5000.0);
@@ -54,7 +54,7 @@ fn a_given_roof_counts_unless_the_device_beats_it() {
 
 #[test]
 fn each_way_to_have_no_device_gives_its_cause() {
-    let stub = Stub::new("1").with_device(&[]);
+    let stub = Stub::new("0.1").with_device(&[]);
     let refuses = |command: &mut Command, cause| assert_says(&exits(command, 2).1, &[cause]);
     let device = |name| on(&stub, &SHAPE.replace("vulkan", name));
     refuses(&mut device("vulkan:1"), "no device vulkan:1: it has 1");

@@ -9,7 +9,7 @@ const NOTE: &str = "the reference for mine is ggml's own decoder";
 
 /// A folder with the stub's fork as `fork`.
 fn with_fork() -> (Stub, Workspace) {
-    let (stub, folder) = (Stub::new("fork"), Workspace::new());
+    let (stub, folder) = (Stub::new("0.1.fork"), Workspace::new());
     std::os::unix::fs::symlink(stub.folder(), folder.path("fork")).unwrap();
     folder.write("c.toml", TINY);
     (stub, folder)

@@ -10,6 +10,12 @@ fn build() -> String {
     std::env::var("QGEMV_GGML").expect("QGEMV_GGML names a build of llama.cpp")
 }
 
+fn is_from_before_1_0() -> bool {
+    let run = measured(&mut with_build(&["shape", "64x256", "--type=q8_0"]), 0);
+    let version = run["peers"][0]["version"].as_str().unwrap();
+    version.starts_with("0.")
+}
+
 fn with_build(args: &[&str]) -> Command {
     let mut command = qgemv(args);
     command.args(["--device", "cpu", "--kernel", "ggml*", "--ggml", &build()]);
@@ -30,9 +36,21 @@ fn stock_llama_cpp_passes_the_check() {
 #[test]
 #[ignore = "needs a build of llama.cpp in QGEMV_GGML"]
 fn stock_llama_cpp_skips_no_routed_block_and_no_attention() {
-    let line = "check --type q8_0 --case routed-* --case attention-*";
+    let line = "check --type q8_0 --case routed-* --case attention-* --case fused-unused-*";
     let (report, _) = exits(&mut with_build(&Vec::from_iter(line.split(' '))), 0);
-    assert_says(&report, &["ggml-fused ok 1 12 0 0 0"]);
+    if is_from_before_1_0() {
+        let features = [
+            "ggml_flash_attn_ext_rows",
+            "ggml_rope_set_truncate",
+            "an expert id of -1",
+        ];
+        assert_says(&report, &["ggml-fused ok 1 12 0 0 8"]);
+        for feature in features {
+            assert_says(&report, &[&format!("too old to have {feature}")]);
+        }
+    } else {
+        assert_says(&report, &["ggml-fused ok 1 20 0 0 0"]);
+    }
 }
 
 #[test]

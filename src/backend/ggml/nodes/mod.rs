@@ -4,22 +4,26 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail};
 
 use self::routing::Route;
 use super::api::{Api, Handle, TYPE_F32, TYPE_I32, Tensor};
+use super::library::text;
 use super::staged::Staged;
 use super::tensor::{Context, x_lengths};
-use crate::backend::Unsupported;
 use crate::backend::guards::Words;
 use crate::step::{Gate, Step, Vector, seeded};
+use crate::unsupported::{LACKING, Unsupported};
 
-/// Calls a function that a build may lack.
+/// Calls a function that a build may lack if it is from before 0.26, or the release that is named.
 macro_rules! call {
-    ($nodes:expr, $name:ident($($argument:expr),*)) => {{
-        let lacking = concat!("this ggml has no ggml_", stringify!($name));
-        let function = $nodes.api.$name;
-        let function = function.ok_or_else(|| crate::backend::Unsupported(lacking.into()))?;
+    ($nodes:expr, $name:ident($($argument:expr),*)) => {
+        call!($nodes, since V0_26, $name($($argument),*))
+    };
+    ($nodes:expr, since $release:ident, $name:ident($($argument:expr),*)) => {{
+        let release = crate::backend::ggml::release::Release::$release;
+        let lacking = || release.lacks($nodes.api, concat!("ggml_", stringify!($name)));
+        let function = $nodes.api.$name.ok_or_else(lacking)?;
         // SAFETY: the context and its tensors are live, and ggml checks their shapes.
         unsafe { function($($argument),*) }
     }};
@@ -89,7 +93,7 @@ impl<'a> Nodes<'a> {
 
     /// CUDA's stream and the CPU's threads finish a node before they start the next. Vulkan and
     /// others wait only for a node's sources, and would run independent steps side by side.
-    pub fn into_graph(self, size: usize) -> Handle {
+    pub fn into_graph(self, size: usize) -> Result<Handle> {
         let (graph, engine) = (
             self.context.graph(size, &self.order),
             &self.staged.shared.engine,
@@ -97,10 +101,10 @@ impl<'a> Nodes<'a> {
         // Steps that read each other's results must be ordered by the build alone.
         if engine.is_other() && !self.staged.vectors.starts_afresh {
             for (product, operands, earlier) in self.waits {
-                self.context.order_after(product, operands, earlier);
+                self.context.order_after(product, operands, earlier)?;
             }
         }
-        graph
+        Ok(graph)
     }
 
     /// These steps, on the weights of this place in the ring.
@@ -302,11 +306,13 @@ impl<'a> Nodes<'a> {
 
     /// ggml would abort on a node that the device lacks.
     fn require(&self, node: Tensor) -> Result<()> {
-        ensure!(
-            self.staged.shared.engine.supports(node),
-            Unsupported("this ggml lacks one of the operations on this device".into())
-        );
-        Ok(())
+        if self.staged.shared.engine.supports(node) {
+            return Ok(());
+        }
+        let name = call!(self, op_desc(node));
+        // SAFETY: it is a static C string.
+        let name = unsafe { text(name) }.unwrap_or_default();
+        bail!(Unsupported(format!("{LACKING} such a {name}")))
     }
 
     fn reshape(&mut self, tensor: Tensor, lengths: [usize; 3]) -> Result<Tensor> {

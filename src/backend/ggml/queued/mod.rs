@@ -21,6 +21,10 @@ const LONG_BYTES: usize = 2 << 30;
 /// ggml drops a captured graph that has been idle for ten seconds.
 const KEPT_FOR: Duration = Duration::from_secs(8);
 
+/// A build may capture later than ggml 1.0 does, or drop its graph sooner. A sample in which it
+/// was seen to capture is taken again.
+const MOST_RETAKES: usize = 2;
+
 /// A wait that is shorter than this may have been for an event that had already passed.
 const REAL_WAIT: Duration = Duration::from_micros(20);
 
@@ -50,6 +54,9 @@ pub trait AsyncDevice {
 
     /// Comes before a sample that has no lead-in, and whose time so includes the host's work.
     fn start_from_idle(&self) -> Result<()>;
+
+    /// How many graphs have been seen to be captured so far.
+    fn captures(&self) -> usize;
 
     fn now(&self) -> Instant;
 }
@@ -101,6 +108,14 @@ impl<D: AsyncDevice> Queued<D> {
         }
         self.used = Some(self.device.now());
         Ok(())
+    }
+
+    fn sample(&self) -> Result<Duration> {
+        if let Some(time) = self.time_behind_lead_in()? {
+            return Ok(time);
+        }
+        self.device.start_from_idle()?;
+        self.time_from_idle(self.replays)
     }
 
     /// `None` if the moment at which the lead-in ended was missed, as it is when the host cannot
@@ -167,11 +182,14 @@ impl<D: AsyncDevice> Timed for Queued<D> {
 
     fn run(&mut self) -> Result<Duration> {
         self.capture()?;
-        if let Some(time) = self.time_behind_lead_in()? {
-            return Ok(time);
+        for _ in 0..MOST_RETAKES {
+            let (captures, time) = (self.device.captures(), self.sample()?);
+            if self.device.captures() == captures {
+                return Ok(time);
+            }
         }
-        self.device.start_from_idle()?;
-        self.time_from_idle(self.replays)
+        // A build that captures every time does so in decode too.
+        self.sample()
     }
 
     fn sustain(&mut self, least: Duration) -> Result<Sustained> {

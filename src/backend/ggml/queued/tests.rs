@@ -35,6 +35,9 @@ struct Gpu {
     mark: Cell<u64>,
     read: RefCell<Vec<usize>>,
     idle_starts: Cell<u32>,
+    captures: Cell<usize>,
+    /// The computes by which it captures later than ggml 1.0.
+    late_by: u32,
 }
 
 struct Graph {
@@ -60,8 +63,10 @@ impl AsyncDevice for Gpu {
         } else {
             computes
         };
+        let capturing = computes < 2 + self.late_by;
+        self.captures.update(|count| count + usize::from(capturing));
         self.now
-            .update(|now| now + if computes < 2 { CAPTURE } else { self.host_us });
+            .update(|now| now + if capturing { CAPTURE } else { self.host_us });
         graph.history.set((computes + 1, self.now.get()));
         if self.busy_until < self.now {
             self.busy_until.set(self.now.get() + WAKING);
@@ -99,6 +104,10 @@ impl AsyncDevice for Gpu {
         Ok(())
     }
 
+    fn captures(&self) -> usize {
+        self.captures.get()
+    }
+
     fn now(&self) -> Instant {
         *self.epoch.get_or_init(Instant::now) + Duration::from_micros(self.now.get())
     }
@@ -129,6 +138,15 @@ fn a_sample_holds_its_cold_passes_and_no_host_work_waking_or_capture() {
             assert_eq!(excess_us(&mut timer, wanted), 0, "{ring:?}, {wanted}");
         }
         assert_eq!(timer.device.idle_starts.get(), 0);
+    }
+}
+
+#[test]
+fn a_sample_in_which_the_build_captures_is_taken_again() {
+    for ring in [WHOLE, SHORT] {
+        let mut timer = timer(ring, 100);
+        timer.device.late_by = 2;
+        assert_eq!(excess_us(&mut timer, 224), 0, "{ring:?}");
     }
 }
 

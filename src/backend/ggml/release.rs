@@ -1,0 +1,45 @@
+//! Which release of ggml a build is, and so whether it may lack what qgemv asks of it.
+
+use anyhow::Error;
+
+use super::api::Api;
+use super::library::text;
+use crate::unsupported::{TOO_OLD, UNBUILT, Unsupported};
+
+/// A major and a minor version.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Release(u32, u32);
+
+impl Release {
+    pub const V0_26: Self = Self(0, 26);
+    pub const V1_0: Self = Self(1, 0);
+
+    /// Whether the build says that it is older. A version that is not a number is taken for a new
+    /// one, since age is an excuse.
+    pub fn is_after(self, api: &Api) -> bool {
+        let Some(version) = version(api) else {
+            return true;
+        };
+        let mut numbers = version.split('.').map(str::parse);
+        match (numbers.next(), numbers.next()) {
+            (Some(Ok(major)), Some(Ok(minor))) => Self(major, minor) < self,
+            _ => false,
+        }
+    }
+
+    /// The error for something that this release has, and that the build lacks.
+    pub fn lacks(self, api: &Api, what: &str) -> Error {
+        let Self(major, minor) = self;
+        Unsupported(match self.is_after(api) {
+            true => format!("{TOO_OLD} {what}, which {major}.{minor} has"),
+            false => format!("{UNBUILT}: this ggml has no {what}, which {major}.{minor} has"),
+        })
+        .into()
+    }
+}
+
+/// `None` in a build from before ggml had versions.
+pub fn version(api: &Api) -> Option<String> {
+    // SAFETY: it takes nothing and returns a static C string.
+    unsafe { text(api.version?()) }
+}
