@@ -193,7 +193,10 @@ fn a_checkpoint_gets_llama_cpps_names_and_row_order() {
 fn f8_weights_fill_their_range_and_their_scale_gives_the_checkpoint_back() {
     let (_hub, folder) = with_checkpoint();
     folder.succeeds("fetch tiny --models c.toml --type f8_e4m3 -o m.gguf");
-    let (ours, theirs) = (tensors(&folder.path("m.gguf")), weights());
+    let (ours, theirs) = (
+        super::fixture::tensors_with_f8(&folder.path("m.gguf")),
+        weights(),
+    );
     let codes = &ours["blk.1.attn_v.weight"].1;
     let scale: f32 = bytemuck::pod_read_unaligned(&ours["blk.1.attn_v.scale"].1);
     assert_eq!(codes.iter().map(|code| code & 0x7f).max(), Some(0x7e));

@@ -88,3 +88,23 @@ pub fn tensors(path: &Path) -> BTreeMap<String, (u32, Vec<u8>)> {
     });
     tensors.collect()
 }
+
+/// The same for a file with f8_e4m3 matrices. gguf-rs lacks that type, so they are first marked
+/// as i8, which has the same size.
+pub fn tensors_with_f8(path: &Path) -> BTreeMap<String, (u32, Vec<u8>)> {
+    const F8_E4M3: u8 = 43;
+    const I8: u8 = 24;
+    let mut bytes = std::fs::read(path).unwrap();
+    for end in 0..bytes.len() {
+        if bytes[..end].ends_with(b".weight") {
+            // The name is followed by the rank, the dimensions and the type.
+            let kind = end + 4 + 8 * usize::from(bytes[end]);
+            if bytes[kind] == F8_E4M3 {
+                bytes[kind] = I8;
+            }
+        }
+    }
+    let copy = path.with_extension("i8");
+    std::fs::write(&copy, bytes).unwrap();
+    tensors(&copy)
+}

@@ -247,7 +247,7 @@ fn f8_matrices_have_scales_that_are_no_gemvs() {
         csv.lines().filter(|line| line.ends_with(mark)).count()
     });
     assert_eq!(gemvs[0], gemvs[1]);
-    let tensors = super::fixture::tensors(&folder.path("m.gguf"));
+    let tensors = super::fixture::tensors_with_f8(&folder.path("m.gguf"));
     for (role, count) in [("output", 1), ("blk.1.attn_k", 1), ("blk.0.ffn_up_exps", 8)] {
         let scales: Vec<f32> = bytemuck::pod_collect_to_vec(&tensors[&format!("{role}.scale")].1);
         assert_eq!(scales.len(), count);
