@@ -22,15 +22,16 @@ mod cli;
 mod compare;
 mod decode;
 mod destination;
+mod external;
 mod group;
 mod linux;
+mod llama;
 mod matrix;
 mod measure;
 mod model;
 mod observer;
 mod output;
 mod paired;
-mod patch;
 mod probe;
 mod quant;
 mod random;
@@ -42,6 +43,7 @@ mod suggest;
 mod text;
 mod unsupported;
 mod verify;
+mod worker;
 
 pub use api::{Device, Error, Measurement, Setback, Timing, gemv_tensors, measure_tensor};
 #[doc(hidden)]

@@ -4,15 +4,13 @@
 pub mod cold;
 pub mod cpu;
 pub mod cuda;
-pub mod ggml;
-mod guards;
-mod placement;
-pub mod worker;
+pub mod device_name;
+pub mod guards;
+pub mod placement;
 
-use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::matrix::{Product, Shape};
@@ -21,6 +19,7 @@ use crate::quant::Format;
 use crate::record::{Cache, Clock, DeviceInfo, DeviceState, Kernel, Peer, Resources};
 use crate::step::{self, Fusion, Step};
 pub use crate::unsupported::Unsupported;
+pub use device_name::DeviceName;
 pub use guards::POISON;
 
 /// The products of one pass, in order: one tensor, or all of a token's.
@@ -251,29 +250,12 @@ pub enum Target {
     },
     /// One that only a build of ggml can drive.
     Ggml {
-        name: ggml::DeviceName,
+        name: DeviceName,
         roof_gbps: Option<f64>,
     },
 }
 
 impl Target {
-    /// `build` is the folder of the ggml that drives a device which needs one.
-    pub fn open(self, build: Option<&Path>) -> Result<Box<dyn Device>> {
-        match self {
-            Self::Cuda { ordinal, arch } => cuda::open(ordinal, arch),
-            Self::Cpu { threads } => cpu::open(threads),
-            Self::Ggml { name, roof_gbps } => {
-                let build = build.with_context(|| {
-                    format!(
-                        "qgemv itself runs on cuda and cpu; for {name} name a build of llama.cpp \
-                         that has it, with --ggml DIR"
-                    )
-                })?;
-                worker::device::open(build, self, roof_gbps)
-            }
-        }
-    }
-
     /// How many of the host's threads run the kernels; `None` for a device that runs them itself.
     pub fn threads(self) -> Option<usize> {
         match self {
@@ -282,13 +264,13 @@ impl Target {
         }
     }
 
-    fn in_ggml(self) -> ggml::DeviceName {
+    pub fn in_ggml(self) -> DeviceName {
         let (backend, ordinal) = match self {
             Self::Cuda { ordinal, .. } => ("cuda", ordinal),
             Self::Cpu { .. } => ("cpu", 0),
             Self::Ggml { name, .. } => return name,
         };
-        ggml::DeviceName { backend, ordinal }
+        DeviceName { backend, ordinal }
     }
 }
 

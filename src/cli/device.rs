@@ -8,10 +8,10 @@ use clap::builder::RangedU64ValueParser;
 use super::Ui;
 use super::effort::positive;
 use crate::backend::cuda::{self, LesserGpu, Sweep};
-use crate::backend::ggml::{self, DeviceName};
-use crate::backend::worker::External;
-use crate::backend::{Target, cpu};
+use crate::backend::{DeviceName, Target, cpu};
 use crate::decode::Build;
+use crate::external::External;
+use crate::llama;
 use crate::record::Clock;
 use crate::run::{Filter, Setup};
 
@@ -138,7 +138,7 @@ impl DeviceArgs {
 /// A hint at a device that the first build has, for a run that fell back to the CPU.
 fn other_device(externals: &[External]) -> String {
     let folder = externals.iter().find_map(External::ggml_folder);
-    let name = folder.and_then(|folder| ggml::other_backends(folder).ok()?.pop());
+    let name = folder.and_then(|folder| llama::backend::other_backends(folder).ok()?.pop());
     name.map_or(String::new(), |name| {
         format!(" The build also has --device {name}.")
     })

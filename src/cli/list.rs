@@ -7,7 +7,8 @@ use anyhow::Result;
 
 use super::source::CatalogueArgs;
 use super::{Status, Ui};
-use crate::backend::{Target, cpu, cuda, ggml, ladders, worker};
+use crate::backend::{Target, cpu, cuda, ladders};
+use crate::llama;
 use crate::output::Table;
 use crate::record::{DeviceInfo, DeviceKind, Origin};
 
@@ -73,9 +74,9 @@ fn devices(build: Option<&Path>, ui: &Ui) -> Result<String> {
         Err(why) => ui.tell(&format!("No CUDA device: {why}.")),
     }
     if let Some(folder) = build {
-        for name in ggml::other_backends(folder)? {
+        for name in llama::backend::other_backends(folder)? {
             let (backend, roof_gbps) = (name.backend, None);
-            match worker::device::list(folder, Target::Ggml { name, roof_gbps }) {
+            match llama::device::list(folder, Target::Ggml { name, roof_gbps }) {
                 Ok(found) => {
                     ((0..).zip(found)).for_each(|(n, own)| add(format!("{backend}:{n}"), own))
                 }

@@ -23,9 +23,9 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::backend::worker;
 use crate::observer::{Interrupted, Observer};
 use crate::quant::foreign;
+use crate::{external, llama};
 use ui::Ui;
 
 /// How a command ended; its value is the exit code.
@@ -143,10 +143,10 @@ fn dispatch(command: Command, ui: &Ui) -> Result<Status> {
         Command::Synth(args) => synth::run(args, ui),
         Command::Compare(args) => compare::run(args, ui),
         Command::Report(args) => report::run(args, ui),
-        Command::Worker { device: true, .. } => worker::device::serve().map(|()| Status::Fine),
-        Command::Worker { codec: true, .. } => worker::serve_codec().map(|()| Status::Fine),
-        Command::Worker { decode: true, .. } => crate::decode::serve().map(|()| Status::Fine),
-        Command::Worker { .. } => worker::serve().map(|()| Status::Fine),
+        Command::Worker { device: true, .. } => llama::device::serve().map(|()| Status::Fine),
+        Command::Worker { codec: true, .. } => llama::codec::serve_codec().map(|()| Status::Fine),
+        Command::Worker { decode: true, .. } => llama::decode::serve().map(|()| Status::Fine),
+        Command::Worker { .. } => external::serve().map(|()| Status::Fine),
     }
 }
 

@@ -36,7 +36,7 @@ pub(super) fn run(args: Args, ui: &Ui) -> Result<Status> {
         args.cu.is_none() || kernels.len() == 1,
         "a patch holds one kernel, so give each -D one value"
     );
-    ui.print(crate::patch::diff(&args.tree, &kernels)?)?;
+    ui.print(crate::llama::patch::diff(&args.tree, &kernels)?)?;
     if args.cu.is_some() {
         ui.tell(
             "The diff also has qgemv's attention kernel. To measure your kernel alone, run with \

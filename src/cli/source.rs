@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail, ensure};
 
 use super::Ui;
-use crate::backend::worker;
 use crate::decode::Build;
+use crate::llama::codec;
 use crate::model::{Address, Catalogue, Model, WeightSource};
 use crate::observer::Observer;
 use crate::output::Table;
@@ -52,7 +52,7 @@ impl ModelArgs {
 /// Takes on the types and quantizers of these builds, before any type is looked up.
 pub(super) fn borrow_types(builds: impl IntoIterator<Item = Build>, ui: &Ui) -> Result<()> {
     for Build { label, folder } in builds {
-        for warning in foreign::borrow(worker::lender(&label, &folder)?) {
+        for warning in foreign::borrow(codec::lender(&label, &folder)?) {
             ui.warn(&warning);
         }
     }

@@ -4,8 +4,8 @@
 //! will do. The control is the CPU back end against itself, with noise of the size of int8 rounding
 //! added to every GEMV. A build may be a few times as far off as that.
 
-use super::protocol::{CHECKED_TOKENS, KvRows, Sample};
 use crate::group::grouped;
+use crate::llama::decode::protocol::{CHECKED_TOKENS, KvRows, Sample};
 use crate::matrix::{Product, Shape};
 use crate::model::Model;
 use crate::record::LogitsCheck;

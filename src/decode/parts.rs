@@ -2,10 +2,10 @@
 
 use std::collections::HashSet;
 
-use super::graph::{Gemv, Graph};
-use super::protocol::{Steps, Trace};
 use super::tie::{Work, tie};
 use crate::group::{distinct, grouped};
+use crate::llama::decode::graph::{Gemv, Graph};
+use crate::llama::decode::protocol::{Steps, Trace};
 use crate::model::Model;
 use crate::record::{
     Cache, Conditions, Dimensions, Event, Outcome, Overhead, Profile, Row, Subject, TensorInfo,

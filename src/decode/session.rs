@@ -7,13 +7,16 @@ use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
 
 use super::logits::{self, Expected, Logits};
-use super::protocol::{CHECKED_TOKENS, Load, Request, Sample, Served, Survey, Trace};
-use crate::backend::worker::{External, Process, Timeouts};
 use crate::backend::{Target, cpu};
+use crate::external::External;
+use crate::llama::decode::protocol::{
+    CHECKED_TOKENS, Load, Request, Sample, Served, Survey, Trace,
+};
 use crate::measure::Timed;
 use crate::model::Model;
 use crate::observer::{Interrupted, Observer};
 use crate::record::{Generation, Peer};
+use crate::worker::{Process, Timeouts};
 
 /// A build of llama.cpp, as `--ggml` names it.
 #[derive(Clone, Debug)]

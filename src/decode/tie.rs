@@ -2,9 +2,9 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::graph::Node;
-use super::protocol::{Launch, Steps, Trace};
 use crate::group::distinct;
+use crate::llama::decode::graph::Node;
+use crate::llama::decode::protocol::{Launch, Steps, Trace};
 use crate::record::Overhead;
 
 /// What a step of a token does.
@@ -116,7 +116,7 @@ fn addresses(node: &Node) -> Vec<u64> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::decode::graph::{Kind, Operand, Place};
+    use crate::llama::decode::graph::{Kind, Operand, Place};
 
     /// A layer as ggml 0.26 lays it out: the operation, then the addresses of its result and its
     /// operands. Weights are from 100 up, and caches from 200.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::graph::Graph;
+use crate::llama::decode::graph::Graph;
 use crate::model::Model;
 
 const SHOWN: usize = 4;
@@ -39,7 +39,7 @@ pub fn difference(model: &Model, graph: &Graph) -> Option<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::decode::graph::{Kind, Node, Operand, Place};
+    use crate::llama::decode::graph::{Kind, Node, Operand, Place};
     use crate::quant::F32;
 
     fn graph(weights: &[(&str, u64)]) -> Graph {

@@ -8,7 +8,7 @@ use glob::Pattern;
 
 use super::gguf::{Metadata, TensorInfo};
 use super::role;
-use super::rules::{
+use crate::llama::architectures::{
     ANY, CONFIRMED, DRAFTS_MAY_BE_ABSENT, EXPERTS_USED, LOOPS, Layers, Looping, NOT_MODELS, RULES,
     Steps, Usage,
 };

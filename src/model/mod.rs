@@ -11,7 +11,6 @@ mod layout;
 mod mix;
 mod open;
 mod role;
-mod rules;
 mod synth;
 #[cfg(test)]
 mod tests;

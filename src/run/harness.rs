@@ -7,8 +7,8 @@ use std::ops::Range;
 use anyhow::{Context, Result, anyhow, ensure};
 
 use super::select::Filter;
-use crate::backend::worker::{self, External};
 use crate::backend::{Backend, Device, Target, ladders};
+use crate::external::{self, External};
 use crate::linux::require_memory;
 use crate::matrix::{Product, Shape};
 use crate::measure::Policy;
@@ -62,8 +62,9 @@ pub struct Harness {
 
 impl Harness {
     pub fn open(setup: &Setup) -> Result<Self> {
-        let device = (setup.target).open(setup.externals.iter().find_map(External::ggml_folder))?;
-        let externals = worker::spawn(setup.target, device.cache_bytes(), &setup.externals)?;
+        let build = setup.externals.iter().find_map(External::ggml_folder);
+        let device = external::open_device(setup.target, build)?;
+        let externals = external::spawn(setup.target, device.cache_bytes(), &setup.externals)?;
         Self::new(device, externals, setup)
     }
 

@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
+use crate::llama::architectures::CONFIRMED;
 use crate::model::Model;
 use crate::model::gguf::Header;
-use crate::model::rules::CONFIRMED;
 
 /// Forms that real files have and the test models lack: a model, and the edits that
 /// `tests/archs/products.cpp` makes to it. Every model with experts also runs with one of them used.

@@ -1,7 +1,7 @@
 use rayon::prelude::*;
 
 use super::*;
-use crate::patch::MIXES;
+use crate::llama::patch::MIXES;
 use crate::quant::{F8_E4M3, F16, IQ2_XS, Q3_K, Q4_0, Q4_K, Q6_K, Q8_0};
 
 const HEAD: &str = "// qgemv-interface: 1\n// qgemv-types: Q4_0, q8_0\n";

@@ -1,0 +1,182 @@
+//! What the parent asks of a worker, and how a job and an error cross between them.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::ffi::OsString;
+use std::ops::Range;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+
+use super::External;
+use crate::backend::{Assignment, Job, Target};
+use crate::bytes::Bytes;
+use crate::linux::process::path_for_child;
+use crate::matrix::{Link, Place, Product, Shape};
+use crate::record::{Cache, Clock};
+use crate::step::Step;
+use crate::worker::Blobs;
+
+/// The parent's name for a workload.
+pub type Id = u64;
+
+/// The first message: the device, the size of its last cache, and what to run there. It is answered
+/// with the kernels and the peer.
+pub type Open = (Target, usize, External);
+
+/// Each is answered with a [`Reply`] of what the like-named method returns.
+#[derive(Serialize, Deserialize)]
+pub enum Request {
+    Supports(usize, Shape),
+    Fusions(usize),
+    Repacks(usize),
+    /// With the weights that no file holds. Answered with a [`Reply`] of resources for each
+    /// assignment.
+    Prepare(PackedJob, Vec<(Id, Assignment)>),
+    SetPasses(Id, usize),
+    Run(Id),
+    RunLate(Id),
+    Sustain(Id, Duration),
+    /// With x.
+    Load(Id),
+    /// Answered with the overrun, and each y.
+    Output(Id),
+    IdleStarts(Id),
+    Drop(Id),
+    Peer,
+}
+
+/// A [`Job`] without its weights.
+#[derive(Serialize, Deserialize)]
+pub struct PackedJob {
+    products: Vec<PackedProduct>,
+    cache: Cache,
+    clock: Clock,
+    chained: bool,
+    required: Vec<Step>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct PackedProduct {
+    shape: Shape,
+    /// Where the child can map the weights; without it, they are the next blob.
+    file: Option<(OsString, Range<usize>)>,
+    chosen: Vec<u32>,
+    link: Link,
+    place: Place,
+}
+
+impl PackedJob {
+    pub fn pack(job: &Job) -> (Self, Vec<&[u8]>) {
+        let mut blobs = Vec::new();
+        let mut products = Vec::new();
+        for product in &job.products {
+            let real = |(path, range): (&Path, _)| Some((path_for_child(path)?.into(), range));
+            let file = product.weights.origin().and_then(real);
+            if file.is_none() {
+                blobs.push(&*product.weights);
+            }
+            products.push(PackedProduct {
+                shape: product.shape,
+                file,
+                chosen: product.chosen.clone(),
+                link: product.link,
+                place: product.place,
+            });
+        }
+        let packed = Self {
+            products,
+            cache: job.cache,
+            clock: job.clock,
+            chained: job.chained,
+            required: job.required.clone(),
+        };
+        (packed, blobs)
+    }
+
+    pub fn unpack(self, blobs: Blobs) -> Result<Job> {
+        let mut blobs = blobs.into_iter();
+        let mut files = HashMap::new();
+        let mut products = Vec::new();
+        for product in self.products {
+            let weights = match product.file {
+                Some((path, range)) => stretch(&mut files, path, range)?,
+                None => blobs.next().context("weights are missing")?.into(),
+            };
+            products.push(Product {
+                shape: product.shape,
+                weights,
+                chosen: product.chosen,
+                link: product.link,
+                place: product.place,
+            });
+        }
+        Ok(Job {
+            products,
+            cache: self.cache,
+            clock: self.clock,
+            chained: self.chained,
+            required: self.required,
+        })
+    }
+}
+
+/// Part of a file, which is mapped once however many tensors it holds.
+fn stretch(
+    files: &mut HashMap<OsString, Bytes>,
+    path: OsString,
+    range: Range<usize>,
+) -> Result<Bytes> {
+    let name = path.display().to_string();
+    let file = match files.entry(path) {
+        Entry::Occupied(mapped) => mapped.into_mut(),
+        Entry::Vacant(entry) => {
+            let file = Bytes::map(Path::new(entry.key()));
+            entry.insert(file.with_context(|| format!("cannot map {name}"))?)
+        }
+    };
+    anyhow::ensure!(range.end <= file.len(), "{name} has changed during the run");
+    Ok(file.slice(range))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use super::*;
+    use crate::backend::Unsupported;
+    use crate::quant::Q8_0;
+    use crate::worker::{WorkerError, wire};
+
+    #[test]
+    fn only_weights_without_a_file_are_sent() {
+        let generated = Product::generated(Shape::dense(&Q8_0, 2, 32), 1);
+        let mut file = tempfile::NamedTempFile::new().unwrap();
+        file.write_all(&(0..100).collect::<Vec<u8>>()).unwrap();
+        let weights = Bytes::map(file.path()).unwrap().slice(7..75);
+        let job = Job::cold(
+            vec![Product::new(generated.shape, weights, 1), generated],
+            Clock::Host,
+        );
+        let (packed, blobs) = PackedJob::pack(&job);
+        assert_eq!(blobs, [&*job.products[1].weights]);
+
+        let mut stream = Vec::new();
+        wire::send(&mut stream, &packed, &blobs).unwrap();
+        let (packed, blobs) = wire::receive::<PackedJob>(&stream[..]).unwrap();
+        let arrived = packed.unpack(blobs).unwrap();
+        assert_eq!(arrived.products.len(), 2);
+        for (got, sent) in arrived.products.iter().zip(&job.products) {
+            assert_eq!(*got.weights, *sent.weights);
+        }
+    }
+
+    #[test]
+    fn unsupported_survives_the_trip() {
+        let error = anyhow::Error::from(Unsupported("no room".into())).context("staging");
+        let error = anyhow::Error::from(WorkerError::from(error));
+        assert_eq!(error.downcast_ref::<Unsupported>().unwrap().0, "no room");
+    }
+}

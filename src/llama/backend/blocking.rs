@@ -1,0 +1,81 @@
+//! Timing ggml where it replays no captured graph, as on the CPU and with Vulkan: one graph of all
+//! the passes, from its start to the end of the wait for it, after a short one that wakes the device.
+
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+
+use super::graph::Graph;
+use super::staged::Staged;
+use crate::backend::{Memory, Timed};
+use crate::llama::ggml::engine::Queue;
+use crate::record::Cache;
+
+/// Bounds the memory that a graph takes.
+const MOST_PRODUCTS: usize = 1 << 16;
+
+/// If the device needs less than this share of a sample after the last node is queued, it has been
+/// waiting for the host.
+const LEAST_BACKLOG: f64 = 0.15;
+
+pub struct Blocking {
+    queue: Queue,
+    /// Vulkan sizes a queue's submissions by its last graph, which must not be the short one.
+    lead_in_queue: Queue,
+    staged: Rc<Staged>,
+    passes: usize,
+}
+
+impl Blocking {
+    pub fn new(staged: &Rc<Staged>) -> Result<Self> {
+        Ok(Self {
+            queue: staged.shared.queue()?,
+            lead_in_queue: staged.shared.queue()?,
+            staged: Rc::clone(staged),
+            passes: 1,
+        })
+    }
+}
+
+impl Timed for Blocking {
+    fn set_passes(&mut self, wanted: usize) -> Result<usize> {
+        let ring = self.staged.weights.ring;
+        let most = match ring.short {
+            true => (ring.copies - 1).max(1),
+            false => (MOST_PRODUCTS / self.staged.products()).max(1),
+        };
+        self.passes = wanted.clamp(1, most);
+        Ok(self.passes)
+    }
+
+    fn run(&mut self) -> Result<Duration> {
+        let weights = &self.staged.weights;
+        let before = weights.advance(1);
+        let lead_in = match self.staged.cache {
+            Cache::Hot => Graph::passes(&self.staged, before)?,
+            // Only the last product of the copy before: it wakes the threads, and caches nothing
+            // that is timed.
+            Cache::Cold | Cache::Decode => Graph::ending(&self.staged, before.start)?,
+        };
+        let timed = Graph::passes(&self.staged, weights.advance(self.passes))?;
+        if weights.ring.short {
+            self.staged.shared.evict()?;
+        }
+        lead_in.compute(&self.lead_in_queue)?;
+        self.lead_in_queue.finish();
+        if self.staged.vectors.starts_afresh {
+            self.staged.vectors.reset()?;
+        }
+        let start = Instant::now();
+        timed.compute(&self.queue)?;
+        let queued = start.elapsed();
+        self.queue.finish();
+        let time = start.elapsed();
+        self.staged.shared.rest();
+        if self.staged.shared.engine.is_other() && time - queued < time.mul_f64(LEAST_BACKLOG) {
+            self.staged.idle_starts.update(|count| count + 1);
+        }
+        Ok(time)
+    }
+}

@@ -1,0 +1,195 @@
+//! llama.cpp's MUL_MAT, from the ggml libraries of a user's build.
+//!
+//! ggml aborts on errors and two builds share their sonames, so this runs only in a worker.
+
+mod attention;
+mod blocking;
+mod device;
+mod graph;
+mod nodes;
+mod precision;
+mod pulse;
+mod queued;
+mod scan;
+mod shared;
+mod staged;
+mod unused;
+mod vectors;
+mod weights;
+mod workload;
+
+use std::cell::RefCell;
+use std::path::Path;
+use std::rc::{Rc, Weak};
+
+use anyhow::{Result, ensure};
+
+use self::blocking::Blocking;
+use self::queued::Queued;
+use self::shared::Shared;
+use self::staged::Staged;
+use self::weights::{Upload, Weights};
+use self::workload::{GgmlWorkload, Queues};
+use crate::backend::{Assignment, Backend, Job, Precision, Target, Timed, Unsupported, Workload};
+use crate::llama::ggml::release::Release;
+use crate::llama::ggml::tensor::Storage;
+use crate::llama::ggml::{Engine, peer};
+use crate::matrix::{NO_EXPERT, Shape};
+use crate::record::{Kernel, Peer, Variant};
+use crate::step::{Fusion, Step};
+
+pub use device::{Streams, describe as describe_device, other_backends};
+
+/// Loads the build in `folder` into this process. `cache_bytes` is the last cache of `target`.
+pub fn open(
+    label: &str,
+    folder: &Path,
+    target: Target,
+    cache_bytes: usize,
+) -> Result<Box<dyn Backend>> {
+    let engine = Engine::open(folder, target)?;
+    Ok(Box::new(Ggml {
+        label: label.to_owned(),
+        shared: Rc::new(Shared::new(engine, target.threads(), cache_bytes)?),
+        uploaded: RefCell::default(),
+    }))
+}
+
+struct Ggml {
+    label: String,
+    shared: Rc<Shared>,
+    /// The weights that workloads hold, for others to share.
+    uploaded: RefCell<Vec<(Upload, Weak<Weights>)>>,
+}
+
+impl Ggml {
+    fn variants(&self) -> &'static [Variant] {
+        // Only ggml's CPU back end repacks.
+        match self.shared.engine.plain.on_host {
+            true => &[Variant::Plain, Variant::Repacked, Variant::Fused],
+            false => &[Variant::Plain, Variant::Fused],
+        }
+    }
+
+    /// Where a kernel keeps such weights, if it can multiply them.
+    fn storage(&self, kernel: usize, shape: Shape) -> Result<Storage> {
+        let (engine, variant) = (&self.shared.engine, self.variants()[kernel]);
+        let (name, rows) = (shape.format.name, shape.rows);
+        engine.knows(shape.format)?;
+        if variant == Variant::Fused && engine.api.swiglu_split.is_none() {
+            return Err(Release::V0_26.lacks(engine.api, "ggml_swiglu_split"));
+        }
+        if self.repacks(kernel)
+            && let Some(storage) = engine.repacking(shape)?
+        {
+            return Ok(storage);
+        }
+        ensure!(
+            variant != Variant::Repacked,
+            Unsupported(format!(
+                "this ggml does not repack {name} of {rows} rows on this CPU"
+            ))
+        );
+        ensure!(
+            engine.computes(shape, engine.plain)?,
+            Unsupported(format!("this ggml does not multiply {name} on this device"))
+        );
+        Ok(engine.plain)
+    }
+
+    fn weights(&self, job: &Job, assignment: &Assignment) -> Result<Rc<Weights>> {
+        let storage = |(&kernel, shape)| self.storage(kernel, shape);
+        let storages = assignment.iter().zip(job.shapes()).map(storage);
+        let storages: Vec<_> = storages.collect::<Result<_>>()?;
+        let (wanted, mut uploaded) = (Upload::of(job, &storages), self.uploaded.borrow_mut());
+        uploaded.retain(|(_, weights)| weights.strong_count() > 0);
+        let known = uploaded.iter().find(|(known, _)| *known == wanted);
+        if let Some(weights) = known.and_then(|(_, weights)| weights.upgrade()) {
+            return Ok(weights);
+        }
+        let weights = Weights::new(self.shared.engine.api, &*self.shared, job, &storages)?;
+        let weights = Rc::new(weights);
+        uploaded.push((wanted, Rc::downgrade(&weights)));
+        Ok(weights)
+    }
+
+    fn workload(&self, job: &Job, assignment: &Assignment) -> Result<Box<dyn Workload>> {
+        let engine = &self.shared.engine;
+        let steps = job.steps(&self.fusions(assignment[0])?);
+        let tied = |step: &Step| step.routing.is_some_and(|routing| routing.tied);
+        ensure!(
+            !steps.iter().any(tied),
+            Unsupported("ggml does not say which of two equal logits wins".into())
+        );
+        if let Some(product) = (job.products.iter()).find(|p| p.chosen.contains(&NO_EXPERT)) {
+            unused::require_known(product.shape, &self.shared)?;
+        }
+        let staged = Staged::new(&self.shared, job, steps, self.weights(job, assignment)?)?;
+        let timed: Box<dyn Timed> = match engine.is_cuda() {
+            true => Box::new(Queued::new(Queues::new(&staged), staged.weights.ring, job)?),
+            false => Box::new(Blocking::new(&staged)?),
+        };
+        Ok(Box::new(GgmlWorkload {
+            timed,
+            staged,
+            runs: 0,
+        }))
+    }
+}
+
+impl Backend for Ggml {
+    fn kernels(&self) -> Vec<Kernel> {
+        let kernel = |&variant: &Variant| {
+            let about = match variant {
+                Variant::Plain => "llama.cpp's MUL_MAT",
+                Variant::Repacked => "llama.cpp's MUL_MAT on weights that it repacks",
+                Variant::Fused if self.shared.threads.is_some() => {
+                    "llama.cpp as in decode: gate and up feed SWIGLU, and it repacks what it can"
+                }
+                Variant::Fused if self.shared.engine.is_other() => {
+                    "llama.cpp as in decode: products that share an x may run side by side"
+                }
+                Variant::Fused => "llama.cpp with gate, up and SWIGLU in one launch",
+            };
+            Kernel::of_build(&self.label, about, variant)
+        };
+        self.variants().iter().map(kernel).collect()
+    }
+
+    fn supports(&self, kernel: usize, shape: Shape) -> Result<Precision> {
+        self.storage(kernel, shape)?;
+        precision::of(shape, &self.shared)
+    }
+
+    /// Decode's gate, and its q, k and v of one x, for a build that joins those. Addends and norms
+    /// would only add to a build's time.
+    fn fusions(&self, kernel: usize) -> Result<Vec<Fusion>> {
+        Ok(match self.variants()[kernel] {
+            Variant::Fused => vec![Fusion::Groups, Fusion::Gate, Fusion::Mixed],
+            _ => Vec::new(),
+        })
+    }
+
+    /// The fused graph stands for real decode, which repacks whatever it can.
+    fn repacks(&self, kernel: usize) -> bool {
+        self.variants()[kernel] != Variant::Plain && self.shared.engine.plain.on_host
+    }
+
+    fn prepare(&self, job: &Job, assignments: &[Assignment]) -> Vec<Result<Box<dyn Workload>>> {
+        let workload = |assignment| self.workload(job, assignment);
+        let workloads = assignments.iter().map(workload).collect();
+        // Weights that no file holds are known by their address, which the next job may have too.
+        self.uploaded
+            .borrow_mut()
+            .retain(|(known, _)| known.is_of_files());
+        workloads
+    }
+
+    fn peer(&self) -> Option<Peer> {
+        Some(peer::describe(
+            &self.label,
+            &self.shared.engine,
+            *self.shared.seen.borrow(),
+        ))
+    }
+}

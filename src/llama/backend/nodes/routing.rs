@@ -1,0 +1,90 @@
+//! The nodes of llama.cpp's `build_moe_ffn` that choose experts and add up their results.
+
+use anyhow::Result;
+
+use super::Nodes;
+use crate::llama::ggml::api::{SORT_ORDER_DESC, Tensor};
+use crate::matrix::Shape;
+use crate::step::{Routing, Softmax};
+
+/// llama.cpp keeps the sum of the weights above this, the smallest normal f16.
+const LEAST_SUM: f32 = 1.0 / 16384.0;
+
+/// The experts that a token takes.
+#[derive(Clone, Copy)]
+pub struct Route {
+    pub ids: Tensor,
+    pub weights: Option<Tensor>,
+}
+
+impl Nodes<'_> {
+    pub(super) fn choose(
+        &mut self,
+        logits: Tensor,
+        routing: Routing,
+        shape: Shape,
+    ) -> Result<Route> {
+        let (row, column) = ([shape.used(), 1, 1], [1, shape.used(), 1]);
+        let scores = match routing.softmax {
+            Softmax::OfChosen => logits,
+            _ => kept!(self, soft_max(logits)),
+        };
+        let sorted = kept!(self, argsort(scores, SORT_ORDER_DESC));
+        let ids = self.front(sorted, shape)?;
+        let scores = self.reshape(scores, [1, shape.stored(), 1])?;
+        let mut weights = kept!(self, get_rows(scores, ids));
+        if routing.softmax != Softmax::OfAll {
+            let chosen = self.reshape(weights, row)?;
+            let normalized = if routing.softmax == Softmax::OfChosen {
+                kept!(self, soft_max(chosen))
+            } else {
+                let sum = kept!(self, sum_rows(chosen));
+                let sum = kept!(self, clamp(sum, LEAST_SUM, f32::INFINITY));
+                kept!(self, div(chosen, sum))
+            };
+            weights = self.reshape(normalized, column)?;
+        }
+        if routing.scale != 1.0 {
+            weights = kept!(self, scale(weights, routing.scale));
+        }
+        self.order.push(weights);
+        let weights = Some(weights);
+        Ok(Route { ids, weights })
+    }
+
+    /// The first of the sorted experts. The view keeps the stride of them all, from which CUDA's
+    /// fused top-k learns how many there are.
+    fn front(&mut self, sorted: Tensor, shape: Shape) -> Result<Tensor> {
+        let (used, stride) = (shape.used() as i64, size_of::<i32>() * shape.stored());
+        Ok(kept!(
+            self,
+            view_4d(sorted, used, 1, 1, 1, stride, stride, stride, 0)
+        ))
+    }
+
+    /// Returns the last addition, with no memory yet.
+    pub(super) fn weighted_sum(
+        &mut self,
+        y: Tensor,
+        weights: Tensor,
+        shape: Shape,
+    ) -> Result<Tensor> {
+        let y = self.keep(y)?;
+        let weighted = kept!(self, mul(y, weights));
+        let (rows, stride) = (shape.rows as i64, size_of::<f32>() * shape.y_len());
+        let mut experts = Vec::new();
+        for offset in (0..stride).step_by(stride / shape.used()) {
+            experts.push(kept!(
+                self,
+                view_4d(weighted, rows, 1, 1, 1, stride, stride, stride, offset)
+            ));
+        }
+        self.order.extend(&experts);
+        let mut sum = node!(self, add(experts[0], experts[1]));
+        for &expert in &experts[2..] {
+            let so_far = self.keep(sum)?;
+            sum = node!(self, add(so_far, expert));
+        }
+        Ok(sum)
+    }
+}

@@ -1,0 +1,126 @@
+//! The arithmetic of ggml's matrix-vector kernels.
+//!
+//! Which kernel a GPU runs depends on the shape, the batch, the card and the version of ggml. So
+//! wherever there is a choice, the build multiplies an x that shows how it rounds.
+
+use std::rc::Rc;
+
+use anyhow::Result;
+
+use super::graph::Graph;
+use super::shared::Shared;
+use super::staged::Staged;
+use crate::backend::Precision;
+use crate::llama::ggml::engine::Engine;
+use crate::matrix::{Product, Shape};
+
+/// The rows of the probe's weights that differ, and that are looked at.
+const ROWS: usize = 61;
+
+/// The probe is repeated with other columns until it has this many results.
+const RESULTS: usize = 256;
+
+/// The error of a result that shows each kind of rounding, as a share of its size.
+const UNROUNDED: f64 = 1e-5;
+const IN_16_BITS: f64 = 1.0 / 200.0;
+const IN_8_BITS: f64 = 1.0 / 8.0;
+
+/// The values of x that a GPU rounds to int8 with one scale.
+const X_BLOCK: usize = 32;
+
+pub fn of(shape: Shape, shared: &Rc<Shared>) -> Result<Precision> {
+    let (best, quantized) = (at_best(shape, &shared.engine), shape.format.block_len > 1);
+    if best >= Precision::Half || shared.engine.plain.on_host || quantized && shape.batch == 1 {
+        return Ok(best);
+    }
+    // The probe needs two blocks of x, and no model has rows of one.
+    if quantized && shape.cols < 2 * X_BLOCK {
+        return Ok(Precision::Half);
+    }
+    Ok(match probe(shape, shared)? {
+        error if error <= UNROUNDED => best,
+        error if error <= IN_16_BITS => Precision::Half,
+        error if error <= IN_8_BITS && shape.format.name == "f8_e4m3" => Precision::Fp8,
+        // No rounding explains it, so it earns no wider bound. The check will show the fault.
+        _ => best,
+    })
+}
+
+/// That of the type's most exact kernel. On the CPU, and for one token of a quantized type, a build
+/// is held to this: one that does worse is `wrong`.
+fn at_best(shape: Shape, engine: &Engine) -> Precision {
+    let on_cuda = engine.is_cuda();
+    match shape.format.name {
+        // Stock ggml has no such kernel, so this one is the user's own.
+        _ if shape.format.is_foreign() => Precision::Unknown,
+        // Only Vulkan's have been read, and checked against these bounds.
+        _ if engine.is_other() && engine.libraries.name != "vulkan" => Precision::Unknown,
+        "tq1_0" | "tq2_0" if on_cuda => Precision::Unknown,
+        "bf16" if on_cuda => Precision::F32,
+        // The CPU rounds x to the weights' type; CUDA sums f16 products in f16.
+        "f16" | "bf16" => Precision::Half,
+        _ if shape.format.block_len == 1 => Precision::F32,
+        // CUDA multiplies their scales and offsets by those of x in f16.
+        "q4_1" | "q5_1" if on_cuda => Precision::Half,
+        // CUDA drops the remainder when it divides an integer sum by the sub-scales' 4 or 8.
+        "iq2_xxs" | "iq2_xs" | "iq2_s" | "iq3_xxs" if on_cuda => Precision::Half,
+        _ => Precision::Int8,
+    }
+}
+
+/// The build's worst error on this very shape, when each vector of x has only two values. Rounding
+/// shows in nearly every such result. A fault either misses them, or is far larger than rounding.
+fn probe(shape: Shape, shared: &Rc<Shared>) -> Result<f64> {
+    let (format, cols, rows) = (shape.format, shape.cols, shape.rows.min(ROWS));
+    let pattern = format.generate(rows * shape.row_bytes(), 0);
+    let mut decoded = vec![0.0; rows * cols];
+    format.decode(&pattern, &mut decoded);
+    let mut matrix = pattern.repeat(shape.rows.div_ceil(rows));
+    matrix.truncate(shape.matrix_bytes());
+    let mut product = Product::new(shape, matrix.repeat(shape.stored()).into(), 0);
+    // A build may choose a kernel for each expert by its tokens, so each gets as many as it can.
+    product.chosen = Vec::from_iter((0..shape.slots()).map(|slot| (slot % shape.used()) as u32));
+    let (staged, queue) = (Staged::plain(shared, vec![product])?, shared.queue()?);
+
+    // For a quantized type each is the largest of its block, and so exact in int8, while their sum
+    // needs more than 16 bits. For floats the second is exact in no shorter type.
+    let values = [
+        127.0,
+        if format.block_len > 1 {
+            127.0 / 64.0
+        } else {
+            76.345
+        },
+    ];
+    let (mut rng, mut worst) = (fastrand::Rng::with_seed(0), 0.0_f64);
+    for _ in 0..RESULTS.div_ceil(rows * shape.slots()) {
+        let mut x = vec![0.0_f32; shape.x_len()];
+        for vector in x.chunks_mut(cols) {
+            let first = rng.usize(..cols);
+            [vector[first], vector[(first + cols / 2) % cols]] = values;
+        }
+        let y = Graph::once(&staged, &queue, &x)?.y.remove(0);
+        for (slot, y) in y.chunks(shape.rows).enumerate() {
+            let x = x[shape.x_start(slot)..][..cols].iter().copied().enumerate();
+            let x = Vec::from_iter(x.filter(|&(_, value)| value != 0.0));
+            for (weights, &got) in decoded.chunks(cols).zip(y) {
+                worst = worst.max(error(got, weights, &x, format.block_len.max(X_BLOCK)));
+            }
+        }
+    }
+    Ok(worst)
+}
+
+/// Of one result, relative to the largest weights in the blocks that the values of `x` meet.
+fn error(got: f32, weights: &[f32], x: &[(usize, f32)], block_len: usize) -> f64 {
+    let (mut wanted, mut size) = (0.0, f64::MIN_POSITIVE);
+    for &(col, value) in x {
+        let block = weights[col - col % block_len..].iter().take(block_len);
+        wanted += f64::from(weights[col]) * f64::from(value);
+        size += f64::from(value * block.fold(0.0, |peak, weight| weight.abs().max(peak)));
+    }
+    match got.is_finite() {
+        true => (f64::from(got) - wanted).abs() / size,
+        false => f64::INFINITY,
+    }
+}

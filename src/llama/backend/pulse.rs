@@ -1,0 +1,119 @@
+//! Bringing a device's clocks up before a sample.
+//!
+//! CUDA holds a card's clocks up while it has a context. Under Vulkan they fall when the card idles:
+//! an H200 then ran at a fifth of its speed, in steady steps, for the first 0.4 s of work. So a short
+//! read of known time comes before each sample, and is repeated until it takes that time again.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+
+use super::scan::{Reader, SMALL_MATRIX_BYTES, Scan, Work};
+use crate::backend::cold;
+use crate::llama::ggml::engine::{Engine, Queue};
+use crate::quant::F32;
+
+/// The work after which the clocks are as high as they get.
+const RAMP: Duration = Duration::from_millis(700);
+
+/// A pulse is at least this long, so that the wait for it is mostly the device's work.
+const LENGTH: Duration = Duration::from_micros(500);
+const MOST_PASSES: usize = 1024;
+
+/// A pulse that takes this many times the best is slow.
+const SLOW: f64 = 1.1;
+
+/// `pulse` is made by the first call.
+pub fn raise_clocks(pulse: &mut Option<Pulse>, engine: &Engine, cache_bytes: usize) -> Result<()> {
+    match pulse {
+        _ if !engine.is_other() => {}
+        Some(own) => own.best = settle(own.best, own.ramp, || own.time())?,
+        None => *pulse = Some(Pulse::new(engine, cache_bytes)?),
+    }
+    Ok(())
+}
+
+pub struct Pulse {
+    queue: Queue,
+    reader: Reader,
+    scan: Scan,
+    passes: usize,
+    best: Duration,
+    ramp: Duration,
+}
+
+impl Pulse {
+    /// The read fits in the cache, so that the processors' clock sets its time.
+    fn new(engine: &Engine, cache_bytes: usize) -> Result<Self> {
+        let scan = Scan::new(engine, cache_bytes / 4, SMALL_MATRIX_BYTES)?;
+        let reader = |scan: &Scan, passes| scan.reader(engine, (Work::Product, &F32, 1024), passes);
+        let mut pulse = Self {
+            queue: engine.queue()?,
+            reader: reader(&scan, 1)?,
+            scan,
+            passes: 1,
+            best: Duration::ZERO,
+            ramp: RAMP / cold::test_cache_bytes().map_or(1, |_| 50),
+        };
+        // The first pays for compiling, and does not count as work.
+        pulse.time()?;
+        let mut spent = Duration::ZERO;
+        while spent < pulse.ramp {
+            let time = pulse.time()?;
+            spent += time;
+            if time < LENGTH && pulse.passes < MOST_PASSES {
+                pulse.passes *= 2;
+                pulse.reader = reader(&pulse.scan, pulse.passes)?;
+            }
+        }
+        pulse.best = settle(Duration::ZERO, pulse.ramp / 16, || pulse.time())?;
+        Ok(pulse)
+    }
+
+    fn time(&self) -> Result<Duration> {
+        let start = Instant::now();
+        self.reader.read(&self.queue)?;
+        Ok(start.elapsed())
+    }
+}
+
+/// Repeats `pulse` until it is about as fast as `best`, and returns the best time from now on. A
+/// device that does not get there within `ramp` has grown hot, and is taken as it is.
+fn settle(
+    best: Duration,
+    ramp: Duration,
+    mut pulse: impl FnMut() -> Result<Duration>,
+) -> Result<Duration> {
+    let (mut spent, mut least) = (Duration::ZERO, Duration::MAX);
+    while spent < ramp {
+        let time = pulse()?;
+        if time <= best.mul_f64(SLOW) {
+            return Ok(best.min(time));
+        }
+        (spent, least) = (spent + time, least.min(time));
+    }
+    Ok(least)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// With a best of 1 ms: the pulses that are made, and the best time after them.
+    fn settled(times_us: impl Iterator<Item = u64>) -> (usize, u128) {
+        let (mut times, mut count) = (times_us.map(Duration::from_micros), 0);
+        let best = settle(Duration::from_millis(1), RAMP, || {
+            count += 1;
+            Ok(times.next().unwrap())
+        });
+        (count, best.unwrap().as_micros())
+    }
+
+    #[test]
+    fn a_slow_device_is_kept_busy_until_it_is_fast_or_proves_to_stay_slow() {
+        let steps = [[4850; 20], [3420; 20], [1040; 20]];
+        assert_eq!(settled(steps.into_iter().flatten()), (41, 1000));
+        assert_eq!(settled([900].into_iter()), (1, 900));
+        assert_eq!(settled(std::iter::repeat(1400)), (500, 1400));
+    }
+}

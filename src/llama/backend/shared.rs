@@ -1,0 +1,79 @@
+//! What the back end shares with its workloads: the device, its threads and its memory.
+
+use std::cell::{OnceCell, RefCell};
+
+use anyhow::Result;
+
+use super::pulse::{self, Pulse};
+use super::scan::{Reader, SMALL_MATRIX_BYTES, Scan, Work};
+use crate::backend::{Memory, cold};
+use crate::linux;
+use crate::llama::ggml::engine::{Engine, Queue};
+use crate::llama::ggml::peer::Seen;
+use crate::llama::ggml::threads::Threads;
+use crate::quant::F32;
+
+pub struct Shared {
+    pub engine: Engine,
+    /// On the CPU.
+    pub threads: Option<Threads>,
+    pub seen: RefCell<Seen>,
+    /// ggml does not know it.
+    cache_bytes: usize,
+    eviction: OnceCell<(Queue, Reader, Scan)>,
+    pulse: RefCell<Option<Pulse>>,
+}
+
+impl Shared {
+    pub fn new(engine: Engine, threads: Option<usize>, cache_bytes: usize) -> Result<Self> {
+        let start = |count| Threads::start(engine.libraries.base, engine.libraries.backend, count);
+        // This makes a GPU's context now, while other workers are making theirs.
+        engine.memory();
+        Ok(Self {
+            threads: threads.map(start).transpose()?,
+            engine,
+            seen: RefCell::default(),
+            cache_bytes,
+            eviction: OnceCell::new(),
+            pulse: RefCell::default(),
+        })
+    }
+
+    pub fn queue(&self) -> Result<Queue> {
+        let queue = self.engine.queue()?;
+        self.threads.iter().for_each(|pool| pool.serve(&queue));
+        Ok(queue)
+    }
+
+    pub fn raise_clocks(&self) -> Result<()> {
+        pulse::raise_clocks(&mut self.pulse.borrow_mut(), &self.engine, self.cache_bytes)
+    }
+
+    pub fn rest(&self) {
+        self.threads.iter().for_each(Threads::rest);
+    }
+}
+
+impl Memory for Shared {
+    fn cache_bytes(&self) -> usize {
+        self.cache_bytes
+    }
+
+    fn free_bytes(&self) -> Result<usize> {
+        match self.engine.plain.on_host {
+            true => linux::free_bytes(),
+            false => Ok(self.engine.memory().0),
+        }
+    }
+
+    fn evict(&self) -> Result<()> {
+        if self.eviction.get().is_none() {
+            let bytes = cold::cold_bytes(self.cache_bytes);
+            let scan = Scan::new(&self.engine, bytes, SMALL_MATRIX_BYTES)?;
+            let reader = scan.reader(&self.engine, (Work::Product, &F32, 4096), 1)?;
+            _ = self.eviction.set((self.queue()?, reader, scan));
+        }
+        let (queue, reader, _) = self.eviction.get().expect("it has been made");
+        reader.read(queue)
+    }
+}

@@ -1,0 +1,131 @@
+//! A workload's vectors in ggml's buffers.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+
+use anyhow::Result;
+
+use super::attention::{self, AttentionOperands};
+use crate::backend::guards::{VectorLayout, Words, is_written};
+use crate::backend::{Job, Output};
+use crate::llama::ggml::api::{Api, Tensor};
+use crate::llama::ggml::tensor::{Buffer, Storage};
+use crate::step::{Step, is_internal};
+
+pub struct Vectors {
+    pub layout: VectorLayout,
+    /// By step: where the gate's product goes, if it is not fused away, and what attention reads.
+    pub gates: HashMap<usize, Words>,
+    pub attention: HashMap<usize, AttentionOperands>,
+    /// Whether steps read what others write. What an untimed pass left would then hide one that
+    /// reads too early, or spoil an operand, so [`Self::reset`] must come before the timed pass.
+    pub starts_afresh: bool,
+    /// The products whose y is not reported.
+    internal: Vec<usize>,
+    /// The buffer before a run.
+    image: RefCell<Vec<u32>>,
+    buffer: Buffer,
+    /// A copy of it that is marked as weights, for the vectors that a model would hold.
+    marked: Option<Buffer>,
+    /// The memory of every other node, by its step and its number there.
+    temporaries: RefCell<HashMap<(usize, usize), Buffer>>,
+    api: &'static Api,
+    storage: Storage,
+}
+
+impl Vectors {
+    pub fn new(api: &'static Api, storage: Storage, job: &Job, steps: &[Step]) -> Result<Self> {
+        let mut layout = VectorLayout::of_steps(job, steps)?;
+        let (mut gates, mut attention) = (HashMap::new(), HashMap::new());
+        for (index, step) in steps.iter().enumerate() {
+            let first = step.products.start;
+            if step.gate.is_some() {
+                gates.insert(
+                    index,
+                    layout.reserve(first, job.products[first].shape.y_len()),
+                );
+            }
+            if let Some(own) = &step.attention {
+                attention.insert(index, AttentionOperands::new(&mut layout, own, first));
+            }
+        }
+        let image = layout.image(&vec![0.0; job.x_len()]);
+        let (bytes, required) = (size_of_val(&image[..]), !job.required.is_empty());
+        let buffer = Buffer::new(api, storage, bytes)?;
+        let marked = (required.then(|| Buffer::for_weights(api, storage, bytes))).transpose()?;
+        for buffer in marked.iter().chain([&buffer]) {
+            buffer.write(&image)?;
+        }
+        Ok(Self {
+            layout,
+            gates,
+            attention,
+            starts_afresh: job.chained || required,
+            internal: (0..job.products.len())
+                .filter(|&p| is_internal(steps, p))
+                .collect(),
+            image: RefCell::new(image),
+            buffer,
+            marked,
+            temporaries: RefCell::default(),
+            api,
+            storage,
+        })
+    }
+
+    /// Gives a new tensor the memory of `words`.
+    pub fn place(&self, tensor: Tensor, words: &Words) -> Tensor {
+        self.buffer.place(tensor, 4 * words.start)
+    }
+
+    /// The same, for a vector that is one of a model's weights.
+    pub fn place_weights(&self, tensor: Tensor, words: &Words) -> Tensor {
+        (self.marked.as_ref().unwrap_or(&self.buffer)).place(tensor, 4 * words.start)
+    }
+
+    /// Gives a node memory of its own: the same in every graph, for the same `key`.
+    pub fn place_temporary(&self, node: Tensor, key: (usize, usize)) -> Result<Tensor> {
+        let mut temporaries = self.temporaries.borrow_mut();
+        let buffer = match temporaries.entry(key) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => {
+                let bytes = self.storage.bytes_of(self.api, node);
+                new.insert(Buffer::new(self.api, self.storage, bytes)?)
+            }
+        };
+        Ok(buffer.place(node, 0))
+    }
+
+    /// Where the timed pass starts afresh, the untimed ones keep the x before. So they leave
+    /// nothing useful in a kernel's own temporary memory either.
+    pub fn load(&self, x: &[f32]) -> Result<()> {
+        self.image.replace(self.layout.image(x));
+        match self.starts_afresh {
+            true => Ok(()),
+            false => self.reset(),
+        }
+    }
+
+    /// Undoes all that runs have written.
+    pub fn reset(&self) -> Result<()> {
+        self.buffer.write(&self.image.borrow())
+    }
+
+    /// The ys, and whether any gate was written out on its own.
+    pub fn output(&self) -> Result<(Output, bool)> {
+        let words = self.buffer.read()?;
+        let mut output = self.layout.output(&words);
+        for &product in &self.internal {
+            output.y[product].clear();
+        }
+        for operands in self.attention.values() {
+            attention::widen_cache_rows(&mut output, operands);
+        }
+        let unfused = self
+            .gates
+            .values()
+            .any(|gate| is_written(&words[gate.clone()]));
+        Ok((output, unfused))
+    }
+}

@@ -1,0 +1,207 @@
+//! A job's weights in ggml's buffers, in as many copies as the cold rule needs.
+
+use std::cell::Cell;
+use std::ops::Range;
+
+use anyhow::{Result, ensure};
+
+use crate::backend::cold::{self, FEWEST_LAUNCHES, HOST_GAP, Ring};
+use crate::backend::{Job, Memory, Unsupported};
+use crate::bytes::Identity;
+use crate::group::distinct;
+use crate::llama::ggml::api::{Api, Tensor};
+use crate::llama::ggml::tensor::{ALIGNMENT, Buffer, Context, Storage};
+use crate::matrix::{Product, Shape};
+use crate::record::Cache;
+
+/// The most products in a lap. On CUDA a lap is one graph, which takes time to capture.
+const MOST_ON_DEVICE: usize = 3072;
+const MOST_ON_HOST: usize = 16384;
+
+/// On CUDA ggml takes rows a few at a time, and reads those past the last too. In a model they are
+/// the next tensor's; at the end of a buffer they can be an illegal address.
+const ROWS_READ_TOGETHER: usize = 8;
+
+pub struct Weights {
+    pub ring: Ring,
+    /// The next copy to read, for runs that go only part of the way round.
+    cursor: Cell<usize>,
+    /// Every product of one copy, then of the next.
+    tensors: Vec<Tensor>,
+    _context: Context,
+    _buffers: Vec<Vec<Buffer>>,
+}
+
+/// All that decides what a [`Weights`] holds. Batches of the same dense tensors have the same.
+#[derive(PartialEq)]
+pub struct Upload {
+    cache: Cache,
+    storages: Vec<Storage>,
+    /// For each product: its shape for one token, the matrices that it reads, and its bytes.
+    products: Vec<(Shape, Vec<u32>, Identity)>,
+}
+
+impl Upload {
+    pub fn of(job: &Job, storages: &[Storage]) -> Self {
+        let describe = |product: &Product| {
+            let read = distinct(product.chosen.iter().copied());
+            (product.shape.in_batch(1), read, product.weights.identity())
+        };
+        Self {
+            cache: job.cache,
+            storages: storages.to_vec(),
+            products: job.products.iter().map(describe).collect(),
+        }
+    }
+
+    pub fn is_of_files(&self) -> bool {
+        (self.products.iter()).all(|(.., (file, _))| file.is_some())
+    }
+}
+
+/// The weights of one copy that share a buffer, and so a storage.
+struct Bank {
+    storage: Storage,
+    /// From one copy to the next.
+    stride: usize,
+    /// The parts of a copy that a pass reads.
+    read: Vec<Range<usize>>,
+}
+
+impl Weights {
+    /// Uploads each product once, to its storage, and copies it there.
+    pub fn new(
+        api: &'static Api,
+        memory: &dyn Memory,
+        job: &Job,
+        storages: &[Storage],
+    ) -> Result<Self> {
+        let (banks, places) = lay_out(api, &job.products, storages)?;
+        let ring = size_ring(memory, job, &banks)?;
+        let in_a_buffer = |bank: &Bank| (bank.storage.most_bytes(api) / bank.stride).max(1);
+        let mut buffers = Vec::new();
+        for bank in &banks {
+            let buffer = |first: usize| {
+                let copies = in_a_buffer(bank).min(ring.copies - first);
+                Buffer::for_weights(api, bank.storage, bank.stride * copies)
+            };
+            let firsts = (0..ring.copies).step_by(in_a_buffer(bank));
+            buffers.push(firsts.map(buffer).collect::<Result<Vec<_>>>()?);
+        }
+
+        let context = Context::new(api, ring.copies * places.len(), 0)?;
+        let mut tensors = Vec::new();
+        for copy in 0..ring.copies {
+            for (index, (product, &(bank, offset))) in job.products.iter().zip(&places).enumerate()
+            {
+                let (each, own) = (in_a_buffer(&banks[bank]), &banks[bank]);
+                let (buffer, start) = (&buffers[bank][copy / each], copy % each * own.stride);
+                let tensor = buffer.place(context.weights(product.shape), start + offset);
+                if copy == 0 {
+                    buffer.upload(tensor, &product.weights);
+                } else if !own.storage.on_host {
+                    // A device may keep a tensor in a layout of its own, so bytes will not do.
+                    buffer.copy(tensors[index], tensor);
+                }
+                tensors.push(tensor);
+            }
+        }
+        for (bank, buffers) in banks.iter().zip(&buffers) {
+            if bank.storage.on_host {
+                buffers[0].replicate(bank.stride, ring.copies, &bank.read);
+            }
+        }
+        Ok(Self {
+            ring,
+            cursor: Cell::new(0),
+            tensors,
+            _context: context,
+            _buffers: buffers,
+        })
+    }
+
+    /// The weights of each product, for a pass that counts from the start of the ring.
+    pub fn of_pass(&self, pass: usize) -> &[Tensor] {
+        let products = self.tensors.len() / self.ring.copies;
+        &self.tensors[pass % self.ring.copies * products..][..products]
+    }
+
+    /// The next `count` passes. Workloads that share the ring share its cursor, so that none
+    /// reads what another has just read.
+    pub fn advance(&self, count: usize) -> Range<usize> {
+        let start = self.cursor.get();
+        self.cursor.set((start + count) % self.ring.copies);
+        start..start + count
+    }
+}
+
+/// A product's bank, and its offset in each copy there.
+type Place = (usize, usize);
+
+fn lay_out(
+    api: &'static Api,
+    products: &[Product],
+    storages: &[Storage],
+) -> Result<(Vec<Bank>, Vec<Place>)> {
+    let context = Context::new(api, products.len(), 0)?;
+    let (mut banks, mut places) = (Vec::<Bank>::new(), Vec::new());
+    for (product, &storage) in products.iter().zip(storages) {
+        let shape = product.shape;
+        let bytes = storage.bytes_of(api, context.weights(shape));
+        let spare_rows = match storage.on_host {
+            true => 0,
+            false => shape.rows.next_multiple_of(ROWS_READ_TOGETHER) - shape.rows,
+        };
+        let taken = bytes + spare_rows * shape.row_bytes();
+        let room = storage.most_bytes(api).saturating_sub(taken + ALIGNMENT);
+        let index = banks
+            .iter()
+            .position(|bank| bank.storage == storage && bank.stride <= room)
+            .unwrap_or_else(|| {
+                banks.push(Bank {
+                    storage,
+                    stride: if storage.on_host { HOST_GAP } else { 0 },
+                    read: Vec::new(),
+                });
+                banks.len() - 1
+            });
+        let bank = &mut banks[index];
+        let start = bank.stride;
+        if bytes == shape.stored_bytes() {
+            let matrix = |index: u32| start + index as usize * shape.matrix_bytes();
+            let read = product.matrices().into_iter();
+            bank.read
+                .extend(read.map(|(index, _)| matrix(index)..matrix(index + 1)));
+        } else {
+            bank.read.push(start..start + bytes);
+        }
+        bank.stride += taken.next_multiple_of(ALIGNMENT);
+        places.push((index, start));
+    }
+    Ok((banks, places))
+}
+
+fn size_ring(memory: &dyn Memory, job: &Job, banks: &[Bank]) -> Result<Ring> {
+    let copy_bytes: usize = banks.iter().map(|bank| bank.stride).sum();
+    let free = memory.free_bytes()?;
+    let on_host = banks.iter().any(|bank| bank.storage.on_host);
+    let most_products = if on_host {
+        MOST_ON_HOST
+    } else {
+        MOST_ON_DEVICE
+    };
+    let (shapes, cache_bytes) = (Vec::from_iter(job.shapes()), memory.cache_bytes());
+    let in_a_graph = (most_products / shapes.len()).max(FEWEST_LAUNCHES);
+    let most = cold::room(free, copy_bytes).min(in_a_graph);
+    let mut ring = Ring::new(job.cache, &shapes, cache_bytes, most);
+    if ring.short && job.read_bytes() < cold::cold_bytes(cache_bytes) {
+        // The untimed lead-in would leave a lone copy in the cache.
+        ring.copies = ring.copies.max(2);
+    }
+    let (needed, free) = ((ring.copies * copy_bytes).div_ceil(1 << 20), free >> 20);
+    ensure!(
+        needed <= free,
+        Unsupported(format!("no room: needs {needed} MiB, and {free} are free"))
+    );
+    Ok(ring)
+}

@@ -1,0 +1,131 @@
+//! A job that ggml has staged.
+
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+
+use super::graph::Graph;
+use super::queued::AsyncDevice;
+use super::staged::Staged;
+use crate::backend::{Memory, Output, Sustained, Timed, Workload};
+use crate::llama::ggml::engine::{Event, Queue};
+use crate::llama::ggml::replays;
+
+pub struct GgmlWorkload {
+    /// The device's way of making and timing passes.
+    pub timed: Box<dyn Timed>,
+    pub staged: Rc<Staged>,
+    /// Since x was loaded.
+    pub runs: u32,
+}
+
+impl Timed for GgmlWorkload {
+    fn set_passes(&mut self, wanted: usize) -> Result<usize> {
+        self.timed.set_passes(wanted)
+    }
+
+    fn run(&mut self) -> Result<Duration> {
+        self.staged.shared.seen.borrow_mut().computed = true;
+        // The first run with an x is only checked.
+        if self.runs > 0 {
+            self.staged.shared.raise_clocks()?;
+        }
+        self.runs += 1;
+        self.timed.run()
+    }
+
+    fn sustain(&mut self, least: Duration) -> Result<Sustained> {
+        self.timed.sustain(least)
+    }
+}
+
+impl Workload for GgmlWorkload {
+    fn load(&mut self, x: &[f32]) -> Result<()> {
+        self.runs = 0;
+        self.staged.idle_starts.set(0);
+        self.staged.vectors.load(x)
+    }
+
+    fn idle_starts(&mut self) -> Result<f64> {
+        Ok(f64::from(self.staged.idle_starts.get()) / f64::from(self.runs.max(1)))
+    }
+
+    fn output(&mut self) -> Result<Output> {
+        let (output, unfused) = self.staged.vectors.output()?;
+        self.staged.shared.seen.borrow_mut().unfused |= unfused;
+        Ok(output)
+    }
+}
+
+/// The build's own queues, for [`super::queued`] to time.
+pub struct Queues {
+    event: Option<Event>,
+    staged: Rc<Staged>,
+}
+
+impl Queues {
+    pub fn new(staged: &Rc<Staged>) -> Self {
+        // Such vectors must be reset between the lead-in and the timed passes, from the host.
+        let event = staged
+            .shared
+            .engine
+            .event()
+            .filter(|_| !staged.vectors.starts_afresh);
+        Self {
+            event,
+            staged: Rc::clone(staged),
+        }
+    }
+}
+
+impl AsyncDevice for Queues {
+    /// Each has a queue of its own, where no other can displace its capture.
+    type Graph = (Queue, Graph);
+
+    fn graph(&self, copies: Vec<usize>) -> Result<Self::Graph> {
+        Ok((
+            self.staged.shared.engine.queue()?,
+            Graph::passes(&self.staged, copies.into_iter())?,
+        ))
+    }
+
+    fn compute(&self, (queue, graph): &Self::Graph) -> Result<()> {
+        graph.compute(queue)
+    }
+
+    fn finish(&self, (queue, _): &Self::Graph) {
+        queue.finish();
+    }
+
+    fn mark(&self, first: &Self::Graph, second: &Self::Graph) -> bool {
+        let event = self.event.as_ref();
+        event
+            .inspect(|event| event.join(&first.0, &second.0))
+            .is_some()
+    }
+
+    fn wait_for_mark(&self) {
+        self.event.iter().for_each(Event::wait);
+    }
+
+    fn evict(&self) -> Result<()> {
+        self.staged.shared.evict()
+    }
+
+    fn start_from_idle(&self) -> Result<()> {
+        self.staged.idle_starts.update(|count| count + 1);
+        if self.staged.vectors.starts_afresh {
+            self.staged.vectors.reset()?;
+        }
+        Ok(())
+    }
+
+    fn captures(&self) -> usize {
+        replays::captures()
+    }
+
+    fn now(&self) -> Instant {
+        Instant::now()
+    }
+}

@@ -1,0 +1,156 @@
+//! Reading the nodes that the eval callback is shown.
+
+use std::ffi::{CStr, c_int};
+
+use anyhow::{Result, ensure};
+
+use super::api::{Api, Tensor};
+use super::context::Context;
+use super::model::Model;
+use super::unconfirmed;
+use crate::llama::decode::graph::{Graph, Kind, Node, Operand, Place};
+use crate::llama::ggml::{TYPE_F32, USAGE_WEIGHTS, text};
+
+/// Of `enum ggml_backend_buffer_usage`: a buffer that holds neither weights nor a graph's results.
+const USAGE_ANY: c_int = 0;
+
+/// Decodes the token at `position`, and returns its graph. No node is waited for, so the back end
+/// fuses and captures as it does without a callback.
+pub fn describe(context: &Context, position: usize) -> Result<Graph> {
+    let (model, api) = (context.model, context.model.api);
+    let (mut nodes, mut known) = (Vec::new(), true);
+    context.watch(position, &mut |tensor, _| {
+        // SAFETY: the tensor is live.
+        known &= unsafe { (api.ggml_get_name)(tensor) } == tensor.name.as_ptr();
+        if known && api.computes(tensor) {
+            nodes.push(model.node(tensor));
+        }
+        false
+    })?;
+    ensure!(known, unconfirmed("the layout of ggml_tensor"));
+    ensure!(
+        !nodes.is_empty(),
+        unconfirmed("that setting `cb_eval` has its effect: the callback was shown no node")
+    );
+    let graph = Graph { nodes };
+    ensure!(
+        graph.gemvs().next().is_some(),
+        unconfirmed("which operands are weights: the graph multiplies no tensor of the file")
+    );
+    Ok(graph)
+}
+
+impl Tensor {
+    pub fn source(&self, index: usize) -> Option<&Self> {
+        // SAFETY: a node's sources live as long as it does.
+        unsafe { self.src[index].as_ref() }
+    }
+
+    pub fn sources(&self) -> impl Iterator<Item = &Self> {
+        (0..self.src.len()).filter_map(|index| self.source(index))
+    }
+
+    /// The tensor that this is a view of, or else itself.
+    pub fn base(&self) -> &Self {
+        // SAFETY: a view's base lives as long as it does.
+        unsafe { self.view_src.as_ref() }.unwrap_or(self)
+    }
+}
+
+impl Api {
+    pub fn op(&self, tensor: &Tensor) -> &'static [u8] {
+        // SAFETY: the names of operations are static.
+        unsafe { CStr::from_ptr((self.ggml_op_name)(tensor.op)) }.to_bytes()
+    }
+
+    /// Whether a node is more than a view or an empty tensor.
+    pub fn computes(&self, tensor: &Tensor) -> bool {
+        let is_view = matches!(
+            self.op(tensor),
+            b"NONE" | b"VIEW" | b"RESHAPE" | b"PERMUTE" | b"TRANSPOSE"
+        );
+        !is_view && !tensor.ne.contains(&0)
+    }
+
+    /// The size of its elements, without the gaps of a view.
+    pub fn bytes(&self, tensor: &Tensor) -> u64 {
+        // SAFETY: the tensor is live.
+        unsafe { (self.ggml_row_size)(tensor.type_id, (self.ggml_nelements)(tensor)) as u64 }
+    }
+
+    /// A copy of the row of a computed tensor that begins at byte `offset`, from any device.
+    pub fn row<T: bytemuck::Pod>(&self, tensor: &Tensor, offset: usize) -> Vec<T> {
+        let mut row = vec![T::zeroed(); tensor.ne[0] as usize];
+        let (to, bytes) = (row.as_mut_ptr().cast(), size_of_val(&row[..]));
+        // SAFETY: the tensor is live, and ggml checks that the bytes lie within it.
+        unsafe { (self.ggml_backend_tensor_get)(tensor, to, offset, bytes) };
+        row
+    }
+
+    /// A tensor's values, if they are f32 and lie together.
+    ///
+    /// # Safety
+    /// The tensor must be computed and in the host's memory, with the graph waiting for the caller.
+    pub unsafe fn floats<'a>(&self, tensor: &Tensor) -> Option<&'a mut [f32]> {
+        // SAFETY: the caller answers for the memory.
+        unsafe {
+            let length = (self.ggml_nelements)(tensor) as usize;
+            (tensor.type_id == TYPE_F32 && (self.ggml_is_contiguous)(tensor))
+                .then(|| std::slice::from_raw_parts_mut(tensor.data.cast(), length))
+        }
+    }
+}
+
+impl Model {
+    pub fn node(&self, tensor: &Tensor) -> Node {
+        let operand = |source: &Tensor| Operand {
+            address: source.data as u64,
+            lengths: source.ne.map(|length| length as u64),
+            bytes: self.api.bytes(source),
+            kind: self.kind(source.base()),
+        };
+        Node {
+            op: String::from_utf8_lossy(self.api.op(tensor)).into(),
+            address: tensor.data as u64,
+            operands: tensor.sources().map(operand).collect(),
+            experts_read: None,
+        }
+    }
+
+    /// Of a tensor that is no view.
+    pub fn kind(&self, tensor: &Tensor) -> Kind {
+        let api = self.api;
+        // SAFETY: the tensor and its buffer are live, and both names are C strings.
+        unsafe {
+            let usage = (!tensor.buffer.is_null() && api.op(tensor) == b"NONE")
+                .then(|| (api.ggml_backend_buffer_get_usage)(tensor.buffer));
+            let name = text(tensor.name.as_ptr()).unwrap_or_default();
+            match usage {
+                // libllama marks constants of its own as weights too, such as rotations of the keys.
+                Some(USAGE_WEIGHTS) if self.tensors.contains(&name) => Kind::Weights {
+                    name,
+                    type_name: text((api.ggml_type_name)(tensor.type_id)).unwrap_or_default(),
+                    place: self.place(tensor),
+                },
+                Some(USAGE_ANY) => Kind::Cache,
+                _ => Kind::Activations,
+            }
+        }
+    }
+
+    fn place(&self, weights: &Tensor) -> Place {
+        let api = self.api;
+        // SAFETY: the tensor's buffer is live.
+        let (is_host, device) = unsafe {
+            let storage = (api.ggml_backend_buffer_get_type)(weights.buffer);
+            let is_host = (api.ggml_backend_buffer_is_host)(weights.buffer);
+            (is_host, (api.ggml_backend_buft_get_device)(storage))
+        };
+        match device {
+            _ if is_host => Place::Host,
+            _ if device == self.cpu => Place::Repacked,
+            _ if device == self.engine.device => Place::Device,
+            _ => Place::OtherDevice,
+        }
+    }
+}

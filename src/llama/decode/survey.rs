@@ -1,0 +1,147 @@
+//! Watches one whole generation, to count what depends on the data: the cells that attention's masks
+//! let through, and the experts that the routers choose.
+
+use std::ops::Range;
+
+use anyhow::{Result, ensure};
+use half::f16;
+
+use super::api::{Api, Tensor};
+use super::context::Context;
+use super::unconfirmed;
+use crate::group::distinct;
+use crate::llama::decode::graph::{ExpertsRead, Kind};
+
+/// Means over the steps of a generation.
+pub struct Counts {
+    pub cache_bytes: u64,
+    /// Empty for a single sequence, whose token reads as many experts as it uses.
+    pub experts: ExpertsRead,
+}
+
+/// Decodes `positions` in a watched context that holds the tokens before them.
+pub fn count(context: &Context, positions: Range<usize>) -> Result<Counts> {
+    let (model, api, steps) = (context.model, context.model.api, positions.len());
+    let sequences = context.size(api.llama_n_seq_max);
+    let (mut bytes, mut experts) = (0.0, ExpertsRead::new());
+    let (mut slides, mut smallest_cache) = (false, usize::MAX);
+    for position in positions {
+        // By the time that the values are multiplied, the softmax's mask may be overwritten.
+        let mut cells = 0.0;
+        context.watch(position, &mut |node, computed| {
+            let (mask, chosen) = (api.mask(node), api.chosen(node).filter(|_| sequences > 1));
+            let read = api.keys_and_values(node);
+            if !computed {
+                return mask.is_some() || chosen.is_some() || !read.is_empty();
+            }
+            if let Some(mask) = mask {
+                cells = api.cells_let_through(mask);
+                slides |= cells < ((position + 1) * sequences) as f64;
+            }
+            for (operand, axis) in read {
+                let held = operand.ne[axis] * operand.ne[3];
+                bytes += cells * api.bytes(operand) as f64 / held as f64;
+                let origin = api.origin(operand);
+                if model.kind(origin) == Kind::Cache {
+                    smallest_cache = smallest_cache.min(origin.ne[1] as usize);
+                }
+            }
+            if let Some((chosen, gemv)) = chosen.zip(model.node(node).gemv()) {
+                let of_token = |token| api.row::<i32>(chosen, token as usize * chosen.nb[1]);
+                // An expert of -1 is skipped.
+                let all = (0..chosen.ne[1]).flat_map(of_token).filter(|&id| id >= 0);
+                *experts.entry(gemv.name.into()).or_default() +=
+                    distinct(all).len() as f64 / steps as f64;
+            }
+            true
+        })?;
+    }
+    // In a context that is little larger than a window and a batch, `swa_full` changes nothing.
+    let cells = context.size(api.llama_n_ctx_seq);
+    let needed = (model.window() + context.size(api.llama_n_ubatch)).next_multiple_of(256);
+    ensure!(
+        !(slides && model.window() > 0 && needed < cells && smallest_cache == cells),
+        unconfirmed(format!(
+            "that turning `swa_full` off has its effect: layers with a window of {} tokens keep \
+             {cells} cells",
+            model.window()
+        ))
+    );
+    Ok(Counts {
+        cache_bytes: (bytes / steps as f64).round() as u64,
+        experts,
+    })
+}
+
+impl Api {
+    /// The experts that each token of a product has chosen.
+    fn chosen<'a>(&self, node: &'a Tensor) -> Option<&'a Tensor> {
+        node.source(2).filter(|_| self.op(node) == b"MUL_MAT_ID")
+    }
+
+    fn mask<'a>(&self, node: &'a Tensor) -> Option<&'a Tensor> {
+        let mask = match self.op(node) {
+            b"FLASH_ATTN_EXT" | b"LIGHTNING_INDEXER" => node.source(3),
+            b"SOFT_MAX" => node.source(1),
+            _ => None,
+        };
+        mask.filter(|_| self.computes(node))
+    }
+
+    /// What attention reads under the latest mask, each with the axis that runs over the cells.
+    fn keys_and_values<'a>(&self, node: &'a Tensor) -> Vec<(&'a Tensor, usize)> {
+        let (keys, values) = match self.op(node) {
+            b"FLASH_ATTN_EXT" if self.mask(node).is_some() => {
+                (node.source(1).zip(Some(1)), node.source(2).zip(Some(1)))
+            }
+            b"LIGHTNING_INDEXER" => (node.source(1).zip(Some(2)), None),
+            // Without flash attention, the values are multiplied by the softmax of keys times queries.
+            b"MUL_MAT" => match node.source(1).filter(|x| self.mask(x).is_some()) {
+                Some(softmax) => {
+                    let mut before = std::iter::successors(Some(softmax), |node| node.source(0));
+                    let scores = before.find(|node| self.op(node) == b"MUL_MAT");
+                    let keys = scores.and_then(|scores| scores.source(0));
+                    (keys.zip(Some(1)), node.source(0).zip(Some(0)))
+                }
+                None => (None, None),
+            },
+            _ => (None, None),
+        };
+        // With latent attention the values are a part of the keys.
+        let is_own = |&(values, _): &(&Tensor, _)| {
+            keys.is_none_or(|(keys, _)| !std::ptr::eq(self.origin(keys), self.origin(values)))
+        };
+        keys.into_iter().chain(values.filter(is_own)).collect()
+    }
+
+    /// The tensor that this one is a view or a rearranged copy of.
+    fn origin<'a>(&self, tensor: &'a Tensor) -> &'a Tensor {
+        let base = tensor.base();
+        let copied = base.source(0).filter(|_| self.op(base) == b"CONT");
+        copied.map_or(base, |copied| self.origin(copied))
+    }
+
+    /// The cells that any token attends to, summed over the sequences. Where each head has a mask of
+    /// its own, it is the mean over the heads.
+    fn cells_let_through(&self, mask: &Tensor) -> f64 {
+        let [cells, tokens, heads, sequences] = mask.ne.map(|length| length as usize);
+        let mut count = 0;
+        for slice in 0..heads * sequences {
+            let start = slice % heads * mask.nb[2] + slice / heads * mask.nb[3];
+            let mut is_open = vec![false; cells];
+            for offset in (0..tokens).map(|token| start + token * mask.nb[1]) {
+                let row: Vec<f32> = match mask.nb[0] {
+                    2 => (self.row(mask, offset).into_iter())
+                        .map(|bits| f16::from_bits(bits).to_f32())
+                        .collect(),
+                    _ => self.row(mask, offset),
+                };
+                for (is_open, bias) in is_open.iter_mut().zip(row) {
+                    *is_open |= bias > f32::NEG_INFINITY;
+                }
+            }
+            count += is_open.iter().filter(|&&is_open| is_open).count();
+        }
+        count as f64 / heads as f64
+    }
+}

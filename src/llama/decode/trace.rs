@@ -1,0 +1,158 @@
+//! Times each step of a token in place: by CUPTI on a GPU, and by the eval callback on the CPU.
+
+use std::ffi::CStr;
+use std::ptr::null_mut;
+use std::time::Instant;
+
+use anyhow::{Context as _, Result, bail, ensure};
+
+use super::api::Api;
+use super::context::Context;
+use super::model::Model;
+use super::nodes::describe;
+use crate::backend::cuda::cupti::{Call, Cupti, Execution};
+use crate::backend::{Target, Unsupported};
+use crate::llama::decode::graph::Graph;
+use crate::llama::decode::protocol::{Launch, Steps, Trace};
+use crate::llama::ggml::text;
+use crate::record::Generation;
+
+/// Tokens to trace, about the middle of the generation, where attention takes its mean time.
+const TOKENS: usize = 32;
+
+/// Enough for ggml to capture a CUDA graph.
+const WARM_UP: usize = 3;
+
+/// Times the token at a position.
+type Tracer<'a> = Box<dyn FnMut(&Context, usize) -> Result<Option<Trace>> + 'a>;
+
+/// `state` is that of the filled cache.
+pub fn trace(model: &Model, target: Target, generation: Generation, state: &[u8]) -> Result<Trace> {
+    let mut tracer: Tracer = match target {
+        Target::Cpu { .. } => {
+            Box::new(|context, position| by_callback(context, position).map(Some))
+        }
+        Target::Ggml { .. } => bail!(Unsupported("only cuda and cpu can be traced".into())),
+        Target::Cuda { .. } => {
+            let cupti = Cupti::start().map_err(|why| Unsupported(format!("{why:#}")))?;
+            let mut calls = Vec::new();
+            Box::new(move |context, position| by_cupti(&cupti, &mut calls, context, position))
+        }
+    };
+    let Generation { tokens, depth } = generation;
+    let context = model.context(generation.cells(), true)?;
+    let traced = tokens.min(TOKENS);
+    let first = depth + (tokens - traced) / 2;
+    let mut traces = Vec::new();
+    for round in 0..WARM_UP + TOKENS.div_ceil(traced) {
+        context.rewind(state)?;
+        let end = if round < WARM_UP {
+            depth + 1
+        } else {
+            first + traced
+        };
+        for position in depth..end {
+            let trace = tracer(&context, position)?;
+            traces.extend(trace.filter(|_| round >= WARM_UP && position >= first));
+        }
+    }
+    // The graph changes whenever the filled part of the cache passes a multiple of 256 cells.
+    let alike =
+        traces.chunk_by(|a, b| a.graph == b.graph && a.tokens[0].len() == b.tokens[0].len());
+    let alike = alike.max_by_key(|alike| alike.len());
+    let alike = alike.context("CUPTI's records of kernels do not match the calls that it saw")?;
+    Ok(Trace {
+        tokens: alike.iter().flat_map(|one| one.tokens.clone()).collect(),
+        ..alike[alike.len() - 1].clone()
+    })
+}
+
+fn by_callback(context: &Context, position: usize) -> Result<Trace> {
+    let api = context.model.api;
+    let (mut nodes, mut steps, mut spans) = (Vec::new(), Vec::new(), Vec::new());
+    let start = Instant::now();
+    let mut end_step = |node: Option<usize>| {
+        let previous = spans.last().map_or(0, |&[_, end]: &[u64; 2]| end);
+        spans.push([previous, start.elapsed().as_nanos() as u64]);
+        steps.push(node);
+    };
+    context.watch(position, &mut |tensor, computed| {
+        if computed {
+            end_step(Some(nodes.len() - 1));
+        } else if api.computes(tensor) {
+            if nodes.is_empty() {
+                end_step(None);
+            }
+            nodes.push(std::ptr::from_ref(tensor));
+            // A stop here would keep the norm from being fused with its weights.
+            return api.op(tensor) != b"RMS_NORM";
+        }
+        false
+    })?;
+    end_step(None);
+    // SAFETY: a context keeps its graph until it decodes again.
+    let nodes = nodes
+        .into_iter()
+        .map(|node| context.model.node(unsafe { &*node }));
+    Ok(Trace {
+        graph: Graph {
+            nodes: nodes.collect(),
+        },
+        steps: Steps::Nodes(steps),
+        tokens: vec![spans],
+    })
+}
+
+/// `calls` are the launches of the last token that made any: one that replays a CUDA graph makes
+/// none, and runs those that were captured. `None` if the kernels that ran are not those.
+fn by_cupti(
+    cupti: &Cupti,
+    calls: &mut Vec<Call>,
+    context: &Context,
+    position: usize,
+) -> Result<Option<Trace>> {
+    cupti.take()?;
+    let graph = describe(context, position)?;
+    let (new_calls, executions) = cupti.take()?;
+    ensure!(!executions.is_empty(), "CUPTI recorded no kernel");
+    if !new_calls.is_empty() {
+        *calls = new_calls;
+    }
+    let grids = executions.iter().map(|execution| execution.grid);
+    if !grids.eq(calls.iter().map(|call| call.grid)) {
+        return Ok(None);
+    }
+    let launch = |(call, execution): (&Call, &Execution)| Launch {
+        kernel: short_name(context.model.api, &execution.name),
+        addresses: call.words.iter().copied().filter(is_address).collect(),
+    };
+    let origin = executions.iter().map(|execution| execution.start).min();
+    let span = |execution: &Execution| {
+        [execution.start, execution.end].map(|time| time.saturating_sub(origin.unwrap_or(0)))
+    };
+    Ok(Some(Trace {
+        graph,
+        steps: Steps::Launches(calls.iter().zip(&executions).map(launch).collect()),
+        tokens: vec![executions.iter().map(span).collect()],
+    }))
+}
+
+/// CUDA maps its memory above 4 GiB, and no processor has addresses of more than 57 bits.
+fn is_address(word: &u64) -> bool {
+    (1 << 32..1 << 57).contains(word) && word.is_multiple_of(4)
+}
+
+/// A kernel's name without its template arguments and parameters.
+fn short_name(api: &Api, mangled: &CStr) -> String {
+    // SAFETY: given no buffer, this returns null or a C string from `malloc`.
+    let plain = unsafe {
+        let plain = (api.__cxa_demangle)(mangled.as_ptr(), null_mut(), null_mut(), null_mut());
+        let copy = text(plain);
+        libc::free(plain.cast());
+        copy
+    };
+    let plain = plain.unwrap_or_else(|| mangled.to_string_lossy().into());
+    let plain = plain.replace("(anonymous namespace)::", "");
+    let name = plain.split(['<', '(']).next().unwrap_or_default();
+    name.trim_start_matches("void ").to_owned()
+}

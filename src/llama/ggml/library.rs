@@ -1,0 +1,225 @@
+//! Loading one build's libraries, and no other's.
+//!
+//! Only `libggml-base` and the one back end are opened, each by its path. The back end then finds
+//! its base already loaded, so neither `LD_LIBRARY_PATH` nor a copied build's `RUNPATH` has a say.
+//! `libggml` is only a registry, and needs every back end to load, so it is opened for libllama alone.
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use libloading::os::unix::{self, RTLD_LOCAL, RTLD_NOW};
+
+use super::locate::Build;
+use crate::backend::device_name::in_functions;
+use crate::linux::process::mapped_files;
+
+/// A pointer to any of ggml's objects.
+pub type Handle = *mut c_void;
+
+/// A shared library that is never unloaded, so its functions may be kept.
+#[derive(Clone, Copy)]
+pub struct Library(&'static unix::Library);
+
+impl Library {
+    pub(super) fn open(path: &Path) -> Result<Self> {
+        // SAFETY: this runs the user's code, as they asked, in a process that exists to contain it.
+        let library = unsafe { unix::Library::open(Some(path), RTLD_NOW | RTLD_LOCAL) };
+        let library = library.map_err(|error| {
+            let (path, reason) = (path.display(), error.to_string());
+            anyhow!(
+                "cannot load {path}: {}",
+                reason.trim_start_matches(&format!("{path}: "))
+            )
+        })?;
+        Ok(Self(Box::leak(Box::new(library))))
+    }
+
+    /// A function of this library or of one that it needs.
+    ///
+    /// # Safety
+    /// `F` must be the type of a pointer to that function.
+    pub unsafe fn function<F: Copy>(self, name: &str) -> Result<F> {
+        // SAFETY: the caller answers for the type.
+        let symbol = unsafe { self.0.get::<F>(name.as_bytes()) };
+        Ok(*symbol
+            .map_err(|_| anyhow!("this ggml has no {name}; it may be too old, or too new"))?)
+    }
+
+    /// How well a variant suits this processor: 0 if it cannot run.
+    fn score(self) -> c_int {
+        // SAFETY: ggml-backend-impl.h declares it so.
+        unsafe {
+            let score = self.function::<unsafe extern "C" fn() -> c_int>("ggml_backend_score");
+            score.map_or(0, |score| score())
+        }
+    }
+}
+
+pub struct Libraries {
+    pub base: Library,
+    pub backend: Library,
+    /// The back end's file.
+    pub path: PathBuf,
+    /// The back end's name, as its file spells it.
+    pub name: &'static str,
+    /// What a user should know of the choice of files.
+    pub warning: Option<String>,
+}
+
+impl Libraries {
+    /// Loads the back end `name`, such as `cpu`, of the build in `root`.
+    pub fn open(root: &Path, name: &'static str) -> Result<Self> {
+        let build = Build::find(root)?;
+        let (plain, variants) = (build.backend(name)?, build.variants(name));
+        let (root, option) = (root.display(), name.to_uppercase());
+        let only = plain.as_ref().or(variants.first()).with_context(|| {
+            format!(
+                "{root} was built without {option}: it has no libggml-{name}.so. \
+                 Build it with -DGGML_{option}=ON, or choose another --device; it has {}",
+                build.backend_names().join(", ")
+            )
+        })?;
+        let base = Library::open(&build.base)?;
+        let (chosen, backend) = match &variants[..] {
+            [] => (
+                only.as_path(),
+                Library::open(only).map_err(name_the_loader)?,
+            ),
+            variants => best_variant(variants)?,
+        };
+        let unused = plain.as_deref().filter(|&plain| plain != chosen);
+        let warning =
+            unused.map(|plain| format!("uses {}, not {}", chosen.display(), plain.display()));
+        refuse_other_builds(&build)?;
+        Ok(Self {
+            base,
+            backend,
+            path: chosen.to_owned(),
+            name,
+            warning,
+        })
+    }
+
+    /// Loads only the libggml-base of the build in `root`, and says where that is.
+    pub fn base(root: &Path) -> Result<(Library, PathBuf)> {
+        let path = Build::find(root)?.base;
+        Ok((Library::open(&path)?, path))
+    }
+
+    /// Loads the libllama of the build in `root`, whose base and CPU back end are loaded.
+    pub fn llama(root: &Path) -> Result<Library> {
+        let build = Build::find(root)?;
+        let find = |stem: &str| {
+            build.library(stem)?.with_context(|| {
+                format!(
+                    "{} has no {stem}.so; build it with `cmake --build DIR --target llama`",
+                    root.display()
+                )
+            })
+        };
+        let (llama, registry) = (find("libllama")?, find("libggml")?);
+        // One that cannot be loaded matters only if the registry is linked to it, and then fails.
+        for backend in build.backends()? {
+            _ = Library::open(&backend);
+        }
+        Library::open(&registry)?;
+        let llama = Library::open(&llama)?;
+        refuse_other_builds(&build)?;
+        Ok(llama)
+    }
+
+    /// Starts the back end, whether it was built to be loaded or to be linked.
+    pub fn registry(&self) -> Result<Handle> {
+        let linked = format!("ggml_backend_{}_reg", in_functions(self.name));
+        // SAFETY: both are declared to take nothing and return a `ggml_backend_reg_t`.
+        let registry = unsafe {
+            let find = |name| {
+                self.backend
+                    .function::<unsafe extern "C" fn() -> Handle>(name)
+            };
+            find("ggml_backend_init").or_else(|_| find(&linked))?()
+        };
+        ensure!(
+            !registry.is_null(),
+            "ggml's {} back end did not start: its driver is missing, or too old",
+            self.name
+        );
+        Ok(registry)
+    }
+}
+
+fn name_the_loader(error: anyhow::Error) -> anyhow::Error {
+    match error.to_string().contains("libvulkan.so") {
+        true => anyhow!("{error}; install Vulkan's loader, which is libvulkan1 in Debian"),
+        false => error,
+    }
+}
+
+/// The variant that ggml itself would choose. Where ggml passes over one that fails to load, and
+/// runs slower without a word, this fails.
+fn best_variant(variants: &[PathBuf]) -> Result<(&Path, Library)> {
+    let mut best = None;
+    for path in variants {
+        let library = Library::open(path)?;
+        if library.score() > best.map_or(0, |(_, best): (_, Library)| best.score()) {
+            best = Some((path.as_path(), library));
+        }
+    }
+    best.with_context(|| {
+        format!(
+            "neither {} nor any other variant runs here",
+            variants[0].display()
+        )
+    })
+}
+
+/// Fails if another build's ggml is in this process, by `LD_PRELOAD` or a soname that differs.
+fn refuse_other_builds(build: &Build) -> Result<()> {
+    let own = (build.backends()?.into_iter())
+        .chain(build.variants("cpu"))
+        .chain(build.variants("cuda"))
+        .chain(build.library("libggml")?)
+        .chain([build.base.clone()]);
+    let own: Vec<PathBuf> = own.map(fs::canonicalize).collect::<Result<_, _>>()?;
+    for path in mapped_files()? {
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        ensure!(
+            !name.starts_with("libggml") || own.contains(&path),
+            "{} was loaded beside this build's own libraries, and could be timed in their place; \
+             see to LD_PRELOAD, or build again in an empty folder",
+            path.display()
+        );
+    }
+    Ok(())
+}
+
+/// # Safety
+/// `pointer` must be null or point to a C string.
+pub unsafe fn text(pointer: *const c_char) -> Option<String> {
+    if pointer.is_null() {
+        return None;
+    }
+    // SAFETY: the caller answers for a pointer that is not null.
+    let text = unsafe { CStr::from_ptr(pointer) };
+    Some(text.to_string_lossy().into_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_cpu_build_asked_for_cuda_says_what_to_do() {
+        let root = tempfile::tempdir().unwrap();
+        for name in ["libggml-base.so", "libggml-cpu.so"] {
+            fs::write(root.path().join(name), "").unwrap();
+        }
+        let error = Libraries::open(root.path(), "cuda")
+            .err()
+            .unwrap()
+            .to_string();
+        assert!(error.contains("built without CUDA") && error.contains("-DGGML_CUDA=ON"));
+    }
+}

@@ -1,0 +1,28 @@
+//! All that qgemv knows of llama.cpp: its libraries, its graphs and its source tree.
+//!
+//! To follow a new release, go through these in order:
+//!
+//! | If the release changes | Read |
+//! |---|---|
+//! | The names or places of its libraries | `ggml/locate.rs`, `ggml/library.rs` |
+//! | Functions or structs of ggml | `ggml/api.rs`, then `ggml/types.rs` and `ggml/threads.rs` |
+//! | The tensor types | `crate::quant`. Until a type is added there, `codec` serves it from the build |
+//! | How a kernel rounds | `backend/precision.rs` |
+//! | The nodes that decode builds around a product | `backend/nodes`, and `kernels/llama/match*` |
+//! | Functions or parameter structs of libllama | `decode/api.rs`, `decode/params.rs`, `decode/batch.rs` |
+//! | The operations in a token's graph | `decode/graph.rs`, `decode/survey.rs` |
+//! | Architectures, and which tensors decode multiplies | `architectures` |
+//! | The source of the CUDA back end | `patch/hooks.rs`, `patch/tree.rs`, and the C++ in `kernels/llama` |
+//! | What its back ends and devices are called | `crate::backend::device_name` |
+//!
+//! ggml aborts on errors, and two builds share their sonames, so a build is only ever loaded in a
+//! worker. Wherever a layout has to be guessed, the guess is checked against the build's behaviour,
+//! and a build that does not confirm it is refused. `.ci/llama` pins the release that is tested.
+
+pub mod architectures;
+pub mod backend;
+pub mod codec;
+pub mod decode;
+pub mod device;
+mod ggml;
+pub mod patch;
