@@ -5,12 +5,13 @@ import shutil
 import statistics
 import subprocess
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
-from runner import Runner
+from runner import Runner, Step
 
 TYPES = ["q4_0", "q4_K", "q8_0", "q6_K", "iq4_xs"]
 
@@ -79,15 +80,16 @@ def trials(r: Runner, backend: str, share: float, flags: list[str], whole: list[
             "false_alarms": every.count("faster", "slower"),
         },
     }
-    r.note("ab", facts)
+    print(json.dumps(facts, indent=1))
 
 
-def ab(r: Runner) -> None:
-    """`ab` on a GPU, with the build against itself and made about 1% slower."""
+def ab(r: Runner) -> Iterator[Step]:
+    """Prints how `ab` does on a GPU, with the build against itself and made about 1% slower."""
     # With what slowed.cu itself costs, that comes to a little under 1% on an H100.
-    trials(r, "cuda", 0.0064, [], [])
+    yield Step("ab", 0, lambda _: trials(r, "cuda", 0.0064, [], []))
 
 
-def ab_cpu(r: Runner) -> None:
-    """`ab` on two threads, with the build against itself and made 5% slower."""
-    trials(r, "cpu", 0.05, ["--threads=2", "--fail-slower=3"], ["--time=120"])
+def ab_cpu(r: Runner) -> Iterator[Step]:
+    """The same on two threads, with the build made 5% slower."""
+    flags = ["--threads=2", "--fail-slower=3"]
+    yield Step("ab_cpu", 0, lambda _: trials(r, "cpu", 0.05, flags, ["--time=120"]))

@@ -2,7 +2,7 @@
 """Rewrites the tables, the sample output and the chart of the README and the docs from results/.
 
 A generated part stands between `<!-- begin NAME -->` and `<!-- end -->`. With --check nothing is
-written, and the exit code is 1 if anything would change.
+written, and the exit code is 1 if anything would change. It is 1 too if results/ is too large.
 """
 
 import argparse
@@ -15,6 +15,7 @@ from pathlib import Path
 from runs import ROOT, Table
 from tables import TABLES
 
+RESULTS_BYTES = 2_000_000
 PART = re.compile(r"(<!-- begin (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 NUMBER = re.compile(r"[-+]?[\d.]+%?( \([-\d.]+\)| / [\d.]+)?|as shipped|")
 
@@ -57,7 +58,10 @@ def main() -> int:
             print(f"{path.relative_to(ROOT)} disagrees with results/: run scripts/render.py")
         else:
             path.write_text(files[path])
-    return int(args.check and bool(stale))
+    size = sum(path.stat().st_size for path in ROOT.glob("results/*/*"))
+    if size > RESULTS_BYTES:
+        print(f"results/ holds {size} bytes, and may hold {RESULTS_BYTES}")
+    return int(size > RESULTS_BYTES or (args.check and bool(stale)))
 
 
 if __name__ == "__main__":

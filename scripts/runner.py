@@ -3,15 +3,30 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+
+from scratch import Synth
+
+
+@dataclass
+class Step:
+    """Work that succeeds or fails as one. Its action is given the path of its file."""
+
+    name: str
+    # About what it takes on an H100 with 16 cores.
+    seconds: float
+    action: Callable[[str], object]
+    file: Synth | None = None
+    # How many files of later steps may be generated meanwhile. With 0 the host is left idle.
+    ahead: int = 0
 
 
 @dataclass
@@ -20,20 +35,27 @@ class Runner:
     out: Path
     scratch: Path
     ggml: str
-    patched: str
-    vulkan: str
+    patched: str | None
     real: str | None
-    small: str | None
+    decode: list[Path]
+    whole: Path | None
+    # When the present step is stopped, by `time.monotonic`.
+    deadline: float | None = None
 
-    def run(self, *words: str, env: dict[str, str] | None = None) -> str:
-        """The standard output of a qgemv command that must succeed."""
-        environment = os.environ | (env or {})
+    def attempt(
+        self, *words: str, env: dict[str, str] | None = None
+    ) -> subprocess.CompletedProcess[str]:
+        """Runs a qgemv command, whatever its exit code."""
         command = [self.qgemv, *words]
-        done = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True)
-        if done.returncode:
-            print(done.stdout)
-        done.check_returncode()
-        return done.stdout
+        if self.deadline:
+            left = max(1, self.deadline - time.monotonic())
+            command = ["timeout", "--kill-after=3", f"{left:.0f}", *command]
+        environment = os.environ | (env or {})
+        return subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True)
+
+    def run(self, *words: str) -> str:
+        """The standard output of a qgemv command that must succeed."""
+        return succeeded(self.attempt(*words))
 
     @cached_property
     def arch(self) -> int:
@@ -48,45 +70,42 @@ class Runner:
         """The highest rung that this GPU runs."""
         return "relay" if self.arch >= 90 else "teams"
 
-    def save(self, name: str, *words: str, env: dict[str, str] | None = None) -> None:
-        self.run(*words, "--json", str(self.out / f"{name}.json"), env=env)
+    @property
+    def builds(self) -> list[str]:
+        if not self.patched:
+            sys.exit("this section needs --patched")
+        return ["--ggml", f"stock={self.ggml}", "--ggml", f"patched={self.patched}"]
 
-    def note(self, name: str, facts: dict[str, Any]) -> None:
-        (self.out / f"{name}.json").write_text(json.dumps(facts, indent=1) + "\n")
+    def save(
+        self, name: str, *words: str, env: dict[str, str] | None = None, parts: bool = False
+    ) -> None:
+        """Saves a run that came to its end, even one that found a kernel wrong."""
+        path = self.scratch / f"{name}.json"
+        done = self.attempt(*words, "--json", str(path), env=env)
+        if path.exists():
+            if self.whole:
+                shutil.copy(path, self.whole)
+            run = json.loads(path.read_text())
+            if not run["interrupted"]:
+                store(self.out / path.name, run, parts)
+        succeeded(done)
 
-    @contextmanager
-    def synth(self, model: str, kind: str, layers: int | None = None) -> Iterator[str]:
-        path = self.scratch / f"{model}.{kind}.gguf"
-        cut = ["--layers", str(layers)] if layers else []
-        self.run("synth", model, "--type", kind, *cut, "-o", str(path))
-        try:
-            yield str(path)
-        finally:
-            path.unlink()
+
+def succeeded(done: subprocess.CompletedProcess[str]) -> str:
+    if done.returncode:
+        print(done.stdout)
+    done.check_returncode()
+    return done.stdout
+
+
+def store(path: Path, run: dict[str, Any], parts: bool) -> None:
+    """The parts of a real token are nearly all of its run's bytes, so they stay only if asked."""
+    if not parts:
+        run["rows"] = [row for row in run["rows"] if row["cache"] != "decode"]
+        for decode in run.get("decodes", []):
+            decode["profile"] = None
+    path.write_text(json.dumps(run, separators=(",", ":")) + "\n")
 
 
 def only(*kernels: str) -> list[str]:
     return [f"--kernel={kernel}" for kernel in kernels]
-
-
-def heap_kib(pid: int) -> int:
-    """The anonymous memory of a process and of its workers."""
-    total = 0
-    for path in Path("/proc").glob("[0-9]*/status"):
-        with suppress(OSError):
-            status = dict(line.split(":", 1) for line in path.read_text().splitlines())
-            if pid in (int(status["Pid"]), int(status["PPid"])):
-                total += int(status.get("RssAnon", "0").split()[0])
-    return total
-
-
-def cost(r: Runner, *words: str) -> dict[str, float]:
-    """The wall time of a command, and the most anonymous memory that it was seen to hold."""
-    start, most_kib = time.monotonic(), 0
-    with subprocess.Popen([r.qgemv, *words], stdout=subprocess.DEVNULL) as child:
-        while child.poll() is None:
-            most_kib = max(most_kib, heap_kib(child.pid))
-            time.sleep(0.1)
-    if child.returncode:
-        raise subprocess.CalledProcessError(child.returncode, child.args)
-    return {"seconds": round(time.monotonic() - start, 1), "heap_mib": most_kib // 1024}

@@ -26,9 +26,19 @@ def exists(name: str) -> bool:
 
 @cache
 def load(name: str) -> Json:
-    """`h100/shapes` is results/h100/shapes.json."""
+    """`h100/probe` is results/h100/probe.json."""
     run: Json = json.loads((ROOT / "results" / f"{name}.json").read_text())
     return run
+
+
+def version(*names: str) -> str:
+    """The version of ggml that these runs record for their builds of llama.cpp."""
+    return ", ".join(sorted({peer["version"] for name in names for peer in load(name)["peers"]}))
+
+
+def layers(name: str) -> str:
+    """Those that a run was limited to."""
+    return str(load(name)["settings"]["layers"] or "all")
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,85 @@
+"""The sections of measure.py that time nothing, and so may share the GPU among processes."""
+
+import json
+import os
+import subprocess
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from runner import Runner, Step, only
+from scratch import Synth
+
+# A check takes turns at compiling on every core and at running on one, so a few overlap well.
+PROCESSES = 4
+
+# compute-sanitizer is too slow for the large cases.
+SANITIZED_CASES = {
+    "memcheck": ["33x*", "1025x*", "3x28672", "experts*", "siblings"],
+    "racecheck": ["33x*", "experts-odd-rows"],
+}
+
+
+def every_type(r: Runner) -> list[str]:
+    """Asks qgemv, so that a new type cannot go unchecked."""
+    first = r.run("check", "--device=cpu", "--case=first", "--batch=1", *only("scalar"), "--json=-")
+    return list(dict.fromkeys(result["type"] for result in json.loads(first)["results"]))
+
+
+def checks(r: Runner) -> Iterator[Step]:
+    """Every kernel, and stock and patched llama.cpp, on every case of every type."""
+    builds = r.builds
+
+    def check(kinds: list[str]) -> tuple[int, str]:
+        types, saved = f"--type={','.join(kinds)}", r.scratch / f"check.{kinds[0]}.json"
+        # The host is busy, so a worker may be silent for longer than usual.
+        env = {"QGEMV_WORKER_TIMEOUT": "180"}
+        done = r.attempt("check", types, *builds, "--json", str(saved), env=env)
+        peers = json.loads(saved.read_text())["peers"] if saved.exists() else []
+        versions = "".join(f"{peer['label']} is ggml {peer['version']}\n" for peer in peers)
+        text = f"== qgemv check {types}\n{versions}{done.stdout}Exit code {done.returncode}.\n"
+        return done.returncode, text
+
+    def check_all(_: str) -> None:
+        kinds = every_type(r)
+        with ThreadPoolExecutor(PROCESSES) as pool:
+            found = list(pool.map(check, (kinds[i::PROCESSES] for i in range(PROCESSES))))
+        (r.out / "check.txt").write_text("\n".join(text for _, text in found))
+        if any(code for code, _ in found):
+            raise RuntimeError(f"not every case passed: see {r.out / 'check.txt'}")
+
+    yield Step("check", 85, check_all, ahead=5)
+
+
+def sanitize(r: Runner) -> Iterator[Step]:
+    """The kernels and the patched build under compute-sanitizer. It saves nothing."""
+    patched = r.builds[2:]
+
+    def sanitized(tool: str, name: str, words: list[str]) -> None:
+        sanitizer = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1"]
+        command = [*sanitizer, f"--kernel-name=kns={name}", r.qgemv, *words]
+        done = subprocess.run(command, stdout=subprocess.PIPE, text=True)
+        if done.returncode:
+            raise RuntimeError(f"{' '.join(command)} failed:\n{done.stdout}")
+
+    def check_each(tool: str, choices: list[list[str]]) -> None:
+        check = ["check", *(f"--case={case}" for case in SANITIZED_CASES[tool])]
+        # The sanitizer works mostly on the host, and on one thread.
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            list(pool.map(partial(sanitized, tool, "gemv"), (check + each for each in choices)))
+
+    def memcheck(_: str) -> None:
+        check_each("memcheck", [[f"--type={kind}"] for kind in every_type(r)])
+
+    def racecheck(_: str) -> None:
+        first = json.loads(r.run("check", "--type=q4_0", "--case=33x*", "--json=-"))
+        rungs = dict.fromkeys(one["kernel"] for one in first["results"] if one["status"] == "ok")
+        check_each("racecheck", [["--type=q4_0,q6_K", *only(rung)] for rung in rungs])
+
+    def decode(path: str) -> None:
+        sanitized("memcheck", "qgemv", ["decode", path, *patched, "--tokens=2", "--depth=600"])
+
+    yield Step("memcheck", 0, memcheck)
+    yield Step("racecheck", 0, racecheck)
+    for file in (Synth("qwen3-8b", "q4_k_m", 2), Synth("gpt-oss-20b", "mxfp4", 2)):
+        yield Step(f"memcheck of the decode of {file}", 0, decode, file)
