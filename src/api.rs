@@ -7,10 +7,9 @@ use anyhow::ensure;
 
 use crate::backend::{Target, cpu, cuda};
 use crate::model::Model;
-use crate::observer::Silent;
 use crate::record::{Origin, Outcome, Row};
 use crate::run::{self, Filter, Plan, Setup};
-use crate::suggest::nearest;
+use crate::support::{Silent, nearest};
 
 /// Where to run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -17,31 +17,25 @@
 
 mod api;
 mod backend;
-mod bytes;
 mod cli;
 mod compare;
 mod decode;
-mod destination;
 mod external;
-mod group;
+mod files;
 mod linux;
 mod llama;
 mod matrix;
 mod measure;
 mod model;
-mod observer;
 mod output;
 mod paired;
 mod probe;
 mod quant;
-mod random;
 mod record;
 mod run;
 mod stats;
 mod step;
-mod suggest;
-mod text;
-mod unsupported;
+mod support;
 mod verify;
 mod worker;
 

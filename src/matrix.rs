@@ -2,9 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::bytes::Bytes;
-use crate::group::{distinct, grouped};
+use crate::files::Bytes;
 use crate::quant::Format;
+use crate::support::{distinct, grouped};
 
 /// How a tensor of several matrices is used by one token.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

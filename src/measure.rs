@@ -7,7 +7,7 @@ use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
 
 use crate::stats::Estimate;
-use crate::unsupported::Unsupported;
+use crate::support::Unsupported;
 
 /// The fewest samples whose range is a 95% interval for their median.
 pub const FEWEST_ROUNDS: usize = 6;

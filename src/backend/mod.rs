@@ -18,7 +18,7 @@ pub use crate::measure::{Sustained, Timed};
 use crate::quant::Format;
 use crate::record::{Cache, Clock, DeviceInfo, DeviceState, Kernel, Peer, Resources};
 use crate::step::{self, Fusion, Step};
-pub use crate::unsupported::Unsupported;
+pub use crate::support::Unsupported;
 pub use device_name::DeviceName;
 pub use guards::POISON;
 

@@ -14,14 +14,13 @@ use super::{Status, Ui};
 use crate::linux::require_memory;
 use crate::linux::signals::survive_lost_pages;
 use crate::model::Model;
-use crate::observer::Observer;
 use crate::output::json;
 use crate::output::units::{self, counted};
 use crate::quant::{self, Format, Type};
 use crate::record::Weights;
 use crate::run::check::{self, CaseResult};
 use crate::run::{Batches, Filter, Harness, Setup};
-use crate::text::printable;
+use crate::support::{Observer, printable};
 use crate::verify::cases::{Case, at_batches, cases};
 use report::{LeftOut, Omission};
 

@@ -7,11 +7,11 @@ use anyhow::{Result, ensure};
 use super::export::Sink;
 use super::{Status, Ui};
 use crate::compare::Comparison;
-use crate::observer::Observer;
 use crate::output::comparison::{inventory, sections};
 use crate::output::units::counted;
 use crate::output::{json, markdown, terminal};
 use crate::record::Verdict;
+use crate::support::Observer;
 
 const EXAMPLES: &str = "\
 Examples:

@@ -6,10 +6,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 
 use super::Ui;
-use crate::destination::Destination;
-use crate::observer::Observer;
+use crate::files::Destination;
 use crate::output::{Form, svg_files};
 use crate::record::Run;
+use crate::support::Observer;
 
 const HEADING: &str = "Outputs (PATH may be - for standard output)";
 

@@ -7,7 +7,7 @@ use anyhow::Result;
 use super::device::ggml_build;
 use super::source::{CatalogueArgs, TypeArgs, borrow_types};
 use super::{Status, Ui};
-use crate::destination::Destination;
+use crate::files::Destination;
 use crate::model::Model;
 
 /// Gets a GGUF file of a model's real weights

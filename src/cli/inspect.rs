@@ -9,9 +9,9 @@ use anyhow::Result;
 use super::export::Sink;
 use super::source::ModelArgs;
 use super::{Status, Ui};
-use crate::group;
 use crate::model::{Model, Tensor, in_token_order};
 use crate::output::{Table, csv_cell, units};
+use crate::support;
 
 /// Rows of a table in the summary, beyond which a reader is better served by the CSV.
 const MAX_ROWS: usize = 40;
@@ -198,6 +198,6 @@ fn grouped<'a, K: Clone + Hash + Eq>(
     tensors: &[&'a Tensor],
     key: impl Fn(&'a Tensor) -> K,
 ) -> Vec<Vec<&'a Tensor>> {
-    let groups = group::grouped(tensors.iter().copied(), |&tensor| key(tensor));
+    let groups = support::grouped(tensors.iter().copied(), |&tensor| key(tensor));
     groups.into_iter().map(|(_, group)| group).collect()
 }

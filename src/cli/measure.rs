@@ -9,13 +9,13 @@ use super::effort::EffortArgs;
 use super::export::{ExportArgs, Exports};
 use super::source::{ModelArgs, borrow_types};
 use super::{Status, Ui};
-use crate::group::distinct;
 use crate::linux::signals::survive_lost_pages;
 use crate::model::Model;
 use crate::output::Table;
 use crate::quant::Format;
 use crate::record::{Run, Setback};
 use crate::run::{self, Batches, Filter, Harness, Layers, Plan, Setup, Unfinished};
+use crate::support::distinct;
 
 /// Check and time every kernel on every decode GEMV of a model, then replay a token
 #[derive(clap::Args)]

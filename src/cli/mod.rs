@@ -23,8 +23,8 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::observer::{Interrupted, Observer};
 use crate::quant::foreign;
+use crate::support::{Interrupted, Observer};
 use crate::{external, llama};
 use ui::Ui;
 

@@ -8,9 +8,9 @@ use super::Ui;
 use crate::decode::Build;
 use crate::llama::codec;
 use crate::model::{Address, Catalogue, Model, WeightSource};
-use crate::observer::Observer;
 use crate::output::Table;
 use crate::quant::foreign;
+use crate::support::Observer;
 
 const DEFAULT_TYPE: &str = "q4_0";
 

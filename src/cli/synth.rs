@@ -7,7 +7,7 @@ use anyhow::Result;
 use super::device::ggml_build;
 use super::source::{CatalogueArgs, borrow_types};
 use super::{Status, Ui};
-use crate::destination::Destination;
+use crate::files::Destination;
 use crate::model::{self, Layout, Mix};
 
 /// Writes a GGUF file with a catalogue model's true shapes and generated weights

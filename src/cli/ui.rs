@@ -9,8 +9,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 
 use super::Status;
 use crate::linux::signals::{stop_flag, survive_size_limit};
-use crate::observer::{Observer, Unit};
-use crate::text::{printable, printable_lines};
+use crate::support::{Observer, Unit, printable, printable_lines};
 
 pub struct Ui {
     bar: Mutex<ProgressBar>,

@@ -3,9 +3,9 @@
 use fastrand::Rng;
 
 use super::Drift;
-use crate::random::normal;
 use crate::record::{Cache, Conditions, Outcome, Row, Subject, Timing, Verdict};
 use crate::stats::Estimate;
+use crate::support::normal;
 
 /// Standard deviations, as shares of the time.
 struct Noise {

@@ -4,12 +4,12 @@
 //! will do. The control is the CPU back end against itself, with noise of the size of int8 rounding
 //! added to every GEMV. A build may be a few times as far off as that.
 
-use crate::group::grouped;
 use crate::llama::decode::protocol::{CHECKED_TOKENS, KvRows, Sample};
 use crate::matrix::{Product, Shape};
 use crate::model::Model;
 use crate::record::LogitsCheck;
 use crate::stats::median;
+use crate::support::grouped;
 use crate::verify::Reference;
 
 /// How many times the control's NMSE is allowed. llama.cpp's q4_0 on CUDA takes about two, since

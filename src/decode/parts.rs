@@ -3,7 +3,6 @@
 use std::collections::HashSet;
 
 use super::tie::{Work, tie};
-use crate::group::{distinct, grouped};
 use crate::llama::decode::graph::{Gemv, Graph};
 use crate::llama::decode::protocol::{Steps, Trace};
 use crate::model::Model;
@@ -12,6 +11,7 @@ use crate::record::{
     Timing,
 };
 use crate::stats::{Estimate, median};
+use crate::support::{distinct, grouped};
 
 /// A part's samples, each the median over a stretch of the traced tokens.
 const SAMPLES: usize = 8;

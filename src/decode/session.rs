@@ -14,8 +14,8 @@ use crate::llama::decode::protocol::{
 };
 use crate::measure::Timed;
 use crate::model::Model;
-use crate::observer::{Interrupted, Observer};
 use crate::record::{Generation, Peer};
+use crate::support::{Interrupted, Observer};
 use crate::worker::{Process, Timeouts};
 
 /// A build of llama.cpp, as `--ggml` names it.

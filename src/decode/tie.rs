@@ -2,10 +2,10 @@
 
 use std::collections::{HashMap, HashSet};
 
-use crate::group::distinct;
 use crate::llama::decode::graph::Node;
 use crate::llama::decode::protocol::{Launch, Steps, Trace};
 use crate::record::Overhead;
+use crate::support::distinct;
 
 /// What a step of a token does.
 #[derive(Clone, Debug, PartialEq)]

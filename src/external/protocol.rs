@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::External;
 use crate::backend::{Assignment, Job, Target};
-use crate::bytes::Bytes;
+use crate::files::Bytes;
 use crate::linux::process::path_for_child;
 use crate::matrix::{Link, Place, Product, Shape};
 use crate::record::{Cache, Clock};

@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 
 use super::{text, value};
-use crate::unsupported::Unsupported;
+use crate::support::Unsupported;
 
 /// Left to the rest of the process, and to the file pages that weights are copied from.
 const RESERVE: usize = 64 << 20;

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::Deserialize;
 
 use super::address::{Address, Repo};
-use crate::{suggest, text};
+use crate::support::{nearest, read_text};
 
 const BUILT_IN: &str = include_str!("../../models.toml");
 const VERSION: u32 = 1;
@@ -84,7 +84,7 @@ impl Catalogue {
     pub fn load(files: &[PathBuf]) -> Result<Self> {
         let mut entries = parse(BUILT_IN).expect("the built-in catalogue is valid");
         for file in files {
-            let read = || parse(&text::read(file)?);
+            let read = || parse(&read_text(file)?);
             for entry in read().with_context(|| format!("cannot read {}", file.display()))? {
                 match entries
                     .iter_mut()
@@ -111,7 +111,7 @@ impl Catalogue {
     /// The end of a message about a name that is not here.
     pub fn hint(&self, name: &str) -> String {
         let names = self.entries.iter().map(|entry| entry.name.as_str());
-        match suggest::nearest(name, names) {
+        match nearest(name, names) {
             hint if hint.is_empty() => "; see `qgemv list models`".into(),
             hint => hint,
         }

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 
 use super::{Model, Tensor};
-use crate::group::distinct;
 use crate::matrix::{Product, Shape};
 use crate::quant::Format;
 use crate::record::Weights;
+use crate::support::distinct;
 
 /// Kernels take rows and K as 32-bit integers.
 const MAX_SIDE: usize = i32::MAX as usize;

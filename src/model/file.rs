@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::time::SystemTime;
 
-use crate::bytes::Bytes;
+use crate::files::Bytes;
 use crate::linux::signals::lost_pages;
 
 pub struct ModelFile {

@@ -8,8 +8,8 @@ use super::catalogue::{Architecture, Entry};
 use super::gguf::{Planned, Value};
 use super::mix::fitted;
 use super::role;
-use crate::observer::Observer;
 use crate::quant::{BF16, F32, Format};
+use crate::support::Observer;
 
 /// How the name of a bias ends.
 pub(super) const BIAS: &str = ".bias";

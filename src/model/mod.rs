@@ -19,11 +19,11 @@ use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
-use crate::bytes::Bytes;
+use crate::files::Bytes;
 use crate::matrix::{Link, Product, Shape};
 use crate::quant::Format;
-use crate::random::substream;
 use crate::record::Weights;
+use crate::support::substream;
 
 pub use address::Address;
 pub use catalogue::Catalogue;

@@ -9,10 +9,9 @@ use fastrand::Rng;
 use super::gguf::{self, Planned, Value};
 use super::layout::{BIAS, scaled_by};
 use super::{GENERATED_MARK, Layout, Mix, role};
-use crate::destination::Destination;
-use crate::observer::{Interrupted, Observer, Unit};
+use crate::files::Destination;
 use crate::quant::Format;
-use crate::random::substream;
+use crate::support::{Interrupted, Observer, Unit, substream};
 
 /// About as much as is generated before it is written.
 const PIECE_BYTES: usize = 8 << 20;

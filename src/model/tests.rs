@@ -5,7 +5,7 @@ use std::{env, fs};
 
 use super::gguf::{self, Planned, Value};
 use super::*;
-use crate::bytes::Bytes;
+use crate::files::Bytes;
 use crate::matrix::Experts;
 use crate::quant::{F16, Q4_0, Q4_K, Q8_0};
 

@@ -5,9 +5,8 @@ use anyhow::Result;
 use super::document::Section;
 use super::units::{self, counted, figure, significant, some_of};
 use super::{Table, csv_cell};
-use crate::group::{distinct, grouped};
 use crate::record::{Answer, Pairing, Pairings, Run, Setback, Variant, Verdict};
-use crate::unsupported::UNBUILT;
+use crate::support::{UNBUILT, distinct, grouped};
 
 /// With no more rows than this, those that did not change are shown too.
 const FEW_ROWS: usize = 4;

@@ -7,7 +7,7 @@ use time::format_description::well_known::Rfc3339;
 use super::analysis::pj_per_byte;
 use super::units::{self, significant};
 use crate::record::{Dimensions, Energy, Resources, Row, Run};
-use crate::text::printable;
+use crate::support::printable;
 
 /// `text` as a cell that neither a spreadsheet nor a terminal will act on.
 pub fn csv_cell(text: &str) -> String {

@@ -10,7 +10,7 @@ use serde_json::error::Category;
 use serde_json::ser::{Formatter, Serializer};
 
 use crate::record::{Run, SCHEMA};
-use crate::text::{self, printable};
+use crate::support::{open_text, printable};
 
 pub fn render(run: &impl Serialize) -> Result<Vec<u8>> {
     let mut json = Vec::new();
@@ -24,7 +24,7 @@ pub fn render(run: &impl Serialize) -> Result<Vec<u8>> {
 
 /// Reads a run that `--json` saved. An error names the file and the cause.
 pub fn load(path: &Path) -> Result<Run> {
-    let open = || parse(BufReader::new(text::open(path)?));
+    let open = || parse(BufReader::new(open_text(path)?));
     open().with_context(|| format!("cannot read {}", path.display()))
 }
 

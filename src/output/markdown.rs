@@ -2,7 +2,7 @@
 
 use super::Table;
 use super::document::{Block, Section};
-use crate::text::printable;
+use crate::support::printable;
 
 pub fn render(sections: &[Section]) -> String {
     let mut parts = Vec::new();

@@ -1,6 +1,6 @@
 //! Text inside HTML and SVG.
 
-use crate::text::printable;
+use crate::support::printable;
 
 /// `text` as the content of an element or a quoted attribute.
 pub fn escape(text: &str) -> String {

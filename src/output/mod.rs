@@ -23,8 +23,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
-use crate::group::distinct;
 use crate::record::Run;
+use crate::support::distinct;
 use analysis::Analysis;
 
 pub use csv::csv_cell;

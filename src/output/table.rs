@@ -3,7 +3,7 @@
 use comfy_table::{CellAlignment, ColumnConstraint, ContentArrangement, presets};
 
 use super::terminal::WIDTH;
-use crate::text::printable;
+use crate::support::printable;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Column {

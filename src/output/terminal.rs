@@ -1,7 +1,7 @@
 //! A document as plain text. It has no colour, so it is the same on a terminal and in a pipe.
 
 use super::document::{Block, Detail, Section};
-use crate::text::printable;
+use crate::support::printable;
 
 pub(super) const WIDTH: usize = 80;
 

@@ -7,8 +7,8 @@ use fastrand::Rng;
 
 use super::estimate::FEWEST_STARTS;
 use super::{Rule, Sampler};
-use crate::observer::{Observer, Unit};
 use crate::record::{Outcome, Pairing, Setback};
+use crate::support::{Observer, Unit};
 
 /// The share of the time that is planned. The rest is for ending the workers and writing results.
 const PLANNED: f64 = 0.98;

@@ -8,9 +8,8 @@ use fastrand::Rng;
 
 use super::*;
 use crate::measure::{Calibrated, Timed};
-use crate::observer::Silent;
-use crate::random::normal;
 use crate::record::{Answer, Pairing, Pairings, Variant, Verdict};
+use crate::support::{Silent, normal};
 
 /// How a machine's times stray, each as a share.
 #[derive(Clone, Copy)]

@@ -8,8 +8,8 @@ use anyhow::Result;
 
 use crate::backend::cuda::probe::Prober;
 use crate::backend::{Target, Unsupported};
-use crate::observer::{Observer, Unit};
 use crate::record::{Finding, Probe, Run, Series};
+use crate::support::{Observer, Unit};
 use curve::Point;
 
 /// One probe of a `Device`.

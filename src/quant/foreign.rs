@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::block::{Draws, SPREAD};
 use super::{Format, Type};
-use crate::random::normal;
+use crate::support::normal;
 
 /// A line of a build's table of types.
 #[derive(Clone, Debug, Serialize, Deserialize)]

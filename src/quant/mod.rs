@@ -36,8 +36,7 @@ use rayon::prelude::*;
 
 use self::block::Draws;
 pub use self::block::SPREAD;
-use crate::random::substream;
-use crate::suggest;
+use crate::support::{nearest, substream};
 
 pub use bf16::BF16;
 #[cfg(test)]
@@ -118,7 +117,7 @@ impl Format {
         let kind = Type::all().find(|kind| kind.name.eq_ignore_ascii_case(name));
         kind.and_then(|kind| kind.format).ok_or_else(|| {
             let names: Vec<_> = formats().map(|format| format.name).collect();
-            let hint = suggest::nearest(name, names.iter().copied());
+            let hint = nearest(name, names.iter().copied());
             let cause = match kind {
                 Some(_) => format!("qgemv can count the bytes of {name}, but not decode it"),
                 None => format!("unknown type {name:?}{hint}"),

@@ -12,13 +12,11 @@ use super::rivals::{Contest, Contests, Rivals, settle};
 use super::token::kernel_for;
 use super::{DecodePlan, Harness, Log, Plan, RoofMonitor, Setup, Unfinished, decode, empty_run};
 use crate::backend::Job;
-use crate::group::{distinct, grouped};
 use crate::matrix::{Product, Shape};
 use crate::model::{HEAD, Tensor};
-use crate::observer::{Observer, Silent};
 use crate::quant::Format;
 use crate::record::{Dimensions, Outcome, Row, Run, Variant};
-use crate::unsupported::{LACKING, TOO_OLD};
+use crate::support::{LACKING, Observer, Silent, TOO_OLD, distinct, grouped};
 use crate::verify::cases::{at_batches, cases};
 use crate::verify::{Input, Reference};
 

@@ -7,11 +7,11 @@ use super::candidate::{Candidate, Prepared, TOO_EARLY, outcome_of, prepare, prep
 use super::energy::{Meter, NO_ENERGY};
 use super::roof::RoofMonitor;
 use crate::backend::{Job, Timed, Workload};
-use crate::group::distinct;
 use crate::measure::{Calibrated, Policy};
 use crate::paired::{Sampler, Samples};
 use crate::record::{Cache, Outcome, Rate, Timing};
 use crate::stats::{Estimate, median};
+use crate::support::distinct;
 use crate::verify::{Input, Reference, Task, judge};
 
 /// From this multiple of the roof up, a cold row gets its note however noisy it is.

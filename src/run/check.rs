@@ -5,11 +5,10 @@ use anyhow::Result;
 use super::candidate::{Candidate, Prepared, TOO_EARLY, outcome_of, prepare};
 use super::harness::{Harness, KernelRef};
 use crate::backend::{Job, Precision, Unsupported};
-use crate::observer::{Observer, Unit};
 use crate::quant::Format;
 use crate::record::{Cache, Kernel, Outcome};
 use crate::step::{Gate, Step};
-use crate::unsupported::UNBUILT;
+use crate::support::{Observer, UNBUILT, Unit};
 use crate::verify::cases::Case;
 use crate::verify::{Input, Reference, Task, Trial, judge};
 

@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 
 use crate::backend::{EnergyCounter, Timed, Unsupported};
-use crate::observer::Observer;
 use crate::record::Energy;
+use crate::support::Observer;
 
 /// How the note of a row that was to have an energy figure begins.
 pub const NO_ENERGY: &str = "no energy figure";

@@ -14,8 +14,8 @@ use crate::matrix::{Product, Shape};
 use crate::measure::Policy;
 use crate::model::Tensor;
 use crate::quant::Format;
-use crate::random::substream;
 use crate::record::{Cache, Clock, Conditions, DeviceInfo, Kernel, Origin, Peer};
+use crate::support::substream;
 
 /// The name of the token replay that takes our fastest kernel for each tensor.
 pub const BEST: &str = "best";

@@ -6,8 +6,8 @@ use super::Harness;
 use super::benchmark::{ABOVE_ROOF, FROM_IDLE};
 use super::energy::{Meter, NO_ENERGY};
 use crate::matrix::Shape;
-use crate::observer::{Observer, Unit};
 use crate::record::{Row, Run};
+use crate::support::{Observer, Unit};
 
 /// A row's own roof below this share of the run's is more than the usual drift of a CPU.
 const SAGGED: f64 = 2.0 / 3.0;

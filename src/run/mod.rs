@@ -28,8 +28,8 @@ use anyhow::{Result, ensure};
 
 use crate::matrix::Shape;
 use crate::model::{Model, Tensor};
-use crate::observer::Observer;
 use crate::record::{ModelInfo, Run, SCHEMA, Settings};
+use crate::support::Observer;
 
 pub use ab::ab;
 pub use decode::{DecodePlan, decode};

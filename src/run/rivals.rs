@@ -7,9 +7,9 @@ use super::candidate::Candidate;
 use super::harness::KernelRef;
 use super::{Harness, Log, RoofMonitor};
 use crate::backend::{Job, Workload};
-use crate::group::distinct;
 use crate::paired::{self, Arena, Rule, Sampler, Samples};
 use crate::record::{DeviceKind, Kernel, Origin, Outcome, Pairing, Pairings, Run, Variant};
+use crate::support::distinct;
 use crate::verify::{Input, Reference};
 
 /// What a sample would take at the roof, unless one pass is longer.

@@ -7,9 +7,9 @@ use anyhow::{Context, Result};
 use super::{Harness, Log};
 use crate::backend::Stream;
 use crate::measure::{Calibrated, Policy};
-use crate::observer::Unit;
 use crate::record::{DeviceKind, Outcome, RISEN, Rate, Roof, RoofBasis, Run};
 use crate::stats::{Estimate, median};
+use crate::support::Unit;
 
 /// How many readers are sampled again during a run, where the device drifts.
 const KEPT_READERS: usize = 2;

@@ -10,7 +10,7 @@ use glob::Pattern;
 
 use super::Plan;
 use crate::model::{HEAD, Model, Tensor};
-use crate::suggest::nearest;
+use crate::support::nearest;
 
 /// Glob patterns, of which a name must match one. With none, every name passes.
 #[derive(Clone, Default)]

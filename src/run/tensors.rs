@@ -15,10 +15,10 @@ use crate::backend::Job;
 use crate::matrix::{Product, Shape};
 use crate::measure::FEWEST_ROUNDS;
 use crate::model::{Tensor, type_name};
-use crate::observer::Unit;
 use crate::record::{
     Cache, DeviceKind, Dimensions, Energy, Origin, Outcome, Pairing, Row, Subject, TensorInfo,
 };
+use crate::support::Unit;
 use crate::verify::{Input, Reference};
 
 /// Whose kernels take part in a benchmark.

@@ -7,11 +7,11 @@ use anyhow::anyhow;
 use super::candidate::TOO_EARLY;
 use super::fake::{ROOF_GBPS, harness, without_ladder};
 use super::{Filter, Plan, Unfinished, check, measure_on};
-use crate::destination::Destination;
+use crate::files::Destination;
 use crate::model::{Catalogue, Layout, Mix, Model, synth};
-use crate::observer::{Observer, Silent, Unit};
 use crate::quant::{Q4_0, Q8_0};
 use crate::record::{Cache, Row, Run};
+use crate::support::{Observer, Silent, Unit};
 use crate::verify::cases::cases;
 
 /// Measures three q4_0 tensors of 9,216 bytes and a q8_0 one of 8,704, then their token.

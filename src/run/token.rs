@@ -12,9 +12,9 @@ use super::{Harness, Log};
 use crate::backend::{Job, Unsupported, cold};
 use crate::matrix::{Link, Product, Shape};
 use crate::model::{Model, Tensor, in_token_order, type_name};
-use crate::observer::Unit;
 use crate::record::{Cache, Kernel, ModelInfo, Origin, Outcome, Row, Subject, Variant};
 use crate::step::Fusion;
+use crate::support::Unit;
 
 /// A kernel that supports less of the token than this is left out, or all would replay so little.
 const LEAST_SHARE: f64 = 0.5;

@@ -6,7 +6,7 @@ use half::f16;
 use serde::{Deserialize, Serialize};
 
 use super::seeded::Stream;
-use crate::random::normal;
+use crate::support::normal;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Attention {

@@ -5,7 +5,7 @@ use std::iter::repeat_with;
 use fastrand::Rng;
 
 use crate::matrix::{Product, Shape};
-use crate::random::{normal, substream};
+use crate::support::{normal, substream};
 
 /// Of every norm before a product. It is far larger than a model's, so that leaving it out shows.
 pub const EPSILON: f32 = 4.0;

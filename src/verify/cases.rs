@@ -6,7 +6,7 @@ use super::fused_cases::{self, Piece};
 use super::{Input, Reference, Trial};
 use crate::matrix::{Experts, Link, Place, Product, Shape};
 use crate::quant::{F8_E4M3, Format, Q4_0, Q8_0, SPREAD};
-use crate::random::substream;
+use crate::support::substream;
 
 #[derive(Clone)]
 pub struct Case {

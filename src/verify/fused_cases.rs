@@ -5,8 +5,8 @@ use super::{Input, Task, Trial, attention_cases};
 use crate::backend::Precision;
 use crate::matrix::{Experts, NO_EXPERT, Product, Shape};
 use crate::quant::{F32, Format, Q4_0, Q4_K, Q6_K, Q8_0, SPREAD};
-use crate::random::substream;
 use crate::step::{Gate, Routing, Softmax, Step, Vector};
+use crate::support::substream;
 
 /// gpt-oss's.
 const CLAMPED: Gate = Gate::Clamped {

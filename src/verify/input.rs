@@ -4,7 +4,7 @@ use std::iter::repeat_with;
 
 use fastrand::Rng;
 
-use crate::random::{normal, substream};
+use crate::support::{normal, substream};
 
 /// An x. For one seed, a shorter one is the start of a longer one.
 #[derive(Clone)]

@@ -80,8 +80,8 @@ mod tests {
     use crate::backend::Precision;
     use crate::matrix::{Link, Product, Shape};
     use crate::quant::{Q4_0, Q4_1, Q5_1, Q8_0, half_at};
-    use crate::random::normal;
     use crate::step::{Fusion, fuse};
+    use crate::support::normal;
     use crate::verify::input::rounding_errors;
     use crate::verify::{Input, Reference};
 

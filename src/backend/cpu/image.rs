@@ -11,9 +11,9 @@ use super::layout::Layout;
 use super::machine::Machine;
 use super::pages::Pages;
 use crate::backend::cold::{HOST_GAP, Ring};
-use crate::group::distinct;
 use crate::matrix::Product;
 use crate::record::Cache;
+use crate::support::distinct;
 
 pub struct Image {
     machine: Rc<Machine>,

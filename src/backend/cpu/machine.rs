@@ -13,7 +13,7 @@ use super::rungs::read::typical;
 use super::simd::{Isa, for_isa};
 use crate::backend::cold;
 use crate::linux::{Processors, free_bytes};
-use crate::random::substream;
+use crate::support::substream;
 
 /// The least size of the roof's buffer, whatever a virtual machine says of its cache.
 const LEAST_ROOF_BYTES: usize = 256 << 20;

@@ -7,7 +7,7 @@ use super::layout::Layout;
 use super::*;
 use crate::matrix::{Experts, Product};
 use crate::quant::{FORMATS, Format, Q4_0, Q8_0};
-use crate::random::normal;
+use crate::support::normal;
 
 /// The rungs that compute: all but `read`.
 const RUNGS: std::ops::Range<usize> = 0..LADDER.len() - 1;

@@ -12,10 +12,10 @@ use super::driver::{Buffer, Function, FunctionAttribute::*, Grid, Module, Parame
 use super::gpu::Gpu;
 use super::source::KernelFile;
 use crate::backend::{Unsupported, require_one_token};
-use crate::group::distinct;
 use crate::matrix::Shape;
 use crate::quant::Format;
 use crate::record::Resources;
+use crate::support::distinct;
 
 /// One kernel, compiled for one format or for those of a mixed launch.
 struct Program {

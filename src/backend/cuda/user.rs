@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::files;
 use super::source::KernelFile;
 use crate::record::Origin;
-use crate::text::read;
+use crate::support::read_text;
 
 /// The most variants of one file. Each is compiled, checked and timed.
 const MOST_VARIANTS: usize = 512;
@@ -55,7 +55,7 @@ pub struct UserKernels {
 impl UserKernels {
     /// Reads `path`, and makes a kernel for each combination of the sweeps' values.
     pub fn from_file(path: &Path, sweeps: &[Sweep]) -> Result<Self> {
-        let text = read(path).with_context(|| format!("cannot read {}", path.display()))?;
+        let text = read_text(path).with_context(|| format!("cannot read {}", path.display()))?;
         let name = path.file_stem().unwrap_or_default().to_string_lossy();
         let file = path.file_name().unwrap_or_default().to_string_lossy();
         let mut source = KernelFile::parse(&name, &file, &text, Origin::User)?;
@@ -65,7 +65,7 @@ impl UserKernels {
         for &(name, _) in files::HEADERS.iter().chain(files::LADDER) {
             source
                 .overrides
-                .extend(read(&folder.join(name)).map(|text| (name.to_owned(), text)));
+                .extend(read_text(&folder.join(name)).map(|text| (name.to_owned(), text)));
         }
         source.folder = Some(folder);
 

@@ -2,12 +2,11 @@
 
 use serde_json::{Value, json};
 
-use crate::group::{distinct, grouped};
 use crate::output::Table;
 use crate::output::units::{at_batches, counted, some_of, without_sizes};
 use crate::record::Outcome;
 use crate::run::check::CaseResult;
-use crate::text::{printable, printable_lines};
+use crate::support::{distinct, grouped, printable, printable_lines};
 
 /// Of names in one line. The JSON has them all.
 const NAMED: usize = 4;

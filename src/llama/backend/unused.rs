@@ -9,7 +9,7 @@ use super::shared::Shared;
 use super::staged::Staged;
 use crate::llama::ggml::release::Release;
 use crate::matrix::{NO_EXPERT, Product, Shape};
-use crate::unsupported::{LACKING, Unsupported};
+use crate::support::{LACKING, Unsupported};
 
 /// Refuses a build that would take such an id for an index into weights of this shape.
 pub fn require_known(shape: Shape, shared: &Rc<Shared>) -> Result<()> {

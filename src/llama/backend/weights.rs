@@ -7,12 +7,12 @@ use anyhow::{Result, ensure};
 
 use crate::backend::cold::{self, FEWEST_LAUNCHES, HOST_GAP, Ring};
 use crate::backend::{Job, Memory, Unsupported};
-use crate::bytes::Identity;
-use crate::group::distinct;
+use crate::files::Identity;
 use crate::llama::ggml::api::{Api, Tensor};
 use crate::llama::ggml::tensor::{ALIGNMENT, Buffer, Context, Storage};
 use crate::matrix::{Product, Shape};
 use crate::record::Cache;
+use crate::support::distinct;
 
 /// The most products in a lap. On CUDA a lap is one graph, which takes time to capture.
 const MOST_ON_DEVICE: usize = 3072;

@@ -9,8 +9,8 @@ use half::f16;
 use super::api::{Api, Tensor};
 use super::context::Context;
 use super::unconfirmed;
-use crate::group::distinct;
 use crate::llama::decode::graph::{ExpertsRead, Kind};
+use crate::support::distinct;
 
 /// Means over the steps of a generation.
 pub struct Counts {

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 
-use crate::group::distinct;
+use crate::support::distinct;
 
 /// Where llama.cpp and ggml, old and new, put `libggml-base`, from any folder that a user may name.
 const PLACES: &[&str] = &[

@@ -4,7 +4,7 @@ use anyhow::Error;
 
 use super::api::Api;
 use super::library::text;
-use crate::unsupported::{TOO_OLD, UNBUILT, Unsupported};
+use crate::support::{TOO_OLD, UNBUILT, Unsupported};
 
 /// A major and a minor version.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

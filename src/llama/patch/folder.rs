@@ -10,7 +10,7 @@ use crate::backend::cuda::KernelFile;
 use crate::backend::cuda::files::{HEADERS, LADDER, LLAMA};
 use crate::quant::Format;
 use crate::record::Origin;
-use crate::text;
+use crate::support::read_text;
 
 /// The types that llama.cpp's mixes give q, k and v of one layer, the commoner first. Each pair
 /// costs a compilation. Others take a launch for each type.
@@ -99,7 +99,7 @@ fn taken(kernel: &KernelFile) -> impl Iterator<Item = &'static Format> {
 
 /// The formats of each compilation.
 fn instances(kernel: &KernelFile) -> Vec<Vec<&'static Format>> {
-    let mut instances = crate::group::distinct(taken(kernel).map(|format| vec![format]));
+    let mut instances = crate::support::distinct(taken(kernel).map(|format| vec![format]));
     if kernel.features.mixed {
         let find = |name: &&str| kernel.formats().find(|format| format.name == *name);
         instances.extend(
@@ -151,7 +151,7 @@ fn add_header(files: &mut Files, name: &str, kernel: Option<&KernelFile>) -> Res
             plain.components().all(is_below) && name.is_ascii(),
             "the diff cannot hold the header {name:?}: give it a plain path below the kernel's folder"
         );
-        let text = text::read(&path).with_context(|| format!("cannot read {}", path.display()))?;
+        let text = read_text(&path).with_context(|| format!("cannot read {}", path.display()))?;
         return add_text(files, format!("user/{}", plain.display()), &text, kernel);
     }
     let mut embedded = HEADERS.iter().chain(LADDER).chain(LLAMA);

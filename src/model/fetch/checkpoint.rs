@@ -10,9 +10,9 @@ use serde::Deserialize;
 
 use super::client::NotFound;
 use super::hub::Snapshot;
-use crate::bytes::Bytes;
-use crate::observer::Observer;
+use crate::files::Bytes;
 use crate::quant::{BF16, F16, F32, Format};
+use crate::support::Observer;
 
 const SINGLE: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";

@@ -5,12 +5,12 @@ use std::io::Write;
 use anyhow::{Context, Result, ensure};
 
 use super::checkpoint::{Checkpoint, Stored};
-use crate::destination::Destination;
+use crate::files::Destination;
 use crate::model::gguf::{self, Planned};
 use crate::model::layout::scaled_by;
 use crate::model::{Layout, role};
-use crate::observer::{Interrupted, Observer, Unit};
 use crate::quant::{F16, F32, Format, Q8_0};
+use crate::support::{Interrupted, Observer, Unit};
 
 /// About as many weights as are converted before they are written.
 const PIECE_WEIGHTS: usize = 1 << 23;

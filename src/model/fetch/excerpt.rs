@@ -5,12 +5,12 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::bytes::Bytes;
-use crate::destination::Destination;
+use crate::files::Bytes;
+use crate::files::Destination;
 use crate::model::gguf::{self, Header, Planned, Value};
 use crate::model::layout::slice_title;
 use crate::model::{Model, role};
-use crate::observer::{Interrupted, Observer, Unit};
+use crate::support::{Interrupted, Observer, Unit};
 
 const PIECE_BYTES: usize = 16 << 20;
 

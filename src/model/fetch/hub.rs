@@ -12,10 +12,9 @@ use anyhow::{Context, Result, ensure};
 use super::client::{Client, Transient, hex};
 use super::settings;
 use super::transfer::{self, interruptible};
-use crate::destination::Destination;
+use crate::files::Destination;
 use crate::model::address::{Repo, is_plain};
-use crate::observer::{Observer, Unit};
-use crate::text::printable;
+use crate::support::{Observer, Unit, printable};
 
 pub struct Snapshot<'a> {
     repo: &'a Repo,

@@ -18,9 +18,9 @@ use anyhow::{Context, Result, bail};
 use super::address::{Address, Choice};
 use super::catalogue::Entry;
 use super::{Layout, Model};
-use crate::destination::Destination;
-use crate::observer::Observer;
+use crate::files::Destination;
 use crate::quant::{Format, quantizable};
+use crate::support::Observer;
 
 /// Where a model's real weights are.
 #[derive(Debug)]

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use super::hub::Snapshot;
 use crate::model::address::{Address, Choice};
 use crate::model::gguf::ShardName;
-use crate::observer::Observer;
+use crate::support::Observer;
 
 /// Parts of the names of the GGUF files that are published beside a model.
 const COMPANIONS: [&str; 6] = ["mmproj", "imatrix", "mtp-", "eagle3-", "dflash-", "dspark-"];

@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use url::Url;
 
-use crate::text;
+use crate::support::read_text;
 
 const HUB: &str = "https://huggingface.co";
 const TIMEOUT: Duration = Duration::from_secs(60);
@@ -58,7 +58,7 @@ pub fn token() -> Result<Option<String>> {
     let (place, token) = match (set, file) {
         (Some(set), _) => set,
         (None, None) => return Ok(None),
-        (None, Some(file)) => match text::read(&file) {
+        (None, Some(file)) => match read_text(&file) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
             token => {
                 let place = file.display().to_string();

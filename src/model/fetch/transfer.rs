@@ -14,8 +14,8 @@ use ring::digest::{self, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 use url::Url;
 
 use super::client::{Client, FileInfo, Transient, retried};
-use crate::bytes::Bytes;
-use crate::observer::{Interrupted, Observer};
+use crate::files::Bytes;
+use crate::support::{Interrupted, Observer};
 
 const INTERRUPT_POLL: Duration = Duration::from_millis(100);
 const PIECE_BYTES: usize = 1 << 18;

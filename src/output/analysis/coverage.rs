@@ -1,7 +1,7 @@
 //! How much of a token a run measured.
 
-use crate::group::{distinct, grouped};
 use crate::record::{Cache, Row, Run};
+use crate::support::{distinct, grouped};
 
 pub struct Coverage {
     /// Distinct tensors with a checked, cold time.

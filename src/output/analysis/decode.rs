@@ -1,8 +1,8 @@
 //! Each build's real token, and where its time goes.
 
 use super::timings::Total;
-use crate::group::grouped;
 use crate::record::{Cache, Conditions, Decode, Dimensions, Overhead, Row, Run, Subject};
+use crate::support::grouped;
 
 pub struct DecodedToken<'a> {
     /// The whole token's.

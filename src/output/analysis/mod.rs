@@ -13,8 +13,8 @@ mod token;
 
 use std::collections::{BTreeSet, HashSet};
 
-pub use crate::group::{distinct, grouped};
 use crate::record::{Cache, Conditions, Kernel, Origin, Roof, Row, Run, Weights};
+pub use crate::support::{distinct, grouped};
 
 pub use builds::Rivalry;
 pub use coverage::Coverage;

@@ -3,7 +3,7 @@
 
 use crate::output::markup::{element, escape, leaf};
 use crate::output::terminal::wrapped;
-use crate::text::printable;
+use crate::support::printable;
 
 pub const LIGHT: &str = include_str!("light.css");
 pub const DARK: &str = include_str!("dark.css");

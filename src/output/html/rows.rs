@@ -8,7 +8,7 @@ use crate::output::analysis::distinct;
 use crate::output::markup::element;
 use crate::output::summary::row_table;
 use crate::record::Run;
-use crate::text::printable;
+use crate::support::printable;
 
 pub fn render(run: &Run) -> String {
     if run.rows.is_empty() {

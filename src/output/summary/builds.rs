@@ -1,12 +1,12 @@
 //! Later ggml builds against the first, and the same for the user's kernels.
 
 use super::titled;
-use crate::group::grouped;
 use crate::output::Table;
 use crate::output::analysis::{Analysis, is_faulty};
 use crate::output::document::{Detail, Section};
 use crate::output::units::{counted, figure, ratio};
 use crate::record::{Change, Kernel, Variant, Verdict};
+use crate::support::grouped;
 
 /// An interval's upper end grows exponentially with noise. From here on it would only be digits.
 const WIDEST_PERCENT: f64 = 1000.0;

@@ -7,11 +7,11 @@ use anyhow::{Result, ensure};
 use super::{APART, DecodePlan, Decoder};
 use crate::decode::{Build, Session};
 use crate::measure::Calibrated;
-use crate::observer::{Interrupted, Observer};
 use crate::paired::{self, Arena, Sampler, Samples};
 use crate::record::{Outcome, Row, Subject, Variant};
 use crate::run::candidate::outcome_of;
 use crate::run::rivals::{self, Effort};
+use crate::support::{Interrupted, Observer};
 
 impl Decoder<'_> {
     /// Sets each later build against the first. Their tokens so far are the first start.

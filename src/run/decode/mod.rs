@@ -12,15 +12,14 @@ use super::rivals::Effort;
 use super::{Harness, Log, Plan, RoofMonitor, Setup, Unfinished, empty_run};
 use crate::backend::{Target, Unsupported};
 use crate::decode::{self, Build, KvRows, Logits, Place, Session, Survey, UNRELATED};
-use crate::group::distinct;
 use crate::measure::Calibrated;
 use crate::model::{Model, type_name};
-use crate::observer::{Interrupted, Observer, Unit};
 use crate::record::{
     Cache, Clock, Decode, Generation, Kernel, Outcome, Peer, Row, Run, Subject, Timing, Variant,
 };
 use crate::run::{Batches, Filter};
 use crate::stats::Estimate;
+use crate::support::{Interrupted, Observer, Unit, distinct};
 
 const APART: &str = "the builds do not fit in memory together, so not all took turns";
 

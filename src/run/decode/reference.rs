@@ -3,9 +3,9 @@
 use super::DecodePlan;
 use crate::backend::Unsupported;
 use crate::decode::{Build, Expected, Session};
-use crate::observer::Observer;
 use crate::record::Outcome;
 use crate::run::candidate::outcome_of;
+use crate::support::Observer;
 
 /// The logits of the first CPU back end that is right, and why each one before it is not.
 pub struct Reference<'a> {

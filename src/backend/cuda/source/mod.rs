@@ -14,7 +14,7 @@ use crate::backend::Precision;
 use crate::quant::{FORMATS, Format};
 use crate::record::{Kernel, Origin, Variant};
 use crate::step::Fusion;
-use crate::suggest::nearest;
+use crate::support::nearest;
 
 /// One kernel, ready to compile for any of its types.
 #[derive(Clone, Debug, Serialize, Deserialize)]

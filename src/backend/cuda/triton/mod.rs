@@ -21,9 +21,9 @@ use super::{CLOCKS, libraries};
 use crate::backend::{Assignment, Backend, Job, Precision, Unsupported, Workload};
 use crate::matrix::{Product, Shape};
 use crate::measure::{Calibrated, Policy};
-use crate::random::normal;
 use crate::record::{Kernel, Origin, Peer, Variant};
 use crate::stats::median;
+use crate::support::normal;
 
 use build::{Build, Config};
 

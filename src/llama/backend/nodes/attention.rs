@@ -8,7 +8,7 @@ use crate::llama::backend::attention::{AttentionOperands, MASK_ROWS};
 use crate::llama::ggml::api::{PREC_F32, ROPE_TYPE_NEOX, TYPE_F16, TYPE_I32, TYPE_I64, Tensor};
 use crate::llama::ggml::release::Release;
 use crate::step::{Attention, Rope, Yarn};
-use crate::unsupported::{UNBUILT, Unsupported};
+use crate::support::{UNBUILT, Unsupported};
 
 impl Nodes<'_> {
     /// From the `products` q, k and v of step number `index`. The result has no memory yet.

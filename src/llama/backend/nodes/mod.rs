@@ -13,7 +13,7 @@ use crate::llama::ggml::api::{Api, Handle, TYPE_F32, TYPE_I32, Tensor};
 use crate::llama::ggml::library::text;
 use crate::llama::ggml::tensor::{Context, x_lengths};
 use crate::step::{Gate, Step, Vector, seeded};
-use crate::unsupported::{LACKING, Unsupported};
+use crate::support::{LACKING, Unsupported};
 
 /// Calls a function that a build may lack if it is from before 0.26, or the release that is named.
 macro_rules! call {

@@ -7,7 +7,7 @@ use std::path::Path;
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
 /// A text file as UTF-8, without any byte order mark.
-pub fn open(path: &Path) -> io::Result<impl Read + use<>> {
+pub fn open_text(path: &Path) -> io::Result<impl Read + use<>> {
     let mut decoder = DecodeReaderBytesBuilder::new();
     let decoder = decoder
         .encoding(Some(encoding_rs::UTF_8))
@@ -15,8 +15,8 @@ pub fn open(path: &Path) -> io::Result<impl Read + use<>> {
     Ok(decoder.build(File::open(path)?))
 }
 
-pub fn read(path: &Path) -> io::Result<String> {
-    io::read_to_string(open(path)?)
+pub fn read_text(path: &Path) -> io::Result<String> {
+    io::read_to_string(open_text(path)?)
 }
 
 /// `text` with control and direction-changing characters spelt out, so that a terminal shows them

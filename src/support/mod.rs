@@ -1,0 +1,15 @@
+//! Small tools that know nothing of models, devices or runs, and that any module may use.
+
+mod group;
+mod observer;
+mod random;
+mod suggest;
+mod text;
+mod unsupported;
+
+pub use group::{distinct, grouped};
+pub use observer::{Interrupted, Observer, Silent, Unit};
+pub use random::{normal, substream};
+pub use suggest::nearest;
+pub use text::{open_text, printable, printable_lines, read_text};
+pub use unsupported::{LACKING, TOO_OLD, UNBUILT, Unsupported};
