@@ -7,6 +7,7 @@ use anyhow::ensure;
 
 use crate::backend::{Target, cpu, cuda};
 use crate::model::Model;
+use crate::quant::Types;
 use crate::record::{Origin, Outcome, Row};
 use crate::run::{self, Filter, Plan, Setup};
 use crate::support::{Silent, nearest};
@@ -92,7 +93,7 @@ impl std::error::Error for Error {}
 ///
 /// `model` is a GGUF file, or any shard of a split one.
 pub fn gemv_tensors(model: impl AsRef<Path>) -> Result<Vec<String>, Error> {
-    let model = Model::open(model.as_ref()).map_err(Error)?;
+    let model = Model::open(model.as_ref(), &Types::default()).map_err(Error)?;
     Ok(model
         .gemvs()
         .iter()
@@ -111,7 +112,7 @@ pub fn measure_tensor(
 }
 
 fn measure(path: &Path, tensor: &str, device: Device) -> anyhow::Result<Vec<Measurement>> {
-    let mut model = Model::open(path)?;
+    let mut model = Model::open(path, &Types::default())?;
     let hint = nearest(
         tensor,
         model.gemvs().iter().map(|known| known.name.as_str()),

@@ -8,12 +8,12 @@ use super::device::TargetArgs;
 use super::effort::{EffortArgs, percentage};
 use super::export::ExportArgs;
 use super::measure::export;
-use super::source::{borrow_types, open_model};
+use super::source::{add_build_types, open_model};
 use super::{Status, Ui};
 use crate::decode::Build;
 use crate::external::External;
 use crate::model::{Catalogue, Model};
-use crate::quant::{self, Format};
+use crate::quant::{Format, Types};
 use crate::record::{Answer, Generation};
 use crate::run::{self, Batches, DecodePlan, Effort, Filter, Plan, Setup};
 
@@ -63,7 +63,7 @@ pub struct Args {
     json: Option<PathBuf>,
 }
 
-pub(super) fn run(args: Args, ui: &Ui) -> Result<Status> {
+pub(super) fn run(args: Args, types: &mut Types, ui: &Ui) -> Result<Status> {
     let exports = ExportArgs::data_only(args.csv, args.json);
     // Before a download, too, so that a bad output path does not cost one.
     exports.check(&[])?;
@@ -71,14 +71,15 @@ pub(super) fn run(args: Args, ui: &Ui) -> Result<Status> {
         label: label.into(),
         folder,
     });
-    borrow_types(builds.iter().rev().cloned(), ui)?;
-    let is_at_hand = |format: &&Format| args.model.is_some() || format.check_generator().is_ok();
+    add_build_types(types, builds.iter().rev().cloned(), ui)?;
+    let is_at_hand =
+        |format: &&'static Format| args.model.is_some() || format.check_generator().is_ok();
     let formats = match args.types.is_empty() {
-        true => quant::formats().filter(is_at_hand).collect(),
-        false => Format::by_names(&args.types)?,
+        true => types.formats().filter(is_at_hand).collect(),
+        false => types.formats_named(&args.types)?,
     };
     let model = match &args.model {
-        Some(path) => open_model(path, ui)?,
+        Some(path) => open_model(path, types, ui)?,
         None => layer_shapes(&formats)?,
     };
     let exports = exports.check(&model.files)?;

@@ -9,14 +9,14 @@ use serde_json::json;
 
 use super::device::KernelArgs;
 use super::export::Sink;
-use super::source::borrow_types;
+use super::source::add_build_types;
 use super::{Status, Ui};
 use crate::linux::require_memory;
 use crate::linux::signals::survive_lost_pages;
 use crate::model::Model;
 use crate::output::json;
 use crate::output::units::{self, counted};
-use crate::quant::{self, Format, Type};
+use crate::quant::Types;
 use crate::record::Weights;
 use crate::run::check::{self, CaseResult};
 use crate::run::{Batches, Filter, Harness, Setup};
@@ -53,9 +53,13 @@ pub struct Args {
     kernels: KernelArgs,
 }
 
-pub(super) fn run(args: Args, ui: &Ui) -> Result<Status> {
-    borrow_types(args.kernels.builds(), ui)?;
-    let model = args.model.as_deref().map(Model::open).transpose()?;
+pub(super) fn run(args: Args, types: &mut Types, ui: &Ui) -> Result<Status> {
+    add_build_types(types, args.kernels.builds(), ui)?;
+    let model = args
+        .model
+        .as_deref()
+        .map(|path| Model::open(path, types))
+        .transpose()?;
     let weights = model.as_ref().map_or(Weights::Generated, |m| m.weights);
     survive_lost_pages();
     model.iter().try_for_each(Model::check_files)?;
@@ -64,11 +68,11 @@ pub(super) fn run(args: Args, ui: &Ui) -> Result<Status> {
     let sink = (args.json.as_ref())
         .map(|path| Sink::check(path, &inputs))
         .transpose()?;
-    let (cases, left_out) = args.cases(model.as_ref())?;
+    let (cases, left_out) = args.cases(model.as_ref(), types)?;
     let (mut status, mut ran) = (Status::Fine, false);
     let mut unbuilt = None;
     let (mut device_info, mut peers, mut all) = (None, Vec::new(), Vec::new());
-    for setup in args.kernels.setups(ui)? {
+    for setup in args.kernels.setups(types, ui)? {
         let harness = Harness::open(&setup)?;
         let results = check::check(&harness, &cases, args.kernels.seed, ui);
         model.iter().try_for_each(Model::check_files)?;
@@ -124,9 +128,11 @@ pub(super) fn run(args: Args, ui: &Ui) -> Result<Status> {
 }
 
 /// The types that a model's weights may have, and that have no decoder here.
-fn undecoded_types() -> Vec<&'static str> {
+fn undecoded_types(known: &Types) -> Vec<&'static str> {
     const OF_ACTIVATIONS: [&str; 2] = ["q8_1", "q8_K"];
-    let quantized = Type::all().filter(|kind| kind.format.is_none() && kind.block_len > 1);
+    let quantized = known
+        .iter()
+        .filter(|kind| kind.format.is_none() && kind.block_len > 1);
     (quantized
         .map(|kind| kind.name)
         .filter(|name| !OF_ACTIVATIONS.contains(name)))
@@ -134,9 +140,9 @@ fn undecoded_types() -> Vec<&'static str> {
 }
 
 impl Args {
-    fn cases(&self, model: Option<&Model>) -> Result<(Vec<Case>, LeftOut)> {
+    fn cases(&self, model: Option<&Model>, known: &Types) -> Result<(Vec<Case>, LeftOut)> {
         let (mut all, mut left_out) = (Vec::new(), LeftOut::default());
-        let (filter, types) = (Filter::new(&self.case)?, Format::by_names(&self.types)?);
+        let (filter, types) = (Filter::new(&self.case)?, known.formats_named(&self.types)?);
         let mut omit = |type_name: &str, case: &str, reason: String| {
             let is_asked = types.is_empty() || types.iter().any(|t| t.name == type_name);
             if is_asked && filter.passes(case) {
@@ -163,7 +169,7 @@ impl Args {
                 }
             }
             None => {
-                for format in quant::formats() {
+                for format in known.formats() {
                     match format.check_generator() {
                         Ok(()) => all.extend(cases(format)),
                         Err(error) if types.contains(&format) => return Err(error),
@@ -187,7 +193,7 @@ impl Args {
             omitted.is_none() && filter.passes(&case.name)
         });
         if model.is_none() && self.types.is_empty() {
-            left_out.types = undecoded_types();
+            left_out.types = undecoded_types(known);
         }
         let cases = match &self.batch {
             None => at_batches(&all, &[1, 2, 3, 4, 5, 6, 7, 8]),

@@ -7,8 +7,9 @@ use super::device::{TargetArgs, ggml_build};
 use super::effort::EffortArgs;
 use super::export::ExportArgs;
 use super::measure::measure_into;
-use super::source::{ModelArgs, borrow_types};
+use super::source::{ModelArgs, add_build_types};
 use super::{Status, Ui};
+use crate::quant::Types;
 use crate::record::Generation;
 use crate::run::{self, Batches, DecodePlan};
 
@@ -43,11 +44,11 @@ pub struct Args {
     exports: ExportArgs,
 }
 
-pub(super) fn run(args: Args, ui: &Ui) -> Result<Status> {
+pub(super) fn run(args: Args, types: &mut Types, ui: &Ui) -> Result<Status> {
     // Before a download, too, so that a bad output path does not cost one.
     args.exports.check(&[])?;
-    borrow_types(args.ggml.iter().map(|text| ggml_build(text)), ui)?;
-    let model = args.model.open(ui)?;
+    add_build_types(types, args.ggml.iter().map(|text| ggml_build(text)), ui)?;
+    let model = args.model.open(types, ui)?;
     let inputs = [&model.files, args.model.catalogue_files()].concat();
     let exports = args.exports.check(&inputs)?;
     let builds = Vec::from_iter(args.ggml.iter().map(|text| ggml_build(text)));

@@ -12,6 +12,7 @@ use crate::backend::{DeviceName, Target, cpu};
 use crate::decode::Build;
 use crate::external::External;
 use crate::llama;
+use crate::quant::Types;
 use crate::record::Clock;
 use crate::run::{Filter, Setup};
 
@@ -206,14 +207,12 @@ impl KernelArgs {
         flags
     }
 
-    pub(super) fn setups(&self, ui: &Ui) -> Result<Vec<Setup>> {
+    pub(super) fn setups(&self, types: &Types, ui: &Ui) -> Result<Vec<Setup>> {
         let kernels = Filter::new(&self.kernel)?;
         let mut externals = Vec::new();
         for file in &self.cu {
-            externals.push(External::Cuda(cuda::UserKernels::from_file(
-                file,
-                &self.define,
-            )?));
+            let variants = cuda::UserKernels::from_file(file, &self.define, types)?;
+            externals.push(External::Cuda(variants));
         }
         externals.extend(self.triton.then_some(External::Triton));
         externals.extend(self.ggml.iter().map(|text| ggml_build(text).into()));

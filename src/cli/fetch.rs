@@ -5,10 +5,11 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 use super::device::ggml_build;
-use super::source::{CatalogueArgs, TypeArgs, borrow_types};
+use super::source::{CatalogueArgs, TypeArgs, add_build_types};
 use super::{Status, Ui};
 use crate::files::Destination;
 use crate::model::Model;
+use crate::quant::Types;
 
 /// Gets a GGUF file of a model's real weights
 #[derive(clap::Args)]
@@ -40,22 +41,23 @@ pub struct Args {
     catalogue: CatalogueArgs,
 }
 
-pub(super) fn run(args: Args, ui: &Ui) -> Result<Status> {
+pub(super) fn run(args: Args, types: &mut Types, ui: &Ui) -> Result<Status> {
     let catalogue = args.catalogue.load()?;
-    borrow_types(args.ggml.as_deref().map(ggml_build), ui)?;
-    let source = args.kind.source(&args.name, &catalogue)?;
+    add_build_types(types, args.ggml.as_deref().map(ggml_build), ui)?;
+    let source = args.kind.source(&args.name, &catalogue, types)?;
     if let Some(path) = args.output {
         source.save(
             args.layers,
+            types,
             &Destination::check(&path, args.catalogue.files())?,
             ui,
         )?;
         ui.clear();
         ui.tell(&format!("Wrote {}", path.display()));
     } else {
-        let path = source.cached(args.layers, ui)?;
+        let path = source.cached(args.layers, types, ui)?;
         // What a server sends need not be a model.
-        Model::open(&path)?;
+        Model::open(&path, types)?;
         ui.print([path.as_os_str().as_encoded_bytes(), b"\n"].concat())?;
     }
     Ok(Status::Fine)

@@ -11,6 +11,7 @@ use super::source::ModelArgs;
 use super::{Status, Ui};
 use crate::model::{Model, Tensor, in_token_order};
 use crate::output::{Table, csv_cell, units};
+use crate::quant::Types;
 use crate::support;
 
 /// Rows of a table in the summary, beyond which a reader is better served by the CSV.
@@ -33,8 +34,8 @@ pub struct Args {
     csv: Option<PathBuf>,
 }
 
-pub(super) fn run(args: Args, ui: &Ui) -> Result<Status> {
-    let model = args.model.open(ui)?;
+pub(super) fn run(args: Args, types: &Types, ui: &Ui) -> Result<Status> {
+    let model = args.model.open(types, ui)?;
     let inputs = [&model.files, args.model.catalogue_files()].concat();
     let sink = args
         .csv

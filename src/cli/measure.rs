@@ -7,12 +7,12 @@ use anyhow::{Context, Result, bail, ensure};
 use super::device::{DeviceArgs, KernelArgs, ggml_build};
 use super::effort::EffortArgs;
 use super::export::{ExportArgs, Exports};
-use super::source::{ModelArgs, borrow_types};
+use super::source::{ModelArgs, add_build_types};
 use super::{Status, Ui};
 use crate::linux::signals::survive_lost_pages;
 use crate::model::Model;
 use crate::output::Table;
-use crate::quant::Format;
+use crate::quant::Types;
 use crate::record::{Run, Setback};
 use crate::run::{self, Batches, Filter, Harness, Layers, Plan, Setup, Unfinished};
 use crate::support::distinct;
@@ -141,32 +141,32 @@ fn dimensions(text: &str) -> Result<(usize, usize)> {
 }
 
 impl ModelCommand {
-    pub(super) fn run(self, ui: &Ui) -> Result<Status> {
+    pub(super) fn run(self, types: &mut Types, ui: &Ui) -> Result<Status> {
         let plan = Plan {
             command: "model",
             each_tensor: true,
             token: !self.no_token,
             ..Plan::default()
         };
-        self.flags.measure(plan, ui)
+        self.flags.measure(plan, types, ui)
     }
 }
 
 impl TokenCommand {
-    pub(super) fn run(self, ui: &Ui) -> Result<Status> {
+    pub(super) fn run(self, types: &mut Types, ui: &Ui) -> Result<Status> {
         let plan = Plan {
             command: "token",
             token: true,
             ..Plan::default()
         };
-        self.flags.measure(plan, ui)
+        self.flags.measure(plan, types, ui)
     }
 }
 
 impl ShapeCommand {
-    pub(super) fn run(self, ui: &Ui) -> Result<Status> {
-        borrow_types(self.kernels.builds(), ui)?;
-        let formats = Format::by_names(&self.types)?;
+    pub(super) fn run(self, types: &mut Types, ui: &Ui) -> Result<Status> {
+        add_build_types(types, self.kernels.builds(), ui)?;
+        let formats = types.formats_named(&self.types)?;
         let plan = Plan {
             command: "shape",
             models: vec![Model::generated(&self.shapes, &formats)?],
@@ -178,7 +178,7 @@ impl ShapeCommand {
             seed: self.kernels.seed,
             ..Plan::default()
         };
-        let setups = self.kernels.setups(ui)?;
+        let setups = self.kernels.setups(types, ui)?;
         if self.once {
             return launch_once(&plan, &setups, ui);
         }
@@ -204,13 +204,13 @@ impl RoofCommand {
 }
 
 impl ModelFlags {
-    fn measure(self, plan: Plan, ui: &Ui) -> Result<Status> {
+    fn measure(self, plan: Plan, types: &mut Types, ui: &Ui) -> Result<Status> {
         let tensors = Filter::new(&self.tensor)?;
         // Before a download, too, so that a bad output path does not cost one.
         self.exports.check(&[])?;
-        borrow_types(self.kernels.builds(), ui)?;
-        let formats = distinct(Format::by_names(&self.requantize)?);
-        let model = self.model.open(ui)?;
+        add_build_types(types, self.kernels.builds(), ui)?;
+        let formats = distinct(types.formats_named(&self.requantize)?);
+        let model = self.model.open(types, ui)?;
         let inputs = [
             &model.files,
             self.kernels.files(),
@@ -236,7 +236,13 @@ impl ModelFlags {
             seed: self.kernels.seed,
             ..plan
         };
-        carry_out(&plan, &self.kernels.setups(ui)?, &self.exports, &inputs, ui)
+        carry_out(
+            &plan,
+            &self.kernels.setups(types, ui)?,
+            &self.exports,
+            &inputs,
+            ui,
+        )
     }
 }
 

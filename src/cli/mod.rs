@@ -23,7 +23,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::quant::foreign;
+use crate::quant::Types;
 use crate::support::{Interrupted, Observer};
 use crate::{external, llama};
 use ui::Ui;
@@ -103,9 +103,11 @@ enum Command {
 pub fn main() -> ExitCode {
     let command = Cli::parse().command;
     let ui = Ui::new().expect("these signals can be caught");
-    let result = dispatch(command, &ui);
+    // A command with `--ggml` adds the types of its builds.
+    let mut types = Types::default();
+    let result = dispatch(command, &mut types, &ui);
     ui.clear();
-    let status = match foreign::check_decoders().and(result) {
+    let status = match types.check_decoders().and(result) {
         Ok(status) => status,
         Err(error) if error.is::<Interrupted>() => Status::Interrupted,
         Err(error) => {
@@ -121,14 +123,14 @@ pub fn main() -> ExitCode {
     ExitCode::from(status as u8)
 }
 
-fn dispatch(command: Command, ui: &Ui) -> Result<Status> {
+fn dispatch(command: Command, types: &mut Types, ui: &Ui) -> Result<Status> {
     match command {
-        Command::Model(command) => command.run(ui),
-        Command::Token(command) => command.run(ui),
-        Command::Decode(args) => decode::run(args, ui),
-        Command::Ab(args) => ab::run(args, ui),
-        Command::Shape(command) => command.run(ui),
-        Command::Check(args) => check::run(args, ui),
+        Command::Model(command) => command.run(types, ui),
+        Command::Token(command) => command.run(types, ui),
+        Command::Decode(args) => decode::run(args, types, ui),
+        Command::Ab(args) => ab::run(args, types, ui),
+        Command::Shape(command) => command.run(types, ui),
+        Command::Check(args) => check::run(args, types, ui),
         Command::Patch(args) => patch::run(args, ui),
         Command::Roof(command) => command.run(ui),
         Command::Probe(args) => probe::run(args, ui),
@@ -138,9 +140,9 @@ fn dispatch(command: Command, ui: &Ui) -> Result<Status> {
             clap_complete::generate(shell, &mut Cli::command(), "qgemv", &mut script);
             ui.print(script).map(|()| Status::Fine)
         }
-        Command::Inspect(args) => inspect::run(args, ui),
-        Command::Fetch(args) => fetch::run(args, ui),
-        Command::Synth(args) => synth::run(args, ui),
+        Command::Inspect(args) => inspect::run(args, types, ui),
+        Command::Fetch(args) => fetch::run(args, types, ui),
+        Command::Synth(args) => synth::run(args, types, ui),
         Command::Compare(args) => compare::run(args, ui),
         Command::Report(args) => report::run(args, ui),
         Command::Worker { device: true, .. } => llama::device::serve().map(|()| Status::Fine),

@@ -6,6 +6,7 @@ use anyhow::{Result, ensure};
 
 use super::{Status, Ui};
 use crate::backend::cuda::{Sweep, UserKernels, top_rungs};
+use crate::quant::Types;
 
 /// Prints a diff that makes llama.cpp's CUDA back end decode with qgemv's top kernels, or with yours
 #[derive(clap::Args)]
@@ -29,7 +30,7 @@ pub struct Args {
 
 pub(super) fn run(args: Args, ui: &Ui) -> Result<Status> {
     let kernels = match &args.cu {
-        Some(path) => UserKernels::from_file(path, &args.define)?.sources,
+        Some(path) => UserKernels::from_file(path, &args.define, &Types::default())?.sources,
         None => top_rungs().into(),
     };
     ensure!(

@@ -9,7 +9,7 @@ use crate::decode::Build;
 use crate::llama::codec;
 use crate::model::{Address, Catalogue, Model, WeightSource};
 use crate::output::Table;
-use crate::quant::foreign;
+use crate::quant::Types;
 use crate::support::Observer;
 
 const DEFAULT_TYPE: &str = "q4_0";
@@ -26,12 +26,13 @@ pub struct ModelArgs {
 
 impl ModelArgs {
     /// Opens the model, after fetching it if it is a name or an address. A file wins over a name.
-    pub(super) fn open(&self, ui: &Ui) -> Result<Model> {
+    pub(super) fn open(&self, types: &Types, ui: &Ui) -> Result<Model> {
         let catalogue = self.catalogue.load()?;
         let (path, name) = (&self.model, self.model.to_string_lossy());
         let is_named = Address::is_meant(&name) || catalogue.get(&name).is_some();
         if is_named && !path.is_file() {
-            return Model::open(&self.kind.source(&name, &catalogue)?.cached(None, ui)?);
+            let source = self.kind.source(&name, &catalogue, types)?;
+            return Model::open(&source.cached(None, types, ui)?, types);
         }
         if !path.exists() && !name.contains('/') && !name.ends_with(".gguf") {
             bail!(
@@ -40,7 +41,7 @@ impl ModelArgs {
             );
         }
         self.kind.refuse_for(&name)?;
-        Model::open(path)
+        Model::open(path, types)
     }
 
     /// The `--models` files, which no output may replace.
@@ -49,10 +50,15 @@ impl ModelArgs {
     }
 }
 
-/// Takes on the types and quantizers of these builds, before any type is looked up.
-pub(super) fn borrow_types(builds: impl IntoIterator<Item = Build>, ui: &Ui) -> Result<()> {
+/// Adds the types and quantizers of these builds, which must come before any type is looked up.
+pub(super) fn add_build_types(
+    types: &mut Types,
+    builds: impl IntoIterator<Item = Build>,
+    ui: &Ui,
+) -> Result<()> {
     for Build { label, folder } in builds {
-        for warning in foreign::borrow(codec::lender(&label, &folder)?) {
+        let (build, entries) = codec::open(&label, &folder)?;
+        for warning in types.add_build(build, &entries) {
             ui.warn(&warning);
         }
     }
@@ -60,13 +66,13 @@ pub(super) fn borrow_types(builds: impl IntoIterator<Item = Build>, ui: &Ui) -> 
 }
 
 /// A model, for a command that has no flags to say more of it.
-pub(super) fn open_model(model: &Path, ui: &Ui) -> Result<Model> {
+pub(super) fn open_model(model: &Path, types: &Types, ui: &Ui) -> Result<Model> {
     let args = ModelArgs {
         model: model.to_owned(),
         kind: TypeArgs::default(),
         catalogue: CatalogueArgs::default(),
     };
-    args.open(ui)
+    args.open(types, ui)
 }
 
 #[derive(clap::Args, Default)]
@@ -82,6 +88,7 @@ impl TypeArgs {
         &self,
         name: &str,
         catalogue: &'a Catalogue,
+        types: &Types,
     ) -> Result<WeightSource<'a>> {
         if name.contains('/') {
             self.refuse_for(name)?;
@@ -90,6 +97,7 @@ impl TypeArgs {
         WeightSource::of(
             catalogue.find(name)?,
             self.fetched_type.as_deref().unwrap_or(DEFAULT_TYPE),
+            types,
         )
     }
 
@@ -128,7 +136,7 @@ impl CatalogueArgs {
             let experts = model
                 .experts
                 .map(|experts| format!("{} of {}", experts.used, experts.stored));
-            let types = WeightSource::types(model).join(" ");
+            let types = WeightSource::types(model, &Types::default()).join(" ");
             table.push([
                 model.name.clone(),
                 model.layers.to_string(),

@@ -5,10 +5,11 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 use super::device::ggml_build;
-use super::source::{CatalogueArgs, borrow_types};
+use super::source::{CatalogueArgs, add_build_types};
 use super::{Status, Ui};
 use crate::files::Destination;
 use crate::model::{self, Layout, Mix};
+use crate::quant::Types;
 
 /// Writes a GGUF file with a catalogue model's true shapes and generated weights
 #[derive(clap::Args)]
@@ -41,9 +42,9 @@ pub struct Args {
     catalogue: CatalogueArgs,
 }
 
-pub(super) fn run(args: Args, ui: &Ui) -> Result<Status> {
-    borrow_types(args.ggml.as_deref().map(ggml_build), ui)?;
-    let mix: Mix = args.mix.parse()?;
+pub(super) fn run(args: Args, types: &mut Types, ui: &Ui) -> Result<Status> {
+    add_build_types(types, args.ggml.as_deref().map(ggml_build), ui)?;
+    let mix = Mix::named(&args.mix, types)?;
     let catalogue = args.catalogue.load()?;
     let layout = Layout::new(catalogue.find(&args.name)?, args.layers)?;
     let destination = Destination::check(&args.output, args.catalogue.files())?;

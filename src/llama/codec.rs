@@ -7,8 +7,8 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::backend::Target;
-use crate::llama::ggml::{Libraries, Types};
-use crate::quant::foreign::{Codec, Lender, Listed};
+use crate::llama::ggml::{Libraries, TypeTable};
+use crate::quant::foreign::{BuildCodec, Codec, TypeEntry};
 use crate::worker::{Parent, Process, Timeouts};
 
 /// Each comes with its input, and is answered with its output.
@@ -25,24 +25,25 @@ struct Remote {
     process: Mutex<Option<Process>>,
 }
 
-/// What the build in `folder` has to lend.
-pub fn lender(label: &str, folder: &Path) -> Result<Lender> {
+/// The codec of the build in `folder`, and its table of types.
+pub fn open(label: &str, folder: &Path) -> Result<(BuildCodec, Vec<TypeEntry>)> {
     let remote = Remote {
         folder: folder.to_owned(),
         timeouts: Timeouts::from_env(Target::Cpu { threads: 1 })?,
         process: Mutex::default(),
     };
     let (_, (identity, types)) = remote.start()?;
-    Ok(Lender {
+    let build = BuildCodec {
         label: label.to_owned(),
         identity,
-        types,
         codec: Box::new(remote),
-    })
+        failure: Default::default(),
+    };
+    Ok((build, types))
 }
 
 impl Remote {
-    fn start(&self) -> Result<(Process, (String, Vec<Listed>))> {
+    fn start(&self) -> Result<(Process, (String, Vec<TypeEntry>))> {
         let mut process = Process::start(&["--codec"]).context("cannot start a worker")?;
         let (found, _) = process.call(&self.folder.as_os_str(), &[], self.timeouts.opening())?;
         Ok((process, found))
@@ -69,11 +70,14 @@ impl Codec for Remote {
         Ok(())
     }
 
-    fn quantize(&self, id: u32, cols: usize, weights: &[f32]) -> Result<Vec<u8>> {
-        self.call(
+    fn quantize(&self, id: u32, cols: usize, weights: &[f32], blocks: &mut [u8]) -> Result<()> {
+        let made = self.call(
             &Request::Quantize { id, cols },
             bytemuck::cast_slice(weights),
-        )
+        )?;
+        ensure!(made.len() == blocks.len(), "the build has changed");
+        blocks.copy_from_slice(&made);
+        Ok(())
     }
 }
 
@@ -86,7 +90,7 @@ pub fn serve_codec() -> Result<()> {
     let open = || -> Result<_> {
         let (base, path) = Libraries::base(folder.as_ref())?;
         let identity = format!("{path:?} {:?}", path.metadata()?.modified()?);
-        Ok((identity, Types::read(base)?))
+        Ok((identity, TypeTable::read(base)?))
     };
     let (identity, types) = match open() {
         Ok(opened) => opened,

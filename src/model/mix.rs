@@ -1,12 +1,12 @@
 //! Which type each matrix of a file gets.
 
-use std::str::FromStr;
-
-use anyhow::{Error, Result};
+use anyhow::Result;
 
 use super::catalogue::Entry;
 use super::role;
-use crate::quant::{F16, F32, Format, IQ4_NL, MXFP4, Q4_0, Q4_K, Q5_0, Q5_1, Q5_K, Q6_K, Q8_0};
+use crate::quant::{
+    F16, F32, Format, IQ4_NL, MXFP4, Q4_0, Q4_K, Q5_0, Q5_1, Q5_K, Q6_K, Q8_0, Types,
+};
 
 /// A file's type, as `--type` names it.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -17,23 +17,19 @@ pub enum Mix {
     Medium(&'static Format),
 }
 
-impl FromStr for Mix {
-    type Err = Error;
-
-    fn from_str(name: &str) -> Result<Self> {
+impl Mix {
+    pub fn named(name: &str, types: &Types) -> Result<Self> {
         Ok(match name.to_ascii_lowercase().as_str() {
             "q4_k_m" => Self::Medium(&Q4_K),
             "q5_k_m" => Self::Medium(&Q5_K),
             _ => {
-                let format = Format::by_name(name)?;
+                let format = types.format(name)?;
                 format.check_generator()?;
                 Self::Plain(format)
             }
         })
     }
-}
 
-impl Mix {
     /// The format of the matrix `name` in a file of `layers` layers of `model`, if its K allows.
     pub(super) fn format(self, name: &str, model: &Entry, layers: usize) -> &'static Format {
         let (layer, role) = match role::parse(name) {

@@ -176,7 +176,7 @@ impl Tensor {
             return Ok(product);
         }
         product = (product.converted(format)).map_err(|error| format!("{error:#}"))?;
-        if format.lender().is_some() {
+        if format.build().is_some() {
             _ = kept.set(product.weights.clone());
         }
         Ok(product)

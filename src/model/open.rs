@@ -11,18 +11,18 @@ use super::file::ModelFile;
 use super::gguf::{Header, ShardName, TensorInfo};
 use super::{Extent, GENERATED_MARK, Model, Tensor};
 use crate::matrix::{Experts, Shape};
-use crate::quant::Type;
+use crate::quant::Types;
 use crate::record::Weights;
 
 impl Model {
     /// Reads a GGUF file's header. Any shard of a split model opens the whole.
-    pub fn open(path: &Path) -> Result<Self> {
-        open(path).with_context(|| format!("cannot read {}", path.display()))
+    pub fn open(path: &Path, types: &Types) -> Result<Self> {
+        open(path, types).with_context(|| format!("cannot read {}", path.display()))
     }
 }
 
-fn open(path: &Path) -> Result<Model> {
-    let shards = read_shards(path)?;
+fn open(path: &Path, types: &Types) -> Result<Model> {
+    let shards = read_shards(path, types)?;
     let (first, metadata) = (&shards[0].0, &shards[0].1.metadata);
     let infos = || shards.iter().flat_map(|(_, header)| &header.tensors);
     let mut names = HashSet::new();
@@ -78,8 +78,8 @@ fn open(path: &Path) -> Result<Model> {
 }
 
 /// The header of `path`, or of every shard in order if it is one.
-fn read_shards(path: &Path) -> Result<Vec<(PathBuf, Header)>> {
-    let header = Header::read(path)?;
+fn read_shards(path: &Path, types: &Types) -> Result<Vec<(PathBuf, Header)>> {
+    let header = Header::read(path, types)?;
     let count = header.metadata.count("split.count")?.unwrap_or(1);
     if count <= 1 {
         return Ok(vec![(path.to_owned(), header)]);
@@ -96,7 +96,7 @@ fn read_shards(path: &Path) -> Result<Vec<(PathBuf, Header)>> {
             path.exists(),
             "shard {number} of {count} is missing: {name}"
         );
-        let header = Header::read(&path).with_context(|| format!("shard {name}"))?;
+        let header = Header::read(&path, types).with_context(|| format!("shard {name}"))?;
         let place = (
             header.metadata.count("split.no")?,
             header.metadata.count("split.count")?,
@@ -119,7 +119,7 @@ fn tensor(info: &TensorInfo, usage: Multiplication, data: Extent) -> Tensor {
         ..
     } = usage;
     let cols = info.dims.first().map_or(1, |&cols| cols as usize);
-    let kind = Type::by_id(info.type_id);
+    let kind = info.kind;
     let shape = || {
         let kind = kind.ok_or_else(|| format!("unknown type id {}", info.type_id))?;
         let format = kind

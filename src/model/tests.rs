@@ -7,7 +7,7 @@ use super::gguf::{self, Planned, Value};
 use super::*;
 use crate::files::Bytes;
 use crate::matrix::Experts;
-use crate::quant::{F16, Q4_0, Q4_K, Q8_0};
+use crate::quant::{F16, Q4_0, Q4_K, Q8_0, Types};
 
 /// Metadata, less the architecture's prefix.
 type Keys<'a> = &'a [(&'a str, &'a [u32])];
@@ -37,7 +37,7 @@ fn model(architecture: &str, keys: Keys, tensors: &[(&str, &[usize])]) -> Model 
         Ok(out.write_all(&Q8_0.generate(tensor.bytes, tensor.source))?)
     })
     .unwrap();
-    let model = Model::open(file.path()).unwrap();
+    let model = Model::open(file.path(), &Types::default()).unwrap();
     // The map outlives the file.
     bytes_of(&model.tensors[0]);
     model
@@ -374,9 +374,12 @@ fn corpus_files_decode_to_their_golden_values() {
     let folder = PathBuf::from(env::var_os("QGEMV_CORPUS").expect("QGEMV_CORPUS is set"));
     for stem in ["formats", "q8_0-edges"] {
         let open = |kind| {
-            Model::open(&folder.join(format!("{stem}{kind}.gguf")))
-                .unwrap()
-                .tensors
+            Model::open(
+                &folder.join(format!("{stem}{kind}.gguf")),
+                &Types::default(),
+            )
+            .unwrap()
+            .tensors
         };
         let (tensors, golden) = (open(""), open(".golden"));
         assert!(!tensors.is_empty() && tensors.len() == golden.len());
@@ -395,7 +398,7 @@ fn corpus_files_read_as_expected() {
     let expected: serde_json::Value =
         serde_json::from_slice(&fs::read(folder.join("expected.json")).unwrap()).unwrap();
     for (file, expected) in expected["files"].as_object().unwrap() {
-        let model = Model::open(&folder.join(file));
+        let model = Model::open(&folder.join(file), &Types::default());
         assert_eq!(model.is_ok(), expected["expect"] == "ok", "{file}");
         let Ok(model) = model else { continue };
         let expected = expected["tensors"].as_array().unwrap();

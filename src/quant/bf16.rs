@@ -2,8 +2,8 @@
 
 use half::bf16;
 
-use super::Format;
 use super::block::generate_floats;
+use super::{Format, Quantizer};
 
 pub static BF16: Format = Format {
     name: "bf16",
@@ -12,7 +12,7 @@ pub static BF16: Format = Format {
     block_bytes: 2,
     decode: &decode,
     generate: &|rng, blocks| generate_floats(rng, blocks, 2, quantize),
-    quantize: Some(quantize),
+    quantize: Some(Quantizer::Own(quantize)),
 };
 
 fn decode(blocks: &[u8], weights: &mut [f32]) {

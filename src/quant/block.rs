@@ -29,6 +29,36 @@ impl DerefMut for Draws {
     }
 }
 
+/// A [`Format`](super::Format) from its name, its id and the functions that handle one block. Its
+/// sizes are those of the arrays that `decode` takes.
+macro_rules! block_format {
+    ($name:literal, $id:literal, $decode:ident, $set_scales:ident $(, $quantize:ident)?) => {{
+        use crate::quant::block::*;
+        crate::quant::Format {
+            name: $name,
+            id: $id,
+            block_len: sizes($decode).0,
+            block_bytes: sizes($decode).1,
+            decode: &|blocks, weights| decode_each(blocks, weights, $decode),
+            generate: &|rng, blocks| generate_each(rng, blocks, $set_scales),
+            quantize: block_format!(quantizer $($quantize)?),
+        }
+    }};
+    (quantizer) => { None };
+    (quantizer $quantize:ident) => {
+        Some(crate::quant::Quantizer::Own(|weights, blocks| quantize_each(weights, blocks, $quantize)))
+    };
+}
+
+pub(super) use block_format;
+
+/// The weights and the bytes of the block that a decoder takes.
+pub const fn sizes<const BYTES: usize, const LEN: usize>(
+    _: fn(&[u8; BYTES], &mut [f32; LEN]),
+) -> (usize, usize) {
+    (LEN, BYTES)
+}
+
 pub fn decode_each<const BYTES: usize, const LEN: usize>(
     blocks: &[u8],
     weights: &mut [f32],

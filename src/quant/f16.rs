@@ -3,8 +3,8 @@
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
-use super::Format;
 use super::block::generate_floats;
+use super::{Format, Quantizer};
 
 pub static F16: Format = Format {
     name: "f16",
@@ -13,7 +13,7 @@ pub static F16: Format = Format {
     block_bytes: 2,
     decode: &decode,
     generate: &|rng, blocks| generate_floats(rng, blocks, 2, quantize),
-    quantize: Some(quantize),
+    quantize: Some(Quantizer::Own(quantize)),
 };
 
 /// The vector conversions take aligned halves, so the bytes pass through a buffer of this many.

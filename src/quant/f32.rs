@@ -1,7 +1,7 @@
 //! f32: IEEE single precision.
 
-use super::Format;
 use super::block::generate_floats;
+use super::{Format, Quantizer};
 
 pub static F32: Format = Format {
     name: "f32",
@@ -10,7 +10,7 @@ pub static F32: Format = Format {
     block_bytes: 4,
     decode: &decode,
     generate: &|rng, blocks| generate_floats(rng, blocks, 4, quantize),
-    quantize: Some(quantize),
+    quantize: Some(Quantizer::Own(quantize)),
 };
 
 fn decode(blocks: &[u8], weights: &mut [f32]) {

@@ -3,8 +3,8 @@
 //! Its range is too narrow for trained weights. So a model stores them multiplied up to that range,
 //! and has a tensor of its own for the scale that undoes this.
 
-use super::Format;
 use super::block::{Draws, generate_floats};
+use super::{Format, Quantizer};
 
 pub static F8_E4M3: Format = Format {
     name: "f8_e4m3",
@@ -13,7 +13,7 @@ pub static F8_E4M3: Format = Format {
     block_bytes: 1,
     decode: &decode,
     generate: &generate,
-    quantize: Some(quantize),
+    quantize: Some(Quantizer::Own(quantize)),
 };
 
 pub const LARGEST: f32 = 448.0;

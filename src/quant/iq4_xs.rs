@@ -2,18 +2,10 @@
 //! nibbles, for group scales offset by 32; 16 bytes of iq4_nl indices for each group.
 
 use super::Format;
-use super::block::{Draws, decode_each, generate_each, half_at, look_up, put_half, signed_scale};
+use super::block::{Draws, block_format, half_at, look_up, put_half, signed_scale};
 use super::iq4_nl::VALUES;
 
-pub static IQ4_XS: Format = Format {
-    name: "iq4_xs",
-    id: 23,
-    block_len: 256,
-    block_bytes: 136,
-    decode: &|blocks, weights| decode_each(blocks, weights, decode),
-    generate: &|rng, blocks| generate_each(rng, blocks, set_scales),
-    quantize: None,
-};
+pub static IQ4_XS: Format = block_format!("iq4_xs", 23, decode, set_scales);
 
 fn decode(block: &[u8; 136], weights: &mut [f32; 256]) {
     let d = half_at(block);

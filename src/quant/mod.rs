@@ -30,13 +30,14 @@ mod types;
 use std::fmt;
 use std::hash::{Hash, Hasher};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Result, ensure};
 use fastrand::Rng;
 use rayon::prelude::*;
 
 use self::block::Draws;
 pub use self::block::SPREAD;
-use crate::support::{nearest, substream};
+use self::foreign::BuildCodec;
+use crate::support::substream;
 
 pub use bf16::BF16;
 #[cfg(test)]
@@ -60,7 +61,7 @@ pub use q5_1::Q5_1;
 pub use q5_k::Q5_K;
 pub use q6_k::Q6_K;
 pub use q8_0::Q8_0;
-pub use types::Type;
+pub use types::{Type, Types};
 
 /// The tables that are part of a format, for kernels to share with its decoder.
 pub mod tables {
@@ -78,21 +79,16 @@ pub static FORMATS: &[&Format] = &[
     &NVFP4, &Q1_0, &Q2_0, &F8_E4M3,
 ];
 
-/// [`FORMATS`], and those that a user's build decodes.
-pub fn formats() -> impl Iterator<Item = &'static Format> {
-    Type::all().filter_map(|kind| kind.format)
-}
-
-/// The formats that weights can be quantized to.
-pub fn quantizable() -> impl Iterator<Item = &'static Format> {
-    formats().filter(|format| format.quantize.is_some() || format.lender().is_some())
-}
-
 type Decode = dyn Fn(&[u8], &mut [f32]) + Sync;
 type Generate = dyn Fn(&mut Draws, &mut [u8]) + Sync;
 
-/// Turns weights into whole blocks.
-type Quantize = fn(&[f32], &mut [u8]);
+/// What makes the blocks that `llama-quantize` does.
+#[derive(Clone, Copy)]
+enum Quantizer {
+    /// Turns weights into whole blocks.
+    Own(fn(&[f32], &mut [u8])),
+    Build(&'static BuildCodec),
+}
 
 /// One of ggml's tensor types.
 pub struct Format {
@@ -107,42 +103,26 @@ pub struct Format {
     decode: &'static Decode,
     /// Fills whole blocks with weights that resemble trained ones.
     generate: &'static Generate,
-    /// Gives the blocks that `llama-quantize` does.
-    quantize: Option<Quantize>,
+    quantize: Option<Quantizer>,
 }
 
 impl Format {
-    /// Finds a format by its name, in any letter case.
-    pub fn by_name(name: &str) -> Result<&'static Self> {
-        let kind = Type::all().find(|kind| kind.name.eq_ignore_ascii_case(name));
-        kind.and_then(|kind| kind.format).ok_or_else(|| {
-            let names: Vec<_> = formats().map(|format| format.name).collect();
-            let hint = nearest(name, names.iter().copied());
-            let cause = match kind {
-                Some(_) => format!("qgemv can count the bytes of {name}, but not decode it"),
-                None => format!("unknown type {name:?}{hint}"),
-            };
-            anyhow!("{cause}\nThe types are {}", names.join(", "))
-        })
-    }
-
-    pub fn by_names(names: &[String]) -> Result<Vec<&'static Self>> {
-        names.iter().map(|name| Self::by_name(name)).collect()
-    }
-
     /// Whether only a user's build knows it.
     pub fn is_foreign(&self) -> bool {
         !FORMATS.contains(&self)
     }
 
     /// The build that does for this format what qgemv cannot: quantize, or decode too.
-    pub fn lender(&self) -> Option<&'static foreign::Lender> {
-        foreign::lender(self.id).filter(|_| self.quantize.is_none())
+    pub fn build(&self) -> Option<&'static BuildCodec> {
+        match self.quantize? {
+            Quantizer::Own(_) => None,
+            Quantizer::Build(build) => Some(build),
+        }
     }
 
     /// What a result must say of its reference, if that is not qgemv's.
     pub fn reference_note(&self) -> Option<String> {
-        let label = &self.is_foreign().then(|| self.lender())??.label;
+        let label = &self.build().filter(|_| self.is_foreign())?.label;
         Some(format!(
             "the reference for {} is {label}'s own decoder",
             self.name
@@ -186,28 +166,25 @@ impl Format {
     }
 
     /// Makes sure that weights can be generated in this format.
-    pub fn check_generator(&self) -> Result<()> {
-        if self.is_foreign() {
-            foreign::sample_blocks(self)?;
-        }
-        Ok(())
+    pub fn check_generator(&'static self) -> Result<()> {
+        let build = self.build().filter(|_| self.is_foreign());
+        build.map_or(Ok(()), |build| build.sample_blocks(self.kind()).map(drop))
     }
 
     /// Makes sure that weights can be quantized to this format.
     pub fn check_quantizer(&self) -> Result<()> {
-        let names: Vec<_> = quantizable().map(|format| format.name).collect();
         ensure!(
-            names.contains(&self.name),
+            self.quantize.is_some(),
             "qgemv cannot quantize to {}, only to {}; --ggml adds each type of that build",
             self.name,
-            names.join(", ")
+            Vec::from_iter(Types::default().quantizable().map(|format| format.name)).join(", ")
         );
         Ok(())
     }
 
     /// `blocks` of the format `from`, quantized to this one. They are rows of `cols` weights, which
     /// must be whole blocks of both.
-    pub fn convert(&self, from: &Format, blocks: &[u8], cols: usize) -> Result<Vec<u8>> {
+    pub fn convert(&'static self, from: &Format, blocks: &[u8], cols: usize) -> Result<Vec<u8>> {
         self.check_quantizer()?;
         assert!(cols.is_multiple_of(self.block_len));
         let decoded = |blocks: &[u8], weights: &mut Vec<f32>| {
@@ -216,24 +193,21 @@ impl Format {
         };
         let rows = blocks.len() / from.row_bytes(cols);
         let mut converted = vec![0; rows * self.row_bytes(cols)];
-        if let Some(quantize) = self.quantize {
+        if let Some(Quantizer::Own(quantize)) = self.quantize {
             let rows = converted.par_chunks_mut(self.row_bytes(cols));
             let rows = rows.zip(blocks.par_chunks(from.row_bytes(cols)));
             rows.for_each_init(Vec::new, |weights, (converted, blocks)| {
                 decoded(blocks, weights);
                 quantize(weights, converted);
             });
-        } else if let Some(lender) = self.lender() {
+        } else if let Some(build) = self.build() {
             /// Enough for all of the worker's threads.
             const ROWS: usize = 256;
-            let (mut weights, label, name) = (Vec::new(), &lender.label, self.name);
+            let mut weights = Vec::new();
             let pieces = converted.chunks_mut(ROWS * self.row_bytes(cols));
             for (converted, blocks) in pieces.zip(blocks.chunks(ROWS * from.row_bytes(cols))) {
                 decoded(blocks, &mut weights);
-                let piece = lender.codec.quantize(self.id, cols, &weights);
-                let piece = piece.with_context(|| format!("{label} cannot quantize to {name}"))?;
-                ensure!(piece.len() == converted.len(), "{label} has changed");
-                converted.copy_from_slice(&piece);
+                build.quantize(self.kind(), cols, &weights, converted)?;
             }
         }
         Ok(converted)
@@ -260,25 +234,26 @@ impl fmt::Debug for Format {
     }
 }
 
-/// Serializes a format as its name. One that only a build knows takes its sizes along.
+/// Serializes a format as its name. One that only a build knows takes its sizes along, so that a
+/// worker needs no list of types.
 pub mod by_name {
     use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error};
 
-    use super::Format;
-    use super::foreign::{Listed, adopt};
+    use super::foreign::TypeEntry;
+    use super::{Format, Types};
 
     #[derive(Serialize, Deserialize)]
     #[serde(untagged)]
     enum Written {
         Name(String),
-        Foreign(Listed),
+        Foreign(TypeEntry),
     }
 
     pub fn serialize<S: Serializer>(format: &Format, to: S) -> Result<S::Ok, S::Error> {
         let name = format.name.to_owned();
         let written = match format.is_foreign() {
             false => Written::Name(name),
-            true => Written::Foreign(Listed {
+            true => Written::Foreign(TypeEntry {
                 id: format.id,
                 name,
                 block_len: format.block_len,
@@ -291,9 +266,10 @@ pub mod by_name {
 
     pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<&'static Format, D::Error> {
         match Written::deserialize(from)? {
-            Written::Name(name) => Format::by_name(&name),
-            Written::Foreign(listed) => Format::by_name(adopt(&listed).name),
+            Written::Name(name) => Types::default().format(&name).map_err(D::Error::custom),
+            Written::Foreign(entry) => {
+                (entry.to_type(None).format).ok_or_else(|| D::Error::custom("no decoder"))
+            }
         }
-        .map_err(D::Error::custom)
     }
 }

@@ -1,17 +1,9 @@
 //! mxfp4: a byte of exponent, then four-bit floats (E2M1) in the order of q4_0.
 
 use super::Format;
-use super::block::{Draws, decode_each, generate_each, look_up};
+use super::block::{Draws, block_format, look_up};
 
-pub static MXFP4: Format = Format {
-    name: "mxfp4",
-    id: 39,
-    block_len: 32,
-    block_bytes: 17,
-    decode: &|blocks, weights| decode_each(blocks, weights, decode),
-    generate: &|rng, blocks| generate_each(rng, blocks, set_scales),
-    quantize: None,
-};
+pub static MXFP4: Format = block_format!("mxfp4", 39, decode, set_scales);
 
 /// Twice the floats' values, which makes them whole.
 pub const VALUES: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];

@@ -2,17 +2,9 @@
 //! minimum in the high one; 64 bytes of two-bit quants; an f16 for the scales and one for the minima.
 
 use super::Format;
-use super::block::{Draws, decode_each, generate_each, half_at, jitter, put_half, scale, unpack};
+use super::block::{Draws, block_format, half_at, jitter, put_half, scale, unpack};
 
-pub static Q2_K: Format = Format {
-    name: "q2_K",
-    id: 10,
-    block_len: 256,
-    block_bytes: 84,
-    decode: &|blocks, weights| decode_each(blocks, weights, decode),
-    generate: &|rng, blocks| generate_each(rng, blocks, set_scales),
-    quantize: None,
-};
+pub static Q2_K: Format = block_format!("q2_K", 10, decode, set_scales);
 
 fn decode(block: &[u8; 84], weights: &mut [f32; 256]) {
     let (d, dmin) = (half_at(&block[80..]), half_at(&block[82..]));

@@ -2,17 +2,9 @@
 //! by 4; 12 bytes of six-bit group scales, offset by 32; an f16 for the scales.
 
 use super::Format;
-use super::block::{Draws, decode_each, generate_each, half_at, put_half, signed_scale, unpack};
+use super::block::{Draws, block_format, half_at, put_half, signed_scale, unpack};
 
-pub static Q3_K: Format = Format {
-    name: "q3_K",
-    id: 11,
-    block_len: 256,
-    block_bytes: 110,
-    decode: &|blocks, weights| decode_each(blocks, weights, decode),
-    generate: &|rng, blocks| generate_each(rng, blocks, set_scales),
-    quantize: None,
-};
+pub static Q3_K: Format = block_format!("q3_K", 11, decode, set_scales);
 
 fn decode(block: &[u8; 110], weights: &mut [f32; 256]) {
     let d = half_at(&block[108..]);

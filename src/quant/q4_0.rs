@@ -3,19 +3,10 @@
 
 use super::Format;
 use super::block::{
-    Draws, decode_each, generate_each, half_at, largest_magnitude, nibbles, put_half,
-    quantize_each, reciprocal, signed_scale,
+    Draws, block_format, half_at, largest_magnitude, nibbles, put_half, reciprocal, signed_scale,
 };
 
-pub static Q4_0: Format = Format {
-    name: "q4_0",
-    id: 2,
-    block_len: 32,
-    block_bytes: 18,
-    decode: &|blocks, weights| decode_each(blocks, weights, decode),
-    generate: &|rng, blocks| generate_each(rng, blocks, set_scales),
-    quantize: Some(|weights, blocks| quantize_each(weights, blocks, quantize)),
-};
+pub static Q4_0: Format = block_format!("q4_0", 2, decode, set_scales, quantize);
 
 fn decode(block: &[u8; 18], weights: &mut [f32; 32]) {
     let scale = half_at(block);

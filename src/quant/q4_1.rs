@@ -1,19 +1,9 @@
 //! q4_1: an f16 scale, an f16 that is added to every weight, then nibbles in the order of q4_0.
 
 use super::Format;
-use super::block::{
-    Draws, decode_each, generate_each, half_at, jitter, nibbles, put_half, signed_scale,
-};
+use super::block::{Draws, block_format, half_at, jitter, nibbles, put_half, signed_scale};
 
-pub static Q4_1: Format = Format {
-    name: "q4_1",
-    id: 3,
-    block_len: 32,
-    block_bytes: 20,
-    decode: &|blocks, weights| decode_each(blocks, weights, decode),
-    generate: &|rng, blocks| generate_each(rng, blocks, set_scales),
-    quantize: None,
-};
+pub static Q4_1: Format = block_format!("q4_1", 3, decode, set_scales);
 
 fn decode(block: &[u8; 20], weights: &mut [f32; 32]) {
     let (scale, min) = (half_at(block), half_at(&block[2..]));

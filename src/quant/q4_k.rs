@@ -2,17 +2,9 @@
 //! group scales and minima; 128 bytes of nibbles.
 
 use super::Format;
-use super::block::{Draws, decode_each, generate_each, half_at, jitter, put_half, scale, unpack};
+use super::block::{Draws, block_format, half_at, jitter, put_half, scale, unpack};
 
-pub static Q4_K: Format = Format {
-    name: "q4_K",
-    id: 12,
-    block_len: 256,
-    block_bytes: 144,
-    decode: &|blocks, weights| decode_each(blocks, weights, decode),
-    generate: &|rng, blocks| generate_each(rng, blocks, set_scales),
-    quantize: None,
-};
+pub static Q4_K: Format = block_format!("q4_K", 12, decode, set_scales);
 
 fn decode(block: &[u8; 144], weights: &mut [f32; 256]) {
     apply_scales(block, &unpack::<4, 32>(&block[16..]), weights);

@@ -2,17 +2,9 @@
 //! of q4_0. The quants are offset by 16.
 
 use super::Format;
-use super::block::{Draws, decode_each, generate_each, half_at, nibbles, put_half, signed_scale};
+use super::block::{Draws, block_format, half_at, nibbles, put_half, signed_scale};
 
-pub static Q5_0: Format = Format {
-    name: "q5_0",
-    id: 6,
-    block_len: 32,
-    block_bytes: 22,
-    decode: &|blocks, weights| decode_each(blocks, weights, decode),
-    generate: &|rng, blocks| generate_each(rng, blocks, set_scales),
-    quantize: None,
-};
+pub static Q5_0: Format = block_format!("q5_0", 6, decode, set_scales);
 
 fn decode(block: &[u8; 22], weights: &mut [f32; 32]) {
     let scale = half_at(block);

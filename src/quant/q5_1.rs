@@ -1,18 +1,10 @@
 //! q5_1: an f16 scale, an f16 that is added to every weight, then quants in the order of q5_0.
 
 use super::Format;
-use super::block::{Draws, decode_each, generate_each, half_at, jitter, put_half, signed_scale};
+use super::block::{Draws, block_format, half_at, jitter, put_half, signed_scale};
 use super::q5_0::quants;
 
-pub static Q5_1: Format = Format {
-    name: "q5_1",
-    id: 7,
-    block_len: 32,
-    block_bytes: 24,
-    decode: &|blocks, weights| decode_each(blocks, weights, decode),
-    generate: &|rng, blocks| generate_each(rng, blocks, set_scales),
-    quantize: None,
-};
+pub static Q5_1: Format = block_format!("q5_1", 7, decode, set_scales);
 
 fn decode(block: &[u8; 24], weights: &mut [f32; 32]) {
     let (scale, min) = (half_at(block), half_at(&block[2..]));

@@ -1,18 +1,10 @@
 //! q5_K: q4_K with 32 bytes of fifth bits before its nibbles.
 
 use super::Format;
-use super::block::{Draws, decode_each, generate_each, jitter, put_half, scale, unpack};
+use super::block::{Draws, block_format, jitter, put_half, scale, unpack};
 use super::q4_k::apply_scales;
 
-pub static Q5_K: Format = Format {
-    name: "q5_K",
-    id: 13,
-    block_len: 256,
-    block_bytes: 176,
-    decode: &|blocks, weights| decode_each(blocks, weights, decode),
-    generate: &|rng, blocks| generate_each(rng, blocks, set_scales),
-    quantize: None,
-};
+pub static Q5_K: Format = block_format!("q5_K", 13, decode, set_scales);
 
 fn decode(block: &[u8; 176], weights: &mut [f32; 256]) {
     let (high, low) = (

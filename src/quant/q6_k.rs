@@ -2,17 +2,9 @@
 //! offset by 32; a signed byte of scale for each group; an f16 for the scales.
 
 use super::Format;
-use super::block::{Draws, decode_each, generate_each, half_at, put_half, signed_scale, unpack};
+use super::block::{Draws, block_format, half_at, put_half, signed_scale, unpack};
 
-pub static Q6_K: Format = Format {
-    name: "q6_K",
-    id: 14,
-    block_len: 256,
-    block_bytes: 210,
-    decode: &|blocks, weights| decode_each(blocks, weights, decode),
-    generate: &|rng, blocks| generate_each(rng, blocks, set_scales),
-    quantize: None,
-};
+pub static Q6_K: Format = block_format!("q6_K", 14, decode, set_scales);
 
 fn decode(block: &[u8; 210], weights: &mut [f32; 256]) {
     let d = half_at(&block[208..]);

@@ -1,20 +1,9 @@
 //! q8_0: an f16 scale, then 32 signed bytes.
 
 use super::Format;
-use super::block::{
-    Draws, decode_each, generate_each, half_at, largest_magnitude, put_half, quantize_each,
-    reciprocal, scale,
-};
+use super::block::{Draws, block_format, half_at, largest_magnitude, put_half, reciprocal, scale};
 
-pub static Q8_0: Format = Format {
-    name: "q8_0",
-    id: 8,
-    block_len: 32,
-    block_bytes: 34,
-    decode: &|blocks, weights| decode_each(blocks, weights, decode),
-    generate: &|rng, blocks| generate_each(rng, blocks, set_scales),
-    quantize: Some(|weights, blocks| quantize_each(weights, blocks, quantize)),
-};
+pub static Q8_0: Format = block_format!("q8_0", 8, decode, set_scales, quantize);
 
 fn decode(block: &[u8; 34], weights: &mut [f32; 32]) {
     let scale = half_at(block);

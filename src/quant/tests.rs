@@ -62,7 +62,7 @@ fn decoded(format: &Format, blocks: &[u8]) -> Vec<f32> {
     weights
 }
 
-fn quantized(format: &Format, weights: &[f32]) -> Vec<u8> {
+fn quantized(format: &'static Format, weights: &[f32]) -> Vec<u8> {
     format
         .convert(&F32, bytemuck::cast_slice(weights), 32)
         .unwrap()
@@ -224,13 +224,15 @@ fn generated_scales_have_the_signs_of_real_ones() {
 
 #[test]
 fn names_are_found_in_any_case_or_suggested() {
-    assert_eq!(Format::by_name("Q4_k").unwrap().name, "q4_K");
-    let error = Format::by_name("mxpf4").unwrap_err().to_string();
+    assert_eq!(Types::default().format("Q4_k").unwrap().name, "q4_K");
+    let error = Types::default().format("mxpf4").unwrap_err().to_string();
     assert!(error.contains("did you mean \"mxfp4\"?"), "{error}");
 }
 
 #[test]
 fn every_type_of_ggml_has_a_size() {
-    let missing: Vec<_> = (0..=44).filter(|&id| Type::by_id(id).is_none()).collect();
+    let missing: Vec<_> = (0..=44)
+        .filter(|&id| Types::default().by_id(id).is_none())
+        .collect();
     assert_eq!(missing, [4, 5, 31, 32, 33, 36, 37, 38, 44]);
 }

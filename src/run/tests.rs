@@ -9,7 +9,7 @@ use super::fake::{ROOF_GBPS, harness, without_ladder};
 use super::{Filter, Plan, Unfinished, check, measure_on};
 use crate::files::Destination;
 use crate::model::{Catalogue, Layout, Mix, Model, synth};
-use crate::quant::{Q4_0, Q8_0};
+use crate::quant::{Q4_0, Q8_0, Types};
 use crate::record::{Cache, Row, Run};
 use crate::support::{Observer, Silent, Unit};
 use crate::verify::cases::cases;
@@ -135,7 +135,7 @@ fn a_model_that_changes_ends_the_run_and_keeps_the_rows_before() {
     let destination = Destination::check(file.path(), &[]).unwrap();
     synth(layout, Mix::Plain(&Q4_0), 0, &destination, &Silent).unwrap();
     let plan = Plan {
-        models: vec![Model::open(file.path()).unwrap()],
+        models: vec![Model::open(file.path(), &Types::default()).unwrap()],
         each_tensor: true,
         ..Plan::default()
     };

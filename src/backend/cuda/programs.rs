@@ -314,7 +314,8 @@ mod tests {
     fn a_later_plan_leaves_the_carveout_of_an_earlier_one() {
         let text = include_str!("../../../examples/mine.cu");
         let text = text.replace("shared_bytes};", "shared_bytes, g.rows};");
-        let source = KernelFile::parse("mine", "mine.cu", &text, Origin::User).unwrap();
+        let source =
+            KernelFile::parse("mine", "mine.cu", &text, Origin::User, &Default::default()).unwrap();
         let programs = Programs::new(&Gpu::open(0, None).unwrap(), vec![source]);
         let plans = [25, 100].map(|rows| programs.plan_alone(0, Shape::dense(&Q8_0, rows, 32)));
         let carveouts = plans.map(|plan| {

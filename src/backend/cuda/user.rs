@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::files;
 use super::source::KernelFile;
+use crate::quant::Types;
 use crate::record::Origin;
 use crate::support::read_text;
 
@@ -54,11 +55,11 @@ pub struct UserKernels {
 
 impl UserKernels {
     /// Reads `path`, and makes a kernel for each combination of the sweeps' values.
-    pub fn from_file(path: &Path, sweeps: &[Sweep]) -> Result<Self> {
+    pub fn from_file(path: &Path, sweeps: &[Sweep], types: &Types) -> Result<Self> {
         let text = read_text(path).with_context(|| format!("cannot read {}", path.display()))?;
         let name = path.file_stem().unwrap_or_default().to_string_lossy();
         let file = path.file_name().unwrap_or_default().to_string_lossy();
-        let mut source = KernelFile::parse(&name, &file, &text, Origin::User)?;
+        let mut source = KernelFile::parse(&name, &file, &text, Origin::User, types)?;
 
         // A header beside the file wins, so that a copy of `kernels` can be edited with no rebuild.
         let folder = std::path::absolute(path)?.with_file_name("");
@@ -112,7 +113,9 @@ mod tests {
     fn a_sweep_names_its_variants_by_what_differs() {
         let path = Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/examples/mine.cu"));
         let sweeps = ["WARPS=4,8", "FAST", "U=1,2"].map(|text| text.parse().unwrap());
-        let sources = UserKernels::from_file(path, &sweeps).unwrap().sources;
+        let sources = UserKernels::from_file(path, &sweeps, &Types::default())
+            .unwrap()
+            .sources;
         assert_eq!(sources.len(), 4);
         assert_eq!(sources[1].kernel.name, "mine[WARPS=4 U=2]");
         assert_eq!(sources[1].defines, ["WARPS=4", "FAST=1", "U=2"]);
@@ -125,7 +128,9 @@ mod tests {
         for bytes in [text.as_bytes(), &wide] {
             let file = tempfile::NamedTempFile::new().unwrap();
             std::fs::write(&file, bytes).unwrap();
-            let source = &UserKernels::from_file(file.path(), &[]).unwrap().sources[0];
+            let source = &UserKernels::from_file(file.path(), &[], &Types::default())
+                .unwrap()
+                .sources[0];
             assert_eq!(
                 (&source.text[..], &source.types[..]),
                 (&text[3..], &["q8_0".to_owned()][..])

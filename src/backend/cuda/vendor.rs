@@ -39,7 +39,8 @@ pub fn sources() -> Vec<KernelFile> {
         include_str!("../../../kernels/support/to_f16.cu"),
     );
     let parse = |name, (file, text): files::File, origin| {
-        KernelFile::parse(name, file, text, origin).expect("the embedded kernels are well-formed")
+        KernelFile::parse(name, file, text, origin, &Default::default())
+            .expect("the embedded kernels are well-formed")
     };
     let mut cublas = parse("cublas-f16", to_f16, Origin::Cublas);
     cublas.kernel.about = "cuBLAS on an f16 copy of the matrix".into();

@@ -8,7 +8,7 @@ use anyhow::{Result, bail, ensure};
 use super::api::{Api, Handle, STATUS_SUCCESS, TYPE_F32, TYPE_I32, Tensor};
 use super::library::{Libraries, text};
 use super::tensor::{Buffer, Context, Storage};
-use super::types::Types;
+use super::types::TypeTable;
 use super::{log, replays};
 use crate::backend::device_name::in_functions;
 use crate::backend::{Target, Unsupported, placement};
@@ -20,7 +20,7 @@ pub struct Engine {
     pub libraries: Libraries,
     /// Holds tensors in ggml's own layout.
     pub plain: Storage,
-    types: Types,
+    types: TypeTable,
     registry: Handle,
     pub device: Handle,
 }
@@ -36,7 +36,7 @@ impl Engine {
         let name = target.in_ggml();
         let (libraries, index) = (Libraries::open(folder, name.backend)?, name.ordinal);
         let api = Api::bind(libraries.base)?;
-        let types = Types::read(libraries.base)?;
+        let types = TypeTable::read(libraries.base)?;
         Context::new(api, 1, 0)?;
         if in_functions(name.backend) == "cuda" {
             replays::watch(&libraries.path);

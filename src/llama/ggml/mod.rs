@@ -17,4 +17,4 @@ pub use engine::Engine;
 pub use library::{Libraries, Library, text};
 pub use peer::{Seen, describe as describe_peer};
 pub use threads::Threads;
-pub use types::Types;
+pub use types::TypeTable;

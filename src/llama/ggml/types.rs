@@ -11,7 +11,7 @@ use super::api::{NAMED_TYPES, TYPE_F16, TYPE_F32};
 use super::library::{Handle, Library, text};
 use super::log;
 use crate::linux::process::memory_file;
-use crate::quant::foreign::Listed;
+use crate::quant::foreign::TypeEntry;
 
 /// More than any fork's ids.
 const MOST_TYPES: u32 = 1024;
@@ -39,12 +39,12 @@ struct GgufParams {
     context: *mut Handle,
 }
 
-pub struct Types {
+pub struct TypeTable {
     base: Library,
-    entries: Vec<(Listed, Option<Decode>)>,
+    entries: Vec<(TypeEntry, Option<Decode>)>,
 }
 
-impl Types {
+impl TypeTable {
     /// Also starts to listen to the build's log.
     pub fn read(base: Library) -> Result<Self> {
         let ids = log::listen_after(base, || readable_ids(base))??;
@@ -66,11 +66,11 @@ impl Types {
         Ok(types)
     }
 
-    pub fn listed(&self) -> impl Iterator<Item = &Listed> {
+    pub fn listed(&self) -> impl Iterator<Item = &TypeEntry> {
         self.entries.iter().map(|entry| &entry.0)
     }
 
-    fn entry(&self, id: u32) -> Result<&(Listed, Option<Decode>)> {
+    fn entry(&self, id: u32) -> Result<&(TypeEntry, Option<Decode>)> {
         let entry = self.entries.iter().find(|entry| entry.0.id == id);
         entry.with_context(|| format!("this ggml has no type {id}"))
     }
@@ -157,7 +157,7 @@ fn readable_ids(base: Library) -> Result<Vec<u32>> {
 }
 
 /// One of the build's types, with its decoder.
-fn entry(base: Library, id: u32) -> Result<(Listed, Option<Decode>)> {
+fn entry(base: Library, id: u32) -> Result<(TypeEntry, Option<Decode>)> {
     type Get<T> = unsafe extern "C" fn(u32) -> T;
     // SAFETY: ggml.h declares them so, and the build has this type. Any bytes are a `Traits`.
     let (name, block_len, block_bytes, traits) = unsafe {
@@ -173,7 +173,7 @@ fn entry(base: Library, id: u32) -> Result<(Listed, Option<Decode>)> {
         "cannot establish the layout of ggml_type_traits: for type {id} it disagrees with \
          ggml_type_name, ggml_blck_size or ggml_type_size"
     );
-    let listed = Listed {
+    let listed = TypeEntry {
         id,
         // SAFETY: it is null or a static C string.
         name: unsafe { text(name) }.unwrap_or_default(),

@@ -9,7 +9,7 @@ use crate::files::Destination;
 use crate::model::gguf::{self, Planned};
 use crate::model::layout::scaled_by;
 use crate::model::{Layout, role};
-use crate::quant::{F16, F32, Format, Q8_0};
+use crate::quant::{F16, F32, Format, Q8_0, Types};
 use crate::support::{Interrupted, Observer, Unit};
 
 /// About as many weights as are converted before they are written.
@@ -37,6 +37,7 @@ pub fn convert(
     layout: Layout,
     repo: &str,
     format: &'static Format,
+    types: &Types,
     destination: &Destination,
     observer: &dyn Observer,
 ) -> Result<()> {
@@ -54,7 +55,11 @@ pub fn convert(
             format
         }
     };
-    let tensors = layout.tensors(wanted, observer);
+    let mut tensors = layout.tensors(wanted, observer);
+    for tensor in &mut tensors {
+        // A fallback format may need a build's quantizer too.
+        tensor.source = types.format(tensor.source.name)?;
+    }
     let stored = || (tensors.iter()).filter(|tensor| scaled_by(tensor, &tensors).is_none());
     let names: Vec<_> = stored().map(checkpoint_name).collect();
     let checkpoint = Checkpoint::get(repo, &names, observer)?;

@@ -10,6 +10,7 @@ use crate::files::Destination;
 use crate::model::gguf::{self, Header, Planned, Value};
 use crate::model::layout::slice_title;
 use crate::model::{Model, role};
+use crate::quant::Types;
 use crate::support::{Interrupted, Observer, Unit};
 
 const PIECE_BYTES: usize = 16 << 20;
@@ -18,6 +19,7 @@ const PIECE_BYTES: usize = 16 << 20;
 pub fn excerpt(
     model: &Model,
     layers: Option<usize>,
+    types: &Types,
     destination: &Destination,
     observer: &dyn Observer,
 ) -> Result<()> {
@@ -36,7 +38,7 @@ pub fn excerpt(
         return destination.write(|out| copy(&file, out, observer));
     }
 
-    let source = Header::read(&model.files[0])?.metadata;
+    let source = Header::read(&model.files[0], types)?.metadata;
     let architecture = source.text("general.architecture")?.unwrap_or_default();
     let block_count = format!("{architecture}.block_count");
     // These keys count layers from the end, where a slice has fewer.
@@ -61,7 +63,7 @@ pub fn excerpt(
 
     let mut tensors = Vec::new();
     for file in &model.files {
-        tensors.extend(kept_tensors(file, slice.unwrap_or(all))?);
+        tensors.extend(kept_tensors(file, slice.unwrap_or(all), types)?);
     }
     observer.stage("Copying", gguf::data_bytes(&tensors), Unit::Bytes);
     destination.write(|out| {
@@ -71,8 +73,8 @@ pub fn excerpt(
     })
 }
 
-fn kept_tensors(path: &Path, layers: usize) -> Result<Vec<Planned<Bytes>>> {
-    let (header, file) = (Header::read(path)?, Bytes::map(path)?);
+fn kept_tensors(path: &Path, layers: usize, types: &Types) -> Result<Vec<Planned<Bytes>>> {
+    let (header, file) = (Header::read(path, types)?, Bytes::map(path)?);
     let is_kept = |name| {
         role::parse(name)
             .0

@@ -19,7 +19,7 @@ use super::address::{Address, Choice};
 use super::catalogue::Entry;
 use super::{Layout, Model};
 use crate::files::Destination;
-use crate::quant::{Format, quantizable};
+use crate::quant::{Format, Types};
 use crate::support::Observer;
 
 /// Where a model's real weights are.
@@ -35,13 +35,15 @@ pub enum WeightSource<'a> {
 
 impl<'a> WeightSource<'a> {
     /// The catalogue's source for `model` in the type called `kind`. A ready file comes first.
-    pub fn of(model: &'a Entry, kind: &str) -> Result<Self> {
+    pub fn of(model: &'a Entry, kind: &str, known: &Types) -> Result<Self> {
         let ready = model
             .gguf
             .iter()
             .find(|(name, _)| name.eq_ignore_ascii_case(kind));
-        let format = quantizable().find(|format| format.name.eq_ignore_ascii_case(kind));
-        let (name, types) = (&model.name, Self::types(model).join(", "));
+        let format = known
+            .quantizable()
+            .find(|format| format.name.eq_ignore_ascii_case(kind));
+        let (name, types) = (&model.name, Self::types(model, known).join(", "));
         match (ready, &model.checkpoint, format) {
             (Some((_, address)), ..) => Ok(Self::Ready(address.clone())),
             (None, Some(repo), Some(format)) => Ok(Self::Checkpoint {
@@ -62,9 +64,9 @@ impl<'a> WeightSource<'a> {
     }
 
     /// The types in which `model` has a source.
-    pub fn types(model: &Entry) -> Vec<&str> {
+    pub fn types(model: &'a Entry, known: &Types) -> Vec<&'a str> {
         let mut types: Vec<_> = model.gguf.keys().map(String::as_str).collect();
-        for format in quantizable().filter(|_| model.checkpoint.is_some()) {
+        for format in known.quantizable().filter(|_| model.checkpoint.is_some()) {
             if !types
                 .iter()
                 .any(|name| name.eq_ignore_ascii_case(format.name))
@@ -76,13 +78,18 @@ impl<'a> WeightSource<'a> {
     }
 
     /// The path of a GGUF file of the first `layers` layers, or all, in a cache.
-    pub fn cached(&self, layers: Option<usize>, observer: &dyn Observer) -> Result<PathBuf> {
+    pub fn cached(
+        &self,
+        layers: Option<usize>,
+        types: &Types,
+        observer: &dyn Observer,
+    ) -> Result<PathBuf> {
         let (mut identity, mut whole) = (DefaultHasher::new(), None);
         let stem = match self {
             Self::Ready(address) if layers.is_none() => return ready::download(address, observer),
             Self::Ready(address) => {
                 // The repository may have changed. In the Hub's cache a file's real name is its hash.
-                let model = whole.insert(Model::open(&ready::download(address, observer)?)?);
+                let model = whole.insert(Model::open(&ready::download(address, observer)?, types)?);
                 for file in &model.files {
                     file.canonicalize()?.hash(&mut identity);
                 }
@@ -96,9 +103,9 @@ impl<'a> WeightSource<'a> {
         // A user's catalogue can give a known name other shapes or another source.
         (env!("CARGO_PKG_VERSION"), format!("{self:?}")).hash(&mut identity);
         if let Self::Checkpoint { format, .. } = self
-            && let Some(lender) = format.lender()
+            && let Some(build) = format.build()
         {
-            lender.identity.hash(&mut identity);
+            build.identity.hash(&mut identity);
         }
         let slice = layers.map_or(String::new(), |layers| format!(".{layers}-layers"));
         let path = cache_folder()?.join(format!(
@@ -108,8 +115,8 @@ impl<'a> WeightSource<'a> {
         if !path.is_file() {
             let destination = Destination::check(&path, &[])?;
             match whole {
-                Some(model) => excerpt::excerpt(&model, layers, &destination, observer)?,
-                None => self.save(layers, &destination, observer)?,
+                Some(model) => excerpt::excerpt(&model, layers, types, &destination, observer)?,
+                None => self.save(layers, types, &destination, observer)?,
             }
         }
         Ok(path)
@@ -119,14 +126,15 @@ impl<'a> WeightSource<'a> {
     pub fn save(
         &self,
         layers: Option<usize>,
+        types: &Types,
         destination: &Destination,
         observer: &dyn Observer,
     ) -> Result<()> {
         match *self {
             Self::Ready(ref address) => {
-                let model = Model::open(&ready::download(address, observer)?)?;
+                let model = Model::open(&ready::download(address, observer)?, types)?;
                 Destination::check(destination.path(), &model.files)?;
-                excerpt::excerpt(&model, layers, destination, observer)
+                excerpt::excerpt(&model, layers, types, destination, observer)
             }
             Self::Checkpoint {
                 model,
@@ -136,6 +144,7 @@ impl<'a> WeightSource<'a> {
                 Layout::new(model, layers)?,
                 repo,
                 format,
+                types,
                 destination,
                 observer,
             ),

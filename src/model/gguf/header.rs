@@ -11,6 +11,7 @@ use anyhow::{Result, bail, ensure};
 use super::cursor::Cursor;
 use super::table::fork_hint;
 use super::{DEFAULT_ALIGNMENT, MAGIC, Metadata, TensorInfo, foreign, metadata};
+use crate::quant::Types;
 
 const MAX_TENSORS: u64 = 1 << 16;
 const MAX_KEYS: u64 = 1 << 16;
@@ -27,7 +28,7 @@ pub struct Header {
 
 impl Header {
     /// Does not map the file, so that a damaged header is reported even where mapping would fail.
-    pub fn read(path: &Path) -> Result<Self> {
+    pub fn read(path: &Path, types: &Types) -> Result<Self> {
         let (file, file_bytes) = open(path)?;
         let mut cursor = Cursor::new(&file, file_bytes);
         cursor.skip(MAGIC.len() as u64)?;
@@ -36,7 +37,7 @@ impl Header {
         let keys = cursor.count("metadata key count", MAX_KEYS)?;
         let index = metadata::index(&mut cursor, keys)?;
         let tensors: Vec<_> = (0..tensors)
-            .map(|_| TensorInfo::read(&mut cursor))
+            .map(|_| TensorInfo::read(&mut cursor, types))
             .collect::<Result<_>>()?;
         let end = cursor.position();
 
@@ -97,7 +98,7 @@ impl Header {
                     end(previous) <= start(info),
                     "tensors {} and {name} overlap{}",
                     previous.name,
-                    fork_hint(previous.type_id)
+                    fork_hint(previous.kind)
                 );
             }
             ensure!(

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 
 use super::cursor::Cursor;
-use crate::quant::{F8_E4M3, Type};
+use crate::quant::{F8_E4M3, Type, Types};
 
 const MAX_DIMENSIONS: u32 = 4;
 
@@ -13,6 +13,8 @@ pub struct TensorInfo {
     /// K first. None is zero, and their product fits an `i64`.
     pub dims: Vec<u64>,
     pub type_id: u32,
+    /// `None` for an unknown type.
+    pub kind: Option<Type>,
     /// In bytes, from the start of the file's data section.
     pub offset: u64,
     /// `None` for an unknown type.
@@ -20,7 +22,7 @@ pub struct TensorInfo {
 }
 
 impl TensorInfo {
-    pub(super) fn read(cursor: &mut Cursor) -> Result<Self> {
+    pub(super) fn read(cursor: &mut Cursor, types: &Types) -> Result<Self> {
         let name = cursor.name()?;
         let rank = cursor.u32()?;
         ensure!(
@@ -31,18 +33,20 @@ impl TensorInfo {
             .map(|_| cursor.u64())
             .collect::<Result<Vec<_>>>()?;
         let (type_id, offset) = (cursor.u32()?, cursor.u64()?);
-        let bytes = size(&dims, type_id).with_context(|| format!("tensor {name} {dims:?}"))?;
+        let kind = types.by_id(type_id);
+        let bytes = size(&dims, kind).with_context(|| format!("tensor {name} {dims:?}"))?;
         Ok(Self {
             name,
             dims,
             type_id,
+            kind,
             offset,
             bytes,
         })
     }
 }
 
-fn size(dims: &[u64], type_id: u32) -> Result<Option<u64>> {
+fn size(dims: &[u64], kind: Option<Type>) -> Result<Option<u64>> {
     ensure!(!dims.contains(&0), "a dimension is zero");
     let times = |a: u64, b: u64| {
         let product = a
@@ -51,7 +55,7 @@ fn size(dims: &[u64], type_id: u32) -> Result<Option<u64>> {
         product.context("its size overflows")
     };
     let weights = dims.iter().copied().try_fold(1, times)?;
-    let Some(kind) = Type::by_id(type_id) else {
+    let Some(kind) = kind else {
         return Ok(None);
     };
     let (cols, block_len) = (dims.first().unwrap_or(&1), kind.block_len as u64);
@@ -59,19 +63,19 @@ fn size(dims: &[u64], type_id: u32) -> Result<Option<u64>> {
         cols.is_multiple_of(block_len),
         "K = {cols} is not a multiple of {}'s block size, {block_len}{}",
         kind.name,
-        fork_hint(type_id)
+        fork_hint(Some(kind))
     );
     times(weights / block_len, kind.block_bytes as u64).map(Some)
 }
 
 /// The end of a message about a tensor that does not have the size that its type implies.
-pub(super) fn fork_hint(type_id: u32) -> String {
-    let quantized = Type::by_id(type_id).filter(|kind| kind.block_len > 1 || kind.id == F8_E4M3.id);
+pub(super) fn fork_hint(kind: Option<Type>) -> String {
+    let quantized = kind.filter(|kind| kind.block_len > 1 || kind.id == F8_E4M3.id);
     quantized.map_or_else(String::new, |kind| {
         format!(
-            ": the file is damaged, or comes from a fork of llama.cpp in which type {type_id} is \
+            ": the file is damaged, or comes from a fork of llama.cpp in which type {} is \
              not {}'s {} weights in {} bytes",
-            kind.name, kind.block_len, kind.block_bytes
+            kind.id, kind.name, kind.block_len, kind.block_bytes
         )
     })
 }

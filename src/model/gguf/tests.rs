@@ -6,7 +6,7 @@ use proptest::test_runner::RngSeed;
 use tempfile::NamedTempFile;
 
 use super::*;
-use crate::quant::FORMATS;
+use crate::quant::{FORMATS, Types};
 
 /// Up to five tensors of any format and rank, whose source is the byte that fills them.
 fn tensors() -> impl Strategy<Value = Vec<Planned<u8>>> {
@@ -39,7 +39,7 @@ fn encode(title: &str, tensors: &[Planned<u8>]) -> Vec<u8> {
 fn read(bytes: &[u8]) -> anyhow::Result<Header> {
     let mut file = NamedTempFile::new()?;
     file.write_all(bytes)?;
-    Header::read(file.path())
+    Header::read(file.path(), &Types::default())
 }
 
 proptest! {

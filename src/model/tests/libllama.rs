@@ -9,6 +9,7 @@ use std::{env, fs};
 use crate::llama::architectures::CONFIRMED;
 use crate::model::Model;
 use crate::model::gguf::Header;
+use crate::quant::Types;
 
 /// Forms that real files have and the test models lack: a model, and the edits that
 /// `tests/archs/products.cpp` makes to it. Every model with experts also runs with one of them used.
@@ -74,7 +75,10 @@ fn reads_of_libllama(listing: &str) -> Reads {
 }
 
 fn differences(path: &Path, listing: &str) -> Vec<String> {
-    let (model, truth) = (Model::open(path).unwrap(), reads_of_libllama(listing));
+    let (model, truth) = (
+        Model::open(path, &Types::default()).unwrap(),
+        reads_of_libllama(listing),
+    );
     assert!(!truth.is_empty(), "no product in {}", path.display());
     let differs = |tensor: &crate::model::Tensor| {
         let ours = tensor
@@ -99,7 +103,7 @@ fn libllama_multiplies_the_same_tensors_as_often_and_reads_the_same_bytes() {
         .map(|file| file.unwrap().path())
     {
         if path.extension().is_some_and(|ending| ending == "gguf") {
-            let metadata = Header::read(&path).unwrap().metadata;
+            let metadata = Header::read(&path, &Types::default()).unwrap().metadata;
             let architecture = metadata.text("general.architecture").unwrap().unwrap();
             let used = metadata.counts(&format!("{architecture}.expert_used_count"));
             if used.unwrap().iter().any(|&used| used > 1) {

@@ -11,7 +11,7 @@ use super::abi::INTERFACE;
 use super::files::{self, File};
 use super::nvrtc::{Nvrtc, Unit};
 use crate::backend::Precision;
-use crate::quant::{FORMATS, Format};
+use crate::quant::{FORMATS, Format, Types};
 use crate::record::{Kernel, Origin, Variant};
 use crate::step::Fusion;
 use crate::support::nearest;
@@ -136,7 +136,8 @@ pub fn ladder() -> Vec<KernelFile> {
     let parse = |((file, text), origin): (File, Origin)| {
         let name = file.trim_start_matches(|c: char| c.is_ascii_digit() || c == '-');
         let name = name.trim_start_matches("support/").trim_end_matches(".cu");
-        KernelFile::parse(name, file, text, origin).expect("the embedded kernels are well-formed")
+        KernelFile::parse(name, file, text, origin, &Types::default())
+            .expect("the embedded kernels are well-formed")
     };
     rungs
         .chain([(files::READ, Origin::ReadOnly)])
@@ -169,7 +170,13 @@ pub fn compile_support(
 }
 
 impl KernelFile {
-    pub fn parse(name: &str, file: &str, text: &str, origin: Origin) -> Result<Self> {
+    pub fn parse(
+        name: &str,
+        file: &str,
+        text: &str,
+        origin: Origin,
+        known: &Types,
+    ) -> Result<Self> {
         let first_line = text.lines().next().and_then(|line| line.strip_prefix("//"));
         let about = first_line
             .map(str::trim)
@@ -199,7 +206,7 @@ impl KernelFile {
                     .filter(|value| !value.is_empty())
                 {
                     source
-                        .declare(key, value)
+                        .declare(key, value, known)
                         .with_context(|| format!("{file}:{number}"))?;
                 }
             }
@@ -232,7 +239,7 @@ impl KernelFile {
         Ok(source)
     }
 
-    fn declare(&mut self, key: &str, value: &str) -> Result<()> {
+    fn declare(&mut self, key: &str, value: &str, known: &Types) -> Result<()> {
         match (key, value) {
             ("interface", _) => {
                 let known = (1..=INTERFACE).find(|number| number.to_string() == value);
@@ -241,7 +248,7 @@ impl KernelFile {
                 })?;
             }
             ("types", "all") => self.types.extend(FORMATS.iter().map(|f| f.name.to_owned())),
-            ("types", _) => self.types.push(Format::by_name(value)?.name.to_owned()),
+            ("types", _) => self.types.push(known.format(value)?.name.to_owned()),
             ("features", _) => self.features.declare(value)?,
             ("needs", _) => {
                 let number = value
@@ -257,8 +264,10 @@ impl KernelFile {
         Ok(())
     }
 
+    /// Those of its types that qgemv itself knows.
     pub fn formats(&self) -> impl Iterator<Item = &'static Format> {
-        self.types.iter().flat_map(|name| Format::by_name(name))
+        let known = Types::default();
+        self.types.iter().flat_map(move |name| known.format(name))
     }
 
     /// Why the kernel cannot run `format` with these code paths, if it cannot.

@@ -7,7 +7,8 @@ use crate::quant::{F8_E4M3, F16, IQ2_XS, Q3_K, Q4_0, Q4_K, Q6_K, Q8_0};
 const HEAD: &str = "// qgemv-interface: 1\n// qgemv-types: Q4_0, q8_0\n";
 
 fn parse(text: &str) -> Result<KernelFile, String> {
-    KernelFile::parse("mine", "mine.cu", text, Origin::User).map_err(|error| format!("{error:#}"))
+    KernelFile::parse("mine", "mine.cu", text, Origin::User, &Types::default())
+        .map_err(|error| format!("{error:#}"))
 }
 
 #[test]
@@ -90,7 +91,7 @@ const ARCHITECTURES: [u32; 9] = [90, 60, 75, 80, 86, 89, 100, 120, 121];
 
 /// The formats that share a launch in llama.cpp's mixes. Two may spill where neither does alone.
 fn mixes() -> impl Iterator<Item = Vec<&'static Format>> {
-    let find = |name| Format::by_name(name).unwrap();
+    let find = |name| Types::default().format(name).unwrap();
     MIXES.into_iter().map(move |mix| mix.map(find).to_vec())
 }
 
