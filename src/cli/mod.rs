@@ -23,9 +23,9 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 
+use crate::external;
 use crate::quant::Types;
 use crate::support::{Interrupted, Observer};
-use crate::{external, llama};
 use ui::Ui;
 
 /// How a command ended; its value is the exit code.
@@ -87,15 +87,7 @@ enum Command {
     /// Runs code that is not qgemv's, for the process that started it
     #[command(hide = true)]
     Worker {
-        /// Holds a build's libllama, and not kernels
-        #[arg(long)]
-        decode: bool,
-        /// Holds a build's decoders and quantizers
-        #[arg(long)]
-        codec: bool,
-        /// Answers for a device that only a build can drive
-        #[arg(long)]
-        device: bool,
+        service: String,
     },
 }
 
@@ -145,10 +137,7 @@ fn dispatch(command: Command, types: &mut Types, ui: &Ui) -> Result<Status> {
         Command::Synth(args) => synth::run(args, types, ui),
         Command::Compare(args) => compare::run(args, ui),
         Command::Report(args) => report::run(args, ui),
-        Command::Worker { device: true, .. } => llama::device::serve().map(|()| Status::Fine),
-        Command::Worker { codec: true, .. } => llama::codec::serve_codec().map(|()| Status::Fine),
-        Command::Worker { decode: true, .. } => llama::decode::serve().map(|()| Status::Fine),
-        Command::Worker { .. } => external::serve().map(|()| Status::Fine),
+        Command::Worker { service } => external::serve(&service).map(|()| Status::Fine),
     }
 }
 

@@ -9,14 +9,15 @@ use serde::de::DeserializeOwned;
 use super::logits::{self, Expected, Logits};
 use crate::backend::{Target, cpu};
 use crate::external::External;
+use crate::llama::DecodeService;
 use crate::llama::decode::protocol::{
     CHECKED_TOKENS, Load, Request, Sample, Served, Survey, Trace,
 };
 use crate::measure::Timed;
 use crate::model::Model;
 use crate::record::{Generation, Peer};
-use crate::support::{Interrupted, Observer};
-use crate::worker::{Process, Timeouts};
+use crate::support::Observer;
+use crate::worker::{Worker, wire};
 
 /// A build of llama.cpp, as `--ggml` names it.
 #[derive(Clone, Debug)]
@@ -31,10 +32,10 @@ impl From<Build> for External {
     }
 }
 
-/// After an error it is of no further use. A request ends with [`Interrupted`] as soon as the
+/// After an error it is of no further use. A request ends with `Interrupted` as soon as the
 /// observer asks for that.
 pub struct Session<'a> {
-    process: Process,
+    worker: Worker<'a, DecodeService>,
     observer: &'a dyn Observer,
     /// For any one request.
     deadline: Duration,
@@ -100,17 +101,15 @@ impl<'a> Session<'a> {
             batch,
             repack,
         };
-        let timeouts = Timeouts::from_env(target)?;
-        let mut process = Process::start(&["--decode"]).context("cannot start a worker")?;
-        let loaded =
-            process.call_unless::<()>(&load, timeouts.opening(), || observer.interrupted());
-        loaded.ok_or(Interrupted)??;
+        let worker = Worker::interruptible(load, target, observer)?;
+        worker.open()?;
         // No request decodes more than the cache, and as many tokens again as a trace or a server takes.
         let tokens = (generation.cells() + 50 * CHECKED_TOKENS) * batch;
+        let bytes = model.token_bytes() as f64 * tokens as f64;
         Ok(Self {
-            process,
+            deadline: worker.timeouts.reading(bytes),
+            worker,
             observer,
-            deadline: timeouts.reading(model.token_bytes() as f64 * tokens as f64),
             tokens: generation.tokens,
         })
     }
@@ -144,11 +143,8 @@ impl<'a> Session<'a> {
     }
 
     fn call<T: DeserializeOwned>(&mut self, request: Request) -> Result<(T, Vec<Vec<f32>>)> {
-        let stop = || self.observer.interrupted();
-        let reply = self.process.call_unless(&request, self.deadline, stop);
-        let (answer, blobs) = reply.ok_or(Interrupted)??;
-        let floats = blobs.iter().map(|blob| bytemuck::pod_collect_to_vec(blob));
-        Ok((answer, floats.collect()))
+        let (answer, blobs) = self.worker.call(&request, &[], self.deadline)?;
+        Ok((answer, wire::floats(&blobs)))
     }
 }
 

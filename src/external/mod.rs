@@ -1,25 +1,22 @@
-//! Runs code that is not ours in a child process, so that a crash costs only its own rows.
+//! Back ends whose code is not qgemv's, each in a worker: a build's ggml, Triton, a user's kernel.
 //!
-//! The parent holds a [`Backend`] that forwards each call; the child holds the real one. Any fault
-//! ends the child, and the next call starts another and stages the surviving workloads again.
+//! The parent holds a [`Backend`] that forwards each call, and the child holds the real one. When a
+//! fault has ended a child, the next one prepares the surviving workloads again.
 
 mod protocol;
 mod proxy;
 mod server;
-mod session;
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 
 use self::proxy::Proxy;
-use self::session::Session;
+use self::server::BackendService;
 use crate::backend::{Backend, Device, Target, cpu, cuda};
-use crate::llama;
-use crate::worker::Timeouts;
-
-pub use server::serve;
+use crate::llama::{self, CodecService, DecodeService, DeviceService};
+use crate::worker::{self, Service, Worker};
 
 /// What a worker runs.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -37,22 +34,6 @@ impl External {
         match self {
             Self::Ggml { folder, .. } => Some(folder),
             _ => None,
-        }
-    }
-
-    /// Loads the code into this process.
-    fn open(&self, target: Target, cache_bytes: usize) -> Result<Box<dyn Backend>> {
-        match (self, target) {
-            (Self::Ggml { label, folder }, _) => {
-                llama::backend::open(label, folder, target, cache_bytes)
-            }
-            (Self::Cuda(kernels), Target::Cuda { ordinal, arch }) => {
-                cuda::open_user_kernels(ordinal, arch, kernels)
-            }
-            (Self::Triton, Target::Cuda { ordinal, .. }) => cuda::triton::open(ordinal),
-            (Self::Cuda(_) | Self::Triton, _) => {
-                anyhow::bail!("a CUDA kernel needs a CUDA device")
-            }
         }
     }
 }
@@ -80,9 +61,22 @@ pub fn spawn(
     cache_bytes: usize,
     externals: &[External],
 ) -> Result<Vec<Box<dyn Backend>>> {
-    let timeouts = Timeouts::from_env(target)?;
-    let start = |code: &External| Session::start((target, cache_bytes, code.clone()), timeouts);
-    let sessions = Vec::from_iter(externals.iter().map(start));
-    let proxy = |session| Ok(Box::new(Proxy::new(session)?) as Box<dyn Backend>);
-    sessions.into_iter().map(proxy).collect()
+    let start = |code: &External| {
+        let worker = Worker::new((target, cache_bytes, code.clone()), target)?;
+        worker.restart();
+        Ok(worker)
+    };
+    let workers: Vec<_> = externals.iter().map(start).collect::<Result<_>>()?;
+    workers.into_iter().map(Proxy::open).collect()
+}
+
+/// Runs this process as the worker for a service, by its name.
+pub fn serve(name: &str) -> Result<()> {
+    match name {
+        BackendService::NAME => worker::serve::<BackendService>(),
+        CodecService::NAME => worker::serve::<CodecService>(),
+        DecodeService::NAME => worker::serve::<DecodeService>(),
+        DeviceService::NAME => worker::serve::<DeviceService>(),
+        _ => bail!("a worker is started by qgemv itself"),
+    }
 }

@@ -10,43 +10,47 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-use super::External;
-use crate::backend::{Assignment, Job, Target};
+use crate::backend::{Assignment, Job};
 use crate::files::Bytes;
 use crate::linux::process::path_for_child;
 use crate::matrix::{Link, Place, Product, Shape};
-use crate::record::{Cache, Clock};
+use crate::record::{Cache, Clock, Resources};
 use crate::step::Step;
-use crate::worker::Blobs;
+use crate::worker::{Blobs, Reply};
 
 /// The parent's name for a workload.
 pub type Id = u64;
 
-/// The first message: the device, the size of its last cache, and what to run there. It is answered
-/// with the kernels and the peer.
-pub type Open = (Target, usize, External);
-
-/// Each is answered with a [`Reply`] of what the like-named method returns.
+/// Each is answered with what the like-named method of a back end returns.
 #[derive(Serialize, Deserialize)]
 pub enum Request {
+    Kernels,
     Supports(usize, Shape),
     Fusions(usize),
     Repacks(usize),
-    /// With the weights that no file holds. Answered with a [`Reply`] of resources for each
-    /// assignment.
-    Prepare(PackedJob, Vec<(Id, Assignment)>),
-    SetPasses(Id, usize),
-    Run(Id),
-    RunLate(Id),
-    Sustain(Id, Duration),
-    /// With x.
-    Load(Id),
-    /// Answered with the overrun, and each y.
-    Output(Id),
-    IdleStarts(Id),
-    Drop(Id),
     Peer,
+    /// With the weights that no file holds. Answered with a [`Prepared`] for each assignment.
+    Prepare(PackedJob, Vec<(Id, Assignment)>),
+    Workload(Id, Action),
+    Drop(Id),
 }
+
+/// The same for the methods of a workload.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum Action {
+    SetPasses(usize),
+    Run,
+    RunLate,
+    Sustain(Duration),
+    /// With x.
+    Load,
+    /// Answered with the overrun, and a blob for each y.
+    Output,
+    IdleStarts,
+}
+
+/// A workload's resources, or why there is no such workload.
+pub type Prepared = Reply<Option<Resources>>;
 
 /// A [`Job`] without its weights.
 #[derive(Serialize, Deserialize)]

@@ -1,6 +1,6 @@
 //! The parent's side: a back end and workloads that outlive the children that run them.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell, RefMut};
 use std::collections::{BTreeMap, HashMap};
 use std::rc::Rc;
 use std::time::Duration;
@@ -8,82 +8,73 @@ use std::time::Duration;
 use anyhow::Result;
 use serde::de::DeserializeOwned;
 
-use super::protocol::{Id, Request};
-use super::session::Session;
+use super::protocol::{Action, Id, PackedJob, Prepared, Request};
+use super::server::BackendService;
 use crate::backend::{Assignment, Backend, Job, Output, Precision, Sustained, Timed, Workload};
 use crate::matrix::Shape;
+use crate::quant::Format;
 use crate::record::{Kernel, Peer, Resources};
 use crate::step::Fusion;
-use crate::worker::{Blobs, Reply, WorkerError};
+use crate::worker::{Blobs, Reply, Worker, WorkerError, wire};
 
+/// A back end in a worker, and what is remembered of it from one child to the next.
 pub struct Proxy {
-    session: Rc<RefCell<Session>>,
+    worker: Worker<'static, BackendService>,
     kernels: Vec<Kernel>,
+    peer: RefCell<Option<Peer>>,
     supported: RefCell<HashMap<(usize, Shape), Reply<Precision>>>,
+    /// Why a kernel is not tried again on a type, which would wait out the deadline on each tensor.
+    hung: RefCell<HashMap<(usize, &'static Format), String>>,
+    next_id: Cell<Id>,
 }
 
 impl Proxy {
-    pub fn new(mut session: Session) -> Result<Self> {
-        let kernels = session.await_start()?;
-        Ok(Self {
-            session: Rc::new(RefCell::new(session)),
-            kernels,
+    pub fn open(worker: Worker<'static, BackendService>) -> Result<Box<dyn Backend>> {
+        Ok(Box::new(Rc::new(Self {
+            kernels: worker.ask(&Request::Kernels)?,
+            peer: RefCell::new(worker.ask(&Request::Peer)?),
+            worker,
             supported: RefCell::default(),
-        })
-    }
-
-    /// Asks a new child again if the first dies, since it may have been killed from outside.
-    fn ask<T: DeserializeOwned>(&self, request: &Request) -> Reply<T> {
-        let mut session = self.session.borrow_mut();
-        match session.ask(request) {
-            Err(WorkerError::Died(_)) => session.ask(request),
-            reply => reply,
-        }
+            hung: RefCell::default(),
+            next_id: Cell::default(),
+        })))
     }
 }
 
-impl Backend for Proxy {
+impl Backend for Rc<Proxy> {
     fn kernels(&self) -> Vec<Kernel> {
         self.kernels.clone()
     }
 
     fn supports(&self, kernel: usize, shape: Shape) -> Result<Precision> {
-        let ask = || self.ask(&Request::Supports(kernel, shape));
+        let ask = || self.worker.ask(&Request::Supports(kernel, shape));
         let mut supported = self.supported.borrow_mut();
-        Ok(supported
-            .entry((kernel, shape))
-            .or_insert_with(ask)
-            .clone()?)
+        let reply = supported.entry((kernel, shape)).or_insert_with(ask);
+        Ok(reply.clone()?)
     }
 
     fn fusions(&self, kernel: usize) -> Result<Vec<Fusion>> {
         match self.kernels[kernel].fuses() {
-            true => Ok(self.ask(&Request::Fusions(kernel))?),
+            true => Ok(self.worker.ask(&Request::Fusions(kernel))?),
             false => Ok(Vec::new()),
         }
     }
 
     fn repacks(&self, kernel: usize) -> bool {
-        self.ask(&Request::Repacks(kernel)).unwrap_or(true)
+        self.worker.ask(&Request::Repacks(kernel)).unwrap_or(true)
     }
 
     fn prepare(&self, job: &Job, assignments: &[Assignment]) -> Vec<Result<Box<dyn Workload>>> {
         let mut group = Group {
-            session: Rc::clone(&self.session),
+            proxy: Rc::clone(self),
             job: job.clone(),
             members: BTreeMap::new(),
         };
-        let ids: Vec<Id> = assignments
-            .iter()
-            .map(|assignment| group.add(assignment))
-            .collect();
-        group.stage();
+        let ids = Vec::from_iter(assignments.iter().map(|assignment| group.add(assignment)));
+        group.prepare();
         let group = Rc::new(RefCell::new(group));
         let workload = |id| {
-            let remote = Remote {
-                group: Rc::clone(&group),
-                id,
-            };
+            let remote = Remote(Rc::clone(&group), id);
             group.borrow().members[&id].state.clone()?;
             Ok(Box::new(remote) as Box<dyn Workload>)
         };
@@ -91,17 +82,26 @@ impl Backend for Proxy {
     }
 
     fn restart(&self) {
-        self.session.borrow_mut().restart();
+        self.worker.restart();
     }
 
+    /// The fullest account that any child gave.
     fn peer(&self) -> Option<Peer> {
-        self.session.borrow_mut().peer()
+        let mut known = self.peer.borrow_mut();
+        if let Some(known) = &mut *known
+            && self.worker.child().is_some()
+            && let Ok(Some(peer)) = self.worker.ask::<Option<Peer>>(&Request::Peer)
+            && peer.cuda_graphs >= known.cuda_graphs
+        {
+            *known = peer;
+        }
+        known.clone()
     }
 }
 
 /// Workloads that were prepared together. They are restored together, to share weights as before.
 struct Group {
-    session: Rc<RefCell<Session>>,
+    proxy: Rc<Proxy>,
     job: Job,
     members: BTreeMap<Id, Member>,
 }
@@ -109,8 +109,9 @@ struct Group {
 /// A workload, with all that a new child needs to take it over.
 struct Member {
     assignment: Assignment,
-    /// Its resources, or what ended it.
-    state: Reply<Option<Resources>>,
+    state: Prepared,
+    /// The child that has prepared it.
+    child: Option<u64>,
     /// The passes last asked for, and those chosen.
     passes: Option<(usize, usize)>,
     x: Option<Vec<f32>>,
@@ -122,16 +123,21 @@ struct Member {
 
 impl Group {
     fn add(&mut self, assignment: &Assignment) -> Id {
-        let mut session = self.session.borrow_mut();
+        let (hung, mut uses) = (
+            self.proxy.hung.borrow(),
+            assignment.iter().zip(self.job.shapes()),
+        );
+        let hang = uses.find_map(|(&kernel, shape)| hung.get(&(kernel, shape.format)));
         let member = Member {
             assignment: assignment.clone(),
-            state: session.refuse_hung(&self.job, assignment).map(|()| None),
+            state: hang.map_or(Ok(None), |why| Err(WorkerError::Failed(why.clone()))),
+            child: None,
             passes: None,
             x: None,
             ran: false,
             needs_restoring: false,
         };
-        let id = session.new_id();
+        let id = self.proxy.next_id.replace(self.proxy.next_id.get() + 1);
         self.members.insert(id, member);
         id
     }
@@ -140,73 +146,91 @@ impl Group {
         self.members.get_mut(&id).expect("it has not been dropped")
     }
 
-    fn alive(&self) -> Vec<(Id, Assignment)> {
-        let alive = self
-            .members
-            .iter()
-            .filter(|(_, member)| member.state.is_ok());
-        alive
-            .map(|(&id, member)| (id, member.assignment.clone()))
-            .collect()
+    fn alive(&self) -> Vec<Id> {
+        let ids = self.members.keys().copied();
+        ids.filter(|id| self.members[id].state.is_ok()).collect()
+    }
+
+    fn is_held(&self, id: Id) -> bool {
+        let child = self.members[&id].child;
+        child.is_some() && child == self.proxy.worker.child()
     }
 
     /// Leaves every member either held by the child or ended.
-    fn stage(&mut self) {
-        let members = self.alive();
-        let mut staged = self.stage_together(&members);
-        if staged.is_err() && members.len() > 1 {
+    fn prepare(&mut self) {
+        let alive = self.alive();
+        let mut prepared = self.prepare_together(&alive);
+        if prepared.is_err() && alive.len() > 1 {
             // A fault does not say whose it is, so each is tried alone.
-            for member in members.chunks(1) {
-                let id = member[0].0;
-                match self.stage_together(member) {
-                    Ok(()) => self.session.borrow_mut().release(id),
+            for id in alive {
+                match self.prepare_together(&[id]) {
+                    Ok(()) => self.release(id),
                     Err(fault) => self.end(id, &fault),
                 }
             }
-            staged = self.stage_together(&self.alive());
+            prepared = self.prepare_together(&self.alive());
         }
-        if let Err(fault) = staged {
-            for (id, _) in self.alive() {
-                self.end(id, &fault);
-            }
+        if let Err(fault) = prepared {
+            self.alive().into_iter().for_each(|id| self.end(id, &fault));
         }
     }
 
-    fn stage_together(&mut self, assignments: &[(Id, Assignment)]) -> Reply<()> {
-        if assignments.is_empty() {
+    fn prepare_together(&mut self, ids: &[Id]) -> Reply<()> {
+        if ids.is_empty() {
             return Ok(());
         }
-        let states = self.session.borrow_mut().stage(&self.job, assignments)?;
-        for ((id, _), state) in assignments.iter().zip(states) {
-            let member = self.member(*id);
+        let (worker, (job, blobs)) = (&self.proxy.worker, PackedJob::pack(&self.job));
+        let members = ids
+            .iter()
+            .map(|id| (*id, self.members[id].assignment.clone()));
+        let (request, deadline) = (
+            Request::Prepare(job, members.collect()),
+            worker.timeouts.staging(&self.job),
+        );
+        let (states, _) = worker.call::<Vec<Prepared>>(&request, &blobs, deadline)?;
+        let child = worker.child();
+        for (&id, state) in ids.iter().zip(states) {
+            let member = self.member(id);
+            member.child = child.filter(|_| state.is_ok());
             member.state = state;
             member.needs_restoring = true;
         }
         Ok(())
     }
 
+    /// Frees a workload in the child, and waits until its memory is free for others.
+    fn release(&mut self, id: Id) {
+        if self.is_held(id) {
+            self.member(id).child = None;
+            self.proxy.worker.release(&Request::Drop(id));
+            // What the child has seen of its peer would be lost with it in a later fault.
+            self.proxy.peer();
+        }
+    }
+
     fn end(&mut self, id: Id, fault: &WorkerError) {
         self.member(id).state = Err(fault.clone());
-        let assignment = &self.members[&id].assignment;
-        self.session
-            .borrow_mut()
-            .note_hang(&self.job, assignment, fault);
+        if let WorkerError::TimedOut(reason) = fault {
+            let uses = self.members[&id].assignment.iter().zip(self.job.shapes());
+            for (&kernel, Shape { format, .. }) in uses {
+                let why = format!("not run, as it hung on {} before: {reason}", format.name);
+                self.proxy.hung.borrow_mut().insert((kernel, format), why);
+            }
+        }
     }
 
     /// Makes a request of a workload, after restoring it if its child has ended.
     fn call<T: DeserializeOwned>(
         &mut self,
         id: Id,
-        request: &Request,
-        blobs: &[&[u8]],
+        action: Action,
+        x: &[f32],
     ) -> Reply<(T, Blobs)> {
-        if self.member(id).state.is_ok() && !self.session.borrow().holds(id) {
-            self.stage();
+        if self.member(id).state.is_ok() && !self.is_held(id) {
+            self.prepare();
         }
         self.member(id).state.clone()?;
-        let reply = self
-            .restore(id)
-            .and_then(|()| self.send(id, request, blobs));
+        let reply = self.restore(id).and_then(|()| self.send(id, action, x));
         if let Err(fault) = &reply
             && fault.is_fault()
         {
@@ -221,7 +245,7 @@ impl Group {
         }
         let member = &self.members[&id];
         if let Some((wanted, chosen)) = member.passes {
-            let (again, _) = self.send::<usize>(id, &Request::SetPasses(id, wanted), &[])?;
+            let (again, _) = self.send::<usize>(id, Action::SetPasses(wanted), &[])?;
             if again != chosen {
                 // Its samples would be divided by the wrong number.
                 let why = format!("a new worker makes {again} passes in place of {chosen}");
@@ -229,102 +253,90 @@ impl Group {
             }
         }
         if let Some(x) = &member.x {
-            self.send::<()>(id, &Request::Load(id), &[bytemuck::cast_slice(x)])?;
+            self.send::<()>(id, Action::Load, x)?;
         }
         if member.ran {
-            self.send::<Duration>(id, &Request::Run(id), &[])?;
+            self.send::<Duration>(id, Action::Run, &[])?;
         }
         Ok(())
     }
 
-    fn send<T: DeserializeOwned>(
-        &self,
-        id: Id,
-        request: &Request,
-        blobs: &[&[u8]],
-    ) -> Reply<(T, Blobs)> {
-        let mut session = self.session.borrow_mut();
+    fn send<T: DeserializeOwned>(&self, id: Id, action: Action, x: &[f32]) -> Reply<(T, Blobs)> {
+        let (worker, job) = (&self.proxy.worker, &self.job);
         let passes = self.members[&id].passes.map_or(1, |(_, chosen)| chosen);
-        let deadline = match request {
-            Request::Run(_) | Request::RunLate(_) => session.timeouts.running(&self.job, passes),
-            Request::Sustain(_, least) => session
-                .timeouts
-                .running(&self.job, passes)
-                .saturating_add(3 * *least),
+        let running = worker.timeouts.running(job, passes);
+        let deadline = match action {
+            Action::Run | Action::RunLate => running,
+            Action::Sustain(least) => running.saturating_add(3 * least),
             // Setting the passes may copy weights.
-            Request::SetPasses(..) => session.timeouts.staging(&self.job),
-            _ => session.timeouts.asking(),
+            Action::SetPasses(_) => worker.timeouts.staging(job),
+            Action::Load | Action::Output | Action::IdleStarts => worker.timeouts.asking(),
         };
-        session.call(request, blobs, deadline)
+        let request = Request::Workload(id, action);
+        worker.call(&request, &[bytemuck::cast_slice(x)], deadline)
     }
 }
 
-struct Remote {
-    group: Rc<RefCell<Group>>,
-    id: Id,
+/// One member of a group, as a workload.
+struct Remote(Rc<RefCell<Group>>, Id);
+
+impl Remote {
+    fn call<T: DeserializeOwned>(&self, action: Action) -> Result<T> {
+        Ok(self.0.borrow_mut().call(self.1, action, &[])?.0)
+    }
+
+    fn member(&self) -> RefMut<'_, Member> {
+        RefMut::map(self.0.borrow_mut(), |group| group.member(self.1))
+    }
 }
 
 impl Timed for Remote {
     fn set_passes(&mut self, wanted: usize) -> Result<usize> {
-        let mut group = self.group.borrow_mut();
-        let (chosen, _) = group.call(self.id, &Request::SetPasses(self.id, wanted), &[])?;
-        group.member(self.id).passes = Some((wanted, chosen));
+        let chosen = self.call(Action::SetPasses(wanted))?;
+        self.member().passes = Some((wanted, chosen));
         Ok(chosen)
     }
 
     fn run(&mut self) -> Result<Duration> {
-        let mut group = self.group.borrow_mut();
-        let (time, _) = group.call(self.id, &Request::Run(self.id), &[])?;
-        group.member(self.id).ran = true;
-        Ok(time)
+        self.call(Action::Run).inspect(|_| self.member().ran = true)
     }
 
     fn sustain(&mut self, least: Duration) -> Result<Sustained> {
-        let mut group = self.group.borrow_mut();
-        Ok(group
-            .call(self.id, &Request::Sustain(self.id, least), &[])?
-            .0)
+        self.call(Action::Sustain(least))
     }
 }
 
 impl Workload for Remote {
     fn load(&mut self, x: &[f32]) -> Result<()> {
-        let mut group = self.group.borrow_mut();
-        group.member(self.id).ran = false;
-        group.call::<()>(self.id, &Request::Load(self.id), &[bytemuck::cast_slice(x)])?;
-        group.member(self.id).x = Some(x.to_vec());
+        self.member().ran = false;
+        self.0.borrow_mut().call::<()>(self.1, Action::Load, x)?;
+        self.member().x = Some(x.to_vec());
         Ok(())
     }
 
     fn run_late(&mut self) -> Result<bool> {
-        let mut group = self.group.borrow_mut();
-        Ok(group.call(self.id, &Request::RunLate(self.id), &[])?.0)
+        self.call(Action::RunLate)
     }
 
     fn output(&mut self) -> Result<Output> {
-        let mut group = self.group.borrow_mut();
-        let (overrun, blobs) = group.call(self.id, &Request::Output(self.id), &[])?;
-        let y = blobs
-            .iter()
-            .map(|y| bytemuck::pod_collect_to_vec(y))
-            .collect();
+        let (overrun, y) = self.0.borrow_mut().call(self.1, Action::Output, &[])?;
+        let y = wire::floats(&y);
         Ok(Output { y, overrun })
     }
 
     fn idle_starts(&mut self) -> Result<f64> {
-        let mut group = self.group.borrow_mut();
-        Ok(group.call(self.id, &Request::IdleStarts(self.id), &[])?.0)
+        self.call(Action::IdleStarts)
     }
 
     fn resources(&self) -> Option<Resources> {
-        self.group.borrow().members[&self.id].state.clone().ok()?
+        self.member().state.clone().ok()?
     }
 }
 
 impl Drop for Remote {
     fn drop(&mut self) {
-        let mut group = self.group.borrow_mut();
-        group.members.remove(&self.id);
-        group.session.borrow_mut().release(self.id);
+        let mut group = self.0.borrow_mut();
+        group.release(self.1);
+        group.members.remove(&self.1);
     }
 }

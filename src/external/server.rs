@@ -2,105 +2,85 @@
 
 use std::collections::HashMap;
 
-use std::io;
+use anyhow::{Context, Result, bail};
 
-use anyhow::{Context, Result};
-use serde::Serialize;
+use super::External;
+use super::protocol::{Action, Id, Prepared, Request};
+use crate::backend::{Assignment, Backend, Job, Target, Unsupported, Workload, cuda};
+use crate::llama;
+use crate::worker::{Answer, Blobs, Service, wire};
 
-use super::protocol::{Id, Open, PackedJob, Request};
-use crate::backend::{Assignment, Backend, Workload};
-use crate::record::Resources;
-use crate::worker::{Blobs, Parent, Reply};
-
-/// The child's side: serves the parent until it goes away.
-pub fn serve() -> Result<()> {
-    let parent = Parent::connect()?;
-    let Some(((target, cache_bytes, external), _)) = parent.receive::<Open>()? else {
-        return Ok(());
-    };
-    let backend = match external.open(target, cache_bytes) {
-        Ok(backend) => backend,
-        Err(error) => return Ok(parent.reply::<()>(Err(error))?),
-    };
-    parent.reply(Ok((backend.kernels(), backend.peer())))?;
-    let mut server = Server {
-        workloads: HashMap::new(),
-        backend,
-        parent,
-    };
-    while let Some((request, blobs)) = server.parent.receive()? {
-        server.answer(request, blobs)?;
-    }
-    Ok(())
-}
-
-struct Server {
+pub struct BackendService {
     workloads: HashMap<Id, Box<dyn Workload>>,
     backend: Box<dyn Backend>,
-    parent: Parent,
 }
 
-impl Server {
-    fn answer(&mut self, request: Request, blobs: Blobs) -> io::Result<()> {
+impl Service for BackendService {
+    const NAME: &str = "backend";
+    /// The device, the size of its last cache, and what to run there.
+    type Setup = (Target, usize, External);
+    type Request = Request;
+
+    fn open((target, cache_bytes, external): Self::Setup) -> Result<Self> {
+        let backend = match (external, target) {
+            (External::Ggml { label, folder }, _) => {
+                llama::backend::open(&label, &folder, target, cache_bytes)?
+            }
+            (External::Cuda(kernels), Target::Cuda { ordinal, arch }) => {
+                cuda::open_user_kernels(ordinal, arch, &kernels)?
+            }
+            (External::Triton, Target::Cuda { ordinal, .. }) => cuda::triton::open(ordinal)?,
+            (External::Cuda(_) | External::Triton, _) => bail!("a CUDA kernel needs a CUDA device"),
+        };
+        let workloads = HashMap::new();
+        Ok(Self { workloads, backend })
+    }
+
+    fn answer(&mut self, request: Request, blobs: Blobs) -> Result<Answer> {
         match request {
-            Request::Supports(kernel, shape) => {
-                self.parent.reply(self.backend.supports(kernel, shape))
+            Request::Kernels => Answer::of(self.backend.kernels()),
+            Request::Supports(kernel, shape) => Answer::of(self.backend.supports(kernel, shape)?),
+            Request::Fusions(kernel) => Answer::of(self.backend.fusions(kernel)?),
+            Request::Repacks(kernel) => Answer::of(self.backend.repacks(kernel)),
+            Request::Peer => Answer::of(self.backend.peer()),
+            Request::Prepare(job, members) => {
+                Answer::of(self.prepare(&job.unpack(blobs)?, members)?)
             }
-            Request::Fusions(kernel) => self.parent.reply(self.backend.fusions(kernel)),
-            Request::Repacks(kernel) => self.parent.reply(Ok(self.backend.repacks(kernel))),
-            Request::Prepare(job, assignments) => {
-                let prepared = self.prepare(job, blobs, assignments);
-                self.parent.reply(prepared)
+            Request::Workload(id, action) => {
+                let work = self.workloads.get_mut(&id).context("no such workload")?;
+                match action {
+                    Action::SetPasses(wanted) => Answer::of(work.set_passes(wanted)?),
+                    Action::Run => Answer::of(work.run()?),
+                    Action::RunLate => Answer::of(work.run_late()?),
+                    Action::Sustain(least) => Answer::of(work.sustain(least)?),
+                    Action::Load => Answer::of(work.load(&wire::floats(&blobs).concat())?),
+                    Action::Output => Answer::with(work.output().map(|out| (out.overrun, out.y))?),
+                    Action::IdleStarts => Answer::of(work.idle_starts()?),
+                }
             }
-            Request::SetPasses(id, wanted) => self.forward(id, |work| work.set_passes(wanted)),
-            Request::Run(id) => self.forward(id, |work| work.run()),
-            Request::RunLate(id) => self.forward(id, |work| work.run_late()),
-            Request::Sustain(id, least) => self.forward(id, |work| work.sustain(least)),
-            Request::Load(id) => {
-                let x: Vec<f32> = bytemuck::pod_collect_to_vec(&blobs.concat());
-                self.forward(id, |work| work.load(&x))
-            }
-            Request::Output(id) => {
-                let output = self.workload(id).and_then(|work| work.output());
-                (self.parent).reply_with_floats(output.map(|output| (output.overrun, output.y)))
-            }
-            Request::IdleStarts(id) => self.forward(id, |work| work.idle_starts()),
             Request::Drop(id) => {
                 self.workloads.remove(&id);
-                self.parent.reply(Ok(()))
+                Ok(Answer::default())
             }
-            Request::Peer => self.parent.reply(Ok(self.backend.peer())),
         }
     }
+}
 
-    fn prepare(
-        &mut self,
-        job: PackedJob,
-        blobs: Blobs,
-        assignments: Vec<(Id, Assignment)>,
-    ) -> Result<Vec<Reply<Option<Resources>>>> {
-        let (ids, assignments): (Vec<Id>, Vec<Assignment>) = assignments.into_iter().unzip();
-        let prepared = self.backend.prepare(&job.unpack(blobs)?, &assignments);
-        let keep = |(id, workload): (Id, Result<Box<dyn Workload>>)| {
-            let workload = workload?;
-            let resources = workload.resources();
-            self.workloads.insert(id, workload);
-            Ok(resources)
+impl BackendService {
+    /// A fault in one workload fails the whole request, since it may have spoiled this process.
+    fn prepare(&mut self, job: &Job, members: Vec<(Id, Assignment)>) -> Result<Vec<Prepared>> {
+        let (ids, assignments): (Vec<Id>, Vec<Assignment>) = members.into_iter().unzip();
+        let workloads = self.backend.prepare(job, &assignments);
+        let keep = |(id, workload): (Id, Result<Box<dyn Workload>>)| match workload {
+            Ok(workload) => Ok(Ok(self
+                .workloads
+                .entry(id)
+                .insert_entry(workload)
+                .get()
+                .resources())),
+            Err(error) if error.is::<Unsupported>() => Ok(Err(error.into())),
+            Err(fault) => Err(fault),
         };
-        Ok(ids.into_iter().zip(prepared).map(keep).collect())
-    }
-
-    fn forward<T: Serialize>(
-        &mut self,
-        id: Id,
-        call: impl FnOnce(&mut dyn Workload) -> Result<T>,
-    ) -> io::Result<()> {
-        let result = self.workload(id).and_then(call);
-        self.parent.reply(result)
-    }
-
-    fn workload(&mut self, id: Id) -> Result<&mut dyn Workload> {
-        let workload = self.workloads.get_mut(&id).context("no such workload")?;
-        Ok(workload.as_mut())
+        ids.into_iter().zip(workloads).map(keep).collect()
     }
 }

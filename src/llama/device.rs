@@ -7,21 +7,19 @@ use std::rc::{Rc, Weak};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::backend::{Streams, describe_device};
 use super::ggml::Engine;
 use crate::backend::{Clocks, Device, Memory, Stream, Target, Timed};
 use crate::record::{Clock, DeviceInfo};
-use crate::worker::{Parent, Process, Timeouts};
+use crate::worker::{Answer, Blobs, Service, Worker};
 
 /// A sample starts from an idle device, and must dwarf the wait for its first submission.
 const CLOCKS: Clocks = &[(Clock::Host, Duration::from_millis(10))];
 
-/// After the first message, which is the build's folder and the [`Target`].
 #[derive(Serialize, Deserialize)]
-enum Request {
+pub enum Request {
     Describe,
     /// Every device of the same back end.
     DescribeAll,
@@ -32,72 +30,53 @@ enum Request {
     Release,
 }
 
-/// The child's side: serves the parent until it goes away.
-pub fn serve() -> Result<()> {
-    let parent = Parent::connect()?;
-    let Some(((folder, target), _)) = parent.receive::<(OsString, Target)>()? else {
-        return Ok(());
-    };
-    let engine = match Engine::open(Path::new(&folder), target) {
-        Ok(engine) => engine,
-        Err(error) => return Ok(parent.reply::<()>(Err(error))?),
-    };
-    parent.reply(Ok(()))?;
-    let describe = |device| describe_device(&engine, device);
-    let mut held = None;
-    while let Some((request, _)) = parent.receive()? {
+pub struct DeviceService {
+    engine: &'static Engine,
+    held: Option<Streams<'static>>,
+}
+
+impl Service for DeviceService {
+    const NAME: &str = "device";
+    /// The build's folder, and the device.
+    type Setup = (OsString, Target);
+    type Request = Request;
+
+    fn open((folder, target): Self::Setup) -> Result<Self> {
+        let engine = Box::leak(Box::new(Engine::open(folder.as_ref(), target)?));
+        Ok(Self { engine, held: None })
+    }
+
+    fn answer(&mut self, request: Request, _: Blobs) -> Result<Answer> {
+        let (engine, held) = (self.engine, &mut self.held);
+        let describe = |device| describe_device(engine, device);
         match request {
-            Request::Describe => parent.reply(Ok(describe(engine.device))),
-            Request::DescribeAll => {
-                parent.reply(Ok(Vec::from_iter(engine.devices().map(describe))))
-            }
-            Request::FreeBytes => parent.reply(Ok(engine.memory().0)),
-            Request::Hold => parent.reply(Streams::new(&engine).map(|new| held.insert(new).list())),
+            Request::Describe => Answer::of(describe(engine.device)),
+            Request::DescribeAll => Answer::of(Vec::from_iter(engine.devices().map(describe))),
+            Request::FreeBytes => Answer::of(engine.memory().0),
+            Request::Hold => Answer::of(held.insert(Streams::new(engine)?).list()),
             Request::Run(reader, passes) => {
-                let streams = held.as_mut().context("no streams are held");
-                parent.reply(streams.and_then(|streams| streams.run(reader, passes)))
+                let streams = held.as_mut().context("no streams are held")?;
+                Answer::of(streams.run(reader, passes)?)
             }
             Request::Release => {
-                held = None;
-                parent.reply(Ok(()))
+                *held = None;
+                Ok(Answer::default())
             }
-        }?;
-    }
-    Ok(())
-}
-
-struct Worker {
-    process: RefCell<Process>,
-    timeouts: Timeouts,
-}
-
-impl Worker {
-    fn start(folder: &Path, target: Target) -> Result<Self> {
-        let timeouts = Timeouts::from_env(target)?;
-        let mut process = Process::start(&["--device"]).context("cannot start a worker")?;
-        process.call::<()>(&(folder.as_os_str(), target), &[], timeouts.opening())?;
-        Ok(Self {
-            process: RefCell::new(process),
-            timeouts,
-        })
-    }
-
-    /// For a request that moves this many bytes on the device.
-    fn ask<T: DeserializeOwned>(&self, request: Request, bytes: usize) -> Result<T> {
-        let deadline = self.timeouts.reading(bytes as f64);
-        Ok(self.process.borrow_mut().call(&request, &[], deadline)?.0)
+        }
     }
 }
+
+type DeviceWorker = Worker<'static, DeviceService>;
 
 /// The devices of `target`'s back end, in the build in `folder`.
 pub fn list(folder: &Path, target: Target) -> Result<Vec<DeviceInfo>> {
-    Worker::start(folder, target)?.ask(Request::DescribeAll, 0)
+    Ok(DeviceWorker::new((folder.into(), target), target)?.ask(&Request::DescribeAll)?)
 }
 
 pub fn open(folder: &Path, target: Target, roof_gbps: Option<f64>) -> Result<Box<dyn Device>> {
-    let worker = Rc::new(Worker::start(folder, target)?);
+    let worker = Rc::new(Worker::new((folder.into(), target), target)?);
     Ok(Box::new(GgmlDevice {
-        info: worker.ask(Request::Describe, 0)?,
+        info: worker.ask(&Request::Describe)?,
         worker,
         held: RefCell::default(),
         roof_gbps,
@@ -105,7 +84,7 @@ pub fn open(folder: &Path, target: Target, roof_gbps: Option<f64>) -> Result<Box
 }
 
 struct GgmlDevice {
-    worker: Rc<Worker>,
+    worker: Rc<DeviceWorker>,
     info: DeviceInfo,
     held: RefCell<Weak<Held>>,
     roof_gbps: Option<f64>,
@@ -113,15 +92,14 @@ struct GgmlDevice {
 
 /// The worker's streams, which it frees when this is dropped.
 struct Held {
-    worker: Rc<Worker>,
+    worker: Rc<DeviceWorker>,
     readers: Vec<String>,
     bytes: usize,
 }
 
 impl Drop for Held {
     fn drop(&mut self) {
-        // If this fails the worker is gone, and its memory with it.
-        _ = self.worker.ask::<()>(Request::Release, 0);
+        self.worker.release(&Request::Release);
     }
 }
 
@@ -130,7 +108,7 @@ impl GgmlDevice {
         if let Some(held) = self.held.borrow().upgrade() {
             return Ok(held);
         }
-        let (readers, bytes) = self.worker.ask(Request::Hold, 0)?;
+        let (readers, bytes) = self.worker.ask(&Request::Hold)?;
         let held = Rc::new(Held {
             worker: Rc::clone(&self.worker),
             readers,
@@ -167,7 +145,9 @@ impl Timed for Passes {
 
     fn run(&mut self) -> Result<Duration> {
         let request = Request::Run(self.reader, self.passes);
-        self.held.worker.ask(request, self.passes * self.held.bytes)
+        let Held { worker, bytes, .. } = &*self.held;
+        let deadline = worker.timeouts.reading((self.passes * bytes) as f64);
+        Ok(worker.call(&request, &[], deadline)?.0)
     }
 }
 
@@ -177,7 +157,7 @@ impl Memory for GgmlDevice {
     }
 
     fn free_bytes(&self) -> Result<usize> {
-        self.worker.ask(Request::FreeBytes, 0)
+        Ok(self.worker.ask(&Request::FreeBytes)?)
     }
 
     fn evict(&self) -> Result<()> {

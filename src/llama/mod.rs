@@ -26,3 +26,7 @@ pub mod decode;
 pub mod device;
 mod ggml;
 pub mod patch;
+
+pub use codec::CodecService;
+pub use decode::DecodeService;
+pub use device::DeviceService;

@@ -3,7 +3,7 @@
 use anyhow::anyhow;
 use serde::{Deserialize, Serialize};
 
-use crate::backend::Unsupported;
+use crate::support::{Interrupted, Unsupported};
 
 pub type Reply<T> = Result<T, WorkerError>;
 
@@ -17,6 +17,8 @@ pub enum WorkerError {
     Died(String),
     /// The deadline passed.
     TimedOut(String),
+    /// The parent stopped waiting.
+    Interrupted,
 }
 
 impl WorkerError {
@@ -38,6 +40,7 @@ impl From<WorkerError> for anyhow::Error {
     fn from(error: WorkerError) -> Self {
         match error {
             WorkerError::Unsupported(reason) => Unsupported(reason).into(),
+            WorkerError::Interrupted => Interrupted.into(),
             WorkerError::Failed(reason)
             | WorkerError::Died(reason)
             | WorkerError::TimedOut(reason) => anyhow!(reason),

@@ -1,13 +1,131 @@
 //! Runs code that is not qgemv's in a child process, so that a crash costs only its own rows.
+//!
+//! The child runs a [`Service`], and the parent holds a [`Worker`] for it. Every service is treated
+//! alike:
+//!
+//! - A child that dies, misses its deadline or reports a fault is killed, with all that it has
+//!   started. The error names its signal and the last lines of its standard error.
+//! - The next request starts a new child.
+//! - A request that is refused as unsupported leaves the child as it is.
 
 mod error;
-mod parent;
 mod process;
+mod service;
 mod timeouts;
 pub mod wire;
 
+use std::cell::{Cell, RefCell};
+use std::time::Duration;
+
+use anyhow::Result;
+use serde::de::DeserializeOwned;
+
+use self::process::Process;
+use crate::backend::Target;
+use crate::support::{Observer, Silent};
+
 pub use error::{Reply, WorkerError};
-pub use parent::Parent;
-pub use process::Process;
+pub use service::{Answer, Service, serve};
 pub use timeouts::Timeouts;
 pub use wire::Blobs;
+
+/// One child after another, each of which serves `S` with the same setup.
+pub struct Worker<'a, S: Service> {
+    pub timeouts: Timeouts,
+    setup: S::Setup,
+    observer: &'a dyn Observer,
+    /// A child that has been sent the setup, and has not answered yet.
+    starting: Cell<Option<Process>>,
+    serving: RefCell<Option<Process>>,
+    /// How many children have begun to serve.
+    children: Cell<u64>,
+}
+
+impl<'a, S: Service> Worker<'a, S> {
+    /// Starts no child yet. The deadlines are those for work on `target`.
+    pub fn new(setup: S::Setup, target: Target) -> Result<Self> {
+        Self::interruptible(setup, target, &Silent)
+    }
+
+    /// For requests that may take minutes: each is given up as soon as the observer asks for that.
+    pub fn interruptible(
+        setup: S::Setup,
+        target: Target,
+        observer: &'a dyn Observer,
+    ) -> Result<Self> {
+        Ok(Self {
+            timeouts: Timeouts::from_env(target)?,
+            setup,
+            observer,
+            starting: Cell::default(),
+            serving: RefCell::default(),
+            children: Cell::default(),
+        })
+    }
+
+    /// Ends any child and starts another without waiting for it, so that several can start side by
+    /// side. If it cannot be started, the next request tries again and says why.
+    pub fn restart(&self) {
+        drop((self.serving.take(), self.starting.take()));
+        self.starting.set(self.start().ok());
+    }
+
+    fn start(&self) -> Reply<Process> {
+        let failed = |error| WorkerError::Failed(format!("cannot start a worker: {error}"));
+        let mut process = Process::start(S::NAME).map_err(failed)?;
+        process.send(&self.setup, &[], self.timeouts.opening())?;
+        Ok(process)
+    }
+
+    /// Waits until a child serves, after starting one if there is none.
+    pub fn open(&self) -> Reply<()> {
+        if self.child().is_none() {
+            let mut process = self.starting.take().map_or_else(|| self.start(), Ok)?;
+            process.receive::<()>(self.timeouts.opening(), self.observer)?;
+            self.serving.replace(Some(process));
+            self.children.update(|count| count + 1);
+        }
+        Ok(())
+    }
+
+    /// The number of the child that serves now. What an earlier child held has gone with it.
+    pub fn child(&self) -> Option<u64> {
+        self.serving.borrow().as_ref().map(|_| self.children.get())
+    }
+
+    /// Sends a request with its blobs, and waits for the answer with its own.
+    pub fn call<T: DeserializeOwned>(
+        &self,
+        request: &S::Request,
+        blobs: &[&[u8]],
+        deadline: Duration,
+    ) -> Reply<(T, Blobs)> {
+        self.open()?;
+        let mut process = self.serving.take().expect("it has been opened");
+        let sent = process.send(request, blobs, deadline);
+        let reply = sent.and_then(|()| process.receive(deadline, self.observer));
+        if !reply.as_ref().is_err_and(WorkerError::is_fault) {
+            self.serving.replace(Some(process));
+        }
+        reply
+    }
+
+    /// Asks what any child can answer at once. If the child dies a second one is asked, since the
+    /// first may have been killed from outside.
+    pub fn ask<T: DeserializeOwned>(&self, request: &S::Request) -> Reply<T> {
+        self.open()?;
+        let ask = || Ok(self.call(request, &[], self.timeouts.asking())?.0);
+        match ask() {
+            Err(WorkerError::Died(_)) => ask(),
+            reply => reply,
+        }
+    }
+
+    /// Has the serving child free something, and waits until it has. If there is no child, or if
+    /// this fails and so ends it, its memory is free anyway.
+    pub fn release(&self, request: &S::Request) {
+        if self.child().is_some() {
+            _ = self.call::<()>(request, &[], self.timeouts.asking());
+        }
+    }
+}

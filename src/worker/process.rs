@@ -3,7 +3,6 @@
 use std::io::{self, ErrorKind, Read};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
-
 use std::process::{Child, ExitStatus, Stdio};
 use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
@@ -15,6 +14,10 @@ use super::error::{Reply, WorkerError};
 use super::timeouts::TIMEOUT;
 use super::wire::{self, Blobs};
 use crate::linux::process::{becomes_readable, ending, kill_group, this_program};
+use crate::support::Observer;
+
+/// How often a wait for an answer looks at its deadline and its observer.
+const POLL: Duration = Duration::from_millis(200);
 
 /// How much of the end of the child's standard error is kept, and how much of that is shown.
 const TAIL_BYTES: usize = 8192;
@@ -32,12 +35,11 @@ pub struct Process {
 }
 
 impl Process {
-    /// Runs `qgemv worker` with these flags.
-    pub fn start(flags: &[&str]) -> io::Result<Self> {
+    /// Runs `qgemv worker SERVICE`.
+    pub fn start(service: &str) -> io::Result<Self> {
         let (channel, far_end) = UnixStream::pair()?;
         let mut child = this_program()
-            .arg("worker")
-            .args(flags)
+            .args(["worker", service])
             .stdin(OwnedFd::from(far_end))
             .stdout(Stdio::null())
             .stderr(Stdio::piped())
@@ -57,39 +59,6 @@ impl Process {
         })
     }
 
-    /// Sends a request and awaits its reply. After a fault the process is of no further use.
-    pub fn call<T: DeserializeOwned>(
-        &mut self,
-        request: &impl Serialize,
-        blobs: &[&[u8]],
-        deadline: Duration,
-    ) -> Reply<(T, Blobs)> {
-        self.send(request, blobs, deadline)?;
-        self.receive(deadline)
-    }
-
-    /// [`Self::call`] for a request that may take minutes. Gives up with `None` once `stop` says so.
-    pub fn call_unless<T: DeserializeOwned>(
-        &mut self,
-        request: &impl Serialize,
-        deadline: Duration,
-        stop: impl Fn() -> bool,
-    ) -> Option<Reply<(T, Blobs)>> {
-        if let Err(error) = self.send(request, &[], deadline) {
-            return Some(Err(error));
-        }
-        let began = Instant::now();
-        while !stop() {
-            if becomes_readable(&self.channel, Duration::from_millis(200)) {
-                return Some(self.receive(deadline));
-            }
-            if began.elapsed() > deadline {
-                return Some(Err(self.explain(&ErrorKind::TimedOut.into(), deadline)));
-            }
-        }
-        None
-    }
-
     pub fn send(
         &mut self,
         request: &impl Serialize,
@@ -101,7 +70,21 @@ impl Process {
         sent.map_err(|error| self.explain(&error, deadline))
     }
 
-    pub fn receive<T: DeserializeOwned>(&mut self, deadline: Duration) -> Reply<(T, Blobs)> {
+    /// After a fault the process is of no further use.
+    pub fn receive<T: DeserializeOwned>(
+        &mut self,
+        deadline: Duration,
+        observer: &dyn Observer,
+    ) -> Reply<(T, Blobs)> {
+        let began = Instant::now();
+        while !observer.interrupted() && !becomes_readable(&self.channel, POLL) {
+            if began.elapsed() > deadline {
+                return Err(self.explain(&ErrorKind::TimedOut.into(), deadline));
+            }
+        }
+        if observer.interrupted() {
+            return Err(WorkerError::Interrupted);
+        }
         let received = (self.channel.set_read_timeout(Some(deadline)))
             .and_then(|()| wire::receive::<Reply<T>>(&self.channel));
         let (reply, blobs) = received.map_err(|error| self.explain(&error, deadline))?;

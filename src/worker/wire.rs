@@ -8,11 +8,21 @@ use serde::de::DeserializeOwned;
 /// Bytes that travel as they are: weights, and floats whose NaNs JSON would lose.
 pub type Blobs = Vec<Vec<u8>>;
 
-pub fn send(mut to: impl Write, value: &impl Serialize, blobs: &[&[u8]]) -> io::Result<()> {
-    let lengths: Vec<usize> = blobs.iter().map(|blob| blob.len()).collect();
+pub fn floats(blobs: &Blobs) -> Vec<Vec<f32>> {
+    Vec::from_iter(blobs.iter().map(|blob| bytemuck::pod_collect_to_vec(blob)))
+}
+
+pub fn send(
+    mut to: impl Write,
+    value: &impl Serialize,
+    blobs: &[impl AsRef<[u8]>],
+) -> io::Result<()> {
+    let lengths: Vec<usize> = blobs.iter().map(|blob| blob.as_ref().len()).collect();
     let json = serde_json::to_vec(&(value, lengths))?;
     to.write_all(&[&(json.len() as u64).to_le_bytes(), &json[..]].concat())?;
-    blobs.iter().try_for_each(|blob| to.write_all(blob))
+    blobs
+        .iter()
+        .try_for_each(|blob| to.write_all(blob.as_ref()))
 }
 
 pub fn receive<T: DeserializeOwned>(mut from: impl Read) -> io::Result<(T, Blobs)> {
@@ -41,7 +51,7 @@ mod tests {
     #[test]
     fn a_message_arrives_whole_or_not_at_all() {
         let mut stream = Vec::new();
-        send(&mut stream, &"load", &[&[0xff; 4], &[]]).unwrap();
+        send(&mut stream, &"load", &[vec![0xff; 4], vec![]]).unwrap();
         let (value, blobs) = receive::<String>(&stream[..]).unwrap();
         assert_eq!((&*value, blobs), ("load", vec![vec![0xff; 4], vec![]]));
         for cut in 0..stream.len() {

@@ -21,53 +21,11 @@ use anyhow::{Context as _, Result, ensure};
 use self::context::Context;
 use self::graph::{ExpertsRead, Graph, Place};
 use self::model::Model;
-use self::protocol::{CHECKED_TOKENS, Load, Request, Survey};
+use self::protocol::{CHECKED_TOKENS, Load, Request, Survey, Trace};
 use crate::backend::Unsupported;
 use crate::llama::ggml::{Seen, describe_peer, log};
 use crate::record::{Generation, Peer};
-use crate::worker::Parent;
-
-/// Serves the parent until it goes away.
-pub fn serve() -> Result<()> {
-    let parent = Parent::connect()?;
-    let Some((load, _)) = parent.receive::<Load>()? else {
-        return Ok(());
-    };
-    let model = match Model::load(&load) {
-        Ok(model) => model,
-        Err(error) => {
-            let refusal = Unsupported(format!("{error:#}"));
-            return Ok(parent.reply::<()>(Err(refusal.into()))?);
-        }
-    };
-    parent.reply(Ok(()))?;
-    let mut driver = Driver {
-        model: &model,
-        generation: load.generation,
-        timed: None,
-        state: None,
-        experts: ExpertsRead::new(),
-    };
-    while let Some((request, _)) = parent.receive()? {
-        match request {
-            Request::Reference => parent.reply_with_floats(reference::compute(&model)),
-            Request::Survey => parent.reply(driver.survey()),
-            Request::Serve => parent.reply_with_floats(server::serve(&model)),
-            Request::WarmUp => parent.reply_with_floats(driver.warm_up(&load.label)),
-            Request::Generate => parent.reply(driver.generate()),
-            Request::Trace => {
-                driver.timed = None;
-                let trace = trace::trace(&model, load.target, load.generation, driver.state());
-                model.rest();
-                parent.reply(trace.map(|mut trace| {
-                    trace.graph.set_experts_read(&driver.experts);
-                    trace
-                }))
-            }
-        }?;
-    }
-    Ok(())
-}
+use crate::worker::{Answer, Blobs, Service};
 
 /// `what` went wrong, with the cause from llama.cpp's log.
 fn failure(what: &str) -> String {
@@ -96,19 +54,45 @@ fn confirm_places(model: &Model, graph: &Graph, repack: bool) -> Result<()> {
     Ok(())
 }
 
-type Blobs = Vec<Vec<f32>>;
-
-struct Driver<'a> {
-    model: &'a Model,
-    generation: Generation,
+pub struct DecodeService {
+    load: Load,
+    model: &'static Model,
     /// The context that is checked and then timed. It has no callback.
-    timed: Option<Context<'a>>,
+    timed: Option<Context<'static>>,
     /// Of the filled cache, once it has been filled.
     state: Option<Vec<u8>>,
     experts: ExpertsRead,
 }
 
-impl Driver<'_> {
+impl Service for DecodeService {
+    const NAME: &str = "decode";
+    type Setup = Load;
+    type Request = Request;
+
+    fn open(load: Load) -> Result<Self> {
+        let model = Model::load(&load).map_err(|error| Unsupported(format!("{error:#}")))?;
+        Ok(Self {
+            load,
+            model: Box::leak(Box::new(model)),
+            timed: None,
+            state: None,
+            experts: ExpertsRead::new(),
+        })
+    }
+
+    fn answer(&mut self, request: Request, _: Blobs) -> Result<Answer> {
+        match request {
+            Request::Reference => Answer::with(reference::compute(self.model)?),
+            Request::Survey => Answer::of(self.survey()?),
+            Request::Serve => Answer::with(server::serve(self.model)?),
+            Request::WarmUp => Answer::with(self.warm_up()?),
+            Request::Generate => Answer::of(self.generate()?),
+            Request::Trace => Answer::of(self.trace()?),
+        }
+    }
+}
+
+impl DecodeService {
     fn state(&self) -> &[u8] {
         self.state.as_deref().unwrap_or_default()
     }
@@ -116,14 +100,14 @@ impl Driver<'_> {
     /// Gives `context` the filled cache, which is computed only once.
     fn fill(&mut self, context: &Context) -> Result<()> {
         if self.state.is_none() {
-            self.state = Some(context.fill(self.generation.depth)?);
+            self.state = Some(context.fill(self.load.generation.depth)?);
         }
         context.rewind(self.state())
     }
 
     fn survey(&mut self) -> Result<Survey> {
-        let Generation { tokens, depth } = self.generation;
-        let context = self.model.context(self.generation.cells(), true)?;
+        let Generation { tokens, depth } = self.load.generation;
+        let context = self.model.context(self.load.generation.cells(), true)?;
         let mut graph = nodes::describe(&context, 0)?;
         confirm_places(self.model, &graph, true)?;
         self.fill(&context)?;
@@ -136,9 +120,9 @@ impl Driver<'_> {
         })
     }
 
-    fn warm_up(&mut self, label: &str) -> Result<(Peer, Blobs)> {
-        let Generation { tokens, depth } = self.generation;
-        let cells = self.generation.cells().max(CHECKED_TOKENS);
+    fn warm_up(&mut self) -> Result<(Peer, Vec<Vec<f32>>)> {
+        let Generation { tokens, depth } = self.load.generation;
+        let cells = self.load.generation.cells().max(CHECKED_TOKENS);
         let context = self.model.context(cells, false)?;
         let logits_of = |positions: std::ops::Range<usize>| -> Result<Vec<f32>> {
             let each = positions.map(|position| context.decode(position).and(context.logits()));
@@ -155,12 +139,12 @@ impl Driver<'_> {
             computed: true,
             ..Seen::default()
         };
-        let peer = describe_peer(label, &self.model.engine, seen);
+        let peer = describe_peer(&self.load.label, &self.model.engine, seen);
         Ok((peer, vec![first, last]))
     }
 
     fn generate(&self) -> Result<Duration> {
-        let Generation { tokens, depth } = self.generation;
+        let Generation { tokens, depth } = self.load.generation;
         let context = self.timed.as_ref().context("not warmed up")?;
         // An untimed token wakes the threads, and the GPU after another build's turn.
         context.rewind(self.state())?;
@@ -171,5 +155,12 @@ impl Driver<'_> {
         let time = start.elapsed();
         self.model.rest();
         Ok(time)
+    }
+
+    fn trace(&mut self) -> Result<Trace> {
+        self.timed = None;
+        let mut trace = trace::trace(self.model, &self.load, self.state())?;
+        trace.graph.set_experts_read(&self.experts);
+        Ok(trace)
     }
 }

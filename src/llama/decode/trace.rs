@@ -13,7 +13,7 @@ use super::nodes::describe;
 use crate::backend::cuda::cupti::{Call, Cupti, Execution};
 use crate::backend::{Target, Unsupported};
 use crate::llama::decode::graph::Graph;
-use crate::llama::decode::protocol::{Launch, Steps, Trace};
+use crate::llama::decode::protocol::{Launch, Load, Steps, Trace};
 use crate::llama::ggml::text;
 use crate::record::Generation;
 
@@ -27,8 +27,8 @@ const WARM_UP: usize = 3;
 type Tracer<'a> = Box<dyn FnMut(&Context, usize) -> Result<Option<Trace>> + 'a>;
 
 /// `state` is that of the filled cache.
-pub fn trace(model: &Model, target: Target, generation: Generation, state: &[u8]) -> Result<Trace> {
-    let mut tracer: Tracer = match target {
+pub fn trace(model: &Model, load: &Load, state: &[u8]) -> Result<Trace> {
+    let mut tracer: Tracer = match load.target {
         Target::Cpu { .. } => {
             Box::new(|context, position| by_callback(context, position).map(Some))
         }
@@ -39,8 +39,8 @@ pub fn trace(model: &Model, target: Target, generation: Generation, state: &[u8]
             Box::new(move |context, position| by_cupti(&cupti, &mut calls, context, position))
         }
     };
-    let Generation { tokens, depth } = generation;
-    let context = model.context(generation.cells(), true)?;
+    let Generation { tokens, depth } = load.generation;
+    let context = model.context(load.generation.cells(), true)?;
     let traced = tokens.min(TOKENS);
     let first = depth + (tokens - traced) / 2;
     let mut traces = Vec::new();

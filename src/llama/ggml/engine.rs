@@ -178,7 +178,7 @@ impl Engine {
     /// Refuses a type that this build lacks, or whose number a fork has given to another.
     pub fn knows(&self, format: &'static Format) -> Result<()> {
         let (id, name) = (format.id, format.name);
-        let lack = match self.types.listed().find(|listed| listed.id == id) {
+        let lack = match self.types.entries().find(|listed| listed.id == id) {
             None => Some(format!("has no type {id}, {name}")),
             Some(listed) => listed.difference(format.kind()),
         };

@@ -53,7 +53,7 @@ impl TypeTable {
         let types = Self { base, entries };
         for (id, name) in NAMED_TYPES {
             ensure!(
-                (types.listed()).any(|listed| listed.id == id && listed.name == name),
+                (types.entries()).any(|listed| listed.id == id && listed.name == name),
                 "cannot establish how this ggml numbers its types: type {id} is not {name}"
             );
         }
@@ -66,7 +66,7 @@ impl TypeTable {
         Ok(types)
     }
 
-    pub fn listed(&self) -> impl Iterator<Item = &TypeEntry> {
+    pub fn entries(&self) -> impl Iterator<Item = &TypeEntry> {
         self.entries.iter().map(|entry| &entry.0)
     }
 

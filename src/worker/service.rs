@@ -1,0 +1,80 @@
+//! The child's side: what a service must say, and the loop that serves it.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+
+use anyhow::{Context, Result};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::error::WorkerError;
+use super::wire::{self, Blobs};
+use crate::linux::process::close_stdin;
+
+/// What a child process does for its parent.
+pub trait Service: Sized {
+    /// The child is run as `qgemv worker NAME`.
+    const NAME: &str;
+    /// The first message, which says what to load.
+    type Setup: Serialize + DeserializeOwned;
+    type Request: Serialize + DeserializeOwned;
+
+    fn open(setup: Self::Setup) -> Result<Self>;
+
+    fn answer(&mut self, request: Self::Request, blobs: Blobs) -> Result<Answer>;
+}
+
+/// A value, and the blobs that travel beside it.
+#[derive(Default)]
+pub struct Answer(serde_json::Value, Blobs);
+
+impl Answer {
+    pub fn of(value: impl Serialize) -> Result<Self> {
+        Ok(Self(serde_json::to_value(value)?, Vec::new()))
+    }
+
+    /// With a blob for each list.
+    pub fn with<T: bytemuck::Pod>((value, lists): (impl Serialize, Vec<Vec<T>>)) -> Result<Self> {
+        let blobs = lists
+            .into_iter()
+            .map(|list| bytemuck::cast_slice(&list).to_vec());
+        Ok(Self(serde_json::to_value(value)?, blobs.collect()))
+    }
+}
+
+/// Serves the parent until it goes away.
+pub fn serve<S: Service>() -> Result<()> {
+    let parent = connect().context("a worker is started by qgemv itself")?;
+    let reply = |result: Result<Answer>| match result {
+        Ok(Answer(value, blobs)) => wire::send(parent, &Ok::<_, ()>(value), &blobs),
+        Err(error) => wire::send(
+            parent,
+            &Err::<(), _>(WorkerError::from(error)),
+            &Blobs::new(),
+        ),
+    };
+    let mut service = match S::open(wire::receive(parent)?.0) {
+        Ok(service) => service,
+        Err(error) => return Ok(reply(Err(error))?),
+    };
+    reply(Ok(Answer::default()))?;
+    loop {
+        match wire::receive(parent) {
+            Ok((request, blobs)) => reply(service.answer(request, blobs))?,
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => return Ok(()),
+            Err(error) => return Err(error.into()),
+        }
+    }
+}
+
+/// Moves the parent's socket off standard input, out of the external code's reach.
+///
+/// It stays open until the process ends. If a C++ exception closed it on its way up, the parent
+/// would kill the worker before that had said why it aborts.
+fn connect() -> io::Result<&'static UnixStream> {
+    let channel = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    channel.peer_addr()?;
+    close_stdin()?;
+    Ok(Box::leak(Box::new(channel)))
+}
