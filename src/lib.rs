@@ -24,7 +24,6 @@ mod external;
 mod files;
 mod linux;
 mod llama;
-mod matrix;
 mod measure;
 mod model;
 mod output;

@@ -57,7 +57,9 @@ std::optional<Abilities> abilities_on(int device) {
     return {};
   }
   GGML_LOG_INFO("qgemv: device %d decodes with %s\n", device, QGEMV_TITLE);
-  auto has_kernel = [](int type, int other) { return find_instance(type, other, 1) != nullptr; };
+  auto has_kernel = [](int type, int other) {
+    return find_instance(step::Kind::Products, type, other, 1) != nullptr;
+  };
   auto holds = [own = ggml_backend_cuda_buffer_type(device)](Node weights) {
     return ggml_backend_buffer_get_type(weights->buffer) == own;
   };
@@ -66,7 +68,9 @@ std::optional<Abilities> abilities_on(int device) {
 
 // A batch's products take in nothing but each other.
 Abilities for_batches(const Abilities& all) {
-  auto has_kernel = [](int type, int other) { return find_instance(type, other, 2) != nullptr; };
+  auto has_kernel = [](int type, int other) {
+    return find_instance(step::Kind::Products, type, other, 2) != nullptr;
+  };
   Abilities fewer{{}, QGEMV_BATCH_EXPERTS, has_kernel, all.holds};
   fewer.fusions.groups = QGEMV_BATCH_GROUPS && all.fusions.groups;
   return fewer;
@@ -131,8 +135,8 @@ bool Pass::compute(int& position) {
   const Abilities able = tokens > 1 ? for_batches(*state.abilities) : *state.abilities;
   for (const Match& match : find_matches(*graph, position, able)) {
     int span = graph->span(match.nodes, position);
-    auto launches = span ? lower(match, tokens) : std::nullopt;
-    if (!launches || !state.launcher->launch(*launches, context.stream())) continue;
+    auto steps = span ? lower(match, tokens) : std::nullopt;
+    if (!steps || !state.launcher->launch(*steps, context.stream())) continue;
     position += span - 1;
     return true;
   }

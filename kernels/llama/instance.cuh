@@ -23,10 +23,10 @@ namespace qgemv {
 
 namespace QGEMV_SPACE {
 
-#if QGEMV_THIS_ARCH >= QGEMV_NEEDS
+#if QGEMV_THIS_ARCH >= QGEMV_OWN_NEEDS
 #include QGEMV_KERNEL
-#include QGEMV_ENTRY
-#elif QGEMV_NEWEST_ARCH >= QGEMV_NEEDS
+#include "support/plan.cuh"
+#elif QGEMV_NEWEST_ARCH >= QGEMV_OWN_NEEDS
 // Never launched, but the runtime looks for each kernel in every architecture's code.
 extern "C" __global__ void gemv() {}
 extern "C" __global__ void prepare() {}
@@ -39,7 +39,7 @@ static Instance instance() {
 #else
   bool takes_batch = false;
 #endif
-  return {{QGEMV_TYPES},           QGEMV_INTERFACE,   takes_batch,
+  return {step::Kind::QGEMV_KIND,  {QGEMV_TYPES},     takes_batch,
           (const void*)qgemv_plan, (const void*)gemv, (const void*)prepare};
 }
 

@@ -1,14 +1,15 @@
-// The kernel file, compiled for one type or for a pair that may share a launch.
+// A kernel file, compiled for one type or for a pair that may share a launch.
 //
 // `qgemv patch` writes llama/config.h, with what the file declares, and a source for each instance.
 #pragma once
 #include "llama/config.h"
+#include "step.h"
 
 namespace qgemv {
 
 struct Instance {
+  step::Kind kind;
   int types[2];
-  int interface;
   bool takes_batch;
 
   // `prepare` is null if the file has none, and all are if the build's GPUs are too old for it.

@@ -1,5 +1,6 @@
 // Plans and launches the kernels for one of ggml's CUDA contexts.
 #pragma once
+#include <map>
 #include <string>
 #include <unordered_map>
 
@@ -9,8 +10,8 @@
 
 namespace qgemv {
 
-// Null if no kernel was compiled for these types and so many tokens.
-const Instance* find_instance(int type, int other_type, int tokens);
+// Null if no kernel was compiled for such steps, with these types and so many tokens.
+const Instance* find_instance(step::Kind kind, int type, int other_type, int tokens);
 
 // The architecture of the code that the driver loads for the current device, such as 900. On a GPU
 // that is newer than all of a build's, that is the code of its newest PTX.
@@ -22,15 +23,20 @@ class Launcher {
   Launcher();
   ~Launcher();
 
-  // Queues all of them or, if the kernel refuses one, none.
-  bool launch(const Launches& launches, cudaStream_t stream);
+  // Queues all of them or, if a kernel refuses one, none.
+  bool launch(const Steps& steps, cudaStream_t stream);
 
  private:
-  // What the kernel file's `plan` gave for a shape. Without an instance, it refused.
-  struct Plan {
+  // A kernel's answer. Without an instance, it refused.
+  struct Planned {
     const Instance* instance;
-    Launch launch;
-    int settings[64];
+    step::Plan plan;
+  };
+
+  // What the kernel that plans reads and writes.
+  struct Question {
+    step::Step step;
+    step::Plan plan;
   };
 
   // Zeroed memory that only grows. Captured graphs may hold any address that it ever had.
@@ -39,19 +45,15 @@ class Launcher {
     size_t bytes = 0;
   };
 
-  const Plan& plan(const Fused& f, Batch batch);
-  Plan ask(const Instance& instance, Fused shape, Batch batch);
-  void launch_products(Fused f, Batch batch, const Plan& plan, cudaStream_t stream);
-  void launch_attention(Attention attention, cudaStream_t stream);
-  void start(const void* kernel, const Launch& launch, int grid_rows, void** arguments,
-             cudaStream_t stream) const;
+  const Planned& plan(const step::Step& step);
+  Planned ask(const step::Step& shown);
   void* reserve(Scratch& scratch, size_t bytes);
 
-  Gpu gpu;
+  step::Limits gpu;
   cudaStream_t own_stream;  // for plans: ggml's may be capturing a graph
-  Plan* answer;             // host memory that the GPU can write
-  std::unordered_map<std::string, Plan> plans;
-  Scratch for_products, for_attention;
+  Question* question;       // on the device
+  std::unordered_map<std::string, Planned> plans;
+  std::map<step::Kind, Scratch> scratches;
 };
 
 }  // namespace qgemv

@@ -8,6 +8,9 @@
 namespace qgemv {
 namespace {
 
+using step::Op;
+using step::Step;
+
 template <class T = float> T* data(Node node) { return node ? (T*)node->data : nullptr; }
 
 bool is_aligned(Node node, int bytes) { return (uintptr_t)node->data % bytes == 0; }
@@ -51,35 +54,42 @@ bool stores_safely(const Match& match, size_t index) {
   return true;
 }
 
-Gate lower_gate(Node glu) {
-  switch (ggml_get_glu_op(glu)) {
-    case GGML_GLU_OP_SWIGLU:
-      return {Gate::SILU, 0, 0};
-    case GGML_GLU_OP_GEGLU:
-      return {Gate::GELU, 0, 0};
-    default:
-      return {Gate::CLAMPED, float_parameter(glu, 2), float_parameter(glu, 3)};
-  }
+// A match has far fewer matrices and operations than a step has room for.
+template <class T, int MOST> T& append(step::List<T, MOST>& list) {
+  GGML_ASSERT(list.count < MOST);
+  return list.items[list.count++];
 }
 
-std::optional<Experts> lower_experts(const Match& match, const Group& group, int tokens) {
+template <class List> step::Operation& append(List& list, Op kind, int matrix, Node operand) {
+  return append(list) = {kind, matrix, data(operand), 0, 0, 0, 0};
+}
+
+void lower_gate(Node glu, Step& step) {
+  ggml_glu_op kind = ggml_get_glu_op(glu);
+  Op op = kind == GGML_GLU_OP_SWIGLU  ? Op::Silu
+          : kind == GGML_GLU_OP_GEGLU ? Op::Gelu
+                                      : Op::Clamped;
+  step::Operation& gate = append(step.after, op, 1, nullptr);
+  gate.alpha = float_parameter(glu, 2), gate.limit = float_parameter(glu, 3);
+}
+
+bool lower_experts(const Match& match, const Group& group, Step& step) {
   auto [x, ids, weights, logits] = inputs(match, group);
-  Experts e{};
+  step::Experts& e = step.experts;
   e.stored = group.products[0].node->src[0]->ne[2];
   e.used = group.ids()->ne[0];
-  e.own_x = group.x()->ne[1] > 1;
-  e.sum = group.weights != nullptr;
-  e.chosen = data<int>(ids), e.weights = data(weights), e.logits = data(logits);
-  if (ggml_nrows(group.ids()) != tokens || group.ids()->nb[0] != sizeof(int)) return {};
-  if (weights && (!is_floats(weights) || ggml_nelements(weights) != e.used)) return {};
-  if (!logits) return e;
-  if (!is_floats(logits) || ggml_nelements(logits) != e.stored) return {};
-  if (e.sum && source(group.weights) != match.route->weights) return {};
-  e.scale = match.route->scale, e.normalize = match.route->normalize;
-  return e;
+  e.routed = 1, e.own_x = group.x()->ne[1] > 1;
+  e.chosen = data<int>(ids), e.logits = data(logits);
+  e.stride = step.tokens > 1 ? group.ids()->nb[1] / sizeof(int) : e.used;
+  if (ggml_nrows(group.ids()) != step.tokens || group.ids()->nb[0] != sizeof(int)) return false;
+  if (weights && (!is_floats(weights) || ggml_nelements(weights) != e.used)) return false;
+  if (!logits) return true;
+  e.scale = match.route->scale, e.softmax = match.route->softmax;
+  return is_floats(logits) && ggml_nelements(logits) == e.stored &&
+         (!group.weights || source(group.weights) == match.route->weights);
 }
 
-std::optional<Fused> lower_group(const Match& match, const Group& group, int tokens) {
+std::optional<Step> lower_group(const Match& match, const Group& group, int tokens) {
   const Inputs in = inputs(match, group);
   // A result of the match is there to be read only if one of its launches stores it.
   for (Node node : {in.x, in.ids, in.weights, in.logits, group.residual}) {
@@ -89,52 +99,52 @@ std::optional<Fused> lower_group(const Match& match, const Group& group, int tok
       return {};
   }
 
-  Fused f{};
-  f.x = data(in.x), f.cols = group.x()->ne[0], f.residual = data(group.residual);
+  Step step{};
+  step.tokens = tokens, step.x = data(in.x), step.cols = group.x()->ne[0];
   if (in.x != group.x()) {
-    f.norm = data(match.norm.weights), f.epsilon = float_parameter(match.norm.rms, 0);
     if (!is_aligned(match.norm.weights, 16) || ggml_nrows(in.x) != 1) return {};
+    float epsilon = float_parameter(match.norm.rms, 0);
+    append(step.before, Op::RmsNorm, 0, match.norm.weights).epsilon = epsilon;
   }
-  if (group.gate) f.gate = lower_gate(group.gate);
-  if (group.ids()) {
-    auto experts = lower_experts(match, group, tokens);
-    if (!experts) return {};
-    f.experts = *experts;
-  }
-  if (!is_vector(in.x, (int64_t)f.cols * tokens * (f.experts.own_x ? f.experts.used : 1)))
+  if (group.ids() && !lower_experts(match, group, step)) return {};
+  if (!is_vector(in.x, (int64_t)step.cols * tokens * (step.experts.own_x ? step.experts.used : 1)))
     return {};
   if (group.residual && !is_floats(group.residual)) return {};
 
-  for (size_t i = 0; i < group.products.size(); i++) {
-    Node w = group.products[i].node->src[0];
-    Node y = i < group.results.size() ? group.results[i] : nullptr;
+  // A gate's own result is not stored.
+  int count = group.products.size(), unstored = count - group.results.size();
+  for (int i = 0; i < count; i++) {
+    const Product& product = group.products[i];
+    Node w = product.node->src[0], y = i < unstored ? nullptr : group.results[i - unstored];
     if ((y && !is_floats(y)) || ggml_nrows(w) * tokens > INT_MAX) return {};
-    Matrix& matrix = f.matrices[i];
-    matrix.w = data<uint8_t>(w), matrix.bias = data(group.products[i].bias), matrix.y = data(y);
-    matrix.rows = w->ne[1], matrix.row_bytes = w->nb[1], matrix.type = w->type;
-    f.scales[i] = data(group.products[i].scales);
+    append(step.matrices) = {data<uint8_t>(w), data(y), (int)w->ne[1], (int)w->nb[1], w->type, 0};
+    if (product.scales) append(step.after, Op::Scale, i, product.scales);
+    if (product.bias) append(step.after, Op::Bias, i, product.bias);
   }
-  return f;
+  if (group.gate) lower_gate(group.gate, step);
+  if (group.weights) append(step.after, Op::Sum, count - 1, in.weights);
+  if (group.residual) append(step.after, Op::Add, count - 1, group.residual);
+  return step;
 }
 
-Attention::Rope lower_rope(Node node) {
-  Attention::Rope rope{};
+step::Rope lower_rope(Node node) {
+  step::Rope rope{};
   if (!node) return rope;
-  float base = float_parameter(node, 5), ramp[2];
   rope.position = data<int32_t>(node->src[1]), rope.divisors = data(node->src[2]);
   rope.dims = node->op_params[1], rope.neox = node->op_params[2] == GGML_ROPE_TYPE_NEOX;
-  rope.log2_step = -2 * std::log2((double)base) / rope.dims;
+  rope.base = float_parameter(node, 5);
   rope.scale = float_parameter(node, 6), rope.blend = float_parameter(node, 7);
   rope.magnitude = float_parameter(node, 8);
   if (rope.blend == 0) return rope;
   rope.magnitude *= 1 - 0.1f * std::log(rope.scale);
-  ggml_rope_yarn_corr_dims(rope.dims, node->op_params[4], base, float_parameter(node, 9),
+  float ramp[2];
+  ggml_rope_yarn_corr_dims(rope.dims, node->op_params[4], rope.base, float_parameter(node, 9),
                            float_parameter(node, 10), ggml_rope_get_truncate(node), ramp);
   rope.low = ramp[0], rope.high = ramp[1];
   return rope;
 }
 
-std::optional<Attention> lower_attention(const Attending& nodes) {
+std::optional<Step> lower_attention(const Attending& nodes) {
   Node y = nodes.result, q = y->src[0], k = y->src[1], v = y->src[2], mask = y->src[3];
   Node kv_rows = y->src[5];
   Node rope = nodes.q.rope ? nodes.q.rope : nodes.k.rope, fresh_v = nodes.v_write->src[0];
@@ -148,24 +158,26 @@ std::optional<Attention> lower_attention(const Attending& nodes) {
 
   auto heads = [](const Heads& of) {
     float epsilon = of.norm.rms ? float_parameter(of.norm.rms, 0) : 0;
-    return Attention::Heads{data(of.input), data(of.norm.weights), epsilon, of.rope != nullptr};
+    return step::Heads{data(of.input), data(of.norm.weights), epsilon, of.rope != nullptr};
   };
   // With a cache for each sequence, attention sees only one of them.
   bool fits = true;
   auto cache = [&](Node view, Node write) {
     int64_t skipped = data<char>(view) - data<char>(write), row_bytes = view->nb[1];
     fits &= skipped % row_bytes == 0 && row_bytes % 16 == 0 && is_aligned(view, 16);
-    return Attention::Cache{data<uint16_t>(view), data<int64_t>(write->src[1]), skipped / row_bytes,
-                            uint32_t(row_bytes / 2)};
+    return step::Cache{data<uint16_t>(view), data<int64_t>(write->src[1]), int(skipped / row_bytes),
+                       int(row_bytes / 2)};
   };
-  Attention a{};
+  Step step{};
+  step.kind = step::Kind::Attention, step.tokens = 1;
+  step::Attention& a = step.attention;
   a.q = heads(nodes.q), a.k = heads(nodes.k), a.v = data(fresh_v), a.y = data(y);
   a.keys = cache(k, nodes.k_write), a.values = cache(v, nodes.v_write);
   a.mask = data<uint16_t>(mask), a.sinks = data(y->src[4]), a.rope = lower_rope(rope);
   a.head_size = q->ne[0], a.heads = q->ne[2], a.kv_heads = k->ne[2];
   a.cells = data<int32_t>(kv_rows), a.columns = kv_rows ? kv_rows->ne[0] : k->ne[1];
   a.scale = float_parameter(y, 0);
-  return fits ? std::optional(a) : std::nullopt;
+  return fits ? std::optional(step) : std::nullopt;
 }
 
 }  // namespace
@@ -176,22 +188,23 @@ int batch_of(Node node) {
   return tokens > 1 && tokens <= 8 ? tokens : 1;
 }
 
-std::optional<Launches> lower(const Match& match, int tokens) {
+std::optional<Steps> lower(const Match& match, int tokens) {
   for (Node node : match.nodes)
     if (ggml_is_empty(node) || !(node->flags & GGML_TENSOR_FLAG_COMPUTE)) return {};
-  Launches launches;
-  launches.batch.tokens = tokens;
-  if (match.attending && !(launches.attention = lower_attention(*match.attending))) return {};
-  for (size_t i = 0; i < match.groups.size(); i++) {
-    auto f = lower_group(match, match.groups[i], tokens);
-    if (!f || !stores_safely(match, i)) return {};
-    if (Node ids = match.groups[i].ids()) launches.batch.experts_stride = ids->nb[1] / sizeof(int);
-    // If the launch before has the same logits, they are there as soon as it has waited.
-    if (i && f->experts.logits && f->experts.logits == launches.products.back().experts.logits)
-      launches.products.back().release_late = f->experts.early = 1;
-    launches.products.push_back(*f);
+  if (match.attending) {
+    auto step = lower_attention(*match.attending);
+    return step ? std::optional(Steps{*step}) : std::nullopt;
   }
-  return launches;
+  Steps steps;
+  for (size_t i = 0; i < match.groups.size(); i++) {
+    auto step = lower_group(match, match.groups[i], tokens);
+    if (!step || !stores_safely(match, i)) return {};
+    // If the launch before has the same logits, they are there as soon as it has waited.
+    if (i && step->experts.logits && step->experts.logits == steps.back().experts.logits)
+      steps.back().release_late = step->experts.early = 1;
+    steps.push_back(*step);
+  }
+  return steps;
 }
 
 }  // namespace qgemv

@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "llama/known.h"
+#include "step.h"
 
 namespace qgemv {
 
@@ -40,7 +41,7 @@ struct Product {
 
 // What one launch multiplies.
 struct Group {
-  std::vector<Product> products;  // with a gate: up, and then gate
+  std::vector<Product> products;  // with a gate: gate, and then up
   Node gate = nullptr;            // the GLU
   Node weights = nullptr;         // of the experts, if their results are summed
   Node residual = nullptr;
@@ -53,7 +54,7 @@ struct Group {
 // From a router's logits to the chosen experts and their weights.
 struct Route {
   Node logits, ids, weights;
-  bool normalize;
+  step::Softmax softmax;
   float scale;
 };
 

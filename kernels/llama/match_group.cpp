@@ -80,7 +80,7 @@ void add_gate(const Graph& graph, const Abilities& abilities, Group& group) {
   if (other.result != result || node->src[1] != group.x() || node->src[2] != group.ids() ||
       node->src[0]->type != w->type || !ggml_are_same_shape(node->src[0], w))
     return;
-  group.products = glu->src[1] == own.result ? std::vector{own, other} : std::vector{other, own};
+  group.products = glu->src[0] == own.result ? std::vector{own, other} : std::vector{other, own};
   group.gate = glu;
   group.results = {glu};
 }

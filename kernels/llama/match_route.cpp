@@ -31,14 +31,14 @@ std::optional<Route> match_route(const Graph& graph, Node ids, Nodes& nodes) {
   if (!weights || weights->src[1] != ids) return {};
   nodes.insert(nodes.end(), {sorted, weights});
 
-  Route route{scores, ids, nullptr, false, 1};
+  Route route{scores, ids, nullptr, step::Softmax::OfAll, 1};
   if (is_plain_softmax(scores)) {
     route.logits = scores->src[0];
     nodes.push_back(scores);
   } else {
     weights = reader_of_rows(graph, weights, GGML_OP_SOFT_MAX, used);
     if (!weights || !is_plain_softmax(weights)) return {};
-    route.normalize = true;
+    route.softmax = step::Softmax::OfChosen;
     nodes.push_back(weights);
   }
 
@@ -49,7 +49,7 @@ std::optional<Route> match_route(const Graph& graph, Node ids, Nodes& nodes) {
       return {};
     weights = reader_of_rows(graph, weights, GGML_OP_DIV, used);
     if (!weights || weights->src[1] != clamped) return {};
-    route.normalize = true;
+    route.softmax = step::Softmax::Normalized;
     nodes.insert(nodes.end(), {sum, clamped, weights});
   }
 

@@ -14,9 +14,6 @@ set_property(SOURCE ${QGEMV_HOST} ${QGEMV_CUDA} PROPERTY INCLUDE_DIRECTORIES "${
 set_property(SOURCE ${QGEMV_INSTANCES}
              PROPERTY INCLUDE_DIRECTORIES "${QGEMV_FOLDER}/user" "${QGEMV_FOLDER}")
 
-# qgemv.cuh wants a format, which only the instances have. The host's Gemv is the longer one.
-set_property(SOURCE ${QGEMV_CUDA} PROPERTY COMPILE_DEFINITIONS BLOCK_LEN=1 BLOCK_BYTES=1 QGEMV_BATCH)
-
 # The arithmetic that the kernels are checked and timed with, in place of ggml's -use_fast_math.
 set_property(SOURCE ${QGEMV_INSTANCES} PROPERTY COMPILE_OPTIONS
              --ftz=false --prec-div=true --prec-sqrt=true
@@ -25,7 +22,3 @@ set_property(SOURCE ${QGEMV_INSTANCES} PROPERTY COMPILE_OPTIONS
 
 # nvcc gives unnamed namespaces a name, and the host compiler then misses declarations.
 set_property(SOURCE ${QGEMV_CUDA} PROPERTY COMPILE_OPTIONS -Xcompiler=-Wno-missing-declarations)
-
-# What a quarter of an SM has left for two warps of attention, beside three warps of a product.
-set_property(SOURCE "${QGEMV_FOLDER}/llama/attention.cu"
-             APPEND PROPERTY COMPILE_OPTIONS --maxrregcount=112)

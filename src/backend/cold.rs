@@ -3,8 +3,8 @@
 //! Each pass reads the next of a ring of copies. A sample may go round a whole ring as often as it
 //! likes. With a shorter one it empties the caches first, and reads no copy twice.
 
-use crate::matrix::Shape;
 use crate::record::Cache;
+use crate::step::Shape;
 
 /// Launches that overlap must not read the same copy of the weights, or they share its lines in L2.
 pub const FEWEST_LAUNCHES: usize = 6;

@@ -1,12 +1,14 @@
 //! Where a job's vectors lie in one buffer, each between guard zones that show a stray write.
 
+use std::collections::HashMap;
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
-use bytemuck::{Pod, cast_slice};
+use bytemuck::cast_slice;
+use half::f16;
 
 use super::{Job, Output};
-use crate::step::{GROUP, Step, Vector, seeded};
+use crate::step::{Operand, Step, seeded};
 
 /// The bits that y and the guard zones hold before a run: a NaN that no arithmetic produces.
 pub const POISON: u32 = 0xffff_ffff;
@@ -20,31 +22,19 @@ pub type Words = Range<usize>;
 
 #[derive(Default)]
 pub struct VectorLayout {
-    /// Each product's y. They come before x, so that they can be poisoned without it.
+    /// Each result. Those with memory of their own come before x, and can be poisoned without it.
     pub ys: Vec<Words>,
     pub x: Words,
     /// What each product reads: the start of x, the same before a norm, or an earlier y.
     pub inputs: Vec<Words>,
-    /// For each step.
-    pub operands: Vec<Operands>,
     pub len: usize,
+    /// Of every operand but the weights.
+    places: HashMap<Operand, Words>,
+    /// The results that are f16.
+    halves: Vec<usize>,
     /// Each with the product that is blamed for a write to it.
     guards: Vec<(usize, Words)>,
     constants: Vec<Constant>,
-    /// For each length, x as it is before a norm.
-    unnormed: Vec<Words>,
-}
-
-/// What a step reads besides weights and its input.
-pub struct Operands {
-    pub norm: Option<Words>,
-    pub scales: [Option<Words>; GROUP],
-    pub biases: [Option<Words>; GROUP],
-    pub residual: Option<Words>,
-    /// The list of experts, and their weights if they are summed; or else the router's logits.
-    pub chosen: Option<Words>,
-    pub weights: Option<Words>,
-    pub logits: Option<Words>,
 }
 
 /// Values that every run starts from.
@@ -62,79 +52,56 @@ impl VectorLayout {
 
     pub fn of_steps(job: &Job, steps: &[Step]) -> Result<Self> {
         let mut layout = Self::default();
-        for step in steps {
-            for product in step.products.clone() {
-                let y = layout.reserve(product, step.y_len(product, job.products[product].shape));
-                layout.ys.push(y);
+        let results = Vec::from_iter(steps.iter().flat_map(Step::results));
+        for (index, result) in results.iter().enumerate() {
+            if result.operand.result().is_some() {
+                layout.place(job, index, result.operand);
             }
         }
         layout.x = layout.reserve(0, job.x_len());
         for step in steps {
-            for product in step.products.clone() {
-                let input = layout.input(step, job.products[product].shape.x_len())?;
-                layout.inputs.push(input);
+            step.map(&mut |operand| layout.place(job, step.own_products().start, operand));
+            for product in &job.products[step.own_products()] {
+                let (x, len) = (layout.at(&step.x), product.shape.x_len());
+                ensure!(
+                    len <= x.len(),
+                    "a chained product needs a longer y before it"
+                );
+                layout.inputs.push(x.start..x.start + len);
             }
-            let operands = layout.operands_of(job, step);
-            let home = match step.overwrites {
-                Some(Vector::X) => Some(&layout.inputs[0]),
-                other => other.and(operands.residual.as_ref()),
-            };
-            if let Some(home) = home {
-                assert_eq!(home.len(), layout.ys[step.last()].len());
-                layout.ys[step.last()] = home.clone();
-            }
-            layout.operands.push(operands);
+        }
+        for (index, result) in results.iter().enumerate() {
+            let start = layout.at(result.operand).start;
+            layout
+                .ys
+                .push(start + result.words.start..start + result.words.end);
+            layout.halves.extend(result.halves.then_some(index));
         }
         Ok(layout)
     }
 
-    fn input(&mut self, step: &Step, len: usize) -> Result<Words> {
-        let source = match step.input {
-            Vector::Y(product) => &self.ys[product],
-            _ if !step.norm => &self.x,
-            _ => {
-                if self.unnormed.iter().all(|x| x.len() != len) {
-                    let x = self.reserve(step.products.start, len);
-                    self.unnormed.push(x);
-                }
-                let found = self.unnormed.iter().find(|x| x.len() == len);
-                found.expect("it is reserved")
-            }
-        };
-        ensure!(
-            len <= source.len(),
-            "a chained product needs a longer y before it"
-        );
-        Ok(source.start..source.start + len)
+    /// Where an operand lies. Weights and null operands lie nowhere.
+    pub fn at(&self, operand: &Operand) -> Words {
+        self.places.get(operand).cloned().unwrap_or_default()
     }
 
-    /// As in decode, each step has norm weights, scales and biases of its own. What an earlier launch would
-    /// have left in the cache is shared.
-    fn operands_of(&mut self, job: &Job, step: &Step) -> Operands {
-        let index = step.products.start;
-        let (first, y_len) = (&job.products[index], self.ys[step.last()].len());
-        let listed = first.shape.experts.is_some() && step.routing.is_none();
-        let scales = |i: usize| seeded::scales(index + i, job.products[index + i].shape);
-        let bias = |i: usize| seeded::bias(index + i, job.products[index + i].shape);
-        Operands {
-            norm: (step.norm).then(|| self.give(index, &seeded::norm_weights(first.shape.cols))),
-            scales: std::array::from_fn(|i| {
-                step.scales[i].then(|| self.give(index + i, &scales(i)))
-            }),
-            biases: std::array::from_fn(|i| step.biases[i].then(|| self.give(index + i, &bias(i)))),
-            residual: step.residual.map(|residual| match residual {
-                Vector::X => self.inputs[0].clone(),
-                Vector::Y(product) => self.ys[product].clone(),
-                Vector::Seeded => self.share(index, &seeded::residual(y_len)),
-            }),
-            chosen: listed.then(|| self.share(index, &first.chosen)),
-            weights: (listed && step.sum)
-                .then(|| self.share(index, &seeded::expert_weights(first.shape.used()))),
-            logits: step.routing.map(|routing| match routing.logits {
-                Vector::Y(router) => self.ys[router].clone(),
-                _ => self.share(index, &seeded::logits(first, routing.tied)),
-            }),
+    /// Gives memory to an operand that `product` uses, unless it has some.
+    fn place(&mut self, job: &Job, product: usize, operand: &Operand) {
+        if self.places.contains_key(operand) {
+            return;
         }
+        let at = match *operand {
+            Operand::None | Operand::Weights(_) => return,
+            Operand::X { len } => self.x.start..self.x.start + len,
+            Operand::Unnormed { len, .. } | Operand::Y { len, .. } => self.reserve(product, len),
+            Operand::Chosen(of) => self.share(product, &job.products[of].chosen),
+            Operand::Logits { product: of, tied } => self.share(
+                product,
+                cast_slice(&seeded::logits(&job.products[of], tied)),
+            ),
+            Operand::Given(ref given) => self.give(product, &given.words),
+        };
+        self.places.insert(operand.clone(), at);
     }
 
     /// Appends a vector of `len` words that `product` uses.
@@ -147,9 +114,8 @@ impl VectorLayout {
     }
 
     /// Appends a vector that holds `values`. Only the part that is a y may be written to.
-    pub fn give<T: Pod>(&mut self, product: usize, values: &[T]) -> Words {
-        let values: Vec<u32> = bytemuck::pod_collect_to_vec(values);
-        let at = self.reserve(product, values.len());
+    fn give(&mut self, product: usize, values: &[u32]) -> Words {
+        let (at, values) = (self.reserve(product, values.len()), values.to_vec());
         self.constants.push(Constant {
             product,
             at: at.clone(),
@@ -158,10 +124,14 @@ impl VectorLayout {
         at
     }
 
-    /// The same, unless a vector holds them already.
-    fn share<T: Pod>(&mut self, product: usize, values: &[T]) -> Words {
-        let same = |constant: &&Constant| constant.values == cast_slice::<T, u32>(values);
-        match self.constants.iter().find(same) {
+    /// The same, unless a vector holds them already, as in decode an earlier launch would have left
+    /// them in the cache.
+    fn share(&mut self, product: usize, values: &[u32]) -> Words {
+        match self
+            .constants
+            .iter()
+            .find(|constant| constant.values == values)
+        {
             Some(constant) => constant.at.clone(),
             None => self.give(product, values),
         }
@@ -176,8 +146,11 @@ impl VectorLayout {
     pub fn image(&self, x: &[f32]) -> Vec<u32> {
         let mut words = vec![POISON; self.len];
         words[self.x.start..][..x.len()].copy_from_slice(cast_slice(x));
-        for at in &self.unnormed {
-            words[at.clone()].copy_from_slice(cast_slice(&seeded::before_norm(&x[..at.len()])));
+        for (operand, at) in &self.places {
+            if let Operand::Unnormed { len, cols } = *operand {
+                words[at.clone()]
+                    .copy_from_slice(cast_slice(&seeded::before_norm(&x[..len], cols)));
+            }
         }
         for constant in &self.constants {
             words[constant.at.clone()].copy_from_slice(&constant.values);
@@ -187,7 +160,11 @@ impl VectorLayout {
 
     /// What a run left in the buffer.
     pub fn output(&self, words: &[u32]) -> Output {
-        let floats = |y: &Words| cast_slice(&words[y.clone()]).to_vec();
+        let widen = |&bits: &u16| f16::from_bits(bits).to_f32();
+        let floats = |(index, y): (usize, &Words)| match self.halves.contains(&index) {
+            true => cast_slice(&words[y.clone()]).iter().map(widen).collect(),
+            false => cast_slice(&words[y.clone()]).to_vec(),
+        };
         let touched = self
             .guards
             .iter()
@@ -199,7 +176,7 @@ impl VectorLayout {
         });
         let changed = changed.map(|constant| constant.product);
         Output {
-            y: self.ys.iter().map(floats).collect(),
+            y: self.ys.iter().enumerate().map(floats).collect(),
             overrun: touched.map(|&(product, _)| product).or(changed),
         }
     }
@@ -212,9 +189,9 @@ pub fn is_written(words: &[u32]) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::matrix::{Product, Shape};
     use crate::quant::Q8_0;
     use crate::record::Clock;
+    use crate::step::{Product, Shape};
 
     #[test]
     fn a_write_to_any_word_outside_the_vectors_is_blamed_on_the_nearest() {
@@ -237,16 +214,12 @@ mod tests {
     fn an_operand_may_change_only_where_it_is_y() {
         let product = Product::generated(Shape::dense(&Q8_0, 3, 32), 0);
         let job = Job::cold(vec![product], Clock::Host);
-        for (overwrites, blamed) in [(None, Some(0)), (Some(Vector::Seeded), None)] {
-            let step = Step {
-                residual: Some(Vector::Seeded),
-                overwrites,
-                ..Step::bare(0..1)
-            };
-            let layout = VectorLayout::of_steps(&job, &[step]).unwrap();
+        let step = Step::products(0, &[job.products[0].shape]).plus(None);
+        for (step, blamed) in [(step.clone(), Some(0)), (step.in_place(), None)] {
+            let layout = VectorLayout::of_steps(&job, std::slice::from_ref(&step)).unwrap();
             let mut words = layout.image(&[0.0; 32]);
             assert_eq!(layout.output(&words).overrun, None);
-            words[layout.operands[0].residual.clone().unwrap().start] = 0;
+            words[layout.at(&step.after[0].operand).start] = 0;
             assert_eq!(layout.output(&words).overrun, blamed);
             assert_eq!(layout.overwrites_operands(), blamed.is_none());
         }

@@ -13,11 +13,10 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
-use crate::matrix::{Product, Shape};
 pub use crate::measure::{Sustained, Timed};
 use crate::quant::Format;
 use crate::record::{Cache, Clock, DeviceInfo, DeviceState, Kernel, Peer, Resources};
-use crate::step::{self, Fusion, Step};
+use crate::step::{self, Fusion, Product, Shape, Step};
 pub use crate::support::Unsupported;
 pub use device_name::DeviceName;
 pub use guards::POISON;
@@ -51,15 +50,17 @@ impl Job {
 
     /// What a kernel with these fusions computes.
     pub fn steps(&self, fusions: &[Fusion]) -> Vec<Step> {
-        match self.required.is_empty() {
+        let mut steps = match self.required.is_empty() {
             true => step::fuse(&self.products, fusions, self.chained),
             false => self.required.clone(),
-        }
+        };
+        step::mark_early(&mut steps);
+        steps
     }
 
-    /// Weight bytes that one pass reads.
+    /// The bytes of weights, caches and states that one pass reads.
     pub fn read_bytes(&self) -> usize {
-        self.shapes().map(|shape| shape.read_bytes()).sum()
+        self.steps(&[]).iter().map(Step::read_bytes).sum()
     }
 
     pub fn x_len(&self) -> usize {
@@ -167,7 +168,7 @@ pub trait Workload: Timed {
 }
 
 pub struct Output {
-    /// For each product, its y as its step defines it. A gate's is empty, and so may one be that
+    /// Each result, as its step defines it. A gate's is empty, and so may one be that
     /// [`step::is_internal`].
     pub y: Vec<Vec<f32>>,
     /// The first product with a guard zone that no longer holds [`POISON`], or a changed operand.

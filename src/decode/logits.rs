@@ -5,10 +5,10 @@
 //! added to every GEMV. A build may be a few times as far off as that.
 
 use crate::llama::decode::protocol::{CHECKED_TOKENS, KvRows, Sample};
-use crate::matrix::{Product, Shape};
 use crate::model::Model;
 use crate::record::LogitsCheck;
 use crate::stats::median;
+use crate::step::{Product, Shape};
 use crate::support::grouped;
 use crate::verify::Reference;
 

@@ -13,9 +13,8 @@ use serde::{Deserialize, Serialize};
 use crate::backend::{Assignment, Job};
 use crate::files::Bytes;
 use crate::linux::process::path_for_child;
-use crate::matrix::{Link, Place, Product, Shape};
 use crate::record::{Cache, Clock, Resources};
-use crate::step::Step;
+use crate::step::{Link, Place, Product, Shape, Step};
 use crate::worker::{Blobs, Reply};
 
 /// The parent's name for a workload.

@@ -11,10 +11,9 @@ use serde::de::DeserializeOwned;
 use super::protocol::{Action, Id, PackedJob, Prepared, Request};
 use super::server::BackendService;
 use crate::backend::{Assignment, Backend, Job, Output, Precision, Sustained, Timed, Workload};
-use crate::matrix::Shape;
 use crate::quant::Format;
 use crate::record::{Kernel, Peer, Resources};
-use crate::step::Fusion;
+use crate::step::{Fusion, Shape};
 use crate::worker::{Blobs, Reply, Worker, WorkerError, wire};
 
 /// A back end in a worker, and what is remembered of it from one child to the next.

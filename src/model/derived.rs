@@ -5,9 +5,9 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 
 use super::{Model, Tensor};
-use crate::matrix::{Product, Shape};
 use crate::quant::Format;
 use crate::record::Weights;
+use crate::step::{Product, Shape};
 use crate::support::distinct;
 
 /// Kernels take rows and K as 32-bit integers.

@@ -20,9 +20,9 @@ use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
 use crate::files::Bytes;
-use crate::matrix::{Link, Product, Shape};
 use crate::quant::Format;
 use crate::record::Weights;
+use crate::step::{Link, Product, Shape};
 use crate::support::substream;
 
 pub use address::Address;

@@ -10,9 +10,9 @@ use super::architecture::{Architecture, Multiplication};
 use super::file::ModelFile;
 use super::gguf::{Header, ShardName, TensorInfo};
 use super::{Extent, GENERATED_MARK, Model, Tensor};
-use crate::matrix::{Experts, Shape};
 use crate::quant::Types;
 use crate::record::Weights;
+use crate::step::{ExpertUse, Shape};
 
 impl Model {
     /// Reads a GGUF file's header. Any shard of a split model opens the whole.
@@ -128,7 +128,7 @@ fn tensor(info: &TensorInfo, usage: Multiplication, data: Extent) -> Tensor {
         let used =
             used.ok_or_else(|| format!("the file has no expert_used_count from 1 to {stored}"))?;
         let own_x = !routed || usage.role.starts_with("ffn_down");
-        let experts = (stored > 1).then_some(Experts {
+        let experts = (stored > 1).then_some(ExpertUse {
             stored,
             used,
             own_x,

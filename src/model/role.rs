@@ -1,6 +1,6 @@
 //! What llama.cpp's tensor names say: the layer, the role, and the place in a token.
 
-use crate::matrix::{Link, Place};
+use crate::step::{Link, Place};
 
 pub const HEAD: &str = "output";
 pub const EMBEDDING: &str = "token_embd";

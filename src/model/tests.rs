@@ -6,8 +6,8 @@ use std::{env, fs};
 use super::gguf::{self, Planned, Value};
 use super::*;
 use crate::files::Bytes;
-use crate::matrix::Experts;
 use crate::quant::{F16, Q4_0, Q4_K, Q8_0, Types};
+use crate::step::ExpertUse;
 
 /// Metadata, less the architecture's prefix.
 type Keys<'a> = &'a [(&'a str, &'a [u32])];
@@ -297,7 +297,7 @@ fn experts_are_routed_and_heads_all_read() {
         .map(|product| product.shape.experts)
         .collect();
     let of_eight = |(used, own_x, routed)| {
-        Some(Experts {
+        Some(ExpertUse {
             stored: 8,
             used,
             own_x,

@@ -3,12 +3,9 @@
 use anyhow::Error;
 
 use super::harness::{Harness, Identity};
-use crate::backend::{
-    Assignment, Backend, Job, Precision, Unsupported, Workload, require_one_token,
-};
-use crate::matrix::Shape;
+use crate::backend::{Assignment, Backend, Job, Precision, Unsupported, Workload};
 use crate::record::Outcome;
-use crate::step::Fusion;
+use crate::step::{Fusion, Shape};
 
 /// The note of a kernel that is right, but not in [`Workload::run_late`].
 pub const TOO_EARLY: &str =
@@ -43,9 +40,6 @@ impl Candidate {
             .first()
             .map(|&(kernel, _)| runner.fusions(kernel));
         let fusions = fusions.transpose().map_err(outcome_of)?.unwrap_or_default();
-        if fusions.iter().any(|&fusion| fusion != Fusion::Groups) {
-            require_one_token(assignment[0].1).map_err(outcome_of)?;
-        }
         let supported = assignment
             .into_iter()
             .map(|(kernel, shape)| Ok((kernel, runner.supports(kernel, shape)?)));

@@ -7,7 +7,7 @@ use super::harness::{Harness, KernelRef};
 use crate::backend::{Job, Precision, Unsupported};
 use crate::quant::Format;
 use crate::record::{Cache, Kernel, Outcome};
-use crate::step::{Gate, Step};
+use crate::step::{Op, Step};
 use crate::support::{Observer, UNBUILT, Unit};
 use crate::verify::cases::Case;
 use crate::verify::{Input, Reference, Task, Trial, judge};
@@ -124,7 +124,7 @@ impl<'a> Checker<'a> {
         let xs: Vec<&[f32]> = inputs.iter().map(|input| &input.x[..]).collect();
         let of_step = |step: Step| {
             let (direct, xs) = (step.is_direct(), &xs);
-            job.products[step.products]
+            job.products[step.own_products()]
                 .iter()
                 .map(move |product| match direct {
                     true => Reference::of(product, xs),
@@ -142,7 +142,7 @@ impl<'a> Checker<'a> {
         let (mut candidate, mut workload) = prepared?;
         let (products, steps) = (&self.job.products, self.job.steps(&candidate.fusions));
         // ggml's GELU has 11 bits: a table of f16 on a CPU, and the fast tanh on CUDA.
-        if kernel.build.is_some() && steps.iter().any(|step| step.gate == Some(Gate::Gelu)) {
+        if kernel.build.is_some() && steps.iter().any(|step| step.find(Op::Gelu).is_some()) {
             (candidate.precisions.iter_mut()).for_each(|own| *own = Precision::Half.max(*own));
         }
         // In a second pass, a launch that ran too early would find the right x left by the first.
@@ -158,9 +158,12 @@ impl<'a> Checker<'a> {
                 references: self.references.iter().map(|each| each.get(index)).collect(),
             };
             judge(&workload.output().map_err(outcome_of)?, &task).map_err(|fault| {
-                Outcome::Wrong(match products.len() {
-                    1 => fault.what,
-                    _ => format!("product {}, {}", fault.product, fault.what),
+                Outcome::Wrong(match (products.len(), steps.len()) {
+                    (1, 1) => fault.what,
+                    (all, _) if fault.product < all => {
+                        format!("product {}, {}", fault.product, fault.what)
+                    }
+                    _ => format!("result {}, {}", fault.product, fault.what),
                 })
             })?;
             if index == 0 && workload.run_late().map_err(outcome_of)? {

@@ -9,10 +9,9 @@ use crate::backend::{
     Assignment, Backend, Clocks, Device, Job, Memory, Output, POISON, Precision, Stream, Target,
     Timed, Unsupported, Workload,
 };
-use crate::matrix::{Product, Shape};
 use crate::quant::Q4_0;
 use crate::record::{Clock, DeviceInfo, DeviceKind, Kernel, Origin, Variant};
-use crate::step::Fusion;
+use crate::step::{Fusion, Product, Shape};
 use crate::verify::Reference;
 use crate::verify::tests::compute;
 

@@ -10,11 +10,11 @@ use super::select::Filter;
 use crate::backend::{Backend, Device, Target, ladders};
 use crate::external::{self, External};
 use crate::linux::require_memory;
-use crate::matrix::{Product, Shape};
 use crate::measure::Policy;
 use crate::model::Tensor;
 use crate::quant::Format;
 use crate::record::{Cache, Clock, Conditions, DeviceInfo, Kernel, Origin, Peer};
+use crate::step::{Product, Shape};
 use crate::support::substream;
 
 /// The name of the token replay that takes our fastest kernel for each tensor.

@@ -5,8 +5,8 @@ use std::collections::HashSet;
 use super::Harness;
 use super::benchmark::{ABOVE_ROOF, FROM_IDLE};
 use super::energy::{Meter, NO_ENERGY};
-use crate::matrix::Shape;
 use crate::record::{Row, Run};
+use crate::step::Shape;
 use crate::support::{Observer, Unit};
 
 /// A row's own roof below this share of the run's is more than the usual drift of a CPU.

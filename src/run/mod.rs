@@ -26,9 +26,9 @@ use std::time::SystemTime;
 
 use anyhow::{Result, ensure};
 
-use crate::matrix::Shape;
 use crate::model::{Model, Tensor};
 use crate::record::{ModelInfo, Run, SCHEMA, Settings};
+use crate::step::Shape;
 use crate::support::Observer;
 
 pub use ab::ab;

@@ -5,8 +5,8 @@ use anyhow::{Result, anyhow};
 use super::candidate::{Candidate, outcome_of, prepare};
 use super::{Harness, Plan};
 use crate::backend::Job;
-use crate::matrix::Shape;
 use crate::record::Outcome;
+use crate::step::Shape;
 use crate::verify::Input;
 
 /// Returns the shape and kernel of each launch, in order. Kernels that skip a shape have none.

@@ -12,12 +12,12 @@ use super::rivals::{Contest, Contests, Rivals, settle};
 use super::roof::RoofMonitor;
 use super::{Harness, Log, Plan};
 use crate::backend::Job;
-use crate::matrix::{Product, Shape};
 use crate::measure::FEWEST_ROUNDS;
 use crate::model::{Tensor, type_name};
 use crate::record::{
     Cache, DeviceKind, Dimensions, Energy, Origin, Outcome, Pairing, Row, Subject, TensorInfo,
 };
+use crate::step::{Product, Shape};
 use crate::support::Unit;
 use crate::verify::{Input, Reference};
 

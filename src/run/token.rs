@@ -10,10 +10,9 @@ use super::harness::{BEST, KernelRef};
 use super::tensors::Scheduler;
 use super::{Harness, Log};
 use crate::backend::{Job, Unsupported, cold};
-use crate::matrix::{Link, Product, Shape};
 use crate::model::{Model, Tensor, in_token_order, type_name};
 use crate::record::{Cache, Kernel, ModelInfo, Origin, Outcome, Row, Subject, Variant};
-use crate::step::Fusion;
+use crate::step::{Fusion, Link, Product, Shape};
 use crate::support::Unit;
 
 /// A kernel that supports less of the token than this is left out, or all would replay so little.
@@ -184,7 +183,7 @@ fn prefer_one_rung(harness: &Harness, outcomes: &mut [Outcome]) {
 /// A note on what a fused kernel's time holds besides products, if it is more than in ggml's.
 fn extra_work(job: &Job, candidate: &Candidate) -> Option<String> {
     let steps = job.steps(&candidate.fusions);
-    let applied: HashSet<_> = (steps.iter().flat_map(|step| step.fusions(&job.products))).collect();
+    let applied: HashSet<_> = (steps.iter().flat_map(|step| step.fusions())).collect();
     let work = [
         (Fusion::Addends, "residuals"),
         (Fusion::Gate, "activations"),

@@ -1,325 +1,204 @@
-//! A fused piece of decode: up to three products of one input, with what comes before and after.
+//! One launch of decode: products of one input with the vector operations around them, attention,
+//! or a recurrent update.
 //!
-//! A [`Step`] is only a description. `verify` works out its value in f64, the CUDA back end makes
-//! one launch of it, and the ggml back end makes the nodes that llama.cpp would.
+//! [`Step`] and its parts are made from `kernels/step.h`, which documents each field and which the
+//! patch includes. Where C++ has an address, a `Step` has an [`Operand`], and [`Step::map`] turns
+//! those into a device's addresses. `verify` evaluates a step in f64, the CUDA back end launches it,
+//! and the ggml back end makes the nodes of it that llama.cpp would.
 
-mod attention;
+mod fusion;
+mod list;
+mod operand;
+mod product;
+mod products;
 pub mod seeded;
 
 use std::ops::Range;
+use std::sync::LazyLock;
 
-use serde::{Deserialize, Serialize};
+pub use fusion::{Fusion, fuse, mark_early};
+pub use header::*;
+pub use operand::Operand;
+pub use product::{ExpertUse, Link, NO_EXPERT, Place, Product, Shape};
 
-use crate::matrix::{Link, Place, Product, Shape};
-pub use attention::{Attention, CellList, Rope, Yarn};
+mod header {
+    use bytemuck::{Pod, Zeroable};
+    use serde::de::DeserializeOwned;
+    use serde::{Deserialize, Serialize};
 
-/// The most products in a step.
-pub const GROUP: usize = 3;
+    use super::list::List;
+    use super::operand::Operand;
 
-/// What a kernel can do in a launch, besides one product.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Fusion {
-    /// Several products of one x.
-    Groups,
-    /// Biases and the residual.
-    Addends,
-    /// A factor for each matrix, or for each of its experts.
-    Scales,
-    Gate,
-    Norm,
-    /// A group of several quantized types.
-    Mixed,
-    /// The weighted sum of experts.
-    Sum,
-    /// Choosing experts from logits.
-    Router,
+    include!(concat!(env!("OUT_DIR"), "/step.rs"));
 }
 
-impl Fusion {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Groups => "groups",
-            Self::Addends => "addends",
-            Self::Scales => "scales",
-            Self::Gate => "gate",
-            Self::Norm => "norm",
-            Self::Mixed => "mixed",
-            Self::Sum => "experts",
-            Self::Router => "router",
-        }
-    }
-}
-
-/// Where a step finds one of its operands.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Vector {
-    /// The job's x. A step with a norm is given [`seeded::before_norm`] of it.
-    X,
-    /// The y of an earlier product.
-    Y(usize),
-    /// Values from [`seeded`].
-    Seeded,
-}
-
-/// The activation that makes one y of a gate and its up product.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Gate {
-    Silu,
-    /// In its tanh form.
-    Gelu,
-    /// gpt-oss's: `g * sigmoid(alpha * g) * (1 + u)`, with g at most `limit` and u within it.
-    Clamped {
-        alpha: f32,
-        limit: f32,
-    },
-}
-
-/// How experts, and their weights, come from a router's logits. The largest are chosen.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Routing {
-    /// Seeded ones agree with [`Product::chosen`]. Others take its place.
-    pub logits: Vector,
-    /// Whether seeded logits have ties, of which the lower number must win.
-    pub tied: bool,
-    pub softmax: Softmax,
-    /// A factor of every weight.
-    pub scale: f32,
-}
-
-/// The last two differ in their graphs, and not in their values.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Softmax {
-    OfAll,
-    /// Of all, and then divided by the sum of the chosen.
-    Normalized,
-    OfChosen,
-}
-
-impl Routing {
-    pub fn new(logits: Vector, softmax: Softmax) -> Self {
-        Self {
-            logits,
-            tied: false,
-            softmax,
-            scale: 1.0,
-        }
-    }
-}
-
-/// The fields are in the order in which they apply.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Step {
-    /// Within the job's. With a gate: the gate, then up.
-    pub products: Range<usize>,
-    pub input: Vector,
-    /// An RMS norm of the input, with [`seeded::norm_weights`].
-    pub norm: bool,
-    /// Without it, experts come from a list and their weights are seeded.
-    pub routing: Option<Routing>,
-    /// Which of the products are multiplied by [`seeded::scales`].
-    pub scales: [bool; GROUP],
-    /// Which of the products have a bias.
-    pub biases: [bool; GROUP],
-    pub gate: Option<Gate>,
-    /// The weighted sum of the experts' results.
-    pub sum: bool,
-    pub residual: Option<Vector>,
-    /// The products are q, k and v. q's y is the result, and the others' are their rows in the cache.
-    pub attention: Option<Attention>,
-    /// The operand whose memory y takes: the residual, or an x that has been normed.
-    pub overwrites: Option<Vector>,
+/// Where a step stores one of its results. A job's results are numbered through all of its steps,
+/// and the steps of products come first, so a product's result has the product's number.
+pub struct Stored<'a> {
+    pub operand: &'a Operand,
+    /// The 32-bit words of the operand that it takes.
+    pub words: Range<usize>,
+    /// Whether its values are f16, and not f32.
+    pub halves: bool,
 }
 
 impl Step {
-    /// These products of x, and nothing else.
-    pub fn bare(products: Range<usize>) -> Self {
-        Self {
-            products,
-            input: Vector::X,
-            norm: false,
-            routing: None,
-            scales: [false; GROUP],
-            biases: [false; GROUP],
-            gate: None,
-            sum: false,
-            residual: None,
-            attention: None,
-            overwrites: None,
+    /// Its results, in order. A gate's is empty, and attention has its token's row of each cache.
+    pub fn results(&self) -> Vec<Stored<'_>> {
+        fn whole(operand: &Operand) -> Stored<'_> {
+            let (words, halves) = (0..operand.len(), false);
+            Stored {
+                operand,
+                words,
+                halves,
+            }
+        }
+        fn own_row(cache: &Cache) -> Stored<'_> {
+            let (operand, row) = (&cache.rows, cache.stride as usize / 2);
+            let words = cache.own_cell() * row..(cache.own_cell() + 1) * row;
+            Stored {
+                operand,
+                words,
+                halves: true,
+            }
+        }
+        let (attention, recurrence) = (&self.attention, &self.recurrence);
+        match self.kind {
+            Kind::Products => self.matrices.iter().map(|each| whole(&each.y)).collect(),
+            Kind::Attention => vec![
+                whole(&attention.y),
+                own_row(&attention.keys),
+                own_row(&attention.values),
+            ],
+            Kind::Recurrence => vec![whole(&recurrence.y), whole(&recurrence.states)],
         }
     }
 
-    /// The product whose y holds the result, if there is only one.
-    pub fn last(&self) -> usize {
-        self.products.end - 1
-    }
-
-    /// The floats in the y of one of its products: none for a gate.
-    pub fn y_len(&self, product: usize, shape: Shape) -> usize {
-        match self.gate {
-            Some(_) if product != self.last() => 0,
-            _ if self.sum => shape.rows,
-            _ => shape.y_len(),
-        }
-    }
-
-    /// The earlier product whose y holds this step's logits.
-    pub fn router(&self) -> Option<usize> {
-        match self.routing?.logits {
-            Vector::Y(product) => Some(product),
-            _ => None,
-        }
-    }
-
-    /// Whether its products depend on the job's x alone.
-    pub fn is_direct(&self) -> bool {
-        self.input == Vector::X && self.router().is_none()
-    }
-
-    /// Whether its logits were there before `previous`, the step before it, could begin.
-    pub fn is_routed_early(&self, previous: &Self) -> bool {
-        self.sum && self.routing.is_some() && self.routing == previous.routing
-    }
-
-    /// What a kernel must have to take it in one launch. `products` are the job's.
-    pub fn fusions(&self, products: &[Product]) -> impl Iterator<Item = Fusion> + use<> {
-        let own = &products[self.products.clone()];
-        let mixed = own.iter().any(|p| p.shape.format != own[0].shape.format);
-        let addends = self.residual.is_some() || self.biases.contains(&true);
-        let needs = [
-            (Fusion::Groups, own.len() > 1 && self.gate.is_none()),
-            (Fusion::Addends, addends),
-            (Fusion::Scales, self.scales.contains(&true)),
-            (Fusion::Gate, self.gate.is_some()),
-            (Fusion::Norm, self.norm),
-            (Fusion::Mixed, mixed),
-            (Fusion::Sum, self.sum),
-            (Fusion::Router, self.routing.is_some()),
+    /// What earlier launches write for it in decode, which it may therefore read only after its wait.
+    pub fn awaited(&self) -> Vec<&Operand> {
+        let (a, r) = (&self.attention, &self.recurrence);
+        let mut all = vec![
+            &self.x,
+            &self.experts.chosen,
+            &a.q.values,
+            &a.k.values,
+            &a.v,
         ];
-        (needs.into_iter()).filter_map(|(fusion, needed)| needed.then_some(fusion))
+        all.extend([&r.q, &r.k, &r.v, &r.decay, &r.beta]);
+        all.extend((self.experts.early == 0).then_some(&self.experts.logits));
+        let computed = self
+            .after
+            .iter()
+            .filter(|op| matches!(op.kind, Op::Sum | Op::Add));
+        all.extend(computed.map(|op| &op.operand));
+        all.retain(|operand| operand.is_some());
+        all
     }
 
-    /// Takes in the next product, if a kernel with `fusions` has it in the same launch.
-    fn join(&mut self, products: &[Product], fusions: &[Fusion]) -> bool {
-        let has = |fusion| fusions.contains(&fusion);
-        let (first, next) = (
-            products[self.products.start].shape,
-            &products[self.products.end],
-        );
-        let quantized = first.format.block_len > 1 && next.shape.format.block_len > 1;
-        let gates = has(Fusion::Gate)
-            && next.link == Link::Gated
-            && self.products.len() == 1
-            && next.shape == first;
-        let groups = has(Fusion::Groups)
-            && next.link != Link::Follows
-            && self.products.len() < GROUP
-            && self.gate.is_none()
-            && (first.experts, next.shape.experts, first.cols) == (None, None, next.shape.cols)
-            && (first.format == next.shape.format || has(Fusion::Mixed) && quantized);
-        if gates {
-            self.gate = Some(Gate::Silu);
+    /// The bytes of weights, cached cells or state that it must read, each counted once.
+    pub fn read_bytes(&self) -> usize {
+        match self.kind {
+            Kind::Products => {
+                let Experts { stored, used, .. } = self.experts;
+                let [stored, used, tokens] = [stored, used, self.tokens].map(|n| n.max(1) as usize);
+                let bytes = self
+                    .matrices
+                    .iter()
+                    .map(|m| m.rows as usize * m.row_bytes as usize);
+                product::matrices_read(stored, used, tokens) * bytes.sum::<usize>()
+            }
+            Kind::Attention => {
+                let Attention {
+                    mask,
+                    kv_heads,
+                    head_size,
+                    ..
+                } = &self.attention;
+                let seen = mask.halves().filter(|score| score.is_finite()).count();
+                seen * (kv_heads * head_size) as usize * 2 * size_of::<u16>()
+            }
+            Kind::Recurrence => self.recurrence.state.len() * size_of::<f32>(),
         }
-        self.products.end += usize::from(gates || groups);
-        gates || groups
     }
 }
 
-/// The steps of a kernel that applies `fusions` wherever decode has them. With `chained`, each
-/// reads the y of the one before it.
-pub fn fuse(products: &[Product], fusions: &[Fusion], chained: bool) -> Vec<Step> {
-    let has = |fusion| fusions.contains(&fusion);
-    let mut steps: Vec<Step> = Vec::new();
-    for (index, &Product { shape, place, .. }) in products.iter().enumerate() {
-        if (steps.last_mut()).is_some_and(|step| step.join(products, fusions)) {
-            continue;
-        }
-        let (ends, experts) = (place == Place::BeforeResidual, shape.experts.is_some());
-        let sum = ends && shape.is_routed() && has(Fusion::Sum);
-        let routed = shape.is_routed() && place != Place::Elsewhere && has(Fusion::Router);
-        let before = index.checked_sub(1).filter(|_| chained);
-        steps.push(Step {
-            input: before.map_or(Vector::X, Vector::Y),
-            norm: place == Place::AfterNorm && has(Fusion::Norm),
-            routing: routed.then(|| Routing::new(Vector::Seeded, Softmax::Normalized)),
-            sum,
-            residual: (ends && sum == experts && has(Fusion::Addends)).then_some(Vector::Seeded),
-            ..Step::bare(index..index + 1)
-        });
+impl Cache {
+    /// The row of the token's own key or value.
+    pub fn own_cell(&self) -> usize {
+        (self.cell.given::<i64>()[0] - i64::from(self.first_cell)) as usize
     }
-    steps
 }
 
-/// Whether a product's y only passes from one step of a routed block to another. A kernel may keep
-/// that to itself.
+/// Whether a product's y only passes from one step to another within a routed block, attention or a
+/// recurrent layer. A kernel may keep that to itself.
 pub fn is_internal(steps: &[Step], product: usize) -> bool {
-    let reads = |step: &Step| step.router() == Some(product) || step.input == Vector::Y(product);
-    (steps.iter()).any(|step| step.router().is_some() && reads(step))
+    let joins = |step: &&Step| step.kind != Kind::Products || step.router().is_some();
+    let read = steps.iter().filter(joins);
+    let mut read = read.flat_map(|step| step.awaited().into_iter().chain([&step.experts.logits]));
+    read.any(|operand| operand.result() == Some(product))
+}
+
+/// The numbers of the 64-bit words of a step that are addresses.
+pub static ADDRESS_WORDS: LazyLock<Vec<usize>> = LazyLock::new(|| {
+    let marked = Step::<u64>::default().map(&mut |_| u64::MAX);
+    let words = marked.words().iter().enumerate();
+    words
+        .filter(|(_, word)| **word == u64::MAX)
+        .map(|(index, _)| index)
+        .collect()
+});
+
+impl Step<u64> {
+    /// As C++ has it in memory.
+    pub fn words(&self) -> &[u64] {
+        // SAFETY: it is `repr(C)` and aligned as its addresses are, and build.rs asserts that no part
+        // of it has padding.
+        unsafe { std::slice::from_raw_parts((&raw const *self).cast(), size_of::<Self>() / 8) }
+    }
+
+    /// What a kernel's `plan` is shown: a tag in place of each address.
+    pub fn tagged(&self) -> Vec<u64> {
+        let mut words = self.words().to_vec();
+        for &index in ADDRESS_WORDS
+            .iter()
+            .filter(|&&index| self.words()[index] != 0)
+        {
+            words[index] = QGEMV_ADDRESS + index as u64;
+        }
+        words
+    }
+
+    /// Puts this step's addresses, and `scratch`, in place of their tags in a plan's arguments.
+    pub fn untag(&self, arguments: &mut [u64], scratch: u64) {
+        for word in arguments {
+            let own = self.words().get(word.wrapping_sub(QGEMV_ADDRESS) as usize);
+            *word = if *word == QGEMV_SCRATCH {
+                scratch
+            } else {
+                *own.unwrap_or(word)
+            };
+        }
+    }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::Fusion::*;
     use super::*;
-    use crate::matrix::Experts;
-    use crate::quant::{F32, Q4_0, Q8_0};
-
-    /// A layer with a dense feed-forward block and then a routed one, as a line for each launch.
-    fn layer(fusions: &[Fusion]) -> Vec<String> {
-        use {Link::*, Place::*};
-        let product = |(format, routed, link, place): (_, bool, _, _)| {
-            let experts = routed.then_some(Experts {
-                stored: 4,
-                used: 2,
-                own_x: place == BeforeResidual,
-                routed,
-            });
-            let shape = Shape {
-                experts,
-                ..Shape::dense(format, 2, 32)
-            };
-            Product {
-                link,
-                place,
-                ..Product::generated(shape, 0)
-            }
-        };
-        let products = [
-            (&Q4_0, false, Follows, AfterNorm),
-            (&Q4_0, false, SharesX, AfterNorm),
-            (&Q8_0, false, SharesX, AfterNorm),
-            (&Q4_0, false, Follows, AfterNorm),
-            (&Q4_0, false, Gated, AfterNorm),
-            (&Q4_0, false, Follows, BeforeResidual),
-            (&F32, false, Follows, AfterNorm),
-            (&Q4_0, true, Follows, AfterNorm),
-            (&Q4_0, true, Gated, AfterNorm),
-            (&Q4_0, true, Follows, BeforeResidual),
-        ]
-        .map(product);
-        let line = |step: &Step| {
-            let names = step.fusions(&products).map(|f| format!(" {}", f.name()));
-            format!("{:?}{}", step.products, String::from_iter(names))
-        };
-        fuse(&products, fusions, false).iter().map(line).collect()
-    }
+    use crate::quant::Q8_0;
 
     #[test]
-    fn a_kernel_applies_the_fusions_that_it_has_and_no_others() {
-        assert!(layer(&[]).iter().all(|line| !line.contains(' ')));
-        assert_eq!(
-            layer(&[Groups, Addends]).join(", "),
-            "0..2 groups, 2..3, 3..5 groups, 5..6 addends, 6..7, 7..8, 8..9, 9..10"
-        );
-        assert_eq!(
-            layer(&[Groups, Addends, Gate, Norm, Mixed, Sum, Router]),
-            [
-                "0..3 groups norm mixed",
-                "3..5 gate norm",
-                "5..6 addends",
-                "6..7 norm",
-                "7..9 gate norm router",
-                "9..10 addends experts router"
-            ]
-        );
+    fn a_plan_sees_no_address_and_its_arguments_get_them_back() {
+        let step = Step::products(0, &[Shape::dense(&Q8_0, 3, 32); 2]).normed();
+        let placed = |mut next: u64| {
+            step.map(&mut |operand| {
+                next += 256;
+                if operand.is_some() { next } else { 0 }
+            })
+        };
+        let (here, there) = (placed(1 << 40), placed(7 << 40));
+        assert_eq!(here.tagged(), there.tagged());
+        let mut arguments = [here.tagged(), vec![QGEMV_SCRATCH]].concat();
+        there.untag(&mut arguments, 99);
+        assert_eq!(arguments, [there.words(), &[99]].concat());
     }
 }

@@ -4,7 +4,7 @@ use std::iter::repeat_with;
 
 use fastrand::Rng;
 
-use crate::matrix::{Product, Shape};
+use super::product::Product;
 use crate::support::{normal, substream};
 
 /// Of every norm before a product. It is far larger than a model's, so that leaving it out shows.
@@ -12,7 +12,7 @@ pub const EPSILON: f32 = 4.0;
 
 /// Streams of random numbers, each with several members.
 #[derive(Clone, Copy)]
-pub(super) enum Stream {
+pub enum Stream {
     Norm,
     Bias,
     Residual,
@@ -21,10 +21,11 @@ pub(super) enum Stream {
     Cache,
     Sinks,
     Scale,
+    Recurrence,
 }
 
 impl Stream {
-    pub(super) fn draw(self, member: usize, len: usize, each: fn(&mut Rng) -> f32) -> Vec<f32> {
+    pub fn draw(self, member: usize, len: usize, each: fn(&mut Rng) -> f32) -> Vec<f32> {
         let mut rng = Rng::with_seed(substream(self as u64, member as u64));
         repeat_with(|| each(&mut rng)).take(len).collect()
     }
@@ -40,36 +41,44 @@ fn mean_square(values: &[f64]) -> f64 {
     values.iter().map(|value| value * value).sum::<f64>() / values.len() as f64
 }
 
-/// `x / sqrt(mean(x^2) + EPSILON)`, times the norm's weights.
-pub fn norm(x: &[f32]) -> Vec<f32> {
-    let x: Vec<f64> = x.iter().map(|&value| value.into()).collect();
-    let rms = (mean_square(&x) + f64::from(EPSILON)).sqrt();
-    let pairs = x.iter().zip(norm_weights(x.len()));
-    (pairs.map(|(x, weight)| (x / rms * f64::from(weight)) as f32)).collect()
+/// `x / sqrt(mean(x^2) + epsilon)`, times `weights`, for each stretch of x that is as long as those.
+pub fn norm(x: &[f32], weights: &[f32], epsilon: f32) -> Vec<f32> {
+    let one = |x: &[f32]| {
+        let x: Vec<f64> = x.iter().map(|&value| value.into()).collect();
+        let rms = (mean_square(&x) + f64::from(epsilon)).sqrt();
+        x.into_iter()
+            .zip(weights)
+            .map(move |(x, &weight)| (x / rms * f64::from(weight)) as f32)
+    };
+    x.chunks(weights.len()).flat_map(one).collect()
 }
 
-/// The vector whose [`norm`] is `x`, to the last bit or two.
+/// The vectors of `cols` values whose seeded [`norm`] is `x`, to the last bit or two.
 ///
 /// So the products after a norm meet the same x as any others, with the same reference. An x that is
 /// exact in int8 stays so, whether a kernel quantizes it before it divides by the RMS or after.
-pub fn before_norm(x: &[f32]) -> Vec<f32> {
-    let pairs = x.iter().zip(norm_weights(x.len()));
-    let unweighted: Vec<f64> = pairs.map(|(&x, w)| f64::from(x) / f64::from(w)).collect();
-    let rms = (f64::from(EPSILON) / (1.0 - mean_square(&unweighted))).sqrt();
-    unweighted.iter().map(|x| (x * rms) as f32).collect()
+pub fn before_norm(x: &[f32], cols: usize) -> Vec<f32> {
+    let weights = norm_weights(cols);
+    let one = |x: &[f32]| {
+        let pairs = x.iter().zip(&weights);
+        let unweighted: Vec<f64> = pairs.map(|(&x, &w)| f64::from(x) / f64::from(w)).collect();
+        let rms = (f64::from(EPSILON) / (1.0 - mean_square(&unweighted))).sqrt();
+        unweighted.into_iter().map(move |x| (x * rms) as f32)
+    };
+    x.chunks(cols).flat_map(one).collect()
 }
 
 /// For each stored expert of the job's product number `index`. None is near 1, and the products of
 /// a step have theirs in different ranges, so that a scale in the wrong place shows.
-pub fn scales(index: usize, shape: Shape) -> Vec<f32> {
+pub fn scales(index: usize, stored: usize) -> Vec<f32> {
     let size = [0.5, 1.25, 2.0][index % 3];
-    let draws = Stream::Scale.draw(index, shape.stored(), |rng| 1.0 + rng.f32() / 2.0);
+    let draws = Stream::Scale.draw(index, stored, |rng| 1.0 + rng.f32() / 2.0);
     draws.iter().map(|draw| size * draw).collect()
 }
 
 /// For each row of each stored expert of the job's product number `index`.
-pub fn bias(index: usize, shape: Shape) -> Vec<f32> {
-    Stream::Bias.draw(index, shape.stored() * shape.rows, |rng| normal(rng) / 2.0)
+pub fn bias(index: usize, len: usize) -> Vec<f32> {
+    Stream::Bias.draw(index, len, |rng| normal(rng) / 2.0)
 }
 
 pub fn residual(len: usize) -> Vec<f32> {
@@ -77,8 +86,8 @@ pub fn residual(len: usize) -> Vec<f32> {
 }
 
 /// For the sum of experts that come from a list.
-pub fn expert_weights(used: usize) -> Vec<f32> {
-    Stream::Experts.draw(0, used, |rng| 0.25 + rng.f32())
+pub fn expert_weights(slots: i32) -> Vec<f32> {
+    Stream::Experts.draw(0, slots as usize, |rng| 0.25 + rng.f32())
 }
 
 /// Logits of both signs, whose largest are those of the product's chosen experts, in their order.
@@ -86,10 +95,17 @@ pub fn expert_weights(used: usize) -> Vec<f32> {
 /// With `tied`, an expert has the same logit as the one chosen before it wherever its higher number
 /// is enough to put it behind.
 pub fn logits(product: &Product, tied: bool) -> Vec<f32> {
+    let tokens = product.chosen.chunks(product.shape.used());
+    tokens
+        .flat_map(|chosen| token_logits(chosen, product.shape.stored(), tied))
+        .collect()
+}
+
+fn token_logits(chosen: &[u32], stored: usize, tied: bool) -> Vec<f32> {
     const GAP: f32 = 0.25;
-    let mut logits = vec![f32::NAN; product.shape.stored()];
+    let mut logits = vec![f32::NAN; stored];
     let (mut level, mut last) = (0.625, usize::MAX);
-    for expert in product.chosen.iter().map(|&expert| expert as usize) {
+    for expert in chosen.iter().map(|&expert| expert as usize) {
         if !(tied && expert > last) {
             level -= GAP;
         }
@@ -113,7 +129,8 @@ mod tests {
     fn the_norm_gives_back_x_far_within_the_tightest_bound() {
         for (len, seed) in [32, 64, 576, 8192].into_iter().zip(0..) {
             for Input { x, .. } in Input::pair(len, seed) {
-                let mut pairs = norm(&before_norm(&x)).into_iter().zip(x);
+                let again = norm(&before_norm(&x, len), &norm_weights(len), EPSILON);
+                let mut pairs = again.into_iter().zip(x);
                 assert!(pairs.all(|(again, x)| (again - x).abs() <= 1.3e-7 * x.abs()));
             }
         }

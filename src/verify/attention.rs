@@ -1,12 +1,10 @@
 //! One token's attention in f64, with bounds for kernels that keep q, k, v and their sums in f16.
 
-use std::f64::consts::TAU;
-
 use half::f16;
 use rayon::prelude::*;
 
 use super::interval::{Interval, NMSE_ROUNDED, Wanted};
-use crate::step::{Attention, Rope, Yarn};
+use crate::step::{self, Attention, Heads, Operand, Rope};
 
 /// What rounding to f16 may lose: a share of the value, or half of the smallest subnormal.
 const HALF_ROUNDING: f64 = 1.0 / 2048.0;
@@ -15,51 +13,49 @@ const HALF_UNDERFLOW: f64 = 3e-8;
 /// Of a fast square root, logarithm or sine, and of the few f32 operations around it.
 const FAST_MATH_ERROR: f64 = 2e-6;
 
-/// From the products q, k and v: the result, and the rows that k and v leave in the cache.
-pub fn attend(attention: &Attention, products: [&[Interval]; 3]) -> [Wanted; 3] {
-    let size = attention.head_size;
-    let [q, k, v] = [0, 1, 2].map(|which| {
-        let weights = attention.norm_weights(which).filter(|_| which < 2);
-        let mut heads = products[which].to_vec();
-        for head in heads.chunks_mut(size) {
-            if let Some(weights) = &weights {
-                normalize(head, weights);
+/// The result, and the rows that k and v leave in the caches.
+pub fn attend(own: &Attention, value: impl Fn(&Operand) -> Wanted) -> [Wanted; 3] {
+    let size = own.head_size as usize;
+    let prepared = |heads: &Heads| {
+        let (mut values, weights) = (value(&heads.values).rows, heads.norm.given());
+        for head in values.chunks_mut(size) {
+            if heads.norm.is_some() {
+                normalize(head, &weights, heads.epsilon);
             }
-            if let Some(rope) = attention.rope.filter(|_| which < 2) {
-                turn(head, rope);
+            if heads.rotated != 0 {
+                turn(head, &own.rope);
             }
         }
-        heads.into_iter().map(in_half).collect::<Vec<_>>()
-    });
-
-    let cache = |which, fresh| Cache {
-        rows: attention.cache(which, k.len()),
-        cells: attention.cell_of_each(),
-        slot: attention.slot,
-        fresh,
+        values
     };
-    let (keys, values) = (cache(0, &k), cache(1, &v));
-    let (mask, sinks) = (attention.mask(), attention.sink_scores(q.len() / size));
-    let seen: Vec<usize> = (0..mask.len()).filter(|&i| mask[i].is_finite()).collect();
+    let fresh = [prepared(&own.q), prepared(&own.k), value(&own.v).rows];
+    let [q, k, v] = fresh.map(|values| Vec::from_iter(values.into_iter().map(in_half)));
+
+    let (keys, values) = (Cache::new(&own.keys, &k), Cache::new(&own.values, &v));
+    let (listed, sinks) = (own.cells.given::<i32>(), own.sinks.given::<f32>());
+    let cell = |column| listed.get(column).map_or(column, |&cell| cell as usize);
+    let visible = own
+        .mask
+        .halves()
+        .enumerate()
+        .filter(|(_, mask)| mask.is_finite());
+    let seen = Vec::from_iter(visible.map(|(column, mask)| (cell(column), mask.to_f64())));
     let one_head = |(head, query): (usize, &[Interval])| {
         let first = head / (q.len() / k.len()) * size;
-        let score = |&position: &usize| {
-            let terms = (first..)
-                .zip(query)
-                .map(|(i, q)| q.times(keys.at(position, i)));
-            let dot = terms.fold(Interval::default(), Interval::plus);
-            let scale = f64::from(attention.scale());
-            Interval::new(
-                scale * dot.value + mask[position].to_f64(),
-                scale * dot.bound,
-            )
+        let score = |&(cell, mask): &(usize, f64)| {
+            let terms = (first..).zip(query).map(|(i, q)| q.times(keys.at(cell, i)));
+            let (dot, scale) = (terms.sum::<Interval>(), f64::from(own.scale));
+            Interval::new(scale * dot.value + mask, scale * dot.bound)
         };
-        let sink = sinks.as_ref().map(|sinks| sinks[head]);
-        let weights = softmax(&Vec::from_iter(seen.iter().map(score)), sink);
+        let weights = softmax(
+            &Vec::from_iter(seen.iter().map(score)),
+            sinks.get(head).copied(),
+        );
         let value = |i| {
             let terms = seen.iter().zip(&weights);
-            let terms = terms.map(|(&position, &weight)| values.at(position, i).times(weight));
-            terms.fold(Interval::default(), Interval::plus)
+            terms
+                .map(|(&(cell, _), &weight)| values.at(cell, i).times(weight))
+                .sum::<Interval>()
         };
         Vec::from_iter((first..first + size).map(value))
     };
@@ -76,19 +72,21 @@ pub fn attend(attention: &Attention, products: [&[Interval]; 3]) -> [Wanted; 3] 
 
 struct Cache<'a> {
     rows: Vec<f16>,
-    /// The row of each position.
-    cells: Vec<i32>,
-    slot: usize,
-    /// The new token's row.
+    /// The new token's cell, and its row.
+    own: usize,
     fresh: &'a [Interval],
 }
 
-impl Cache<'_> {
-    fn at(&self, position: usize, index: usize) -> Interval {
-        let start = self.cells[position] as usize * self.fresh.len();
-        match position == self.slot {
+impl<'a> Cache<'a> {
+    fn new(cache: &step::Cache, fresh: &'a [Interval]) -> Self {
+        let (rows, own) = (cache.rows.halves().collect(), cache.own_cell());
+        Self { rows, own, fresh }
+    }
+
+    fn at(&self, cell: usize, index: usize) -> Interval {
+        match cell == self.own {
             true => self.fresh[index],
-            false => Interval::new(self.rows[start + index].into(), 0.0),
+            false => Interval::new(self.rows[cell * self.fresh.len() + index].into(), 0.0),
         }
     }
 }
@@ -98,11 +96,11 @@ fn in_half(x: Interval) -> Interval {
     Interval::new(x.value, x.bound + rounding)
 }
 
-fn normalize(head: &mut [Interval], weights: &[f32]) {
+fn normalize(head: &mut [Interval], weights: &[f32], epsilon: f32) {
     let mean_square = |part: fn(&Interval) -> f64| {
         head.iter().map(|x| part(x).powi(2)).sum::<f64>() / head.len() as f64
     };
-    let rms = (mean_square(|x| x.value) + f64::from(Attention::EPSILON)).sqrt();
+    let rms = (mean_square(|x| x.value) + f64::from(epsilon)).sqrt();
     let doubt = mean_square(|x| x.bound).sqrt();
     let error = doubt / (rms - doubt) + FAST_MATH_ERROR;
     for (x, &weight) in head.iter_mut().zip(weights) {
@@ -110,32 +108,33 @@ fn normalize(head: &mut [Interval], weights: &[f32]) {
     }
 }
 
-fn turn(head: &mut [Interval], rope: Rope) {
-    let (dims, base, divisors) = (rope.dims as f64, f64::from(rope.base), rope.divisors());
-    for pair in 0..rope.dims / 2 {
-        let index = pair as f64;
-        let divisor = divisors.as_ref().map_or(1.0, |all| all[pair].into());
-        let mut angle = f64::from(rope.position) * base.powf(-2.0 * index / dims) / divisor;
-        let mut magnitude = 1.0;
-        if let Some(yarn) = rope.yarn {
-            let (context, stretch) = (f64::from(yarn.trained_context), f64::from(yarn.stretch));
-            let pair_with = |turns| dims / 2.0 * (context / (TAU * f64::from(turns))).log(base);
-            let [mut start, mut end] = Yarn::TURNS.map(pair_with);
-            if yarn.truncate {
-                (start, end) = (start.floor(), end.ceil());
-            }
-            let (start, end) = (start.max(0.0), end.min(dims - 1.0));
-            let divided = ((index - start) / (end - start)).clamp(0.0, 1.0);
-            angle *= 1.0 - divided + divided / stretch;
-            magnitude += 0.1 * stretch.ln();
-        }
+fn turn(head: &mut [Interval], rope: &Rope) {
+    let (dims, divisors) = (rope.dims as usize, rope.divisors.given::<f32>());
+    let numbers = [
+        rope.base,
+        rope.scale,
+        rope.blend,
+        rope.low,
+        rope.high,
+        rope.magnitude,
+    ];
+    let [base, scale, blend, low, high, magnitude] = numbers.map(f64::from);
+    let position = f64::from(rope.position.given::<i32>()[0]);
+    for pair in 0..dims / 2 {
+        let (index, divisor) = (
+            pair as f64,
+            divisors.get(pair).map_or(1.0, |&own| own.into()),
+        );
+        let undone = blend * (1.0 - ((index - low) / (high - low).max(1e-3)).clamp(0.0, 1.0));
+        let plain = position * base.powf(-2.0 * index / dims as f64) / divisor;
+        let angle = plain * (scale + (1.0 - scale) * undone);
         // In f32 the angle is a rounded ratio to the power of `pair`, so its error grows with that.
         let error = magnitude * (4e-7 * (index + 4.0) * angle + FAST_MATH_ERROR);
         let [cos, sin, minus_sin] = [angle.cos(), angle.sin(), -angle.sin()]
             .map(|value| Interval::new(magnitude * value, error));
         let (i, j) = match rope.neox {
-            true => (pair, pair + rope.dims / 2),
-            false => (2 * pair, 2 * pair + 1),
+            0 => (2 * pair, 2 * pair + 1),
+            _ => (pair, pair + dims / 2),
         };
         let (a, b) = (head[i], head[j]);
         head[i] = a.times(cos).plus(b.times(minus_sin));

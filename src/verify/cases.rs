@@ -4,8 +4,8 @@ use std::collections::HashSet;
 
 use super::fused_cases::{self, Piece};
 use super::{Input, Reference, Trial};
-use crate::matrix::{Experts, Link, Place, Product, Shape};
 use crate::quant::{F8_E4M3, Format, Q4_0, Q8_0, SPREAD};
+use crate::step::{ExpertUse, Link, Place, Product, Shape};
 use crate::support::substream;
 
 #[derive(Clone)]
@@ -229,7 +229,7 @@ pub fn cases(format: &'static Format) -> Vec<Case> {
     ] {
         let mut case = case(name, rows, 3 * narrowest, once());
         case.extreme = rows % 8 != 0;
-        case.shape.experts = Some(Experts {
+        case.shape.experts = Some(ExpertUse {
             stored: 8,
             used,
             own_x,

@@ -2,10 +2,10 @@
 
 use super::attention::attend;
 use super::interval::{F32_STEP, FAST_EXP_ERROR, Interval, Wanted};
+use super::recurrence::recur;
 use super::{Input, Reference};
 use crate::backend::Precision;
-use crate::matrix::Product;
-use crate::step::{Routing, Softmax, Step, Vector, seeded};
+use crate::step::{Experts, Kind, Op, Operand, Product, Softmax, Step, seeded};
 
 /// What a kernel was asked to compute, and from which x.
 pub struct Task<'a> {
@@ -19,82 +19,90 @@ pub struct Task<'a> {
 }
 
 impl Task<'_> {
-    /// The y of each of the step's products, given the `earlier` ys of the job.
+    /// Each of the step's results, given the `earlier` ones of the job.
     pub(super) fn evaluate(&self, step: &Step, earlier: &[Wanted]) -> Vec<Wanted> {
-        let first = &self.products[step.products.start];
-        let (chosen, weights) = match step.routing {
-            Some(routing) => {
-                let logits = match routing.logits {
-                    Vector::Y(router) => &earlier[router],
-                    _ => &Wanted::exactly(&seeded::logits(first, routing.tied)),
-                };
-                route(&logits.rows, first.shape.used(), routing)
-            }
-            None => {
-                let weights = seeded::expert_weights(first.shape.used());
-                (first.chosen.clone(), Wanted::exactly(&weights).rows)
-            }
-        };
-
-        let biased = |(place, index): (usize, usize)| {
-            let (mut y, shape) = (
-                self.multiply(step, index, &chosen, earlier),
-                self.products[index].shape,
-            );
-            if step.scales[place] {
-                let scales = seeded::scales(index, shape);
-                for (rows, &expert) in y.rows.chunks_mut(shape.rows).zip(&chosen) {
-                    let scale = Interval::within(scales[expert as usize].into(), F32_STEP);
-                    rows.iter_mut().for_each(|row| *row = row.times(scale));
-                }
-            }
-            if step.biases[place] {
-                let bias = seeded::bias(index, shape);
-                let (biases, none) = (bias.chunks(shape.rows), vec![0.0; shape.rows]);
-                let of_expert =
-                    |&expert: &u32| biases.clone().nth(expert as usize).unwrap_or(&none);
-                y.add(chosen.iter().flat_map(of_expert).copied());
-            }
-            y
-        };
-        let mut ys: Vec<Wanted> = step.products.clone().enumerate().map(biased).collect();
-        if let Some(attention) = &step.attention {
-            return attend(attention, [0, 1, 2].map(|i| &ys[i].rows[..])).into();
+        let value = |operand: &Operand| self.value(operand, earlier);
+        match step.kind {
+            Kind::Products => self.products(step, earlier),
+            Kind::Attention => attend(&step.attention, value).into(),
+            Kind::Recurrence => recur(step, value).into(),
         }
-
-        let mut y = ys.pop().expect("a step has a product");
-        if let Some(kind) = step.gate {
-            let gates = std::mem::take(&mut ys[0]);
-            let pairs = gates.rows.iter().zip(y.rows);
-            y.rows = pairs.map(|(gate, up)| gate.gating(up, kind)).collect();
-        }
-        if step.sum {
-            let rows = first.shape.rows;
-            let total = |row: usize| {
-                let terms = y.rows[row..].iter().step_by(rows).zip(&weights);
-                let terms = terms.map(|(term, &weight)| term.times(weight));
-                terms.fold(Interval::default(), Interval::plus)
-            };
-            y.rows = (0..rows).map(total).collect();
-        }
-        if let Some(residual) = step.residual {
-            y.add(match residual {
-                Vector::X => self.given_x(),
-                Vector::Y(product) => earlier[product].values(),
-                Vector::Seeded => seeded::residual(y.rows.len()),
-            });
-        }
-        ys.push(y);
-        ys
     }
 
-    /// The job's x, as its first step is given it.
-    fn given_x(&self) -> Vec<f32> {
-        let x = &self.input.x[..self.products[0].shape.x_len()];
-        match self.steps[0].norm {
-            true => seeded::before_norm(x),
-            false => x.to_vec(),
+    /// The floats of an operand.
+    fn value(&self, operand: &Operand, earlier: &[Wanted]) -> Wanted {
+        Wanted::exactly(&match *operand {
+            Operand::Y { index, .. } => return earlier[index].clone(),
+            Operand::X { len } => self.input.x[..len].to_vec(),
+            Operand::Unnormed { len, cols } => seeded::before_norm(&self.input.x[..len], cols),
+            Operand::Logits { product, tied } => seeded::logits(&self.products[product], tied),
+            _ => operand.given(),
+        })
+    }
+
+    fn products(&self, step: &Step, earlier: &[Wanted]) -> Vec<Wanted> {
+        let (chosen, softmax): (Vec<u32>, Vec<Interval>) = match &step.experts.logits {
+            Operand::None => (
+                self.products[step.own_products().start].chosen.clone(),
+                Vec::new(),
+            ),
+            logits => {
+                let logits = self.value(logits, earlier).rows;
+                let tokens = logits.chunks(step.experts.stored as usize);
+                tokens
+                    .flat_map(|logits| route(logits, &step.experts))
+                    .unzip()
+            }
+        };
+        let multiply = |index| self.multiply(step, index, &chosen, earlier);
+        let mut ys = Vec::from_iter(step.own_products().map(multiply));
+
+        for op in step.after.iter() {
+            let (place, operand) = (op.matrix as usize, self.value(&op.operand, earlier));
+            let (rows, mut y) = (
+                step.matrices[place].rows as usize,
+                std::mem::take(&mut ys[place]),
+            );
+            // A slot that has no expert has no scale and no bias.
+            let of_each_row = |len: usize| {
+                let (all, none) = (operand.values(), [0.0]);
+                let own = |&expert: &u32| all.chunks(len).nth(expert as usize).unwrap_or(&none);
+                let slots = chosen.iter().map(own);
+                Vec::from_iter(slots.flat_map(|own| own.iter().copied().cycle().take(rows)))
+            };
+            match op.kind {
+                Op::Scale => (y.rows.iter_mut().zip(of_each_row(1))).for_each(|(row, scale)| {
+                    *row = row.times(Interval::within(scale.into(), F32_STEP))
+                }),
+                Op::Bias => y.add(of_each_row(rows)),
+                Op::Add => y.add(operand.values()),
+                Op::Sum => {
+                    let weights = if op.operand.is_some() {
+                        &operand.rows
+                    } else {
+                        &softmax
+                    };
+                    let used = step.experts.used as usize;
+                    let tokens = y.rows.chunks(used * rows).zip(weights.chunks(used));
+                    let sums = tokens.flat_map(|(experts, weights)| {
+                        let terms = move |row| experts.iter().skip(row).step_by(rows).zip(weights);
+                        (0..rows)
+                            .map(move |row| terms(row).map(|(y, &weight)| y.times(weight)).sum())
+                    });
+                    y.rows = sums.collect();
+                }
+                Op::Silu | Op::Gelu | Op::Clamped => {
+                    let pairs = std::mem::take(&mut ys[place - 1])
+                        .rows
+                        .into_iter()
+                        .zip(y.rows);
+                    y.rows = pairs.map(|(gate, up)| gate.gating(up, op)).collect();
+                }
+                Op::RmsNorm => unreachable!("no step has a norm after its products"),
+            }
+            ys[place] = y;
         }
+        ys
     }
 
     /// One of the step's products, of the `chosen` experts.
@@ -108,15 +116,14 @@ impl Task<'_> {
             ..self.products[index].clone()
         };
         let of = |x: &[f32]| Reference::of(&product, &[x]).remove(0).y;
-        let Vector::Y(source) = step.input else {
+        if step.takes_x() {
             return Wanted::product(&of(&self.input.x), precision, exact);
-        };
+        }
 
-        let x = &earlier[source];
-        let values = match step.norm {
-            true => seeded::norm(&x.values()),
-            false => x.values(),
-        };
+        let x = self.value(&step.x, earlier);
+        let values = (step.before.iter()).fold(x.values(), |values, norm| {
+            seeded::norm(&values, &norm.operand.given(), norm.epsilon)
+        });
         let mut y = Wanted::product(&of(&values), precision, false);
         // An x that the kernel kept to itself is known only within its bounds. None has a norm.
         if x.nmse > 0.0 {
@@ -137,9 +144,9 @@ pub(super) fn ranking(logits: &[Interval]) -> Vec<u32> {
     experts
 }
 
-/// The `used` experts that are chosen, and their weights.
-fn route(logits: &[Interval], used: usize, routing: Routing) -> (Vec<u32>, Vec<Interval>) {
-    let ranking = ranking(logits);
+/// The experts that one token chooses, each with its weight.
+fn route(logits: &[Interval], routing: &Experts) -> Vec<(u32, Interval)> {
+    let (ranking, used) = (ranking(logits), routing.used as usize);
     let largest = logits[ranking[0] as usize].value;
     let share = |&expert: &u32| (logits[expert as usize].value - largest).exp();
     let among = match routing.softmax {
@@ -149,7 +156,6 @@ fn route(logits: &[Interval], used: usize, routing: Routing) -> (Vec<u32>, Vec<I
     let factor = f64::from(routing.scale) / ranking[..among].iter().map(share).sum::<f64>();
     let doubt = logits.iter().fold(0.0, |most, logit| logit.bound.max(most));
     let error = (2.0 * doubt).exp_m1() + FAST_EXP_ERROR;
-    let weight = |expert| Interval::within(factor * share(expert), error);
-    let weights = ranking[..used].iter().map(weight).collect();
-    (ranking[..used].to_vec(), weights)
+    let weighted = |expert: &u32| (*expert, Interval::within(factor * share(expert), error));
+    ranking[..used].iter().map(weighted).collect()
 }

@@ -1,18 +1,11 @@
 //! The cases of `qgemv check` for kernels that fuse: each fusion at awkward sizes, then whole blocks.
 
 use super::evaluate::ranking;
-use super::{Input, Task, Trial, attention_cases};
+use super::{Input, Task, Trial, mixer_cases};
 use crate::backend::Precision;
-use crate::matrix::{Experts, NO_EXPERT, Product, Shape};
 use crate::quant::{F32, Format, Q4_0, Q4_K, Q6_K, Q8_0, SPREAD};
-use crate::step::{Gate, Routing, Softmax, Step, Vector};
+use crate::step::{ExpertUse, Kind, NO_EXPERT, Op, Operand, Product, Shape, Softmax, Step};
 use crate::support::substream;
-
-/// gpt-oss's.
-const CLAMPED: Gate = Gate::Clamped {
-    alpha: 1.702,
-    limit: 7.0,
-};
 
 /// The usual root mean square of [`Input::exact`].
 const EXACT_X_RMS: f32 = 6.6;
@@ -31,16 +24,20 @@ pub struct Piece {
 
 impl Piece {
     /// One step of these products.
-    fn new(shapes: &[Shape], change: impl FnOnce(&mut Step)) -> Self {
+    fn new(shapes: &[Shape], change: impl FnOnce(Step) -> Step) -> Self {
         Self::default().then(shapes, change)
     }
 
-    fn then(mut self, shapes: &[Shape], change: impl FnOnce(&mut Step)) -> Self {
-        let mut step = Step::bare(self.shapes.len()..self.shapes.len() + shapes.len());
-        change(&mut step);
+    fn then(mut self, shapes: &[Shape], change: impl FnOnce(Step) -> Step) -> Self {
+        self.steps
+            .push(change(Step::products(self.shapes.len(), shapes)));
         self.shapes.extend(shapes);
-        self.steps.push(step);
         self
+    }
+
+    /// The y of its last step.
+    fn y(&self) -> Operand {
+        self.steps[self.steps.len() - 1].y().clone()
     }
 
     /// llama.cpp on CUDA writes past the y of such experts, which no model has.
@@ -51,13 +48,14 @@ impl Piece {
     /// The formats of each step's matrices, and each by itself, as a kernel is first asked.
     pub fn launches(&self) -> Vec<Vec<&'static Format>> {
         let formats = Vec::from_iter(self.shapes.iter().map(|shape| shape.format));
-        let steps = (self.steps.iter()).map(|step| &formats[step.products.clone()]);
-        steps.chain(formats.chunks(1)).map(<[_]>::to_vec).collect()
+        let steps = self.steps.iter().map(|step| &formats[step.own_products()]);
+        let all = steps.filter(|own| !own.is_empty()).chain(formats.chunks(1));
+        all.map(<[_]>::to_vec).collect()
     }
 
     pub fn trial(&self, seed: u64) -> Trial {
         let routed = self.steps.iter().any(|step| step.router().is_some());
-        let has_softmax = routed || self.steps[0].attention.is_some();
+        let has_softmax = routed || self.steps.iter().any(|step| step.kind != Kind::Products);
         let generated = |(index, &shape): (usize, &Shape)| {
             let mut weights = vec![0; shape.stored_bytes()];
             // The spread that gives results of about 1. Larger ones would leave one expert, or one
@@ -65,7 +63,7 @@ impl Piece {
             let unit = (EXACT_X_RMS * (shape.cols as f32).sqrt()).recip();
             let spread = match shape.experts {
                 None if has_softmax => unit,
-                Some(Experts { own_x: false, .. }) if routed => unit / 8.0,
+                Some(ExpertUse { own_x: false, .. }) if routed => unit / 8.0,
                 // Their x is so small that its scale times a usual one would be subnormal in f16.
                 Some(_) if routed => 8.0 * SPREAD,
                 _ => SPREAD,
@@ -73,7 +71,7 @@ impl Piece {
             (shape.format).fill(&mut weights, spread, substream(seed, index as u64));
             // With one seed, all products choose the same experts.
             let mut product = Product::new(shape, weights.into(), seed);
-            if (self.steps[0].routing).is_some_and(|routing| routing.tied) {
+            if let Operand::Logits { tied: true, .. } = self.steps[0].experts.logits {
                 // In rising order and short of the last, so that each has a tie to win.
                 let apart = shape.stored() / (shape.used() + 1);
                 product.chosen = Vec::from_iter((1..=shape.used()).map(|i| (i * apart) as u32));
@@ -143,23 +141,38 @@ pub fn all(format: &'static Format) -> Vec<(String, Piece)> {
         add("fused-mixed", mixed(format));
     }
     add("routed", routed(format));
-    // Attention is the same for any type, and needs products that are exact.
+    // These are the same for any type, and some need products that are exact.
     if [&Q4_0, &Q8_0, &Q4_K].contains(&format) {
-        let piece = |(name, (shapes, step)): (_, ([_; 3], _))| {
-            (name, Piece::new(&shapes, |own| *own = step))
+        let piece = |(name, shapes, steps)| {
+            (
+                name,
+                Piece {
+                    shapes,
+                    steps,
+                    unused_slot: None,
+                },
+            )
         };
         add(
             "attention",
-            attention_cases::all(format)
+            mixer_cases::attention(format)
                 .into_iter()
                 .map(piece)
                 .collect(),
         );
+        add(
+            "delta-net",
+            mixer_cases::recurrence(format)
+                .into_iter()
+                .map(piece)
+                .collect(),
+        );
+        add("fused-batch", batches(format));
         add("fused-unused", unused_slots(format));
     }
     for cols in [576, 2880, 4096, 5120, 8192] {
         if cols % format.block_len == 0 {
-            let piece = Piece::new(&[Shape::dense(format, 261, cols)], |step| step.norm = true);
+            let piece = Piece::new(&[Shape::dense(format, 261, cols)], Step::normed);
             all.push((format!("fused-norm-{cols}"), piece));
         }
     }
@@ -172,7 +185,7 @@ fn matrix(format: &'static Format, rows: usize, cols: usize) -> Shape {
 }
 
 fn of_experts(shape: Shape, used: usize, stored: usize, own_x: bool) -> Shape {
-    let experts = Some(Experts {
+    let experts = Some(ExpertUse {
         stored,
         used,
         own_x,
@@ -184,67 +197,72 @@ fn of_experts(shape: Shape, used: usize, stored: usize, own_x: bool) -> Shape {
 /// 67 rows are fewer than a large GPU has SMs, and the other counts end inside a stage.
 fn dense(format: &'static Format) -> Vec<(&'static str, Piece)> {
     let matrix = |rows, cols| matrix(format, rows, cols);
-    let gated = |shape, gate, biased, norm| {
-        Piece::new(&[shape; 2], |step| {
-            (step.gate, step.biases, step.norm) = (Some(gate), [biased, biased, false], norm);
-        })
+    let gated = |shape, gate, biases: &[usize]| {
+        Piece::new(&[shape; 2], |step| step.biased(biases).gated(gate))
     };
-    let added = |shape, biased, overwrites| {
-        Piece::new(&[shape], |step| {
-            (step.biases[0], step.residual) = (biased, Some(Vector::Seeded));
-            step.overwrites = overwrites;
-        })
-    };
-    let group = |cols, norm| {
-        let shapes = [1027, 3, 130].map(|rows| matrix(rows, cols));
-        Piece::new(&shapes, |step| {
-            (step.biases, step.norm) = ([true, false, true], norm)
-        })
-    };
-    let mut over_x = gated(matrix(2304, 2304), Gate::Silu, false, true);
-    over_x.steps[0].overwrites = Some(Vector::X);
+    let normed_silu = |step: Step| step.normed().gated(Op::Silu);
+    let group = |cols| [1027, 3, 130].map(|rows| matrix(rows, cols));
 
     // Each adds its input to its result, as a layer does.
     let link = [matrix(1024, 1024)];
-    let chain = (0..5).fold(
-        Piece::new(&link, |step| step.norm = true),
-        |chain, before| {
-            chain.then(&link, |step| {
-                (step.input, step.residual) = (Vector::Y(before), Some(Vector::Y(before)));
-                step.norm = true;
-            })
-        },
-    );
-    vec![
-        ("residual", added(matrix(67, 96), false, None)),
-        ("residual-bias", added(matrix(1411, 2080), true, None)),
+    let chain = (0..5).fold(Piece::new(&link, Step::normed), |chain, _| {
+        let before = chain.y();
+        chain.then(&link, |step| {
+            step.reading(before.clone()).normed().plus(Some(before))
+        })
+    });
+    #[rustfmt::skip]
+    let all = vec![
+        ("residual", Piece::new(&[matrix(67, 96)], |step| step.plus(None))),
+        ("residual-bias", Piece::new(&[matrix(1411, 2080)], |step| step.biased(&[0]).plus(None))),
         // A block has more rows than threads.
-        (
-            "residual-in-place",
-            added(matrix(60001, 96), false, Some(Vector::Seeded)),
-        ),
-        ("biases", group(576, false)),
-        ("silu", gated(matrix(2003, 2080), Gate::Silu, false, false)),
-        ("gelu", gated(matrix(67, 576), Gate::Gelu, true, false)),
-        ("clamped", gated(matrix(515, 2880), CLAMPED, true, false)),
-        ("norm-biases", group(2080, true)),
-        (
-            "norm-silu",
-            gated(matrix(1411, 4096), Gate::Silu, false, true),
-        ),
-        ("over-x", over_x),
+        ("residual-in-place", Piece::new(&[matrix(60001, 96)], |step| step.plus(None).in_place())),
+        ("biases", Piece::new(&group(576), |step| step.biased(&[0, 2]))),
+        ("silu", gated(matrix(2003, 2080), Op::Silu, &[])),
+        ("gelu", gated(matrix(67, 576), Op::Gelu, &[0, 1])),
+        ("clamped", gated(matrix(515, 2880), Op::Clamped, &[0, 1])),
+        ("norm-biases", Piece::new(&group(2080), |step| step.normed().biased(&[0, 2]))),
+        ("norm-silu", Piece::new(&[matrix(1411, 4096); 2], normed_silu)),
+        ("over-x", Piece::new(&[matrix(2304, 2304); 2], |step| normed_silu(step).in_place())),
         ("chain", chain),
-    ]
+    ];
+    all
 }
 
 /// So many rows that their sums do not fit in one block for each SM.
 fn waves(format: &'static Format) -> Vec<(&'static str, Piece)> {
     let dense = Piece::new(&[Shape::dense(format, 700_001, 64)], |step| {
-        (step.norm, step.residual) = (true, Some(Vector::Seeded));
+        step.normed().plus(None)
     });
     let shape = of_experts(Shape::dense(format, 24_008, 64), 16, 17, false);
-    let experts = Piece::new(&[shape; 2], |step| step.gate = Some(Gate::Silu));
+    let experts = Piece::new(&[shape; 2], |step| step.gated(Op::Silu));
     vec![("waves", dense), ("experts-waves", experts)]
+}
+
+/// The same operations around the products of several tokens.
+fn batches(format: &'static Format) -> Vec<(&'static str, Piece)> {
+    let group = [515, 3, 130, 67, 48].map(|rows| matrix(format, rows, 768).in_batch(3));
+    let down = of_experts(matrix(format, 136, 256), 4, 32, true).in_batch(5);
+    let logits = Operand::Logits {
+        product: 0,
+        tied: false,
+    };
+    let summed = |step: Step| {
+        step.routed(logits, Softmax::Normalized, 1.0)
+            .summed()
+            .plus(None)
+    };
+    vec![
+        (
+            "group",
+            Piece::new(&group, |step| step.normed().biased(&[0, 4])),
+        ),
+        (
+            "gate",
+            Piece::new(&[group[0]; 2], |step| step.normed().gated(Op::Silu)),
+        ),
+        ("sum", Piece::new(&[down], |step| summed(step.scaled(&[0])))),
+    ]
 }
 
 /// q, k and v, with another type in each place.
@@ -252,7 +270,10 @@ fn mixed(format: &'static Format) -> Vec<(&'static str, Piece)> {
     let other = if format == &Q6_K { &Q4_K } else { &Q6_K };
     let group = |formats: [_; 3], cols| {
         let shapes = [0, 1, 2].map(|i| Shape::dense(formats[i], [1027, 130, 259][i], cols));
-        Piece::new(&shapes, |step| step.norm = cols > 1024)
+        Piece::new(
+            &shapes,
+            |step| if cols > 1024 { step.normed() } else { step },
+        )
     };
     let mut pieces = vec![
         ("q", group([other, format, format], 768)),
@@ -265,78 +286,69 @@ fn mixed(format: &'static Format) -> Vec<(&'static str, Piece)> {
 
 /// One launch over experts that come from a list, or from seeded logits.
 fn experts(format: &'static Format) -> Vec<(&'static str, Piece)> {
-    let routing = |softmax, scale, tied| {
-        Some(Routing {
-            scale,
-            tied,
-            ..Routing::new(Vector::Seeded, softmax)
-        })
+    let route = |step: Step, routing: Option<(Softmax, f32, bool)>| match routing {
+        Some((softmax, scale, tied)) => {
+            step.routed(Operand::Logits { product: 0, tied }, softmax, scale)
+        }
+        None => step,
     };
     let gated = |(rows, cols), (used, stored), gate, routing| {
         let shape = of_experts(matrix(format, rows, cols), used, stored, false);
-        Piece::new(&[shape; 2], |step| {
-            (step.gate, step.routing, step.norm) = (Some(gate), routing, gate != Gate::Gelu);
-            step.biases[..2].fill(gate == CLAMPED);
+        Piece::new(&[shape; 2], |step| match gate {
+            Op::Silu => route(step, routing).normed().gated(gate),
+            Op::Gelu => route(step, routing).gated(gate),
+            _ => route(step, routing).normed().biased(&[0, 1]).gated(gate),
         })
     };
     let summed = |(rows, cols), (used, stored), addends: bool, routing| {
         let shape = of_experts(matrix(format, rows, cols), used, stored, true);
-        Piece::new(&[shape], |step| {
-            (step.sum, step.routing, step.biases[0]) = (true, routing, addends);
-            step.residual = addends.then_some(Vector::Seeded);
-            step.overwrites = step.residual;
+        Piece::new(&[shape], |step| match addends {
+            true => route(step, routing)
+                .biased(&[0])
+                .summed()
+                .plus(None)
+                .in_place(),
+            false => route(step, routing).summed(),
         })
     };
     let biased = of_experts(matrix(format, 72, 96), 3, 8, false);
-    let [all, normalized] = [Softmax::OfAll, Softmax::Normalized];
-    vec![
-        (
-            "experts-bias",
-            Piece::new(&[biased], |step| step.biases[0] = true),
-        ),
-        ("experts-silu", gated((776, 576), (2, 4), Gate::Silu, None)),
-        ("experts-gelu", gated((72, 96), (16, 20), Gate::Gelu, None)),
-        ("experts-clamped", gated((296, 2880), (3, 4), CLAMPED, None)),
+    let (of_all, tied) = (
+        Some((Softmax::OfAll, 1.0, false)),
+        Some((Softmax::OfAll, 1.0, true)),
+    );
+    let normalized = |scale| Some((Softmax::Normalized, scale, false));
+    #[rustfmt::skip]
+    let all = vec![
+        ("experts-bias", Piece::new(&[biased], |step| step.biased(&[0]))),
+        ("experts-silu", gated((776, 576), (2, 4), Op::Silu, None)),
+        ("experts-gelu", gated((72, 96), (16, 20), Op::Gelu, None)),
+        ("experts-clamped", gated((296, 2880), (3, 4), Op::Clamped, None)),
         ("sum-2", summed((72, 192), (2, 8), false, None)),
         ("sum-3", summed((296, 2880), (3, 4), true, None)),
         ("sum-16", summed((2888, 64), (16, 17), true, None)),
         ("sum-odd-rows", summed((67, 768), (8, 9), false, None)),
-        (
-            "logits-gate",
-            gated((72, 256), (8, 128), Gate::Silu, routing(all, 1.0, false)),
-        ),
-        (
-            "logits-softmax",
-            summed((72, 256), (16, 200), false, routing(all, 1.0, false)),
-        ),
-        (
-            "logits-normalized",
-            summed((136, 256), (8, 128), true, routing(normalized, 1.0, false)),
-        ),
-        (
-            "logits-scaled",
-            summed((72, 256), (3, 200), false, routing(normalized, 2.5, false)),
-        ),
-        (
-            "logits-tied",
-            summed((72, 256), (8, 200), false, routing(all, 1.0, true)),
-        ),
-    ]
+        ("logits-gate", gated((72, 256), (8, 128), Op::Silu, of_all)),
+        ("logits-softmax", summed((72, 256), (16, 200), false, of_all)),
+        ("logits-normalized", summed((136, 256), (8, 128), true, normalized(1.0))),
+        ("logits-scaled", summed((72, 256), (3, 200), false, normalized(2.5))),
+        ("logits-tied", summed((72, 256), (8, 200), false, tied)),
+    ];
+    all
 }
 
 /// Matrices with scales of their own, as f8_e4m3 and nvfp4 models have.
 fn scaled(format: &'static Format) -> Vec<(&'static str, Piece)> {
     let (dense, experts) = (dense(format), experts(format));
-    let like = |name: &str, scales| {
+    let like = |name: &str, places: &[usize]| {
         let found = dense.iter().chain(&experts).find(|case| case.0 == name);
         let mut piece = found.expect("it is one of the cases above").1.clone();
-        piece.steps[0].scales = scales;
+        piece.steps[0] = piece.steps[0].clone().scaled(places);
         piece
     };
-    let (one, both) = ([true, false, false], [true, true, false]);
+    let (one, both) = (&[0], &[0, 1]);
     vec![
         ("residual", like("residual-bias", one)),
-        ("group", like("norm-biases", [false, true, true])),
+        ("group", like("norm-biases", &[1, 2])),
         ("silu", like("norm-silu", both)),
         ("gate-only", like("gelu", one)),
         ("experts", like("experts-clamped", both)),
@@ -369,26 +381,33 @@ fn unused_slots(format: &'static Format) -> Vec<(&'static str, Piece)> {
 /// peaks that rounding it to int8 alone can pass the limit of the NMSE.
 fn routed(format: &'static Format) -> Vec<(&'static str, Piece)> {
     let block = |router, (width, hidden), (used, stored), softmax, scale| {
-        let routing = Some(Routing {
-            scale,
-            ..Routing::new(Vector::Y(0), softmax)
-        });
         // gpt-oss takes the softmax of the chosen, and has biases everywhere.
-        let biased = softmax == Softmax::OfChosen;
+        let (one, both): (&[usize], &[usize]) = match softmax {
+            Softmax::OfChosen => (&[0], &[0, 1]),
+            _ => (&[], &[]),
+        };
         let up = of_experts(Shape::dense(format, hidden, width), used, stored, false);
         let down = of_experts(Shape::dense(format, width, hidden), used, stored, true);
-        Piece::new(&[Shape::dense(router, stored, width)], |step| {
-            (step.norm, step.biases[0]) = (true, biased);
-        })
-        .then(&[up; 2], |step| {
-            (step.norm, step.routing) = (true, routing);
-            step.gate = Some(CLAMPED);
-            step.biases[..2].fill(biased);
-        })
-        .then(&[down], |step| {
-            (step.input, step.routing, step.biases[0]) = (Vector::Y(2), routing, biased);
-            (step.sum, step.residual) = (true, Some(Vector::X));
-            step.overwrites = (softmax == Softmax::Normalized).then_some(Vector::X);
+        let piece = Piece::new(&[Shape::dense(router, stored, width)], |step| {
+            step.normed().biased(one)
+        });
+        let (x, logits) = (piece.steps[0].x.clone(), piece.y());
+        let routed = |step: Step| step.routed(logits.clone(), softmax, scale);
+        let piece = piece.then(&[up; 2], |step| {
+            routed(step).normed().biased(both).gated(Op::Clamped)
+        });
+        let activated = piece.y();
+        piece.then(&[down], |step| {
+            let step = routed(step)
+                .reading(activated)
+                .biased(one)
+                .summed()
+                .plus(Some(x));
+            if softmax == Softmax::Normalized {
+                step.in_place()
+            } else {
+                step
+            }
         })
     };
     vec![

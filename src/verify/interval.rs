@@ -2,7 +2,7 @@
 
 use super::reference::Expected;
 use crate::backend::Precision;
-use crate::step::Gate;
+use crate::step::{Op, Operation};
 
 /// The NMSE allowed when nothing is rounded below f32.
 const NMSE_F32: f64 = 1e-10;
@@ -80,6 +80,12 @@ impl Wanted {
     }
 }
 
+impl std::iter::Sum for Interval {
+    fn sum<I: Iterator<Item = Self>>(terms: I) -> Self {
+        terms.fold(Self::default(), Self::plus)
+    }
+}
+
 impl Interval {
     pub fn new(value: f64, bound: f64) -> Self {
         Self {
@@ -112,21 +118,26 @@ impl Interval {
         }
     }
 
+    /// The sum in f32 of the products of their values.
+    pub fn dot(a: &[Self], b: &[Self]) -> Self {
+        a.iter().zip(b).map(|(a, &b)| a.times(b)).sum()
+    }
+
     /// The activation of this gate, times `up`.
-    pub fn gating(self, up: Self, kind: Gate) -> Self {
+    pub fn gating(self, up: Self, op: &Operation) -> Self {
         // Each activation is the gate times the sigmoid of an argument, and has a steepest slope.
         let (mut gate, mut up) = (self.value, up);
-        let (argument, steepest) = match kind {
-            Gate::Silu => (gate, 1.1),
-            Gate::Gelu => {
+        let (argument, steepest) = match op.kind {
+            Op::Silu => (gate, 1.1),
+            Op::Gelu => {
                 let factor = (8.0 / std::f64::consts::PI).sqrt();
                 (factor * gate * (1.0 + 0.044715 * gate * gate), 1.13)
             }
-            Gate::Clamped { alpha, limit } => {
-                let limit = f64::from(limit);
+            _ => {
+                let limit = f64::from(op.limit);
                 gate = gate.min(limit);
                 up = Self::new(up.value.clamp(-limit, limit), up.bound).plus(Self::new(1.0, 0.0));
-                (f64::from(alpha) * gate, 1.1)
+                (f64::from(op.alpha) * gate, 1.1)
             }
         };
         let mut active = Self::within(gate / (1.0 + (-argument).exp()), FAST_EXP_ERROR);

@@ -11,7 +11,7 @@ const NMSE_MIN_ROWS: usize = 64;
 /// The first thing wrong with an output.
 #[derive(Debug)]
 pub struct Fault {
-    /// Index of the product.
+    /// The number of the result, which for a product is its own.
     pub product: usize,
     pub what: String,
 }
@@ -26,7 +26,7 @@ pub fn judge(output: &Output, task: &Task) -> Result<Option<f64>, Fault> {
     }
     let (mut known, mut worst) = (Vec::new(), None);
     for step in task.steps {
-        for (product, wanted) in step.products.clone().zip(task.evaluate(step, &known)) {
+        for (product, wanted) in (known.len()..).zip(task.evaluate(step, &known)) {
             let y = output.y.get(product).map_or(&[][..], Vec::as_slice);
             if y.is_empty() && is_internal(task.steps, product) {
                 known.push(wanted);
@@ -78,9 +78,8 @@ fn compare(y: &[f32], wanted: &Wanted) -> Result<Option<f64>, String> {
 mod tests {
     use super::*;
     use crate::backend::Precision;
-    use crate::matrix::{Link, Product, Shape};
     use crate::quant::{Q4_0, Q4_1, Q5_1, Q8_0, half_at};
-    use crate::step::{Fusion, fuse};
+    use crate::step::{Fusion, Link, Product, Shape, fuse};
     use crate::support::normal;
     use crate::verify::input::rounding_errors;
     use crate::verify::{Input, Reference};

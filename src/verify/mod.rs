@@ -1,13 +1,14 @@
 //! Decides whether a kernel's output is right.
 
 mod attention;
-mod attention_cases;
 pub mod cases;
 mod evaluate;
 mod fused_cases;
 mod input;
 mod interval;
 mod judge;
+mod mixer_cases;
+mod recurrence;
 mod reference;
 #[cfg(test)]
 pub mod tests;

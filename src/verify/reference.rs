@@ -2,7 +2,7 @@
 
 use rayon::prelude::*;
 
-use crate::matrix::Product;
+use crate::step::Product;
 
 /// Weights in the stretches over which [`Expected::envelope`] takes its maxima.
 const STRETCH: usize = 32;
@@ -160,8 +160,8 @@ fn larger(a: f32, b: f32) -> f32 {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::matrix::{Experts, Shape};
     use crate::quant::Q8_0;
+    use crate::step::{ExpertUse, Shape};
 
     /// A q8_0 block of scale 0.5 whose quants are all `quant`.
     fn block(quant: i8) -> Vec<u8> {
@@ -193,7 +193,7 @@ mod tests {
 
     #[test]
     fn each_chosen_expert_meets_its_own_x() {
-        let experts = Some(Experts {
+        let experts = Some(ExpertUse {
             stored: 3,
             used: 2,
             own_x: true,

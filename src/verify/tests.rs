@@ -8,9 +8,11 @@ use super::evaluate::ranking;
 use super::interval::Wanted;
 use super::{Input, Task, Trial, judge};
 use crate::backend::{Output, Precision};
-use crate::matrix::{NO_EXPERT, Product};
 use crate::quant::{Q4_0, Q4_K};
-use crate::step::{Attention, Gate, Rope, Softmax, Step, Vector, is_internal, seeded};
+use crate::step::{
+    Attention, Kind, NO_EXPERT, Op, Operand, Product, Recurrence, Rope, Softmax, Step, is_internal,
+    seeded,
+};
 
 fn task<'a>(products: &'a [Product], steps: &'a [Step], input: &'a Input) -> Task<'a> {
     Task {
@@ -38,20 +40,45 @@ pub fn compute(products: &[Product], steps: &[Step], x: &[f32]) -> Output {
     Output { y, overrun: None }
 }
 
-/// Changes the last step of a case, or its products or x. `None` if the case lacks what it is about.
+/// Changes a step of a case, or its products or x. `None` if the step lacks what it is about.
 type Fault = fn(&mut Step, &mut [Product], &mut Vec<f32>) -> Option<()>;
 
-fn clear(flag: &mut bool) -> Option<()> {
-    std::mem::take(flag).then_some(())
+fn clear(operand: &mut Operand) -> Option<()> {
+    std::mem::take(operand).is_some().then_some(())
+}
+
+fn without(step: &mut Step, kind: Op) -> Option<()> {
+    let mut after = step.after.to_vec();
+    after.remove(after.iter().rposition(|op| op.kind == kind)?);
+    step.after = after.into();
+    Some(())
+}
+
+fn edit<T: bytemuck::Pod>(operand: &mut Operand, change: impl FnOnce(&mut [T])) -> Option<()> {
+    let mut values = operand.is_some().then(|| operand.given())?;
+    change(&mut values);
+    *operand = Operand::of(&values);
+    Some(())
 }
 
 fn attention(step: &mut Step) -> Option<&mut Attention> {
-    step.attention.as_mut()
+    (step.kind == Kind::Attention).then_some(&mut step.attention)
 }
 
 fn rope(step: &mut Step) -> Option<&mut Rope> {
-    attention(step)?.rope.as_mut()
+    Some(&mut attention(step)?.rope).filter(|rope| rope.dims > 0)
 }
+
+fn yarn(step: &mut Step) -> Option<&mut Rope> {
+    rope(step).filter(|rope| rope.blend > 0.0)
+}
+
+fn recurrence(step: &mut Step) -> Option<&mut Recurrence> {
+    (step.kind == Kind::Recurrence).then_some(&mut step.recurrence)
+}
+
+/// Minus infinity, in the bits of a mask.
+const HIDDEN: u16 = 0xfc00;
 
 #[rustfmt::skip]
 const FAULTS: &[(&str, Fault)] = &[
@@ -62,64 +89,78 @@ const FAULTS: &[(&str, Fault)] = &[
         last.weights = bytes.into();
         Some(())
     }),
-    ("no norm", |step, products, x| {
-        clear(&mut step.norm)?;
-        *x = seeded::before_norm(&x[..products[0].shape.cols]);
-        Some(())
-    }),
-    ("a sum of squares that lacks one value in 1000", |step, _, x| {
-        // That is 15% of what the root is taken of. Attention's f16 hides it.
-        let shows = step.norm && step.is_direct() && step.attention.is_none();
+    ("no norm", |step, _, _| (!std::mem::take(&mut step.before).is_empty()).then_some(())),
+    ("a sum of squares that lacks one value in 1000", |step, products, x| {
+        // That is 15% of what the root is taken of. Attention's f16 hides it, and its K is 512.
+        let shows = !step.before.is_empty() && step.is_direct() && products[0].shape.cols != 512;
         shows.then(|| x.iter_mut().for_each(|x| *x *= 1.0 + 0.15 / 2000.0))
     }),
-    ("no bias", |step, _, _| step.biases.iter_mut().rev().find_map(clear)),
-    ("no scale of a matrix", |step, _, _| step.scales.iter_mut().rev().find_map(clear)),
-    ("no residual", |step, _, _| step.residual.take().map(drop)),
-    ("a stale x", |step, _, _| (step.input != Vector::X).then(|| step.input = Vector::X)),
-    ("gate and up swapped", |step, products, _| step.gate.map(|_| products.swap(0, 1))),
+    ("no bias", |step, _, _| without(step, Op::Bias)),
+    ("no scale of a matrix", |step, _, _| without(step, Op::Scale)),
+    ("no residual", |step, _, _| without(step, Op::Add)),
+    ("a stale x", |step, _, x| step.x.result().map(|_| {
+        x.resize(x.len().max(step.x.len()), 0.0);
+        step.x = Operand::X { len: step.x.len() };
+    })),
+    ("gate and up swapped", |step, products, _| {
+        (!step.matrices.first()?.y.is_some()).then(|| products.swap(0, 1))
+    }),
     ("another activation", |step, _, _| {
-        step.gate = Some(match step.gate? {
-            Gate::Silu => Gate::Gelu,
-            Gate::Gelu => Gate::Clamped { alpha: 1.702, limit: 7.0 },
-            Gate::Clamped { alpha, .. } => Gate::Clamped { alpha, limit: 8.0 },
-        });
+        let gate = step.after.iter_mut().find(|op| (Op::Silu..=Op::Clamped).contains(&op.kind))?;
+        match gate.kind {
+            Op::Silu => gate.kind = Op::Gelu,
+            _ => (gate.kind, gate.alpha, gate.limit) = (Op::Clamped, 1.702, 8.0),
+        }
         Some(())
     }),
     ("experts in another order", |step, products, _| {
-        let listed = products[0].chosen.len() > 1 && step.router().is_none();
+        let listed = step.experts.used > 1 && step.router().is_none();
         listed.then(|| products.iter_mut().for_each(|product| product.chosen.rotate_left(1)))
     }),
     ("another softmax", |step, _, _| {
-        let routing = step.routing.as_mut().filter(|_| step.sum)?;
-        let of_all = routing.softmax == Softmax::OfAll;
-        routing.softmax = if of_all { Softmax::OfChosen } else { Softmax::OfAll };
+        step.find(Op::Sum).filter(|_| step.experts.logits.is_some())?;
+        let of_all = step.experts.softmax == Softmax::OfAll;
+        step.experts.softmax = if of_all { Softmax::OfChosen } else { Softmax::OfAll };
         Some(())
     }),
-    ("no scale", |step, _, _| step.routing.as_mut().filter(|r| r.scale != 1.0).map(|r| r.scale = 1.0)),
-    ("no norms of heads", |step, _, _| clear(&mut attention(step)?.head_norms)),
+    ("no scale", |step, _, _| (step.experts.scale > 1.0).then(|| step.experts.scale = 1.0)),
+    ("no norm of q", |step, _, _| clear(&mut attention(step)?.q.norm)),
     ("no sinks", |step, _, _| clear(&mut attention(step)?.sinks)),
-    // In a long cache only its row shows that, and `compute` always returns the right one.
-    ("the new token one slot late", |step, _, _| attention(step).filter(|a| a.positions <= 256).map(|a| a.slot += 1)),
-    ("a masked stretch seen", |step, _, _| {
-        // The padding of a list has no cells to see.
-        let Attention { masked, list, .. } = attention(step)?;
-        masked.remove(if list.is_some() { 0 } else { masked.len() - 1 });
-        Some(())
-    }),
-    ("sixteen positions lost", |step, _, _| attention(step).map(|a| a.masked.push(a.slot + 1..a.slot + 17))),
-    ("the other pairing", |step, _, _| rope(step).map(|rope| rope.neox ^= true)),
-    ("one position late", |step, _, _| rope(step).map(|rope| rope.position += 1)),
+    ("the new token one cell late", |step, _, _| attention(step).map(|a| a.values.first_cell -= 1)),
+    ("a masked stretch seen", |step, _, _| edit(&mut attention(step)?.mask, |mask: &mut [u16]| {
+        let first = mask.iter_mut().skip_while(|bits| **bits != HIDDEN);
+        first.take_while(|bits| **bits == HIDDEN).for_each(|bits| *bits = 0);
+    })),
+    ("sixteen columns lost", |step, _, _| edit(&mut attention(step)?.mask, |mask: &mut [u16]| {
+        let own = mask.iter().position(|bits| ![0, HIDDEN].contains(bits)).unwrap();
+        mask[own + 1..][..16].fill(HIDDEN);
+    })),
+    ("the other pairing", |step, _, _| rope(step).map(|rope| rope.neox ^= 1)),
+    ("one position late", |step, _, _| edit(&mut rope(step)?.position, |position: &mut [i32]| position[0] += 1)),
     ("half as many values turned", |step, _, _| rope(step).map(|rope| rope.dims /= 2)),
-    ("no frequency factors", |step, _, _| clear(&mut rope(step)?.factors)),
-    ("YaRN's other rounding", |step, _, _| rope(step)?.yarn.as_mut().map(|yarn| yarn.truncate ^= true)),
-    ("the list of cells ignored", |step, _, _| attention(step)?.list.take().map(drop)),
-    ("the list of cells in another order", |step, _, _| attention(step)?.list.as_mut().map(|list| list.shuffled ^= true)),
+    ("no frequency factors", |step, _, _| clear(&mut rope(step)?.divisors)),
+    ("YaRN's other rounding", |step, _, _| yarn(step).map(|rope| match rope.low.fract() {
+        0.0 => (rope.low, rope.high) = (rope.low + 0.5, rope.high - 0.5),
+        _ => (rope.low, rope.high) = (rope.low.floor(), rope.high.ceil()),
+    })),
+    ("the list of cells ignored", |step, _, _| clear(&mut attention(step)?.cells)),
+    ("the list of cells in another order", |step, _, _| edit(&mut attention(step)?.cells, |cells: &mut [i32]| {
+        let listed = cells.iter().filter(|&&cell| cell >= 0).count();
+        cells[..listed].reverse();
+    })),
+    ("a decay that is 0.1% off", |step, _, _| {
+        edit(&mut recurrence(step)?.decay, |decays: &mut [f32]| decays.iter_mut().for_each(|own| *own += 1e-3))
+    }),
+    ("the keys of another head", |step, _, _| {
+        let Recurrence { k, head_size, .. } = recurrence(step)?;
+        edit(k, |k: &mut [f32]| k.rotate_left(*head_size as usize))
+    }),
     ("an id of -1 taken for an expert", |_, products, _| {
         let slot = products[0].chosen.iter().position(|&id| id == NO_EXPERT)?;
         products.iter_mut().for_each(|product| product.chosen[slot] = 0);
         Some(())
     }),
-    ("no YaRN", |step, _, _| rope(step)?.yarn.take().map(drop)),
+    ("no YaRN", |step, _, _| yarn(step).map(|rope| (rope.scale, rope.magnitude) = (1.0, 1.0))),
 ];
 
 /// Whether the check passes a kernel with this fault, if the case has a place for it.
@@ -127,7 +168,9 @@ fn passes(trial: &Trial, fault: Fault, spoil: fn(&mut Output)) -> Option<bool> {
     for input in &trial.inputs {
         let (mut products, mut steps) = (trial.products.clone(), trial.required.clone());
         let mut x = input.x.clone();
-        fault(steps.last_mut()?, &mut products, &mut x)?;
+        // In the last step of products, or else in the attention or the update that follows it.
+        let last = steps.iter().rposition(|step| step.kind == Kind::Products)?;
+        (steps[last..].iter_mut()).find_map(|step| fault(step, &mut products, &mut x))?;
         let mut output = compute(&products, &steps, &x);
         spoil(&mut output);
         if judge(&output, &task(&trial.products, &trial.required, input)).is_err() {
@@ -149,8 +192,12 @@ fn every_fused_case_fails_on_each_fault_that_it_has_a_place_for() {
                 unplanted.remove(what);
             }
         }
-        if trial.required[0].attention.is_some() {
-            let heads_shifted = |output: &mut Output| output.y[0].rotate_left(128);
+        if trial
+            .required
+            .iter()
+            .any(|step| step.kind == Kind::Attention)
+        {
+            let heads_shifted = |output: &mut Output| output.y[3].rotate_left(128);
             assert_eq!(passes(&trial, none, heads_shifted), Some(false), "{name}");
         }
     }

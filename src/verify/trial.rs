@@ -1,8 +1,7 @@
 //! What a case of `qgemv check` asks of a kernel.
 
 use super::Input;
-use crate::matrix::Product;
-use crate::step::Step;
+use crate::step::{Product, Step};
 
 pub struct Trial {
     pub products: Vec<Product>,

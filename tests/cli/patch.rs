@@ -199,7 +199,10 @@ fn a_user_s_kernel_brings_its_headers_and_macros() {
     assert!(added(&workspace, "parts/ptx.cuh").contains("griddepcontrol"));
     assert!(added(&workspace, "instances/q8_0.cu").contains("#define WARPS 8\n"));
     let config = added(&workspace, "llama/config.h");
-    assert!(config.contains("QGEMV_FUSIONS \"\"\n") && config.contains("(X) X(q8_0)\n"));
+    assert!(
+        config.contains("QGEMV_FUSIONS \"\"\n")
+            && config.contains("(X) X(q8_0) X(attention_f16)\n")
+    );
 }
 
 #[test]

@@ -61,9 +61,7 @@ static int compute_fused(const Graph& graph, int position) {
     auto lowered = span ? lower(match, tokens) : std::nullopt;
     if (!lowered) continue;
     if (position < 64) try_additions(graph, position, able, match);
-    for (const Fused& f : lowered->products)
-      interpret(f, lowered->batch), launches++, batch_launches += tokens > 1;
-    if (lowered->attention) interpret(*lowered->attention), launches++;
+    for (const Step& step : *lowered) interpret(step), launches++, batch_launches += tokens > 1;
     return span;
   }
   return 0;

@@ -11,8 +11,8 @@ use super::layout::Layout;
 use super::machine::Machine;
 use super::pages::Pages;
 use crate::backend::cold::{HOST_GAP, Ring};
-use crate::matrix::Product;
 use crate::record::Cache;
+use crate::step::Product;
 use crate::support::distinct;
 
 pub struct Image {

@@ -1,6 +1,6 @@
 //! How the rows of a matrix lie in memory.
 
-use crate::matrix::{Product, Shape};
+use crate::step::{Product, Shape};
 
 /// `count` fields of `width` bytes each, next to one another in a block.
 #[derive(Clone, Copy)]

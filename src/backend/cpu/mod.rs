@@ -50,8 +50,8 @@ use super::{
     require_one_token,
 };
 use crate::linux::{self, Processors};
-use crate::matrix::Shape;
 use crate::record::{Clock, DeviceInfo, DeviceKind, Kernel};
+use crate::step::Shape;
 
 const MOST_THREADS: usize = 1024;
 

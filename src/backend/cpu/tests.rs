@@ -5,8 +5,8 @@ use fastrand::Rng;
 use super::ladder::Rung;
 use super::layout::Layout;
 use super::*;
-use crate::matrix::{Experts, Product};
 use crate::quant::{FORMATS, Format, Q4_0, Q8_0};
+use crate::step::{ExpertUse, Product};
 use crate::support::normal;
 
 /// The rungs that compute: all but `read`.
@@ -94,7 +94,7 @@ fn random_shapes(cpu: &Cpu, format: &'static Format, rng: &mut Rng) {
         (33, 9),
         (rng.usize(34..150), rng.usize(1..40)),
     ] {
-        let experts = Experts {
+        let experts = ExpertUse {
             stored: 5,
             used: 3,
             own_x: rng.bool(),

@@ -16,8 +16,8 @@ use super::rungs::Task;
 use super::rungs::batch::{Batch, MOST_COLUMNS};
 use crate::backend::guards::VectorLayout;
 use crate::backend::{Job, Output, Timed, Workload};
-use crate::matrix::{Product, Shape};
 use crate::record::Cache;
+use crate::step::{Product, Shape};
 
 /// One product of a job, as an assignment runs it.
 struct Step {

@@ -8,6 +8,7 @@ use super::resident::Resident;
 use super::vectors::Vectors;
 use super::workload::Passes;
 use crate::record::Resources;
+use crate::step::{Matrix, Step};
 
 /// The device addresses of one product. They stay valid as long as any launch that uses them.
 #[derive(Clone, Copy)]
@@ -15,6 +16,20 @@ pub struct Operands {
     pub w: u64,
     pub x: u64,
     pub y: u64,
+}
+
+impl Operands {
+    /// A step of one dense product that has these addresses, to fill in a plan's arguments.
+    pub fn step(self) -> Step<u64> {
+        let (Self { w, x, y }, mut step) = (self, Step::default());
+        step.x = x;
+        step.matrices.push(Matrix {
+            w,
+            y,
+            ..Matrix::default()
+        });
+        step
+    }
 }
 
 /// Queues one product.

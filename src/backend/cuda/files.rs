@@ -39,6 +39,7 @@ pub const LADDER: &[File] = &embed![
     "26-narrow.cu",
 ];
 
+pub const ATTENTION: File = embed!["attention.cu"][0];
 pub const READ: File = embed!["support/read.cu"][0];
 pub const MEMORY: File = embed!["support/memory.cu"][0];
 
@@ -55,6 +56,7 @@ pub const PROBES: &[File] = &embed![
 pub const HEADERS: &[File] = &embed![
     "qgemv.cuh",
     "fused.cuh",
+    "step.h",
     "batch/inputs.cuh",
     "batch/layout.cuh",
     "batch/matrices.cuh",
@@ -120,17 +122,17 @@ pub const HEADERS: &[File] = &embed![
     "parts/tiling.cuh",
     "parts/words.cuh",
     "probes/stopwatch.cuh",
-    "support/entry.cuh",
-    "support/fused_entry.cuh",
+    "support/plan.cuh",
+    "support/views.cuh",
     "support/stream.cuh",
 ];
+
+/// The headers that the host is compiled against, so that a user's copy cannot take their place.
+pub const FIXED: [&str; 3] = ["step.h", "support/plan.cuh", "support/views.cuh"];
 
 /// What puts a kernel into llama.cpp.
 pub const LLAMA: &[File] = &embed![
     "llama/architectures.cuh",
-    "llama/attention.cu",
-    "llama/attention.cuh",
-    "llama/attention.h",
     "llama/graph.cpp",
     "llama/graph.h",
     "llama/hooks.cu",

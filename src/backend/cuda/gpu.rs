@@ -14,9 +14,10 @@ use super::driver::{
 };
 use super::nvrtc::Nvrtc;
 use super::source::{Architecture, compile_support};
-use super::{abi, files, late};
+use super::{files, late};
 use crate::backend::cold;
 use crate::record::{DeviceInfo, DeviceKind, Resources};
+use crate::step::Limits;
 
 /// The oldest architecture that the kernels are written for.
 const OLDEST: u32 = 60;
@@ -58,7 +59,7 @@ impl fmt::Display for LesserGpu {
 }
 
 impl LesserGpu {
-    fn lower(self, limits: &mut abi::Gpu) -> Result<()> {
+    fn lower(self, limits: &mut Limits) -> Result<()> {
         let Some(kib) = self.shared_kib.map(i32::from) else {
             return Ok(());
         };
@@ -79,7 +80,7 @@ pub struct Gpu {
     pub context: Rc<Context>,
     pub nvrtc: Nvrtc,
     pub arch: Architecture,
-    pub limits: abi::Gpu,
+    pub limits: Limits,
     pub info: DeviceInfo,
     pub memory: Rc<Module>,
     /// What eviction reads.
@@ -111,8 +112,9 @@ impl Gpu {
             info.name
         );
         let limit = |attribute| context.attribute(attribute).map(|value| value as i32);
-        let mut limits = abi::Gpu {
+        let mut limits = Limits {
             sms: info.units as i32,
+            threads_per_block: 0,
             threads_per_sm: limit(CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR)?,
             shared_per_sm: limit(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR)?,
             shared_per_block: limit(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?
@@ -240,7 +242,8 @@ mod tests {
         let lowered = |text: &str| -> Result<_> {
             let lesser: LesserGpu = text.parse()?;
             assert_eq!(lesser.to_string(), text);
-            let mut limits = abi::Gpu {
+            let mut limits = Limits {
+                threads_per_block: 0,
                 sms: 132,
                 threads_per_sm: 2048,
                 shared_per_sm: 228 << 10,

@@ -17,7 +17,7 @@ pub const SOURCE: File = ("late.cu", include_str!("late.cu"));
 pub struct Spans([[u64; 2]; 8]);
 
 impl Spans {
-    pub fn of<'a>(stretches: impl Iterator<Item = &'a Words>) -> Self {
+    pub fn of(stretches: impl Iterator<Item = Words>) -> Self {
         let mut spans = Self::default();
         for (index, words) in stretches.enumerate() {
             spans.0[index] = [words.start as u64, words.end as u64];

@@ -1,10 +1,10 @@
 //! Passes as launches of kernel files, one for each step.
 
+use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use anyhow::{Result, bail, ensure};
 
-use super::abi::{self, Fused};
 use super::driver::Buffer;
 use super::gpu::Gpu;
 use super::late::{Late, Spans};
@@ -12,54 +12,51 @@ use super::programs::{LaunchPlan, Programs};
 use super::resident::Resident;
 use super::vectors::Vectors;
 use super::workload::Passes;
-use crate::backend::guards::{VectorLayout, Words};
 use crate::backend::{Assignment, Job, Unsupported};
-use crate::matrix::NO_EXPERT;
-use crate::matrix::Shape;
 use crate::record::Resources;
-use crate::step::{Fusion, Gate, Softmax, Step, Vector, seeded};
+use crate::step::{Fusion, Kind, NO_EXPERT, Op, Operand, Step};
 
 struct Launch {
     plan: Rc<LaunchPlan>,
     weights: Rc<Resident>,
-    /// The product of each matrix.
-    products: Vec<usize>,
-    /// Whole but for the weights, which differ from pass to pass.
-    arguments: Fused,
+    /// The number of its first product.
+    first: usize,
+    /// With the weights of the first pass.
+    step: Step<u64>,
     /// What it may touch only after its wait.
     awaited: Spans,
 }
 
-impl Launch {
-    fn queue(&self, pass: usize) -> Result<()> {
-        let mut arguments = self.arguments;
-        for (matrix, &product) in arguments.matrices.iter_mut().zip(&self.products) {
-            matrix.w = self.weights.address(pass, product);
-        }
-        // SAFETY: the workload that owns the graph owns all the memory that they point to.
-        unsafe { self.plan.launch(&arguments) }
-    }
-}
-
 pub struct Launches {
     launches: Vec<Launch>,
-    _scratch: Buffer,
+    scratches: BTreeMap<Kind, Buffer>,
 }
 
-/// What a kernel with `fusions` computes of `job`, or why it cannot.
-pub fn steps(job: &Job, fusions: &[Fusion]) -> Result<Vec<Step>> {
+/// What a kernel with `fusions` computes of `job`, or why it cannot. `attends` if the attention
+/// kernel goes with it.
+pub fn steps(job: &Job, fusions: &[Fusion], attends: bool) -> Result<Vec<Step>> {
     let steps = job.steps(fusions);
     for step in &steps {
-        let over_x = step.overwrites == Some(Vector::X) && step.residual != Some(Vector::X);
-        let skips = job.products[step.products.start]
-            .chosen
-            .contains(&NO_EXPERT);
+        let is_possible = match step.kind {
+            Kind::Products => {
+                let over_x = *step.y() == step.x && step.find(Op::Add).is_none();
+                !over_x
+                    && !job.products[step.own_products().start]
+                        .chosen
+                        .contains(&NO_EXPERT)
+            }
+            Kind::Attention => attends,
+            Kind::Recurrence => false,
+        };
         ensure!(
-            step.attention.is_none() && !over_x && !skips,
+            is_possible,
             Unsupported("only for builds of llama.cpp".into())
         );
-        if let Some(lacking) = (step.fusions(&job.products)).find(|f| !fusions.contains(f)) {
-            bail!(Unsupported(format!("needs the feature {}", lacking.name())));
+        if let Some(lacking) = step.fusions().find(|fusion| !fusions.contains(fusion)) {
+            bail!(Unsupported(format!(
+                "needs the feature {}",
+                lacking.feature()
+            )));
         }
     }
     Ok(steps)
@@ -75,86 +72,47 @@ impl Launches {
         vectors: &Vectors,
         mut weights: impl FnMut(usize) -> Result<Rc<Resident>>,
     ) -> Result<Self> {
-        let launch = |(index, step): (usize, &Step)| {
-            let kernel = assignment[step.products.start];
-            let mut products = Vec::from_iter(step.products.clone());
-            if step.gate.is_some() {
-                products.reverse();
-            }
-            let shapes: Vec<Shape> = products.iter().map(|&p| job.products[p].shape).collect();
-            let mut arguments = Fused::of(&shapes)?;
-            fill_in(&mut arguments, steps, index, &products, vectors);
-            let plan = programs.plan(kernel, &shapes, arguments)?;
-            arguments.settings = plan.arguments.settings;
+        let launch = |step: &Step| {
+            let (first, layout) = (step.own_products().start, &vectors.layout);
+            let plan = programs.plan(programs.program_for(assignment[first], job, step), step)?;
+            let weights = weights(assignment[first])?;
+            let results = step.results().into_iter().filter(|result| !result.halves);
+            let awaited = results.map(|result| result.operand).chain(step.awaited());
             Ok(Launch {
+                awaited: Spans::of(awaited.map(|operand| layout.at(operand))),
+                step: step.map(&mut |operand| match *operand {
+                    Operand::None => 0,
+                    Operand::Weights(product) => weights.address(0, product),
+                    _ => vectors.at(&layout.at(operand)),
+                }),
                 plan,
-                weights: weights(kernel)?,
-                products,
-                awaited: awaited(&vectors.layout, step, index, arguments.experts.early != 0),
-                arguments,
+                weights,
+                first,
             })
         };
-        let mut launches: Vec<_> = (steps.iter().enumerate().map(launch)).collect::<Result<_>>()?;
+        let launches: Vec<Launch> = steps.iter().map(launch).collect::<Result<_>>()?;
 
-        let sizes = launches.iter().map(|launch| launch.plan.scratch_bytes);
-        let scratch = Buffer::new(&gpu.context, sizes.fold(1, usize::max))?;
-        scratch.write(0, &vec![0_u8; scratch.len()])?;
-        for launch in &mut launches {
-            launch.arguments.scratch = scratch.at(0);
+        let mut scratches = BTreeMap::new();
+        for (kind, alike) in crate::support::grouped(&launches, |launch| launch.step.kind) {
+            let sizes = alike.iter().map(|launch| launch.plan.scratch_bytes());
+            let scratch = Buffer::new(&gpu.context, sizes.fold(1, usize::max))?;
+            scratch.write(0, &vec![0_u8; scratch.len()])?;
+            scratches.insert(kind, scratch);
         }
         Ok(Self {
             launches,
-            _scratch: scratch,
+            scratches,
         })
     }
-}
 
-/// Gives the launch of step number `index` its fusions, and the addresses of its vectors.
-fn fill_in(f: &mut Fused, steps: &[Step], index: usize, products: &[usize], vectors: &Vectors) {
-    let (step, operands) = (&steps[index], &vectors.layout.operands[index]);
-    let at = |words: &Option<Words>| words.as_ref().map_or(0, |words| vectors.at(words));
-    for ((matrix, scales), &product) in f.matrices.iter_mut().zip(&mut f.scales).zip(products) {
-        *scales = at(&operands.scales[product - step.products.start]);
-        matrix.bias = at(&operands.biases[product - step.products.start]);
-        matrix.y = vectors.y(product);
+    fn start(&self, launch: &Launch, pass: usize) -> Result<()> {
+        let mut step = launch.step.clone();
+        for (matrix, product) in step.matrices.iter_mut().zip(launch.first..) {
+            matrix.w = launch.weights.address(pass, product);
+        }
+        // SAFETY: the workload that owns the graph owns all the memory that the step points to.
+        unsafe { launch.plan.launch(&step, self.scratches[&step.kind].at(0)) }
     }
-    (f.x, f.residual) = (vectors.x(step.products.start), at(&operands.residual));
-    if step.norm {
-        (f.norm, f.epsilon) = (at(&operands.norm), seeded::EPSILON);
-    }
-    if let Some(gate) = step.gate {
-        let (kind, alpha, limit) = match gate {
-            Gate::Silu => (1, 0.0, 0.0),
-            Gate::Gelu => (2, 0.0, 0.0),
-            Gate::Clamped { alpha, limit } => (3, alpha, limit),
-        };
-        (f.gate, f.matrices[1].y) = (abi::Gate { kind, alpha, limit }, 0);
-    }
-
-    let experts = &mut f.experts;
-    (experts.chosen, experts.weights) = (at(&operands.chosen), at(&operands.weights));
-    (experts.logits, experts.sum) = (at(&operands.logits), step.sum.into());
-    if let Some(routing) = step.routing {
-        experts.scale = routing.scale;
-        experts.normalize = (routing.softmax != Softmax::OfAll).into();
-    }
-    experts.early = (index > 0 && step.is_routed_early(&steps[index - 1])).into();
-    f.release_late = (steps
-        .get(index + 1)
-        .is_some_and(|next| next.is_routed_early(step)))
-    .into();
-}
-
-/// The ys of step number `index`, and what an earlier launch writes for it in decode.
-fn awaited(layout: &VectorLayout, step: &Step, index: usize, early: bool) -> Spans {
-    let operands = &layout.operands[index];
-    let results = [&operands.residual, &operands.chosen, &operands.weights];
-    Spans::of(
-        (layout.ys[step.products.clone()].iter())
-            .chain([&layout.inputs[step.products.start]])
-            .chain(results.into_iter().flatten())
-            .chain(operands.logits.iter().filter(|_| !early)),
-    )
 }
 
 impl Passes for Launches {
@@ -170,25 +128,25 @@ impl Passes for Launches {
     }
 
     fn queue(&self, passes: usize) -> Result<()> {
-        let pass = |pass| (self.launches.iter()).try_for_each(|launch| launch.queue(pass));
+        let pass = |pass| (self.launches.iter()).try_for_each(|launch| self.start(launch, pass));
         (0..passes).try_for_each(pass)
     }
 
     fn overlaps(&self) -> bool {
-        self.launches.iter().any(|launch| launch.plan.grid.overlap)
+        self.launches.iter().any(|launch| launch.plan.overlaps())
     }
 
     fn queue_late(&self, late: &Late) -> Result<()> {
         for launch in &self.launches {
-            if launch.plan.grid.overlap {
+            if launch.plan.overlaps() {
                 late.hide(&launch.awaited)?;
                 // It must wait for its `prepare` too, so what that left before must be wrong.
                 if launch.plan.prepares() {
-                    launch.queue(0)?;
+                    self.start(launch, 0)?;
                 }
                 late.reveal(&launch.awaited)?;
             }
-            launch.queue(0)?;
+            self.start(launch, 0)?;
         }
         Ok(())
     }

@@ -1,6 +1,5 @@
 //! The CUDA back end: the ladder, or a user's kernels, compiled for the device at run time.
 
-mod abi;
 mod calls;
 mod cublas;
 pub mod cupti;
@@ -32,17 +31,16 @@ use super::{
     Assignment, Backend, Clocks, Device, EnergyCounter, Job, Memory, Precision, Stream,
     Unsupported, Workload,
 };
-use crate::matrix::Shape;
 use crate::quant::Format;
 use crate::record::{Clock, DeviceInfo, DeviceState, Kernel};
-use crate::step::{Fusion, Step};
+use crate::step::{Fusion, Kind, Shape, Step};
 use gpu::Gpu;
 pub use gpu::LesserGpu;
 use launches::Launches;
 use monitor::Monitor;
-use programs::{ProgramKey, Programs, program_for};
+use programs::{ProgramKey, Programs, program_key};
 use resident::Resident;
-pub use source::{KernelFile, top_rungs};
+pub use source::{KernelFile, attention, top_rungs};
 pub use user::{Sweep, UserKernels};
 use vectors::Vectors;
 use vendor::CublasBackend;
@@ -110,33 +108,29 @@ struct CudaBackend {
 impl CudaBackend {
     /// Only a job says which types share a launch. Their programs are compiled together.
     fn compile_mixed(&self, job: &Job, assignments: &[Assignment], steps: &[Result<Vec<Step>>]) {
-        let mut wanted = Vec::new();
-        for (assignment, steps) in assignments.iter().zip(steps) {
-            wanted.extend(steps.iter().flatten().map(|step| {
-                let products = job.products[step.products.clone()].iter();
-                program_for(
-                    assignment[step.products.start],
-                    products.map(|p| p.shape.format),
-                )
-            }));
-        }
-        self.programs.compile(wanted.into_iter());
+        let wanted = assignments
+            .iter()
+            .zip(steps)
+            .flat_map(|(assignment, steps)| {
+                let kernel = |step: &Step| assignment[step.own_products().start];
+                (steps.iter().flatten())
+                    .map(move |step| self.programs.program_for(kernel(step), job, step))
+            });
+        self.programs.compile(wanted);
     }
 }
 
 impl Backend for CudaBackend {
     fn kernels(&self) -> Vec<Kernel> {
-        self.programs
-            .sources
-            .iter()
-            .map(|source| source.kernel.clone())
-            .collect()
+        let sources = self.programs.sources.iter();
+        let multiplying = sources.filter(|source| source.takes == Kind::Products);
+        multiplying.map(|source| source.kernel.clone()).collect()
     }
 
     fn expect(&self, kernels: &[usize], launches: &[Vec<&'static Format>]) {
         let each = |&kernel: &usize| {
             let keys = launches.iter();
-            keys.map(move |formats| program_for(kernel, formats.iter().copied()))
+            keys.map(move |formats| program_key(kernel, formats.iter().copied()))
         };
         let mixes =
             |kernel: usize| (self.programs.sources[kernel].fusions()).contains(&Fusion::Mixed);
@@ -166,7 +160,10 @@ impl Backend for CudaBackend {
                 false => Ok(native),
             }
         };
-        let steps = |assignment: &Assignment| launches::steps(job, &self.fusions(assignment[0])?);
+        let steps = |assignment: &Assignment| {
+            let source = &self.programs.sources[assignment[0]];
+            launches::steps(job, &source.fusions(), source.goes_with_attention())
+        };
         let steps: Vec<_> = assignments.iter().map(steps).collect();
         self.compile_mixed(job, assignments, &steps);
         let prepare = |(assignment, steps): (_, Result<Vec<Step>>)| {
@@ -218,7 +215,7 @@ impl Device for Cuda {
 
     fn ladder(&self) -> Option<Box<dyn Backend>> {
         Some(Box::new(CudaBackend {
-            programs: Programs::new(&self.gpu, source::ladder()),
+            programs: Programs::new(&self.gpu, [source::ladder(), vec![attention()]].concat()),
             gpu: Rc::clone(&self.gpu),
         }))
     }

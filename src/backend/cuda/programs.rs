@@ -2,27 +2,27 @@
 
 use std::cell::RefCell;
 use std::collections::HashMap;
+use std::ffi::CStr;
 use std::rc::Rc;
 
 use anyhow::{Result, anyhow, bail, ensure};
+use bytemuck::Zeroable;
 use rayon::prelude::*;
 
-use super::abi::{self, Batch, Fused, Launch};
-use super::driver::{Buffer, Function, FunctionAttribute::*, Grid, Module, Parameter};
+use super::driver::{Buffer, Function, FunctionAttribute::*, Grid, Module};
 use super::gpu::Gpu;
 use super::source::KernelFile;
-use crate::backend::{Unsupported, require_one_token};
-use crate::matrix::Shape;
-use crate::quant::Format;
+use crate::backend::{Job, Unsupported};
+use crate::quant::{F16, Format};
 use crate::record::Resources;
+use crate::step::{self, Kind, Limits, Plan, Shape, Step};
 use crate::support::distinct;
 
 /// One kernel, compiled for one format or for those of a mixed launch.
 struct Program {
     module: Rc<Module>,
-    most_threads: u32,
-    /// The most dynamic shared memory that `gemv` can have.
-    shared_limit: i32,
+    /// The GPU's, less what `gemv` takes whatever its plan.
+    limits: Limits,
     cubin: Vec<u8>,
     /// A carveout belongs to a function and not to a launch, so each has its own copy of the code.
     by_carveout: RefCell<HashMap<i32, Rc<Module>>>,
@@ -41,7 +41,7 @@ impl Program {
         let gemv = module.function("gemv")?;
         gemv.set_attribute(
             CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-            self.shared_limit,
+            self.limits.shared_per_block,
         )?;
         gemv.set_attribute(CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, carveout)?;
         modules.insert(carveout, Rc::clone(&module));
@@ -49,16 +49,11 @@ impl Program {
     }
 }
 
-/// How a kernel runs a shape, or a group of shapes that share their x.
+/// How a kernel runs all steps that differ only in their addresses.
 pub struct LaunchPlan {
-    interface: u32,
-    batch: Batch,
+    plan: Plan,
     gemv: Function,
-    pub grid: Grid,
-    prepare: Option<(Function, Grid)>,
-    pub scratch_bytes: usize,
-    /// With its settings, and without true addresses.
-    pub arguments: Fused,
+    prepare: Option<Function>,
     pub resources: Resources,
 }
 
@@ -67,22 +62,40 @@ impl LaunchPlan {
         self.prepare.is_some()
     }
 
+    pub fn overlaps(&self) -> bool {
+        self.plan.gemv_grid.overlap != 0
+    }
+
+    pub fn scratch_bytes(&self) -> usize {
+        self.plan.scratch_bytes as usize
+    }
+
     /// # Safety
-    /// The memory that `arguments` point to must outlive the launch.
-    pub unsafe fn launch(&self, arguments: &Fused) -> Result<()> {
-        let own: &dyn Parameter = match self.interface {
-            1 => &arguments.for_interface_1(self.batch),
-            _ => arguments,
-        };
+    /// `step` must be such as was planned, and its memory and `scratch` must outlive the launch.
+    pub unsafe fn launch(&self, step: &Step<u64>, scratch: u64) -> Result<()> {
+        let mut arguments = self.plan.arguments;
+        step.untag(&mut arguments, scratch);
         let prepare = self
             .prepare
-            .as_ref()
-            .map(|(function, grid)| (function, *grid));
-        for (function, grid) in prepare.into_iter().chain([(&self.gemv, self.grid)]) {
-            // SAFETY: the interface gives both kernels this one parameter.
-            unsafe { function.launch(grid, &[own])? };
+            .iter()
+            .map(|prepare| (prepare, self.plan.prepare_grid));
+        for (function, grid) in prepare.chain([(&self.gemv, self.plan.gemv_grid)]) {
+            // SAFETY: both kernels take this one parameter, or the start of it.
+            unsafe { function.launch(grid.into(), &[&arguments])? };
         }
         Ok(())
+    }
+}
+
+impl From<step::Grid> for Grid {
+    fn from(grid: step::Grid) -> Self {
+        Self {
+            blocks: (grid.blocks as u32, grid.rows as u32),
+            threads: grid.threads as u32,
+            shared_bytes: grid.shared_bytes as u32,
+            cluster: grid.cluster as u32,
+            overlap: grid.overlap != 0,
+        }
     }
 }
 
@@ -91,11 +104,11 @@ type Compiled = Result<Rc<Program>, String>;
 /// A kernel, and the formats that it is compiled for.
 pub type ProgramKey = (usize, Vec<&'static Format>);
 
-/// A kernel, and the bytes of what its `plan` is shown.
-type PlanKey = (usize, Vec<u8>, Batch);
+/// A kernel, and the step that its `plan` is shown.
+type PlanKey = (usize, Vec<u64>);
 
 /// The program that launches matrices of these formats together. Their order makes no other.
-pub fn program_for(kernel: usize, formats: impl Iterator<Item = &'static Format>) -> ProgramKey {
+pub fn program_key(kernel: usize, formats: impl Iterator<Item = &'static Format>) -> ProgramKey {
     let mut formats = distinct(formats);
     formats.sort_by_key(|format| format.id);
     (kernel, formats)
@@ -139,8 +152,11 @@ impl Programs {
         let fixed = gemv.attribute(CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES)?;
         Ok(Rc::new(Program {
             module,
-            most_threads: gemv.attribute(CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)? as u32,
-            shared_limit: self.gpu.limits.shared_per_block - fixed,
+            limits: Limits {
+                threads_per_block: gemv.attribute(CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)?,
+                shared_per_block: self.gpu.limits.shared_per_block - fixed,
+                ..self.gpu.limits
+            },
             cubin,
             by_carveout: RefCell::default(),
         }))
@@ -173,132 +189,84 @@ impl Programs {
         program.map_err(|log| anyhow!(log))
     }
 
-    /// The plan for one bare product.
-    pub fn plan_alone(&self, kernel: usize, shape: Shape) -> Result<Rc<LaunchPlan>> {
-        self.plan(kernel, &[shape], Fused::of(&[shape])?)
+    /// The program that takes a step of `job` for `kernel`. The ladder has attention last.
+    pub fn program_for(&self, kernel: usize, job: &Job, step: &Step) -> ProgramKey {
+        let formats = job.products[step.own_products()]
+            .iter()
+            .map(|p| p.shape.format);
+        match step.kind {
+            Kind::Products => program_key(kernel, formats),
+            _ => (self.sources.len() - 1, vec![&F16]),
+        }
     }
 
-    /// `shapes` are those of the matrices in `arguments`.
-    pub fn plan(
-        &self,
-        kernel: usize,
-        shapes: &[Shape],
-        arguments: Fused,
-    ) -> Result<Rc<LaunchPlan>> {
-        let source = &self.sources[kernel];
-        let shown = arguments.without_addresses(source.interface);
-        let batch = match source.features.batch {
-            true => Batch::of(shapes[0])?,
-            false => require_one_token(shapes[0]).map(|()| Batch::default())?,
-        };
-        let key = (kernel, bytemuck::bytes_of(&shown).to_vec(), batch);
+    /// The plan for one bare product.
+    pub fn plan_alone(&self, kernel: usize, shape: Shape) -> Result<Rc<LaunchPlan>> {
+        // With room to spare, so that a kernel can round them up or count a row's bytes in an int.
+        let lengths = [shape.stored() * shape.rows, shape.x_len(), shape.y_len()];
+        ensure!(
+            lengths.iter().all(|&len| len < 1 << 28) && shape.used() < 1 << 16,
+            Unsupported("too many rows, columns or experts".into())
+        );
+        self.plan((kernel, vec![shape.format]), &Step::products(0, &[shape]))
+    }
+
+    pub fn plan(&self, program: ProgramKey, step: &Step) -> Result<Rc<LaunchPlan>> {
+        let key = (
+            program.0,
+            step.map(&mut |operand| u64::from(operand.is_some()))
+                .tagged(),
+        );
         if let Some(plan) = self.plans.borrow().get(&key) {
             return Ok(Rc::clone(plan));
         }
-        let program = self.program(program_for(kernel, shapes.iter().map(|shape| shape.format)))?;
-        if shapes[0].experts.is_some() && !source.features.experts {
-            bail!(Unsupported("only for dense tensors".into()));
-        }
-        let plan = Rc::new(self.ask(&program, source.interface, shown, batch)?);
+        let features = self.sources[key.0].features;
+        ensure!(
+            step.tokens == 1 || features.batch,
+            Unsupported("it takes no batch".into())
+        );
+        let program = self.program(program)?;
+        ensure!(
+            step.experts.used == 0 || features.experts,
+            Unsupported("only for dense tensors".into())
+        );
+        let plan = Rc::new(self.ask(&program, &key.1)?);
         self.plans.borrow_mut().insert(key, Rc::clone(&plan));
         Ok(plan)
     }
 
-    /// Runs the kernel file's `plan`, and holds its answer against the device's limits.
-    fn ask(
-        &self,
-        program: &Program,
-        interface: u32,
-        shown: Fused,
-        batch: Batch,
-    ) -> Result<LaunchPlan> {
-        let limits = abi::Gpu {
-            shared_per_block: program.shared_limit,
-            ..self.gpu.limits
-        };
-        let answer = Buffer::new(&self.gpu.context, size_of::<Launch>())?;
-        let settings = Buffer::new(&self.gpu.context, size_of_val(&shown.settings))?;
-        let (planner, plain) = (
-            program.module.function("qgemv_plan")?,
-            shown.for_interface_1(batch),
-        );
-        let parameters: &[&dyn Parameter] = match interface {
-            1 => &[&plain, &limits, &answer.at(0)],
-            _ => &[&shown, &limits, &answer.at(0), &settings.at(0)],
-        };
-        // SAFETY: these are the parameters in the interface's entry point, and the buffers outlive
-        // the reads below.
-        unsafe { planner.launch(Grid::plain(1, 1), parameters)? };
-        let launch: Launch = answer.read()?[0];
-        let (settings, grid_rows) = match interface {
-            1 => (
-                std::array::from_fn(|i| *launch.settings.get(i).unwrap_or(&0)),
-                if batch.tokens > 0 { 1 } else { plain.used },
-            ),
-            _ => (settings.read()?[0], 1),
-        };
+    /// Runs the kernel of `support/plan.cuh` on a step with tags for its addresses.
+    fn ask(&self, program: &Program, shown: &[u64]) -> Result<LaunchPlan> {
+        let question = Buffer::new(&self.gpu.context, size_of_val(shown))?;
+        let answer = Buffer::new(&self.gpu.context, size_of::<Plan>())?;
+        question.write(0, shown)?;
+        answer.write(0, &[Plan::zeroed()])?;
+        let (planner, one) = (program.module.function("qgemv_plan")?, Grid::plain(1, 1));
+        // SAFETY: these are its parameters, and the buffers outlive the read below.
+        unsafe { planner.launch(one, &[&question.at(0), &program.limits, &answer.at(0)])? };
+        let plan: Plan = answer.read()?[0];
 
-        let most_threads = program.most_threads;
-        let refusal = launch.refusal().or_else(|| {
-            if launch.shared_bytes > program.shared_limit as u32 {
-                let (wanted, limit) = (
-                    launch.shared_bytes.div_ceil(1024),
-                    program.shared_limit / 1024,
-                );
-                Some(format!(
-                    "needs {wanted} KiB of shared memory; the device has {limit}"
-                ))
-            } else if launch.block > most_threads {
-                Some(format!(
-                    "needs {} threads a block; {most_threads} fit",
-                    launch.block
-                ))
-            } else {
-                let hopper = launch.overlap != 0 || launch.cluster > 1;
-                (hopper && self.gpu.arch.paths < 90).then(|| "needs sm_90".to_owned())
-            }
-        });
-        if let Some(reason) = refusal {
-            bail!(Unsupported(reason));
-        }
+        let refusal = CStr::from_bytes_until_nul(&plan.refusal)?.to_string_lossy();
+        ensure!(refusal.is_empty(), Unsupported(refusal.into_owned()));
         ensure!(
-            launch.grid > 0 && launch.block > 0,
+            plan.gemv_grid.blocks > 0 && plan.gemv_grid.threads > 0,
             "`plan` gave an empty grid or block"
         );
-        let module = program.with_carveout(&self.gpu, launch.carveout)?;
+        let module = program.with_carveout(&self.gpu, plan.gemv_grid.carveout)?;
         let gemv = module.function("gemv")?;
-
-        let grid = Grid {
-            blocks: (launch.grid, grid_rows as u32),
-            threads: launch.block,
-            shared_bytes: launch.shared_bytes,
-            cluster: launch.cluster,
-            overlap: launch.overlap != 0,
-        };
-        let prepare = match launch.prepare_grid {
-            0 => None,
-            blocks => {
-                let mut plain = Grid::plain(blocks as usize, launch.prepare_block as usize);
-                plain.blocks.1 = grid.blocks.1;
-                plain.overlap = launch.overlap == 2 && batch.tokens > 0;
-                let prepare = module.function("prepare")?;
-                if plain.overlap {
-                    // It shares SMs with `gemv`, so they must agree on the split.
-                    let attribute = CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
-                    prepare.set_attribute(attribute, launch.carveout)?;
-                }
-                Some((prepare, plain))
-            }
-        };
+        let prepare = (plan.prepare_grid.blocks > 0)
+            .then(|| module.function("prepare"))
+            .transpose()?;
+        if let Some(prepare) = &prepare {
+            let attribute = CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
+            prepare.set_attribute(attribute, plan.prepare_grid.carveout)?;
+        }
+        let resources = self.gpu.resources(&gemv, plan.gemv_grid.into())?;
         Ok(LaunchPlan {
-            resources: self.gpu.resources(&gemv, grid)?,
+            plan,
             gemv,
-            grid,
             prepare,
-            scratch_bytes: launch.scratch_bytes as usize,
-            arguments: Fused { settings, ..shown },
-            interface,
-            batch,
+            resources,
         })
     }
 }

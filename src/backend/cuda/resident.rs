@@ -6,8 +6,8 @@ use super::driver::{Buffer, Grid};
 use super::gpu::{Gpu, THREADS};
 use crate::backend::cold::{self, Ring};
 use crate::backend::{Job, Unsupported};
-use crate::matrix::Shape;
 use crate::record::Cache;
+use crate::step::Shape;
 
 /// The most launches in a sample. A graph of more takes longer to build than to run.
 const MOST_LAUNCHES: usize = 2048;

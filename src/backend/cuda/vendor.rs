@@ -5,7 +5,6 @@ use std::rc::Rc;
 
 use anyhow::{Result, ensure};
 
-use super::abi::Fused;
 use super::calls::{Call, Calls, Operands};
 use super::cublas::Cublas;
 use super::driver::Buffer;
@@ -17,9 +16,9 @@ use super::vectors::Vectors;
 use super::workload::{CudaWorkload, Passes};
 use super::{files, once};
 use crate::backend::{Assignment, Backend, Job, Precision, Unsupported, Workload};
-use crate::matrix::{Product, Shape};
 use crate::quant::{F16, Format};
 use crate::record::{Kernel, Origin};
+use crate::step::{Product, Shape};
 
 /// Indices of the kernels, and of the programs that they need.
 const CUBLAS: usize = 0;
@@ -72,11 +71,10 @@ impl CublasBackend {
         blocks.write(0, &product.weights)?;
         let out_of_range = Buffer::new(&self.gpu.context, size_of::<f32>())?;
         out_of_range.write(0, &[0.0_f32])?;
-        let mut arguments = plan.arguments;
-        let matrix = &mut arguments.matrices[0];
-        (matrix.w, matrix.y, arguments.scratch) = (blocks.at(0), out_of_range.at(0), to);
+        // It does not read x, which only must not be null.
+        let (w, x, y) = (blocks.at(0), to, out_of_range.at(0));
         // SAFETY: these are the operands that to_f16.cu describes, and they outlive the read below.
-        unsafe { plan.launch(&arguments)? };
+        unsafe { plan.launch(&Operands { w, x, y }.step(), to)? };
         ensure!(
             out_of_range.read::<f32>()? == [0.0],
             Unsupported("some weights are outside f16's range".into())
@@ -97,14 +95,9 @@ impl CublasBackend {
             }));
         }
         let plan = self.programs.plan_alone(READ, shape)?;
-        Ok(Box::new(move |Operands { w, x, y }| {
-            let mut arguments = Fused {
-                x,
-                ..plan.arguments
-            };
-            (arguments.matrices[0].w, arguments.matrices[0].y) = (w, y);
-            // SAFETY: the workload keeps its operands alive.
-            unsafe { plan.launch(&arguments) }
+        // SAFETY: the workload keeps its operands alive.
+        Ok(Box::new(move |operands| unsafe {
+            plan.launch(&operands.step(), 0)
         }))
     }
 }

@@ -13,9 +13,9 @@ use crate::llama::ggml::api::Handle;
 use crate::llama::ggml::engine::{Engine, Queue};
 use crate::llama::ggml::library::text;
 use crate::llama::ggml::locate::Build;
-use crate::matrix::Shape;
 use crate::quant::{F16, F32};
 use crate::record::{DeviceInfo, DeviceKind};
+use crate::step::Shape;
 
 /// ggml does not know a cache's size. No card has more of it than this share of its memory, as
 /// AMD's RDNA 2 has.

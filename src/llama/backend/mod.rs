@@ -2,7 +2,6 @@
 //!
 //! ggml aborts on errors and two builds share their sonames, so this runs only in a worker.
 
-mod attention;
 mod blocking;
 mod device;
 mod graph;
@@ -34,9 +33,8 @@ use crate::backend::{Assignment, Backend, Job, Precision, Target, Timed, Unsuppo
 use crate::llama::ggml::release::Release;
 use crate::llama::ggml::tensor::Storage;
 use crate::llama::ggml::{Engine, peer};
-use crate::matrix::{NO_EXPERT, Shape};
 use crate::record::{Kernel, Peer, Variant};
-use crate::step::{Fusion, Step};
+use crate::step::{Fusion, NO_EXPERT, Operand, Shape, Step};
 
 pub use device::{Streams, describe as describe_device, other_backends};
 
@@ -115,8 +113,13 @@ impl Ggml {
 
     fn workload(&self, job: &Job, assignment: &Assignment) -> Result<Box<dyn Workload>> {
         let engine = &self.shared.engine;
-        let steps = job.steps(&self.fusions(assignment[0])?);
-        let tied = |step: &Step| step.routing.is_some_and(|routing| routing.tied);
+        let fusions = self.fusions(assignment[0])?;
+        // The fused replay has the graph that decode makes for one token. A case brings its own.
+        if !fusions.is_empty() && job.required.is_empty() {
+            crate::backend::require_one_token(job.products[0].shape)?;
+        }
+        let steps = job.steps(&fusions);
+        let tied = |step: &Step| matches!(step.experts.logits, Operand::Logits { tied: true, .. });
         ensure!(
             !steps.iter().any(tied),
             Unsupported("ggml does not say which of two equal logits wins".into())

@@ -12,7 +12,7 @@ use super::shared::Shared;
 use super::staged::Staged;
 use crate::backend::Precision;
 use crate::llama::ggml::engine::Engine;
-use crate::matrix::{Product, Shape};
+use crate::step::{Product, Shape};
 
 /// The rows of the probe's weights that differ, and that are looked at.
 const ROWS: usize = 61;

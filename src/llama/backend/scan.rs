@@ -6,8 +6,8 @@ use crate::backend::Unsupported;
 use crate::llama::ggml::api::{Handle, TYPE_F32, Tensor};
 use crate::llama::ggml::engine::{Engine, Queue};
 use crate::llama::ggml::tensor::{ALIGNMENT, Buffer, Context};
-use crate::matrix::Shape;
 use crate::quant::Format;
+use crate::step::Shape;
 
 /// What is generated, and then repeated.
 const PATTERN_BYTES: usize = 1 << 20;

@@ -9,9 +9,8 @@ use super::shared::Shared;
 use super::vectors::Vectors;
 use super::weights::Weights;
 use crate::backend::Job;
-use crate::matrix::{Product, Shape};
 use crate::record::{Cache, Clock};
-use crate::step::Step;
+use crate::step::{Product, Shape, Step};
 
 /// All that a workload's graphs read and write.
 pub struct Staged {

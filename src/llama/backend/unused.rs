@@ -8,7 +8,7 @@ use super::graph::Graph;
 use super::shared::Shared;
 use super::staged::Staged;
 use crate::llama::ggml::release::Release;
-use crate::matrix::{NO_EXPERT, Product, Shape};
+use crate::step::{NO_EXPERT, Product, Shape};
 use crate::support::{LACKING, Unsupported};
 
 /// Refuses a build that would take such an id for an index into weights of this shape.

@@ -6,7 +6,6 @@ use std::collections::hash_map::Entry;
 
 use anyhow::Result;
 
-use super::attention::{self, AttentionOperands};
 use crate::backend::guards::{VectorLayout, Words, is_written};
 use crate::backend::{Job, Output};
 use crate::llama::ggml::api::{Api, Tensor};
@@ -15,9 +14,8 @@ use crate::step::{Step, is_internal};
 
 pub struct Vectors {
     pub layout: VectorLayout,
-    /// By step: where the gate's product goes, if it is not fused away, and what attention reads.
+    /// By the number of a gate's product: where that goes, if it is not fused away.
     pub gates: HashMap<usize, Words>,
-    pub attention: HashMap<usize, AttentionOperands>,
     /// Whether steps read what others write. What an untimed pass left would then hide one that
     /// reads too early, or spoil an operand, so [`Self::reset`] must come before the timed pass.
     pub starts_afresh: bool,
@@ -37,17 +35,10 @@ pub struct Vectors {
 impl Vectors {
     pub fn new(api: &'static Api, storage: Storage, job: &Job, steps: &[Step]) -> Result<Self> {
         let mut layout = VectorLayout::of_steps(job, steps)?;
-        let (mut gates, mut attention) = (HashMap::new(), HashMap::new());
-        for (index, step) in steps.iter().enumerate() {
-            let first = step.products.start;
-            if step.gate.is_some() {
-                gates.insert(
-                    index,
-                    layout.reserve(first, job.products[first].shape.y_len()),
-                );
-            }
-            if let Some(own) = &step.attention {
-                attention.insert(index, AttentionOperands::new(&mut layout, own, first));
+        let mut gates = HashMap::new();
+        for (index, product) in job.products.iter().enumerate() {
+            if layout.ys[index].is_empty() {
+                gates.insert(index, layout.reserve(index, product.shape.y_len()));
             }
         }
         let image = layout.image(&vec![0.0; job.x_len()]);
@@ -60,7 +51,6 @@ impl Vectors {
         Ok(Self {
             layout,
             gates,
-            attention,
             starts_afresh: job.chained || required,
             internal: (0..job.products.len())
                 .filter(|&p| is_internal(steps, p))
@@ -118,9 +108,6 @@ impl Vectors {
         let mut output = self.layout.output(&words);
         for &product in &self.internal {
             output.y[product].clear();
-        }
-        for operands in self.attention.values() {
-            attention::widen_cache_rows(&mut output, operands);
         }
         let unfused = self
             .gates

@@ -10,8 +10,8 @@ use crate::backend::{Job, Memory, Unsupported};
 use crate::files::Identity;
 use crate::llama::ggml::api::{Api, Tensor};
 use crate::llama::ggml::tensor::{ALIGNMENT, Buffer, Context, Storage};
-use crate::matrix::{Product, Shape};
 use crate::record::Cache;
+use crate::step::{Product, Shape};
 use crate::support::distinct;
 
 /// The most products in a lap. On CUDA a lap is one graph, which takes time to capture.

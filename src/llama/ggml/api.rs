@@ -140,6 +140,8 @@ api! {
     fn geglu_split(Handle, Tensor, Tensor) -> Tensor;
     fn swiglu_oai(Handle, Tensor, Tensor, f32, f32) -> Tensor;
     fn reshape_3d(Handle, Tensor, i64, i64, i64) -> Tensor;
+    fn cpy(Handle, Tensor, Tensor) -> Tensor;
+    fn gated_delta_net(Handle, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, i64) -> Tensor;
     fn repeat_4d(Handle, Tensor, i64, i64, i64, i64) -> Tensor;
     fn view_4d(Handle, Tensor, i64, i64, i64, i64, usize, usize, usize, usize) -> Tensor;
     fn permute(Handle, Tensor, c_int, c_int, c_int, c_int) -> Tensor;

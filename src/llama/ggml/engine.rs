@@ -12,8 +12,8 @@ use super::types::TypeTable;
 use super::{log, replays};
 use crate::backend::device_name::in_functions;
 use crate::backend::{Target, Unsupported, placement};
-use crate::matrix::Shape;
 use crate::quant::Format;
+use crate::step::Shape;
 
 pub struct Engine {
     pub api: &'static Api,

@@ -11,7 +11,7 @@ use rayon::prelude::*;
 use super::api::{Api, Handle, InitParams, TYPE_F32, TYPE_I32, Tensor, USAGE_WEIGHTS};
 use crate::backend::Unsupported;
 use crate::linux::{HUGE_PAGE, advise_huge_pages};
-use crate::matrix::Shape;
+use crate::step::Shape;
 
 /// Bytes that every tensor is aligned to: a multiple of what any back end asks.
 pub const ALIGNMENT: usize = 256;

@@ -6,10 +6,11 @@ use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::backend::cuda::KernelFile;
-use crate::backend::cuda::files::{HEADERS, LADDER, LLAMA};
+use crate::backend::cuda::files::{FIXED, HEADERS, LADDER, LLAMA};
+use crate::backend::cuda::{KernelFile, attention};
 use crate::quant::Format;
 use crate::record::Origin;
+use crate::step::ADDRESS_WORDS;
 use crate::support::read_text;
 
 /// The types that llama.cpp's mixes give q, k and v of one layer, the commoner first. Each pair
@@ -34,7 +35,7 @@ const LEFT: [&str; 2] = ["tq1_0", "tq2_0"];
 /// The type of routers, in which a small batch gains nothing.
 const LEFT_IN_BATCHES: &str = "f32";
 
-/// The host is compiled against these, so a user's copy cannot take their place.
+/// Every instance is compiled against these, so a user's copy cannot take their place.
 const INTERFACES: [&str; 2] = ["qgemv.cuh", "fused.cuh"];
 
 /// Texts by their paths within the folder.
@@ -48,6 +49,7 @@ pub fn files(kernels: &[KernelFile]) -> Result<Files> {
     for (kernel, prefix) in kernels.iter().zip(["", "batch_"]) {
         names.extend(add_kernel(&mut files, kernel, prefix)?);
     }
+    names.extend(add_kernel(&mut files, &attention(), "attention_")?);
     files.insert("llama/config.h".into(), config(kernels, &names));
     Ok(files)
 }
@@ -64,8 +66,6 @@ fn add_kernel(files: &mut Files, kernel: &KernelFile, prefix: &str) -> Result<Ve
         _ => (&kernel.file[..], &kernel.file[..]),
     };
     add_text(files, path.into(), &kernel.text, Some(kernel))?;
-    let entry = kernel.entry();
-    add_header(files, entry, Some(kernel))?;
     for format in taken(kernel) {
         let header = format!("formats/{}.cuh", format.name);
         add_header(files, &header, Some(kernel))?;
@@ -80,9 +80,9 @@ fn add_kernel(files: &mut Files, kernel: &KernelFile, prefix: &str) -> Result<Ve
         macros.extend([
             format!("QGEMV_NAME={name}"),
             format!("QGEMV_TYPES={}, {}", types[0], types[1]),
-            format!("QGEMV_INTERFACE={}", kernel.interface),
+            format!("QGEMV_KIND={:?}", kernel.takes),
+            format!("QGEMV_OWN_NEEDS={}", 10 * kernel.needs),
             format!("QGEMV_KERNEL=\"{main}\""),
-            format!("QGEMV_ENTRY=\"{entry}\""),
         ]);
         let source = defining(&macros) + "#include \"llama/instance.cuh\"\n";
         files.insert(format!("instances/{name}.cu"), source);
@@ -117,6 +117,7 @@ fn config(kernels: &[KernelFile], instances: &[String]) -> String {
     let fusions = Vec::from_iter(fusions.map(|fusion| format!("{fusion:?}").to_lowercase()));
     let is_odd = |c: char| !c.is_ascii_alphanumeric() && !".-".contains(c);
     let titles = Vec::from_iter(kernels.iter().map(|each| each.file.replace(is_odd, "_")));
+    let addresses = Vec::from_iter(ADDRESS_WORDS.iter().map(usize::to_string));
     defining(&[
         format!("QGEMV_TITLE=\"{}\"", titles.join(" and ")),
         format!("QGEMV_NEEDS={}", 10 * kernel.needs),
@@ -124,6 +125,7 @@ fn config(kernels: &[KernelFile], instances: &[String]) -> String {
         format!("QGEMV_BATCH_EXPERTS={}", for_batches.experts),
         format!("QGEMV_BATCH_GROUPS={}", for_batches.groups),
         format!("QGEMV_FUSIONS=\"{}\"", fusions.join(",")),
+        format!("QGEMV_ADDRESS_WORDS={}", addresses.join(", ")),
         format!("QGEMV_INSTANCES(X)={}", instances.join(" ")),
     ])
 }
@@ -142,8 +144,9 @@ fn defining(macros: &[String]) -> String {
 /// qgemv's nor the user's is ggml's or CUDA's.
 fn add_header(files: &mut Files, name: &str, kernel: Option<&KernelFile>) -> Result<()> {
     let folder = kernel.and_then(|kernel| kernel.folder.as_ref());
+    let is_fixed = INTERFACES.contains(&name) || FIXED.contains(&name);
     let own = folder.map(|folder| folder.join(name));
-    if let Some(path) = own.filter(|path| path.is_file() && !INTERFACES.contains(&name)) {
+    if let Some(path) = own.filter(|path| path.is_file() && !is_fixed) {
         let parts = Path::new(name).components();
         let plain = PathBuf::from_iter(parts.filter(|part| *part != Component::CurDir));
         let is_below = |part| matches!(part, Component::Normal(_));

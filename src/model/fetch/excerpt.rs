@@ -5,8 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::files::Bytes;
-use crate::files::Destination;
+use crate::files::{Bytes, Destination};
 use crate::model::gguf::{self, Header, Planned, Value};
 use crate::model::layout::slice_title;
 use crate::model::{Model, role};

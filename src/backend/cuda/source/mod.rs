@@ -1,20 +1,21 @@
 //! A kernel file: its text, and what its `// qgemv-` lines declare.
 
 use std::collections::BTreeMap;
-use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::abi::INTERFACE;
 use super::files::{self, File};
 use super::nvrtc::{Nvrtc, Unit};
 use crate::backend::Precision;
 use crate::quant::{FORMATS, Format, Types};
 use crate::record::{Kernel, Origin, Variant};
-use crate::step::Fusion;
+use crate::step::{Fusion, Kind, Step};
 use crate::support::nearest;
+
+/// The newest version of the kernel interface.
+const INTERFACE: u32 = 3;
 
 /// One kernel, ready to compile for any of its types.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -24,6 +25,7 @@ pub struct KernelFile {
     pub text: String,
     /// The version of the kernel interface that it is written for.
     pub interface: u32,
+    pub takes: Kind,
     /// Names of the formats that it takes.
     pub types: Vec<String>,
     pub features: Features,
@@ -50,7 +52,7 @@ pub struct Features {
     pub groups: bool,
     /// It takes up to eight tokens at once.
     pub batch: bool,
-    // The rest are interface 2's: see `fused.cuh`.
+    // The rest are not interface 1's: see `fused.cuh`.
     pub addends: bool,
     pub scales: bool,
     pub gate: bool,
@@ -61,20 +63,20 @@ pub struct Features {
 
 impl Features {
     /// Each by its name, with the interfaces that have it.
-    fn each(&mut self) -> [(&'static str, RangeInclusive<u32>, &mut bool); 12] {
+    fn each(&mut self) -> [(&'static str, &'static [u32], &mut bool); 12] {
         [
-            ("int8", 1..=2, &mut self.int8),
-            ("half", 1..=2, &mut self.half),
-            ("planar", 1..=1, &mut self.planar),
-            ("experts", 1..=2, &mut self.experts),
-            ("groups", 1..=2, &mut self.groups),
-            ("batch", 1..=1, &mut self.batch),
-            ("addends", 2..=2, &mut self.addends),
-            ("scales", 2..=2, &mut self.scales),
-            ("gate", 2..=2, &mut self.gate),
-            ("norm", 2..=2, &mut self.norm),
-            ("mixed", 2..=2, &mut self.mixed),
-            ("router", 2..=2, &mut self.router),
+            ("int8", &[1, 2, 3], &mut self.int8),
+            ("half", &[1, 2, 3], &mut self.half),
+            ("planar", &[1], &mut self.planar),
+            ("experts", &[1, 2, 3], &mut self.experts),
+            ("groups", &[1, 2, 3], &mut self.groups),
+            ("batch", &[1, 3], &mut self.batch),
+            ("addends", &[2, 3], &mut self.addends),
+            ("scales", &[2, 3], &mut self.scales),
+            ("gate", &[2, 3], &mut self.gate),
+            ("norm", &[2, 3], &mut self.norm),
+            ("mixed", &[2, 3], &mut self.mixed),
+            ("router", &[2, 3], &mut self.router),
         ]
     }
 
@@ -98,7 +100,7 @@ impl Features {
             ensure!(
                 !*declared || interfaces.contains(&interface),
                 "the feature {name} is interface {}'s, and this file is for interface {interface}",
-                interfaces.start()
+                interfaces[0]
             );
         }
         ensure!(
@@ -130,18 +132,21 @@ impl Architecture {
     }
 }
 
+/// One of qgemv's own files, under its name without a number or a folder.
+fn embedded((file, text): File, origin: Origin) -> KernelFile {
+    let name = file.trim_start_matches(|c: char| c.is_ascii_digit() || c == '-');
+    let name = name.trim_start_matches("support/").trim_end_matches(".cu");
+    KernelFile::parse(name, file, text, origin, &Types::default())
+        .expect("the embedded kernels are well-formed")
+}
+
 /// The rungs, then the read-only kernel.
 pub fn ladder() -> Vec<KernelFile> {
-    let rungs = files::LADDER.iter().map(|&file| (file, Origin::Ladder));
-    let parse = |((file, text), origin): (File, Origin)| {
-        let name = file.trim_start_matches(|c: char| c.is_ascii_digit() || c == '-');
-        let name = name.trim_start_matches("support/").trim_end_matches(".cu");
-        KernelFile::parse(name, file, text, origin, &Types::default())
-            .expect("the embedded kernels are well-formed")
-    };
+    let rungs = files::LADDER
+        .iter()
+        .map(|&file| embedded(file, Origin::Ladder));
     rungs
-        .chain([(files::READ, Origin::ReadOnly)])
-        .map(parse)
+        .chain([embedded(files::READ, Origin::ReadOnly)])
         .collect()
 }
 
@@ -151,6 +156,14 @@ pub fn top_rungs() -> [KernelFile; 2] {
         let is_top = |rung: &KernelFile| rung.kernel.fuses() && rung.features.batch == batch;
         ladder().into_iter().rfind(is_top).expect("both exist")
     })
+}
+
+/// The attention that the patch ships. Its type is that of the caches.
+pub fn attention() -> KernelFile {
+    KernelFile {
+        takes: Kind::Attention,
+        ..embedded(files::ATTENTION, Origin::Ladder)
+    }
 }
 
 /// Compiles a file that has no GEMV, and so no format.
@@ -189,6 +202,7 @@ impl KernelFile {
             file: file.to_owned(),
             text: text.to_owned(),
             interface: 0,
+            takes: Kind::Products,
             types: Vec::new(),
             features: Features::default(),
             needs: 0,
@@ -213,7 +227,7 @@ impl KernelFile {
         }
         ensure!(
             source.interface > 0,
-            "{file} has no line `// qgemv-interface: 1`, or {INTERFACE}"
+            "{file} has no line `// qgemv-interface: 1`, or up to {INTERFACE}"
         );
         (source.features.check(source.interface)).with_context(|| file.to_owned())?;
         ensure!(
@@ -291,15 +305,16 @@ impl KernelFile {
 
     /// What it does in a launch besides one product. Interface 1 has no sum of experts.
     pub fn fusions(&self) -> Vec<Fusion> {
-        use Fusion::*;
-        let (declared, all) = (
-            self.features.names(),
-            [Groups, Addends, Scales, Gate, Norm, Mixed, Sum, Router],
-        );
+        let declared = self.features.names();
         let has = |&fusion: &Fusion| {
-            declared.contains(&fusion.name()) && (fusion != Sum || self.interface > 1)
+            declared.contains(&&*fusion.feature()) && (fusion != Fusion::Sum || self.interface > 1)
         };
-        all.into_iter().filter(has).collect()
+        Fusion::ALL.into_iter().filter(has).collect()
+    }
+
+    /// Whether it is the rung that the patch ships beside [`attention`], and is checked with it.
+    pub fn goes_with_attention(&self) -> bool {
+        self.kernel.origin == Origin::Ladder && self.features.router
     }
 
     /// Each `NAME` or `NAME=VALUE` that it is compiled with: for one format, or for the several of a
@@ -313,19 +328,14 @@ impl KernelFile {
             format!("BLOCK_BYTES={}", format.block_bytes),
             format!("FORMAT_HEADER=\"formats/{}.cuh\"", format.name),
             format!("QGEMV_FORMAT={}", structs[0]),
+            format!("QGEMV_INTERFACE={}", self.interface),
+            format!("QGEMV_STEP_BYTES={}", size_of::<Step<u64>>()),
         ];
         macros.extend((formats.len() > 1).then(|| format!("QGEMV_FORMATS={}", structs.join(","))));
         macros.extend(self.features.batch.then(|| "QGEMV_BATCH".to_owned()));
+        macros.extend(self.features.scales.then(|| "QGEMV_SCALES".to_owned()));
         macros.extend(self.defines.iter().cloned());
         macros
-    }
-
-    /// The header that follows its text, with the kernel that runs its `plan`.
-    pub fn entry(&self) -> &'static str {
-        match self.interface {
-            1 => "support/entry.cuh",
-            _ => "support/fused_entry.cuh",
-        }
     }
 
     /// The CUBIN, and the compiler's warnings.
@@ -348,7 +358,7 @@ impl KernelFile {
         nvrtc.compile(&Unit {
             file: &self.file,
             // After the text, so that the log's line numbers are the file's own.
-            text: &format!("{}\n#include \"{}\"\n", self.text, self.entry()),
+            text: &format!("{}\n#include \"support/plan.cuh\"\n", self.text),
             headers: embedded
                 .filter(|file| file.0 != self.file)
                 .map(header)

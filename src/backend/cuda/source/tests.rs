@@ -25,8 +25,8 @@ fn bad_declarations_are_refused_by_line() {
     for (text, expected) in [
         ("", "has no line `// qgemv-interface: 1`"),
         (
-            "// qgemv-interface: 3",
-            "mine.cu:1: written for interface 3",
+            "// qgemv-interface: 4",
+            "mine.cu:1: written for interface 4",
         ),
         (
             &format!("{HEAD}// qgemv-features: norm"),
@@ -121,7 +121,7 @@ fn builds(source: &KernelFile) -> Vec<(Vec<&'static Format>, u32)> {
                 vec![&F8_E4M3],
             ]
         }
-        _ if adds_to_a_rung => vec![vec![&Q4_0]],
+        _ if adds_to_a_rung && source.takes == Kind::Products => vec![vec![&Q4_0]],
         _ => source.formats().map(|format| vec![format]).collect(),
     };
     let archs = Vec::from_iter(ARCHITECTURES.into_iter().filter(|&a| a >= source.needs));
@@ -169,6 +169,7 @@ fn nvrtc_compiles_every_kernel_for_every_architecture_with_no_warning_or_stack()
     let mut sources = ladder();
     let example = include_str!("../../../../examples/mine.cu");
     let released = include_str!("../../../../tests/release/mine.cu");
+    sources.push(attention());
     sources.extend([example, released].map(|text| parse(text).unwrap()));
     let compilers = BTreeMap::from(ARCHITECTURES.map(|arch| (arch, compiler(arch))));
     compilers.par_iter().for_each(|(_, (nvrtc, arch))| {

@@ -19,10 +19,10 @@ use super::vectors::Vectors;
 use super::workload::CudaWorkload;
 use super::{CLOCKS, libraries};
 use crate::backend::{Assignment, Backend, Job, Precision, Unsupported, Workload};
-use crate::matrix::{Product, Shape};
 use crate::measure::{Calibrated, Policy};
 use crate::record::{Kernel, Origin, Peer, Variant};
 use crate::stats::median;
+use crate::step::{Product, Shape};
 use crate::support::normal;
 
 use build::{Build, Config};

@@ -8,11 +8,10 @@ use anyhow::{Result, bail};
 
 use self::routing::Route;
 use super::staged::Staged;
-use crate::backend::guards::Words;
 use crate::llama::ggml::api::{Api, Handle, TYPE_F32, TYPE_I32, Tensor};
 use crate::llama::ggml::library::text;
 use crate::llama::ggml::tensor::{Context, x_lengths};
-use crate::step::{Gate, Step, Vector, seeded};
+use crate::step::{Kind, Op, Operand, Operation, Shape, Step};
 use crate::support::{LACKING, Unsupported};
 
 /// Calls a function that a build may lack if it is from before 0.26, or the release that is named.
@@ -46,6 +45,7 @@ macro_rules! kept {
 
 // These come after the macros, which they use.
 mod attention;
+mod recurrence;
 mod routing;
 
 pub struct Nodes<'a> {
@@ -58,10 +58,10 @@ pub struct Nodes<'a> {
     waits: Vec<(Tensor, [Tensor; 2], Tensor)>,
     /// ggml fuses only products whose inputs are the very same tensors.
     leaves: HashMap<(usize, [usize; 3]), Tensor>,
-    /// Of the present pass: each product's y, each input's norm, and each choice of experts.
+    /// Of the present pass: each result, each input's norm, and each router's choice of experts.
     results: HashMap<usize, Tensor>,
-    norms: HashMap<Words, Tensor>,
-    routes: HashMap<Words, Route>,
+    norms: HashMap<Operand, Tensor>,
+    routes: HashMap<Operand, Route>,
     /// The present step, and how many temporaries it has had.
     temporary: (usize, usize),
 }
@@ -84,9 +84,9 @@ impl<'a> Nodes<'a> {
 
     /// Nodes and leaves. Timed graphs hold thousands of steps, all of the smaller kind.
     pub fn most_tensors(step: &Step) -> usize {
-        let small = !step.norm && !step.sum && step.routing.is_none();
-        match small && step.residual.is_none() && [step.scales, step.biases] == [[false; 3]; 2] {
-            true => 4 * step.products.len(),
+        let is_bare = step.before.is_empty() && step.after.iter().all(|op| op.kind == Op::Silu);
+        match step.kind == Kind::Products && is_bare && !step.experts.logits.is_some() {
+            true => 4 * step.matrices.len(),
             false => 128,
         }
     }
@@ -109,6 +109,7 @@ impl<'a> Nodes<'a> {
 
     /// These steps, on the weights of this place in the ring.
     pub fn add_pass(&mut self, pass: usize, steps: Range<usize>) -> Result<()> {
+        self.results.clear();
         self.norms.clear();
         self.routes.clear();
         for index in steps {
@@ -118,179 +119,153 @@ impl<'a> Nodes<'a> {
             if !self.staged.vectors.starts_afresh {
                 self.leaves.clear();
             }
-            self.add_step(index, self.staged.weights.of_pass(pass))?;
+            let step = &self.staged.steps[index];
+            match step.kind {
+                Kind::Products => self.multiply(step, self.staged.weights.of_pass(pass))?,
+                Kind::Attention => self.attend(&step.attention)?,
+                Kind::Recurrence => self.recur(step)?,
+            }
         }
         Ok(())
     }
 
-    fn add_step(&mut self, index: usize, weights: &[Tensor]) -> Result<()> {
-        let Staged {
-            steps,
-            shapes,
-            vectors,
-            ..
-        } = self.staged;
-        let (step, operands) = (&steps[index], &vectors.layout.operands[index]);
-        let shape = shapes[step.products.start];
-        let route = self.route(index)?;
-        let (x, ids) = (self.input(index)?, route.map(|route| route.ids));
+    fn multiply(&mut self, step: &Step, weights: &[Tensor]) -> Result<()> {
+        let (first, vectors) = (step.own_products().start, &self.staged.vectors);
+        let shapes = &self.staged.shapes[step.own_products()];
+        let route = self.route(step, shapes[0])?;
+        let (x, ids) = (self.input(step, shapes[0])?, route.map(|route| route.ids));
 
         let mut ys = Vec::new();
-        for (place, product) in step.products.clone().enumerate() {
-            let mut y = self.context.product(weights[product], x, ids);
+        for product in step.own_products() {
+            let y = self.context.product(weights[product], x, ids);
             let wait = |&earlier| (y, [weights[product], x], earlier);
             self.waits.extend(self.order.last().map(wait));
-            if let Some(scales) = &operands.scales[place] {
-                y = self.scaled(y, scales, shape.stored(), ids)?;
-            }
-            if let Some(bias) = &operands.biases[place] {
-                let bias = self.weights(bias, [shapes[product].rows, shape.stored(), 1]);
-                y = self.keep(y)?;
-                y = match ids {
-                    Some(ids) => node!(self, add_id(y, bias, ids)),
-                    None => node!(self, add(y, bias)),
-                };
-            }
             ys.push(y);
         }
-        if let Some(attention) = &step.attention {
-            let y = self.attend(index, attention, &ys)?;
-            return self.finish(step.products.start, y);
-        }
-
-        let mut y = ys.pop().expect("a step has a product");
-        if let Some(kind) = step.gate {
-            let gate = vectors.place(ys.remove(0), &vectors.gates[&index]);
-            let up = self.keep(y)?;
-            y = match kind {
-                Gate::Silu => node!(self, swiglu_split(gate, up)),
-                Gate::Gelu => node!(self, geglu_split(gate, up)),
-                Gate::Clamped { alpha, limit } => node!(self, swiglu_oai(gate, up, alpha, limit)),
+        for op in step.after.iter() {
+            let place = op.matrix as usize;
+            let (y, shape) = (self.keep(ys[place])?, shapes[place]);
+            let mut operand = |lengths| self.tensor(&op.operand, TYPE_F32, lengths);
+            ys[place] = match (op.kind, ids) {
+                (Op::Scale, _) => self.scaled(y, op, shape, ids)?,
+                (Op::Bias, Some(ids)) => {
+                    let bias = operand([shape.rows, shape.stored(), 1]);
+                    node!(self, add_id(y, bias, ids))
+                }
+                (Op::Bias | Op::Add, _) => {
+                    let addend = operand([shape.rows, op.operand.len() / shape.rows, 1]);
+                    node!(self, add(y, addend))
+                }
+                (Op::Sum, _) => {
+                    let routed = route.and_then(|route| route.weights);
+                    let weights = routed.unwrap_or_else(|| operand([1, shape.used(), shape.batch]));
+                    self.weighted_sum(y, weights, shape)?
+                }
+                (kind, _) => {
+                    let gate = vectors.place(ys[place - 1], &vectors.gates[&(first + place - 1)]);
+                    match kind {
+                        Op::Silu => node!(self, swiglu_split(gate, y)),
+                        Op::Gelu => node!(self, geglu_split(gate, y)),
+                        _ => node!(self, swiglu_oai(gate, y, op.alpha, op.limit)),
+                    }
+                }
             };
         }
-        if let Some(weights) = route.and_then(|route| route.weights).filter(|_| step.sum) {
-            y = self.weighted_sum(y, weights, shape)?;
-        }
-        if let Some((source, words)) = step.residual.zip(operands.residual.as_ref()) {
-            let (addend, residual) = (
-                self.keep(y)?,
-                self.vector(source, words, [words.len(), 1, 1]),
-            );
-            y = node!(self, add(addend, residual));
-        }
-        ys.push(y);
-        for (product, y) in (step.products.end - ys.len()..).zip(ys) {
-            self.finish(product, y)?;
-        }
-        Ok(())
+        let mut stored = step
+            .matrices
+            .iter()
+            .zip(ys)
+            .filter(|(matrix, _)| matrix.y.is_some());
+        stored.try_for_each(|(matrix, y)| self.finish(&matrix.y, y))
     }
 
     /// A product times the scale of its matrix, or of each of the experts `ids`.
     fn scaled(
         &mut self,
         y: Tensor,
-        words: &Words,
-        stored: usize,
+        op: &Operation,
+        shape: Shape,
         ids: Option<Tensor>,
     ) -> Result<Tensor> {
-        let (y, mut scales) = (self.keep(y)?, self.weights(words, [stored, 1, 1]));
+        let (stored, tokens) = (shape.stored(), shape.batch as i64);
+        let mut scales = self.tensor(&op.operand, TYPE_F32, [stored, 1, 1]);
         if let Some(ids) = ids {
             scales = self.reshape(scales, [1, stored, 1])?;
-            scales = kept!(self, repeat_4d(scales, 1, stored as i64, 1, 1));
+            scales = kept!(self, repeat_4d(scales, 1, stored as i64, tokens, 1));
             scales = kept!(self, get_rows(scales, ids));
         }
         Ok(node!(self, mul(y, scales)))
     }
 
-    /// Makes `node` a product's y.
-    fn finish(&mut self, product: usize, node: Tensor) -> Result<()> {
+    /// Stores `node` in `y`.
+    fn finish(&mut self, y: &Operand, node: Tensor) -> Result<()> {
         let vectors = &self.staged.vectors;
         self.require(node)?;
-        vectors.place(node, &vectors.layout.ys[product]);
-        self.results.insert(product, node);
+        vectors.place(node, &vectors.layout.at(y));
+        self.results.extend(y.result().map(|index| (index, node)));
         self.order.push(node);
         Ok(())
     }
 
     /// What the step's products multiply.
-    fn input(&mut self, index: usize) -> Result<Tensor> {
-        let Staged {
-            steps,
-            shapes,
-            vectors,
-            ..
-        } = self.staged;
-        let (step, layout) = (&steps[index], &vectors.layout);
-        let (shape, words) = (
-            shapes[step.products.start],
-            &layout.inputs[step.products.start],
-        );
-        let x = self.vector(step.input, words, x_lengths(shape));
-        let Some(weights) = &layout.operands[index].norm else {
-            return Ok(x);
-        };
+    fn input(&mut self, step: &Step, shape: Shape) -> Result<Tensor> {
+        if step.before.is_empty() {
+            return Ok(self.tensor(&step.x, TYPE_F32, x_lengths(shape)));
+        }
         // A router and its experts share one norm.
-        if !self.norms.contains_key(words) {
-            let weights = self.weights(weights, [shape.cols, 1, 1]);
-            let normed = self.norm(x, weights, seeded::EPSILON)?;
-            self.norms.insert(words.clone(), normed);
+        if !self.norms.contains_key(&step.x) {
+            let mut x = self.tensor(&step.x, TYPE_F32, [shape.cols, shape.batch, 1]);
+            for norm in step.before.iter() {
+                x = self.norm(x, &norm.operand, norm.epsilon)?;
+            }
+            self.norms.insert(step.x.clone(), x);
         }
         match shape.experts {
-            Some(_) => self.reshape(self.norms[words], [shape.cols, 1, 1]),
-            None => Ok(self.norms[words]),
+            Some(_) => self.reshape(self.norms[&step.x], x_lengths(shape)),
+            None => Ok(self.norms[&step.x]),
         }
     }
 
-    fn norm(&mut self, x: Tensor, weights: Tensor, epsilon: f32) -> Result<Tensor> {
+    fn norm(&mut self, x: Tensor, weights: &Operand, epsilon: f32) -> Result<Tensor> {
+        let weights = self.tensor(weights, TYPE_F32, [weights.len(), 1, 1]);
         let normed = kept!(self, rms_norm(x, epsilon));
         Ok(kept!(self, mul(normed, weights)))
     }
 
     /// The step's experts, if it is routed.
-    fn route(&mut self, index: usize) -> Result<Option<Route>> {
-        let Staged {
-            steps,
-            shapes,
-            vectors,
-            ..
-        } = self.staged;
-        let (step, operands) = (&steps[index], &vectors.layout.operands[index]);
-        let shape = shapes[step.products.start];
-        if let Some((routing, words)) = step.routing.zip(operands.logits.as_ref()) {
-            if !self.routes.contains_key(words) {
-                let logits = self.vector(routing.logits, words, [words.len(), 1, 1]);
-                let route = self.choose(logits, routing, shape)?;
-                self.routes.insert(words.clone(), route);
-            }
-            return Ok(Some(self.routes[words]));
+    fn route(&mut self, step: &Step, shape: Shape) -> Result<Option<Route>> {
+        let (chosen, logits) = (&step.experts.chosen, &step.experts.logits);
+        if !logits.is_some() {
+            let ids = || self.tensor(chosen, TYPE_I32, [shape.used(), shape.batch, 1]);
+            return Ok(shape
+                .is_routed()
+                .then(ids)
+                .map(|ids| Route { ids, weights: None }));
         }
-        let listed = |chosen| Route {
-            ids: self.leaf(chosen, TYPE_I32, [shape.used(), shape.batch, 1]),
-            weights: (operands.weights.as_ref())
-                .map(|weights| self.leaf(weights, TYPE_F32, [1, shape.used(), 1])),
-        };
-        let chosen = operands.chosen.as_ref().filter(|_| shape.is_routed());
-        Ok(chosen.map(listed))
-    }
-
-    /// An earlier y, or else the floats at `words`.
-    fn vector(&mut self, source: Vector, words: &Words, lengths: [usize; 3]) -> Tensor {
-        match source {
-            Vector::Y(product) => self.results[&product],
-            _ => self.leaf(words, TYPE_F32, lengths),
+        if !self.routes.contains_key(logits) {
+            let route = self.choose(&step.experts, shape)?;
+            self.routes.insert(logits.clone(), route);
         }
+        Ok(Some(self.routes[logits]))
     }
 
-    fn leaf(&mut self, words: &Words, type_id: u32, lengths: [usize; 3]) -> Tensor {
-        let new = || (self.staged.vectors).place(self.context.tensor(type_id, lengths), words);
-        *(self.leaves.entry((words.start, lengths))).or_insert_with(new)
-    }
-
-    /// Floats that are among a model's weights.
-    fn weights(&mut self, words: &Words, lengths: [usize; 3]) -> Tensor {
-        let vectors = &self.staged.vectors;
-        let new = || vectors.place_weights(self.context.tensor(TYPE_F32, lengths), words);
-        *(self.leaves.entry((words.start, lengths))).or_insert_with(new)
+    /// An operand: the node of an earlier result, or else a leaf with this type and shape.
+    fn tensor(&mut self, operand: &Operand, type_id: u32, lengths: [usize; 3]) -> Tensor {
+        if let Some(&node) = operand.result().and_then(|index| self.results.get(&index)) {
+            return node;
+        }
+        let (vectors, leaf) = (&self.staged.vectors, || {
+            self.context.tensor(type_id, lengths)
+        });
+        let words = vectors.layout.at(operand);
+        *self
+            .leaves
+            .entry((words.start, lengths))
+            .or_insert_with(|| match operand {
+                Operand::None => Tensor::NONE,
+                Operand::Given(given) if given.is_weights => vectors.place_weights(leaf(), &words),
+                _ => vectors.place(leaf(), &words),
+            })
     }
 
     /// Gives a node the memory that it is a view of, or else some of its own.

@@ -3,9 +3,8 @@
 use anyhow::Result;
 
 use super::Nodes;
-use crate::llama::ggml::api::{SORT_ORDER_DESC, Tensor};
-use crate::matrix::Shape;
-use crate::step::{Routing, Softmax};
+use crate::llama::ggml::api::{SORT_ORDER_DESC, TYPE_F32, Tensor};
+use crate::step::{Experts, Shape, Softmax};
 
 /// llama.cpp keeps the sum of the weights above this, the smallest normal f16.
 const LEAST_SUM: f32 = 1.0 / 16384.0;
@@ -18,20 +17,19 @@ pub struct Route {
 }
 
 impl Nodes<'_> {
-    pub(super) fn choose(
-        &mut self,
-        logits: Tensor,
-        routing: Routing,
-        shape: Shape,
-    ) -> Result<Route> {
-        let (row, column) = ([shape.used(), 1, 1], [1, shape.used(), 1]);
+    pub(super) fn choose(&mut self, routing: &Experts, shape: Shape) -> Result<Route> {
+        let (row, column) = (
+            [shape.used(), shape.batch, 1],
+            [1, shape.used(), shape.batch],
+        );
+        let logits = self.tensor(&routing.logits, TYPE_F32, [shape.stored(), shape.batch, 1]);
         let scores = match routing.softmax {
             Softmax::OfChosen => logits,
             _ => kept!(self, soft_max(logits)),
         };
         let sorted = kept!(self, argsort(scores, SORT_ORDER_DESC));
         let ids = self.front(sorted, shape)?;
-        let scores = self.reshape(scores, [1, shape.stored(), 1])?;
+        let scores = self.reshape(scores, [1, shape.stored(), shape.batch])?;
         let mut weights = kept!(self, get_rows(scores, ids));
         if routing.softmax != Softmax::OfAll {
             let chosen = self.reshape(weights, row)?;
@@ -56,9 +54,10 @@ impl Nodes<'_> {
     /// fused top-k learns how many there are.
     fn front(&mut self, sorted: Tensor, shape: Shape) -> Result<Tensor> {
         let (used, stride) = (shape.used() as i64, size_of::<i32>() * shape.stored());
+        let (tokens, all) = (shape.batch as i64, stride * shape.batch);
         Ok(kept!(
             self,
-            view_4d(sorted, used, 1, 1, 1, stride, stride, stride, 0)
+            view_4d(sorted, used, tokens, 1, 1, stride, all, all, 0)
         ))
     }
 
@@ -69,14 +68,17 @@ impl Nodes<'_> {
         weights: Tensor,
         shape: Shape,
     ) -> Result<Tensor> {
-        let y = self.keep(y)?;
         let weighted = kept!(self, mul(y, weights));
-        let (rows, stride) = (shape.rows as i64, size_of::<f32>() * shape.y_len());
+        let (rows, stride) = (
+            shape.rows as i64,
+            size_of::<f32>() * shape.used() * shape.rows,
+        );
+        let (tokens, all) = (shape.batch as i64, stride * shape.batch);
         let mut experts = Vec::new();
         for offset in (0..stride).step_by(stride / shape.used()) {
             experts.push(kept!(
                 self,
-                view_4d(weighted, rows, 1, 1, 1, stride, stride, stride, offset)
+                view_4d(weighted, rows, tokens, 1, 1, stride, all, all, offset)
             ));
         }
         self.order.extend(&experts);

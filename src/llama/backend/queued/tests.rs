@@ -3,9 +3,9 @@
 use std::cell::{Cell, RefCell};
 
 use super::*;
-use crate::matrix::{Product, Shape};
 use crate::quant::Q8_0;
 use crate::record::Clock;
+use crate::step::{Product, Shape};
 
 /// Microseconds: of a cold pass, of a cached one, of waking an idle GPU, and of a capture.
 const PASS: u64 = 10;

@@ -1,4 +1,4 @@
-// Attention for one token, with all that lies between the q, k, v launch and the output projection.
+// attention: all that lies between one token's q, k, v launch and its output projection.
 //
 // llama.cpp takes five to seven launches for this, and memory idles through them. Here a block has
 // the query heads of one KV head. Before its wait it fetches the first cached cells and works out
@@ -6,14 +6,15 @@
 //
 // This token's own cell is not in the cache at that time. So the warp that comes upon its column
 // leaves it out of the tile, and it joins that block's softmax at the end, as does a sink.
-#include <algorithm>
-
-#include "llama/architectures.cuh"
-#include "llama/attention.cuh"
+//
+// qgemv-interface: 3
+// qgemv-types: f16
+// qgemv-features: half
+// qgemv-needs: sm_90
 #include "parts/ptx.cuh"
+#include "step.h"
 
-namespace qgemv {
-namespace {
+using qgemv::step::Attention;
 
 constexpr int WARPS = 8;
 constexpr int HEADS = 8;  // of a block: the upper rows of an mma tile
@@ -46,13 +47,21 @@ struct Handover {
   Part<128> part;
 };
 
-#if QGEMV_THIS_ARCH >= 900
+struct Arguments {
+  Attention attention;
+  Handover* handovers;
+  int splits;       // the blocks that share a head's cells
+  float log2_step;  // of the angle, from one of rope's pairs to the next
+};
 
 constexpr float LEAST_SCORE = -1e30f;
 
+// NVRTC has no INFINITY.
+#define HIDDEN __int_as_float(0xff800000)
+
 // Makes exp(total) larger by exp(score). It is atomic, as a list may name a cell more than once.
 __device__ inline void add_score(float& total, float score) {
-  for (int seen = __float_as_int(-INFINITY);;) {
+  for (int seen = __float_as_int(HIDDEN);;) {
     float before = __int_as_float(seen);
     float after = fmaxf(before, score) + __logf(1 + __expf(-fabsf(before - score)));
     int found = atomicCAS((int*)&total, seen, __float_as_int(after));
@@ -73,7 +82,7 @@ template <int SIZE> class Pairs {
     float of[COUNT][2];
   };
 
-  __device__ explicit Pairs(const Attention::Rope& rope) {
+  __device__ Pairs(const qgemv::step::Rope& rope, float log2_step) {
     for (int i = 0; i < COUNT; i++) {
       int pair = threadIdx.x % 32 + 32 * i;
       bool turns = 2 * pair < rope.dims, apart = turns && rope.neox;
@@ -81,7 +90,7 @@ template <int SIZE> class Pairs {
       index[i][1] = index[i][0] + (apart ? rope.dims / 2 : 1);
       cos[i] = 1, sin[i] = 0;
       if (!turns) continue;
-      float angle = *rope.position * exp2f(pair * rope.log2_step);
+      float angle = *rope.position * exp2f(pair * log2_step);
       if (rope.divisors) angle /= rope.divisors[pair];
       float undone = 1 - __saturatef((pair - rope.low) / fmaxf(0.001f, rope.high - rope.low));
       angle *= rope.scale + (1 - rope.scale) * undone * rope.blend;
@@ -100,7 +109,7 @@ template <int SIZE> class Pairs {
   }
 
   // Run by a whole warp.
-  __device__ void norm_and_turn(Values& v, const Attention::Heads& heads,
+  __device__ void norm_and_turn(Values& v, const qgemv::step::Heads& heads,
                                 const Values& weights) const {
     float factor = heads.norm ? rsqrtf(dot(v, v) / SIZE + heads.epsilon) : 1.f;
     for (int i = 0; i < COUNT; i++) {
@@ -151,7 +160,7 @@ template <int SIZE> class Tiles {
 
   __device__ Column column_in(int tile_first) const {
     int column = tile_first + lane() % TILE;
-    if (column >= a.columns) return {0, -INFINITY};
+    if (column >= a.columns) return {0, HIDDEN};
     return {a.cells ? a.cells[column] : column, half_to_float(a.mask[column])};
   }
 
@@ -161,17 +170,17 @@ template <int SIZE> class Tiles {
       first += step, present = next;
       if (first >= a.columns) return false;
       next = column_in(first + step);
-      if (present.cell == own_cell && present.mask > -INFINITY) {
+      if (present.cell == own_cell && present.mask > HIDDEN) {
         if (lane() < TILE) add_score(own_mask, present.mask);
-        present.mask = -INFINITY;
+        present.mask = HIDDEN;
       }
-      visible = __ballot_sync(~0u, present.mask > -INFINITY);
+      visible = __ballot_sync(~0u, present.mask > HIDDEN);
     } while (!visible);
     return true;
   }
 
   // A hidden cell may hold anything, NaN too, so zeros take its place.
-  __device__ void fetch(const Attention::Cache& cache, uint16_t (&to)[TILE][SIZE + 8]) const {
+  __device__ void fetch(const qgemv::step::Cache& cache, uint16_t (&to)[TILE][SIZE + 8]) const {
     constexpr int ROW_LANES = SIZE / 8;
     int row = lane() / ROW_LANES, column = lane() % ROW_LANES * 8;
     const uint16_t* from = cache.rows + kv_head * SIZE + column;
@@ -179,7 +188,8 @@ template <int SIZE> class Tiles {
 #pragma unroll
     for (int i = 0; i < TILE; i += 32 / ROW_LANES) {
       uint64_t cell = __shfl_sync(~0u, own, row + i);
-      copy_async_or_zeros(wanted >> i & 1, &to[row + i][column], from + cell * cache.stride);
+      copy_async_or_zeros(wanted >> i & 1, &to[row + i][column],
+                          from + cell * (unsigned)cache.stride);
     }
     close_copy_group();
   }
@@ -312,13 +322,14 @@ __device__ inline bool join_splits(Slice& slice, Handover* handovers, int split,
     }
 #pragma unroll
     for (int i = 0; i < TOGETHER; i++)
-      if (first + i >= splits) parts[i + 1].largest = -INFINITY;
+      if (first + i >= splits) parts[i + 1].largest = HIDDEN;
     slice = Slice::join(parts);
   }
   return true;
 }
 
-template <int SIZE> __device__ void attend(const Attention& a, int splits, Handover* handovers) {
+template <int SIZE> __device__ void attend(const Arguments& arguments) {
+  const auto& [a, handovers, splits, log2_step] = arguments;
   release_next_launch();
   Shared<SIZE>& shared = *(Shared<SIZE>*)shared_memory();
   int warp = warp_index(), split = blockIdx.x % splits, group = blockIdx.x / splits;
@@ -327,7 +338,7 @@ template <int SIZE> __device__ void attend(const Attention& a, int splits, Hando
   int first_head = kv_head * sharing + skipped, heads = min(HEADS, sharing - skipped);
   if (kv_head >= a.kv_heads) return wait_for_previous_launch();
 
-  if (threadIdx.x == 0) shared.own_mask = -INFINITY;
+  if (threadIdx.x == 0) shared.own_mask = HIDDEN;
   __syncthreads();
   int64_t cell = *a.keys.cell - a.keys.first_cell;
   if (cell != *a.values.cell - a.values.first_cell) __trap();
@@ -336,11 +347,11 @@ template <int SIZE> __device__ void attend(const Attention& a, int splits, Hando
                     split * WARPS + warp, splits * WARPS);
 
   // For q and k a warp has a head, and for the result a thread has four of a head's values.
-  const Pairs<SIZE> pairs(a.rope);
+  const Pairs<SIZE> pairs(a.rope, log2_step);
   auto q_weights = pairs.load(a.q.norm), k_weights = pairs.load(a.k.norm);
   int head = threadIdx.x / (SIZE / 4), column = threadIdx.x % (SIZE / 4) * 4;
   bool has_slice = head < heads;
-  float sink = a.sinks && split == 0 && has_slice ? a.sinks[first_head + head] : -INFINITY;
+  float sink = a.sinks && split == 0 && has_slice ? a.sinks[first_head + head] : HIDDEN;
 
   wait_for_previous_launch();
   auto q = pairs.load(a.q.values + (first_head + min(warp, heads - 1)) * SIZE);
@@ -384,38 +395,34 @@ template <int SIZE> __device__ void attend(const Attention& a, int splits, Hando
                                                              w * factor};
 }
 
-#endif
+__device__ Launch plan(const qgemv::step::Step& step, Gpu gpu, Arguments& out) {
+  const Attention& a = out.attention = step.attention;
+  if (a.head_size != 64 && a.head_size != 128) return refuse("only for heads of 64 or 128");
+  out.handovers = (Handover*)qgemv::step::QGEMV_SCRATCH;
+  out.log2_step = a.rope.dims ? -2 * log2((double)a.rope.base) / a.rope.dims : 0;
 
-// sources.cmake limits its registers.
-template <int SIZE>
-__global__ void attention([[maybe_unused]] const Attention a, [[maybe_unused]] int splits,
-                          [[maybe_unused]] Handover* handovers) {
-#if QGEMV_THIS_ARCH >= 900
-  attend<SIZE>(a, splits, handovers);
-#endif
-}
-
-}  // namespace
-
-std::array<const void*, 2> attention_kernels() {
-  return {(const void*)attention<64>, (const void*)attention<128>};
-}
-
-AttentionPlan plan_attention(const Attention& a, const Gpu& gpu) {
   // Joining splits takes two trips to L2, which is as long as a few more rounds of tiles.
   constexpr int ROUND = WARPS * TILE, MOST_UNSPLIT = 4 * ROUND;
-  int groups = a.kv_heads * ((a.heads / a.kv_heads + HEADS - 1) / HEADS);
-  int splits =
-      a.columns <= MOST_UNSPLIT ? 1 : std::max(1, std::min(gpu.sms / groups, a.columns / ROUND));
+  int groups = a.kv_heads * ceil_div(a.heads / a.kv_heads, HEADS);
+  out.splits = a.columns <= MOST_UNSPLIT ? 1 : max(1, min(gpu.sms / groups, a.columns / ROUND));
 
   // Like the products it takes half of every SM, so that the launch after it is spread evenly.
-  Launch launch{std::max(groups * splits, gpu.sms), 32 * WARPS};
+  Launch launch{max(groups * out.splits, gpu.sms), 32 * WARPS};
   int needed = a.head_size == 64 ? sizeof(Shared<64>) : sizeof(Shared<128>);
-  launch.shared_bytes = std::max(needed, gpu.shared_per_sm / 2 - 1024);
+  launch.shared_bytes = max(needed, gpu.shared_per_sm / 2 - 1024);
   launch.carveout = 100;
   launch.overlap = 1;
   launch.scratch_bytes = gpu.sms * sizeof(Handover);
-  return {attention_kernels()[a.head_size == 128], launch, splits};
+  return launch;
 }
 
-}  // namespace qgemv
+// What a quarter of an SM has left for two warps of attention, beside three warps of a product.
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1204
+#define REGISTERS __maxnreg__(112)
+#else
+#define REGISTERS __launch_bounds__(32 * (WARPS + 1), 2)
+#endif
+
+extern "C" __global__ void REGISTERS gemv(const __grid_constant__ Arguments arguments) {
+  arguments.attention.head_size == 64 ? attend<64>(arguments) : attend<128>(arguments);
+}

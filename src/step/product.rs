@@ -8,7 +8,7 @@ use crate::support::{distinct, grouped};
 
 /// How a tensor of several matrices is used by one token.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Experts {
+pub struct ExpertUse {
     /// Matrices stored, one after another.
     pub stored: usize,
     /// Matrices that a token multiplies, in one launch.
@@ -30,7 +30,7 @@ pub struct Shape {
     /// K, a multiple of the format's block length.
     pub cols: usize,
     /// `None` for a dense matrix.
-    pub experts: Option<Experts>,
+    pub experts: Option<ExpertUse>,
     /// Tokens that are multiplied at once.
     pub batch: usize,
 }
@@ -70,11 +70,9 @@ impl Shape {
         self.batch * self.used()
     }
 
-    /// Matrices that one product reads: as many as its tokens, each choosing at random, hit on average.
+    /// Matrices that one product reads.
     pub fn matrices_read(&self) -> usize {
-        let stored = self.stored() as f64;
-        let missed = (1.0 - self.used() as f64 / stored).powi(self.batch as i32);
-        (stored * (1.0 - missed)).round() as usize
+        matrices_read(self.stored(), self.used(), self.batch)
     }
 
     /// Matrices in the tensor.
@@ -99,7 +97,7 @@ impl Shape {
     /// Where in x the input of a slot starts.
     pub fn x_start(&self, slot: usize) -> usize {
         match self.experts {
-            Some(Experts { own_x: false, .. }) => slot / self.used() * self.cols,
+            Some(ExpertUse { own_x: false, .. }) => slot / self.used() * self.cols,
             _ => slot * self.cols,
         }
     }
@@ -111,6 +109,12 @@ impl Shape {
     pub fn y_len(&self) -> usize {
         self.slots() * self.rows
     }
+}
+
+/// As many of the `stored` experts as `tokens` hit on average, if each chooses `used` at random.
+pub(super) fn matrices_read(stored: usize, used: usize, tokens: usize) -> usize {
+    let missed = (1.0 - used as f64 / stored as f64).powi(tokens as i32);
+    (stored as f64 * (1.0 - missed)).round() as usize
 }
 
 /// How a product stands to the one before it in a token.
@@ -234,7 +238,7 @@ mod tests {
 
     #[test]
     fn a_batch_reads_each_expert_once_however_many_tokens_choose_it() {
-        let experts = Some(Experts {
+        let experts = Some(ExpertUse {
             stored: 128,
             used: 8,
             own_x: false,

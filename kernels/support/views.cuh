@@ -1,0 +1,123 @@
+// Interfaces 1 and 2 as views of a step. Each gives a file the `plan` that interface 3 has.
+#pragma once
+#include "qgemv.cuh"
+#include "step.h"
+#if QGEMV_INTERFACE == 2
+#include "fused.cuh"
+#endif
+
+namespace qgemv_views {
+
+// By name, so that they hide any of the kernel file's own.
+using qgemv::step::Limits, qgemv::step::Plan, qgemv::step::QGEMV_SCRATCH;
+using qgemv::step::Op, qgemv::step::Operation, qgemv::step::Softmax, qgemv::step::Step;
+
+// An address as the kernel gets it, or with `hidden` as `plan` sees it.
+struct Shown {
+  bool hidden;
+
+  template <class Value> __device__ Value* operator()(Value* address) const {
+    return hidden && address ? (Value*)uint64_t(QGEMV_INTERFACE - 1) : address;
+  }
+};
+
+#if QGEMV_INTERFACE == 1
+
+__device__ inline void show(Gemv& g, const Step& step, Shown shown) {
+  const auto* matrices = step.matrices.items;
+  const auto& experts = step.experts;
+  g.w = shown(matrices[0].w), g.x = shown(step.x), g.y = shown(matrices[0].y);
+  g.rows = matrices[0].rows, g.cols = step.cols, g.scratch = shown((void*)QGEMV_SCRATCH);
+  g.experts = shown(experts.chosen), g.used = max(1, experts.used);
+  g.x_stride = experts.own_x ? step.cols : 0;
+  for (int i = 1; i < 3; i++)
+    g.siblings[i - 1] = {shown(matrices[i].w), shown(matrices[i].y), matrices[i].rows};
+#ifdef QGEMV_BATCH
+  if (!experts.routed) g.experts = nullptr;
+  g.batch = step.tokens, g.choices = experts.routed ? experts.stored : 0;
+  g.experts_stride = shown.hidden ? g.used : experts.stride;
+#endif
+}
+
+__device__ inline Launch plan_view(const Step& step, Gpu gpu, Gemv& g) {
+  if (step.before.count || step.after.count || step.experts.logits || step.matrices.count > 3)
+    return refuse("interface 1 has only up to three bare products");
+  show(g, step, {true});
+  Gemv seen = g;
+  Launch launch = plan(seen, gpu);
+  show(g, step, {false});
+  for (int i = 0; i < 16; i++) g.settings[i] = launch.settings[i];
+  return launch;
+}
+
+using Arguments = Gemv;
+
+#elif QGEMV_INTERFACE == 2
+
+// False unless the step's operations are among those of a Fused, and in its order.
+__device__ inline bool show(Fused& f, const Step& step, Shown shown) {
+  const Operation *next = step.before.items, *end = next + step.before.count;
+  auto take = [&](Op kind, int matrix) {
+    return next < end && next->kind == kind && next->matrix == matrix ? next++ : nullptr;
+  };
+  auto operand = [&](const Operation* of) { return of ? shown(of->operand) : nullptr; };
+  const Operation* norm = take(Op::RmsNorm, 0);
+  f.scratch = shown.hidden ? nullptr : (void*)QGEMV_SCRATCH;
+  f.x = shown(step.x), f.cols = step.cols, f.release_late = step.release_late;
+  f.norm = operand(norm), f.epsilon = norm ? norm->epsilon : 0;
+  if (next < end) return false;
+
+  // With a gate, a Fused has `up` first.
+  next = step.after.items, end = next + step.after.count;
+  int count = step.matrices.count, gated = count == 2 && !step.matrices.items[0].y;
+  for (int i = 0; i < 3; i++) {
+    const auto& from = step.matrices.items[i];
+    int place = gated && i < 2 ? 1 - i : i;
+#ifdef QGEMV_SCALES
+    f.scales[place] = operand(take(Op::Scale, i));
+#endif
+    const float* bias = operand(take(Op::Bias, i));
+    f.matrices[place] = {shown(from.w), bias, shown(from.y), from.rows, from.row_bytes,
+                         from.type_id,  0};
+  }
+  f.gate = {};
+  for (int i = 0; i < 3 && gated && !f.gate.kind; i++)
+    if (const Operation* gate = take(Op(int(Op::Silu) + i), 1))
+      f.gate = {Gate::Kind(Gate::SILU + i), gate->alpha, gate->limit};
+  const Operation* sum = take(Op::Sum, gated);
+  f.residual = operand(take(Op::Add, gated));
+
+  const auto& e = step.experts;
+  f.experts = {shown(e.chosen),
+               operand(sum),
+               shown(e.logits),
+               e.scale,
+               e.softmax != Softmax::OfAll,
+               e.stored,
+               e.used,
+               e.own_x,
+               sum != nullptr,
+               e.early,
+               0};
+  bool has_one_y = count == 1 + gated && (sum || !e.used);
+  return next == end && count <= 3 && gated == !!f.gate.kind && (has_one_y || !f.residual);
+}
+
+__device__ inline Launch plan_view(const Step& step, Gpu gpu, Fused& f) {
+  if (!show(f, step, {true})) return refuse("interface 2 lacks one of these vector operations");
+  Launch launch = plan(f, gpu);
+  show(f, step, {false});
+  return launch;
+}
+
+using Arguments = Fused;
+
+#else
+
+__device__ inline Launch plan_view(const Step& step, Gpu gpu, Arguments& arguments) {
+  return plan(step, gpu, arguments);
+}
+
+#endif
+
+}  // namespace qgemv_views

@@ -1,0 +1,186 @@
+//! Making a step of products, one vector operation after another, and what it then asks of a job.
+
+use std::ops::Range;
+
+use super::header::{Experts, Matrix, Op, Operation, Softmax, Step};
+use super::operand::Operand;
+use super::product::Shape;
+use super::seeded;
+
+impl Step {
+    /// The job's products from number `first` on, which have these shapes, of its x.
+    pub fn products(first: usize, shapes: &[Shape]) -> Self {
+        let matrix = |(index, shape): (usize, &Shape)| Matrix {
+            w: Operand::Weights(index),
+            y: Operand::Y {
+                index,
+                len: shape.y_len(),
+            },
+            rows: shape.rows as i32,
+            row_bytes: shape.row_bytes() as i32,
+            type_id: shape.format.id as i32,
+            unused: 0,
+        };
+        let experts = shapes[0].experts.map(|experts| Experts {
+            chosen: Operand::Chosen(first),
+            stored: experts.stored as i32,
+            used: experts.used as i32,
+            routed: experts.routed.into(),
+            own_x: experts.own_x.into(),
+            stride: experts.used as i32,
+            ..Experts::default()
+        });
+        Self {
+            tokens: shapes[0].batch as i32,
+            x: Operand::X {
+                len: shapes[0].x_len(),
+            },
+            cols: shapes[0].cols as i32,
+            matrices: Vec::from_iter((first..).zip(shapes).map(matrix)).into(),
+            experts: experts.unwrap_or_default(),
+            ..Self::default()
+        }
+    }
+
+    pub fn reading(self, x: Operand) -> Self {
+        Self { x, ..self }
+    }
+
+    /// With an RMS norm of its input. In place of the job's x it then reads the vector whose norm
+    /// that is, so that its products have the same reference as any others.
+    pub fn normed(mut self) -> Self {
+        let cols = self.cols as usize;
+        if let Operand::X { len } = self.x {
+            self.x = Operand::Unnormed { len, cols };
+        }
+        self.before.push(Operation {
+            kind: Op::RmsNorm,
+            operand: Operand::weights(self.own_products().start, &seeded::norm_weights(cols)),
+            epsilon: seeded::EPSILON,
+            ..Operation::default()
+        });
+        self
+    }
+
+    /// With a scale for each of the matrices at these places.
+    pub fn scaled(self, places: &[usize]) -> Self {
+        places.iter().fold(self, |step, &place| {
+            let index = step.own_products().start + place;
+            let scales = seeded::scales(index, step.stored());
+            step.with(Op::Scale, place, Operand::weights(index, &scales))
+        })
+    }
+
+    /// With a bias for each of the matrices at these places.
+    pub fn biased(self, places: &[usize]) -> Self {
+        places.iter().fold(self, |step, &place| {
+            let index = step.own_products().start + place;
+            let bias = seeded::bias(index, step.stored() * step.matrices[place].rows as usize);
+            step.with(Op::Bias, place, Operand::weights(index, &bias))
+        })
+    }
+
+    /// With its two matrices as gate and up. The clamped gate is gpt-oss's.
+    pub fn gated(mut self, kind: Op) -> Self {
+        self.matrices[0].y = Operand::None;
+        self = self.with(kind, 1, Operand::None);
+        for op in self.after.iter_mut().filter(|op| op.kind == Op::Clamped) {
+            (op.alpha, op.limit) = (1.702, 7.0);
+        }
+        self
+    }
+
+    /// With its experts chosen from a router's logits, and not from a list.
+    pub fn routed(mut self, logits: Operand, softmax: Softmax, scale: f32) -> Self {
+        let chosen = Operand::None;
+        self.experts = Experts {
+            chosen,
+            logits,
+            softmax,
+            scale,
+            ..self.experts
+        };
+        self
+    }
+
+    /// With the weighted sum of each token's experts. Any router must come first.
+    pub fn summed(mut self) -> Self {
+        let (last, index) = (self.matrices.len() - 1, self.own_products().end - 1);
+        let len = (self.tokens * self.matrices[last].rows) as usize;
+        self.matrices[last].y = Operand::Y { index, len };
+        let weights = match self.experts.logits {
+            Operand::None => Operand::of(&seeded::expert_weights(self.tokens * self.experts.used)),
+            _ => Operand::None,
+        };
+        self.with(Op::Sum, last, weights)
+    }
+
+    /// With a residual: this one, or else seeded values.
+    pub fn plus(self, residual: Option<Operand>) -> Self {
+        let seeded = || Operand::of(&seeded::residual(self.y().len()));
+        let (last, residual) = (self.matrices.len() - 1, residual.unwrap_or_else(seeded));
+        self.with(Op::Add, last, residual)
+    }
+
+    /// With y stored over its residual or, if it has none, over its input.
+    pub fn in_place(mut self) -> Self {
+        let home = self.find(Op::Add).map_or(&self.x, |op| &op.operand).clone();
+        assert_eq!(home.len(), self.y().len());
+        self.matrices.last_mut().expect("it has a product").y = home;
+        self
+    }
+
+    /// Operations stay in the order that llama.cpp gives them: each matrix's own, then the rest.
+    fn with(mut self, kind: Op, place: usize, operand: Operand) -> Self {
+        let matrix = place as i32;
+        self.after.push(Operation {
+            kind,
+            matrix,
+            operand,
+            ..Operation::default()
+        });
+        self.after
+            .sort_by_key(|op| (op.kind > Op::Bias, op.matrix, op.kind));
+        self
+    }
+
+    fn stored(&self) -> usize {
+        self.experts.stored.max(1) as usize
+    }
+
+    /// The numbers of its products within the job; none for attention or a recurrent update.
+    pub fn own_products(&self) -> Range<usize> {
+        match self.matrices.first().map(|matrix| &matrix.w) {
+            Some(&Operand::Weights(first)) => first..first + self.matrices.len(),
+            _ => 0..0,
+        }
+    }
+
+    /// That of its last product.
+    pub fn y(&self) -> &Operand {
+        &self.matrices.last().expect("it has a product").y
+    }
+
+    /// Its first operation of this kind.
+    pub fn find(&self, kind: Op) -> Option<&Operation> {
+        (self.before.iter().chain(self.after.iter())).find(|op| op.kind == kind)
+    }
+
+    /// The earlier product whose y holds this step's logits.
+    pub fn router(&self) -> Option<usize> {
+        self.experts.logits.result()
+    }
+
+    /// Whether what its matrices multiply is the job's x.
+    pub fn takes_x(&self) -> bool {
+        matches!(
+            (&self.x, self.before.len()),
+            (Operand::X { .. }, 0) | (Operand::Unnormed { .. }, 1)
+        )
+    }
+
+    /// Whether its products depend on the job's x alone.
+    pub fn is_direct(&self) -> bool {
+        self.takes_x() && self.router().is_none()
+    }
+}
