@@ -51,43 +51,30 @@ pub struct Timing {
 }
 
 /// Why a kernel has no time.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Setback {
     /// Its output failed the check.
+    #[error("wrong: {0}")]
     Wrong(String),
     /// It does not take this type or shape on this device.
+    #[error("skipped: {0}")]
     Skipped(String),
     /// It could not be run.
+    #[error("failed: {0}")]
     Failed(String),
 }
 
-impl fmt::Display for Setback {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Wrong(why) => write!(f, "wrong: {why}"),
-            Self::Skipped(why) => write!(f, "skipped: {why}"),
-            Self::Failed(why) => write!(f, "failed: {why}"),
-        }
-    }
-}
-
 /// Why nothing could be measured. Its text names the cause.
+#[derive(thiserror::Error)]
+#[error("{0:#}")]
 pub struct Error(anyhow::Error);
-
-impl fmt::Display for Error {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:#}", self.0)
-    }
-}
 
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(self, f)
     }
 }
-
-impl std::error::Error for Error {}
 
 /// The names of the tensors that decoding a token multiplies, in the order that it does.
 ///

@@ -9,7 +9,7 @@
 //! for row in measure_tensor("llama-7b.q4_0.gguf", "blk.0.ffn_up.weight", Device::Auto)? {
 //!     match row.timing {
 //!         Ok(timing) => println!("{}: {:.1}% of the roof", row.kernel, timing.pct_roof),
-//!         Err(setback) => println!("{}: {setback}", row.kernel),
+//!         Err(why) => println!("{}: {why}", row.kernel),
 //!     }
 //! }
 //! # Ok::<(), qgemv::Error>(())
@@ -24,10 +24,8 @@ mod external;
 mod files;
 mod linux;
 mod llama;
-mod measure;
 mod model;
 mod output;
-mod paired;
 mod probe;
 mod quant;
 mod record;

@@ -3,6 +3,10 @@
 //! Each pass reads the next of a ring of copies. A sample may go round a whole ring as often as it
 //! likes. With a shorter one it empties the caches first, and reads no copy twice.
 
+use std::num::NonZeroU16;
+
+use anyhow::{Context, Result};
+
 use crate::record::Cache;
 use crate::step::Shape;
 
@@ -18,11 +22,14 @@ pub fn cold_bytes(cache_bytes: usize) -> usize {
     10 * cache_bytes
 }
 
-/// A size for the last cache in place of the real one, so that tests need not move gigabytes for
-/// every run. The roof is then a cache's and not the memory's, so only a debug build obeys it.
-pub fn test_cache_bytes() -> Option<usize> {
-    let bytes = std::env::var("QGEMV_TEST_CACHE_BYTES").ok()?.parse().ok();
-    bytes.filter(|_| cfg!(debug_assertions))
+/// The size that the user gives for the last cache of a CPU, or of a device that only ggml can drive.
+pub fn given_cache_bytes() -> Result<Option<usize>> {
+    let Some(text) = std::env::var_os("QGEMV_LLC_MIB").filter(|text| !text.is_empty()) else {
+        return Ok(None);
+    };
+    let mib: Option<NonZeroU16> = text.to_str().and_then(|text| text.parse().ok());
+    let mib = mib.context("QGEMV_LLC_MIB must be a number of MiB from 1 to 65535")?;
+    Ok(Some(usize::from(mib.get()) << 20))
 }
 
 /// The copies that fit in one ring's share of the free memory. The rest is for the other layouts

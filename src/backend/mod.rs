@@ -13,9 +13,9 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
-pub use crate::measure::{Sustained, Timed};
 use crate::quant::Format;
 use crate::record::{Cache, Clock, DeviceInfo, DeviceState, Kernel, Peer, Resources};
+pub use crate::stats::{Sustained, Timed};
 use crate::step::{self, Fusion, Product, Shape, Step};
 pub use crate::support::Unsupported;
 pub use device_name::DeviceName;

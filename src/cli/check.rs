@@ -15,7 +15,7 @@ use crate::linux::require_memory;
 use crate::linux::signals::survive_lost_pages;
 use crate::model::Model;
 use crate::output::json;
-use crate::output::units::{self, counted};
+use crate::output::units;
 use crate::quant::Types;
 use crate::record::Weights;
 use crate::run::check::{self, CaseResult};
@@ -65,9 +65,7 @@ pub(super) fn run(args: Args, types: &mut Types, ui: &Ui) -> Result<Status> {
     model.iter().try_for_each(Model::check_files)?;
     let files = model.as_ref().map_or(&[][..], |model| &model.files);
     let inputs = [files, args.kernels.files()].concat();
-    let sink = (args.json.as_ref())
-        .map(|path| Sink::check(path, &inputs))
-        .transpose()?;
+    let sink = Sink::optional(&args.json, &inputs)?;
     let (cases, left_out) = args.cases(model.as_ref(), types)?;
     let (mut status, mut ran) = (Status::Fine, false);
     let mut unbuilt = None;
@@ -76,9 +74,7 @@ pub(super) fn run(args: Args, types: &mut Types, ui: &Ui) -> Result<Status> {
         let harness = Harness::open(&setup)?;
         let results = check::check(&harness, &cases, args.kernels.seed, ui);
         model.iter().try_for_each(Model::check_files)?;
-        let threads = harness
-            .threads
-            .map_or(String::new(), |n| format!(", {}", counted(n, "thread")));
+        let threads = units::threads(", ", harness.threads);
         let device = printable(&format!(
             "{} ({}{threads})",
             harness.info.name, harness.info.arch

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 
+use super::effort::percentage;
 use super::export::Sink;
 use super::{Status, Ui};
 use crate::compare::Comparison;
@@ -43,19 +44,10 @@ pub struct Args {
     verbose: bool,
 }
 
-fn percentage(text: &str) -> Result<f64, &'static str> {
-    let value = text.strip_suffix('%').unwrap_or(text).parse().ok();
-    let valid = value.filter(|value| (0.0..f64::INFINITY).contains(value));
-    valid.ok_or("give a percentage of 0 or more, such as 2.5")
-}
-
 pub(super) fn run(args: Args, ui: &Ui) -> Result<Status> {
     let (old, new) = (json::load(&args.old)?, json::load(&args.new)?);
     let inputs = [args.old, args.new];
-    let sink = args
-        .markdown
-        .map(|path| Sink::check(&path, &inputs))
-        .transpose()?;
+    let sink = Sink::optional(&args.markdown, &inputs)?;
     let [old_name, new_name] = inputs.map(|path| path.display().to_string());
 
     let comparison = Comparison::of(&old, &new);

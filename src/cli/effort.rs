@@ -30,7 +30,7 @@ impl EffortArgs {
 pub(super) fn percentage(text: &str) -> Result<f64> {
     let number = text.strip_suffix('%').unwrap_or(text).parse().ok();
     let number = number.filter(|number| (0.0..1e9).contains(number));
-    number.context("expected a number that is not negative")
+    number.context("expected a percentage of 0 or more, such as 2.5")
 }
 
 pub(super) fn positive(text: &str) -> Result<f64> {

@@ -184,6 +184,13 @@ impl Sink {
         Destination::check(path, inputs).map(Self::File)
     }
 
+    /// The sink of a flag that may be absent.
+    pub(super) fn optional(path: &Option<PathBuf>, inputs: &[PathBuf]) -> Result<Option<Self>> {
+        path.as_ref()
+            .map(|path| Self::check(path, inputs))
+            .transpose()
+    }
+
     pub(super) fn write(&self, content: &[u8], ui: &Ui) -> Result<()> {
         match self {
             Self::Stdout => ui.print(content),

@@ -1,7 +1,7 @@
 //! `qgemv inspect`.
 
+use itertools::Itertools;
 use std::cmp::Reverse;
-use std::hash::Hash;
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -12,7 +12,7 @@ use super::{Status, Ui};
 use crate::model::{Model, Tensor, in_token_order};
 use crate::output::{Table, csv_cell, units};
 use crate::quant::Types;
-use crate::support;
+use crate::support::grouped;
 
 /// Rows of a table in the summary, beyond which a reader is better served by the CSV.
 const MAX_ROWS: usize = 40;
@@ -37,10 +37,7 @@ pub struct Args {
 pub(super) fn run(args: Args, types: &Types, ui: &Ui) -> Result<Status> {
     let model = args.model.open(types, ui)?;
     let inputs = [&model.files, args.model.catalogue_files()].concat();
-    let sink = args
-        .csv
-        .map(|path| Sink::check(&path, &inputs))
-        .transpose()?;
+    let sink = Sink::optional(&args.csv, &inputs)?;
     if let Some(sink) = &sink {
         sink.write(&csv(&model)?, ui)?;
     }
@@ -76,10 +73,10 @@ fn summary(model: &Model) -> String {
         let token_bytes = model.token_bytes();
         tables.extend([by_type(&gemvs, token_bytes), by_role(&gemvs, token_bytes)]);
     }
-    let tables = tables
+    let mut tables = tables
         .into_iter()
         .map(|table| table.without_empty_columns().fitted());
-    tables.collect::<Vec<_>>().join("\n")
+    tables.join("\n")
 }
 
 fn overview(model: &Model, gemvs: &[&Tensor]) -> Table {
@@ -115,13 +112,15 @@ fn overview(model: &Model, gemvs: &[&Tensor]) -> Table {
 }
 
 fn by_type(gemvs: &[&Tensor], token_bytes: u64) -> Table {
-    let mut groups = grouped(gemvs, |tensor| (&tensor.type_name, tensor.shape().err()));
-    groups.sort_by_key(|group| Reverse(read_bytes(group)));
+    let mut groups = grouped(gemvs.iter().copied(), |tensor| {
+        (&tensor.type_name, tensor.shape().err())
+    });
+    groups.sort_by_key(|(_, group)| Reverse(read_bytes(group)));
     let mut table = Table::default()
         .left(["type"])
         .right(TOTALS)
         .left(["skipped because"]);
-    for group in groups.iter().take(MAX_ROWS) {
+    for (_, group) in groups.iter().take(MAX_ROWS) {
         let [count, bytes, share] = totals(group, token_bytes);
         let skipped = group[0].shape().err().unwrap_or_default();
         table.push([group[0].type_name.clone(), count, bytes, share, skipped]);
@@ -134,8 +133,8 @@ fn by_role(gemvs: &[&Tensor], token_bytes: u64) -> Table {
         .left(["role", "type"])
         .right(["rows x cols", "experts"])
         .right(TOTALS);
-    let roles = grouped(gemvs, |tensor| &tensor.role);
-    let kind = |t: &Tensor| {
+    let roles = grouped(gemvs.iter().copied(), |tensor| &tensor.role);
+    let kind = |t: &&Tensor| {
         (
             t.type_name.clone(),
             t.rows,
@@ -144,7 +143,8 @@ fn by_role(gemvs: &[&Tensor], token_bytes: u64) -> Table {
             t.experts_used,
         )
     };
-    let groups: Vec<_> = roles.iter().flat_map(|role| grouped(role, kind)).collect();
+    let groups = roles.into_iter().flat_map(|(_, role)| grouped(role, kind));
+    let groups: Vec<_> = groups.map(|(_, group)| group).collect();
     for group in groups.iter().take(MAX_ROWS) {
         let Tensor {
             role,
@@ -192,13 +192,4 @@ fn totals(group: &[&Tensor], token_bytes: u64) -> [String; 3] {
 
 fn read_bytes(group: &[&Tensor]) -> u64 {
     group.iter().filter_map(|tensor| tensor.read_bytes()).sum()
-}
-
-/// Tensors of equal key together, in the order in which the keys first appear.
-fn grouped<'a, K: Clone + Hash + Eq>(
-    tensors: &[&'a Tensor],
-    key: impl Fn(&'a Tensor) -> K,
-) -> Vec<Vec<&'a Tensor>> {
-    let groups = support::grouped(tensors.iter().copied(), |&tensor| key(tensor));
-    groups.into_iter().map(|(_, group)| group).collect()
 }

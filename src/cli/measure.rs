@@ -1,7 +1,5 @@
 //! `qgemv model`, `token`, `shape` and `roof`.
 
-use std::path::PathBuf;
-
 use anyhow::{Context, Result, bail, ensure};
 
 use super::device::{DeviceArgs, KernelArgs, ggml_build};
@@ -13,7 +11,7 @@ use crate::linux::signals::survive_lost_pages;
 use crate::model::Model;
 use crate::output::Table;
 use crate::quant::Types;
-use crate::record::{Run, Setback};
+use crate::record::{Exclusion, Run};
 use crate::run::{self, Batches, Filter, Harness, Layers, Plan, Setup, Unfinished};
 use crate::support::distinct;
 
@@ -58,24 +56,11 @@ pub struct ShapeCommand {
         default_value = "q4_0"
     )]
     types: Vec<String>,
-    /// Tokens to multiply at once, such as 1,2,4,8 or 1-8; up to 32 for ggml
-    #[arg(long, value_name = "LIST", default_value = "1")]
-    batch: Batches,
-    /// Add cache-hot rows beside the cold ones
-    #[arg(long)]
-    hot: bool,
-    /// Measure power and energy too, in 3 s for each shape and kernel
-    #[arg(long)]
-    energy: bool,
     /// For a profiler: launch each kernel once, cold, and neither check nor time it
     #[arg(long, conflicts_with_all = ["hot", "energy", "ggml", "triton", "ExportArgs"])]
     once: bool,
     #[command(flatten)]
-    kernels: KernelArgs,
-    #[command(flatten)]
-    effort: EffortArgs,
-    #[command(flatten, next_help_heading = "Outputs")]
-    exports: ExportArgs,
+    flags: RunFlags,
 }
 
 /// Measure the device's memory roof
@@ -112,19 +97,21 @@ struct ModelFlags {
         help_heading = "Tensors"
     )]
     requantize: Vec<String>,
+    #[command(flatten, next_help_heading = "Tensors")]
+    run: RunFlags,
+}
+
+/// The flags that `model`, `token` and `shape` share.
+#[derive(clap::Args)]
+struct RunFlags {
     /// Tokens to multiply at once, such as 1,2,4,8 or 1-8; up to 32 for ggml
-    #[arg(
-        long,
-        value_name = "LIST",
-        default_value = "1",
-        help_heading = "Tensors"
-    )]
+    #[arg(long, value_name = "LIST", default_value = "1")]
     batch: Batches,
     /// Add cache-hot rows beside the cold ones
-    #[arg(long, help_heading = "Tensors")]
+    #[arg(long)]
     hot: bool,
     /// Measure power and energy too, in 3 s for each shape and kernel
-    #[arg(long, help_heading = "Tensors")]
+    #[arg(long)]
     energy: bool,
     #[command(flatten)]
     kernels: KernelArgs,
@@ -132,6 +119,19 @@ struct ModelFlags {
     effort: EffortArgs,
     #[command(flatten, next_help_heading = "Outputs")]
     exports: ExportArgs,
+}
+
+impl RunFlags {
+    fn plan(&self, plan: Plan) -> Plan {
+        Plan {
+            batches: self.batch.clone(),
+            hot: self.hot,
+            energy: self.energy,
+            effort: self.effort.effort(),
+            seed: self.kernels.seed,
+            ..plan
+        }
+    }
 }
 
 fn dimensions(text: &str) -> Result<(usize, usize)> {
@@ -165,24 +165,23 @@ impl TokenCommand {
 
 impl ShapeCommand {
     pub(super) fn run(self, types: &mut Types, ui: &Ui) -> Result<Status> {
-        add_build_types(types, self.kernels.builds(), ui)?;
+        let RunFlags {
+            kernels, exports, ..
+        } = &self.flags;
+        add_build_types(types, kernels.builds(), ui)?;
         let formats = types.formats_named(&self.types)?;
-        let plan = Plan {
+        let plan = self.flags.plan(Plan {
             command: "shape",
             models: vec![Model::generated(&self.shapes, &formats)?],
-            batches: self.batch,
             each_tensor: true,
-            hot: self.hot,
-            energy: self.energy,
-            effort: self.effort.effort(),
-            seed: self.kernels.seed,
             ..Plan::default()
-        };
-        let setups = self.kernels.setups(types, ui)?;
+        });
+        let setups = kernels.setups(types, ui)?;
         if self.once {
             return launch_once(&plan, &setups, ui);
         }
-        carry_out(&plan, &setups, &self.exports, self.kernels.files(), ui)
+        let exports = exports.check(kernels.files())?;
+        measure_into(exports, ui, || run::measure(&plan, &setups, ui))
     }
 }
 
@@ -193,30 +192,24 @@ impl RoofCommand {
             ..Plan::default()
         };
         let build = self.ggml.map(|text| ggml_build(&text).into());
-        carry_out(
-            &plan,
-            &self.device.setups(Vec::from_iter(build), ui)?,
-            &self.exports,
-            &[],
-            ui,
-        )
+        let setups = self.device.setups(Vec::from_iter(build), ui)?;
+        let exports = self.exports.check(&[])?;
+        measure_into(exports, ui, || run::measure(&plan, &setups, ui))
     }
 }
 
 impl ModelFlags {
     fn measure(self, plan: Plan, types: &mut Types, ui: &Ui) -> Result<Status> {
+        let RunFlags {
+            kernels, exports, ..
+        } = &self.run;
         let tensors = Filter::new(&self.tensor)?;
         // Before a download, too, so that a bad output path does not cost one.
-        self.exports.check(&[])?;
-        add_build_types(types, self.kernels.builds(), ui)?;
+        exports.check(&[])?;
+        add_build_types(types, kernels.builds(), ui)?;
         let formats = distinct(types.formats_named(&self.requantize)?);
         let model = self.model.open(types, ui)?;
-        let inputs = [
-            &model.files,
-            self.kernels.files(),
-            self.model.catalogue_files(),
-        ]
-        .concat();
+        let inputs = [&model.files, kernels.files(), self.model.catalogue_files()].concat();
         let models = match formats.as_slice() {
             [] => vec![model],
             formats => formats
@@ -229,33 +222,11 @@ impl ModelFlags {
             requantized: formats.iter().map(|f| f.name.to_owned()).collect(),
             tensors,
             layers: self.layers,
-            batches: self.batch,
-            hot: self.hot,
-            energy: self.energy,
-            effort: self.effort.effort(),
-            seed: self.kernels.seed,
-            ..plan
+            ..self.run.plan(plan)
         };
-        carry_out(
-            &plan,
-            &self.kernels.setups(types, ui)?,
-            &self.exports,
-            &inputs,
-            ui,
-        )
+        let (setups, exports) = (kernels.setups(types, ui)?, exports.check(&inputs)?);
+        measure_into(exports, ui, || run::measure(&plan, &setups, ui))
     }
-}
-
-fn carry_out(
-    plan: &Plan,
-    setups: &[Setup],
-    exports: &ExportArgs,
-    inputs: &[PathBuf],
-    ui: &Ui,
-) -> Result<Status> {
-    measure_into(exports.check(inputs)?, ui, || {
-        run::measure(plan, setups, ui)
-    })
 }
 
 pub(super) fn measure_into(
@@ -307,8 +278,8 @@ fn launch_once(plan: &Plan, setups: &[Setup], ui: &Ui) -> Result<Status> {
 
 fn status(run: &Run) -> Result<Status> {
     let lines = run.pairings.iter().flat_map(|pairings| &pairings.lines);
-    let mut setbacks = lines.flat_map(|line| &line.setback);
-    if run.rows.iter().any(|row| row.outcome.is_fault()) || setbacks.any(Setback::is_fault) {
+    let mut exclusions = lines.flat_map(|line| &line.exclusion);
+    if run.rows.iter().any(|row| row.outcome.is_fault()) || exclusions.any(Exclusion::is_fault) {
         return Ok(Status::Fault);
     }
     if run.model.is_some() && !run.interrupted && run.rows.iter().all(|row| row.timing().is_none())

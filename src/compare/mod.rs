@@ -1,14 +1,11 @@
 //! Sets one run against another, shape by shape and kernel by kernel.
 
-mod change;
 mod setup;
 
 use std::collections::BTreeMap;
 
 use crate::record::{Cache, Change, Conditions, Dimensions, Row, Run, SubjectKind, Verdict};
-use crate::stats::median;
-
-pub use change::Drift;
+use crate::stats::Drift;
 
 /// What the rows of one line share. Their times should be alike, whatever their tensors.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -169,7 +166,7 @@ impl Line<'_> {
 
     pub fn verdict(&self) -> &'static str {
         match &self.difference {
-            Difference::Timed(change) => change.verdict.name(),
+            Difference::Timed(change) => change.verdict.into(),
             Difference::Unconfirmed(_) => "unconfirmed",
             Difference::Broken(_) => "BROKEN",
             Difference::StillBroken(_) => "still broken",
@@ -229,28 +226,5 @@ fn drift([old, new]: [&Run; 2], sides: [&RowsByKey; 2]) -> Drift {
     if old.device.name != new.device.name {
         return Drift::UNSTEADY;
     }
-    let [before, after] = sides.map(scatter);
-    Drift::UNSTEADY.with_scatter(before.max(after))
+    Drift::on_shared_machine(sides.map(|rows| rows.values().map(Vec::as_slice).collect()))
 }
-
-/// How far the tensors of a line lie from its median, over all lines of three or more: a standard
-/// deviation of that share, estimated so that stalls do not count.
-fn scatter(lines: &RowsByKey) -> f64 {
-    /// The median distance from the centre of a unit normal.
-    const MEDIAN_DISTANCE: f64 = 0.6745;
-    let mut distances = Vec::new();
-    for rows in lines.values() {
-        let times = Vec::from_iter(rows.iter().filter_map(|row| Some(row.timing()?.us.ln())));
-        if times.len() >= 3 {
-            let middle = median(&times);
-            distances.extend(times.iter().map(|time| (time - middle).abs()));
-        }
-    }
-    match distances.is_empty() {
-        true => 0.0,
-        false => median(&distances) / MEDIAN_DISTANCE,
-    }
-}
-
-#[cfg(test)]
-mod simulation;

@@ -13,9 +13,9 @@ use crate::llama::DecodeService;
 use crate::llama::decode::protocol::{
     CHECKED_TOKENS, Load, Request, Sample, Served, Survey, Trace,
 };
-use crate::measure::Timed;
 use crate::model::Model;
 use crate::record::{Generation, Peer};
+use crate::stats::Timed;
 use crate::support::Observer;
 use crate::worker::{Worker, wire};
 

@@ -180,7 +180,7 @@ mod tests {
         let works = tie_launches(&nodes, &Vec::from_iter(launches.iter().map(launch)));
         let tied = works.iter().map(|work| match work {
             Work::Gemvs(nodes) => format!("{nodes:?}"),
-            Work::Overhead(overhead) => overhead.name().into(),
+            Work::Overhead(overhead) => <&str>::from(overhead).into(),
         });
         let wanted = Vec::from_iter(launches.iter().map(|(_, work)| *work));
         assert_eq!(Vec::from_iter(tied), wanted);

@@ -1,8 +1,5 @@
 mod libllama;
 
-use std::path::Path;
-use std::{env, fs};
-
 use super::gguf::{self, Planned, Value};
 use super::*;
 use crate::files::Bytes;
@@ -365,60 +362,5 @@ fn generated_models_are_labelled_seeded_and_bounded() {
     ] {
         let error = format!("{:#}", Model::generated(&[shape], &[&Q4_K]).err().unwrap());
         assert!(error.contains(cause), "{error}");
-    }
-}
-
-#[test]
-#[ignore = "needs a folder of GGUF files and their golden values in QGEMV_CORPUS"]
-fn corpus_files_decode_to_their_golden_values() {
-    let folder = PathBuf::from(env::var_os("QGEMV_CORPUS").expect("QGEMV_CORPUS is set"));
-    for stem in ["formats", "q8_0-edges"] {
-        let open = |kind| {
-            Model::open(
-                &folder.join(format!("{stem}{kind}.gguf")),
-                &Types::default(),
-            )
-            .unwrap()
-            .tensors
-        };
-        let (tensors, golden) = (open(""), open(".golden"));
-        assert!(!tensors.is_empty() && tensors.len() == golden.len());
-        for (tensor, golden) in tensors.iter().zip(golden) {
-            let decoded = weights(&tensor.product(0).unwrap());
-            let same = bytemuck::cast_slice::<_, u8>(&decoded) == &*bytes_of(&golden);
-            assert!(same, "{stem}: {} in {}", tensor.name, tensor.type_name);
-        }
-    }
-}
-
-#[test]
-#[ignore = "needs a folder of GGUF files and their expected.json in QGEMV_CORPUS"]
-fn corpus_files_read_as_expected() {
-    let folder = PathBuf::from(env::var_os("QGEMV_CORPUS").expect("QGEMV_CORPUS is set"));
-    let expected: serde_json::Value =
-        serde_json::from_slice(&fs::read(folder.join("expected.json")).unwrap()).unwrap();
-    for (file, expected) in expected["files"].as_object().unwrap() {
-        let model = Model::open(&folder.join(file), &Types::default());
-        assert_eq!(model.is_ok(), expected["expect"] == "ok", "{file}");
-        let Ok(model) = model else { continue };
-        let expected = expected["tensors"].as_array().unwrap();
-        assert_eq!(model.tensors.len(), expected.len(), "{file}");
-        for (tensor, expected) in model.tensors.iter().zip(expected) {
-            let bytes = bytes_of(tensor);
-            let (path, extent) = bytes.origin().unwrap();
-            let found = serde_json::json!({
-                "name": tensor.name, "rows": tensor.rows, "cols": tensor.cols,
-                "experts": tensor.experts, "bytes": tensor.bytes, "gemv": tensor.gemv,
-                "file": path.file_name().map(Path::new), "offset": extent.start,
-            });
-            for (key, value) in found.as_object().unwrap() {
-                assert_eq!(*value, expected[key], "{file}: {key} of {}", tensor.name);
-            }
-            assert!(
-                tensor
-                    .type_name
-                    .eq_ignore_ascii_case(expected["type"].as_str().unwrap())
-            );
-        }
     }
 }

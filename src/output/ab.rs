@@ -1,11 +1,9 @@
-//! The verdict of `ab`, its table for a pull request, and its CSV.
+//! The verdict of `ab`, and its table for a pull request.
 
-use anyhow::Result;
-
+use super::Table;
 use super::document::Section;
-use super::units::{self, counted, figure, significant, some_of};
-use super::{Table, csv_cell};
-use crate::record::{Answer, Pairing, Pairings, Run, Setback, Variant, Verdict};
+use super::units::{self, counted, figure, some_of};
+use crate::record::{Answer, Exclusion, Pairing, Pairings, Run, Variant, Verdict};
 use crate::support::{UNBUILT, distinct, grouped};
 
 /// With no more rows than this, those that did not change are shown too.
@@ -26,7 +24,7 @@ pub fn summary(run: &Run, pairings: &Pairings) -> Section {
 
     let is_plain = |line: &&Pairing| verdict_of(line) == Some(Verdict::Same) || line.is_skipped();
     let has_news = |line: &&Pairing| {
-        line.setback.is_some() && !line.is_skipped()
+        line.exclusion.is_some() && !line.is_skipped()
             || matches!(verdict_of(line), Some(Verdict::Slower | Verdict::Faster))
     };
     let mut room =
@@ -57,7 +55,7 @@ pub fn summary(run: &Run, pairings: &Pairings) -> Section {
     let folded = |what: &str, names: &[&String]| {
         (!names.is_empty()).then(|| format!("{what}: {}", some_of(names, usize::MAX)))
     };
-    let within = format!("The same within {}%", pairings.aim.precision_pct);
+    let within = format!("The same within {}%", pairings.thresholds.precision_pct);
     let mut notes = Vec::from_iter(folded(&within, &same));
     notes.extend(folded("No verdict in the time given", &unclear));
     notes.extend(folded(
@@ -66,9 +64,9 @@ pub fn summary(run: &Run, pairings: &Pairings) -> Section {
     ));
     let reason = |row: &&Row| {
         row.1[0]
-            .setback
+            .exclusion
             .as_ref()
-            .map(|setback| setback.note.clone())
+            .map(|exclusion| exclusion.note.clone())
     };
     if let Some(why) = skipped.first().as_ref().and_then(reason) {
         let names = Vec::from_iter(skipped.iter().map(|row| &row.0));
@@ -104,20 +102,20 @@ fn verdict(pairings: &Pairings) -> String {
         let changes = lines.iter().filter_map(|line| Some(line.change?.pct));
         let most = changes.max_by(|a, b| a.abs().total_cmp(&b.abs()))?;
         let bound = if lines.len() > 1 { "up to " } else { "" };
-        let (word, names) = (verdict.name(), names(&lines));
+        let (word, names) = (units::stored_name(verdict), names(&lines));
         Some(format!("{word} in {names} ({bound}{most:+.1}% time)"))
     };
-    let befell = |what: &str, is_fault: bool, is_unbuilt: bool| {
-        let is = |own: &Setback| {
+    let excluded = |what: &str, is_fault: bool, is_unbuilt: bool| {
+        let is = |own: &Exclusion| {
             own.is_new && (own.is_fault(), own.note.contains(UNBUILT)) == (is_fault, is_unbuilt)
         };
-        let lines = those(&|line| line.setback.as_ref().is_some_and(is));
+        let lines = those(&|line| line.exclusion.as_ref().is_some_and(is));
         (!lines.is_empty()).then(|| format!("{what} {}", names(&lines)))
     };
-    let open = those(&|line| line.answer(pairings.aim) == Answer::CannotTell).len();
-    let mut findings = Vec::from_iter(befell("wrong in", true, false));
-    findings.extend(befell("only the base runs", false, false));
-    findings.extend(befell("qgemv could not check", false, true));
+    let open = those(&|line| line.answer(pairings.thresholds) == Answer::CannotTell).len();
+    let mut findings = Vec::from_iter(excluded("wrong in", true, false));
+    findings.extend(excluded("only the base runs", false, false));
+    findings.extend(excluded("qgemv could not check", false, true));
     findings.extend(
         [Verdict::Slower, Verdict::Faster]
             .into_iter()
@@ -125,7 +123,7 @@ fn verdict(pairings: &Pairings) -> String {
     );
     let of_all = counted(compared.len(), "line");
     findings.extend((open > 0).then(|| format!("no verdict on {open} of {of_all}")));
-    let limit = pairings.aim.fail_slower_pct;
+    let limit = pairings.thresholds.fail_slower_pct;
     let answer = match pairings.answer() {
         Some(Answer::Regression) => "Regression".into(),
         Some(Answer::NoRegression) if limit > 0.0 => format!("No regression beyond {limit}%"),
@@ -141,8 +139,7 @@ fn verdict(pairings: &Pairings) -> String {
 
 fn setting(run: &Run) -> String {
     let roof = run.roofs.first();
-    let threads = roof.and_then(|roof| roof.threads);
-    let threads = threads.map_or(String::new(), |n| format!(", {}", counted(n, "thread")));
+    let threads = units::threads(", ", roof.and_then(|roof| roof.threads));
     let gbps = roof.map_or(String::new(), |r| {
         format!(", roof {} GB/s{}", figure(r.read_gbps), units::basis(r))
     });
@@ -184,7 +181,7 @@ fn table(rows: &[&Row], pairings: &Pairings) -> Table {
 }
 
 fn cell(line: &Pairing) -> String {
-    match (&line.setback, line.change.zip(line.pct_roof())) {
+    match (&line.exclusion, line.change.zip(line.pct_roof())) {
         (Some(own), _) if own.is_fault() && own.is_new => own.status.to_uppercase(),
         (Some(own), _) if own.is_fault() => format!("base {}", own.status),
         (Some(own), _) => own.status.clone(),
@@ -192,7 +189,7 @@ fn cell(line: &Pairing) -> String {
         (None, Some((change, pct_roof))) => {
             let word = match change.verdict {
                 Verdict::Same => String::new(),
-                verdict => format!(" {}", verdict.name()),
+                verdict => format!(" {}", units::stored_name(verdict)),
             };
             let (pct, margin) = (change.pct, change.margin_pct());
             format!("{pct:+.1} ±{margin:.1}%{word}, {pct_roof:.0}%")
@@ -202,67 +199,9 @@ fn cell(line: &Pairing) -> String {
 
 fn fault((name, lines): &Row) -> Option<String> {
     lines.iter().find_map(|line| {
-        let own = line.setback.as_ref().filter(|_| !line.is_skipped())?;
+        let own = line.exclusion.as_ref().filter(|_| !line.is_skipped())?;
         let whose = if own.is_new { &line.new } else { &line.base };
         let (batch, status, note) = (line.batch, &own.status, &own.note);
         Some(format!("{name}, batch {batch}: {whose} {status}, {note}"))
     })
-}
-
-type Cell = fn(&Run, &Pairing) -> Option<String>;
-
-const COLUMNS: &[(&str, Cell)] = &[
-    ("model", |run, _| text(&run.model.as_ref()?.name)),
-    ("device", |run, _| text(&run.device.name)),
-    ("weights", |run, _| {
-        text(units::weights(run.model.as_ref()?.weights))
-    }),
-    ("threads", |_, line| Some(line.threads?.to_string())),
-    ("subject", |_, line| text(&line.subject)),
-    ("type", |_, line| text(&line.type_name)),
-    ("batch", |_, line| Some(line.batch.to_string())),
-    ("bytes", |_, line| Some(line.bytes.to_string())),
-    ("base", |_, line| text(&line.base)),
-    ("new", |_, line| text(&line.new)),
-    ("verdict", |_, line| match &line.setback {
-        Some(own) if own.is_fault() && !own.is_new => text(&format!("base {}", own.status)),
-        Some(own) => text(&own.status),
-        None => text(verdict_of(line).map_or("not reached", Verdict::name)),
-    }),
-    ("note", |_, line| text(&line.setback.as_ref()?.note)),
-    ("base_us", |_, line| real(line.change?.base_us)),
-    ("new_us", |_, line| real(line.change?.new_us)),
-    ("change_pct", |_, line| real(line.change?.pct)),
-    ("change_pct_low", |_, line| real(line.change?.pct_low)),
-    ("change_pct_high", |_, line| real(line.change?.pct_high)),
-    ("roof_gbps", |_, line| real(line.roof_gbps)),
-    ("pct_roof", |_, line| real(line.pct_roof()?)),
-    ("starts", |_, line| Some(line.starts_us.len().to_string())),
-    ("pairs", |_, line| {
-        Some(line.starts_us.iter().flatten().count().to_string())
-    }),
-    ("base_commit", |run, _| {
-        text(run.peers.first()?.commit.as_ref()?)
-    }),
-    ("new_commit", |run, _| {
-        text(run.peers.get(1)?.commit.as_ref()?)
-    }),
-];
-
-pub fn csv(run: &Run, pairings: &Pairings) -> Result<Vec<u8>> {
-    let mut writer = csv::Writer::from_writer(Vec::new());
-    writer.write_record(COLUMNS.iter().map(|(name, _)| name))?;
-    for line in &pairings.lines {
-        let cells = COLUMNS.iter().map(|(_, cell)| cell(run, line));
-        writer.write_record(cells.map(Option::unwrap_or_default))?;
-    }
-    Ok(writer.into_inner()?)
-}
-
-fn text(value: &str) -> Option<String> {
-    Some(csv_cell(value))
-}
-
-fn real(value: f64) -> Option<String> {
-    Some(significant(value, 7))
 }

@@ -8,7 +8,6 @@ use super::summary::{LOSSES_SHOWN, cell, device};
 use super::terminal::fitted;
 use super::units::{self, at_batches, counted, duration, percent, some_of};
 use crate::compare::{Comparison, Difference, Key, Line};
-use crate::record::Verdict;
 use crate::record::{Cache, Run, SubjectKind};
 
 /// One side of a comparison: what the user calls it, and the run.
@@ -21,9 +20,7 @@ pub fn sections(comparison: &Comparison, old: Side, new: Side, verbose: bool) ->
     let ranked = ranked(comparison, new.1);
     let mut opening = verdict(comparison, &format!("{} against {}", new.0, old.0));
     opening.list([describe("Old", old.1), describe("New", new.1)]);
-    let slower = ranked
-        .iter()
-        .filter(|line| line.verdict() == Verdict::Slower.name());
+    let slower = ranked.iter().filter(|line| line.verdict() == "slower");
     let losses = Vec::from_iter(slower.filter_map(|line| loss(line)).take(LOSSES_SHOWN));
     if !losses.is_empty() {
         opening.text("Largest losses against the old run, by each shape's median:");
@@ -38,7 +35,7 @@ pub fn sections(comparison: &Comparison, old: Side, new: Side, verbose: bool) ->
         let changed = ranked
             .iter()
             .copied()
-            .filter(|line| line.verdict() != Verdict::Same.name());
+            .filter(|line| line.verdict() != "same");
         let mut times = Section::new("Median time of one GEMV or token");
         times.table(match detail > Detail::Short {
             true => table(comparison, &comparison.lines),
@@ -133,7 +130,7 @@ fn table<'a>(comparison: &Comparison, shown: impl IntoIterator<Item = &'a Line<'
             shape(key),
             key.kernel.into(),
             if !all_cold {
-                units::cache(key.conditions.cache)
+                units::stored_name(key.conditions.cache)
             } else {
                 ""
             }
@@ -225,9 +222,7 @@ fn label(key: &Key) -> String {
     } else {
         ""
     };
-    let threads = cell(key.conditions.threads, |threads| {
-        format!(" at {}", counted(threads, "thread"))
-    });
+    let threads = units::threads(" at ", key.conditions.threads);
     let batch = at_batches([key.conditions.batch]);
     let label = format!(
         "{} {}{size}{hot}{threads}{batch}",
@@ -242,6 +237,6 @@ fn shape(key: &Key) -> String {
         SubjectKind::Tensor => cell(key.dimensions, |size| size.to_string()),
         SubjectKind::Token => "token".into(),
         SubjectKind::Decode => "decode".into(),
-        SubjectKind::Overhead(overhead) => overhead.name().into(),
+        SubjectKind::Overhead(overhead) => units::stored_name(overhead).into(),
     }
 }

@@ -1,12 +1,12 @@
-//! One line for each row, in plain numbers.
+//! One line for each row or paired comparison, in plain numbers.
 
 use anyhow::Result;
 use time::OffsetDateTime;
 use time::format_description::well_known::Rfc3339;
 
 use super::analysis::pj_per_byte;
-use super::units::{self, significant};
-use crate::record::{Dimensions, Energy, Resources, Row, Run};
+use super::units::significant;
+use crate::record::{Dimensions, Energy, Pairing, Pairings, Resources, Row, Run};
 use crate::support::printable;
 
 /// `text` as a cell that neither a spreadsheet nor a terminal will act on.
@@ -20,14 +20,17 @@ pub fn csv_cell(text: &str) -> String {
     parts.join(";")
 }
 
-type Cell = fn(&Run, &Row) -> Option<String>;
+/// A column's name, and its cell in the line of a `T`.
+type Column<T> = (&'static str, fn(&Run, &T) -> Option<String>);
 
-const COLUMNS: &[(&str, Cell)] = &[
+/// Every CSV begins with these.
+const OF_RUN: &[Column<()>] = &[
     ("model", |run, _| text(&run.model.as_ref()?.name)),
     ("device", |run, _| text(&run.device.name)),
-    ("weights", |run, _| {
-        text(units::weights(run.model.as_ref()?.weights))
-    }),
+    ("weights", |run, _| text(run.model.as_ref()?.weights.into())),
+];
+
+const OF_ROW: &[Column<Row>] = &[
     ("tensor", |_, row| text(row.subject.name())),
     ("layer", |_, row| whole(row.subject.layer()?)),
     ("role", |_, row| text(row.subject.role())),
@@ -36,7 +39,7 @@ const COLUMNS: &[(&str, Cell)] = &[
     ("cols", |_, row| whole(dimensions(row).cols)),
     ("bytes", |_, row| whole(row.bytes?)),
     ("kernel", |_, row| text(row.kernel_name())),
-    ("cache", |_, row| text(units::cache(row.conditions.cache))),
+    ("cache", |_, row| text(row.conditions.cache.into())),
     ("status", |_, row| text(row.outcome.status())),
     ("note", |_, row| text(row.outcome.note())),
     ("us", |_, row| real(row.timing()?.us)),
@@ -55,7 +58,7 @@ const COLUMNS: &[(&str, Cell)] = &[
         real(100.0 * row.gbps()? / run.device.pin_gbps?)
     }),
     ("limit", |_, row| {
-        text(units::limit(row.timing()?.diagnosis.as_ref()?.limit))
+        text(row.timing()?.diagnosis.as_ref()?.limit.into())
     }),
     ("registers", |_, row| whole(resources(row)?.registers)),
     ("spill_bytes", |_, row| whole(resources(row)?.spill_bytes)),
@@ -78,11 +81,55 @@ const COLUMNS: &[(&str, Cell)] = &[
     }),
 ];
 
-pub fn render(run: &Run) -> Result<Vec<u8>> {
+const OF_PAIRING: &[Column<Pairing>] = &[
+    ("threads", |_, line| whole(line.threads?)),
+    ("subject", |_, line| text(&line.subject)),
+    ("type", |_, line| text(&line.type_name)),
+    ("batch", |_, line| whole(line.batch)),
+    ("bytes", |_, line| whole(line.bytes)),
+    ("base", |_, line| text(&line.base)),
+    ("new", |_, line| text(&line.new)),
+    ("verdict", |_, line| match &line.exclusion {
+        Some(own) if own.is_fault() && !own.is_new => text(&format!("base {}", own.status)),
+        Some(own) => text(&own.status),
+        None => text(line.change.map_or("not reached", |own| own.verdict.into())),
+    }),
+    ("note", |_, line| text(&line.exclusion.as_ref()?.note)),
+    ("base_us", |_, line| real(line.change?.base_us)),
+    ("new_us", |_, line| real(line.change?.new_us)),
+    ("change_pct", |_, line| real(line.change?.pct)),
+    ("change_pct_low", |_, line| real(line.change?.pct_low)),
+    ("change_pct_high", |_, line| real(line.change?.pct_high)),
+    ("roof_gbps", |_, line| real(line.roof_gbps)),
+    ("pct_roof", |_, line| real(line.pct_roof()?)),
+    ("starts", |_, line| whole(line.starts_us.len())),
+    ("pairs", |_, line| {
+        whole(line.starts_us.iter().flatten().count())
+    }),
+    ("base_commit", |run, _| {
+        text(run.peers.first()?.commit.as_ref()?)
+    }),
+    ("new_commit", |run, _| {
+        text(run.peers.get(1)?.commit.as_ref()?)
+    }),
+];
+
+pub fn rows(run: &Run) -> Result<Vec<u8>> {
+    render(run, OF_ROW, &run.rows)
+}
+
+/// The CSV of `ab`.
+pub fn pairings(run: &Run, pairings: &Pairings) -> Result<Vec<u8>> {
+    render(run, OF_PAIRING, &pairings.lines)
+}
+
+fn render<T>(run: &Run, columns: &[Column<T>], lines: &[T]) -> Result<Vec<u8>> {
     let mut writer = csv::Writer::from_writer(Vec::new());
-    writer.write_record(COLUMNS.iter().map(|(name, _)| name))?;
-    for row in &run.rows {
-        let cells = COLUMNS.iter().map(|(_, cell)| cell(run, row));
+    let names = OF_RUN.iter().map(|(name, _)| name);
+    writer.write_record(names.chain(columns.iter().map(|(name, _)| name)))?;
+    for line in lines {
+        let cells = OF_RUN.iter().map(|(_, cell)| cell(run, &()));
+        let cells = cells.chain(columns.iter().map(|(_, cell)| cell(run, line)));
         writer.write_record(cells.map(Option::unwrap_or_default))?;
     }
     Ok(writer.into_inner()?)

@@ -1,25 +1,50 @@
 //! The saved form of a run: writing it, and loading it again.
 
-use std::io::{self, BufReader, Read, Write};
+use std::io::{BufReader, Read};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::Serialize;
 use serde_json::Value;
 use serde_json::error::Category;
-use serde_json::ser::{Formatter, Serializer};
 
 use crate::record::{Run, SCHEMA};
-use crate::support::{open_text, printable};
+use crate::support::{is_printable, open_text};
 
 pub fn render(run: &impl Serialize) -> Result<Vec<u8>> {
-    let mut json = Vec::new();
-    run.serialize(&mut Serializer::with_formatter(
-        &mut json,
-        RowPerLine::default(),
-    ))?;
-    json.push(b'\n');
-    Ok(json)
+    Ok((lines(&serde_json::to_value(run)?, "") + "\n").into())
+}
+
+/// Gives a line to each field of the run and each item of its lists, and none to what they hold.
+fn lines(value: &Value, indent: &str) -> String {
+    const DEEPEST_INDENT: usize = 4;
+    let inner = format!("{indent}  ");
+    let field = |(key, value): (&String, _)| format!("{key:?}: {}", lines(value, &inner));
+    let (items, [open, close]): (Vec<_>, _) = match value {
+        _ if inner.len() > DEEPEST_INDENT => return compact(value),
+        Value::Array(items) => (
+            items.iter().map(|own| lines(own, &inner)).collect(),
+            ['[', ']'],
+        ),
+        Value::Object(fields) => (fields.iter().map(field).collect(), ['{', '}']),
+        _ => return compact(value),
+    };
+    match items.join(&format!(",\n{inner}")) {
+        items if items.is_empty() => compact(value),
+        items => format!("{open}\n{inner}{items}\n{indent}{close}"),
+    }
+}
+
+/// JSON demands escapes only below U+0020, and a terminal obeys more characters than those.
+fn compact(value: &Value) -> String {
+    let mut text = String::new();
+    for c in value.to_string().chars() {
+        match is_printable(c) {
+            true => text.push(c),
+            false => text += &format!("\\u{:04x}", u32::from(c)),
+        }
+    }
+    text
 }
 
 /// Reads a run that `--json` saved. An error names the file and the cause.
@@ -57,96 +82,13 @@ fn parse(mut file: impl Read) -> Result<Run> {
     serde_path_to_error::deserialize(value).context("it is not a whole qgemv run")
 }
 
-/// Gives a line to each field of the run and each item of its lists, and none to what they hold.
-#[derive(Default)]
-struct RowPerLine {
-    depth: usize,
-    /// Whether the innermost open array or object has an item yet.
-    filled: bool,
-}
-
-impl RowPerLine {
-    const DEEPEST_LINE: usize = 2;
-
-    fn open(&mut self, out: &mut (impl Write + ?Sized), bracket: &[u8]) -> io::Result<()> {
-        self.depth += 1;
-        self.filled = false;
-        out.write_all(bracket)
-    }
-
-    fn item(&mut self, out: &mut (impl Write + ?Sized), first: bool) -> io::Result<()> {
-        self.filled = true;
-        if !first {
-            out.write_all(b",")?;
-        }
-        if self.depth <= Self::DEEPEST_LINE {
-            write!(out, "\n{}", "  ".repeat(self.depth))?;
-        }
-        Ok(())
-    }
-
-    fn close(&mut self, out: &mut (impl Write + ?Sized), bracket: &[u8]) -> io::Result<()> {
-        self.depth -= 1;
-        if self.filled && self.depth < Self::DEEPEST_LINE {
-            write!(out, "\n{}", "  ".repeat(self.depth))?;
-        }
-        self.filled = true;
-        out.write_all(bracket)
-    }
-}
-
-impl Formatter for RowPerLine {
-    fn begin_array<W: Write + ?Sized>(&mut self, out: &mut W) -> io::Result<()> {
-        self.open(out, b"[")
-    }
-
-    fn begin_array_value<W: Write + ?Sized>(&mut self, out: &mut W, first: bool) -> io::Result<()> {
-        self.item(out, first)
-    }
-
-    fn end_array<W: Write + ?Sized>(&mut self, out: &mut W) -> io::Result<()> {
-        self.close(out, b"]")
-    }
-
-    fn begin_object<W: Write + ?Sized>(&mut self, out: &mut W) -> io::Result<()> {
-        self.open(out, b"{")
-    }
-
-    fn begin_object_key<W: Write + ?Sized>(&mut self, out: &mut W, first: bool) -> io::Result<()> {
-        self.item(out, first)
-    }
-
-    fn begin_object_value<W: Write + ?Sized>(&mut self, out: &mut W) -> io::Result<()> {
-        let spaced = self.depth <= Self::DEEPEST_LINE;
-        out.write_all(if spaced { b": " } else { b":" })
-    }
-
-    fn end_object<W: Write + ?Sized>(&mut self, out: &mut W) -> io::Result<()> {
-        self.close(out, b"}")
-    }
-
-    /// JSON demands escapes only below U+0020, and a terminal obeys more than those.
-    fn write_string_fragment<W: Write + ?Sized>(
-        &mut self,
-        out: &mut W,
-        text: &str,
-    ) -> io::Result<()> {
-        if printable(text) == text {
-            return out.write_all(text.as_bytes());
-        }
-        text.encode_utf16()
-            .try_for_each(|unit| match u8::try_from(unit) {
-                Ok(ascii @ b' '..=b'~') => out.write_all(&[ascii]),
-                _ => write!(out, "\\u{unit:04x}"),
-            })
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use proptest::option;
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
+
+    use strum::VariantArray;
 
     use super::*;
     use crate::record::*;
@@ -201,7 +143,7 @@ mod tests {
             subject in prop_oneof![
                 Just(Subject::Token),
                 Just(Subject::Decode),
-                prop::sample::select(&Overhead::ALL[..]).prop_map(Subject::Overhead),
+                prop::sample::select(Overhead::VARIANTS).prop_map(Subject::Overhead),
                 tensor(),
             ],
             (type_name, kernel, bytes) in (name(), option::of(name()), any::<Option<u64>>()),

@@ -29,3 +29,8 @@ pub fn element(tag: &str, markup: &str) -> String {
     let name = tag.split(' ').next().unwrap_or(tag);
     format!("<{tag}>{markup}</{name}>")
 }
+
+/// A `div` of this class that holds markup.
+pub fn div(class: &str, markup: &str) -> String {
+    element(&format!(r#"div class="{class}""#), markup)
+}

@@ -54,7 +54,7 @@ impl Form {
                 Self::Summary | Self::Markdown => {
                     Ok(markdown::render(&[ab::summary(run, pairings)]).into())
                 }
-                Self::Csv => ab::csv(run, pairings),
+                Self::Csv => csv::pairings(run, pairings),
                 Self::Json => json::render(run),
                 Self::Html => anyhow::bail!("a run of `ab` has a table, and no page"),
             };
@@ -66,7 +66,7 @@ impl Form {
         };
         Ok(match self {
             Self::Summary => terminal::render(&summary()).into(),
-            Self::Csv => csv::render(&runs[0])?,
+            Self::Csv => csv::rows(&runs[0])?,
             Self::Json => json::render(&runs[0])?,
             Self::Markdown => {
                 let mut sections = summary();

@@ -2,6 +2,7 @@
 
 use super::document::{Block, Detail, Section};
 use crate::support::printable;
+use itertools::Itertools;
 
 pub(super) const WIDTH: usize = 80;
 
@@ -28,8 +29,7 @@ pub fn fitted(verbose: bool, document: impl Fn(Detail) -> Vec<Section>) -> Vec<S
 }
 
 pub fn render(sections: &[Section]) -> String {
-    let rendered: Vec<_> = sections.iter().map(section).collect();
-    rendered.join("\n")
+    sections.iter().map(section).join("\n")
 }
 
 fn section(section: &Section) -> String {

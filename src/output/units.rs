@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::record::{Cache, Limit, Origin, Roof, RoofBasis, Weights};
+use crate::record::{Limit, Origin, Roof, RoofBasis, Weights};
 
 /// `value` in plain decimals, with at least `digits` significant digits.
 pub fn significant(value: f64, digits: i32) -> String {
@@ -73,6 +73,11 @@ pub fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
+/// `2 threads` after `prefix`, or nothing for a device that has no thread count.
+pub fn threads(prefix: &str, count: Option<usize>) -> String {
+    count.map_or(String::new(), |n| prefix.to_owned() + &counted(n, "thread"))
+}
+
 /// The first few of `names`, and how many more there are.
 pub fn some_of(names: &[impl AsRef<str>], shown: usize) -> String {
     let first: Vec<_> = names.iter().take(shown).map(AsRef::as_ref).collect();
@@ -115,29 +120,9 @@ pub fn whose_weights(weights: Weights) -> &'static str {
     }
 }
 
-/// As it is stored.
-pub fn weights(weights: Weights) -> &'static str {
-    match weights {
-        Weights::Real => "real",
-        Weights::Generated => "generated",
-    }
-}
-
-pub fn cache(cache: Cache) -> &'static str {
-    match cache {
-        Cache::Cold => "cold",
-        Cache::Hot => "hot",
-        Cache::Decode => "decode",
-    }
-}
-
-pub fn limit(limit: Limit) -> &'static str {
-    match limit {
-        Limit::Memory => "memory",
-        Limit::Latency => "latency",
-        Limit::Compute => "compute",
-        Limit::Unclear => "unclear",
-    }
+/// The name under which a value of one of the record's enums is stored.
+pub fn stored_name(value: impl Into<&'static str>) -> &'static str {
+    value.into()
 }
 
 pub fn cause(limit: Limit) -> &'static str {

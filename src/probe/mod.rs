@@ -5,6 +5,7 @@ mod curve;
 mod gpu;
 
 use anyhow::Result;
+use itertools::Itertools;
 
 use crate::backend::cuda::probe::Prober;
 use crate::backend::{Target, Unsupported};
@@ -106,8 +107,8 @@ impl Probe {
     }
 
     fn remark(&mut self, text: impl Into<String>) {
-        let parts = self.note.take().into_iter().chain([text.into()]);
-        self.note = Some(parts.collect::<Vec<_>>().join("; "));
+        let mut parts = self.note.take().into_iter().chain([text.into()]);
+        self.note = Some(parts.join("; "));
     }
 
     #[cfg(test)]

@@ -14,11 +14,12 @@ mod subject;
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
+use strum::IntoStaticStr;
 
 pub use decode::{Decode, Event, Generation, LogitsCheck, Profile};
 pub use device::{DeviceInfo, DeviceKind, DeviceState, Rate, Roof, RoofBasis};
 pub use kernel::{Kernel, Origin, Variant};
-pub use pairing::{Aim, Answer, Change, Pairing, Pairings, Setback, Verdict};
+pub use pairing::{Answer, Change, Exclusion, Pairing, Pairings, Thresholds, Verdict};
 pub use probe::{Finding, Probe, Series};
 pub use row::{
     Cache, Conditions, Diagnosis, Energy, Limit, Outcome, RISEN, Resources, Row, Timing,
@@ -64,8 +65,9 @@ impl Run {
     pub fn has_results(&self) -> bool {
         match &*self.command {
             "roof" => !self.roofs.is_empty(),
-            "ab" => (self.pairings.iter().flat_map(|pairings| &pairings.lines))
-                .any(|line| line.change.is_some() || line.setback.iter().any(Setback::is_fault)),
+            "ab" => (self.pairings.iter().flat_map(|pairings| &pairings.lines)).any(|line| {
+                line.change.is_some() || line.exclusion.iter().any(Exclusion::is_fault)
+            }),
             "probe" => self.probes.iter().any(|probe| !probe.series.is_empty()),
             _ => (self.rows.iter()).any(|row| row.timing().is_some() || row.outcome.is_fault()),
         }
@@ -95,8 +97,9 @@ impl ModelInfo {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, IntoStaticStr)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 pub enum Weights {
     Real,
     Generated,

@@ -1,19 +1,21 @@
 //! Kernels that were timed against each other, in pairs of samples.
 
 use serde::{Deserialize, Serialize};
+use strum::IntoStaticStr;
 
 use super::{Outcome, Variant};
 
 /// All of a run's paired comparisons.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Pairings {
-    pub aim: Aim,
+    #[serde(rename = "aim")]
+    pub thresholds: Thresholds,
     pub lines: Vec<Pairing>,
 }
 
-/// What a comparison is to decide. Both are percentages of the base's time.
+/// The limits that a comparison is judged by. Both are percentages of the base's time.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Aim {
+pub struct Thresholds {
     /// A line is the same if all of its interval lies within this, either way.
     pub precision_pct: f64,
     /// The largest slowdown that is no regression.
@@ -37,22 +39,23 @@ pub struct Pairing {
     pub roof_gbps: f64,
     /// `None` if it has no samples.
     pub change: Option<Change>,
-    /// What took it out of the comparison.
-    pub setback: Option<Setback>,
+    /// Why the two could not be compared.
+    #[serde(rename = "setback")]
+    pub exclusion: Option<Exclusion>,
     /// For each start of the workers, the microseconds of the base and of the new kernel in each pair.
     pub starts_us: Vec<Vec<[f64; 2]>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Setback {
-    /// Whether it befell the new kernel, and not the base.
+pub struct Exclusion {
+    /// Whether the cause lies with the new kernel, and not with the baseline.
     pub is_new: bool,
     /// `wrong`, `failed` or `skipped`.
     pub status: String,
     pub note: String,
 }
 
-impl Setback {
+impl Exclusion {
     pub fn new(is_new: bool, outcome: &Outcome) -> Self {
         Self {
             is_new,
@@ -85,24 +88,16 @@ impl Change {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, IntoStaticStr,
+)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 pub enum Verdict {
     Slower,
     Faster,
     Unclear,
     Same,
-}
-
-impl Verdict {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Slower => "slower",
-            Self::Faster => "faster",
-            Self::Unclear => "unclear",
-            Self::Same => "same",
-        }
-    }
 }
 
 /// What a comparison says of the new kernel, the best first.
@@ -113,7 +108,7 @@ pub enum Answer {
     Regression,
 }
 
-impl Aim {
+impl Thresholds {
     /// The least change that counts.
     pub fn least_pct(self) -> f64 {
         self.precision_pct / 2.0
@@ -137,7 +132,7 @@ impl Pairing {
     /// Whether the base does not take the job, so that there is nothing to compare. A job that only
     /// the new kernel refuses is not skipped: that may well be a regression.
     pub fn is_skipped(&self) -> bool {
-        (self.setback.as_ref()).is_some_and(|own| !own.is_fault() && !own.is_new)
+        (self.exclusion.as_ref()).is_some_and(|own| !own.is_fault() && !own.is_new)
     }
 
     /// The new kernel's.
@@ -145,10 +140,10 @@ impl Pairing {
         Some(self.bytes as f64 / self.change?.new_us / self.roof_gbps / 10.0)
     }
 
-    pub fn answer(&self, aim: Aim) -> Answer {
-        match (&self.setback, &self.change) {
-            (Some(setback), _) if setback.is_fault() && setback.is_new => Answer::Regression,
-            (None, Some(change)) => aim.answer(change),
+    pub fn answer(&self, thresholds: Thresholds) -> Answer {
+        match (&self.exclusion, &self.change) {
+            (Some(exclusion), _) if exclusion.is_fault() && exclusion.is_new => Answer::Regression,
+            (None, Some(change)) => thresholds.answer(change),
             _ => Answer::CannotTell,
         }
     }
@@ -158,6 +153,6 @@ impl Pairings {
     /// The worst of the lines that were not skipped, if there is one.
     pub fn answer(&self) -> Option<Answer> {
         let compared = self.lines.iter().filter(|line| !line.is_skipped());
-        compared.map(|line| line.answer(self.aim)).max()
+        compared.map(|line| line.answer(self.thresholds)).max()
     }
 }

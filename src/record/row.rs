@@ -3,6 +3,7 @@
 use std::num::NonZeroUsize;
 
 use serde::{Deserialize, Serialize};
+use strum::IntoStaticStr;
 
 use super::kernel::Kernel;
 use super::subject::{Dimensions, Subject, SubjectKind, TensorInfo};
@@ -41,8 +42,11 @@ impl Conditions {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, IntoStaticStr,
+)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 pub enum Cache {
     Cold,
     Hot,
@@ -51,7 +55,8 @@ pub enum Cache {
 }
 
 /// Only a kernel that passed its check has a time.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
 pub enum Outcome {
     Ok(Box<Timing>),
     Wrong(String),
@@ -111,8 +116,11 @@ pub struct Diagnosis {
     pub advice: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, IntoStaticStr,
+)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 pub enum Limit {
     /// The memory is as busy as it can be.
     Memory,
@@ -179,12 +187,7 @@ impl Row {
 
 impl Outcome {
     pub fn status(&self) -> &'static str {
-        match self {
-            Self::Ok(_) => "ok",
-            Self::Wrong(_) => "wrong",
-            Self::Skipped(_) => "skipped",
-            Self::Failed(_) => "failed",
-        }
+        self.into()
     }
 
     pub fn note(&self) -> &str {

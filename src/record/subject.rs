@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use strum::{IntoStaticStr, VariantArray};
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum Subject {
     /// One GEMV, or in real decode the GEMVs of one launch.
@@ -14,9 +16,12 @@ pub enum Subject {
     Overhead(Overhead),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, IntoStaticStr, VariantArray)]
+#[strum(serialize_all = "snake_case")]
 pub enum Overhead {
+    #[strum(serialize = "quantize_x")]
     Quantize,
+    #[strum(serialize = "norms")]
     Norm,
     Attention,
     Rope,
@@ -29,34 +34,6 @@ pub enum Overhead {
     Idle,
     /// llama.cpp's work before and after the graph, with the copies to and from a GPU.
     Host,
-}
-
-impl Overhead {
-    pub const ALL: [Self; 9] = [
-        Self::Quantize,
-        Self::Norm,
-        Self::Attention,
-        Self::Rope,
-        Self::CacheWrite,
-        Self::Other,
-        Self::Untied,
-        Self::Idle,
-        Self::Host,
-    ];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Quantize => "quantize_x",
-            Self::Norm => "norms",
-            Self::Attention => "attention",
-            Self::Rope => "rope",
-            Self::CacheWrite => "cache_write",
-            Self::Other => "other",
-            Self::Untied => "untied",
-            Self::Idle => "idle",
-            Self::Host => "host",
-        }
-    }
 }
 
 /// A [`Subject`] without its particulars. Rows of different kinds are never summed or compared.
@@ -106,7 +83,7 @@ impl fmt::Display for Dimensions {
 impl Subject {
     /// The subject other than a tensor that has this name.
     pub fn named(name: &str) -> Option<Self> {
-        let overheads = Overhead::ALL.map(Self::Overhead);
+        let overheads = Overhead::VARIANTS.iter().copied().map(Self::Overhead);
         let mut all = [Self::Token, Self::Decode].into_iter().chain(overheads);
         all.find(|subject| subject.name() == name)
     }
@@ -126,7 +103,7 @@ impl Subject {
             Self::Tensor(tensor) => &tensor.name,
             Self::Token => "token",
             Self::Decode => "decode",
-            Self::Overhead(overhead) => overhead.name(),
+            Self::Overhead(overhead) => overhead.into(),
         }
     }
 

@@ -8,13 +8,13 @@ use anyhow::{Result, anyhow, ensure};
 use super::candidate::Candidate;
 use super::check::{CaseResult, check_kernels};
 use super::harness::KernelRef;
-use super::rivals::{Contest, Contests, Rivals, settle};
-use super::token::kernel_for;
+use super::paired::{KernelGroup, PairedJob, compare_kernels};
+use super::tensors::dimensions;
 use super::{DecodePlan, Harness, Log, Plan, RoofMonitor, Setup, Unfinished, decode, empty_run};
 use crate::backend::Job;
 use crate::model::{HEAD, Tensor};
 use crate::quant::Format;
-use crate::record::{Dimensions, Outcome, Row, Run, Variant};
+use crate::record::{Outcome, Row, Run, Variant};
 use crate::step::{Product, Shape};
 use crate::support::{LACKING, Observer, Silent, TOO_OLD, distinct, grouped};
 use crate::verify::cases::{at_batches, cases};
@@ -28,7 +28,7 @@ struct Line<'a> {
     /// One of each shape.
     tensors: &'a [&'a Tensor],
     batch: usize,
-    rivals: &'a Rivals<'a>,
+    group: &'a KernelGroup<'a>,
 }
 
 impl Line<'_> {
@@ -61,8 +61,7 @@ pub fn ab(
         run: &mut run,
         observer,
     };
-    let (roof, mut monitor) = RoofMonitor::measure(&harness, &mut log)?;
-    log.run.roofs.push(roof);
+    let mut monitor = RoofMonitor::measure(&harness, &mut log)?;
     for tensor in &gemvs {
         let warning = match tensor.shape() {
             Ok(shape) => shape.format.reference_note(),
@@ -119,15 +118,15 @@ fn compare(
     began: Instant,
     log: &mut Log,
 ) {
-    let mut groups = Rivals::among(harness);
-    groups.retain(|rivals| rivals.variant != Variant::Fused);
+    let mut groups = KernelGroup::among(harness);
+    groups.retain(|group| group.variant != Variant::Fused);
     let mut lines = Vec::new();
     for tensors in types {
-        for rivals in &groups {
+        for group in &groups {
             let at = |batch| Line {
                 tensors,
                 batch,
-                rivals,
+                group,
             };
             // A type that neither build repacks has been compared as it is.
             let is_own = |side: &&KernelRef| {
@@ -136,28 +135,20 @@ fn compare(
                     .shapes()
                     .any(|shape| backend.supports(side.index, shape).is_ok())
             };
-            if rivals.variant == Variant::Plain || rivals.sides.iter().any(is_own) {
+            if group.variant == Variant::Plain || group.sides.iter().any(is_own) {
                 lines.extend(plan.batches.iter().map(at));
             }
         }
     }
-    let heat = |line: &Line| {
-        let name = |tensor: &&Tensor| {
-            let (experts, rows, cols) = (tensor.experts_used, tensor.rows, tensor.cols);
-            Dimensions {
-                experts,
-                rows,
-                cols,
-            }
-            .to_string()
-        };
+    let pairings = |line: &Line| {
+        let name = |tensor: &&Tensor| dimensions(tensor).to_string();
         let subject = Vec::from_iter(line.tensors.iter().map(name)).join(" ");
         let bytes: usize = line.shapes().map(|shape| shape.read_bytes()).sum();
         let type_name = &line.tensors[0].type_name;
-        (line.rivals).lines(log.run, &subject, type_name, (line.batch, bytes as u64))
+        (line.group).lines(log.run, &subject, type_name, (line.batch, bytes as u64))
     };
-    let heats = Vec::from_iter(lines.iter().map(heat));
-    let mut maker = Maker {
+    let jobs = Vec::from_iter(lines.iter().map(pairings));
+    let mut builder = JobBuilder {
         harness,
         plan,
         new_build: groups[0].sides[1].backend,
@@ -165,12 +156,9 @@ fn compare(
         left_out: Vec::new(),
         products: HashMap::new(),
     };
-    let make = |heat: usize| maker.contest(&lines[heat]);
-    let mut arena = Contests::new((harness, monitor), log.run, heats.len(), began, make);
-    settle(&mut arena, heats, plan.effort, log);
-    log.note_idle_starts(arena.from_idle);
-    drop(arena);
-    for (reason, cases) in grouped(maker.left_out, |(_, reason)| reason.clone()) {
+    let make = &mut |job: usize| builder.job(&lines[job]);
+    compare_kernels((harness, monitor), jobs, make, (plan.effort, began), log);
+    for (reason, cases) in grouped(builder.left_out, |(_, reason)| reason.clone()) {
         let cases = distinct(cases.iter().map(|(case, _)| case.as_str())).join(", ");
         log.warn(format!(
             "the new build was not checked on {cases}: {reason}"
@@ -178,8 +166,8 @@ fn compare(
     }
 }
 
-/// Makes contests, and keeps what the batches of a type share.
-struct Maker<'a> {
+/// Builds the jobs, and keeps what the batches of a type share.
+struct JobBuilder<'a> {
     harness: &'a Harness,
     plan: &'a Plan,
     /// Among the harness's back ends.
@@ -192,19 +180,11 @@ struct Maker<'a> {
     products: HashMap<Shape, Result<(Product, Vec<Reference>), String>>,
 }
 
-impl Maker<'_> {
-    fn contest(&mut self, line: &Line) -> Contest {
+impl JobBuilder<'_> {
+    fn job(&mut self, line: &Line) -> PairedJob {
         let harness = self.harness;
-        let candidate = |side: &&KernelRef| {
-            let kernel = |shape| {
-                (
-                    kernel_for(harness, side, shape).unwrap_or(side.index),
-                    shape,
-                )
-            };
-            Candidate::new(harness, side.backend, line.shapes().map(kernel))
-        };
-        let mut sides = Vec::from_iter(line.rivals.sides.iter().map(candidate));
+        let candidate = |side: &&KernelRef| Candidate::with_fallback(harness, side, line.shapes());
+        let mut sides = Vec::from_iter(line.group.sides.iter().map(candidate));
         if sides[1].is_ok()
             && let Some(fault) = self.fault(line)
         {
@@ -222,7 +202,7 @@ impl Maker<'_> {
             }
         }
         let (products, references) = products.into_iter().unzip();
-        Contest {
+        PairedJob {
             job: Job::cold(products, harness.clock),
             references,
             sides,
@@ -255,7 +235,7 @@ impl Maker<'_> {
         let repacks = |variant| variant == Variant::Repacked;
         let fault = faults.iter().find(|fault| {
             fault.batch == line.batch
-                && repacks(fault.kernel.variant) == repacks(line.rivals.variant)
+                && repacks(fault.kernel.variant) == repacks(line.group.variant)
         })?;
         let note = |note| format!("case {}: {note}", fault.case);
         Some(match fault.outcome.as_ref()? {

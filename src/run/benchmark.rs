@@ -1,16 +1,15 @@
 //! Several kernels on one job: each is checked, timed in rounds with the others, and checked again.
 
 use std::collections::{HashMap, HashSet};
+use std::convert::identity;
 
 use super::Harness;
 use super::candidate::{Candidate, Prepared, TOO_EARLY, outcome_of, prepare, prepare_in_order};
 use super::energy::{Meter, NO_ENERGY};
 use super::roof::RoofMonitor;
 use crate::backend::{Job, Timed, Workload};
-use crate::measure::{Calibrated, Policy};
-use crate::paired::{Sampler, Samples};
 use crate::record::{Cache, Outcome, Rate, Timing};
-use crate::stats::{Estimate, median};
+use crate::stats::{Calibrated, Estimate, SampleFn, Sampler, median};
 use crate::support::distinct;
 use crate::verify::{Input, Reference, Task, judge};
 
@@ -35,66 +34,58 @@ pub struct Benchmark<'a> {
     pub references: &'a [&'a [Reference]],
     /// For each product, what a note calls it; none for a job of one.
     pub names: &'a [&'a str],
-    pub policy: Policy,
+    pub sampler: Sampler,
     /// To measure the energy of each candidate that passes.
     pub meter: Option<&'a Meter<'a>>,
 }
 
 /// A candidate that has passed its checks so far.
-struct Ready {
+pub struct Ready {
     candidate: Candidate,
-    workload: Box<dyn Workload>,
+    pub workload: Box<dyn Workload>,
     passes: usize,
-}
-
-fn calibrated(all: &mut [Result<Ready, Outcome>]) -> Vec<Calibrated<'_>> {
-    let ready = all.iter_mut().flatten().map(|ready| Calibrated {
-        timed: &mut *ready.workload,
-        passes: ready.passes,
-    });
-    ready.collect()
-}
-
-/// What one start of the workers gave.
-pub struct PairedStart {
-    pub samples: Samples,
-    pub workloads: Vec<Box<dyn Workload>>,
+    /// The microseconds of a pass in each round. These three are set by sampling.
+    pub samples: Vec<f64>,
+    nmse: Option<f64>,
+    /// Whether many samples included the host's work.
     pub from_idle: bool,
 }
 
+/// Gives the candidates that are still ready their samples.
+fn take_samples(all: &mut [Result<Ready, Outcome>], sample: SampleFn) {
+    let subjects = all.iter_mut().flatten().map(|ready| Calibrated {
+        timed: &mut *ready.workload,
+        passes: ready.passes,
+    });
+    let samples = sample(&mut Vec::from_iter(subjects));
+    for (result, samples) in all.iter_mut().filter(|own| own.is_ok()).zip(samples) {
+        match (samples, &mut *result) {
+            (Ok(samples), Ok(ready)) => ready.samples = samples,
+            (Err(error), _) => *result = Err(outcome_of(error)),
+            (_, Err(_)) => {}
+        }
+    }
+}
+
 impl Benchmark<'_> {
-    /// Samples `sides` against the first, with about `passes` in a sample.
+    /// Checks and samples the `sides` of a comparison, with about `passes` in a sample.
     pub fn paired(
         &self,
         harness: &Harness,
         sides: Vec<Result<Candidate, Outcome>>,
         passes: usize,
-        sampler: &mut Sampler,
-    ) -> PairedStart {
+        sample: SampleFn,
+    ) -> Vec<Result<Ready, Outcome>> {
         // Which side takes its memory first is left to chance too.
-        let prepared = prepare_in_order(harness, self.job, sides, sampler.rng.bool());
+        let prepared = prepare_in_order(harness, self.job, sides, true);
         let ready = |prepared: Prepared| {
             self.calibrate_and_check(prepared?, |timed| timed.set_passes(passes), true)
         };
-        let mut all_ready = Vec::from_iter(prepared.into_iter().map(ready));
-        let mut times = match all_ready[0].is_ok() {
-            true => sampler.rounds(&mut calibrated(&mut all_ready)).into_iter(),
-            false => Vec::new().into_iter(),
-        };
-        let (mut workloads, mut from_idle) = (Vec::new(), false);
-        let finish = |ready: Result<Ready, Outcome>| {
-            let mut ready = ready?;
-            let times = times.next().unwrap_or(Ok(Vec::new())).map_err(outcome_of)?;
-            self.check(&mut ready, self.inputs.len() - 1)?;
-            from_idle |= ready.workload.idle_starts().map_err(outcome_of)? > MANY_IDLE_STARTS;
-            workloads.push(ready.workload);
-            Ok(times)
-        };
-        PairedStart {
-            samples: all_ready.into_iter().map(finish).collect(),
-            workloads,
-            from_idle,
+        let mut all = Vec::from_iter(prepared.into_iter().map(ready));
+        if all[0].is_ok() {
+            take_samples(&mut all, sample);
         }
+        all.into_iter().map(|own| self.check_again(own?)).collect()
     }
 
     /// One outcome for each candidate.
@@ -120,39 +111,30 @@ impl Benchmark<'_> {
             let known = like.and_then(|like| harness.passes.borrow().get(&like).copied());
             let calibrate = |timed: &mut dyn Timed| match known {
                 Some(passes) => timed.set_passes(passes),
-                None => self.policy.calibrate(timed),
+                None => self.sampler.calibrate(timed),
             };
             let ready =
                 self.calibrate_and_check((candidate, workload), calibrate, index < count)?;
             (harness.passes.borrow_mut()).extend(like.map(|like| (like, ready.passes)));
             Ok(ready)
         };
-        let mut all_ready: Vec<Result<Ready, Outcome>> =
-            prepared.map(calibrate_and_check).collect();
+        let mut all = Vec::from_iter(prepared.map(calibrate_and_check));
+        take_samples(&mut all, &mut |all| roof_monitor.sample(all, self.sampler));
 
-        let (samples, roof) = roof_monitor.sample(calibrated(&mut all_ready), self.policy);
-        let mut samples = samples.into_iter();
-        let sampled = all_ready.into_iter().map(|ready| {
-            let ready = ready?;
-            let samples = samples.next().expect("every candidate was sampled");
-            Ok((ready, samples.map_err(outcome_of)?))
-        });
-        let mut sampled: Vec<Result<(Ready, Vec<f64>), Outcome>> = sampled.collect();
-
-        let readers = sampled.split_off(count).into_iter().flatten();
+        let readers = all.split_off(count).into_iter().flatten();
         let read_times: HashMap<usize, f64> = readers
-            .map(|(reader, samples)| (reader.candidate.bytes, median(&samples)))
+            .map(|reader| (reader.candidate.bytes, median(&reader.samples)))
             .collect();
-        let finish = |sampled: Result<(Ready, _), Outcome>| {
-            let (mut ready, samples) = sampled?;
-            let read_us = read_times.get(&ready.candidate.bytes).copied();
-            let timing = self.finish(&mut ready, samples, read_us, &roof)?;
-            self.metered(&mut ready, timing)
+        let finish = |ready: Result<Ready, Outcome>| {
+            let mut ready = self.check_again(ready?)?;
+            let timing = Timing {
+                read_us: read_times.get(&ready.candidate.bytes).copied(),
+                ..self.timing(&ready, &roof_monitor.rate)
+            };
+            Ok(Outcome::Ok(Box::new(self.metered(&mut ready, timing)?)))
         };
-        let outcome = |timing: Result<Timing, Outcome>| {
-            timing.map_or_else(|outcome| outcome, |timing| Outcome::Ok(Box::new(timing)))
-        };
-        sampled.into_iter().map(finish).map(outcome).collect()
+        let outcomes = all.into_iter().map(finish);
+        outcomes.map(|end| end.unwrap_or_else(identity)).collect()
     }
 
     /// A read-only kernel for each number of bytes that one of `candidates` reads.
@@ -188,30 +170,36 @@ impl Benchmark<'_> {
             candidate,
             workload,
             passes,
+            samples: Vec::new(),
+            nmse: None,
+            from_idle: false,
         };
         for (index, input) in self.inputs.iter().enumerate().filter(|_| checked) {
             ready.workload.load(&input.x).map_err(outcome_of)?;
             ready.workload.run().map_err(outcome_of)?;
-            self.check(&mut ready, index)?;
+            self.check(&mut ready, index, None)?;
             // The first input has the tightest bounds.
             if index == 0 && ready.workload.run_late().map_err(outcome_of)? {
-                self.check_with(&mut ready, index, |_| TOO_EARLY.into())?;
+                self.check(&mut ready, index, Some(TOO_EARLY))?;
             }
         }
         Ok(ready)
     }
 
-    /// Checks what the last run left, under input number `input`, and returns its NMSE.
-    fn check(&self, ready: &mut Ready, input: usize) -> Result<Option<f64>, Outcome> {
-        self.check_with(ready, input, |what| what)
+    /// Checks what the last sample left, and notes how the samples went.
+    fn check_again(&self, mut ready: Ready) -> Result<Ready, Outcome> {
+        ready.nmse = self.check(&mut ready, self.inputs.len() - 1, None)?;
+        ready.from_idle = ready.workload.idle_starts().map_err(outcome_of)? > MANY_IDLE_STARTS;
+        Ok(ready)
     }
 
-    /// The same, with a fault put in other words.
-    fn check_with(
+    /// Checks what the last run left, under input number `input`, and returns its NMSE. A known
+    /// `cause` replaces the description of a wrong result.
+    fn check(
         &self,
         ready: &mut Ready,
         input: usize,
-        reword: fn(String) -> String,
+        cause: Option<&str>,
     ) -> Result<Option<f64>, Outcome> {
         let output = ready.workload.output().map_err(outcome_of)?;
         let task = Task {
@@ -222,7 +210,7 @@ impl Benchmark<'_> {
             references: self.references.iter().map(|each| each.get(input)).collect(),
         };
         judge(&output, &task).map_err(|fault| {
-            let notes = [reword(fault.what)]
+            let notes = [cause.map_or(fault.what, String::from)]
                 .into_iter()
                 .chain(self.reference_notes());
             let what = Vec::from_iter(notes).join("; ");
@@ -237,37 +225,28 @@ impl Benchmark<'_> {
         distinct((self.job.shapes()).filter_map(|shape| shape.format.reference_note()))
     }
 
-    fn finish(
-        &self,
-        ready: &mut Ready,
-        samples: Vec<f64>,
-        read_us: Option<f64>,
-        roof: &Rate,
-    ) -> Result<Timing, Outcome> {
-        let nmse = self.check(ready, self.inputs.len() - 1)?;
-        let time = Estimate::of(&samples);
+    fn timing(&self, ready: &Ready, roof: &Rate) -> Timing {
+        let time = Estimate::of(&ready.samples);
         let gbps = |us: f64| ready.candidate.bytes as f64 / us / 1e3;
         let above_roof = self.job.cache == Cache::Cold
             && (gbps(time.high) > roof.gbps_high || gbps(time.median) > WELL_ABOVE * roof.gbps);
-        let from_idle = ready.workload.idle_starts().map_err(outcome_of)? > MANY_IDLE_STARTS;
-        let notes = [(above_roof, ABOVE_ROOF), (from_idle, FROM_IDLE)];
+        let notes = [(above_roof, ABOVE_ROOF), (ready.from_idle, FROM_IDLE)];
         let notes = notes
             .into_iter()
             .filter_map(|(due, note)| due.then_some(note.to_owned()))
             .chain(self.reference_notes());
-        Ok(Timing {
+        Timing {
             us: time.median,
             us_low: time.low,
             us_high: time.high,
-            samples_us: samples,
+            samples_us: ready.samples.clone(),
             passes: ready.passes,
             roof_gbps: roof.gbps,
-            read_us,
-            nmse,
+            nmse: ready.nmse,
             note: Vec::from_iter(notes).join("; "),
             resources: ready.workload.resources(),
             ..Timing::default()
-        })
+        }
     }
 
     /// Adds the energy to `timing`, or a note on why there is none. The sustained run is checked
@@ -281,7 +260,7 @@ impl Benchmark<'_> {
             .map_err(outcome_of)
         {
             Ok(energy) => {
-                self.check(ready, self.inputs.len() - 1)?;
+                self.check(ready, self.inputs.len() - 1, None)?;
                 timing.energy = Some(energy);
             }
             Err(Outcome::Skipped(reason)) => {

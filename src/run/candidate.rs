@@ -2,8 +2,8 @@
 
 use anyhow::Error;
 
-use super::harness::{Harness, Identity};
-use crate::backend::{Assignment, Backend, Job, Precision, Unsupported, Workload};
+use super::harness::{Harness, Identity, KernelRef};
+use crate::backend::{Assignment, Job, Precision, Unsupported, Workload};
 use crate::record::Outcome;
 use crate::step::{Fusion, Shape};
 
@@ -61,6 +61,20 @@ impl Candidate {
         Some((self.backend, kernel, job.products[0].shape, job.cache))
     }
 
+    /// The candidate that runs each of `shapes` with an entry's kernel, or else with its fallback.
+    pub fn with_fallback(
+        harness: &Harness,
+        entry: &KernelRef,
+        shapes: impl Iterator<Item = Shape>,
+    ) -> Result<Self, Outcome> {
+        let kernel = |shape| harness.kernel_for(entry, shape).unwrap_or(entry.index);
+        Self::new(
+            harness,
+            entry.backend,
+            shapes.map(|shape| (kernel(shape), shape)),
+        )
+    }
+
     /// The candidate that runs every product of `job` with one kernel.
     pub fn uniform(
         harness: &Harness,
@@ -92,30 +106,25 @@ pub fn prepare(
     prepare_in_order(harness, job, candidates, false)
 }
 
-/// The same, with the last back end first if `backwards`.
+/// The same, with the back ends in random order if `shuffled`.
 pub fn prepare_in_order(
     harness: &Harness,
     job: &Job,
     candidates: Vec<Result<Candidate, Outcome>>,
-    backwards: bool,
+    shuffled: bool,
 ) -> Vec<Prepared> {
-    let batch = |(index, backend): (usize, &dyn Backend)| {
+    let mut batches = Vec::from_iter(harness.backends.iter().map(|_| Vec::new().into_iter()));
+    let mut order = Vec::from_iter(harness.backends.iter().enumerate());
+    if shuffled {
+        fastrand::shuffle(&mut order);
+    }
+    for (index, backend) in order {
         let own = candidates.iter().flatten().filter(|e| e.backend == index);
-        let assignments: Vec<Assignment> =
-            own.map(|candidate| candidate.assignment.clone()).collect();
-        match assignments.as_slice() {
-            [] => Vec::new().into_iter(),
-            assignments => backend.prepare(job, assignments).into_iter(),
+        let assignments = Vec::from_iter(own.map(|candidate| candidate.assignment.clone()));
+        if !assignments.is_empty() {
+            batches[index] = backend.prepare(job, &assignments).into_iter();
         }
-    };
-    let backends = harness.backends.iter().map(Box::as_ref).enumerate();
-    let mut batches: Vec<_> = match backwards {
-        true => Vec::from_iter(backends.rev().map(batch))
-            .into_iter()
-            .rev()
-            .collect(),
-        false => backends.map(batch).collect(),
-    };
+    }
     let claim = |candidate: Result<Candidate, Outcome>| {
         let candidate = candidate?;
         let workload = batches[candidate.backend].next();

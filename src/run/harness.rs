@@ -7,13 +7,13 @@ use std::ops::Range;
 use anyhow::{Context, Result, anyhow, ensure};
 
 use super::select::Filter;
-use crate::backend::{Backend, Device, Target, ladders};
+use crate::backend::{Backend, Device, Target, Unsupported, cold, ladders};
 use crate::external::{self, External};
 use crate::linux::require_memory;
-use crate::measure::Policy;
 use crate::model::Tensor;
 use crate::quant::Format;
 use crate::record::{Cache, Clock, Conditions, DeviceInfo, Kernel, Origin, Peer};
+use crate::stats::Sampler;
 use crate::step::{Product, Shape};
 use crate::support::substream;
 
@@ -51,7 +51,7 @@ pub struct Harness {
     /// On a CPU.
     pub threads: Option<usize>,
     pub clock: Clock,
-    pub policy: Policy,
+    pub sampler: Sampler,
     /// The chosen kernels, in ladder order.
     pub entries: Vec<KernelRef>,
     /// The read-only kernels, the device's own first.
@@ -62,6 +62,7 @@ pub struct Harness {
 
 impl Harness {
     pub fn open(setup: &Setup) -> Result<Self> {
+        cold::given_cache_bytes()?;
         let build = setup.externals.iter().find_map(External::ggml_folder);
         let device = external::open_device(setup.target, build)?;
         let externals = external::spawn(setup.target, device.cache_bytes(), &setup.externals)?;
@@ -90,7 +91,7 @@ impl Harness {
         let clock = device.clocks().iter().find(|(clock, _)| usable(*clock));
         let &(clock, sample) = clock.context("only the host clock can time ggml or a CPU")?;
         Ok(Self {
-            policy: Policy::tensor(sample, info.kind.drifts()),
+            sampler: Sampler::tensor(sample, info.kind.drifts()),
             device,
             backends,
             info,
@@ -105,6 +106,19 @@ impl Harness {
     /// The entries whose kernels compete.
     pub fn competing(&self) -> impl Iterator<Item = &KernelRef> {
         self.entries.iter().filter(|entry| entry.kernel.competes())
+    }
+
+    /// The kernel that runs `shape` for an entry: its own, or else its fallback.
+    pub fn kernel_for(&self, entry: &KernelRef, shape: Shape) -> Result<usize> {
+        let supported = |kernel| {
+            self.backends[entry.backend]
+                .supports(kernel, shape)
+                .map(|_| kernel)
+        };
+        match (supported(entry.index), entry.fallback) {
+            (Err(refusal), Some(fallback)) if refusal.is::<Unsupported>() => supported(fallback),
+            (own, _) => own,
+        }
     }
 
     /// The repacking kernels that take one of `shapes` and were left out, though the same build's

@@ -12,7 +12,7 @@ mod fake;
 mod harness;
 mod log;
 mod once;
-mod rivals;
+mod paired;
 mod roof;
 mod select;
 mod tensors;
@@ -21,7 +21,6 @@ mod tests;
 mod token;
 
 use std::collections::HashSet;
-use std::fmt;
 use std::time::SystemTime;
 
 use anyhow::{Result, ensure};
@@ -36,7 +35,7 @@ pub use decode::{DecodePlan, decode};
 pub use harness::{Harness, Setup};
 use log::Log;
 pub use once::launch_each;
-pub use rivals::Effort;
+pub use paired::Effort;
 use roof::RoofMonitor;
 pub use select::{Batches, Filter, Layers};
 use tensors::Scheduler;
@@ -59,7 +58,7 @@ pub struct Plan {
     pub token: bool,
     /// Whether to measure the energy of each shape and of the token.
     pub energy: bool,
-    /// For rivals: several builds, or several of the user's kernels.
+    /// For comparing several builds, or several of the user's kernels, in pairs.
     pub effort: Effort,
     pub seed: u64,
 }
@@ -72,7 +71,8 @@ impl Plan {
 }
 
 /// The context of an error during a run: what was measured before it.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("the run stopped early")]
 pub struct Unfinished(pub Box<Run>);
 
 impl Unfinished {
@@ -80,12 +80,6 @@ impl Unfinished {
     fn keep(mut run: Run, error: anyhow::Error) -> anyhow::Error {
         run.interrupted = true;
         error.context(Self(Box::new(run)))
-    }
-}
-
-impl fmt::Display for Unfinished {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("the run stopped early")
     }
 }
 
@@ -149,8 +143,7 @@ fn measure_setup(
     harness.expect(shapes.iter().map(|shape| vec![shape.format]), plan.token);
 
     let meter = plan.energy.then(|| log.meter(&harness)).flatten();
-    let (roof, roof_monitor) = RoofMonitor::measure(&harness, &mut log)?;
-    log.run.roofs.push(roof);
+    let roof_monitor = RoofMonitor::measure(&harness, &mut log)?;
     let mut scheduler = Scheduler::new(&harness, roof_monitor, plan);
     scheduler.meter = meter;
     for (model, tensors) in plan.models.iter().zip(selections) {
@@ -163,7 +156,7 @@ fn measure_setup(
                 token::replay(&mut scheduler, model, tensors, &mut log)?;
             }
         }
-        scheduler.settle_rivals(&mut log);
+        scheduler.compare_pairs(&mut log);
     }
     log.note_peers(&harness);
     scheduler.roof_monitor.conclude(log.run);
@@ -197,7 +190,7 @@ fn empty_run(plan: &Plan, harness: &Harness) -> Run {
         settings: Settings {
             seed: plan.seed,
             clock: harness.clock,
-            sample_us: harness.policy.sample.as_micros() as f64,
+            sample_us: harness.sampler.sample.as_micros() as f64,
             tensors: plan.tensors.patterns(),
             layers: plan.layers.as_ref().map(Layers::to_string),
             requantized: plan.requantized.clone(),

@@ -6,16 +6,16 @@ use anyhow::{Context, Result};
 
 use super::{Harness, Log};
 use crate::backend::Stream;
-use crate::measure::{Calibrated, Policy};
+use crate::backend::cold::given_cache_bytes;
 use crate::record::{DeviceKind, Outcome, RISEN, Rate, Roof, RoofBasis, Run};
-use crate::stats::{Estimate, median};
+use crate::stats::{Calibrated, Estimate, Sampler, Samples, Timed, median};
 use crate::support::Unit;
 
 /// How many readers are sampled again during a run, where the device drifts.
 const KEPT_READERS: usize = 2;
 
 /// How many of them get full samples, after all have had a few short ones.
-const FINALISTS: usize = 3;
+const FULLY_SAMPLED: usize = 3;
 
 /// How long such a roof is trusted.
 const FRESH_FOR: Duration = Duration::from_secs(1);
@@ -23,7 +23,7 @@ const FRESH_FOR: Duration = Duration::from_secs(1);
 /// The roof, and on a device where it drifts, the readers that follow it.
 pub struct RoofMonitor {
     /// The latest, and when it was measured.
-    rate: Rate,
+    pub rate: Rate,
     measured: Instant,
     /// Every rate since the first.
     later_gbps: Vec<f64>,
@@ -31,27 +31,36 @@ pub struct RoofMonitor {
 }
 
 impl RoofMonitor {
-    pub(super) fn measure(harness: &Harness, log: &mut Log) -> Result<(Roof, Self)> {
+    /// Measures the roof, and adds it to the run.
+    pub(super) fn measure(harness: &Harness, log: &mut Log) -> Result<Self> {
+        if let Some(bytes) = given_cache_bytes()?.filter(|_| harness.info.kind != DeviceKind::Cuda)
+        {
+            log.warn(format!(
+                "QGEMV_LLC_MIB says that the last cache holds {} MiB; if it holds more, the roof and \
+                 cold rows may be reading from it",
+                bytes >> 20
+            ));
+        }
         log.observer.stage("roof", 2, Unit::Items);
-        let (policy, drifts) = (harness.policy.headline(), harness.info.kind.drifts());
+        let (sampler, drifts) = (harness.sampler.headline(), harness.info.kind.drifts());
         // A roof that drifts is measured again as the rows are, so the first may be brief.
         let is_brief = drifts && log.run.model.is_some();
         let brief = |rounds| {
             if is_brief {
-                policy.with_rounds(rounds)
+                sampler.with_rounds(rounds)
             } else {
-                policy
+                sampler
             }
         };
         let copy = rates(&mut [harness.device.copier(harness.clock)?], brief(1))?.remove(0);
         log.observer.advance(1);
         let mut readers = harness.device.readers(harness.clock)?;
-        let mut also_ran = Vec::new();
+        let mut slower = Vec::new();
         if is_brief {
-            let trial = rates(&mut readers, harness.policy.with_rounds(5))?;
-            (also_ran, readers) = ranked(trial, readers);
-            readers.truncate(FINALISTS);
-            also_ran.drain(..readers.len());
+            let trial = rates(&mut readers, harness.sampler.with_rounds(5))?;
+            (slower, readers) = ranked(trial, readers);
+            readers.truncate(FULLY_SAMPLED);
+            slower.drain(..readers.len());
         }
         let rates = rates(&mut readers, brief(9)).context("cannot measure the roof")?;
         log.note_device_state(harness);
@@ -65,49 +74,48 @@ impl RoofMonitor {
             ));
         }
         readers.truncate(if drifts { KEPT_READERS } else { 0 });
-        let roof = Roof {
+        log.run.roofs.push(Roof {
             threads: harness.threads,
-            read_gbps: also_ran
+            read_gbps: slower
                 .iter()
                 .fold(rate.gbps, |most, own| own.gbps.max(most)),
             copy_gbps: copy.gbps,
-            readers: [rates, also_ran].concat(),
+            readers: [rates, slower].concat(),
             basis,
-        };
-        let monitor = Self {
+        });
+        Ok(Self {
             rate,
             measured: Instant::now(),
             later_gbps: Vec::new(),
             readers,
-        };
-        Ok((roof, monitor))
+        })
     }
 
-    /// Samples `candidates`, with the roof's readers between them unless the roof is fresh. Returns
-    /// the candidates' samples, and the roof of that time.
-    pub fn sample<'a>(
-        &'a mut self,
-        mut candidates: Vec<Calibrated<'a>>,
-        policy: Policy,
-    ) -> (Vec<Result<Vec<f64>>>, Rate) {
-        let count = candidates.len();
+    /// Samples `subjects`. If the roof is due to be measured again, its readers take turns with them,
+    /// and [`Self::rate`] becomes the roof of that moment.
+    pub fn sample(&mut self, subjects: &mut [Calibrated], sampler: Sampler) -> Samples {
+        let count = subjects.len();
+        let mut candidates = Vec::from_iter(subjects.iter_mut().map(|own| Calibrated {
+            timed: &mut *own.timed,
+            passes: own.passes,
+        }));
         let mut streams = Vec::new();
         let is_due = self.measured.elapsed() > FRESH_FOR;
         for Stream { name, bytes, timed } in self.readers.iter_mut().filter(|_| is_due) {
-            if let Ok(passes) = policy.calibrate(&mut **timed) {
+            if let Ok(passes) = sampler.calibrate(&mut **timed) {
                 streams.push((name.as_str(), *bytes));
                 let timed = &mut **timed;
                 candidates.push(Calibrated { timed, passes });
             }
         }
-        let mut samples = policy.sample(&mut candidates);
+        let mut samples = sampler.sample(&mut candidates);
         let readers = streams.into_iter().zip(samples.split_off(count));
         let rates = readers.filter_map(|((name, bytes), us)| Some(rate(name, bytes, &us.ok()?)));
         if let Some(best) = rates.max_by(|a, b| a.gbps.total_cmp(&b.gbps)) {
             self.later_gbps.push(best.gbps);
             (self.rate, self.measured) = (best, Instant::now());
         }
-        (samples, self.rate.clone())
+        samples
     }
 
     /// Holds all rows of the run's last roof to one rate, so that equal times get equal shares of
@@ -139,12 +147,12 @@ impl RoofMonitor {
         let then = tokens
             .filter(|row| row.conditions.threads == roof.threads)
             .filter_map(|row| row.timing()?.roof_then_gbps);
-        run.warnings.extend(flattery(held_to, then));
+        run.warnings.extend(risen_roof_warning(held_to, then));
     }
 }
 
 /// A warning, if the roof was well above `held_to` GB/s while any token was timed.
-fn flattery(held_to: f64, then: impl Iterator<Item = f64>) -> Option<String> {
+fn risen_roof_warning(held_to: f64, then: impl Iterator<Item = f64>) -> Option<String> {
     let highest = then.reduce(f64::max)?;
     (highest > RISEN * held_to).then(|| {
         format!(
@@ -191,17 +199,10 @@ fn ranked(rates: Vec<Rate>, readers: Vec<Stream>) -> (Vec<Rate>, Vec<Stream>) {
     pairs.into_iter().unzip()
 }
 
-fn rates(streams: &mut [Stream], policy: Policy) -> Result<Vec<Rate>> {
-    let candidates = streams.iter_mut().map(|stream| {
-        let timed = &mut *stream.timed;
-        let passes = policy.calibrate(timed)?;
-        Ok(Calibrated { timed, passes })
-    });
-    let samples = policy.sample(&mut candidates.collect::<Result<Vec<_>>>()?);
+fn rates(streams: &mut [Stream], sampler: Sampler) -> Result<Vec<Rate>> {
+    let samples = sampler.measure(streams.iter_mut().map(|s| &mut *s.timed as &mut dyn Timed))?;
     let pairs = streams.iter().zip(samples);
-    pairs
-        .map(|(stream, us)| Ok(rate(&stream.name, stream.bytes, &us?)))
-        .collect()
+    Ok(pairs.map(|(s, us)| rate(&s.name, s.bytes, &us)).collect())
 }
 
 fn rate(name: &str, bytes: usize, samples_us: &[f64]) -> Rate {
@@ -221,13 +222,13 @@ fn rate(name: &str, bytes: usize, samples_us: &[f64]) -> Rate {
 
 #[cfg(test)]
 mod tests {
-    use super::flattery;
+    use super::risen_roof_warning;
 
     #[test]
     fn a_token_timed_under_a_much_higher_roof_is_warned_of() {
-        let warning = flattery(28.4, [27.0, 39.9].into_iter()).unwrap();
+        let warning = risen_roof_warning(28.4, [27.0, 39.9].into_iter()).unwrap();
         assert!(warning.contains("from 28.4 to 39.9 GB/s"), "{warning}");
-        assert_eq!(flattery(28.4, [20.0, 30.0].into_iter()), None);
-        assert_eq!(flattery(28.4, [].into_iter()), None);
+        assert_eq!(risen_roof_warning(28.4, [20.0, 30.0].into_iter()), None);
+        assert_eq!(risen_roof_warning(28.4, [].into_iter()), None);
     }
 }

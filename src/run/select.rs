@@ -1,5 +1,6 @@
 //! Choosing tensors, kernels and batches.
 
+use itertools::Itertools;
 use std::collections::BTreeSet;
 use std::fmt;
 use std::ops::RangeInclusive;
@@ -118,7 +119,7 @@ impl fmt::Display for Layers {
             (first, last) if first == last => first.to_string(),
             (first, last) => format!("{first}-{last}"),
         };
-        f.write_str(&self.0.iter().map(part).collect::<Vec<_>>().join(","))
+        f.write_str(&self.0.iter().map(part).join(","))
     }
 }
 

@@ -8,21 +8,21 @@ use super::candidate::Candidate;
 use super::diagnosis::{diagnose, hot_share, may_stay_cached};
 use super::energy::Meter;
 use super::harness::KernelRef;
-use super::rivals::{Contest, Contests, Rivals, settle};
+use super::paired::{KernelGroup, PairedJob, compare_kernels};
 use super::roof::RoofMonitor;
 use super::{Harness, Log, Plan};
 use crate::backend::Job;
-use crate::measure::FEWEST_ROUNDS;
 use crate::model::{Tensor, type_name};
 use crate::record::{
     Cache, DeviceKind, Dimensions, Energy, Origin, Outcome, Pairing, Row, Subject, TensorInfo,
 };
+use crate::stats::MIN_ROUNDS;
 use crate::step::{Product, Shape};
 use crate::support::Unit;
 use crate::verify::{Input, Reference};
 
 /// Whose kernels take part in a benchmark.
-type Admit = fn(Origin) -> bool;
+type Wanted = fn(Origin) -> bool;
 
 /// Runs a model's benchmarks on one harness, and keeps what later ones need from earlier ones.
 pub struct Scheduler<'a> {
@@ -38,8 +38,8 @@ pub struct Scheduler<'a> {
     times: HashMap<Shape, Vec<Option<f64>>>,
     /// For each shape and each entry, what its first tensor showed.
     per_shape: HashMap<Shape, Vec<PerShape>>,
-    /// The jobs on which rivals have met, each with its lines, to be compared in pairs.
-    contests: Vec<(Contest, Vec<Pairing>)>,
+    /// The jobs whose kernels are still to be compared in pairs, each with its lines.
+    paired_jobs: Vec<(PairedJob, Vec<Pairing>)>,
 }
 
 /// What is measured once for a kernel and a shape, and holds for every tensor of that shape.
@@ -60,7 +60,7 @@ impl<'a> Scheduler<'a> {
             references: HashMap::new(),
             times: HashMap::new(),
             per_shape: HashMap::new(),
-            contests: Vec::new(),
+            paired_jobs: Vec::new(),
         }
     }
 
@@ -111,7 +111,7 @@ impl<'a> Scheduler<'a> {
         let pairs = tensors.iter().zip(&job.products);
         let references = pairs.map(|(tensor, product)| &self.references[&key(tensor, product)][..]);
         let names = tensors.iter().map(|tensor| tensor.name.as_str());
-        let policy = self.harness.policy;
+        let sampler = self.harness.sampler;
         let is_new = |shape| self.plan.each_tensor && !self.per_shape.contains_key(&shape);
         let metered = job.cache == Cache::Cold && (is_token || job.shapes().any(is_new));
         let benchmark = Benchmark {
@@ -119,21 +119,21 @@ impl<'a> Scheduler<'a> {
             inputs: &self.inputs(job.x_len()),
             references: &references.collect::<Vec<_>>(),
             names: &names.filter(|_| is_token).collect::<Vec<_>>(),
-            policy: match job
+            sampler: match job
                 .shapes()
                 .all(|shape| self.per_shape.contains_key(&shape))
             {
-                _ if is_token => policy.headline(),
-                true => policy.with_rounds(FEWEST_ROUNDS),
-                false => policy,
+                _ if is_token => sampler.headline(),
+                true => sampler.with_rounds(MIN_ROUNDS),
+                false => sampler,
             },
             meter: self.meter.as_ref().filter(|_| metered),
         };
         benchmark.run(self.harness, &mut self.roof_monitor, candidates)
     }
 
-    /// Keeps a cold job for each group of rivals of which the base and another were right on it.
-    pub(super) fn note_rivals(
+    /// Keeps a cold job for each group of kernels whose baseline and at least one other were right.
+    pub(super) fn queue_pairs(
         &mut self,
         tensors: &[&Tensor],
         job: &Job,
@@ -157,50 +157,40 @@ impl<'a> Scheduler<'a> {
         let subject = subject
             .dimensions()
             .map_or(subject.name().into(), |d| d.to_string());
-        for mut rivals in Rivals::among(self.harness) {
+        for mut group in KernelGroup::among(self.harness) {
             let (base, any_own) = (
-                rivals.sides[0],
-                rivals.sides.iter().any(|s| own(s).iter().any(is_ok)),
+                group.sides[0],
+                group.sides.iter().any(|s| own(s).iter().any(is_ok)),
             );
-            rivals.sides.retain(|side| stand_in(side).iter().any(is_ok));
+            group.sides.retain(|side| stand_in(side).iter().any(is_ok));
             // A variant of the user's that does not take the job leaves its place to the next.
             let has_base = base.kernel.build.is_none() || stand_in(base).iter().any(is_ok);
-            if rivals.sides.len() < 2 || !has_base || !any_own {
+            if group.sides.len() < 2 || !has_base || !any_own {
                 continue;
             }
             let pairs = tensors.iter().zip(&job.products);
-            let contest = Contest {
+            let paired = PairedJob {
                 job: job.clone(),
                 references: pairs
                     .map(|(t, p)| self.references[&key(t, p)].clone())
                     .collect(),
-                sides: (rivals.sides.iter().flat_map(|side| stand_in(side)))
+                sides: (group.sides.iter().flat_map(|side| stand_in(side)))
                     .map(|r| r.0)
                     .collect(),
             };
             let size = (self.batch, job.read_bytes() as u64);
-            let lines = rivals.lines(log.run, &subject, &type_name(tensors), size);
-            self.contests.push((contest, lines));
+            let lines = group.lines(log.run, &subject, &type_name(tensors), size);
+            self.paired_jobs.push((paired, lines));
         }
     }
 
-    pub(super) fn settle_rivals(&mut self, log: &mut Log) {
-        let (mut contests, heats): (Vec<_>, Vec<_>) = (self
-            .contests
-            .drain(..)
-            .map(|(contest, lines)| (Some(contest), lines)))
-        .unzip();
-        if !heats.is_empty() {
-            let take = |heat: usize| contests[heat].take().expect("each is admitted once");
-            let mut arena = Contests::new(
-                (self.harness, &mut self.roof_monitor),
-                log.run,
-                heats.len(),
-                Instant::now(),
-                take,
-            );
-            settle(&mut arena, heats, self.plan.effort, log);
-            log.note_idle_starts(arena.from_idle);
+    /// Compares the kernels of the jobs that [`Self::queue_pairs`] has kept.
+    pub(super) fn compare_pairs(&mut self, log: &mut Log) {
+        let (jobs, lines): (Vec<_>, Vec<_>) = self.paired_jobs.drain(..).unzip();
+        if !jobs.is_empty() {
+            let device = (self.harness, &mut self.roof_monitor);
+            let limits = (self.plan.effort, Instant::now());
+            compare_kernels(device, lines, &mut |job| jobs[job].clone(), limits, log);
         }
     }
 
@@ -247,7 +237,7 @@ impl<'a> Scheduler<'a> {
             let (harness, job) = (self.harness, self.job(vec![product.clone()], Cache::Cold));
             let uniform = |e: &KernelRef| Candidate::uniform(harness, e.backend, e.index, &job);
             let results = (self.entries().zip(&rows)).map(|(e, row)| (e, uniform(e), &row.outcome));
-            self.note_rivals(
+            self.queue_pairs(
                 &[tensor],
                 &job,
                 rows[0].subject.clone(),
@@ -293,8 +283,8 @@ impl<'a> Scheduler<'a> {
     }
 
     /// Also adds their times to the shape's totals.
-    fn cold_rows(&mut self, tensor: &Tensor, product: &Product, admit: Admit) -> Vec<Row> {
-        let rows = self.benchmark(tensor, product, Cache::Cold, admit);
+    fn cold_rows(&mut self, tensor: &Tensor, product: &Product, wanted: Wanted) -> Vec<Row> {
+        let rows = self.benchmark(tensor, product, Cache::Cold, wanted);
         let totals = self.times.entry(product.shape);
         let totals = totals.or_insert_with(|| vec![Some(0.0); rows.len()]);
         for (total, row) in totals.iter_mut().zip(&rows) {
@@ -311,12 +301,12 @@ impl<'a> Scheduler<'a> {
         tensor: &Tensor,
         product: &Product,
         cache: Cache,
-        admit: Admit,
+        wanted: Wanted,
     ) -> Vec<Row> {
         let (harness, job) = (self.harness, self.job(vec![product.clone()], cache));
         let candidates = self
             .entries()
-            .map(|entry| match admit(entry.kernel.origin) {
+            .map(|entry| match wanted(entry.kernel.origin) {
                 true => Candidate::uniform(harness, entry.backend, entry.index, &job),
                 false => Err(Outcome::Skipped(String::new())),
             });
@@ -341,17 +331,12 @@ impl<'a> Scheduler<'a> {
 
     /// The row of a tensor as a whole.
     fn row(&self, tensor: &Tensor, cache: Cache, outcome: Outcome) -> Row {
-        let dimensions = Dimensions {
-            experts: tensor.experts_used,
-            rows: tensor.rows,
-            cols: tensor.cols,
-        };
         Row {
             subject: Subject::Tensor(TensorInfo {
                 name: tensor.name.clone(),
                 layer: tensor.layer,
                 role: tensor.role.clone(),
-                dimensions,
+                dimensions: dimensions(tensor),
             }),
             type_name: tensor.type_name.clone(),
             bytes: tensor.read_bytes(),
@@ -359,6 +344,14 @@ impl<'a> Scheduler<'a> {
             conditions: self.harness.conditions(cache, self.batch),
             outcome,
         }
+    }
+}
+
+pub(super) fn dimensions(tensor: &Tensor) -> Dimensions {
+    Dimensions {
+        experts: tensor.experts_used,
+        rows: tensor.rows,
+        cols: tensor.cols,
     }
 }
 

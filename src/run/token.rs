@@ -9,7 +9,7 @@ use super::diagnosis::diagnose;
 use super::harness::{BEST, KernelRef};
 use super::tensors::Scheduler;
 use super::{Harness, Log};
-use crate::backend::{Job, Unsupported, cold};
+use crate::backend::{Job, cold};
 use crate::model::{Model, Tensor, in_token_order, type_name};
 use crate::record::{Cache, Kernel, ModelInfo, Origin, Outcome, Row, Subject, Variant};
 use crate::step::{Fusion, Link, Product, Shape};
@@ -63,15 +63,7 @@ pub(super) fn replay(
                 .map_or("no tensor can be replayed", String::as_str);
             Err(Outcome::Skipped(why.into()))
         }
-        None => {
-            let kernel = |shape| {
-                (
-                    kernel_for(harness, entry, shape).unwrap_or(entry.index),
-                    shape,
-                )
-            };
-            Candidate::new(harness, entry.backend, job.shapes().map(kernel))
-        }
+        None => Candidate::with_fallback(harness, entry, job.shapes()),
     };
     let mut candidates: Vec<_> = harness.competing().zip(left_out).map(candidate).collect();
     let mut names: Vec<&str> = harness
@@ -110,7 +102,7 @@ pub(super) fn replay(
         if cache == Cache::Cold {
             let results = harness.competing().zip(candidates.clone()).zip(&outcomes);
             let results = results.map(|((entry, candidate), outcome)| (entry, candidate, outcome));
-            scheduler.note_rivals(&tensors, &job, Subject::Token, results.collect(), log);
+            scheduler.queue_pairs(&tensors, &job, Subject::Token, results.collect(), log);
         }
         for (outcome, candidate) in outcomes.iter_mut().zip(&candidates) {
             if let (Outcome::Ok(timing), Ok(candidate)) = (outcome, candidate) {
@@ -204,16 +196,6 @@ fn bytes(members: &[(&Tensor, Shape)]) -> usize {
     members.iter().map(|(_, shape)| shape.read_bytes()).sum()
 }
 
-/// The kernel that runs `shape` in an entry's replay: its own, or else its fallback.
-pub(super) fn kernel_for(harness: &Harness, entry: &KernelRef, shape: Shape) -> Result<usize> {
-    let backend = &harness.backends[entry.backend];
-    let supported = |kernel| backend.supports(kernel, shape).map(|_| kernel);
-    match (supported(entry.index), entry.fallback) {
-        (Err(refusal), Some(fallback)) if refusal.is::<Unsupported>() => supported(fallback),
-        (own, _) => own,
-    }
-}
-
 /// Keeps the tensors that every kernel in the replay supports. Returns for each of the harness's
 /// competing the outcome that keeps it out, if one does.
 fn keep_common(scheduler: &Scheduler, members: &mut Vec<(&Tensor, Shape)>) -> Vec<Option<Outcome>> {
@@ -230,7 +212,7 @@ fn keep_common(scheduler: &Scheduler, members: &mut Vec<(&Tensor, Shape)>) -> Ve
             return Some(fault);
         }
         let mut shared = members.clone();
-        shared.retain(|&(_, shape)| kernel_for(harness, entry, shape).is_ok());
+        shared.retain(|&(_, shape)| harness.kernel_for(entry, shape).is_ok());
         let takes_part = shared.iter().any(|&(_, shape)| supports(shape).is_ok());
         // A fused rung that lacks experts must not take them out of the bare kernels' token.
         let shortens = bare && entry.kernel.fuses() && shared.len() < members.len();

@@ -1,34 +1,33 @@
 //! Text from a file: reading it, and making it safe to show.
 
+use itertools::Itertools;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 
-use encoding_rs_io::DecodeReaderBytesBuilder;
+use encoding_rs_io::DecodeReaderBytes;
 
-/// A text file as UTF-8, without any byte order mark.
+/// A text file, without the byte order mark that an editor on Windows may have added.
 pub fn open_text(path: &Path) -> io::Result<impl Read + use<>> {
-    let mut decoder = DecodeReaderBytesBuilder::new();
-    let decoder = decoder
-        .encoding(Some(encoding_rs::UTF_8))
-        .bom_override(true);
-    Ok(decoder.build(File::open(path)?))
+    File::open(path).map(DecodeReaderBytes::new)
 }
 
 pub fn read_text(path: &Path) -> io::Result<String> {
     io::read_to_string(open_text(path)?)
 }
 
-/// `text` with control and direction-changing characters spelt out, so that a terminal shows them
-/// and does not obey them.
+/// Whether a terminal shows `c`. It obeys control and direction-changing characters instead.
+pub fn is_printable(c: char) -> bool {
+    !c.is_control() && !matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// `text` with the characters that a terminal would obey spelt out.
 pub fn printable(text: &str) -> String {
     let mut shown = String::with_capacity(text.len());
     for c in text.chars() {
-        let reorders = matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-        if c.is_control() || reorders {
-            shown.extend(c.escape_default());
-        } else {
-            shown.push(c);
+        match is_printable(c) {
+            true => shown.push(c),
+            false => shown.extend(c.escape_default()),
         }
     }
     shown
@@ -36,7 +35,7 @@ pub fn printable(text: &str) -> String {
 
 /// [`printable`] for a message of several lines.
 pub fn printable_lines(text: &str) -> String {
-    text.lines().map(printable).collect::<Vec<_>>().join("\n")
+    text.lines().map(printable).join("\n")
 }
 
 #[cfg(test)]

@@ -11,13 +11,6 @@ pub const LACKING: &str = "this back end does not support";
 pub const UNBUILT: &str = "qgemv cannot build the graph";
 
 /// The error of a kernel that cannot take a job. Its row is `skipped`; any other error is `failed`.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
 pub struct Unsupported(pub String);
-
-impl std::fmt::Display for Unsupported {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for Unsupported {}

@@ -217,6 +217,16 @@ fn a_machine_that_slowed_the_read_only_kernel_too_leaves_it_unclear() {
 }
 
 #[test]
+fn a_boundless_interval_is_not_spelt_out() {
+    let mut noisy = taking(&[("k", 20.0)]);
+    for row in noisy.0["rows"].as_array_mut().unwrap() {
+        row["us_high"] = json!(9000.0);
+    }
+    let (text, _) = compare(&noisy, &noisy, "", 0);
+    assert_says(&text, &["+0.0% too wide unclear"]);
+}
+
+#[test]
 fn a_long_comparison_keeps_what_changed() {
     let (old, mut new) = (Saved::full(1), Saved::full(1));
     for row in new.0["rows"].as_array_mut().unwrap() {

@@ -30,6 +30,17 @@ fn column<'a>(run: &'a Value, table: &str, name: &str) -> Vec<&'a Value> {
 }
 
 #[test]
+fn a_given_cache_size_is_recorded_and_warned_of() {
+    let run = all_ok(shape(&["--kernel", "scalar"]).env("QGEMV_LLC_MIB", "2"));
+    assert_eq!(run["device"]["cache_bytes"], 2 << 20);
+    assert!(run["warnings"].to_string().contains("QGEMV_LLC_MIB"));
+    for size in ["0", "2M", "-1"] {
+        let (_, error) = exits(shape(&[]).env("QGEMV_LLC_MIB", size), 2);
+        assert!(error.contains("must be a number of MiB"), "{error}");
+    }
+}
+
+#[test]
 fn the_whole_ladder_runs_on_the_capped_instruction_set() {
     let run = all_ok(shape(&["--type", "q6_K"]).env("QGEMV_CPU_ISA", "portable"));
     assert_eq!(run["device"]["arch"], "portable");

@@ -1,5 +1,6 @@
-//! What release 0.1.0 promised. The files in `tests/release` come from it and must never be
-//! edited; its runs were only cut down to a few rows and samples.
+//! What the releases promised. The files in `tests/release` were written by commit e92bde5, and
+//! those in its folder `874c46f` by that commit. They must never be edited; their runs were only cut
+//! down to a few rows and samples.
 
 #[allow(dead_code, reason = "it only has to compile")]
 #[path = "../release/one_tensor.rs"]
@@ -10,7 +11,18 @@ use serde_json::Value;
 use crate::outputs::assert_says;
 use crate::support::Workspace;
 
-const RUNS: [&str; 5] = ["gpu", "gpu-fused", "gpu-energy", "cpu", "probe"];
+const RUNS: &[&str] = &[
+    "gpu",
+    "gpu-fused",
+    "gpu-energy",
+    "cpu",
+    "probe",
+    "874c46f/token",
+    "874c46f/batch",
+    "874c46f/decode",
+    "874c46f/variants",
+    "874c46f/ab",
+];
 
 pub fn fixture(name: &str) -> String {
     let path = format!("{}/tests/release/{name}", env!("CARGO_MANIFEST_DIR"));
@@ -60,6 +72,32 @@ fn saved_runs_give_the_same_csv_but_for_new_columns_at_the_end() {
             assert!(kept, "{new}\n{old}");
         }
     }
+}
+
+#[test]
+fn saved_runs_keep_their_verdicts() {
+    for run in ["874c46f/variants", "874c46f/ab"] {
+        let summary = report(run, "--markdown");
+        let saved: Value = fixture(&format!("{run}.json")).parse().unwrap();
+        let change = &saved["pairings"]["lines"][0]["change"];
+        assert_says(
+            &summary,
+            &[&format!("{:+.1}", change["pct"].as_f64().unwrap())],
+        );
+    }
+}
+
+/// qgemv writes this format and never reads it, so the same check must still give the same values.
+#[test]
+fn a_check_is_saved_as_it_was() {
+    let line = "check --threads 1 --kernel scalar --type q4_0 --case first --batch 1,2";
+    let new = Workspace::new().measure(line);
+    let mut old: Value = fixture("874c46f/check.json").parse().unwrap();
+    for (key, value) in old["device"].as_object_mut().unwrap() {
+        *value = new["device"].get(key).expect(key).clone();
+    }
+    old["version"] = new["version"].clone();
+    assert_keeps(&new, &old, "check");
 }
 
 #[test]

@@ -12,7 +12,7 @@ use tempfile::TempDir;
 
 /// Makes the roof's buffer and the cold ring small. The tests of the library and of `probe` do
 /// without it, and run the same code at its real size.
-pub const SMALL_CACHE: [(&str, &str); 1] = [("QGEMV_TEST_CACHE_BYTES", "1048576")];
+pub const SMALL_CACHE: [(&str, &str); 1] = [("QGEMV_LLC_MIB", "1")];
 
 /// The binary. The variable serves tests that were built on one machine and run on another.
 pub fn program() -> String {

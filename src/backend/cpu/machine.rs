@@ -39,8 +39,7 @@ impl Machine {
         let processors = Processors::allowed()?;
         Ok(Self {
             isa,
-            cache_bytes: crate::backend::cold::test_cache_bytes()
-                .unwrap_or(processors.cache_bytes()),
+            cache_bytes: cold::given_cache_bytes()?.unwrap_or(processors.cache_bytes()),
             pool: RefCell::new(Pool::new(threads, &processors.pin_order())?),
             buffer: OnceCell::new(),
             spare: RefCell::default(),
@@ -87,7 +86,7 @@ impl Machine {
 
     fn random_pages(&self) -> Result<Pages> {
         let mut len = self.cold_bytes().max(LEAST_ROOF_BYTES);
-        if crate::backend::cold::test_cache_bytes().is_some() {
+        if cold::given_cache_bytes()?.is_some() {
             len = self.cold_bytes();
         } else if cache::CAN_FLUSH {
             // Flushing keeps a smaller buffer as cold, and the weights need room too.

@@ -1,5 +1,6 @@
 //! What `check` found, as text and as JSON.
 
+use itertools::Itertools;
 use serde_json::{Value, json};
 
 use crate::output::Table;
@@ -190,7 +191,7 @@ fn describe(faults: &[&CaseResult], results: &[CaseResult], flags: &[String]) ->
         "qgemv", "check", "--kernel", kernel, "--type", format, "--case", case, "--batch", batch,
     ];
     let words = words.into_iter().chain(flags.iter().map(String::as_str));
-    let command = words.map(shell_word).collect::<Vec<_>>().join(" ");
+    let command = words.map(shell_word).join(" ");
     let kernels = distinct(faults.iter().map(|fault| &fault.kernel.name));
     let mut batches = distinct(faults.iter().map(|fault| fault.batch));
     batches.sort_unstable();

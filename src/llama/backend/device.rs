@@ -59,12 +59,14 @@ pub fn describe(engine: &Engine, device: Handle) -> DeviceInfo {
         0 => MOST_CACHE_BYTES,
         bytes => (bytes / MEMORY_OVER_CACHE).next_multiple_of(1 << 20),
     };
+    // A bad value has been refused before any worker starts.
+    let given = cold::given_cache_bytes().unwrap_or_default();
     DeviceInfo {
         kind: DeviceKind::Ggml,
         name: name.unwrap_or_default().trim().to_owned(),
         arch: arch.unwrap_or_default(),
         units: 0,
-        cache_bytes: cold::test_cache_bytes().unwrap_or(assumed.min(MOST_CACHE_BYTES)),
+        cache_bytes: given.unwrap_or(assumed.min(MOST_CACHE_BYTES)),
         memory_bytes,
         pin_gbps: None,
         driver: None,

@@ -9,7 +9,6 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use super::scan::{Reader, SMALL_MATRIX_BYTES, Scan, Work};
-use crate::backend::cold;
 use crate::llama::ggml::engine::{Engine, Queue};
 use crate::quant::F32;
 
@@ -27,7 +26,7 @@ const SLOW: f64 = 1.1;
 pub fn raise_clocks(pulse: &mut Option<Pulse>, engine: &Engine, cache_bytes: usize) -> Result<()> {
     match pulse {
         _ if !engine.is_other() => {}
-        Some(own) => own.best = settle(own.best, own.ramp, || own.time())?,
+        Some(own) => own.best = settle(own.best, RAMP, || own.time())?,
         None => *pulse = Some(Pulse::new(engine, cache_bytes)?),
     }
     Ok(())
@@ -39,7 +38,6 @@ pub struct Pulse {
     scan: Scan,
     passes: usize,
     best: Duration,
-    ramp: Duration,
 }
 
 impl Pulse {
@@ -53,12 +51,11 @@ impl Pulse {
             scan,
             passes: 1,
             best: Duration::ZERO,
-            ramp: RAMP / cold::test_cache_bytes().map_or(1, |_| 50),
         };
         // The first pays for compiling, and does not count as work.
         pulse.time()?;
         let mut spent = Duration::ZERO;
-        while spent < pulse.ramp {
+        while spent < RAMP {
             let time = pulse.time()?;
             spent += time;
             if time < LENGTH && pulse.passes < MOST_PASSES {
@@ -66,7 +63,7 @@ impl Pulse {
                 pulse.reader = reader(&pulse.scan, pulse.passes)?;
             }
         }
-        pulse.best = settle(Duration::ZERO, pulse.ramp / 16, || pulse.time())?;
+        pulse.best = settle(Duration::ZERO, RAMP / 16, || pulse.time())?;
         Ok(pulse)
     }
 

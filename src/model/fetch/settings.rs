@@ -67,7 +67,7 @@ pub fn token() -> Result<Option<String>> {
             }
         },
     };
-    let token = token.trim_start_matches('\u{feff}').trim();
+    let token = token.trim();
     ensure!(
         token.bytes().all(|byte| byte.is_ascii_graphic()),
         "{place} holds more than a token: a space, a second line or a character beyond ASCII"

@@ -1,6 +1,5 @@
 //! A run's aggregates, computed once for every renderer.
 
-mod builds;
 mod coverage;
 mod decode;
 mod headline;
@@ -16,7 +15,6 @@ use std::collections::{BTreeSet, HashSet};
 use crate::record::{Cache, Conditions, Kernel, Origin, Roof, Row, Run, Weights};
 pub use crate::support::{distinct, grouped};
 
-pub use builds::Rivalry;
 pub use coverage::Coverage;
 pub use decode::{DecodedToken, PartTotal};
 pub use headline::{Headline, KernelTotal};
@@ -52,7 +50,6 @@ pub struct Analysis<'a> {
     pub replays: Vec<TokenReplay<'a>>,
     /// One for each build, in a run of `decode`.
     pub decodes: Vec<DecodedToken<'a>>,
-    pub rivalries: Vec<Rivalry<'a>>,
     pub sweeps: Vec<ThreadSweep<'a>>,
     pub type_ranking: Option<TypeRanking<'a>>,
     pub coverage: Option<Coverage>,
@@ -97,8 +94,6 @@ impl<'a> Analysis<'a> {
         let replays = TokenReplay::all(run, conditions, &builds);
         Self {
             ladders: Ladder::all(run, &cold, &hot, &builds),
-            rivalries: Rivalry::paired(run, conditions)
-                .unwrap_or_else(|| Rivalry::unpaired(run, &shapes, &replays)),
             sweeps: ThreadSweep::all(run, conditions),
             type_ranking: TypeRanking::of(run, &shapes),
             coverage: Coverage::of(run, batch),

@@ -214,12 +214,6 @@ impl<'a> ByKernel<'a> {
             .or_else(|| self.fastest(|_| true))
     }
 
-    /// Empty for a kernel that has no rows here.
-    pub fn timings(&self, kernel: &Kernel) -> Timings<'a> {
-        let own = self.0.iter().find(|entry| entry.kernel == kernel);
-        own.map(|entry| entry.timings.clone()).unwrap_or_default()
-    }
-
     /// A kernel's speed as a multiple of each build's but its own.
     pub fn versus(&self, entry: &KernelTimings, builds: &[&str]) -> Vec<Option<f64>> {
         let ratio = |label: &&str| {

@@ -2,7 +2,7 @@
 
 use super::grouped;
 use super::timings::{Total, is_faulty};
-use crate::record::{Conditions, Kernel, Origin, Row, Run};
+use crate::record::{Conditions, Kernel, Row, Run};
 
 /// One token's tensors, replayed cold under each kernel.
 pub struct TokenReplay<'a> {
@@ -108,14 +108,6 @@ fn results<'a>(
     };
     let mut entries: Vec<_> = run.kernels.iter().flat_map(of_kernel).collect();
     entries.sort_by_key(|(kernel, _)| kernel.fuses());
-    // In older files `best` is a mix of rungs, and one rung alone may have beaten it.
-    let rungs = entries.iter().filter(|(kernel, _)| {
-        kernel.origin == Origin::Ladder && !kernel.fuses() && !is_faulty(run, kernel)
-    });
-    let fastest = rungs.filter_map(|(_, row)| row.gbps()).fold(0.0, f64::max);
-    entries.retain(|(kernel, row)| {
-        kernel.origin != Origin::Best || row.gbps().is_none_or(|gbps| gbps >= fastest)
-    });
     let ratio = |kernel: &Kernel, row: &Row, label: &str| {
         let baselines = entries.iter().filter(|(baseline, theirs)| {
             kernel.compares_with(baseline, label) && theirs.bytes == row.bytes

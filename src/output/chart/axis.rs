@@ -103,14 +103,13 @@ fn one_two_five(low: f64, high: f64) -> Vec<f64> {
 
 #[cfg(test)]
 mod tests {
+    use itertools::Itertools;
+
     use super::*;
 
     fn labels(values: &[f64], scale: Scale) -> String {
         let axis = Axis::over(values.iter().copied(), scale, 6);
-        axis.ticks()
-            .map(|(_, label)| label)
-            .collect::<Vec<_>>()
-            .join(",")
+        axis.ticks().map(|(_, label)| label).join(",")
     }
 
     #[test]

@@ -33,6 +33,15 @@ impl Ink {
     }
 }
 
+/// Draws a legend with one entry for each different ink.
+pub fn legend(canvas: &mut Canvas, inks: impl Iterator<Item = Ink>) {
+    let inks = distinct(inks);
+    let names: Vec<_> = inks.iter().map(|ink| ink.name()).collect();
+    canvas.legend(&names, |canvas, index, (x, y)| {
+        canvas.rect(&inks[index].paint(), (x - 9.0, y - 5.0), (18.0, 10.0), "");
+    });
+}
+
 pub struct Bar {
     pub label: String,
     /// Laid end to end.
@@ -64,12 +73,8 @@ impl Bars<'_> {
 
     /// A bar's label and value stand beside it, or where the canvas is narrow, above it.
     fn paint(&self, canvas: &mut Canvas) -> f64 {
-        let inks = distinct(self.bars().flat_map(|bar| &bar.parts).map(|(ink, _)| *ink));
-        let names: Vec<_> = inks.iter().map(|ink| ink.name()).collect();
-        canvas.legend(&names, |canvas, index, (x, y)| {
-            canvas.rect(&inks[index].paint(), (x - 9.0, y - 5.0), (18.0, 10.0), "");
-        });
-
+        let parts = self.bars().flat_map(|bar| &bar.parts);
+        legend(canvas, parts.map(|(ink, _)| *ink));
         let widest = |text: fn(&Bar) -> &str, most: f64| {
             let widths = self.bars().map(|bar| text_width(text(bar)));
             widths.fold(0.0, f64::max).min(most)
@@ -99,17 +104,7 @@ impl Bars<'_> {
             .map(|(heading, _)| canvas.lines(heading, 1.0).len())
             .sum();
         let bottom = top + self.bars().count() as f64 * pitch + lines as f64 * LINE_HEIGHT + 4.0;
-        for (tick, label) in axis.ticks() {
-            canvas.line("grid", &[(x(tick), top), (x(tick), bottom)]);
-            canvas.text("muted", (x(tick), bottom + 14.0), Anchor::Middle, &label);
-        }
-        canvas.line("axis", &[(left, bottom), (right, bottom)]);
-        canvas.text(
-            "muted",
-            ((left + right) / 2.0, bottom + 34.0),
-            Anchor::Middle,
-            self.unit,
-        );
+        canvas.x_axis(&axis, self.unit, (left, top), (right, bottom));
         if let Some((value, label)) = &self.roof {
             canvas.line("roof", &[(x(*value), top), (x(*value), bottom)]);
             let middle = x(*value).min(edge - text_width(label) / 2.0);

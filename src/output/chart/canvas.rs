@@ -1,6 +1,7 @@
 //! The few SVG shapes that charts are made of. Colours come from classes, so that one drawing
 //! serves both themes.
 
+use super::axis::Axis;
 use crate::output::markup::{element, escape, leaf};
 use crate::output::terminal::wrapped;
 use crate::support::printable;
@@ -134,6 +135,18 @@ impl Canvas {
         } else {
             LINE_HEIGHT + 6.0
         };
+    }
+
+    /// Draws the grid lines, ticks and title of a horizontal axis, under the area between two corners.
+    pub fn x_axis(&mut self, axis: &Axis, title: &str, (left, top): Point, (right, bottom): Point) {
+        for (tick, label) in axis.ticks() {
+            let x = left + axis.share(tick) * (right - left);
+            self.line("grid", &[(x, top), (x, bottom)]);
+            self.text("muted", (x, bottom + 14.0), Anchor::Middle, &label);
+        }
+        self.line("axis", &[(left, bottom), (right, bottom)]);
+        let middle = left.midpoint(right);
+        self.text("muted", (middle, bottom + 34.0), Anchor::Middle, title);
     }
 
     /// Text whose middle is at height `y`.

@@ -30,11 +30,11 @@ pub fn size(analysis: &Analysis) -> Option<Chart> {
                 shape.total,
             )
         });
-        curves.push(Curve {
-            name: format!("{type_name}, best kernel"),
-            style: Style::Line(curves.len()),
-            points: best.collect(),
-        });
+        curves.push(Curve::new(
+            &format!("{type_name}, best kernel"),
+            Style::Line(curves.len()),
+            best,
+        ));
         for (index, label) in analysis.builds.iter().enumerate() {
             let points = shapes.iter().filter_map(|shape| {
                 Some(point(
@@ -42,11 +42,11 @@ pub fn size(analysis: &Analysis) -> Option<Chart> {
                     shape.builds[index]?,
                 ))
             });
-            curves.push(Curve {
-                name: format!("{type_name}, {label}"),
-                style: Style::Dashed(curves.len()),
-                points: points.collect(),
-            });
+            curves.push(Curve::new(
+                &format!("{type_name}, {label}"),
+                Style::Dashed(curves.len()),
+                points,
+            ));
         }
     }
     let read_only = analysis.shapes.iter().filter_map(|shape| {
@@ -59,11 +59,11 @@ pub fn size(analysis: &Analysis) -> Option<Chart> {
             total,
         ))
     });
-    curves.push(Curve {
-        name: "a kernel that only reads".into(),
-        style: Style::Reference,
-        points: read_only.collect(),
-    });
+    curves.push(Curve::new(
+        "a kernel that only reads",
+        Style::Reference,
+        read_only,
+    ));
     analysis.shapes.first()?;
     let (low, high) = Axis::over(
         analysis.shapes.iter().map(|shape| bytes(shape.total)),
@@ -72,13 +72,11 @@ pub fn size(analysis: &Analysis) -> Option<Chart> {
     )
     .ends();
     curves.push(roof_line("roof", [(low, 100.0), (high, 100.0)]));
-    let plot = Plot {
-        x: ("weight bytes of one GEMV", Scale::Bytes),
-        y: ("% of roof", Scale::Linear),
+    let plot = Plot::new(
+        ("weight bytes of one GEMV", Scale::Bytes),
+        ("% of roof", Scale::Linear),
         curves,
-        labels: Vec::new(),
-        marks: Vec::new(),
-    };
+    );
     plot.draw(sheet(analysis, "What size costs"), HEIGHT)
 }
 
@@ -106,11 +104,7 @@ pub fn roofline(analysis: &Analysis) -> Option<Chart> {
                 );
                 (place(*total), tip)
             });
-            Curve {
-                name: name.into(),
-                style: Style::Dots(colour),
-                points: points.collect(),
-            }
+            Curve::new(name, Style::Dots(colour), points)
         })
         .collect();
     let intensities = rungs.iter().map(|(.., total)| place(*total).0);
@@ -145,6 +139,7 @@ pub fn batches(analysis: &Analysis) -> Option<Chart> {
     let mut curves = Vec::new();
     for (index, ((subject, owner), points)) in series.iter().enumerate() {
         let is_build = points.first()?.1.kernel.build.is_some();
+        let style = if is_build { Style::Dashed } else { Style::Line };
         let points = points.iter().map(|(batch, entry)| {
             let pct = entry.total.pct_roof();
             (
@@ -152,25 +147,15 @@ pub fn batches(analysis: &Analysis) -> Option<Chart> {
                 format!("{} at batch {batch}: {}%", entry.kernel.name, percent(pct)),
             )
         });
-        curves.push(Curve {
-            name: format!("{subject}, {owner}"),
-            style: if is_build {
-                Style::Dashed(index)
-            } else {
-                Style::Line(index)
-            },
-            points: points.collect(),
-        });
+        curves.push(Curve::new(
+            &format!("{subject}, {owner}"),
+            style(index),
+            points,
+        ));
     }
     let ends = [analysis, analysis.larger.last()?].map(|at| (at.conditions.batch as f64, 100.0));
     curves.push(roof_line("roof", ends));
-    let plot = Plot {
-        x: ("batch", Scale::Log2),
-        y: ("% of roof", Scale::Linear),
-        curves,
-        labels: Vec::new(),
-        marks: Vec::new(),
-    };
+    let plot = Plot::new(("batch", Scale::Log2), ("% of roof", Scale::Linear), curves);
     plot.draw(across_batches(analysis, "What a batch costs"), HEIGHT)
 }
 
@@ -197,11 +182,11 @@ pub fn threads(analysis: &Analysis) -> Option<Chart> {
                 format!("{}: {} GB/s", step.kernel.name, figure(gbps)),
             )
         });
-        Curve {
-            name: format!("{}, best kernel", sweep.type_name),
-            style: Style::Line(index),
-            points: points.collect(),
-        }
+        Curve::new(
+            &format!("{}, best kernel", sweep.type_name),
+            Style::Line(index),
+            points,
+        )
     });
     let roofs = run.roofs.iter().filter_map(|roof| {
         // The roof measured beside the rows, where there are any.
@@ -213,13 +198,7 @@ pub fn threads(analysis: &Analysis) -> Option<Chart> {
         ))
     });
     let curves = sweeps.chain([roof_line("roof", roofs)]).collect();
-    let plot = Plot {
-        x: ("threads", Scale::Log2),
-        y: ("GB/s", Scale::Linear),
-        curves,
-        labels: Vec::new(),
-        marks: Vec::new(),
-    };
+    let plot = Plot::new(("threads", Scale::Log2), ("GB/s", Scale::Linear), curves);
     plot.draw(
         Canvas::new("What more cores bring", &device::title(run)),
         HEIGHT,
@@ -252,11 +231,7 @@ pub fn probe(run: &Run, probe: &Probe) -> Option<Chart> {
         let curves = series.into_iter().map(|(index, series)| {
             let points = series.points.iter();
             let points = points.map(|&(x, y)| ((x, y), format!("{x}: {}", figure(y))));
-            Curve {
-                name: series.name.clone(),
-                style: Style::Line(index),
-                points: points.collect(),
-            }
+            Curve::new(&series.name, Style::Line(index), points)
         });
         Plot {
             x: (&probe.x_label, scale),
@@ -275,9 +250,5 @@ pub fn probe(run: &Run, probe: &Probe) -> Option<Chart> {
 
 fn roof_line(name: &str, points: impl IntoIterator<Item = Point>) -> Curve {
     let points = points.into_iter().map(|point| (point, String::new()));
-    Curve {
-        name: name.into(),
-        style: Style::Roof,
-        points: points.collect(),
-    }
+    Curve::new(name, Style::Roof, points)
 }

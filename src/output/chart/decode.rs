@@ -1,10 +1,10 @@
 //! Real decode: where each build's token goes, and one layer of it in time.
 
 use super::axis::{Axis, Scale};
-use super::bars::{Bar, Bars, Ink};
+use super::bars::{Bar, Bars, Ink, legend};
 use super::canvas::{Anchor, Canvas, Chart, MARGIN, clipped, text_width};
 use super::sheet;
-use crate::output::analysis::{Analysis, DecodedToken, Total, distinct};
+use crate::output::analysis::{Analysis, DecodedToken, Total};
 use crate::output::summary::cell;
 use crate::output::summary::token::milliseconds;
 use crate::output::units::figure;
@@ -85,11 +85,10 @@ fn timeline(canvas: &mut Canvas, events: &[Event], end_us: f64) -> f64 {
     };
     let label = |event: &Event| event.name.replace(".weight", "");
     let overlaps = events.iter().any(|event| event.kernel.is_some());
-    let inks = distinct((events.iter().map(ink_of)).chain(overlaps.then_some(OVERLAPPED)));
-    let names: Vec<_> = inks.iter().map(|ink| ink.name()).collect();
-    canvas.legend(&names, |canvas, index, (x, y)| {
-        canvas.rect(&inks[index].paint(), (x - 9.0, y - 5.0), (18.0, 10.0), "");
-    });
+    legend(
+        canvas,
+        (events.iter().map(ink_of)).chain(overlaps.then_some(OVERLAPPED)),
+    );
 
     let widths = events.iter().map(|event| text_width(&label(event)));
     let labels = widths.fold(0.0, f64::max).min(canvas.width / 3.0);
@@ -98,18 +97,7 @@ fn timeline(canvas: &mut Canvas, events: &[Event], end_us: f64) -> f64 {
     let x = |us: f64| left + axis.share(us) * (right - left);
     let top = canvas.top + 4.0;
     let bottom = top + events.len() as f64 * PITCH + 4.0;
-    for (tick, label) in axis.ticks() {
-        canvas.line("grid", &[(x(tick), top), (x(tick), bottom)]);
-        canvas.text("muted", (x(tick), bottom + 14.0), Anchor::Middle, &label);
-    }
-    canvas.line("axis", &[(left, bottom), (right, bottom)]);
-    let unit = "µs, as traced";
-    canvas.text(
-        "muted",
-        ((left + right) / 2.0, bottom + 34.0),
-        Anchor::Middle,
-        unit,
-    );
+    canvas.x_axis(&axis, "µs, as traced", (left, top), (right, bottom));
     for (index, event) in events.iter().enumerate() {
         let y = top + (index as f64 + 0.5) * PITCH;
         canvas.text(

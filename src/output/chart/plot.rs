@@ -45,7 +45,30 @@ pub fn draw(mut plots: Vec<Plot>, canvas: Canvas, height: f64) -> Option<Chart> 
     }))
 }
 
-impl Plot<'_> {
+impl Curve {
+    pub fn new(name: &str, style: Style, points: impl Iterator<Item = (Point, String)>) -> Self {
+        let (name, points) = (name.into(), points.collect());
+        Self {
+            name,
+            style,
+            points,
+        }
+    }
+}
+
+impl<'a> Plot<'a> {
+    /// A plot with no labels or marks.
+    pub fn new(x: (&'a str, Scale), y: (&'a str, Scale), curves: Vec<Curve>) -> Self {
+        let (labels, marks) = (Vec::new(), Vec::new());
+        Self {
+            x,
+            y,
+            curves,
+            labels,
+            marks,
+        }
+    }
+
     pub fn draw(self, canvas: Canvas, height: f64) -> Option<Chart> {
         draw(vec![self], canvas, height)
     }
@@ -91,21 +114,12 @@ impl Plot<'_> {
         );
         let x = |value| left + across.share(value) * (right - left);
         let y = |value| bottom - up.share(value) * height;
-        for (tick, label) in across.ticks() {
-            canvas.line("grid", &[(x(tick), top), (x(tick), bottom)]);
-            canvas.text("muted", (x(tick), bottom + 14.0), Anchor::Middle, &label);
-        }
         for (tick, label) in up.ticks() {
             canvas.line("grid", &[(left, y(tick)), (right, y(tick))]);
             canvas.text("muted", (left - 8.0, y(tick)), Anchor::End, &label);
         }
-        canvas.line("axis", &[(left, top), (left, bottom), (right, bottom)]);
-        canvas.text(
-            "muted",
-            ((left + right) / 2.0, bottom + 34.0),
-            Anchor::Middle,
-            self.x.0,
-        );
+        canvas.x_axis(&across, self.x.0, (left, top), (right, bottom));
+        canvas.line("axis", &[(left, top), (left, bottom)]);
         canvas.upright_text((MARGIN + 2.0, (top + bottom) / 2.0), self.y.0);
 
         let place = |(a, b): Point| (x(a), y(b));

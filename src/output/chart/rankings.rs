@@ -11,6 +11,7 @@ use crate::output::summary::token::{milliseconds, tokens_per_second};
 use crate::output::summary::{causes, cell, conditions, doubt};
 use crate::output::units::{bytes, counted, figure, percent};
 use crate::record::Kernel;
+use itertools::Itertools;
 
 const AT_ROOF: Ink = Ink::Grey("time at the roof");
 const LOST: Ink = Ink::Colour(0, "lost above it, best kernel");
@@ -264,6 +265,8 @@ fn rate(total: Total) -> String {
 }
 
 fn joined(parts: impl IntoIterator<Item = String>) -> String {
-    let parts: Vec<_> = parts.into_iter().filter(|part| !part.is_empty()).collect();
-    parts.join(" · ")
+    parts
+        .into_iter()
+        .filter(|part| !part.is_empty())
+        .join(" · ")
 }

@@ -1,7 +1,7 @@
 //! The top of the page: the answer, before the evidence.
 
 use crate::output::analysis::{Analysis, Headline, KernelTotal};
-use crate::output::markup::{element, leaf};
+use crate::output::markup::{div, element, leaf};
 use crate::output::summary::token::{CAVEAT, milliseconds};
 use crate::output::summary::{answer, cell, conditions, doubt};
 use crate::output::units::{self, bytes, counted, figure, legend_of, percent};
@@ -32,17 +32,14 @@ pub fn render(analysis: &Analysis) -> String {
             at_roof_tile(analysis, headline),
             roof_tile(analysis, Some(headline)),
         ]);
-        markup += &element(r#"div class="tiles""#, &tiles.concat());
+        markup += &div("tiles", &tiles.concat());
         markup += &leaf(r#"p class="note""#, &scope(analysis, headline));
     }
     if headlines.is_empty() {
         markup += &leaf(r#"p class="lead""#, &answer::roof(analysis));
-        markup += &element(r#"div class="tiles""#, &roof_tile(analysis, None));
+        markup += &div("tiles", &roof_tile(analysis, None));
     }
-    markup += &element(
-        r#"div class="losses""#,
-        &super::blocks(&answer::losses(analysis)),
-    );
+    markup += &div("losses", &super::blocks(&answer::losses(analysis)));
     element(r#"header class="verdict""#, &markup)
 }
 
@@ -139,17 +136,14 @@ fn rate(analysis: &Analysis, headline: &Headline, us: f64) -> String {
 }
 
 fn tile(label: &str, (value, unit): (&str, &str), detail: &str, meter: &str) -> String {
-    let figure = element(
-        r#"div class="figure""#,
-        &(leaf("b", value) + " " + &leaf("span", unit)),
-    );
+    let figure = div("figure", &(leaf("b", value) + " " + &leaf("span", unit)));
     let parts = [
         leaf(r#"div class="label""#, label),
         figure,
         leaf(r#"div class="note""#, detail),
         meter.into(),
     ];
-    element(r#"div class="tile""#, &parts.concat())
+    div("tile", &parts.concat())
 }
 
 fn meter(class: &str, pct: f64) -> String {
@@ -157,5 +151,5 @@ fn meter(class: &str, pct: f64) -> String {
         &format!(r#"i class="{class}" style="width:{:.1}%""#, pct.min(100.0)),
         "",
     );
-    element(r#"div class="meter""#, &fill)
+    div("meter", &fill)
 }

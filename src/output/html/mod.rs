@@ -6,7 +6,7 @@ mod rows;
 use super::analysis::{Analysis, BEST_KERNEL};
 use super::chart::{self, Chart, curves, heat, rankings};
 use super::document::{Block, Detail::Full, Section};
-use super::markup::{element, escape, leaf};
+use super::markup::{div, element, escape, leaf};
 use super::summary::{
     self, batches, builds, causes, decode, device, gaps, kernels, probes, runs, tensors, token,
 };
@@ -92,7 +92,7 @@ fn article(analysis: &Analysis) -> String {
                 picture(curves::size(analysis)),
                 card(tensors::shapes(analysis, whose, shapes)),
                 folded(best.filter(|_| whose != BEST_KERNEL)),
-                card(builds::rivalries(analysis, Full)),
+                card(builds::pairings(analysis, Full)),
                 card(causes::diagnosis(analysis)),
                 picture(curves::roofline(analysis)),
             ]
@@ -123,9 +123,9 @@ fn article(analysis: &Analysis) -> String {
     ];
     let mut markup = headline::render(analysis);
     let alerts = card(gaps::faults(run)) + &card(gaps::warnings(run));
-    markup += &element(r#"div class="alerts""#, &alerts);
-    markup += &element(
-        r#"div class="pair""#,
+    markup += &div("alerts", &alerts);
+    markup += &div(
+        "pair",
         &(card(Some(device::setup(analysis, Full))) + &card(gaps::coverage(analysis, Full))),
     );
     for (title, content) in chapters.iter().filter(|(_, content)| !content.is_empty()) {
@@ -148,7 +148,7 @@ fn decode_chapter(analysis: &Analysis) -> String {
         picture(chart::decode::parts(analysis)),
         tables.collect(),
         timelines.map(picture).collect(),
-        card(builds::rivalries(analysis, Full)),
+        card(builds::pairings(analysis, Full)),
         card(decode::logits(analysis)),
     ]
     .concat()
@@ -168,14 +168,14 @@ fn chooser(class: &str, label: &str, charts: Vec<(String, Chart)>) -> String {
             .collect();
         let menu = element(r#"select autocomplete="off""#, &options);
         let menu = element("label", &format!("{label} {menu}"));
-        markup = element(r#"div class="controls""#, &menu) + &markup;
+        markup = div("controls", &menu) + &markup;
         markup.extend(
             charts
                 .iter()
                 .map(|(_, chart)| element("template", &chart.inline())),
         );
     }
-    element(&format!(r#"div class="chooser {class}""#), &markup)
+    div(&format!("chooser {class}"), &markup)
 }
 
 fn picture(chart: Option<Chart>) -> String {
@@ -184,10 +184,7 @@ fn picture(chart: Option<Chart>) -> String {
 
 fn card(section: Option<Section>) -> String {
     section.map_or(String::new(), |section| {
-        element(
-            r#"div class="card""#,
-            &(leaf("h3", &section.title) + &blocks(&section)),
-        )
+        div("card", &(leaf("h3", &section.title) + &blocks(&section)))
     })
 }
 
@@ -241,5 +238,5 @@ fn table(table: &Table) -> String {
         "table",
         &(element("thead", &head) + &element("tbody", &body)),
     );
-    element(r#"div class="scroll""#, &table)
+    div("scroll", &table)
 }

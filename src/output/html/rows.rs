@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use serde_json::json;
 
 use crate::output::analysis::distinct;
-use crate::output::markup::element;
+use crate::output::markup::{div, element};
 use crate::output::summary::row_table;
 use crate::record::Run;
 use crate::support::printable;
@@ -34,8 +34,5 @@ pub fn render(run: &Run) -> String {
     // With no `<` in it, nothing can end the script early.
     let data = data.to_string().replace('<', "\\u003c");
     let data = element(r#"script type="application/json""#, &data);
-    element(
-        r#"div class="rows card""#,
-        &(data + include_str!("rows.html")),
-    )
+    div("rows card", &(data + include_str!("rows.html")))
 }

@@ -4,54 +4,61 @@ use super::titled;
 use crate::output::Table;
 use crate::output::analysis::{Analysis, is_faulty};
 use crate::output::document::{Detail, Section};
-use crate::output::units::{counted, figure, ratio};
+use crate::output::units::{counted, figure, ratio, stored_name};
 use crate::record::{Change, Kernel, Variant, Verdict};
 use crate::support::grouped;
 
 /// An interval's upper end grows exponentially with noise. From here on it would only be digits.
 const WIDEST_PERCENT: f64 = 1000.0;
 
-pub fn rivalries(analysis: &Analysis, detail: Detail) -> Option<Section> {
+pub fn pairings(analysis: &Analysis, detail: Detail) -> Option<Section> {
+    let (run, at) = (analysis.run, analysis.conditions);
+    let kernel = |name: &str| run.kernels.iter().find(|kernel| kernel.name == name);
+    let lines = run.pairings.as_ref()?.lines.iter();
+    let lines = lines.filter(|line| (line.batch, line.threads) == (at.batch, at.threads));
+    let lines = lines.filter_map(|line| Some((kernel(&line.base)?, kernel(&line.new)?, line)));
+    let by_baseline = grouped(lines, |(base, ..)| &base.name);
     let label = |kernel: &Kernel| kernel.build.as_ref().unwrap_or(&kernel.name).clone();
-    let first = analysis.rivalries.first()?.kernels[0];
+    let first = by_baseline.first()?.1[0].0;
     let what = if first.build.is_some() {
         "Builds"
     } else {
         "Kernels"
     };
     let mut section = titled(analysis, &format!("{what} against {}", label(first)));
-    let run = analysis.run;
     let faulty = Vec::from_iter(run.kernels.iter().filter(|kernel| is_faulty(run, kernel)));
     let mut hidden = 0;
-    for (_, lines) in grouped(&analysis.rivalries, |line| &line.kernels[0].name) {
-        let base = lines[0].kernels[0];
+    for (_, lines) in by_baseline {
+        let base = lines[0].0;
         let mut table = Table::default()
             .left(["", "type"])
             .right(["shape".into(), format!("{} us", label(base))])
             .right(["us", "speed", "time", "interval"])
             .left(["verdict"]);
-        for line in lines {
-            let mut cells = vec![
-                label(line.kernels[1]),
-                line.type_name.into(),
-                line.subject.clone(),
-            ];
-            let is_faulty = line.kernels.iter().any(|kernel| faulty.contains(kernel));
+        for (_, new, line) in lines {
+            let mut cells = vec![label(new), line.type_name.clone(), line.subject.clone()];
+            let is_faulty = faulty.contains(&base) || faulty.contains(&new);
             let is_shape = line.subject.contains('x');
             match line.change {
-                Ok(change)
+                Some(change)
                     if change.verdict == Verdict::Same && is_shape && detail <= Detail::Short =>
                 {
                     hidden += 1;
                     continue;
                 }
-                Ok(change) => {
+                Some(change) => {
                     let [old, new, time, interval, verdict] = change_cells(&change);
                     let verdict = if is_faulty { "FAULTY".into() } else { verdict };
                     let speed = ratio(change.base_us / change.new_us);
                     cells.extend([old, new, speed, time, interval, verdict]);
                 }
-                Err(why) => cells.extend(["", "", "", "", "", why].map(String::from)),
+                None => {
+                    let why = line
+                        .exclusion
+                        .as_ref()
+                        .map_or("not reached", |own| &own.status);
+                    cells.extend(["", "", "", "", "", why].map(String::from));
+                }
             }
             table.push(cells);
         }
@@ -86,6 +93,6 @@ pub fn change_cells(change: &Change) -> [String; 5] {
         figure(change.new_us),
         format!("{:+.1}%", change.pct),
         interval,
-        change.verdict.name().into(),
+        stored_name(change.verdict).into(),
     ]
 }

@@ -11,11 +11,7 @@ use crate::record::{DeviceKind, Profile};
 pub fn sections(analysis: &Analysis, detail: Detail) -> Vec<Option<Section>> {
     let full = detail == Detail::Full;
     let logits = logits(analysis).filter(|_| detail > Detail::Short);
-    let mut sections = vec![
-        tokens(analysis),
-        builds::rivalries(analysis, detail),
-        logits,
-    ];
+    let mut sections = vec![tokens(analysis), builds::pairings(analysis, detail), logits];
     let last = analysis
         .decodes
         .iter()

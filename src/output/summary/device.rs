@@ -27,9 +27,7 @@ pub fn setup(analysis: &Analysis, detail: Detail) -> Section {
     let mut section = Section::new("Setup");
     section.text(hardware(run));
     if let Some(roof) = analysis.roof() {
-        let threads = cell(roof.threads, |threads| {
-            format!(" with {}", counted(threads, "thread"))
-        });
+        let threads = units::threads(" with ", roof.threads);
         let pin = cell(run.device.pin_gbps, |pin| {
             format!(", pin rate {}", figure(pin))
         });

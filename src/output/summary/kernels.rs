@@ -5,6 +5,7 @@ use crate::output::Table;
 use crate::output::analysis::{Analysis, Ladder, LadderRow, ThreadSweep, distinct};
 use crate::output::document::{Detail, Section};
 use crate::output::units::{bytes, counted, figure, percent, ratio};
+use itertools::Itertools;
 
 /// From this % of the roof up, a kernel that more threads do not help is held by the memory.
 const AT_THE_ROOF: f64 = 80.0;
@@ -71,8 +72,7 @@ pub fn remark(ladder: &Ladder, rung: &LadderRow) -> String {
         doubt(rung.cold),
         partial.map(|total| format!("{}/{} tensors", total.count, ladder.tensors)),
     ];
-    let remarks: Vec<String> = remarks.into_iter().flatten().collect();
-    remarks.join(", ")
+    remarks.into_iter().flatten().join(", ")
 }
 
 pub fn sweep(analysis: &Analysis) -> Option<Section> {

@@ -55,7 +55,7 @@ pub fn of_batch(analysis: &Analysis, detail: Detail) -> Vec<Option<Section>> {
     let others = |shape: &ShapeResult| !shape.kernel.is_in(whose);
     let has_best = full && whose != BEST_KERNEL && analysis.shapes.iter().any(others);
     vec![
-        builds::rivalries(analysis, detail),
+        builds::pairings(analysis, detail),
         grid,
         tensors::shapes(analysis, whose, shapes).filter(|_| has_shapes),
         tensors::shapes(analysis, BEST_KERNEL, &analysis.shapes).filter(|_| has_best),
@@ -101,7 +101,7 @@ pub fn row_table(run: &Run) -> Table {
             row.type_name.clone(),
             shape,
             row.kernel_name().to_owned(),
-            units::cache(row.conditions.cache).into(),
+            units::stored_name(row.conditions.cache).into(),
             cell(row.conditions.threads, |threads| threads.to_string()),
             cell(has_batches.then_some(row.conditions.batch), |batch| {
                 batch.to_string()
@@ -116,7 +116,9 @@ pub fn row_table(run: &Run) -> Table {
             cell(timing.and_then(|timing| timing.nmse), |nmse| {
                 format!("{nmse:.1e}")
             }),
-            cell(diagnosis, |diagnosis| units::limit(diagnosis.limit).into()),
+            cell(diagnosis, |diagnosis| {
+                units::stored_name(diagnosis.limit).into()
+            }),
             row.outcome.note().into(),
         ]);
     }
@@ -162,9 +164,7 @@ pub fn conditions(analysis: &Analysis) -> String {
 
 /// The conditions that all batches share.
 pub fn setting(analysis: &Analysis) -> String {
-    let threads = cell(analysis.conditions.threads, |threads| {
-        format!(", {}", units::counted(threads, "thread"))
-    });
+    let threads = units::threads(", ", analysis.conditions.threads);
     let generated = if analysis.is_generated() {
         ", generated weights"
     } else {
@@ -173,7 +173,7 @@ pub fn setting(analysis: &Analysis) -> String {
     let cache = match analysis.run.settings.generation {
         Some(Generation { tokens, depth: 0 }) => format!("real decode, tg{tokens}"),
         Some(Generation { tokens, depth }) => format!("real decode, tg{tokens} at depth {depth}"),
-        None => units::cache(analysis.conditions.cache).into(),
+        None => units::stored_name(analysis.conditions.cache).into(),
     };
     format!("{cache}{threads}{generated}")
 }

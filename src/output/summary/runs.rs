@@ -6,7 +6,7 @@ use super::token::milliseconds;
 use crate::output::Table;
 use crate::output::analysis::{Analysis, Headline, KernelTotal};
 use crate::output::document::Section;
-use crate::output::units::{self, counted, figure, percent};
+use crate::output::units::{self, figure, percent};
 
 /// The headline of each of several runs.
 pub fn side_by_side(analyses: &[Analysis]) -> Option<Section> {
@@ -18,9 +18,7 @@ pub fn side_by_side(analyses: &[Analysis]) -> Option<Section> {
     let mut legend = Vec::new();
     for (index, analysis) in analyses.iter().enumerate() {
         let run = analysis.run;
-        let threads = cell(analysis.conditions.threads, |threads| {
-            format!(", {}", counted(threads, "thread"))
-        });
+        let threads = units::threads(", ", analysis.conditions.threads);
         let batch = cell(analysis.named_batch(), |batch| format!(", batch {batch}"));
         let interrupted = if run.interrupted {
             " (interrupted)"

@@ -6,6 +6,7 @@ use crate::output::analysis::{Analysis, TokenReplay, TokenResult, grouped};
 use crate::output::document::{Detail, Section};
 use crate::output::units::{figure, percent, significant, some_of};
 use crate::record::ModelInfo;
+use itertools::Itertools;
 
 pub const CAVEAT: &str = "A chain of bare products, without attention or the KV cache: tok/s is \
     what the weights alone allow.";
@@ -91,8 +92,7 @@ fn remark(result: &TokenResult) -> String {
         result.faulty.then(|| "FAULTY".into()),
         doubt(result.total),
     ];
-    let remarks: Vec<String> = remarks.into_iter().flatten().collect();
-    remarks.join(", ")
+    remarks.into_iter().flatten().join(", ")
 }
 
 /// Each note once, with the kernels that bear it unless all do.

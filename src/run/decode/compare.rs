@@ -6,11 +6,10 @@ use anyhow::{Result, ensure};
 
 use super::{APART, DecodePlan, Decoder};
 use crate::decode::{Build, Session};
-use crate::measure::Calibrated;
-use crate::paired::{self, Arena, Sampler, Samples};
 use crate::record::{Outcome, Row, Subject, Variant};
 use crate::run::candidate::outcome_of;
-use crate::run::rivals::{self, Effort};
+use crate::run::paired::{self, Effort};
+use crate::stats::{Calibrated, Executor, SampleFn, Start, add_start};
 use crate::support::{Interrupted, Observer};
 
 impl Decoder<'_> {
@@ -28,14 +27,14 @@ impl Decoder<'_> {
         let names = Vec::from_iter(tokens.iter().map(|row| row.kernel_name()));
         let what = ("decode", &*tokens[0].type_name, Variant::Plain);
         let bytes = tokens.iter().find_map(|row| row.bytes).unwrap_or(0);
-        let mut lines = rivals::lines(run, what, (self.batch, bytes), &names);
+        let mut lines = paired::lines(run, what, (self.batch, bytes), &names);
         let samples = |row: &&Row| match &row.outcome {
             Outcome::Ok(timing) if self.took_turns => Ok(timing.samples_us.clone()),
             Outcome::Ok(_) => Err(Outcome::Skipped(APART.into())),
             other => Err(other.clone()),
         };
-        paired::record(&mut lines, tokens.iter().map(samples).collect());
-        let mut arena = Restarts {
+        add_start(&mut lines, tokens.iter().map(samples).collect());
+        let mut executor = DecodeExecutor {
             plan,
             batch: self.batch,
             is_out: Vec::from_iter(tokens.iter().map(|row| row.timing().is_none())),
@@ -48,12 +47,12 @@ impl Decoder<'_> {
             time,
             ..plan.effort
         };
-        rivals::settle(&mut arena, vec![lines], effort, &mut self.log);
+        paired::compare(&mut executor, vec![lines], effort, &mut self.log);
     }
 }
 
 /// Loads the builds afresh for each start of their comparison.
-struct Restarts<'a> {
+struct DecodeExecutor<'a> {
     plan: &'a DecodePlan,
     batch: usize,
     /// For each build, whether it has no time to compare.
@@ -62,12 +61,12 @@ struct Restarts<'a> {
     began: Instant,
 }
 
-impl Arena for Restarts<'_> {
+impl Executor for DecodeExecutor<'_> {
     fn elapsed(&self) -> Duration {
         self.began.elapsed()
     }
 
-    fn sample(&mut self, _: usize, sampler: &mut Sampler) -> Samples {
+    fn run(&mut self, _: usize, sample: SampleFn) -> Start {
         let plan = self.plan;
         let open = |(build, &is_out): (&Build, &bool)| {
             ensure!(!is_out, "it has no time");
@@ -82,7 +81,7 @@ impl Arena for Restarts<'_> {
                 .flatten()
                 .map(|timed| Calibrated { timed, passes }),
         );
-        let mut times = sampler.rounds(&mut sides).into_iter();
+        let mut times = sample(&mut sides).into_iter();
         let result = |session: Result<Session>| match session
             .and_then(|_| times.next().expect("it was sampled"))
         {

@@ -8,17 +8,16 @@ use anyhow::{Result, ensure};
 use self::reference::Reference;
 use super::benchmark::ABOVE_ROOF;
 use super::candidate::outcome_of;
-use super::rivals::Effort;
+use super::paired::Effort;
 use super::{Harness, Log, Plan, RoofMonitor, Setup, Unfinished, empty_run};
 use crate::backend::{Target, Unsupported};
 use crate::decode::{self, Build, KvRows, Logits, Place, Session, Survey, UNRELATED};
-use crate::measure::Calibrated;
 use crate::model::{Model, type_name};
 use crate::record::{
     Cache, Clock, Decode, Generation, Kernel, Outcome, Peer, Row, Run, Subject, Timing, Variant,
 };
 use crate::run::{Batches, Filter};
-use crate::stats::Estimate;
+use crate::stats::{Calibrated, Estimate};
 use crate::support::{Interrupted, Observer, Unit, distinct};
 
 const APART: &str = "the builds do not fit in memory together, so not all took turns";
@@ -76,8 +75,7 @@ pub fn decode(plan: &DecodePlan, observer: &dyn Observer) -> Result<Run> {
         run: &mut run,
         observer,
     };
-    let (roof, monitor) = RoofMonitor::measure(&harness, &mut log)?;
-    log.run.roofs.push(roof);
+    let monitor = RoofMonitor::measure(&harness, &mut log)?;
     let mut decoder = Decoder {
         plan,
         harness: &harness,
@@ -268,22 +266,24 @@ impl<'a> Decoder<'a> {
     /// Times the builds in turn, and then traces each.
     fn time(&mut self, mut builds: Vec<Loaded>) {
         let (generation, observer) = (self.plan.generation, self.log.observer);
-        let policy = self.harness.policy.generation();
+        let sampler = self.harness.sampler.generation();
         observer.stage(
             "decoding",
-            policy.most_rounds() * builds.len() as u64,
+            (sampler.max_rounds * builds.len()) as u64,
             Unit::Items,
         );
         let candidates = builds.iter_mut().map(|loaded| Calibrated {
             timed: &mut loaded.session,
             passes: generation.tokens,
         });
-        let (samples, roof) = self.monitor.sample(candidates.collect(), policy);
+        let samples = self
+            .monitor
+            .sample(&mut Vec::from_iter(candidates), sampler);
         self.log.note_device_state(self.harness);
         observer.stage("tracing", builds.len() as u64, Unit::Items);
         for (loaded, samples) in builds.into_iter().zip(samples) {
             match samples {
-                Ok(samples_us) => self.record(loaded, samples_us, roof.gbps),
+                Ok(samples_us) => self.record(loaded, samples_us),
                 Err(error) if error.is::<Interrupted>() => {}
                 Err(error) => self.reject(loaded.build, Outcome::Failed(format!("{error:#}"))),
             }
@@ -292,7 +292,8 @@ impl<'a> Decoder<'a> {
     }
 
     /// Adds the token's row, and those of its parts.
-    fn record(&mut self, loaded: Loaded, samples_us: Vec<f64>, roof_gbps: f64) {
+    fn record(&mut self, loaded: Loaded, samples_us: Vec<f64>) {
+        let roof_gbps = self.monitor.rate.gbps;
         let (label, generation) = (&loaded.build.label, self.plan.generation);
         let mut decodes = self.log.run.decodes.iter();
         let index = decodes.rposition(|decode| decode.build == *label);

@@ -58,7 +58,7 @@ fn bad_input_is_refused_before_anything_is_measured() {
     for (line, cause) in [
         ("ab old new --threads 1", "cannot open the ggml folder new"),
         ("ab a b --time 0", "above 0"),
-        ("ab a b --fail-slower nan", "not negative"),
+        ("ab a b --fail-slower nan", "0 or more"),
         ("ab a b --batch 0-8", "from 1 to 32"),
         ("ab a b m.gguf --type q5_1", "no tensor of these types"),
         ("ab a b m.gguf --json m.gguf", "m.gguf"),

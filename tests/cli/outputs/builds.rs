@@ -1,13 +1,13 @@
 //! ggml builds, against our kernels and against each other.
 
-use serde_json::json;
+use serde_json::{Value, json};
 
-use super::fixture::{Saved, set};
+use super::fixture::Saved;
 use super::{assert_says, page, summary};
 use crate::release::fixture;
 
 #[test]
-fn a_build_is_its_better_variant_to_us_and_meets_its_like_in_another() {
+fn our_kernel_is_set_against_the_faster_variant_of_a_build() {
     let kernels = [
         ("ours", "ladder"),
         ("master", "ggml"),
@@ -23,14 +23,7 @@ fn a_build_is_its_better_variant_to_us_and_meets_its_like_in_another() {
             run.timed(tensor, mb, kernel, us);
         }
     }
-    assert_says(
-        &summary(&run),
-        &[
-            "ours 1800 60.0 1.00x 1.50x 1.38x best",
-            "12000x4096 50.0 24.0 2.08x -52.0% -52.8..-51.2 faster",
-            "24000x4096 45.0 45.1 1.00x +0.2% -1.4..+1.9 same",
-        ],
-    );
+    assert_says(&summary(&run), &["ours 1800 60.0 1.00x 1.50x 1.38x best"]);
 }
 
 fn two_builds() -> Saved {
@@ -44,61 +37,61 @@ fn two_builds() -> Saved {
     run
 }
 
+/// Adds paired lines, each with the suffix of its two kernels' names, its subject and its change.
+fn pair(run: &mut Saved, lines: &[(&str, &str, Value)]) {
+    let line = |(suffix, subject, change): &(&str, &str, Value)| {
+        json!({
+            "subject": subject, "type": "q4_0", "batch": 1, "bytes": 1, "roof_gbps": 1.0,
+            "variant": if suffix.is_empty() { "plain" } else { "repacked" },
+            "base": format!("master{suffix}"), "new": format!("branch{suffix}"),
+            "change": change, "starts_us": [],
+        })
+    };
+    run.0["pairings"] = json!({
+        "aim": {"precision_pct": 0.5, "fail_slower_pct": 0.0},
+        "lines": Vec::from_iter(lines.iter().map(line)),
+    });
+}
+
+fn change(base_us: f64, pct: f64, verdict: &str) -> Value {
+    json!({
+        "base_us": base_us, "new_us": base_us * (1.0 + pct / 100.0), "verdict": verdict,
+        "pct": pct, "pct_low": pct - 0.5, "pct_high": pct + 0.5,
+    })
+}
+
 #[test]
 fn a_slower_plain_kernel_does_not_hide_behind_the_repacked_one() {
     let mut run = two_builds();
+    let plain = ("", "token", change(40.0, 25.0, "slower"));
+    let repacked = ("-repacked", "token", change(25.0, -20.0, "faster"));
+    pair(&mut run, &[plain, repacked]);
     assert_says(
         &summary(&run),
         &[
-            "token 40.0 50.0 0.80x +25.0% +23.0..+27.1 slower Repacked, where",
-            "token 25.0 20.0 1.25x -20.0% -21.3..-18.7 faster",
+            "token 40.0 50.0 0.80x +25.0% +24.5..+25.5 slower Repacked, where",
+            "token 25.0 20.0 1.25x -20.0% -20.5..-19.5 faster",
             "branch 0.05000 20.0 ~6000 0.80x",
         ],
     );
     let lead = "branch-repacked reads part of a q4_0 token's weights at 50.0% of the roof";
     assert!(page(&run).contains(lead));
     run.untimed("b", 60, "branch-repacked", "wrong", "row 7 is NaN");
-    assert_says(&summary(&run), &["-20.0% -21.3..-18.7 FAULTY"]);
+    assert_says(&summary(&run), &["-20.0% -20.5..-19.5 FAULTY"]);
     assert!(!page(&run).contains("branch-repacked reads"));
 }
 
 #[test]
-fn paired_samples_decide_where_a_run_has_them() {
+fn only_paired_samples_give_a_verdict_on_two_builds() {
     let mut run = two_builds();
-    let change = json!({
-        "base_us": 40.0, "new_us": 41.0, "pct": 2.5, "pct_low": 2.0, "pct_high": 3.0,
-        "verdict": "slower",
-    });
-    let line = |subject, change| {
-        json!({
-            "subject": subject, "type": "q4_0", "variant": "plain", "batch": 1, "base": "master",
-            "new": "branch", "bytes": 1, "roof_gbps": 1.0, "change": change, "starts_us": [],
-        })
-    };
-    run.0["pairings"] = json!({
-        "aim": {"precision_pct": 0.5, "fail_slower_pct": 0.0},
-        "lines": [line("token", change), line("1x32", json!(null))],
-    });
+    assert!(!summary(&run).contains("Builds against"));
+    let timed = ("", "token", change(40.0, 2.5, "slower"));
+    pair(&mut run, &[timed, ("", "1x32", json!(null))]);
     let text = summary(&run);
     let lines =
         "branch q4_0 token 40.0 41.0 0.98x +2.5% +2.0..+3.0 slower branch q4_0 1x32 not reached";
     assert_says(&text, &[lines]);
     assert!(!text.contains("+25.0%"), "{text}");
-}
-
-#[test]
-fn a_build_that_stops_repacking_is_slower_for_it() {
-    let mut run = two_builds();
-    for row in [3, 7] {
-        set(
-            &mut run.0["rows"][row],
-            json!({"status": "skipped", "us": null}),
-        );
-    }
-    assert_says(
-        &summary(&run),
-        &["12000x4096 25.0 50.0 0.50x", "token 25.0 50.0 0.50x"],
-    );
 }
 
 #[test]

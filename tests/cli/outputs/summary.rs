@@ -94,16 +94,6 @@ fn the_answer_names_best_only_when_it_is_clearly_faster() {
 }
 
 #[test]
-fn best_is_not_shown_losing_to_a_rung() {
-    for (us, is_shown) in [(40.0, true), (50.0, false)] {
-        let mut run = Saved::new(&[("tuned", "ladder"), ("best", "best")]);
-        run.timed("token", 100, "tuned", 40.0);
-        run.timed("token", 100, "best", us);
-        assert_eq!(summary(&run).contains(" best "), is_shown);
-    }
-}
-
-#[test]
 fn a_wide_interval_is_shown() {
     let mut run = two_rungs();
     set(
@@ -284,7 +274,7 @@ fn requantized_types_are_ranked_by_time() {
 }
 
 #[test]
-fn a_noisy_run_names_no_winning_type_and_no_boundless_interval() {
+fn a_noisy_run_names_no_winning_type() {
     let mut run = Saved::new(&[("a", "ggml"), ("b", "ggml")]);
     run.0["settings"]["requantized"] = json!(["q8_0", "q4_0"]);
     for kernel in ["a", "b"] {
@@ -293,10 +283,7 @@ fn a_noisy_run_names_no_winning_type_and_no_boundless_interval() {
     }
     assert_says(
         &summary(&run),
-        &[
-            "Too close to call within the noise: q4_0 takes 20.0% less",
-            "+0.0% too wide unclear",
-        ],
+        &["Too close to call within the noise: q4_0 takes 20.0% less"],
     );
 }
 

@@ -19,9 +19,8 @@ use super::vectors::Vectors;
 use super::workload::CudaWorkload;
 use super::{CLOCKS, libraries};
 use crate::backend::{Assignment, Backend, Job, Precision, Unsupported, Workload};
-use crate::measure::{Calibrated, Policy};
 use crate::record::{Kernel, Origin, Peer, Variant};
-use crate::stats::median;
+use crate::stats::{Sampler, median};
 use crate::step::{Product, Shape};
 use crate::support::normal;
 
@@ -137,21 +136,14 @@ impl Triton {
         let mut workloads = workloads.collect::<Result<Vec<_>>>()?;
 
         let clock = CLOCKS.iter().find(|(clock, _)| *clock == job.clock);
-        let policy = Policy::tensor(clock.expect("a GPU has both clocks").1, false);
-        let mut calibrated = Vec::new();
-        for workload in &mut workloads {
-            workload.load(&x)?;
-            let timed = &mut **workload;
-            let passes = policy.calibrate(timed)?;
-            calibrated.push(Calibrated { timed, passes });
-        }
-        let mut fastest = (candidates[0], f64::INFINITY);
-        for (index, samples) in candidates.into_iter().zip(policy.sample(&mut calibrated)) {
-            let us = median(&samples?);
-            if us < fastest.1 {
-                fastest = (index, us);
-            }
-        }
+        let sampler = Sampler::tensor(clock.expect("a GPU has both clocks").1, false);
+        (workloads.iter_mut()).try_for_each(|workload| workload.load(&x))?;
+        let samples = sampler.measure(workloads.iter_mut().map(|own| &mut **own as _))?;
+        let timed = candidates
+            .into_iter()
+            .zip(samples.iter().map(|us| median(us)));
+        let fastest = timed.min_by(|a, b| a.1.total_cmp(&b.1));
+        let fastest = fastest.expect("every supported type has a program");
         self.tuned.borrow_mut().insert(product.shape, fastest.0);
         Ok(fastest.0)
     }

@@ -1,4 +1,4 @@
-//! The whole comparison on a simulated machine, with virtual time.
+//! A whole paired comparison on a simulated machine, with virtual time.
 
 use std::cell::RefCell;
 use std::time::Duration;
@@ -6,9 +6,8 @@ use std::time::Duration;
 use anyhow::Result;
 use fastrand::Rng;
 
-use super::*;
-use crate::measure::{Calibrated, Timed};
 use crate::record::{Answer, Pairing, Pairings, Variant, Verdict};
+use crate::stats::*;
 use crate::support::{Silent, normal};
 
 /// How a machine's times stray, each as a share.
@@ -65,7 +64,7 @@ impl Timed for Kernel<'_> {
     }
 }
 
-impl Arena for Machine {
+impl Executor for Machine {
     fn elapsed(&self) -> Duration {
         Duration::from_secs_f64(self.state.borrow().1)
     }
@@ -74,21 +73,20 @@ impl Arena for Machine {
         self.state.get_mut().1 += if self.noise.drifts { 0.2 } else { 0.4 };
     }
 
-    fn sample(&mut self, heat: usize, sampler: &mut Sampler) -> Samples {
+    fn run(&mut self, job: usize, sample: SampleFn) -> Start {
         let ((rng, now), noise) = (self.state.get_mut(), self.noise);
         let pass = if noise.drifts { 0.01 } else { 0.004 };
         *now += if noise.drifts { 0.5 } else { 0.05 };
-        sampler.rng = rng.fork();
         let placed = |slowdown: f64| {
             pass * (1.0 + slowdown) * (1.0 + noise.placement * f64::from(normal(rng)))
         };
-        let mut kernels = [0.0, self.slowdowns[heat]]
+        let mut kernels = [0.0, self.slowdowns[job]]
             .map(placed)
             .map(|s| Kernel(self, s));
         let mut sides = kernels
             .each_mut()
             .map(|timed| Calibrated { timed, passes: 1 });
-        let samples = sampler.rounds(&mut sides).into_iter();
+        let samples = sample(&mut sides).into_iter();
         samples.map(|times| Ok(times.unwrap())).collect()
     }
 }
@@ -106,23 +104,24 @@ fn simulate(noise: Noise, slowdowns: &[f64], limit: f64, time: u64, seed: u64) -
         bytes: 1,
         roof_gbps: 1.0,
         change: None,
-        setback: None,
+        exclusion: None,
         starts_us: Vec::new(),
     };
-    let mut lines = vec![line; slowdowns.len()];
-    let heats = Vec::from_iter((0..lines.len()).map(|line| line..line + 1));
+    let mut jobs = vec![vec![line]; slowdowns.len()];
+    fastrand::seed(!seed);
     let mut machine = Machine {
         noise,
         slowdowns: slowdowns.to_vec(),
         state: RefCell::new((Rng::with_seed(seed), 0.0)),
     };
-    let (rule, time) = (
-        Rule::new(noise.drifts, None, limit),
-        Duration::from_secs(time),
-    );
-    compare(&mut machine, (&mut lines, &heats), rule, time, &Silent);
-    let aim = rule.aim;
-    (Pairings { aim, lines }, machine.elapsed().as_secs_f64())
+    let criteria = Criteria::new(noise.drifts, None, limit);
+    let time = Duration::from_secs(time);
+    compare(&mut machine, &mut jobs, criteria, time, &Silent);
+    let (thresholds, lines) = (criteria.thresholds, jobs.concat());
+    (
+        Pairings { thresholds, lines },
+        machine.elapsed().as_secs_f64(),
+    )
 }
 
 fn called(pairings: &Pairings, verdicts: &[Verdict]) -> Vec<usize> {

@@ -1,16 +1,16 @@
-//! The sampling policy: how long a sample is, in what order candidates take theirs, and when to
-//! stop.
+//! Takes timing samples: how long each is, in what order the subjects take theirs, and when to stop.
 
+use std::iter::zip;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
 
-use crate::stats::Estimate;
+use super::Estimate;
 use crate::support::Unsupported;
 
 /// The fewest samples whose range is a 95% interval for their median.
-pub const FEWEST_ROUNDS: usize = 6;
+pub const MIN_ROUNDS: usize = 6;
 
 /// Something that can be timed.
 pub trait Timed {
@@ -60,34 +60,50 @@ impl Sustained {
     }
 }
 
+/// For each subject, the microseconds of a pass in every round, or the error that stopped it.
+pub type Samples = Vec<Result<Vec<f64>>>;
+
 #[derive(Clone, Copy, Debug)]
-pub struct Policy {
+pub struct Sampler {
     /// The length that a sample aims at. It holds at least one pass.
     pub sample: Duration,
     min_rounds: usize,
-    max_rounds: usize,
-    /// A candidate has enough samples when half of its interval is within this share of its median.
-    tight: f64,
-    /// Whether all are sampled until all have enough, as it must where the device's speed drifts.
-    together: bool,
-    /// A candidate stops anyway when its own samples add up to this.
+    pub max_rounds: usize,
+    /// A subject has enough samples when half the interval of its median is within this share.
+    tolerance: f64,
+    /// A subject stops anyway when its own samples, or in pairs everyone's, add up to this.
     budget: Duration,
+    mode: Mode,
 }
 
-impl Policy {
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Mode {
+    /// Each subject stops as soon as its own time is known.
+    Separate,
+    /// All go on until every time is known, so that a drifting device slows them all alike.
+    Together,
+    /// All go on until each one's ratio to the first subject, round by round, is known.
+    Paired,
+}
+
+impl Sampler {
     /// For one tensor, on a device whose speed `drifts` or does not.
     pub fn tensor(sample: Duration, drifts: bool) -> Self {
+        let (tolerance, mode) = match drifts {
+            true => (0.02, Mode::Together),
+            false => (0.005, Mode::Separate),
+        };
         Self {
             sample,
-            min_rounds: FEWEST_ROUNDS,
+            min_rounds: MIN_ROUNDS,
             max_rounds: 20,
-            tight: if drifts { 0.02 } else { 0.005 },
-            together: drifts,
+            tolerance,
+            mode,
             budget: 8 * sample,
         }
     }
 
-    /// With this many rounds and no more: for a figure that is one of many, or that little rests on.
+    /// Takes exactly this many rounds. That suits a figure that is one of many, or that matters little.
     pub fn with_rounds(self, rounds: usize) -> Self {
         Self {
             min_rounds: rounds,
@@ -110,16 +126,23 @@ impl Policy {
     /// For real decode, where a sample is a whole generation and the builds always take turns.
     pub fn generation(self) -> Self {
         Self {
-            min_rounds: FEWEST_ROUNDS,
+            min_rounds: MIN_ROUNDS,
             max_rounds: 12,
-            together: true,
+            mode: Mode::Together,
             budget: Duration::from_secs(3),
             ..self.headline()
         }
     }
 
-    pub fn most_rounds(&self) -> u64 {
-        self.max_rounds as u64
+    /// For one start of a comparison, in which all subjects share the `budget`.
+    pub(super) fn paired(tolerance: f64, budget: Duration) -> Self {
+        Self {
+            max_rounds: 200,
+            tolerance,
+            budget,
+            mode: Mode::Paired,
+            ..Self::tensor(Duration::ZERO, true)
+        }
     }
 
     /// Warms `timed` up, and gives it as many passes as fill a sample. Returns their number.
@@ -140,43 +163,81 @@ impl Policy {
         Ok(passes)
     }
 
-    /// Samples the candidates in rounds, so that drift falls on all alike. Returns for each the
-    /// microseconds a pass in every round, or the error that took it out of the rounds.
-    pub fn sample(&self, candidates: &mut [Calibrated]) -> Vec<Result<Vec<f64>>> {
-        let mut samples: Vec<Result<Vec<f64>>> =
-            candidates.iter().map(|_| Ok(Vec::new())).collect();
-        let mut spent = vec![Duration::ZERO; candidates.len()];
+    /// Calibrates and samples subjects of which none may fail.
+    pub fn measure<'a>(
+        &self,
+        subjects: impl IntoIterator<Item = &'a mut dyn Timed>,
+    ) -> Result<Vec<Vec<f64>>> {
+        let calibrated = subjects.into_iter().map(|timed| {
+            let passes = self.calibrate(timed)?;
+            Ok(Calibrated { timed, passes })
+        });
+        let samples = self.sample(&mut calibrated.collect::<Result<Vec<_>>>()?);
+        samples.into_iter().collect()
+    }
+
+    /// Samples the subjects in rounds. In a round each takes one sample, so drift
+    /// falls on all alike, and samples with the same index are from the same moment.
+    pub fn sample(&self, subjects: &mut [Calibrated]) -> Samples {
+        self.sample_and_time(subjects).0
+    }
+
+    /// Also returns the time that all the samples took together.
+    pub(super) fn sample_and_time(&self, subjects: &mut [Calibrated]) -> (Samples, Duration) {
+        let mut samples: Samples = subjects.iter().map(|_| Ok(Vec::new())).collect();
+        let mut spent = vec![Duration::ZERO; subjects.len()];
         for round in 0..self.max_rounds {
-            let is_early = round < self.min_rounds;
-            let may_go_on = |&i: &usize| samples[i].is_ok() && (is_early || spent[i] < self.budget);
-            let is_loose = |times: &Vec<f64>| is_early || Estimate::of(times).spread() > self.tight;
-            let is_unsettled = |&i: &usize| samples[i].iter().any(is_loose);
-            let mut due = Vec::from_iter((0..candidates.len()).filter(may_go_on));
-            if !due.iter().any(is_unsettled) {
+            let mut due = self.due(round, &samples, &spent);
+            if due.is_empty() {
                 break;
             }
-            due.retain(|i| self.together || is_unsettled(i));
-            // Each round starts one candidate later, so that none is always first.
+            // No subject is always first. A verdict's interval needs the order to be random, and a
+            // median is steadiest when the order is balanced.
             let first = round % due.len();
-            due.rotate_left(first);
+            match self.mode {
+                Mode::Paired => fastrand::shuffle(&mut due),
+                _ => due.rotate_left(first),
+            }
             for index in due {
-                let (candidate, Ok(times)) = (&mut candidates[index], &mut samples[index]) else {
-                    continue;
-                };
-                match candidate.timed.run() {
+                let Calibrated { timed, passes } = &mut subjects[index];
+                match timed.run() {
                     Ok(time) => {
                         spent[index] += time;
-                        times.push(time.as_secs_f64() * 1e6 / candidate.passes as f64);
+                        let us = time.as_secs_f64().max(1e-9) * 1e6 / *passes as f64;
+                        samples[index].iter_mut().for_each(|times| times.push(us));
                     }
                     Err(error) => samples[index] = Err(error),
                 }
             }
         }
-        samples
+        (samples, spent.iter().sum())
+    }
+
+    /// The stopping rule. Returns the subjects that take a sample in this round.
+    fn due(&self, round: usize, samples: &Samples, spent: &[Duration]) -> Vec<usize> {
+        let is_early = round < self.min_rounds;
+        let times = |index: usize| {
+            let spent = match self.mode {
+                Mode::Paired => spent.iter().sum(),
+                _ => spent[index],
+            };
+            let has_budget = is_early || spent < self.budget;
+            samples[index].as_ref().ok().filter(|_| has_budget)
+        };
+        let figures = |index: usize| match self.mode {
+            Mode::Paired if index == 0 => None,
+            Mode::Paired => Some(zip(times(index)?, times(0)?).map(|(a, b)| a / b).collect()),
+            _ => times(index).cloned(),
+        };
+        let is_unknown = |own: Vec<f64>| is_early || Estimate::of(&own).spread() > self.tolerance;
+        let needs_more = |index: usize| figures(index).is_some_and(is_unknown);
+        let all_go_on = self.mode != Mode::Separate && (0..samples.len()).any(needs_more);
+        let is_due = |&index: &usize| needs_more(index) || all_go_on && times(index).is_some();
+        (0..samples.len()).filter(is_due).collect()
     }
 }
 
-/// Something timed, with the passes that [`Policy::calibrate`] gave it.
+/// Something timed, with the passes that [`Sampler::calibrate`] gave it.
 pub struct Calibrated<'a> {
     pub timed: &'a mut dyn Timed,
     pub passes: usize,
@@ -211,8 +272,8 @@ mod tests {
         }
     }
 
-    fn race(kernels: &[fn(u32) -> Option<f64>]) -> Vec<Result<Vec<f64>>> {
-        let policy = Policy::tensor(Duration::from_micros(600), false);
+    fn sample_all(kernels: &[fn(u32) -> Option<f64>]) -> Samples {
+        let sampler = Sampler::tensor(Duration::from_micros(600), false);
         let runs = &Cell::new(0);
         let new = |&pass| Virtual {
             pass,
@@ -221,10 +282,10 @@ mod tests {
         };
         let mut kernels: Vec<_> = kernels.iter().map(new).collect();
         let candidates = kernels.iter_mut().map(|timed| {
-            let passes = policy.calibrate(timed).unwrap();
+            let passes = sampler.calibrate(timed).unwrap();
             Calibrated { timed, passes }
         });
-        policy.sample(&mut candidates.collect::<Vec<_>>())
+        sampler.sample(&mut candidates.collect::<Vec<_>>())
     }
 
     fn median(samples: &Result<Vec<f64>>) -> f64 {
@@ -233,13 +294,13 @@ mod tests {
 
     #[test]
     fn the_clock_and_a_slow_first_run_leave_a_short_kernel_s_time_alone() {
-        let samples = race(&[|run| Some(if run == 0 { 90_000.0 } else { 2.0 })]);
+        let samples = sample_all(&[|run| Some(if run == 0 { 90_000.0 } else { 2.0 })]);
         assert!((2.0..2.025).contains(&median(&samples[0])));
     }
 
     #[test]
     fn steady_kernels_stop_early_and_noisy_ones_at_the_budget() {
-        let samples = race(&[|_| Some(5.0), |run| Some(5.0 + f64::from(run % 3) / 10.0)]);
+        let samples = sample_all(&[|_| Some(5.0), |run| Some(5.0 + f64::from(run % 3) / 10.0)]);
         let counts = Vec::from_iter(samples.iter().flatten().map(Vec::len));
         assert_eq!(counts[0], 6);
         // The budget is eight samples, and a sample falls a little short of its aim.
@@ -248,20 +309,20 @@ mod tests {
 
     #[test]
     fn a_slow_kernel_spends_no_other_s_budget() {
-        let samples = race(&[|_| Some(9e4), |run| Some(5.0 + f64::from(run % 3) / 10.0)]);
+        let samples = sample_all(&[|_| Some(9e4), |run| Some(5.0 + f64::from(run % 3) / 10.0)]);
         assert!(samples[1].as_ref().unwrap().len() >= 8);
     }
 
     #[test]
     fn drift_falls_on_both_candidates() {
         let drifting: fn(u32) -> Option<f64> = |run| Some(5.0 * (1.0 + f64::from(run) / 100.0));
-        let samples = race(&[drifting, drifting]);
+        let samples = sample_all(&[drifting, drifting]);
         assert!((median(&samples[0]) / median(&samples[1]) - 1.0).abs() < 0.005);
     }
 
     #[test]
     fn a_candidate_that_fails_leaves_the_others_their_samples() {
-        let samples = race(&[|run| (run < 9).then_some(5.0), |_| Some(7.0)]);
+        let samples = sample_all(&[|run| (run < 9).then_some(5.0), |_| Some(7.0)]);
         assert_eq!(samples[0].as_ref().unwrap_err().to_string(), "device lost");
         assert!((median(&samples[1]) - 7.0).abs() < 0.08);
     }

@@ -1,7 +1,8 @@
-//! Whether a time changed by more than chance would change it.
+//! Estimates a ratio from the rows of two runs that were saved apart.
 
-use crate::record::{Change, DeviceKind, Row, Timing, Verdict};
-use crate::stats::{Estimate, median};
+use super::ratio::Ratio;
+use super::{Estimate, median};
+use crate::record::{Change, Row, Timing};
 
 /// The 97.5th percentile of the unit normal.
 const Z_95: f64 = 1.96;
@@ -30,19 +31,13 @@ impl Drift {
         ..Self::STEADY
     };
 
-    pub fn on(kind: DeviceKind) -> Self {
-        if kind.drifts() {
-            Self::UNSTEADY
-        } else {
-            Self::STEADY
-        }
-    }
-
-    /// This drift between two runs on a machine that others use too.
-    pub fn with_scatter(self, scatter: f64) -> Self {
+    /// The drift between two runs on one machine that others use too. Each run is given as its sets
+    /// of rows of one shape, and the run whose rows scatter more counts.
+    pub fn on_shared_machine(runs: [Vec<&[&Row]>; 2]) -> Self {
+        let [old, new] = runs.map(scatter);
         Self {
-            scatter: Some(scatter),
-            ..self
+            scatter: Some(old.max(new)),
+            ..Self::UNSTEADY
         }
     }
 
@@ -53,33 +48,35 @@ impl Drift {
     /// Between two sets of rows of one shape. `None` if either has no time.
     pub fn change(self, old: &[&Row], new: &[&Row]) -> Option<Change> {
         let (old, new) = (Side::of(old, self)?, Side::of(new, self)?);
-        // In logarithms, so that swapping the sides swaps the verdict and nothing else.
-        let change = (new.us / old.us).ln();
         let floor = self.floor.max(FLOOR_US / old.us.max(new.us));
         // What slows the roof or a kernel that only reads is the machine, and not the code.
         let moved = |(old, new): (f64, f64)| (new / old).ln().abs();
         let reads = old.read_us.zip(new.read_us).map_or(0.0, moved);
         let machine =
             (self.scatter).map_or(0.0, |_| reads.max(moved((old.roof_gbps, new.roof_gbps))));
-        let low = change - new.below.hypot(old.above) - machine;
-        let high = change + new.above.hypot(old.below) + machine;
-        let verdict = if low > floor {
-            Verdict::Slower
-        } else if high < -floor {
-            Verdict::Faster
-        } else if low >= -floor && high <= floor {
-            Verdict::Same
-        } else {
-            Verdict::Unclear
-        };
-        Some(Change {
-            base_us: old.us,
-            new_us: new.us,
-            pct: 100.0 * change.exp_m1(),
-            pct_low: 100.0 * (low - floor).exp_m1(),
-            pct_high: 100.0 * (high + floor).exp_m1(),
-            verdict,
-        })
+        let sampling = [new.below.hypot(old.above), new.above.hypot(old.below)];
+        let ratio = Ratio::unrepeated((new.us / old.us).ln(), sampling, floor + machine);
+        // The interval itself includes the floor, so no finer precision could be met.
+        Some(ratio.judge(old.us, 2.0 * floor))
+    }
+}
+
+/// How far the times of a shape's tensors lie from their median, over all shapes that have three or
+/// more. It is a standard deviation as a share, estimated so that stalls do not count.
+fn scatter(shapes: Vec<&[&Row]>) -> f64 {
+    /// The median distance from the centre of a unit normal.
+    const MEDIAN_DISTANCE: f64 = 0.6745;
+    let mut distances = Vec::new();
+    for rows in shapes {
+        let times = Vec::from_iter(rows.iter().filter_map(|row| Some(row.timing()?.us.ln())));
+        if times.len() >= 3 {
+            let middle = median(&times);
+            distances.extend(times.iter().map(|time| (time - middle).abs()));
+        }
+    }
+    match distances.is_empty() {
+        true => 0.0,
+        false => median(&distances) / MEDIAN_DISTANCE,
     }
 }
 

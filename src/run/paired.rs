@@ -1,14 +1,16 @@
-//! Kernels that are rivals, timed against each other in pairs: builds of ggml, or `--cu` variants.
+//! Times kernels against a baseline in pairs of samples: builds of ggml, or `--cu` variants.
 
 use std::time::{Duration, Instant};
 
-use super::benchmark::Benchmark;
+use itertools::Itertools;
+
+use super::benchmark::{Benchmark, Ready};
 use super::candidate::Candidate;
 use super::harness::KernelRef;
 use super::{Harness, Log, RoofMonitor};
 use crate::backend::{Job, Workload};
-use crate::paired::{self, Arena, Rule, Sampler, Samples};
 use crate::record::{DeviceKind, Kernel, Origin, Outcome, Pairing, Pairings, Run, Variant};
+use crate::stats::{self, Criteria, Executor, SampleFn, Start};
 use crate::support::distinct;
 use crate::verify::{Input, Reference};
 
@@ -29,49 +31,33 @@ pub struct Effort {
     pub fail_slower_pct: f64,
 }
 
-impl Effort {
-    pub(super) fn rule(self, run: &Run) -> Rule {
-        let drifts = run.device.kind.drifts();
-        Rule::new(drifts, self.precision_pct, self.fail_slower_pct)
-    }
-
-    /// For this many jobs.
-    pub(super) fn time(self, run: &Run, jobs: usize) -> Duration {
-        let (first, further) = match run.device.kind {
-            DeviceKind::Cuda => (9.0, 0.49),
-            _ => (28.0, 3.0),
-        };
-        let seconds = first + further * jobs.saturating_sub(1) as f64;
-        self.time.unwrap_or(Duration::from_secs_f64(seconds))
-    }
-}
-
-/// A job, and the kernels that meet on it.
-pub struct Contest {
+/// A job, and the kernels that are compared on it.
+#[derive(Clone)]
+pub struct PairedJob {
     pub job: Job,
     /// For each product, its reference under each of [`Input::pair`].
     pub references: Vec<Vec<Reference>>,
-    /// The base first.
+    /// The baseline comes first.
     pub sides: Vec<Result<Candidate, Outcome>>,
 }
 
-/// Entries of a harness, of which the first is the base of the others.
-pub struct Rivals<'a> {
+/// Kernels that are compared with each other. The first is the baseline.
+pub struct KernelGroup<'a> {
     pub variant: Variant,
     pub sides: Vec<&'a KernelRef>,
 }
 
-impl<'a> Rivals<'a> {
-    /// For each variant, the builds' kernels, and apart from them the user's.
+impl<'a> KernelGroup<'a> {
+    /// A group of the builds' kernels for each variant, and separate groups of the user's kernels.
     pub fn among(harness: &'a Harness) -> Vec<Self> {
         let entries = || harness.entries.iter();
-        let is_rival = |kernel: &&Kernel| matches!(kernel.origin, Origin::Ggml | Origin::User);
-        // A user's kernel may choose its layout by a macro, and is a rival all the same.
+        let is_compared = |kernel: &&Kernel| matches!(kernel.origin, Origin::Ggml | Origin::User);
+        // A user's kernel may choose its layout by a macro, and is still compared with the others.
         let kind = |kernel: &Kernel| match kernel.origin {
             Origin::User if !kernel.fuses() => (Origin::User, Variant::Plain),
             origin => (origin, kernel.variant),
         };
-        let kinds = distinct(entries().map(|e| &e.kernel).filter(is_rival).map(kind));
+        let kinds = distinct(entries().map(|e| &e.kernel).filter(is_compared).map(kind));
         let of_kind = |own: (Origin, Variant)| Self {
             variant: own.1,
             sides: entries().filter(|e| kind(&e.kernel) == own).collect(),
@@ -80,7 +66,7 @@ impl<'a> Rivals<'a> {
         groups.filter(|group| group.sides.len() > 1).collect()
     }
 
-    /// A line for each side but the base, with no samples yet.
+    /// A line for each side but the baseline, with no samples yet.
     pub fn lines(
         &self,
         run: &Run,
@@ -112,79 +98,79 @@ pub(super) fn lines(
         bytes,
         roof_gbps: roof.read_gbps,
         change: None,
-        setback: None,
+        exclusion: None,
         starts_us: Vec::new(),
     };
     names[1..].iter().map(line).collect()
 }
 
-/// Compares each heat's lines in `arena`, and adds them to the run.
-pub(super) fn settle(
-    arena: &mut dyn Arena,
-    heats: Vec<Vec<Pairing>>,
+/// Compares the lines of each job, and adds them to the run.
+pub(super) fn compare(
+    executor: &mut dyn Executor,
+    mut jobs: Vec<Vec<Pairing>>,
     effort: Effort,
     log: &mut Log,
 ) {
-    let (rule, time) = (effort.rule(log.run), effort.time(log.run, heats.len()));
-    let mut end = 0;
-    let place = |lines: &Vec<Pairing>| {
-        end += lines.len();
-        end - lines.len()..end
+    let kind = log.run.device.kind;
+    let criteria = Criteria::new(kind.drifts(), effort.precision_pct, effort.fail_slower_pct);
+    let (first_job, further_job) = match kind {
+        DeviceKind::Cuda => (9.0, 0.49),
+        _ => (28.0, 3.0),
     };
-    let (places, mut lines) = (Vec::from_iter(heats.iter().map(place)), heats.concat());
-    paired::compare(arena, (&mut lines, &places), rule, time, log.observer);
+    let seconds = first_job + further_job * jobs.len().saturating_sub(1) as f64;
+    let time = effort.time.unwrap_or(Duration::from_secs_f64(seconds));
+    stats::compare(executor, &mut jobs, criteria, time, log.observer);
     let pairings = log.run.pairings.get_or_insert(Pairings {
-        aim: rule.aim,
+        thresholds: criteria.thresholds,
         lines: Vec::new(),
     });
-    pairings.lines.extend(lines);
+    pairings.lines.extend(jobs.concat());
 }
 
-/// Contests on a harness, each made when it is first needed.
-pub struct Contests<'a, F> {
+/// The same for a harness's kernels. `make` builds a job when it is first needed, and the time
+/// allowed counts from `began`.
+pub(super) fn compare_kernels(
+    (harness, monitor): (&Harness, &mut RoofMonitor),
+    jobs: Vec<Vec<Pairing>>,
+    make: &mut dyn FnMut(usize) -> PairedJob,
+    (effort, began): (Effort, Instant),
+    log: &mut Log,
+) {
+    let mut executor = KernelExecutor {
+        harness,
+        monitor,
+        make,
+        jobs: vec![None; jobs.len()],
+        held: (Vec::new(), std::ptr::null()),
+        seed: log.run.settings.seed,
+        roof_gbps: log.run.roofs.last().map_or(0.0, |roof| roof.read_gbps),
+        share: 1.0,
+        began,
+        from_idle: false,
+    };
+    compare(&mut executor, jobs, effort, log);
+    log.note_idle_starts(executor.from_idle);
+}
+
+struct KernelExecutor<'a> {
     harness: &'a Harness,
     monitor: &'a mut RoofMonitor,
-    make: F,
-    made: Vec<Option<Contest>>,
-    /// Whether each has passed on the exact x, which need not be repeated.
-    checked: Vec<bool>,
-    /// The last contest's workloads, and where its first weights lie. While they live, a back end
+    make: &'a mut dyn FnMut(usize) -> PairedJob,
+    /// The jobs made so far, and whether each has passed on the exact x, which is checked only once.
+    jobs: Vec<Option<(PairedJob, bool)>>,
+    /// The last job's workloads, and where its first weights lie. While they live, a back end
     /// need not upload the same weights again for another batch.
     held: (Vec<Box<dyn Workload>>, *const u8),
     seed: u64,
     roof_gbps: f64,
-    /// The base's share of the roof in the last contest, which is the guess for the next.
+    /// The baseline's share of the roof in the last job, which is the guess for the next.
     share: f64,
     began: Instant,
     /// Whether a sample has included the host's work.
-    pub from_idle: bool,
+    from_idle: bool,
 }
 
-impl<'a, F: FnMut(usize) -> Contest> Contests<'a, F> {
-    pub fn new(
-        (harness, monitor): (&'a Harness, &'a mut RoofMonitor),
-        run: &Run,
-        count: usize,
-        began: Instant,
-        make: F,
-    ) -> Self {
-        Self {
-            harness,
-            monitor,
-            make,
-            made: (0..count).map(|_| None).collect(),
-            checked: vec![false; count],
-            held: (Vec::new(), std::ptr::null()),
-            seed: run.settings.seed,
-            roof_gbps: run.roofs.last().map_or(0.0, |roof| roof.read_gbps),
-            share: 1.0,
-            began,
-            from_idle: false,
-        }
-    }
-}
-
-impl<F: FnMut(usize) -> Contest> Arena for Contests<'_, F> {
+impl Executor for KernelExecutor<'_> {
     fn elapsed(&self) -> Duration {
         self.began.elapsed()
     }
@@ -198,30 +184,30 @@ impl<F: FnMut(usize) -> Contest> Arena for Contests<'_, F> {
         backends.iter().for_each(|backend| _ = backend.peer());
     }
 
-    fn admit(&mut self, heat: usize) {
-        self.made[heat] = Some((self.make)(heat));
+    fn prepare(&mut self, job: usize) {
+        self.jobs[job] = Some(((self.make)(job), false));
     }
 
-    fn sample(&mut self, heat: usize, sampler: &mut Sampler) -> Samples {
-        let contest = self.made[heat].as_ref().expect("it has been admitted");
-        let (job, sides) = (&contest.job, contest.sides.clone());
+    fn run(&mut self, job: usize, sample: SampleFn) -> Start {
+        let (paired, checked) = self.jobs[job].as_mut().expect("it has been prepared");
+        let (job, sides) = (&paired.job, paired.sides.clone());
         if sides[0].is_err() || sides[1..].iter().all(Result::is_err) {
             return (sides.into_iter().map(|side| side.map(|_| Vec::new()))).collect();
         }
         // Where the roof drifts, its first figure may come from a slow moment.
         self.monitor
-            .sample(Vec::new(), self.harness.policy.with_rounds(3));
+            .sample(&mut [], self.harness.sampler.with_rounds(3));
         let weights = job.products[0].weights.as_ptr();
         if self.held.1 != weights {
             self.held.0.clear();
         }
-        let first = usize::from(std::mem::replace(&mut self.checked[heat], true));
+        let first = usize::from(std::mem::replace(checked, true));
         let benchmark = Benchmark {
             job,
             inputs: &Input::pair(job.x_len(), self.seed)[first..],
-            references: &Vec::from_iter(contest.references.iter().map(|each| &each[first..])),
+            references: &Vec::from_iter(paired.references.iter().map(|each| &each[first..])),
             names: &[],
-            policy: self.harness.policy,
+            sampler: self.harness.sampler,
             meter: None,
         };
         let sample_us = match self.harness.info.kind {
@@ -230,12 +216,16 @@ impl<F: FnMut(usize) -> Contest> Arena for Contests<'_, F> {
         };
         let pass_at_roof_us = job.read_bytes() as f64 / (self.roof_gbps * 1e3);
         let passes = sample_us * (self.share / SLOW_SHARE).min(1.0) / pass_at_roof_us;
-        let paired = benchmark.paired(self.harness, sides, passes.ceil() as usize, sampler);
-        if let Ok([us, ..]) = paired.samples[0].as_deref() {
+        let sampled = benchmark.paired(self.harness, sides, passes.ceil() as usize, sample);
+        if let Ok([us, ..]) = sampled[0].as_ref().map(|base| &base.samples[..]) {
             self.share = pass_at_roof_us / us;
         }
-        self.held = (paired.workloads, weights);
-        self.from_idle |= paired.from_idle;
-        paired.samples
+        self.held = (Vec::new(), weights);
+        let keep = |ready: Ready| {
+            self.from_idle |= ready.from_idle;
+            self.held.0.push(ready.workload);
+            ready.samples
+        };
+        sampled.into_iter().map_ok(keep).collect()
     }
 }

@@ -1,10 +1,9 @@
-//! The rule's two error rates, on simulated runs.
+//! The false alarms and missed changes of `compare`, on simulated runs.
 
 use fastrand::Rng;
 
-use super::Drift;
 use crate::record::{Cache, Conditions, Outcome, Row, Subject, Timing, Verdict};
-use crate::stats::Estimate;
+use crate::stats::{Drift, Estimate};
 use crate::support::normal;
 
 /// Standard deviations, as shares of the time.
@@ -122,7 +121,7 @@ fn noisy_samples_are_unclear_and_not_the_same() {
 #[test]
 fn a_slowdown_that_the_cpu_roof_shares_is_not_the_kernels() {
     let rng = &mut Rng::with_seed(7);
-    let drift = Drift::UNSTEADY.with_scatter(0.0);
+    let drift = Drift::on_shared_machine([Vec::new(), Vec::new()]);
     let old = measure(rng, 400.0, 30.0, 4, &GPU);
     let crowded = measure(rng, 500.0, 24.0, 4, &GPU);
     let slower = measure(rng, 500.0, 30.0, 4, &GPU);

@@ -1,0 +1,136 @@
+//! Estimates a ratio from samples that were taken in pairs.
+//!
+//! Drift does not change the ratio within a pair. Each start of the workers gives one figure, and the
+//! interval comes from how those figures scatter, because the placement of a worker's buffers and
+//! code moves its time by more than any number of its own samples would show.
+
+use statrs::distribution::{ContinuousCDF, StudentsT};
+
+use super::median;
+use super::ratio::Ratio;
+use crate::record::{Answer, Change, Pairing, Thresholds, Verdict};
+
+/// The chance that an interval misses the truth, and that any unchanged line of a comparison is
+/// called faster or slower. It is well under the usual 5% because both are tried after every start.
+const RISK: f64 = 0.01;
+
+/// With fewer starts, their scatter says too little.
+pub(super) const MIN_STARTS: usize = 3;
+
+/// The most degrees of freedom that a line borrows from the scatter of the others.
+const MOST_BORROWED: f64 = 10.0;
+
+/// A change is known well enough, whatever the precision, when it is this many times its margin.
+const OBVIOUS: f64 = 5.0;
+
+/// Decides when a line of a paired comparison has its verdict.
+#[derive(Clone, Copy, Debug)]
+pub struct Criteria {
+    pub thresholds: Thresholds,
+    /// Whether the device's speed changes from one minute to the next.
+    drifts: bool,
+}
+
+impl Criteria {
+    pub fn new(drifts: bool, precision_pct: Option<f64>, fail_slower_pct: f64) -> Self {
+        let thresholds = Thresholds {
+            precision_pct: precision_pct.unwrap_or(if drifts { 4.0 } else { 1.0 }),
+            fail_slower_pct,
+        };
+        Self { thresholds, drifts }
+    }
+
+    /// Once a start's ratio is known within this share, another start tells more than another round.
+    pub(super) fn tolerance(self) -> f64 {
+        self.thresholds.precision_pct / if self.drifts { 400.0 } else { 200.0 }
+    }
+
+    /// Gives each line that has samples its change.
+    pub(super) fn estimate(self, jobs: &mut [Vec<Pairing>]) {
+        // The most that placement has been seen to move one start, as a share.
+        let placement: f64 = if self.drifts { 0.10 } else { 0.03 };
+        let precision = (self.thresholds.precision_pct / 100.0).ln_1p();
+        let lines = || jobs.iter().flatten();
+        let compared = lines().filter(|line| line.exclusion.is_none()).count();
+        let scatters = Vec::from_iter(lines().map(Scatter::of));
+        let total = |of: fn(&Scatter) -> f64| scatters.iter().flatten().map(of).sum::<f64>();
+        let (all_freedom, all_squares) = (total(|s| s.freedom), total(|s| s.squares));
+        let ratio = |own: &Scatter, starts: usize| {
+            if starts < MIN_STARTS {
+                let allowance = placement.max(own.squares.sqrt());
+                return Ratio::unrepeated(own.centre, [4.0 * own.within.sqrt(); 2], allowance);
+            }
+            let others = all_freedom - own.freedom;
+            let borrowed = others.min(MOST_BORROWED);
+            let typical = (all_squares - own.squares) / others.max(1.0);
+            let freedom = own.freedom + borrowed;
+            let variance = (own.squares + borrowed * typical) / freedom;
+            let error = (variance.max(own.within) / starts as f64).sqrt();
+            let t = StudentsT::new(0.0, 1.0, freedom).expect("the freedom is positive");
+            let margin = |lines: usize| error * t.inverse_cdf(1.0 - RISK / 2.0 / lines as f64);
+            Ratio {
+                log: own.centre,
+                margins: [margin(1); 2],
+                for_many_lines: margin(compared) - margin(1),
+            }
+        };
+        for (line, scatter) in jobs.iter_mut().flatten().zip(&scatters) {
+            let base_us = Vec::from_iter(line.starts_us.iter().flatten().map(|pair| pair[0]));
+            let ratio = scatter.as_ref().map(|own| ratio(own, line.starts_us.len()));
+            line.change = ratio.map(|ratio| ratio.judge(median(&base_us), precision));
+        }
+    }
+
+    /// Whether more samples would add nothing that was asked for.
+    pub(super) fn is_settled(self, line: &Pairing) -> bool {
+        let is_clear = |change: Change| {
+            let enough = self.thresholds.least_pct().max(change.pct.abs() / OBVIOUS);
+            let is_known = match change.verdict {
+                Verdict::Slower | Verdict::Faster => change.margin_pct() <= enough,
+                verdict => verdict == Verdict::Same,
+            };
+            is_known && self.thresholds.answer(&change) != Answer::CannotTell
+        };
+        line.exclusion.is_some() || line.change.is_some_and(is_clear)
+    }
+}
+
+/// How a line's starts lie about their mean.
+struct Scatter {
+    centre: f64,
+    squares: f64,
+    freedom: f64,
+    /// The variance that the noise within a start alone would give its figure.
+    within: f64,
+}
+
+impl Scatter {
+    fn of(line: &Pairing) -> Option<Self> {
+        if line.exclusion.is_some() || line.starts_us.is_empty() {
+            return None;
+        }
+        let starts = line.starts_us.iter().map(|pairs| centre(pairs));
+        let (centres, errors): (Vec<f64>, Vec<f64>) = starts.unzip();
+        let count = centres.len() as f64;
+        let mean = centres.iter().sum::<f64>() / count;
+        Some(Self {
+            centre: mean,
+            squares: centres.iter().map(|own| (own - mean).powi(2)).sum(),
+            freedom: count - 1.0,
+            within: median(&errors).powi(2),
+        })
+    }
+}
+
+/// The mean of the middle half of the log ratios, which no stall moves, and its standard error.
+fn centre(pairs: &[[f64; 2]]) -> (f64, f64) {
+    let mut logs = Vec::from_iter(pairs.iter().map(|[base, new]| (new / base).ln()));
+    logs.sort_by(f64::total_cmp);
+    let cut = (logs.len() + 2) / 4;
+    let middle = &logs[cut.min((logs.len() - 1) / 2)..][..(logs.len() - 2 * cut).max(1)];
+    let mean = middle.iter().sum::<f64>() / middle.len() as f64;
+    // For normal noise the deviation is 1.48 median distances, and this mean errs 1.09 times as much
+    // as the plain one.
+    let distance = median(&Vec::from_iter(logs.iter().map(|log| (log - mean).abs())));
+    (mean, 1.48 * 1.09 * distance / (logs.len() as f64).sqrt())
+}
