@@ -277,8 +277,7 @@ fn launch_once(plan: &Plan, setups: &[Setup], ui: &Ui) -> Result<Status> {
 }
 
 fn status(run: &Run) -> Result<Status> {
-    let lines = run.pairings.iter().flat_map(|pairings| &pairings.lines);
-    let mut exclusions = lines.flat_map(|line| &line.exclusion);
+    let mut exclusions = run.paired_lines().flat_map(|line| &line.exclusion);
     if run.rows.iter().any(|row| row.outcome.is_fault()) || exclusions.any(Exclusion::is_fault) {
         return Ok(Status::Fault);
     }

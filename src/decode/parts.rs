@@ -10,7 +10,7 @@ use crate::record::{
     Cache, Conditions, Dimensions, Event, Outcome, Overhead, Profile, Row, Subject, TensorInfo,
     Timing,
 };
-use crate::stats::{Estimate, median};
+use crate::stats::{self, median};
 use crate::support::{distinct, grouped};
 
 /// A part's samples, each the median over a stretch of the traced tokens.
@@ -65,7 +65,6 @@ pub fn divide(model: &Model, token: &Row, timing: &Timing, trace: &Trace) -> (Ve
     let row = |part: Part| {
         let scaled = |us: f64| (us * scale).max(NANOSECOND_IN_US);
         let samples_us: Vec<f64> = samples(&part).into_iter().map(scaled).collect();
-        let estimate = Estimate::of(&samples_us);
         Row {
             subject: part.subject,
             type_name: part.type_name,
@@ -76,14 +75,8 @@ pub fn divide(model: &Model, token: &Row, timing: &Timing, trace: &Trace) -> (Ve
                 ..token.conditions
             },
             outcome: Outcome::Ok(Box::new(Timing {
-                us: estimate.median,
-                us_low: estimate.low,
-                us_high: estimate.high,
-                samples_us,
-                passes,
-                roof_gbps: timing.roof_gbps,
                 note: part.note,
-                ..Timing::default()
+                ..stats::timing(samples_us, passes, timing.roof_gbps)
             })),
         }
     };

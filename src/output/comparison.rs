@@ -57,7 +57,7 @@ pub fn sections(comparison: &Comparison, old: Side, new: Side, verbose: bool) ->
 /// and by the time that they gain or lose.
 fn ranked<'a>(comparison: &'a Comparison<'a>, run: &Run) -> Vec<&'a Line<'a>> {
     let rank = |line: &Line| {
-        let kernel = run.kernels.iter().find(|k| k.name == line.key.kernel);
+        let kernel = run.kernel(line.key.kernel);
         let is_ours = kernel.is_some_and(|kernel| kernel.origin.is_ours());
         (
             line.change().map(|change| change.verdict),

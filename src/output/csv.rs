@@ -75,7 +75,7 @@ const OF_ROW: &[Column<Row>] = &[
         time.ok()?.format(&Rfc3339).ok()
     }),
     ("commit", |run, row| {
-        let kernel = run.kernels.iter().find(|kernel| row.is_of(kernel))?;
+        let kernel = run.kernel(row.kernel_name())?;
         let build = run.peers.iter().find(|peer| kernel.is_in(&peer.label))?;
         text(build.commit.as_ref()?)
     }),

@@ -61,11 +61,19 @@ pub struct Run {
 }
 
 impl Run {
+    pub fn kernel(&self, name: &str) -> Option<&Kernel> {
+        self.kernels.iter().find(|kernel| kernel.name == name)
+    }
+
+    pub fn paired_lines(&self) -> impl Iterator<Item = &Pairing> {
+        self.pairings.iter().flat_map(|pairings| &pairings.lines)
+    }
+
     /// Whether it holds any of what its command is for: a time, a fault, a probe or a roof.
     pub fn has_results(&self) -> bool {
         match &*self.command {
             "roof" => !self.roofs.is_empty(),
-            "ab" => (self.pairings.iter().flat_map(|pairings| &pairings.lines)).any(|line| {
+            "ab" => self.paired_lines().any(|line| {
                 line.change.is_some() || line.exclusion.iter().any(Exclusion::is_fault)
             }),
             "probe" => self.probes.iter().any(|probe| !probe.series.is_empty()),

@@ -9,7 +9,7 @@ use super::energy::{Meter, NO_ENERGY};
 use super::roof::RoofMonitor;
 use crate::backend::{Job, Timed, Workload};
 use crate::record::{Cache, Outcome, Rate, Timing};
-use crate::stats::{Calibrated, Estimate, SampleFn, Sampler, median};
+use crate::stats::{self, Calibrated, SampleFn, Sampler, median};
 use crate::support::distinct;
 use crate::verify::{Input, Reference, Task, judge};
 
@@ -226,26 +226,20 @@ impl Benchmark<'_> {
     }
 
     fn timing(&self, ready: &Ready, roof: &Rate) -> Timing {
-        let time = Estimate::of(&ready.samples);
+        let time = stats::timing(ready.samples.clone(), ready.passes, roof.gbps);
         let gbps = |us: f64| ready.candidate.bytes as f64 / us / 1e3;
         let above_roof = self.job.cache == Cache::Cold
-            && (gbps(time.high) > roof.gbps_high || gbps(time.median) > WELL_ABOVE * roof.gbps);
+            && (gbps(time.us_high) > roof.gbps_high || gbps(time.us) > WELL_ABOVE * roof.gbps);
         let notes = [(above_roof, ABOVE_ROOF), (ready.from_idle, FROM_IDLE)];
         let notes = notes
             .into_iter()
             .filter_map(|(due, note)| due.then_some(note.to_owned()))
             .chain(self.reference_notes());
         Timing {
-            us: time.median,
-            us_low: time.low,
-            us_high: time.high,
-            samples_us: ready.samples.clone(),
-            passes: ready.passes,
-            roof_gbps: roof.gbps,
             nmse: ready.nmse,
             note: Vec::from_iter(notes).join("; "),
             resources: ready.workload.resources(),
-            ..Timing::default()
+            ..time
         }
     }
 

@@ -1,5 +1,7 @@
 //! The median of timing samples, and how well it is known.
 
+use crate::record::Timing;
+
 /// A median and its 95% confidence interval.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Estimate {
@@ -31,6 +33,20 @@ impl Estimate {
 
 pub fn median(samples: &[f64]) -> f64 {
     Estimate::of(samples).median
+}
+
+/// A row's time and interval, from samples that are each the mean of `passes` launches.
+pub fn timing(samples_us: Vec<f64>, passes: usize, roof_gbps: f64) -> Timing {
+    let time = Estimate::of(&samples_us);
+    Timing {
+        us: time.median,
+        us_low: time.low,
+        us_high: time.high,
+        samples_us,
+        passes,
+        roof_gbps,
+        ..Timing::default()
+    }
 }
 
 /// How many of `n` sorted samples may lie beyond each end of the interval: the largest k with

@@ -11,7 +11,7 @@ mod sampler;
 mod schedule;
 mod starts;
 
-pub use median::{Estimate, median};
+pub use median::{Estimate, median, timing};
 pub use runs::Drift;
 pub use sampler::{Calibrated, MIN_ROUNDS, Sampler, Samples, Sustained, Timed};
 pub use schedule::{Executor, SampleFn, Start, add_start, compare};

@@ -45,75 +45,62 @@ impl<'a> Headline<'a> {
         all
     }
 
-    fn of_decode(analysis: &Analysis<'a>) -> Option<Self> {
-        let right = analysis.decodes.iter().filter_map(|token| {
-            Some(KernelTotal {
-                kernel: analysis.kernel(token.row)?,
-                total: token.total?,
-            })
-        });
+    /// The headline of tensors that were timed one by one, from the kernels that have no fault.
+    fn new(
+        analysis: &Analysis,
+        type_name: &'a str,
+        right: impl Iterator<Item = (&'a Kernel, Option<Total>)>,
+    ) -> Option<Self> {
+        let right =
+            right.filter_map(|(kernel, total)| total.map(|total| KernelTotal { kernel, total }));
         let entries = fastest_of_each(analysis, right.collect());
         (!entries.is_empty()).then_some(Self {
-            type_name: &analysis.decodes[0].row.type_name,
-            of_token: true,
-            share: Some(1.0),
+            type_name,
+            of_token: false,
+            share: None,
             fused: None,
             entries,
         })
     }
 
-    fn of_token(analysis: &Analysis, replay: &TokenReplay<'a>) -> Option<Self> {
-        let results = replay
-            .results
-            .iter()
-            .filter(|result| !result.faulty && !result.kernel.fuses());
-        let right = results.clone().filter_map(|result| {
-            Some(KernelTotal {
-                kernel: result.kernel,
-                total: result.total?,
-            })
-        });
-        let entries = fastest_of_each(analysis, right.collect());
-        let bytes = entries.first()?.total.bytes;
-        let alike = results.filter(|result| result.row.bytes == Some(bytes));
-        let share = alike.filter_map(|result| result.share).next();
-        let fused = replay.fastest(true, |kernel| kernel.origin.is_ours());
-        let build = (analysis.builds.iter()).position(|label| entries[0].kernel.is_in(label));
+    fn of_decode(analysis: &Analysis<'a>) -> Option<Self> {
+        let tokens = analysis.decodes.iter();
+        let right = tokens.filter_map(|token| Some((analysis.kernel(token.row)?, token.total)));
         Some(Self {
-            fused: fused.and_then(|(ours, _)| ours.versus[build?]),
-            type_name: replay.type_name,
             of_token: true,
-            share,
-            entries,
+            share: Some(1.0),
+            ..Self::new(analysis, &analysis.decodes[0].row.type_name, right)?
+        })
+    }
+
+    fn of_token(analysis: &Analysis, replay: &TokenReplay<'a>) -> Option<Self> {
+        let results = (replay.results.iter()).filter(|own| !own.faulty && !own.kernel.fuses());
+        let right = results.clone().map(|result| (result.kernel, result.total));
+        let headline = Self::new(analysis, replay.type_name, right)?;
+        let KernelTotal { kernel, total } = *headline.leader();
+        let mut alike = results.filter(|result| result.row.bytes == Some(total.bytes));
+        let fused = replay.fastest(true, |kernel| kernel.origin.is_ours());
+        let build = analysis.builds.iter().position(|label| kernel.is_in(label));
+        Some(Self {
+            of_token: true,
+            share: alike.find_map(|result| result.share),
+            fused: fused.and_then(|(ours, _)| ours.versus[build?]),
+            ..headline
         })
     }
 
     fn of_tensors(analysis: &Analysis<'a>, ladder: &Ladder<'a>) -> Option<Self> {
         let rungs = ladder.rungs.iter();
         let rungs = rungs.filter(|rung| !rung.faulty && rung.kernel.build.is_none());
-        let right = rungs.filter_map(|rung| {
-            Some(KernelTotal {
-                kernel: rung.kernel,
-                total: rung.cold?,
-            })
-        });
         // A build goes by the name of its kernel that is the fastest on the largest tensor.
         let by_kernel = analysis.cold.only(|row| row.type_name == ladder.type_name);
         let builds = analysis.builds.iter().filter_map(|label| {
             let build = by_kernel.build(label);
-            Some(KernelTotal {
-                kernel: analysis.kernel(build.rows().max_by_key(|row| row.bytes)?)?,
-                total: build.total()?,
-            })
+            let largest = build.rows().max_by_key(|row| row.bytes)?;
+            Some((analysis.kernel(largest)?, build.total()))
         });
-        let entries = fastest_of_each(analysis, right.chain(builds).collect());
-        (!entries.is_empty()).then_some(Self {
-            type_name: ladder.type_name,
-            of_token: false,
-            share: None,
-            fused: None,
-            entries,
-        })
+        let right = rungs.map(|rung| (rung.kernel, rung.cold)).chain(builds);
+        Self::new(analysis, ladder.type_name, right)
     }
 
     pub fn leader(&self) -> &KernelTotal<'a> {

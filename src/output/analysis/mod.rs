@@ -177,7 +177,7 @@ impl<'a> Analysis<'a> {
     }
 
     pub fn kernel(&self, row: &Row) -> Option<&'a Kernel> {
-        self.run.kernels.iter().find(|kernel| row.is_of(kernel))
+        self.run.kernel(row.kernel.as_ref()?)
     }
 }
 

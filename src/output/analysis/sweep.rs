@@ -31,25 +31,29 @@ impl<'a> ThreadSweep<'a> {
             .iter()
             .all(|row| !row.is_tensor() || row.timing().is_none());
         let best = if of_token { best_replay } else { best_rung };
-        let rows = run.rows.iter().filter(|row| {
-            if of_token {
-                row.is_token()
-            } else {
-                row.is_tensor()
-            }
-        });
-        let with = |threads| Conditions {
-            threads: Some(threads),
-            ..conditions
+        let is_swept = if of_token {
+            Row::is_token
+        } else {
+            Row::is_tensor
         };
-        let types = distinct(rows.map(|row: &Row| row.type_name.as_str()));
+        let rows = run.rows.iter().filter(|row| is_swept(row));
+        let types = distinct(rows.map(|row| row.type_name.as_str()));
+        let step = |type_name: &str, threads| {
+            let at = Conditions {
+                threads: Some(threads),
+                ..conditions
+            };
+            let (kernel, total) = best(run, type_name, at)?;
+            Some(Step {
+                threads,
+                kernel,
+                total,
+            })
+        };
         let sweep = |type_name| Self {
             type_name,
             of_token,
-            steps: counts
-                .iter()
-                .filter_map(|&threads| best(run, type_name, with(threads)))
-                .collect(),
+            steps: counts.iter().filter_map(|&n| step(type_name, n)).collect(),
         };
         types
             .into_iter()
@@ -69,26 +73,18 @@ impl<'a> ThreadSweep<'a> {
     }
 }
 
-fn best_rung<'a>(run: &'a Run, type_name: &str, conditions: Conditions) -> Option<Step<'a>> {
-    let by_kernel = ByKernel::of(run, conditions).only(|row| row.type_name == type_name);
+fn best_rung<'a>(run: &'a Run, type_name: &str, at: Conditions) -> Option<(&'a Kernel, Total)> {
+    let by_kernel = ByKernel::of(run, at).only(|row| row.type_name == type_name);
     let best = by_kernel.best()?;
-    Some(Step {
-        threads: conditions.threads?,
-        kernel: best.kernel,
-        total: best.timings.total()?,
-    })
+    Some((best.kernel, best.timings.total()?))
 }
 
-fn best_replay<'a>(run: &'a Run, type_name: &str, conditions: Conditions) -> Option<Step<'a>> {
-    let replays = TokenReplay::all(run, conditions, &[]);
+fn best_replay<'a>(run: &'a Run, type_name: &str, at: Conditions) -> Option<(&'a Kernel, Total)> {
+    let replays = TokenReplay::all(run, at, &[]);
     let replay = replays
         .iter()
         .find(|replay| replay.type_name == type_name)?;
     let ours = replay.fastest(false, |kernel| kernel.build.is_none());
     let (best, total) = ours.or_else(|| replay.fastest(false, |_| true))?;
-    Some(Step {
-        threads: conditions.threads?,
-        kernel: best.kernel,
-        total,
-    })
+    Some((best.kernel, total))
 }

@@ -183,19 +183,17 @@ fn picture(chart: Option<Chart>) -> String {
 }
 
 fn card(section: Option<Section>) -> String {
-    section.map_or(String::new(), |section| {
-        div("card", &(leaf("h3", &section.title) + &blocks(&section)))
-    })
+    boxed(section, r#"div class="card""#, "h3")
 }
 
 /// A card that opens on a click, for figures that a chart already shows.
 fn folded(section: Option<Section>) -> String {
-    section.map_or(String::new(), |section| {
-        element(
-            r#"details class="card""#,
-            &(leaf("summary", &section.title) + &blocks(&section)),
-        )
-    })
+    boxed(section, r#"details class="card""#, "summary")
+}
+
+fn boxed(section: Option<Section>, tag: &str, title_tag: &str) -> String {
+    let content = |own: Section| leaf(title_tag, &own.title) + &blocks(&own);
+    section.map_or(String::new(), |own| element(tag, &content(own)))
 }
 
 fn blocks(section: &Section) -> String {

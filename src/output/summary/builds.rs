@@ -13,10 +13,10 @@ const WIDEST_PERCENT: f64 = 1000.0;
 
 pub fn pairings(analysis: &Analysis, detail: Detail) -> Option<Section> {
     let (run, at) = (analysis.run, analysis.conditions);
-    let kernel = |name: &str| run.kernels.iter().find(|kernel| kernel.name == name);
-    let lines = run.pairings.as_ref()?.lines.iter();
+    let lines = run.paired_lines();
     let lines = lines.filter(|line| (line.batch, line.threads) == (at.batch, at.threads));
-    let lines = lines.filter_map(|line| Some((kernel(&line.base)?, kernel(&line.new)?, line)));
+    let lines =
+        lines.filter_map(|line| Some((run.kernel(&line.base)?, run.kernel(&line.new)?, line)));
     let by_baseline = grouped(lines, |(base, ..)| &base.name);
     let label = |kernel: &Kernel| kernel.build.as_ref().unwrap_or(&kernel.name).clone();
     let first = by_baseline.first()?.1[0].0;

@@ -14,10 +14,10 @@ use crate::backend::{Target, Unsupported};
 use crate::decode::{self, Build, KvRows, Logits, Place, Session, Survey, UNRELATED};
 use crate::model::{Model, type_name};
 use crate::record::{
-    Cache, Clock, Decode, Generation, Kernel, Outcome, Peer, Row, Run, Subject, Timing, Variant,
+    Cache, Clock, Decode, Generation, Kernel, Outcome, Peer, Row, Run, Subject, Variant,
 };
 use crate::run::{Batches, Filter};
-use crate::stats::{Calibrated, Estimate};
+use crate::stats::{self, Calibrated};
 use crate::support::{Interrupted, Observer, Unit, distinct};
 
 const APART: &str = "the builds do not fit in memory together, so not all took turns";
@@ -299,19 +299,11 @@ impl<'a> Decoder<'a> {
         let index = decodes.rposition(|decode| decode.build == *label);
         let index = index.expect("it has been checked");
         let bytes = loaded.survey.graph.weight_bytes() + loaded.survey.cache_bytes;
-        let estimate = Estimate::of(&samples_us);
-        let is_above_roof = bytes as f64 / estimate.high / 1e3 > roof_gbps;
-        let timing = Timing {
-            us: estimate.median,
-            us_low: estimate.low,
-            us_high: estimate.high,
-            samples_us,
-            passes: generation.tokens,
-            roof_gbps,
-            nmse: self.log.run.decodes[index].logits.cpu,
-            note: if is_above_roof { ABOVE_ROOF } else { "" }.into(),
-            ..Timing::default()
-        };
+        let mut timing = stats::timing(samples_us, generation.tokens, roof_gbps);
+        timing.nmse = self.log.run.decodes[index].logits.cpu;
+        if bytes as f64 / timing.us_high / 1e3 > roof_gbps {
+            timing.note = ABOVE_ROOF.into();
+        }
         let token = Row {
             bytes: Some(bytes),
             ..self.row(loaded.build, Outcome::Ok(Box::new(timing.clone())))
