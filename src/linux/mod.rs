@@ -1,5 +1,7 @@
-//! All that qgemv asks of Linux beyond the standard library: system calls, `/proc` and `/sys`.
+//! All that qgemv asks of Linux beyond the standard library: system calls, shared libraries,
+//! `/proc` and `/sys`.
 
+mod library;
 mod memory;
 pub mod process;
 mod processors;
@@ -8,6 +10,8 @@ pub mod signals;
 use std::fs;
 use std::path::Path;
 
+pub(crate) use library::functions;
+pub use library::{Library, c_text};
 pub use memory::{
     HUGE_PAGE, Memory, advise_huge_pages, free_bytes, require_address_space, require_memory,
     require_pages,

@@ -2,13 +2,14 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::os::fd::{AsRawFd, FromRawFd};
+use std::os::fd::AsRawFd;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, ExitStatus};
-use std::time::Duration;
+use std::process::{Command, ExitStatus};
 
 use anyhow::{Context, Result};
+use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::process::{Signal, set_parent_process_death_signal};
 
 /// Paths under which a process finds its open files.
 pub const DESCRIPTORS: [&str; 3] = ["/dev/stderr", "/dev/fd", "/proc/self/fd"];
@@ -16,13 +17,7 @@ pub const DESCRIPTORS: [&str; 3] = ["/dev/stderr", "/dev/fd", "/proc/self/fd"];
 /// This program again. It leads a process group of its own, which Ctrl-C does not reach, and the
 /// kernel kills it when this process ends, even by SIGKILL and even if it hangs.
 pub fn this_program() -> Command {
-    let die_with_parent = || {
-        // SAFETY: this `prctl` takes a signal number and nothing else.
-        match unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL as libc::c_ulong) } {
-            0 => Ok(()),
-            _ => Err(io::Error::last_os_error()),
-        }
-    };
+    let die_with_parent = || Ok(set_parent_process_death_signal(Some(Signal::KILL))?);
     // By this name the program is still there after a rebuild has replaced its file.
     let mut command = Command::new("/proc/self/exe");
     command.arg0("qgemv").process_group(0);
@@ -33,13 +28,7 @@ pub fn this_program() -> Command {
 
 /// An empty file in memory, and the path by which a child can open it. It goes with this process.
 pub fn memory_file() -> io::Result<(PathBuf, File)> {
-    // SAFETY: the name is a C string, and a descriptor that is returned is new and ours.
-    let file = unsafe {
-        match libc::memfd_create(c"weights".as_ptr(), libc::MFD_CLOEXEC) {
-            ..0 => return Err(io::Error::last_os_error()),
-            descriptor => File::from_raw_fd(descriptor),
-        }
-    };
+    let file = File::from(memfd_create("weights", MemfdFlags::CLOEXEC)?);
     let path = format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd());
     Ok((path.into(), file))
 }
@@ -49,24 +38,6 @@ pub fn memory_file() -> io::Result<(PathBuf, File)> {
 pub fn path_for_child(path: &Path) -> Option<PathBuf> {
     let is_own = path.starts_with(format!("/proc/{}/fd", std::process::id()));
     (path.canonicalize().ok()).or(is_own.then(|| path.to_owned()))
-}
-
-/// Kills a child that [`this_program`] started, and whatever that has started. It must not have
-/// been waited for, or its number could be another's by now.
-pub fn kill_group(child: &Child) {
-    // SAFETY: this takes two numbers.
-    unsafe { libc::killpg(child.id() as libc::pid_t, libc::SIGKILL) };
-}
-
-/// Waits up to `time` for a channel to have something to read, or to be closed.
-pub fn becomes_readable(channel: &impl AsRawFd, time: Duration) -> bool {
-    let mut wanted = libc::pollfd {
-        fd: channel.as_raw_fd(),
-        events: libc::POLLIN,
-        revents: 0,
-    };
-    // SAFETY: it is given one entry, which outlives the call.
-    unsafe { libc::poll(&mut wanted, 1, time.as_millis() as i32) > 0 }
 }
 
 /// How a process ended, to follow its name in a sentence.
@@ -80,16 +51,6 @@ pub fn ending(status: ExitStatus) -> String {
         (Some(libc::SIGKILL), _) => "was killed (SIGKILL), as when memory runs out".into(),
         (_, Some(code)) => format!("exited with code {code}"),
         _ => format!("crashed ({status})"),
-    }
-}
-
-/// Makes standard input read as empty.
-pub fn close_stdin() -> io::Result<()> {
-    let null = File::open("/dev/null")?;
-    // SAFETY: both descriptors are open, and nothing is reading standard input.
-    match unsafe { libc::dup2(null.as_raw_fd(), libc::STDIN_FILENO) } {
-        ..0 => Err(io::Error::last_os_error()),
-        _ => Ok(()),
     }
 }
 

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use super::{text, value};
 
@@ -51,34 +52,25 @@ fn is_listed(id: usize, list: &str) -> bool {
 }
 
 /// The processors on which a thread may run.
-pub struct Affinity(libc::cpu_set_t);
+pub struct Affinity(CpuSet);
 
 impl Affinity {
     /// Of the calling thread.
     pub fn current() -> Result<Self> {
-        let mut mask = Self::of(&[]).0;
-        // SAFETY: the call writes no more than the size given.
-        if unsafe { libc::sched_getaffinity(0, size_of_val(&mask), &mut mask) } != 0 {
-            return Err(std::io::Error::last_os_error()).context("cannot read the CPU affinity");
-        }
-        Ok(Self(mask))
+        sched_getaffinity(None)
+            .map(Self)
+            .context("cannot read the CPU affinity")
     }
 
     pub fn of(processors: &[usize]) -> Self {
-        // SAFETY: all zeros is the empty set, and `CPU_SET` checks its bounds.
-        unsafe {
-            let mut mask = std::mem::zeroed();
-            processors
-                .iter()
-                .for_each(|&id| libc::CPU_SET(id, &mut mask));
-            Self(mask)
-        }
+        let mut mask = CpuSet::new();
+        processors.iter().for_each(|&id| mask.set(id));
+        Self(mask)
     }
 
     /// Gives it to the calling thread. Where a sandbox forbids that, the thread runs as before.
     pub fn apply(&self) {
-        // SAFETY: the call only reads the mask.
-        unsafe { libc::sched_setaffinity(0, size_of_val(&self.0), &self.0) };
+        _ = sched_setaffinity(None, &self.0);
     }
 }
 
@@ -88,9 +80,7 @@ pub struct Processors(Vec<Processor>);
 impl Processors {
     pub fn allowed() -> Result<Self> {
         let mask = Affinity::current()?.0;
-        // SAFETY: every id is within the set.
-        let ids =
-            (0..libc::CPU_SETSIZE as usize).filter(|&id| unsafe { libc::CPU_ISSET(id, &mask) });
+        let ids = (0..CpuSet::MAX_CPU).filter(|&id| mask.is_set(id));
         Ok(Self(ids.map(Processor::read).collect()))
     }
 

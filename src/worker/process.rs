@@ -7,17 +7,22 @@ use std::process::{Child, ExitStatus, Stdio};
 use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{Pid, Signal, kill_process_group};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::error::{Reply, WorkerError};
 use super::timeouts::TIMEOUT;
 use super::wire::{self, Blobs};
-use crate::linux::process::{becomes_readable, ending, kill_group, this_program};
+use crate::linux::process::{ending, this_program};
 use crate::support::Observer;
 
 /// How often a wait for an answer looks at its deadline and its observer.
-const POLL: Duration = Duration::from_millis(200);
+const POLL: Timespec = Timespec {
+    tv_sec: 0,
+    tv_nsec: 200_000_000,
+};
 
 /// How much of the end of the child's standard error is kept, and how much of that is shown.
 const TAIL_BYTES: usize = 8192;
@@ -77,7 +82,7 @@ impl Process {
         observer: &dyn Observer,
     ) -> Reply<(T, Blobs)> {
         let began = Instant::now();
-        while !observer.interrupted() && !becomes_readable(&self.channel, POLL) {
+        while !observer.interrupted() && !self.has_answered() {
             if began.elapsed() > deadline {
                 return Err(self.explain(&ErrorKind::TimedOut.into(), deadline));
             }
@@ -89,6 +94,12 @@ impl Process {
             .and_then(|()| wire::receive::<Reply<T>>(&self.channel));
         let (reply, blobs) = received.map_err(|error| self.explain(&error, deadline))?;
         Ok((reply?, blobs))
+    }
+
+    /// Waits a moment for something to read, or for the channel to close.
+    fn has_answered(&self) -> bool {
+        let wanted = PollFd::new(&self.channel, PollFlags::IN);
+        poll(&mut [wanted], Some(&POLL)) == Ok(1)
     }
 
     /// Ends a child that gave no proper reply, and says why it did not.
@@ -112,7 +123,8 @@ impl Process {
     /// Ends the child and whatever it has started. One that is already dying keeps its own status.
     fn end(&mut self) -> io::Result<ExitStatus> {
         if !std::mem::replace(&mut self.ended, true) {
-            kill_group(&self.child);
+            // Once it has been waited for, its number may be another's.
+            _ = kill_process_group(Pid::from_child(&self.child), Signal::KILL);
         }
         self.child.wait()
     }

@@ -1,5 +1,6 @@
 //! The child's side: what a service must say, and the loop that serves it.
 
+use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
@@ -10,7 +11,6 @@ use serde::de::DeserializeOwned;
 
 use super::error::WorkerError;
 use super::wire::{self, Blobs};
-use crate::linux::process::close_stdin;
 
 /// What a child process does for its parent.
 pub trait Service: Sized {
@@ -75,6 +75,6 @@ pub fn serve<S: Service>() -> Result<()> {
 fn connect() -> io::Result<&'static UnixStream> {
     let channel = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     channel.peer_addr()?;
-    close_stdin()?;
+    rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
     Ok(Box::leak(Box::new(channel)))
 }

@@ -5,54 +5,40 @@ use std::path::Path;
 use std::ptr::null_mut;
 
 use anyhow::{Context, Result, bail};
-use libloading::Library;
+use cudarc::cublas::sys::{
+    cublasComputeType_t, cublasGemmAlgo_t, cublasHandle_t as Handle, cublasOperation_t,
+    cudaDataType, libraryPropertyType,
+};
 
 use super::calls::Operands;
 use super::driver::{self, Buffer};
 use super::gpu::Gpu;
 use super::libraries;
 use crate::backend::Unsupported;
+use crate::linux::{Library, functions};
 
 /// What NVIDIA recommends for Hopper. Without one of ours, a graph would allocate at each call.
 const WORKSPACE_BYTES: usize = 32 << 20;
 
-// From cublas_api.h and library_types.h.
-const OP_N: c_int = 0;
-const OP_T: c_int = 1;
-const REAL_32F: c_int = 0;
-const REAL_16F: c_int = 2;
-const COMPUTE_32F: c_int = 68;
-const DEFAULT_ALGORITHM: c_int = -1;
-const MAJOR_VERSION: c_int = 0;
-
-type Handle = *mut c_void;
-type Destroy = unsafe extern "C" fn(Handle) -> c_int;
-type GemmEx = unsafe extern "C" fn(
-    handle: Handle,
-    transpose_a: c_int,
-    transpose_b: c_int,
-    m: c_int,
-    n: c_int,
-    k: c_int,
-    alpha: *const f32,
-    a: u64,
-    a_type: c_int,
-    a_stride: c_int,
-    b: u64,
-    b_type: c_int,
-    b_stride: c_int,
-    beta: *const f32,
-    c: u64,
-    c_type: c_int,
-    c_stride: c_int,
-    compute_type: c_int,
-    algorithm: c_int,
-) -> c_int;
+// cudarc's own loader knows one major version and only the system's search path.
+functions! {
+    Api, "cublas":
+    fn GetProperty(libraryPropertyType, *mut c_int) -> c_int;
+    fn Create_v2(*mut Handle) -> c_int;
+    fn Destroy_v2(Handle) -> c_int;
+    fn SetStream_v2(Handle, *mut c_void) -> c_int;
+    fn SetWorkspace_v2(Handle, u64, usize) -> c_int;
+    // How A and B are transposed; m, n and k; then each factor, and each matrix with its stride.
+    fn GemmEx(
+        Handle, cublasOperation_t, cublasOperation_t, c_int, c_int, c_int,
+        *const f32, u64, cudaDataType, c_int, u64, cudaDataType, c_int,
+        *const f32, u64, cudaDataType, c_int, cublasComputeType_t, cublasGemmAlgo_t
+    ) -> c_int;
+}
 
 pub struct Cublas {
+    api: &'static Api,
     handle: Handle,
-    gemm: GemmEx,
-    destroy: Destroy,
     workspace: Buffer,
 }
 
@@ -60,33 +46,22 @@ impl Cublas {
     /// A cuBLAS that serves the device, queueing on its stream.
     pub fn open(gpu: &Gpu) -> Result<Self> {
         let newest = if gpu.arch.real < 75 { 12 } else { u32::MAX };
-        let library = find(newest.min(driver::cuda_version()?.0))?;
+        let api = find(newest.min(driver::cuda_version()?.0))?;
         let workspace = Buffer::new(&gpu.context, WORKSPACE_BYTES)?;
-        // SAFETY: these are the signatures in cublas_api.h. The library is never unloaded, and the
-        // workspace keeps the context and its stream alive until after the handle is destroyed.
+        let (stream, mut handle) = (gpu.context.raw_stream().cast(), null_mut());
+        // SAFETY: the workspace keeps the context and its stream alive until after the handle is
+        // destroyed.
         unsafe {
-            type Create = unsafe extern "C" fn(*mut Handle) -> c_int;
-            type SetStream = unsafe extern "C" fn(Handle, *mut c_void) -> c_int;
-            type SetWorkspace = unsafe extern "C" fn(Handle, u64, usize) -> c_int;
-            let gemm = *library.get::<GemmEx>(b"cublasGemmEx")?;
-            let destroy = *library.get::<Destroy>(b"cublasDestroy_v2")?;
-            let mut handle = null_mut();
-            check(library.get::<Create>(b"cublasCreate_v2")?(&mut handle))?;
+            check((api.Create_v2)(&mut handle))?;
             let cublas = Self {
+                api,
                 handle,
-                gemm,
-                destroy,
                 workspace,
             };
             // In this order, because setting the stream resets the workspace.
-            let set_stream = library.get::<SetStream>(b"cublasSetStream_v2")?;
-            check(set_stream(handle, gpu.context.raw_stream().cast()))?;
-            let set_workspace = library.get::<SetWorkspace>(b"cublasSetWorkspace_v2")?;
-            check(set_workspace(
-                handle,
-                cublas.workspace.at(0),
-                WORKSPACE_BYTES,
-            ))?;
+            check((api.SetStream_v2)(handle, stream))?;
+            let workspace = cublas.workspace.at(0);
+            check((api.SetWorkspace_v2)(handle, workspace, WORKSPACE_BYTES))?;
             Ok(cublas)
         }
     }
@@ -101,26 +76,26 @@ impl Cublas {
         // SAFETY: the caller vouches for the operands. To cuBLAS, whose matrices go by columns, W
         // is stored transposed.
         check(unsafe {
-            (self.gemm)(
+            (self.api.GemmEx)(
                 self.handle,
-                OP_T,
-                OP_N,
+                cublasOperation_t::CUBLAS_OP_T,
+                cublasOperation_t::CUBLAS_OP_N,
                 rows,
                 1,
                 cols,
                 &alpha,
                 w,
-                REAL_16F,
+                cudaDataType::CUDA_R_16F,
                 cols,
                 x,
-                REAL_16F,
+                cudaDataType::CUDA_R_16F,
                 cols,
                 &beta,
                 y,
-                REAL_32F,
+                cudaDataType::CUDA_R_32F,
                 rows,
-                COMPUTE_32F,
-                DEFAULT_ALGORITHM,
+                cublasComputeType_t::CUBLAS_COMPUTE_32F,
+                cublasGemmAlgo_t::CUBLAS_GEMM_DFALT,
             )
         })
     }
@@ -129,35 +104,29 @@ impl Cublas {
 impl Drop for Cublas {
     fn drop(&mut self) {
         // SAFETY: the handle is destroyed once, and that waits for the device.
-        unsafe { (self.destroy)(self.handle) };
+        unsafe { (self.api.Destroy_v2)(self.handle) };
     }
 }
 
 /// The first cuBLAS whose major version is `newest` or older.
-fn find(newest: u32) -> Result<&'static Library> {
+fn find(newest: u32) -> Result<&'static Api> {
     let found = libraries::candidates("cublas", "QGEMV_CUBLAS").flat_map(|path| load(&path));
     let mut usable = found.filter(|&(_, major)| major <= newest);
-    let (library, _) = usable.next().context(
+    let (api, _) = usable.next().context(
         "no cuBLAS that suits the driver was found; QGEMV_CUBLAS can name the libcublas.so file",
     )?;
-    Ok(library)
+    Ok(api)
 }
 
-/// The library and its major version. It stays loaded: the CUDA runtime in it has threads.
-fn load(path: &Path) -> Result<(&'static Library, u32)> {
-    // SAFETY: these are NVIDIA's libraries, or the one that the user named as such.
-    let open = |path: &Path| unsafe { Library::new(path) }.map(|open| &*Box::leak(Box::new(open)));
+/// The library's functions, and its major version.
+fn load(path: &Path) -> Result<(&'static Api, u32)> {
     // cuBLAS asks the loader for its other half by name, which fails outside the search path.
     let name = path.file_name().unwrap_or_default().to_string_lossy();
-    _ = open(&path.with_file_name(name.replacen("libcublas", "libcublasLt", 1)));
-    let library = open(path)?;
-    let mut major = 0;
-    // SAFETY: this is the function's signature in cublas_api.h.
-    check(unsafe {
-        type GetProperty = unsafe extern "C" fn(c_int, *mut c_int) -> c_int;
-        library.get::<GetProperty>(b"cublasGetProperty")?(MAJOR_VERSION, &mut major)
-    })?;
-    Ok((library, major as u32))
+    _ = Library::open(&path.with_file_name(name.replacen("libcublas", "libcublasLt", 1)));
+    let (api, mut major) = (Api::bind(Library::open(path)?)?, 0);
+    // SAFETY: the pointer is to a live integer.
+    check(unsafe { (api.GetProperty)(libraryPropertyType::MAJOR_VERSION, &mut major) })?;
+    Ok((api, major as u32))
 }
 
 fn check(status: c_int) -> Result<()> {
@@ -178,9 +147,8 @@ mod tests {
     #[test]
     #[ignore = "needs cuBLAS"]
     fn cublas_is_found_unless_it_is_newer_than_the_driver() {
-        let library = find(13).unwrap();
-        // SAFETY: the function is not called.
-        assert!(unsafe { library.get::<GemmEx>(b"cublasGemmEx") }.is_ok());
-        assert!(find(11).unwrap_err().to_string().contains("QGEMV_CUBLAS"));
+        find(13).unwrap();
+        let refusal = find(11).err().unwrap();
+        assert!(refusal.to_string().contains("QGEMV_CUBLAS"));
     }
 }

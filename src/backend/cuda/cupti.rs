@@ -1,74 +1,53 @@
 //! Records every kernel launch of this process with CUPTI: its arguments, and when it ran.
 //!
-//! CUDA graphs and overlapping launches stay as they are. The structs are the leading fields of
-//! CUPTI's, which have been the same since CUDA 11.
+//! CUDA graphs and overlapping launches stay as they are. Only the leading fields of CUPTI's structs
+//! are read, which have been the same since CUDA 11.
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ptr::null_mut;
 use std::sync::{Mutex, OnceLock};
 
-use anyhow::{Context, Result, bail, ensure};
-use libloading::Library;
+use anyhow::{Context, Result, bail};
+use cudarc::cupti::sys::CUpti_ActivityKind::CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL as KERNEL;
+use cudarc::cupti::sys::{
+    self, CUpti_ActivityKernel9 as KernelRecord, CUpti_driver_api_trace_cbid as Id,
+};
 
 use super::libraries;
+use crate::linux::{Library, c_text, functions};
 
 type Pointer = *mut c_void;
-type NextRecord = unsafe extern "C" fn(*mut u8, usize, *mut *const KernelRecord) -> c_int;
-type ParamInfo = unsafe extern "C" fn(Pointer, usize, *mut usize, *mut usize) -> c_int;
 
-const DRIVER_API: u32 = 1;
-const API_EXIT: u32 = 1;
-const CONCURRENT_KERNEL: u32 = 10;
-const FLUSH_FORCED: u32 = 1;
-
-/// The callback ids of `cuLaunchKernel`, `cuLaunchCooperativeKernel` and their `_ptsz` forms.
-const PLAIN_LAUNCHES: [u32; 4] = [307, 442, 477, 478];
-/// Those of `cuLaunchKernelEx`.
-const EXTENDED_LAUNCHES: [u32; 2] = [652, 653];
+const PLAIN_LAUNCHES: [u32; 4] = [
+    Id::CUPTI_DRIVER_TRACE_CBID_cuLaunchKernel as u32,
+    Id::CUPTI_DRIVER_TRACE_CBID_cuLaunchKernel_ptsz as u32,
+    Id::CUPTI_DRIVER_TRACE_CBID_cuLaunchCooperativeKernel as u32,
+    Id::CUPTI_DRIVER_TRACE_CBID_cuLaunchCooperativeKernel_ptsz as u32,
+];
+const EXTENDED_LAUNCHES: [u32; 2] = [
+    Id::CUPTI_DRIVER_TRACE_CBID_cuLaunchKernelEx as u32,
+    Id::CUPTI_DRIVER_TRACE_CBID_cuLaunchKernelEx_ptsz as u32,
+];
 
 const BUFFER_BYTES: usize = 1 << 20;
 
-/// `CUpti_CallbackData`.
-#[repr(C)]
-struct CallbackData {
-    site: u32,
-    function_name: *const c_char,
-    params: *const c_void,
+// cudarc's own loader knows only the system's search path, and panics if a function is missing.
+functions! {
+    Api, "cupti":
+    fn Subscribe(*mut Pointer, *const c_void, Pointer) -> c_int;
+    fn EnableCallback(u32, Pointer, sys::CUpti_CallbackDomain, u32) -> c_int;
+    fn ActivityRegisterCallbacks(*const c_void, *const c_void) -> c_int;
+    fn ActivityEnable(sys::CUpti_ActivityKind) -> c_int;
+    fn ActivityGetNextRecord(*mut u8, usize, *mut *const KernelRecord) -> c_int;
+    fn ActivityFlushAll(u32) -> c_int;
+    fn GetResultString(c_int, *mut *const c_char) -> c_int;
 }
 
-/// `cuLaunchKernel_params`.
-#[repr(C)]
-struct PlainLaunch {
-    function: Pointer,
-    grid: [u32; 3],
-    block_and_shared: [u32; 4],
-    stream: Pointer,
-    arguments: *const *const u8,
-}
-
-/// `cuLaunchKernelEx_params`. A `CUlaunchConfig` begins with its grid.
-#[repr(C)]
-struct ExtendedLaunch {
-    grid: *const [u32; 3],
-    function: Pointer,
-    arguments: *const *const u8,
-}
-
-/// `CUpti_ActivityKernel5` and later.
-#[repr(C)]
-struct KernelRecord {
-    kind: u32,
-    _cache: [u32; 3],
-    start: u64,
-    end: u64,
-    _place: [u32; 5],
-    grid: [u32; 3],
-    _resources: [u32; 7],
-    correlation: u32,
-    _grid_id: u64,
-    name: *const c_char,
-    _queueing: [u64; 4],
-    graph_node: u64,
+// A launch may be given a `CUkernel` or a `CUfunction`.
+functions! {
+    Driver, "cu":
+    fn KernelGetParamInfo(Pointer, usize, *mut usize, *mut usize) -> c_int;
+    fn FuncGetParamInfo(Pointer, usize, *mut usize, *mut usize) -> c_int;
 }
 
 /// A launch as the host made it, whether it ran or was captured in a graph.
@@ -89,30 +68,25 @@ pub struct Execution {
 }
 
 /// What the callbacks need.
-struct Functions {
-    next_record: NextRecord,
-    /// For a `CUkernel` and for a `CUfunction`: a launch may be given either.
-    param_info: [ParamInfo; 2],
-}
-
-static FUNCTIONS: OnceLock<Functions> = OnceLock::new();
+static FUNCTIONS: OnceLock<(&Api, &Driver)> = OnceLock::new();
 static CALLS: Mutex<Vec<Call>> = Mutex::new(Vec::new());
 static EXECUTIONS: Mutex<Vec<Execution>> = Mutex::new(Vec::new());
 
 /// Recording, which goes on until the process ends.
-pub struct Cupti(&'static Library);
+pub struct Cupti(&'static Api);
 
 impl Cupti {
     pub fn start() -> Result<Self> {
         const REFUSED: &str = "CUPTI cannot trace under a profiler or a sanitizer. If none is \
                                running, it may not suit this driver";
-        // SAFETY: these are NVIDIA's libraries, or the one that the user named as such.
-        let open = |path: &std::path::Path| unsafe { Library::new(path) };
         let mut refusal = None;
-        for library in libraries::candidates("cupti", "QGEMV_CUPTI").flat_map(|path| open(&path)) {
-            let cupti = Self(Box::leak(Box::new(library)));
-            match cupti.subscribe() {
-                Ok(subscriber) => return cupti.enable(subscriber).map(|()| cupti),
+        let libraries = libraries::candidates("cupti", "QGEMV_CUPTI");
+        for api in libraries.flat_map(|path| Api::bind(Library::open(&path)?)) {
+            let (cupti, mut subscriber) = (Self(api), null_mut());
+            // SAFETY: `on_launch` is a `CUpti_CallbackFunc`.
+            let status = unsafe { (api.Subscribe)(&mut subscriber, on_launch as _, null_mut()) };
+            match cupti.check(status) {
+                Ok(()) => return cupti.enable(subscriber).map(|()| cupti),
                 Err(error) => refusal = Some(format!("{error:#}. {REFUSED}")),
             }
         }
@@ -127,87 +101,69 @@ impl Cupti {
     /// The calls and the executions since the last time, each in the order of their launches. The
     /// device must be idle.
     pub fn take(&self) -> Result<(Vec<Call>, Vec<Execution>)> {
-        type Flush = unsafe extern "C" fn(u32) -> c_int;
-        // SAFETY: cupti_activity.h declares it so.
-        self.check(unsafe { self.0.get::<Flush>(b"cuptiActivityFlushAll")?(FLUSH_FORCED) })?;
+        let forced = sys::CUpti_ActivityFlag::CUPTI_ACTIVITY_FLAG_FLUSH_FORCED;
+        // SAFETY: it takes a flag and nothing else.
+        self.check(unsafe { (self.0.ActivityFlushAll)(forced as u32) })?;
         let calls = std::mem::take(&mut *CALLS.lock().expect("no callback panics"));
         let mut executions = std::mem::take(&mut *EXECUTIONS.lock().expect("no callback panics"));
         executions.sort_by_key(|execution| execution.order);
         Ok((calls, executions))
     }
 
-    fn subscribe(&self) -> Result<Pointer> {
-        type Subscribe = unsafe extern "C" fn(*mut Pointer, *const c_void, Pointer) -> c_int;
-        let mut subscriber = null_mut();
-        // SAFETY: cupti_callbacks.h declares it so, and `on_launch` is a `CUpti_CallbackFunc`.
-        self.check(unsafe {
-            let subscribe = self.0.get::<Subscribe>(b"cuptiSubscribe")?;
-            subscribe(&mut subscriber, on_launch as *const c_void, null_mut())
-        })?;
-        Ok(subscriber)
-    }
-
     fn enable(&self, subscriber: Pointer) -> Result<()> {
-        type EnableCallback = unsafe extern "C" fn(u32, Pointer, u32, u32) -> c_int;
-        type Register = unsafe extern "C" fn(*const c_void, *const c_void) -> c_int;
-        type EnableActivity = unsafe extern "C" fn(u32) -> c_int;
-        // SAFETY: each type is the one that cuda.h or CUPTI's headers declare, as are those of the
-        // two buffer callbacks. Neither library is ever unloaded.
+        let (api, driver) = (
+            self.0,
+            Driver::bind(Library::open("libcuda.so.1".as_ref())?),
+        );
+        let driver = driver.context("tracing needs a driver for CUDA 12.4 or later")?;
+        _ = FUNCTIONS.set((api, driver));
+        let domain = sys::CUpti_CallbackDomain::CUPTI_CB_DOMAIN_DRIVER_API;
+        // SAFETY: the subscriber is live, and the two buffer callbacks have CUPTI's types.
         unsafe {
-            let driver = Box::leak(Box::new(Library::new("libcuda.so.1")?));
-            let param_info = |name: &[u8]| {
-                let function = driver.get::<ParamInfo>(name).map(|function| *function);
-                function.context("tracing needs a driver for CUDA 12.4 or later")
-            };
-            _ = FUNCTIONS.set(Functions {
-                next_record: *self.0.get(b"cuptiActivityGetNextRecord")?,
-                param_info: [
-                    param_info(b"cuKernelGetParamInfo")?,
-                    param_info(b"cuFuncGetParamInfo")?,
-                ],
-            });
-            let enable = self.0.get::<EnableCallback>(b"cuptiEnableCallback")?;
             for id in PLAIN_LAUNCHES.into_iter().chain(EXTENDED_LAUNCHES) {
-                self.check(enable(1, subscriber, DRIVER_API, id))?;
+                self.check((api.EnableCallback)(1, subscriber, domain, id))?;
             }
-            let register = self.0.get::<Register>(b"cuptiActivityRegisterCallbacks")?;
+            let register = api.ActivityRegisterCallbacks;
             self.check(register(give_buffer as _, take_buffer as _))?;
-            self.check(self.0.get::<EnableActivity>(b"cuptiActivityEnable")?(
-                CONCURRENT_KERNEL,
-            ))
+            self.check((api.ActivityEnable)(KERNEL))
         }
     }
 
     fn check(&self, status: c_int) -> Result<()> {
-        type Describe = unsafe extern "C" fn(c_int, *mut *const c_char) -> c_int;
-        let mut text = c"an unknown error".as_ptr();
-        // SAFETY: cupti_result.h declares it so, and it gives a static string.
-        ensure!(status == 0, "CUPTI failed with {}", unsafe {
-            self.0.get::<Describe>(b"cuptiGetResultString")?(status, &mut text);
-            match text.is_null() {
-                true => status.to_string().into(),
-                false => CStr::from_ptr(text).to_string_lossy(),
-            }
-        });
-        Ok(())
+        if status == 0 {
+            return Ok(());
+        }
+        let mut text = std::ptr::null();
+        // SAFETY: it gives a static string, or null.
+        let text = unsafe {
+            (self.0.GetResultString)(status, &mut text);
+            c_text(text)
+        };
+        bail!("CUPTI failed with {}", text.unwrap_or(status.to_string()))
     }
 }
 
-unsafe extern "C" fn on_launch(_: Pointer, _domain: u32, id: u32, data: *const CallbackData) {
+unsafe extern "C" fn on_launch(_: Pointer, _: u32, id: u32, data: *const sys::CUpti_CallbackData) {
     // SAFETY: CUPTI passes the parameters of the function that `id` names, which is still running.
+    // Those of a cooperative launch are a plain one's without the last, which is not read.
     let call = unsafe {
         // By the end of a launch its kernel is loaded, and can be asked about.
-        if (*data).site != API_EXIT {
+        if (*data).callbackSite != sys::CUpti_ApiCallbackSite::CUPTI_API_EXIT {
             return;
         }
         let (function, grid, arguments) = if EXTENDED_LAUNCHES.contains(&id) {
-            let launch = &*(*data).params.cast::<ExtendedLaunch>();
-            (launch.function, *launch.grid, launch.arguments)
+            let launch = &*(*data)
+                .functionParams
+                .cast::<sys::cuLaunchKernelEx_params>();
+            let config = &*launch.config;
+            let grid = [config.gridDimX, config.gridDimY, config.gridDimZ];
+            (launch.f, grid, launch.kernelParams)
         } else {
-            let launch = &*(*data).params.cast::<PlainLaunch>();
-            (launch.function, launch.grid, launch.arguments)
+            let launch = (*data).functionParams.cast::<sys::cuLaunchKernel_params>();
+            let grid = [(*launch).gridDimX, (*launch).gridDimY, (*launch).gridDimZ];
+            ((*launch).f, grid, (*launch).kernelParams)
         };
-        let words = argument_words(function, arguments).unwrap_or_default();
+        let words = argument_words(function.cast(), arguments.cast()).unwrap_or_default();
         Call { grid, words }
     };
     CALLS.lock().expect("no callback panics").push(call);
@@ -216,12 +172,14 @@ unsafe extern "C" fn on_launch(_: Pointer, _domain: u32, id: u32, data: *const C
 /// # Safety
 /// `arguments` must be null, or point to a pointer for each parameter of `function`.
 unsafe fn argument_words(function: Pointer, arguments: *const *const u8) -> Option<Vec<u64>> {
+    type ParamInfo = unsafe extern "C" fn(Pointer, usize, *mut usize, *mut usize) -> c_int;
     let size_by = |param_info: ParamInfo, index: usize| {
         let (mut offset, mut size) = (0, 0);
         // SAFETY: the driver refuses a handle of the other kind, and an index past the last.
         (unsafe { param_info(function, index, &mut offset, &mut size) } == 0).then_some(size)
     };
-    let mut ways = FUNCTIONS.get()?.param_info.into_iter();
+    let (_, driver) = FUNCTIONS.get()?;
+    let mut ways = [driver.KernelGetParamInfo, driver.FuncGetParamInfo].into_iter();
     let param_info = ways.find(|&way| !arguments.is_null() && size_by(way, 0).is_some())?;
     let sizes = (0..).map_while(|index| size_by(param_info, index));
     let words = sizes.enumerate().flat_map(|(index, size)| {
@@ -238,44 +196,24 @@ unsafe extern "C" fn give_buffer(buffer: *mut *mut u8, size: *mut usize, most: *
 }
 
 unsafe extern "C" fn take_buffer(_: Pointer, _: u32, buffer: *mut u8, _: usize, filled: usize) {
-    let next_record = FUNCTIONS.get().expect("set before recording").next_record;
+    let (api, _) = FUNCTIONS.get().expect("set before recording");
     let mut executions = EXECUTIONS.lock().expect("no callback panics");
     let mut record = std::ptr::null();
     // SAFETY: the buffer is from `give_buffer`, and every record in it begins with its kind.
     unsafe {
-        while next_record(buffer, filled, &mut record) == 0 {
-            if (*record).kind == CONCURRENT_KERNEL {
+        while (api.ActivityGetNextRecord)(buffer, filled, &mut record) == 0 {
+            if *record.cast::<u32>() == KERNEL as u32 {
                 let record = &*record;
                 let name = (!record.name.is_null()).then(|| CStr::from_ptr(record.name));
                 executions.push(Execution {
                     name: name.unwrap_or_default().into(),
-                    grid: record.grid,
+                    grid: [record.gridX, record.gridY, record.gridZ].map(|size| size as u32),
                     start: record.start,
                     end: record.end,
-                    order: (record.correlation, record.graph_node),
+                    order: (record.correlationId, record.graphNodeId),
                 });
             }
         }
         libc::free(buffer.cast());
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::mem::offset_of;
-
-    use super::*;
-
-    #[test]
-    fn fields_lie_where_cupti_s_headers_put_them() {
-        let offsets = [
-            offset_of!(KernelRecord, start),
-            offset_of!(KernelRecord, grid),
-            offset_of!(KernelRecord, correlation),
-            offset_of!(KernelRecord, name),
-            offset_of!(KernelRecord, graph_node),
-            offset_of!(PlainLaunch, arguments),
-        ];
-        assert_eq!(offsets, [16, 52, 92, 104, 144, 48]);
     }
 }

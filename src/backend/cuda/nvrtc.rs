@@ -9,14 +9,27 @@ use std::path::Path;
 use std::ptr::null_mut;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use libloading::Library;
 
 use super::libraries;
+use crate::linux::{Library, functions};
 
 type Program = *mut c_void;
 type Strings = *const *const c_char;
-type GetSize = unsafe extern "C" fn(Program, *mut usize) -> c_int;
-type GetBytes = unsafe extern "C" fn(Program, *mut u8) -> c_int;
+type Get<T> = unsafe extern "C" fn(Program, *mut T) -> c_int;
+
+functions! {
+    Api, "nvrtc":
+    fn Version(*mut c_int, *mut c_int) -> c_int;
+    fn GetNumSupportedArchs(*mut c_int) -> c_int;
+    fn GetSupportedArchs(*mut c_int) -> c_int;
+    fn CreateProgram(*mut Program, *const c_char, *const c_char, c_int, Strings, Strings) -> c_int;
+    fn CompileProgram(Program, c_int, Strings) -> c_int;
+    fn GetProgramLogSize(Program, *mut usize) -> c_int;
+    fn GetProgramLog(Program, *mut u8) -> c_int;
+    fn GetCUBINSize(Program, *mut usize) -> c_int;
+    fn GetCUBIN(Program, *mut u8) -> c_int;
+    fn DestroyProgram(*mut Program) -> c_int;
+}
 
 /// A file to compile, with all that it includes.
 pub struct Unit<'a> {
@@ -28,9 +41,7 @@ pub struct Unit<'a> {
 }
 
 pub struct Nvrtc {
-    library: Library,
-    /// Held so that NVRTC, which asks the loader for it by name, finds it outside the search path.
-    _builtins: Vec<Library>,
+    api: &'static Api,
     pub version: (u32, u32),
 }
 
@@ -45,7 +56,7 @@ impl Nvrtc {
             let (major, minor) = nvrtc.version;
             let reason = if major > driver_major {
                 "is newer than the driver".to_owned()
-            } else if !nvrtc.architectures()?.contains(&(arch as c_int)) {
+            } else if !nvrtc.architectures().contains(&(arch as c_int)) {
                 format!("cannot target sm_{arch}")
             } else {
                 return Ok(nvrtc);
@@ -81,57 +92,38 @@ impl Nvrtc {
     }
 
     fn load(path: &Path) -> Result<Self> {
-        // SAFETY: these are NVIDIA's libraries, or the one that the user named as such.
-        let open = |path: &Path| unsafe { Library::new(path) };
-        let library = open(path)?;
+        let api = Api::bind(Library::open(path)?)?;
         let (mut major, mut minor) = (0, 0);
-        // SAFETY: this is the function's signature in nvrtc.h.
-        unsafe {
-            type Version = unsafe extern "C" fn(*mut c_int, *mut c_int) -> c_int;
-            library.get::<Version>(b"nvrtcVersion")?(&mut major, &mut minor);
-        }
-        let builtins = path.with_file_name(format!("libnvrtc-builtins.so.{major}.{minor}"));
-        Ok(Self {
-            library,
-            _builtins: Vec::from_iter(open(&builtins).ok()),
-            version: (major as u32, minor as u32),
-        })
+        // SAFETY: both pointers are to live integers.
+        unsafe { (api.Version)(&mut major, &mut minor) };
+        // NVRTC asks the loader for this by name, which fails outside the search path.
+        _ = Library::open(&path.with_file_name(format!("libnvrtc-builtins.so.{major}.{minor}")));
+        let version = (major as u32, minor as u32);
+        Ok(Self { api, version })
     }
 
-    fn architectures(&self) -> Result<Vec<c_int>> {
-        type Query = unsafe extern "C" fn(*mut c_int) -> c_int;
+    fn architectures(&self) -> Vec<c_int> {
         let mut count = 0;
-        // SAFETY: these are the signatures in nvrtc.h, and the list is as long as NVRTC says.
+        // SAFETY: the list is as long as NVRTC says.
         unsafe {
-            self.library.get::<Query>(b"nvrtcGetNumSupportedArchs")?(&mut count);
+            (self.api.GetNumSupportedArchs)(&mut count);
             let mut list = vec![0; count as usize];
-            self.library.get::<Query>(b"nvrtcGetSupportedArchs")?(list.as_mut_ptr());
-            Ok(list)
+            (self.api.GetSupportedArchs)(list.as_mut_ptr());
+            list
         }
     }
 
     /// Returns the CUBIN and the compiler's warnings, or fails with its log.
     pub fn compile(&self, unit: &Unit) -> Result<(Vec<u8>, String)> {
-        type Create = unsafe extern "C" fn(
-            *mut Program,
-            *const c_char,
-            *const c_char,
-            c_int,
-            Strings,
-            Strings,
-        ) -> c_int;
-        type Compile = unsafe extern "C" fn(Program, c_int, Strings) -> c_int;
-        type Destroy = unsafe extern "C" fn(*mut Program) -> c_int;
-
         let source = CStrings::new([unit.text, unit.file])?;
         let names = CStrings::new(unit.headers.iter().map(|header| header.0))?;
         let texts = CStrings::new(unit.headers.iter().map(|header| header.1))?;
         let options = CStrings::new(unit.options.iter().map(String::as_str))?;
-        let mut program = null_mut();
-        // SAFETY: these are the signatures in nvrtc.h; every list is as long as its count and
-        // outlives the calls; the program is destroyed once, after its last use.
+        let (api, mut program) = (self.api, null_mut());
+        // SAFETY: every list is as long as its count and outlives the calls, each result gets a
+        // buffer of its size, and the program is destroyed once, after its last use.
         unsafe {
-            let created = self.library.get::<Create>(b"nvrtcCreateProgram")?(
+            let created = (api.CreateProgram)(
                 &mut program,
                 source.pointers[0],
                 source.pointers[1],
@@ -141,43 +133,29 @@ impl Nvrtc {
             );
             ensure!(created == 0, "NVRTC cannot start: error {created}");
             let (count, options) = (options.pointers.len() as c_int, options.pointers.as_ptr());
-            let status =
-                self.library.get::<Compile>(b"nvrtcCompileProgram")?(program, count, options);
-            let (log, cubin) = (
-                self.fetch(program, "ProgramLog"),
-                self.fetch(program, "CUBIN"),
-            );
-            self.library.get::<Destroy>(b"nvrtcDestroyProgram")?(&mut program);
+            let status = (api.CompileProgram)(program, count, options);
+            let fetch = |get_size: Get<usize>, get: Get<u8>| {
+                let mut size = 0;
+                get_size(program, &mut size);
+                let mut bytes = vec![0; size];
+                if size > 0 {
+                    get(program, bytes.as_mut_ptr());
+                }
+                bytes
+            };
+            let log = fetch(api.GetProgramLogSize, api.GetProgramLog);
+            let cubin = fetch(api.GetCUBINSize, api.GetCUBIN);
+            (api.DestroyProgram)(&mut program);
 
-            let log = log?;
             let log = CStr::from_bytes_until_nul(&log).unwrap_or_default();
             // NVRTC calls every target before sm_75 deprecated, whatever the source.
             let of_source = |line: &&str| !line.starts_with("nvrtc: warning: Architectures");
             let log = log.to_string_lossy();
             let log = Vec::from_iter(log.trim().lines().filter(of_source)).join("\n");
             match status {
-                0 => Ok((cubin?, log)),
+                0 => Ok((cubin, log)),
                 _ => Err(anyhow!("{} does not compile:\n{log}", unit.file)),
             }
-        }
-    }
-
-    /// Calls `nvrtcGet<what>Size`, then `nvrtcGet<what>`.
-    ///
-    /// # Safety
-    /// `program` must be live.
-    unsafe fn fetch(&self, program: Program, what: &str) -> Result<Vec<u8>> {
-        let mut size = 0;
-        // SAFETY: both kinds of result have these signatures, and the buffer has the size given.
-        unsafe {
-            let get_size = format!("nvrtcGet{what}Size");
-            self.library.get::<GetSize>(get_size.as_bytes())?(program, &mut size);
-            let mut bytes = vec![0; size];
-            if size > 0 {
-                let get = format!("nvrtcGet{what}");
-                self.library.get::<GetBytes>(get.as_bytes())?(program, bytes.as_mut_ptr());
-            }
-            Ok(bytes)
         }
     }
 }

@@ -26,7 +26,7 @@ pub struct Shared {
 
 impl Shared {
     pub fn new(engine: Engine, threads: Option<usize>, cache_bytes: usize) -> Result<Self> {
-        let start = |count| Threads::start(engine.libraries.base, engine.libraries.backend, count);
+        let start = |count| Threads::start(engine.libraries.backend, count);
         // This makes a GPU's context now, while other workers are making theirs.
         engine.memory();
         Ok(Self {

@@ -2,10 +2,9 @@
 
 use std::ffi::{c_char, c_int, c_void};
 
-use anyhow::Result;
-
 use super::params::Params;
-use crate::llama::ggml::{Handle, Library, Logger};
+use crate::linux::functions;
+use crate::llama::ggml::{Handle, Logger};
 
 /// `struct ggml_tensor`, up to its name.
 #[repr(C)]
@@ -24,27 +23,8 @@ pub struct Tensor {
     pub name: [c_char; 64],
 }
 
-/// Declares functions by their full names.
-macro_rules! api {
-    ($api:ident: $(fn $name:ident($($argument:ty),*) $(-> $result:ty)?;)*) => {
-        pub struct $api {
-            $(pub $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
-        }
-
-        impl $api {
-            pub fn bind(llama: Library) -> Result<&'static Self> {
-                // SAFETY: each type is the one that llama.h, ggml.h or ggml-backend.h declares.
-                let api = unsafe { Self { $($name: llama.function(stringify!($name))?,)* } };
-                Ok(Box::leak(Box::new(api)))
-            }
-        }
-    };
-}
-
-pub(super) use api;
-
-api! {
-    Api:
+functions! {
+    Api, "":
     fn llama_log_set(Logger, *mut c_void);
     fn llama_backend_init();
 

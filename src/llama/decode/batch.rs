@@ -5,8 +5,8 @@ use std::ptr::null;
 
 use anyhow::{Result, ensure};
 
-use super::api::api;
 use super::unconfirmed;
+use crate::linux::functions;
 use crate::llama::ggml::{Handle, Library};
 
 /// One token of a batch.
@@ -30,20 +30,20 @@ pub struct Batch {
     logits: *const i8,
 }
 
-api! {
-    Opaque:
-    fn llama_batch_ext_init(Handle) -> Handle;
-    fn llama_batch_ext_free(Handle);
-    fn llama_batch_ext_clear(Handle);
-    fn llama_batch_ext_add_token(Handle, i32, i32) -> i32;
-    fn llama_batch_ext_set_pos(Handle, i32, *const i32) -> bool;
-    fn llama_batch_ext_set_output_logits(Handle, i32, bool) -> bool;
-    fn llama_process(Handle, c_int, Handle) -> i32;
+functions! {
+    Opaque, "llama_":
+    fn batch_ext_init(Handle) -> Handle;
+    fn batch_ext_free(Handle);
+    fn batch_ext_clear(Handle);
+    fn batch_ext_add_token(Handle, i32, i32) -> i32;
+    fn batch_ext_set_pos(Handle, i32, *const i32) -> bool;
+    fn batch_ext_set_output_logits(Handle, i32, bool) -> bool;
+    fn process(Handle, c_int, Handle) -> i32;
 }
 
-api! {
-    Plain:
-    fn llama_decode(Handle, Batch) -> i32;
+functions! {
+    Plain, "llama_":
+    fn decode(Handle, Batch) -> i32;
 }
 
 /// A context's way to take tokens: the one that the build's own llama-bench uses.
@@ -59,7 +59,7 @@ impl Submitter {
     pub unsafe fn new(llama: Library, context: Handle) -> Result<Self> {
         Ok(match Opaque::bind(llama) {
             // SAFETY: the caller answers for the context.
-            Ok(api) => Self::Opaque(api, unsafe { (api.llama_batch_ext_init)(context) }),
+            Ok(api) => Self::Opaque(api, unsafe { (api.batch_ext_init)(context) }),
             Err(_) => Self::Plain(Plain::bind(llama)?),
         })
     }
@@ -74,20 +74,16 @@ impl Submitter {
         match *self {
             // SAFETY: the batch is live, and a text token has one position.
             Self::Opaque(api, batch) => unsafe {
-                (api.llama_batch_ext_clear)(batch);
+                (api.batch_ext_clear)(batch);
                 for (index, token) in (0..).zip(tokens) {
                     ensure!(
-                        (api.llama_batch_ext_add_token)(batch, token.sequence, token.id) == index
-                            && (api.llama_batch_ext_set_pos)(batch, index, &token.position)
-                            && (api.llama_batch_ext_set_output_logits)(
-                                batch,
-                                index,
-                                token.wants_logits
-                            ),
+                        (api.batch_ext_add_token)(batch, token.sequence, token.id) == index
+                            && (api.batch_ext_set_pos)(batch, index, &token.position)
+                            && (api.batch_ext_set_output_logits)(batch, index, token.wants_logits),
                         unconfirmed("how to add a token to a llama_batch_ext")
                     );
                 }
-                Ok((api.llama_process)(context, DECODE, batch))
+                Ok((api.process)(context, DECODE, batch))
             },
             Self::Plain(api) => {
                 let column = |field: fn(&Token) -> i32| Vec::from_iter(tokens.iter().map(field));
@@ -105,7 +101,7 @@ impl Submitter {
                     logits: wanted.as_ptr(),
                 };
                 // SAFETY: each array has an element for each token, and outlives the call.
-                Ok(unsafe { (api.llama_decode)(context, batch) })
+                Ok(unsafe { (api.decode)(context, batch) })
             }
         }
     }
@@ -115,7 +111,7 @@ impl Drop for Submitter {
     fn drop(&mut self) {
         if let Self::Opaque(api, batch) = *self {
             // SAFETY: the batch is ours, and freed once.
-            unsafe { (api.llama_batch_ext_free)(batch) };
+            unsafe { (api.batch_ext_free)(batch) };
         }
     }
 }

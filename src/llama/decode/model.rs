@@ -41,10 +41,7 @@ impl Model {
         let library = Libraries::llama(folder)?;
         let api = Api::bind(library)?;
         let (threads, device) = match load.target {
-            Target::Cpu { threads } => (
-                Some(Threads::start(cpu.base, cpu.backend, threads)?),
-                null_mut(),
-            ),
+            Target::Cpu { threads } => (Some(Threads::start(cpu.backend, threads)?), null_mut()),
             _ => (None, engine.device),
         };
         let devices = [device, null_mut()];

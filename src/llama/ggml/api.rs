@@ -3,10 +3,8 @@
 
 use std::ffi::{c_char, c_int, c_void};
 
-use anyhow::Result;
-
 pub use super::library::Handle;
-use super::library::Library;
+use crate::linux::functions;
 
 /// Values of `enum ggml_type`.
 pub const TYPE_F32: u32 = 0;
@@ -46,34 +44,8 @@ pub struct InitParams {
     pub no_alloc: bool,
 }
 
-/// Declares functions by their names without `ggml_`.
-macro_rules! api {
-    (
-        $(fn $name:ident($($argument:ty),*) $(-> $result:ty)?;)*
-        newer:
-        $(fn $newer:ident($($newer_argument:ty),*) $(-> $newer_result:ty)?;)*
-    ) => {
-        pub struct Api {
-            $(pub $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
-            $(pub $newer: Option<unsafe extern "C" fn($($newer_argument),*) $(-> $newer_result)?>,)*
-        }
-
-        impl Api {
-            pub fn bind(base: Library) -> Result<&'static Self> {
-                // SAFETY: each type is the one that ggml.h or ggml-backend.h declares.
-                let api = unsafe {
-                    Self {
-                        $($name: base.function(concat!("ggml_", stringify!($name)))?,)*
-                        $($newer: base.function(concat!("ggml_", stringify!($newer))).ok(),)*
-                    }
-                };
-                Ok(Box::leak(Box::new(api)))
-            }
-        }
-    };
-}
-
-api! {
+functions! {
+    Api, "ggml_":
     fn init(InitParams) -> Handle;
     fn free(Handle);
     fn get_mem_size(Handle) -> usize;
@@ -99,7 +71,7 @@ api! {
     fn backend_buffer_free(Handle);
     fn backend_buffer_get_base(Handle) -> *mut u8;
     fn backend_buffer_set_usage(Handle, c_int);
-    // Its status is newer than the function, so it cannot be read.
+    // Older builds declare this function as void, so its status is ignored.
     fn backend_tensor_alloc(Handle, Handle, *mut u8);
     fn backend_tensor_set(Handle, *const u8, usize, usize);
     fn backend_tensor_get(Handle, *mut u8, usize, usize);
@@ -114,7 +86,7 @@ api! {
     fn backend_event_wait(Handle, Handle);
     fn backend_event_synchronize(Handle);
 
-    newer:
+    optional:
     fn version() -> *const c_char;
     fn commit() -> *const c_char;
     fn backend_dev_name(Handle) -> *const c_char;

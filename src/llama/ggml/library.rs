@@ -4,58 +4,19 @@
 //! its base already loaded, so neither `LD_LIBRARY_PATH` nor a copied build's `RUNPATH` has a say.
 //! `libggml` is only a registry, and needs every back end to load, so it is opened for libllama alone.
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{c_int, c_void};
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use libloading::os::unix::{self, RTLD_LOCAL, RTLD_NOW};
 
 use super::locate::Build;
 use crate::backend::device_name::in_functions;
 use crate::linux::process::mapped_files;
+pub use crate::linux::{Library, c_text as text};
 
 /// A pointer to any of ggml's objects.
 pub type Handle = *mut c_void;
-
-/// A shared library that is never unloaded, so its functions may be kept.
-#[derive(Clone, Copy)]
-pub struct Library(&'static unix::Library);
-
-impl Library {
-    pub(super) fn open(path: &Path) -> Result<Self> {
-        // SAFETY: this runs the user's code, as they asked, in a process that exists to contain it.
-        let library = unsafe { unix::Library::open(Some(path), RTLD_NOW | RTLD_LOCAL) };
-        let library = library.map_err(|error| {
-            let (path, reason) = (path.display(), error.to_string());
-            anyhow!(
-                "cannot load {path}: {}",
-                reason.trim_start_matches(&format!("{path}: "))
-            )
-        })?;
-        Ok(Self(Box::leak(Box::new(library))))
-    }
-
-    /// A function of this library or of one that it needs.
-    ///
-    /// # Safety
-    /// `F` must be the type of a pointer to that function.
-    pub unsafe fn function<F: Copy>(self, name: &str) -> Result<F> {
-        // SAFETY: the caller answers for the type.
-        let symbol = unsafe { self.0.get::<F>(name.as_bytes()) };
-        Ok(*symbol
-            .map_err(|_| anyhow!("this ggml has no {name}; it may be too old, or too new"))?)
-    }
-
-    /// How well a variant suits this processor: 0 if it cannot run.
-    fn score(self) -> c_int {
-        // SAFETY: ggml-backend-impl.h declares it so.
-        unsafe {
-            let score = self.function::<unsafe extern "C" fn() -> c_int>("ggml_backend_score");
-            score.map_or(0, |score| score())
-        }
-    }
-}
 
 pub struct Libraries {
     pub base: Library,
@@ -160,11 +121,14 @@ fn name_the_loader(error: anyhow::Error) -> anyhow::Error {
 /// The variant that ggml itself would choose. Where ggml passes over one that fails to load, and
 /// runs slower without a word, this fails.
 fn best_variant(variants: &[PathBuf]) -> Result<(&Path, Library)> {
-    let mut best = None;
+    let (mut best, mut best_score) = (None, 0);
     for path in variants {
         let library = Library::open(path)?;
-        if library.score() > best.map_or(0, |(_, best): (_, Library)| best.score()) {
-            best = Some((path.as_path(), library));
+        // SAFETY: ggml-backend-impl.h declares it so. A variant that cannot run here scores 0.
+        let score = unsafe { library.function::<extern "C" fn() -> c_int>("ggml_backend_score") };
+        let score = score.map_or(0, |score| score());
+        if score > best_score {
+            (best, best_score) = (Some((path.as_path(), library)), score);
         }
     }
     best.with_context(|| {
@@ -193,17 +157,6 @@ fn refuse_other_builds(build: &Build) -> Result<()> {
         );
     }
     Ok(())
-}
-
-/// # Safety
-/// `pointer` must be null or point to a C string.
-pub unsafe fn text(pointer: *const c_char) -> Option<String> {
-    if pointer.is_null() {
-        return None;
-    }
-    // SAFETY: the caller answers for a pointer that is not null.
-    let text = unsafe { CStr::from_ptr(pointer) };
-    Some(text.to_string_lossy().into_owned())
 }
 
 #[cfg(test)]

@@ -7,24 +7,15 @@ use anyhow::{Context, Result, bail};
 
 use crate::support::distinct;
 
-/// Where llama.cpp and ggml, old and new, put `libggml-base`, from any folder that a user may name.
-const PLACES: &[&str] = &[
-    "",
-    "bin",
-    "lib",
-    "lib64",
-    "ggml/src",
-    "src",
-    "build/bin",
-    "build/ggml/src",
-];
+/// Where llama.cpp puts `libggml-base`, from any folder that a user may name. A build of ggml alone
+/// has it in `src`.
+const PLACES: &[&str] = &["", "bin", "lib", "lib64", "src", "build/bin"];
 
 /// A folder of ggml's shared libraries.
 #[derive(Debug)]
 pub struct Build {
     /// `libggml-base`.
     pub base: PathBuf,
-    root: PathBuf,
     folder: PathBuf,
 }
 
@@ -37,8 +28,7 @@ impl Build {
         let folders = || PLACES.iter().map(|place| root.join(place));
         for folder in folders() {
             if let Some(base) = shared_library(&folder, "libggml-base")? {
-                let root = root.clone();
-                return Ok(Self { base, root, folder });
+                return Ok(Self { base, folder });
             }
         }
         let holds = |file: &str| folders().any(|folder| folder.join(file).exists());
@@ -57,15 +47,9 @@ impl Build {
         )
     }
 
-    /// `libggml` or `libllama`, which old builds keep apart from the base.
+    /// A library that lies beside the base, such as `libggml` or `libllama`.
     pub fn library(&self, stem: &str) -> Result<Option<PathBuf>> {
-        let elsewhere = ["src", "build/src"].map(|place| self.root.join(place));
-        for folder in [&self.folder].into_iter().chain(&elsewhere) {
-            if let Some(library) = shared_library(folder, stem)? {
-                return Ok(Some(library));
-            }
-        }
-        Ok(None)
+        shared_library(&self.folder, stem)
     }
 
     /// Every back end that it has, such as `cpu` and `vulkan`.
@@ -114,7 +98,8 @@ impl Build {
         found.find(|files| !files.is_empty()).unwrap_or_default()
     }
 
-    /// An installation keeps loadable back ends in `bin`; old builds, each in a folder of its own.
+    /// An installation keeps loadable back ends in `bin`. A build of ggml alone keeps each in
+    /// a folder of its own.
     fn backend_folders(&self, name: &str) -> impl Iterator<Item = PathBuf> {
         let installed = self.folder.ends_with("lib") || self.folder.ends_with("lib64");
         let own = [
@@ -190,11 +175,7 @@ mod tests {
             ),
             ("", "lib/libggml-base.so.0.9.4", "bin/libggml-cuda.so"),
             ("lib", "lib/libggml-base.so.0", "bin/libggml-cuda.so"),
-            (
-                "",
-                "ggml/src/libggml-base.so",
-                "ggml/src/ggml-cuda/libggml-cuda.so",
-            ),
+            ("", "src/libggml-base.so", "src/ggml-cuda/libggml-cuda.so"),
         ] {
             let root = tree(&[base, cuda]);
             let build = Build::find(&root.path().join(given)).unwrap();

@@ -99,35 +99,24 @@ fn lacking(instructions: &[&str], features: &[String]) -> Option<String> {
 
 /// Those of this CPU that ggml's dot products use, by ggml's names.
 fn vector_instructions() -> Vec<&'static str> {
-    let known: &[(&str, bool)] = &[
-        #[cfg(target_arch = "x86_64")]
+    #[cfg(target_arch = "x86_64")]
+    let known = [
         ("AVX2", is_x86_feature_detected!("avx2")),
-        #[cfg(target_arch = "x86_64")]
         ("FMA", is_x86_feature_detected!("fma")),
-        #[cfg(target_arch = "x86_64")]
         ("F16C", is_x86_feature_detected!("f16c")),
-        #[cfg(target_arch = "x86_64")]
         ("AVX_VNNI", is_x86_feature_detected!("avxvnni")),
-        #[cfg(target_arch = "x86_64")]
         ("AVX512", is_x86_feature_detected!("avx512f")),
-        #[cfg(target_arch = "x86_64")]
         ("AVX512_VNNI", is_x86_feature_detected!("avx512vnni")),
-        #[cfg(target_arch = "aarch64")]
-        (
-            "DOTPROD",
-            std::arch::is_aarch64_feature_detected!("dotprod"),
-        ),
-        #[cfg(target_arch = "aarch64")]
-        (
-            "MATMUL_INT8",
-            std::arch::is_aarch64_feature_detected!("i8mm"),
-        ),
     ];
-    known
-        .iter()
-        .filter(|(_, present)| *present)
-        .map(|(name, _)| *name)
-        .collect()
+    #[cfg(target_arch = "aarch64")]
+    let known = {
+        use std::arch::is_aarch64_feature_detected as has;
+        [("DOTPROD", has!("dotprod")), ("MATMUL_INT8", has!("i8mm"))]
+    };
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+    let known = [];
+    let present = |(name, is_present): (_, bool)| is_present.then_some(name);
+    known.into_iter().filter_map(present).collect()
 }
 
 #[cfg(test)]

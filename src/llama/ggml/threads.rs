@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use super::api::Handle;
 use super::engine::Queue;
 use super::library::Library;
-use crate::linux::{Affinity, Processors};
+use crate::linux::{Affinity, Processors, functions};
 
 const MASK_LEN: usize = 512;
 
@@ -17,7 +17,7 @@ const SOFT_PAUSE: c_int = 1;
 /// `struct ggml_threadpool_params`, and room for it to grow.
 #[derive(Clone, Copy)]
 #[repr(C)]
-struct Params {
+pub struct Params {
     cpumask: [u8; MASK_LEN],
     n_threads: c_int,
     prio: c_int,
@@ -27,17 +27,30 @@ struct Params {
     spare: [u8; 4096],
 }
 
+functions! {
+    Api, "":
+    fn ggml_threadpool_params_init(*mut Params, c_int);
+    fn ggml_threadpool_params_match(*const Params, *const Params) -> bool;
+    fn ggml_threadpool_new(*mut Params) -> Handle;
+    fn ggml_threadpool_pause(Handle);
+    fn ggml_backend_cpu_set_threadpool(Handle, Handle);
+    fn ggml_backend_cpu_set_n_threads(Handle, c_int);
+    optional:
+    // In a build with OpenMP, whose threads ggml's own pause leaves spinning.
+    fn omp_pause_resource_all(c_int) -> c_int;
+}
+
 impl Params {
     /// The build's defaults for `count` threads, once they have been seen to lie where they should.
-    fn defaults(base: Library, count: c_int) -> Result<Self> {
+    fn defaults(api: &Api, count: c_int) -> Result<Self> {
         const UNWRITTEN: u8 = 0xaa;
-        type Init = unsafe extern "C" fn(*mut Params, c_int);
-        type Match = unsafe extern "C" fn(*const Params, *const Params) -> bool;
-        // SAFETY: ggml.h declares them so, and any bytes are a `Params`.
+        let (init, alike) = (
+            api.ggml_threadpool_params_init,
+            api.ggml_threadpool_params_match,
+        );
+        // SAFETY: any bytes are a `Params`.
         unsafe {
             let mut params: Self = std::mem::transmute([UNWRITTEN; size_of::<Self>()]);
-            let init = base.function::<Init>("ggml_threadpool_params_init")?;
-            let alike = base.function::<Match>("ggml_threadpool_params_match")?;
             init(&mut params, count);
             let is_as_expected = params.cpumask == [0; MASK_LEN]
                 && (params.n_threads, params.strict_cpu, params.paused) == (count, 0, 0);
@@ -61,23 +74,20 @@ impl Params {
 pub struct Threads {
     pub pool: Handle,
     pub count: c_int,
-    set_pool: unsafe extern "C" fn(Handle, Handle),
-    set_count: unsafe extern "C" fn(Handle, c_int),
-    pause: unsafe extern "C" fn(Handle),
-    /// In a build with OpenMP, whose threads ggml's own pause leaves spinning.
-    pause_openmp: Option<unsafe extern "C" fn(c_int) -> c_int>,
+    api: &'static Api,
     /// Of the calling thread, which ggml pins as one of its workers.
     affinity: Affinity,
 }
 
 impl Threads {
     /// Takes the processors of qgemv's pool, so that both sides work on the same cores and caches.
-    pub fn start(base: Library, cpu: Library, count: usize) -> Result<Self> {
+    pub fn start(cpu: Library, count: usize) -> Result<Self> {
         ensure!(count <= MASK_LEN, "ggml runs at most {MASK_LEN} threads");
         let (mut processors, affinity) = (Processors::allowed()?.pin_order(), Affinity::current()?);
         processors.truncate(count);
         let count = count as c_int;
-        let mut params = Params::defaults(base, count)?;
+        let api = Api::bind(cpu)?;
+        let mut params = Params::defaults(api, count)?;
         params.strict_cpu = 1;
         for id in processors {
             ensure!(
@@ -86,33 +96,24 @@ impl Threads {
             );
             params.cpumask[id] = 1;
         }
-        // SAFETY: each type is the one that ggml-cpu.h or omp.h declares.
-        unsafe {
-            let new: unsafe extern "C" fn(*mut Params) -> Handle =
-                cpu.function("ggml_threadpool_new")?;
-            let threads = Self {
-                pool: new(&mut params),
-                count,
-                set_pool: cpu.function("ggml_backend_cpu_set_threadpool")?,
-                set_count: cpu.function("ggml_backend_cpu_set_n_threads")?,
-                pause: cpu.function("ggml_threadpool_pause")?,
-                pause_openmp: cpu.function("omp_pause_resource_all").ok(),
-                affinity,
-            };
-            ensure!(
-                !threads.pool.is_null(),
-                "ggml could not start {count} threads"
-            );
-            threads.rest();
-            Ok(threads)
-        }
+        // SAFETY: the layout of the parameters has been confirmed.
+        let pool = unsafe { (api.ggml_threadpool_new)(&mut params) };
+        ensure!(!pool.is_null(), "ggml could not start {count} threads");
+        let threads = Self {
+            pool,
+            count,
+            api,
+            affinity,
+        };
+        threads.rest();
+        Ok(threads)
     }
 
     pub fn serve(&self, queue: &Queue) {
         // SAFETY: the queue is the CPU's, and the pool outlives it.
         unsafe {
-            (self.set_count)(queue.raw, self.count);
-            (self.set_pool)(queue.raw, self.pool);
+            (self.api.ggml_backend_cpu_set_n_threads)(queue.raw, self.count);
+            (self.api.ggml_backend_cpu_set_threadpool)(queue.raw, self.pool);
         }
     }
 
@@ -120,8 +121,8 @@ impl Threads {
     pub fn rest(&self) {
         // SAFETY: the pool is live and idle.
         unsafe {
-            (self.pause)(self.pool);
-            if let Some(pause) = self.pause_openmp {
+            (self.api.ggml_threadpool_pause)(self.pool);
+            if let Some(pause) = self.api.omp_pause_resource_all {
                 pause(SOFT_PAUSE);
             }
         }

@@ -10,6 +10,7 @@ use rayon::prelude::*;
 use super::api::{NAMED_TYPES, TYPE_F16, TYPE_F32};
 use super::library::{Handle, Library, text};
 use super::log;
+use crate::linux::functions;
 use crate::linux::process::memory_file;
 use crate::quant::foreign::TypeEntry;
 
@@ -17,13 +18,12 @@ use crate::quant::foreign::TypeEntry;
 const MOST_TYPES: u32 = 1024;
 
 type Decode = unsafe extern "C" fn(*const u8, *mut f32, i64);
-type Quantize = unsafe extern "C" fn(u32, *const f32, *mut u8, i64, i64, i64, *const f32) -> usize;
 
 /// The start of `ggml_type_traits`. No function gives `decode`, so the fields before it are held
 /// against the functions that give them.
 #[derive(Clone, Copy)]
 #[repr(C)]
-struct Traits {
+pub struct Traits {
     name: *const c_char,
     block_len: usize,
     _interleave: usize,
@@ -34,23 +34,36 @@ struct Traits {
 
 /// `gguf_init_params`.
 #[repr(C)]
-struct GgufParams {
+pub struct GgufParams {
     no_alloc: bool,
     context: *mut Handle,
 }
 
+functions! {
+    Api, "":
+    fn gguf_init_from_file(*const c_char, GgufParams) -> Handle;
+    fn gguf_free(Handle);
+    fn ggml_type_name(u32) -> *const c_char;
+    fn ggml_blck_size(u32) -> usize;
+    fn ggml_type_size(u32) -> usize;
+    fn ggml_get_type_traits(u32) -> *const Traits;
+    fn ggml_quantize_requires_imatrix(u32) -> bool;
+    fn ggml_quantize_chunk(u32, *const f32, *mut u8, i64, i64, i64, *const f32) -> usize;
+}
+
 pub struct TypeTable {
-    base: Library,
+    api: &'static Api,
     entries: Vec<(TypeEntry, Option<Decode>)>,
 }
 
 impl TypeTable {
     /// Also starts to listen to the build's log.
     pub fn read(base: Library) -> Result<Self> {
-        let ids = log::listen_after(base, || readable_ids(base))??;
-        let entries = ids.into_iter().map(|id| entry(base, id));
+        let api = Api::bind(base)?;
+        let ids = log::listen_after(base, || readable_ids(api))??;
+        let entries = ids.into_iter().map(|id| entry(api, id));
         let entries = entries.collect::<Result<_>>()?;
-        let types = Self { base, entries };
+        let types = Self { api, entries };
         for (id, name) in NAMED_TYPES {
             ensure!(
                 (types.entries()).any(|listed| listed.id == id && listed.name == name),
@@ -87,15 +100,9 @@ impl TypeTable {
     /// A type that needs an importance matrix gets one in which all columns count alike.
     pub fn quantize(&self, id: u32, cols: usize, weights: &[f32]) -> Result<Vec<u8>> {
         let (listed, _) = self.entry(id)?;
-        // SAFETY: ggml.h declares them so, and the id is in the table.
-        let (quantize, needs_importance) = unsafe {
-            type Ask = unsafe extern "C" fn(u32) -> bool;
-            let ask = (self.base).function::<Ask>("ggml_quantize_requires_imatrix")?;
-            (
-                self.base.function::<Quantize>("ggml_quantize_chunk")?,
-                ask(id),
-            )
-        };
+        let quantize = self.api.ggml_quantize_chunk;
+        // SAFETY: the id is in the table.
+        let needs_importance = unsafe { (self.api.ggml_quantize_requires_imatrix)(id) };
         let importance = needs_importance.then(|| vec![1.0; cols]);
         let row_bytes = cols / listed.block_len * listed.block_bytes;
         let mut blocks = vec![0; weights.len() / cols * row_bytes];
@@ -121,13 +128,7 @@ impl TypeTable {
 
 /// No function says how many types there are, and asking about one more is undefined. But the
 /// build's GGUF reader checks a tensor's type, so it is shown a header with each id in turn.
-fn readable_ids(base: Library) -> Result<Vec<u32>> {
-    type Open = unsafe extern "C" fn(*const c_char, GgufParams) -> Handle;
-    // SAFETY: gguf.h declares them so.
-    let (open, free) = unsafe {
-        let free = base.function::<unsafe extern "C" fn(Handle)>("gguf_free")?;
-        (base.function::<Open>("gguf_init_from_file")?, free)
-    };
+fn readable_ids(api: &Api) -> Result<Vec<u32>> {
     let (path, file) = memory_file()?;
     let path = CString::new(path.into_os_string().into_vec())?;
     let reads = |id: u32, length: u64| -> Result<bool> {
@@ -139,11 +140,13 @@ fn readable_ids(base: Library) -> Result<Vec<u32>> {
         file.write_all_at(&[head.concat(), tensor.concat(), vec![0; 32]].concat(), 0)?;
         let (no_alloc, context) = (true, std::ptr::null_mut());
         // SAFETY: the path is a C string, and what is opened is freed once.
-        let opened = unsafe { open(path.as_ptr(), GgufParams { no_alloc, context }) };
-        // SAFETY: as above.
-        Ok((!opened.is_null())
-            .then(|| unsafe { free(opened) })
-            .is_some())
+        unsafe {
+            let opened = (api.gguf_init_from_file)(path.as_ptr(), GgufParams { no_alloc, context });
+            if !opened.is_null() {
+                (api.gguf_free)(opened);
+            }
+            Ok(!opened.is_null())
+        }
     };
     // An empty tensor is whole blocks of any type, but the oldest builds refuse it.
     let length = if reads(TYPE_F32, 0)? { 0 } else { 256 };
@@ -157,15 +160,15 @@ fn readable_ids(base: Library) -> Result<Vec<u32>> {
 }
 
 /// One of the build's types, with its decoder.
-fn entry(base: Library, id: u32) -> Result<(TypeEntry, Option<Decode>)> {
-    type Get<T> = unsafe extern "C" fn(u32) -> T;
-    // SAFETY: ggml.h declares them so, and the build has this type. Any bytes are a `Traits`.
+fn entry(api: &Api, id: u32) -> Result<(TypeEntry, Option<Decode>)> {
+    // SAFETY: the build has this type, and any bytes are a `Traits`.
     let (name, block_len, block_bytes, traits) = unsafe {
+        let (len, bytes) = ((api.ggml_blck_size)(id), (api.ggml_type_size)(id));
         (
-            base.function::<Get<*const c_char>>("ggml_type_name")?(id),
-            base.function::<Get<usize>>("ggml_blck_size")?(id),
-            base.function::<Get<usize>>("ggml_type_size")?(id),
-            *base.function::<Get<*const Traits>>("ggml_get_type_traits")?(id),
+            (api.ggml_type_name)(id),
+            len,
+            bytes,
+            *(api.ggml_get_type_traits)(id),
         )
     };
     ensure!(

@@ -1,0 +1,76 @@
+//! Shared libraries that are loaded at run time, and tables of their functions.
+
+use std::ffi::{CStr, c_char};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, anyhow};
+use libloading::os::unix::{self, RTLD_LOCAL, RTLD_NOW};
+
+/// A shared library that is never unloaded, so its functions may be kept.
+#[derive(Clone, Copy, Debug)]
+pub struct Library(&'static (unix::Library, PathBuf));
+
+impl Library {
+    pub fn open(path: &Path) -> Result<Self> {
+        // SAFETY: it is one of NVIDIA's libraries, or one that the user asked qgemv to run.
+        let library = unsafe { unix::Library::open(Some(path), RTLD_NOW | RTLD_LOCAL) };
+        let library = library.map_err(|error| {
+            let (start, reason) = (format!("{}: ", path.display()), error.to_string());
+            anyhow!("cannot load {start}{}", reason.trim_start_matches(&start))
+        })?;
+        Ok(Self(Box::leak(Box::new((library, path.to_owned())))))
+    }
+
+    /// A function of this library or of one that it needs.
+    ///
+    /// # Safety
+    /// `F` must be the type of a pointer to that function.
+    pub unsafe fn function<F: Copy>(self, name: &str) -> Result<F> {
+        let (library, path) = (&self.0.0, self.0.1.display());
+        // SAFETY: the caller answers for the type.
+        let symbol = unsafe { library.get::<F>(name.as_bytes()) };
+        Ok(*symbol.map_err(|_| anyhow!("{path} has no {name}; it may be too old, or too new"))?)
+    }
+}
+
+/// Declares a struct of C functions, each by its name after a common prefix and with the types that
+/// its header gives it. `bind` finds them in a library, which may lack those after `optional:`.
+macro_rules! functions {
+    (
+        $table:ident, $prefix:literal:
+        $(fn $name:ident($($argument:ty),*) $(-> $result:ty)?;)*
+        $(optional: $(fn $optional:ident($($its_argument:ty),*) $(-> $its_result:ty)?;)*)?
+    ) => {
+        #[allow(non_snake_case)]
+        pub struct $table {
+            $(pub $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
+            $($(pub $optional: Option<unsafe extern "C" fn($($its_argument),*) $(-> $its_result)?>,)*)?
+        }
+
+        impl $table {
+            pub fn bind(library: crate::linux::Library) -> anyhow::Result<&'static Self> {
+                // SAFETY: whoever declares a function answers for its type.
+                let table = unsafe {
+                    Self {
+                        $($name: library.function(concat!($prefix, stringify!($name)))?,)*
+                        $($($optional: library.function(concat!($prefix, stringify!($optional))).ok(),)*)?
+                    }
+                };
+                Ok(Box::leak(Box::new(table)))
+            }
+        }
+    };
+}
+
+pub(crate) use functions;
+
+/// # Safety
+/// `pointer` must be null or point to a C string.
+pub unsafe fn c_text(pointer: *const c_char) -> Option<String> {
+    if pointer.is_null() {
+        return None;
+    }
+    // SAFETY: the caller answers for a pointer that is not null.
+    let text = unsafe { CStr::from_ptr(pointer) };
+    Some(text.to_string_lossy().into_owned())
+}
