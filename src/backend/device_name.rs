@@ -65,15 +65,6 @@ impl From<DeviceName> for String {
     }
 }
 
-/// The back end's name in its functions. HIP and MUSA are CUDA's source under another compiler.
-pub fn in_functions(backend: &str) -> &str {
-    match backend {
-        "hip" | "musa" => "cuda",
-        "vulkan" => "vk",
-        other => other,
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

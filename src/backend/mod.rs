@@ -4,7 +4,7 @@
 pub mod cold;
 pub mod cpu;
 pub mod cuda;
-pub mod device_name;
+mod device_name;
 pub mod guards;
 pub mod placement;
 
@@ -25,7 +25,7 @@ pub use guards::POISON;
 ///
 /// There is one x, and each product reads its first `x_len` floats, followed by NaN after the
 /// longest. Each product has a y of its own, which every pass overwrites.
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Job {
     pub products: Vec<Product>,
     pub cache: Cache,

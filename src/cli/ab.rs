@@ -10,8 +10,8 @@ use super::export::ExportArgs;
 use super::measure::export;
 use super::source::{add_build_types, open_model};
 use super::{Status, Ui};
-use crate::decode::Build;
 use crate::external::External;
+use crate::llama::Build;
 use crate::model::{Catalogue, Model};
 use crate::quant::{Format, Types};
 use crate::record::{Answer, Generation};
@@ -86,7 +86,7 @@ pub(super) fn run(args: Args, types: &mut Types, ui: &Ui) -> Result<Status> {
     let target = args.target.choose(&builds[0], ui)?;
     let setup = Setup {
         target,
-        externals: builds.clone().map(External::from).into(),
+        externals: builds.clone().map(External::Ggml).into(),
         kernels: Filter::new(&["base", "base-*", "new", "new-*"].map(String::from))?,
         clock: None,
     };

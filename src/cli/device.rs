@@ -9,9 +9,8 @@ use super::Ui;
 use super::effort::positive;
 use crate::backend::cuda::{self, LesserGpu, Sweep};
 use crate::backend::{DeviceName, Target, cpu};
-use crate::decode::Build;
 use crate::external::External;
-use crate::llama;
+use crate::llama::{self, Build};
 use crate::quant::Types;
 use crate::record::Clock;
 use crate::run::{Filter, Setup};
@@ -64,7 +63,7 @@ impl TargetArgs {
             arch: None,
             roof: self.roof,
         };
-        Ok(all.setups(vec![build.clone().into()], ui)?[0].target)
+        Ok(all.setups(vec![External::Ggml(build.clone())], ui)?[0].target)
     }
 }
 
@@ -215,7 +214,7 @@ impl KernelArgs {
             externals.push(External::Cuda(variants));
         }
         externals.extend(self.triton.then_some(External::Triton));
-        externals.extend(self.ggml.iter().map(|text| ggml_build(text).into()));
+        externals.extend(self.builds().map(External::Ggml));
         let mut setups = self.device.setups(externals, ui)?;
         for setup in &mut setups {
             setup.kernels.clone_from(&kernels);

@@ -7,6 +7,7 @@ use super::effort::EffortArgs;
 use super::export::{ExportArgs, Exports};
 use super::source::{ModelArgs, add_build_types};
 use super::{Status, Ui};
+use crate::external::External;
 use crate::linux::signals::survive_lost_pages;
 use crate::model::Model;
 use crate::output::Table;
@@ -191,7 +192,7 @@ impl RoofCommand {
             command: "roof",
             ..Plan::default()
         };
-        let build = self.ggml.map(|text| ggml_build(&text).into());
+        let build = self.ggml.map(|text| External::Ggml(ggml_build(&text)));
         let setups = self.device.setups(Vec::from_iter(build), ui)?;
         let exports = self.exports.check(&[])?;
         measure_into(exports, ui, || run::measure(&plan, &setups, ui))

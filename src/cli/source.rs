@@ -5,8 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail, ensure};
 
 use super::Ui;
-use crate::decode::Build;
-use crate::llama::codec;
+use crate::llama::{Build, codec};
 use crate::model::{Address, Catalogue, Model, WeightSource};
 use crate::output::Table;
 use crate::quant::Types;
@@ -56,9 +55,9 @@ pub(super) fn add_build_types(
     builds: impl IntoIterator<Item = Build>,
     ui: &Ui,
 ) -> Result<()> {
-    for Build { label, folder } in builds {
-        let (build, entries) = codec::open(&label, &folder)?;
-        for warning in types.add_build(build, &entries) {
+    for build in builds {
+        let (codec, entries) = codec::open(build)?;
+        for warning in types.add_build(codec, &entries) {
             ui.warn(&warning);
         }
     }

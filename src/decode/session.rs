@@ -1,6 +1,5 @@
 //! The parent's side: one build with the model loaded, in a worker.
 
-use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -8,29 +7,15 @@ use serde::de::DeserializeOwned;
 
 use super::logits::{self, Expected, Logits};
 use crate::backend::{Target, cpu};
-use crate::external::External;
-use crate::llama::DecodeService;
 use crate::llama::decode::protocol::{
     CHECKED_TOKENS, Load, Request, Sample, Served, Survey, Trace,
 };
+use crate::llama::{Build, DecodeService};
 use crate::model::Model;
 use crate::record::{Generation, Peer};
 use crate::stats::Timed;
 use crate::support::Observer;
 use crate::worker::{Worker, wire};
-
-/// A build of llama.cpp, as `--ggml` names it.
-#[derive(Clone, Debug)]
-pub struct Build {
-    pub label: String,
-    pub folder: PathBuf,
-}
-
-impl From<Build> for External {
-    fn from(Build { label, folder }: Build) -> Self {
-        Self::Ggml { label, folder }
-    }
-}
 
 /// After an error it is of no further use. A request ends with `Interrupted` as soon as the
 /// observer asks for that.
@@ -91,8 +76,7 @@ impl<'a> Session<'a> {
             shards => shards[0].clone(),
         };
         let load = Load {
-            label: build.label.clone(),
-            folder: build.folder.clone().into(),
+            build: build.clone(),
             target,
             model: path.into(),
             vocabulary: model.bare_vocabulary.clone(),

@@ -7,7 +7,7 @@ mod protocol;
 mod proxy;
 mod server;
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
@@ -15,14 +15,14 @@ use serde::{Deserialize, Serialize};
 use self::proxy::Proxy;
 use self::server::BackendService;
 use crate::backend::{Backend, Device, Target, cpu, cuda};
-use crate::llama::{self, CodecService, DecodeService, DeviceService};
+use crate::llama::{self, Build, CodecService, DecodeService, DeviceService};
 use crate::worker::{self, Service, Worker};
 
 /// What a worker runs.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum External {
-    /// The ggml libraries in or under `folder`.
-    Ggml { label: String, folder: PathBuf },
+    /// The ggml libraries of a build.
+    Ggml(Build),
     /// Kernels that qgemv's CUDA back end launches.
     Cuda(cuda::UserKernels),
     /// The embedded Triton kernels.
@@ -32,7 +32,7 @@ pub enum External {
 impl External {
     pub fn ggml_folder(&self) -> Option<&Path> {
         match self {
-            Self::Ggml { folder, .. } => Some(folder),
+            Self::Ggml(build) => Some(&build.folder),
             _ => None,
         }
     }

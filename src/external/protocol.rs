@@ -1,4 +1,4 @@
-//! What the parent asks of a worker, and how a job and an error cross between them.
+//! What the parent asks of a worker, and how a job crosses between them.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -13,8 +13,8 @@ use serde::{Deserialize, Serialize};
 use crate::backend::{Assignment, Job};
 use crate::files::Bytes;
 use crate::linux::process::path_for_child;
-use crate::record::{Cache, Clock, Resources};
-use crate::step::{Link, Place, Product, Shape, Step};
+use crate::record::Resources;
+use crate::step::{Product, Shape};
 use crate::worker::{Blobs, Reply};
 
 /// The parent's name for a workload.
@@ -51,78 +51,36 @@ pub enum Action {
 /// A workload's resources, or why there is no such workload.
 pub type Prepared = Reply<Option<Resources>>;
 
-/// A [`Job`] without its weights.
+/// A [`Job`], which is serialized without its weights.
 #[derive(Serialize, Deserialize)]
 pub struct PackedJob {
-    products: Vec<PackedProduct>,
-    cache: Cache,
-    clock: Clock,
-    chained: bool,
-    required: Vec<Step>,
-}
-
-#[derive(Serialize, Deserialize)]
-struct PackedProduct {
-    shape: Shape,
-    /// Where the child can map the weights; without it, they are the next blob.
-    file: Option<(OsString, Range<usize>)>,
-    chosen: Vec<u32>,
-    link: Link,
-    place: Place,
+    job: Job,
+    /// For each product, where the child can map its weights. With no file they are the next blob.
+    files: Vec<Option<(OsString, Range<usize>)>>,
 }
 
 impl PackedJob {
     pub fn pack(job: &Job) -> (Self, Vec<&[u8]>) {
-        let mut blobs = Vec::new();
-        let mut products = Vec::new();
-        for product in &job.products {
+        let (mut files, mut blobs) = (Vec::new(), Vec::new());
+        for Product { weights, .. } in &job.products {
             let real = |(path, range): (&Path, _)| Some((path_for_child(path)?.into(), range));
-            let file = product.weights.origin().and_then(real);
-            if file.is_none() {
-                blobs.push(&*product.weights);
-            }
-            products.push(PackedProduct {
-                shape: product.shape,
-                file,
-                chosen: product.chosen.clone(),
-                link: product.link,
-                place: product.place,
-            });
+            let file = weights.origin().and_then(real);
+            blobs.extend(file.is_none().then_some(&**weights));
+            files.push(file);
         }
-        let packed = Self {
-            products,
-            cache: job.cache,
-            clock: job.clock,
-            chained: job.chained,
-            required: job.required.clone(),
-        };
-        (packed, blobs)
+        let job = job.clone();
+        (Self { job, files }, blobs)
     }
 
-    pub fn unpack(self, blobs: Blobs) -> Result<Job> {
-        let mut blobs = blobs.into_iter();
-        let mut files = HashMap::new();
-        let mut products = Vec::new();
-        for product in self.products {
-            let weights = match product.file {
-                Some((path, range)) => stretch(&mut files, path, range)?,
+    pub fn unpack(mut self, blobs: Blobs) -> Result<Job> {
+        let (mut blobs, mut mapped) = (blobs.into_iter(), HashMap::new());
+        for (product, file) in self.job.products.iter_mut().zip(self.files) {
+            product.weights = match file {
+                Some((path, range)) => stretch(&mut mapped, path, range)?,
                 None => blobs.next().context("weights are missing")?.into(),
             };
-            products.push(Product {
-                shape: product.shape,
-                weights,
-                chosen: product.chosen,
-                link: product.link,
-                place: product.place,
-            });
         }
-        Ok(Job {
-            products,
-            cache: self.cache,
-            clock: self.clock,
-            chained: self.chained,
-            required: self.required,
-        })
+        Ok(self.job)
     }
 }
 
@@ -151,6 +109,7 @@ mod tests {
     use super::*;
     use crate::backend::Unsupported;
     use crate::quant::Q8_0;
+    use crate::record::Clock;
     use crate::worker::{WorkerError, wire};
 
     #[test]
@@ -178,7 +137,7 @@ mod tests {
 
     #[test]
     fn unsupported_survives_the_trip() {
-        let error = anyhow::Error::from(Unsupported("no room".into())).context("staging");
+        let error = anyhow::Error::from(Unsupported("no room".into())).context("preparing");
         let error = anyhow::Error::from(WorkerError::from(error));
         assert_eq!(error.downcast_ref::<Unsupported>().unwrap().0, "no room");
     }

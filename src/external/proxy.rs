@@ -184,7 +184,7 @@ impl Group {
             .map(|id| (*id, self.members[id].assignment.clone()));
         let (request, deadline) = (
             Request::Prepare(job, members.collect()),
-            worker.timeouts.staging(&self.job),
+            worker.timeouts.preparing(&self.job),
         );
         let (states, _) = worker.call::<Vec<Prepared>>(&request, &blobs, deadline)?;
         let child = worker.child();
@@ -268,7 +268,7 @@ impl Group {
             Action::Run | Action::RunLate => running,
             Action::Sustain(least) => running.saturating_add(3 * least),
             // Setting the passes may copy weights.
-            Action::SetPasses(_) => worker.timeouts.staging(job),
+            Action::SetPasses(_) => worker.timeouts.preparing(job),
             Action::Load | Action::Output | Action::IdleStarts => worker.timeouts.asking(),
         };
         let request = Request::Workload(id, action);

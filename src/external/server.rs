@@ -23,9 +23,7 @@ impl Service for BackendService {
 
     fn open((target, cache_bytes, external): Self::Setup) -> Result<Self> {
         let backend = match (external, target) {
-            (External::Ggml { label, folder }, _) => {
-                llama::backend::open(&label, &folder, target, cache_bytes)?
-            }
+            (External::Ggml(build), _) => llama::backend::open(build, target, cache_bytes)?,
             (External::Cuda(kernels), Target::Cuda { ordinal, arch }) => {
                 cuda::open_user_kernels(ordinal, arch, &kernels)?
             }

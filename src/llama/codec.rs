@@ -1,13 +1,13 @@
 //! A build's decoders and quantizers, served from a child that loads only its libggml-base.
 
-use std::ffi::OsString;
-use std::path::Path;
+use std::path::PathBuf;
 use std::sync::{Mutex, OnceLock};
 
 use anyhow::{Result, ensure};
 use bytemuck::{cast_slice, cast_slice_mut};
 use serde::{Deserialize, Serialize};
 
+use super::Build;
 use super::ggml::{Libraries, TypeTable};
 use crate::backend::Target;
 use crate::quant::foreign::{BuildCodec, Codec, TypeEntry};
@@ -35,11 +35,11 @@ pub struct CodecService {
 impl Service for CodecService {
     const NAME: &str = "codec";
     /// The build's folder.
-    type Setup = OsString;
+    type Setup = PathBuf;
     type Request = Request;
 
-    fn open(folder: OsString) -> Result<Self> {
-        let (base, path) = Libraries::base(folder.as_ref())?;
+    fn open(folder: PathBuf) -> Result<Self> {
+        let (base, path) = Libraries::base(&folder)?;
         Ok(Self {
             identity: format!("{path:?} {:?}", path.metadata()?.modified()?),
             types: TypeTable::read(base)?,
@@ -58,13 +58,13 @@ impl Service for CodecService {
     }
 }
 
-/// The codec of the build in `folder`, and its table of types.
-pub fn open(label: &str, folder: &Path) -> Result<(BuildCodec, Vec<TypeEntry>)> {
-    let worker = || Worker::new(folder.into(), Target::Cpu { threads: 1 });
+/// The codec of a build, and its table of types.
+pub fn open(Build { label, folder }: Build) -> Result<(BuildCodec, Vec<TypeEntry>)> {
+    let worker = || Worker::new(folder.clone(), Target::Cpu { threads: 1 });
     // Most runs need only the list, so this child ends at once. Another starts if it is needed.
     let (identity, entries) = worker()?.ask(&Request::List)?;
     let build = BuildCodec {
-        label: label.to_owned(),
+        label,
         identity,
         codec: Box::new(Remote(Mutex::new(worker()?))),
         failure: OnceLock::new(),

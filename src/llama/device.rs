@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 
-use super::backend::{Streams, describe_device};
+use super::backend::{Shared, Streams, describe_device};
 use super::ggml::Engine;
 use crate::backend::{Clocks, Device, Memory, Stream, Target, Timed};
 use crate::record::{Clock, DeviceInfo};
@@ -31,8 +31,8 @@ pub enum Request {
 }
 
 pub struct DeviceService {
-    engine: &'static Engine,
-    held: Option<Streams<'static>>,
+    held: Option<Streams>,
+    shared: Rc<Shared>,
 }
 
 impl Service for DeviceService {
@@ -42,18 +42,20 @@ impl Service for DeviceService {
     type Request = Request;
 
     fn open((folder, target): Self::Setup) -> Result<Self> {
-        let engine = Box::leak(Box::new(Engine::open(folder.as_ref(), target)?));
-        Ok(Self { engine, held: None })
+        let engine = Engine::open(folder.as_ref(), target)?;
+        let cache_bytes = describe_device(&engine, engine.device).cache_bytes;
+        let shared = Rc::new(Shared::new(engine, None, cache_bytes)?);
+        Ok(Self { shared, held: None })
     }
 
     fn answer(&mut self, request: Request, _: Blobs) -> Result<Answer> {
-        let (engine, held) = (self.engine, &mut self.held);
+        let (engine, held) = (&self.shared.engine, &mut self.held);
         let describe = |device| describe_device(engine, device);
         match request {
             Request::Describe => Answer::of(describe(engine.device)),
             Request::DescribeAll => Answer::of(Vec::from_iter(engine.devices().map(describe))),
             Request::FreeBytes => Answer::of(engine.memory().0),
-            Request::Hold => Answer::of(held.insert(Streams::new(engine)?).list()),
+            Request::Hold => Answer::of(held.insert(Streams::new(&self.shared)?).list()),
             Request::Run(reader, passes) => {
                 let streams = held.as_mut().context("no streams are held")?;
                 Answer::of(streams.run(reader, passes)?)

@@ -27,6 +27,18 @@ pub mod device;
 mod ggml;
 pub mod patch;
 
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
 pub use codec::CodecService;
 pub use decode::DecodeService;
 pub use device::DeviceService;
+
+/// A build of llama.cpp, as `--ggml` names it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Build {
+    pub label: String,
+    /// Its libraries are in or under this.
+    pub folder: PathBuf,
+}

@@ -141,10 +141,11 @@ pub enum Place {
 }
 
 /// One GEMV: y = W x, or the same for each token and each of its chosen experts.
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Product {
     pub shape: Shape,
     /// The whole tensor: `shape.stored_bytes()` long.
+    #[serde(skip)]
     pub weights: Bytes,
     /// The matrix of each slot: all zeros for a dense one.
     pub chosen: Vec<u32>,

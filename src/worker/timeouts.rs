@@ -15,7 +15,7 @@ const ANY_CALL: Duration = Duration::from_secs(60);
 const OPENING: Duration = Duration::from_secs(600);
 
 /// Bytes a second of a slow disk, an unoptimized CPU build and a very poor GPU kernel.
-const SLOWEST_STAGING: f64 = 20e6;
+const SLOWEST_DISK: f64 = 20e6;
 const SLOWEST_CPU: f64 = 20e6;
 const SLOWEST_GPU: f64 = 1e9;
 
@@ -52,9 +52,9 @@ impl Timeouts {
         self.fixed.unwrap_or(ANY_CALL)
     }
 
-    pub fn staging(self, job: &Job) -> Duration {
+    pub fn preparing(self, job: &Job) -> Duration {
         let bytes: usize = job.shapes().map(|shape| shape.stored_bytes()).sum();
-        self.working(bytes as f64 / SLOWEST_STAGING)
+        self.working(bytes as f64 / SLOWEST_DISK)
     }
 
     pub fn running(self, job: &Job, passes: usize) -> Duration {

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use super::graph::Graph;
-use super::staged::Staged;
+use super::prepared::PreparedJob;
 use crate::backend::{Memory, Timed};
 use crate::llama::ggml::engine::Queue;
 use crate::record::Cache;
@@ -23,16 +23,16 @@ pub struct Blocking {
     queue: Queue,
     /// Vulkan sizes a queue's submissions by its last graph, which must not be the short one.
     lead_in_queue: Queue,
-    staged: Rc<Staged>,
+    prepared: Rc<PreparedJob>,
     passes: usize,
 }
 
 impl Blocking {
-    pub fn new(staged: &Rc<Staged>) -> Result<Self> {
+    pub fn new(prepared: &Rc<PreparedJob>) -> Result<Self> {
         Ok(Self {
-            queue: staged.shared.queue()?,
-            lead_in_queue: staged.shared.queue()?,
-            staged: Rc::clone(staged),
+            queue: prepared.shared.queue()?,
+            lead_in_queue: prepared.shared.queue()?,
+            prepared: Rc::clone(prepared),
             passes: 1,
         })
     }
@@ -40,41 +40,41 @@ impl Blocking {
 
 impl Timed for Blocking {
     fn set_passes(&mut self, wanted: usize) -> Result<usize> {
-        let ring = self.staged.weights.ring;
+        let ring = self.prepared.weights.ring;
         let most = match ring.short {
             true => (ring.copies - 1).max(1),
-            false => (MOST_PRODUCTS / self.staged.products()).max(1),
+            false => (MOST_PRODUCTS / self.prepared.products()).max(1),
         };
         self.passes = wanted.clamp(1, most);
         Ok(self.passes)
     }
 
     fn run(&mut self) -> Result<Duration> {
-        let weights = &self.staged.weights;
+        let weights = &self.prepared.weights;
         let before = weights.advance(1);
-        let lead_in = match self.staged.cache {
-            Cache::Hot => Graph::passes(&self.staged, before)?,
+        let lead_in = match self.prepared.cache {
+            Cache::Hot => Graph::passes(&self.prepared, before)?,
             // Only the last product of the copy before: it wakes the threads, and caches nothing
             // that is timed.
-            Cache::Cold | Cache::Decode => Graph::ending(&self.staged, before.start)?,
+            Cache::Cold | Cache::Decode => Graph::ending(&self.prepared, before.start)?,
         };
-        let timed = Graph::passes(&self.staged, weights.advance(self.passes))?;
+        let timed = Graph::passes(&self.prepared, weights.advance(self.passes))?;
         if weights.ring.short {
-            self.staged.shared.evict()?;
+            self.prepared.shared.evict()?;
         }
         lead_in.compute(&self.lead_in_queue)?;
         self.lead_in_queue.finish();
-        if self.staged.vectors.starts_afresh {
-            self.staged.vectors.reset()?;
+        if self.prepared.vectors.starts_afresh {
+            self.prepared.vectors.reset()?;
         }
         let start = Instant::now();
         timed.compute(&self.queue)?;
         let queued = start.elapsed();
         self.queue.finish();
         let time = start.elapsed();
-        self.staged.shared.rest();
-        if self.staged.shared.engine.is_other() && time - queued < time.mul_f64(LEAST_BACKLOG) {
-            self.staged.idle_starts.update(|count| count + 1);
+        self.prepared.shared.rest();
+        if self.prepared.shared.engine.is_other() && time - queued < time.mul_f64(LEAST_BACKLOG) {
+            self.prepared.idle_starts.update(|count| count + 1);
         }
         Ok(time)
     }

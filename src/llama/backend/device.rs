@@ -1,18 +1,19 @@
 //! A device that is known only through a build: what ggml says of it, and how fast ggml reads it.
 
 use std::path::Path;
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 
-use super::pulse::{Pulse, raise_clocks};
 use super::scan::{Read, Reader, SMALL_MATRIX_BYTES, Scan, Work};
+use super::shared::Shared;
 use crate::backend::DeviceName;
-use crate::backend::{Unsupported, cold};
+use crate::backend::{Memory, Unsupported, cold};
 use crate::llama::ggml::api::Handle;
 use crate::llama::ggml::engine::{Engine, Queue};
 use crate::llama::ggml::library::text;
-use crate::llama::ggml::locate::Build;
+use crate::llama::ggml::locate::Folder;
 use crate::quant::{F16, F32};
 use crate::record::{DeviceInfo, DeviceKind};
 use crate::step::Shape;
@@ -44,7 +45,7 @@ const READS: [Read; 8] = [
 
 /// The first device of each back end in `folder` that qgemv knows only through ggml.
 pub fn other_backends(folder: &Path) -> Result<Vec<DeviceName>> {
-    let mut names = Build::find(folder)?.backend_names();
+    let mut names = Folder::find(folder)?.backend_names();
     // The last three have no memory of their own.
     names.retain(|name| !["cuda", "cpu", "blas", "zendnn", "rpc"].contains(&name.as_str()));
     Ok(names.iter().flat_map(|name| name.parse()).collect())
@@ -75,18 +76,16 @@ pub fn describe(engine: &Engine, device: Handle) -> DeviceInfo {
 }
 
 /// The streams behind the roof.
-pub struct Streams<'a> {
-    engine: &'a Engine,
-    cache_bytes: usize,
+pub struct Streams {
     /// Each with its present number of passes.
     readers: Vec<(Read, Queue, usize, Reader)>,
-    pulse: Option<Pulse>,
     scan: Scan,
+    shared: Rc<Shared>,
 }
 
-impl<'a> Streams<'a> {
-    pub fn new(engine: &'a Engine) -> Result<Self> {
-        let cache_bytes = describe(engine, engine.device).cache_bytes;
+impl Streams {
+    pub fn new(shared: &Rc<Shared>) -> Result<Self> {
+        let (engine, cache_bytes) = (&shared.engine, shared.cache_bytes());
         let bytes = (CACHES_IN_A_STREAM * cache_bytes).min(engine.memory().0 / 4 * 3);
         ensure!(
             bytes >= cold::cold_bytes(cache_bytes),
@@ -108,9 +107,7 @@ impl<'a> Streams<'a> {
             "this ggml does not multiply f32 on the device, so it cannot measure the roof"
         );
         Ok(Self {
-            pulse: None,
-            cache_bytes,
-            engine,
+            shared: Rc::clone(shared),
             readers,
             scan,
         })
@@ -135,9 +132,12 @@ impl<'a> Streams<'a> {
         };
         // One graph holds them all, since Vulkan splits each graph into several submissions.
         if *present != passes {
-            (*present, *reader) = (passes, self.scan.reader(self.engine, *read, passes)?);
+            (*present, *reader) = (
+                passes,
+                self.scan.reader(&self.shared.engine, *read, passes)?,
+            );
         }
-        raise_clocks(&mut self.pulse, self.engine, self.cache_bytes)?;
+        self.shared.raise_clocks()?;
         let start = Instant::now();
         reader.read(queue)?;
         Ok(start.elapsed())

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use anyhow::Result;
 
 use super::nodes::Nodes;
-use super::staged::Staged;
+use super::prepared::PreparedJob;
 use crate::backend::Output;
 use crate::llama::ggml::api::Handle;
 use crate::llama::ggml::engine::Queue;
@@ -15,31 +15,31 @@ use crate::llama::ggml::tensor::Context;
 pub struct Graph {
     raw: Handle,
     _context: Context,
-    _staged: Rc<Staged>,
+    _prepared: Rc<PreparedJob>,
 }
 
 impl Graph {
     /// A whole pass for each of these places in the ring.
     pub fn passes(
-        staged: &Rc<Staged>,
+        prepared: &Rc<PreparedJob>,
         passes: impl ExactSizeIterator<Item = usize>,
     ) -> Result<Self> {
-        Self::new(staged, passes, 0..staged.steps.len())
+        Self::new(prepared, passes, 0..prepared.steps.len())
     }
 
     /// The last step of one pass.
-    pub fn ending(staged: &Rc<Staged>, pass: usize) -> Result<Self> {
-        let steps = staged.steps.len();
-        Self::new(staged, pass..pass + 1, steps - 1..steps)
+    pub fn ending(prepared: &Rc<PreparedJob>, pass: usize) -> Result<Self> {
+        let steps = prepared.steps.len();
+        Self::new(prepared, pass..pass + 1, steps - 1..steps)
     }
 
     /// Computes one untimed pass on `x`, and returns what it left.
-    pub fn once(staged: &Rc<Staged>, queue: &Queue, x: &[f32]) -> Result<Output> {
-        staged.vectors.load(x)?;
-        let graph = Self::passes(staged, 0..1)?;
+    pub fn once(prepared: &Rc<PreparedJob>, queue: &Queue, x: &[f32]) -> Result<Output> {
+        prepared.vectors.load(x)?;
+        let graph = Self::passes(prepared, 0..1)?;
         graph.compute(queue)?;
         queue.finish();
-        Ok(staged.vectors.output()?.0)
+        Ok(prepared.vectors.output()?.0)
     }
 
     pub fn compute(&self, queue: &Queue) -> Result<()> {
@@ -47,21 +47,23 @@ impl Graph {
     }
 
     fn new(
-        staged: &Rc<Staged>,
+        prepared: &Rc<PreparedJob>,
         passes: impl ExactSizeIterator<Item = usize>,
         steps: Range<usize>,
     ) -> Result<Self> {
-        let tensors = staged.steps[steps.clone()].iter().map(Nodes::most_tensors);
+        let tensors = prepared.steps[steps.clone()]
+            .iter()
+            .map(Nodes::most_tensors);
         let size = passes.len() * tensors.sum::<usize>();
-        let context = Context::new(staged.shared.engine.api, size, size)?;
-        let mut nodes = Nodes::new(&context, staged);
+        let context = Context::new(prepared.shared.engine.api, size, size)?;
+        let mut nodes = Nodes::new(&context, prepared);
         for pass in passes {
             nodes.add_pass(pass, steps.clone())?;
         }
         Ok(Self {
             raw: nodes.into_graph(size)?,
             _context: context,
-            _staged: Rc::clone(staged),
+            _prepared: Rc::clone(prepared),
         })
     }
 }

@@ -1,35 +1,32 @@
 //! llama.cpp's MUL_MAT, from the ggml libraries of a user's build.
-//!
-//! ggml aborts on errors and two builds share their sonames, so this runs only in a worker.
 
 mod blocking;
 mod device;
 mod graph;
 mod nodes;
 mod precision;
-mod pulse;
+mod prepared;
 mod queued;
 mod scan;
 mod shared;
-mod staged;
 mod unused;
 mod vectors;
+mod warm_up;
 mod weights;
 mod workload;
 
 use std::cell::RefCell;
-use std::path::Path;
 use std::rc::{Rc, Weak};
 
 use anyhow::{Result, ensure};
 
 use self::blocking::Blocking;
+use self::prepared::PreparedJob;
 use self::queued::Queued;
-use self::shared::Shared;
-use self::staged::Staged;
 use self::weights::{Upload, Weights};
 use self::workload::{GgmlWorkload, Queues};
 use crate::backend::{Assignment, Backend, Job, Precision, Target, Timed, Unsupported, Workload};
+use crate::llama::Build;
 use crate::llama::ggml::release::Release;
 use crate::llama::ggml::tensor::Storage;
 use crate::llama::ggml::{Engine, peer};
@@ -37,17 +34,13 @@ use crate::record::{Kernel, Peer, Variant};
 use crate::step::{Fusion, NO_EXPERT, Operand, Shape, Step};
 
 pub use device::{Streams, describe as describe_device, other_backends};
+pub use shared::Shared;
 
-/// Loads the build in `folder` into this process. `cache_bytes` is the last cache of `target`.
-pub fn open(
-    label: &str,
-    folder: &Path,
-    target: Target,
-    cache_bytes: usize,
-) -> Result<Box<dyn Backend>> {
-    let engine = Engine::open(folder, target)?;
+/// Loads a build into this process. `cache_bytes` is the last cache of `target`.
+pub fn open(build: Build, target: Target, cache_bytes: usize) -> Result<Box<dyn Backend>> {
+    let engine = Engine::open(&build.folder, target)?;
     Ok(Box::new(Ggml {
-        label: label.to_owned(),
+        label: build.label,
         shared: Rc::new(Shared::new(engine, target.threads(), cache_bytes)?),
         uploaded: RefCell::default(),
     }))
@@ -127,14 +120,18 @@ impl Ggml {
         if let Some(product) = (job.products.iter()).find(|p| p.chosen.contains(&NO_EXPERT)) {
             unused::require_known(product.shape, &self.shared)?;
         }
-        let staged = Staged::new(&self.shared, job, steps, self.weights(job, assignment)?)?;
+        let prepared = PreparedJob::new(&self.shared, job, steps, self.weights(job, assignment)?)?;
         let timed: Box<dyn Timed> = match engine.is_cuda() {
-            true => Box::new(Queued::new(Queues::new(&staged), staged.weights.ring, job)?),
-            false => Box::new(Blocking::new(&staged)?),
+            true => Box::new(Queued::new(
+                Queues::new(&prepared),
+                prepared.weights.ring,
+                job,
+            )?),
+            false => Box::new(Blocking::new(&prepared)?),
         };
         Ok(Box::new(GgmlWorkload {
             timed,
-            staged,
+            prepared,
             runs: 0,
         }))
     }

@@ -8,8 +8,8 @@ use std::rc::Rc;
 use anyhow::Result;
 
 use super::graph::Graph;
+use super::prepared::PreparedJob;
 use super::shared::Shared;
-use super::staged::Staged;
 use crate::backend::Precision;
 use crate::llama::ggml::engine::Engine;
 use crate::step::{Product, Shape};
@@ -80,7 +80,7 @@ fn probe(shape: Shape, shared: &Rc<Shared>) -> Result<f64> {
     let mut product = Product::new(shape, matrix.repeat(shape.stored()).into(), 0);
     // A build may choose a kernel for each expert by its tokens, so each gets as many as it can.
     product.chosen = Vec::from_iter((0..shape.slots()).map(|slot| (slot % shape.used()) as u32));
-    let (staged, queue) = (Staged::plain(shared, vec![product])?, shared.queue()?);
+    let (prepared, queue) = (PreparedJob::plain(shared, vec![product])?, shared.queue()?);
 
     // For a quantized type each is the largest of its block, and so exact in int8, while their sum
     // needs more than 16 bits. For floats the second is exact in no shorter type.
@@ -99,7 +99,7 @@ fn probe(shape: Shape, shared: &Rc<Shared>) -> Result<f64> {
             let first = rng.usize(..cols);
             [vector[first], vector[(first + cols / 2) % cols]] = values;
         }
-        let y = Graph::once(&staged, &queue, &x)?.y.remove(0);
+        let y = Graph::once(&prepared, &queue, &x)?.y.remove(0);
         for (slot, y) in y.chunks(shape.rows).enumerate() {
             let x = x[shape.x_start(slot)..][..cols].iter().copied().enumerate();
             let x = Vec::from_iter(x.filter(|&(_, value)| value != 0.0));

@@ -4,8 +4,8 @@ use std::cell::{OnceCell, RefCell};
 
 use anyhow::Result;
 
-use super::pulse::{self, Pulse};
 use super::scan::{Reader, SMALL_MATRIX_BYTES, Scan, Work};
+use super::warm_up::WarmUp;
 use crate::backend::{Memory, cold};
 use crate::linux;
 use crate::llama::ggml::engine::{Engine, Queue};
@@ -21,7 +21,7 @@ pub struct Shared {
     /// ggml does not know it.
     cache_bytes: usize,
     eviction: OnceCell<(Queue, Reader, Scan)>,
-    pulse: RefCell<Option<Pulse>>,
+    warm_up: RefCell<Option<WarmUp>>,
 }
 
 impl Shared {
@@ -35,7 +35,7 @@ impl Shared {
             seen: RefCell::default(),
             cache_bytes,
             eviction: OnceCell::new(),
-            pulse: RefCell::default(),
+            warm_up: RefCell::default(),
         })
     }
 
@@ -46,7 +46,12 @@ impl Shared {
     }
 
     pub fn raise_clocks(&self) -> Result<()> {
-        pulse::raise_clocks(&mut self.pulse.borrow_mut(), &self.engine, self.cache_bytes)
+        match &mut *self.warm_up.borrow_mut() {
+            _ if !self.engine.is_other() => {}
+            Some(warm_up) => warm_up.repeat()?,
+            none => *none = Some(WarmUp::new(&self.engine, self.cache_bytes)?),
+        }
+        Ok(())
     }
 
     pub fn rest(&self) {

@@ -5,8 +5,8 @@ use std::rc::Rc;
 use anyhow::{Result, ensure};
 
 use super::graph::Graph;
+use super::prepared::PreparedJob;
 use super::shared::Shared;
-use super::staged::Staged;
 use crate::llama::ggml::release::Release;
 use crate::step::{NO_EXPERT, Product, Shape};
 use crate::support::{LACKING, Unsupported};
@@ -23,8 +23,8 @@ pub fn require_known(shape: Shape, shared: &Rc<Shared>) -> Result<()> {
         let before = Product::generated(shape, 0);
         let mut product = before.clone();
         product.chosen[0] = NO_EXPERT;
-        let staged = Staged::plain(shared, vec![before, product])?;
-        let output = Graph::once(&staged, &shared.queue()?, &vec![1.0; shape.x_len()])?;
+        let prepared = PreparedJob::plain(shared, vec![before, product])?;
+        let output = Graph::once(&prepared, &shared.queue()?, &vec![1.0; shape.x_len()])?;
         ensure!(
             output.y[1][..shape.rows].iter().all(|&y| y == 0.0),
             Unsupported(format!(

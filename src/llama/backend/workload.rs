@@ -1,4 +1,4 @@
-//! A job that ggml has staged.
+//! A job that ggml has prepared.
 
 use std::rc::Rc;
 use std::time::{Duration, Instant};
@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use super::graph::Graph;
+use super::prepared::PreparedJob;
 use super::queued::AsyncDevice;
-use super::staged::Staged;
 use crate::backend::{Memory, Output, Sustained, Timed, Workload};
 use crate::llama::ggml::engine::{Event, Queue};
 use crate::llama::ggml::replays;
@@ -15,7 +15,7 @@ use crate::llama::ggml::replays;
 pub struct GgmlWorkload {
     /// The device's way of making and timing passes.
     pub timed: Box<dyn Timed>,
-    pub staged: Rc<Staged>,
+    pub prepared: Rc<PreparedJob>,
     /// Since x was loaded.
     pub runs: u32,
 }
@@ -26,10 +26,10 @@ impl Timed for GgmlWorkload {
     }
 
     fn run(&mut self) -> Result<Duration> {
-        self.staged.shared.seen.borrow_mut().computed = true;
+        self.prepared.shared.seen.borrow_mut().computed = true;
         // The first run with an x is only checked.
         if self.runs > 0 {
-            self.staged.shared.raise_clocks()?;
+            self.prepared.shared.raise_clocks()?;
         }
         self.runs += 1;
         self.timed.run()
@@ -43,17 +43,17 @@ impl Timed for GgmlWorkload {
 impl Workload for GgmlWorkload {
     fn load(&mut self, x: &[f32]) -> Result<()> {
         self.runs = 0;
-        self.staged.idle_starts.set(0);
-        self.staged.vectors.load(x)
+        self.prepared.idle_starts.set(0);
+        self.prepared.vectors.load(x)
     }
 
     fn idle_starts(&mut self) -> Result<f64> {
-        Ok(f64::from(self.staged.idle_starts.get()) / f64::from(self.runs.max(1)))
+        Ok(f64::from(self.prepared.idle_starts.get()) / f64::from(self.runs.max(1)))
     }
 
     fn output(&mut self) -> Result<Output> {
-        let (output, unfused) = self.staged.vectors.output()?;
-        self.staged.shared.seen.borrow_mut().unfused |= unfused;
+        let (output, unfused) = self.prepared.vectors.output()?;
+        self.prepared.shared.seen.borrow_mut().unfused |= unfused;
         Ok(output)
     }
 }
@@ -61,20 +61,20 @@ impl Workload for GgmlWorkload {
 /// The build's own queues, for [`super::queued`] to time.
 pub struct Queues {
     event: Option<Event>,
-    staged: Rc<Staged>,
+    prepared: Rc<PreparedJob>,
 }
 
 impl Queues {
-    pub fn new(staged: &Rc<Staged>) -> Self {
+    pub fn new(prepared: &Rc<PreparedJob>) -> Self {
         // Such vectors must be reset between the lead-in and the timed passes, from the host.
-        let event = staged
+        let event = prepared
             .shared
             .engine
             .event()
-            .filter(|_| !staged.vectors.starts_afresh);
+            .filter(|_| !prepared.vectors.starts_afresh);
         Self {
             event,
-            staged: Rc::clone(staged),
+            prepared: Rc::clone(prepared),
         }
     }
 }
@@ -85,8 +85,8 @@ impl AsyncDevice for Queues {
 
     fn graph(&self, copies: Vec<usize>) -> Result<Self::Graph> {
         Ok((
-            self.staged.shared.engine.queue()?,
-            Graph::passes(&self.staged, copies.into_iter())?,
+            self.prepared.shared.engine.queue()?,
+            Graph::passes(&self.prepared, copies.into_iter())?,
         ))
     }
 
@@ -110,13 +110,13 @@ impl AsyncDevice for Queues {
     }
 
     fn evict(&self) -> Result<()> {
-        self.staged.shared.evict()
+        self.prepared.shared.evict()
     }
 
     fn start_from_idle(&self) -> Result<()> {
-        self.staged.idle_starts.update(|count| count + 1);
-        if self.staged.vectors.starts_afresh {
-            self.staged.vectors.reset()?;
+        self.prepared.idle_starts.update(|count| count + 1);
+        if self.prepared.vectors.starts_afresh {
+            self.prepared.vectors.reset()?;
         }
         Ok(())
     }

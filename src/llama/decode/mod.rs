@@ -1,4 +1,4 @@
-//! The worker's side: one build's libllama with the model loaded, driven by requests.
+//! One build's libllama with the model loaded, as a service in a worker.
 
 mod api;
 mod batch;
@@ -139,7 +139,7 @@ impl DecodeService {
             computed: true,
             ..Seen::default()
         };
-        let peer = describe_peer(&self.load.label, &self.model.engine, seen);
+        let peer = describe_peer(&self.load.build.label, &self.model.engine, seen);
         Ok((peer, vec![first, last]))
     }
 

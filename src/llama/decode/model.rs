@@ -3,7 +3,6 @@
 use std::collections::HashSet;
 use std::ffi::CString;
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
 use std::ptr::null_mut;
 
 use anyhow::{Result, ensure};
@@ -35,7 +34,7 @@ pub struct Model {
 
 impl Model {
     pub fn load(load: &Load) -> Result<Self> {
-        let folder = Path::new(&load.folder);
+        let folder = &load.build.folder;
         let engine = Engine::open(folder, load.target)?;
         let cpu = Libraries::open(folder, "cpu")?;
         let library = Libraries::llama(folder)?;

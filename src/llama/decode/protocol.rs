@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::graph::Graph;
 use crate::backend::Target;
+use crate::llama::Build;
 use crate::record::Generation;
 
 /// Steps whose logits are compared. Enough that most of them replay a CUDA graph.
@@ -14,8 +15,7 @@ pub const CHECKED_TOKENS: usize = 8;
 /// The first message.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Load {
-    pub label: String,
-    pub folder: OsString,
+    pub build: Build,
     pub target: Target,
     /// The file, or its first shard.
     pub model: OsString,

@@ -6,11 +6,10 @@ use std::path::Path;
 use anyhow::{Result, bail, ensure};
 
 use super::api::{Api, Handle, STATUS_SUCCESS, TYPE_F32, TYPE_I32, Tensor};
-use super::library::{Libraries, text};
+use super::library::{Libraries, in_functions, text};
 use super::tensor::{Buffer, Context, Storage};
 use super::types::TypeTable;
 use super::{log, replays};
-use crate::backend::device_name::in_functions;
 use crate::backend::{Target, Unsupported, placement};
 use crate::quant::Format;
 use crate::step::Shape;

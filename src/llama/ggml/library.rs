@@ -10,8 +10,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 
-use super::locate::Build;
-use crate::backend::device_name::in_functions;
+use super::locate::Folder;
 use crate::linux::process::mapped_files;
 pub use crate::linux::{Library, c_text as text};
 
@@ -32,7 +31,7 @@ pub struct Libraries {
 impl Libraries {
     /// Loads the back end `name`, such as `cpu`, of the build in `root`.
     pub fn open(root: &Path, name: &'static str) -> Result<Self> {
-        let build = Build::find(root)?;
+        let build = Folder::find(root)?;
         let (plain, variants) = (build.backend(name)?, build.variants(name));
         let (root, option) = (root.display(), name.to_uppercase());
         let only = plain.as_ref().or(variants.first()).with_context(|| {
@@ -65,13 +64,13 @@ impl Libraries {
 
     /// Loads only the libggml-base of the build in `root`, and says where that is.
     pub fn base(root: &Path) -> Result<(Library, PathBuf)> {
-        let path = Build::find(root)?.base;
+        let path = Folder::find(root)?.base;
         Ok((Library::open(&path)?, path))
     }
 
     /// Loads the libllama of the build in `root`, whose base and CPU back end are loaded.
     pub fn llama(root: &Path) -> Result<Library> {
-        let build = Build::find(root)?;
+        let build = Folder::find(root)?;
         let find = |stem: &str| {
             build.library(stem)?.with_context(|| {
                 format!(
@@ -111,6 +110,15 @@ impl Libraries {
     }
 }
 
+/// The back end's name in its functions. HIP and MUSA are CUDA's source under another compiler.
+pub fn in_functions(backend: &str) -> &str {
+    match backend {
+        "hip" | "musa" => "cuda",
+        "vulkan" => "vk",
+        other => other,
+    }
+}
+
 fn name_the_loader(error: anyhow::Error) -> anyhow::Error {
     match error.to_string().contains("libvulkan.so") {
         true => anyhow!("{error}; install Vulkan's loader, which is libvulkan1 in Debian"),
@@ -140,7 +148,7 @@ fn best_variant(variants: &[PathBuf]) -> Result<(&Path, Library)> {
 }
 
 /// Fails if another build's ggml is in this process, by `LD_PRELOAD` or a soname that differs.
-fn refuse_other_builds(build: &Build) -> Result<()> {
+fn refuse_other_builds(build: &Folder) -> Result<()> {
     let own = (build.backends()?.into_iter())
         .chain(build.variants("cpu"))
         .chain(build.variants("cuda"))

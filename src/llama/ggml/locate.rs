@@ -7,19 +7,27 @@ use anyhow::{Context, Result, bail};
 
 use crate::support::distinct;
 
-/// Where llama.cpp puts `libggml-base`, from any folder that a user may name. A build of ggml alone
-/// has it in `src`.
-const PLACES: &[&str] = &["", "bin", "lib", "lib64", "src", "build/bin"];
+/// Where llama.cpp and ggml put `libggml-base`, shared or static, from any folder that a user may name.
+const PLACES: &[&str] = &[
+    "",
+    "bin",
+    "lib",
+    "lib64",
+    "ggml/src",
+    "src",
+    "build/bin",
+    "build/ggml/src",
+];
 
 /// A folder of ggml's shared libraries.
 #[derive(Debug)]
-pub struct Build {
+pub struct Folder {
     /// `libggml-base`.
     pub base: PathBuf,
     folder: PathBuf,
 }
 
-impl Build {
+impl Folder {
     pub fn find(root: &Path) -> Result<Self> {
         let name = root.display();
         fs::read_dir(root).with_context(|| format!("cannot open the ggml folder {name}"))?;
@@ -178,7 +186,7 @@ mod tests {
             ("", "src/libggml-base.so", "src/ggml-cuda/libggml-cuda.so"),
         ] {
             let root = tree(&[base, cuda]);
-            let build = Build::find(&root.path().join(given)).unwrap();
+            let build = Folder::find(&root.path().join(given)).unwrap();
             assert!(build.base.ends_with(base));
             assert!(build.backend("cuda").unwrap().unwrap().ends_with(cuda));
             assert_eq!(build.backend("cpu").unwrap(), None);
@@ -189,11 +197,11 @@ mod tests {
     #[test]
     fn stale_versions_are_never_guessed_between() {
         let versions = ["libggml-base.so.0.9.4", "libggml-base.so.0.26.0"];
-        let error = Build::find(tree(&versions).path()).unwrap_err();
+        let error = Folder::find(tree(&versions).path()).unwrap_err();
         assert!(error.to_string().contains("several versions"));
         let root = tree(&[versions[0], versions[1], "libggml-base.so.0"]);
         assert!(
-            Build::find(root.path())
+            Folder::find(root.path())
                 .unwrap()
                 .base
                 .ends_with("libggml-base.so.0")

@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 
 use super::{APART, DecodePlan, Decoder};
-use crate::decode::{Build, Session};
+use crate::decode::Session;
+use crate::llama::Build;
 use crate::record::{Outcome, Row, Subject, Variant};
 use crate::run::candidate::outcome_of;
 use crate::run::paired::{self, Effort};

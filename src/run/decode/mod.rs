@@ -11,7 +11,9 @@ use super::candidate::outcome_of;
 use super::paired::Effort;
 use super::{Harness, Log, Plan, RoofMonitor, Setup, Unfinished, empty_run};
 use crate::backend::{Target, Unsupported};
-use crate::decode::{self, Build, KvRows, Logits, Place, Session, Survey, UNRELATED};
+use crate::decode::{self, KvRows, Logits, Place, Session, Survey, UNRELATED};
+use crate::external::External;
+use crate::llama::Build;
 use crate::model::{Model, type_name};
 use crate::record::{
     Cache, Clock, Decode, Generation, Kernel, Outcome, Peer, Row, Run, Subject, Variant,
@@ -53,7 +55,8 @@ pub fn decode(plan: &DecodePlan, observer: &dyn Observer) -> Result<Run> {
     );
     plan.model.check_files()?;
     // The first build measures the roof of a device that only ggml can drive.
-    let driver = matches!(plan.target, Target::Ggml { .. }).then(|| plan.builds[0].clone().into());
+    let first = External::Ggml(plan.builds[0].clone());
+    let driver = matches!(plan.target, Target::Ggml { .. }).then_some(first);
     let harness = Harness::open(&Setup {
         target: plan.target,
         externals: Vec::from_iter(driver),

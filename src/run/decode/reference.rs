@@ -2,7 +2,8 @@
 
 use super::DecodePlan;
 use crate::backend::Unsupported;
-use crate::decode::{Build, Expected, Session};
+use crate::decode::{Expected, Session};
+use crate::llama::Build;
 use crate::record::Outcome;
 use crate::run::candidate::outcome_of;
 use crate::support::Observer;

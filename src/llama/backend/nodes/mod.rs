@@ -7,7 +7,7 @@ use std::ops::Range;
 use anyhow::{Result, bail};
 
 use self::routing::Route;
-use super::staged::Staged;
+use super::prepared::PreparedJob;
 use crate::llama::ggml::api::{Api, Handle, TYPE_F32, TYPE_I32, Tensor};
 use crate::llama::ggml::library::text;
 use crate::llama::ggml::tensor::{Context, x_lengths};
@@ -51,7 +51,7 @@ mod routing;
 pub struct Nodes<'a> {
     api: &'static Api,
     context: &'a Context,
-    staged: &'a Staged,
+    prepared: &'a PreparedJob,
     /// Each comes next in the graph, after whatever it needs that is not there yet.
     order: Vec<Tensor>,
     /// Each product with its weights and x, and the last node of the step before it.
@@ -67,11 +67,11 @@ pub struct Nodes<'a> {
 }
 
 impl<'a> Nodes<'a> {
-    pub fn new(context: &'a Context, staged: &'a Staged) -> Self {
+    pub fn new(context: &'a Context, prepared: &'a PreparedJob) -> Self {
         Self {
-            api: staged.shared.engine.api,
+            api: prepared.shared.engine.api,
             context,
-            staged,
+            prepared,
             order: Vec::new(),
             waits: Vec::new(),
             leaves: HashMap::new(),
@@ -96,10 +96,10 @@ impl<'a> Nodes<'a> {
     pub fn into_graph(self, size: usize) -> Result<Handle> {
         let (graph, engine) = (
             self.context.graph(size, &self.order),
-            &self.staged.shared.engine,
+            &self.prepared.shared.engine,
         );
         // Steps that read each other's results must be ordered by the build alone.
-        if engine.is_other() && !self.staged.vectors.starts_afresh {
+        if engine.is_other() && !self.prepared.vectors.starts_afresh {
             for (product, operands, earlier) in self.waits {
                 self.context.order_after(product, operands, earlier)?;
             }
@@ -116,12 +116,12 @@ impl<'a> Nodes<'a> {
             self.temporary = (index, 0);
             // Independent steps share the memory of x, but not its tensor. Or a build could join
             // products that in decode must wait for each other.
-            if !self.staged.vectors.starts_afresh {
+            if !self.prepared.vectors.starts_afresh {
                 self.leaves.clear();
             }
-            let step = &self.staged.steps[index];
+            let step = &self.prepared.steps[index];
             match step.kind {
-                Kind::Products => self.multiply(step, self.staged.weights.of_pass(pass))?,
+                Kind::Products => self.multiply(step, self.prepared.weights.of_pass(pass))?,
                 Kind::Attention => self.attend(&step.attention)?,
                 Kind::Recurrence => self.recur(step)?,
             }
@@ -130,8 +130,8 @@ impl<'a> Nodes<'a> {
     }
 
     fn multiply(&mut self, step: &Step, weights: &[Tensor]) -> Result<()> {
-        let (first, vectors) = (step.own_products().start, &self.staged.vectors);
-        let shapes = &self.staged.shapes[step.own_products()];
+        let (first, vectors) = (step.own_products().start, &self.prepared.vectors);
+        let shapes = &self.prepared.shapes[step.own_products()];
         let route = self.route(step, shapes[0])?;
         let (x, ids) = (self.input(step, shapes[0])?, route.map(|route| route.ids));
 
@@ -199,7 +199,7 @@ impl<'a> Nodes<'a> {
 
     /// Stores `node` in `y`.
     fn finish(&mut self, y: &Operand, node: Tensor) -> Result<()> {
-        let vectors = &self.staged.vectors;
+        let vectors = &self.prepared.vectors;
         self.require(node)?;
         vectors.place(node, &vectors.layout.at(y));
         self.results.extend(y.result().map(|index| (index, node)));
@@ -254,7 +254,7 @@ impl<'a> Nodes<'a> {
         if let Some(&node) = operand.result().and_then(|index| self.results.get(&index)) {
             return node;
         }
-        let (vectors, leaf) = (&self.staged.vectors, || {
+        let (vectors, leaf) = (&self.prepared.vectors, || {
             self.context.tensor(type_id, lengths)
         });
         let words = vectors.layout.at(operand);
@@ -272,7 +272,9 @@ impl<'a> Nodes<'a> {
     fn keep(&mut self, node: Tensor) -> Result<Tensor> {
         if call!(self, get_data(node)).is_null() {
             self.temporary.1 += 1;
-            self.staged.vectors.place_temporary(node, self.temporary)?;
+            self.prepared
+                .vectors
+                .place_temporary(node, self.temporary)?;
         } else {
             call!(self, backend_view_init(node));
         }
@@ -281,7 +283,7 @@ impl<'a> Nodes<'a> {
 
     /// ggml would abort on a node that the device lacks.
     fn require(&self, node: Tensor) -> Result<()> {
-        if self.staged.shared.engine.supports(node) {
+        if self.prepared.shared.engine.supports(node) {
             return Ok(());
         }
         let name = call!(self, op_desc(node));

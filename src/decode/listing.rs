@@ -1,4 +1,4 @@
-//! Holds qgemv's list of a token's GEMVs, which `inspect` shows, against llama.cpp's graph.
+//! Compares qgemv's list of a token's GEMVs, which `inspect` shows, with llama.cpp's graph.
 
 use std::collections::BTreeMap;
 

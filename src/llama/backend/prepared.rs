@@ -13,7 +13,7 @@ use crate::record::{Cache, Clock};
 use crate::step::{Product, Shape, Step};
 
 /// All that a workload's graphs read and write.
-pub struct Staged {
+pub struct PreparedJob {
     pub shapes: Vec<Shape>,
     pub steps: Vec<Step>,
     pub weights: Rc<Weights>,
@@ -24,7 +24,7 @@ pub struct Staged {
     pub idle_starts: Cell<u32>,
 }
 
-impl Staged {
+impl PreparedJob {
     pub fn new(
         shared: &Rc<Shared>,
         job: &Job,

@@ -15,24 +15,14 @@ use crate::quant::F32;
 /// The work after which the clocks are as high as they get.
 const RAMP: Duration = Duration::from_millis(700);
 
-/// A pulse is at least this long, so that the wait for it is mostly the device's work.
+/// The read is at least this long, so that the wait for it is mostly the device's work.
 const LENGTH: Duration = Duration::from_micros(500);
 const MOST_PASSES: usize = 1024;
 
-/// A pulse that takes this many times the best is slow.
+/// A read that takes this many times the best is slow.
 const SLOW: f64 = 1.1;
 
-/// `pulse` is made by the first call.
-pub fn raise_clocks(pulse: &mut Option<Pulse>, engine: &Engine, cache_bytes: usize) -> Result<()> {
-    match pulse {
-        _ if !engine.is_other() => {}
-        Some(own) => own.best = settle(own.best, RAMP, || own.time())?,
-        None => *pulse = Some(Pulse::new(engine, cache_bytes)?),
-    }
-    Ok(())
-}
-
-pub struct Pulse {
+pub struct WarmUp {
     queue: Queue,
     reader: Reader,
     scan: Scan,
@@ -40,12 +30,13 @@ pub struct Pulse {
     best: Duration,
 }
 
-impl Pulse {
-    /// The read fits in the cache, so that the processors' clock sets its time.
-    fn new(engine: &Engine, cache_bytes: usize) -> Result<Self> {
+impl WarmUp {
+    /// Returns once the clocks are up. The read fits in the cache, so that the processors'
+    /// clock sets its time.
+    pub fn new(engine: &Engine, cache_bytes: usize) -> Result<Self> {
         let scan = Scan::new(engine, cache_bytes / 4, SMALL_MATRIX_BYTES)?;
         let reader = |scan: &Scan, passes| scan.reader(engine, (Work::Product, &F32, 1024), passes);
-        let mut pulse = Self {
+        let mut warm_up = Self {
             queue: engine.queue()?,
             reader: reader(&scan, 1)?,
             scan,
@@ -53,18 +44,24 @@ impl Pulse {
             best: Duration::ZERO,
         };
         // The first pays for compiling, and does not count as work.
-        pulse.time()?;
+        warm_up.time()?;
         let mut spent = Duration::ZERO;
         while spent < RAMP {
-            let time = pulse.time()?;
+            let time = warm_up.time()?;
             spent += time;
-            if time < LENGTH && pulse.passes < MOST_PASSES {
-                pulse.passes *= 2;
-                pulse.reader = reader(&pulse.scan, pulse.passes)?;
+            if time < LENGTH && warm_up.passes < MOST_PASSES {
+                warm_up.passes *= 2;
+                warm_up.reader = reader(&warm_up.scan, warm_up.passes)?;
             }
         }
-        pulse.best = settle(Duration::ZERO, RAMP / 16, || pulse.time())?;
-        Ok(pulse)
+        warm_up.best = settle(Duration::ZERO, RAMP / 16, || warm_up.time())?;
+        Ok(warm_up)
+    }
+
+    /// Returns once the clocks are up again.
+    pub fn repeat(&mut self) -> Result<()> {
+        self.best = settle(self.best, RAMP, || self.time())?;
+        Ok(())
     }
 
     fn time(&self) -> Result<Duration> {
@@ -74,16 +71,16 @@ impl Pulse {
     }
 }
 
-/// Repeats `pulse` until it is about as fast as `best`, and returns the best time from now on. A
+/// Repeats `read` until it is about as fast as `best`, and returns the best time from now on. A
 /// device that does not get there within `ramp` has grown hot, and is taken as it is.
 fn settle(
     best: Duration,
     ramp: Duration,
-    mut pulse: impl FnMut() -> Result<Duration>,
+    mut read: impl FnMut() -> Result<Duration>,
 ) -> Result<Duration> {
     let (mut spent, mut least) = (Duration::ZERO, Duration::MAX);
     while spent < ramp {
-        let time = pulse()?;
+        let time = read()?;
         if time <= best.mul_f64(SLOW) {
             return Ok(best.min(time));
         }
@@ -96,7 +93,7 @@ fn settle(
 mod tests {
     use super::*;
 
-    /// With a best of 1 ms: the pulses that are made, and the best time after them.
+    /// With a best of 1 ms: the reads that are made, and the best time after them.
     fn settled(times_us: impl Iterator<Item = u64>) -> (usize, u128) {
         let (mut times, mut count) = (times_us.map(Duration::from_micros), 0);
         let best = settle(Duration::from_millis(1), RAMP, || {
