@@ -18,7 +18,8 @@ struct Field {
 }
 
 fn main() {
-    println!("cargo::rerun-if-changed={HEADER}");
+    // The crate embeds the whole folder, so a new file there must rebuild it too.
+    println!("cargo::rerun-if-changed=kernels");
     let header = fs::read_to_string(HEADER).expect("the header is in the package");
     let lines = header.lines().flat_map(|line| line.split("//").next());
     let code = Vec::from_iter(lines.flat_map(str::split_whitespace)).join(" ");

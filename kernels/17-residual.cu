@@ -14,6 +14,7 @@
 __device__ Launch plan(Fused& f, Gpu gpu) {
   const Matrix& first = f.matrices[0];
   if (f.cols % 32) return refuse("K is no multiple of 32");
+  if (has_scales(f) && !FUSE_SCALES) return refuse("only f8_e4m3 and nvfp4 take scales");
   if (is_normed(f) && f.cols > MOST_NORM_COLS) return refuse("the norm is too wide for registers");
   if (used(f) > MOST_USED) return refuse("more than 16 experts are used");
   if (is_routed(f) && f.experts.stored > Choice::MOST_ROUTED)

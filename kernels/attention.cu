@@ -16,18 +16,20 @@
 
 using qgemv::step::Attention;
 
+// The file is compiled for each size, since the code of a whole layer must stay in an SM's cache.
+constexpr int SIZE = HEAD_SIZE;
 constexpr int WARPS = 8;
 constexpr int HEADS = 8;  // of a block: the upper rows of an mma tile
 constexpr int TILE = 16;  // the cells that a warp takes at a time
 
 // Part of a softmax: the largest score, the sum of exp(score - largest), and the values so weighted.
-template <int SIZE> struct alignas(16) Part {
+template <int WIDTH> struct alignas(16) Part {
   float largest[HEADS], sum[HEADS];
-  float values[HEADS][SIZE + 8];
+  float values[HEADS][WIDTH + 8];
 };
 
 // Rows are padded by 16 bytes, which spreads a column over the banks.
-template <int SIZE> struct alignas(16) Shared {
+struct alignas(16) Shared {
   struct Tile {
     uint16_t keys[TILE][SIZE + 8], values[TILE][SIZE + 8];
   };
@@ -41,7 +43,7 @@ template <int SIZE> struct alignas(16) Shared {
   int is_last;
 };
 
-// What a block leaves for the last of its splits to end.
+// What a block leaves for the last of its splits to end. All sizes of head share this memory.
 struct Handover {
   int ended;  // in the first split's
   Part<128> part;
@@ -63,7 +65,7 @@ constexpr float LEAST_SCORE = -1e30f;
 __device__ inline void add_score(float& total, float score) {
   for (int seen = __float_as_int(HIDDEN);;) {
     float before = __int_as_float(seen);
-    float after = fmaxf(before, score) + __logf(1 + __expf(-fabsf(before - score)));
+    float after = fmaxf(before, score) + __logf(1 + fast_exp(-fabsf(before - score)));
     int found = atomicCAS((int*)&total, seen, __float_as_int(after));
     if (found == seen) return;
     seen = found;
@@ -71,7 +73,7 @@ __device__ inline void add_score(float& total, float score) {
 }
 
 // The values of a head that one lane has, as rope pairs them.
-template <int SIZE> class Pairs {
+class Pairs {
   static constexpr int COUNT = SIZE / 64;
 
   int index[COUNT][2];
@@ -91,8 +93,9 @@ template <int SIZE> class Pairs {
       cos[i] = 1, sin[i] = 0;
       if (!turns) continue;
       float angle = *rope.position * exp2f(pair * log2_step);
-      if (rope.divisors) angle /= rope.divisors[pair];
-      float undone = 1 - __saturatef((pair - rope.low) / fmaxf(0.001f, rope.high - rope.low));
+      if (rope.divisors) angle *= reciprocal(rope.divisors[pair]);
+      float undone =
+          1 - __saturatef((pair - rope.low) * reciprocal(fmaxf(0.001f, rope.high - rope.low)));
       angle *= rope.scale + (1 - rope.scale) * undone * rope.blend;
       // The fast sine is poor at thousands of radians, and this one has no fast form.
       sincospif(angle * 0.318309886f, sin + i, cos + i);
@@ -136,8 +139,8 @@ template <int SIZE> class Pairs {
 };
 
 // One warp's way through the cached cells. Lanes 4h to 4h + 3 have head h.
-template <int SIZE> class Tiles {
-  using Tile = typename Shared<SIZE>::Tile;
+class Tiles {
+  using Tile = Shared::Tile;
 
   // One of the mask's columns, and the cell that it stands for.
   struct Column {
@@ -218,8 +221,8 @@ template <int SIZE> class Tiles {
     float peak = fmaxf(fmaxf(fmaxf(s.x, s.y), fmaxf(s.z, s.w)), largest);
     for (int offset = 1; offset < 4; offset *= 2)
       peak = fmaxf(peak, __shfl_xor_sync(~0u, peak, offset));
-    float shrink = __expf(largest - peak);
-    s = {__expf(s.x - peak), __expf(s.y - peak), __expf(s.z - peak), __expf(s.w - peak)};
+    float shrink = fast_exp(largest - peak);
+    s = {fast_exp(s.x - peak), fast_exp(s.y - peak), fast_exp(s.z - peak), fast_exp(s.w - peak)};
     largest = peak, sum = fmaf(sum, shrink, s.x + s.y + (s.z + s.w));
     uint32_t low = pack_halves(s.x, s.y), high = pack_halves(s.z, s.w);
 #pragma unroll
@@ -283,7 +286,7 @@ struct Slice {
     for (const Slice& part : parts) all.largest = fmaxf(all.largest, part.largest);
 #pragma unroll
     for (const Slice& part : parts) {
-      float weight = __expf(part.largest - all.largest);
+      float weight = fast_exp(part.largest - all.largest);
       all.sum += weight * part.sum;
       all.values.x += weight * part.values.x, all.values.y += weight * part.values.y;
       all.values.z += weight * part.values.z, all.values.w += weight * part.values.w;
@@ -328,10 +331,37 @@ __device__ inline bool join_splits(Slice& slice, Handover* handovers, int split,
   return true;
 }
 
-template <int SIZE> __device__ void attend(const Arguments& arguments) {
+__device__ Launch plan(const qgemv::step::Step& step, Gpu gpu, Arguments& out) {
+  const Attention& a = out.attention = step.attention;
+  if (a.head_size != SIZE) return refuse("only for heads of another size");
+  out.handovers = (Handover*)qgemv::step::QGEMV_SCRATCH;
+  out.log2_step = a.rope.dims ? -2 * log2((double)a.rope.base) / a.rope.dims : 0;
+
+  // Joining splits takes two trips to L2, which is as long as a few more rounds of tiles.
+  constexpr int ROUND = WARPS * TILE, MOST_UNSPLIT = 4 * ROUND;
+  int groups = a.kv_heads * ceil_div(a.heads / a.kv_heads, HEADS);
+  out.splits = a.columns <= MOST_UNSPLIT ? 1 : max(1, min(gpu.sms / groups, a.columns / ROUND));
+
+  // Like the products it takes half of every SM, so that the launch after it is spread evenly.
+  Launch launch{max(groups * out.splits, gpu.sms), 32 * WARPS};
+  launch.shared_bytes = max((int)sizeof(Shared), gpu.shared_per_sm / 2 - 1024);
+  launch.carveout = 100;
+  launch.overlap = 1;
+  launch.scratch_bytes = gpu.sms * sizeof(Handover);
+  return launch;
+}
+
+// What a quarter of an SM has left for two warps of attention, beside three warps of a product.
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1204
+#define REGISTERS __maxnreg__(112)
+#else
+#define REGISTERS __launch_bounds__(32 * (WARPS + 1), 2)
+#endif
+
+extern "C" __global__ void REGISTERS gemv(const __grid_constant__ Arguments arguments) {
   const auto& [a, handovers, splits, log2_step] = arguments;
   release_next_launch();
-  Shared<SIZE>& shared = *(Shared<SIZE>*)shared_memory();
+  Shared& shared = *(Shared*)shared_memory();
   int warp = warp_index(), split = blockIdx.x % splits, group = blockIdx.x / splits;
   int sharing = a.heads / a.kv_heads, groups = ceil_div(sharing, HEADS);
   int kv_head = group / groups, skipped = group % groups * HEADS;
@@ -343,11 +373,11 @@ template <int SIZE> __device__ void attend(const Arguments& arguments) {
   int64_t cell = *a.keys.cell - a.keys.first_cell;
   if (cell != *a.values.cell - a.values.first_cell) __trap();
   bool writes = split == 0 && skipped == 0;
-  Tiles<SIZE> tiles(a, shared.warps[warp].tile, shared.own_mask, kv_head, cell,
-                    split * WARPS + warp, splits * WARPS);
+  Tiles tiles(a, shared.warps[warp].tile, shared.own_mask, kv_head, cell, split * WARPS + warp,
+              splits * WARPS);
 
   // For q and k a warp has a head, and for the result a thread has four of a head's values.
-  const Pairs<SIZE> pairs(a.rope, log2_step);
+  const Pairs pairs(a.rope, log2_step);
   auto q_weights = pairs.load(a.q.norm), k_weights = pairs.load(a.k.norm);
   int head = threadIdx.x / (SIZE / 4), column = threadIdx.x % (SIZE / 4) * 4;
   bool has_slice = head < heads;
@@ -393,36 +423,4 @@ template <int SIZE> __device__ void attend(const Arguments& arguments) {
   if (has_slice)
     *(float4*)(a.y + (first_head + head) * SIZE + column) = {x * factor, y * factor, z * factor,
                                                              w * factor};
-}
-
-__device__ Launch plan(const qgemv::step::Step& step, Gpu gpu, Arguments& out) {
-  const Attention& a = out.attention = step.attention;
-  if (a.head_size != 64 && a.head_size != 128) return refuse("only for heads of 64 or 128");
-  out.handovers = (Handover*)qgemv::step::QGEMV_SCRATCH;
-  out.log2_step = a.rope.dims ? -2 * log2((double)a.rope.base) / a.rope.dims : 0;
-
-  // Joining splits takes two trips to L2, which is as long as a few more rounds of tiles.
-  constexpr int ROUND = WARPS * TILE, MOST_UNSPLIT = 4 * ROUND;
-  int groups = a.kv_heads * ceil_div(a.heads / a.kv_heads, HEADS);
-  out.splits = a.columns <= MOST_UNSPLIT ? 1 : max(1, min(gpu.sms / groups, a.columns / ROUND));
-
-  // Like the products it takes half of every SM, so that the launch after it is spread evenly.
-  Launch launch{max(groups * out.splits, gpu.sms), 32 * WARPS};
-  int needed = a.head_size == 64 ? sizeof(Shared<64>) : sizeof(Shared<128>);
-  launch.shared_bytes = max(needed, gpu.shared_per_sm / 2 - 1024);
-  launch.carveout = 100;
-  launch.overlap = 1;
-  launch.scratch_bytes = gpu.sms * sizeof(Handover);
-  return launch;
-}
-
-// What a quarter of an SM has left for two warps of attention, beside three warps of a product.
-#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1204
-#define REGISTERS __maxnreg__(112)
-#else
-#define REGISTERS __launch_bounds__(32 * (WARPS + 1), 2)
-#endif
-
-extern "C" __global__ void REGISTERS gemv(const __grid_constant__ Arguments arguments) {
-  arguments.attention.head_size == 64 ? attend<64>(arguments) : attend<128>(arguments);
 }

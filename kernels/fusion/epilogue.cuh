@@ -64,17 +64,18 @@ class Epilogue {
                             y_row);
         };
         auto scale = [&](int index) {
-          const float* scales = scales_of(f, index);
+          const float* scales = f.scales[index];
           return scales ? load_fresh(scales + (has_experts(f) ? notes().experts[place] : 0)) : 1.f;
         };
         int summed = (place << is_gated(f)) * share.rows + row;
         float own_bias = bias(matrix), gate_bias = is_gated(f) ? bias(f.matrices[1]) : 0.f;
-        float own_scale = scale(share.matrix), gate_scale = is_gated(f) ? scale(1) : 1.f;
-        value = fmaf(team.total(summed), factor * own_scale, own_bias);
-        if (is_gated(f)) {
-          float gate = fmaf(team.total(summed + share.rows), factor * gate_scale, gate_bias);
-          value = apply_gate(f.gate, gate, value);
-        }
+        float own_factor = factor, gate_factor = factor;
+        if (FUSE_SCALES && has_scales(f))
+          own_factor *= scale(share.matrix), gate_factor *= scale(1);
+        value = fmaf(team.total(summed), own_factor, own_bias);
+        if (is_gated(f))
+          value = apply_gate(f.gate, fmaf(team.total(summed + share.rows), gate_factor, gate_bias),
+                             value);
         if (sums) weight = notes().weights[place];
       }
       if (sums) {

@@ -47,10 +47,10 @@ __device__ inline void feed(const Fused& f, const Ring& ring, const Segments& sh
       if (source.bias) prefetch_line(source.bias + skipped_rows);
     }
   }
-  // Nor for the scales. Even lanes take the lines of the block's matrix, and odd ones the gate's.
-  const float* scales = scales_of(f, share.matrix + (lane & is_gated(f)));
-  int first_scale = lane / 2 * 32;
-  if (scales && first_scale < max(f.experts.stored, 1)) prefetch_line(scales + first_scale);
   __syncwarp();
   baton.pass(share.stages);
+  // Nor for the scales. Even lanes take the lines of the block's matrix, and odd ones the gate's.
+  const float* scales = FUSE_SCALES ? f.scales[share.matrix + (lane & is_gated(f))] : nullptr;
+  int first_scale = lane / 2 * 32;
+  if (scales && first_scale < max(f.experts.stored, 1)) prefetch_line(scales + first_scale);
 }

@@ -3,9 +3,11 @@
 #include "fused.cuh"
 #include "parts/baton.cuh"
 
-// All of them take scales. This only serves to measure what that costs a launch without any.
-#ifndef FUSE_SCALES
+// Only files of these types have scales, and the code for them slows every launch a little.
+#if !defined FUSE_SCALES && (defined TYPE_F8_E4M3 || defined TYPE_NVFP4)
 #define FUSE_SCALES 1
+#elif !defined FUSE_SCALES
+#define FUSE_SCALES 0
 #endif
 
 #ifndef FUSE_GATE
@@ -32,14 +34,12 @@
 static_assert(CLUSTER == 1, "fused launches do not share x across a cluster");
 
 __device__ inline bool is_gated(const Fused& f) { return FUSE_GATE && f.gate.kind != Gate::NONE; }
+__device__ inline bool has_scales(const Fused& f) {
+  return f.scales[0] || f.scales[1] || f.scales[2];
+}
 __device__ inline bool is_normed(const Fused& f) { return FUSE_NORM && f.norm; }
 __device__ inline bool has_experts(const Fused& f) { return FUSE_EXPERTS && f.experts.used; }
 __device__ inline bool is_routed(const Fused& f) { return FUSE_ROUTER && f.experts.logits; }
-
-// Those of matrix number `matrix`, or null.
-__device__ inline const float* scales_of(const Fused& f, int matrix) {
-  return FUSE_SCALES ? f.scales[matrix] : nullptr;
-}
 
 // The experts that are multiplied, counting a dense matrix as one, and the vectors in x.
 __device__ inline int used(const Fused& f) { return has_experts(f) ? f.experts.used : 1; }

@@ -58,7 +58,7 @@ std::optional<Abilities> abilities_on(int device) {
   }
   GGML_LOG_INFO("qgemv: device %d decodes with %s\n", device, QGEMV_TITLE);
   auto has_kernel = [](int type, int other) {
-    return find_instance(step::Kind::Products, type, other, 1) != nullptr;
+    return !find_instances(step::Kind::Products, type, other, 1).empty();
   };
   auto holds = [own = ggml_backend_cuda_buffer_type(device)](Node weights) {
     return ggml_backend_buffer_get_type(weights->buffer) == own;
@@ -69,7 +69,7 @@ std::optional<Abilities> abilities_on(int device) {
 // A batch's products take in nothing but each other.
 Abilities for_batches(const Abilities& all) {
   auto has_kernel = [](int type, int other) {
-    return find_instance(step::Kind::Products, type, other, 2) != nullptr;
+    return !find_instances(step::Kind::Products, type, other, 2).empty();
   };
   Abilities fewer{{}, QGEMV_BATCH_EXPERTS, has_kernel, all.holds};
   fewer.fusions.groups = QGEMV_BATCH_GROUPS && all.fusions.groups;

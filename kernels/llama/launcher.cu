@@ -48,12 +48,13 @@ void start(const void* kernel, const Grid& grid, void* arguments, cudaStream_t s
 
 }  // namespace
 
-const Instance* find_instance(Kind kind, int type, int other_type, int tokens) {
+std::vector<const Instance*> find_instances(Kind kind, int type, int other_type, int tokens) {
+  std::vector<const Instance*> found;
   for (const Instance& instance : INSTANCES)
     if (std::minmax(type, other_type) == std::minmax(instance.types[0], instance.types[1]) &&
-        instance.kind == kind && (tokens == 1 || instance.takes_batch))
-      return instance.gemv ? &instance : nullptr;
-  return nullptr;
+        instance.kind == kind && (tokens == 1 || instance.takes_batch) && instance.gemv)
+      found.push_back(&instance);
+  return found;
 }
 
 int loaded_architecture() {
@@ -109,24 +110,23 @@ const Launcher::Planned& Launcher::plan(const Step& step) {
   for (int index : {QGEMV_ADDRESS_WORDS})
     if (words[index]) words[index] = QGEMV_ADDRESS + index;
   auto [entry, is_new] = plans.try_emplace(std::string((const char*)words.data(), sizeof words));
-  if (is_new) {
-    Step shown;
-    memcpy(&shown, words.data(), sizeof shown);
-    entry->second = ask(shown);
-  }
-  return entry->second;
+  Planned& planned = entry->second;
+  if (!is_new) return planned;
+
+  Step shown;
+  memcpy(&shown, words.data(), sizeof shown);
+  // Attention is compiled for the type of its caches.
+  int type = step.kind == Kind::Products ? step.matrices.items[0].type_id : GGML_TYPE_F16;
+  int other_type = type;
+  for (const step::Matrix& matrix : step.matrices.items)
+    if (matrix.rows && matrix.type_id != type) other_type = matrix.type_id;
+  for (const Instance* instance : find_instances(step.kind, type, other_type, step.tokens))
+    if (!planned.instance) planned = ask(instance, shown);
+  return planned;
 }
 
 // `plan` is device code, so it runs as a kernel of one thread.
-Launcher::Planned Launcher::ask(const Step& shown) {
-  // Attention is compiled for the type of its caches.
-  int type = shown.kind == Kind::Products ? shown.matrices.items[0].type_id : GGML_TYPE_F16;
-  int other_type = type;
-  for (const step::Matrix& matrix : shown.matrices.items)
-    if (matrix.rows && matrix.type_id != type) other_type = matrix.type_id;
-  const Instance* instance = find_instance(shown.kind, type, other_type, shown.tokens);
-  if (!instance) return {};
-
+Launcher::Planned Launcher::ask(const Instance* instance, const Step& shown) {
   cudaFuncAttributes kernel;
   CUDA_CHECK(cudaFuncGetAttributes(&kernel, instance->gemv));
   Limits limits = gpu;
@@ -141,8 +141,8 @@ Launcher::Planned Launcher::ask(const Step& shown) {
 
   const Plan& plan = own.plan;
   if (plan.refusal[0]) {
-    GGML_LOG_DEBUG("qgemv: a step of %s is left to llama.cpp: %s\n",
-                   ggml_type_name((ggml_type)type), (const char*)plan.refusal);
+    GGML_LOG_DEBUG("qgemv: a kernel for %s refuses a step: %s\n",
+                   ggml_type_name((ggml_type)instance->types[0]), (const char*)plan.refusal);
     return {};
   }
   CUDA_CHECK(cudaFuncSetAttribute(instance->gemv, cudaFuncAttributeMaxDynamicSharedMemorySize,

@@ -10,8 +10,9 @@
 
 namespace qgemv {
 
-// Null if no kernel was compiled for such steps, with these types and so many tokens.
-const Instance* find_instance(step::Kind kind, int type, int other_type, int tokens);
+// The kernels that were compiled for such steps, with these types and so many tokens. The first
+// that does not refuse a step gets it.
+std::vector<const Instance*> find_instances(step::Kind kind, int type, int other_type, int tokens);
 
 // The architecture of the code that the driver loads for the current device, such as 900. On a GPU
 // that is newer than all of a build's, that is the code of its newest PTX.
@@ -46,7 +47,7 @@ class Launcher {
   };
 
   const Planned& plan(const step::Step& step);
-  Planned ask(const step::Step& shown);
+  Planned ask(const Instance* instance, const step::Step& shown);
   void* reserve(Scratch& scratch, size_t bytes);
 
   step::Limits gpu;

@@ -57,6 +57,12 @@ __device__ inline float reciprocal(float value) {
   return value;
 }
 
+// As __expf, in two instructions: a result that would be subnormal is zero.
+__device__ inline float fast_exp(float value) {
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(value) : "f"(value * 1.442695041f));
+  return value;
+}
+
 // sm_60 has no DP4A. Its video instruction multiplies one pair of bytes where they lie, whereas
 // unpacked bytes would not fit the registers.
 #define QGEMV_VMAD(types, i) \

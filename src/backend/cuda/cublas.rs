@@ -10,12 +10,13 @@ use cudarc::cublas::sys::{
     cudaDataType, libraryPropertyType,
 };
 
-use super::calls::Operands;
 use super::driver::{self, Buffer};
 use super::gpu::Gpu;
 use super::libraries;
+use super::workload::Launcher;
 use crate::backend::Unsupported;
 use crate::linux::{Library, functions};
+use crate::step::{Matrix, Step};
 
 /// What NVIDIA recommends for Hopper. Without one of ours, a graph would allocate at each call.
 const WORKSPACE_BYTES: usize = 32 << 20;
@@ -65,13 +66,13 @@ impl Cublas {
             Ok(cublas)
         }
     }
+}
 
+impl Launcher for Cublas {
     /// Queues y = W x, with W and x in f16, and the sums and y in f32.
-    ///
-    /// # Safety
-    /// The operands must be of this size, and live until the last replay of the launch has ended.
-    pub unsafe fn gemv(&self, rows: c_int, cols: c_int, operands: Operands) -> Result<()> {
-        let Operands { w, x, y } = operands;
+    unsafe fn launch(&self, step: &Step<u64>, _scratch: u64) -> Result<()> {
+        let (Step { x, cols, .. }, Matrix { w, y, rows, .. }) = (step, &step.matrices[0]);
+        let ([w, x, y], [rows, cols]) = ([*w, *x, *y], [*rows, *cols]);
         let (alpha, beta) = (1.0, 0.0);
         // SAFETY: the caller vouches for the operands. To cuBLAS, whose matrices go by columns, W
         // is stored transposed.

@@ -12,9 +12,9 @@ use super::driver::{
     self, Buffer, Context, DeviceAttribute::*, Function, FunctionAttribute::*, Grid, Module,
     explain,
 };
+use super::files;
 use super::nvrtc::Nvrtc;
 use super::source::{Architecture, compile_support};
-use super::{files, late};
 use crate::backend::cold;
 use crate::record::{DeviceInfo, DeviceKind, Resources};
 use crate::step::Limits;
@@ -128,8 +128,11 @@ impl Gpu {
         let nvrtc = Nvrtc::find(real, driver::cuda_version()?.0)?;
         info.compiler = Some(format!("NVRTC {}.{}", nvrtc.version.0, nvrtc.version.1));
         // The roof is the device's, whichever paths the kernels take.
-        let (cubin, _) =
-            compile_support(&nvrtc, files::MEMORY, Architecture { real, paths: real })?;
+        let (cubin, _) = compile_support(
+            &nvrtc,
+            files::named("support/memory.cu"),
+            Architecture { real, paths: real },
+        )?;
         Ok(Rc::new(Self {
             limits,
             memory: Module::load(&context, &cubin)?,
@@ -147,7 +150,7 @@ impl Gpu {
         if let Some(module) = self.late.get() {
             return Ok(Rc::clone(module));
         }
-        let (cubin, _) = compile_support(&self.nvrtc, late::SOURCE, self.arch)?;
+        let (cubin, _) = compile_support(&self.nvrtc, files::named("support/late.cu"), self.arch)?;
         let module = Module::load(&self.context, &cubin)?;
         Ok(Rc::clone(self.late.get_or_init(|| module)))
     }

@@ -6,10 +6,7 @@ use std::rc::Rc;
 use anyhow::Result;
 
 use super::driver::{Buffer, Context, Function, Grid, Module};
-use super::files::File;
 use crate::backend::guards::Words;
-
-pub const SOURCE: File = ("late.cu", include_str!("late.cu"));
 
 /// The start and end of each stretch that a launch must not touch before its wait.
 #[derive(Clone, Copy, Default, bytemuck::Pod, bytemuck::Zeroable)]

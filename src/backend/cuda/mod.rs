@@ -1,13 +1,11 @@
 //! The CUDA back end: the ladder, or a user's kernels, compiled for the device at run time.
 
-mod calls;
 mod cublas;
 pub mod cupti;
 mod driver;
 pub mod files;
 mod gpu;
 mod late;
-mod launches;
 mod libraries;
 mod monitor;
 mod nvrtc;
@@ -18,14 +16,13 @@ mod roof;
 mod source;
 pub mod triton;
 mod user;
-mod vectors;
 mod vendor;
 mod workload;
 
 use std::rc::Rc;
 use std::time::Duration;
 
-use anyhow::{Context as _, Result};
+use anyhow::{Context as _, Result, bail, ensure};
 
 use super::{
     Assignment, Backend, Clocks, Device, EnergyCounter, Job, Memory, Precision, Stream,
@@ -33,16 +30,14 @@ use super::{
 };
 use crate::quant::Format;
 use crate::record::{Clock, DeviceInfo, DeviceState, Kernel};
-use crate::step::{Fusion, Kind, Shape, Step};
+use crate::step::{Fusion, Kind, NO_EXPERT, Op, Shape, Step};
 use gpu::Gpu;
 pub use gpu::LesserGpu;
-use launches::Launches;
 use monitor::Monitor;
 use programs::{ProgramKey, Programs, program_key};
 use resident::Resident;
 pub use source::{KernelFile, attention, top_rungs};
 pub use user::{Sweep, UserKernels};
-use vectors::Vectors;
 use vendor::CublasBackend;
 use workload::CudaWorkload;
 
@@ -106,17 +101,35 @@ struct CudaBackend {
 }
 
 impl CudaBackend {
-    /// Only a job says which types share a launch. Their programs are compiled together.
-    fn compile_mixed(&self, job: &Job, assignments: &[Assignment], steps: &[Result<Vec<Step>>]) {
-        let wanted = assignments
-            .iter()
-            .zip(steps)
-            .flat_map(|(assignment, steps)| {
-                let kernel = |step: &Step| assignment[step.own_products().start];
-                (steps.iter().flatten())
-                    .map(move |step| self.programs.program_for(kernel(step), job, step))
-            });
-        self.programs.compile(wanted);
+    /// What a kernel computes of `job`, or why it cannot.
+    fn steps(&self, job: &Job, kernel: usize) -> Result<Vec<Step>> {
+        let source = &self.programs.sources[kernel];
+        let fusions = source.fusions();
+        let steps = job.steps(&fusions);
+        for step in &steps {
+            let is_possible = match step.kind {
+                Kind::Products => {
+                    let over_x = *step.y() == step.x && step.find(Op::Add).is_none();
+                    !over_x
+                        && !job.products[step.own_products().start]
+                            .chosen
+                            .contains(&NO_EXPERT)
+                }
+                Kind::Attention => source.goes_with_attention(),
+                Kind::Recurrence => false,
+            };
+            ensure!(
+                is_possible,
+                Unsupported("only for builds of llama.cpp".into())
+            );
+            if let Some(lacking) = step.fusions().find(|fusion| !fusions.contains(fusion)) {
+                bail!(Unsupported(format!(
+                    "needs the feature {}",
+                    lacking.feature()
+                )));
+            }
+        }
+        Ok(steps)
     }
 }
 
@@ -160,24 +173,30 @@ impl Backend for CudaBackend {
                 false => Ok(native),
             }
         };
-        let steps = |assignment: &Assignment| {
-            let source = &self.programs.sources[assignment[0]];
-            launches::steps(job, &source.fusions(), source.goes_with_attention())
+        let kernel = |assignment: &Assignment, step: &Step| assignment[step.own_products().start];
+        let program = |assignment, step: &Step| {
+            self.programs
+                .program_for(kernel(assignment, step), job, step)
         };
-        let steps: Vec<_> = assignments.iter().map(steps).collect();
-        self.compile_mixed(job, assignments, &steps);
+        let steps = Vec::from_iter(assignments.iter().map(|each| self.steps(job, each[0])));
+        // Only a job says which types share a launch. Their programs are compiled together.
+        self.programs.compile(
+            assignments
+                .iter()
+                .zip(&steps)
+                .flat_map(|(assignment, steps)| {
+                    steps
+                        .iter()
+                        .flatten()
+                        .map(move |step| program(assignment, step))
+                }),
+        );
         let prepare = |(assignment, steps): (_, Result<Vec<Step>>)| {
-            let steps = steps?;
-            let vectors = Vectors::of_steps(&self.gpu, job, &steps)?;
-            let launches = Launches::new(
-                &self.gpu,
-                &self.programs,
-                (job, &steps),
-                assignment,
-                &vectors,
-                &mut weights,
-            )?;
-            Ok(CudaWorkload::boxed(&self.gpu, job, vectors, launches))
+            let workload = CudaWorkload::new(&self.gpu, job, &steps?, |step| {
+                let plan = self.programs.plan(program(assignment, step), step)?;
+                Ok((plan, weights(kernel(assignment, step))?))
+            });
+            Ok(Box::new(workload?) as _)
         };
         assignments.iter().zip(steps).map(prepare).collect()
     }
@@ -215,7 +234,7 @@ impl Device for Cuda {
 
     fn ladder(&self) -> Option<Box<dyn Backend>> {
         Some(Box::new(CudaBackend {
-            programs: Programs::new(&self.gpu, [source::ladder(), vec![attention()]].concat()),
+            programs: Programs::new(&self.gpu, [source::ladder(), attention()].concat()),
             gpu: Rc::clone(&self.gpu),
         }))
     }

@@ -12,6 +12,7 @@ use rayon::prelude::*;
 use super::driver::{Buffer, Function, FunctionAttribute::*, Grid, Module};
 use super::gpu::Gpu;
 use super::source::KernelFile;
+use super::workload::Launcher;
 use crate::backend::{Job, Unsupported};
 use crate::quant::{F16, Format};
 use crate::record::Resources;
@@ -54,25 +55,27 @@ pub struct LaunchPlan {
     plan: Plan,
     gemv: Function,
     prepare: Option<Function>,
-    pub resources: Resources,
+    resources: Resources,
 }
 
-impl LaunchPlan {
-    pub fn prepares(&self) -> bool {
+impl Launcher for LaunchPlan {
+    fn prepares(&self) -> bool {
         self.prepare.is_some()
     }
 
-    pub fn overlaps(&self) -> bool {
+    fn overlaps(&self) -> bool {
         self.plan.gemv_grid.overlap != 0
     }
 
-    pub fn scratch_bytes(&self) -> usize {
+    fn scratch_bytes(&self) -> usize {
         self.plan.scratch_bytes as usize
     }
 
-    /// # Safety
-    /// `step` must be such as was planned, and its memory and `scratch` must outlive the launch.
-    pub unsafe fn launch(&self, step: &Step<u64>, scratch: u64) -> Result<()> {
+    fn resources(&self) -> Option<Resources> {
+        Some(self.resources)
+    }
+
+    unsafe fn launch(&self, step: &Step<u64>, scratch: u64) -> Result<()> {
         let mut arguments = self.plan.arguments;
         step.untag(&mut arguments, scratch);
         let prepare = self
@@ -189,14 +192,22 @@ impl Programs {
         program.map_err(|log| anyhow!(log))
     }
 
-    /// The program that takes a step of `job` for `kernel`. The ladder has attention last.
+    /// The program that takes a step of `job` for `kernel`.
     pub fn program_for(&self, kernel: usize, job: &Job, step: &Step) -> ProgramKey {
-        let formats = job.products[step.own_products()]
-            .iter()
-            .map(|p| p.shape.format);
+        let products = job.products[step.own_products()].iter();
+        let size = format!("HEAD_SIZE={}", step.attention.head_size);
+        let attends =
+            |source: &KernelFile| source.takes == step.kind && source.defines.contains(&size);
         match step.kind {
-            Kind::Products => program_key(kernel, formats),
-            _ => (self.sources.len() - 1, vec![&F16]),
+            Kind::Products => program_key(kernel, products.map(|p| p.shape.format)),
+            // Where none has the size, the last one refuses it.
+            _ => (
+                self.sources
+                    .iter()
+                    .position(attends)
+                    .unwrap_or(self.sources.len() - 1),
+                vec![&F16],
+            ),
         }
     }
 

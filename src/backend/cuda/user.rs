@@ -63,8 +63,8 @@ impl UserKernels {
 
         // A header beside the file wins, so that a copy of `kernels` can be edited with no rebuild.
         let folder = std::path::absolute(path)?.with_file_name("");
-        let embedded = files::HEADERS.iter().chain(files::LADDER);
-        for &(name, _) in embedded.filter(|file| !files::FIXED.contains(&file.0)) {
+        let embedded = files::includable().into_iter();
+        for (name, _) in embedded.filter(|file| !files::FIXED.contains(&file.0)) {
             source
                 .overrides
                 .extend(read_text(&folder.join(name)).map(|text| (name.to_owned(), text)));

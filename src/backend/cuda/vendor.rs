@@ -5,20 +5,18 @@ use std::rc::Rc;
 
 use anyhow::{Result, ensure};
 
-use super::calls::{Call, Calls, Operands};
 use super::cublas::Cublas;
 use super::driver::Buffer;
 use super::gpu::Gpu;
 use super::programs::Programs;
 use super::resident::Resident;
-use super::source::KernelFile;
-use super::vectors::Vectors;
-use super::workload::{CudaWorkload, Passes};
+use super::source::{KernelFile, embedded};
+use super::workload::{CudaWorkload, Launcher};
 use super::{files, once};
 use crate::backend::{Assignment, Backend, Job, Precision, Unsupported, Workload};
 use crate::quant::{F16, Format};
 use crate::record::{Kernel, Origin};
-use crate::step::{Product, Shape};
+use crate::step::{Operand, Product, Shape, Step};
 
 /// Indices of the kernels, and of the programs that they need.
 const CUBLAS: usize = 0;
@@ -33,18 +31,12 @@ pub struct CublasBackend {
 
 /// For cuBLAS the kernel that makes its copy, then the read-only kernel.
 pub fn sources() -> Vec<KernelFile> {
-    let to_f16 = (
-        "support/to_f16.cu",
-        include_str!("../../../kernels/support/to_f16.cu"),
-    );
-    let parse = |name, (file, text): files::File, origin| {
-        KernelFile::parse(name, file, text, origin, &Default::default())
-            .expect("the embedded kernels are well-formed")
-    };
-    let mut cublas = parse("cublas-f16", to_f16, Origin::Cublas);
+    let mut cublas = embedded(files::named("support/to_f16.cu"), Origin::Cublas);
+    let mut read = embedded(files::named("support/read.cu"), Origin::ReadOnly);
+    (cublas.kernel.name, read.kernel.name) = ("cublas-f16".into(), "read-f16".into());
     cublas.kernel.about = "cuBLAS on an f16 copy of the matrix".into();
     cublas.kernel.converts_to = Some(F16.name.into());
-    vec![cublas, parse("read-f16", files::READ, Origin::ReadOnly)]
+    vec![cublas, read]
 }
 
 impl CublasBackend {
@@ -71,34 +63,18 @@ impl CublasBackend {
         blocks.write(0, &product.weights)?;
         let out_of_range = Buffer::new(&self.gpu.context, size_of::<f32>())?;
         out_of_range.write(0, &[0.0_f32])?;
-        // It does not read x, which only must not be null.
-        let (w, x, y) = (blocks.at(0), to, out_of_range.at(0));
+        let step = Step::products(0, &[product.shape]).map(&mut |operand| match operand {
+            Operand::Weights(_) => blocks.at(0),
+            Operand::Y { .. } => out_of_range.at(0),
+            _ => 0,
+        });
         // SAFETY: these are the operands that to_f16.cu describes, and they outlive the read below.
-        unsafe { plan.launch(&Operands { w, x, y }.step(), to)? };
+        unsafe { plan.launch(&step, to)? };
         ensure!(
             out_of_range.read::<f32>()? == [0.0],
             Unsupported("some weights are outside f16's range".into())
         );
         Ok(())
-    }
-
-    fn call(&self, kernel: usize, shape: Shape) -> Result<Call> {
-        if kernel == CUBLAS {
-            let (cublas, rows, cols) = (
-                self.cublas()?,
-                shape.rows.try_into()?,
-                shape.cols.try_into()?,
-            );
-            // SAFETY: the operands are this product's, and its workload keeps them alive.
-            return Ok(Box::new(move |operands| unsafe {
-                cublas.gemv(rows, cols, operands)
-            }));
-        }
-        let plan = self.programs.plan_alone(READ, shape)?;
-        // SAFETY: the workload keeps its operands alive.
-        Ok(Box::new(move |operands| unsafe {
-            plan.launch(&operands.step(), 0)
-        }))
     }
 }
 
@@ -136,16 +112,19 @@ impl Backend for CublasBackend {
             let weights = once(&mut copy, || {
                 Resident::filled(&self.gpu, &shapes, job.cache, convert)
             })?;
-            let calls = assignment
-                .iter()
-                .zip(&shapes)
-                .map(|(&kernel, &shape)| self.call(kernel, shape));
-            let vectors = Vectors::new(&self.gpu, job)?.with_half_x();
-            let calls = Calls::new(calls.collect::<Result<_>>()?, &weights, &vectors, None);
+            let mut workload = CudaWorkload::new(&self.gpu, job, &job.steps(&[]), |step| {
+                let product = step.own_products().start;
+                let launcher: Rc<dyn Launcher> = match assignment[product] {
+                    CUBLAS => self.cublas()?,
+                    _ => self.programs.plan_alone(READ, shapes[product])?,
+                };
+                Ok((launcher, Rc::clone(&weights)))
+            })?;
+            workload.half_x = true;
             // cuBLAS loads a kernel at its first call, which must not fall within a capture.
-            calls.queue(1)?;
+            workload.queue(1)?;
             self.gpu.context.synchronize()?;
-            Ok(CudaWorkload::boxed(&self.gpu, job, vectors, calls))
+            Ok(Box::new(workload) as _)
         };
         assignments.iter().map(prepare).collect()
     }

@@ -1,76 +1,165 @@
-//! A job as a CUDA graph of launches in stream order.
+//! A job as a CUDA graph of launches in stream order, one for each step.
 
+use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
+use half::f16;
+use itertools::Itertools;
 
-use super::driver::Graph;
+use super::driver::{Buffer, Graph};
 use super::gpu::Gpu;
-use super::late::Late;
+use super::late::{Late, Spans};
 use super::resident::Resident;
-use super::vectors::Vectors;
+use crate::backend::guards::VectorLayout;
 use crate::backend::{Job, Output, Sustained, Timed, Unsupported, Workload};
 use crate::record::{Cache, Clock, Resources};
+use crate::step::{Kind, Operand, Step};
 
 /// A graph this long dwarfs the gap between two of its replays.
 const LONG_GRAPH: Duration = Duration::from_millis(10);
 
-/// A way to launch a job's products.
-pub trait Passes {
-    /// Every layout of the weights that a pass reads.
-    fn weights(&self) -> Vec<&Resident>;
+/// A way to launch steps of one shape: a kernel file's plan, a Triton kernel, or cuBLAS.
+pub trait Launcher {
+    /// # Safety
+    /// The step's memory and `scratch` must live until the last replay of the launch has ended.
+    unsafe fn launch(&self, step: &Step<u64>, scratch: u64) -> Result<()>;
 
-    /// Queues that many passes, from the first copy of the weights on.
-    fn queue(&self, passes: usize) -> Result<()>;
+    fn scratch_bytes(&self) -> usize {
+        0
+    }
 
-    fn resources(&self) -> Option<Resources>;
+    fn resources(&self) -> Option<Resources> {
+        None
+    }
 
-    /// Whether a launch may start before the previous one has ended.
+    /// Whether it may start before the previous launch has ended.
     fn overlaps(&self) -> bool {
         false
     }
 
-    /// Queues one pass, in which each such launch gets its operands from `late`.
-    fn queue_late(&self, _late: &Late) -> Result<()> {
-        self.queue(1)
+    /// Whether a `prepare` kernel runs first.
+    fn prepares(&self) -> bool {
+        false
     }
 }
 
-pub struct CudaWorkload<P> {
+struct Launch {
+    launcher: Rc<dyn Launcher>,
+    weights: Rc<Resident>,
+    /// The number of its first product.
+    first: usize,
+    /// With all addresses but those of its weights, which differ from pass to pass.
+    step: Step<u64>,
+    /// What it may touch only after its wait.
+    awaited: Spans,
+}
+
+pub struct CudaWorkload {
     graph: Option<Graph>,
-    passes: P,
-    vectors: Vectors,
+    launches: Vec<Launch>,
+    scratches: BTreeMap<Kind, Buffer>,
+    /// x, every y and the other operands, between guard zones.
+    vectors: Buffer,
+    layout: VectorLayout,
+    /// The x that was last loaded, and whether the kernels take it rounded to f16.
+    x: Vec<f32>,
+    pub half_x: bool,
     gpu: Rc<Gpu>,
     cache: Cache,
     clock: Clock,
 }
 
-impl<P: Passes + 'static> CudaWorkload<P> {
-    /// `passes` read and write `vectors`.
-    pub fn boxed(gpu: &Rc<Gpu>, job: &Job, vectors: Vectors, passes: P) -> Box<dyn Workload> {
-        Box::new(Self {
+impl CudaWorkload {
+    /// `prepare` gives a step's launcher, and the weights in the layout that this wants.
+    pub fn new(
+        gpu: &Rc<Gpu>,
+        job: &Job,
+        steps: &[Step],
+        mut prepare: impl FnMut(&Step) -> Result<(Rc<dyn Launcher>, Rc<Resident>)>,
+    ) -> Result<Self> {
+        let layout = VectorLayout::of_steps(job, steps)?;
+        let vectors = Buffer::new(&gpu.context, 4 * layout.len)?;
+        let launch = |step: &Step| {
+            let (launcher, weights) = prepare(step)?;
+            let results = step.results().into_iter().filter(|result| !result.halves);
+            let awaited = results.map(|result| result.operand).chain(step.awaited());
+            Ok(Launch {
+                launcher,
+                weights,
+                first: step.own_products().start,
+                awaited: Spans::of(awaited.map(|operand| layout.at(operand))),
+                step: step.map(&mut |operand| match operand {
+                    Operand::None => 0,
+                    _ => vectors.at(4 * layout.at(operand).start),
+                }),
+            })
+        };
+        let launches: Vec<Launch> = steps.iter().map(launch).collect::<Result<_>>()?;
+
+        let mut scratches = BTreeMap::new();
+        for kind in steps.iter().map(|step| step.kind).unique() {
+            let alike = launches.iter().filter(|launch| launch.step.kind == kind);
+            let bytes = alike.map(|launch| launch.launcher.scratch_bytes());
+            let scratch = Buffer::new(&gpu.context, bytes.fold(1, usize::max))?;
+            scratch.write(0, &vec![0_u8; scratch.len()])?;
+            scratches.insert(kind, scratch);
+        }
+        Ok(Self {
             graph: None,
-            passes,
+            launches,
+            scratches,
             vectors,
+            layout,
+            x: Vec::new(),
+            half_x: false,
             gpu: Rc::clone(gpu),
             cache: job.cache,
             clock: job.clock,
         })
     }
-}
 
-impl<P: Passes> CudaWorkload<P> {
+    /// Queues that many passes, from the first copy of the weights on.
+    pub fn queue(&self, passes: usize) -> Result<()> {
+        let mut all = (0..passes).cartesian_product(&self.launches);
+        all.try_for_each(|(pass, launch)| self.start(launch, pass))
+    }
+
+    fn start(&self, launch: &Launch, pass: usize) -> Result<()> {
+        let mut step = launch.step.clone();
+        for (matrix, product) in step.matrices.iter_mut().zip(launch.first..) {
+            matrix.w = launch.weights.address(pass, product);
+        }
+        // SAFETY: this workload owns the graph, and all the memory that the step points to.
+        unsafe { (launch.launcher).launch(&step, self.scratches[&step.kind].at(0)) }
+    }
+
+    /// Queues one pass, in which each launch that may start early gets its operands from `late`.
+    fn queue_late(&self, late: &Late) -> Result<()> {
+        for launch in &self.launches {
+            if launch.launcher.overlaps() {
+                late.hide(&launch.awaited)?;
+                // It must wait for its `prepare` too, so what that left before must be wrong.
+                if launch.launcher.prepares() {
+                    self.start(launch, 0)?;
+                }
+                late.reveal(&launch.awaited)?;
+            }
+            self.start(launch, 0)?;
+        }
+        Ok(())
+    }
+
     fn capture(&self, passes: usize) -> Result<Graph> {
-        Graph::capture(&self.gpu.context, || self.passes.queue(passes))
+        Graph::capture(&self.gpu.context, || self.queue(passes))
     }
 
     fn most_passes(&self) -> usize {
         let limits = self
-            .passes
-            .weights()
-            .into_iter()
-            .map(|weights| weights.most_passes);
+            .launches
+            .iter()
+            .map(|launch| launch.weights.most_passes);
         limits.min().unwrap_or(1)
     }
 
@@ -78,9 +167,17 @@ impl<P: Passes> CudaWorkload<P> {
         let replays = || (0..count).try_for_each(|_| graph.launch());
         self.gpu.context.time(self.clock, replays)
     }
+
+    /// Undoes all that runs have written.
+    fn reset(&self) -> Result<()> {
+        match self.layout.overwrites_operands() {
+            true => self.vectors.write(0, &self.layout.image(&self.x)),
+            false => self.vectors.poison(4 * self.layout.x.start),
+        }
+    }
 }
 
-impl<P: Passes> Timed for CudaWorkload<P> {
+impl Timed for CudaWorkload {
     fn set_passes(&mut self, wanted: usize) -> Result<usize> {
         let passes = wanted.min(self.most_passes());
         self.graph = Some(self.capture(passes)?);
@@ -94,7 +191,7 @@ impl<P: Passes> Timed for CudaWorkload<P> {
             Cache::Hot => {
                 graph.launch()?;
                 // What is checked must come from the launches that are timed.
-                self.vectors.reset()?;
+                self.reset()?;
             }
         }
         self.time_replays(graph, 1)
@@ -103,7 +200,7 @@ impl<P: Passes> Timed for CudaWorkload<P> {
     fn sustain(&mut self, least: Duration) -> Result<Sustained> {
         // Each replay starts at the first copy, so only a graph of whole laps stays cold. Whole
         // rings of one job are equally long.
-        let laps = self.passes.weights().into_iter().map(Resident::lap);
+        let laps = self.launches.iter().map(|launch| launch.weights.lap());
         let Some(lap) = laps.min().flatten() else {
             bail!(Unsupported(
                 "too few copies to stay cold without eviction".into()
@@ -114,33 +211,43 @@ impl<P: Passes> Timed for CudaWorkload<P> {
         let laps = LONG_GRAPH.div_duration_f64(self.time_replays(&one_lap, 1)?);
         let passes = lap * (laps as usize).min(self.most_passes() / lap).max(1);
         let graph = self.capture(passes)?;
-        self.vectors.reset()?;
+        self.reset()?;
         Sustained::lasting(least, passes, |count| self.time_replays(&graph, count))
     }
 }
 
-impl<P: Passes> Workload for CudaWorkload<P> {
+impl Workload for CudaWorkload {
     fn load(&mut self, x: &[f32]) -> Result<()> {
-        self.vectors.load(x)
+        self.x = x.to_vec();
+        if !self.half_x {
+            return self.vectors.write(0, &self.layout.image(x));
+        }
+        self.vectors.write(0, &self.layout.image(&[]))?;
+        let halves = x.iter().map(|&value| f16::from_f32(value).to_bits());
+        (self.vectors).write(4 * self.layout.x.start, &Vec::from_iter(halves))
     }
 
     fn run_late(&mut self) -> Result<bool> {
-        if !self.passes.overlaps() {
+        if !self
+            .launches
+            .iter()
+            .any(|launch| launch.launcher.overlaps())
+        {
             return Ok(false);
         }
         let context = &self.gpu.context;
-        let late = Late::new(context, &self.gpu.late()?, &self.vectors.buffer)?;
-        let graph = Graph::capture(context, || self.passes.queue_late(&late))?;
-        self.vectors.reset()?;
+        let late = Late::new(context, &self.gpu.late()?, &self.vectors)?;
+        let graph = Graph::capture(context, || self.queue_late(&late))?;
+        self.reset()?;
         graph.launch()?;
         context.synchronize().map(|()| true)
     }
 
     fn output(&mut self) -> Result<Output> {
-        self.vectors.output()
+        Ok(self.layout.output(&self.vectors.read()?))
     }
 
     fn resources(&self) -> Option<Resources> {
-        self.passes.resources()
+        self.launches.first()?.launcher.resources()
     }
 }

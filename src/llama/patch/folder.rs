@@ -6,7 +6,7 @@ use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::backend::cuda::files::{FIXED, HEADERS, LADDER, LLAMA};
+use crate::backend::cuda::files::{FIXED, includable, llama};
 use crate::backend::cuda::{KernelFile, attention};
 use crate::quant::Format;
 use crate::record::Origin;
@@ -43,13 +43,19 @@ type Files = BTreeMap<String, String>;
 
 pub fn files(kernels: &[KernelFile]) -> Result<Files> {
     let (mut files, mut names) = (Files::new(), Vec::new());
-    for (name, _) in LLAMA {
+    for (name, _) in llama() {
         add_header(&mut files, name, None)?;
     }
     for (kernel, prefix) in kernels.iter().zip(["", "batch_"]) {
         names.extend(add_kernel(&mut files, kernel, prefix)?);
     }
-    names.extend(add_kernel(&mut files, &attention(), "attention_")?);
+    for (index, kernel) in attention().iter().enumerate() {
+        names.extend(add_kernel(
+            &mut files,
+            kernel,
+            &format!("attention{index}_"),
+        )?);
+    }
     files.insert("llama/config.h".into(), config(kernels, &names));
     Ok(files)
 }
@@ -157,7 +163,7 @@ fn add_header(files: &mut Files, name: &str, kernel: Option<&KernelFile>) -> Res
         let text = read_text(&path).with_context(|| format!("cannot read {}", path.display()))?;
         return add_text(files, format!("user/{}", plain.display()), &text, kernel);
     }
-    let mut embedded = HEADERS.iter().chain(LADDER).chain(LLAMA);
+    let mut embedded = includable().into_iter().chain(llama());
     match embedded.find(|file| file.0 == name) {
         Some((_, text)) => add_text(files, name.into(), text, kernel),
         None => Ok(()),

@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 
 use super::hooks::{ALIGNMENT, FILES, HOOKS};
-use crate::backend::cuda::files::LLAMA;
+use crate::backend::cuda::files;
 
 /// Within a major version ggml only adds to what a node can mean, and the patch leaves a node with
 /// any addition to llama.cpp. Another major version may give the same fields new meanings.
@@ -83,7 +83,9 @@ pub fn edits(tree: &Path, folder: &str, aligns: bool) -> Result<Vec<Edit>> {
     let headers = HEADERS.map(read).into_iter().collect::<Result<Vec<_>>>()?;
     let headers = String::from_utf8_lossy(&headers.concat()).into_owned();
     let declared = ggml_names(&headers);
-    let code = LLAMA.iter().filter(|file| !file.0.ends_with(".cmake"));
+    let code = files::llama()
+        .into_iter()
+        .filter(|file| !file.0.ends_with(".cmake"));
     let used = BTreeSet::from_iter(code.flat_map(|file| ggml_names(file.1)));
     missing.extend(
         (&used - &declared)

@@ -75,14 +75,14 @@ impl Prober {
     pub fn chase(&self, chains: &[Chain], load: Load, start: Start) -> Result<Vec<f64>> {
         let bytes = PAGE + chains.iter().map(|chain| chain.bytes()).fold(0, usize::max);
         self.require_room(bytes)?;
-        let arena = Buffer::new(&self.gpu.context, bytes)?;
-        let base = arena.at(0).next_multiple_of(PAGE as u64);
+        let buffer = Buffer::new(&self.gpu.context, bytes)?;
+        let base = buffer.at(0).next_multiple_of(PAGE as u64);
         let link = self.function("chase.cu", "link")?;
 
         let latency = |chain: &Chain| {
             let chain = chain.at(base);
             let count = chain[1] as usize;
-            // SAFETY: this is `link`'s parameter, and the chain lies within the arena.
+            // SAFETY: this is `link`'s parameter, and the chain lies within the buffer.
             unsafe { link.launch(Grid::plain(count.div_ceil(256), 256), &[&chain])? };
             // Other SMs wrote the chain, and left it dirty in their own part of L2.
             self.gpu.evict()?;

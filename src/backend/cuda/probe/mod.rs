@@ -13,7 +13,7 @@ use bytemuck::{Pod, Zeroable};
 use rayon::prelude::*;
 
 use super::driver::{Buffer, Function, Module};
-use super::files::PROBES;
+use super::files;
 use super::gpu::{Gpu, LesserGpu};
 use super::monitor::Monitor;
 use super::source::compile_support;
@@ -44,7 +44,8 @@ impl Prober {
     pub fn open(ordinal: usize, arch: Option<LesserGpu>) -> Result<Self> {
         let gpu = Gpu::open(ordinal, arch)?;
         let (nvrtc, arch) = (&gpu.nvrtc, gpu.arch);
-        let compiled = PROBES
+        let probes = files::matching("probes/*.cu");
+        let compiled = probes
             .par_iter()
             .map(|&file| compile_support(nvrtc, file, arch));
         let compiled: Vec<_> = compiled.collect();
@@ -52,7 +53,7 @@ impl Prober {
             .into_iter()
             .map(|compiled| Module::load(&gpu.context, &compiled?.0));
         Ok(Self {
-            modules: PROBES.iter().map(|file| file.0).zip(modules).collect(),
+            modules: probes.iter().map(|file| file.0).zip(modules).collect(),
             monitor: Monitor::open(&gpu.context),
             gpu,
         })
@@ -128,7 +129,7 @@ mod tests {
     fn nvrtc_compiles_every_probe_for_every_architecture_without_warnings() {
         for real in [90, 60, 75, 80, 121] {
             let nvrtc = Nvrtc::find(real, 13).unwrap();
-            PROBES.par_iter().for_each(|&file| {
+            files::matching("probes/*.cu").par_iter().for_each(|&file| {
                 let arch = Architecture { real, paths: real };
                 let (cubin, log) = compile_support(&nvrtc, file, arch).unwrap();
                 let clean = cubin.starts_with(b"\x7fELF") && log.is_empty();

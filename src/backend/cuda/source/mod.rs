@@ -133,7 +133,7 @@ impl Architecture {
 }
 
 /// One of qgemv's own files, under its name without a number or a folder.
-fn embedded((file, text): File, origin: Origin) -> KernelFile {
+pub(super) fn embedded((file, text): File, origin: Origin) -> KernelFile {
     let name = file.trim_start_matches(|c: char| c.is_ascii_digit() || c == '-');
     let name = name.trim_start_matches("support/").trim_end_matches(".cu");
     KernelFile::parse(name, file, text, origin, &Types::default())
@@ -142,11 +142,11 @@ fn embedded((file, text): File, origin: Origin) -> KernelFile {
 
 /// The rungs, then the read-only kernel.
 pub fn ladder() -> Vec<KernelFile> {
-    let rungs = files::LADDER
-        .iter()
-        .map(|&file| embedded(file, Origin::Ladder));
+    let rungs = files::ladder()
+        .into_iter()
+        .map(|file| embedded(file, Origin::Ladder));
     rungs
-        .chain([embedded(files::READ, Origin::ReadOnly)])
+        .chain([embedded(files::named("support/read.cu"), Origin::ReadOnly)])
         .collect()
 }
 
@@ -158,12 +158,14 @@ pub fn top_rungs() -> [KernelFile; 2] {
     })
 }
 
-/// The attention that the patch ships. Its type is that of the caches.
-pub fn attention() -> KernelFile {
-    KernelFile {
+/// The attention that the patch ships, for each size of head. Its type is that of the caches.
+pub fn attention() -> Vec<KernelFile> {
+    let for_size = |size: u32| KernelFile {
         takes: Kind::Attention,
-        ..embedded(files::ATTENTION, Origin::Ladder)
-    }
+        defines: vec![format!("HEAD_SIZE={size}")],
+        ..embedded(files::named("attention.cu"), Origin::Ladder)
+    };
+    [64, 128].map(for_size).into()
 }
 
 /// Compiles a file that has no GEMV, and so no format.
@@ -177,7 +179,7 @@ pub fn compile_support(
     nvrtc.compile(&Unit {
         file,
         text,
-        headers: files::HEADERS.to_vec(),
+        headers: files::includable(),
         options,
     })
 }
@@ -352,9 +354,8 @@ impl KernelFile {
                 .iter()
                 .map(|folder| format!("-I{}", folder.display())),
         );
-        let embedded = files::HEADERS.iter().chain(files::LADDER);
-        let header =
-            |&(name, text): &File| (name, self.overrides.get(name).map_or(text, |own| own));
+        let embedded = files::includable().into_iter();
+        let header = |(name, text): File| (name, self.overrides.get(name).map_or(text, |own| own));
         nvrtc.compile(&Unit {
             file: &self.file,
             // After the text, so that the log's line numbers are the file's own.

@@ -133,9 +133,8 @@ fn builds(source: &KernelFile) -> Vec<(Vec<&'static Format>, u32)> {
 
 #[test]
 fn no_format_s_header_asks_for_the_architecture() {
-    for (name, text) in files::HEADERS {
-        let asks = text.contains("ARCH") && name.starts_with("formats/");
-        assert!(!asks, "{name}");
+    for (name, text) in files::matching("formats/*") {
+        assert!(!text.contains("ARCH"), "{name}");
     }
 }
 
@@ -169,14 +168,17 @@ fn nvrtc_compiles_every_kernel_for_every_architecture_with_no_warning_or_stack()
     let mut sources = ladder();
     let example = include_str!("../../../../examples/mine.cu");
     let released = include_str!("../../../../tests/release/mine.cu");
-    sources.push(attention());
+    sources.extend(attention());
     sources.extend([example, released].map(|text| parse(text).unwrap()));
     let compilers = BTreeMap::from(ARCHITECTURES.map(|arch| (arch, compiler(arch))));
     compilers.par_iter().for_each(|(_, (nvrtc, arch))| {
         let context = format!("sm_{}", arch.real);
-        assert_clean(compile_support(nvrtc, files::MEMORY, *arch), &context);
+        assert_clean(
+            compile_support(nvrtc, files::named("support/memory.cu"), *arch),
+            &context,
+        );
         if arch.real >= 90 {
-            let late = crate::backend::cuda::late::SOURCE;
+            let late = files::named("support/late.cu");
             assert_clean(compile_support(nvrtc, late, *arch), &context);
         }
     });

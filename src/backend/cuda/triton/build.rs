@@ -7,18 +7,8 @@ use std::process::Command;
 use anyhow::{Context, Result, bail};
 use serde::Deserialize;
 
+use crate::backend::cuda::files;
 use crate::quant::Format;
-
-const SCRIPTS: [(&str, &str); 2] = [
-    (
-        "build.py",
-        include_str!("../../../../kernels/triton/build.py"),
-    ),
-    (
-        "gemv.py",
-        include_str!("../../../../kernels/triton/gemv.py"),
-    ),
-];
 
 /// What build.py leaves.
 #[derive(Deserialize)]
@@ -50,8 +40,8 @@ impl Build {
         const HINT: &str = "QGEMV_PYTHON can name a Python that has Triton 3.6";
         let temporary = tempfile::tempdir().context("cannot make a temporary folder")?;
         let folder = temporary.path();
-        for (name, text) in SCRIPTS {
-            fs::write(folder.join(name), text)?;
+        for (path, text) in files::matching("triton/*.py") {
+            fs::write(folder.join(path.trim_start_matches("triton/")), text)?;
         }
         let mut command = Command::new(python);
         command

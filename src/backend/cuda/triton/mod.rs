@@ -10,18 +10,16 @@ use std::rc::Rc;
 
 use anyhow::Result;
 
-use super::calls::{Call, Calls, Operands};
 use super::driver::{Function, Grid, Module, Parameter};
 use super::gpu::Gpu;
 
 use super::resident::Resident;
-use super::vectors::Vectors;
-use super::workload::CudaWorkload;
+use super::workload::{CudaWorkload, Launcher};
 use super::{CLOCKS, libraries};
 use crate::backend::{Assignment, Backend, Job, Precision, Unsupported, Workload};
-use crate::record::{Kernel, Origin, Peer, Variant};
+use crate::record::{Kernel, Origin, Peer, Resources, Variant};
 use crate::stats::{Sampler, median};
-use crate::step::{Product, Shape};
+use crate::step::{Matrix, Product, Shape, Step};
 use crate::support::normal;
 
 use build::{Build, Config};
@@ -67,31 +65,26 @@ struct Program {
     gemv: Function,
 }
 
-impl Program {
-    fn grid(&self, shape: Shape) -> Grid {
-        Grid {
-            shared_bytes: self.config.shared_bytes,
-            ..Grid::plain(shape.rows.div_ceil(self.config.rows), self.config.threads)
-        }
+/// A program on one shape.
+struct Tuned {
+    gemv: Function,
+    grid: Grid,
+    blocks_in_a_row: i32,
+    null_pointers: usize,
+    resources: Resources,
+}
+
+impl Launcher for Tuned {
+    unsafe fn launch(&self, step: &Step<u64>, _scratch: u64) -> Result<()> {
+        let Matrix { w, y, rows, .. } = &step.matrices[0];
+        let mut parameters: Vec<&dyn Parameter> = vec![w, &step.x, y, rows, &self.blocks_in_a_row];
+        parameters.resize(parameters.len() + self.null_pointers, &0_u64);
+        // SAFETY: these are the parameters in gemv.py and those that Triton adds.
+        unsafe { self.gemv.launch(self.grid, &parameters) }
     }
 
-    fn call(&self, shape: Shape) -> Call {
-        let (gemv, grid, nulls) = (
-            self.gemv.clone(),
-            self.grid(shape),
-            self.config.null_pointers,
-        );
-        let (rows, blocks) = (
-            shape.rows as i32,
-            (shape.cols / shape.format.block_len) as i32,
-        );
-        Box::new(move |Operands { w, x, y }| {
-            let mut parameters: Vec<&dyn Parameter> = vec![&w, &x, &y, &rows, &blocks];
-            parameters.resize(parameters.len() + nulls, &0_u64);
-            // SAFETY: these are the parameters in gemv.py and those that Triton adds, and the
-            // workload keeps the operands alive.
-            unsafe { gemv.launch(grid, &parameters) }
-        })
+    fn resources(&self) -> Option<Resources> {
+        Some(self.resources)
     }
 }
 
@@ -109,15 +102,24 @@ impl Triton {
         chosen: &[usize],
         planes: &Rc<Resident>,
     ) -> Result<Box<dyn Workload>> {
-        let first = &self.programs[chosen[0]];
-        let resources = self
-            .gpu
-            .resources(&first.gemv, first.grid(job.products[0].shape))?;
-        let call = |(&index, shape): (&usize, Shape)| self.programs[index].call(shape);
-        let calls = chosen.iter().zip(job.shapes()).map(call).collect();
-        let vectors = Vectors::new(&self.gpu, job)?;
-        let calls = Calls::new(calls, planes, &vectors, Some(resources));
-        Ok(CudaWorkload::boxed(&self.gpu, job, vectors, calls))
+        let workload = CudaWorkload::new(&self.gpu, job, &job.steps(&[]), |step| {
+            let product = step.own_products().start;
+            let (Program { config, gemv }, shape) =
+                (&self.programs[chosen[product]], job.products[product].shape);
+            let grid = Grid {
+                shared_bytes: config.shared_bytes,
+                ..Grid::plain(shape.rows.div_ceil(config.rows), config.threads)
+            };
+            let tuned = Tuned {
+                gemv: gemv.clone(),
+                grid,
+                blocks_in_a_row: (shape.cols / shape.format.block_len) as i32,
+                null_pointers: config.null_pointers,
+                resources: self.gpu.resources(gemv, grid)?,
+            };
+            Ok((Rc::new(tuned), Rc::clone(planes)))
+        });
+        Ok(Box::new(workload?))
     }
 
     /// The index of the fastest program for the shape of one of `job`'s products.
