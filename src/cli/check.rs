@@ -19,7 +19,7 @@ use crate::output::units;
 use crate::quant::Types;
 use crate::record::Weights;
 use crate::run::check::{self, CaseResult};
-use crate::run::{Batches, Filter, Harness, Setup};
+use crate::run::{Batches, Filter, Harness};
 use crate::support::{Observer, printable};
 use crate::verify::cases::{Case, at_batches, cases};
 use report::{LeftOut, Omission};
@@ -72,7 +72,8 @@ pub(super) fn run(args: Args, types: &mut Types, ui: &Ui) -> Result<Status> {
     let (mut device_info, mut peers, mut all) = (None, Vec::new(), Vec::new());
     for setup in args.kernels.setups(types, ui)? {
         let harness = Harness::open(&setup)?;
-        let results = check::check(&harness, &cases, args.kernels.seed, ui);
+        let kernels = Vec::from_iter(harness.competing());
+        let results = check::check(&harness, &kernels, &cases, args.kernels.seed, ui);
         model.iter().try_for_each(Model::check_files)?;
         let threads = units::threads(", ", harness.threads);
         let device = printable(&format!(
@@ -80,12 +81,10 @@ pub(super) fn run(args: Args, types: &mut Types, ui: &Ui) -> Result<Status> {
             harness.info.name, harness.info.arch
         ));
         if sink != Some(Sink::Stdout) {
-            let text = report::text(
-                &results,
-                &left_out,
-                &args.repeat_flags(&setup),
-                !ui.interrupted(),
-            );
+            let model = args.model.iter().map(|path| path.display().to_string());
+            let model = model.flat_map(|path| ["--model".into(), path]);
+            let flags = Vec::from_iter(model.chain(args.kernels.repeat_flags(&setup)));
+            let text = report::text(&results, &left_out, &flags, !ui.interrupted());
             let weights = units::whose_weights(weights);
             ui.print(format!("{device}; {weights} weights\n\n{text}"))?;
         }
@@ -94,21 +93,16 @@ pub(super) fn run(args: Args, types: &mut Types, ui: &Ui) -> Result<Status> {
             status = Status::Fault;
         }
         unbuilt = unbuilt.or(report::unbuilt(&results));
-        all.extend(
-            results
-                .iter()
-                .map(|result| report::result_json(result, harness.threads)),
-        );
+        all.extend((results.iter()).map(|result| report::result_json(result, harness.threads)));
         (device_info, peers) = (Some(harness.info.clone()), harness.peers());
     }
     if let Some(sink) = sink {
-        let cases = Vec::from_iter(left_out.cases.iter().map(Omission::json));
         let found = json!({
             "check_schema": 1, "version": env!("CARGO_PKG_VERSION"),
             "passed": ran && unbuilt.is_none() && matches!(status, Status::Fine) && !ui.interrupted(),
             "interrupted": ui.interrupted(), "device": device_info, "peers": peers,
             "weights": weights, "seed": args.kernels.seed,
-            "left_out_types": left_out.types, "left_out_cases": cases, "results": all,
+            "left_out_types": left_out.types, "left_out_cases": left_out.cases, "results": all,
         });
         sink.write(&json::render(&found)?, ui)?;
     }
@@ -126,13 +120,10 @@ pub(super) fn run(args: Args, types: &mut Types, ui: &Ui) -> Result<Status> {
 /// The types that a model's weights may have, and that have no decoder here.
 fn undecoded_types(known: &Types) -> Vec<&'static str> {
     const OF_ACTIVATIONS: [&str; 2] = ["q8_1", "q8_K"];
-    let quantized = known
-        .iter()
-        .filter(|kind| kind.format.is_none() && kind.block_len > 1);
-    (quantized
-        .map(|kind| kind.name)
-        .filter(|name| !OF_ACTIVATIONS.contains(name)))
-    .collect()
+    let lacking = known.iter().filter(|kind| kind.format.is_none());
+    let quantized =
+        lacking.filter(|kind| kind.block_len > 1 && !OF_ACTIVATIONS.contains(&kind.name));
+    quantized.map(|kind| kind.name).collect()
 }
 
 impl Args {
@@ -181,7 +172,7 @@ impl Args {
             let lack = match (case.large, self.quick) {
                 (false, _) => None,
                 (true, true) => Some("too large for --quick".into()),
-                (true, false) => require_memory(case.weight_bytes())
+                (true, false) => require_memory(case.shape.stored_bytes())
                     .err()
                     .map(|e| e.to_string()),
             };
@@ -198,14 +189,5 @@ impl Args {
                 .collect(),
         };
         Ok((cases, left_out))
-    }
-
-    /// The flags that repeat this command, but for the choice of kernel, type and case.
-    fn repeat_flags(&self, setup: &Setup) -> Vec<String> {
-        let model = self
-            .model
-            .iter()
-            .flat_map(|path| ["--model".into(), path.display().to_string()]);
-        model.chain(self.kernels.repeat_flags(setup)).collect()
     }
 }

@@ -61,12 +61,8 @@ pub(super) fn run(args: Args, ui: &Ui) -> Result<Status> {
         inventory("old", &comparison.only_old),
         inventory("new", &comparison.only_new),
     );
-    let sections = sections(
-        &comparison,
-        (&old_name, &old),
-        (&new_name, &new),
-        args.verbose,
-    );
+    let (named_old, named_new) = ((&*old_name, &old), (&*new_name, &new));
+    let sections = sections(&comparison, named_old, named_new, args.verbose);
     if sink != Some(Sink::Stdout) {
         ui.print(terminal::render(&sections))?;
     }

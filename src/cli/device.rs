@@ -81,16 +81,14 @@ impl DeviceArgs {
             Some(name) => name.backend,
             None if !self.threads.is_empty() => "cpu",
             None if needs_cuda => cuda::available().map(|()| "cuda").context(NEEDS_CUDA)?,
-            None => cuda::available().map_or_else(
-                |why| {
-                    ui.tell(&format!(
-                        "Running on the CPU: {why}.{}",
-                        other_device(&externals)
-                    ));
+            None => match cuda::available() {
+                Ok(()) => "cuda",
+                Err(why) => {
+                    let hint = other_device(&externals);
+                    ui.tell(&format!("Running on the CPU: {why}.{hint}"));
                     "cpu"
-                },
-                |()| "cuda",
-            ),
+                }
+            },
         };
         ensure!(
             backend == "cpu" || self.threads.is_empty(),
@@ -187,8 +185,7 @@ impl KernelArgs {
             Target::Cpu { threads } => add("--threads", threads.to_string()),
             Target::Cuda { ordinal, arch } => {
                 add("--device", format!("cuda:{ordinal}"));
-                arch.into_iter()
-                    .for_each(|arch| add("--arch", arch.to_string()));
+                arch.inspect(|arch| add("--arch", arch.to_string()));
             }
             Target::Ggml { name, .. } => add("--device", name.to_string()),
         }

@@ -139,24 +139,13 @@ impl Exports {
                 ui.warn("this run has no rows for the CSV; --json holds its roofs and probes");
             }
         }
-        let write = |output: &Output| {
-            output
-                .sink
-                .write(&output.form.render(runs, files, self.verbose)?, ui)
-        };
+        let write =
+            |own: &Output| (own.sink).write(&own.form.render(runs, files, self.verbose)?, ui);
         let goes_on = || files.is_empty() || !ui.interrupted();
-        let mut results: Vec<_> = self
-            .outputs
-            .iter()
-            .take_while(|_| goes_on())
-            .map(write)
-            .collect();
-        results.extend(
-            self.charts
-                .as_ref()
-                .filter(|_| goes_on())
-                .map(|charts| charts.write(svg_files(runs, files), ui)),
-        );
+        let mut results = Vec::from_iter(self.outputs.iter().take_while(|_| goes_on()).map(write));
+        if let Some(charts) = self.charts.as_ref().filter(|_| goes_on()) {
+            results.push(charts.write(svg_files(runs, files), ui));
+        }
         all_succeeded(results)
     }
 }

@@ -51,17 +51,9 @@ fn csv(model: &Model) -> Result<Vec<u8>> {
     let mut writer = csv::Writer::from_writer(Vec::new());
     writer.write_record(["tensor", "type", "rows", "cols", "experts", "bytes", "gemv"])?;
     for tensor in &model.tensors {
-        let Tensor {
-            name,
-            type_name,
-            rows,
-            cols,
-            experts,
-            bytes,
-            gemv,
-            ..
-        } = tensor;
-        writer.serialize((csv_cell(name), type_name, rows, cols, experts, bytes, gemv))?;
+        let sizes = (tensor.rows, tensor.cols, tensor.experts, tensor.bytes);
+        let name = csv_cell(&tensor.name);
+        writer.serialize((name, &tensor.type_name, sizes, tensor.gemv))?;
     }
     Ok(writer.into_inner()?)
 }
@@ -86,24 +78,14 @@ fn overview(model: &Model, gemvs: &[&Tensor]) -> Table {
         units::bytes(model.token_bytes()),
         units::counted(gemvs.len(), "GEMV")
     );
-    match gemvs
-        .iter()
-        .filter(|tensor| tensor.read_bytes().is_none())
-        .count()
-    {
-        0 => {}
-        unknown => token += &format!(", not counting {unknown} of unknown size"),
+    if let unknown @ 1.. = model.unsized_tensors() {
+        token += &format!(", not counting {unknown} of unknown size");
     }
     let mut table = Table::default().left(["model", &model.name]);
     table.push(["weights", units::whose_weights(model.weights)]);
-    let (tensors, files) = (
-        model.tensors.len(),
-        units::counted(model.files.len(), "file"),
-    );
-    table.push([
-        "tensors",
-        &format!("{tensors}, {} in {files}", units::bytes(stored)),
-    ]);
+    let (tensors, bytes) = (model.tensors.len(), units::bytes(stored));
+    let files = units::counted(model.files.len(), "file");
+    table.push(["tensors", &format!("{tensors}, {bytes} in {files}")]);
     table.push(["a token reads", &token]);
     if let Some(guess) = &model.guess {
         table.push(["warning", guess]);
@@ -134,47 +116,23 @@ fn by_role(gemvs: &[&Tensor], token_bytes: u64) -> Table {
         .right(["rows x cols", "experts"])
         .right(TOTALS);
     let roles = grouped(gemvs.iter().copied(), |tensor| &tensor.role);
-    let kind = |t: &&Tensor| {
-        (
-            t.type_name.clone(),
-            t.rows,
-            t.cols,
-            t.experts,
-            t.experts_used,
-        )
-    };
-    let groups = roles.into_iter().flat_map(|(_, role)| grouped(role, kind));
-    let groups: Vec<_> = groups.map(|(_, group)| group).collect();
-    for group in groups.iter().take(MAX_ROWS) {
-        let Tensor {
-            role,
-            type_name,
-            rows,
-            cols,
-            experts,
-            experts_used,
-            ..
-        } = group[0];
-        let experts = match (experts, experts_used) {
+    let described = |tensor: &&Tensor| {
+        let experts = match (tensor.experts, tensor.experts_used) {
             (1, _) => String::new(),
-            (_, 0) => format!("? of {experts}"),
-            _ => format!("{experts_used} of {experts}"),
+            (all, 0) => format!("? of {all}"),
+            (all, used) => format!("{used} of {all}"),
         };
-        let described = [
-            role.clone(),
-            type_name.clone(),
-            format!("{rows}x{cols}"),
-            experts,
-        ];
-        table.push(described.into_iter().chain(totals(group, token_bytes)));
+        let sizes = format!("{}x{}", tensor.rows, tensor.cols);
+        [&tensor.role, &tensor.type_name, &sizes, &experts].map(String::clone)
+    };
+    let groups = (roles.into_iter()).flat_map(|(_, role)| grouped(role, described));
+    let mut groups = Vec::from_iter(groups);
+    if groups.len() > MAX_ROWS {
+        let rest = groups.drain(MAX_ROWS..).flat_map(|group| group.1).collect();
+        groups.push((["others (see --csv)", "", "", ""].map(String::from), rest));
     }
-    if let Some(rest) = groups.get(MAX_ROWS..).filter(|rest| !rest.is_empty()) {
-        let described = ["others (see --csv)", "", "", ""].map(String::from);
-        table.push(
-            described
-                .into_iter()
-                .chain(totals(&rest.concat(), token_bytes)),
-        );
+    for (cells, group) in groups {
+        table.push(cells.into_iter().chain(totals(&group, token_bytes)));
     }
     table
 }

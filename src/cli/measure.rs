@@ -123,14 +123,17 @@ struct RunFlags {
 }
 
 impl RunFlags {
-    fn plan(&self, plan: Plan) -> Plan {
+    fn plan(&self, command: &'static str, models: Vec<Model>) -> Plan {
         Plan {
+            command,
+            models,
+            each_tensor: command != "token",
             batches: self.batch.clone(),
             hot: self.hot,
             energy: self.energy,
             effort: self.effort.effort(),
             seed: self.kernels.seed,
-            ..plan
+            ..Plan::default()
         }
     }
 }
@@ -143,40 +146,23 @@ fn dimensions(text: &str) -> Result<(usize, usize)> {
 
 impl ModelCommand {
     pub(super) fn run(self, types: &mut Types, ui: &Ui) -> Result<Status> {
-        let plan = Plan {
-            command: "model",
-            each_tensor: true,
-            token: !self.no_token,
-            ..Plan::default()
-        };
-        self.flags.measure(plan, types, ui)
+        self.flags.measure("model", !self.no_token, types, ui)
     }
 }
 
 impl TokenCommand {
     pub(super) fn run(self, types: &mut Types, ui: &Ui) -> Result<Status> {
-        let plan = Plan {
-            command: "token",
-            token: true,
-            ..Plan::default()
-        };
-        self.flags.measure(plan, types, ui)
+        self.flags.measure("token", true, types, ui)
     }
 }
 
 impl ShapeCommand {
     pub(super) fn run(self, types: &mut Types, ui: &Ui) -> Result<Status> {
-        let RunFlags {
-            kernels, exports, ..
-        } = &self.flags;
+        let (kernels, exports) = (&self.flags.kernels, &self.flags.exports);
         add_build_types(types, kernels.builds(), ui)?;
         let formats = types.formats_named(&self.types)?;
-        let plan = self.flags.plan(Plan {
-            command: "shape",
-            models: vec![Model::generated(&self.shapes, &formats)?],
-            each_tensor: true,
-            ..Plan::default()
-        });
+        let model = Model::generated(&self.shapes, &formats)?;
+        let plan = self.flags.plan("shape", vec![model]);
         let setups = kernels.setups(types, ui)?;
         if self.once {
             return launch_once(&plan, &setups, ui);
@@ -200,10 +186,14 @@ impl RoofCommand {
 }
 
 impl ModelFlags {
-    fn measure(self, plan: Plan, types: &mut Types, ui: &Ui) -> Result<Status> {
-        let RunFlags {
-            kernels, exports, ..
-        } = &self.run;
+    fn measure(
+        self,
+        name: &'static str,
+        token: bool,
+        types: &mut Types,
+        ui: &Ui,
+    ) -> Result<Status> {
+        let (kernels, exports) = (&self.run.kernels, &self.run.exports);
         let tensors = Filter::new(&self.tensor)?;
         // Before a download, too, so that a bad output path does not cost one.
         exports.check(&[])?;
@@ -219,11 +209,11 @@ impl ModelFlags {
                 .collect::<Result<_>>()?,
         };
         let plan = Plan {
-            models,
+            token,
             requantized: formats.iter().map(|f| f.name.to_owned()).collect(),
             tensors,
             layers: self.layers,
-            ..self.run.plan(plan)
+            ..self.run.plan(name, models)
         };
         let (setups, exports) = (kernels.setups(types, ui)?, exports.check(&inputs)?);
         measure_into(exports, ui, || run::measure(&plan, &setups, ui))

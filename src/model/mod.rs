@@ -71,6 +71,12 @@ impl Model {
         checked.map_err(anyhow::Error::msg)
     }
 
+    /// How many tensors a token multiplies whose size is not in [`Self::token_bytes`].
+    pub fn unsized_tensors(&self) -> usize {
+        let gemvs = self.gemvs().into_iter();
+        gemvs.filter(|tensor| tensor.read_bytes().is_none()).count()
+    }
+
     /// Weight bytes that one token reads, without experts of which it reads an unknown number.
     pub fn token_bytes(&self) -> u64 {
         self.tensors.iter().filter_map(Tensor::token_bytes).sum()

@@ -43,13 +43,8 @@ pub fn add(run: &mut Run, target: Target, chosen: &[&str], observer: &dyn Observ
     observer.stage("probes", chosen.len() as u64, Unit::Items);
     match target {
         Target::Cuda { ordinal, arch } => {
-            each(
-                run,
-                &Prober::open(ordinal, arch)?,
-                gpu::PROBES,
-                chosen,
-                observer,
-            );
+            let prober = Prober::open(ordinal, arch)?;
+            each(run, &prober, gpu::PROBES, chosen, observer);
         }
         Target::Cpu { .. } => {
             let host = cpu::Host::new(run);
@@ -66,7 +61,14 @@ fn each<D>(run: &mut Run, device: &D, specs: &[Spec<D>], chosen: &[&str], observ
             run.interrupted = true;
             break;
         }
-        let mut probe = spec.blank();
+        let mut probe = Probe {
+            name: spec.name.into(),
+            title: spec.title.into(),
+            x_label: spec.axes[0].into(),
+            y_label: spec.axes[1].into(),
+            log_x: spec.log_x,
+            ..Probe::default()
+        };
         match (spec.measure)(device, &mut probe) {
             Ok(()) => {}
             Err(error) if error.is::<Unsupported>() => probe.remark(format!("skipped: {error}")),
@@ -79,19 +81,6 @@ fn each<D>(run: &mut Run, device: &D, specs: &[Spec<D>], chosen: &[&str], observ
         }
         run.probes.push(probe);
         observer.advance(1);
-    }
-}
-
-impl<Device> Spec<Device> {
-    fn blank(&self) -> Probe {
-        Probe {
-            name: self.name.into(),
-            title: self.title.into(),
-            x_label: self.axes[0].into(),
-            y_label: self.axes[1].into(),
-            log_x: self.log_x,
-            ..Probe::default()
-        }
     }
 }
 

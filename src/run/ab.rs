@@ -6,7 +6,7 @@ use std::time::Instant;
 use anyhow::{Result, anyhow, ensure};
 
 use super::candidate::Candidate;
-use super::check::{CaseResult, check_kernels};
+use super::check::{CaseResult, check};
 use super::harness::KernelRef;
 use super::paired::{KernelGroup, PairedJob, compare_kernels};
 use super::tensors::dimensions;
@@ -219,8 +219,7 @@ impl JobBuilder<'_> {
             let cases = at_batches(&small, &Vec::from_iter(self.plan.batches.iter()));
             let is_new = |entry: &&KernelRef| entry.backend == self.new_build;
             let kernels = Vec::from_iter(self.harness.competing().filter(is_new));
-            let mut results =
-                check_kernels(self.harness, &kernels, &cases, self.plan.seed, &Silent);
+            let mut results = check(self.harness, &kernels, &cases, self.plan.seed, &Silent);
             for result in &results {
                 if let Some(Outcome::Skipped(why)) = &result.outcome
                     && (why.starts_with(TOO_OLD) || why.starts_with(LACKING))
@@ -257,12 +256,7 @@ impl JobBuilder<'_> {
             references[0].require_finite().map(|()| references)
         };
         let make = || {
-            let largest = self
-                .plan
-                .batches
-                .iter()
-                .max()
-                .filter(|_| shape.experts.is_none());
+            let largest = (self.plan.batches.iter().max()).filter(|_| shape.experts.is_none());
             let mut product = self.harness.product(tensor, largest.unwrap_or(1), seed)?;
             product.weights = product
                 .weights

@@ -3,8 +3,10 @@
 use std::collections::{HashMap, HashSet};
 use std::convert::identity;
 
+use itertools::{Itertools, chain};
+
 use super::Harness;
-use super::candidate::{Candidate, Prepared, TOO_EARLY, outcome_of, prepare, prepare_in_order};
+use super::candidate::{Candidate, Prepared, TOO_EARLY, prepare};
 use super::energy::{Meter, NO_ENERGY};
 use super::roof::RoofMonitor;
 use crate::backend::{Job, Timed, Workload};
@@ -61,7 +63,7 @@ fn take_samples(all: &mut [Result<Ready, Outcome>], sample: SampleFn) {
     for (result, samples) in all.iter_mut().filter(|own| own.is_ok()).zip(samples) {
         match (samples, &mut *result) {
             (Ok(samples), Ok(ready)) => ready.samples = samples,
-            (Err(error), _) => *result = Err(outcome_of(error)),
+            (Err(error), _) => *result = Err(error.into()),
             (_, Err(_)) => {}
         }
     }
@@ -77,7 +79,7 @@ impl Benchmark<'_> {
         sample: SampleFn,
     ) -> Vec<Result<Ready, Outcome>> {
         // Which side takes its memory first is left to chance too.
-        let prepared = prepare_in_order(harness, self.job, sides, true);
+        let prepared = prepare(harness, self.job, sides, true);
         let ready = |prepared: Prepared| {
             self.calibrate_and_check(prepared?, |timed| timed.set_passes(passes), true)
         };
@@ -100,9 +102,7 @@ impl Benchmark<'_> {
         }
         let count = candidates.len();
         candidates.extend(self.readers(harness, &candidates).into_iter().map(Ok));
-        let prepared = prepare(harness, self.job, candidates)
-            .into_iter()
-            .enumerate();
+        let prepared = prepare(harness, self.job, candidates, false);
         let calibrate_and_check = |(index, prepared): (usize, Prepared)| {
             let (candidate, workload) = prepared?;
             let like = candidate
@@ -118,7 +118,7 @@ impl Benchmark<'_> {
             (harness.passes.borrow_mut()).extend(like.map(|like| (like, ready.passes)));
             Ok(ready)
         };
-        let mut all = Vec::from_iter(prepared.map(calibrate_and_check));
+        let mut all = Vec::from_iter(prepared.into_iter().enumerate().map(calibrate_and_check));
         take_samples(&mut all, &mut |all| roof_monitor.sample(all, self.sampler));
 
         let readers = all.split_off(count).into_iter().flatten();
@@ -144,17 +144,11 @@ impl Benchmark<'_> {
         candidates: &[Result<Candidate, Outcome>],
     ) -> Vec<Candidate> {
         let mut wanted: HashSet<usize> = candidates.iter().flatten().map(|e| e.bytes).collect();
-        let mut readers = Vec::new();
-        for entry in &harness.readers {
-            if !wanted.is_empty()
-                && let Ok(reader) =
-                    Candidate::uniform(harness, entry.backend, entry.index, self.job)
-                && wanted.remove(&reader.bytes)
-            {
-                readers.push(reader);
-            }
-        }
-        readers
+        let reader = |entry| {
+            let reader = (!wanted.is_empty()).then(|| Candidate::uniform(harness, entry, self.job));
+            reader?.ok().filter(|reader| wanted.remove(&reader.bytes))
+        };
+        harness.readers.iter().filter_map(reader).collect()
     }
 
     /// Sizes the samples, and only then checks: what is checked is what will be timed.
@@ -164,8 +158,8 @@ impl Benchmark<'_> {
         calibrate: impl Fn(&mut dyn Timed) -> anyhow::Result<usize>,
         checked: bool,
     ) -> Result<Ready, Outcome> {
-        workload.load(&self.inputs[0].x).map_err(outcome_of)?;
-        let passes = calibrate(&mut *workload).map_err(outcome_of)?;
+        workload.load(&self.inputs[0].x)?;
+        let passes = calibrate(&mut *workload)?;
         let mut ready = Ready {
             candidate,
             workload,
@@ -175,11 +169,11 @@ impl Benchmark<'_> {
             from_idle: false,
         };
         for (index, input) in self.inputs.iter().enumerate().filter(|_| checked) {
-            ready.workload.load(&input.x).map_err(outcome_of)?;
-            ready.workload.run().map_err(outcome_of)?;
+            ready.workload.load(&input.x)?;
+            ready.workload.run()?;
             self.check(&mut ready, index, None)?;
             // The first input has the tightest bounds.
-            if index == 0 && ready.workload.run_late().map_err(outcome_of)? {
+            if index == 0 && ready.workload.run_late()? {
                 self.check(&mut ready, index, Some(TOO_EARLY))?;
             }
         }
@@ -189,7 +183,7 @@ impl Benchmark<'_> {
     /// Checks what the last sample left, and notes how the samples went.
     fn check_again(&self, mut ready: Ready) -> Result<Ready, Outcome> {
         ready.nmse = self.check(&mut ready, self.inputs.len() - 1, None)?;
-        ready.from_idle = ready.workload.idle_starts().map_err(outcome_of)? > MANY_IDLE_STARTS;
+        ready.from_idle = ready.workload.idle_starts()? > MANY_IDLE_STARTS;
         Ok(ready)
     }
 
@@ -201,7 +195,7 @@ impl Benchmark<'_> {
         input: usize,
         cause: Option<&str>,
     ) -> Result<Option<f64>, Outcome> {
-        let output = ready.workload.output().map_err(outcome_of)?;
+        let output = ready.workload.output()?;
         let task = Task {
             products: &self.job.products,
             steps: &self.job.steps(&ready.candidate.fusions),
@@ -210,10 +204,8 @@ impl Benchmark<'_> {
             references: self.references.iter().map(|each| each.get(input)).collect(),
         };
         judge(&output, &task).map_err(|fault| {
-            let notes = [cause.map_or(fault.what, String::from)]
-                .into_iter()
-                .chain(self.reference_notes());
-            let what = Vec::from_iter(notes).join("; ");
+            let what = cause.map_or(fault.what, String::from);
+            let what = chain([what], self.reference_notes()).join("; ");
             Outcome::Wrong(match self.names.get(fault.product) {
                 Some(name) => format!("{name}: {what}"),
                 None => what,
@@ -231,13 +223,10 @@ impl Benchmark<'_> {
         let above_roof = self.job.cache == Cache::Cold
             && (gbps(time.us_high) > roof.gbps_high || gbps(time.us) > WELL_ABOVE * roof.gbps);
         let notes = [(above_roof, ABOVE_ROOF), (ready.from_idle, FROM_IDLE)];
-        let notes = notes
-            .into_iter()
-            .filter_map(|(due, note)| due.then_some(note.to_owned()))
-            .chain(self.reference_notes());
+        let due = (notes.iter().filter(|note| note.0)).map(|note| note.1.to_owned());
         Timing {
             nmse: ready.nmse,
-            note: Vec::from_iter(notes).join("; "),
+            note: chain(due, self.reference_notes()).join("; "),
             resources: ready.workload.resources(),
             ..time
         }
@@ -249,10 +238,8 @@ impl Benchmark<'_> {
         let Some(meter) = self.meter else {
             return Ok(timing);
         };
-        match meter
-            .measure(&mut *ready.workload, timing.us)
-            .map_err(outcome_of)
-        {
+        let energy = meter.measure(&mut *ready.workload, timing.us);
+        match energy.map_err(Outcome::from) {
             Ok(energy) => {
                 self.check(ready, self.inputs.len() - 1, None)?;
                 timing.energy = Some(energy);

@@ -1,6 +1,7 @@
 //! The kernels that are to run a job, and making them ready, for a benchmark or a check.
 
 use anyhow::Error;
+use itertools::Itertools;
 
 use super::harness::{Harness, Identity, KernelRef};
 use crate::backend::{Assignment, Job, Precision, Unsupported, Workload};
@@ -31,19 +32,15 @@ impl Candidate {
     ) -> Result<Self, Outcome> {
         let runner = &harness.backends[backend];
         let assignment = Vec::from_iter(assignment);
-        let bytes = assignment
-            .iter()
-            .map(|&(_, shape)| runner.reads(shape).read_bytes())
-            .sum();
+        let read_bytes = |&(_, shape): &_| runner.reads(shape).read_bytes();
+        let bytes = assignment.iter().map(read_bytes).sum();
         // A kernel that fuses takes all of a job.
-        let fusions = assignment
-            .first()
-            .map(|&(kernel, _)| runner.fusions(kernel));
-        let fusions = fusions.transpose().map_err(outcome_of)?.unwrap_or_default();
-        let supported = assignment
-            .into_iter()
-            .map(|(kernel, shape)| Ok((kernel, runner.supports(kernel, shape)?)));
-        let (assignment, precisions) = supported.collect::<Result<_, _>>().map_err(outcome_of)?;
+        let fusions = match assignment.first() {
+            Some(&(kernel, _)) => runner.fusions(kernel)?,
+            None => Vec::new(),
+        };
+        let supported = |(kernel, shape)| anyhow::Ok((kernel, runner.supports(kernel, shape)?));
+        let (assignment, precisions) = assignment.into_iter().map(supported).try_collect()?;
         Ok(Self {
             backend,
             assignment,
@@ -68,46 +65,33 @@ impl Candidate {
         shapes: impl Iterator<Item = Shape>,
     ) -> Result<Self, Outcome> {
         let kernel = |shape| harness.kernel_for(entry, shape).unwrap_or(entry.index);
-        Self::new(
-            harness,
-            entry.backend,
-            shapes.map(|shape| (kernel(shape), shape)),
-        )
+        let assignment = shapes.map(|shape| (kernel(shape), shape));
+        Self::new(harness, entry.backend, assignment)
     }
 
     /// The candidate that runs every product of `job` with one kernel.
-    pub fn uniform(
-        harness: &Harness,
-        backend: usize,
-        kernel: usize,
-        job: &Job,
-    ) -> Result<Self, Outcome> {
-        Self::new(harness, backend, job.shapes().map(|shape| (kernel, shape)))
+    pub fn uniform(harness: &Harness, entry: &KernelRef, job: &Job) -> Result<Self, Outcome> {
+        let assignment = job.shapes().map(|shape| (entry.index, shape));
+        Self::new(harness, entry.backend, assignment)
     }
 }
 
 /// The outcome that a back end's error stands for.
-pub fn outcome_of(error: Error) -> Outcome {
-    match error.downcast::<Unsupported>() {
-        Ok(Unsupported(reason)) => Outcome::Skipped(reason),
-        Err(error) => Outcome::Failed(format!("{error:#}")),
+impl From<Error> for Outcome {
+    fn from(error: Error) -> Self {
+        match error.downcast::<Unsupported>() {
+            Ok(Unsupported(reason)) => Self::Skipped(reason),
+            Err(error) => Self::Failed(format!("{error:#}")),
+        }
     }
 }
 
 /// A candidate with its workload, or the outcome that rules it out.
 pub type Prepared = Result<(Candidate, Box<dyn Workload>), Outcome>;
 
-/// Prepares the candidates of each back end together, so that they share their weights.
+/// Prepares the candidates of each back end together, so that they share their weights. The back
+/// ends take their memory in random order if `shuffled`.
 pub fn prepare(
-    harness: &Harness,
-    job: &Job,
-    candidates: Vec<Result<Candidate, Outcome>>,
-) -> Vec<Prepared> {
-    prepare_in_order(harness, job, candidates, false)
-}
-
-/// The same, with the back ends in random order if `shuffled`.
-pub fn prepare_in_order(
     harness: &Harness,
     job: &Job,
     candidates: Vec<Result<Candidate, Outcome>>,
@@ -129,7 +113,7 @@ pub fn prepare_in_order(
         let candidate = candidate?;
         let workload = batches[candidate.backend].next();
         let workload = workload.expect("a back end answers every assignment");
-        Ok((candidate, workload.map_err(outcome_of)?))
+        Ok((candidate, workload?))
     };
     candidates.into_iter().map(claim).collect()
 }

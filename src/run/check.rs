@@ -2,15 +2,15 @@
 
 use anyhow::Result;
 
-use super::candidate::{Candidate, Prepared, TOO_EARLY, outcome_of, prepare};
+use super::candidate::{Candidate, Prepared, TOO_EARLY, prepare};
 use super::harness::{Harness, KernelRef};
-use crate::backend::{Job, Precision, Unsupported};
+use crate::backend::{Precision, Unsupported};
 use crate::quant::Format;
 use crate::record::{Cache, Kernel, Outcome};
 use crate::step::{Op, Step};
 use crate::support::{Observer, UNBUILT, Unit};
 use crate::verify::cases::Case;
-use crate::verify::{Input, Reference, Task, Trial, judge};
+use crate::verify::{Reference, Task, Trial, judge};
 
 /// One kernel on one case.
 pub struct CaseResult {
@@ -41,21 +41,6 @@ impl CaseResult {
 
 /// Runs the cases until they end or the observer interrupts.
 pub fn check(
-    harness: &Harness,
-    cases: &[Case],
-    seed: u64,
-    observer: &dyn Observer,
-) -> Vec<CaseResult> {
-    check_kernels(
-        harness,
-        &Vec::from_iter(harness.competing()),
-        cases,
-        seed,
-        observer,
-    )
-}
-
-pub(super) fn check_kernels(
     harness: &Harness,
     kernels: &[&KernelRef],
     cases: &[Case],
@@ -97,80 +82,50 @@ pub(super) fn check_kernels(
 
 /// For each of `entries`, what kept it from passing.
 fn check_each(harness: &Harness, entries: &[&KernelRef], trial: Trial) -> Vec<Result<(), Outcome>> {
-    let job = Job {
-        products: trial.products,
-        cache: Cache::Hot,
-        clock: harness.clock,
-        chained: trial.chained,
-        required: trial.required,
-    };
-    let candidate =
-        |entry: &&KernelRef| Candidate::uniform(harness, entry.backend, entry.index, &job);
-    let prepared = prepare(harness, &job, entries.iter().map(candidate).collect());
-    let checker = Checker::new(&job, &trial.inputs);
-    let check = |(each, entry): (_, &&KernelRef)| checker.check(each, &entry.kernel);
-    prepared.into_iter().zip(entries).map(check).collect()
-}
+    let (mut job, inputs) = trial;
+    (job.cache, job.clock) = (Cache::Hot, harness.clock);
+    let candidates = entries.iter().map(|e| Candidate::uniform(harness, e, &job));
+    let prepared = prepare(harness, &job, candidates.collect(), false);
 
-struct Checker<'a> {
-    job: &'a Job,
-    inputs: &'a [Input],
-    /// For each product, its reference under each input; none unless its step is direct.
-    references: Vec<Vec<Reference>>,
-}
-
-impl<'a> Checker<'a> {
-    fn new(job: &'a Job, inputs: &'a [Input]) -> Self {
-        let xs: Vec<&[f32]> = inputs.iter().map(|input| &input.x[..]).collect();
-        let of_step = |step: Step| {
-            let (direct, xs) = (step.is_direct(), &xs);
-            job.products[step.own_products()]
-                .iter()
-                .map(move |product| match direct {
-                    true => Reference::of(product, xs),
-                    false => Vec::new(),
-                })
-        };
-        Self {
-            job,
-            inputs,
-            references: job.steps(&[]).into_iter().flat_map(of_step).collect(),
-        }
+    // For each product, its reference under each input; none unless its step is direct.
+    let mut references = vec![Vec::new(); job.products.len()];
+    let xs: Vec<&[f32]> = inputs.iter().map(|input| &input.x[..]).collect();
+    let direct = job.steps(&[]).into_iter().filter(Step::is_direct);
+    for product in direct.flat_map(|step| step.own_products()) {
+        references[product] = Reference::of(&job.products[product], &xs);
     }
 
-    fn check(&self, prepared: Prepared, kernel: &Kernel) -> Result<(), Outcome> {
+    let check = |(prepared, entry): (Prepared, &&KernelRef)| {
         let (mut candidate, mut workload) = prepared?;
-        let (products, steps) = (&self.job.products, self.job.steps(&candidate.fusions));
+        let (products, steps) = (&job.products, job.steps(&candidate.fusions));
         // ggml's GELU has 11 bits: a table of f16 on a CPU, and the fast tanh on CUDA.
-        if kernel.build.is_some() && steps.iter().any(|step| step.find(Op::Gelu).is_some()) {
+        if entry.kernel.build.is_some() && steps.iter().any(|step| step.find(Op::Gelu).is_some()) {
             (candidate.precisions.iter_mut()).for_each(|own| *own = Precision::Half.max(*own));
         }
         // In a second pass, a launch that ran too early would find the right x left by the first.
-        workload.set_passes(1).map_err(outcome_of)?;
-        for (index, input) in self.inputs.iter().enumerate() {
-            workload.load(&input.x).map_err(outcome_of)?;
-            workload.compute().map_err(outcome_of)?;
+        workload.set_passes(1)?;
+        for (index, input) in inputs.iter().enumerate() {
+            workload.load(&input.x)?;
+            workload.compute()?;
             let task = Task {
                 products,
                 steps: &steps,
                 precisions: &candidate.precisions,
                 input,
-                references: self.references.iter().map(|each| each.get(index)).collect(),
+                references: references.iter().map(|each| each.get(index)).collect(),
             };
-            judge(&workload.output().map_err(outcome_of)?, &task).map_err(|fault| {
-                Outcome::Wrong(match (products.len(), steps.len()) {
-                    (1, 1) => fault.what,
-                    (all, _) if fault.product < all => {
-                        format!("product {}, {}", fault.product, fault.what)
-                    }
-                    _ => format!("result {}, {}", fault.product, fault.what),
+            judge(&workload.output()?, &task).map_err(|fault| {
+                Outcome::Wrong(match (products.len(), steps.len(), fault.product) {
+                    (1, 1, _) => fault.what,
+                    (all, _, at) if at < all => format!("product {at}, {}", fault.what),
+                    (_, _, at) => format!("result {at}, {}", fault.what),
                 })
             })?;
-            if index == 0 && workload.run_late().map_err(outcome_of)? {
-                let output = workload.output().map_err(outcome_of)?;
-                judge(&output, &task).map_err(|_| Outcome::Wrong(TOO_EARLY.into()))?;
+            if index == 0 && workload.run_late()? {
+                judge(&workload.output()?, &task).map_err(|_| Outcome::Wrong(TOO_EARLY.into()))?;
             }
         }
         Ok(())
-    }
+    };
+    prepared.into_iter().zip(entries).map(check).collect()
 }

@@ -168,11 +168,7 @@ fn empty_run(plan: &Plan, harness: &Harness) -> Run {
         name: model.name.clone(),
         weights: model.weights,
         token_bytes: plan.models.iter().map(Model::token_bytes).sum(),
-        unsized_tensors: model
-            .gemvs()
-            .iter()
-            .filter(|t| t.read_bytes().is_none())
-            .count(),
+        unsized_tensors: model.unsized_tensors(),
         repeats: (model.tensors.iter().filter(|t| t.uses() > 1))
             .map(|t| (t.name.clone(), t.uses()))
             .collect(),

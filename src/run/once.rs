@@ -2,7 +2,7 @@
 
 use anyhow::{Result, anyhow};
 
-use super::candidate::{Candidate, outcome_of, prepare};
+use super::candidate::{Candidate, prepare};
 use super::{Harness, Plan};
 use crate::backend::Job;
 use crate::record::Outcome;
@@ -22,13 +22,13 @@ pub fn launch_each<'a>(harness: &'a Harness, plan: &Plan) -> Result<Vec<(Shape, 
         harness.expect([vec![shape.format]].into_iter(), false);
         let x = Input::normal(shape.x_len(), seed).x;
         for entry in harness.competing().filter(|entry| !entry.kernel.fuses()) {
-            let candidate = Candidate::uniform(harness, entry.backend, entry.index, &job);
+            let candidate = Candidate::uniform(harness, entry, &job);
             // Alone, because a profiler saves and restores all the memory that is in use.
-            let prepared = prepare(harness, &job, vec![candidate]).remove(0);
+            let prepared = prepare(harness, &job, vec![candidate], false).remove(0);
             let launched = prepared.and_then(|(_, mut workload)| {
-                workload.load(&x).map_err(outcome_of)?;
-                workload.set_passes(1).map_err(outcome_of)?;
-                workload.run().map_err(outcome_of)
+                workload.load(&x)?;
+                workload.set_passes(1)?;
+                Ok(workload.run()?)
             });
             match launched {
                 Ok(_) => launches.push((shape, entry.kernel.name.as_str())),

@@ -111,22 +111,19 @@ impl<'a> Scheduler<'a> {
         let pairs = tensors.iter().zip(&job.products);
         let references = pairs.map(|(tensor, product)| &self.references[&key(tensor, product)][..]);
         let names = tensors.iter().map(|tensor| tensor.name.as_str());
-        let sampler = self.harness.sampler;
-        let is_new = |shape| self.plan.each_tensor && !self.per_shape.contains_key(&shape);
-        let metered = job.cache == Cache::Cold && (is_token || job.shapes().any(is_new));
+        let is_new = (job.shapes()).any(|shape| !self.per_shape.contains_key(&shape));
+        let sampler = match self.harness.sampler {
+            sampler if is_token => sampler.headline(),
+            sampler if is_new => sampler,
+            sampler => sampler.with_rounds(MIN_ROUNDS),
+        };
+        let metered = job.cache == Cache::Cold && (is_token || is_new && self.plan.each_tensor);
         let benchmark = Benchmark {
             job,
             inputs: &self.inputs(job.x_len()),
             references: &references.collect::<Vec<_>>(),
             names: &names.filter(|_| is_token).collect::<Vec<_>>(),
-            sampler: match job
-                .shapes()
-                .all(|shape| self.per_shape.contains_key(&shape))
-            {
-                _ if is_token => sampler.headline(),
-                true => sampler.with_rounds(MIN_ROUNDS),
-                false => sampler,
-            },
+            sampler,
             meter: self.meter.as_ref().filter(|_| metered),
         };
         benchmark.run(self.harness, &mut self.roof_monitor, candidates)
@@ -137,7 +134,7 @@ impl<'a> Scheduler<'a> {
         &mut self,
         tensors: &[&Tensor],
         job: &Job,
-        subject: Subject,
+        subject: &Subject,
         results: Vec<(&KernelRef, Result<Candidate, Outcome>, &Outcome)>,
         log: &Log,
     ) {
@@ -158,25 +155,20 @@ impl<'a> Scheduler<'a> {
             .dimensions()
             .map_or(subject.name().into(), |d| d.to_string());
         for mut group in KernelGroup::among(self.harness) {
-            let (base, any_own) = (
-                group.sides[0],
-                group.sides.iter().any(|s| own(s).iter().any(is_ok)),
-            );
+            let base = group.sides[0];
+            let any_own = group.sides.iter().any(|s| own(s).iter().any(is_ok));
             group.sides.retain(|side| stand_in(side).iter().any(is_ok));
             // A variant of the user's that does not take the job leaves its place to the next.
             let has_base = base.kernel.build.is_none() || stand_in(base).iter().any(is_ok);
             if group.sides.len() < 2 || !has_base || !any_own {
                 continue;
             }
-            let pairs = tensors.iter().zip(&job.products);
+            let references = |(tensor, product)| self.references[&key(tensor, product)].clone();
+            let sides = group.sides.iter().filter_map(|side| stand_in(side));
             let paired = PairedJob {
                 job: job.clone(),
-                references: pairs
-                    .map(|(t, p)| self.references[&key(t, p)].clone())
-                    .collect(),
-                sides: (group.sides.iter().flat_map(|side| stand_in(side)))
-                    .map(|r| r.0)
-                    .collect(),
+                references: (tensors.iter().copied().zip(&job.products).map(references)).collect(),
+                sides: sides.map(|side| side.0).collect(),
             };
             let size = (self.batch, job.read_bytes() as u64);
             let lines = group.lines(log.run, &subject, &type_name(tensors), size);
@@ -235,15 +227,9 @@ impl<'a> Scheduler<'a> {
         let is_new = !self.per_shape.contains_key(&shape);
         if is_new {
             let (harness, job) = (self.harness, self.job(vec![product.clone()], Cache::Cold));
-            let uniform = |e: &KernelRef| Candidate::uniform(harness, e.backend, e.index, &job);
+            let uniform = |e: &KernelRef| Candidate::uniform(harness, e, &job);
             let results = (self.entries().zip(&rows)).map(|(e, row)| (e, uniform(e), &row.outcome));
-            self.queue_pairs(
-                &[tensor],
-                &job,
-                rows[0].subject.clone(),
-                results.collect(),
-                log,
-            );
+            self.queue_pairs(&[tensor], &job, &rows[0].subject, results.collect(), log);
         }
         let hot = match self.plan.hot || is_new && fits(shape.read_bytes() as u64) {
             true => self.benchmark(tensor, &product, Cache::Hot, |_| true),
@@ -272,13 +258,8 @@ impl<'a> Scheduler<'a> {
         let shown = |(hot, cold): &(Row, &Row)| {
             self.plan.hot || hot.outcome.is_fault() && !cold.outcome.is_fault()
         };
-        let hot: Vec<Row> = hot
-            .into_iter()
-            .zip(&rows)
-            .filter(shown)
-            .map(|pair| pair.0)
-            .collect();
-        rows.extend(hot);
+        let hot = hot.into_iter().zip(&rows).filter(shown).map(|pair| pair.0);
+        rows.append(&mut hot.collect());
         rows
     }
 
@@ -307,7 +288,7 @@ impl<'a> Scheduler<'a> {
         let candidates = self
             .entries()
             .map(|entry| match wanted(entry.kernel.origin) {
-                true => Candidate::uniform(harness, entry.backend, entry.index, &job),
+                true => Candidate::uniform(harness, entry, &job),
                 false => Err(Outcome::Skipped(String::new())),
             });
         let mut outcomes = self.run_benchmark(&[tensor], &job, candidates.collect(), false);
@@ -317,13 +298,10 @@ impl<'a> Scheduler<'a> {
                 timing.token_bytes = tensor.read_bytes().filter(|&bytes| bytes < read);
             }
         }
+        let reads = |entry: &KernelRef| harness.backends[entry.backend].reads(product.shape);
         let row = |(entry, outcome): (&KernelRef, Outcome)| Row {
             kernel: Some(entry.kernel.name.clone()),
-            bytes: Some(
-                harness.backends[entry.backend]
-                    .reads(product.shape)
-                    .read_bytes() as u64,
-            ),
+            bytes: Some(reads(entry).read_bytes() as u64),
             ..self.row(tensor, cache, outcome)
         };
         self.entries().zip(outcomes).map(row).collect()

@@ -29,6 +29,13 @@ fn measure(kernels: &[&str], free_bytes: usize) -> Run {
     measure_on(&plan, [Ok(harness(kernels, free_bytes))], &Silent).unwrap()
 }
 
+fn checked(kernels: &[&str], names: &[&str]) -> Vec<check::CaseResult> {
+    let (harness, mut cases) = (harness(kernels, 1 << 30), cases(&Q4_0));
+    cases.retain(|case| names.contains(&case.name.as_str()));
+    let kernels = Vec::from_iter(harness.competing());
+    check::check(&harness, &kernels, &cases, 0, &Silent)
+}
+
 fn rows<'a>(run: &'a Run, kernel: &'a str) -> impl Iterator<Item = &'a Row> {
     run.rows
         .iter()
@@ -53,16 +60,9 @@ fn wrong_kernels_are_caught_and_have_no_time() {
     ] {
         assert_eq!(rows(&run, kernel).count(), 5);
         for row in rows(&run, kernel) {
-            assert_eq!(
-                (row.outcome.status(), row.pct_roof()),
-                (status, None),
-                "{kernel}"
-            );
-            assert!(
-                row.outcome.note().contains(note),
-                "{kernel}: {}",
-                row.outcome.note()
-            );
+            let found = (row.outcome.status(), row.pct_roof());
+            assert_eq!(found, (status, None), "{kernel}");
+            assert!(row.outcome.note().contains(note), "{kernel}: {row:?}");
         }
     }
     for kernel in ["half-roof", "patient"] {
@@ -80,9 +80,7 @@ fn a_kernel_that_skips_its_wait_on_one_shape_is_wrong_there_and_in_the_token() {
         [None, None, Some(TOO_EARLY), None, Some(&in_token)]
     );
 
-    let mut cases = cases(&Q4_0);
-    cases.retain(|case| ["first", "1025x96"].contains(&case.name.as_str()));
-    let results = check::check(&harness(&["hasty"], 1 << 30), &cases, 0, &Silent);
+    let results = checked(&["hasty"], &["first", "1025x96"]);
     let notes = (results.iter()).map(|result| Some(result.outcome.as_ref()?.note()));
     assert_eq!(Vec::from_iter(notes), [None, Some(TOO_EARLY)]);
 }
@@ -223,19 +221,11 @@ fn a_fused_kernel_sits_out_rather_than_shorten_the_bare_token() {
 
 #[test]
 fn fused_cases_go_to_fused_kernels_alone() {
-    let mut cases = cases(&Q4_0);
-    cases.retain(|case| case.name == "fused-residual");
-    let results = check::check(
-        &harness(&["half-roof", "fusing"], 1 << 30),
-        &cases,
-        0,
-        &Silent,
-    );
-    let ends: Vec<_> = results
+    let results = checked(&["half-roof", "fusing"], &["fused-residual"]);
+    let ends = results
         .iter()
-        .map(|r| (&*r.kernel.name, r.outcome.is_none()))
-        .collect();
-    assert_eq!(ends, [("fusing", true)]);
+        .map(|r| (&*r.kernel.name, r.outcome.is_none()));
+    assert_eq!(Vec::from_iter(ends), [("fusing", true)]);
 }
 
 #[test]
@@ -272,14 +262,7 @@ fn a_kernel_that_does_not_repack_needs_room_for_the_model_once() {
 
 #[test]
 fn only_the_chain_shows_a_build_that_reads_x_too_early() {
-    let mut cases = cases(&Q4_0);
-    cases.retain(|case| ["first", "one-hot-16", "chain"].contains(&case.name.as_str()));
-    let results = check::check(
-        &harness(&["half-roof", "early"], 1 << 30),
-        &cases,
-        0,
-        &Silent,
-    );
+    let results = checked(&["half-roof", "early"], &["first", "one-hot-16", "chain"]);
     let faults = results.iter().filter(|result| result.is_fatal());
     let faults: Vec<_> = faults
         .map(|fault| (&*fault.kernel.name, &*fault.case))

@@ -1,10 +1,12 @@
 //! The token replay: all of a token's GEMVs in order, from the resident model.
 
 use std::collections::HashSet;
+use std::iter::repeat;
 
 use anyhow::Result;
+use itertools::izip;
 
-use super::candidate::{Candidate, outcome_of};
+use super::candidate::Candidate;
 use super::diagnosis::diagnose;
 use super::harness::{BEST, KernelRef};
 use super::tensors::Scheduler;
@@ -17,6 +19,8 @@ use crate::support::Unit;
 
 /// A kernel that supports less of the token than this is left out, or all would replay so little.
 const LEAST_SHARE: f64 = 0.5;
+
+const NO_RUNG: &str = "no rung is ok on one of the tensors";
 
 pub(super) fn replay(
     scheduler: &mut Scheduler,
@@ -66,26 +70,17 @@ pub(super) fn replay(
         None => Candidate::with_fallback(harness, entry, job.shapes()),
     };
     let mut candidates: Vec<_> = harness.competing().zip(left_out).map(candidate).collect();
-    let mut names: Vec<&str> = harness
-        .competing()
-        .map(|e| e.kernel.name.as_str())
-        .collect();
-    let rungs = harness
-        .entries
-        .iter()
-        .filter(|e| e.kernel.origin.is_ours() && !e.kernel.fuses());
+    let mut names = Vec::from_iter(harness.competing().map(|e| e.kernel.name.as_str()));
+    let rungs = harness.entries.iter().filter(|e| is_bare_rung(&e.kernel));
     if let [first, _, ..] = Vec::from_iter(rungs)[..]
         && !tensors.is_empty()
     {
         let fastest = |(&tensor, shape)| Some((scheduler.fastest(tensor, shape)?, shape));
         let assignment: Option<Vec<_>> = tensors.iter().zip(job.shapes()).map(fastest).collect();
-        let no_rung = || Outcome::Skipped("no rung is ok on one of the tensors".into());
-        let assignment = assignment.ok_or_else(no_rung);
-        candidates.push(
-            assignment.and_then(|assignment| {
-                Candidate::new(harness, first.backend, assignment.into_iter())
-            }),
-        );
+        candidates.push(match assignment {
+            Some(assignment) => Candidate::new(harness, first.backend, assignment.into_iter()),
+            None => Err(Outcome::Skipped(NO_RUNG.into())),
+        });
         names.push(BEST);
         list_best(&mut log.run.kernels);
     }
@@ -94,15 +89,11 @@ pub(super) fn replay(
     caches.extend((scheduler.plan.hot && !scheduler.plan.each_tensor).then_some(Cache::Hot));
     let mut results = Vec::new();
     for cache in caches {
-        let job = Job {
-            cache,
-            ..job.clone()
-        };
+        let job = scheduler.job(job.products.clone(), cache);
         let mut outcomes = scheduler.run_benchmark(&tensors, &job, candidates.clone(), true);
         if cache == Cache::Cold {
-            let results = harness.competing().zip(candidates.clone()).zip(&outcomes);
-            let results = results.map(|((entry, candidate), outcome)| (entry, candidate, outcome));
-            scheduler.queue_pairs(&tensors, &job, Subject::Token, results.collect(), log);
+            let results = izip!(harness.competing(), candidates.clone(), &outcomes);
+            scheduler.queue_pairs(&tensors, &job, &Subject::Token, results.collect(), log);
         }
         for (outcome, candidate) in outcomes.iter_mut().zip(&candidates) {
             if let (Outcome::Ok(timing), Ok(candidate)) = (outcome, candidate) {
@@ -114,12 +105,7 @@ pub(super) fn replay(
         if names.last() == Some(&BEST) {
             prefer_one_rung(harness, &mut outcomes);
         }
-        results.extend(
-            names
-                .iter()
-                .zip(outcomes)
-                .map(|(&name, outcome)| (name, cache, outcome)),
-        );
+        results.extend(izip!(names.iter().copied(), repeat(cache), outcomes));
     }
     scheduler.plan.check_files()?;
     log.note_device_state(harness);
@@ -155,6 +141,10 @@ pub(super) fn replay(
     Ok(())
 }
 
+fn is_bare_rung(kernel: &Kernel) -> bool {
+    kernel.origin.is_ours() && !kernel.fuses()
+}
+
 /// Gives `best`, the last of `outcomes`, the time of any one rung that beats the mix of rungs. The
 /// mix can lose, since launches of different kernels do not overlap.
 fn prefer_one_rung(harness: &Harness, outcomes: &mut [Outcome]) {
@@ -163,8 +153,7 @@ fn prefer_one_rung(harness: &Harness, outcomes: &mut [Outcome]) {
     };
     for (KernelRef { kernel, .. }, outcome) in harness.competing().zip(others) {
         if let Outcome::Ok(timing) = outcome
-            && kernel.origin.is_ours()
-            && !kernel.fuses()
+            && is_bare_rung(kernel)
             && timing.us < best.us
         {
             best.clone_from(timing);
@@ -183,11 +172,8 @@ fn extra_work(job: &Job, candidate: &Candidate) -> Option<String> {
         (Fusion::Sum, "sums of experts"),
         (Fusion::Router, "choice of experts"),
     ];
-    let done: Vec<_> = work
-        .iter()
-        .filter(|work| applied.contains(&work.0))
-        .map(|work| work.1)
-        .collect();
+    let done = work.iter().filter(|work| applied.contains(&work.0));
+    let done = Vec::from_iter(done.map(|work| work.1));
     let is_more = !matches!(done[..], [] | ["activations"]);
     is_more.then(|| format!("includes {}", done.join(", ")))
 }
@@ -208,7 +194,7 @@ fn keep_common(scheduler: &Scheduler, members: &mut Vec<(&Tensor, Shape)>) -> Ve
             .iter()
             .filter_map(|&(_, shape)| supports(shape).err());
         // A fault, such as a compile error for one type, must not pass for a limit of the kernel.
-        if let Some(fault) = errors.map(outcome_of).find(Outcome::is_fault) {
+        if let Some(fault) = errors.map(Outcome::from).find(Outcome::is_fault) {
             return Some(fault);
         }
         let mut shared = members.clone();
@@ -221,7 +207,7 @@ fn keep_common(scheduler: &Scheduler, members: &mut Vec<(&Tensor, Shape)>) -> Ve
             return None;
         }
         let refusal = members.iter().find_map(|&(_, shape)| supports(shape).err());
-        refusal.map(outcome_of)
+        refusal.map(Outcome::from)
     };
     harness.competing().map(&mut admit).collect()
 }
@@ -232,16 +218,8 @@ fn keep_what_fits(scheduler: &Scheduler, members: &mut Vec<(&Tensor, Shape)>) ->
     // Each back end holds the weights as they are, and perhaps repacked, and pads them to a ring.
     let repacks = |entry: &KernelRef| harness.backends[entry.backend].repacks(entry.index);
     let layouts = |entry: &KernelRef| [(entry.backend, false), (entry.backend, repacks(entry))];
-    let images: HashSet<_> = harness
-        .competing()
-        .flat_map(layouts)
-        .chain(
-            harness
-                .readers
-                .first()
-                .map(|reader| (reader.backend, false)),
-        )
-        .collect();
+    let mut images: HashSet<_> = harness.competing().flat_map(layouts).collect();
+    images.extend(harness.readers.first().map(|e| (e.backend, false)));
     let free = harness.device.free_bytes().ok()? / 10 * 9 / images.len();
     let room = free
         .saturating_sub(cold::cold_bytes(harness.info.cache_bytes))

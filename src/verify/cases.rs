@@ -4,7 +4,9 @@ use std::collections::HashSet;
 
 use super::fused_cases::{self, Piece};
 use super::{Input, Reference, Trial};
+use crate::backend::Job;
 use crate::quant::{F8_E4M3, Format, Q4_0, Q8_0, SPREAD};
+use crate::record::Clock;
 use crate::step::{ExpertUse, Link, Place, Product, Shape};
 use crate::support::substream;
 
@@ -84,11 +86,6 @@ impl Case {
         self.shape.used() * self.shape.rows * self.shape.cols
     }
 
-    /// Bytes of one of its products' weights.
-    pub fn weight_bytes(&self) -> usize {
-        self.shape.stored_bytes()
-    }
-
     pub fn trial(&self, seed: u64) -> Trial {
         let (shape, len) = (self.shape, self.shape.x_len());
         let generated = |index, shape| Product::generated(shape, substream(seed, index));
@@ -151,12 +148,9 @@ impl Case {
                 (products.collect(), pairs(1).collect())
             }
         };
-        Trial {
-            products,
-            inputs,
-            chained: matches!(self.kind, Kind::Chain),
-            required: Vec::new(),
-        }
+        let mut job = Job::cold(products, Clock::Host);
+        job.chained = matches!(self.kind, Kind::Chain);
+        (job, inputs)
     }
 }
 
@@ -177,12 +171,7 @@ pub fn at_batches(cases: &[Case], batches: &[usize]) -> Vec<Case> {
                 Vec::from_iter(up_to_turn.rev().find(is_affordable).copied())
             }
         };
-        spread.extend(
-            [first]
-                .into_iter()
-                .chain(more)
-                .filter_map(|b| case.in_batch(b)),
-        );
+        spread.extend(itertools::chain([first], more).filter_map(|batch| case.in_batch(batch)));
     }
     spread
 }
@@ -243,13 +232,10 @@ pub fn cases(format: &'static Format) -> Vec<Case> {
     }
     if format == &Q8_0 || format == &Q4_0 {
         let blocks = |name, scale, quants| case(name, 3, 256, Kind::Blocks { scale, quants });
+        let lowest = if format == &Q8_0 { 0x80 } else { 0 };
         cases.extend([
             blocks("subnormal-scale", 0x0001, 0x7f),
-            blocks(
-                "lowest-quant",
-                0x9400,
-                if format == &Q8_0 { 0x80 } else { 0 },
-            ),
+            blocks("lowest-quant", 0x9400, lowest),
             Case {
                 large: true,
                 ..case("over-2g-weights", (1 << 19) + 1027, 4096, once())
@@ -257,14 +243,10 @@ pub fn cases(format: &'static Format) -> Vec<Case> {
         ]);
     }
 
-    cases.extend(
-        fused_cases::all(format)
-            .into_iter()
-            .map(|(name, piece)| Case {
-                extreme: piece.has_odd_experts(),
-                ..case(&name, 1, narrowest, Kind::Fused(piece))
-            }),
-    );
+    cases.extend(fused_cases::all(format).map(|(name, piece)| Case {
+        extreme: piece.has_odd_experts(),
+        ..case(&name, 1, narrowest, Kind::Fused(piece))
+    }));
 
     // The first case again, for results that depend on what ran before.
     cases.push(case("last", 129, 1024, once()));

@@ -2,8 +2,9 @@
 
 use super::evaluate::ranking;
 use super::{Input, Task, Trial, mixer_cases};
-use crate::backend::Precision;
+use crate::backend::{Job, Precision};
 use crate::quant::{F32, Format, Q4_0, Q4_K, Q6_K, Q8_0, SPREAD};
+use crate::record::Clock;
 use crate::step::{ExpertUse, Kind, NO_EXPERT, Op, Operand, Product, Shape, Softmax, Step};
 use crate::support::substream;
 
@@ -12,6 +13,9 @@ const EXACT_X_RMS: f32 = 6.6;
 
 /// Between the last chosen expert's logit and the next: more than any right router errs.
 const LEAST_MARGIN: f64 = 0.2;
+
+/// Cases, each with its name.
+pub type Named = Vec<(&'static str, Piece)>;
 
 /// Steps, and the shapes of their products.
 #[derive(Clone, Default)]
@@ -24,7 +28,7 @@ pub struct Piece {
 
 impl Piece {
     /// One step of these products.
-    fn new(shapes: &[Shape], change: impl FnOnce(Step) -> Step) -> Self {
+    pub fn new(shapes: &[Shape], change: impl FnOnce(Step) -> Step) -> Self {
         Self::default().then(shapes, change)
     }
 
@@ -32,6 +36,12 @@ impl Piece {
         self.steps
             .push(change(Step::products(self.shapes.len(), shapes)));
         self.shapes.extend(shapes);
+        self
+    }
+
+    /// With a last step that has no products.
+    pub fn before(mut self, step: Step) -> Self {
+        self.steps.push(step);
         self
     }
 
@@ -95,12 +105,9 @@ impl Piece {
         } else {
             seeds.take(4).map(|seed| Input::normal(len, seed)).collect()
         };
-        Trial {
-            products,
-            inputs,
-            chained: false,
-            required: self.steps.clone(),
-        }
+        let mut job = Job::cold(products, Clock::Host);
+        job.required.clone_from(&self.steps);
+        (job, inputs)
     }
 
     /// In a routed block, how far the last chosen expert is ahead of the first that is left out.
@@ -119,7 +126,7 @@ impl Piece {
 }
 
 /// Every case for `format`, by name.
-pub fn all(format: &'static Format) -> Vec<(String, Piece)> {
+pub fn all(format: &'static Format) -> impl Iterator<Item = (String, Piece)> {
     let mut all = Vec::new();
     let mut add = |family: &str, pieces: Vec<(&str, Piece)>| {
         let named = |(name, piece)| (format!("{family}-{name}"), piece);
@@ -132,7 +139,7 @@ pub fn all(format: &'static Format) -> Vec<(String, Piece)> {
     }
     // The rest need weights of a chosen spread, or kernels of ours.
     if format.is_foreign() {
-        return all;
+        return all.into_iter();
     }
     if format == &Q4_0 || format == &Q8_0 {
         add("fused", waves(format));
@@ -143,30 +150,8 @@ pub fn all(format: &'static Format) -> Vec<(String, Piece)> {
     add("routed", routed(format));
     // These are the same for any type, and some need products that are exact.
     if [&Q4_0, &Q8_0, &Q4_K].contains(&format) {
-        let piece = |(name, shapes, steps)| {
-            (
-                name,
-                Piece {
-                    shapes,
-                    steps,
-                    unused_slot: None,
-                },
-            )
-        };
-        add(
-            "attention",
-            mixer_cases::attention(format)
-                .into_iter()
-                .map(piece)
-                .collect(),
-        );
-        add(
-            "delta-net",
-            mixer_cases::recurrence(format)
-                .into_iter()
-                .map(piece)
-                .collect(),
-        );
+        add("attention", mixer_cases::attention(format));
+        add("delta-net", mixer_cases::recurrence(format));
         add("fused-batch", batches(format));
         add("fused-unused", unused_slots(format));
     }
@@ -176,7 +161,7 @@ pub fn all(format: &'static Format) -> Vec<(String, Piece)> {
             all.push((format!("fused-norm-{cols}"), piece));
         }
     }
-    all
+    all.into_iter()
 }
 
 /// With K rounded up to whole blocks. 96 and 2080 are odd counts of 32, and become odd counts of 256.
@@ -195,7 +180,7 @@ fn of_experts(shape: Shape, used: usize, stored: usize, own_x: bool) -> Shape {
 }
 
 /// 67 rows are fewer than a large GPU has SMs, and the other counts end inside a stage.
-fn dense(format: &'static Format) -> Vec<(&'static str, Piece)> {
+fn dense(format: &'static Format) -> Named {
     let matrix = |rows, cols| matrix(format, rows, cols);
     let gated = |shape, gate, biases: &[usize]| {
         Piece::new(&[shape; 2], |step| step.biased(biases).gated(gate))
@@ -230,7 +215,7 @@ fn dense(format: &'static Format) -> Vec<(&'static str, Piece)> {
 }
 
 /// So many rows that their sums do not fit in one block for each SM.
-fn waves(format: &'static Format) -> Vec<(&'static str, Piece)> {
+fn waves(format: &'static Format) -> Named {
     let dense = Piece::new(&[Shape::dense(format, 700_001, 64)], |step| {
         step.normed().plus(None)
     });
@@ -240,33 +225,20 @@ fn waves(format: &'static Format) -> Vec<(&'static str, Piece)> {
 }
 
 /// The same operations around the products of several tokens.
-fn batches(format: &'static Format) -> Vec<(&'static str, Piece)> {
+fn batches(format: &'static Format) -> Named {
     let group = [515, 3, 130, 67, 48].map(|rows| matrix(format, rows, 768).in_batch(3));
     let down = of_experts(matrix(format, 136, 256), 4, 32, true).in_batch(5);
-    let logits = Operand::Logits {
-        product: 0,
-        tied: false,
-    };
-    let summed = |step: Step| {
-        step.routed(logits, Softmax::Normalized, 1.0)
-            .summed()
-            .plus(None)
-    };
-    vec![
-        (
-            "group",
-            Piece::new(&group, |step| step.normed().biased(&[0, 4])),
-        ),
-        (
-            "gate",
-            Piece::new(&[group[0]; 2], |step| step.normed().gated(Op::Silu)),
-        ),
-        ("sum", Piece::new(&[down], |step| summed(step.scaled(&[0])))),
-    ]
+    let gate = Piece::new(&[group[0]; 2], |step| step.normed().gated(Op::Silu));
+    let group = Piece::new(&group, |step| step.normed().biased(&[0, 4]));
+    let sum = Piece::new(&[down], |step| {
+        let routed = route(step.scaled(&[0]), Some((Softmax::Normalized, 1.0, false)));
+        routed.summed().plus(None)
+    });
+    vec![("group", group), ("gate", gate), ("sum", sum)]
 }
 
 /// q, k and v, with another type in each place.
-fn mixed(format: &'static Format) -> Vec<(&'static str, Piece)> {
+fn mixed(format: &'static Format) -> Named {
     let other = if format == &Q6_K { &Q4_K } else { &Q6_K };
     let group = |formats: [_; 3], cols| {
         let shapes = [0, 1, 2].map(|i| Shape::dense(formats[i], [1027, 130, 259][i], cols));
@@ -284,14 +256,18 @@ fn mixed(format: &'static Format) -> Vec<(&'static str, Piece)> {
     pieces
 }
 
-/// One launch over experts that come from a list, or from seeded logits.
-fn experts(format: &'static Format) -> Vec<(&'static str, Piece)> {
-    let route = |step: Step, routing: Option<(Softmax, f32, bool)>| match routing {
+/// With experts that come from seeded logits: the softmax, its scale, and whether logits tie.
+fn route(step: Step, routing: Option<(Softmax, f32, bool)>) -> Step {
+    match routing {
         Some((softmax, scale, tied)) => {
             step.routed(Operand::Logits { product: 0, tied }, softmax, scale)
         }
         None => step,
-    };
+    }
+}
+
+/// One launch over experts that come from a list, or from seeded logits.
+fn experts(format: &'static Format) -> Named {
     let gated = |(rows, cols), (used, stored), gate, routing| {
         let shape = of_experts(matrix(format, rows, cols), used, stored, false);
         Piece::new(&[shape; 2], |step| match gate {
@@ -302,20 +278,13 @@ fn experts(format: &'static Format) -> Vec<(&'static str, Piece)> {
     };
     let summed = |(rows, cols), (used, stored), addends: bool, routing| {
         let shape = of_experts(matrix(format, rows, cols), used, stored, true);
-        Piece::new(&[shape], |step| match addends {
-            true => route(step, routing)
-                .biased(&[0])
-                .summed()
-                .plus(None)
-                .in_place(),
-            false => route(step, routing).summed(),
+        Piece::new(&[shape], |step| match (route(step, routing), addends) {
+            (step, true) => step.biased(&[0]).summed().plus(None).in_place(),
+            (step, false) => step.summed(),
         })
     };
     let biased = of_experts(matrix(format, 72, 96), 3, 8, false);
-    let (of_all, tied) = (
-        Some((Softmax::OfAll, 1.0, false)),
-        Some((Softmax::OfAll, 1.0, true)),
-    );
+    let [of_all, tied] = [false, true].map(|tied| Some((Softmax::OfAll, 1.0, tied)));
     let normalized = |scale| Some((Softmax::Normalized, scale, false));
     #[rustfmt::skip]
     let all = vec![
@@ -336,12 +305,16 @@ fn experts(format: &'static Format) -> Vec<(&'static str, Piece)> {
     all
 }
 
+fn named(all: &Named, name: &str) -> Piece {
+    let found = all.iter().find(|case| case.0 == name);
+    found.expect("it is one of the cases above").1.clone()
+}
+
 /// Matrices with scales of their own, as f8_e4m3 and nvfp4 models have.
-fn scaled(format: &'static Format) -> Vec<(&'static str, Piece)> {
-    let (dense, experts) = (dense(format), experts(format));
+fn scaled(format: &'static Format) -> Named {
+    let all = [dense(format), experts(format)].concat();
     let like = |name: &str, places: &[usize]| {
-        let found = dense.iter().chain(&experts).find(|case| case.0 == name);
-        let mut piece = found.expect("it is one of the cases above").1.clone();
+        let mut piece = named(&all, name);
         piece.steps[0] = piece.steps[0].clone().scaled(places);
         piece
     };
@@ -359,14 +332,11 @@ fn scaled(format: &'static Format) -> Vec<(&'static str, Piece)> {
 }
 
 /// Lists of experts with an id of -1. Stock CUDA aborts on one for floats, and these types suffice.
-fn unused_slots(format: &'static Format) -> Vec<(&'static str, Piece)> {
+fn unused_slots(format: &'static Format) -> Named {
     let experts = experts(format);
-    let like = |name: &str, slot| {
-        let found = experts.iter().find(|case| case.0 == name);
-        Piece {
-            unused_slot: Some(slot),
-            ..found.expect("it is one of the cases above").1.clone()
-        }
+    let like = |name: &str, slot| Piece {
+        unused_slot: Some(slot),
+        ..named(&experts, name)
     };
     vec![
         ("bias", like("experts-bias", 0)),
@@ -379,7 +349,7 @@ fn unused_slots(format: &'static Format) -> Vec<(&'static str, Piece)> {
 ///
 /// On small values the clamped gate gives down an x that is near normal. Another gate's has such
 /// peaks that rounding it to int8 alone can pass the limit of the NMSE.
-fn routed(format: &'static Format) -> Vec<(&'static str, Piece)> {
+fn routed(format: &'static Format) -> Named {
     let block = |router, (width, hidden), (used, stored), softmax, scale| {
         // gpt-oss takes the softmax of the chosen, and has biases everywhere.
         let (one, both): (&[usize], &[usize]) = match softmax {
@@ -398,30 +368,15 @@ fn routed(format: &'static Format) -> Vec<(&'static str, Piece)> {
         });
         let activated = piece.y();
         piece.then(&[down], |step| {
-            let step = routed(step)
-                .reading(activated)
-                .biased(one)
-                .summed()
-                .plus(Some(x));
-            if softmax == Softmax::Normalized {
-                step.in_place()
-            } else {
-                step
+            let sum = routed(step).reading(activated).biased(one).summed();
+            match softmax {
+                Softmax::Normalized => sum.plus(Some(x)).in_place(),
+                _ => sum.plus(Some(x)),
             }
         })
     };
-    vec![
-        (
-            "in-place",
-            block(&F32, (256, 256), (8, 128), Softmax::Normalized, 1.0),
-        ),
-        (
-            "biases",
-            block(&F32, (256, 768), (4, 16), Softmax::OfChosen, 1.0),
-        ),
-        (
-            "scaled",
-            block(format, (512, 1280), (2, 6), Softmax::OfAll, 2.5),
-        ),
-    ]
+    let in_place = block(&F32, (256, 256), (8, 128), Softmax::Normalized, 1.0);
+    let biases = block(&F32, (256, 768), (4, 16), Softmax::OfChosen, 1.0);
+    let own = block(format, (512, 1280), (2, 6), Softmax::OfAll, 2.5);
+    vec![("in-place", in_place), ("biases", biases), ("scaled", own)]
 }

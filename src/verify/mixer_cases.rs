@@ -5,13 +5,11 @@ use std::ops::Range;
 
 use half::f16;
 
+use super::fused_cases::{Named, Piece};
 use crate::quant::{Format, Q4_K, Q6_K};
 use crate::step::seeded::Stream;
 use crate::step::{Attention, Cache, Heads, Kind, Operand, Recurrence, Rope, Shape, Step};
 use crate::support::normal;
-
-/// A case's name, the shapes of its products, and its steps.
-pub type Mixer = (&'static str, Vec<Shape>, Vec<Step>);
 
 /// What a token finds in the caches.
 #[derive(Clone)]
@@ -133,33 +131,27 @@ fn yarn(truncate: bool) -> Rope {
 }
 
 /// From the norm before q, k and v to the result of attention.
-pub fn attention(format: &'static Format) -> Vec<Mixer> {
+pub fn attention(format: &'static Format) -> Named {
     let case = |name, context: Context, (heads, kv_heads, size), rope: Rope, extras: &str| {
         let values = if format == &Q4_K { &Q6_K } else { format };
         let shapes = [(format, heads), (format, kv_heads), (values, kv_heads)]
             .map(|(format, heads)| Shape::dense(format, heads * size, 512));
-        let biases: &[usize] = if extras.contains("biases") {
-            &[0, 1, 2]
-        } else {
-            &[]
-        };
-        let products = Step::products(0, &shapes).normed().biased(biases);
+        let biases = Vec::from_iter((0..3).filter(|_| extras.contains("biases")));
+        let products = Step::products(0, &shapes).normed().biased(&biases);
         let given = |extra, which, values: Vec<f32>| match extras.contains(extra) {
             true => Operand::weights(which, &values),
             false => Operand::None,
         };
+        let norm = |which| Stream::HeadNorm.draw(which, size, |rng| 0.5 + rng.f32());
         let [q, k] = [0, 1].map(|which| Heads {
             values: products.matrices[which].y.clone(),
-            norm: given(
-                "norms",
-                which,
-                Stream::HeadNorm.draw(which, size, |rng| 0.5 + rng.f32()),
-            ),
+            norm: given("norms", which, norm(which)),
             epsilon: 0.125,
             rotated: (rope.dims > 0).into(),
         });
         // Each sink takes about as much of its head's softmax as all columns together.
         let sinks = Stream::Sinks.draw(0, heads, normal).into_iter();
+        let sinks = sinks.map(|draw| context.log_seen() + draw).collect();
         let attention = Attention {
             q,
             k,
@@ -173,11 +165,7 @@ pub fn attention(format: &'static Format) -> Vec<Mixer> {
             values: context.cache(1, kv_heads * size),
             cells: (context.shared).map_or(Operand::None, |_| Operand::of(&context.cells())),
             mask: context.mask(),
-            sinks: given(
-                "sinks",
-                0,
-                sinks.map(|draw| context.log_seen() + draw).collect(),
-            ),
+            sinks: given("sinks", 0, sinks),
             head_size: size as i32,
             heads: heads as i32,
             kv_heads: kv_heads as i32,
@@ -191,7 +179,7 @@ pub fn attention(format: &'static Format) -> Vec<Mixer> {
             attention,
             ..Step::default()
         };
-        (name, shapes.to_vec(), vec![products, step])
+        (name, Piece::new(&shapes, |_| products).before(step))
     };
     #[rustfmt::skip]
     let all = vec![
@@ -215,7 +203,7 @@ pub fn attention(format: &'static Format) -> Vec<Mixer> {
 }
 
 /// The product that gives v, and then the update of the state.
-pub fn recurrence(format: &'static Format) -> Vec<Mixer> {
+pub fn recurrence(format: &'static Format) -> Named {
     let case = |name, (heads, key_heads, size), (tokens, kept), decays| {
         let shape = Shape::dense(format, heads * size, 512).in_batch(tokens);
         let product = Step::products(0, &[shape]);
@@ -253,14 +241,13 @@ pub fn recurrence(format: &'static Format) -> Vec<Mixer> {
             kept: kept as i32,
             unused: 0,
         };
-        let tokens = product.tokens;
         let step = Step {
             kind: Kind::Recurrence,
-            tokens,
+            tokens: product.tokens,
             recurrence,
             ..Step::default()
         };
-        (name, vec![shape], vec![product, step])
+        (name, Piece::new(&[shape], |_| product).before(step))
     };
     vec![
         case("token", (6, 2, 128), (1, 1), 1),

@@ -12,10 +12,11 @@ mod recurrence;
 mod reference;
 #[cfg(test)]
 pub mod tests;
-mod trial;
 
 pub use evaluate::Task;
 pub use input::Input;
 pub use judge::judge;
 pub use reference::Reference;
-pub use trial::Trial;
+
+/// What a case of `qgemv check` asks of a kernel: a job, under each of these inputs.
+pub type Trial = (crate::backend::Job, Vec<Input>);

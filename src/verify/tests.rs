@@ -164,16 +164,16 @@ const FAULTS: &[(&str, Fault)] = &[
 ];
 
 /// Whether the check passes a kernel with this fault, if the case has a place for it.
-fn passes(trial: &Trial, fault: Fault, spoil: fn(&mut Output)) -> Option<bool> {
-    for input in &trial.inputs {
-        let (mut products, mut steps) = (trial.products.clone(), trial.required.clone());
+fn passes((job, inputs): &Trial, fault: Fault, spoil: fn(&mut Output)) -> Option<bool> {
+    for input in inputs {
+        let (mut products, mut steps) = (job.products.clone(), job.required.clone());
         let mut x = input.x.clone();
         // In the last step of products, or else in the attention or the update that follows it.
         let last = steps.iter().rposition(|step| step.kind == Kind::Products)?;
         (steps[last..].iter_mut()).find_map(|step| fault(step, &mut products, &mut x))?;
         let mut output = compute(&products, &steps, &x);
         spoil(&mut output);
-        if judge(&output, &task(&trial.products, &trial.required, input)).is_err() {
+        if judge(&output, &task(&job.products, &job.required, input)).is_err() {
             return Some(false);
         }
     }
@@ -192,11 +192,7 @@ fn every_fused_case_fails_on_each_fault_that_it_has_a_place_for() {
                 unplanted.remove(what);
             }
         }
-        if trial
-            .required
-            .iter()
-            .any(|step| step.kind == Kind::Attention)
-        {
+        if (trial.0.required.iter()).any(|step| step.kind == Kind::Attention) {
             let heads_shifted = |output: &mut Output| output.y[3].rotate_left(128);
             assert_eq!(passes(&trial, none, heads_shifted), Some(false), "{name}");
         }
@@ -208,7 +204,7 @@ fn every_fused_case_fails_on_each_fault_that_it_has_a_place_for() {
 fn seeded_logits_choose_the_seeded_experts_and_a_tie_can_go_wrong() {
     for (name, tied) in [("fused-logits-softmax", false), ("fused-logits-tied", true)] {
         let case = cases(&Q4_0).into_iter().find(|case| case.name == name);
-        let product = case.unwrap().trial(1).products.remove(0);
+        let product = case.unwrap().trial(1).0.products.remove(0);
         let logits = seeded::logits(&product, tied);
         let ranking = ranking(&Wanted::exactly(&logits).rows);
         let (chosen, others) = ranking.split_at(product.shape.used());

@@ -128,11 +128,8 @@ impl Gpu {
         let nvrtc = Nvrtc::find(real, driver::cuda_version()?.0)?;
         info.compiler = Some(format!("NVRTC {}.{}", nvrtc.version.0, nvrtc.version.1));
         // The roof is the device's, whichever paths the kernels take.
-        let (cubin, _) = compile_support(
-            &nvrtc,
-            files::named("support/memory.cu"),
-            Architecture { real, paths: real },
-        )?;
+        let own = Architecture { real, paths: real };
+        let (cubin, _) = compile_support(&nvrtc, files::named("support/memory.cu"), own)?;
         Ok(Rc::new(Self {
             limits,
             memory: Module::load(&context, &cubin)?,
@@ -181,11 +178,7 @@ impl Gpu {
         let grid = Grid::plain(16 * self.info.units, THREADS);
         // SAFETY: these are `fill`'s parameters, and a buffer waits for the stream before it is
         // freed.
-        unsafe {
-            self.memory
-                .function("fill")?
-                .launch(grid, &[&buffer.at(0), &(len / 8)])?
-        };
+        unsafe { (self.memory.function("fill")?).launch(grid, &[&buffer.at(0), &(len / 8)])? };
         Ok(buffer)
     }
 
@@ -201,11 +194,7 @@ impl Gpu {
         let (data, count) = (eviction_data.at(0), eviction_data.len() / 16);
         let grid = Grid::plain(count.div_ceil(THREADS), THREADS);
         // SAFETY: these are `evict`'s parameters, and the data lives as long as the context.
-        unsafe {
-            self.memory
-                .function("evict")?
-                .launch(grid, &[&data, &count, &data])
-        }
+        unsafe { (self.memory.function("evict")?).launch(grid, &[&data, &count, &data]) }
     }
 }
 

@@ -22,7 +22,7 @@ mod workload;
 use std::rc::Rc;
 use std::time::Duration;
 
-use anyhow::{Context as _, Result, bail, ensure};
+use anyhow::{Context as _, Result, bail};
 
 use super::{
     Assignment, Backend, Clocks, Device, EnergyCounter, Job, Memory, Precision, Stream,
@@ -110,24 +110,18 @@ impl CudaBackend {
             let is_possible = match step.kind {
                 Kind::Products => {
                     let over_x = *step.y() == step.x && step.find(Op::Add).is_none();
-                    !over_x
-                        && !job.products[step.own_products().start]
-                            .chosen
-                            .contains(&NO_EXPERT)
+                    let chosen = &job.products[step.own_products().start].chosen;
+                    !over_x && !chosen.contains(&NO_EXPERT)
                 }
                 Kind::Attention => source.goes_with_attention(),
                 Kind::Recurrence => false,
             };
-            ensure!(
-                is_possible,
-                Unsupported("only for builds of llama.cpp".into())
-            );
-            if let Some(lacking) = step.fusions().find(|fusion| !fusions.contains(fusion)) {
-                bail!(Unsupported(format!(
-                    "needs the feature {}",
-                    lacking.feature()
-                )));
-            }
+            let refusal = match step.fusions().find(|fusion| !fusions.contains(fusion)) {
+                _ if !is_possible => "only for builds of llama.cpp".into(),
+                Some(lacking) => format!("needs the feature {}", lacking.feature()),
+                None => continue,
+            };
+            bail!(Unsupported(refusal));
         }
         Ok(steps)
     }
@@ -180,17 +174,9 @@ impl Backend for CudaBackend {
         };
         let steps = Vec::from_iter(assignments.iter().map(|each| self.steps(job, each[0])));
         // Only a job says which types share a launch. Their programs are compiled together.
-        self.programs.compile(
-            assignments
-                .iter()
-                .zip(&steps)
-                .flat_map(|(assignment, steps)| {
-                    steps
-                        .iter()
-                        .flatten()
-                        .map(move |step| program(assignment, step))
-                }),
-        );
+        let launches = (assignments.iter().zip(&steps))
+            .flat_map(|(own, steps)| steps.iter().flatten().map(move |step| program(own, step)));
+        self.programs.compile(launches);
         let prepare = |(assignment, steps): (_, Result<Vec<Step>>)| {
             let workload = CudaWorkload::new(&self.gpu, job, &steps?, |step| {
                 let plan = self.programs.plan(program(assignment, step), step)?;

@@ -145,13 +145,8 @@ mod tests {
             paths: 90,
         };
         for format in crate::quant::FORMATS {
-            assert_eq!(
-                sources()[CUBLAS]
-                    .compile(&nvrtc, &[format], arch)
-                    .unwrap()
-                    .1,
-                ""
-            );
+            let (_, log) = sources()[CUBLAS].compile(&nvrtc, &[format], arch).unwrap();
+            assert_eq!(log, "");
         }
     }
 }

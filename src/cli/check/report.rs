@@ -20,9 +20,12 @@ pub struct LeftOut {
     pub cases: Vec<Omission>,
 }
 
+#[derive(serde::Serialize)]
 pub struct Omission {
+    #[serde(rename = "type")]
     pub type_name: String,
     pub case: String,
+    #[serde(rename = "note")]
     pub reason: String,
 }
 
@@ -53,23 +56,11 @@ pub fn text(
     let groups = grouped(faults, |r| {
         (r.format, r.kernel.build.as_ref(), r.kernel.origin as u8)
     });
-    paragraphs.extend(
-        groups
-            .iter()
-            .map(|(_, faults)| describe(faults, results, flags)),
-    );
-    let failing = distinct(
-        results
-            .iter()
-            .filter(|r| r.is_fatal())
-            .map(|r| r.format.name),
-    );
-    let passed = distinct(
-        results
-            .iter()
-            .filter(|r| r.outcome.is_none())
-            .map(|r| r.format),
-    );
+    paragraphs.extend((groups.iter()).map(|(_, faults)| describe(faults, results, flags)));
+    let types = |counts: fn(&&CaseResult) -> bool| {
+        distinct(results.iter().filter(counts).map(|r| r.format.name))
+    };
+    let (failing, passed) = (types(|r| r.is_fatal()), types(|r| r.outcome.is_none()));
     paragraphs.push(match failing.len() {
         0 if !is_whole => "Interrupted, with no fault so far.\n".into(),
         0 if results.iter().any(CaseResult::is_unbuilt) => {
@@ -120,14 +111,8 @@ fn tally(results: &[CaseResult], left_out: &LeftOut) -> String {
         let mut cells = vec![name.clone(), overall.to_owned()];
         let types = distinct(ran().map(|result| result.format)).len();
         let skipped = ordinary("skipped") + left_out.cases.len();
-        let counts = [
-            types,
-            ordinary("ok"),
-            ordinary("wrong"),
-            ordinary("failed"),
-            skipped,
-        ];
-        cells.extend(counts.map(|count| count.to_string()));
+        let [ok, wrong, failed] = ["ok", "wrong", "failed"].map(ordinary);
+        cells.extend([types, ok, wrong, failed, skipped].map(|count| count.to_string()));
         cells.push(match extreme.count() {
             0 => String::new(),
             count => format!("{} of {count} ok", count - beyond),
@@ -199,10 +184,7 @@ fn describe(faults: &[&CaseResult], results: &[CaseResult], flags: &[String]) ->
         .iter()
         .filter(|r| r.format == first.format && r.kernel == first.kernel);
     let only = match ran.any(|r| r.outcome.is_none() && !batches.contains(&r.batch)) {
-        true => format!(
-            ", only at batch {}",
-            Vec::from_iter(batches.iter().map(usize::to_string)).join(", ")
-        ),
+        true => format!(", only at batch {}", batches.iter().join(", ")),
         false => String::new(),
     };
     printable_lines(&format!(
@@ -225,12 +207,6 @@ pub fn result_json(result: &CaseResult, threads: Option<usize>) -> Value {
         "batch": result.batch, "threads": threads, "extreme": result.extreme,
         "status": status(result), "fatal": result.is_fatal(), "note": note,
     })
-}
-
-impl Omission {
-    pub fn json(&self) -> Value {
-        json!({"type": self.type_name, "case": self.case, "note": self.reason})
-    }
 }
 
 fn status(result: &CaseResult) -> &'static str {

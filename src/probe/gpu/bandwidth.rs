@@ -1,22 +1,23 @@
-//! The bandwidth of each level of memory.
+//! What sets the bandwidth of a GPU's memory.
 
 use anyhow::Result;
 
-use crate::backend::cuda::probe::Prober;
+use crate::backend::cuda::probe::{Prober, Reader};
 use crate::probe::{Spec, curve};
 use crate::record::Probe;
 
-pub const PROBE: Spec<Prober> = Spec {
+/// The bandwidth of each level of memory.
+pub const LEVELS: Spec<Prober> = Spec {
     name: "bandwidth",
     title: "Bandwidth of all SMs, past L1",
     axes: ["footprint, bytes", "GB/s"],
     log_x: true,
-    measure,
+    measure: levels,
 };
 
 const SMALLEST: usize = 256 << 10;
 
-fn measure(prober: &Prober, probe: &mut Probe) -> Result<()> {
+fn levels(prober: &Prober, probe: &mut Probe) -> Result<()> {
     probe.find("shared", prober.sm_bandwidth("shared")?, "bytes/clock/SM");
     probe.find("L1", prober.sm_bandwidth("l1")?, "bytes/clock/SM");
 
@@ -30,5 +31,85 @@ fn measure(prober: &Prober, probe: &mut Probe) -> Result<()> {
     curve
         .last()
         .inspect(|point| probe.find("DRAM", point.1, "GB/s"));
+    Ok(())
+}
+
+/// DRAM bandwidth by the width of a load and by its cache policy.
+pub const LOADS: Spec<Prober> = Spec {
+    name: "loads",
+    title: "DRAM bandwidth by load width and cache policy",
+    axes: ["width of a load, bytes", "GB/s"],
+    log_x: true,
+    measure: loads,
+};
+
+/// The name in `readers.cu`, the PTX, and the first architecture that has it.
+const POLICIES: [(&str, &str, u32); 5] = [
+    ("ca", "ld.ca", 60),
+    ("cg", "ld.cg", 60),
+    ("cs", "ld.cs", 60),
+    ("nc", "ld.nc", 60),
+    ("no_allocate", "ld.nc.L1::no_allocate", 70),
+];
+
+fn loads(prober: &Prober, probe: &mut Probe) -> Result<()> {
+    let buffer = prober.buffer()?;
+    for (index, (policy, ptx, since)) in POLICIES.into_iter().enumerate() {
+        if prober.arch() < since {
+            probe.remark(format!("{ptx} needs sm_{since}"));
+            continue;
+        }
+        let reader = |width| Reader {
+            policy,
+            width,
+            loads: 4,
+        };
+        let curve = curve::trace([1, 2, 4, 8, 16], |width| buffer.stream(reader(width), None))?;
+        probe.draw(ptx, &curve);
+        // Every width of the first policy, and the widest of the others.
+        for (width, gbps) in curve
+            .into_iter()
+            .filter(|point| index == 0 || point.0 == 16.0)
+        {
+            probe.find(format!("{width}-byte {ptx}"), gbps, "GB/s");
+        }
+    }
+    Ok(())
+}
+
+/// DRAM bandwidth by the bytes that an SM has asked for and not yet received: Little's law.
+pub const IN_FLIGHT: Spec<Prober> = Spec {
+    name: "in-flight",
+    title: "DRAM bandwidth by bytes in flight",
+    axes: ["in flight on each SM, bytes", "GB/s"],
+    log_x: true,
+    measure: in_flight,
+};
+
+const WARPS: [usize; 10] = [1, 2, 3, 4, 6, 8, 12, 16, 24, 32];
+
+fn in_flight(prober: &Prober, probe: &mut Probe) -> Result<()> {
+    let buffer = prober.buffer()?;
+    let mut curves = Vec::new();
+    for (loads, name) in [(1, "1 load a thread"), (4, "4 loads"), (8, "8 loads")] {
+        let reader = Reader::vectors(loads);
+        let gbps = |bytes| buffer.stream(reader, Some(bytes / reader.tile()));
+        let curve = curve::trace(WARPS.map(|warps| warps * reader.tile()), gbps)?;
+        probe.draw(name, &curve);
+        curves.push(curve);
+    }
+    let best = curve::highest(&curves.concat());
+    probe.find("best", best, "GB/s");
+    for percent in [50.0, 90.0] {
+        let reaches = curves
+            .iter()
+            .filter_map(|c| curve::crossing(c, best * percent / 100.0));
+        let bytes = reaches.fold(f64::INFINITY, f64::min).round();
+        probe.find(
+            format!("in flight per SM for {percent}% of it"),
+            bytes,
+            "bytes",
+        );
+    }
     Ok(())
 }

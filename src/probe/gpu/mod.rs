@@ -1,14 +1,10 @@
 //! A GPU's probes, in the manner of Jia et al., arXiv 1903.07486.
 
 mod bandwidth;
-mod banks;
 mod code;
+mod costs;
 mod granularity;
-mod in_flight;
-mod instructions;
 mod latency;
-mod launch;
-mod loads;
 mod sustained;
 mod tlb;
 
@@ -20,12 +16,12 @@ pub const PROBES: &[Spec<Prober>] = &[
     latency::PROBE,
     granularity::PROBE,
     tlb::PROBE,
-    banks::PROBE,
-    bandwidth::PROBE,
-    loads::PROBE,
-    in_flight::PROBE,
-    instructions::PROBE,
+    costs::BANKS,
+    bandwidth::LEVELS,
+    bandwidth::LOADS,
+    bandwidth::IN_FLIGHT,
+    costs::INSTRUCTIONS,
     code::PROBE,
-    launch::PROBE,
+    costs::LAUNCH,
     sustained::PROBE,
 ];

@@ -8,7 +8,6 @@ use super::{APART, DecodePlan, Decoder};
 use crate::decode::Session;
 use crate::llama::Build;
 use crate::record::{Outcome, Row, Subject, Variant};
-use crate::run::candidate::outcome_of;
 use crate::run::paired::{self, Effort};
 use crate::stats::{Calibrated, Executor, SampleFn, Start, add_start};
 use crate::support::{Interrupted, Observer};
@@ -87,7 +86,7 @@ impl Executor for DecodeExecutor<'_> {
             .and_then(|_| times.next().expect("it was sampled"))
         {
             Err(error) if error.is::<Interrupted>() => Ok(Vec::new()),
-            result => result.map_err(outcome_of),
+            result => result.map_err(Outcome::from),
         };
         sessions.into_iter().map(result).collect()
     }

@@ -7,7 +7,6 @@ use anyhow::{Result, ensure};
 
 use self::reference::Reference;
 use super::benchmark::ABOVE_ROOF;
-use super::candidate::outcome_of;
 use super::paired::Effort;
 use super::{Harness, Log, Plan, RoofMonitor, Setup, Unfinished, empty_run};
 use crate::backend::{Target, Unsupported};
@@ -189,7 +188,7 @@ impl<'a> Decoder<'a> {
                 Err(error) if error.is::<Unsupported>() && !loaded.is_empty() => {
                     waiting.push(build)
                 }
-                Err(error) => self.reject(build, outcome_of(error)),
+                Err(error) => self.reject(build, error.into()),
             }
             observer.advance(1);
         }

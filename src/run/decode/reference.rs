@@ -5,7 +5,6 @@ use crate::backend::Unsupported;
 use crate::decode::{Expected, Session};
 use crate::llama::Build;
 use crate::record::Outcome;
-use crate::run::candidate::outcome_of;
 use crate::support::Observer;
 
 /// The logits of the first CPU back end that is right, and why each one before it is not.
@@ -23,7 +22,7 @@ impl<'a> Reference<'a> {
             {
                 Ok(Ok(expected)) => return Some(expected),
                 Ok(Err(fault)) => Outcome::Wrong(fault),
-                Err(error) if error.is::<Unsupported>() => outcome_of(error),
+                Err(error) if error.is::<Unsupported>() => error.into(),
                 Err(error) => Outcome::Failed(format!("its CPU back end failed: {error:#}")),
             };
             rejected.push((build, outcome));

@@ -1,6 +1,7 @@
 //! Drives `launch.cu`: the time of a kernel that does nothing.
 
 use anyhow::Result;
+use itertools::Itertools;
 
 use super::Prober;
 use crate::backend::cuda::driver::{Graph, Grid};
@@ -38,28 +39,19 @@ impl Prober {
         // SAFETY: the kernels have no parameters.
         let launch = || unsafe { kernel.launch(grid, &[]) };
         let batch = || (0..BATCH).try_for_each(|_| launch());
-        let (times, launches): (Result<Vec<_>>, _) = match queueing {
-            Queueing::Alone => (
-                (0..BATCH)
-                    .map(|_| context.time(Clock::Host, launch))
-                    .collect(),
-                1,
-            ),
-            Queueing::Stream => (
-                (0..5).map(|_| context.time(Clock::Host, batch)).collect(),
-                BATCH,
-            ),
-            Queueing::Graph | Queueing::Overlapped => {
-                let graph = Graph::capture(context, batch)?;
-                let replay = |_| {
-                    // The first replay hides the cost of queueing the second.
-                    graph.launch()?;
-                    context.time(Clock::Event, || graph.launch())
-                };
-                ((0..5).map(replay).collect(), BATCH)
+        let batch_graph = || Graph::capture(context, batch);
+        let graph = matches!(queueing, Queueing::Graph | Queueing::Overlapped).then(batch_graph);
+        let (graph, alone) = (graph.transpose()?, queueing == Queueing::Alone);
+        let time = |_| match &graph {
+            // The first replay hides the cost of queueing the second.
+            Some(graph) => {
+                (graph.launch()).and_then(|()| context.time(Clock::Event, || graph.launch()))
             }
+            None if alone => context.time(Clock::Host, launch),
+            None => context.time(Clock::Host, batch),
         };
-        let seconds: Vec<_> = times?.iter().map(|time| time.as_secs_f64()).collect();
-        Ok(1e6 * median(&seconds) / launches as f64)
+        let (samples, launches) = if alone { (BATCH, 1) } else { (5, BATCH) };
+        let seconds = (0..samples).map(time).map_ok(|time| time.as_secs_f64());
+        Ok(1e6 * median(&seconds.collect::<Result<Vec<_>>>()?) / launches as f64)
     }
 }

@@ -45,13 +45,9 @@ impl Prober {
         let gpu = Gpu::open(ordinal, arch)?;
         let (nvrtc, arch) = (&gpu.nvrtc, gpu.arch);
         let probes = files::matching("probes/*.cu");
-        let compiled = probes
-            .par_iter()
-            .map(|&file| compile_support(nvrtc, file, arch));
-        let compiled: Vec<_> = compiled.collect();
-        let modules = compiled
-            .into_iter()
-            .map(|compiled| Module::load(&gpu.context, &compiled?.0));
+        let compile = |&file| compile_support(nvrtc, file, arch);
+        let compiled: Vec<_> = probes.par_iter().map(compile).collect();
+        let modules = (compiled.into_iter()).map(|each| Module::load(&gpu.context, &each?.0));
         Ok(Self {
             modules: probes.iter().map(|file| file.0).zip(modules).collect(),
             monitor: Monitor::open(&gpu.context),
@@ -97,13 +93,9 @@ impl Prober {
     fn require_room(&self, bytes: usize) -> Result<()> {
         self.gpu.evict()?;
         let (needed, free) = (bytes >> 20, self.gpu.context.memory()?.0 >> 20);
-        match needed < free {
-            true => Ok(()),
-            false => Err(Unsupported(format!(
-                "needs {needed} MiB of device memory, and {free} are free"
-            ))
-            .into()),
-        }
+        let lack = format!("needs {needed} MiB of device memory, and {free} are free");
+        anyhow::ensure!(needed < free, Unsupported(lack));
+        Ok(())
     }
 
     /// Has `launch` fill in the laps of `warps` warps. Returns the cycles from the first one's

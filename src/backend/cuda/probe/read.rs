@@ -106,16 +106,10 @@ impl ReadBuffer<'_> {
     pub fn under_load<T>(&self, observe: impl FnOnce() -> T) -> Result<(f64, T)> {
         const BURST: usize = 64;
         let pass = self.laps(self.bytes())?;
-        let launches = |count| (0..count).try_for_each(|_| self.launch(&pass));
-        launches(BURST)?;
+        (0..BURST).try_for_each(|_| self.launch(&pass))?;
         let seen = observe();
-        launches(1)?;
-        let time = self
-            .prober
-            .gpu
-            .context
-            .time(Clock::Event, || launches(BURST))?;
-        Ok(((BURST * pass.bytes) as f64 / time.as_secs_f64() / 1e9, seen))
+        self.launch(&pass)?;
+        Ok((self.gbps(&pass, BURST)?, seen))
     }
 
     /// Each warp reads one tile and ends. Blocks start in order, so a whole footprint is read
@@ -152,17 +146,13 @@ impl ReadBuffer<'_> {
 
     /// What `before` queues sets the caches up, and hides the cost of queueing the pass.
     fn median_gbps(&self, pass: &Pass, before: impl Fn() -> Result<()>) -> Result<f64> {
-        let sample = |_| {
-            before()?;
-            let time = self
-                .prober
-                .gpu
-                .context
-                .time(Clock::Event, || self.launch(pass))?;
-            Ok(pass.bytes as f64 / time.as_secs_f64() / 1e9)
-        };
-        Ok(median(
-            &(0..SAMPLES).map(sample).collect::<Result<Vec<_>>>()?,
-        ))
+        let samples = (0..SAMPLES).map(|_| before().and_then(|()| self.gbps(pass, 1)));
+        Ok(median(&samples.collect::<Result<Vec<_>>>()?))
+    }
+
+    fn gbps(&self, pass: &Pass, count: usize) -> Result<f64> {
+        let launches = || (0..count).try_for_each(|_| self.launch(pass));
+        let time = self.prober.gpu.context.time(Clock::Event, launches)?;
+        Ok((count * pass.bytes) as f64 / time.as_secs_f64() / 1e9)
     }
 }
