@@ -1,9 +1,13 @@
 //! The verdict of `ab`, and its table for a pull request.
 
+use std::collections::BTreeSet;
+
+use itertools::{Itertools, chain};
+
 use super::Table;
 use super::document::Section;
 use super::units::{self, counted, figure, some_of};
-use crate::record::{Answer, Exclusion, Pairing, Pairings, Run, Variant, Verdict};
+use crate::record::{Answer, Exclusion, Pairing, Pairings, Peer, Run, Variant, Verdict};
 use crate::support::{UNBUILT, distinct, grouped};
 
 /// With no more rows than this, those that did not change are shown too.
@@ -56,25 +60,19 @@ pub fn summary(run: &Run, pairings: &Pairings) -> Section {
         (!names.is_empty()).then(|| format!("{what}: {}", some_of(names, usize::MAX)))
     };
     let within = format!("The same within {}%", pairings.thresholds.precision_pct);
-    let mut notes = Vec::from_iter(folded(&within, &same));
-    notes.extend(folded("No verdict in the time given", &unclear));
-    notes.extend(folded(
-        "Neither checked nor timed, for lack of time",
-        &unreached,
+    let why = skipped
+        .first()
+        .and_then(|(_, lines)| lines[0].exclusion.as_ref());
+    let skipped = folded("Skipped", &Vec::from_iter(skipped.iter().map(|row| &row.0)));
+    section.short_list(rows.iter().filter_map(fault), 3);
+    section.list(chain!(
+        folded(&within, &same),
+        folded("No verdict in the time given", &unclear),
+        folded("Neither checked nor timed, for lack of time", &unreached),
+        skipped
+            .zip(why)
+            .map(|(list, why)| format!("{list} (the first: {})", why.note)),
     ));
-    let reason = |row: &&Row| {
-        row.1[0]
-            .exclusion
-            .as_ref()
-            .map(|exclusion| exclusion.note.clone())
-    };
-    if let Some(why) = skipped.first().as_ref().and_then(reason) {
-        let names = Vec::from_iter(skipped.iter().map(|row| &row.0));
-        notes.extend(folded("Skipped", &names).map(|list| format!("{list} (the first: {why})")));
-    }
-    let faults = Vec::from_iter(rows.iter().filter_map(fault));
-    section.short_list(faults, 3);
-    section.list(notes);
     section.short_list(run.warnings.iter().map(|w| format!("Warning: {w}")), 3);
     section
 }
@@ -113,16 +111,15 @@ fn verdict(pairings: &Pairings) -> String {
         (!lines.is_empty()).then(|| format!("{what} {}", names(&lines)))
     };
     let open = those(&|line| line.answer(pairings.thresholds) == Answer::CannotTell).len();
-    let mut findings = Vec::from_iter(excluded("wrong in", true, false));
-    findings.extend(excluded("only the base runs", false, false));
-    findings.extend(excluded("qgemv could not check", false, true));
-    findings.extend(
-        [Verdict::Slower, Verdict::Faster]
-            .into_iter()
-            .filter_map(moved),
-    );
     let of_all = counted(compared.len(), "line");
-    findings.extend((open > 0).then(|| format!("no verdict on {open} of {of_all}")));
+    let findings = Vec::from_iter(chain!(
+        excluded("wrong in", true, false),
+        excluded("only the base runs", false, false),
+        excluded("qgemv could not check", false, true),
+        moved(Verdict::Slower),
+        moved(Verdict::Faster),
+        (open > 0).then(|| format!("no verdict on {open} of {of_all}")),
+    ));
     let limit = pairings.thresholds.fail_slower_pct;
     let answer = match pairings.answer() {
         Some(Answer::Regression) => "Regression".into(),
@@ -143,39 +140,27 @@ fn setting(run: &Run) -> String {
     let gbps = roof.map_or(String::new(), |r| {
         format!(", roof {} GB/s{}", figure(r.read_gbps), units::basis(r))
     });
-    let builds = run.peers.iter().map(|peer| {
-        let version = peer.commit.as_ref().or(peer.version.as_ref());
-        format!(
-            "{} {}",
-            peer.label,
-            version.map_or("of no known commit", |v| v)
-        )
-    });
-    let builds = Vec::from_iter(builds).join(", ");
+    let build = |peer: &Peer| {
+        let version = peer.commit.as_deref().or(peer.version.as_deref());
+        format!("{} {}", peer.label, version.unwrap_or("of no known commit"))
+    };
+    let (device, builds) = (&run.device.name, run.peers.iter().map(build).join(", "));
     let model = run.model.as_ref().map_or(String::new(), |model| {
-        format!(
-            " Shapes of {}, {} weights.",
-            model.name,
-            units::whose_weights(model.weights)
-        )
+        let whose = units::whose_weights(model.weights);
+        format!(" Shapes of {}, {whose} weights.", model.name)
     });
-    format!(
-        "{}{threads}{gbps}. Builds: {builds}.{model}",
-        run.device.name
-    )
+    format!("{device}{threads}{gbps}. Builds: {builds}.{model}")
 }
 
 fn table(rows: &[&Row], pairings: &Pairings) -> Table {
-    let mut batches = distinct(pairings.lines.iter().map(|line| line.batch));
-    batches.sort();
+    let batches = BTreeSet::from_iter(pairings.lines.iter().map(|line| line.batch));
     let headings = batches.iter().map(|batch| format!("batch {batch}"));
     let mut table = Table::default().left(["type"]).right(headings);
     for (name, lines) in rows {
         let at = |&batch: &usize| lines.iter().find(|line| line.batch == batch);
-        let cells = batches
-            .iter()
-            .map(|batch| at(batch).map_or(String::new(), |line| cell(line)));
-        table.push([name.clone()].into_iter().chain(cells));
+        let cells = batches.iter().map(at);
+        let cells = cells.map(|line| line.map_or(String::new(), |line| cell(line)));
+        table.push(chain([name.clone()], cells));
     }
     table
 }

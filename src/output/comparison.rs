@@ -1,12 +1,14 @@
 //! Two runs set against each other, in words and tables.
 
+use itertools::{Itertools, chain};
+
 use super::Table;
 use super::analysis::{Analysis, Headline, distinct, grouped};
 use super::document::{Detail, Section};
 use super::summary::builds::change_cells;
-use super::summary::{LOSSES_SHOWN, cell, device};
+use super::summary::{LOSSES_SHOWN, cell, count_cell, device};
 use super::terminal::fitted;
-use super::units::{self, at_batches, counted, duration, percent, some_of};
+use super::units::{self, at_batches, counted, duration, percent, some_of, when};
 use crate::compare::{Comparison, Difference, Key, Line};
 use crate::record::{Cache, Run, SubjectKind};
 
@@ -26,30 +28,21 @@ pub fn sections(comparison: &Comparison, old: Side, new: Side, verbose: bool) ->
         opening.text("Largest losses against the old run, by each shape's median:");
         opening.list(losses);
     }
-    let mut warnings = Section::new("Warnings");
-    warnings.list(comparison.warnings.iter().cloned());
-    let mut unpaired = Section::new("In one run only");
-    unpaired
-        .list(unmatched("old", &comparison.only_old).chain(unmatched("new", &comparison.only_new)));
+    let warnings = Section::new("Warnings").with_list(comparison.warnings.clone());
+    let unpaired =
+        unmatched("old", &comparison.only_old).chain(unmatched("new", &comparison.only_new));
+    let unpaired = Section::new("In one run only").with_list(unpaired);
+    let changed = ranked.into_iter().filter(|line| line.verdict() != "same");
     fitted(verbose, |detail| {
-        let changed = ranked
-            .iter()
-            .copied()
-            .filter(|line| line.verdict() != "same");
-        let mut times = Section::new("Median time of one GEMV or token");
-        times.table(match detail > Detail::Short {
+        let table = match detail > Detail::Short {
             true => table(comparison, &comparison.lines),
-            false => table(comparison, changed.take(LINES_SHOWN)),
-        });
-        let times = times.filled().map(|mut times| {
+            false => table(comparison, changed.clone().take(LINES_SHOWN)),
+        };
+        let mut times = Section::new("Median time of one GEMV or token").with_table(table);
+        if let Some(times) = &mut times {
             times.text("The interval, in %, includes the drift between separate runs.");
-            times
-        });
-        let rest = [warnings.clone().filled(), times, unpaired.clone().filled()];
-        [opening.clone()]
-            .into_iter()
-            .chain(rest.into_iter().flatten())
-            .collect()
+        }
+        chain!([opening.clone()], warnings.clone(), times, unpaired.clone()).collect()
     })
 }
 
@@ -59,11 +52,8 @@ fn ranked<'a>(comparison: &'a Comparison<'a>, run: &Run) -> Vec<&'a Line<'a>> {
     let rank = |line: &Line| {
         let kernel = run.kernel(line.key.kernel);
         let is_ours = kernel.is_some_and(|kernel| kernel.origin.is_ours());
-        (
-            line.change().map(|change| change.verdict),
-            is_ours,
-            line.key.kind,
-        )
+        let verdict = line.change().map(|change| change.verdict);
+        (verdict, is_ours, line.key.kind)
     };
     let moved = |line: &Line| {
         line.change()
@@ -77,20 +67,14 @@ fn ranked<'a>(comparison: &'a Comparison<'a>, run: &Run) -> Vec<&'a Line<'a>> {
 fn loss(line: &Line) -> Option<String> {
     let change = line.change()?;
     let lost = duration((change.new_us - change.base_us) * line.count as f64);
-    let (kernel, what) = (line.key.kernel, label(&line.key));
-    Some(format!(
-        "{kernel} on {what}: {:+.1}%, {lost} in all",
-        change.pct
-    ))
+    let (kernel, what, pct) = (line.key.kernel, label(&line.key), change.pct);
+    Some(format!("{kernel} on {what}: {pct:+.1}%, {lost} in all"))
 }
 
 fn describe(side: &str, run: &Run) -> String {
-    let commits = run.peers.iter().filter_map(|peer| {
-        Some(format!(
-            ", {} at {}",
-            peer.label,
-            peer.commit.as_ref().or(peer.version.as_ref())?
-        ))
+    let mut commits = run.peers.iter().filter_map(|peer| {
+        let version = peer.commit.as_ref().or(peer.version.as_ref())?;
+        Some(format!(", {} at {version}", peer.label))
     });
     let analysis = Analysis::of(run, String::new());
     let roof = cell(Headline::all(&analysis).first(), |headline| {
@@ -103,20 +87,14 @@ fn describe(side: &str, run: &Run) -> String {
             at_batches([analysis.conditions.batch]),
         )
     });
-    format!(
-        "{side}: {}{}{roof}",
-        device::title(run),
-        commits.collect::<String>()
-    )
+    format!("{side}: {}{}{roof}", device::title(run), commits.join(""))
 }
 
 fn table<'a>(comparison: &Comparison, shown: impl IntoIterator<Item = &'a Line<'a>>) -> Table {
-    let lines = &comparison.lines;
-    let batched = lines.iter().any(|line| line.key.conditions.batch > 1);
-    let all_cold = lines
-        .iter()
-        .all(|line| line.key.conditions.cache == Cache::Cold);
-    let sweeps = distinct(lines.iter().map(|line| line.key.conditions.threads)).len() > 1;
+    let conditions = || comparison.lines.iter().map(|line| line.key.conditions);
+    let batched = conditions().any(|at| at.batch > 1);
+    let all_cold = conditions().all(|at| at.cache == Cache::Cold);
+    let sweeps = !conditions().map(|at| at.threads).all_equal();
     let mut table = Table::default()
         .left(["type"])
         .right(["shape"])
@@ -129,18 +107,9 @@ fn table<'a>(comparison: &Comparison, shown: impl IntoIterator<Item = &'a Line<'
             key.type_name.into(),
             shape(key),
             key.kernel.into(),
-            if !all_cold {
-                units::stored_name(key.conditions.cache)
-            } else {
-                ""
-            }
-            .into(),
-            cell(key.conditions.threads.filter(|_| sweeps), |threads| {
-                threads.to_string()
-            }),
-            cell(batched.then_some(key.conditions.batch), |batch| {
-                batch.to_string()
-            }),
+            when(!all_cold, key.conditions.cache.into()).into(),
+            count_cell(key.conditions.threads.filter(|_| sweeps)),
+            count_cell(batched.then_some(key.conditions.batch)),
         ];
         let figures = line.change().map(|change| change_cells(&change));
         cells.extend(figures.unwrap_or_default().into_iter().take(4));
@@ -153,16 +122,10 @@ fn table<'a>(comparison: &Comparison, shown: impl IntoIterator<Item = &'a Line<'
 fn verdict(comparison: &Comparison, title: &str) -> Section {
     let mut counts = grouped(&comparison.lines, |line| line.verdict());
     counts.sort_by_key(|(verdict, lines)| (lines[0].change().map(|c| c.verdict), *verdict));
-    let counts: Vec<_> = counts
-        .iter()
-        .map(|(verdict, lines)| format!("{} {verdict}", lines.len()))
-        .collect();
+    let count = |(verdict, lines): &(_, Vec<_>)| format!("{} {verdict}", lines.len());
+    let all = counted(comparison.lines.len(), "line");
     let mut section = Section::new(title);
-    section.text(format!(
-        "{}: {}.",
-        counted(comparison.lines.len(), "line"),
-        counts.join(", ")
-    ));
+    section.text(format!("{all}: {}.", counts.iter().map(count).join(", ")));
     let faults = comparison.lines.iter().filter_map(|line| {
         let (row, when) = match line.difference {
             Difference::Broken(row) => (row, "was ok and is now"),
@@ -192,16 +155,12 @@ fn unmatched(side: &str, keys: &[Key]) -> impl Iterator<Item = String> {
     let kernels = grouped(keys, |key| key.kernel).into_iter();
     let shapes =
         kernels.map(|(kernel, keys)| (kernel, keys.into_iter().map(label).collect::<Vec<_>>()));
-    grouped(shapes, |(_, shapes)| shapes.clone())
-        .into_iter()
-        .map(move |(shapes, kernels)| {
-            let kernels: Vec<_> = kernels.iter().map(|(kernel, _)| kernel).collect();
-            format!(
-                "Only the {side} run has {} on {}",
-                some_of(&kernels, 6),
-                some_of(&shapes, 4)
-            )
-        })
+    let sets = grouped(shapes, |(_, shapes)| shapes.clone());
+    sets.into_iter().map(move |(shapes, kernels)| {
+        let kernels: Vec<_> = kernels.iter().map(|(kernel, _)| kernel).collect();
+        let (kernels, shapes) = (some_of(&kernels, 6), some_of(&shapes, 4));
+        format!("Only the {side} run has {kernels} on {shapes}")
+    })
 }
 
 /// What a run has to compare, for the message that two have nothing in common.
@@ -212,23 +171,13 @@ pub fn inventory(side: &str, keys: &[Key]) -> String {
 }
 
 fn label(key: &Key) -> String {
-    let size = cell(
-        key.bytes
-            .filter(|_| matches!(key.kind, SubjectKind::Token | SubjectKind::Decode)),
-        |bytes| format!(" of {bytes} bytes"),
-    );
-    let hot = if key.conditions.cache == Cache::Hot {
-        " hot"
-    } else {
-        ""
-    };
+    let is_token = matches!(key.kind, SubjectKind::Token | SubjectKind::Decode);
+    let size = cell(key.bytes.filter(|_| is_token), |n| format!(" of {n} bytes"));
+    let hot = when(key.conditions.cache == Cache::Hot, " hot");
     let threads = units::threads(" at ", key.conditions.threads);
     let batch = at_batches([key.conditions.batch]);
-    let label = format!(
-        "{} {}{size}{hot}{threads}{batch}",
-        key.type_name,
-        shape(key)
-    );
+    let (type_name, shape) = (key.type_name, shape(key));
+    let label = format!("{type_name} {shape}{size}{hot}{threads}{batch}");
     label.trim_start().to_owned()
 }
 

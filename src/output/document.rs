@@ -67,6 +67,18 @@ impl Section {
         }
     }
 
+    /// This section with a table, unless the table is empty.
+    pub(super) fn with_table(mut self, table: Table) -> Option<Self> {
+        self.table(table);
+        self.filled()
+    }
+
+    /// This section with a list, unless the list is empty.
+    pub(super) fn with_list(mut self, items: impl IntoIterator<Item = String>) -> Option<Self> {
+        self.list(items);
+        self.filled()
+    }
+
     /// This section, unless it has nothing to say.
     pub(super) fn filled(self) -> Option<Self> {
         (!self.blocks.is_empty()).then_some(self)

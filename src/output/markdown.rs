@@ -1,5 +1,7 @@
 //! A document as GitHub's Markdown.
 
+use itertools::Itertools;
+
 use super::Table;
 use super::document::{Block, Section};
 use crate::support::printable;
@@ -9,33 +11,27 @@ pub fn render(sections: &[Section]) -> String {
     for (index, section) in sections.iter().enumerate() {
         let level = if index == 0 { "##" } else { "###" };
         parts.push(format!("{level} {}\n", escape(&section.title)));
-        parts.extend(section.blocks.iter().map(|block| {
-            match block {
-                Block::Text(text) => escape(text) + "\n",
-                Block::List(items) => items
-                    .iter()
-                    .map(|item| format!("- {}\n", escape(item)))
-                    .collect(),
-                Block::Table(cells) => table(cells),
-            }
-        }));
+        parts.extend(section.blocks.iter().map(block));
     }
     parts.join("\n")
 }
 
+fn block(block: &Block) -> String {
+    let item = |text: &String| format!("- {}\n", escape(text));
+    match block {
+        Block::Text(text) => escape(text) + "\n",
+        Block::List(items) => items.iter().map(item).collect(),
+        Block::Table(cells) => table(cells),
+    }
+}
+
 fn table(table: &Table) -> String {
-    let line = |cells: Vec<String>| format!("| {} |\n", cells.join(" | "));
+    let line = |cells: &mut dyn Iterator<Item = String>| format!("| {} |\n", cells.join(" | "));
     let columns = table.columns.iter();
-    let mut text = line(
-        columns
-            .clone()
-            .map(|column| escape(&column.heading))
-            .collect(),
-    );
-    let rules = columns.map(|column| if column.numeric { "--:" } else { "---" });
-    text += &line(rules.map(String::from).collect());
+    let mut text = line(&mut columns.clone().map(|column| escape(&column.heading)));
+    text += &line(&mut columns.map(|column| if column.numeric { "--:" } else { "---" }.into()));
     for row in &table.rows {
-        text += &line(row.iter().map(|cell| escape(cell)).collect());
+        text += &line(&mut row.iter().map(|cell| escape(cell)));
     }
     text
 }

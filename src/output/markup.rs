@@ -24,6 +24,12 @@ pub fn leaf(tag: &str, text: &str) -> String {
     element(tag, &escape(text))
 }
 
+/// An element for each of `texts`.
+pub fn leaves(tag: &str, texts: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+    let each = texts.into_iter().map(|text| leaf(tag, text.as_ref()));
+    each.collect()
+}
+
 /// An element that holds markup.
 pub fn element(tag: &str, markup: &str) -> String {
     let name = tag.split(' ').next().unwrap_or(tag);

@@ -85,11 +85,7 @@ pub fn svg_files(runs: &[Run], files: &[PathBuf]) -> Vec<(String, String)> {
     let several = runs.len() > 1;
     let mut files = Vec::new();
     for (index, analysis) in analyses.iter().enumerate() {
-        let prefix = if several {
-            format!("{}-", index + 1)
-        } else {
-            String::new()
-        };
+        let prefix = summary::cell(several.then_some(index + 1), |number| format!("{number}-"));
         let charts = chart::all(analysis).into_iter();
         files.extend(charts.map(|(name, chart)| (format!("{prefix}{name}.svg"), chart.file())));
     }

@@ -5,8 +5,9 @@ use comfy_table::{CellAlignment, ColumnConstraint, ContentArrangement, presets};
 use super::terminal::WIDTH;
 use crate::support::printable;
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, serde::Serialize)]
 pub(super) struct Column {
+    #[serde(rename = "name")]
     pub heading: String,
     /// Numbers stand to the right, and are never wrapped.
     pub numeric: bool,
@@ -143,10 +144,7 @@ mod tests {
     fn a_name_wraps_at_its_hyphen() {
         let mut table = Table::default().left(["kernel"]).right(["us"]);
         table.push(["master-repacked".into(), "1".repeat(WIDTH - 11)]);
-        assert!(
-            table.fitted().ends_with("\nrepacked\n"),
-            "{}",
-            table.fitted()
-        );
+        let text = table.fitted();
+        assert!(text.ends_with("\nrepacked\n"), "{text}");
     }
 }

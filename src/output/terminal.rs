@@ -33,17 +33,12 @@ pub fn render(sections: &[Section]) -> String {
 }
 
 fn section(section: &Section) -> String {
+    let item = |words: &String| paragraph(&format!("- {words}"), "  ");
     let mut text = paragraph(&format!("== {}", section.title), "   ");
     for (index, block) in section.blocks.iter().enumerate() {
         match block {
             Block::Text(words) => text += &paragraph(words, ""),
-            Block::List(items) => {
-                text.extend(
-                    items
-                        .iter()
-                        .map(|item| paragraph(&format!("- {item}"), "  ")),
-                );
-            }
+            Block::List(items) => text.extend(items.iter().map(item)),
             Block::Table(table) => {
                 if matches!(section.blocks[..index].last(), Some(Block::Table(_))) {
                     text.push('\n');

@@ -68,6 +68,11 @@ pub fn binary_bytes(count: f64) -> String {
     )
 }
 
+/// `text`, or nothing.
+pub fn when(condition: bool, text: &str) -> &str {
+    if condition { text } else { "" }
+}
+
 /// `1 tensor`, `2 tensors`.
 pub fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })

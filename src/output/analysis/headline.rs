@@ -127,12 +127,7 @@ impl<'a> Headline<'a> {
 fn fastest_of_each<'a>(analysis: &Analysis, right: Vec<KernelTotal<'a>>) -> Vec<KernelTotal<'a>> {
     let fastest = |admit: &dyn Fn(&Kernel) -> bool| {
         let admitted = right.iter().filter(|entry| admit(entry.kernel));
-        admitted.max_by(|a, b| {
-            a.total
-                .bytes
-                .cmp(&b.total.bytes)
-                .then(b.total.us.total_cmp(&a.total.us))
-        })
+        admitted.max_by(|a, b| a.total.cmp_speed(&b.total))
     };
     let any = fastest(&|kernel| kernel.origin.is_ours());
     let rung = fastest(&|kernel| kernel.origin.is_ours() && kernel.origin != Origin::Best);

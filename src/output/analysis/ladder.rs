@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use super::timings::{ByKernel, KernelTimings, Timings, Total};
+use super::timings::{ByKernel, KernelTimings, Total};
 use super::{ShapeResult, distinct, grouped};
 use crate::record::{Kernel, Run};
 
@@ -74,53 +74,32 @@ impl<'a> Ladder<'a> {
         let took_part = |rung: &LadderRow| {
             rung.cold.or(rung.hot).is_some() || faulted_here.contains(&&*rung.kernel.name)
         };
-        let same_bytes = cold.0.iter().filter(|entry| entry.kernel.competes());
-        let timed = Timings::of(same_bytes.flat_map(|entry| entry.timings.rows())).total();
+        let timed = cold.timings(Kernel::competes).total();
+        let rungs = cold.0.iter().zip(&hot.0).map(rung);
         Self {
             type_name,
             tensors: timed.map_or(0, |total| total.count),
             bytes: timed.map_or(0, |total| total.bytes),
             baseline: baseline.map(|entry| entry.kernel),
-            rungs: cold
-                .0
-                .iter()
-                .zip(&hot.0)
-                .map(rung)
-                .filter(took_part)
-                .collect(),
+            rungs: rungs.filter(took_part).collect(),
         }
     }
 }
 
 /// The types that a model was requantized to, each under its best kernels, over the tensors that
-/// were timed in all of them.
-pub struct TypeRanking<'a> {
-    /// At least two, and the quickest first.
-    pub entries: Vec<(&'a str, Total)>,
-}
-
-impl<'a> TypeRanking<'a> {
-    pub(super) fn of(run: &Run, shapes: &[ShapeResult<'a>]) -> Option<Self> {
-        let requantized = |name: &str| {
-            run.settings
-                .requantized
-                .iter()
-                .any(|to| to.eq_ignore_ascii_case(name))
-        };
-        let shapes = shapes.iter().filter(|shape| requantized(shape.type_name));
-        let types = distinct(shapes.clone().map(|shape| shape.type_name));
-        let tensors = grouped(shapes.flat_map(|shape| &shape.rows), |row| {
-            row.subject.name()
-        });
-        let in_all = tensors
-            .into_iter()
-            .filter(|(_, rows)| rows.len() == types.len());
-        let by_type = grouped(in_all.flat_map(|(_, rows)| rows).copied(), |row| {
-            row.type_name.as_str()
-        });
-        let total = |(name, rows)| Some((name, Total::of(rows)?));
-        let mut entries: Vec<(&str, Total)> = by_type.into_iter().filter_map(total).collect();
-        entries.sort_by(|(_, a), (_, b)| a.us.total_cmp(&b.us));
-        (entries.len() > 1).then_some(Self { entries })
-    }
+/// were timed in all of them. The quickest comes first.
+pub(super) fn type_ranking<'a>(run: &Run, shapes: &[ShapeResult<'a>]) -> Vec<(&'a str, Total)> {
+    let targets = &run.settings.requantized;
+    let requantized = |name: &str| targets.iter().any(|to| to.eq_ignore_ascii_case(name));
+    let shapes = shapes.iter().filter(|shape| requantized(shape.type_name));
+    let types = distinct(shapes.clone().map(|shape| shape.type_name));
+    let rows = shapes.flat_map(|shape| shape.rows.iter().copied());
+    let mut tensors = grouped(rows, |row| row.subject.name());
+    tensors.retain(|(_, rows)| rows.len() == types.len());
+    let in_all = tensors.into_iter().flat_map(|(_, rows)| rows);
+    let by_type = grouped(in_all, |row| row.type_name.as_str());
+    let total = |(name, rows)| Some((name, Total::of(rows)?));
+    let mut entries: Vec<(&str, Total)> = by_type.into_iter().filter_map(total).collect();
+    entries.sort_by(|(_, a), (_, b)| a.us.total_cmp(&b.us));
+    entries
 }

@@ -18,7 +18,7 @@ pub use crate::support::{distinct, grouped};
 pub use coverage::Coverage;
 pub use decode::{DecodedToken, PartTotal};
 pub use headline::{Headline, KernelTotal};
-pub use ladder::{Ladder, LadderRow, TypeRanking};
+pub use ladder::{Ladder, LadderRow};
 pub use roles::RoleTime;
 pub use shapes::ShapeResult;
 pub use sweep::ThreadSweep;
@@ -51,7 +51,7 @@ pub struct Analysis<'a> {
     /// One for each build, in a run of `decode`.
     pub decodes: Vec<DecodedToken<'a>>,
     pub sweeps: Vec<ThreadSweep<'a>>,
-    pub type_ranking: Option<TypeRanking<'a>>,
+    pub type_ranking: Vec<(&'a str, Total)>,
     pub coverage: Option<Coverage>,
     /// In the analysis of a run's smallest batch, those of its other batches.
     pub larger: Vec<Analysis<'a>>,
@@ -95,7 +95,7 @@ impl<'a> Analysis<'a> {
         Self {
             ladders: Ladder::all(run, &cold, &hot, &builds),
             sweeps: ThreadSweep::all(run, conditions),
-            type_ranking: TypeRanking::of(run, &shapes),
+            type_ranking: ladder::type_ranking(run, &shapes),
             coverage: Coverage::of(run, batch),
             decodes: DecodedToken::all(run, batch),
             larger: Vec::new(),
@@ -112,6 +112,16 @@ impl<'a> Analysis<'a> {
 
     pub fn each_batch(&self) -> impl Iterator<Item = &Self> + Clone {
         std::iter::once(self).chain(&self.larger)
+    }
+
+    /// The results of every token replay.
+    pub fn replayed(&self) -> impl Iterator<Item = &TokenResult<'a>> {
+        self.replays.iter().flat_map(|replay| &replay.results)
+    }
+
+    /// For a batch that takes `us`.
+    pub fn tokens_per_second(&self, us: f64) -> f64 {
+        1e6 * self.conditions.batch as f64 / us
     }
 
     /// The batch of the figures, unless the whole run is at batch 1.

@@ -1,5 +1,7 @@
 //! The best kernel at each of several thread counts.
 
+use std::collections::BTreeSet;
+
 use super::timings::{ByKernel, Total};
 use super::{TokenReplay, distinct};
 use crate::record::{Conditions, Kernel, Row, Run};
@@ -24,17 +26,18 @@ pub struct Step<'a> {
 
 impl<'a> ThreadSweep<'a> {
     pub(super) fn all(run: &'a Run, conditions: Conditions) -> Vec<Self> {
-        let mut counts = distinct(run.rows.iter().filter_map(|row| row.conditions.threads));
-        counts.sort_unstable();
+        let counts = BTreeSet::from_iter(run.rows.iter().filter_map(|row| row.conditions.threads));
         let of_token = run
             .rows
             .iter()
             .all(|row| !row.is_tensor() || row.timing().is_none());
         let best = if of_token { best_replay } else { best_rung };
-        let is_swept = if of_token {
-            Row::is_token
-        } else {
-            Row::is_tensor
+        let is_swept = |row: &Row| {
+            if of_token {
+                row.is_token()
+            } else {
+                row.is_tensor()
+            }
         };
         let rows = run.rows.iter().filter(|row| is_swept(row));
         let types = distinct(rows.map(|row| row.type_name.as_str()));

@@ -1,6 +1,7 @@
 //! Sums over rows. A rate is always total bytes over total time, never a mean of rates, and
 //! each tensor counts at the median of its shape, so that one that stalled moves nothing.
 
+use std::cmp::Ordering;
 use std::collections::{BTreeMap, HashMap};
 use std::hash::Hash;
 
@@ -82,6 +83,13 @@ impl Total {
 
     pub fn roof_gbps(&self) -> f64 {
         self.bytes as f64 / self.roof_us / 1e3
+    }
+
+    /// More bytes come before less time, so that leaving some out wins nothing.
+    pub fn cmp_speed(&self, other: &Self) -> Ordering {
+        self.bytes
+            .cmp(&other.bytes)
+            .then(other.us.total_cmp(&self.us))
     }
 
     /// The margin as a percentage of the time, where it is wide enough to change a conclusion.
@@ -217,11 +225,7 @@ impl<'a> ByKernel<'a> {
     /// A kernel's speed as a multiple of each build's but its own.
     pub fn versus(&self, entry: &KernelTimings, builds: &[&str]) -> Vec<Option<f64>> {
         let ratio = |label: &&str| {
-            let baselines = self
-                .0
-                .iter()
-                .filter(|baseline| entry.kernel.compares_with(baseline.kernel, label));
-            let baselines = Timings::of(baselines.flat_map(|baseline| baseline.timings.rows()));
+            let baselines = self.timings(|kernel| entry.kernel.compares_with(kernel, label));
             entry.timings.speedup_over(&baselines)
         };
         builds.iter().map(ratio).collect()
@@ -229,8 +233,13 @@ impl<'a> ByKernel<'a> {
 
     /// A ggml build at its strongest: for each tensor, the faster of plain and repacked.
     pub fn build(&self, label: &str) -> Timings<'a> {
-        let variants = self.0.iter().filter(|entry| entry.kernel.is_in(label));
-        Timings::of(variants.flat_map(|entry| entry.timings.rows()))
+        self.timings(|kernel| kernel.is_in(label))
+    }
+
+    /// For each tensor, the fastest row of the kernels that are admitted.
+    pub fn timings(&self, admit: impl Fn(&Kernel) -> bool) -> Timings<'a> {
+        let admitted = self.0.iter().filter(|entry| admit(entry.kernel));
+        Timings::of(admitted.flat_map(|entry| entry.timings.rows()))
     }
 }
 

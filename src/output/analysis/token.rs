@@ -33,10 +33,8 @@ impl<'a> TokenReplay<'a> {
         let rows = rows.filter(|row| row.timing().is_some() || row.outcome.is_fault());
         // Two requantized models can both be of mixed types, and then only their sizes differ.
         let groups = grouped(rows, |row| {
-            (
-                row.type_name.as_str(),
-                row.bytes.filter(|_| row.type_name == "mixed"),
-            )
+            let size = row.bytes.filter(|_| row.type_name == "mixed");
+            (row.type_name.as_str(), size)
         });
         // The size of a token is known only for all the requantized models together. That tells
         // whether every replay is whole, but not which falls short, or by how much.
@@ -81,7 +79,7 @@ impl<'a> TokenReplay<'a> {
             .filter(|result| result.kernel.competes())
             .filter(|result| result.kernel.fuses() == fuses && admit(result.kernel))
             .filter_map(|result| Some((result, result.total?)))
-            .max_by(|(_, a), (_, b)| a.bytes.cmp(&b.bytes).then(b.us.total_cmp(&a.us)))
+            .max_by(|(_, a), (_, b)| a.cmp_speed(b))
     }
 }
 

@@ -1,8 +1,8 @@
 //! Horizontal bars, in groups, over one axis.
 
 use super::axis::{Axis, Scale};
-use super::canvas::{Anchor, Canvas, Chart, LINE_HEIGHT, MARGIN, clipped, text_width};
-use crate::output::analysis::distinct;
+use super::canvas::{Anchor, Canvas, Chart, LINE_HEIGHT, MARGIN, clipped, text_width, widest};
+use crate::output::analysis::{Total, distinct};
 
 const PITCH: f64 = 22.0;
 const STACKED_PITCH: f64 = 33.0;
@@ -52,21 +52,34 @@ pub struct Bar {
     pub strong: bool,
 }
 
-pub struct Bars<'a> {
-    pub unit: &'a str,
-    /// Each with a heading, which may be empty.
-    pub groups: Vec<(String, Vec<Bar>)>,
-    /// A line across all the bars, and its label.
-    pub roof: Option<(f64, String)>,
+/// The parts of a bar for a time in ms: what the roof allows, and what is lost above it.
+pub fn at_and_above_roof(total: Total, at_roof: Ink, lost: Ink) -> Vec<(Ink, f64)> {
+    vec![
+        (at_roof, total.roof_us.min(total.us) / 1e3),
+        (lost, total.lost_us().max(0.0) / 1e3),
+    ]
+}
+
+/// Bars under a heading, which may be empty.
+pub type Group = (String, Vec<Bar>);
+
+/// A line across all the bars, and its label.
+type Line = (f64, String);
+
+/// `None` if there is nothing to draw.
+pub fn draw(canvas: Canvas, unit: &str, groups: Vec<Group>, roof: Option<Line>) -> Option<Chart> {
+    let chart = Bars { unit, groups, roof };
+    chart.bars().next()?;
+    Some(canvas.draw(|canvas| chart.paint(canvas)))
+}
+
+struct Bars<'a> {
+    unit: &'a str,
+    groups: Vec<Group>,
+    roof: Option<Line>,
 }
 
 impl Bars<'_> {
-    /// `None` if there is nothing to draw.
-    pub fn draw(self, canvas: Canvas) -> Option<Chart> {
-        self.bars().next()?;
-        Some(canvas.draw(|canvas| self.paint(canvas)))
-    }
-
     fn bars(&self) -> impl Iterator<Item = &Bar> {
         self.groups.iter().flat_map(|(_, bars)| bars)
     }
@@ -75,14 +88,8 @@ impl Bars<'_> {
     fn paint(&self, canvas: &mut Canvas) -> f64 {
         let parts = self.bars().flat_map(|bar| &bar.parts);
         legend(canvas, parts.map(|(ink, _)| *ink));
-        let widest = |text: fn(&Bar) -> &str, most: f64| {
-            let widths = self.bars().map(|bar| text_width(text(bar)));
-            widths.fold(0.0, f64::max).min(most)
-        };
-        let (labels, values) = (
-            widest(|bar| &bar.label, 200.0),
-            widest(|bar| &bar.value, 340.0),
-        );
+        let labels = widest(self.bars().map(|bar| &bar.label)).min(200.0);
+        let values = widest(self.bars().map(|bar| &bar.value)).min(340.0);
         let (stacked, edge) = (canvas.is_narrow(), canvas.width - MARGIN);
         let (left, right, pitch) = match stacked {
             true => (MARGIN, edge, STACKED_PITCH),
@@ -96,13 +103,9 @@ impl Bars<'_> {
         let x = |value| left + axis.share(value) * (right - left);
 
         let top = canvas.top + if self.roof.is_some() { 16.0 } else { 4.0 };
-        let headings = self
-            .groups
-            .iter()
-            .filter(|(heading, _)| !heading.is_empty());
-        let lines: usize = headings
-            .map(|(heading, _)| canvas.lines(heading, 1.0).len())
-            .sum();
+        let headings = self.groups.iter().map(|(heading, _)| heading);
+        let headings = headings.filter(|heading| !heading.is_empty());
+        let lines = headings.flat_map(|text| canvas.lines(text, 1.0)).count();
         let bottom = top + self.bars().count() as f64 * pitch + lines as f64 * LINE_HEIGHT + 4.0;
         canvas.x_axis(&axis, self.unit, (left, top), (right, bottom));
         if let Some((value, label)) = &self.roof {
@@ -126,18 +129,9 @@ impl Bars<'_> {
                     canvas.text(class, (right - 6.0, y), Anchor::End, &value);
                     (y + 9.0, 10.0)
                 } else {
-                    canvas.text(
-                        class,
-                        (left - 8.0, y),
-                        Anchor::End,
-                        &clipped(&bar.label, labels),
-                    );
-                    canvas.text(
-                        class,
-                        (right + 14.0, y),
-                        Anchor::Start,
-                        &clipped(&bar.value, values),
-                    );
+                    let (label, value) = (clipped(&bar.label, labels), clipped(&bar.value, values));
+                    canvas.text(class, (left - 8.0, y), Anchor::End, &label);
+                    canvas.text(class, (right + 14.0, y), Anchor::Start, &value);
                     (y - THICKNESS / 2.0, THICKNESS)
                 };
                 let mut start = 0.0;

@@ -1,6 +1,8 @@
 //! The few SVG shapes that charts are made of. Colours come from classes, so that one drawing
 //! serves both themes.
 
+use itertools::Itertools;
+
 use super::axis::Axis;
 use crate::output::markup::{element, escape, leaf};
 use crate::output::terminal::wrapped;
@@ -28,36 +30,22 @@ pub enum Anchor {
 
 /// A finished drawing.
 pub struct Chart {
-    title: String,
-    size: Point,
-    body: String,
+    wide: Canvas,
     /// The same, laid out for a phone.
-    narrow: Option<Box<Chart>>,
+    narrow: Canvas,
 }
 
 impl Chart {
     /// For a page that has the style sheets, and shows the layout that fits.
     pub fn inline(&self) -> String {
-        match &self.narrow {
-            Some(narrow) => self.svg("chart wide", "") + &narrow.svg("chart narrow", ""),
-            None => self.svg("chart", ""),
-        }
+        self.wide.svg("chart wide", "") + &self.narrow.svg("chart narrow", "")
     }
 
     /// A file that brings its own style sheets.
     pub fn file(&self) -> String {
         let dark = format!("@media (prefers-color-scheme: dark) {{\n{DARK}}}\n");
-        self.svg("chart", &element("style", &format!("\n{LIGHT}{dark}"))) + "\n"
-    }
-
-    fn svg(&self, class: &str, style: &str) -> String {
-        let (width, height) = self.size;
-        format!(
-            r#"<svg xmlns="http://www.w3.org/2000/svg" class="{class}" role="img" aria-label="{}" width="{width:.0}" height="{height:.0}" viewBox="0 0 {width:.0} {height:.0}">{style}<rect class="paper" width="100%" height="100%" rx="10"/>
-{}</svg>"#,
-            escape(&self.title),
-            self.body,
-        )
+        let style = element("style", &format!("\n{LIGHT}{dark}"));
+        self.wide.svg("chart", &style) + "\n"
     }
 }
 
@@ -91,11 +79,9 @@ impl Canvas {
     /// The chart that `paint` draws in each layout. It returns the height that it took.
     pub fn draw(mut self, paint: impl Fn(&mut Self) -> f64) -> Chart {
         let mut narrow = Self::of_width(NARROW, &self.title, &self.subtitle);
-        let heights = (paint(&mut self), paint(&mut narrow));
-        Chart {
-            narrow: Some(Box::new(narrow.finish(heights.1))),
-            ..self.finish(heights.0)
-        }
+        self.top = paint(&mut self);
+        narrow.top = paint(&mut narrow);
+        Chart { wide: self, narrow }
     }
 
     pub fn is_narrow(&self) -> bool {
@@ -130,11 +116,9 @@ impl Canvas {
             self.text("", (x + 26.0, self.top + 8.0), Anchor::Start, &name);
             x += width;
         }
-        self.top += if names.is_empty() {
-            0.0
-        } else {
-            LINE_HEIGHT + 6.0
-        };
+        if !names.is_empty() {
+            self.top += LINE_HEIGHT + 6.0;
+        }
     }
 
     /// Draws the grid lines, ticks and title of a horizontal axis, under the area between two corners.
@@ -157,39 +141,28 @@ impl Canvas {
             Anchor::End => r#" text-anchor="end""#,
         };
         let y = y + 4.0;
-        self.push(leaf(
-            &format!(r#"text class="{class}" x="{x:.1}" y="{y:.1}"{anchor}"#),
-            text,
-        ));
+        let tag = format!(r#"text class="{class}" x="{x:.1}" y="{y:.1}"{anchor}"#);
+        self.push(leaf(&tag, text));
     }
 
     /// Text that reads upwards.
     pub fn upright_text(&mut self, (x, y): Point, text: &str) {
         let place = format!(r#"transform="translate({x:.1} {y:.1}) rotate(-90)""#);
-        self.push(leaf(
-            &format!(r#"text class="muted" text-anchor="middle" {place}"#),
-            text,
-        ));
+        let tag = format!(r#"text class="muted" text-anchor="middle" {place}"#);
+        self.push(leaf(&tag, text));
     }
 
     pub fn line(&mut self, class: &str, points: &[Point]) {
-        let points: Vec<_> = points
-            .iter()
-            .map(|(x, y)| format!("{x:.1},{y:.1}"))
-            .collect();
-        self.push(format!(
-            r#"<polyline class="{class}" points="{}"/>"#,
-            points.join(" ")
-        ));
+        let point = |(x, y): &Point| format!("{x:.1},{y:.1}");
+        let points = points.iter().map(point).join(" ");
+        self.push(format!(r#"<polyline class="{class}" points="{points}"/>"#));
     }
 
     /// `paint` is an attribute: a class or a fill.
     pub fn rect(&mut self, paint: &str, (x, y): Point, (width, height): Point, tip: &str) {
         let size = format!(r#"width="{:.1}" height="{height:.1}""#, width.max(0.0));
-        self.shape(
-            &format!(r#"rect {paint} x="{x:.1}" y="{y:.1}" {size}"#),
-            tip,
-        );
+        let tag = format!(r#"rect {paint} x="{x:.1}" y="{y:.1}" {size}"#);
+        self.shape(&tag, tip);
     }
 
     /// A disc, square, triangle or diamond, so that colour is never the only difference.
@@ -201,10 +174,8 @@ impl Canvas {
             "m0-4.5l4 4.5l-4 4.5l-4-4.5z",
         ];
         let outline = OUTLINES[kind % OUTLINES.len()];
-        self.shape(
-            &format!(r#"path class="{class}" d="M{x:.1} {y:.1}{outline}""#),
-            tip,
-        );
+        let tag = format!(r#"path class="{class}" d="M{x:.1} {y:.1}{outline}""#);
+        self.shape(&tag, tip);
     }
 
     fn shape(&mut self, tag: &str, tip: &str) {
@@ -220,18 +191,24 @@ impl Canvas {
         self.body.extend([&markup, "\n"]);
     }
 
-    fn finish(self, height: f64) -> Chart {
-        Chart {
-            title: self.title,
-            size: (self.width, height),
-            body: self.body,
-            narrow: None,
-        }
+    fn svg(&self, class: &str, style: &str) -> String {
+        let (width, height) = (self.width, self.top);
+        format!(
+            r#"<svg xmlns="http://www.w3.org/2000/svg" class="{class}" role="img" aria-label="{}" width="{width:.0}" height="{height:.0}" viewBox="0 0 {width:.0} {height:.0}">{style}<rect class="paper" width="100%" height="100%" rx="10"/>
+{}</svg>"#,
+            escape(&self.title),
+            self.body,
+        )
     }
 }
 
 pub fn text_width(text: &str) -> f64 {
     printable(text).chars().count() as f64 * CHAR_WIDTH
+}
+
+pub fn widest(texts: impl Iterator<Item = impl AsRef<str>>) -> f64 {
+    let widths = texts.map(|text| text_width(text.as_ref()));
+    widths.fold(0.0, f64::max)
 }
 
 /// As much of `text` as fits in `width`.

@@ -4,24 +4,20 @@ use super::axis::{Axis, Scale};
 use super::canvas::{Canvas, Chart, Point, clipped};
 use super::plot::{self, Curve, Plot, Style};
 use super::{legend_of, sheet};
-use crate::output::analysis::{Analysis, Total, distinct, grouped};
+use crate::output::analysis::{Analysis, LadderRow, Total, distinct, grouped};
 use crate::output::summary::{self, cell, device};
 use crate::output::units::{binary_bytes, figure, percent};
 use crate::record::{Probe, Run};
 
 const HEIGHT: f64 = 290.0;
+const OF_ROOF: (&str, Scale) = ("% of roof", Scale::Linear);
 
 /// The roofline spans at least these, from f32 weights to two-bit ones, so that runs look alike.
 const INTENSITIES: [f64; 2] = [0.5, 10.0];
 
 pub fn size(analysis: &Analysis) -> Option<Chart> {
     let bytes = |total: Total| total.bytes as f64 / total.count as f64;
-    let point = |what: String, total: Total| {
-        (
-            (bytes(total), total.pct_roof()),
-            format!("{what}: {}%", percent(total.pct_roof())),
-        )
-    };
+    let point = |what: String, total: Total| share_point(bytes(total), what, total);
     let mut curves = Vec::new();
     for (type_name, shapes) in grouped(&analysis.shapes, |shape| shape.type_name) {
         let best = shapes.iter().map(|shape| {
@@ -30,53 +26,29 @@ pub fn size(analysis: &Analysis) -> Option<Chart> {
                 shape.total,
             )
         });
-        curves.push(Curve::new(
-            &format!("{type_name}, best kernel"),
-            Style::Line(curves.len()),
-            best,
-        ));
+        let name = format!("{type_name}, best kernel");
+        curves.push(Curve::new(&name, Style::Line(curves.len()), best));
         for (index, label) in analysis.builds.iter().enumerate() {
             let points = shapes.iter().filter_map(|shape| {
-                Some(point(
-                    format!("{}, {label}", shape.name),
-                    shape.builds[index]?,
-                ))
+                let total = shape.builds[index]?;
+                Some(point(format!("{}, {label}", shape.name), total))
             });
-            curves.push(Curve::new(
-                &format!("{type_name}, {label}"),
-                Style::Dashed(curves.len()),
-                points,
-            ));
+            let name = format!("{type_name}, {label}");
+            curves.push(Curve::new(&name, Style::Dashed(curves.len()), points));
         }
     }
     let read_only = analysis.shapes.iter().filter_map(|shape| {
-        let total = Total {
-            us: shape.total.read_us?,
-            ..shape.total
-        };
-        Some(point(
-            format!("{} {}, read only", shape.type_name, shape.name),
-            total,
-        ))
+        let us = shape.total.read_us?;
+        let what = format!("{} {}, read only", shape.type_name, shape.name);
+        Some(point(what, Total { us, ..shape.total }))
     });
-    curves.push(Curve::new(
-        "a kernel that only reads",
-        Style::Reference,
-        read_only,
-    ));
+    let name = "a kernel that only reads";
+    curves.push(Curve::new(name, Style::Reference, read_only));
     analysis.shapes.first()?;
-    let (low, high) = Axis::over(
-        analysis.shapes.iter().map(|shape| bytes(shape.total)),
-        Scale::Bytes,
-        12,
-    )
-    .ends();
+    let sizes = analysis.shapes.iter().map(|shape| bytes(shape.total));
+    let (low, high) = Axis::over(sizes, Scale::Bytes, 12).ends();
     curves.push(roof_line("roof", [(low, 100.0), (high, 100.0)]));
-    let plot = Plot::new(
-        ("weight bytes of one GEMV", Scale::Bytes),
-        ("% of roof", Scale::Linear),
-        curves,
-    );
+    let plot = Plot::new(("weight bytes of one GEMV", Scale::Bytes), OF_ROOF, curves);
     plot.draw(sheet(analysis, "What size costs"), HEIGHT)
 }
 
@@ -113,24 +85,16 @@ pub fn roofline(analysis: &Analysis) -> Option<Chart> {
         &format!("roof beside these rows, {} GB/s", figure(roof)),
         [low, high].map(|x| (x, x * roof)),
     ));
-    let named = rungs
-        .iter()
-        .filter(|(_, rung, _)| rung.best || rung.gain == Some(1.0) || rung.kernel.build.is_some());
-    let mut named: Vec<_> = named.collect();
+    let is_named =
+        |rung: &LadderRow| rung.best || rung.gain == Some(1.0) || rung.kernel.build.is_some();
+    let mut named = Vec::from_iter(rungs.iter().filter(|(_, rung, _)| is_named(rung)));
     named.sort_by_key(|(_, rung, _)| !rung.best);
-    let labels = named.iter().map(|(type_name, rung, total)| {
-        (
-            place(*total),
-            clipped(&format!("{type_name} {}", rung.kernel.name), 170.0),
-        )
-    });
-    let plot = Plot {
-        x: ("arithmetic intensity, FLOP per weight byte", Scale::Log10),
-        y: ("GFLOP/s", Scale::Log10),
-        curves,
-        labels: labels.collect(),
-        marks: Vec::new(),
-    };
+    let x = ("arithmetic intensity, FLOP per weight byte", Scale::Log10);
+    let mut plot = Plot::new(x, ("GFLOP/s", Scale::Log10), curves);
+    for (type_name, rung, total) in named {
+        let label = clipped(&format!("{type_name} {}", rung.kernel.name), 170.0);
+        plot.labels.push((place(*total), label));
+    }
     plot.draw(across_batches(analysis, "Roofline"), HEIGHT)
 }
 
@@ -141,21 +105,15 @@ pub fn batches(analysis: &Analysis) -> Option<Chart> {
         let is_build = points.first()?.1.kernel.build.is_some();
         let style = if is_build { Style::Dashed } else { Style::Line };
         let points = points.iter().map(|(batch, entry)| {
-            let pct = entry.total.pct_roof();
-            (
-                (*batch as f64, pct),
-                format!("{} at batch {batch}: {}%", entry.kernel.name, percent(pct)),
-            )
+            let what = format!("{} at batch {batch}", entry.kernel.name);
+            share_point(*batch as f64, what, entry.total)
         });
-        curves.push(Curve::new(
-            &format!("{subject}, {owner}"),
-            style(index),
-            points,
-        ));
+        let name = format!("{subject}, {owner}");
+        curves.push(Curve::new(&name, style(index), points));
     }
     let ends = [analysis, analysis.larger.last()?].map(|at| (at.conditions.batch as f64, 100.0));
     curves.push(roof_line("roof", ends));
-    let plot = Plot::new(("batch", Scale::Log2), ("% of roof", Scale::Linear), curves);
+    let plot = Plot::new(("batch", Scale::Log2), OF_ROOF, curves);
     plot.draw(across_batches(analysis, "What a batch costs"), HEIGHT)
 }
 
@@ -177,32 +135,23 @@ pub fn threads(analysis: &Analysis) -> Option<Chart> {
     let sweeps = analysis.sweeps.iter().enumerate().map(|(index, sweep)| {
         let points = sweep.steps.iter().map(|step| {
             let gbps = step.total.gbps();
-            (
-                (step.threads as f64, gbps),
-                format!("{}: {} GB/s", step.kernel.name, figure(gbps)),
-            )
+            let tip = format!("{}: {} GB/s", step.kernel.name, figure(gbps));
+            ((step.threads as f64, gbps), tip)
         });
-        Curve::new(
-            &format!("{}, best kernel", sweep.type_name),
-            Style::Line(index),
-            points,
-        )
+        let name = format!("{}, best kernel", sweep.type_name);
+        Curve::new(&name, Style::Line(index), points)
     });
     let roofs = run.roofs.iter().filter_map(|roof| {
         // The roof measured beside the rows, where there are any.
         let mut steps = analysis.sweeps.iter().flat_map(|sweep| &sweep.steps);
         let step = steps.find(|step| Some(step.threads) == roof.threads);
-        Some((
-            roof.threads? as f64,
-            step.map_or(roof.read_gbps, |step| step.total.roof_gbps()),
-        ))
+        let gbps = step.map_or(roof.read_gbps, |step| step.total.roof_gbps());
+        Some((roof.threads? as f64, gbps))
     });
     let curves = sweeps.chain([roof_line("roof", roofs)]).collect();
     let plot = Plot::new(("threads", Scale::Log2), ("GB/s", Scale::Linear), curves);
-    plot.draw(
-        Canvas::new("What more cores bring", &device::title(run)),
-        HEIGHT,
-    )
+    let canvas = Canvas::new("What more cores bring", &device::title(run));
+    plot.draw(canvas, HEIGHT)
 }
 
 /// A panel for each unit that the curves are in. Findings in the unit of x are marked on it.
@@ -218,10 +167,8 @@ pub fn probe(run: &Run, probe: &Probe) -> Option<Chart> {
     };
     let steps = (probe.findings.iter()).filter(|finding| in_bytes && finding.unit == "bytes");
     let marks = steps.map(|step| {
-        (
-            step.value,
-            format!("{}: {}", step.name, binary_bytes(step.value)),
-        )
+        let size = binary_bytes(step.value);
+        (step.value, format!("{}: {size}", step.name))
     });
     let panels = grouped(probe.series.iter().enumerate(), |(_, series)| {
         unit(&series.name).filter(|unit| probe.y_label.contains(unit))
@@ -241,11 +188,14 @@ pub fn probe(run: &Run, probe: &Probe) -> Option<Chart> {
             marks: marks.clone().collect(),
         }
     });
-    plot::draw(
-        plots.collect(),
-        Canvas::new(&probe.title, &run.device.name),
-        height,
-    )
+    let canvas = Canvas::new(&probe.title, &run.device.name);
+    plot::draw(plots.collect(), canvas, height)
+}
+
+/// A point at the height of a % of the roof, with its tooltip.
+fn share_point(x: f64, what: String, total: Total) -> (Point, String) {
+    let pct = total.pct_roof();
+    ((x, pct), format!("{what}: {}%", percent(pct)))
 }
 
 fn roof_line(name: &str, points: impl IntoIterator<Item = Point>) -> Curve {

@@ -1,8 +1,8 @@
 //! Real decode: where each build's token goes, and one layer of it in time.
 
 use super::axis::{Axis, Scale};
-use super::bars::{Bar, Bars, Ink, legend};
-use super::canvas::{Anchor, Canvas, Chart, MARGIN, clipped, text_width};
+use super::bars::{self, Bar, Ink, at_and_above_roof, legend};
+use super::canvas::{Anchor, Canvas, Chart, MARGIN, clipped, widest};
 use super::sheet;
 use crate::output::analysis::{Analysis, DecodedToken, Total};
 use crate::output::summary::cell;
@@ -30,13 +30,7 @@ fn ink(overhead: Overhead) -> Ink {
 pub fn parts(analysis: &Analysis) -> Option<Chart> {
     let bar = |token: &DecodedToken| {
         let gemvs = Total::of(token.gemvs.iter().copied())?;
-        let mut parts = vec![
-            (AT_ROOF, gemvs.roof_us.min(gemvs.us) / 1e3),
-            (
-                Ink::Colour(0, "GEMVs above it"),
-                gemvs.lost_us().max(0.0) / 1e3,
-            ),
-        ];
+        let mut parts = at_and_above_roof(gemvs, AT_ROOF, Ink::Colour(0, "GEMVs above it"));
         let mut tips = vec![format!("GEMVs {}", figure(gemvs.us / 1e3))];
         for part in &token.parts {
             if let Some(overhead) = part.overhead {
@@ -53,12 +47,8 @@ pub fn parts(analysis: &Analysis) -> Option<Chart> {
         })
     };
     let bars = analysis.decodes.iter().filter_map(bar).collect();
-    Bars {
-        unit: "ms a token",
-        groups: vec![(String::new(), bars)],
-        roof: None,
-    }
-    .draw(sheet(analysis, "Where the token goes"))
+    let canvas = sheet(analysis, "Where the token goes");
+    bars::draw(canvas, "ms a token", vec![(String::new(), bars)], None)
 }
 
 /// One for each build, the last first, all on one scale.
@@ -85,13 +75,10 @@ fn timeline(canvas: &mut Canvas, events: &[Event], end_us: f64) -> f64 {
     };
     let label = |event: &Event| event.name.replace(".weight", "");
     let overlaps = events.iter().any(|event| event.kernel.is_some());
-    legend(
-        canvas,
-        (events.iter().map(ink_of)).chain(overlaps.then_some(OVERLAPPED)),
-    );
+    let inks = events.iter().map(ink_of);
+    legend(canvas, inks.chain(overlaps.then_some(OVERLAPPED)));
 
-    let widths = events.iter().map(|event| text_width(&label(event)));
-    let labels = widths.fold(0.0, f64::max).min(canvas.width / 3.0);
+    let labels = widest(events.iter().map(label)).min(canvas.width / 3.0);
     let (left, right) = (MARGIN + labels + 12.0, canvas.width - MARGIN - 70.0);
     let axis = Axis::over([end_us], Scale::Linear, ((right - left) / 40.0) as usize);
     let x = |us: f64| left + axis.share(us) * (right - left);
@@ -100,12 +87,8 @@ fn timeline(canvas: &mut Canvas, events: &[Event], end_us: f64) -> f64 {
     canvas.x_axis(&axis, "µs, as traced", (left, top), (right, bottom));
     for (index, event) in events.iter().enumerate() {
         let y = top + (index as f64 + 0.5) * PITCH;
-        canvas.text(
-            "",
-            (left - 8.0, y),
-            Anchor::End,
-            &clipped(&label(event), labels),
-        );
+        let name = clipped(&label(event), labels);
+        canvas.text("", (left - 8.0, y), Anchor::End, &name);
         let kernel = cell(event.kernel.as_ref(), |kernel| format!("{kernel}: "));
         let tip = format!("{kernel}{:.1} to {:.1} µs", event.start_us, event.end_us);
         let charged_from = event.end_us - event.charged_us;
@@ -113,12 +96,8 @@ fn timeline(canvas: &mut Canvas, events: &[Event], end_us: f64) -> f64 {
             (OVERLAPPED, event.start_us, charged_from),
             (ink_of(event), charged_from, event.end_us),
         ] {
-            canvas.rect(
-                &ink.paint(),
-                (x(from), y - 6.0),
-                (x(to) - x(from), 12.0),
-                &tip,
-            );
+            let size = (x(to) - x(from), 12.0);
+            canvas.rect(&ink.paint(), (x(from), y - 6.0), size, &tip);
         }
         let charged = format!("{} µs", figure(event.charged_us));
         canvas.text("", (right + 14.0, y), Anchor::Start, &charged);

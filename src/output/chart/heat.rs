@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::canvas::{Anchor, Canvas, Chart, MARGIN, Point, clipped, text_width};
+use super::canvas::{Anchor, Canvas, Chart, MARGIN, Point, clipped, widest};
 use super::sheet;
 use crate::output::analysis::{Analysis, BEST_KERNEL, DecodedToken, distinct};
 use crate::output::units::{figure, percent};
@@ -35,10 +35,8 @@ pub fn maps(analysis: &Analysis) -> Vec<(String, Chart)> {
     }
     let kernels = analysis.cold.0.iter().map(|entry| {
         let flag = if entry.faulty { " (faulty)" } else { "" };
-        (
-            format!("{}{flag}", entry.kernel.name),
-            entry.timings.rows().collect(),
-        )
+        let name = format!("{}{flag}", entry.kernel.name);
+        (name, entry.timings.rows().collect())
     });
     let (whose, shapes) = analysis.focus();
     let best = Some((BEST_KERNEL, &analysis.shapes[..])).filter(|_| whose != BEST_KERNEL);
@@ -78,11 +76,8 @@ impl<'a> Grid<'a> {
             return None;
         }
         let cell = |role: &String, layer| cells.get(&(role.clone(), layer)).copied();
-        let canvas = sheet(
-            self.analysis,
-            &format!("% of roof by layer and role: {kernel}"),
-        );
-        Some(canvas.draw(|canvas| self.paint(canvas, cell)))
+        let title = format!("% of roof by layer and role: {kernel}");
+        Some(sheet(self.analysis, &title).draw(|canvas| self.paint(canvas, cell)))
     }
 
     fn paint<'r>(
@@ -90,11 +85,8 @@ impl<'a> Grid<'a> {
         canvas: &mut Canvas,
         cell: impl Fn(&String, Option<u32>) -> Option<&'r Row>,
     ) -> f64 {
-        let widths = self.roles.iter().map(|(role, _)| text_width(role));
-        let labels = widths
-            .fold(0.0, f64::max)
-            .min(canvas.width * 0.3)
-            .min(180.0);
+        let labels = widest(self.roles.iter().map(|(role, _)| role));
+        let labels = labels.min(canvas.width * 0.3).min(180.0);
         let left = MARGIN + labels + 8.0;
         let room = canvas.width - MARGIN - left;
         let bands = self
@@ -133,12 +125,8 @@ impl<'a> Grid<'a> {
             canvas.rect(&fill(f64::from(pct) + 2.5), (x(pct), y), (10.5, 10.0), "");
         }
         for pct in (0..=100).step_by(25) {
-            canvas.text(
-                "muted",
-                (x(pct), y + 22.0),
-                Anchor::Middle,
-                &pct.to_string(),
-            );
+            let label = pct.to_string();
+            canvas.text("muted", (x(pct), y + 22.0), Anchor::Middle, &label);
         }
         canvas.text("muted", (left - 8.0, y + 5.0), Anchor::End, "% roof");
         canvas.top = y + 34.0;
@@ -153,11 +141,8 @@ fn paint_cell(canvas: &mut Canvas, row: Option<&Row>, (x, y): Point, size: Point
         return canvas.rect(r#"class="blank""#, (x, y), size, "no time");
     };
     let (tensor, kernel) = (row.subject.name(), row.kernel_name());
-    let tip = format!(
-        "{tensor}, {kernel}: {}%, {} us",
-        percent(pct),
-        figure(timing.us)
-    );
+    let (share, us) = (percent(pct), figure(timing.us));
+    let tip = format!("{tensor}, {kernel}: {share}%, {us} us");
     canvas.rect(&fill(pct), (x, y), size, &tip);
     let class = if pct < 48.0 { "on-dark" } else { "on-light" };
     let middle = (x + size.0 / 2.0, y + size.1 / 2.0);

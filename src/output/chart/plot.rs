@@ -18,10 +18,10 @@ pub enum Style {
 }
 
 pub struct Curve {
-    pub name: String,
-    pub style: Style,
+    name: String,
+    style: Style,
     /// Each with its tooltip.
-    pub points: Vec<(Point, String)>,
+    points: Vec<(Point, String)>,
 }
 
 pub struct Plot<'a> {
@@ -97,21 +97,10 @@ impl<'a> Plot<'a> {
 
         let (left, right) = (MARGIN + 54.0, canvas.width - MARGIN - 10.0);
         let (top, bottom) = (canvas.top + 12.0, canvas.top + 12.0 + height);
-        let points = self
-            .curves
-            .iter()
-            .flat_map(|curve| &curve.points)
-            .map(|(point, _)| point);
-        let across = Axis::over(
-            points.clone().map(|point| point.0),
-            self.x.1,
-            ((right - left) / 62.0) as usize,
-        );
-        let up = Axis::over(
-            points.map(|point| point.1),
-            self.y.1,
-            (height / 36.0) as usize,
-        );
+        let points = self.curves.iter().flat_map(|curve| &curve.points);
+        let (xs, ys): (Vec<_>, Vec<_>) = points.map(|(point, _)| *point).unzip();
+        let across = Axis::over(xs, self.x.1, ((right - left) / 62.0) as usize);
+        let up = Axis::over(ys, self.y.1, (height / 36.0) as usize);
         let x = |value| left + across.share(value) * (right - left);
         let y = |value| bottom - up.share(value) * height;
         for (tick, label) in up.ticks() {
@@ -157,20 +146,14 @@ impl<'a> Plot<'a> {
             canvas.line("axis dashed", &[(x(*at), top), (x(*at), bottom)]);
         }
         for (index, (at, text)) in marks.enumerate() {
-            beside(
-                canvas,
-                "muted halo",
-                (x(*at), top + 8.0 + 15.0 * index as f64),
-                text,
-            );
+            let y = top + 8.0 + 15.0 * index as f64;
+            beside(canvas, "muted halo", (x(*at), y), text);
         }
         let mut taken: Vec<Point> = Vec::new();
         for (point, label) in &self.labels {
             let (x, y) = place(*point);
-            if taken
-                .iter()
-                .all(|other| (other.0 - x).abs() > 110.0 || (other.1 - y).abs() > 12.0)
-            {
+            let is_clear = |at: &Point| (at.0 - x).abs() > 110.0 || (at.1 - y).abs() > 12.0;
+            if taken.iter().all(is_clear) {
                 beside(canvas, "halo", (x, y), label);
                 taken.push((x, y));
             }

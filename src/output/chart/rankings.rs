@@ -1,6 +1,6 @@
 //! The bar charts.
 
-use super::bars::{Bar, Bars, Ink};
+use super::bars::{self, Bar, Group, Ink, at_and_above_roof};
 use super::canvas::{Canvas, Chart};
 use super::{legend_of, sheet};
 use crate::output::analysis::{
@@ -9,7 +9,7 @@ use crate::output::analysis::{
 use crate::output::summary::kernels::remark;
 use crate::output::summary::token::{milliseconds, tokens_per_second};
 use crate::output::summary::{causes, cell, conditions, doubt};
-use crate::output::units::{bytes, counted, figure, percent};
+use crate::output::units::{bytes, counted, figure, percent, threads};
 use crate::record::Kernel;
 use itertools::Itertools;
 
@@ -27,14 +27,11 @@ pub fn ladder(analysis: &Analysis) -> Option<Chart> {
                 ..kernel_bar(rung.kernel, rung.faulty, total.pct_roof(), value)
             })
         });
-        let size = format!(
-            "{}, {}",
-            counted(ladder.tensors, "tensor"),
-            bytes(ladder.bytes)
-        );
-        (format!("{}: {size}", ladder.type_name), bars.collect())
+        let (tensors, size) = (counted(ladder.tensors, "tensor"), bytes(ladder.bytes));
+        let heading = format!("{}: {tensors}, {size}", ladder.type_name);
+        (heading, bars.collect())
     });
-    against_roof(analysis, groups.collect()).draw(sheet(analysis, "The ladder against the roof"))
+    against_roof(analysis, "The ladder against the roof", groups.collect())
 }
 
 pub fn token(analysis: &Analysis) -> Option<Chart> {
@@ -70,7 +67,7 @@ pub fn token(analysis: &Analysis) -> Option<Chart> {
         }
     }
     let title = "The token replay: bare products, without attention or the KV cache";
-    against_roof(analysis, groups).draw(sheet(analysis, title))
+    against_roof(analysis, title, groups)
 }
 
 /// The roles ranked by the time that each build loses on them, from the last, and the best kernels.
@@ -94,10 +91,7 @@ fn time(analysis: &Analysis, roles: &[RoleTime], leader: Option<&str>) -> Option
     analysis.coverage.as_ref()?;
     let bar = |label: &str, total: Total, lost: Ink, strong: bool| Bar {
         label: label.into(),
-        parts: vec![
-            (AT_ROOF, total.roof_us.min(total.us) / 1e3),
-            (lost, total.lost_us().max(0.0) / 1e3),
-        ],
+        parts: at_and_above_roof(total, AT_ROOF, lost),
         value: format!(
             "{} ms · {} lost",
             figure(total.us / 1e3),
@@ -117,22 +111,16 @@ fn time(analysis: &Analysis, roles: &[RoleTime], leader: Option<&str>) -> Option
             builds.filter_map(|(&label, &total)| Some((Some(label), total?, LOST_BY_GGML)));
         let mut own = Vec::from_iter([(None, role.best, LOST)].into_iter().chain(builds));
         own.sort_by_key(|&(build, ..)| build != leader);
-        bars.extend(
-            own.into_iter()
-                .enumerate()
-                .map(|(index, (build, total, lost))| match index {
-                    0 => bar(&role.role, total, lost, !analysis.builds.is_empty()),
-                    _ => bar(build.unwrap_or("best kernel"), total, lost, false),
-                }),
-        );
+        for (index, (build, total, lost)) in own.into_iter().enumerate() {
+            bars.push(match index {
+                0 => bar(&role.role, total, lost, !analysis.builds.is_empty()),
+                _ => bar(build.unwrap_or("best kernel"), total, lost, false),
+            });
+        }
     }
     let unit = "ms, summed over the measured tensors";
-    Bars {
-        unit,
-        groups: vec![(String::new(), bars)],
-        roof: None,
-    }
-    .draw(sheet(analysis, "Where a token's time goes"))
+    let canvas = sheet(analysis, "Where a token's time goes");
+    bars::draw(canvas, unit, vec![(String::new(), bars)], None)
 }
 
 pub fn energy(analysis: &Analysis) -> Option<Chart> {
@@ -151,49 +139,33 @@ pub fn energy(analysis: &Analysis) -> Option<Chart> {
         });
         (heading, bars.collect())
     });
-    let bars = Bars {
-        unit: "pJ per weight byte, whole card",
-        groups: groups.collect(),
-        roof: None,
-    };
-    bars.draw(sheet(analysis, "Energy for each byte read"))
+    let unit = "pJ per weight byte, whole card";
+    let canvas = sheet(analysis, "Energy for each byte read");
+    bars::draw(canvas, unit, groups.collect(), None)
 }
 
 /// The readers, for a run that measured nothing else.
 pub fn roof(analysis: &Analysis) -> Option<Chart> {
-    let run = analysis.run;
-    let groups = run
-        .roofs
-        .iter()
-        .filter(|_| run.command == "roof")
-        .map(|roof| {
-            let bars = roof.readers.iter().map(|reader| Bar {
+    let run = Some(analysis.run).filter(|run| run.command == "roof")?;
+    let groups = run.roofs.iter().map(|roof| {
+        let bars = roof.readers.iter().map(|reader| {
+            let [low, high] = [reader.gbps_low, reader.gbps_high].map(figure);
+            Bar {
                 label: reader.name.clone(),
                 parts: vec![(Ink::Colour(0, "streaming read"), reader.gbps)],
                 value: format!("{} GB/s", figure(reader.gbps)),
-                tip: format!(
-                    "{} to {} GB/s",
-                    figure(reader.gbps_low),
-                    figure(reader.gbps_high)
-                ),
+                tip: format!("{low} to {high} GB/s"),
                 strong: reader.gbps == roof.read_gbps,
-            });
-            (
-                cell(roof.threads, |threads| counted(threads, "thread")),
-                bars.collect(),
-            )
+            }
         });
-    let roof = run
+        (threads("", roof.threads), bars.collect())
+    });
+    let pin = run
         .device
         .pin_gbps
         .map(|pin| (pin, format!("pin rate, {} GB/s", figure(pin))));
     let canvas = Canvas::new("The roof is the fastest reader", &run.device.name);
-    Bars {
-        unit: "GB/s",
-        groups: groups.collect(),
-        roof,
-    }
-    .draw(canvas)
+    bars::draw(canvas, "GB/s", groups.collect(), pin)
 }
 
 /// Several runs, each against its own roof.
@@ -206,38 +178,25 @@ pub fn devices(analyses: &[Analysis]) -> Option<Chart> {
                 let value = format!("{} of {}", rate(total), figure(total.roof_gbps()));
                 kernel_bar(entry.kernel, false, total.pct_roof(), value)
             });
-            let subject = &analysis.name;
-            groups.push((
-                format!(
-                    "{subject}: {} ({})",
-                    headline.subject(analysis),
-                    conditions(analysis)
-                ),
-                bars.collect(),
-            ));
+            let (name, subject) = (&analysis.name, headline.subject(analysis));
+            let heading = format!("{name}: {subject} ({})", conditions(analysis));
+            groups.push((heading, bars.collect()));
         }
     }
     let canvas = Canvas::new("Side by side", "Each run against the roof that it measured");
-    Bars {
-        unit: "% of the run's own roof",
-        groups,
-        roof: Some((100.0, "roof".into())),
-    }
-    .draw(canvas)
+    let roof = Some((100.0, "roof".into()));
+    bars::draw(canvas, "% of the run's own roof", groups, roof)
 }
 
-fn against_roof(analysis: &Analysis, groups: Vec<(String, Vec<Bar>)>) -> Bars<'static> {
+fn against_roof(analysis: &Analysis, title: &str, groups: Vec<Group>) -> Option<Chart> {
     let rate = match analysis.roof_range() {
         Some((low, high)) => format!(", {} to {} GB/s", figure(low), figure(high)),
         None => cell(analysis.roof(), |roof| {
             format!(", {} GB/s", figure(roof.read_gbps))
         }),
     };
-    Bars {
-        unit: "% of roof",
-        groups,
-        roof: Some((100.0, format!("roof{rate}"))),
-    }
+    let roof = Some((100.0, format!("roof{rate}")));
+    bars::draw(sheet(analysis, title), "% of roof", groups, roof)
 }
 
 fn kernel_bar(kernel: &Kernel, faulty: bool, length: f64, value: String) -> Bar {
@@ -257,11 +216,8 @@ fn kernel_bar(kernel: &Kernel, faulty: bool, length: f64, value: String) -> Bar 
 }
 
 fn rate(total: Total) -> String {
-    format!(
-        "{}% · {} GB/s",
-        percent(total.pct_roof()),
-        figure(total.gbps())
-    )
+    let (share, gbps) = (percent(total.pct_roof()), figure(total.gbps()));
+    format!("{share}% · {gbps} GB/s")
 }
 
 fn joined(parts: impl IntoIterator<Item = String>) -> String {

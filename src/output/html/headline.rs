@@ -1,10 +1,12 @@
 //! The top of the page: the answer, before the evidence.
 
+use itertools::chain;
+
 use crate::output::analysis::{Analysis, Headline, KernelTotal};
-use crate::output::markup::{div, element, leaf};
+use crate::output::markup::{div, element, leaf, leaves};
 use crate::output::summary::token::{CAVEAT, milliseconds};
 use crate::output::summary::{answer, cell, conditions, doubt};
-use crate::output::units::{self, bytes, counted, figure, legend_of, percent};
+use crate::output::units::{self, bytes, counted, figure, legend_of, percent, when};
 use crate::record::ModelInfo;
 
 pub fn render(analysis: &Analysis) -> String {
@@ -12,27 +14,19 @@ pub fn render(analysis: &Analysis) -> String {
     let weights = run
         .model
         .as_ref()
-        .map(|model| format!("{} weights", units::whose_weights(model.weights)));
-    let badges = weights
-        .into_iter()
-        .chain(run.interrupted.then(|| "interrupted".into()));
-    let badges: String = badges
-        .map(|badge| leaf(r#"span class="badge""#, &badge))
-        .collect();
+        .map(|model| units::whose_weights(model.weights));
+    let weights = weights.map(|whose| format!("{whose} weights"));
+    let badges = chain(weights.as_deref(), run.interrupted.then_some("interrupted"));
+    let badges = leaves(r#"span class="badge""#, badges);
     let mut markup = leaf("h1", &analysis.name) + &element("p", &badges);
     let headlines = Headline::all(analysis);
     for headline in headlines.iter().take(answer::TYPES_SHOWN) {
-        let sentences = answer::sentences(analysis, headline);
-        markup.extend(sentences.iter().map(|text| leaf(r#"p class="lead""#, text)));
-        let kernels = headline.entries.iter();
-        let mut tiles: Vec<_> = kernels
-            .map(|entry| kernel_tile(analysis, headline, entry))
-            .collect();
-        tiles.extend([
-            at_roof_tile(analysis, headline),
-            roof_tile(analysis, Some(headline)),
-        ]);
-        markup += &div("tiles", &tiles.concat());
+        markup += &leaves(r#"p class="lead""#, answer::sentences(analysis, headline));
+        let tile = |entry| kernel_tile(analysis, headline, entry);
+        let mut tiles: String = headline.entries.iter().map(tile).collect();
+        tiles += &at_roof_tile(analysis, headline);
+        tiles += &roof_tile(analysis, Some(headline));
+        markup += &div("tiles", &tiles);
         markup += &leaf(r#"p class="note""#, &scope(analysis, headline));
     }
     if headlines.is_empty() {
@@ -74,65 +68,42 @@ fn roof_tile(analysis: &Analysis, headline: Option<&Headline>) -> String {
         let read = headline.map_or(roof.read_gbps, |headline| {
             headline.leader().total.roof_gbps()
         });
-        let label = match headline.and(analysis.roof_range()) {
-            Some(_) => "Memory roof, beside these rows",
-            None => "Memory roof",
-        };
-        let label = format!("{label}{}", crate::output::units::basis(roof));
+        let strays = headline.and(analysis.roof_range()).is_some();
+        let beside = when(strays, ", beside these rows");
+        let label = format!("Memory roof{beside}{}", units::basis(roof));
         tile(&label, (&figure(read), "GB/s"), &detail, "")
     })
 }
 
 fn at_roof_tile(analysis: &Analysis, headline: &Headline) -> String {
-    let us = headline.leader().total.roof_us;
-    let label = if headline.share == Some(1.0) {
-        "Token at the roof"
-    } else {
-        "At the roof"
+    let label = match headline.share {
+        Some(1.0) => "Token at the roof",
+        _ => "At the roof",
     };
-    let (value, unit) = time(headline, us);
-    tile(
-        label,
-        ("100", "% of roof"),
-        &format!("{value} {unit}{}", rate(analysis, headline, us)),
-        &meter("", 100.0),
-    )
+    let detail = speed(analysis, headline, headline.leader().total.roof_us);
+    tile(label, ("100", "% of roof"), &detail, &meter("", 100.0))
 }
 
-fn kernel_tile(
-    analysis: &Analysis,
-    headline: &Headline,
-    KernelTotal { kernel, total }: &KernelTotal,
-) -> String {
+fn kernel_tile(analysis: &Analysis, headline: &Headline, entry: &KernelTotal) -> String {
+    let KernelTotal { kernel, total } = *entry;
     let (colour, owner) = legend_of(kernel.origin);
-    let (value, unit) = time(headline, total.us);
-    let doubt = cell(doubt(Some(*total)), |doubt| format!(" · {doubt}"));
-    let detail = format!(
-        "{value} {unit}{}{doubt}",
-        rate(analysis, headline, total.us)
-    );
-    let meter = meter(&format!("c{colour}"), total.pct_roof());
-    tile(
-        &format!("{owner}: {}", kernel.name),
-        (&percent(total.pct_roof()), "% of roof"),
-        &detail,
-        &meter,
-    )
+    let label = format!("{owner}: {}", kernel.name);
+    let doubt = cell(doubt(Some(total)), |doubt| format!(" · {doubt}"));
+    let detail = speed(analysis, headline, total.us) + &doubt;
+    let pct = total.pct_roof();
+    let meter = meter(&format!("c{colour}"), pct);
+    tile(&label, (&percent(pct), "% of roof"), &detail, &meter)
 }
 
-fn time(headline: &Headline, us: f64) -> (String, &'static str) {
-    if headline.of_token || us >= 1e3 {
-        (milliseconds(us), "ms")
-    } else {
-        (figure(us), "µs")
-    }
-}
-
-fn rate(analysis: &Analysis, headline: &Headline, us: f64) -> String {
-    let about = if headline.share == Some(1.0) { "" } else { "~" };
-    cell(headline.tokens_per_second(analysis, us), |rate| {
-        format!(" · {about}{} tok/s", figure(rate))
-    })
+/// `1.231 ms · 812 tok/s`.
+fn speed(analysis: &Analysis, headline: &Headline, us: f64) -> String {
+    let time = match headline.of_token || us >= 1e3 {
+        true => format!("{} ms", milliseconds(us)),
+        false => format!("{} µs", figure(us)),
+    };
+    let about = when(headline.share != Some(1.0), "~");
+    let rate = headline.tokens_per_second(analysis, us);
+    time + &cell(rate, |rate| format!(" · {about}{} tok/s", figure(rate)))
 }
 
 fn tile(label: &str, (value, unit): (&str, &str), detail: &str, meter: &str) -> String {
@@ -147,9 +118,6 @@ fn tile(label: &str, (value, unit): (&str, &str), detail: &str, meter: &str) -> 
 }
 
 fn meter(class: &str, pct: f64) -> String {
-    let fill = element(
-        &format!(r#"i class="{class}" style="width:{:.1}%""#, pct.min(100.0)),
-        "",
-    );
-    div("meter", &fill)
+    let fill = format!(r#"i class="{class}" style="width:{:.1}%""#, pct.min(100.0));
+    div("meter", &element(&fill, ""))
 }

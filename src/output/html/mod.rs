@@ -6,23 +6,21 @@ mod rows;
 use super::analysis::{Analysis, BEST_KERNEL};
 use super::chart::{self, Chart, curves, heat, rankings};
 use super::document::{Block, Detail::Full, Section};
-use super::markup::{div, element, escape, leaf};
+use super::markup::{div, element, escape, leaf, leaves};
 use super::summary::{
     self, batches, builds, causes, decode, device, gaps, kernels, probes, runs, tensors, token,
 };
-use super::{Table, units};
+use super::table::{Column, Table};
+use super::units;
 
 /// The page for one or more runs.
 pub fn render(analyses: &[Analysis]) -> String {
-    let several = analyses.len() > 1;
-    let title = match analyses {
-        [only] => only.name.clone(),
-        _ => format!("{} side by side", units::counted(analyses.len(), "run")),
-    };
-    let mut body = if several {
-        side_by_side(&title, analyses)
-    } else {
-        String::new()
+    let (title, mut body) = match analyses {
+        [only] => (only.name.clone(), String::new()),
+        _ => {
+            let title = format!("{} side by side", units::counted(analyses.len(), "run"));
+            (title.clone(), side_by_side(&title, analyses))
+        }
     };
     body.extend(analyses.iter().map(article));
     format!(
@@ -37,21 +35,14 @@ pub fn render(analyses: &[Analysis]) -> String {
 
 fn side_by_side(title: &str, analyses: &[Analysis]) -> String {
     let tabs = (1..).zip(analyses).map(|(number, analysis)| {
-        leaf(
-            &format!(r##"a href="#run-{number}""##),
-            &format!("{number}. {}", analysis.name),
-        )
+        let link = format!(r##"a href="#run-{number}""##);
+        leaf(&link, &format!("{number}. {}", analysis.name))
     });
-    [
-        leaf("h1", title),
-        picture(rankings::devices(analyses)),
-        card(runs::side_by_side(analyses)),
-        element(
-            r#"nav class="tabs" aria-label="Runs""#,
-            &tabs.collect::<String>(),
-        ),
-    ]
-    .concat()
+    let tabs = String::from_iter(tabs);
+    leaf("h1", title)
+        + &picture(rankings::devices(analyses))
+        + &card(runs::side_by_side(analyses))
+        + &element(r#"nav class="tabs" aria-label="Runs""#, &tabs)
 }
 
 fn article(analysis: &Analysis) -> String {
@@ -124,10 +115,8 @@ fn article(analysis: &Analysis) -> String {
     let mut markup = headline::render(analysis);
     let alerts = card(gaps::faults(run)) + &card(gaps::warnings(run));
     markup += &div("alerts", &alerts);
-    markup += &div(
-        "pair",
-        &(card(Some(device::setup(analysis, Full))) + &card(gaps::coverage(analysis, Full))),
-    );
+    let pair = card(Some(device::setup(analysis, Full))) + &card(gaps::coverage(analysis, Full));
+    markup += &div("pair", &pair);
     for (title, content) in chapters.iter().filter(|(_, content)| !content.is_empty()) {
         markup += &element("section", &(leaf("h2", title) + content));
     }
@@ -135,10 +124,8 @@ fn article(analysis: &Analysis) -> String {
         "Measured by qgemv {} with the {} command, seed {}.",
         run.version, run.command, run.settings.seed
     );
-    element(
-        r#"article class="run""#,
-        &(markup + &leaf("footer", &origin)),
-    )
+    markup += &leaf("footer", &origin);
+    element(r#"article class="run""#, &markup)
 }
 
 fn decode_chapter(analysis: &Analysis) -> String {
@@ -162,18 +149,13 @@ fn chooser(class: &str, label: &str, charts: Vec<(String, Chart)>) -> String {
     };
     let mut markup = element("figure", &first.inline());
     if charts.len() > 1 {
-        let options: String = charts
-            .iter()
-            .map(|(name, _)| leaf("option", name))
-            .collect();
+        let options = leaves("option", charts.iter().map(|(name, _)| name));
         let menu = element(r#"select autocomplete="off""#, &options);
         let menu = element("label", &format!("{label} {menu}"));
         markup = div("controls", &menu) + &markup;
-        markup.extend(
-            charts
-                .iter()
-                .map(|(_, chart)| element("template", &chart.inline())),
-        );
+        for (_, chart) in &charts {
+            markup += &element("template", &chart.inline());
+        }
     }
     div(&format!("chooser {class}"), &markup)
 }
@@ -199,42 +181,23 @@ fn boxed(section: Option<Section>, tag: &str, title_tag: &str) -> String {
 fn blocks(section: &Section) -> String {
     let block = |block: &Block| match block {
         Block::Text(text) => leaf("p", text),
-        Block::List(items) => element(
-            "ul",
-            &items
-                .iter()
-                .map(|item| leaf("li", item))
-                .collect::<String>(),
-        ),
+        Block::List(items) => element("ul", &leaves("li", items)),
         Block::Table(cells) => table(cells),
     };
     section.blocks.iter().map(block).collect()
 }
 
 fn table(table: &Table) -> String {
-    let line = |tag: &str, cells: Vec<&String>| {
-        let cells =
-            cells
-                .into_iter()
-                .zip(&table.columns)
-                .map(|(cell, column)| match column.numeric {
-                    true => leaf(&format!(r#"{tag} class="number""#), cell),
-                    false => leaf(tag, cell),
-                });
-        element("tr", &cells.collect::<String>()) + "\n"
+    let line = |tag: &str, texts: &[String]| {
+        let cell = |(text, column): (&String, &Column)| match column.numeric {
+            true => leaf(&format!(r#"{tag} class="number""#), text),
+            false => leaf(tag, text),
+        };
+        let cells: String = texts.iter().zip(&table.columns).map(cell).collect();
+        element("tr", &cells) + "\n"
     };
-    let head = line(
-        "th",
-        table.columns.iter().map(|column| &column.heading).collect(),
-    );
-    let body: String = table
-        .rows
-        .iter()
-        .map(|row| line("td", row.iter().collect()))
-        .collect();
-    let table = element(
-        "table",
-        &(element("thead", &head) + &element("tbody", &body)),
-    );
-    div("scroll", &table)
+    let headings = Vec::from_iter(table.columns.iter().map(|column| column.heading.clone()));
+    let body: String = table.rows.iter().map(|row| line("td", row)).collect();
+    let parts = element("thead", &line("th", &headings)) + &element("tbody", &body);
+    div("scroll", &element("table", &parts))
 }

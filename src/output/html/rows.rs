@@ -18,18 +18,11 @@ pub fn render(run: &Run) -> String {
     // Most cells repeat, so each text is stored once and the rows hold its number.
     let texts = distinct(table.rows.iter().flatten());
     let numbers: HashMap<_, _> = texts.iter().copied().zip(0_usize..).collect();
-    let rows = table
-        .rows
-        .iter()
-        .map(|row| row.iter().map(|cell| numbers[cell]).collect());
-    let columns = table
-        .columns
-        .iter()
-        .map(|column| json!({"name": column.heading, "numeric": column.numeric}));
+    let numbered = |row: &Vec<String>| Vec::from_iter(row.iter().map(|cell| numbers[cell]));
     let data = json!({
-        "columns": columns.collect::<Vec<_>>(),
+        "columns": table.columns,
         "texts": texts.iter().map(|text| printable(text)).collect::<Vec<_>>(),
-        "rows": rows.collect::<Vec<Vec<_>>>(),
+        "rows": table.rows.iter().map(numbered).collect::<Vec<_>>(),
     });
     // With no `<` in it, nothing can end the script early.
     let data = data.to_string().replace('<', "\\u003c");

@@ -3,7 +3,7 @@
 use super::{LOSSES_SHOWN, cell, decode, device, doubt};
 use crate::output::analysis::{Analysis, Headline, KernelTotal, ShapeResult, is_faulty};
 use crate::output::document::Section;
-use crate::output::units::{basis, cause, counted, duration, figure, percent, some_of};
+use crate::output::units::{basis, cause, counted, duration, figure, percent, some_of, when};
 use crate::record::Kernel;
 
 /// Beyond this many types, the ladder tells the rest.
@@ -18,10 +18,8 @@ pub fn opening(analysis: &Analysis) -> Section {
     let faulty = run.kernels.iter().filter(|kernel| is_faulty(run, kernel));
     let faulty = Vec::from_iter(faulty.map(|kernel| &kernel.name));
     if !faulty.is_empty() {
-        section.text(format!(
-            "FAULTY, and left out of this answer: {}.",
-            some_of(&faulty, 6)
-        ));
+        let names = some_of(&faulty, 6);
+        section.text(format!("FAULTY, and left out of this answer: {names}."));
     }
     let headlines = Headline::all(analysis);
     for headline in headlines.iter().take(TYPES_SHOWN) {
@@ -40,10 +38,8 @@ pub fn opening(analysis: &Analysis) -> Section {
 pub fn roof(analysis: &Analysis) -> String {
     let roof = cell(analysis.roof(), |roof| {
         let pin = cell(analysis.run.device.pin_gbps, |pin| {
-            format!(
-                ", {}% of the memory's pin rate",
-                percent(100.0 * roof.read_gbps / pin)
-            )
+            let share = percent(100.0 * roof.read_gbps / pin);
+            format!(", {share}% of the memory's pin rate")
         });
         let (read, basis) = (figure(roof.read_gbps), basis(roof));
         format!("The roof is {read} GB/s{basis}{pin}.")
@@ -64,7 +60,7 @@ pub fn sentences(analysis: &Analysis, headline: &Headline) -> Vec<String> {
     };
     let KernelTotal { kernel, total } = headline.leader();
     let is_part = headline.share != Some(1.0);
-    let part = if is_part { "part of " } else { "" };
+    let part = when(is_part, "part of ");
     let what = match (headline.of_token, headline.type_name) {
         (true, "mixed") => format!("{part}a token's weights"),
         (true, name) => format!("{part}a {name} token's weights"),
@@ -79,15 +75,12 @@ pub fn sentences(analysis: &Analysis, headline: &Headline) -> Vec<String> {
         duration(total.us),
     );
     text += &cell(headline.tokens_per_second(analysis, total.us), |rate| {
-        let about = if is_part { "~" } else { "" };
+        let about = when(is_part, "~");
         format!("; they alone allow {about}{} tok/s", figure(rate))
     });
     for other in &headline.entries[1..] {
-        text += &format!(
-            ". {} reaches {}%",
-            name(other.kernel),
-            percent(other.total.pct_roof())
-        );
+        let pct = percent(other.total.pct_roof());
+        text += &format!(". {} reaches {pct}%", name(other.kernel));
         // Between two builds a ratio needs its interval, which their own table has.
         if other.kernel.build.is_none() {
             text += &format!(", {:.2} times as fast", total.us / other.total.us);
@@ -106,6 +99,7 @@ pub fn losses(analysis: &Analysis) -> Section {
     shapes.sort_by(|a, b| b.total.lost_us().total_cmp(&a.total.lost_us()));
     let diagnosis = |shape: &ShapeResult| shape.typical.timing()?.diagnosis.clone();
     let line = |shape: &&ShapeResult| {
+        let limit = diagnosis(shape).map(|found| found.limit);
         format!(
             "{} {}: {} in {}, at {:.0}% of the roof{}",
             shape.type_name,
@@ -113,10 +107,7 @@ pub fn losses(analysis: &Analysis) -> Section {
             duration(shape.total.lost_us()),
             counted(shape.total.count, "tensor"),
             shape.total.pct_roof(),
-            cell(diagnosis(shape), |found| format!(
-                ", {}",
-                cause(found.limit)
-            )),
+            cell(limit, |limit| format!(", {}", cause(limit))),
         )
     };
     let mut section = Section::new("");
@@ -126,10 +117,8 @@ pub fn losses(analysis: &Analysis) -> Section {
         ));
         section.list(shapes.iter().take(LOSSES_SHOWN).map(line));
         if let Some(found) = diagnosis(first).filter(|found| !found.advice.is_empty()) {
-            section.text(format!(
-                "For the first: {}.",
-                found.advice.trim_end_matches('.')
-            ));
+            let advice = found.advice.trim_end_matches('.');
+            section.text(format!("For the first: {advice}."));
         }
     } else if analysis.run.command == "token" && !analysis.replays.is_empty() {
         section.text("For the losses by type and shape, run qgemv model.");

@@ -73,10 +73,8 @@ pub fn pairings(analysis: &Analysis, detail: Detail) -> Option<Section> {
         section.table(table);
     }
     if hidden > 0 {
-        section.text(format!(
-            "The same, and not shown: {}.",
-            counted(hidden, "line")
-        ));
+        let lines = counted(hidden, "line");
+        section.text(format!("The same, and not shown: {lines}."));
     }
     section.filled()
 }

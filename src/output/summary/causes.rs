@@ -2,7 +2,7 @@
 
 use super::{cell, titled};
 use crate::output::Table;
-use crate::output::analysis::{Analysis, ShapeResult, grouped, pj_per_byte};
+use crate::output::analysis::{Analysis, ShapeResult, TokenResult, grouped, pj_per_byte};
 use crate::output::document::Section;
 use crate::output::units::{cause, figure};
 use crate::record::Row;
@@ -17,8 +17,8 @@ pub fn diagnosis(analysis: &Analysis) -> Option<Section> {
     let share =
         |held: &[(&ShapeResult, _)]| held.iter().map(|(s, _)| s.total.us / whole).sum::<f64>();
     limits.sort_by(|(_, a), (_, b)| share(b).total_cmp(&share(a)));
-    let mut section = titled(analysis, &format!("What limits {whose}"));
-    section.list(limits.iter().filter_map(|(limit, held)| {
+    let section = titled(analysis, &format!("What limits {whose}"));
+    section.with_list(limits.iter().filter_map(|(limit, held)| {
         let lost = |shape: &ShapeResult| shape.total.lost_us();
         let (shape, found) = held.iter().max_by(|a, b| lost(a.0).total_cmp(&lost(b.0)))?;
         let advice = match found.advice.trim_end_matches('.') {
@@ -34,8 +34,7 @@ pub fn diagnosis(analysis: &Analysis) -> Option<Section> {
             shape.name,
             found.evidence.trim_end_matches('.'),
         ))
-    }));
-    section.filled()
+    }))
 }
 
 /// The rows whose energy is shown, under the name of their shape: for each shape its best kernel
@@ -50,7 +49,12 @@ pub fn metered<'a>(analysis: &'a Analysis) -> Vec<(&'a str, &'a Row)> {
         let rows = kernels.filter_map(|entry| entry.timings.rows().find(is_metered));
         shown.extend(rows.map(|row| (&*shape.name, row)));
     }
-    let tokens = cold_rows(analysis).filter(|row| row.is_token() && is_metered(row));
+    let cold = analysis
+        .run
+        .rows
+        .iter()
+        .filter(|row| row.conditions == analysis.conditions);
+    let tokens = cold.filter(|row| row.is_token() && is_metered(row));
     shown.extend(tokens.map(|row| ("token", row)));
     shown
 }
@@ -74,23 +78,11 @@ pub fn energy(analysis: &Analysis) -> Option<Section> {
             cell(pj_per_byte(row), figure),
         ]);
     }
-    let mut section = titled(analysis, "Energy");
-    section.table(table);
-    let mut section = section.filled()?;
+    let mut section = titled(analysis, "Energy").with_table(table)?;
     let mut note = "The whole card, idle power included.".to_owned();
-    if analysis
-        .replays
-        .iter()
-        .flat_map(|replay| &replay.results)
-        .any(|result| !result.is_whole())
-    {
+    if !analysis.replayed().all(TokenResult::is_whole) {
         note += " J/token is for the part of the token that was replayed.";
     }
     section.text(note);
     Some(section)
-}
-
-fn cold_rows<'a>(analysis: &Analysis<'a>) -> impl Iterator<Item = &'a Row> {
-    let rows = analysis.run.rows.iter();
-    rows.filter(|row| row.conditions == analysis.conditions)
 }

@@ -1,5 +1,7 @@
 //! Real decode: each build's token, its logits, and where its time goes.
 
+use itertools::Itertools;
+
 use super::token::milliseconds;
 use super::{LOSSES_SHOWN, builds, cell, doubt, tensors, titled};
 use crate::output::Table;
@@ -40,12 +42,14 @@ pub fn answers(analysis: &Analysis) -> Vec<String> {
             format!("{}{shape} {}", part.role, duration(part.total.lost_us()))
         };
         if let Some(us) = token.us_with_gemvs_at_roof() {
-            let losses: Vec<_> = token.losses().iter().take(LOSSES_SHOWN).map(loss).collect();
-            text += &format!(
-                " Largest losses: {}. With every GEMV at the roof: {}.",
-                losses.join(", "),
-                speed(analysis, us)
-            );
+            let losses = token
+                .losses()
+                .iter()
+                .take(LOSSES_SHOWN)
+                .map(loss)
+                .join(", ");
+            let speed = speed(analysis, us);
+            text += &format!(" Largest losses: {losses}. With every GEMV at the roof: {speed}.");
         }
         Some(text)
     };
@@ -58,11 +62,8 @@ fn speed(analysis: &Analysis, us: f64) -> String {
         1 => "a token".into(),
         _ => format!("a batch of {batch}"),
     };
-    format!(
-        "{} ms {step} ({} tok/s)",
-        milliseconds(us),
-        figure(1e6 * batch as f64 / us)
-    )
+    let rate = figure(analysis.tokens_per_second(us));
+    format!("{} ms {step} ({rate} tok/s)", milliseconds(us))
 }
 
 fn tokens(analysis: &Analysis) -> Option<Section> {
@@ -75,33 +76,23 @@ fn tokens(analysis: &Analysis) -> Option<Section> {
         .left([""]);
     for token in &analysis.decodes {
         let Some((total, timing)) = token.total.zip(token.row.timing()) else {
-            table.push([
-                token.build(),
-                "",
-                "",
-                "",
-                "",
-                "",
-                token.row.outcome.status(),
-            ]);
+            let status = token.row.outcome.status();
+            table.push([token.build(), "", "", "", "", "", status]);
             continue;
         };
+        let speed = (token.build() != first.0).then_some(first.1.us / total.us);
         let [low, high] = [timing.us_low, timing.us_high].map(milliseconds);
         table.push([
             token.build().into(),
             milliseconds(total.us),
             format!("{low}-{high}"),
-            figure(1e6 * analysis.conditions.batch as f64 / total.us),
+            figure(analysis.tokens_per_second(total.us)),
             percent(total.pct_roof()),
-            cell(
-                (token.build() != first.0).then_some(first.1.us / total.us),
-                ratio,
-            ),
+            cell(speed, ratio),
             doubt(token.total).unwrap_or_default(),
         ]);
     }
-    let mut section = titled(analysis, "The token");
-    section.table(table);
+    let mut section = titled(analysis, "The token").with_table(table)?;
     section.text(format!(
         "Timed without tracing. It reads {} of weights and KV cache, which take {} ms at the roof.",
         bytes(first.1.bytes),
@@ -131,13 +122,11 @@ pub fn logits(analysis: &Analysis) -> Option<Section> {
             table.push([token.build().to_owned()].into_iter().chain(figures));
         }
     }
-    let mut section = Section::new("NMSE of the logits");
-    section.table(table);
-    let mut section = section.filled()?;
+    let mut section = Section::new("NMSE of the logits").with_table(table)?;
     section.text("The control is the CPU back end against itself, with noise in every GEMV.");
     let checks = analysis.decodes.iter().filter_map(|token| token.record);
     let checks = checks.filter(|record| record.logits.kv_rows);
-    let builds = Vec::from_iter(checks.map(|record| record.build.as_str())).join(", ");
+    let builds = checks.map(|record| &record.build).join(", ");
     if !builds.is_empty() {
         section.text(format!("As a server, attention used kv_rows in: {builds}."));
     }

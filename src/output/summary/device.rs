@@ -1,10 +1,12 @@
 //! What was measured on what: the device and its roof.
 
-use super::cell;
+use itertools::{Itertools, chain};
+
+use super::{cell, count_cell};
 use crate::output::Table;
 use crate::output::analysis::Analysis;
 use crate::output::document::{Detail, Section};
-use crate::output::units::{self, binary_bytes, counted, figure, percent};
+use crate::output::units::{self, binary_bytes, counted, figure, percent, when};
 use crate::record::{DeviceKind, Peer, Run};
 
 /// `llama-2-7b on NVIDIA H100`.
@@ -38,11 +40,7 @@ pub fn setup(analysis: &Analysis, detail: Detail) -> Section {
         ));
     }
     if let Some((low, high)) = analysis.roof_range() {
-        let (low, high) = (figure(low), figure(high));
-        let range = match low == high {
-            true => low,
-            false => format!("{low} to {high}"),
-        };
+        let range = span(figure(low), " to ", figure(high));
         section.text(format!(
             "Rows are held to the roof measured beside them: {range} GB/s"
         ));
@@ -69,55 +67,38 @@ fn hardware(run: &Run) -> String {
             format!("cache assumed to be {cache}"),
         ),
     };
-    let clocks = run
-        .device_states
+    let clocks = run.device_states.iter().filter_map(|state| state.sm_mhz);
+    let clocks = clocks.minmax().into_option();
+    let clock = clocks.map(|(low, high)| span(low, "-", high) + " MHz");
+    let driver = device.driver.as_ref().map(|name| format!("driver {name}"));
+    let (arch, compiler) = (device.arch.clone(), device.compiler.clone());
+    let facts = chain!([arch, units], clock, [cache], driver, compiler).join(", ");
+    format!("{kind}: {facts}")
+}
+
+/// Both ends of a range, or one if they read the same.
+fn span(low: impl ToString, between: &str, high: impl ToString) -> String {
+    [low.to_string(), high.to_string()]
         .iter()
-        .filter_map(|reading| reading.sm_mhz);
-    let clock = clocks.clone().min().zip(clocks.max()).map(|(low, high)| {
-        if low == high {
-            format!("{low} MHz")
-        } else {
-            format!("{low}-{high} MHz")
-        }
-    });
-    let driver = device
-        .driver
-        .as_ref()
-        .map(|driver| format!("driver {driver}"));
-    let facts = [
-        Some(device.arch.clone()),
-        Some(units),
-        clock,
-        Some(cache),
-        driver,
-        device.compiler.clone(),
-    ];
-    let facts: Vec<_> = facts.into_iter().flatten().collect();
-    format!("{kind}: {}", facts.join(", "))
+        .dedup()
+        .join(between)
 }
 
 fn peer_line(peer: &Peer, detail: Detail) -> String {
     let graphs = peer
         .cuda_graphs
         .map(|seen| format!("CUDA graphs {}", if seen { "in use" } else { "NOT in use" }));
-    let facts = [
-        peer.version
-            .as_ref()
-            .map(|version| format!("version {version}")),
-        peer.commit
-            .as_ref()
-            .map(|commit| format!("commit {commit}")),
-        graphs,
-        Some(peer.features.join(" "))
-            .filter(|features| !features.is_empty() && detail == Detail::Full),
-    ];
-    let facts: Vec<_> = facts.into_iter().flatten().collect();
-    let facts = if facts.is_empty() {
-        "version unknown".into()
-    } else {
-        facts.join(", ")
-    };
-    format!("Peer {}: {facts}", peer.label)
+    let version = peer.version.as_ref().map(|name| format!("version {name}"));
+    let commit = peer.commit.as_ref().map(|hash| format!("commit {hash}"));
+    let features = Some(peer.features.join(" "));
+    let features = features.filter(|features| !features.is_empty() && detail == Detail::Full);
+    match chain!(version, commit, graphs, features)
+        .join(", ")
+        .as_str()
+    {
+        "" => format!("Peer {}: version unknown", peer.label),
+        facts => format!("Peer {}: {facts}", peer.label),
+    }
 }
 
 /// The readers behind the roof, for a run that measured nothing else.
@@ -133,7 +114,7 @@ pub fn roofs(analysis: &Analysis) -> Option<Section> {
         .left([""]);
     let of_pin = |gbps: f64| cell(run.device.pin_gbps, |pin| percent(100.0 * gbps / pin));
     for roof in &run.roofs {
-        let threads = cell(roof.threads, |threads| threads.to_string());
+        let threads = count_cell(roof.threads);
         for reader in &roof.readers {
             table.push([
                 threads.clone(),
@@ -141,25 +122,11 @@ pub fn roofs(analysis: &Analysis) -> Option<Section> {
                 figure(reader.gbps),
                 format!("{}-{}", figure(reader.gbps_low), figure(reader.gbps_high)),
                 of_pin(reader.gbps),
-                if reader.gbps == roof.read_gbps {
-                    "roof"
-                } else {
-                    ""
-                }
-                .into(),
+                when(reader.gbps == roof.read_gbps, "roof").into(),
             ]);
         }
-        let copy = roof.copy_gbps;
-        table.push([
-            &threads,
-            "copy (read + written)",
-            &figure(copy),
-            "",
-            &of_pin(copy),
-            "",
-        ]);
+        let (copy, share) = (figure(roof.copy_gbps), of_pin(roof.copy_gbps));
+        table.push([&threads, "copy (read + written)", &copy, "", &share, ""]);
     }
-    let mut section = Section::new("Streams through memory");
-    section.table(table);
-    section.filled()
+    Section::new("Streams through memory").with_table(table)
 }

@@ -3,7 +3,7 @@
 use super::cell;
 use crate::output::analysis::{Analysis, Coverage, distinct, grouped};
 use crate::output::document::{Detail, Section};
-use crate::output::units::{self, bytes, counted, share, some_of, without_sizes};
+use crate::output::units::{self, bytes, counted, share, some_of, when, without_sizes};
 use crate::record::{ModelInfo, Outcome, Row, Run};
 
 /// A shortened list stops here.
@@ -32,19 +32,12 @@ pub fn coverage(analysis: &Analysis, detail: Detail) -> Option<Section> {
     reasons.sort_by_key(|(_, rows)| rows[0].kernel.is_some());
     let lines = reasons.iter().map(|(_, rows)| {
         let kernels = distinct(rows.iter().filter_map(|row| row.kernel.as_ref()));
-        let by = if kernels.is_empty() {
-            String::new()
-        } else {
-            format!(" for {}", some_of(&kernels, 3))
-        };
+        let by = when(!kernels.is_empty(), " for ").to_owned() + &some_of(&kernels, 3);
         let reason = rows[0].outcome.note();
         let varies = rows.iter().any(|row| row.outcome.note() != reason);
-        let others = if varies { ", and the like" } else { "" };
-        format!(
-            "Skipped {}{by}{}: {reason}{others}",
-            tensors(rows),
-            at_batches(rows)
-        )
+        let others = when(varies, ", and the like");
+        let (tensors, batches) = (tensors(rows), at_batches(rows));
+        format!("Skipped {tensors}{by}{batches}: {reason}{others}")
     });
     match detail {
         Detail::Full => section.list(lines),
@@ -67,13 +60,11 @@ fn measured(run: &Run, coverage: &Coverage) -> String {
     let (unknown, whole) = match model.map_or(0, |model| model.unsized_tensors) {
         0 if slice.is_some() => (String::new(), "the bytes"),
         0 => (String::new(), "a token's bytes"),
-        count => (
-            format!(
-                "A token also reads {} of unknown size. ",
-                counted(count, "tensor")
-            ),
-            "the other bytes",
-        ),
+        count => {
+            let tensors = counted(count, "tensor");
+            let unknown = format!("A token also reads {tensors} of unknown size. ");
+            (unknown, "the other bytes")
+        }
     };
     let slice = cell(slice, |slice| format!(" in {slice}"));
     format!(
@@ -87,8 +78,8 @@ fn measured(run: &Run, coverage: &Coverage) -> String {
 pub fn faults(run: &Run) -> Option<Section> {
     let faults = run.rows.iter().filter(|row| row.outcome.is_fault());
     let groups = grouped(faults, |row| (row.kernel_name(), row.outcome.status()));
-    let mut section = Section::new("FAULTY kernels, never counted as best");
-    section.list(groups.iter().map(|((kernel, status), rows)| {
+    let section = Section::new("FAULTY kernels, never counted as best");
+    section.with_list(groups.iter().map(|((kernel, status), rows)| {
         let first = rows[0];
         let others = match rows.len() - 1 {
             0 => String::new(),
@@ -101,8 +92,7 @@ pub fn faults(run: &Run) -> Option<Section> {
             first.type_name,
             at_batches(rows),
         )
-    }));
-    section.filled()
+    }))
 }
 
 pub fn warnings(run: &Run) -> Option<Section> {
@@ -113,9 +103,7 @@ pub fn warnings(run: &Run) -> Option<Section> {
             .filter(untold)
             .map(|warning| format!("{}: {warning}", peer.label))
     });
-    let mut section = Section::new("Warnings");
-    section.list(distinct(of_peers.chain(run.warnings.iter().cloned())));
-    section.filled()
+    Section::new("Warnings").with_list(distinct(of_peers.chain(run.warnings.clone())))
 }
 
 /// The one tensor's name, or how many there are. The token is not one more.

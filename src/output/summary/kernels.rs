@@ -4,8 +4,8 @@ use super::{cell, doubt, has_room, titled, versus_cells, versus_headings};
 use crate::output::Table;
 use crate::output::analysis::{Analysis, Ladder, LadderRow, ThreadSweep, distinct};
 use crate::output::document::{Detail, Section};
-use crate::output::units::{bytes, counted, figure, percent, ratio};
-use itertools::Itertools;
+use crate::output::units::{bytes, counted, figure, percent, ratio, when};
+use itertools::{Itertools, chain};
 
 /// From this % of the roof up, a kernel that more threads do not help is held by the memory.
 const AT_THE_ROOF: f64 = 80.0;
@@ -28,30 +28,22 @@ pub fn ladder(analysis: &Analysis, detail: Detail) -> Option<Section> {
             has_room(rung.kernel, detail) || alike.all(|other| speed(other) <= speed(rung))
         });
         for (index, rung) in shown.enumerate() {
-            let mut cells = vec![
-                if index == 0 { ladder.type_name } else { "" }.into(),
+            let cells = [
+                when(index == 0, ladder.type_name).into(),
                 rung.kernel.name.clone(),
                 cell(rung.cold, |total| figure(total.gbps())),
                 cell(rung.cold, |total| percent(total.pct_roof())),
                 cell(rung.gain, ratio),
             ];
-            cells.extend(versus_cells(&rung.versus));
-            cells.extend([
-                cell(rung.hot, |total| figure(total.gbps())),
-                remark(ladder, rung),
-            ]);
-            table.push(cells);
+            let hot = cell(rung.hot, |total| figure(total.gbps()));
+            let last = [hot, remark(ladder, rung)];
+            table.push(chain!(cells, versus_cells(&rung.versus), last));
         }
     }
     let mut section = titled(analysis, "Ladder");
     section.table(table);
-    let baselines = distinct(
-        analysis
-            .ladders
-            .iter()
-            .filter_map(|ladder| Some(&ladder.baseline?.name)),
-    );
-    match baselines[..] {
+    let baselines = analysis.ladders.iter().filter_map(|ladder| ladder.baseline);
+    match distinct(baselines.map(|kernel| &kernel.name))[..] {
         [] => {}
         [name] => section.text(format!("Total bytes over total time; gain is over {name}.")),
         _ => section.text("Total bytes over total time; gain is over each type's first kernel."),
@@ -62,7 +54,7 @@ pub fn ladder(analysis: &Analysis, detail: Detail) -> Option<Section> {
 /// What a reader must know before trusting a rung's figures.
 pub fn remark(ladder: &Ladder, rung: &LadderRow) -> String {
     let partial = rung.cold.filter(|total| total.count < ladder.tensors);
-    let remarks = [
+    let mut remarks = chain!(
         rung.best.then(|| "best".into()),
         rung.faulty.then(|| "FAULTY".into()),
         rung.kernel
@@ -71,8 +63,8 @@ pub fn remark(ladder: &Ladder, rung: &LadderRow) -> String {
             .map(|to| format!("{to} bytes")),
         doubt(rung.cold),
         partial.map(|total| format!("{}/{} tensors", total.count, ladder.tensors)),
-    ];
-    remarks.into_iter().flatten().join(", ")
+    );
+    remarks.join(", ")
 }
 
 pub fn sweep(analysis: &Analysis) -> Option<Section> {
@@ -85,7 +77,7 @@ pub fn sweep(analysis: &Analysis) -> Option<Section> {
         for (index, step) in sweep.steps.iter().enumerate() {
             let total = step.total;
             table.push([
-                if index == 0 { sweep.type_name } else { "" }.into(),
+                when(index == 0, sweep.type_name).into(),
                 step.threads.to_string(),
                 step.kernel.name.clone(),
                 figure(total.gbps()),
@@ -95,18 +87,12 @@ pub fn sweep(analysis: &Analysis) -> Option<Section> {
             ]);
         }
     }
-    let of_token = analysis.sweeps.first()?.of_token;
-    let what = if of_token { " token replay" } else { "" };
+    let what = when(analysis.sweeps.first()?.of_token, " token replay");
     let batch = cell(analysis.named_batch(), |batch| format!("batch {batch}, "));
-    let weights = if analysis.is_generated() {
-        ", generated weights"
-    } else {
-        ""
-    };
+    let weights = when(analysis.is_generated(), ", generated weights");
     let mut section = Section::new(format!("Threads ({batch}cold{what}{weights})"));
     section.table(table);
-    section.list(analysis.sweeps.iter().map(sweep_verdict));
-    Some(section)
+    section.with_list(analysis.sweeps.iter().map(sweep_verdict))
 }
 
 fn sweep_verdict(sweep: &ThreadSweep) -> String {
@@ -131,7 +117,7 @@ fn sweep_verdict(sweep: &ThreadSweep) -> String {
 }
 
 pub fn type_ranking(analysis: &Analysis) -> Option<Section> {
-    let entries = &analysis.type_ranking.as_ref()?.entries;
+    let entries = &analysis.type_ranking;
     let [(winner, won), (second, next), ..] = entries[..] else {
         return None;
     };
@@ -147,8 +133,7 @@ pub fn type_ranking(analysis: &Analysis) -> Option<Section> {
             &ratio(total.us / won.us),
         ]);
     }
-    let mut section = titled(analysis, "Types on the same weights");
-    section.table(table);
+    let mut section = titled(analysis, "Types on the same weights").with_table(table)?;
     let verdict = match next.us - won.us > won.margin_us + next.margin_us {
         true => format!("{winner} wins: it"),
         false => format!("Too close to call within the noise: {winner}"),

@@ -17,7 +17,7 @@ pub mod token;
 use super::Table;
 use super::analysis::{Analysis, BEST_KERNEL, ShapeResult, Total};
 use super::document::{Detail, Section};
-use super::units::{self, figure, percent};
+use super::units::{self, figure, percent, when};
 use crate::record::{Generation, Kernel, Origin, Run};
 
 pub const LOSSES_SHOWN: usize = 3;
@@ -78,9 +78,7 @@ fn has_room(kernel: &Kernel, detail: Detail) -> bool {
 }
 
 pub fn every_row(run: &Run) -> Option<Section> {
-    let mut section = Section::new("Every row");
-    section.table(row_table(run));
-    section.filled()
+    Section::new("Every row").with_table(row_table(run))
 }
 
 pub fn row_table(run: &Run) -> Table {
@@ -95,6 +93,7 @@ pub fn row_table(run: &Run) -> Table {
         let timing = row.timing();
         let time = |us| units::significant(us, 4);
         let shape = cell(row.subject.dimensions(), |size| size.to_string());
+        let nmse = timing.and_then(|timing| timing.nmse);
         let diagnosis = timing.and_then(|timing| timing.diagnosis.as_ref());
         table.push([
             row.subject.name().to_owned(),
@@ -102,10 +101,8 @@ pub fn row_table(run: &Run) -> Table {
             shape,
             row.kernel_name().to_owned(),
             units::stored_name(row.conditions.cache).into(),
-            cell(row.conditions.threads, |threads| threads.to_string()),
-            cell(has_batches.then_some(row.conditions.batch), |batch| {
-                batch.to_string()
-            }),
+            count_cell(row.conditions.threads),
+            count_cell(has_batches.then_some(row.conditions.batch)),
             row.outcome.status().into(),
             cell(timing, |timing| time(timing.us)),
             cell(timing, |timing| time(timing.us_low)),
@@ -113,12 +110,8 @@ pub fn row_table(run: &Run) -> Table {
             cell(row.gbps(), figure),
             cell(row.pct_roof(), percent),
             cell(timing.and_then(|timing| timing.read_us), time),
-            cell(timing.and_then(|timing| timing.nmse), |nmse| {
-                format!("{nmse:.1e}")
-            }),
-            cell(diagnosis, |diagnosis| {
-                units::stored_name(diagnosis.limit).into()
-            }),
+            cell(nmse, |nmse| format!("{nmse:.1e}")),
+            cell(diagnosis, |found| units::stored_name(found.limit).into()),
             row.outcome.note().into(),
         ]);
     }
@@ -128,6 +121,10 @@ pub fn row_table(run: &Run) -> Table {
 /// A cell that is empty when there is no value.
 pub fn cell<T>(value: Option<T>, show: impl FnOnce(T) -> String) -> String {
     value.map(show).unwrap_or_default()
+}
+
+pub fn count_cell(count: Option<usize>) -> String {
+    cell(count, |count| count.to_string())
 }
 
 /// Why a share of the roof is not to be trusted closely, such as `noise 12%`.
@@ -140,12 +137,8 @@ pub fn doubt(total: Option<Total>) -> Option<String> {
     risen.into_iter().chain(noise).reduce(|a, b| a + ", " + &b)
 }
 
-fn versus_headings(analysis: &Analysis) -> Vec<String> {
-    analysis
-        .builds
-        .iter()
-        .map(|label| format!("vs {label}"))
-        .collect()
+fn versus_headings(analysis: &Analysis) -> impl Iterator<Item = String> {
+    analysis.builds.iter().map(|label| format!("vs {label}"))
 }
 
 fn versus_cells(ratios: &[Option<f64>]) -> impl Iterator<Item = String> {
@@ -165,11 +158,7 @@ pub fn conditions(analysis: &Analysis) -> String {
 /// The conditions that all batches share.
 pub fn setting(analysis: &Analysis) -> String {
     let threads = units::threads(", ", analysis.conditions.threads);
-    let generated = if analysis.is_generated() {
-        ", generated weights"
-    } else {
-        ""
-    };
+    let generated = when(analysis.is_generated(), ", generated weights");
     let cache = match analysis.run.settings.generation {
         Some(Generation { tokens, depth: 0 }) => format!("real decode, tg{tokens}"),
         Some(Generation { tokens, depth }) => format!("real decode, tg{tokens} at depth {depth}"),

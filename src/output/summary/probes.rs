@@ -1,5 +1,7 @@
 //! What the probes found.
 
+use itertools::Itertools;
+
 use crate::output::Table;
 use crate::output::analysis::distinct;
 use crate::output::document::{Detail, Section};
@@ -20,27 +22,20 @@ pub fn findings(run: &Run, detail: Detail) -> Option<Section> {
     }
     let mut section = Section::new("Probes");
     let line = |probe: &Probe| {
-        let findings = probe.findings.iter().map(|finding| {
+        let mut findings = probe.findings.iter().map(|finding| {
             let (value, unit) = reading(finding);
             format!("{} {value} {unit}", finding.name)
         });
-        format!("{}: {}", probe.name, Vec::from_iter(findings).join("; "))
+        format!("{}: {}", probe.name, findings.join("; "))
     };
+    let probes = run.probes.iter();
     match detail {
         Detail::Full => section.table(table),
-        _ => section.list(
-            run.probes
-                .iter()
-                .filter(|p| !p.findings.is_empty())
-                .map(line),
-        ),
+        _ => section.list(probes.clone().filter(|p| !p.findings.is_empty()).map(line)),
     }
-    let notes = run
-        .probes
-        .iter()
-        .filter_map(|probe| Some(format!("{}: {}", probe.name, probe.note.as_ref()?)));
-    section.list(distinct(notes));
-    section.filled()
+    let notes =
+        probes.filter_map(|probe| Some(format!("{}: {}", probe.name, probe.note.as_ref()?)));
+    section.with_list(distinct(notes))
 }
 
 /// A finding's value and unit.

@@ -6,13 +6,12 @@ use super::token::milliseconds;
 use crate::output::Table;
 use crate::output::analysis::{Analysis, Headline, KernelTotal};
 use crate::output::document::Section;
-use crate::output::units::{self, figure, percent};
+use crate::output::units::{self, figure, percent, when};
 
 /// The headline of each of several runs.
 pub fn side_by_side(analyses: &[Analysis]) -> Option<Section> {
     let mut table = Table::default()
-        .right(["run"])
-        .right(["roof"])
+        .right(["run", "roof"])
         .left(["measured", "kernel"])
         .right(["ms", "% roof", "speed"]);
     let mut legend = Vec::new();
@@ -20,28 +19,18 @@ pub fn side_by_side(analyses: &[Analysis]) -> Option<Section> {
         let run = analysis.run;
         let threads = units::threads(", ", analysis.conditions.threads);
         let batch = cell(analysis.named_batch(), |batch| format!(", batch {batch}"));
-        let interrupted = if run.interrupted {
-            " (interrupted)"
-        } else {
-            ""
-        };
-        legend.push(format!(
-            "{}: {}{threads}{batch}{interrupted}",
-            index + 1,
-            title(run).replacen(&subject(run), &analysis.name, 1)
-        ));
+        let interrupted = when(run.interrupted, " (interrupted)");
+        let title = title(run).replacen(&subject(run), &analysis.name, 1);
         let (number, headlines) = ((index + 1).to_string(), Headline::all(analysis));
+        legend.push(format!("{number}: {title}{threads}{batch}{interrupted}"));
         for headline in &headlines {
             for KernelTotal { kernel, total } in &headline.entries {
+                let size = units::bytes(total.bytes);
                 let speed = headline.leader().total.us / total.us;
                 table.push([
                     number.clone(),
                     figure(total.roof_gbps()),
-                    format!(
-                        "{}, {}",
-                        headline.subject(analysis),
-                        units::bytes(total.bytes)
-                    ),
+                    format!("{}, {size}", headline.subject(analysis)),
                     kernel.name.clone(),
                     milliseconds(total.us),
                     percent(total.pct_roof()),
@@ -56,6 +45,5 @@ pub fn side_by_side(analyses: &[Analysis]) -> Option<Section> {
     }
     let mut section = Section::new("Each run against its own roof in GB/s (cold)");
     section.list(legend);
-    section.table(table);
-    section.filled()
+    section.with_table(table)
 }

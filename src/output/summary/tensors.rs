@@ -74,9 +74,7 @@ pub fn shapes(analysis: &Analysis, whose: &str, shapes: &[ShapeResult]) -> Optio
         let cells = cells.into_iter().chain(versus_cells(&shape.versus));
         table.push(cells.chain([doubt(Some(total)).unwrap_or_default()]));
     }
-    let mut section = titled(analysis, &format!("Shapes, {whose}"));
-    section.table(table);
-    let mut section = section.filled()?;
+    let mut section = titled(analysis, &format!("Shapes, {whose}")).with_table(table)?;
     section.text("us for the median GEMV: as measured, at the roof, and when only read.");
     Some(section)
 }
