@@ -1,59 +1,14 @@
-//! Formats whose weights are a scale times a small integer, and their reference decoder. No product
-//! of the factors is rounded, so their order does not matter.
+//! Decoding the types whose weights are a scale times a small integer code, eight codes at a time
+//! in a `u64`. No product of the factors is rounded, so their order does not matter.
 
-use super::Format;
-use super::block::{Draws, half_at};
-
-/// 32 neighbouring weights.
-pub struct Stretch {
-    /// For each 16 weights, the factor beside the block's scale.
-    pub sub_scales: [f32; 2],
-    /// A signed byte for each weight, the first in the low bits.
-    pub codes: [u64; 4],
-}
-
-pub trait Coded: 'static {
-    /// Weights in a block.
-    const LEN: usize = 256;
-    const BYTES: usize;
-
-    #[inline(always)]
-    fn scale(block: &[u8]) -> f32 {
-        half_at(block)
-    }
-
-    fn stretch(block: &[u8], index: usize) -> Stretch;
-
-    /// Sizes a block of random bytes.
-    fn set_scales(rng: &mut Draws, block: &mut [u8]);
-}
-
-pub const fn format<C: Coded>(name: &'static str, id: u32) -> Format {
-    Format {
-        name,
-        id,
-        block_len: C::LEN,
-        block_bytes: C::BYTES,
-        decode: &decode::<C>,
-        generate: &|rng, blocks| {
-            rng.fill(blocks);
-            for block in blocks.chunks_exact_mut(C::BYTES) {
-                C::set_scales(rng, block);
-            }
-        },
-        quantize: None,
-    }
-}
-
-fn decode<C: Coded>(blocks: &[u8], weights: &mut [f32]) {
-    let weights = weights.chunks_exact_mut(C::LEN);
-    for (block, weights) in blocks.chunks_exact(C::BYTES).zip(weights) {
-        let scale = C::scale(block);
-        for (index, weights) in weights.as_chunks_mut::<32>().0.iter_mut().enumerate() {
-            let Stretch { sub_scales, codes } = C::stretch(block, index);
-            let codes = bytemuck::cast(codes.map(u64::to_le_bytes));
-            widen(sub_scales.map(|own| scale * own), &codes, weights);
-        }
+/// Fills `weights` 32 at a time. For the index of each such stretch, `stretch` gives the sub-scale
+/// of each 16 weights, and a signed byte for each weight, the first in the low bits.
+#[inline(always)]
+pub fn expand(scale: f32, weights: &mut [f32], stretch: impl Fn(usize) -> ([f32; 2], [u64; 4])) {
+    for (index, weights) in weights.as_chunks_mut().0.iter_mut().enumerate() {
+        let (sub_scales, codes) = stretch(index);
+        let codes = bytemuck::cast(codes.map(u64::to_le_bytes));
+        widen(sub_scales.map(|own| scale * own), &codes, weights);
     }
 }
 
@@ -76,11 +31,18 @@ pub fn number<const N: usize>(block: &[u8], offset: usize) -> u64 {
     u64::from_le_bytes(bytes)
 }
 
-/// `eight(0)` to `eight(3)`.
-#[inline(always)]
-pub fn four(eight: impl Fn(usize) -> u64) -> [u64; 4] {
-    [eight(0), eight(1), eight(2), eight(3)]
+/// The values of `$eight` for `$i` from 0 to 3. A closure would not always be inlined, which halves
+/// the speed of a decoder.
+macro_rules! four {
+    ($i:ident => $eight:expr) => {
+        four!($i, $eight, 0 1 2 3)
+    };
+    ($i:ident, $eight:expr, $($index:literal)*) => {
+        [$({ let $i: usize = $index; $eight }),*]
+    };
 }
+
+pub(super) use four;
 
 /// Takes `offset` from each byte, which is under 128, with no borrow from the next.
 #[inline(always)]

@@ -67,11 +67,11 @@ fn quantize(weights: &[f32], codes: &mut [u8]) {
 
 /// Rounded floats would seldom have the smallest codes, and never the largest. So one weight in
 /// eight is any code up to 4.5 times the spread, which at [`SPREAD`] is any finite one.
-fn generate(rng: &mut Draws, codes: &mut [u8]) {
-    generate_floats(rng, codes, 1, quantize);
-    let count = u32::from(code(4.5 * rng.spread)) + 1;
+fn generate(draws: &mut Draws, codes: &mut [u8]) {
+    generate_floats(draws, codes, 1, quantize);
+    let count = u32::from(code(4.5 * draws.spread)) + 1;
     for eight in codes.chunks_mut(8) {
-        let [place, sign, low, high] = rng.u32(..).to_le_bytes();
+        let [place, sign, low, high] = draws.rng.u32(..).to_le_bytes();
         let magnitude = (u32::from(u16::from_le_bytes([low, high])) * count) >> 16;
         if let Some(code) = eight.get_mut(usize::from(place % 8)) {
             *code = magnitude as u8 | sign & SIGN;

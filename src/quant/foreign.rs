@@ -69,11 +69,12 @@ impl TypeEntry {
         };
         // Quantizing every block could take minutes, so blocks are drawn from a few rows.
         let (samples, len) = (OnceLock::new(), kind.block_bytes);
-        let generate = move |rng: &mut Draws, blocks: &mut [u8]| {
+        let generate = move |draws: &mut Draws, blocks: &mut [u8]| {
             let sample = || build?.note_failure(build?.sample_blocks(kind)).ok();
             let samples = samples.get_or_init(|| sample().unwrap_or_else(|| vec![0; len]));
             for block in blocks.chunks_exact_mut(len) {
-                block.copy_from_slice(&samples[rng.usize(..samples.len() / len) * len..][..len]);
+                let index = draws.rng.usize(..samples.len() / len);
+                block.copy_from_slice(&samples[index * len..][..len]);
             }
         };
         let format = Format {

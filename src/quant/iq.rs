@@ -4,16 +4,16 @@
 use std::sync::LazyLock;
 
 use super::Format;
-use super::block::{Draws, half_at, put_half, scale};
-use super::coded::{Coded, ONES, Stretch, format, four, less, number, with_signs};
+use super::block::{Draws, block_format, half_at, scale_at};
+use super::coded::{ONES, expand, four, less, number, with_signs};
 
-pub static IQ1_S: Format = format::<Iq1S>("iq1_s", 19);
-pub static IQ1_M: Format = format::<Iq1M>("iq1_m", 29);
-pub static IQ2_XXS: Format = format::<Iq2Xxs>("iq2_xxs", 16);
-pub static IQ2_XS: Format = format::<Iq2Xs>("iq2_xs", 17);
-pub static IQ2_S: Format = format::<Iq2S>("iq2_s", 22);
-pub static IQ3_XXS: Format = format::<Iq3Xxs>("iq3_xxs", 18);
-pub static IQ3_S: Format = format::<Iq3S>("iq3_s", 21);
+pub static IQ1_S: Format = block_format!("iq1_s", 19, iq1_s, scale_at(0, 7.2));
+pub static IQ1_M: Format = block_format!("iq1_m", 29, iq1_m, iq1_m_scale);
+pub static IQ2_XXS: Format = block_format!("iq2_xxs", 16, iq2_xxs, scale_at(0, 53.0));
+pub static IQ2_XS: Format = block_format!("iq2_xs", 17, iq2_xs, scale_at(0, 56.0));
+pub static IQ2_S: Format = block_format!("iq2_s", 22, iq2_s, scale_at(0, 56.0));
+pub static IQ3_XXS: Format = block_format!("iq3_xxs", 18, iq3_xxs, scale_at(0, 142.0));
+pub static IQ3_S: Format = block_format!("iq3_s", 21, iq3_s, scale_at(0, 140.0));
 
 /// A byte for each weight of each entry.
 type Codebook<const ENTRIES: usize> = LazyLock<[u64; ENTRIES]>;
@@ -65,161 +65,84 @@ fn iq1_codes(low: u8, high: u64, down: u64) -> u64 {
 
 /// 32 low bytes of indices. Then 16 bits for each stretch: its four indices' high three bits, a
 /// three-bit sub-scale, and which way its weights are moved.
-struct Iq1S;
-
-impl Coded for Iq1S {
-    const BYTES: usize = 50;
-
-    #[inline(always)]
-    fn stretch(block: &[u8], index: usize) -> Stretch {
+fn iq1_s(block: &[u8; 50], weights: &mut [f32; 256]) {
+    expand(half_at(block), weights, |index| {
         let (low, high) = (&block[2 + 4 * index..], number::<2>(block, 34 + 2 * index));
-        Stretch {
-            sub_scales: [odd(high >> 12, 3, 0.125); 2],
-            codes: four(|i| iq1_codes(low[i], high >> (3 * i), high >> 15)),
-        }
-    }
-
-    fn set_scales(rng: &mut Draws, block: &mut [u8]) {
-        put_half(block, scale(rng, 7.2));
-    }
+        let codes = four!(i => iq1_codes(low[i], high >> (3 * i), high >> 15));
+        ([odd(high >> 12, 3, 0.125); 2], codes)
+    });
 }
 
 /// 32 low bytes of indices, and for each a nibble: three high bits, and which way it is moved. Then
 /// four times 16 bits, each with four three-bit sub-scales and a nibble of the f16 scale.
-struct Iq1M;
-
-impl Coded for Iq1M {
-    const BYTES: usize = 56;
-
-    #[inline(always)]
-    fn scale(block: &[u8]) -> f32 {
-        let byte = |at: usize| block[at] >> 4 | block[at + 2] & 0xf0;
-        half_at(&[byte(49), byte(53)])
-    }
-
-    #[inline(always)]
-    fn stretch(block: &[u8], index: usize) -> Stretch {
+fn iq1_m(block: &[u8; 56], weights: &mut [f32; 256]) {
+    let byte = |at: usize| block[at] >> 4 | block[at + 2] & 0xf0;
+    expand(half_at(&[byte(49), byte(53)]), weights, |index| {
         let (low, high) = (&block[4 * index..], number::<2>(block, 32 + 2 * index));
         let subs = number::<2>(block, 48 + index / 2 * 2) >> (index % 2 * 6);
-        Stretch {
-            sub_scales: [odd(subs, 3, 0.125), odd(subs >> 3, 3, 0.125)],
-            codes: four(|i| iq1_codes(low[i], high >> (4 * i), high >> (4 * i + 3))),
-        }
-    }
+        let codes = four!(i => iq1_codes(low[i], high >> (4 * i), high >> (4 * i + 3)));
+        ([odd(subs, 3, 0.125), odd(subs >> 3, 3, 0.125)], codes)
+    });
+}
 
-    fn set_scales(rng: &mut Draws, block: &mut [u8]) {
-        let bits = half::f16::from_f32(scale(rng, 7.2)).to_bits();
-        for (i, byte) in block[49..].iter_mut().step_by(2).enumerate() {
-            *byte = *byte & 15 | ((bits >> (4 * i)) as u8) << 4;
-        }
+fn iq1_m_scale(draws: &mut Draws, block: &mut [u8]) {
+    let bits = half::f16::from_f32(draws.scale(7.2)).to_bits();
+    for (i, byte) in block[49..].iter_mut().step_by(2).enumerate() {
+        *byte = *byte & 15 | ((bits >> (4 * i)) as u8) << 4;
     }
 }
 
 /// For each stretch four bytes of indices, four times seven signs, and a four-bit sub-scale.
-struct Iq2Xxs;
-
-impl Coded for Iq2Xxs {
-    const BYTES: usize = 66;
-
-    #[inline(always)]
-    fn stretch(block: &[u8], index: usize) -> Stretch {
+fn iq2_xxs(block: &[u8; 66], weights: &mut [f32; 256]) {
+    expand(half_at(block), weights, |index| {
         let (indices, rest) = (&block[2 + 8 * index..], number::<4>(block, 6 + 8 * index));
         let entry = |i: usize| IQ2_XXS_BOOK[usize::from(indices[i])];
-        Stretch {
-            sub_scales: [odd(rest >> 28, 4, 0.125); 2],
-            codes: four(|i| with_signs(entry(i), even_signs(rest >> (7 * i)))),
-        }
-    }
-
-    fn set_scales(rng: &mut Draws, block: &mut [u8]) {
-        put_half(block, scale(rng, 53.0));
-    }
+        let codes = four!(i => with_signs(entry(i), even_signs(rest >> (7 * i))));
+        ([odd(rest >> 28, 4, 0.125); 2], codes)
+    });
 }
 
 /// 32 times a nine-bit index and seven signs, then 16 four-bit sub-scales.
-struct Iq2Xs;
-
-impl Coded for Iq2Xs {
-    const BYTES: usize = 74;
-
-    #[inline(always)]
-    fn stretch(block: &[u8], index: usize) -> Stretch {
+fn iq2_xs(block: &[u8; 74], weights: &mut [f32; 256]) {
+    expand(half_at(block), weights, |index| {
         let (fields, subs) = (number::<8>(block, 2 + 8 * index), block[66 + index].into());
         let eight =
             |field: u64| with_signs(IQ2_XS_BOOK[field as usize & 511], even_signs(field >> 9));
-        Stretch {
-            sub_scales: [odd(subs, 4, 0.125), odd(subs >> 4, 4, 0.125)],
-            codes: four(|i| eight(fields >> (16 * i))),
-        }
-    }
-
-    fn set_scales(rng: &mut Draws, block: &mut [u8]) {
-        put_half(block, scale(rng, 56.0));
-    }
+        let codes = four!(i => eight(fields >> (16 * i)));
+        ([odd(subs, 4, 0.125), odd(subs >> 4, 4, 0.125)], codes)
+    });
 }
 
 /// 32 low bytes of indices, 256 signs, the indices' high two bits, then 16 four-bit sub-scales.
-struct Iq2S;
-
-impl Coded for Iq2S {
-    const BYTES: usize = 82;
-
-    #[inline(always)]
-    fn stretch(block: &[u8], index: usize) -> Stretch {
+fn iq2_s(block: &[u8; 82], weights: &mut [f32; 256]) {
+    expand(half_at(block), weights, |index| {
         let (low, signs) = (&block[2 + 4 * index..], number::<4>(block, 34 + 4 * index));
         let (high, subs) = (usize::from(block[66 + index]), block[74 + index].into());
         let entry = |i: usize| IQ2_S_BOOK[usize::from(low[i]) | (high >> (2 * i) & 3) << 8];
-        Stretch {
-            sub_scales: [odd(subs, 4, 0.125), odd(subs >> 4, 4, 0.125)],
-            codes: four(|i| with_signs(entry(i), signs >> (8 * i))),
-        }
-    }
-
-    fn set_scales(rng: &mut Draws, block: &mut [u8]) {
-        put_half(block, scale(rng, 56.0));
-    }
+        let codes = four!(i => with_signs(entry(i), signs >> (8 * i)));
+        ([odd(subs, 4, 0.125), odd(subs >> 4, 4, 0.125)], codes)
+    });
 }
 
 /// 64 indices. Then for each stretch four times seven signs, and a four-bit sub-scale.
-struct Iq3Xxs;
-
-impl Coded for Iq3Xxs {
-    const BYTES: usize = 98;
-
-    #[inline(always)]
-    fn stretch(block: &[u8], index: usize) -> Stretch {
+fn iq3_xxs(block: &[u8; 98], weights: &mut [f32; 256]) {
+    expand(half_at(block), weights, |index| {
         let (indices, rest) = (&block[2 + 8 * index..], number::<4>(block, 66 + 4 * index));
         let entry = |i: usize| IQ3_XXS_BOOK[usize::from(indices[i])];
         let pair = |i: usize| entry(2 * i) | entry(2 * i + 1) << 32;
-        Stretch {
-            sub_scales: [odd(rest >> 28, 4, 0.25); 2],
-            codes: four(|i| with_signs(pair(i), even_signs(rest >> (7 * i)))),
-        }
-    }
-
-    fn set_scales(rng: &mut Draws, block: &mut [u8]) {
-        put_half(block, scale(rng, 142.0));
-    }
+        let codes = four!(i => with_signs(pair(i), even_signs(rest >> (7 * i))));
+        ([odd(rest >> 28, 4, 0.25); 2], codes)
+    });
 }
 
 /// 64 low bytes of indices, their high bits, 256 signs, then eight four-bit sub-scales.
-struct Iq3S;
-
-impl Coded for Iq3S {
-    const BYTES: usize = 110;
-
-    #[inline(always)]
-    fn stretch(block: &[u8], index: usize) -> Stretch {
+fn iq3_s(block: &[u8; 110], weights: &mut [f32; 256]) {
+    expand(half_at(block), weights, |index| {
         let (low, high) = (&block[2 + 8 * index..], usize::from(block[66 + index]));
         let signs = number::<4>(block, 74 + 4 * index);
         let entry = |i: usize| IQ3_S_BOOK[usize::from(low[i]) | (high >> i & 1) << 8];
-        Stretch {
-            sub_scales: [odd(number::<4>(block, 106) >> (4 * index), 4, 1.0); 2],
-            codes: four(|i| with_signs(entry(2 * i) | entry(2 * i + 1) << 32, signs >> (8 * i))),
-        }
-    }
-
-    fn set_scales(rng: &mut Draws, block: &mut [u8]) {
-        put_half(block, scale(rng, 140.0));
-    }
+        let codes = four!(i => with_signs(entry(2 * i) | entry(2 * i + 1) << 32, signs >> (8 * i)));
+        let sub_scale = odd(number::<4>(block, 106) >> (4 * index), 4, 1.0);
+        ([sub_scale; 2], codes)
+    });
 }

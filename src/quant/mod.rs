@@ -1,28 +1,14 @@
 //! ggml's block formats: their sizes, reference decoders, quantizers and generated blocks.
 
-mod bf16;
 mod block;
 mod coded;
-mod f16;
-mod f32;
 mod f8_e4m3;
+mod floats;
 pub mod foreign;
 mod iq;
-mod iq4_nl;
-mod iq4_xs;
+mod k;
 mod low_bit;
-mod mxfp4;
-mod nvfp4;
-mod q2_k;
-mod q3_k;
-mod q4_0;
-mod q4_1;
-mod q4_k;
-mod q5_0;
-mod q5_1;
-mod q5_k;
-mod q6_k;
-mod q8_0;
+mod small;
 #[cfg(test)]
 mod tests;
 mod types;
@@ -39,38 +25,15 @@ pub use self::block::SPREAD;
 use self::foreign::BuildCodec;
 use crate::support::substream;
 
-pub use bf16::BF16;
 #[cfg(test)]
 pub use block::half_at;
 pub use f8_e4m3::F8_E4M3;
-pub use f16::F16;
-pub use f32::F32;
-pub use iq::{IQ1_M, IQ1_S, IQ2_S, IQ2_XS, IQ2_XXS, IQ3_S, IQ3_XXS};
-pub use iq4_nl::IQ4_NL;
-pub use iq4_xs::IQ4_XS;
-pub use low_bit::{Q1_0, Q2_0, TQ1_0, TQ2_0};
-pub use mxfp4::MXFP4;
-pub use nvfp4::NVFP4;
-pub use q2_k::Q2_K;
-pub use q3_k::Q3_K;
-pub use q4_0::Q4_0;
-pub use q4_1::Q4_1;
-pub use q4_k::Q4_K;
-pub use q5_0::Q5_0;
-pub use q5_1::Q5_1;
-pub use q5_k::Q5_K;
-pub use q6_k::Q6_K;
-pub use q8_0::Q8_0;
+pub use floats::*;
+pub use iq::*;
+pub use k::*;
+pub use low_bit::*;
+pub use small::*;
 pub use types::{Type, Types};
-
-/// The tables that are part of a format, for kernels to share with its decoder.
-pub mod tables {
-    pub use super::iq::{
-        IQ1_BOOK, IQ2_S_BOOK, IQ2_XS_BOOK, IQ2_XXS_BOOK, IQ3_S_BOOK, IQ3_XXS_BOOK,
-    };
-    pub use super::mxfp4::VALUES as FP4_VALUES;
-    pub use super::nvfp4::SCALES as NVFP4_SCALES;
-}
 
 /// Every format that qgemv decodes itself, and has kernels for.
 pub static FORMATS: &[&Format] = &[

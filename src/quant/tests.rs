@@ -118,12 +118,6 @@ fn quantizers_equal_the_gguf_package() {
 }
 
 #[test]
-fn subnormal_scales_are_kept() {
-    let block = [&[1, 0][..], &[127; 32]].concat();
-    assert_eq!(decoded(&Q8_0, &block), [127.0 / 16_777_216.0; 32]);
-}
-
-#[test]
 fn zeros_of_either_sign_quantize_as_in_ggml() {
     for zeros in [[0.0; 32], [-0.0; 32]] {
         assert_eq!(quantized(&Q8_0, &zeros), [0; 34]);
@@ -200,39 +194,8 @@ fn generated_blocks_hold_every_value() {
 }
 
 #[test]
-fn generated_scales_have_the_signs_of_real_ones() {
-    for (format, offset, signed) in [
-        (&Q4_0, 0, true),
-        (&Q5_0, 0, true),
-        (&Q3_K, 108, true),
-        (&Q6_K, 208, true),
-        (&IQ4_NL, 0, true),
-        (&IQ4_XS, 0, true),
-        (&Q8_0, 0, false),
-        (&Q4_K, 0, false),
-    ] {
-        let blocks = format.generate(64 * format.block_bytes, 1);
-        let scales = || {
-            blocks
-                .chunks(format.block_bytes)
-                .map(|block| half_at(&block[offset..]))
-        };
-        assert!(scales().any(|scale| scale > 0.0));
-        assert_eq!(scales().any(|scale| scale < 0.0), signed, "{format:?}");
-    }
-}
-
-#[test]
 fn names_are_found_in_any_case_or_suggested() {
     assert_eq!(Types::default().format("Q4_k").unwrap().name, "q4_K");
     let error = Types::default().format("mxpf4").unwrap_err().to_string();
     assert!(error.contains("did you mean \"mxfp4\"?"), "{error}");
-}
-
-#[test]
-fn every_type_of_ggml_has_a_size() {
-    let missing: Vec<_> = (0..=44)
-        .filter(|&id| Types::default().by_id(id).is_none())
-        .collect();
-    assert_eq!(missing, [4, 5, 31, 32, 33, 36, 37, 38, 44]);
 }

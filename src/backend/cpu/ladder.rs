@@ -1,5 +1,7 @@
 //! The list of rungs, and the code that each runs for a format on an instruction set.
 
+use strum::{IntoStaticStr, VariantArray};
+
 use super::activations::Scratch;
 use super::blocks::{self, Block, Float, RowBlock};
 use super::layout::Layout;
@@ -24,7 +26,8 @@ const AHEAD: usize = 1024;
 const SHORT_AHEAD: usize = 256;
 const FLOAT_STREAMS: usize = 4;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, IntoStaticStr, VariantArray)]
+#[strum(serialize_all = "lowercase")]
 pub enum Rung {
     Scalar,
     Simd,
@@ -34,14 +37,7 @@ pub enum Rung {
     Read,
 }
 
-pub const LADDER: [Rung; 6] = [
-    Rung::Scalar,
-    Rung::Simd,
-    Rung::Int8,
-    Rung::Rows,
-    Rung::Repack,
-    Rung::Read,
-];
+pub const LADDER: &[Rung] = Rung::VARIANTS;
 
 type Run = fn(Task, &mut Scratch);
 
@@ -73,29 +69,20 @@ impl Routine {
 
 impl Rung {
     pub fn describe(&self) -> Kernel {
-        let (name, about) = match self {
-            Self::Scalar => (
-                "scalar",
-                "the reference decoder, then one multiply at a time",
-            ),
-            Self::Simd => (
-                "simd",
-                "weights unpacked to floats in vector registers, f32 x",
-            ),
-            Self::Int8 => ("int8", "x quantized to int8, integer dot products"),
-            Self::Rows => ("rows", "several rows at once, far apart, with prefetch"),
-            Self::Repack => (
-                "repack",
-                "repacks quantized weights so that each lane has a row",
-            ),
-            Self::Read => ("read", "Reads the weights and computes nothing"),
+        let about = match self {
+            Self::Scalar => "the reference decoder, then one multiply at a time",
+            Self::Simd => "weights unpacked to floats in vector registers, f32 x",
+            Self::Int8 => "x quantized to int8, integer dot products",
+            Self::Rows => "several rows at once, far apart, with prefetch",
+            Self::Repack => "repacks quantized weights so that each lane has a row",
+            Self::Read => "Reads the weights and computes nothing",
         };
         let (origin, variant) = match self {
             Self::Read => (Origin::ReadOnly, Variant::Plain),
             Self::Repack => (Origin::Ladder, Variant::Repacked),
             _ => (Origin::Ladder, Variant::Plain),
         };
-        Kernel::new(name, about, origin, variant)
+        Kernel::new(self.into(), about, origin, variant)
     }
 
     /// `None` for a format that has a decoder but no vector code.

@@ -18,7 +18,6 @@ mod activations;
 mod blocks;
 mod cache;
 mod chunks;
-
 mod image;
 mod ladder;
 mod layout;
@@ -88,7 +87,7 @@ impl Cpu {
         let info = DeviceInfo {
             kind: DeviceKind::Cpu,
             name: linux::processor_name(),
-            arch: isa.name().to_owned(),
+            arch: isa.to_string(),
             units: linux::parallelism(),
             cache_bytes: machine.cache_bytes,
             memory_bytes: linux::Memory::now()?.total,
@@ -100,9 +99,9 @@ impl Cpu {
     }
 
     fn routine(&self, kernel: usize, shape: Shape) -> Result<Routine> {
-        let routine = LADDER[kernel].routine(self.machine.isa, shape.format);
-        let routine =
-            routine.ok_or_else(|| Unsupported(format!("no code for {}", shape.format.name)))?;
+        let routine = LADDER[kernel]
+            .routine(self.machine.isa, shape.format)
+            .ok_or_else(|| Unsupported(format!("no code for {}", shape.format.name)))?;
         if routine.run_batch.is_none() {
             require_one_token(shape)?;
         }
@@ -159,12 +158,8 @@ impl Backend for Cpu {
         let workload = |plan: Result<Vec<Routine>>| -> Result<Box<dyn Workload>> {
             let plan = plan?;
             let images = plan.iter().map(image).collect::<Result<_>>()?;
-            Ok(Box::new(CpuWorkload::new(
-                &self.machine,
-                job,
-                &plan,
-                images,
-            )?))
+            let workload = CpuWorkload::new(&self.machine, job, &plan, images)?;
+            Ok(Box::new(workload))
         };
         plans.into_iter().map(workload).collect()
     }

@@ -101,18 +101,16 @@ fn random_shapes(cpu: &Cpu, format: &'static Format, rng: &mut Rng) {
             routed: true,
         };
         let experts = (rows % 3 == 0).then_some(experts);
-        let cols = blocks * format.block_len
-            + if format.block_len == 1 {
-                32 * blocks
+        // The rows of floats end with a part of a vector.
+        let cols = blocks
+            * if format.block_len == 1 {
+                33
             } else {
-                0
+                format.block_len
             };
         let shape = Shape {
-            format,
-            rows,
-            cols,
             experts,
-            batch: 1,
+            ..Shape::dense(format, rows, cols)
         };
         let product = Product::generated(shape, rng.u64(..));
         check(cpu, &product, &exact_x(rng, shape), true);
@@ -152,7 +150,7 @@ fn extremes(cpu: &Cpu, format: &'static Format) {
 }
 
 fn check_isa(isa: Isa) {
-    assert!(Isa::best() >= isa, "this processor has no {}", isa.name());
+    assert!(Isa::best() >= isa, "this processor has no {isa}");
     let cpu = Cpu::new(2, isa).unwrap();
     let mut rng = Rng::with_seed(6);
     for format in FORMATS {

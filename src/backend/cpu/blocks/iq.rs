@@ -11,7 +11,7 @@ use bytemuck::pod_read_unaligned as read;
 use super::RowBlock;
 use super::row::scale_at;
 use crate::backend::cpu::simd::Narrow;
-use crate::quant::tables::*;
+use crate::quant::{IQ1_BOOK, IQ2_S_BOOK, IQ2_XS_BOOK, IQ2_XXS_BOOK, IQ3_S_BOOK, IQ3_XXS_BOOK};
 
 /// Implements a type, given its bytes, the weights that share a sub-scale, and its offset, which is
 /// the largest magnitude in its codebook.

@@ -18,21 +18,13 @@ impl Block for Q2K {
     const SPAN: usize = 16;
     const FIELDS: &'static [Fields] = &[words(20), halves(2)];
     const LARGEST: Option<i32> = Some(3);
-    const HAS_MIN: bool = true;
+    const SCALE_AT: usize = 80;
+    const MIN_AT: Option<usize> = Some(82);
+    const MIN_IS_NEGATED: bool = true;
 
     #[inline(always)]
     fn codes<S: Simd>(s: S, block: impl BlockView<S>, stretch: usize) -> S::Ints {
         s.byte_bits(block.bytes(16 + stretch / 4 * 32), stretch % 4 * 2, 2, 0)
-    }
-
-    #[inline(always)]
-    fn scale<S: Simd>(_: S, block: impl BlockView<S>) -> S::Floats {
-        block.half(80)
-    }
-
-    #[inline(always)]
-    fn min<S: Simd>(s: S, block: impl BlockView<S>) -> S::Floats {
-        s.times(block.half(82), s.splat_float(-1.0))
     }
 
     #[inline(always)]
@@ -57,16 +49,12 @@ impl Block for Q3K {
     const FIELDS: &'static [Fields] = &[words(27), halves(1)];
     const LARGEST: Option<i32> = Some(7);
     const OFFSET: i32 = 4;
+    const SCALE_AT: usize = 108;
 
     #[inline(always)]
     fn codes<S: Simd>(s: S, block: impl BlockView<S>, stretch: usize) -> S::Ints {
         let low = s.byte_bits(block.bytes(32 + stretch / 4 * 32), stretch % 4 * 2, 2, 0);
         s.or(low, s.byte_bits(block.bytes(0), stretch, 1, 2))
-    }
-
-    #[inline(always)]
-    fn scale<S: Simd>(_: S, block: impl BlockView<S>) -> S::Floats {
-        block.half(108)
     }
 
     #[inline(always)]
@@ -88,6 +76,10 @@ impl Block for Q3K {
 }
 
 /// Scale, negated min, 6-bit sub-scales and sub-mins, nibbles.
+///
+/// The sub-scales and sub-mins fill three words. The first four of each are the low six bits of the
+/// bytes of one word. The last four have their nibbles in the third word, and their top two bits
+/// above those six.
 #[derive(Clone, Copy)]
 pub struct Q4K;
 
@@ -95,7 +87,8 @@ impl Block for Q4K {
     const LEN: usize = 256;
     const FIELDS: &'static [Fields] = &[halves(2), words(35)];
     const LARGEST: Option<i32> = Some(15);
-    const HAS_MIN: bool = true;
+    const MIN_AT: Option<usize> = Some(2);
+    const MIN_IS_NEGATED: bool = true;
 
     #[inline(always)]
     fn codes<S: Simd>(s: S, block: impl BlockView<S>, stretch: usize) -> S::Ints {
@@ -103,18 +96,31 @@ impl Block for Q4K {
     }
 
     #[inline(always)]
-    fn min<S: Simd>(s: S, block: impl BlockView<S>) -> S::Floats {
-        s.times(block.half(2), s.splat_float(-1.0))
-    }
-
-    #[inline(always)]
     fn row_subs<S: Narrow>(s: S, block: &[u8]) -> [S::Ints; 2] {
-        six_bit_row_subs(s, block)
+        let [scales, mins, nibbles]: [u32; 3] = pod_read_unaligned(&block[4..16]);
+        let eight = |word: u32, nibbles: u32| {
+            let last = (nibbles & (15 * BYTES)) | ((word >> 2) & (48 * BYTES));
+            u64::from(word & (63 * BYTES)) | u64::from(last) << 32
+        };
+        [
+            s.widen_twice(eight(scales, nibbles)),
+            s.widen_twice(eight(mins, nibbles >> 4)),
+        ]
     }
 
     #[inline(always)]
     fn tile_subs<S: Simd>(s: S, tile: InTile<S>, span: usize) -> [S::Ints; 2] {
-        six_bit_tile_subs(s, tile, span)
+        let mut subs = [tile.word(4), tile.word(8)];
+        for (which, word) in subs.iter_mut().enumerate() {
+            if span >= 4 {
+                *word = s.or(
+                    s.byte_bits(tile.word(12), 4 * which, 4, 0),
+                    s.byte_bits(*word, 6, 2, 4),
+                );
+            }
+            *word = s.lane_bits(*word, span % 4 * 8, 6);
+        }
+        subs
     }
 }
 
@@ -126,7 +132,8 @@ impl Block for Q5K {
     const LEN: usize = 256;
     const FIELDS: &'static [Fields] = &[halves(2), words(43)];
     const LARGEST: Option<i32> = Some(31);
-    const HAS_MIN: bool = true;
+    const MIN_AT: Option<usize> = Some(2);
+    const MIN_IS_NEGATED: bool = true;
 
     #[inline(always)]
     fn codes<S: Simd>(s: S, block: impl BlockView<S>, stretch: usize) -> S::Ints {
@@ -135,18 +142,13 @@ impl Block for Q5K {
     }
 
     #[inline(always)]
-    fn min<S: Simd>(s: S, block: impl BlockView<S>) -> S::Floats {
-        s.times(block.half(2), s.splat_float(-1.0))
-    }
-
-    #[inline(always)]
     fn row_subs<S: Narrow>(s: S, block: &[u8]) -> [S::Ints; 2] {
-        six_bit_row_subs(s, block)
+        Q4K::row_subs(s, block)
     }
 
     #[inline(always)]
     fn tile_subs<S: Simd>(s: S, tile: InTile<S>, span: usize) -> [S::Ints; 2] {
-        six_bit_tile_subs(s, tile, span)
+        Q4K::tile_subs(s, tile, span)
     }
 }
 
@@ -186,34 +188,4 @@ impl Block for Iq4Xs {
 #[inline(always)]
 fn less_32(bytes: u32) -> u32 {
     (bytes + (128 - 32) * BYTES) ^ (128 * BYTES)
-}
-
-/// Three words hold them. The first two have the first four scales and mins in the low six bits
-/// of each byte. The last four have their nibbles in the third, and their top bits above those six.
-#[inline(always)]
-fn six_bit_row_subs<S: Narrow>(s: S, block: &[u8]) -> [S::Ints; 2] {
-    let [scales, mins, nibbles]: [u32; 3] = pod_read_unaligned(&block[4..16]);
-    let eight = |word: u32, nibbles: u32| {
-        let last = (nibbles & (15 * BYTES)) | ((word >> 2) & (48 * BYTES));
-        u64::from(word & (63 * BYTES)) | u64::from(last) << 32
-    };
-    [
-        s.widen_twice(eight(scales, nibbles)),
-        s.widen_twice(eight(mins, nibbles >> 4)),
-    ]
-}
-
-#[inline(always)]
-fn six_bit_tile_subs<S: Simd>(s: S, tile: InTile<S>, span: usize) -> [S::Ints; 2] {
-    let mut subs = [tile.word(4), tile.word(8)];
-    for (which, word) in subs.iter_mut().enumerate() {
-        if span >= 4 {
-            *word = s.or(
-                s.byte_bits(tile.word(12), 4 * which, 4, 0),
-                s.byte_bits(*word, 6, 2, 4),
-            );
-        }
-        *word = s.lane_bits(*word, span % 4 * 8, 6);
-    }
-    subs
 }

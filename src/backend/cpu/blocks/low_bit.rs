@@ -5,9 +5,8 @@ use std::array::from_fn;
 use bytemuck::pod_read_unaligned;
 
 use super::RowBlock;
-use super::row::scale_at;
 use crate::backend::cpu::simd::Narrow;
-use crate::quant::tables::{FP4_VALUES, NVFP4_SCALES};
+use crate::quant::{FP4_VALUES, NVFP4_SCALES};
 
 #[derive(Clone, Copy)]
 pub struct Q1_0;
@@ -17,15 +16,11 @@ impl RowBlock for Q1_0 {
     const BYTES: usize = 18;
     const LARGEST: Option<i32> = Some(16);
     const OFFSET: i32 = 8;
+    const UNIT: f32 = 0.125;
 
     #[inline(always)]
     fn unpack<S: Narrow>(s: S, block: &[u8]) -> [S::Ints; 8] {
         stretches!(s, stretch => s.spread_bits(pod_read_unaligned(&block[2 + 4 * stretch..][..4])))
-    }
-
-    #[inline(always)]
-    fn scales<S: Narrow>(s: S, block: &[u8]) -> [S::Floats; 2] {
-        scale_at(s, block, 0, 0.125)
     }
 }
 
@@ -46,11 +41,6 @@ impl RowBlock for Q2_0 {
             s.byte_bits(s.or(twos, s.shl(twos, 6)), 0, 2, 0)
         })
     }
-
-    #[inline(always)]
-    fn scales<S: Narrow>(s: S, block: &[u8]) -> [S::Floats; 2] {
-        scale_at(s, block, 0, 1.0)
-    }
 }
 
 #[derive(Clone, Copy)]
@@ -60,6 +50,7 @@ impl RowBlock for Tq1_0 {
     const BYTES: usize = 54;
     const LARGEST: Option<i32> = Some(2);
     const OFFSET: i32 = 1;
+    const SCALE_AT: usize = 52;
 
     #[inline(always)]
     fn unpack<S: Narrow>(s: S, block: &[u8]) -> [S::Ints; 8] {
@@ -72,11 +63,6 @@ impl RowBlock for Tq1_0 {
             6 => digits(s, middle, [9, 9, 9, 9, 27, 27, 27, 27]),
             _ => digits(s, last, [81, 81, 81, 81, 1, 3, 9, 27]),
         })
-    }
-
-    #[inline(always)]
-    fn scales<S: Narrow>(s: S, block: &[u8]) -> [S::Floats; 2] {
-        scale_at(s, block, 52, 1.0)
     }
 }
 
@@ -100,15 +86,11 @@ impl RowBlock for Tq2_0 {
     const BYTES: usize = 66;
     const LARGEST: Option<i32> = Some(3);
     const OFFSET: i32 = 1;
+    const SCALE_AT: usize = 64;
 
     #[inline(always)]
     fn unpack<S: Narrow>(s: S, block: &[u8]) -> [S::Ints; 8] {
         stretches!(s, at => s.byte_bits(s.load(&block[at / 4 * 32..]), at % 4 * 2, 2, 0))
-    }
-
-    #[inline(always)]
-    fn scales<S: Narrow>(s: S, block: &[u8]) -> [S::Floats; 2] {
-        scale_at(s, block, 64, 1.0)
     }
 }
 

@@ -32,6 +32,7 @@ pub use view::{BlockView, InRow, InTile};
 
 use super::layout::Fields;
 use super::simd::{Narrow, Simd};
+use crate::quant::IQ4_VALUES;
 
 /// Weights whose codes fill a [`Narrow`] vector.
 pub const STRETCH: usize = 32;
@@ -39,7 +40,7 @@ pub const STRETCH: usize = 32;
 /// A format that is read in rows and in tiles.
 pub trait Block: Copy + 'static {
     /// Weights in a block: one stretch, or eight.
-    const LEN: usize;
+    const LEN: usize = STRETCH;
     /// Weights that share a sub-scale: a stretch, or half of one.
     const SPAN: usize = STRETCH;
     /// The whole block, in the units that a tile interleaves.
@@ -47,7 +48,11 @@ pub trait Block: Copy + 'static {
     /// The largest code, or `None` where codes are signed.
     const LARGEST: Option<i32>;
     const OFFSET: i32 = 0;
-    const HAS_MIN: bool = false;
+    /// Where the f16 scale is.
+    const SCALE_AT: usize = 0;
+    /// Where the f16 min is, if there is one.
+    const MIN_AT: Option<usize> = None;
+    const MIN_IS_NEGATED: bool = false;
 
     const BYTES: usize = {
         let (mut bytes, mut index) = (0, 0);
@@ -66,12 +71,16 @@ pub trait Block: Copy + 'static {
 
     #[inline(always)]
     fn scale<S: Simd>(_: S, block: impl BlockView<S>) -> S::Floats {
-        block.half(0)
+        block.half(Self::SCALE_AT)
     }
 
     #[inline(always)]
-    fn min<S: Simd>(s: S, _: impl BlockView<S>) -> S::Floats {
-        s.splat_float(0.0)
+    fn min<S: Simd>(s: S, block: impl BlockView<S>) -> S::Floats {
+        match Self::MIN_AT {
+            Some(at) if Self::MIN_IS_NEGATED => s.times(block.half(at), s.splat_float(-1.0)),
+            Some(at) => block.half(at),
+            None => s.splat_float(0.0),
+        }
     }
 
     /// A block's sub-scales and sub-mins: for each 16 weights, a 16-bit value.
@@ -86,11 +95,6 @@ pub trait Block: Copy + 'static {
         [s.splat(1); 2]
     }
 }
-
-/// What the codes of iq4_nl and iq4_xs stand for.
-const IQ4_VALUES: [i8; 16] = [
-    -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113,
-];
 
 const fn halves(count: usize) -> Fields {
     Fields { width: 2, count }

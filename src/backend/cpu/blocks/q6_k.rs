@@ -14,6 +14,7 @@ impl Block for Q6K {
     const FIELDS: &'static [Fields] = &[words(52), halves(1)];
     const LARGEST: Option<i32> = Some(63);
     const OFFSET: i32 = 32;
+    const SCALE_AT: usize = 208;
 
     #[inline(always)]
     fn codes<S: Simd>(s: S, block: impl BlockView<S>, stretch: usize) -> S::Ints {
@@ -21,11 +22,6 @@ impl Block for Q6K {
         let nibbles = block.bytes(half * 64 + quarter % 2 * 32);
         let high = s.byte_bits(block.bytes(128 + half * 32), quarter * 2, 2, 4);
         s.or(s.byte_bits(nibbles, quarter / 2 * 4, 4, 0), high)
-    }
-
-    #[inline(always)]
-    fn scale<S: Simd>(_: S, block: impl BlockView<S>) -> S::Floats {
-        block.half(208)
     }
 
     #[inline(always)]
@@ -46,6 +42,7 @@ impl Block for Q6KRecoded {
     const FIELDS: &'static [Fields] = Q6K::FIELDS;
     const LARGEST: Option<i32> = Q6K::LARGEST;
     const OFFSET: i32 = Q6K::OFFSET;
+    const SCALE_AT: usize = Q6K::SCALE_AT;
 
     fn recode(block: &mut [u8]) {
         let old: [u8; Self::BYTES] = block.try_into().expect("one block");
@@ -75,11 +72,6 @@ impl Block for Q6KRecoded {
             s.or(low, middle),
             s.byte_bits(block.bytes(planes + 64), 6, 2, 4),
         )
-    }
-
-    #[inline(always)]
-    fn scale<S: Simd>(s: S, block: impl BlockView<S>) -> S::Floats {
-        Q6K::scale(s, block)
     }
 
     #[inline(always)]

@@ -13,6 +13,9 @@ pub trait RowBlock: Copy + 'static {
     const LARGEST: Option<i32>;
     const OFFSET: i32;
     const HAS_MIN: bool = false;
+    const SCALE_AT: usize = 0;
+    /// What a code of one is worth under a scale of one.
+    const UNIT: f32 = 1.0;
 
     const STRETCHES: usize = Self::LEN / STRETCH;
     const HAS_SUB_SCALES: bool = Self::SPAN < Self::LEN;
@@ -21,7 +24,10 @@ pub trait RowBlock: Copy + 'static {
     fn unpack<S: Narrow>(s: S, block: &[u8]) -> [S::Ints; 8];
 
     /// The scale and the min.
-    fn scales<S: Narrow>(s: S, block: &[u8]) -> [S::Floats; 2];
+    #[inline(always)]
+    fn scales<S: Narrow>(s: S, block: &[u8]) -> [S::Floats; 2] {
+        scale_at(s, block, Self::SCALE_AT, Self::UNIT)
+    }
 
     /// The sub-scales and sub-mins: for each 16 weights, a 16-bit value.
     #[inline(always)]
@@ -42,7 +48,7 @@ impl<B: Block> RowBlock for B {
     const SPAN: usize = B::SPAN;
     const LARGEST: Option<i32> = B::LARGEST;
     const OFFSET: i32 = B::OFFSET;
-    const HAS_MIN: bool = B::HAS_MIN;
+    const HAS_MIN: bool = B::MIN_AT.is_some();
 
     #[inline(always)]
     fn unpack<S: Narrow>(s: S, block: &[u8]) -> [S::Ints; 8] {

@@ -9,7 +9,6 @@ use crate::backend::cpu::simd::Simd;
 pub struct Q8_0;
 
 impl Block for Q8_0 {
-    const LEN: usize = 32;
     const FIELDS: &'static [Fields] = &[halves(1), words(8)];
     const LARGEST: Option<i32> = None;
 
@@ -24,7 +23,6 @@ impl Block for Q8_0 {
 pub struct Q8Unsigned;
 
 impl Block for Q8Unsigned {
-    const LEN: usize = Q8_0::LEN;
     const FIELDS: &'static [Fields] = Q8_0::FIELDS;
     const LARGEST: Option<i32> = Some(255);
     const OFFSET: i32 = 128;
@@ -44,7 +42,6 @@ impl Block for Q8Unsigned {
 pub struct Q4_0;
 
 impl Block for Q4_0 {
-    const LEN: usize = 32;
     const FIELDS: &'static [Fields] = &[halves(1), words(4)];
     const LARGEST: Option<i32> = Some(15);
     const OFFSET: i32 = 8;
@@ -60,19 +57,13 @@ impl Block for Q4_0 {
 pub struct Q4_1;
 
 impl Block for Q4_1 {
-    const LEN: usize = 32;
     const FIELDS: &'static [Fields] = &[halves(2), words(4)];
     const LARGEST: Option<i32> = Some(15);
-    const HAS_MIN: bool = true;
+    const MIN_AT: Option<usize> = Some(2);
 
     #[inline(always)]
     fn codes<S: Simd>(_: S, block: impl BlockView<S>, _: usize) -> S::Ints {
         block.nibbles(4)
-    }
-
-    #[inline(always)]
-    fn min<S: Simd>(_: S, block: impl BlockView<S>) -> S::Floats {
-        block.half(2)
     }
 }
 
@@ -81,7 +72,6 @@ impl Block for Q4_1 {
 pub struct Q5_0;
 
 impl Block for Q5_0 {
-    const LEN: usize = 32;
     const FIELDS: &'static [Fields] = &[halves(1), words(5)];
     const LARGEST: Option<i32> = Some(31);
     const OFFSET: i32 = 16;
@@ -97,19 +87,13 @@ impl Block for Q5_0 {
 pub struct Q5_1;
 
 impl Block for Q5_1 {
-    const LEN: usize = 32;
     const FIELDS: &'static [Fields] = &[halves(2), words(5)];
     const LARGEST: Option<i32> = Some(31);
-    const HAS_MIN: bool = true;
+    const MIN_AT: Option<usize> = Some(2);
 
     #[inline(always)]
     fn codes<S: Simd>(s: S, block: impl BlockView<S>, _: usize) -> S::Ints {
         s.or(block.fifth_bits(4), block.nibbles(8))
-    }
-
-    #[inline(always)]
-    fn min<S: Simd>(_: S, block: impl BlockView<S>) -> S::Floats {
-        block.half(2)
     }
 }
 
@@ -118,7 +102,6 @@ impl Block for Q5_1 {
 pub struct Iq4Nl;
 
 impl Block for Iq4Nl {
-    const LEN: usize = 32;
     const FIELDS: &'static [Fields] = &[halves(1), words(4)];
     const LARGEST: Option<i32> = None;
 
@@ -133,7 +116,6 @@ impl Block for Iq4Nl {
 pub struct Mxfp4;
 
 impl Block for Mxfp4 {
-    const LEN: usize = 32;
     const FIELDS: &'static [Fields] = &[Fields { width: 1, count: 1 }, words(4)];
     const LARGEST: Option<i32> = Some(24);
     const OFFSET: i32 = 12;

@@ -23,7 +23,7 @@ mod avx2;
 mod avx512;
 mod portable;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, anyhow};
 
 #[cfg(target_arch = "x86_64")]
 pub use self::{avx2::Avx2, avx512::Avx512};
@@ -35,7 +35,8 @@ pub const MOST_LANES: usize = 16;
 /// The bits to keep of an f8_e4m3 that has been widened with its sign, and shifted left by seven.
 const F8_IN_F16: i16 = 0xbf80_u16.cast_signed();
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::Display, strum::EnumString)]
+#[strum(serialize_all = "lowercase")]
 pub enum Isa {
     Portable,
     /// With FMA and F16C.
@@ -49,10 +50,10 @@ impl Isa {
     pub fn chosen() -> Result<Self> {
         let cap = std::env::var_os("QGEMV_CPU_ISA").unwrap_or_default();
         let cap = match &*cap.to_string_lossy().to_ascii_lowercase() {
-            "portable" => Self::Portable,
-            "avx2" => Self::Avx2,
-            "avx512" | "" => Self::Avx512,
-            other => bail!("QGEMV_CPU_ISA is {other:?}; use portable, avx2 or avx512"),
+            "" => Self::Avx512,
+            name => name
+                .parse()
+                .map_err(|_| anyhow!("QGEMV_CPU_ISA is {name:?}; use portable, avx2 or avx512"))?,
         };
         Ok(Self::best().min(cap))
     }
@@ -68,14 +69,6 @@ impl Isa {
             }
         }
         Self::Portable
-    }
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Portable => "portable",
-            Self::Avx2 => "avx2",
-            Self::Avx512 => "avx512",
-        }
     }
 }
 
