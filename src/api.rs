@@ -106,7 +106,7 @@ fn measure(path: &Path, tensor: &str, device: Device) -> anyhow::Result<Vec<Meas
     );
     model
         .tensors
-        .retain(|known| known.gemv && known.name == tensor);
+        .retain(|known| known.uses() > 0 && known.name == tensor);
     ensure!(
         !model.tensors.is_empty(),
         "decoding multiplies no tensor {tensor:?}{hint}"

@@ -53,7 +53,7 @@ fn csv(model: &Model) -> Result<Vec<u8>> {
     for tensor in &model.tensors {
         let sizes = (tensor.rows, tensor.cols, tensor.experts, tensor.bytes);
         let name = csv_cell(&tensor.name);
-        writer.serialize((name, &tensor.type_name, sizes, tensor.gemv))?;
+        writer.serialize((name, &tensor.type_name, sizes, tensor.uses() > 0))?;
     }
     Ok(writer.into_inner()?)
 }

@@ -45,10 +45,8 @@ impl Destination {
             path.canonicalize()?
         } else {
             // A name can also be too long, or a loop of links.
-            if let Some(error) = path
-                .metadata()
-                .err()
-                .filter(|e| e.kind() != ErrorKind::NotFound)
+            if let Err(error) = path.metadata()
+                && error.kind() != ErrorKind::NotFound
             {
                 return Err(error.into());
             }

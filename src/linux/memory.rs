@@ -10,6 +10,10 @@ use crate::support::Unsupported;
 /// Left to the rest of the process, and to the file pages that weights are copied from.
 const RESERVE: usize = 64 << 20;
 
+/// What each version of cgroups calls its limit and its usage, and how its totals' names start.
+const CGROUP_V1: [&str; 3] = ["limit_in_bytes", "usage_in_bytes", "total_"];
+const CGROUP_V2: [&str; 3] = ["max", "current", ""];
+
 pub const HUGE_PAGE: usize = 2 << 20;
 
 /// Asks for transparent huge pages. A system without them refuses, and everything gets small ones.
@@ -88,26 +92,13 @@ impl Memory {
     /// Applies the limits of the cgroups listed, of either version, and of their ancestors.
     fn within(mut self, mount: &Path, cgroups: &str) -> Self {
         for line in cgroups.lines() {
-            let (folder, group, [limit, usage, prefix]) = match line.split_once(":memory:/") {
-                Some((_, group)) => (
-                    "memory",
-                    group,
-                    ["limit_in_bytes", "usage_in_bytes", "total_"],
-                ),
-                None => match line.strip_prefix("0::/") {
-                    Some(group) => ("", group, ["max", "current", ""]),
-                    None => continue,
-                },
+            let (mount, group, [limit, usage, prefix]) = match line.split_once(":memory:/") {
+                Some((_, group)) => (mount.join("memory"), group, CGROUP_V1),
+                None if line.starts_with("0::/") => (mount.to_owned(), &line[4..], CGROUP_V2),
+                None => continue,
             };
             for group in Path::new(group).ancestors() {
-                let file = |name| {
-                    text(
-                        mount
-                            .join(folder)
-                            .join(group)
-                            .join(format!("memory.{name}")),
-                    )
-                };
+                let file = |name| text(mount.join(group).join(format!("memory.{name}")));
                 let bytes = |name| file(name)?.parse::<usize>().ok();
                 let Some(limit) = bytes(limit) else { continue };
                 let stat = file("stat").unwrap_or_default();

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
+use itertools::Itertools;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use super::{text, value};
@@ -89,14 +90,13 @@ impl Processors {
     pub fn cores(&self) -> usize {
         let only_slow = self.0.iter().all(|cpu| cpu.is_slow);
         let cores = self.0.iter().filter(|cpu| cpu.is_slow == only_slow);
-        let cores = cores.map(|cpu| (&cpu.core, ()));
-        BTreeMap::from_iter(cores).len()
+        cores.unique_by(|cpu| &cpu.core).count()
     }
 
     /// The sum of their last-level caches.
     pub fn cache_bytes(&self) -> usize {
-        let caches = self.0.iter().map(|cpu| (&cpu.cache, cpu.cache_bytes));
-        BTreeMap::from_iter(caches).values().sum()
+        let caches = self.0.iter().unique_by(|cpu| &cpu.cache);
+        caches.map(|cpu| cpu.cache_bytes).sum()
     }
 
     /// The order in which threads take them: every core before any SMT sibling, fast cores before

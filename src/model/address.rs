@@ -44,18 +44,10 @@ pub enum Choice {
 impl Address {
     /// Whether `text` is meant as an address, and not as the path of a file that is missing.
     pub fn is_meant(text: &str) -> bool {
-        let quant = || {
-            matches!(
-                text.parse(),
-                Ok(Self {
-                    choice: Choice::Quant(_),
-                    ..
-                })
-            )
-        };
+        let has_quant = |address: Self| matches!(address.choice, Choice::Quant(_));
         text.contains("://")
             || PREFIXES.iter().any(|prefix| text.starts_with(prefix))
-            || !text.ends_with(".gguf") && quant()
+            || !text.ends_with(".gguf") && text.parse().is_ok_and(has_quant)
     }
 }
 
@@ -74,11 +66,8 @@ fn parse(text: &str) -> Option<Address> {
     let (revision, rest) = match marked {
         Some(rest) => {
             let start = rest.len() - rest.trim_start_matches("refs/pr/").len();
-            rest.split_at(
-                rest[start..]
-                    .find([':', '/'])
-                    .map_or(rest.len(), |end| start + end),
-            )
+            let length = rest[start..].find([':', '/']);
+            rest.split_at(length.map_or(rest.len(), |length| start + length))
         }
         None => (MAIN, rest),
     };

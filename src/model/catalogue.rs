@@ -1,6 +1,6 @@
 //! The models that are known by name: `models.toml`, and a user's files of the same form.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -48,8 +48,9 @@ pub struct Entry {
 }
 
 /// The architectures of llama.cpp that a model can be written as.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, strum::Display)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 pub enum Architecture {
     #[default]
     Llama,
@@ -57,19 +58,8 @@ pub enum Architecture {
     Qwen3,
     Qwen3Moe,
     #[serde(rename = "gpt-oss")]
+    #[strum(serialize = "gpt-oss")]
     GptOss,
-}
-
-impl Architecture {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Llama => "llama",
-            Self::Qwen2 => "qwen2",
-            Self::Qwen3 => "qwen3",
-            Self::Qwen3Moe => "qwen3moe",
-            Self::GptOss => "gpt-oss",
-        }
-    }
 }
 
 #[derive(Clone, Copy, Debug, Deserialize)]
@@ -86,11 +76,8 @@ impl Catalogue {
         for file in files {
             let read = || parse(&read_text(file)?);
             for entry in read().with_context(|| format!("cannot read {}", file.display()))? {
-                match entries
-                    .iter_mut()
-                    .find(|known| known.is_called(&entry.name))
-                {
-                    Some(known) => *known = entry,
+                match entries.iter().position(|old| old.is_called(&entry.name)) {
+                    Some(index) => entries[index] = entry,
                     None => entries.push(entry),
                 }
             }
@@ -149,7 +136,7 @@ impl Entry {
                 "{key} is {value}, and must be from 1 to {limit}"
             );
         }
-        let (architecture, routed) = (self.architecture.name(), self.experts.is_some());
+        let (architecture, routed) = (self.architecture, self.experts.is_some());
         match self.architecture {
             Architecture::Llama => {}
             Architecture::Qwen2 | Architecture::Qwen3 => {
@@ -197,13 +184,11 @@ fn parse(text: &str) -> Result<Vec<Entry>> {
         None => bail!("it must start with `version = {VERSION}`"),
     }
     let entries = toml::from_str::<File>(text)?.model;
-    for (index, entry) in entries.iter().enumerate() {
-        let name = &entry.name;
+    let mut names = HashSet::new();
+    for entry @ Entry { name, .. } in &entries {
         entry.check().with_context(|| format!("model {name:?}"))?;
-        let repeated = entries[..index]
-            .iter()
-            .any(|earlier| earlier.is_called(name));
-        ensure!(!repeated, "model {name:?} is listed twice");
+        let is_new = names.insert(name.to_ascii_lowercase());
+        ensure!(is_new, "model {name:?} is listed twice");
     }
     Ok(entries)
 }

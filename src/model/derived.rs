@@ -40,7 +40,7 @@ impl Model {
     pub fn requantized(&self, format: &'static Format) -> Result<Self> {
         format.check_quantizer()?;
         let mut model = self.clone();
-        for tensor in model.tensors.iter_mut().filter(|tensor| tensor.gemv) {
+        for tensor in model.tensors.iter_mut().filter(|t| t.uses() > 0) {
             let weights = tensor.experts * tensor.rows * tensor.cols;
             tensor.type_name = format.name.into();
             tensor.requantized = Some((format, Arc::default()));
@@ -104,7 +104,6 @@ fn generated(shape: Shape) -> Tensor {
         experts: 1,
         experts_used: 1,
         bytes: Some(shape.stored_bytes() as u64),
-        gemv: true,
         passes: vec![0],
         shape: Ok(shape),
         data: None,

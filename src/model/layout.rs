@@ -40,15 +40,6 @@ impl<'a> Layout<'a> {
         Ok(Self { model, layers })
     }
 
-    fn title(&self) -> String {
-        let Entry { name, layers, .. } = self.model;
-        if self.layers == *layers {
-            name.clone()
-        } else {
-            slice_title(name, self.layers, *layers)
-        }
-    }
-
     pub(super) fn metadata(&self) -> Vec<(String, Value)> {
         let model = self.model;
         let count = |count: usize| Value::Count(count as u32);
@@ -84,10 +75,14 @@ impl<'a> Layout<'a> {
                 ("rope.scaling.original_context_length", count(4096)),
             ]);
         }
-        let architecture = model.architecture.name();
+        let architecture = model.architecture.to_string();
+        let title = match self.layers == model.layers {
+            true => model.name.clone(),
+            false => slice_title(&model.name, self.layers, model.layers),
+        };
         let general = [
-            ("general.architecture", text(architecture)),
-            ("general.name", Value::Text(self.title())),
+            ("general.architecture", text(&architecture)),
+            ("general.name", text(&title)),
             ("general.quantization_version", count(2)),
             ("tokenizer.ggml.model", text("none")),
         ];
@@ -102,7 +97,7 @@ impl<'a> Layout<'a> {
         &self,
         wanted: impl Fn(&str) -> &'static Format,
         observer: &dyn Observer,
-    ) -> Vec<Planned<&'static Format>> {
+    ) -> Vec<Planned> {
         let mut fallbacks = BTreeSet::new();
         let plan = |(name, dims): (String, Vec<usize>)| {
             let is_matrix = dims.len() > 1 && !name.ends_with(BIAS);
@@ -120,9 +115,9 @@ impl<'a> Layout<'a> {
             }
             let scale = format.scaled_range().map(|_| {
                 let experts = dims.get(2).copied().unwrap_or(1);
-                planned(name.replace(".weight", SCALE), vec![experts], &F32)
+                Planned::new(name.replace(".weight", SCALE), vec![experts], &F32)
             });
-            [planned(name, dims, format)].into_iter().chain(scale)
+            [Planned::new(name, dims, format)].into_iter().chain(scale)
         };
         let tensors = self.shapes().into_iter().flat_map(plan).collect();
         fallbacks.iter().for_each(|message| observer.warn(message));
@@ -130,40 +125,29 @@ impl<'a> Layout<'a> {
     }
 
     fn shapes(&self) -> Vec<Named> {
-        let Entry {
-            width,
-            vocabulary,
-            head_size,
-            ..
-        } = *self.model;
-        let mut shapes = vec![weight("token_embd", &[width, vocabulary])];
-        if self.model.rope_factors {
-            shapes.push(weight("rope_freqs", &[head_size.div_ceil(2)]));
+        let (model, width) = (self.model, self.model.width);
+        let mut shapes = vec![weight("token_embd", &[width, model.vocabulary])];
+        if model.rope_factors {
+            shapes.push(weight("rope_freqs", &[model.head_size.div_ceil(2)]));
         }
         for layer in 0..self.layers {
             let named = |(name, dims)| (format!("blk.{layer}.{name}"), dims);
             shapes.extend(self.attention().into_iter().chain(self.ffn()).map(named));
         }
         shapes.push(weight("output_norm", &[width]));
-        if !self.model.tied {
-            shapes.push(weight("output", &[width, vocabulary]));
+        if !model.tied {
+            shapes.push(weight("output", &[width, model.vocabulary]));
         }
         shapes
     }
 
     fn attention(&self) -> Vec<Named> {
-        let Entry {
-            width,
-            heads,
-            kv_heads,
-            head_size,
-            ..
-        } = *self.model;
+        let (model, width, head_size) = (self.model, self.model.width, self.model.head_size);
         let projections = [
-            weight("attn_q", &[width, heads * head_size]),
-            weight("attn_k", &[width, kv_heads * head_size]),
-            weight("attn_v", &[width, kv_heads * head_size]),
-            weight("attn_output", &[heads * head_size, width]),
+            weight("attn_q", &[width, model.heads * head_size]),
+            weight("attn_k", &[width, model.kv_heads * head_size]),
+            weight("attn_v", &[width, model.kv_heads * head_size]),
+            weight("attn_output", &[model.heads * head_size, width]),
         ];
         let mut shapes = vec![weight("attn_norm", &[width])];
         shapes.extend(projections.clone());
@@ -171,12 +155,12 @@ impl<'a> Layout<'a> {
             Architecture::Llama => {}
             Architecture::Qwen2 => shapes.extend(projections[..3].iter().map(bias)),
             Architecture::Qwen3 | Architecture::Qwen3Moe => {
-                shapes
-                    .extend(["attn_q_norm", "attn_k_norm"].map(|role| weight(role, &[head_size])));
+                shapes.push(weight("attn_q_norm", &[head_size]));
+                shapes.push(weight("attn_k_norm", &[head_size]));
             }
             Architecture::GptOss => {
                 shapes.extend(projections.iter().map(bias));
-                shapes.push(weight("attn_sinks", &[heads]));
+                shapes.push(weight("attn_sinks", &[model.heads]));
             }
         }
         shapes
@@ -197,32 +181,17 @@ impl<'a> Layout<'a> {
                 weight("ffn_down_exps", &[ffn, width, experts.stored]),
             ],
         };
-        let (norm, biases) = match self.model.architecture {
-            Architecture::GptOss => (
-                "post_attention_norm",
-                projections.iter().map(bias).collect(),
-            ),
-            _ => ("ffn_norm", Vec::new()),
-        };
-        [vec![weight(norm, &[width])], projections, biases].concat()
-    }
-}
-
-fn planned(name: String, dims: Vec<usize>, format: &'static Format) -> Planned<&'static Format> {
-    Planned {
-        name,
-        type_id: format.id,
-        bytes: format.row_bytes(dims.iter().product()),
-        dims,
-        source: format,
+        if self.model.architecture != Architecture::GptOss {
+            return [vec![weight("ffn_norm", &[width])], projections].concat();
+        }
+        let norm = weight("post_attention_norm", &[width]);
+        let biases = projections.iter().map(bias).collect();
+        [vec![norm], projections, biases].concat()
     }
 }
 
 /// The matrix among `tensors` that `scale` belongs to, if it is a scale.
-pub(super) fn scaled_by<'a, T>(
-    scale: &Planned<T>,
-    tensors: &'a [Planned<T>],
-) -> Option<&'a Planned<T>> {
+pub(super) fn scaled_by<'a>(scale: &Planned, tensors: &'a [Planned]) -> Option<&'a Planned> {
     let name = format!("{}.weight", scale.name.strip_suffix(SCALE)?);
     tensors.iter().find(|tensor| tensor.name == name)
 }

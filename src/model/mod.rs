@@ -19,6 +19,8 @@ use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
+use itertools::Itertools;
+
 use crate::files::Bytes;
 use crate::quant::Format;
 use crate::record::Weights;
@@ -54,21 +56,18 @@ pub struct Model {
 impl Model {
     /// The tensors that a token multiplies, each once, in the order that it first does.
     pub fn gemvs(&self) -> Vec<&Tensor> {
-        let mut gemvs: Vec<_> = self.tensors.iter().filter(|tensor| tensor.gemv).collect();
+        let mut gemvs: Vec<_> = self.tensors.iter().filter(|t| t.uses() > 0).collect();
         gemvs.sort_by_cached_key(|t| role::decode_order(t.passes[0], t.layer, &t.role));
         gemvs
     }
 
     /// Makes sure that its files can be mapped, and are as they were when it was opened.
     pub fn check_files(&self) -> anyhow::Result<()> {
-        let files = self
-            .tensors
-            .iter()
-            .filter_map(|t| Some(&t.data.as_ref()?.0));
-        let mut files: Vec<_> = files.collect();
-        files.dedup_by_key(|file| Arc::as_ptr(file));
-        let checked = files.into_iter().try_for_each(|file| file.check());
-        checked.map_err(anyhow::Error::msg)
+        let extents = self.tensors.iter().flat_map(|tensor| &tensor.data);
+        for (file, _) in extents.unique_by(|(file, _)| Arc::as_ptr(file)) {
+            file.check().map_err(anyhow::Error::msg)?;
+        }
+        Ok(())
     }
 
     /// How many tensors a token multiplies whose size is not in [`Self::token_bytes`].
@@ -93,12 +92,8 @@ pub fn in_token_order<'a>(tensors: &[&'a Tensor]) -> Vec<&'a Tensor> {
 
 /// The type of a token that multiplies `tensors`: theirs if they have only one.
 pub fn type_name(tensors: &[&Tensor]) -> String {
-    match tensors.split_first() {
-        Some((first, rest)) if rest.iter().all(|t| t.type_name == first.type_name) => {
-            first.type_name.clone()
-        }
-        _ => "mixed".into(),
-    }
+    let name = tensors.iter().map(|t| &*t.type_name).all_equal_value();
+    name.unwrap_or("mixed").into()
 }
 
 /// Where a tensor's bytes are.
@@ -121,9 +116,8 @@ pub struct Tensor {
     pub experts_used: usize,
     /// The size of the whole tensor; `None` for an unknown type.
     pub bytes: Option<u64>,
-    /// Whether decoding a token multiplies it by a vector.
-    pub gemv: bool,
-    /// The passes through the layers in which a token multiplies it: `[0]` in most models.
+    /// The passes through the layers in which a token multiplies it: `[0]` in most models, and
+    /// none if it is not a GEMV weight.
     passes: Vec<usize>,
     /// The shape of `data`, or why it cannot be measured.
     shape: Result<Shape, String>,

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use super::architecture::{Architecture, Multiplication};
 use super::file::ModelFile;
 use super::gguf::{Header, ShardName, TensorInfo};
-use super::{Extent, GENERATED_MARK, Model, Tensor};
+use super::{GENERATED_MARK, Model, Tensor};
 use crate::quant::Types;
 use crate::record::Weights;
 use crate::step::{ExpertUse, Shape};
@@ -42,35 +42,27 @@ fn open(path: &Path, types: &Types) -> Result<Model> {
     for (path, header) in &shards {
         let file = Arc::new(ModelFile::new(path.clone()));
         for info in &header.tensors {
-            let data = (Arc::clone(&file), header.extent(info));
-            tensors.push(tensor(info, architecture.multiplication(info), data));
+            tensors.push(tensor(info, architecture.multiplication(info), &file));
         }
     }
     let guess = architecture.guess.clone();
     drop(architecture);
 
-    let name = metadata
-        .text("general.name")?
-        .filter(|name| !name.trim().is_empty());
+    let file_name = first.file_stem().unwrap_or_default().to_string_lossy();
+    let name = metadata.text("general.name")?;
+    let name = name.filter(|name| !name.trim().is_empty());
     let (key, mark) = GENERATED_MARK;
-    let generated = metadata.text(key)?.is_some_and(|value| value == mark);
+    let weights = match metadata.text(key)? {
+        Some(value) if value == mark => Weights::Generated,
+        _ => Weights::Real,
+    };
     let embedding = tensors.iter().find(|t| t.name == "token_embd.weight");
     let is_bare = metadata.text("tokenizer.ggml.model")?.is_none();
     let vocabulary = embedding.filter(|_| is_bare).map(|table| table.rows);
     Ok(Model {
         bare_vocabulary: metadata.text("general.architecture")?.zip(vocabulary),
-        name: name.unwrap_or_else(|| {
-            first
-                .file_stem()
-                .unwrap_or_default()
-                .to_string_lossy()
-                .into()
-        }),
-        weights: if generated {
-            Weights::Generated
-        } else {
-            Weights::Real
-        },
+        name: name.unwrap_or(file_name.into()),
+        weights,
         files: shards.into_iter().map(|(path, _)| path).collect(),
         tensors,
         guess,
@@ -97,12 +89,9 @@ fn read_shards(path: &Path, types: &Types) -> Result<Vec<(PathBuf, Header)>> {
             "shard {number} of {count} is missing: {name}"
         );
         let header = Header::read(&path, types).with_context(|| format!("shard {name}"))?;
-        let place = (
-            header.metadata.count("split.no")?,
-            header.metadata.count("split.count")?,
-        );
+        let split = |key| header.metadata.count(key);
         ensure!(
-            place == (Some(index), Some(count)),
+            split("split.no")? == Some(index) && split("split.count")? == Some(count),
             "{name} does not hold shard {number} of {count}"
         );
         Ok((path, header))
@@ -110,14 +99,8 @@ fn read_shards(path: &Path, types: &Types) -> Result<Vec<(PathBuf, Header)>> {
     name.all().zip(0..).map(read).collect()
 }
 
-fn tensor(info: &TensorInfo, usage: Multiplication, data: Extent) -> Tensor {
-    let Multiplication {
-        rows,
-        stored,
-        used,
-        routed,
-        ..
-    } = usage;
+fn tensor(info: &TensorInfo, usage: Multiplication, file: &Arc<ModelFile>) -> Tensor {
+    let (rows, stored, used, routed) = (usage.rows, usage.stored, usage.used, usage.routed);
     let cols = info.dims.first().map_or(1, |&cols| cols as usize);
     let kind = info.kind;
     let shape = || {
@@ -134,13 +117,8 @@ fn tensor(info: &TensorInfo, usage: Multiplication, data: Extent) -> Tensor {
             own_x,
             routed,
         });
-        Ok(Shape {
-            format,
-            rows,
-            cols,
-            experts,
-            batch: 1,
-        })
+        let dense = Shape::dense(format, rows, cols);
+        Ok(Shape { experts, ..dense })
     };
     Tensor {
         name: info.name.clone(),
@@ -152,10 +130,9 @@ fn tensor(info: &TensorInfo, usage: Multiplication, data: Extent) -> Tensor {
         experts: stored,
         experts_used: used.unwrap_or(0),
         bytes: info.bytes,
-        gemv: !usage.passes.is_empty(),
         shape: shape(),
         passes: usage.passes,
-        data: Some(data),
+        data: Some((Arc::clone(file), info.extent.clone())),
         requantized: None,
     }
 }

@@ -10,7 +10,6 @@ use super::gguf::{self, Planned, Value};
 use super::layout::{BIAS, scaled_by};
 use super::{GENERATED_MARK, Layout, Mix, role};
 use crate::files::Destination;
-use crate::quant::Format;
 use crate::support::{Interrupted, Observer, Unit, substream};
 
 /// About as much as is generated before it is written.
@@ -18,8 +17,6 @@ const PIECE_BYTES: usize = 8 << 20;
 
 /// Pieces that are being generated or written at one time.
 const PIECES_IN_FLIGHT: usize = 3;
-
-type Tensor = Planned<&'static Format>;
 
 /// Writes the file, which is the same for the same seed.
 pub fn synth(
@@ -29,10 +26,8 @@ pub fn synth(
     destination: &Destination,
     observer: &dyn Observer,
 ) -> Result<()> {
-    let tensors = &layout.tensors(
-        |name| mix.format(name, layout.model, layout.layers),
-        observer,
-    );
+    let format = |name: &str| mix.format(name, layout.model, layout.layers);
+    let tensors = &layout.tensors(format, observer);
     let mut metadata = layout.metadata();
     let (key, mark) = GENERATED_MARK;
     metadata.push((key.into(), Value::Text(mark.into())));
@@ -52,7 +47,7 @@ pub fn synth(
                 _ = send_full.send(piece);
             }
         });
-        let write_tensor = move |tensor: &Tensor, out: &mut dyn Write| {
+        let write_tensor = move |tensor: &Planned, out: &mut dyn Write| {
             for bytes in piece_lengths(tensor) {
                 ensure!(!observer.interrupted(), Interrupted);
                 let piece = full.recv()?;
@@ -66,7 +61,7 @@ pub fn synth(
     })
 }
 
-fn piece_lengths(tensor: &Tensor) -> impl Iterator<Item = usize> {
+fn piece_lengths(tensor: &Planned) -> impl Iterator<Item = usize> {
     let step = PIECE_BYTES.next_multiple_of(tensor.source.block_bytes);
     let starts = (0..tensor.bytes).step_by(step);
     starts.map(move |start| step.min(tensor.bytes - start))
@@ -77,7 +72,7 @@ fn piece_lengths(tensor: &Tensor) -> impl Iterator<Item = usize> {
 /// Each layer adds up to one to the variance of the residual. The embedding starts it at a quarter
 /// of their sum. With less, the first layers would amplify rounding until it hid a fault, and
 /// attention would make all tokens alike, so that a router chose the same experts for each.
-fn generate(layout: Layout, all: &[Tensor], tensor: &Tensor, piece: &mut [u8], seed: u64) {
+fn generate(layout: Layout, all: &[Planned], tensor: &Planned, piece: &mut [u8], seed: u64) {
     let mut rng = Rng::with_seed(seed);
     let mut floats = |value: &mut dyn FnMut(f32) -> f32| {
         let slots = piece.as_chunks_mut().0;

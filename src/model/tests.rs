@@ -2,9 +2,7 @@ mod libllama;
 
 use super::gguf::{self, Planned, Value};
 use super::*;
-use crate::files::Bytes;
 use crate::quant::{F16, Q4_0, Q4_K, Q8_0, Types};
-use crate::step::ExpertUse;
 
 /// Metadata, less the architecture's prefix.
 type Keys<'a> = &'a [(&'a str, &'a [u32])];
@@ -21,50 +19,32 @@ fn model(architecture: &str, keys: Keys, tensors: &[(&str, &[usize])]) -> Model 
             Value::Encoded(bytemuck::cast_slice(&words).into()),
         )
     }));
-    let plan = |(&(name, dims), seed): (&(&str, &[usize]), u64)| Planned {
-        name: name.into(),
-        dims: dims.into(),
-        type_id: Q8_0.id,
-        bytes: Q8_0.row_bytes(dims.iter().product()),
-        source: seed,
-    };
-    let tensors: Vec<_> = tensors.iter().zip(0..).map(plan).collect();
+    let plan = |&(name, dims): &(&str, &[usize])| Planned::new(name.into(), dims.into(), &Q8_0);
+    let tensors = tensors.iter().map(plan).collect_vec();
     let mut file = tempfile::NamedTempFile::new().unwrap();
     gguf::write(&mut file, &metadata, &tensors, |tensor, out| {
-        Ok(out.write_all(&Q8_0.generate(tensor.bytes, tensor.source))?)
+        Ok(out.write_all(&Q8_0.generate(tensor.bytes, 0))?)
     })
     .unwrap();
     let model = Model::open(file.path(), &Types::default()).unwrap();
     // The map outlives the file.
-    bytes_of(&model.tensors[0]);
+    model.check_files().unwrap();
     model
-}
-
-fn bytes_of(tensor: &Tensor) -> Bytes {
-    let (file, range) = tensor.data.clone().unwrap();
-    file.bytes(range).unwrap()
 }
 
 /// A model of matrices with these names, less `.weight`, in alphabetical order.
 fn sorted_model(architecture: &str, keys: Keys, names: &str) -> Model {
-    let mut names: Vec<_> = names
+    let names = names
         .split_whitespace()
-        .map(|name| format!("{name}.weight"))
-        .collect();
-    names.sort();
-    names.dedup();
-    let tensors: Vec<_> = names
-        .iter()
-        .map(|name| (name.as_str(), &[32, 2][..]))
-        .collect();
+        .map(|name| format!("{name}.weight"));
+    let names = names.sorted().dedup().collect_vec();
+    let tensors = Vec::from_iter(names.iter().map(|name| (&**name, &[32, 2][..])));
     model(architecture, keys, &tensors)
 }
 
 fn gemv_names(model: &Model) -> String {
-    let names = in_token_order(&model.gemvs())
-        .into_iter()
-        .map(|tensor| tensor.name.replace(".weight", ""));
-    names.collect::<Vec<_>>().join(" ")
+    let tensors = in_token_order(&model.gemvs());
+    (tensors.iter().map(|t| t.name.replace(".weight", ""))).join(" ")
 }
 
 fn weights(product: &Product) -> Vec<f32> {
@@ -241,37 +221,18 @@ fn groups_chunks_and_adapters_read_their_own_number_of_matrices() {
         ("expert_used_count", &[8]),
         ("attention.output_group_count", &[4]),
     ];
-    for (architecture, name, dims, expected) in [
-        (
-            "deepseek4",
-            "blk.0.attn_output_a.weight",
-            &[32, 24][..],
-            (6, 4, 4),
-        ),
-        (
-            "grovemoe",
-            "blk.0.ffn_up_chexps.weight",
-            &[32, 2, 4],
-            (2, 4, 4),
-        ),
-        (
-            "grovemoe",
-            "blk.0.ffn_up_chexps.weight",
-            &[32, 2, 16],
-            (2, 8, 16),
-        ),
-        (
-            "graniteswitch",
-            "blk.0.attn_q.lora_a",
-            &[32, 2, 5],
-            (2, 1, 5),
-        ),
-    ] {
-        let model = model(architecture, keys, &[(name, dims)]);
+    // The rows of a matrix, the matrices that a token reads, and those that are stored.
+    let read = |architecture, name: &str, dims: &[usize]| {
+        let model = model(architecture, keys, &[(&format!("blk.0.{name}"), dims)]);
         let shape = model.gemvs()[0].product(0).unwrap().shape;
-        let experts = shape.experts.unwrap();
-        assert_eq!((shape.rows, experts.used, experts.stored), expected);
-    }
+        [shape.rows, shape.used(), shape.stored()]
+    };
+    let (grouped, chunked) = ("attn_output_a.weight", "ffn_up_chexps.weight");
+    assert_eq!(read("deepseek4", grouped, &[32, 24]), [6, 4, 4]);
+    assert_eq!(read("grovemoe", chunked, &[32, 2, 4]), [2, 4, 4]);
+    assert_eq!(read("grovemoe", chunked, &[32, 2, 16]), [2, 8, 16]);
+    let adapter = "attn_q.lora_a";
+    assert_eq!(read("graniteswitch", adapter, &[32, 2, 5]), [2, 1, 5]);
 }
 
 #[test]
@@ -284,26 +245,11 @@ fn experts_are_routed_and_heads_all_read() {
         ("blk.0.ffn_down_exps.bias", &[32, 8]),
     ];
     let routed = model("llama", &[("expert_used_count", &[2])], &tensors);
-    let products: Vec<_> = routed
-        .gemvs()
-        .iter()
-        .map(|tensor| tensor.product(7).unwrap())
-        .collect();
-    let experts: Vec<_> = products
-        .iter()
-        .map(|product| product.shape.experts)
-        .collect();
-    let of_eight = |(used, own_x, routed)| {
-        Some(ExpertUse {
-            stored: 8,
-            used,
-            own_x,
-            routed,
-        })
-    };
-    assert_eq!(
-        experts,
-        [(8, true, false), (2, false, true), (2, true, true)].map(of_eight)
+    let products = Vec::from_iter(routed.gemvs().iter().map(|t| t.product(7).unwrap()));
+    let experts = products.iter().flat_map(|product| product.shape.experts);
+    itertools::assert_equal(
+        experts.map(|e| (e.stored, e.used, e.own_x, e.routed)),
+        [(8, 8, true, false), (8, 2, false, true), (8, 2, true, true)],
     );
     assert_eq!(products[1].chosen, products[2].chosen);
     assert_eq!(routed.token_bytes(), (8 + 2 + 2) * 4 * 34);
@@ -323,12 +269,8 @@ fn requantized_weights_stay_near_the_originals() {
         assert_eq!(Ok(product.shape), model.tensors[0].shape());
         assert_eq!(model.token_bytes(), format.row_bytes(9600) as u64);
         assert_eq!(product.shape.format, format);
-        assert!(
-            weights(&product)
-                .iter()
-                .zip(&before)
-                .all(|(new, old)| (new - old).abs() <= bound)
-        );
+        let mut pairs = weights(&product).into_iter().zip(&before);
+        assert!(pairs.all(|(new, old)| (new - old).abs() <= bound));
     }
     let error = original.requantized(&Q4_K).err().unwrap().to_string();
     assert!(error.contains("only to q4_0, q8_0, f16"), "{error}");

@@ -1,4 +1,5 @@
-use super::block::half_at;
+use statrs::statistics::Statistics;
+
 use super::*;
 
 // Hashes of what ggml gives for `noise`, with each NaN set to 0, and of the `gguf` Python package's
@@ -157,22 +158,10 @@ fn quantizing_hides_no_infinity_or_nan() {
 fn generated_weights_look_trained() {
     for format in FORMATS {
         let weights = decoded(format, &format.generate(format.row_bytes(1 << 21), 1));
-        let mean_of = |f: fn(f64) -> f64| {
-            weights
-                .iter()
-                .map(|&weight| f(f64::from(weight / format.spread())))
-                .sum::<f64>()
-                / weights.len() as f64
-        };
-        let (mean, spread) = (
-            mean_of(|weight| weight),
-            mean_of(|weight| weight * weight).sqrt(),
-        );
+        let weights = || weights.iter().map(|w| f64::from(w / format.spread()));
+        let (mean, spread) = (weights().mean(), weights().quadratic_mean());
         assert!(mean.abs() < 0.02, "{format:?} has mean {mean}");
-        assert!(
-            (0.8..1.25).contains(&spread),
-            "{format:?} has spread {spread}"
-        );
+        assert!((0.8..1.25).contains(&spread), "{format:?}: {spread}");
     }
 }
 

@@ -48,10 +48,8 @@ impl Image {
         let stride = end.next_multiple_of(LINE) + HOST_GAP;
         // Flushing costs no more than the sample itself, so a short ring serves: it is never gone
         // round, and takes no more memory than a whole one's traffic.
-        let (shapes, most) = (
-            Vec::from_iter(products.iter().map(|p| p.shape)),
-            machine.cold_bytes() / stride,
-        );
+        let shapes = Vec::from_iter(products.iter().map(|product| product.shape));
+        let most = machine.cold_bytes() / stride;
         let most_copies = Ring::new(Cache::Cold, &shapes, machine.cache_bytes, most).copies;
         let mut pages = machine.take_pages(most_copies * stride)?;
         pages.grow(stride)?;

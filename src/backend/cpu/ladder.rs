@@ -56,7 +56,7 @@ impl Routine {
         Self {
             run,
             run_batch: None,
-            layout: Layout::Rows,
+            layout: Layout::ROWS,
             precision,
         }
     }
@@ -149,8 +149,8 @@ fn recoded<S: Simd, B: Block, T: Block>(rung: Rung) -> Routine {
         _ => Routine {
             run: tiles::<S, T>(),
             run_batch: Some(batch::tiles::<S, T>),
-            layout: Layout::Tiles {
-                lanes: S::LANES,
+            layout: Layout {
+                group_rows: S::LANES,
                 fields: T::FIELDS,
                 recode: T::recode,
             },

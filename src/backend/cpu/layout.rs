@@ -9,40 +9,37 @@ pub struct Fields {
     pub count: usize,
 }
 
-/// A matrix is a run of groups, each of which holds whole rows.
+/// A matrix is a run of groups, each of which holds `group_rows` whole rows.
+///
+/// A group of several rows interleaves them field by field, so that one vector load takes the same
+/// field of each. Zeros fill the last group.
 #[derive(Clone, Copy)]
-pub enum Layout {
-    /// ggml's own: a group is a row.
-    Rows,
-    /// A group is `lanes` rows, interleaved field by field, so that a vector load takes the same
-    /// field of each. Zeros fill the last group.
-    Tiles {
-        lanes: usize,
-        fields: &'static [Fields],
-        /// Applied to each block first.
-        recode: fn(&mut [u8]),
-    },
+pub struct Layout {
+    pub group_rows: usize,
+    pub fields: &'static [Fields],
+    /// Applied to each block before it is interleaved.
+    pub recode: fn(&mut [u8]),
 }
 
 impl Layout {
-    pub fn is_repacked(self) -> bool {
-        matches!(self, Self::Tiles { .. })
-    }
+    /// ggml's own layout, in which a group is a row.
+    pub const ROWS: Self = Self {
+        group_rows: 1,
+        fields: &[],
+        recode: |_| {},
+    };
 
-    pub fn group_rows(self) -> usize {
-        match self {
-            Self::Rows => 1,
-            Self::Tiles { lanes, .. } => lanes,
-        }
+    pub fn is_repacked(self) -> bool {
+        self.group_rows > 1
     }
 
     pub fn group_bytes(self, shape: Shape) -> usize {
-        self.group_rows() * shape.row_bytes()
+        self.group_rows * shape.row_bytes()
     }
 
     /// Groups of one matrix.
     pub fn groups(self, shape: Shape) -> usize {
-        shape.rows.div_ceil(self.group_rows())
+        shape.rows.div_ceil(self.group_rows)
     }
 
     /// Bytes of the matrices that one product reads.
@@ -54,15 +51,11 @@ impl Layout {
     pub fn write_group(self, product: &Product, matrices: &[u32], index: usize, group: &mut [u8]) {
         let shape = product.shape;
         let matrix = matrices[index / self.groups(shape)];
-        let first = index % self.groups(shape) * self.group_rows();
-        let Self::Tiles {
-            lanes,
-            fields,
-            recode,
-        } = self
-        else {
+        let lanes = self.group_rows;
+        let first = index % self.groups(shape) * lanes;
+        if !self.is_repacked() {
             return group.copy_from_slice(product.row_of(matrix, first));
-        };
+        }
         let rows = lanes.min(shape.rows - first);
         if rows < lanes {
             group.fill(0);
@@ -73,9 +66,9 @@ impl Layout {
             row.copy_from_slice(product.row_of(matrix, first + lane));
             let tiles = group.chunks_exact_mut(lanes * block_bytes);
             for (block, tile) in row.chunks_exact_mut(block_bytes).zip(tiles) {
-                recode(block);
+                (self.recode)(block);
                 let mut offset = 0;
-                for &Fields { width, count } in fields {
+                for &Fields { width, count } in self.fields {
                     let from = &block[offset..][..width * count];
                     let to = &mut tile[offset * lanes..];
                     match width {

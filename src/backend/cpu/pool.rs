@@ -76,11 +76,8 @@ impl Pool {
             let thread = thread::Builder::new().name(format!("gemv-{index}"));
             let thread = thread.spawn(move || {
                 Affinity::of(&[processor]).apply();
-                Member {
-                    index,
-                    shared: &shared,
-                }
-                .serve();
+                let shared = &*shared;
+                Member { index, shared }.serve();
             });
             pool.threads
                 .push(thread.with_context(|| format!("cannot start {size} threads"))?);
@@ -121,10 +118,8 @@ impl Pool {
         let cut = |index| bytes.split_off_mut(..share(units, index, size).len() * unit);
         let parts: Vec<_> = (0..size).filter_map(cut).map(Mutex::new).collect();
         let work = |member: &Member| {
-            fill(
-                member.share(units).start,
-                &mut parts[member.index].lock().unwrap(),
-            );
+            let mut part = parts[member.index].lock().unwrap();
+            fill(member.share(units).start, &mut part);
         };
         self.run(work).map(drop)
     }
@@ -191,11 +186,8 @@ impl Member<'_> {
         let shared = self.shared;
         for served in 0.. {
             let request = shared.request.lock().unwrap();
-            let work = shared
-                .wake
-                .wait_while(request, |o| o.count == served)
-                .unwrap()
-                .work;
+            let request = shared.wake.wait_while(request, |r| r.count == served);
+            let work = request.unwrap().work;
             let Some(work) = work else { return };
             if catch_unwind(AssertUnwindSafe(|| work(self))).is_err() {
                 shared.panicked.store(true, Ordering::Relaxed);

@@ -63,12 +63,8 @@ impl Timed for Reading {
         buffer.cursor += len;
         let stretch = &buffer.pages[buffer.cursor - len..buffer.cursor];
         // Without a flush, the way round the buffer is what makes the stretch cold.
-        let cold = if cache::CAN_FLUSH {
-            &[stretch][..]
-        } else {
-            &[]
-        };
-        self.machine.run_cold(cold, |member| {
+        let cold = cache::CAN_FLUSH.then_some(stretch);
+        self.machine.run_cold(cold.as_slice(), |member| {
             let lines = member.share(len / LINE);
             member.timed(|| _ = reader(&stretch[lines.start * LINE..lines.end * LINE]));
         })

@@ -5,6 +5,7 @@ use fastrand::Rng;
 use super::ladder::Rung;
 use super::layout::Layout;
 use super::*;
+use crate::backend::cold::HOST_GAP;
 use crate::quant::{FORMATS, Format, Q4_0, Q8_0};
 use crate::step::{ExpertUse, Product};
 use crate::support::normal;
@@ -32,8 +33,10 @@ fn outputs(cpu: &Cpu, job: &Job, assignments: &[Assignment], x: &[f32]) -> Vec<V
         .collect()
 }
 
-/// Holds each element to f32 rounding, and to what rounding x by `x_error` can add.
-fn assert_product(product: &Product, x: &[f32], x_error: f64, y: &[f32], what: &str) {
+/// Holds each element to f32 rounding and, if the kernel `rounds` x to int8, to what that can add.
+fn assert_product(product: &Product, x: &[f32], rounds: bool, y: &[f32], what: &str) {
+    let largest = f64::from(x.iter().fold(0.0f32, |largest, x| largest.max(x.abs())));
+    let x_error = if rounds { largest / 254.0 } else { 0.0 };
     let shape = product.shape;
     let mut weights = vec![0.0; shape.cols];
     assert_eq!(y.len(), shape.y_len());
@@ -60,16 +63,10 @@ fn check(cpu: &Cpu, product: &Product, x: &[f32], exact: bool) {
         _ => RUNGS.end - 2..RUNGS.end,
     };
     let assignments: Vec<_> = rungs.map(|rung| vec![rung]).collect();
-    let largest = x.iter().fold(0.0f32, |largest, x| largest.max(x.abs()));
     let ys = outputs(cpu, &job(vec![product.clone()]), &assignments, x);
     for (rung, y) in assignments.iter().map(|own| own[0]).zip(ys) {
         let rounds = !exact && cpu.supports(rung, product.shape).unwrap() == Precision::Int8;
-        let x_error = if rounds {
-            f64::from(largest) / 254.0
-        } else {
-            0.0
-        };
-        assert_product(product, x, x_error, &y[0], &format!("{:?}", LADDER[rung]));
+        assert_product(product, x, rounds, &y[0], &format!("{:?}", LADDER[rung]));
     }
 }
 
@@ -211,8 +208,7 @@ fn a_chain_of_mixed_rungs_feeds_each_y_to_the_next_product() {
     let assignments = [vec![4, 0, 4, 3], vec![1, 4, 2, 4]];
     for y in outputs(&cpu, &job, &assignments, &x) {
         for ((product, x), y) in products.iter().zip([&x].into_iter().chain(&y)).zip(&y) {
-            let largest = x.iter().fold(0.0f32, |largest, x| largest.max(x.abs()));
-            assert_product(product, x, f64::from(largest) / 254.0, y, "chain");
+            assert_product(product, x, true, y, "chain");
         }
     }
 }
@@ -221,20 +217,13 @@ fn a_chain_of_mixed_rungs_feeds_each_y_to_the_next_product() {
 fn every_cold_pass_has_a_copy_of_its_own() {
     let cpu = Cpu::new(1, Isa::best()).unwrap();
     let product = Product::generated(Shape::dense(&Q4_0, 3, 32), 0);
-    let image = Image::new(
-        &cpu.machine,
-        std::slice::from_ref(&product),
-        &[Some(Layout::Rows)],
-    )
-    .unwrap();
+    let products = std::slice::from_ref(&product);
+    let image = Image::new(&cpu.machine, products, &[Some(Layout::ROWS)]).unwrap();
     assert_eq!(image.multiply(2).unwrap(), 2);
     assert_eq!(image.multiply(5).unwrap(), 5);
     for copy in 1..5 {
         assert_eq!(image.bytes()[image.place(0, copy)], product.weights[..]);
-        assert!(
-            image.place(0, copy).start
-                >= image.place(0, copy - 1).end + crate::backend::cold::HOST_GAP
-        );
+        assert!(image.place(0, copy).start >= image.place(0, copy - 1).end + HOST_GAP);
     }
 }
 

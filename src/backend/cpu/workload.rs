@@ -6,6 +6,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::Result;
+use itertools::iproduct;
 
 use super::activations::Scratch;
 use super::image::Image;
@@ -71,15 +72,8 @@ impl CpuWorkload {
         let (steps, passes, hot) = (&self.steps, self.passes, self.cache == Cache::Hot);
         let images: Vec<_> = self.images.iter().map(|image| image.bytes()).collect();
         let copies = if hot { 1 } else { passes };
-        let places = |copy| {
-            self.images
-                .iter()
-                .enumerate()
-                .map(move |(i, image)| (i, image.place(i, copy)))
-        };
-        let weights: Vec<&[u8]> = (0..copies)
-            .flat_map(places)
-            .map(|(i, place)| &images[i][place])
+        let weights: Vec<&[u8]> = iproduct!(0..copies, 0..steps.len())
+            .map(|(copy, step)| &images[step][self.images[step].place(step, copy)])
             .collect();
         let vectors = Vectors::new(&mut self.vectors);
         let longest = steps.iter().map(|step| step.shape.cols).max().unwrap_or(0);
@@ -142,24 +136,17 @@ impl Step {
         while !share.is_empty() {
             let matrix = share.start / groups;
             let end = share.end.min((matrix + 1) * groups);
-            let row = |group| {
-                shape
-                    .rows
-                    .min((group - matrix * groups) * layout.group_rows())
-            };
+            let row =
+                |group: usize| ((group - matrix * groups) * layout.group_rows).min(shape.rows);
             let vectors_of = |slot: usize| {
-                let (x, y) = (
-                    self.x.start + shape.x_start(slot),
-                    self.y.start + slot * shape.rows,
-                );
+                let x = self.x.start + shape.x_start(slot);
+                let y = self.y.start + slot * shape.rows;
                 // SAFETY: the threads' shares are disjoint, x is no part of this step's y, and a
                 // barrier stands between this step and every other.
                 unsafe { vectors.split(x..x + shape.cols, y + row(share.start)..y + row(end)) }
             };
-            let (format, weights) = (
-                shape.format,
-                &weights[share.start * group_bytes..end * group_bytes],
-            );
+            let format = shape.format;
+            let weights = &weights[share.start * group_bytes..end * group_bytes];
             match (&self.slots[matrix][..], self.routine.run_batch) {
                 (slots @ [_, _, ..], Some(run)) => {
                     let mut xs: [&[f32]; MOST_COLUMNS] = Default::default();
@@ -168,27 +155,23 @@ impl Step {
                         (xs[column], ys[column]) = vectors_of(slot);
                     }
                     let (xs, ys) = (&xs[..slots.len()], &mut ys[..slots.len()]);
-                    run(
-                        Batch {
-                            format,
-                            weights,
-                            xs,
-                            ys,
-                        },
-                        scratch,
-                    );
+                    let batch = Batch {
+                        format,
+                        weights,
+                        xs,
+                        ys,
+                    };
+                    run(batch, scratch);
                 }
                 (slots, _) => {
                     let (x, y) = vectors_of(slots[0]);
-                    (self.routine.run)(
-                        Task {
-                            format,
-                            weights,
-                            x,
-                            y,
-                        },
-                        scratch,
-                    );
+                    let task = Task {
+                        format,
+                        weights,
+                        x,
+                        y,
+                    };
+                    (self.routine.run)(task, scratch);
                 }
             }
             share.start = end;

@@ -5,6 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
+use itertools::Itertools;
 use safetensors::{Dtype, SafeTensors};
 use serde::Deserialize;
 
@@ -17,9 +18,8 @@ use crate::support::Observer;
 const SINGLE: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
 
-pub struct Checkpoint {
-    tensors: HashMap<String, Stored>,
-}
+/// The tensors, by the checkpoint's names.
+pub type Checkpoint = HashMap<String, Stored>;
 
 pub struct Stored {
     dtype: Dtype,
@@ -34,19 +34,13 @@ struct Index {
     weight_map: HashMap<String, String>,
 }
 
-impl Checkpoint {
-    /// Downloads and maps the files that hold the tensors `wanted`.
-    pub fn get(repo: &str, wanted: &[String], observer: &dyn Observer) -> Result<Self> {
-        let (repo, mut tensors) = (repo.parse()?, HashMap::new());
-        for path in files(&mut Snapshot::new(&repo, observer)?, wanted)? {
-            tensors.extend(map(&path).with_context(|| format!("cannot read {}", path.display()))?);
-        }
-        Ok(Self { tensors })
+/// Downloads and maps the files that hold the tensors `wanted`.
+pub fn download(repo: &str, wanted: &[String], observer: &dyn Observer) -> Result<Checkpoint> {
+    let (repo, mut checkpoint) = (repo.parse()?, Checkpoint::new());
+    for path in files(&mut Snapshot::new(&repo, observer)?, wanted)? {
+        map(&path, &mut checkpoint).with_context(|| format!("cannot read {}", path.display()))?;
     }
-
-    pub fn tensor(&self, name: &str) -> Option<&Stored> {
-        self.tensors.get(name)
-    }
+    Ok(checkpoint)
 }
 
 impl Stored {
@@ -70,29 +64,18 @@ fn files(snapshot: &mut Snapshot, wanted: &[String]) -> Result<Vec<PathBuf>> {
     let path = snapshot.get(&[INDEX.into()])?.remove(0);
     let Index { mut weight_map } = serde_json::from_slice(&fs::read(&path)?)
         .with_context(|| format!("cannot read {}", path.display()))?;
-    let mut files: Vec<_> = wanted
-        .iter()
-        .filter_map(|name| weight_map.remove(name))
-        .collect();
-    files.sort();
-    files.dedup();
-    snapshot.get(&files)
+    let files = wanted.iter().filter_map(|name| weight_map.remove(name));
+    snapshot.get(&files.sorted().dedup().collect_vec())
 }
 
-fn map(path: &Path) -> Result<Vec<(String, Stored)>> {
+fn map(path: &Path, checkpoint: &mut Checkpoint) -> Result<()> {
     let file = Bytes::map(path)?;
     let (header_bytes, header) = SafeTensors::read_metadata(&file)?;
     let data = file.slice(size_of::<u64>() + header_bytes..file.len());
-    let tensors = header.tensors().into_iter().map(|(name, info)| {
-        let (start, end) = info.data_offsets;
-        (
-            name,
-            Stored {
-                dtype: info.dtype,
-                shape: info.shape.clone(),
-                data: data.slice(start..end),
-            },
-        )
-    });
-    Ok(tensors.collect())
+    for (name, info) in header.tensors() {
+        let data = data.slice(info.data_offsets.0..info.data_offsets.1);
+        let (dtype, shape) = (info.dtype, info.shape.clone());
+        checkpoint.insert(name, Stored { dtype, shape, data });
+    }
+    Ok(())
 }

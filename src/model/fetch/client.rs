@@ -3,8 +3,8 @@
 //! The hf-hub crate does not do this for us: it checks no hash, and cannot be stopped.
 
 use std::sync::Arc;
+use std::thread;
 use std::time::Duration;
-use std::{fmt, thread};
 
 use anyhow::{Context, Error, Result, anyhow, bail, ensure};
 use serde::Deserialize;
@@ -35,15 +35,18 @@ pub struct FileInfo {
 }
 
 /// The error for a file that the server does not have.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("the Hub has no such file or revision (404)")]
 pub struct NotFound;
 
 /// An error that another try may not meet.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
 pub struct Transient(pub String);
 
 /// The seconds that the server asks a client to wait before the next try.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("it asks for a wait of {0} s")]
 struct RetryAfter(u64);
 
 impl Client {
@@ -76,11 +79,8 @@ impl Client {
     }
 
     pub fn file_url(&self, repo: &str, revision: &str, path: &str) -> Url {
-        self.url(
-            repo.split('/')
-                .chain(["resolve", revision])
-                .chain(path.split('/')),
-        )
+        let resolve = repo.split('/').chain(["resolve", revision]);
+        self.url(resolve.chain(path.split('/')))
     }
 
     pub fn file_info(&self, url: &Url) -> Result<FileInfo> {
@@ -89,13 +89,11 @@ impl Client {
         let last = |name| header(answers.last()?, name);
         let info = || {
             let etag = first("x-linked-etag").or(last("etag"))?;
+            let size = first("x-linked-size").or(last("content-length"))?;
             Some(FileInfo {
                 commit: hex(first("x-repo-commit")?)?,
                 hash: hex(etag.trim_start_matches("W/").trim_matches('"'))?,
-                bytes: first("x-linked-size")
-                    .or(last("content-length"))?
-                    .parse()
-                    .ok()?,
+                bytes: size.parse().ok()?,
             })
         };
         info().context(NOT_THE_HUB)
@@ -116,10 +114,8 @@ impl Client {
         let api = ["api", "models"].into_iter().chain(repo.split('/'));
         let url = self.url(api.chain(["revision", revision]));
         let json = retried(|| {
-            self.get(&url, 0)?
-                .body_mut()
-                .read_to_vec()
-                .map_err(transient)
+            let mut answer = self.get(&url, 0)?;
+            answer.body_mut().read_to_vec().map_err(transient)
         })?;
         let Listing { sha, siblings } = serde_json::from_slice(&json).ok().context(NOT_THE_HUB)?;
         let paths = siblings.into_iter().map(|sibling| sibling.rfilename);
@@ -151,10 +147,8 @@ impl Client {
             if start > 0 {
                 request = request.header("Range", format!("bytes={start}-"));
             }
-            if let Some(token) = self
-                .token
-                .as_ref()
-                .filter(|_| url.origin() == self.endpoint.origin())
+            if let Some(token) = &self.token
+                && url.origin() == self.endpoint.origin()
             {
                 request = request.header("Authorization", format!("Bearer {token}"));
             }
@@ -213,12 +207,12 @@ fn check_status(answer: &Response<Body>) -> Result<()> {
             "access is refused ({status}): check the name, and set HF_TOKEN if the repository is \
              private or gated"
         ),
-        404 => Error::msg(NotFound),
+        404 => Error::new(NotFound),
         408 | 429 | 500.. => {
             let busy = Transient(format!("the server is busy or down ({status})"));
             match header(answer, "retry-after").and_then(|wait| wait.parse().ok()) {
-                Some(seconds) => Error::msg(RetryAfter(seconds)).context(busy),
-                None => Error::msg(busy),
+                Some(seconds) => Error::new(RetryAfter(seconds)).context(busy),
+                None => Error::new(busy),
             }
         }
         _ => anyhow!("the server answers with status {status}"),
@@ -226,23 +220,5 @@ fn check_status(answer: &Response<Body>) -> Result<()> {
 }
 
 fn transient(error: ureq::Error) -> Error {
-    Error::msg(Transient(format!("the connection failed ({error})")))
-}
-
-impl fmt::Display for NotFound {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("the Hub has no such file or revision (404)")
-    }
-}
-
-impl fmt::Display for RetryAfter {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "it asks for a wait of {} s", self.0)
-    }
-}
-
-impl fmt::Display for Transient {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
-    }
+    Error::new(Transient(format!("the connection failed ({error})")))
 }

@@ -4,7 +4,7 @@ use std::io::Write;
 
 use anyhow::{Context, Result, ensure};
 
-use super::checkpoint::{Checkpoint, Stored};
+use super::checkpoint::{self, Checkpoint, Stored};
 use crate::files::Destination;
 use crate::model::gguf::{self, Planned};
 use crate::model::layout::scaled_by;
@@ -31,8 +31,6 @@ const NAMES: &[(&str, &str)] = &[
     ("output", "lm_head"),
 ];
 
-type Tensor = Planned<&'static Format>;
-
 pub fn convert(
     layout: Layout,
     repo: &str,
@@ -43,17 +41,11 @@ pub fn convert(
 ) -> Result<()> {
     // llama-quantize keeps a head in more bits: q8_0 too, or q6_K or q5_K where K allows.
     let head = if format.block_len > 1 { &Q8_0 } else { format };
-    let head_role = if layout.model.tied {
-        role::EMBEDDING
-    } else {
-        role::HEAD
-    };
-    let wanted = |name: &str| {
-        if role::parse(name).1 == head_role {
-            head
-        } else {
-            format
-        }
+    let model = layout.model;
+    let wanted = |name: &str| match role::parse(name).1 {
+        role::HEAD => head,
+        role::EMBEDDING if model.tied => head,
+        _ => format,
     };
     let mut tensors = layout.tensors(wanted, observer);
     for tensor in &mut tensors {
@@ -62,14 +54,10 @@ pub fn convert(
     }
     let stored = || (tensors.iter()).filter(|tensor| scaled_by(tensor, &tensors).is_none());
     let names: Vec<_> = stored().map(checkpoint_name).collect();
-    let checkpoint = Checkpoint::get(repo, &names, observer)?;
+    let checkpoint = checkpoint::download(repo, &names, observer)?;
+    let mismatch = || format!("{repo} does not match the catalogue's {}", model.name);
     for tensor in stored() {
-        source(&checkpoint, tensor).with_context(|| {
-            format!(
-                "{repo} does not match the catalogue's {}",
-                layout.model.name
-            )
-        })?;
+        source(&checkpoint, tensor).with_context(mismatch)?;
     }
 
     observer.stage("Quantizing", gguf::data_bytes(&tensors), Unit::Bytes);
@@ -80,23 +68,16 @@ pub fn convert(
                 observer.advance(tensor.bytes as u64);
                 return Ok(out.write_all(&scale.unwrap_or(1.0).to_le_bytes())?);
             }
-            write_tensor(
-                tensor,
-                source(&checkpoint, tensor)?,
-                layout.model.head_size,
-                out,
-                observer,
-            )
+            let stored = source(&checkpoint, tensor)?;
+            write_tensor(tensor, stored, model.head_size, out, observer)
         })
     })
 }
 
-fn checkpoint_name(tensor: &Tensor) -> String {
+fn checkpoint_name(tensor: &Planned) -> String {
     let (layer, role) = role::parse(&tensor.name);
-    let name = NAMES
-        .iter()
-        .find(|names| names.0 == role)
-        .map_or(role, |names| names.1);
+    let known = NAMES.iter().find(|names| names.0 == role);
+    let name = known.map_or(role, |names| names.1);
     match layer {
         Some(layer) => format!("model.layers.{layer}.{name}.weight"),
         None => format!("{name}.weight"),
@@ -104,10 +85,10 @@ fn checkpoint_name(tensor: &Tensor) -> String {
 }
 
 /// The checkpoint's tensor for `tensor`, if it has the planned shape and a type that can be read.
-fn source<'a>(checkpoint: &'a Checkpoint, tensor: &Tensor) -> Result<&'a Stored> {
+fn source<'a>(checkpoint: &'a Checkpoint, tensor: &Planned) -> Result<&'a Stored> {
     let name = checkpoint_name(tensor);
     let stored = checkpoint
-        .tensor(&name)
+        .get(&name)
         .with_context(|| format!("it has no tensor {name}"))?;
     let shape: Vec<_> = tensor.dims.iter().rev().copied().collect();
     ensure!(
@@ -120,7 +101,7 @@ fn source<'a>(checkpoint: &'a Checkpoint, tensor: &Tensor) -> Result<&'a Stored>
 }
 
 /// The scale with which the largest of a matrix's weights fills its type's range, if it needs one.
-fn scale(tensor: &Tensor, stored: &Stored) -> Result<Option<f32>> {
+fn scale(tensor: &Planned, stored: &Stored) -> Result<Option<f32>> {
     let (from, Some(range)) = (stored.format()?, tensor.source.scaled_range()) else {
         return Ok(None);
     };
@@ -133,7 +114,7 @@ fn scale(tensor: &Tensor, stored: &Stored) -> Result<Option<f32>> {
 }
 
 fn write_tensor(
-    tensor: &Tensor,
+    tensor: &Planned,
     stored: &Stored,
     head_size: usize,
     out: &mut dyn Write,

@@ -53,10 +53,8 @@ pub fn excerpt(
                 *value = Value::Count(count.saturating_sub((all - layers) as u32));
             }
         }
-        metadata.push((
-            "general.name",
-            Value::Text(slice_title(&model.name, layers, all)),
-        ));
+        let title = slice_title(&model.name, layers, all);
+        metadata.push(("general.name", Value::Text(title)));
         metadata.push((&block_count, Value::Count(layers as u32)));
     }
 
@@ -74,12 +72,8 @@ pub fn excerpt(
 
 fn kept_tensors(path: &Path, layers: usize, types: &Types) -> Result<Vec<Planned<Bytes>>> {
     let (header, file) = (Header::read(path, types)?, Bytes::map(path)?);
-    let is_kept = |name| {
-        role::parse(name)
-            .0
-            .is_none_or(|layer| (layer as usize) < layers)
-    };
-    let kept = header.tensors.iter().filter(|info| is_kept(&info.name));
+    let is_kept = |layer: Option<u32>| layer.is_none_or(|layer| (layer as usize) < layers);
+    let kept = (header.tensors.iter()).filter(|info| is_kept(role::parse(&info.name).0));
     kept.map(|info| {
         let bytes = info
             .bytes
@@ -89,7 +83,7 @@ fn kept_tensors(path: &Path, layers: usize, types: &Types) -> Result<Vec<Planned
             dims: info.dims.iter().map(|&dim| dim as usize).collect(),
             type_id: info.type_id,
             bytes: bytes as usize,
-            source: file.slice(header.extent(info)),
+            source: file.slice(info.extent.clone()),
         })
     })
     .collect()

@@ -37,11 +37,10 @@ impl<'a> Snapshot<'a> {
 
     /// The paths in the repository. Without the Hub, those in the cache.
     pub fn list(&mut self) -> Result<Vec<String>> {
-        let cached = self.list_cached();
+        let cached = self.list_cached().unwrap_or_default();
         let Repo { name, revision } = self.repo.clone();
-        match interruptible(self.observer, move |_| {
-            Client::new()?.list(&name, &revision)
-        }) {
+        let list = move |_: &_| Client::new()?.list(&name, &revision);
+        match interruptible(self.observer, list) {
             Ok((commit, paths)) => {
                 self.commit = Some(commit);
                 Ok(paths)
@@ -72,10 +71,8 @@ impl<'a> Snapshot<'a> {
         };
         let files = paths.iter().map(get).collect::<Result<_>>()?;
         // The revision moves only now, so that it never names half a model.
-        if let Some(commit) = self
-            .commit
-            .as_ref()
-            .filter(|_| self.commit != self.saved_commit())
+        if let Some(commit) = &self.commit
+            && self.commit != self.saved_commit()
         {
             create_parent(&self.ref_path())?;
             Destination::check(&self.ref_path(), &[])?
@@ -102,10 +99,8 @@ impl<'a> Snapshot<'a> {
             info.commit
         );
 
-        let (url, link) = (
-            client.file_url(name, &commit, path),
-            self.path(&commit, path),
-        );
+        let url = client.file_url(name, &commit, path);
+        let link = self.path(&commit, path);
         let relative = Path::new("blobs").join(&info.hash);
         let blob = self.folder.join(&relative);
         let locks = self.folder.with_file_name(".locks");
@@ -132,22 +127,12 @@ impl<'a> Snapshot<'a> {
         })
     }
 
-    fn list_cached(&self) -> Vec<String> {
-        let list = || {
-            let root = self.path(&self.known_commit()?, "");
-            let files =
-                glob::glob(&format!("{}**/*", glob::Pattern::escape(root.to_str()?))).ok()?;
-            let relative =
-                |file: PathBuf| Some(file.strip_prefix(&root).ok()?.to_str()?.to_owned());
-            Some(
-                files
-                    .flatten()
-                    .filter(|file| file.is_file())
-                    .filter_map(relative)
-                    .collect(),
-            )
-        };
-        list().unwrap_or_default()
+    fn list_cached(&self) -> Option<Vec<String>> {
+        let root = self.path(&self.known_commit()?, "");
+        let pattern = format!("{}**/*", glob::Pattern::escape(root.to_str()?));
+        let files = glob::glob(&pattern).ok()?.flatten().filter(|f| f.is_file());
+        let relative = |file: PathBuf| Some(file.strip_prefix(&root).ok()?.to_str()?.to_owned());
+        Some(files.filter_map(relative).collect())
     }
 
     fn known_commit(&self) -> Option<String> {

@@ -9,11 +9,11 @@ mod ready;
 mod settings;
 mod transfer;
 
-use std::fs;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
+use itertools::Itertools;
 
 use super::address::{Address, Choice};
 use super::catalogue::Entry;
@@ -65,16 +65,10 @@ impl<'a> WeightSource<'a> {
 
     /// The types in which `model` has a source.
     pub fn types(model: &'a Entry, known: &Types) -> Vec<&'a str> {
-        let mut types: Vec<_> = model.gguf.keys().map(String::as_str).collect();
-        for format in known.quantizable().filter(|_| model.checkpoint.is_some()) {
-            if !types
-                .iter()
-                .any(|name| name.eq_ignore_ascii_case(format.name))
-            {
-                types.push(format.name);
-            }
-        }
-        types
+        let made = known.quantizable().filter(|_| model.checkpoint.is_some());
+        let ready = model.gguf.keys().map(String::as_str);
+        let names = ready.chain(made.map(|format| format.name));
+        names.unique_by(|name| name.to_ascii_lowercase()).collect()
     }
 
     /// The path of a GGUF file of the first `layers` layers, or all, in a cache.
@@ -108,10 +102,8 @@ impl<'a> WeightSource<'a> {
             build.identity.hash(&mut identity);
         }
         let slice = layers.map_or(String::new(), |layers| format!(".{layers}-layers"));
-        let path = cache_folder()?.join(format!(
-            "{stem}{slice}.{:08x}.gguf",
-            identity.finish() as u32
-        ));
+        let name = format!("{stem}{slice}.{:08x}.gguf", identity.finish() as u32);
+        let path = settings::own_cache()?.join(name);
         if !path.is_file() {
             let destination = Destination::check(&path, &[])?;
             match whole {
@@ -140,26 +132,10 @@ impl<'a> WeightSource<'a> {
                 model,
                 repo,
                 format,
-            } => convert::convert(
-                Layout::new(model, layers)?,
-                repo,
-                format,
-                types,
-                destination,
-                observer,
-            ),
+            } => {
+                let layout = Layout::new(model, layers)?;
+                convert::convert(layout, repo, format, types, destination, observer)
+            }
         }
     }
-}
-
-/// The folder of the files that qgemv makes, created if need be.
-fn cache_folder() -> Result<PathBuf> {
-    let folder = settings::own_cache()?;
-    fs::create_dir_all(&folder).with_context(|| {
-        format!(
-            "cannot create the cache {}; set QGEMV_CACHE",
-            folder.display()
-        )
-    })?;
-    Ok(folder)
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 
 use super::hub::Snapshot;
-use crate::model::address::{Address, Choice};
+use crate::model::address::{Address, Choice, Repo};
 use crate::model::gguf::ShardName;
 use crate::support::Observer;
 
@@ -21,21 +21,14 @@ pub fn download(address: &Address, observer: &dyn Observer) -> Result<PathBuf> {
     let path = match &address.choice {
         Choice::Path(path) => path.clone(),
         Choice::Quant(quant) => {
-            let models = models(snapshot.list()?);
-            find(&models, quant)
-                .cloned()
-                .with_context(|| match models.is_empty() {
-                    true => format!("{repo} has no GGUF model"),
-                    false => format!("{repo} has no {quant}, only:\n  {}", models.join("\n  ")),
-                })?
+            let models = models(repo, &mut snapshot)?;
+            let missing = || format!("{repo} has no {quant}, only:\n  {}", models.join("\n  "));
+            find(&models, quant).with_context(missing)?.clone()
         }
         Choice::Default => {
-            let models = models(snapshot.list()?);
+            let models = models(repo, &mut snapshot)?;
             let usual = DEFAULT_QUANTS.iter().find_map(|quant| find(&models, quant));
-            usual
-                .or(models.first())
-                .cloned()
-                .with_context(|| format!("{repo} has no GGUF model"))?
+            usual.unwrap_or(&models[0]).clone()
         }
     };
     ensure!(
@@ -49,16 +42,18 @@ pub fn download(address: &Address, observer: &dyn Observer) -> Result<PathBuf> {
     Ok(snapshot.get(&paths)?.swap_remove(index))
 }
 
-/// The files among `paths` that are a model, or its first shard.
-fn models(mut paths: Vec<String>) -> Vec<String> {
+/// The repository's files that are a model, or its first shard. There is at least one.
+fn models(repo: &Repo, snapshot: &mut Snapshot) -> Result<Vec<String>> {
+    let mut paths = snapshot.list()?;
     paths.retain(|path| {
         let name = path.rsplit('/').next().unwrap_or(path);
         name.ends_with(".gguf")
             && !COMPANIONS.iter().any(|part| name.contains(part))
             && ShardName::parse(name).is_none_or(|shard| shard.number == 1)
     });
+    ensure!(!paths.is_empty(), "{repo} has no GGUF model");
     paths.sort();
-    paths
+    Ok(paths)
 }
 
 /// The first model with `quant` as a whole word of its name: F16 is not BF16, nor Q4_K Q4_K_M.

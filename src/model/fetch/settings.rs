@@ -21,11 +21,15 @@ pub fn hub_cache() -> Result<PathBuf> {
         .context("there is no home folder; set HF_HOME")
 }
 
-/// The folder of the files that qgemv makes of downloads.
+/// The folder of the files that qgemv makes of downloads, which is created if need be.
 pub fn own_cache() -> Result<PathBuf> {
-    path("QGEMV_CACHE")
+    let folder = path("QGEMV_CACHE")
         .or_else(|| Some(user_cache()?.join("qgemv")))
-        .context("there is no home folder; set QGEMV_CACHE")
+        .context("there is no home folder; set QGEMV_CACHE")?;
+    let shown = folder.display();
+    std::fs::create_dir_all(&folder)
+        .with_context(|| format!("cannot create the cache {shown}; set QGEMV_CACHE"))?;
+    Ok(folder)
 }
 
 pub fn endpoint() -> Result<Url> {

@@ -10,6 +10,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Error, Result, bail, ensure};
+use itertools::Itertools;
 use ring::digest::{self, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 use url::Url;
 
@@ -90,12 +91,7 @@ fn hash(bytes: &[u8], info: &FileInfo) -> String {
     let mut context = digest::Context::new(algorithm);
     context.update(prefix.as_bytes());
     context.update(bytes);
-    let digest = context.finish();
-    digest
-        .as_ref()
-        .iter()
-        .map(|byte| format!("{byte:02x}"))
-        .collect()
+    format!("{:02x}", context.finish().as_ref().iter().format(""))
 }
 
 /// Runs `work` on a thread of its own, so that a silent server cannot hold up Ctrl-C. The observer

@@ -2,7 +2,6 @@
 
 use std::fs::{self, File};
 use std::io::ErrorKind;
-use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
@@ -20,10 +19,6 @@ pub struct Header {
     pub metadata: Metadata,
     /// Every one lies within the file.
     pub tensors: Vec<TensorInfo>,
-    /// Where the tensors' offsets count from.
-    data_start: u64,
-    /// The offset of every tensor, in ascending order, and then that of the end of the file.
-    offsets: Vec<u64>,
 }
 
 impl Header {
@@ -36,12 +31,12 @@ impl Header {
         let tensors = cursor.count("tensor count", MAX_TENSORS)?;
         let keys = cursor.count("metadata key count", MAX_KEYS)?;
         let index = metadata::index(&mut cursor, keys)?;
-        let tensors: Vec<_> = (0..tensors)
+        let mut tensors: Vec<_> = (0..tensors)
             .map(|_| TensorInfo::read(&mut cursor, types))
             .collect::<Result<_>>()?;
         let end = cursor.position();
 
-        let metadata = Metadata::new(file, index);
+        let metadata = Metadata { file, index };
         let alignment = metadata
             .count("general.alignment")?
             .unwrap_or(DEFAULT_ALIGNMENT);
@@ -51,63 +46,60 @@ impl Header {
             "general.alignment is {alignment}, not a power of two"
         );
         let data_start = end.next_multiple_of(alignment);
-        let mut offsets: Vec<_> = tensors.iter().map(|info| info.offset).collect();
-        offsets.sort();
-        offsets.push(file_bytes.saturating_sub(data_start));
-        let header = Self {
-            metadata,
-            tensors,
-            data_start,
-            offsets,
-        };
-        header.check_extents(alignment, file_bytes)?;
-        Ok(header)
+        locate(&mut tensors, data_start, alignment, file_bytes)?;
+        Ok(Self { metadata, tensors })
     }
+}
 
-    /// Where the bytes of one of the tensors are in the file. Those of an unknown type reach to the
-    /// next tensor.
-    pub fn extent(&self, info: &TensorInfo) -> Range<usize> {
-        let next = self.offsets[self.offsets.partition_point(|&at| at <= info.offset)];
-        let start = (self.data_start + info.offset) as usize;
-        start..start + info.bytes.unwrap_or(next - info.offset) as usize
-    }
-
-    fn check_extents(&self, alignment: u64, file_bytes: u64) -> Result<()> {
-        let start = |info: &TensorInfo| self.data_start.saturating_add(info.offset);
-        let end = |info: &TensorInfo| start(info).saturating_add(info.bytes.unwrap_or(1));
-        let mut tensors: Vec<_> = self.tensors.iter().collect();
-        tensors.sort_by_key(|info| info.offset);
-        let needed = tensors.last().map_or(0, |info| end(info));
-        let mut previous: Option<&TensorInfo> = None;
-        for info in tensors {
-            let TensorInfo { name, offset, .. } = info;
-            // Tensors are contiguous: in a truncated file, the first incomplete one starts within
-            // one alignment of the end. An offset beyond that is damage.
-            let may_be_cut = start(info).saturating_sub(alignment) < file_bytes
-                || previous.is_some_and(|previous| previous.bytes.is_none());
+/// Sets the extent of each tensor, and makes sure that they lie apart and within the file.
+fn locate(
+    tensors: &mut [TensorInfo],
+    data_start: u64,
+    alignment: u64,
+    file_bytes: u64,
+) -> Result<()> {
+    let start = |info: &TensorInfo| data_start.saturating_add(info.offset);
+    let end = |info: &TensorInfo| start(info).saturating_add(info.bytes.unwrap_or(1));
+    let mut tensors = Vec::from_iter(tensors);
+    tensors.sort_by_key(|info| info.offset);
+    let needed = tensors.last().map_or(0, |info| end(info));
+    let mut previous: Option<&TensorInfo> = None;
+    for info in &tensors {
+        let TensorInfo { name, offset, .. } = &**info;
+        // Tensors are contiguous: in a truncated file, the first incomplete one starts within
+        // one alignment of the end. An offset beyond that is damage.
+        let may_be_cut = start(info).saturating_sub(alignment) < file_bytes
+            || previous.is_some_and(|previous| previous.bytes.is_none());
+        ensure!(
+            may_be_cut,
+            "tensor {name} has offset {offset}, past the end of the file"
+        );
+        ensure!(
+            offset.is_multiple_of(alignment),
+            "tensor {name} has offset {offset}, not a multiple of the alignment, {alignment}"
+        );
+        if let Some(previous) = previous.replace(info) {
             ensure!(
-                may_be_cut,
-                "tensor {name} has offset {offset}, past the end of the file"
-            );
-            ensure!(
-                offset.is_multiple_of(alignment),
-                "tensor {name} has offset {offset}, not a multiple of the alignment, {alignment}"
-            );
-            if let Some(previous) = previous.replace(info) {
-                ensure!(
-                    end(previous) <= start(info),
-                    "tensors {} and {name} overlap{}",
-                    previous.name,
-                    fork_hint(previous.kind)
-                );
-            }
-            ensure!(
-                end(info) <= file_bytes,
-                "the data is cut short: the file has {file_bytes} of {needed} bytes; an incomplete download?"
+                end(previous) <= start(info),
+                "tensors {} and {name} overlap{}",
+                previous.name,
+                fork_hint(previous.kind)
             );
         }
-        Ok(())
+        ensure!(
+            end(info) <= file_bytes,
+            "the data is cut short: the file has {file_bytes} of {needed} bytes; an incomplete download?"
+        );
     }
+
+    // A tensor of an unknown type is taken to reach to the next one.
+    let mut next = file_bytes;
+    for info in tensors.into_iter().rev() {
+        let end = info.bytes.map_or(next, |_| end(info));
+        next = start(info);
+        info.extent = next as usize..end as usize;
+    }
+    Ok(())
 }
 
 /// Opens a file that starts as GGUF does, and gives its size.

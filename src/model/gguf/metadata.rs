@@ -11,6 +11,7 @@ use std::os::unix::fs::FileExt;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use gguf_rs::{ByteOrder, GGUFContainer, MetadataValueType as Kind};
+use itertools::Itertools;
 use serde_json::Value;
 
 use super::cursor::Cursor;
@@ -23,15 +24,11 @@ const MAX_DECODED_BYTES: u64 = 1 << 16;
 pub type Index = HashMap<String, Range<u64>>;
 
 pub struct Metadata {
-    file: File,
-    index: Index,
+    pub(super) file: File,
+    pub(super) index: Index,
 }
 
 impl Metadata {
-    pub(super) fn new(file: File, index: Index) -> Self {
-        Self { file, index }
-    }
-
     /// The value of `key`, if it is a string.
     pub fn text(&self, key: &str) -> Result<Option<String>> {
         let value = self.value(key)?;
@@ -60,9 +57,7 @@ impl Metadata {
 
     /// Every entry, in file order, ready to be written again.
     pub fn entries(&self) -> Result<Vec<(&str, super::Value)>> {
-        let mut entries: Vec<_> = self.index.iter().collect();
-        entries.sort_by_key(|(_, range)| range.start);
-        let entries = entries.into_iter();
+        let entries = self.index.iter().sorted_by_key(|(_, range)| range.start);
         entries
             .map(|(key, range)| Ok((key.as_str(), super::Value::Encoded(self.read(range)?))))
             .collect()

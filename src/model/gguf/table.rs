@@ -1,5 +1,7 @@
 //! A header's table of tensors. gguf-rs fails on recent types and has some sizes wrong.
 
+use std::ops::Range;
+
 use anyhow::{Context, Result, ensure};
 
 use super::cursor::Cursor;
@@ -19,6 +21,8 @@ pub struct TensorInfo {
     pub offset: u64,
     /// `None` for an unknown type.
     pub bytes: Option<u64>,
+    /// Where its bytes are in the file. The header sets this once it has read the whole table.
+    pub extent: Range<usize>,
 }
 
 impl TensorInfo {
@@ -42,6 +46,7 @@ impl TensorInfo {
             kind,
             offset,
             bytes,
+            extent: 0..0,
         })
     }
 }

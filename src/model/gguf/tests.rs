@@ -8,30 +8,24 @@ use tempfile::NamedTempFile;
 use super::*;
 use crate::quant::{FORMATS, Types};
 
-/// Up to five tensors of any format and rank, whose source is the byte that fills them.
-fn tensors() -> impl Strategy<Value = Vec<Planned<u8>>> {
+/// Up to five tensors of any format and rank.
+fn tensors() -> impl Strategy<Value = Vec<Planned>> {
     let dims = prop::collection::vec(1..4usize, 1..=4);
-    prop::collection::vec(("\\PC{0,20}", select(FORMATS), dims, 0..=u8::MAX), 0..6).prop_map(
-        |all| {
-            let plan = |(name, format, mut dims, source): (_, &crate::quant::Format, Vec<_>, _)| {
-                dims[0] *= format.block_len;
-                let (type_id, bytes) = (format.id, format.row_bytes(dims.iter().product()));
-                Planned {
-                    name,
-                    dims,
-                    type_id,
-                    bytes,
-                    source,
-                }
-            };
-            all.into_iter().map(plan).collect()
-        },
-    )
+    let tensor = ("\\PC{0,20}", select(FORMATS), dims).prop_map(|(name, format, mut dims)| {
+        dims[0] *= format.block_len;
+        Planned::new(name, dims, format)
+    });
+    prop::collection::vec(tensor, 0..6)
 }
 
-fn encode(title: &str, tensors: &[Planned<u8>]) -> Vec<u8> {
+/// Bytes that tell a tensor from its neighbours, and from padding.
+fn contents(tensor: &Planned) -> Vec<u8> {
+    vec![1 + tensor.type_id as u8 + tensor.name.len() as u8; tensor.bytes]
+}
+
+fn encode(title: &str, tensors: &[Planned]) -> Vec<u8> {
     let (mut file, metadata) = (Vec::new(), [("title", Value::Text(title.into()))]);
-    let fill = |t: &Planned<u8>, out: &mut dyn Write| Ok(out.write_all(&vec![t.source; t.bytes])?);
+    let fill = |tensor: &Planned, out: &mut dyn Write| Ok(out.write_all(&contents(tensor))?);
     write(&mut file, &metadata, tensors, fill).unwrap();
     file
 }
@@ -51,10 +45,10 @@ proptest! {
         let header = read(&file).unwrap();
         prop_assert_eq!(header.metadata.text("title").unwrap(), Some(title));
         prop_assert_eq!(header.tensors.len(), tensors.len());
-        for (info, tensor) in header.tensors.iter().zip(tensors) {
+        for (info, tensor) in header.tensors.iter().zip(&tensors) {
             prop_assert_eq!((&info.name, info.type_id), (&tensor.name, tensor.type_id));
-            prop_assert!(info.dims.iter().map(|&dim| dim as usize).eq(tensor.dims));
-            prop_assert_eq!(&file[header.extent(info)], vec![tensor.source; tensor.bytes]);
+            prop_assert!(info.dims.iter().map(|&dim| dim as usize).eq(tensor.dims.clone()));
+            prop_assert_eq!(&file[info.extent.clone()], contents(tensor));
         }
     }
 
@@ -62,7 +56,7 @@ proptest! {
     fn a_truncated_file_is_called_so(tensors in tensors(), cut: Index) {
         let file = encode("", &tensors);
         let header = read(&file).unwrap();
-        let end = header.tensors.last().map_or(24, |last| header.extent(last).end);
+        let end = header.tensors.last().map_or(24, |last| last.extent.end);
         let error = read(&file[..MAGIC.len() + cut.index(end - MAGIC.len())]).err().unwrap();
         prop_assert!(format!("{error:#}").contains("cut short"), "{error:#}");
     }
@@ -74,7 +68,7 @@ proptest! {
         damage.iter().for_each(|(at, byte)| file[at.index(header_bytes)] = *byte);
         if let Ok(header) = read(&file) {
             _ = header.metadata.text("title");
-            prop_assert!(header.tensors.iter().all(|info| header.extent(info).end <= file.len()));
+            prop_assert!(header.tensors.iter().all(|info| info.extent.end <= file.len()));
         }
     }
 }

@@ -6,6 +6,7 @@ use anyhow::Result;
 use gguf_rs::MetadataValueType as Kind;
 
 use super::{DEFAULT_ALIGNMENT, MAGIC};
+use crate::quant::Format;
 
 pub enum Value {
     Count(u32),
@@ -17,7 +18,7 @@ pub enum Value {
 
 /// A tensor that is yet to be written.
 #[derive(Debug)]
-pub struct Planned<S> {
+pub struct Planned<S = &'static Format> {
     pub name: String,
     /// K first.
     pub dims: Vec<usize>,
@@ -25,6 +26,18 @@ pub struct Planned<S> {
     pub bytes: usize,
     /// What the caller makes its bytes from.
     pub source: S,
+}
+
+impl Planned {
+    pub fn new(name: String, dims: Vec<usize>, format: &'static Format) -> Self {
+        Self {
+            name,
+            type_id: format.id,
+            bytes: format.row_bytes(dims.iter().product()),
+            dims,
+            source: format,
+        }
+    }
 }
 
 pub fn data_bytes<S>(tensors: &[Planned<S>]) -> u64 {

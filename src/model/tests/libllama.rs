@@ -81,9 +81,7 @@ fn differences(path: &Path, listing: &str) -> Vec<String> {
     );
     assert!(!truth.is_empty(), "no product in {}", path.display());
     let differs = |tensor: &crate::model::Tensor| {
-        let ours = tensor
-            .gemv
-            .then(|| (tensor.uses(), tensor.token_bytes().unwrap_or(0)));
+        let ours = (tensor.uses() > 0).then(|| (tensor.uses(), tensor.token_bytes().unwrap_or(0)));
         let (name, theirs) = (&tensor.name, truth.get(&tensor.name).copied());
         (ours != theirs).then(|| format!("{name} has {ours:?}, and in libllama {theirs:?}"))
     };

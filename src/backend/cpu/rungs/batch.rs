@@ -21,12 +21,8 @@ pub struct Batch<'a, 'b> {
 }
 
 /// For `rows`.
-pub fn rows<S: Narrow, B: RowBlock>(
-    Batch {
-        weights, xs, ys, ..
-    }: Batch,
-    scratch: &mut Scratch,
-) {
+pub fn rows<S: Narrow, B: RowBlock>(batch: Batch, scratch: &mut Scratch) {
+    let (weights, xs, ys) = (batch.weights, batch.xs, batch.ys);
     let s = S::new();
     s.vectorize(
         #[inline(always)]
@@ -51,12 +47,8 @@ pub fn rows<S: Narrow, B: RowBlock>(
 }
 
 /// For `repack`.
-pub fn tiles<S: Simd, B: Block>(
-    Batch {
-        weights, xs, ys, ..
-    }: Batch,
-    scratch: &mut Scratch,
-) {
+pub fn tiles<S: Simd, B: Block>(batch: Batch, scratch: &mut Scratch) {
+    let (weights, xs, ys) = (batch.weights, batch.xs, batch.ys);
     let s = S::new();
     s.vectorize(
         #[inline(always)]
@@ -104,15 +96,13 @@ pub fn by_column(run: fn(Task, &mut Scratch), batch: Batch, scratch: &mut Scratc
     for (index, weights) in batch.weights.chunks(ROWS * row_bytes).enumerate() {
         for (x, y) in batch.xs.iter().zip(&mut *batch.ys) {
             let y = &mut y[index * ROWS..][..weights.len() / row_bytes];
-            run(
-                Task {
-                    format,
-                    weights,
-                    x,
-                    y,
-                },
-                scratch,
-            );
+            let task = Task {
+                format,
+                weights,
+                x,
+                y,
+            };
+            run(task, scratch);
         }
     }
 }

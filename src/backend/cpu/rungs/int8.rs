@@ -2,8 +2,7 @@
 
 use std::marker::PhantomData;
 
-use super::Task;
-use super::{Dot, add_scaled, fetch, walk};
+use super::{Dot, Task, add_scaled, fetch, walk};
 use crate::backend::cpu::activations::{Quantized, Scratch, XBlock};
 use crate::backend::cpu::blocks::{RowBlock, STRETCH};
 use crate::backend::cpu::chunks::Chunks;

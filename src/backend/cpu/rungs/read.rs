@@ -1,7 +1,6 @@
 //! Readers, which take bytes from memory and compute nothing: the roof, and the `read` kernel.
 
-use super::Task;
-use super::{FAR, LONG, fetch, prefetch_is_costly};
+use super::{FAR, LONG, Task, fetch, prefetch_is_costly};
 use crate::backend::cpu::activations::Scratch;
 use crate::backend::cpu::cache::LINE;
 use crate::backend::cpu::chunks::Chunks;

@@ -7,8 +7,7 @@
 use std::hint::black_box;
 use std::marker::PhantomData;
 
-use super::Task;
-use super::{Dot, add_scaled, fetch, scales, walk};
+use super::{Dot, Task, add_scaled, fetch, scales, walk};
 use crate::backend::cpu::activations::{Quantized, Scratch, XBlock};
 use crate::backend::cpu::blocks::{Block, InTile, RowBlock, STRETCH};
 use crate::backend::cpu::chunks::{Chunks, nth};

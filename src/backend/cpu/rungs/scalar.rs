@@ -8,14 +8,10 @@ use crate::backend::cpu::blocks::STRETCH;
 const PIECE: usize = 256;
 
 pub fn run(task: Task, _: &mut Scratch) {
-    let Task {
-        format,
-        weights,
-        x,
-        y,
-    } = task;
+    let (format, x) = (task.format, task.x);
     let mut decoded = [0.0; PIECE];
-    for (row, y) in weights.chunks_exact(format.row_bytes(x.len())).zip(y) {
+    let rows = task.weights.chunks_exact(format.row_bytes(x.len()));
+    for (row, y) in rows.zip(task.y) {
         let pieces = row.chunks(format.row_bytes(PIECE)).zip(x.chunks(PIECE));
         let piece = |(blocks, x): (&[u8], &[f32])| -> f32 {
             format.decode(blocks, &mut decoded[..x.len()]);

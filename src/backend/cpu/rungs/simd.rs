@@ -2,8 +2,7 @@
 
 use std::marker::PhantomData;
 
-use super::Task;
-use super::{Dot, fetch, walk};
+use super::{Dot, Task, fetch, walk};
 use crate::backend::cpu::activations::Scratch;
 use crate::backend::cpu::blocks::{Float, RowBlock, STRETCH};
 use crate::backend::cpu::cache::LINE;
