@@ -118,12 +118,11 @@ pub(super) fn run(args: Args, types: &mut Types, ui: &Ui) -> Result<Status> {
 }
 
 /// The types that a model's weights may have, and that have no decoder here.
-fn undecoded_types(known: &Types) -> Vec<&'static str> {
+fn undecoded_types(known: &Types) -> Vec<String> {
     const OF_ACTIVATIONS: [&str; 2] = ["q8_1", "q8_K"];
-    let lacking = known.iter().filter(|kind| kind.format.is_none());
-    let quantized =
-        lacking.filter(|kind| kind.block_len > 1 && !OF_ACTIVATIONS.contains(&kind.name));
-    quantized.map(|kind| kind.name).collect()
+    let quantized = known.undecoded().filter(|kind| kind.block_len > 1);
+    let of_weights = quantized.filter(|kind| !OF_ACTIVATIONS.contains(&&*kind.name));
+    of_weights.map(|kind| kind.name.clone()).collect()
 }
 
 impl Args {

@@ -42,7 +42,8 @@ fn open(path: &Path, types: &Types) -> Result<Model> {
     for (path, header) in &shards {
         let file = Arc::new(ModelFile::new(path.clone()));
         for info in &header.tensors {
-            tensors.push(tensor(info, architecture.multiplication(info), &file));
+            let usage = architecture.multiplication(info);
+            tensors.push(tensor(info, usage, &file, types));
         }
     }
     let guess = architecture.guess.clone();
@@ -99,15 +100,19 @@ fn read_shards(path: &Path, types: &Types) -> Result<Vec<(PathBuf, Header)>> {
     name.all().zip(0..).map(read).collect()
 }
 
-fn tensor(info: &TensorInfo, usage: Multiplication, file: &Arc<ModelFile>) -> Tensor {
+fn tensor(
+    info: &TensorInfo,
+    usage: Multiplication,
+    file: &Arc<ModelFile>,
+    types: &Types,
+) -> Tensor {
     let (rows, stored, used, routed) = (usage.rows, usage.stored, usage.used, usage.routed);
     let cols = info.dims.first().map_or(1, |&cols| cols as usize);
-    let kind = info.kind;
+    let kind = info.kind.as_ref();
     let shape = || {
         let kind = kind.ok_or_else(|| format!("unknown type id {}", info.type_id))?;
-        let format = kind
-            .format
-            .ok_or_else(|| format!("qgemv cannot decode {}", kind.name))?;
+        let format = types.formats().find(|format| format.id == kind.id);
+        let format = format.ok_or_else(|| format!("qgemv cannot decode {}", kind.name))?;
         let used =
             used.ok_or_else(|| format!("the file has no expert_used_count from 1 to {stored}"))?;
         let own_x = !routed || usage.role.starts_with("ffn_down");
@@ -124,7 +129,7 @@ fn tensor(info: &TensorInfo, usage: Multiplication, file: &Arc<ModelFile>) -> Te
         name: info.name.clone(),
         layer: usage.layer,
         role: usage.role.to_owned(),
-        type_name: kind.map_or("unknown", |kind| kind.name).to_owned(),
+        type_name: kind.map_or("unknown", |kind| &kind.name).to_owned(),
         rows,
         cols,
         experts: stored,

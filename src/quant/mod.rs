@@ -33,7 +33,7 @@ pub use iq::*;
 pub use k::*;
 pub use low_bit::*;
 pub use small::*;
-pub use types::{Type, Types};
+pub use types::Types;
 
 /// Every format that qgemv decodes itself, and has kernels for.
 pub static FORMATS: &[&Format] = &[
@@ -131,7 +131,7 @@ impl Format {
     /// Makes sure that weights can be generated in this format.
     pub fn check_generator(&'static self) -> Result<()> {
         let build = self.build().filter(|_| self.is_foreign());
-        build.map_or(Ok(()), |build| build.sample_blocks(self.kind()).map(drop))
+        build.map_or(Ok(()), |build| build.sample_blocks(&self.entry()).map(drop))
     }
 
     /// Makes sure that weights can be quantized to this format.
@@ -170,7 +170,7 @@ impl Format {
             let pieces = converted.chunks_mut(ROWS * self.row_bytes(cols));
             for (converted, blocks) in pieces.zip(blocks.chunks(ROWS * from.row_bytes(cols))) {
                 decoded(blocks, &mut weights);
-                build.quantize(self.kind(), cols, &weights, converted)?;
+                build.quantize(&self.entry(), cols, &weights, converted)?;
             }
         }
         Ok(converted)
@@ -213,26 +213,18 @@ pub mod by_name {
     }
 
     pub fn serialize<S: Serializer>(format: &Format, to: S) -> Result<S::Ok, S::Error> {
-        let name = format.name.to_owned();
-        let written = match format.is_foreign() {
-            false => Written::Name(name),
-            true => Written::Foreign(TypeEntry {
-                id: format.id,
-                name,
-                block_len: format.block_len,
-                block_bytes: format.block_bytes,
-                has_decoder: true,
-            }),
-        };
-        written.serialize(to)
+        match format.is_foreign() {
+            false => Written::Name(format.name.into()).serialize(to),
+            true => Written::Foreign(format.entry()).serialize(to),
+        }
     }
 
     pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<&'static Format, D::Error> {
         match Written::deserialize(from)? {
             Written::Name(name) => Types::default().format(&name).map_err(D::Error::custom),
-            Written::Foreign(entry) => {
-                (entry.to_type(None).format).ok_or_else(|| D::Error::custom("no decoder"))
-            }
+            Written::Foreign(entry) => entry
+                .to_format(None)
+                .ok_or_else(|| D::Error::custom("no decoder")),
         }
     }
 }

@@ -17,35 +17,27 @@ const UNDECODED: &[(u32, &str, usize, usize)] = &[
     (28, "f64", 1, 8),
 ];
 
-/// A value of `enum ggml_type`.
-#[derive(Clone, Copy)]
-pub struct Type {
-    pub name: &'static str,
-    pub id: u32,
-    pub block_len: usize,
-    pub block_bytes: usize,
-    /// `None` if there is no decoder.
-    pub format: Option<&'static Format>,
-}
-
 /// The types that a command knows: by default ggml's, and then those of the user's builds.
 pub struct Types {
-    types: Vec<Type>,
+    entries: Vec<TypeEntry>,
+    /// For those of them that can be decoded.
+    formats: Vec<&'static Format>,
     builds: Vec<&'static BuildCodec>,
 }
 
 impl Default for Types {
     fn default() -> Self {
-        let undecoded = |&(id, name, block_len, block_bytes)| Type {
-            name,
+        let undecoded = |&(id, name, block_len, block_bytes): &(_, &str, _, _)| TypeEntry {
             id,
+            name: name.into(),
             block_len,
             block_bytes,
-            format: None,
+            has_decoder: false,
         };
-        let decoded = FORMATS.iter().map(|format| format.kind());
+        let decoded = FORMATS.iter().map(|format| format.entry());
         Self {
-            types: decoded.chain(UNDECODED.iter().map(undecoded)).collect(),
+            entries: decoded.chain(UNDECODED.iter().map(undecoded)).collect(),
+            formats: FORMATS.to_vec(),
             builds: Vec::new(),
         }
     }
@@ -58,22 +50,18 @@ impl Types {
         let (build, mut warnings) = (&*Box::leak(Box::new(build)), Vec::new());
         self.builds.push(build);
         for entry in entries {
-            let Some(kind) = self.types.iter_mut().find(|kind| kind.id == entry.id) else {
-                self.types.push(entry.to_type(Some(build)));
-                continue;
-            };
-            let Some(format) = kind.format else { continue };
-            if let Some(difference) = entry.difference(*kind) {
-                warnings.push(format!(
-                    "{} {difference}, so it skips {}",
-                    build.label, kind.name
-                ));
-            } else if format.quantize.is_none() {
-                let quantize = Some(Quantizer::Build(build));
-                kind.format = Some(Box::leak(Box::new(Format {
-                    quantize,
-                    ..*format
-                })));
+            if self.by_id(entry.id).is_none() {
+                let (name, own) = (entry.usable_name(), entry.clone());
+                self.formats.extend(entry.to_format(Some(build)));
+                self.entries.push(TypeEntry { name, ..own });
+            } else if let Some(format) = self.formats.iter_mut().find(|f| f.id == entry.id) {
+                if let Some(difference) = entry.difference(format) {
+                    let (label, name) = (&build.label, format.name);
+                    warnings.push(format!("{label} {difference}, so it skips {name}"));
+                } else if format.quantize.is_none() {
+                    let (quantize, own) = (Some(Quantizer::Build(build)), *format);
+                    *format = Box::leak(Box::new(Format { quantize, ..*own }));
+                }
             }
         }
         warnings
@@ -84,22 +72,21 @@ impl Types {
         self.builds.iter().try_for_each(|build| build.check())
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = Type> {
-        self.types.iter().copied()
+    pub fn by_id(&self, id: u32) -> Option<&TypeEntry> {
+        self.entries.iter().find(|entry| entry.id == id)
     }
 
-    pub fn by_id(&self, id: u32) -> Option<Type> {
-        self.iter().find(|kind| kind.id == id)
+    pub(super) fn named(&self, name: &str) -> Option<&TypeEntry> {
+        (self.entries.iter()).find(|entry| entry.name.eq_ignore_ascii_case(name))
     }
 
-    pub(super) fn named(&self, name: &str) -> Option<Type> {
-        self.iter()
-            .find(|kind| kind.name.eq_ignore_ascii_case(name))
+    pub fn undecoded(&self) -> impl Iterator<Item = &TypeEntry> {
+        self.entries.iter().filter(|entry| !entry.has_decoder)
     }
 
     /// The types that can be decoded.
     pub fn formats(&self) -> impl Iterator<Item = &'static Format> {
-        self.iter().filter_map(|kind| kind.format)
+        self.formats.iter().copied()
     }
 
     /// The formats that weights can be quantized to.
@@ -109,11 +96,11 @@ impl Types {
 
     /// Finds a format by its name, in any letter case.
     pub fn format(&self, name: &str) -> Result<&'static Format> {
-        let kind = self.named(name);
-        kind.and_then(|kind| kind.format).ok_or_else(|| {
+        let found = self.formats().find(|f| f.name.eq_ignore_ascii_case(name));
+        found.ok_or_else(|| {
             let names: Vec<_> = self.formats().map(|format| format.name).collect();
             let hint = nearest(name, names.iter().copied());
-            let cause = match kind {
+            let cause = match self.named(name) {
                 Some(_) => format!("qgemv can count the bytes of {name}, but not decode it"),
                 None => format!("unknown type {name:?}{hint}"),
             };
@@ -127,13 +114,13 @@ impl Types {
 }
 
 impl Format {
-    pub fn kind(&'static self) -> Type {
-        Type {
-            name: self.name,
+    pub(super) fn entry(&self) -> TypeEntry {
+        TypeEntry {
             id: self.id,
+            name: self.name.into(),
             block_len: self.block_len,
             block_bytes: self.block_bytes,
-            format: Some(self),
+            has_decoder: true,
         }
     }
 }

@@ -16,7 +16,7 @@ const NAMED: usize = 4;
 #[derive(Default)]
 pub struct LeftOut {
     /// ggml's weight types that have no decoder here.
-    pub types: Vec<&'static str>,
+    pub types: Vec<String>,
     pub cases: Vec<Omission>,
 }
 

@@ -179,7 +179,7 @@ impl Engine {
         let (id, name) = (format.id, format.name);
         let lack = match self.types.entries().find(|listed| listed.id == id) {
             None => Some(format!("has no type {id}, {name}")),
-            Some(listed) => listed.difference(format.kind()),
+            Some(listed) => listed.difference(format),
         };
         if let Some(lack) = lack {
             bail!(Unsupported(format!("this ggml {lack}")));

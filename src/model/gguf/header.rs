@@ -83,7 +83,7 @@ fn locate(
                 end(previous) <= start(info),
                 "tensors {} and {name} overlap{}",
                 previous.name,
-                fork_hint(previous.kind)
+                fork_hint(previous.kind.as_ref())
             );
         }
         ensure!(

@@ -5,7 +5,8 @@ use std::ops::Range;
 use anyhow::{Context, Result, ensure};
 
 use super::cursor::Cursor;
-use crate::quant::{F8_E4M3, Type, Types};
+use crate::quant::foreign::TypeEntry;
+use crate::quant::{F8_E4M3, Types};
 
 const MAX_DIMENSIONS: u32 = 4;
 
@@ -16,7 +17,7 @@ pub struct TensorInfo {
     pub dims: Vec<u64>,
     pub type_id: u32,
     /// `None` for an unknown type.
-    pub kind: Option<Type>,
+    pub kind: Option<TypeEntry>,
     /// In bytes, from the start of the file's data section.
     pub offset: u64,
     /// `None` for an unknown type.
@@ -43,7 +44,7 @@ impl TensorInfo {
             name,
             dims,
             type_id,
-            kind,
+            kind: kind.cloned(),
             offset,
             bytes,
             extent: 0..0,
@@ -51,7 +52,7 @@ impl TensorInfo {
     }
 }
 
-fn size(dims: &[u64], kind: Option<Type>) -> Result<Option<u64>> {
+fn size(dims: &[u64], kind: Option<&TypeEntry>) -> Result<Option<u64>> {
     ensure!(!dims.contains(&0), "a dimension is zero");
     let times = |a: u64, b: u64| {
         let product = a
@@ -74,7 +75,7 @@ fn size(dims: &[u64], kind: Option<Type>) -> Result<Option<u64>> {
 }
 
 /// The end of a message about a tensor that does not have the size that its type implies.
-pub(super) fn fork_hint(kind: Option<Type>) -> String {
+pub(super) fn fork_hint(kind: Option<&TypeEntry>) -> String {
     let quantized = kind.filter(|kind| kind.block_len > 1 || kind.id == F8_E4M3.id);
     quantized.map_or_else(String::new, |kind| {
         format!(
