@@ -2,8 +2,8 @@
 
 use std::collections::HashSet;
 
-use super::fused_cases::{self, Piece};
-use super::{Input, Reference, Trial};
+use super::piece::Piece;
+use super::{Input, Reference, Trial, fused_cases};
 use crate::backend::Job;
 use crate::quant::{F8_E4M3, Format, Q4_0, Q8_0, SPREAD};
 use crate::record::Clock;

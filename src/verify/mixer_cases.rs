@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use half::f16;
 
-use super::fused_cases::{Named, Piece};
+use super::piece::{Named, Piece};
 use crate::quant::{Format, Q4_K, Q6_K};
 use crate::step::seeded::Stream;
 use crate::step::{Attention, Cache, Heads, Kind, Operand, Recurrence, Rope, Shape, Step};

@@ -8,6 +8,7 @@ mod input;
 mod interval;
 mod judge;
 mod mixer_cases;
+mod piece;
 mod recurrence;
 mod reference;
 #[cfg(test)]

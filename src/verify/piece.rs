@@ -1,0 +1,126 @@
+//! A piece of a layer for `qgemv check`: fused steps, with weights and inputs that suit them.
+
+use super::evaluate::ranking;
+use super::{Input, Task, Trial};
+use crate::backend::{Job, Precision};
+use crate::quant::{Format, SPREAD};
+use crate::record::Clock;
+use crate::step::{ExpertUse, Kind, NO_EXPERT, Operand, Product, Shape, Step};
+use crate::support::substream;
+
+/// The usual root mean square of [`Input::exact`].
+const EXACT_X_RMS: f32 = 6.6;
+
+/// Between the last chosen expert's logit and the next: more than any right router errs.
+const LEAST_MARGIN: f64 = 0.2;
+
+/// Cases, each with its name.
+pub type Named = Vec<(&'static str, Piece)>;
+
+/// Steps, and the shapes of their products.
+#[derive(Clone, Default)]
+pub struct Piece {
+    shapes: Vec<Shape>,
+    pub steps: Vec<Step>,
+    /// A slot in the list of experts that has the id -1.
+    pub unused_slot: Option<usize>,
+}
+
+impl Piece {
+    /// One step of these products.
+    pub fn new(shapes: &[Shape], change: impl FnOnce(Step) -> Step) -> Self {
+        Self::default().then(shapes, change)
+    }
+
+    pub fn then(mut self, shapes: &[Shape], change: impl FnOnce(Step) -> Step) -> Self {
+        self.steps
+            .push(change(Step::products(self.shapes.len(), shapes)));
+        self.shapes.extend(shapes);
+        self
+    }
+
+    /// With a last step that has no products.
+    pub fn before(mut self, step: Step) -> Self {
+        self.steps.push(step);
+        self
+    }
+
+    /// The y of its last step.
+    pub fn y(&self) -> Operand {
+        self.steps[self.steps.len() - 1].y().clone()
+    }
+
+    /// llama.cpp on CUDA writes past the y of such experts, which no model has.
+    pub fn has_odd_experts(&self) -> bool {
+        (self.shapes.iter()).any(|shape| shape.experts.is_some() && shape.rows % 8 != 0)
+    }
+
+    /// The formats of each step's matrices, and each by itself, as a kernel is first asked.
+    pub fn launches(&self) -> Vec<Vec<&'static Format>> {
+        let formats = Vec::from_iter(self.shapes.iter().map(|shape| shape.format));
+        let steps = self.steps.iter().map(|step| &formats[step.own_products()]);
+        let all = steps.filter(|own| !own.is_empty()).chain(formats.chunks(1));
+        all.map(<[_]>::to_vec).collect()
+    }
+
+    pub fn trial(&self, seed: u64) -> Trial {
+        let routed = self.steps.iter().any(|step| step.router().is_some());
+        let has_softmax = routed || self.steps.iter().any(|step| step.kind != Kind::Products);
+        let generated = |(index, &shape): (usize, &Shape)| {
+            let mut weights = vec![0; shape.stored_bytes()];
+            // The spread that gives results of about 1. Larger ones would leave one expert, or one
+            // position, with all of a softmax.
+            let unit = (EXACT_X_RMS * (shape.cols as f32).sqrt()).recip();
+            let spread = match shape.experts {
+                None if has_softmax => unit,
+                Some(ExpertUse { own_x: false, .. }) if routed => unit / 8.0,
+                // Their x is so small that its scale times a usual one would be subnormal in f16.
+                Some(_) if routed => 8.0 * SPREAD,
+                _ => SPREAD,
+            };
+            (shape.format).fill(&mut weights, spread, substream(seed, index as u64));
+            // With one seed, all products choose the same experts.
+            let mut product = Product::new(shape, weights.into(), seed);
+            if let Operand::Logits { tied: true, .. } = self.steps[0].experts.logits {
+                // In rising order and short of the last, so that each has a tie to win.
+                let apart = shape.stored() / (shape.used() + 1);
+                product.chosen = Vec::from_iter((1..=shape.used()).map(|i| (i * apart) as u32));
+            }
+            if let Some(slot) = self.unused_slot {
+                product.chosen[slot] = NO_EXPERT;
+            }
+            product
+        };
+        let products: Vec<Product> = self.shapes.iter().enumerate().map(generated).collect();
+
+        let len = self.shapes.iter().map(Shape::x_len).max().unwrap_or(0);
+        let seeds = (0..).map(|index| substream(seed, index));
+        let inputs = if has_softmax {
+            // A softmax magnifies errors, and only the exact x leaves bounds that mean something.
+            let clear = |x: &Input| !routed || self.margin(&products, x) > LEAST_MARGIN;
+            let exact = seeds.map(|seed| Input::exact(len, seed));
+            exact.filter(clear).take(2).collect()
+        } else if self.steps.iter().all(Step::is_direct) {
+            Input::pair(len, substream(seed, 0)).into()
+        } else {
+            seeds.take(4).map(|seed| Input::normal(len, seed)).collect()
+        };
+        let mut job = Job::cold(products, Clock::Host);
+        job.required.clone_from(&self.steps);
+        (job, inputs)
+    }
+
+    /// In a routed block, how far the last chosen expert is ahead of the first that is left out.
+    fn margin(&self, products: &[Product], input: &Input) -> f64 {
+        let task = Task {
+            products,
+            steps: &self.steps,
+            precisions: &[Precision::F32],
+            input,
+            references: vec![None],
+        };
+        let logits = task.evaluate(&self.steps[0], &[]).remove(0).rows;
+        let (ranking, used) = (ranking(&logits), products[1].shape.used());
+        logits[ranking[used - 1] as usize].value - logits[ranking[used] as usize].value
+    }
+}
