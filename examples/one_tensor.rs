@@ -16,7 +16,7 @@ fn main() -> Result<(), Box<dyn Error>> {
                 "{:12} {:9.2} us {:5.1}% of roof",
                 row.kernel, t.us, t.pct_roof
             ),
-            Err(setback) => println!("{:12} {setback}", row.kernel),
+            Err(reason) => println!("{:12} {reason}", row.kernel),
         }
     }
     Ok(())

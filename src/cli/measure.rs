@@ -14,7 +14,7 @@ use crate::output::Table;
 use crate::quant::Types;
 use crate::record::{Exclusion, Run};
 use crate::run::{self, Batches, Filter, Harness, Layers, Plan, Setup, Unfinished};
-use crate::support::distinct;
+use crate::support::{UNCONFIRMED, distinct};
 
 /// Check and time every kernel on every decode GEMV of a model, then replay a token
 #[derive(clap::Args)]
@@ -271,6 +271,9 @@ fn status(run: &Run) -> Result<Status> {
     let mut exclusions = run.paired_lines().flat_map(|line| &line.exclusion);
     if run.rows.iter().any(|row| row.outcome.is_fault()) || exclusions.any(Exclusion::is_fault) {
         return Ok(Status::Fault);
+    }
+    if let Some(row) = (run.rows.iter()).find(|row| row.outcome.note().starts_with(UNCONFIRMED)) {
+        bail!("{}: {}", row.kernel_name(), row.outcome.note());
     }
     if run.model.is_some() && !run.interrupted && run.rows.iter().all(|row| row.timing().is_none())
     {

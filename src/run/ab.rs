@@ -13,11 +13,11 @@ use super::tensors::dimensions;
 use super::{DecodePlan, Harness, Log, Plan, RoofMonitor, Setup, Unfinished, decode, empty_run};
 use crate::backend::Job;
 use crate::model::{HEAD, Tensor};
-use crate::quant::Format;
+use crate::quant::{Format, Q4_0};
 use crate::record::{Outcome, Row, Run, Variant};
 use crate::step::{Product, Shape};
-use crate::support::{LACKING, Observer, Silent, TOO_OLD, distinct, grouped};
-use crate::verify::cases::{at_batches, cases};
+use crate::support::{Observer, Silent, distinct, grouped};
+use crate::verify::cases::{Case, at_batches, cases};
 use crate::verify::{Input, Reference};
 
 /// Larger cases of `check` are left out: the timed shapes are as large, and are checked too.
@@ -151,7 +151,7 @@ fn compare(
     let mut builder = JobBuilder {
         harness,
         plan,
-        new_build: groups[0].sides[1].backend,
+        builds: [0, 1].map(|side| groups[0].sides[side].backend),
         faults: HashMap::new(),
         left_out: Vec::new(),
         products: HashMap::new(),
@@ -170,11 +170,11 @@ fn compare(
 struct JobBuilder<'a> {
     harness: &'a Harness,
     plan: &'a Plan,
-    /// Among the harness's back ends.
-    new_build: usize,
-    /// Where the new build fails `check`, and then where qgemv could not build the case.
+    /// The base and the new build, among the harness's back ends.
+    builds: [usize; 2],
+    /// What [`Self::check`] found for each type.
     faults: HashMap<&'static Format, Vec<CaseResult>>,
-    /// The cases about features that the new build lacks, each with the reason.
+    /// The cases about features that both builds lack, each with the reason.
     left_out: Vec<(String, String)>,
     /// By shape, with their references at the largest batch if they are dense.
     products: HashMap<Shape, Result<(Product, Vec<Reference>), String>>,
@@ -209,30 +209,65 @@ impl JobBuilder<'_> {
         }
     }
 
-    /// The first case of `check` that the new build fails in this type and batch, or that could not
-    /// be built for it. Those of its fused kernel count against the plain one.
+    /// The cases of a type that keep the new build from passing, the faults first. The first type
+    /// to be checked also answers for attention and the gated delta net, at `first_batch`.
+    fn check(&mut self, format: &'static Format, first_batch: usize) -> Vec<CaseResult> {
+        let run = |cases: &[Case], backend: usize| {
+            let kernels = (self.harness.competing()).filter(|entry| entry.backend == backend);
+            check(
+                self.harness,
+                &Vec::from_iter(kernels),
+                cases,
+                self.plan.seed,
+                &Silent,
+            )
+        };
+        let mut small = cases(format);
+        small.retain(|case| {
+            !case.extreme && !case.is_mixer() && case.weights() <= MOST_CASE_WEIGHTS
+        });
+        let mut all = at_batches(&small, &Vec::from_iter(self.plan.batches.iter()));
+        let [base, new] = self.builds;
+        let mut results = run(&all, new);
+        if self.faults.is_empty() {
+            let mixers = Vec::from_iter(cases(&Q4_0).into_iter().filter(Case::is_mixer));
+            let batch = first_batch;
+            results.extend((run(&mixers, new).into_iter()).map(|own| CaseResult { batch, ..own }));
+            all.extend(mixers);
+        }
+
+        // A feature that the new build lacks is only left out if the base lacks it too.
+        all.retain(|case| {
+            results
+                .iter()
+                .any(|own| own.is_lacking() && own.case == case.name)
+        });
+        let mut in_base = run(&all, base);
+        in_base.retain(|result| result.outcome.is_none());
+        let base_passes = |own: &CaseResult| {
+            let mut same = in_base.iter().filter(|other| other.case == own.case);
+            same.any(|other| other.kernel.variant == own.kernel.variant)
+        };
+        for result in results.extract_if(.., |own| own.is_lacking() && !base_passes(own)) {
+            let reason = result.outcome.map(|outcome| outcome.note().to_owned());
+            self.left_out
+                .push((result.case, reason.unwrap_or_default()));
+        }
+        results.retain(|result| result.is_fatal() || result.is_unbuilt() || result.is_lacking());
+        results.sort_by_key(|result| !result.is_fatal());
+        results
+    }
+
+    /// The first case of `check` that the new build fails in this type and batch, or on which it
+    /// could not be checked. Those of its fused kernel count against the plain one.
     fn fault(&mut self, line: &Line) -> Option<Outcome> {
         let format = line.shapes().next()?.format;
-        let faults = self.faults.entry(format).or_insert_with(|| {
-            let mut small = cases(format);
-            small.retain(|case| !case.extreme && case.weights() <= MOST_CASE_WEIGHTS);
-            let cases = at_batches(&small, &Vec::from_iter(self.plan.batches.iter()));
-            let is_new = |entry: &&KernelRef| entry.backend == self.new_build;
-            let kernels = Vec::from_iter(self.harness.competing().filter(is_new));
-            let mut results = check(self.harness, &kernels, &cases, self.plan.seed, &Silent);
-            for result in &results {
-                if let Some(Outcome::Skipped(why)) = &result.outcome
-                    && (why.starts_with(TOO_OLD) || why.starts_with(LACKING))
-                {
-                    self.left_out.push((result.case.clone(), why.clone()));
-                }
-            }
-            results.retain(|result| result.is_fatal() || result.is_unbuilt());
-            results.sort_by_key(CaseResult::is_unbuilt);
-            results
-        });
+        if !self.faults.contains_key(format) {
+            let found = self.check(format, line.batch);
+            self.faults.insert(format, found);
+        }
         let repacks = |variant| variant == Variant::Repacked;
-        let fault = faults.iter().find(|fault| {
+        let fault = self.faults[format].iter().find(|fault| {
             fault.batch == line.batch
                 && repacks(fault.kernel.variant) == repacks(line.group.variant)
         })?;

@@ -8,7 +8,7 @@ use crate::backend::{Precision, Unsupported};
 use crate::quant::Format;
 use crate::record::{Cache, Kernel, Outcome};
 use crate::step::{Op, Step};
-use crate::support::{Observer, UNBUILT, Unit};
+use crate::support::{LACKING, Observer, TOO_OLD, UNBUILT, Unit};
 use crate::verify::cases::Case;
 use crate::verify::{Reference, Task, Trial, judge};
 
@@ -31,6 +31,12 @@ impl CaseResult {
     /// Whether qgemv could not make the case for this build, so that nothing is known of it.
     pub fn is_unbuilt(&self) -> bool {
         matches!(&self.outcome, Some(Outcome::Skipped(reason)) if reason.starts_with(UNBUILT))
+    }
+
+    /// Whether the build lacks the feature that the case is about.
+    pub fn is_lacking(&self) -> bool {
+        let says_so = |reason: &str| reason.starts_with(TOO_OLD) || reason.starts_with(LACKING);
+        matches!(&self.outcome, Some(Outcome::Skipped(reason)) if says_so(reason))
     }
 
     /// Whether this fails the whole check. Only our kernels must pass an extreme case.

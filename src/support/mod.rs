@@ -12,4 +12,4 @@ pub use observer::{Interrupted, Observer, Silent, Unit};
 pub use random::{normal, substream};
 pub use suggest::nearest;
 pub use text::{is_printable, open_text, printable, printable_lines, read_text};
-pub use unsupported::{LACKING, TOO_OLD, UNBUILT, Unsupported};
+pub use unsupported::{LACKING, TOO_OLD, UNBUILT, UNCONFIRMED, Unsupported};

@@ -10,6 +10,10 @@ pub const LACKING: &str = "this back end does not support";
 /// check that meets this may pass.
 pub const UNBUILT: &str = "qgemv cannot build the graph";
 
+/// How the refusal of a build begins, if it does not behave as qgemv guessed. That is no fault of
+/// the build's.
+pub const UNCONFIRMED: &str = "cannot establish";
+
 /// The error of a kernel that cannot take a job. Its row is `skipped`; any other error is `failed`.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]

@@ -61,6 +61,11 @@ impl Case {
         matches!(self.kind, Kind::Fused(_))
     }
 
+    /// Whether it is about attention or the gated delta net, which are the same for any type.
+    pub fn is_mixer(&self) -> bool {
+        matches!(&self.kind, Kind::Fused(piece) if piece.has_mixer())
+    }
+
     /// The formats of the matrices in each kind of launch that it takes.
     pub fn launches(&self) -> Vec<Vec<&'static Format>> {
         match &self.kind {

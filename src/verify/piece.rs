@@ -50,6 +50,10 @@ impl Piece {
         self.steps[self.steps.len() - 1].y().clone()
     }
 
+    pub fn has_mixer(&self) -> bool {
+        self.steps.iter().any(|step| step.kind != Kind::Products)
+    }
+
     /// llama.cpp on CUDA writes past the y of such experts, which no model has.
     pub fn has_odd_experts(&self) -> bool {
         (self.shapes.iter()).any(|shape| shape.experts.is_some() && shape.rows % 8 != 0)
@@ -65,7 +69,7 @@ impl Piece {
 
     pub fn trial(&self, seed: u64) -> Trial {
         let routed = self.steps.iter().any(|step| step.router().is_some());
-        let has_softmax = routed || self.steps.iter().any(|step| step.kind != Kind::Products);
+        let has_softmax = routed || self.has_mixer();
         let generated = |(index, &shape): (usize, &Shape)| {
             let mut weights = vec![0; shape.stored_bytes()];
             // The spread that gives results of about 1. Larger ones would leave one expert, or one

@@ -12,6 +12,7 @@ use super::prepared::PreparedJob;
 use super::shared::Shared;
 use crate::backend::Precision;
 use crate::llama::ggml::engine::Engine;
+use crate::quant::F8_E4M3;
 use crate::step::{Product, Shape};
 
 /// The rows of the probe's weights that differ, and that are looked at.
@@ -30,7 +31,10 @@ const X_BLOCK: usize = 32;
 
 pub fn of(shape: Shape, shared: &Rc<Shared>) -> Result<Precision> {
     let (best, quantized) = (at_best(shape, &shared.engine), shape.format.block_len > 1);
-    if best >= Precision::Half || shared.engine.plain.on_host || quantized && shape.batch == 1 {
+    // Experts and rows of odd length send even one token of floats to the tensor cores.
+    let is_plain = shape.experts.is_none() && shape.cols.is_multiple_of(2);
+    let has_one_kernel = shape.batch == 1 && (quantized || is_plain && shape.format != &F8_E4M3);
+    if best >= Precision::Half || shared.engine.plain.on_host || has_one_kernel {
         return Ok(best);
     }
     // The probe needs two blocks of x, and no model has rows of one.
@@ -40,14 +44,14 @@ pub fn of(shape: Shape, shared: &Rc<Shared>) -> Result<Precision> {
     Ok(match probe(shape, shared)? {
         error if error <= UNROUNDED => best,
         error if error <= IN_16_BITS => Precision::Half,
-        error if error <= IN_8_BITS && shape.format.name == "f8_e4m3" => Precision::Fp8,
+        error if error <= IN_8_BITS && shape.format == &F8_E4M3 => Precision::Fp8,
         // No rounding explains it, so it earns no wider bound. The check will show the fault.
         _ => best,
     })
 }
 
-/// That of the type's most exact kernel. On the CPU, and for one token of a quantized type, a build
-/// is held to this: one that does worse is `wrong`.
+/// That of the type's most exact kernel. Wherever there is no choice of kernels, a build is held to
+/// this, and one that does worse is `wrong`.
 fn at_best(shape: Shape, engine: &Engine) -> Precision {
     let on_cuda = engine.is_cuda();
     match shape.format.name {

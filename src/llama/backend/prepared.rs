@@ -10,7 +10,7 @@ use super::vectors::Vectors;
 use super::weights::Weights;
 use crate::backend::Job;
 use crate::record::{Cache, Clock};
-use crate::step::{Product, Shape, Step};
+use crate::step::{NO_EXPERT, Product, Shape, Step};
 
 /// All that a workload's graphs read and write.
 pub struct PreparedJob {
@@ -20,6 +20,8 @@ pub struct PreparedJob {
     pub vectors: Vectors,
     pub shared: Rc<Shared>,
     pub cache: Cache,
+    /// Whether a list of experts has an id of -1.
+    pub has_unused_slots: bool,
     /// The runs since x was loaded that had to start from an idle GPU.
     pub idle_starts: Cell<u32>,
 }
@@ -38,6 +40,7 @@ impl PreparedJob {
             steps,
             shared: Rc::clone(shared),
             cache: job.cache,
+            has_unused_slots: (job.products.iter()).any(|own| own.chosen.contains(&NO_EXPERT)),
             idle_starts: Cell::new(0),
         }))
     }

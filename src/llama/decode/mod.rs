@@ -25,6 +25,7 @@ use self::protocol::{CHECKED_TOKENS, Load, Request, Survey, Trace};
 use crate::backend::Unsupported;
 use crate::llama::ggml::{Seen, describe_peer, log};
 use crate::record::{Generation, Peer};
+use crate::support::UNCONFIRMED;
 use crate::worker::{Answer, Blobs, Service};
 
 /// `what` went wrong, with the cause from llama.cpp's log.
@@ -35,9 +36,7 @@ fn failure(what: &str) -> String {
 
 /// The refusal of a build that does not behave as qgemv guessed.
 fn unconfirmed(what: impl Display) -> Unsupported {
-    Unsupported(format!(
-        "with this libllama, qgemv could not establish {what}"
-    ))
+    Unsupported(format!("{UNCONFIRMED} {what}"))
 }
 
 /// Makes sure from the graph that the model's parameters put the weights where they were to go.

@@ -38,7 +38,8 @@ impl Model {
         let engine = Engine::open(folder, load.target)?;
         let cpu = Libraries::open(folder, "cpu")?;
         let library = Libraries::llama(folder)?;
-        let api = Api::bind(library)?;
+        let api = Api::bind(library)
+            .map_err(|why| super::unconfirmed(format!("how to decode: {why}")))?;
         let (threads, device) = match load.target {
             Target::Cpu { threads } => (Some(Threads::start(cpu.backend, threads)?), null_mut()),
             _ => (None, engine.device),

@@ -105,6 +105,7 @@ functions! {
     fn sum_rows(Handle, Tensor) -> Tensor;
     fn rms_norm(Handle, Tensor, f32) -> Tensor;
     fn soft_max(Handle, Tensor) -> Tensor;
+    fn graph_nodes(Handle) -> *mut Tensor;
     fn argsort(Handle, Tensor, c_int) -> Tensor;
     fn get_rows(Handle, Tensor, Tensor) -> Tensor;
     fn set_rows(Handle, Tensor, Tensor, Tensor) -> Tensor;

@@ -18,7 +18,8 @@ impl Release {
     /// one, since age is an excuse.
     pub fn is_after(self, api: &Api) -> bool {
         let Some(version) = version(api) else {
-            return true;
+            // Versions came long before this function did.
+            return api.prec_set_acc.is_none();
         };
         let mut numbers = version.split('.').map(str::parse);
         match (numbers.next(), numbers.next()) {

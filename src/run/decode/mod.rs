@@ -19,7 +19,7 @@ use crate::record::{
 };
 use crate::run::{Batches, Filter};
 use crate::stats::{self, Calibrated};
-use crate::support::{Interrupted, Observer, Unit, distinct};
+use crate::support::{Interrupted, Observer, UNCONFIRMED, Unit, distinct};
 
 const APART: &str = "the builds do not fit in memory together, so not all took turns";
 
@@ -153,13 +153,15 @@ impl<'a> Decoder<'a> {
     }
 
     /// A model that no build takes is bad input. But if one build runs it, another's refusal is
-    /// that build's failure.
+    /// that build's failure, unless it is qgemv that does not know the build.
     fn blame_refusals(&mut self) {
         let run = &mut *self.log.run;
         if run.decodes.iter().any(|decode| decode.batch == self.batch) {
             let rows = run.rows.iter_mut();
             for row in rows.filter(|row| row.conditions.batch == self.batch) {
-                if let Outcome::Skipped(why) = &row.outcome {
+                if let Outcome::Skipped(why) = &row.outcome
+                    && !why.starts_with(UNCONFIRMED)
+                {
                     row.outcome = Outcome::Failed(why.clone());
                 }
             }

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::measured;
-use super::real_decode::{plant, workspace};
+use super::real_decode::{plant, plant_in, workspace};
 use super::stub::Stub;
 use crate::outputs::assert_says;
 use crate::support::{Workspace, exits, qgemv};
@@ -98,4 +98,14 @@ fn real_builds_get_a_verdict_first_and_its_exit_code() {
     // One start cannot show that nothing has changed.
     let table = ab("stock", "--time 0.001 --precision 0.01", 3);
     assert!(table.starts_with("## Could not tell"), "{table}");
+}
+
+#[test]
+#[ignore = "needs a build of llama.cpp in QGEMV_GGML"]
+fn real_attention_is_checked_whatever_the_types_and_batches() {
+    let folder = workspace("");
+    plant_in("ATTENTION", &folder, "no-sinks", "node.src[4] = 0");
+    let line = "ab stock no-sinks --type q5_0 --batch 4 --threads 1";
+    let (table, _) = exits(&mut folder.command(line).into(), 1);
+    assert_says(&table, &["case attention-yarn-sinks"]);
 }

@@ -11,7 +11,7 @@ use serde_json::Value;
 use super::measured;
 use super::stub::Stub;
 use crate::outputs::assert_says;
-use crate::support::{TINY, Workspace};
+use crate::support::{TINY, Workspace, exits};
 
 const EXPERTS: &str = "experts = { stored = 8, used = 2 }\n";
 
@@ -39,7 +39,7 @@ pub fn plant(folder: &Workspace, name: &str, fault: &str) {
 }
 
 /// `place` is the macro that chooses a function in planted.c.
-fn plant_in(place: &str, folder: &Workspace, name: &str, fault: &str) {
+pub fn plant_in(place: &str, folder: &Workspace, name: &str, fault: &str) {
     let ((stock, major), own) = (cpu_library(folder), folder.path(name));
     let soname = format!("libggml-cpu.so.{major}");
     fs::create_dir(&own).unwrap();
@@ -57,6 +57,28 @@ fn plant_in(place: &str, folder: &Workspace, name: &str, fault: &str) {
         .args([format!("-D{place}"), format!("-DFAULT={fault}")]);
     cc.args("-shared -fPIC -o libggml-cpu.so -Wl,--no-as-needed,-rpath,$ORIGIN real.so".split(' '));
     assert!(cc.status().unwrap().success());
+}
+
+/// Makes the build `name`: `stock`, but with another name for a function of one library.
+pub fn renamed(folder: &Workspace, name: &str, library: &str, function: &str) {
+    let ((stock, _), own) = (cpu_library(folder), folder.path(name));
+    fs::create_dir(&own).unwrap();
+    for file in fs::read_dir(&stock).unwrap().flatten() {
+        let copy = own.join(file.file_name());
+        if file
+            .file_name()
+            .to_string_lossy()
+            .starts_with(&format!("{library}.so"))
+        {
+            let mut bytes = fs::read(file.path()).unwrap();
+            let wanted = format!("\0{function}\0").into_bytes();
+            let at = bytes.windows(wanted.len()).position(|text| text == wanted);
+            bytes[at.unwrap() + 1] = b'_';
+            fs::write(copy, bytes).unwrap();
+        } else {
+            symlink(file.path(), copy).unwrap();
+        }
+    }
 }
 
 fn decode(folder: &Workspace, flags: &str, code: i32) -> Value {
@@ -245,6 +267,16 @@ fn a_build_that_refuses_what_another_runs_has_failed() {
     let run = decode(&folder, &builds, 1);
     assert_has_no_time(&run, "stub", "failed", "has no libllama.so");
     assert!(!run["warnings"].to_string().contains("memory"));
+}
+
+#[test]
+#[ignore = "needs a build of llama.cpp in QGEMV_GGML"]
+fn a_libllama_that_qgemv_does_not_know_is_refused_and_not_blamed() {
+    let folder = workspace("");
+    renamed(&folder, "later", "libllama", "llama_model_n_swa");
+    let line = "decode m.gguf --threads 1 --tokens 2 --ggml stock=stock --ggml later=later";
+    let (_, errors) = exits(&mut folder.command(line).into(), 2);
+    assert_says(&errors, &["later: cannot establish", "llama_model_n_swa"]);
 }
 
 #[test]

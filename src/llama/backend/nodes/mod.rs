@@ -4,15 +4,15 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 
 use self::routing::Route;
 use super::prepared::PreparedJob;
-use crate::llama::ggml::api::{Api, Handle, TYPE_F32, TYPE_I32, Tensor};
+use crate::llama::ggml::api::{Api, Handle, TYPE_F32, Tensor};
 use crate::llama::ggml::library::text;
 use crate::llama::ggml::tensor::{Context, x_lengths};
 use crate::step::{Kind, Op, Operand, Operation, Shape, Step};
-use crate::support::{LACKING, Unsupported};
+use crate::support::{LACKING, UNCONFIRMED, Unsupported};
 
 /// Calls a function that a build may lack if it is from before 0.26, or the release that is named.
 macro_rules! call {
@@ -58,6 +58,8 @@ pub struct Nodes<'a> {
     waits: Vec<(Tensor, [Tensor; 2], Tensor)>,
     /// ggml fuses only products whose inputs are the very same tensors.
     leaves: HashMap<(usize, [usize; 3]), Tensor>,
+    /// Each list of experts as the result of a sort, with the scores that it sorts.
+    sorts: HashMap<Operand, [Tensor; 2]>,
     /// Of the present pass: each result, each input's norm, and each router's choice of experts.
     results: HashMap<usize, Tensor>,
     norms: HashMap<Operand, Tensor>,
@@ -75,6 +77,7 @@ impl<'a> Nodes<'a> {
             order: Vec::new(),
             waits: Vec::new(),
             leaves: HashMap::new(),
+            sorts: HashMap::new(),
             results: HashMap::new(),
             norms: HashMap::new(),
             routes: HashMap::new(),
@@ -94,10 +97,21 @@ impl<'a> Nodes<'a> {
     /// CUDA's stream and the CPU's threads finish a node before they start the next. Vulkan and
     /// others wait only for a node's sources, and would run independent steps side by side.
     pub fn into_graph(self, size: usize) -> Result<Handle> {
-        let (graph, engine) = (
-            self.context.graph(size, &self.order),
-            &self.prepared.shared.engine,
-        );
+        let (sorts, engine) = (self.sorts.values(), &self.prepared.shared.engine);
+        let order = sorts.clone().map(|[sorted, _]| sorted).chain(&self.order);
+        let graph = self.context.graph(size, &Vec::from_iter(order.copied()));
+        // The lists are in memory already. So each sort gives its place in the graph to its scores,
+        // which are no operation, as if an earlier split of the graph had computed it.
+        for (index, &[sorted, scores]) in sorts.enumerate() {
+            let nodes = call!(self, graph_nodes(graph));
+            // SAFETY: the graph has at least so many nodes, and is ours.
+            let node = unsafe { &mut *nodes.add(index) };
+            ensure!(
+                node.0 == sorted.0,
+                "{UNCONFIRMED} the order of a graph's nodes"
+            );
+            *node = scores;
+        }
         // Steps that read each other's results must be ordered by the build alone.
         if engine.is_other() && !self.prepared.vectors.starts_afresh {
             for (product, operands, earlier) in self.waits {
@@ -236,11 +250,8 @@ impl<'a> Nodes<'a> {
     fn route(&mut self, step: &Step, shape: Shape) -> Result<Option<Route>> {
         let (chosen, logits) = (&step.experts.chosen, &step.experts.logits);
         if !logits.is_some() {
-            let ids = || self.tensor(chosen, TYPE_I32, [shape.used(), shape.batch, 1]);
-            return Ok(shape
-                .is_routed()
-                .then(ids)
-                .map(|ids| Route { ids, weights: None }));
+            let ids = shape.is_routed().then(|| self.listed(chosen, shape));
+            return Ok(ids.transpose()?.map(|ids| Route { ids, weights: None }));
         }
         if !self.routes.contains_key(logits) {
             let route = self.choose(&step.experts, shape)?;

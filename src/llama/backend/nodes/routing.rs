@@ -3,8 +3,8 @@
 use anyhow::Result;
 
 use super::Nodes;
-use crate::llama::ggml::api::{SORT_ORDER_DESC, TYPE_F32, Tensor};
-use crate::step::{Experts, Shape, Softmax};
+use crate::llama::ggml::api::{SORT_ORDER_DESC, TYPE_F32, TYPE_I32, Tensor};
+use crate::step::{Experts, Operand, Shape, Softmax};
 
 /// llama.cpp keeps the sum of the weights above this, the smallest normal f16.
 const LEAST_SUM: f32 = 1.0 / 16384.0;
@@ -17,6 +17,24 @@ pub struct Route {
 }
 
 impl Nodes<'_> {
+    /// Experts that are given in a list. In decode they come from a sort, which shows that none is
+    /// -1, and qgemv's patch takes no others. So on CUDA the list is the result of a sort too.
+    pub(super) fn listed(&mut self, chosen: &Operand, shape: Shape) -> Result<Tensor> {
+        let (lengths, prepared) = ([shape.used(), shape.batch, 1], self.prepared);
+        if prepared.has_unused_slots || !prepared.shared.engine.is_cuda() {
+            return Ok(self.tensor(chosen, TYPE_I32, lengths));
+        }
+        if !self.sorts.contains_key(chosen) {
+            let scores = self.context.tensor(TYPE_F32, lengths);
+            let sorted = node!(self, argsort(scores, SORT_ORDER_DESC));
+            let place =
+                |tensor| (prepared.vectors).place(tensor, &prepared.vectors.layout.at(chosen));
+            self.sorts
+                .insert(chosen.clone(), [sorted, scores].map(place));
+        }
+        Ok(self.sorts[chosen][0])
+    }
+
     pub(super) fn choose(&mut self, routing: &Experts, shape: Shape) -> Result<Route> {
         let (row, column) = (
             [shape.used(), shape.batch, 1],
