@@ -39,22 +39,27 @@ pub struct Expected {
     logits: Vec<f32>,
     batch: usize,
     pub control: f64,
+    /// The control for logits that a batch has had a part in. It is larger only for f8_e4m3.
+    of_batches: f64,
 }
 
 impl Expected {
-    /// From the logits as computed, and those with noise.
+    /// From the logits as computed, and those with noise: two for one token, and any more for batches.
     pub fn new(logits: Vec<f32>, noisy: &[Vec<f32>], batch: usize) -> Result<Self, String> {
         let vocabulary = logits.len() / CHECKED_TOKENS / batch;
-        let errors = noisy
-            .iter()
-            .map(|noisy| Errors::of(noisy, &logits, vocabulary));
-        let control = errors.map(|errors| errors.mean()).max_by(f64::total_cmp);
-        let control = control.filter(|control| control.is_finite());
-        let control = control.ok_or("its CPU back end's logits are not finite, or all zero")?;
+        let errors = (noisy.iter()).map(|noisy| Errors::of(noisy, &logits, vocabulary).mean());
+        let worst = |count| {
+            let worst = errors.clone().take(count).max_by(f64::total_cmp);
+            let worst = worst.filter(|control| control.is_finite());
+            worst.ok_or("its CPU back end's logits are not finite, or all zero")
+        };
+        let of_batches = worst(noisy.len())?;
+        let control = if batch == 1 { worst(2)? } else { of_batches };
         Ok(Self {
             logits,
             batch,
             control,
+            of_batches,
         })
     }
 
@@ -87,18 +92,19 @@ impl Expected {
             served: worst.and_then(finite),
             kv_rows: own.kv_rows == KvRows::Reached,
         };
-        let mut comparisons = vec![("the CPU back end's".to_owned(), cpu)];
+        let mut comparisons = vec![("the CPU back end's".to_owned(), cpu, self.control)];
         if let Some((label, early, late)) = against {
-            comparisons.push((format!("{label}'s"), early));
-            comparisons.push((format!("{label}'s at the end of the generation"), late));
+            comparisons.push((format!("{label}'s"), early, self.control));
+            // The cache may have been filled by a prompt.
+            let whose = format!("{label}'s at the end of the generation");
+            comparisons.push((whose, late, self.of_batches));
         }
-        let off =
-            (comparisons.iter()).find(|(_, errors)| !errors.are_within(self.control, self.batch));
-        let fault = off.map(|(whose, errors)| {
+        let off = (comparisons.iter())
+            .find(|(_, errors, control)| !errors.are_within(*control, self.batch));
+        let fault = off.map(|(whose, errors, control)| {
             format!(
-                "its logits differ from {whose} by an NMSE of {:.1e}, and the control is {:.1e}",
-                errors.mean(),
-                self.control
+                "its logits differ from {whose} by an NMSE of {:.1e}, and the control is {control:.1e}",
+                errors.mean()
             )
         });
         let fault = fault.or_else(|| self.fault_in_serving(&served));
@@ -115,14 +121,14 @@ impl Expected {
 
     /// Names every use in which the logits are off.
     fn fault_in_serving(&self, served: &[(&String, Errors)]) -> Option<String> {
-        let off = (served.iter()).filter(|(_, errors)| !errors.are_within(self.control, 1));
+        let off = (served.iter()).filter(|(_, errors)| !errors.are_within(self.of_batches, 1));
         let off = off.map(|(name, errors)| format!("{name} (NMSE {:.1e})", errors.mean()));
         let uses = Vec::from_iter(off).join(", or ");
         (!uses.is_empty()).then(|| {
             format!(
                 "in a cache that sequences share, as in llama-server, a sequence gets other logits \
                  than in a cache of its own when it is {uses}; the control is {:.1e}",
-                self.control
+                self.of_batches
             )
         })
     }
@@ -278,6 +284,18 @@ mod tests {
         let (check, fault) = expected.judge(&own, None);
         assert_eq!(check.served, Some(0.25));
         assert!(fault.unwrap().contains("when it is leaky (NMSE 2.5e-1);"));
+    }
+
+    #[test]
+    fn a_coarser_rounding_of_batches_excuses_a_server_and_not_a_lone_token() {
+        let noisy = [0.01, 0.01, 0.05, 0.05].map(|share| off_by([share; 8]));
+        let expected = Expected::new(off_by([0.0; 8]), &noisy, 1).unwrap();
+        let fault = |alone, served| {
+            let mut own = unserved(off_by([alone; 8]), off_by([0.0; 8]));
+            own.served.push(("batched".into(), off_by([served; 8])));
+            expected.judge(&own, None).1.is_some()
+        };
+        assert!(!fault(0.0, 0.1) && fault(0.1, 0.0) && fault(0.0, 0.2));
     }
 
     #[test]

@@ -56,6 +56,8 @@ impl<'a> Session<'a> {
         let cpu = Target::Cpu { threads };
         let mut session = Self::start(build, model, cpu, (generation, batch), false, observer)?;
         let (samples, mut logits) = session.call::<Vec<Sample>>(Request::Reference)?;
+        // Only a GPU rounds x to 8-bit floats.
+        logits.truncate(if target.threads().is_some() { 3 } else { 5 });
         let noisy = logits.split_off(1);
         let products = logits::check_products(model, &samples);
         Ok(products.and_then(|()| Expected::new(logits.remove(0), &noisy, batch)))

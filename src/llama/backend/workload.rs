@@ -11,6 +11,7 @@ use super::queued::AsyncDevice;
 use crate::backend::{Memory, Output, Sustained, Timed, Workload};
 use crate::llama::ggml::engine::{Event, Queue};
 use crate::llama::ggml::replays;
+use crate::record::Cache;
 
 pub struct GgmlWorkload {
     /// The device's way of making and timing passes.
@@ -53,7 +54,9 @@ impl Workload for GgmlWorkload {
 
     fn output(&mut self) -> Result<Output> {
         let (output, unfused) = self.prepared.vectors.output()?;
-        self.prepared.shared.seen.borrow_mut().unfused |= unfused;
+        // It matters for what is timed. `check` also has gates in forms that no build fuses.
+        self.prepared.shared.seen.borrow_mut().unfused |=
+            unfused && self.prepared.cache == Cache::Cold;
         Ok(output)
     }
 }

@@ -34,6 +34,7 @@ pub struct Load {
 pub enum Request {
     /// On the CPU. Answered with some [`Sample`]s, and three blobs of logits for the first tokens:
     /// as computed, then with noise added to every GEMV, then with the same noise subtracted.
+    /// A model with f8_e4m3 weights has two more, with the noise of an x in 8-bit floats on those.
     Reference,
     /// Watches one generation. Answered with a [`Survey`].
     Survey,

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use anyhow::Result;
 use fastrand::Rng;
+use itertools::{chain, iproduct};
 
 use super::api::Tensor;
 use super::confirm_places;
@@ -11,10 +12,14 @@ use super::context::Context;
 use super::model::Model;
 use super::nodes::describe;
 use crate::llama::decode::protocol::{CHECKED_TOKENS, Sample};
+use crate::quant::F8_E4M3;
 
 /// The share by which the control moves each result of each GEMV. Rounding a normal x to int8
 /// blocks moves them by as much.
 const NOISE: f32 = 0.005;
+
+/// The same for an x in 8-bit floats, which is what a GPU makes of a batch for f8_e4m3 weights.
+const FP8_NOISE: f32 = 0.027;
 
 const SAMPLES_OF_A_TYPE: usize = 9;
 const SAMPLED_ROWS: usize = 64;
@@ -32,10 +37,13 @@ pub fn compute(model: &Model) -> Result<(Vec<Sample>, Vec<Vec<f32>>)> {
         }
         Some(())
     })?];
+    let coarse = counts.contains_key(&F8_E4M3.id).then_some(FP8_NOISE);
     // With both signs, one of the two crosses any near tie between experts that a kernel may cross.
-    for noise in [NOISE, -NOISE] {
+    for (in_f8, sign) in iproduct!(chain([NOISE], coarse), [1.0, -1.0]) {
         let mut rng = Rng::with_seed(0);
         logits.push(logits_with(&context, |product| {
+            let is_f8 = product.sources().next()?.type_id == F8_E4M3.id;
+            let noise = sign * if is_f8 { in_f8 } else { NOISE };
             // SAFETY: the product is computed, by the CPU.
             for y in unsafe { api.floats(product) }? {
                 *y *= 1.0 + if rng.bool() { noise } else { -noise };
