@@ -146,7 +146,11 @@ mod tests {
         };
         for format in crate::quant::FORMATS {
             let (_, log) = sources()[CUBLAS].compile(&nvrtc, &[format], arch).unwrap();
-            assert_eq!(log, "");
+            // A `plan` may have a stack frame.
+            assert!(
+                log.lines().all(|line| line.contains("'qgemv_plan'")),
+                "{log}"
+            );
         }
     }
 }
