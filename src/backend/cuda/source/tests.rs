@@ -104,11 +104,11 @@ fn builds(source: &KernelFile) -> Vec<(Vec<&'static Format>, u32)> {
     let formats: Vec<_> = match source.features {
         Features { router: true, .. } => {
             vec![
-                vec![&F8_E4M3],
                 vec![&Q4_0],
                 vec![&F16],
                 vec![&Q3_K],
                 vec![&IQ2_XS, &Q4_K],
+                vec![&F8_E4M3],
             ]
         }
         Features { mixed: true, .. } => vec![vec![&Q4_K, &Q6_K]],
