@@ -4,10 +4,15 @@ use anyhow::Result;
 
 use super::Nodes;
 use crate::llama::ggml::api::TYPE_F32;
+use crate::llama::ggml::release::Release;
 use crate::step::Step;
 
 impl Nodes<'_> {
     pub(super) fn recur(&mut self, step: &Step) -> Result<()> {
+        // Earlier builds have a function of the same name, with other arguments.
+        if Release::V0_26.is_after(self.api) {
+            return Err(Release::V0_26.lacks(self.api, "a gated delta net that keeps states"));
+        }
         let own = &step.recurrence;
         let sizes = [
             own.head_size,
