@@ -7,11 +7,11 @@ use anyhow::{Result, ensure};
 use super::effort::percentage;
 use super::export::Sink;
 use super::{Status, Ui};
-use crate::compare::Comparison;
+use crate::compare::{Comparison, Line};
 use crate::output::comparison::{inventory, sections};
 use crate::output::units::counted;
 use crate::output::{json, markdown, terminal};
-use crate::record::Verdict;
+use crate::record::{Cache, Verdict};
 use crate::support::Observer;
 
 const EXAMPLES: &str = "\
@@ -91,6 +91,11 @@ pub(super) fn run(args: Args, ui: &Ui) -> Result<Status> {
                 "{name} was interrupted, so only a part was compared"
             );
         }
+        let is_whole = |line: &Line| line.key.conditions.cache != Cache::Decode;
+        ensure!(
+            args.fail_slower.is_none() || comparison.lines.iter().any(is_whole),
+            "the runs have only parts of a token in common, and --fail-slower judges whole ones"
+        );
         return Ok(Status::Fine);
     }
     Ok(Status::Fault)

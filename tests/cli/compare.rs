@@ -262,3 +262,19 @@ fn nothing_in_common_is_bad_input() {
         ],
     );
 }
+
+#[test]
+fn tokens_at_different_depths_do_not_pass_on_their_parts() {
+    let folder = crate::support::Workspace::new();
+    let text = include_str!("../../results/h100/decode.llama-2-7b.q4_0.json");
+    let mut deeper: serde_json::Value = serde_json::from_str(text).unwrap();
+    let rows = deeper["rows"].as_array_mut().unwrap().iter_mut();
+    for token in rows.filter(|row| row["tensor"] == "decode") {
+        token["bytes"] = json!(token["bytes"].as_u64().unwrap() + 4096);
+    }
+    folder.write("old.json", text);
+    folder.write("new.json", deeper.to_string());
+    folder.succeeds("compare old.json new.json");
+    let line = "compare old.json new.json --fail-slower 2";
+    assert_says(&folder.run(line, 2).1, &["only parts of a token"]);
+}
