@@ -114,7 +114,7 @@ pub const RULES: &[Rule] = &[
 
     // Networks that run on a prompt, an image, a sound or a pooled output, and not on each token.
     (ANY,                "enc.* v.* a.* s.* mm.* resampler.* vis_*",               All, Never),
-    ("qwen35",            "cls.output",                                            All, Once),
+    ("qwen35",           "cls.output",                                             All, Once),
     (ANY,                "cls cls.* dense_2 dense_3 decision.*",                   All, Never),
     ("clef",             "dec.*",                                                  All, Never),
     ("eagle3 dflash",    "fc",                                                     All, Never),
@@ -124,13 +124,13 @@ pub const RULES: &[Rule] = &[
     (ANY,                "*.bias *.scale *.input_scale *.lora_a *.lora_b",         All, Never),
 
     // Tables, filters and element-wise factors, which can have two dimensions or more.
-    ("kokoro",            "token_embd_proj",                                       All, Once),
-    (ANY,                 "*token_embd* *pos_embd* *_embd *_embedding token_types", All, Never),
+    ("kokoro",           "token_embd_proj",                                        All, Once),
+    (ANY,                "*token_embd* *pos_embd* *_embd *_embedding token_types", All, Never),
     (ANY,                "masked_embd* *rope_* *_rel_b *_ape *tid2eid d2t",        All, Never),
     (ANY,                "markov_w1 selector_predecessor selector_successor",      All, Never),
     (ANY,                "*conv1d* shortconv.conv *_base ssm_a ssm_d",             All, Never),
-    (ANY,                 "*_conv *_clip *_bias *_res_query loop_msg_query",       All, Never),
-    (ANY,                 "engram_gate depth_mem_stream_gate",                     All, Never),
+    (ANY,                "*_conv *_clip *_bias *_res_query loop_msg_query",        All, Never),
+    (ANY,                "engram_gate depth_mem_stream_gate",                      All, Never),
     (ANY,                "*norm* *_scale *_score attn_sinks exp_probs_b* ffn.act", All, Never),
     (ANY,                "*_lerp* time_mix_first time_mix_decay time_mix_ln",      All, Never),
     (ANY,                "time_mix_?0 time_mix_?_? hrm.z_l_init",                  All, Never),
@@ -138,7 +138,7 @@ pub const RULES: &[Rule] = &[
     // Layers that take another's keys and values, selection of tokens, or value residual.
     ("gemma3n",          "attn_k attn_v",                                     From(20), Never),
     ("gemma4",           "attn_k attn_v",           Last("attention.shared_kv_layers"), Never),
-    ("deepseek32",        "indexer*",                                              All, Once),
+    ("deepseek32",       "indexer*",                                               All, Once),
     (ANY,                "indexer*",                 ZeroIn("attention.indexer.types"), Never),
     ("glm-dsa",          "indexer*",                                  GlmSharedIndexer, Never),
     ("qwen4exp",         "indexer*",               ZeroIn("attention.compress_ratios"), Never),
@@ -148,12 +148,12 @@ pub const RULES: &[Rule] = &[
     (ANY,                "attn_kv_b",                                 With("attn_k_b"), Never),
     ("qwen3next",         "ssm_in",                                   With("attn_qkv"), Never),
     ("hy_v3 mimo2",       "ffn_gate ffn_up ffn_down",             With("ffn_gate_inp"), Never),
-    ("refact",            "ffn_gate_inp *_exps *_shexp",                           All, Never),
+    ("refact",           "ffn_gate_inp *_exps *_shexp",                            All, Never),
 
     // What joins the passes of a looped model. Nothing uses the results of Metis's last step, so its
     // graph leaves them out, and its first step has no history.
-    ("inkling2_loop",     "loop_*",                                                All, InLaterPasses),
-    ("metis16",           "hc_*",                                                  All, SplitAmongPasses),
+    ("inkling2_loop",    "loop_*",                                                 All, InLaterPasses),
+    ("metis16",          "hc_*",                                                   All, SplitAmongPasses),
     ("metis16",           "cont_* depth_mem_route_diff",                           All, At(PassEnds, 1)),
     ("metis16",           "depth_mem_*_write depth_mem_key depth_mem_value",       All, At(AttentionLayers, 1)),
     ("metis16",           "depth_mem_query depth_mem_out",                         All, At(AfterAttention, 0)),
