@@ -95,6 +95,12 @@ impl Step {
         all
     }
 
+    /// Of a recurrent step: the size of a head, the heads, the key heads, the decays and the tokens.
+    pub fn recurrence_sizes(&self) -> [usize; 5] {
+        let (own, tokens) = (&self.recurrence, self.tokens);
+        [own.head_size, own.heads, own.key_heads, own.decays, tokens].map(|size| size as usize)
+    }
+
     /// The bytes of weights, cached cells or state that it must read, each counted once.
     pub fn read_bytes(&self) -> usize {
         match self.kind {

@@ -11,14 +11,7 @@ pub fn recur(step: &Step, value: impl Fn(&Operand) -> Wanted) -> [Wanted; 2] {
     let own: &Recurrence = &step.recurrence;
     let operands = [&own.q, &own.k, &own.v, &own.decay, &own.beta, &own.state];
     let [q, k, v, decay, beta, mut state] = operands.map(|operand| value(operand).rows);
-    let sizes = [
-        own.head_size,
-        own.heads,
-        own.key_heads,
-        own.decays,
-        step.tokens,
-    ];
-    let [size, heads, key_heads, decays, tokens] = sizes.map(|size| size as usize);
+    let [size, heads, key_heads, decays, tokens] = step.recurrence_sizes();
     let scale = Interval::within((size as f64).sqrt().recip(), 4.0 * F32_STEP);
 
     let (mut y, mut states) = (Vec::new(), Vec::new());

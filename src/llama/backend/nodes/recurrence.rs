@@ -14,14 +14,7 @@ impl Nodes<'_> {
             return Err(Release::V0_26.lacks(self.api, "a gated delta net that keeps states"));
         }
         let own = &step.recurrence;
-        let sizes = [
-            own.head_size,
-            own.heads,
-            own.key_heads,
-            own.decays,
-            step.tokens,
-        ];
-        let [size, heads, key_heads, decays, tokens] = sizes.map(|size| size as usize);
+        let [size, heads, key_heads, decays, tokens] = step.recurrence_sizes();
         let [q, k] =
             [&own.q, &own.k].map(|of| self.tensor(of, TYPE_F32, [size, key_heads, tokens]));
         let v = self.tensor(&own.v, TYPE_F32, [size * heads, tokens, 1]);
