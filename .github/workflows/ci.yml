@@ -31,4 +31,4 @@ jobs:
       - uses: actions/checkout@v4
       - run: rustup component add clippy
       - run: cargo clippy --locked --all-targets -- -D warnings
-      - run: cargo test --locked --no-fail-fast
+      - run: cargo test --locked --no-fail-fast --config profile.dev.package.qgemv.debug-assertions=true

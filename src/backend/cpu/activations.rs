@@ -56,37 +56,63 @@ impl Scratch {
     /// Block `b` of column `c` becomes block `b * xs.len() + c`.
     #[inline(always)]
     pub fn quantize<S: Narrow, B: RowBlock>(&mut self, s: S, xs: &[&[f32]]) -> Quantized<'_> {
-        let aligned = self.quants.as_ptr().align_offset(LINE);
         let blocks = xs.len() * xs[0].len() / B::LEN;
-        let quants = &mut self.quants[aligned..];
-        for (column, x) in xs.iter().enumerate() {
-            let places =
-                || (x.chunks_exact(B::LEN).enumerate()).map(|(b, x)| (b * xs.len() + column, x));
-            for (index, x) in places() {
-                // The floor keeps the inverse finite, and unlike `max` it lets a NaN through.
-                let scale = s.largest_magnitude(x) / 127.0;
-                self.scales[index] = scale.clamp(f32::MIN_POSITIVE, f32::INFINITY);
-            }
-            for (index, x) in places() {
-                let factor = self.scales[index].recip();
-                for (at, x) in (index * B::STRETCHES..).zip(x.chunks_exact(STRETCH)) {
-                    self.half_sums[at] = s.round_to_bytes(x, factor, &mut quants[at * STRETCH..]);
-                }
-            }
+        let start = self.quants.as_ptr().align_offset(LINE);
+        match B::LEN {
+            32 => self.round::<S, 32>(s, xs, start),
+            64 => self.round::<S, 64>(s, xs, start),
+            128 => self.round::<S, 128>(s, xs, start),
+            _ => self.round::<S, 256>(s, xs, start),
         }
-        let factor = if B::OFFSET == 0 { 1 } else { -B::OFFSET };
-        let spans = self.half_sums[..blocks * B::STRETCHES]
-            .as_flattened()
-            .chunks_exact(B::SPAN / HALF);
-        for (sum, halves) in self.sums.iter_mut().zip(spans) {
-            *sum = factor * halves.iter().map(|&half| i32::from(half)).sum::<i32>();
-        }
+        self.add_spans::<B>(blocks);
         Quantized {
             blocks,
-            quants: Chunks::new(quants, blocks, B::LEN),
+            quants: Chunks::new(&self.quants[start..], blocks, B::LEN),
             scales: Chunks::new(&self.scales, blocks, 1),
             sums: Chunks::new(&self.sums, blocks, B::LEN / B::SPAN),
             half_sums: Chunks::new(&self.half_sums, blocks, B::STRETCHES),
+        }
+    }
+
+    /// Fills in all but the sums of spans. Every kernel with blocks of `LEN` shares this code.
+    #[inline(never)]
+    fn round<S: Narrow, const LEN: usize>(&mut self, s: S, xs: &[&[f32]], start: usize) {
+        let (quants, scales) = (&mut self.quants[start..], &mut self.scales[..]);
+        let half_sums = &mut self.half_sums[..];
+        s.vectorize(
+            #[inline(always)]
+            move || {
+                for (column, x) in xs.iter().enumerate() {
+                    let places = || {
+                        (x.chunks_exact(LEN).enumerate()).map(|(b, x)| (b * xs.len() + column, x))
+                    };
+                    for (index, x) in places() {
+                        // The floor keeps the inverse finite, and unlike `max` it lets a NaN through.
+                        let scale = s.largest_magnitude(x) / 127.0;
+                        scales[index] = scale.clamp(f32::MIN_POSITIVE, f32::INFINITY);
+                    }
+                    for (index, x) in places() {
+                        let factor = scales[index].recip();
+                        for (at, x) in (index * (LEN / STRETCH)..).zip(x.chunks_exact(STRETCH)) {
+                            half_sums[at] =
+                                s.round_to_bytes(x, factor, &mut quants[at * STRETCH..]);
+                        }
+                    }
+                }
+            },
+        );
+    }
+
+    #[inline(never)]
+    fn add_spans<B: RowBlock>(&mut self, blocks: usize) {
+        let factor = if B::OFFSET == 0 { 1 } else { -B::OFFSET };
+        let halves = self.half_sums[..blocks * B::STRETCHES].as_flattened();
+        for (sum, halves) in self
+            .sums
+            .iter_mut()
+            .zip(halves.chunks_exact(B::SPAN / HALF))
+        {
+            *sum = factor * halves.iter().map(|&half| i32::from(half)).sum::<i32>();
         }
     }
 }

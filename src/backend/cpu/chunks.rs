@@ -29,6 +29,15 @@ impl<'a, T> Chunks<'a, T> {
     }
 }
 
+/// An array of up to eight items. Unlike `array::map` and `from_fn`, it is inlined before a kernel
+/// is optimized.
+#[inline(always)]
+pub fn each<T: Copy, const N: usize>(item: impl Fn(usize) -> T) -> [T; N] {
+    let mut items = [item(0); N];
+    unrolled!(at in N - 1 => { items[at + 1] = item(at + 1); });
+    items
+}
+
 /// Chunk number `index`, of `len` items.
 #[inline(always)]
 pub fn nth<T>(items: &[T], index: usize, len: usize) -> &[T] {

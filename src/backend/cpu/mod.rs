@@ -1,14 +1,15 @@
 //! The CPU ladder and its DRAM roof.
 
 /// A loop of up to eight turns, unrolled whatever its size, so that every offset and shift in it is
-/// a constant.
+/// a constant, also inside a closure.
 macro_rules! unrolled {
     ($turn:ident in $turns:expr => $body:block) => {
         unrolled!($turn, $turns, $body, 0 1 2 3 4 5 6 7)
     };
     ($turn:ident, $turns:expr, $body:block, $($index:literal)*) => {{$(
         if const { $turns > $index } {
-            let $turn: usize = $index;
+            #[allow(non_upper_case_globals)]
+            const $turn: usize = $index;
             $body
         }
     )*}};

@@ -92,7 +92,7 @@ codebook_type! { Iq1M(56, 16, 9, IQ1_BOOK[2048]), |s, block, keys, at|
     codes: {
         let source = |lane| (at % 4 * 2 + lane / 4 + lane / 2 % 2 * 8) as u32 * 0x0101_0101;
         let half = from_bytes(&bytemuck::bytes_of(&keys.signs)[at / 4 * 16..][..16]);
-        let up = s.lookup(half, s.join_words(from_fn(source)));
+        let up = s.shuffle(half, s.join_words(from_fn(source)));
         s.add(s.entries(keys.book, keys.indices(at)), up)
     }
 }
@@ -210,7 +210,7 @@ fn fields<S: Narrow>(s: S, bytes: &[u8], width: usize, start: impl Fn(usize) -> 
         sources[i] = [start(i) / 8, (start(i) / 8 + 1) % 16].map(|byte| byte as u8);
         factors[i] = 256 >> (start(i) % 8);
     }
-    let pairs = s.lookup(from_bytes(&bytes[..16]), s.join_words(cast(sources)));
+    let pairs = s.shuffle(from_bytes(&bytes[..16]), s.join_words(cast(sources)));
     let moved = s.mul_16(pairs, s.join_words(cast(factors)));
     s.and(moved, s.splat(((1 << width) - 1) * 0x0100_0100))
 }

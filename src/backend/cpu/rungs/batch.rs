@@ -49,6 +49,8 @@ pub fn rows<S: Narrow, B: RowBlock>(batch: Batch, scratch: &mut Scratch) {
 /// For `repack`.
 pub fn tiles<S: Simd, B: TileBlock>(batch: Batch, scratch: &mut Scratch) {
     let (weights, xs, ys) = (batch.weights, batch.xs, batch.ys);
+    /// If it knew that there are at most eight columns, the compiler would unroll them, and spill.
+    const ROOM: usize = MOST_COLUMNS + 1;
     let s = S::new();
     s.vectorize(
         #[inline(always)]
@@ -57,8 +59,8 @@ pub fn tiles<S: Simd, B: TileBlock>(batch: Batch, scratch: &mut Scratch) {
             let tile_bytes = S::LANES * B::BYTES;
             let groups = weights.chunks_exact(tile_bytes * xs[0].len() / B::LEN);
             for (index, group) in groups.enumerate() {
-                let sums = &mut [s.splat_float(0.0); MOST_COLUMNS][..xs.len()];
-                let dots = &mut [[s.splat(0); 2]; MOST_COLUMNS][..xs.len()];
+                let sums = &mut [s.splat_float(0.0); ROOM][..xs.len()];
+                let dots = &mut [[s.splat(0); 2]; ROOM][..xs.len()];
                 for (place, tile) in group.chunks_exact(tile_bytes).enumerate() {
                     let tile = InTile::new(s, tile);
                     let scales = B::tile_scales(tile);

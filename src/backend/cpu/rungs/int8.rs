@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use super::{Dot, Task, add_scaled, fetch, walk};
 use crate::backend::cpu::activations::{Quantized, Scratch, XBlock};
 use crate::backend::cpu::blocks::{RowBlock, STRETCH};
-use crate::backend::cpu::chunks::Chunks;
+use crate::backend::cpu::chunks::{Chunks, each};
 use crate::backend::cpu::simd::Narrow;
 
 /// Blocks whose keys are made at once. Keys take long to compute, store and load again, and made
@@ -37,10 +37,7 @@ impl<S: Narrow, B: RowBlock> Dot for RowDot<'_, S, B> {
     fn dot<const N: usize, const AHEAD: usize>(&mut self, rows: [&[u8]; N]) -> [S::Floats; N] {
         const { assert!(N == 1 || size_of::<B::Keys>() == 0) };
         let (s, x, keys) = (self.0, self.1, &mut *self.2);
-        let rows = rows.map(
-            #[inline(always)]
-            |row| Chunks::new(row, x.blocks, B::BYTES),
-        );
+        let rows: [_; N] = each(|row| Chunks::new(rows[row], x.blocks, B::BYTES));
         let mut sums = [s.splat_float(0.0); N];
         let has_keys = size_of::<B::Keys>() > 0;
         let run = if has_keys { KEYED } else { usize::MAX };

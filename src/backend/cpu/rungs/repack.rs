@@ -10,7 +10,7 @@ use std::marker::PhantomData;
 use super::{Dot, Task, add_scaled, fetch, walk};
 use crate::backend::cpu::activations::{Quantized, Scratch, XBlock};
 use crate::backend::cpu::blocks::{InTile, STRETCH, TileBlock};
-use crate::backend::cpu::chunks::{Chunks, nth};
+use crate::backend::cpu::chunks::{Chunks, each, nth};
 use crate::backend::cpu::simd::{MOST_LANES, Simd};
 
 pub fn run<S: Simd, B: TileBlock, const N: usize, const AHEAD: usize>(
@@ -36,30 +36,37 @@ impl<S: Simd, B: TileBlock> Dot for TileDot<'_, S, B> {
     #[inline(always)]
     fn dot<const N: usize, const AHEAD: usize>(&mut self, groups: [&[u8]; N]) -> [S::Floats; N] {
         let Self(s, x, _) = *self;
-        let groups = groups.map(
-            #[inline(always)]
-            |group| Chunks::new(group, x.blocks, S::LANES * B::BYTES),
-        );
+        let groups: [_; N] = each(|at| Chunks::new(groups[at], x.blocks, S::LANES * B::BYTES));
         let mut sums = [s.splat_float(0.0); N];
         for index in 0..x.blocks {
             let x = x.block(index);
             let mut dots = [[s.splat(0); 2]; N];
-            let tiles = groups.map(
-                #[inline(always)]
-                |group| group.get(index),
-            );
+            let tiles: [_; N] = each(|stream| groups[stream].get(index));
             unrolled!(stretch in B::STRETCHES => {
                 unrolled!(stream in N => {
-                    let tile = InTile::new(s, &tiles[stream][..S::LANES * B::BYTES]);
+                    let (tile, dots) = (&tiles[stream][..S::LANES * B::BYTES], &mut dots[stream]);
                     // A little at a time, since a burst of prefetches stalls the arithmetic behind
                     // it.
-                    fetch::<AHEAD>(nth(tile.tile, stretch, tile.tile.len() / B::STRETCHES));
-                    Unpacked::<S, B>::new(tile, stretch).add_to(&mut dots[stream], x);
+                    fetch::<AHEAD>(nth(tile, stretch, tile.len() / B::STRETCHES));
+                    if const { B::STRETCHES <= 2 } {
+                        Unpacked::<S, B>::new(InTile::new(s, tile), stretch).add_to(dots, x);
+                    } else {
+                        // The compiler simplifies such a piece by itself, and then inlines it. On a
+                        // whole block at once, its time grows with the square of the code.
+                        s.vectorize(#[inline(always)] || {
+                            let tile = InTile::new(s, &tile[..S::LANES * B::BYTES]);
+                            Unpacked::<S, B>::new(tile, stretch).add_to(dots, x);
+                        });
+                    }
                     // Or the compiler would gather a whole block's prefetches and loads, and spill.
-                    if B::STRETCHES > 2 {
-                        black_box(&mut dots[stream]);
+                    if B::STRETCHES > 2 && S::LANES == MOST_LANES {
+                        black_box(dots);
                     }
                 });
+                // With few registers, loads bound it, and this way the streams share those of x.
+                if B::STRETCHES > 2 && S::LANES < MOST_LANES {
+                    black_box(&mut dots);
+                }
             });
             unrolled!(stream in N => {
                 let scales = B::tile_scales(InTile::new(s, tiles[stream]));

@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use super::{Dot, Task, fetch, walk};
 use crate::backend::cpu::activations::Scratch;
 use crate::backend::cpu::blocks::{Float, RowBlock, STRETCH};
-use crate::backend::cpu::chunks::Chunks;
+use crate::backend::cpu::chunks::{Chunks, each};
 use crate::backend::cpu::simd::{MOST_LANES, Narrow, Simd};
 
 pub fn run<S: Narrow, B: RowBlock>(task: Task, _: &mut Scratch) {
@@ -99,10 +99,7 @@ impl<S: Simd, F: Float> Dot for FloatDot<'_, S, F> {
         let count = self.1.len() / Self::STEP;
         let steps = Chunks::new(self.1, count, Self::STEP);
         let rest = &self.1[count * Self::STEP..];
-        let chunks = rows.map(
-            #[inline(always)]
-            |row| Chunks::new(row, count, Self::STEP * F::BYTES),
-        );
+        let chunks: [_; N] = each(|row| Chunks::new(rows[row], count, Self::STEP * F::BYTES));
         for index in 0..count {
             for (row, sums) in chunks.iter().zip(&mut sums) {
                 let (weights, x) = (row.get(index), steps.get(index));

@@ -8,11 +8,13 @@ use super::{F8_IN_F16, Isa, Narrow, Simd};
 #[derive(Clone, Copy)]
 pub struct Avx2<const VNNI: bool = false>(());
 
+#[inline]
 #[target_feature(enable = "avx2,fma,f16c")]
 fn with_avx2<R>(kernel: impl FnOnce() -> R) -> R {
     kernel()
 }
 
+#[inline]
 #[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512vnni")]
 pub fn with_avx512<R>(kernel: impl FnOnce() -> R) -> R {
     kernel()
@@ -150,7 +152,7 @@ impl<const VNNI: bool> Narrow for Avx2<VNNI> {
             _mm256_add_epi8(_mm256_sign_epi8(bytes, signs), offset)
         }
         fn join_words(self, words: [u32; 8]) -> __m256i {
-            let [a, b, c, d, e, f, g, h] = words.map(u32::cast_signed);
+            let [a, b, c, d, e, f, g, h] = bytemuck::cast::<_, [i32; 8]>(words);
             _mm256_setr_epi32(a, b, c, d, e, f, g, h)
         }
         fn words(self, a: __m256i) -> [u32; 8] { std::mem::transmute(a) }

@@ -129,7 +129,8 @@ pub trait Simd: Copy + 'static {
 
     /// Panics if the processor lacks the instructions.
     fn new() -> Self;
-    /// Calls `kernel` in a function that is compiled with the instructions.
+    /// Calls `kernel` in a function that is compiled with the instructions. Within another such
+    /// function it is inlined, but only after it has been optimized.
     fn vectorize<R>(self, kernel: impl FnOnce() -> R) -> R;
 
     fn splat(self, value: i32) -> Self::Ints;
@@ -226,6 +227,11 @@ pub trait Simd: Copy + 'static {
 
 /// Vectors of 32 bytes, which is one stretch of a row in ggml's layout.
 pub trait Narrow: Simd {
+    /// As [`Simd::lookup`], for indices that are constants.
+    #[inline(always)]
+    fn shuffle(self, bytes: &[i8; 16], indices: Self::Ints) -> Self::Ints {
+        self.lookup(bytes, indices)
+    }
     /// The low nibbles of 16 bytes, then their high ones.
     fn load_nibbles(self, bytes: &[u8]) -> Self::Ints;
     /// For each of 32 bits a byte: 16 where it is set, else 0.

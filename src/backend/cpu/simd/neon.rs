@@ -29,6 +29,7 @@ macro_rules! both {
     };
 }
 
+#[inline]
 #[target_feature(enable = "dotprod")]
 fn with_dot_products<R>(kernel: impl FnOnce() -> R) -> R {
     kernel()
@@ -134,7 +135,7 @@ impl<const DOT: bool> Simd for Neon<DOT> {
         match DOT {
             // SAFETY: `self` proves that the instructions exist.
             true => unsafe { with_dot_products(kernel) },
-            false => kernel(),
+            false => super::Portable.vectorize(kernel),
         }
     }
 

@@ -72,13 +72,10 @@ impl Simd for Portable {
         pod_read_unaligned(&bytes[..32])
     }
 
-    #[inline]
+    /// Inlined, it would be a hundred instructions for each vector of a block.
+    #[inline(never)]
     fn lookup(self, table: &[i8; 16], indices: Ints) -> Ints {
-        let mut bytes: [i8; 32] = cast(indices);
-        for byte in &mut bytes {
-            *byte = table[*byte as usize & 15];
-        }
-        cast(bytes)
+        self.shuffle(table, indices)
     }
 
     #[inline]
@@ -134,6 +131,15 @@ impl Simd for Portable {
 }
 
 impl Narrow for Portable {
+    #[inline]
+    fn shuffle(self, table: &[i8; 16], indices: Ints) -> Ints {
+        let mut bytes: [i8; 32] = cast(indices);
+        for byte in &mut bytes {
+            *byte = table[*byte as usize & 15];
+        }
+        cast(bytes)
+    }
+
     #[inline]
     fn load_nibbles(self, bytes: &[u8]) -> Ints {
         let words: [i32; 4] = pod_read_unaligned(&bytes[..16]);
