@@ -60,7 +60,6 @@ impl Case {
         })
     }
 
-    /// Whether it is only for kernels that fuse.
     /// The kind of its last step, if that is attention or a recurrent update.
     pub fn mixer_kind(&self) -> Option<crate::step::Kind> {
         match &self.kind {
@@ -72,6 +71,12 @@ impl Case {
         }
     }
 
+    /// Whether it is a gated activation by itself.
+    pub fn is_gate(&self) -> bool {
+        matches!(self.kind, Kind::Form(form) if form.op().contains("GLU"))
+    }
+
+    /// Whether it is only for kernels that fuse.
     pub fn is_fused(&self) -> bool {
         matches!(self.kind, Kind::Fused(_))
     }

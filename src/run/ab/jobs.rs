@@ -113,6 +113,9 @@ impl<'a> JobBuilder<'a> {
         let mut small = cases(format);
         small.retain(|case| !case.large && case.weights() <= MOST_CASE_WEIGHTS);
         small.retain(|case| part_of(case) == part && !case.name.starts_with(DEEP_CASES));
+        // A gated activation has no type, and follows dense products and experts alike.
+        small.retain(|case| !case.is_gate());
+        small.extend((cases(&Q4_0).into_iter()).filter(|case| case.is_gate() && part.is_product()));
         // A case that takes no batch runs as it is, whatever batches are timed.
         let (mut all, others): (Vec<_>, Vec<_>) = small
             .into_iter()
@@ -147,7 +150,7 @@ impl<'a> JobBuilder<'a> {
 
     /// The first case of `check` that the new build fails in a line's type and batch, or on which it
     /// could not be checked. Those of its fused kernel count against the plain one. The cases of
-    /// attention and the delta net are the same for every type, and count against all their lines.
+    /// attention, the delta net and gates are the same for every type, and count against all their lines.
     fn fault(&mut self, line: &Line) -> Option<&CaseResult> {
         let format = line.shapes().next().map_or(&Q4_0, |shape| shape.format);
         let part = line.part();
@@ -158,8 +161,9 @@ impl<'a> JobBuilder<'a> {
         let is_timed = |batch: &usize| part.is_product() && self.plan.tokens().contains(batch);
         let repacks = |variant| variant == Variant::Repacked;
         let counts = |result: &&CaseResult| {
-            (result.batch == line.at.batch || !is_timed(&result.batch))
-                && repacks(result.kernel.variant) == repacks(line.group.variant)
+            result.any_type
+                || (result.batch == line.at.batch || !is_timed(&result.batch))
+                    && repacks(result.kernel.variant) == repacks(line.group.variant)
         };
         self.faults[&(format, part)].iter().find(counts)
     }

@@ -109,9 +109,14 @@ fn a_fault_that_the_base_shares_is_no_regression() {
     let (folder, _stub) = one_build_twice();
     let both = "--base-env STUB_FAULT=batch-5 --new-env STUB_FAULT=batch-5 --time 1";
     let (table, _) = ab_of_both(&folder, both, 3);
+    assert!(!table.lines().next().unwrap().contains("first"), "{table}");
     assert_says(
         &table,
-        &["both builds fail first", "The base fails these cases too"],
+        &[
+            "both builds fail",
+            "The base fails these cases too",
+            "--case first",
+        ],
     );
 }
 
@@ -223,6 +228,19 @@ fn real_attention_and_experts_are_checked_and_timed_without_a_model() {
             "state 32/16 heads of 128 at draft 2",
         ],
     );
+}
+
+#[test]
+#[ignore = "needs a build of llama.cpp in QGEMV_GGML"]
+fn real_gates_count_against_the_products_and_not_against_attention() {
+    let folder = workspace("");
+    // Only the forms of lone gates have REGLU, whose number is 0.
+    let fault = "if (!node.params[0]) { RUN; *(float*)node.data += 1; return 0; }";
+    plant_in("glu", &folder, "gate", fault);
+    let line = "ab stock gate --type q4_K --batch 2 --threads 1 --time 0.001 --fail-slower 1000";
+    let (table, _) = folder.run(&format!("{line} --only dense"), 1);
+    assert_says(&table, &["Regression: wrong in q4_K", "case form-reglu"]);
+    folder.run(&format!("{line} --only attention --cache-type f16"), 0);
 }
 
 #[test]
