@@ -24,29 +24,29 @@ use crate::system::signals::survive_lost_pages;
 use crate::verify::cases::{Case, at_batches, cases};
 use report::{LeftOut, Omission};
 
-/// Check every kernel on awkward shapes and values, without timing
+/// Check every kernel against an f64 reference on awkward shapes and values, without timing
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   qgemv check
   qgemv check --ggml llama.cpp/build --kernel ggml --type q4_0,q6_K
   qgemv check --cu mine.cu --kernel mine --case 'one-hot-*'")]
 pub struct Args {
-    /// Weight types [default: all]
+    /// Check only these weight types [default: all]
     #[arg(long = "type", value_name = "T", value_delimiter = ',')]
     types: Vec<String>,
-    /// Only cases whose name matches; repeatable
+    /// Run only the cases whose name matches; repeatable
     #[arg(long, value_name = "GLOB")]
     case: Vec<String>,
     /// Run every case at these batches, such as 2,4 or 1-8 [default: all at 1, and some at 2 to 8, 16 and 32]
     #[arg(long, value_name = "LIST")]
     batch: Option<Batches>,
-    /// Check on this GGUF file's tensors, each a case, in place of the built-in ones
+    /// Use the tensors of this GGUF file as the cases
     #[arg(long, value_name = "FILE")]
     model: Option<PathBuf>,
     /// Leave out the cases that take gigabytes, and caches of 128k cells
     #[arg(long)]
     quick: bool,
-    /// Write every result as JSON; - is standard output
+    /// Write every result as JSON; - for standard output
     #[arg(long, value_name = "PATH")]
     json: Option<PathBuf>,
     #[command(flatten)]
@@ -80,10 +80,8 @@ pub(super) fn run(args: Args, types: &mut Types, ui: &Ui) -> Result<Status> {
         ));
         let is_told = sink != Some(Sink::Stdout);
         if is_told {
-            ui.print(format!(
-                "{device}; {} weights\n\n",
-                units::whose_weights(weights)
-            ))?;
+            let whose = units::whose_weights(weights);
+            ui.print(format!("{device}; {whose} weights\n\n"))?;
         }
         let results = check::check(&harness, &kernels, &cases, args.kernels.seed, ui);
         model.iter().try_for_each(Model::check_files)?;

@@ -2,16 +2,16 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 
 use super::effort::percentage;
 use super::export::Sink;
 use super::{Status, Ui};
-use crate::compare::{Comparison, Key, Line};
+use crate::compare::Comparison;
 use crate::output::comparison::{inventory, sections};
 use crate::output::units::{at, counted};
 use crate::output::{json, markdown, terminal};
-use crate::record::{Cache, Row, SubjectKind, Verdict};
+use crate::record::{Row, SubjectKind, Verdict};
 use crate::support::Observer;
 
 const EXAMPLES: &str = "\
@@ -20,10 +20,11 @@ Examples:
   qgemv compare master.json branch.json --markdown -     for a pull request
   qgemv compare master.json branch.json --fail-slower 2  for CI
 
-Exits 1 if a row of the new run is wrong or failed, or --fail-slower is met,
-and otherwise 2 if a run was interrupted, or --fail-slower cannot judge a token.";
+The exit code is 1 if a row of the new run is wrong or failed, or is slower by
+more than --fail-slower. Otherwise it is 2 if a run was interrupted, or if
+--fail-slower cannot judge a token because the runs measured different work.";
 
-/// Says which kernels got faster or slower between two saved runs
+/// Say which kernels got faster or slower between two saved runs
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
@@ -33,7 +34,7 @@ pub struct Args {
     /// The run to judge
     #[arg(value_name = "NEW.json")]
     new: PathBuf,
-    /// Write the comparison as Markdown; - is standard output
+    /// Write the comparison as Markdown; - for standard output
     #[arg(long, value_name = "PATH")]
     markdown: Option<PathBuf>,
     /// Exit 1 if a line is slower, and by more than PCT percent
@@ -51,10 +52,7 @@ pub(super) fn run(args: Args, ui: &Ui) -> Result<Status> {
     let [old_name, new_name] = inputs.map(|path| path.display().to_string());
 
     let comparison = Comparison::of(&old, &new);
-    comparison
-        .warnings
-        .iter()
-        .for_each(|warning| ui.warn(warning));
+    comparison.warnings.iter().for_each(|own| ui.warn(own));
     ensure!(
         !comparison.lines.is_empty(),
         "{old_name} and {new_name} have nothing in common to compare.\n{}\n{}",
@@ -77,44 +75,32 @@ pub(super) fn run(args: Args, ui: &Ui) -> Result<Status> {
         ));
     }
     let faults = new.rows.iter().filter(|row| row.outcome.is_fault()).count();
-    if regressions > 0 {
-        ui.tell(&format!("found {}", counted(regressions, "regression")));
-    } else if faults > 0 {
-        ui.tell(&format!(
-            "the new run is wrong or failed in {}",
-            counted(faults, "row")
-        ));
-    } else {
-        for (name, run) in [(old_name, &old), (new_name, &new)] {
-            ensure!(
-                !run.interrupted,
-                "{name} was interrupted, so only a part was compared"
-            );
-        }
-        let is_whole = |line: &Line| line.key.conditions.cache != Cache::Decode;
-        ensure!(
-            args.fail_slower.is_none() || comparison.lines.iter().any(is_whole),
-            "the runs have only parts of a token in common, and --fail-slower judges whole ones"
-        );
-        // A token at another depth, or one that the new run skipped, has no line to fail.
-        let mut left_out = comparison
-            .only_old
-            .iter()
-            .filter(|_| args.fail_slower.is_some());
-        let is_token = |key: &&Key| {
-            let is_like =
-                |row: &Row| (row.subject.kind(), row.kernel_name()) == (key.kind, key.kernel);
-            matches!(key.kind, SubjectKind::Token | SubjectKind::Decode)
-                && new.rows.iter().any(is_like)
-        };
-        if let Some(key) = left_out.find(is_token) {
-            bail!(
-                "--fail-slower cannot judge {}'s token{}, since the new run has no time for the same work",
-                key.kernel,
-                at(key.conditions.scenario())
-            );
-        }
-        return Ok(Status::Fine);
+    if regressions + faults > 0 {
+        ui.tell(&match regressions {
+            0 => format!(
+                "the new run is wrong or failed in {}",
+                counted(faults, "row")
+            ),
+            _ => format!("found {}", counted(regressions, "regression")),
+        });
+        return Ok(Status::Fault);
     }
-    Ok(Status::Fault)
+    for (name, run) in [named_old, named_new] {
+        ensure!(
+            !run.interrupted,
+            "{name} was interrupted, so only a part was compared"
+        );
+    }
+    // A token at another depth, or one that the new run skipped, has no line to fail.
+    for key in (comparison.only_old.iter()).filter(|_| args.fail_slower.is_some()) {
+        let is_like = |row: &Row| (row.subject.kind(), row.kernel_name()) == (key.kind, key.kernel);
+        let is_token = matches!(key.kind, SubjectKind::Token | SubjectKind::Decode);
+        ensure!(
+            !is_token || !new.rows.iter().any(is_like),
+            "--fail-slower cannot judge {}'s token{}, since the new run has no time for the same work",
+            key.kernel,
+            at(key.conditions.scenario())
+        );
+    }
+    Ok(Status::Fine)
 }

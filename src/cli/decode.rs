@@ -3,7 +3,7 @@
 use anyhow::Result;
 use clap::builder::RangedU64ValueParser;
 
-use super::depth::DepthArgs;
+use super::depth::StepArgs;
 use super::device::{TargetArgs, ggml_build};
 use super::effort::EffortArgs;
 use super::export::ExportArgs;
@@ -13,7 +13,7 @@ use super::{Status, Ui};
 use crate::quant::Types;
 use crate::run::{self, Batches, DecodePlan};
 
-/// Generate with llama.cpp itself, check its logits, and show where each token's time goes
+/// Decode with llama.cpp itself, check its logits, and show where each token's time goes
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   qgemv decode smollm2-135m --ggml llama.cpp/build
@@ -24,50 +24,42 @@ use crate::run::{self, Batches, DecodePlan};
 pub struct Args {
     #[command(flatten)]
     model: ModelArgs,
-    /// A llama.cpp build with shared libraries; repeatable. The others are set against the first
+    /// A llama.cpp build with shared libraries; repeatable. Later builds are compared with the first
     #[arg(long, value_name = "[LABEL=]DIR", required = true)]
     ggml: Vec<String>,
-    /// Tokens to generate for each sample; with --draft, steps
+    /// The number of steps to generate for each sample
     #[arg(long, value_name = "N", default_value_t = 128)]
     #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=1 << 16))]
     tokens: usize,
     #[command(flatten)]
-    depth: DepthArgs,
-    /// Sequences to decode side by side, as llama-batched-bench does: 4, 1,2,4,8 or 1-8
+    step: StepArgs,
+    /// The number of sequences to decode side by side, such as 4, 1,2,4,8 or 1-8
     #[arg(long, value_name = "LIST", default_value = "1")]
     batch: Batches,
-    /// Also time steps of this many tokens of a sequence, as speculative decoding makes them: 2,4,8
-    #[arg(
-        long,
-        value_name = "LIST",
-        default_value = "1",
-        hide_default_value = true
-    )]
-    draft: Batches,
     #[command(flatten)]
     target: TargetArgs,
     #[command(flatten)]
     effort: EffortArgs,
-    #[command(flatten, next_help_heading = "Outputs")]
+    #[command(flatten)]
     exports: ExportArgs,
 }
 
 pub(super) fn run(args: Args, types: &mut Types, ui: &Ui) -> Result<Status> {
     // Before a download, too, so that a bad output path does not cost one.
     args.exports.check(&[])?;
-    add_build_types(types, args.ggml.iter().map(|text| ggml_build(text)), ui)?;
+    let builds = Vec::from_iter(args.ggml.iter().map(|text| ggml_build(text)));
+    add_build_types(types, builds.clone(), ui)?;
     let model = args.model.open(types, ui)?;
     let inputs = [&model.files, args.model.catalogue_files()].concat();
     let exports = args.exports.check(&inputs)?;
-    let builds = Vec::from_iter(args.ggml.iter().map(|text| ggml_build(text)));
     let plan = DecodePlan {
         model,
         target: args.target.choose(&builds[0], ui)?,
         builds,
         tokens: args.tokens,
-        caches: args.depth.caches(&[0]),
+        caches: args.step.depth.of_decode(),
         batches: args.batch,
-        drafts: args.draft.with_one(),
+        drafts: args.step.draft.with_one(),
         prompt: None,
         effort: args.effort.effort(),
     };

@@ -1,36 +1,46 @@
-//! `--depth` and `--cache-type`.
+//! `--depth`, `--cache-type` and `--draft`.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use clap::builder::RangedU64ValueParser;
 use itertools::{Itertools, iproduct};
-use strum::VariantArray;
 
+use super::effort::one_of;
 use crate::record::{CacheType, KvCache};
+use crate::run::Batches;
 
 #[derive(clap::Args)]
 pub struct DepthArgs {
-    /// Tokens that are already in the KV cache, such as 4096 or 0,4096,32768
+    /// The number of tokens that are already in the KV cache, such as 4096 or 0,4096,32768
     #[arg(long, value_name = "N", value_delimiter = ',')]
     #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(..=1 << 24))]
     depth: Vec<usize>,
-    /// Types of the cache's keys and values, such as f16,q8_0 [default: f16]
-    #[arg(long, value_name = "T", value_delimiter = ',', value_parser = cache_type)]
+    /// The types of the cache's keys and values [default: f16]
+    #[arg(long, value_name = "T", value_delimiter = ',', value_parser = one_of::<CacheType>(), ignore_case = true)]
     cache_type: Vec<CacheType>,
 }
 
-impl DepthArgs {
-    /// Each type at each depth, in order. Without `--depth`, the depths are `default`.
-    pub fn caches(&self, default: &[usize]) -> Vec<KvCache> {
-        self.caches_or(default, &[CacheType::F16])
-    }
+#[derive(clap::Args)]
+pub struct StepArgs {
+    #[command(flatten)]
+    pub depth: DepthArgs,
+    /// Time steps with this many tokens of each sequence, as speculative decoding makes them, such as 2,4,8
+    #[arg(long, value_name = "LIST", default_value = "1")]
+    pub draft: Batches,
+}
 
-    /// The same with other default types.
-    pub fn caches_or(&self, depths: &[usize], types: &[CacheType]) -> Vec<KvCache> {
+impl DepthArgs {
+    /// Each type at each depth, in order. The arguments are the defaults.
+    pub fn caches(&self, depths: &[usize], types: &[CacheType]) -> Vec<KvCache> {
         let depths = given_or(&self.depth, depths);
         let types = given_or(&self.cache_type, types);
         let caches = iproduct!(types, depths);
         let caches = caches.map(|(&cache_type, &depth)| KvCache { cache_type, depth });
         caches.sorted().dedup().collect()
+    }
+
+    /// The same for real decode, which by default starts from an empty cache.
+    pub fn of_decode(&self) -> Vec<KvCache> {
+        self.caches(&[0], &[CacheType::F16])
     }
 
     /// The same for a command that reads no cache unless it is given a depth.
@@ -39,19 +49,10 @@ impl DepthArgs {
             self.cache_type.is_empty() || !self.depth.is_empty(),
             "--cache-type needs a --depth"
         );
-        Ok(self.caches(&[]))
+        Ok(self.caches(&[], &[CacheType::F16]))
     }
 }
 
 fn given_or<'a, T>(given: &'a [T], default: &'a [T]) -> &'a [T] {
     if given.is_empty() { default } else { given }
-}
-
-fn cache_type(name: &str) -> Result<CacheType> {
-    let all = CacheType::VARIANTS.iter().copied();
-    let found = all
-        .clone()
-        .find(|own| own.name().eq_ignore_ascii_case(name));
-    let names = all.map(CacheType::name).join(", ");
-    found.with_context(|| format!("llama.cpp's cache types are {names}"))
 }

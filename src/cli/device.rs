@@ -4,9 +4,10 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::builder::RangedU64ValueParser;
+use itertools::chain;
 
 use super::Ui;
-use super::effort::positive;
+use super::effort::{one_of, positive};
 use crate::backend::cuda::{self, LesserGpu, Sweep};
 use crate::backend::{DeviceName, Target, cpu};
 use crate::external::External;
@@ -17,66 +18,45 @@ use crate::run::{Filter, Setup};
 
 const NEEDS_CUDA: &str = "--cu, --triton and --arch need a CUDA device";
 
-#[derive(clap::Args)]
-#[command(next_help_heading = "Device")]
-pub struct DeviceArgs {
-    /// cuda[:N], cpu, or a build's own such as vulkan[:N] or ROCm0 [default: cuda, else cpu]
-    #[arg(long)]
-    device: Option<DeviceName>,
-    /// CPU threads; a list such as 1,2,4,8 sweeps. Implies --device cpu [default: one a core]
-    #[arg(long, value_name = "N", value_delimiter = ',')]
-    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=1024))]
-    threads: Vec<usize>,
-    /// The clock to time a GPU with [default: event; host with --ggml]
-    #[arg(long)]
-    clock: Option<ClockChoice>,
-    /// Take an older GPU's code paths, and with :KIB plan for that much shared memory an SM
-    #[arg(long, value_name = "sm_NN[:KIB]")]
-    arch: Option<LesserGpu>,
-    /// The memory's known rate, on a device where ggml can only bound it from below
-    #[arg(long, value_name = "GBPS", value_parser = positive)]
-    roof: Option<f64>,
-}
-
-/// The flags of a command that runs no kernel of qgemv's, at one thread count.
+/// The flags of every command that runs on a device.
 #[derive(clap::Args)]
 #[command(next_help_heading = "Device")]
 pub struct TargetArgs {
-    /// cuda[:N], cpu, or a build's own such as vulkan[:N] or ROCm0 [default: cuda, else cpu]
+    /// cuda[:N], cpu, or a device that a llama.cpp build drives, such as vulkan[:N] or ROCm0 [default: cuda, else cpu]
     #[arg(long)]
     device: Option<DeviceName>,
-    /// CPU threads. Implies --device cpu [default: one a core]
-    #[arg(long, value_name = "N")]
+    /// Run on this many CPU threads. Except in ab and decode, a list such as 1,2,4 measures each count [default: one for each core]
+    #[arg(long, value_name = "N", value_delimiter = ',')]
     #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=1024))]
-    threads: Option<usize>,
-    /// The memory's known rate, on a device where ggml can only bound it from below
+    threads: Vec<usize>,
+    /// The memory's bandwidth, for a device other than cuda and cpu, where the measured roof is only a lower bound
     #[arg(long, value_name = "GBPS", value_parser = positive)]
     roof: Option<f64>,
 }
 
+/// The flags of a command that also runs qgemv's own kernels.
+#[derive(clap::Args)]
+pub struct DeviceArgs {
+    #[command(flatten)]
+    target: TargetArgs,
+    /// Time a GPU with CUDA events, or with the host's clock [default: event, but host with --ggml]
+    #[arg(long, value_parser = one_of::<Clock>())]
+    clock: Option<Clock>,
+    /// Run the code paths of an older GPU. With :KIB, also assume that much shared memory in each SM
+    #[arg(long, value_name = "sm_NN[:KIB]")]
+    arch: Option<LesserGpu>,
+}
+
 impl TargetArgs {
+    /// The one target of a command that only runs builds of llama.cpp.
     pub(super) fn choose(&self, build: &Build, ui: &Ui) -> Result<Target> {
-        let all = DeviceArgs {
-            device: self.device,
-            threads: Vec::from_iter(self.threads),
-            clock: None,
-            arch: None,
-            roof: self.roof,
-        };
-        Ok(all.setups(vec![External::Ggml(build.clone())], ui)?[0].target)
+        ensure!(self.threads.len() < 2, "give this command one --threads");
+        Ok(self.all(None, &[External::Ggml(build.clone())], ui)?[0])
     }
-}
 
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum ClockChoice {
-    Event,
-    Host,
-}
-
-impl DeviceArgs {
-    /// One setup with the whole ladder and `externals`, or one for each thread count.
-    pub(super) fn setups(&self, externals: Vec<External>, ui: &Ui) -> Result<Vec<Setup>> {
-        let needs_cuda = self.arch.is_some() || externals.iter().any(|e| e.ggml_folder().is_none());
+    /// One target, or one for each thread count.
+    fn all(&self, arch: Option<LesserGpu>, externals: &[External], ui: &Ui) -> Result<Vec<Target>> {
+        let needs_cuda = arch.is_some() || externals.iter().any(|e| e.ggml_folder().is_none());
         let backend = match self.device {
             Some(name) => name.backend,
             None if !self.threads.is_empty() => "cpu",
@@ -84,7 +64,7 @@ impl DeviceArgs {
             None => match cuda::available() {
                 Ok(()) => "cuda",
                 Err(why) => {
-                    let hint = other_device(&externals);
+                    let hint = other_device(externals);
                     ui.tell(&format!("Running on the CPU: {why}.{hint}"));
                     "cpu"
                 }
@@ -99,11 +79,8 @@ impl DeviceArgs {
             "--roof is not for cuda or cpu, whose roofs qgemv measures itself"
         );
         let ordinal = self.device.map_or(0, |name| name.ordinal);
-        let targets = match backend {
-            "cuda" => {
-                let arch = self.arch;
-                vec![Target::Cuda { ordinal, arch }]
-            }
+        Ok(match backend {
+            "cuda" => vec![Target::Cuda { ordinal, arch }],
             "cpu" if needs_cuda => bail!("{NEEDS_CUDA}, not the CPU"),
             _ if needs_cuda => bail!("{NEEDS_CUDA}, not {backend}"),
             "cpu" if ordinal > 0 => bail!("there is no cpu:{ordinal}"),
@@ -119,15 +96,19 @@ impl DeviceArgs {
                 name: DeviceName { backend, ordinal },
                 roof_gbps: self.roof,
             }],
-        };
+        })
+    }
+}
+
+impl DeviceArgs {
+    /// A setup with the whole ladder and `externals` for each target.
+    pub(super) fn setups(&self, externals: Vec<External>, ui: &Ui) -> Result<Vec<Setup>> {
+        let targets = self.target.all(self.arch, &externals, ui)?;
         let setup = |target| Setup {
             target,
             externals: externals.clone(),
             kernels: Filter::default(),
-            clock: self.clock.map(|clock| match clock {
-                ClockChoice::Event => Clock::Event,
-                ClockChoice::Host => Clock::Host,
-            }),
+            clock: self.clock,
         };
         Ok(targets.into_iter().map(setup).collect())
     }
@@ -145,22 +126,22 @@ fn other_device(externals: &[External]) -> String {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Kernels")]
 pub struct KernelArgs {
-    /// Only kernels whose name matches; repeatable. A --ggml, --cu or --triton that none matches is kept
+    /// Run only the kernels whose name matches; repeatable. Those of a --ggml, --cu or --triton all run if none of them matches
     #[arg(long, value_name = "GLOB")]
     kernel: Vec<String>,
-    /// Add MUL_MAT from the ggml libraries of a llama.cpp build; repeatable
+    /// Also run llama.cpp's kernels, from a build with shared libraries; repeatable
     #[arg(long, value_name = "[LABEL=]DIR")]
     ggml: Vec<String>,
-    /// Add your own CUDA kernel, under its file's name; repeatable
+    /// Also run your own CUDA kernel, which takes its file's name; repeatable
     #[arg(long, value_name = "FILE.cu")]
     cu: Vec<PathBuf>,
-    /// Define a macro in the --cu kernels; several values sweep. Repeatable
+    /// Define a macro in the --cu kernels; repeatable. Each of several values makes a kernel of its own
     #[arg(short = 'D', value_name = "NAME=A,B,C", requires = "cu")]
     define: Vec<Sweep>,
-    /// Add q8_0 and q4_0 kernels in Triton, compiled by python3 or $QGEMV_PYTHON
+    /// Also run Triton kernels for q8_0 and q4_0, which are compiled by python3 or $QGEMV_PYTHON
     #[arg(long)]
     triton: bool,
-    /// Seed of x, of the choice of experts and of generated weights
+    /// The seed for x, for the choice of experts and for generated weights
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub seed: u64,
     #[command(flatten)]
@@ -179,20 +160,15 @@ impl KernelArgs {
 
     /// The flags that make `setup` again, but for the choice of kernels.
     pub(super) fn repeat_flags(&self, setup: &Setup) -> Vec<String> {
-        let mut flags = target_flags(setup.target);
-        let mut add = |flag: &str, value: String| flags.extend([flag.to_owned(), value]);
-        add("--seed", self.seed.to_string());
-        self.ggml
-            .iter()
-            .for_each(|build| add("--ggml", build.clone()));
-        self.cu
-            .iter()
-            .for_each(|file| add("--cu", file.display().to_string()));
-        self.define
-            .iter()
-            .for_each(|sweep| add("-D", sweep.to_string()));
-        flags.extend(self.triton.then(|| "--triton".to_owned()));
-        flags
+        let pairs = chain!(
+            [("--seed", self.seed.to_string())],
+            self.ggml.iter().map(|own| ("--ggml", own.clone())),
+            (self.cu.iter()).map(|own| ("--cu", own.display().to_string())),
+            self.define.iter().map(|own| ("-D", own.to_string())),
+        );
+        let words = pairs.flat_map(|(flag, value)| [flag.into(), value]);
+        let triton = self.triton.then(|| "--triton".into());
+        chain!(target_flags(setup.target), words, triton).collect()
     }
 
     pub(super) fn setups(&self, types: &Types, ui: &Ui) -> Result<Vec<Setup>> {

@@ -1,18 +1,20 @@
-//! The flags of every paired comparison.
+//! The flags of every paired comparison, and the parsers that several flags share.
 
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use strum::VariantArray;
 
 use crate::run::Effort;
 
 #[derive(clap::Args)]
-#[command(next_help_heading = "Builds or --cu variants against each other")]
+#[command(next_help_heading = "Comparing two builds, or variants of a --cu kernel")]
 pub struct EffortArgs {
-    /// Sample until each line has changed, or is the same within this [default: 1 on a GPU, 4 on a CPU]
+    /// Call two times the same once they are known to differ by less than this [default: 1 on a GPU, 4 on a CPU]
     #[arg(long, value_name = "PCT", value_parser = positive)]
     precision: Option<f64>,
-    /// Stop after this long [default: 16 and 0.49 for each further line on CUDA, else 38 and 3]
+    /// Stop sampling after this long [default: on CUDA 16, plus 0.49 for each further line; elsewhere 38, plus 3]
     #[arg(long, value_name = "SECONDS", value_parser = positive)]
     time: Option<f64>,
 }
@@ -25,6 +27,18 @@ impl EffortArgs {
             fail_slower_pct: 0.0,
         }
     }
+}
+
+/// Reads any variant of one of the record's enums, by the name under which it is stored.
+pub(super) fn one_of<T>() -> impl TypedValueParser<Value = T>
+where
+    T: VariantArray + Into<&'static str> + Copy + Send + Sync,
+{
+    let names = T::VARIANTS.iter().map(|&own| own.into());
+    PossibleValuesParser::new(names).map(|name| {
+        let is_meant = |own: &&T| name.eq_ignore_ascii_case((**own).into());
+        *T::VARIANTS.iter().find(is_meant).expect("it is listed")
+    })
 }
 
 pub(super) fn percentage(text: &str) -> Result<f64> {

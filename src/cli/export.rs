@@ -11,50 +11,52 @@ use crate::output::{Form, svg_files};
 use crate::record::Run;
 use crate::support::Observer;
 
-const HEADING: &str = "Outputs (PATH may be - for standard output)";
+#[derive(clap::Args, Clone, Default)]
+#[command(next_help_heading = "Outputs (PATH may be - for standard output)")]
+pub struct DataArgs {
+    /// Write every result as CSV
+    #[arg(long, value_name = "PATH")]
+    csv: Option<PathBuf>,
+    /// Save the whole run, for `compare` and `report`
+    #[arg(long, value_name = "PATH")]
+    json: Option<PathBuf>,
+}
 
 #[derive(clap::Args, Default)]
 pub struct ExportArgs {
-    /// Write every row as CSV
-    #[arg(long, value_name = "PATH", help_heading = HEADING)]
-    csv: Option<PathBuf>,
-    /// Save the whole run, for `compare` and `report`
-    #[arg(long, value_name = "PATH", help_heading = HEADING)]
-    json: Option<PathBuf>,
+    #[command(flatten)]
+    data: DataArgs,
     /// Write the summary as Markdown
-    #[arg(long, value_name = "PATH", help_heading = HEADING)]
+    #[arg(long, value_name = "PATH")]
     markdown: Option<PathBuf>,
-    /// Write the report, a page that needs no network
-    #[arg(long, value_name = "PATH", help_heading = HEADING)]
+    /// Write the report: one HTML page with charts, which needs no network
+    #[arg(long, value_name = "PATH")]
     html: Option<PathBuf>,
     /// Write the report's charts into this folder
-    #[arg(long, value_name = "DIR", help_heading = HEADING)]
+    #[arg(long, value_name = "DIR")]
     svg: Option<PathBuf>,
-    /// Leave nothing out of the summary, and add every row to the Markdown
-    #[arg(long, help_heading = HEADING)]
+    /// Show every table in the summary, and add every row to the Markdown
+    #[arg(long)]
     verbose: bool,
 }
 
-impl ExportArgs {
-    pub(super) fn data_only(csv: Option<PathBuf>, json: Option<PathBuf>) -> Self {
-        Self {
-            csv,
-            json,
-            ..Self::default()
-        }
+impl DataArgs {
+    /// For a command that has no other outputs.
+    pub(super) fn alone(&self) -> ExportArgs {
+        let (data, rest) = (self.clone(), ExportArgs::default());
+        ExportArgs { data, ..rest }
     }
+}
 
+impl ExportArgs {
     /// Makes sure that every output can be written, and that none is one of `inputs`.
     pub(super) fn check(&self, inputs: &[PathBuf]) -> Result<Exports> {
-        let charts = self
-            .svg
-            .as_ref()
-            .map(|path| ChartFolder::check(path, inputs))
-            .transpose()?;
+        let charts = (self.svg.as_ref()).map(|path| ChartFolder::check(path, inputs));
+        let charts = charts.transpose()?;
         // The JSON goes first, since all the others can be made from it.
         let asked = [
-            ("--json", Form::Json, &self.json),
-            ("--csv", Form::Csv, &self.csv),
+            ("--json", Form::Json, &self.data.json),
+            ("--csv", Form::Csv, &self.data.csv),
             ("--markdown", Form::Markdown, &self.markdown),
             ("--html", Form::Html, &self.html),
         ];

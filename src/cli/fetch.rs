@@ -11,7 +11,7 @@ use crate::files::Destination;
 use crate::model::Model;
 use crate::quant::Types;
 
-/// Gets a GGUF file of a model's real weights
+/// Download a model's real weights as a GGUF file
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -28,7 +28,7 @@ pub struct Args {
     name: String,
     #[command(flatten)]
     kind: TypeArgs,
-    /// A llama.cpp build, whose quantizer makes any --type of a checkpoint
+    /// Quantize with this llama.cpp build, for a --type that qgemv cannot make itself
     #[arg(long, value_name = "[LABEL=]DIR")]
     ggml: Option<String>,
     /// Keep only the first N layers, and the head

@@ -1,17 +1,18 @@
 //! `qgemv inspect`.
 
-use itertools::{Itertools, iproduct};
 use std::cmp::Reverse;
 use std::path::PathBuf;
 
 use anyhow::Result;
+use itertools::iproduct;
 
 use super::depth::DepthArgs;
 use super::export::Sink;
 use super::source::ModelArgs;
 use super::{Status, Ui};
 use crate::model::{MixerLayer, Model, Tensor, in_token_order};
-use crate::output::{Table, csv_cell, units};
+use crate::output::units::{self, counted};
+use crate::output::{Table, csv_cell};
 use crate::quant::Types;
 use crate::record::{Dimensions, KvCache, Scenario};
 use crate::support::grouped;
@@ -19,7 +20,7 @@ use crate::support::grouped;
 /// Rows of a table in the summary, beyond which a reader is better served by the CSV.
 const MAX_ROWS: usize = 40;
 
-/// Shows a model's types and shapes, and the bytes that a token reads
+/// Show a model's types and shapes, and the bytes that a token reads
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -78,60 +79,45 @@ fn summary(model: &Model, caches: &[KvCache]) -> String {
     let gemvs = in_token_order(&model.gemvs());
     let mut tables = vec![overview(model, &gemvs)];
     if !gemvs.is_empty() {
-        let token_bytes = model.token_bytes();
-        tables.extend([by_type(&gemvs, token_bytes), by_role(&gemvs, token_bytes)]);
+        tables.extend([by_type, by_role].map(|table| table(&gemvs, model.token_bytes())));
     }
     tables.extend((!caches.is_empty()).then(|| by_depth(model, caches)));
-    let mut tables = tables
-        .into_iter()
-        .map(|table| table.without_empty_columns().fitted());
     tables.join("\n")
 }
 
-fn overview(model: &Model, gemvs: &[&Tensor]) -> Table {
-    let stored = model.tensors.iter().filter_map(|tensor| tensor.bytes).sum();
-    let mut token = format!(
-        "{} in {}",
+fn overview(model: &Model, gemvs: &[&Tensor]) -> String {
+    let stored = units::bytes(model.tensors.iter().filter_map(|own| own.bytes).sum());
+    let (read, files) = (
         units::bytes(model.token_bytes()),
-        units::counted(gemvs.len(), "GEMV")
+        counted(model.files.len(), "file"),
     );
+    let mut token = format!("{read} in {}", counted(gemvs.len(), "GEMV"));
     if let unknown @ 1.. = model.unsized_tensors() {
         token += &format!(", not counting {unknown} of unknown size");
     }
-    let mut table = Table::default().left(["model", &model.name]);
-    table.push(["weights", units::whose_weights(model.weights)]);
-    let (tensors, bytes) = (model.tensors.len(), units::bytes(stored));
-    let files = units::counted(model.files.len(), "file");
-    table.push(["tensors", &format!("{tensors}, {bytes} in {files}")]);
-    table.push(["a token reads", &token]);
-    if let Some(guess) = &model.guess {
-        table.push(["warning", guess]);
-    }
-    table
+    let mut facts = vec![
+        ("weights", units::whose_weights(model.weights).into()),
+        (
+            "tensors",
+            format!("{}, {stored} in {files}", model.tensors.len()),
+        ),
+        ("a token reads", token),
+    ];
+    facts.extend(model.guess.clone().map(|guess| ("warning", guess)));
+    let table = Table::of(&facts).left("model", |(name, _)| Some(name));
+    table.left(&model.name, |(_, value)| Some(value)).fitted()
 }
 
-fn by_type(gemvs: &[&Tensor], token_bytes: u64) -> Table {
-    let mut groups = grouped(gemvs.iter().copied(), |tensor| {
-        (&tensor.type_name, tensor.shape().err())
+fn by_type(gemvs: &[&Tensor], token_bytes: u64) -> String {
+    let mut groups = grouped(gemvs.iter().copied(), |own| {
+        (&own.type_name, own.shape().err())
     });
     groups.sort_by_key(|(_, group)| Reverse(read_bytes(group)));
-    let mut table = Table::default()
-        .left(["type"])
-        .right(TOTALS)
-        .left(["skipped because"]);
-    for (_, group) in groups.iter().take(MAX_ROWS) {
-        let [count, bytes, share] = totals(group, token_bytes);
-        let skipped = group[0].shape().err().unwrap_or_default();
-        table.push([group[0].type_name.clone(), count, bytes, share, skipped]);
-    }
-    table
+    let table = Table::of(groups.iter().take(MAX_ROWS)).left("type", |(key, _)| Some(key.0));
+    (with_totals(table, token_bytes).left("skipped because", |(key, _)| key.1.as_ref())).fitted()
 }
 
-fn by_role(gemvs: &[&Tensor], token_bytes: u64) -> Table {
-    let mut table = Table::default()
-        .left(["role", "type"])
-        .right(["rows x cols", "experts"])
-        .right(TOTALS);
+fn by_role(gemvs: &[&Tensor], token_bytes: u64) -> String {
     let roles = grouped(gemvs.iter().copied(), |tensor| &tensor.role);
     let described = |tensor: &&Tensor| {
         let experts = match (tensor.experts, tensor.experts_used) {
@@ -148,72 +134,64 @@ fn by_role(gemvs: &[&Tensor], token_bytes: u64) -> Table {
         let rest = groups.drain(MAX_ROWS..).flat_map(|group| group.1).collect();
         groups.push((["others (see --csv)", "", "", ""].map(String::from), rest));
     }
-    for (cells, group) in groups {
-        table.push(cells.into_iter().chain(totals(&group, token_bytes)));
-    }
-    table
+    let table = Table::of(&groups)
+        .left("role", |(key, _)| Some(&key[0]))
+        .left("type", |(key, _)| Some(&key[1]))
+        .right("rows x cols", |(key, _)| Some(&key[2]))
+        .right("experts", |(key, _)| Some(&key[3]));
+    with_totals(table, token_bytes).fitted()
 }
 
 /// What a token reads besides weights, for each form of layer. Its share is of both together.
-fn by_depth(model: &Model, caches: &[KvCache]) -> Table {
-    let mut table = Table::default()
-        .right(["depth"])
-        .left(["role", "type", "form"])
-        .right(["layers", "a token reads", "share"]);
+fn by_depth(model: &Model, caches: &[KvCache]) -> String {
+    let mut lines = Vec::new();
     for &kv in caches {
         let at = Scenario::at_depth(kv);
         let read = |own: &MixerLayer| Some(own.sized(at).ok()?.1 * own.uses() as u64);
         let all = model.token_bytes() + model.mixers.iter().filter_map(read).sum::<u64>();
         for ((kind, sized), layers) in grouped(&model.mixers, |own| (own.kind, own.sized(at))) {
             let bytes = layers.iter().filter_map(|own| read(own)).sum();
-            let [type_name, form, bytes, share] = match sized {
-                Ok((form, _)) => [
-                    form.type_name(at).into(),
-                    form.to_string(),
-                    units::bytes(bytes),
-                    units::share(bytes, all),
-                ],
-                Err(why) => [
-                    "?".into(),
-                    format!("skipped: {why}"),
-                    "?".into(),
-                    "?".into(),
-                ],
+            let (type_name, form) = match sized {
+                Ok((form, _)) => (form.type_name(at), form.to_string()),
+                Err(why) => ("?", format!("skipped: {why}")),
             };
-            let (depth, count) = (kv.depth.to_string(), layers.len().to_string());
-            table.push([
-                depth,
-                kind.role().into(),
-                type_name,
-                form,
-                count,
-                bytes,
-                share,
-            ]);
+            let part = Some((layers.len(), all));
+            lines.push((kv.depth, [kind.role(), type_name], form, bytes, part));
         }
-        let (depth, name) = (kv.depth.to_string(), kv.cache_type.name());
-        table.push([
-            &depth,
-            "token",
-            name,
-            "with the weights",
-            "",
-            &units::bytes(all),
-            "",
-        ]);
+        let names = ["token", kv.cache_type.name()];
+        lines.push((kv.depth, names, "with the weights".into(), all, None));
     }
-    table
+    let table = Table::of(&lines)
+        .right("depth", |(depth, ..)| Some(depth))
+        .left("role", |(_, [role, _], ..)| Some(role))
+        .left("type", |(_, [_, type_name], ..)| Some(type_name))
+        .left("form", |(_, _, form, ..)| Some(form))
+        .right("layers", |&(.., part)| Some(part?.0))
+        .right("a token reads", |&(.., bytes, _)| {
+            known(bytes, units::bytes)
+        })
+        .right("share", |&(.., bytes, part)| {
+            part.and_then(|(_, all)| known(bytes, |own| units::share(own, all)))
+        });
+    table.fitted()
 }
 
-const TOTALS: [&str; 3] = ["GEMVs", "a token reads", "share"];
+type Groups<'a, K> = Table<&'a (K, Vec<&'a Tensor>)>;
 
-/// The cells under [`TOTALS`].
-fn totals(group: &[&Tensor], token_bytes: u64) -> [String; 3] {
-    let count = group.len().to_string();
-    match read_bytes(group) {
-        0 => [count, "?".into(), "?".into()],
-        bytes => [count, units::bytes(bytes), units::share(bytes, token_bytes)],
-    }
+fn with_totals<K>(table: Groups<K>, token_bytes: u64) -> Groups<K> {
+    table
+        .right("GEMVs", |(_, group)| Some(group.len()))
+        .right("a token reads", |(_, group)| {
+            known(read_bytes(group), units::bytes)
+        })
+        .right("share", |(_, group)| {
+            known(read_bytes(group), |own| units::share(own, token_bytes))
+        })
+}
+
+/// What has no known size counts as 0 bytes.
+fn known(bytes: u64, show: impl Fn(u64) -> String) -> Option<String> {
+    Some(if bytes > 0 { show(bytes) } else { "?".into() })
 }
 
 fn read_bytes(group: &[&Tensor]) -> u64 {

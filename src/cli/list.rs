@@ -1,6 +1,7 @@
 //! `qgemv list`.
 
 use std::io::IsTerminal;
+use std::iter::repeat;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
@@ -44,12 +45,14 @@ pub(super) fn run(args: Args, ui: &Ui) -> Result<Status> {
 }
 
 fn kernels() -> String {
-    let mut table = Table::default().left(["device", "kernel", "idea"]);
-    for (device, kernels) in ladders() {
-        for kernel in kernels.into_iter().filter(|k| k.origin != Origin::ReadOnly) {
-            table.push([device.to_owned(), kernel.name, kernel.about]);
-        }
-    }
+    let ladders = ladders();
+    let all = ladders
+        .iter()
+        .flat_map(|(device, own)| repeat(device).zip(own));
+    let table = Table::of(all.filter(|(_, own)| own.origin != Origin::ReadOnly))
+        .left("device", |(device, _)| Some(device))
+        .left("kernel", |(_, own)| Some(&own.name))
+        .left("idea", |(_, own)| Some(&own.about));
     match std::io::stdout().is_terminal() {
         true => table.fitted(),
         false => table.lines(),
@@ -57,33 +60,32 @@ fn kernels() -> String {
 }
 
 fn devices(build: Option<&Path>, ui: &Ui) -> Result<String> {
-    let table = Table::default().left(["device", "name", "arch"]);
-    let mut table = table.right(["units", "cache MiB", "GiB"]);
-    let mut add = |flag: String, info: DeviceInfo| {
-        let sizes = [info.units, info.cache_bytes >> 20, info.memory_bytes >> 30];
-        let mut sizes = sizes.map(|size| size.to_string());
-        if info.kind == DeviceKind::Ggml {
-            sizes[..2].fill("?".into());
-        }
-        table.push([flag, info.name, info.arch].into_iter().chain(sizes));
+    let mut all = Vec::new();
+    let mut add = |backend: &str, found: Vec<DeviceInfo>| {
+        all.extend((0..).map(|n| format!("{backend}:{n}")).zip(found));
     };
     match cuda::devices() {
-        Ok(gpus) => (0..)
-            .zip(gpus)
-            .for_each(|(n, gpu)| add(format!("cuda:{n}"), gpu)),
+        Ok(found) => add("cuda", found),
         Err(why) => ui.tell(&format!("No CUDA device: {why}.")),
     }
     if let Some(folder) = build {
         for name in llama::backend::other_backends(folder)? {
             let (backend, roof_gbps) = (name.backend, None);
             match llama::device::list(folder, Target::Ggml { name, roof_gbps }) {
-                Ok(found) => {
-                    ((0..).zip(found)).for_each(|(n, own)| add(format!("{backend}:{n}"), own))
-                }
+                Ok(found) => add(backend, found),
                 Err(why) => ui.tell(&format!("No {backend} device: {why:#}.")),
             }
         }
     }
-    add("cpu".to_owned(), cpu::open(1)?.info());
+    all.push(("cpu".into(), cpu::open(1)?.info()));
+    // ggml does not tell these of a device.
+    let known = |own: &DeviceInfo, size: usize| (own.kind != DeviceKind::Ggml).then_some(size);
+    let table = Table::of(&all)
+        .left("device", |(flag, _)| Some(flag))
+        .left("name", |(_, own)| Some(&own.name))
+        .left("arch", |(_, own)| Some(&own.arch))
+        .right("units", |(_, own)| known(own, own.units))
+        .right("cache MiB", |(_, own)| known(own, own.cache_bytes >> 20))
+        .right("GiB", |(_, own)| Some(own.memory_bytes >> 30));
     Ok(table.lines())
 }

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::depth::DepthArgs;
+use super::depth::StepArgs;
 use super::device::{DeviceArgs, KernelArgs, ggml_build};
 use super::effort::EffortArgs;
 use super::export::{ExportArgs, Exports};
@@ -17,7 +17,7 @@ use crate::run::{self, Batches, Filter, Harness, Layers, Plan, Setup, Unfinished
 use crate::support::{UNCONFIRMED, distinct};
 use crate::system::signals::survive_lost_pages;
 
-/// Check and time every kernel on every decode GEMV of a model, then replay a token
+/// Find the slow layers of a model: check and time every kernel on every weight matrix
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   qgemv model smollm2-135m
@@ -26,20 +26,10 @@ use crate::system::signals::survive_lost_pages;
   qgemv model qwen.gguf --tensor attention --depth 4096,32768 --cache-type f16,q8_0")]
 pub struct ModelCommand {
     #[command(flatten)]
-    flags: ModelFlags,
-    /// Leave out the token replay
+    flags: TokenCommand,
+    /// Do not end with the token replay, which times all of a token's products in order
     #[arg(long, help_heading = "Tensors")]
     no_token: bool,
-}
-
-/// Replay all the GEMVs of one token, in order: the quick loop while editing a kernel
-#[derive(clap::Args)]
-#[command(after_help = "Examples:
-  qgemv token llama-7b.q4_0.gguf --ggml master=master/build --ggml mine=build
-  qgemv token llama-7b.q4_0.gguf --kernel dp4a --cu mine.cu -D WARPS=4,8,16")]
-pub struct TokenCommand {
-    #[command(flatten)]
-    flags: ModelFlags,
 }
 
 /// Check and time every kernel on generated weights of the given shapes
@@ -48,10 +38,10 @@ pub struct TokenCommand {
   qgemv shape 11008x4096 --type q4_0,q8_0
   qgemv shape 4096x1024 4096x4096 4096x16384 --kernel 'soa*' --csv -")]
 pub struct ShapeCommand {
-    /// Rows, then K
+    /// The number of rows, and the length of a row (K)
     #[arg(required = true, value_name = "ROWSxCOLS", value_parser = dimensions)]
     shapes: Vec<(usize, usize)>,
-    /// Weight types
+    /// The weight types, such as q4_0,q6_K
     #[arg(
         long = "type",
         value_name = "T",
@@ -60,13 +50,13 @@ pub struct ShapeCommand {
     )]
     types: Vec<String>,
     /// For a profiler: launch each kernel once, cold, and neither check nor time it
-    #[arg(long, conflicts_with_all = ["hot", "energy", "ggml", "triton", "ExportArgs"])]
+    #[arg(long, conflicts_with_all = ["hot", "energy", "ggml", "triton", "csv", "json", "markdown", "html", "svg"])]
     once: bool,
     #[command(flatten)]
     flags: RunFlags,
 }
 
-/// Measure the device's memory roof
+/// Measure the roof: the highest rate at which the device reads its memory
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   qgemv roof
@@ -77,19 +67,22 @@ pub struct RoofCommand {
     ggml: Option<String>,
     #[command(flatten)]
     device: DeviceArgs,
-    #[command(flatten, next_help_heading = "Outputs")]
+    #[command(flatten)]
     exports: ExportArgs,
 }
 
-/// The flags that `model` and `token` share.
+/// Time only the token replay: all of a token's products in order. This is quicker than model
 #[derive(clap::Args)]
-struct ModelFlags {
+#[command(after_help = "Examples:
+  qgemv token llama-7b.q4_0.gguf --ggml master=master/build --ggml mine=build
+  qgemv token llama-7b.q4_0.gguf --kernel dp4a --cu mine.cu -D WARPS=4,8,16")]
+pub struct TokenCommand {
     #[command(flatten)]
     model: ModelArgs,
-    /// Only tensors whose name or role matches; repeatable
+    /// Measure only the tensors whose name or role, such as ffn_up, matches; repeatable
     #[arg(long, value_name = "GLOB", help_heading = "Tensors")]
     tensor: Vec<String>,
-    /// Only these layers, such as 0-3,31, and not the head
+    /// Measure only these layers, such as 0-3,31. This leaves out the output head
     #[arg(long, value_name = "LIST", help_heading = "Tensors")]
     layers: Option<Layers>,
     /// Requantize each tensor to these types, to compare them on the same weights
@@ -101,10 +94,7 @@ struct ModelFlags {
     )]
     requantize: Vec<String>,
     #[command(flatten, next_help_heading = "Attention and recurrent state")]
-    depth: DepthArgs,
-    /// With --depth: tokens of each sequence in a step, as in speculative decoding, such as 1,4,8
-    #[arg(long, value_name = "LIST", requires = "depth")]
-    draft: Option<Batches>,
+    step: StepArgs,
     #[command(flatten, next_help_heading = "Tensors")]
     run: RunFlags,
 }
@@ -112,20 +102,20 @@ struct ModelFlags {
 /// The flags that `model`, `token` and `shape` share.
 #[derive(clap::Args)]
 struct RunFlags {
-    /// Tokens to multiply at once, such as 1,2,4,8 or 1-8; up to 32 for ggml
+    /// The number of tokens to multiply at once, such as 1,2,4,8 or 1-8. llama.cpp's kernels take up to 32
     #[arg(long, value_name = "LIST", default_value = "1")]
     batch: Batches,
-    /// Add cache-hot rows beside the cold ones
+    /// Also time each kernel with its weights in the cache
     #[arg(long)]
     hot: bool,
-    /// Measure power and energy too, in 3 s for each shape and kernel
+    /// Also measure power and energy, which takes 3 s for each shape and kernel
     #[arg(long)]
     energy: bool,
     #[command(flatten)]
     kernels: KernelArgs,
     #[command(flatten)]
     effort: EffortArgs,
-    #[command(flatten, next_help_heading = "Outputs")]
+    #[command(flatten)]
     exports: ExportArgs,
 }
 
@@ -154,12 +144,6 @@ fn dimensions(text: &str) -> Result<(usize, usize)> {
 impl ModelCommand {
     pub(super) fn run(self, types: &mut Types, ui: &Ui) -> Result<Status> {
         self.flags.measure("model", !self.no_token, types, ui)
-    }
-}
-
-impl TokenCommand {
-    pub(super) fn run(self, types: &mut Types, ui: &Ui) -> Result<Status> {
-        self.flags.measure("token", true, types, ui)
     }
 }
 
@@ -192,8 +176,8 @@ impl RoofCommand {
     }
 }
 
-impl ModelFlags {
-    fn measure(
+impl TokenCommand {
+    pub(super) fn measure(
         self,
         name: &'static str,
         token: bool,
@@ -202,8 +186,12 @@ impl ModelFlags {
     ) -> Result<Status> {
         let (kernels, exports) = (&self.run.kernels, &self.run.exports);
         let tensors = Filter::new(&self.tensor)?;
-        let (caches, drafts) = (self.depth.given()?, self.draft.unwrap_or_default());
+        let (caches, drafts) = (self.step.depth.given()?, self.step.draft);
         let largest = |list: &Batches| list.iter().max().unwrap_or(1);
+        ensure!(
+            largest(&drafts) == 1 || !caches.is_empty(),
+            "--draft needs a --depth"
+        );
         ensure!(
             largest(&self.run.batch) * largest(&drafts) <= 32,
             "--batch times --draft may be at most 32"
@@ -265,20 +253,18 @@ pub(super) fn export(
 
 /// Lists the launches in order, so that a profiler's results can be matched with them.
 fn launch_once(plan: &Plan, setups: &[Setup], ui: &Ui) -> Result<Status> {
-    let mut table = Table::default().left(["type", "shape", "kernel"]);
     for setup in setups {
         let harness = Harness::open(setup)?;
         let launches = run::launch_each(&harness, plan)?;
         ensure!(!launches.is_empty(), "no kernel takes any of these shapes");
-        for (shape, kernel) in launches {
-            table.push([
-                shape.format.name,
-                &format!("{}x{}", shape.rows, shape.cols),
-                kernel,
-            ]);
-        }
+        let table = Table::of(launches)
+            .left("type", |(shape, _)| Some(shape.format.name))
+            .left("shape", |(own, _)| {
+                Some(format!("{}x{}", own.rows, own.cols))
+            })
+            .left("kernel", |(_, kernel)| Some(kernel));
+        ui.print(table.lines())?;
     }
-    ui.print(table.lines())?;
     Ok(Status::Fine)
 }
 

@@ -42,20 +42,25 @@ enum Status {
     Interrupted = 130,
 }
 
-/// Measures how far each decode GEMV of a GGUF model is from the memory roof
+/// Measures how far each layer of a GGUF model is from the speed of the device's memory.
+///
+/// The roof is the highest rate at which qgemv can read that memory. The rungs are qgemv's own
+/// kernels, from the simplest to the fastest. Times are cold: no cache holds the weights.
 #[derive(Parser)]
 #[command(version, max_term_width = 100)]
 #[command(after_help = "Examples:
-  qgemv model smollm2-135m
-  qgemv token llama-7b.q4_0.gguf --ggml llama.cpp/build
-  qgemv decode llama-7b.q4_0.gguf --ggml llama.cpp/build
-  qgemv ab master/build build
-  qgemv check --cu mine.cu
-  qgemv patch llama.cpp | git -C llama.cpp apply
+  qgemv model smollm2-135m                         find the slow layers of a model
+  qgemv ab master/build build                      validate a branch of llama.cpp
+  qgemv decode model.gguf --ggml llama.cpp/build   see where a token's time goes
+  qgemv check --cu mine.cu                         check a kernel of your own
+  qgemv patch llama.cpp | git -C llama.cpp apply   speed up llama.cpp
 
-Exit codes: 0 fine; 1 a kernel was wrong or failed, or ab or compare found a
-regression; 2 bad input, or nothing could be measured; 3 ab could not tell;
-130 interrupted.")]
+Exit codes:
+  0    all is well
+  1    a kernel was wrong or failed, or ab or compare found a regression
+  2    the input was bad, or nothing could be measured
+  3    ab or decode could not tell
+  130  the run was interrupted")]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -78,7 +83,7 @@ enum Command {
     Compare(compare::Args),
     Report(report::Args),
     List(list::Args),
-    /// Print a shell's completion script
+    /// Print a completion script for a shell
     #[command(
         after_help = "Example:\n  qgemv completions bash > ~/.local/share/bash-completion/completions/qgemv"
     )]
@@ -119,7 +124,7 @@ pub fn main() -> ExitCode {
 fn dispatch(command: Command, types: &mut Types, ui: &Ui) -> Result<Status> {
     match command {
         Command::Model(command) => command.run(types, ui),
-        Command::Token(command) => command.run(types, ui),
+        Command::Token(command) => command.measure("token", true, types, ui),
         Command::Decode(args) => decode::run(args, types, ui),
         Command::Ab(args) => ab::run(args, types, ui),
         Command::Shape(command) => command.run(types, ui),

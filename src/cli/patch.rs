@@ -8,7 +8,7 @@ use super::{Status, Ui};
 use crate::backend::cuda::{Sweep, UserKernels, top_rungs};
 use crate::quant::Types;
 
-/// Prints a diff that makes llama.cpp's CUDA back end decode with qgemv's top kernels, or with yours
+/// Print a diff that makes llama.cpp decode on CUDA with qgemv's fastest kernels, or with yours
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:

@@ -8,11 +8,11 @@ use super::{Status, Ui};
 use crate::probe;
 use crate::run::{self, Filter, Plan};
 
-/// Dissect the device with microbenchmarks: caches, bandwidths, instructions, launches
+/// Measure the device's caches, bandwidths, instructions and launches with microbenchmarks
 #[derive(clap::Args)]
 #[command(
-    after_help = "Probes of a GPU: latency, granularity, tlb, banks, bandwidth, loads, in-flight,
-instructions, icache, launch, sustained. Of a CPU: latency, bandwidth.
+    after_help = "A GPU has the probes latency, granularity, tlb, banks, bandwidth, loads, in-flight,
+instructions, icache, launch and sustained. A CPU has latency and bandwidth.
 
 Examples:
   qgemv probe --html probes.html
@@ -20,12 +20,12 @@ Examples:
   qgemv probe --threads 4,8"
 )]
 pub struct Args {
-    /// Only probes whose name matches; repeatable
+    /// Run only the probes whose name matches; repeatable
     #[arg(long, value_name = "GLOB")]
     probe: Vec<String>,
     #[command(flatten)]
     device: DeviceArgs,
-    #[command(flatten, next_help_heading = "Outputs")]
+    #[command(flatten)]
     exports: ExportArgs,
 }
 

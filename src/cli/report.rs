@@ -15,7 +15,7 @@ Examples:
   qgemv report h100.json h200.json --html both.html  devices side by side
   qgemv report run.json --svg charts --csv run.csv";
 
-/// Renders saved runs; needs no device
+/// Make the summary, the HTML report or a CSV from saved runs. This needs no device
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {

@@ -76,7 +76,7 @@ pub(super) fn open_model(model: &Path, types: &Types, ui: &Ui) -> Result<Model> 
 
 #[derive(clap::Args, Default)]
 pub struct TypeArgs {
-    /// The type to get a catalogue model in [default: q4_0]
+    /// The weight type in which to fetch a model from `qgemv list models` [default: q4_0]
     #[arg(long = "type", value_name = "TYPE")]
     fetched_type: Option<String>,
 }
@@ -111,7 +111,7 @@ impl TypeArgs {
 
 #[derive(clap::Args, Default)]
 pub struct CatalogueArgs {
-    /// A catalogue whose models join the built-in ones, or replace them by name; repeatable
+    /// Add the models of this TOML file to the catalogue, in place of any with the same name; repeatable
     #[arg(long = "models", value_name = "FILE")]
     catalogues: Vec<PathBuf>,
 }
@@ -127,28 +127,25 @@ impl CatalogueArgs {
 
     /// The text of `qgemv list models`.
     pub(super) fn listing(&self) -> Result<String> {
-        let mut table = Table::default()
-            .left(["model"])
-            .right(["layers", "width", "ffn", "experts"])
-            .left(["real weights"]);
-        for model in &self.load()?.entries {
-            let experts = model
-                .experts
-                .map(|experts| format!("{} of {}", experts.used, experts.stored));
-            let types = WeightSource::types(model, &Types::default()).join(" ");
-            table.push([
-                model.name.clone(),
-                model.layers.to_string(),
-                model.width.to_string(),
-                model.ffn.to_string(),
-                experts.unwrap_or_default(),
-                if types.is_empty() {
+        let catalogue = self.load()?;
+        let table = Table::of(&catalogue.entries)
+            .left("model", |model| Some(&model.name))
+            .right("layers", |model| Some(model.layers))
+            .right("width", |model| Some(model.width))
+            .right("ffn", |model| Some(model.ffn))
+            .right("experts", |model| {
+                model
+                    .experts
+                    .map(|own| format!("{} of {}", own.used, own.stored))
+            })
+            .left("real weights", |model| {
+                let types = WeightSource::types(model, &Types::default()).join(" ");
+                Some(if types.is_empty() {
                     "none: use synth".into()
                 } else {
                     types
-                },
-            ]);
-        }
+                })
+            });
         Ok(table.lines())
     }
 }

@@ -11,7 +11,7 @@ use crate::files::Destination;
 use crate::model::{self, Address, Mix, Plan};
 use crate::quant::{Q4_0, Types};
 
-/// Writes a GGUF file with a model's true shapes and generated weights
+/// Write a GGUF file with a model's true shapes and generated weights
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -37,7 +37,7 @@ pub struct Args {
     /// Keep only the first N layers, and the head
     #[arg(long, value_name = "N")]
     layers: Option<usize>,
-    /// Seeds the weights
+    /// The seed for the weights
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
     /// The file to write; - for standard output

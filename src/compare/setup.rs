@@ -2,7 +2,7 @@
 
 use itertools::Itertools;
 
-use crate::record::{Clock, Run};
+use crate::record::Run;
 
 /// A roof that moved by more than this share is worth a warning.
 const ROOF_MOVED: f64 = 0.02;
@@ -22,12 +22,7 @@ const FACTS: &[(&str, Fact)] = &[
     ("kind of weights", |run| {
         Some(format!("{:?}", run.model.as_ref()?.weights).to_lowercase())
     }),
-    ("clock", |run| {
-        Some(match run.settings.clock {
-            Clock::Event => "CUDA events".into(),
-            Clock::Host => "host".into(),
-        })
-    }),
+    ("clock", |run| Some(<&str>::from(run.settings.clock).into())),
     ("seed", |run| Some(run.settings.seed.to_string())),
     ("sample length", |run| {
         Some(format!("{} us", run.settings.sample_us))

@@ -5,12 +5,12 @@ use itertools::{Itertools, chain};
 use super::Table;
 use super::analysis::{Analysis, Headline, distinct, grouped};
 use super::document::{Detail, Section};
-use super::summary::builds::change_cells;
-use super::summary::{LOSSES_SHOWN, cell, count_cell, device};
+use super::summary::builds::with_change;
+use super::summary::{LOSSES_SHOWN, cell, device};
 use super::terminal::fitted;
-use super::units::{self, counted, duration, percent, some_of, when};
+use super::units::{self, counted, duration, percent, some_of, stored_name, when};
 use crate::compare::{Comparison, Difference, Key, Line};
-use crate::record::{Cache, Run, Scenario, SubjectKind};
+use crate::record::{Cache, Run, SubjectKind};
 
 /// One side of a comparison: what the user calls it, and the run.
 pub type Side<'a> = (&'a str, &'a Run);
@@ -25,7 +25,7 @@ pub fn sections(comparison: &Comparison, old: Side, new: Side, verbose: bool) ->
     let slower = ranked.iter().filter(|line| line.verdict() == "slower");
     let losses = Vec::from_iter(slower.filter_map(|line| loss(line)).take(LOSSES_SHOWN));
     if !losses.is_empty() {
-        opening.text("Largest losses against the old run, by each shape's median:");
+        opening.text("Where the new run loses the most time:");
         opening.list(losses);
     }
     let warnings = Section::new("Warnings").with_list(comparison.warnings.clone());
@@ -40,7 +40,7 @@ pub fn sections(comparison: &Comparison, old: Side, new: Side, verbose: bool) ->
         };
         let mut times = Section::new("Median time of one GEMV or token").with_table(table);
         if let Some(times) = &mut times {
-            times.text("The interval, in %, includes the drift between separate runs.");
+            times.text("The interval is that of the change, in %. It allows for the drift between separate runs.");
         }
         chain!([opening.clone()], warnings.clone(), times, unpaired.clone()).collect()
     })
@@ -68,7 +68,9 @@ fn loss(line: &Line) -> Option<String> {
     let change = line.change()?;
     let lost = duration((change.new_us - change.base_us) * line.count as f64);
     let (kernel, what, pct) = (line.key.kernel, label(&line.key), change.pct);
-    Some(format!("{kernel} on {what}: {pct:+.1}%, {lost} in all"))
+    Some(format!(
+        "{kernel} on {what}: {pct:+.1}%, {lost} more in all"
+    ))
 }
 
 fn describe(side: &str, run: &Run) -> String {
@@ -90,41 +92,33 @@ fn describe(side: &str, run: &Run) -> String {
     format!("{side}: {}{}{roof}", device::title(run), commits.join(""))
 }
 
-fn table<'a>(comparison: &Comparison, shown: impl IntoIterator<Item = &'a Line<'a>>) -> Table {
+fn table<'a>(
+    comparison: &Comparison,
+    shown: impl IntoIterator<Item = &'a Line<'a>>,
+) -> Table<&'a Line<'a>> {
     let conditions = || comparison.lines.iter().map(|line| line.key.conditions);
     let batched = conditions().any(|at| at.batch > 1);
     let all_cold = conditions().all(|at| at.cache == Cache::Cold);
     let caches = !conditions().map(|at| (at.kv, at.draft)).all_equal();
     let sweeps = !conditions().map(|at| at.threads).all_equal();
-    let mut table = Table::default()
-        .left(["type"])
-        .right(["shape"])
-        .left(["kernel", "cache"])
-        .right(["threads", "batch", "old us", "new us", "change", "interval"])
-        .left(["verdict"]);
-    for line in shown {
-        let key = &line.key;
-        let mut cells = vec![
-            key.type_name.into(),
-            shape(key)
-                + when(
-                    caches,
-                    &units::at(Scenario {
-                        batch: 1,
-                        ..key.conditions.scenario()
-                    }),
-                ),
-            key.kernel.into(),
-            when(!all_cold, key.conditions.cache.into()).into(),
-            count_cell(key.conditions.threads.filter(|_| sweeps)),
-            count_cell(batched.then_some(key.conditions.batch)),
-        ];
-        let figures = line.change().map(|change| change_cells(&change));
-        cells.extend(figures.unwrap_or_default().into_iter().take(4));
-        cells.push(line.verdict().into());
-        table.push(cells);
-    }
-    table
+    let at = |key: Key| {
+        cell(
+            caches.then_some(key.conditions.scenario()),
+            units::at_any_batch,
+        )
+    };
+    let table = Table::of(shown)
+        .left("type", |line| Some(line.key.type_name))
+        .right("shape", |line| Some(shape(&line.key) + &at(line.key)))
+        .left("kernel", |line| Some(line.key.kernel))
+        .left("cache", |line| {
+            (!all_cold).then(|| stored_name(line.key.conditions.cache))
+        })
+        .right("threads", |line| {
+            line.key.conditions.threads.filter(|_| sweeps)
+        })
+        .right("batch", |line| batched.then_some(line.key.conditions.batch));
+    with_change(table, ["old", "new"], Line::change).left("verdict", |line| Some(line.verdict()))
 }
 
 fn verdict(comparison: &Comparison, title: &str) -> Section {
@@ -152,8 +146,9 @@ fn verdict(comparison: &Comparison, title: &str) -> Section {
     section.short_list(distinct(faults), 10);
     let is_open = |line: &Line| matches!(line.verdict(), "unclear" | "unconfirmed");
     if comparison.lines.iter().any(is_open) {
-        section
-            .text("What separate runs leave open, qgemv ab settles by timing two builds in turn.");
+        section.text(
+            "Some lines have no verdict. qgemv ab can settle them, by timing two builds in turns.",
+        );
     }
     section
 }
@@ -161,8 +156,7 @@ fn verdict(comparison: &Comparison, title: &str) -> Section {
 /// What only one run has: a line for each set of kernels that ran the same shapes.
 fn unmatched(side: &str, keys: &[Key]) -> impl Iterator<Item = String> {
     let kernels = grouped(keys, |key| key.kernel).into_iter();
-    let shapes =
-        kernels.map(|(kernel, keys)| (kernel, keys.into_iter().map(label).collect::<Vec<_>>()));
+    let shapes = kernels.map(|(kernel, keys)| (kernel, keys.into_iter().map(label).collect_vec()));
     let sets = grouped(shapes, |(_, shapes)| shapes.clone());
     sets.into_iter().map(move |(shapes, kernels)| {
         let kernels: Vec<_> = kernels.iter().map(|(kernel, _)| kernel).collect();
@@ -194,6 +188,6 @@ fn shape(key: &Key) -> String {
         SubjectKind::Tensor => cell(key.dimensions, |size| size.to_string()),
         SubjectKind::Token => "token".into(),
         SubjectKind::Decode => "decode".into(),
-        SubjectKind::Overhead(overhead) => units::stored_name(overhead).into(),
+        SubjectKind::Overhead(overhead) => stored_name(overhead).into(),
     }
 }

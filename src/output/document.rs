@@ -12,11 +12,11 @@ pub struct Section {
 /// How much of a summary is shown. Each level leaves out more than the one after it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Detail {
-    /// Also without the table of shapes, and the slower variants of the user's kernel.
+    /// Leaves out the table of shapes and the slower variants of the user's kernel as well.
     Least,
-    /// Also without the lower rungs, and the lines that did not change.
+    /// Leaves out the lower rungs and the lines that did not change as well.
     Short,
-    /// Without what another section or the opening lines sum up.
+    /// Leaves out what another section or the opening lines sum up.
     Main,
     Full,
 }
@@ -60,15 +60,14 @@ impl Section {
     }
 
     /// Adds what a table holds, if anything.
-    pub(super) fn table(&mut self, table: Table) {
-        if !table.rows.is_empty() {
-            self.blocks
-                .push(Block::Table(table.without_empty_columns()));
+    pub(super) fn table(&mut self, table: Table<impl Copy>) {
+        if !table.columns.is_empty() {
+            self.blocks.push(Block::Table(table.finished()));
         }
     }
 
     /// This section with a table, unless the table is empty.
-    pub(super) fn with_table(mut self, table: Table) -> Option<Self> {
+    pub(super) fn with_table(mut self, table: Table<impl Copy>) -> Option<Self> {
         self.table(table);
         self.filled()
     }

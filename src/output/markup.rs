@@ -4,19 +4,15 @@ use crate::support::printable;
 
 /// `text` as the content of an element or a quoted attribute.
 pub fn escape(text: &str) -> String {
-    let mut escaped = String::with_capacity(text.len());
-    for c in printable(text).chars() {
-        match c {
-            '&' => escaped += "&amp;",
-            '<' => escaped += "&lt;",
-            '>' => escaped += "&gt;",
-            '"' => escaped += "&quot;",
-            // XML has no way to hold these.
-            '\u{fffe}' | '\u{ffff}' => escaped.extend(c.escape_default()),
-            _ => escaped.push(c),
-        }
-    }
-    escaped
+    let entities = [
+        ('&', "&amp;"),
+        ('<', "&lt;"),
+        ('>', "&gt;"),
+        ('"', "&quot;"),
+    ];
+    // XML has no way to hold these two.
+    let text = printable(text).replace(['\u{fffe}', '\u{ffff}'], "\u{fffd}");
+    (entities.iter()).fold(text, |text, (c, entity)| text.replace(*c, entity))
 }
 
 /// An element that holds `text`. A `tag` may bring attributes: `p class="note"`.

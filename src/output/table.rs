@@ -1,6 +1,6 @@
 //! A table of text cells, and its aligned form for a terminal.
 
-use comfy_table::{CellAlignment, ColumnConstraint, ContentArrangement, presets};
+use comfy_table::{CellAlignment, ColumnConstraint, ContentArrangement, Width, presets};
 
 use super::terminal::WIDTH;
 use crate::support::printable;
@@ -13,52 +13,79 @@ pub(super) struct Column {
     pub numeric: bool,
 }
 
-/// Declare the columns with [`Self::left`] and [`Self::right`], then [`Self::push`] the rows.
-/// Cells may hold any text: each renderer makes it safe.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Table {
+/// A row for each `T`. Every column is added with the function that gives its cells, and is left out
+/// if they are all empty. Cells may hold any text: each renderer makes it safe.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Table<T = ()> {
+    items: Vec<T>,
     pub(super) columns: Vec<Column>,
     pub(super) rows: Vec<Vec<String>>,
 }
 
-impl Table {
-    /// Adds columns of text.
-    pub fn left(self, headings: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        self.with_columns(headings, false)
+impl<T: Copy> Table<T> {
+    pub fn of(items: impl IntoIterator<Item = T>) -> Self {
+        let items = Vec::from_iter(items);
+        let (columns, rows) = (Vec::new(), vec![Vec::new(); items.len()]);
+        Self {
+            items,
+            columns,
+            rows,
+        }
     }
 
-    /// Adds columns of numbers.
-    pub fn right(self, headings: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        self.with_columns(headings, true)
+    /// Adds a column of text.
+    pub fn left<C: ToString>(self, heading: &str, cell: impl Fn(T) -> Option<C>) -> Self {
+        self.column(heading, false, cell)
     }
 
-    fn with_columns(
-        mut self,
-        headings: impl IntoIterator<Item = impl Into<String>>,
-        numeric: bool,
+    /// Adds a column of numbers.
+    pub fn right<C: ToString>(self, heading: &str, cell: impl Fn(T) -> Option<C>) -> Self {
+        self.column(heading, true, cell)
+    }
+
+    /// Adds a column of numbers for each key, under the heading that comes with it.
+    pub fn across<K: Copy, C: ToString>(
+        self,
+        keys: impl IntoIterator<Item = (K, impl ToString)>,
+        cell: impl Fn(T, K) -> Option<C>,
     ) -> Self {
-        let headings = headings.into_iter().map(Into::into);
-        self.columns
-            .extend(headings.map(|heading| Column { heading, numeric }));
-        self
+        keys.into_iter().fold(self, |table, (key, heading)| {
+            table.right(&heading.to_string(), |item| cell(item, key))
+        })
     }
 
-    /// Adds a row, with a cell for each column.
-    pub fn push(&mut self, cells: impl IntoIterator<Item = impl Into<String>>) {
-        let cells: Vec<_> = cells.into_iter().map(Into::into).collect();
-        assert_eq!(cells.len(), self.columns.len());
-        self.rows.push(cells);
+    /// Adds a column of text that names a group of rows only in the first of them.
+    pub fn group(self, heading: &str, name: impl Fn(T) -> String) -> Self {
+        let mut last = String::new();
+        self.column(heading, false, |item| {
+            (std::mem::replace(&mut last, name(item)) != last).then(|| last.clone())
+        })
     }
 
-    /// This table without the columns in which every cell is empty.
-    pub fn without_empty_columns(mut self) -> Self {
-        for index in (0..self.columns.len()).rev() {
-            if self.rows.iter().all(|row| row[index].is_empty()) {
-                self.columns.remove(index);
-                self.rows.iter_mut().for_each(|row| _ = row.remove(index));
-            }
+    fn column<C: ToString>(
+        mut self,
+        heading: &str,
+        numeric: bool,
+        mut cell: impl FnMut(T) -> Option<C>,
+    ) -> Self {
+        let text = |&item: &T| cell(item).map_or(String::new(), |own| own.to_string());
+        let cells = Vec::from_iter(self.items.iter().map(text));
+        if cells.iter().any(|cell| !cell.is_empty()) {
+            let heading = heading.to_owned();
+            self.columns.push(Column { heading, numeric });
+            (self.rows.iter_mut().zip(cells)).for_each(|(row, cell)| row.push(cell));
         }
         self
+    }
+
+    /// The cells alone.
+    pub(super) fn finished(self) -> Table {
+        let (items, columns, rows) = (Vec::new(), self.columns, self.rows);
+        Table {
+            items,
+            columns,
+            rows,
+        }
     }
 
     /// Aligned lines, a row on each however long it is.
@@ -66,12 +93,11 @@ impl Table {
         self.layout(2).trim_fmt() + "\n"
     }
 
-    /// Aligned lines that fit a terminal: columns move closer, and then text wraps.
+    /// Aligned lines that fit a terminal: columns move closer, and then text wraps between words.
+    /// Where that is not enough, the table stays too wide, since a split name cannot be searched for.
     pub fn fitted(&self) -> String {
-        let fits =
-            |table: &comfy_table::Table| table.lines().all(|line| line.chars().count() <= WIDTH);
         let mut table = self.layout(2);
-        if !fits(&table) {
+        if table.lines().any(|line| line.chars().count() > WIDTH) {
             table = self.layout(1);
             table.set_content_arrangement(ContentArrangement::Dynamic);
             table.set_width(WIDTH as u16);
@@ -83,18 +109,23 @@ impl Table {
         let mut table = comfy_table::Table::new();
         table.load_preset(presets::NOTHING);
         table.set_header(self.columns.iter().map(|column| printable(&column.heading)));
-        table.add_rows(
-            self.rows
-                .iter()
-                .map(|row| row.iter().map(|cell| shortened(cell))),
-        );
+        table.add_rows((self.rows.iter()).map(|row| row.iter().map(|cell| shortened(cell))));
         for (index, (laid, column)) in table.column_iter_mut().zip(&self.columns).enumerate() {
-            laid.set_padding((if index == 0 { 0 } else { gap }, 0));
+            let gap = if index == 0 { 0 } else { gap };
+            let cells = self
+                .rows
+                .iter()
+                .map(|row| &row[index])
+                .chain([&column.heading]);
+            let words = cells.flat_map(|cell| cell.split(' '));
+            // No tensor has a longer name.
+            let lengths = words.map(str::len).filter(|&length| length <= 64);
+            let longest = lengths.max().unwrap_or(0) as u16;
+            laid.set_padding((gap, 0));
+            laid.set_constraint(ColumnConstraint::LowerBoundary(Width::Fixed(longest + gap)));
             if column.numeric {
                 laid.set_cell_alignment(CellAlignment::Right);
                 laid.set_constraint(ColumnConstraint::ContentWidth);
-            } else if self.rows.iter().all(|row| !row[index].contains(' ')) {
-                laid.set_delimiter('-');
             }
         }
         table
@@ -115,36 +146,40 @@ mod tests {
     use super::*;
 
     #[test]
-    fn columns_align_and_empty_ones_can_go() {
-        let mut table = Table::default().left(["name", "note"]).right(["us"]);
-        table.push(["a\x07", "", "1.5"]);
-        table.push(["b", "", "100.0"]);
-        let expected = "name       us\na\\u{7}    1.5\nb       100.0\n";
-        assert_eq!(table.without_empty_columns().lines(), expected);
+    fn columns_align_and_empty_ones_go() {
+        let table = Table::of([("a\x07", "1.5"), ("b", "100.0")]).left("name", |row| Some(row.0));
+        let table = table
+            .left("note", |_| Some(""))
+            .right("us", |row| Some(row.1));
+        assert_eq!(
+            table.lines(),
+            "name       us\na\\u{7}    1.5\nb       100.0\n"
+        );
     }
 
     #[test]
-    fn long_text_wraps_and_numbers_do_not() {
-        let mut table = Table::default().left(["name"]).right(["bytes"]);
-        table.push(["n".repeat(200), "123456789012".into()]);
-        let text = table.fitted();
-        assert!(text.lines().all(|line| line.len() <= WIDTH), "{text}");
-        assert!(text.contains("123456789012"));
-    }
-
-    #[test]
-    fn an_endless_cell_is_cut() {
-        let mut table = Table::default().left(["kernel"]);
-        table.push(["é".repeat(1 << 20)]);
-        let text = table.fitted();
-        assert!(text.len() < 3000 && text.ends_with("…\n"), "{text}");
-    }
-
-    #[test]
-    fn a_name_wraps_at_its_hyphen() {
-        let mut table = Table::default().left(["kernel"]).right(["us"]);
-        table.push(["master-repacked".into(), "1".repeat(WIDTH - 11)]);
-        let text = table.fitted();
-        assert!(text.ends_with("\nrepacked\n"), "{text}");
+    fn text_wraps_between_words_and_an_endless_cell_is_cut() {
+        let fitted = |cell: &str, digits| {
+            let table = Table::of([cell]).left("kernel", Some).left("note", Some);
+            table.right("us", |_| Some("1".repeat(digits))).fitted()
+        };
+        for digits in 30..90 {
+            let text = fitted("ffn_gate_inp_shexp master-repacked", digits);
+            let mut words = text.split_whitespace().filter(|word| word.len() != digits);
+            let whole = [
+                "kernel",
+                "note",
+                "us",
+                "ffn_gate_inp_shexp",
+                "master-repacked",
+            ];
+            assert!(words.all(|word| whole.contains(&word)), "{text}");
+            assert!(
+                digits > 40 || text.lines().all(|line| line.len() <= WIDTH),
+                "{text}"
+            );
+        }
+        let text = fitted(&"é".repeat(1 << 20), 1);
+        assert!(text.len() < 6000 && text.ends_with("…\n"), "{text}");
     }
 }

@@ -7,7 +7,7 @@ use itertools::Itertools;
 pub(super) const WIDTH: usize = 80;
 
 /// The lines of a tall terminal.
-const SCREEN: usize = 45;
+const SCREEN: usize = 52;
 
 /// All of a document if `verbose`, and else as much as fits a screen.
 pub fn fitted(verbose: bool, document: impl Fn(Detail) -> Vec<Section>) -> Vec<Section> {
@@ -23,7 +23,7 @@ pub fn fitted(verbose: bool, document: impl Fn(Detail) -> Vec<Section>) -> Vec<S
     if sections != full
         && let Some(last) = sections.last_mut()
     {
-        last.text("--verbose shows the rest.");
+        last.text("Add --verbose for every table.");
     }
     sections
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::record::{Limit, Origin, Roof, RoofBasis, Scenario, Weights};
+use crate::record::{Kernel, Origin, Roof, RoofBasis, Scenario, Weights};
 
 /// `value` in plain decimals, with at least `digits` significant digits.
 pub fn significant(value: f64, digits: i32) -> String {
@@ -23,8 +23,12 @@ pub fn figure(value: f64) -> String {
 pub fn duration(us: f64) -> String {
     match us < 1e3 {
         true => format!("{} us", figure(us)),
-        false => format!("{} ms", significant(us / 1e3, 4)),
+        false => format!("{} ms", milliseconds(us)),
     }
+}
+
+pub fn milliseconds(us: f64) -> String {
+    significant(us / 1e3, 4)
 }
 
 pub fn percent(value: f64) -> String {
@@ -108,6 +112,14 @@ pub fn at(scenario: Scenario) -> String {
     when(!text.is_empty(), " at ").to_owned() + &text
 }
 
+/// The same without the batch, for a table that shows the batch elsewhere.
+pub fn at_any_batch(scenario: Scenario) -> String {
+    at(Scenario {
+        batch: 1,
+        ..scenario
+    })
+}
+
 /// A scenario that has a cache, with its depth even if that is 0.
 pub fn with_depth(scenario: Scenario) -> String {
     let is_empty = scenario.kv.is_some_and(|kv| kv.depth == 0);
@@ -143,16 +155,12 @@ pub fn stored_name(value: impl Into<&'static str>) -> &'static str {
     value.into()
 }
 
-pub fn cause(limit: Limit) -> &'static str {
-    match limit {
-        Limit::Memory => "bound by memory",
-        Limit::Latency => "bound by latency",
-        Limit::Compute => "bound by compute",
-        Limit::Unclear => "without a clear limit",
-    }
+/// The label of a kernel's build, or else the name of its origin.
+pub fn owner(kernel: &Kernel) -> &str {
+    (kernel.build.as_deref()).unwrap_or(legend_of(kernel.origin).1)
 }
 
-/// The colour and the name of those whose kernels have this origin.
+/// The number of the colour for kernels of this origin, and its name in a legend.
 pub fn legend_of(origin: Origin) -> (usize, &'static str) {
     match origin {
         Origin::Ladder | Origin::Best | Origin::ReadOnly => (0, "qgemv"),

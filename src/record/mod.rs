@@ -15,7 +15,7 @@ mod subject;
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use strum::IntoStaticStr;
+use strum::{IntoStaticStr, VariantArray};
 
 pub use decode::{
     Agreement, DISPUTED, DISTURBED, Decode, Event, Generation, LogitsCheck, OperationTime, Profile,
@@ -150,8 +150,11 @@ pub struct Settings {
     pub generation: Option<Generation>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, IntoStaticStr, VariantArray,
+)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 pub enum Clock {
     /// CUDA events around a graph.
     Event,

@@ -133,7 +133,7 @@ pub struct Diagnosis {
     pub limit: Limit,
     /// The measurements that say so.
     pub evidence: String,
-    /// What to try.
+    /// What to try. It is empty if the measurements point to nothing definite.
     pub advice: String,
 }
 

@@ -58,7 +58,7 @@ pub fn diagnose(timing: &Timing, bytes: u64, products: usize, hot: Option<f64>) 
     let longest_launch = LONGEST_LAUNCH_US * products as f64;
     let mut evidence = format!("{us:.1} us, roof {roof:.1}");
     let (limit, advice) = match timing.read_us {
-        _ if roof >= AT_ROOF * us => (Limit::Memory, "read fewer bytes"),
+        _ if roof >= AT_ROOF * us => (Limit::Memory, ""),
         _ if us >= DISTURBED * timing.us_low => {
             evidence += &format!(", some samples {:.1}", timing.us_low);
             (Limit::Unclear, REPEAT)
@@ -82,7 +82,7 @@ pub fn diagnose(timing: &Timing, bytes: u64, products: usize, hot: Option<f64>) 
             let launch = (read - roof).clamp(0.0, longest_launch);
             off_roof(timing, (us - roof) / launch, us / read, hot)
         }
-        None => (Limit::Unclear, PROFILE),
+        None => (Limit::Unclear, ""),
     };
     Diagnosis {
         limit,
@@ -91,39 +91,33 @@ pub fn diagnose(timing: &Timing, bytes: u64, products: usize, hot: Option<f64>) 
     }
 }
 
-const PROFILE: &str = "profile it";
-const REPEAT: &str = "repeat it on a quieter machine";
+const REPEAT: &str = "measure again on a quieter machine";
 
 /// For a kernel that loses the time of `launches` launches, and takes `reads` read-only times.
 fn off_roof(timing: &Timing, launches: f64, reads: f64, hot: Option<f64>) -> (Limit, &'static str) {
     let occupancy = timing.resources.map(|resources| resources.occupancy);
     let work = match timing.resources {
         Some(resources) if resources.spill_bytes > 0 => "keep the spilled values in registers",
-        Some(_) => "cut instructions and L1 or shared-memory traffic",
-        None => "spend fewer instructions on each weight",
+        _ => "",
     };
     if launches <= FEW_LAUNCHES {
-        return (
-            Limit::Latency,
-            "overlap launches, or merge tensors that share an x",
-        );
+        return (Limit::Latency, "merge the tensors that share an x");
     }
     if reads <= LIKE_READING {
-        return (Limit::Memory, "read fewer bytes");
+        return (Limit::Memory, "");
     }
     if occupancy.is_some_and(|occupancy| occupancy < STARVED) {
-        return (
-            Limit::Latency,
-            "run more warps: split rows, or use less of an SM for each",
-        );
+        return (Limit::Latency, "split each row among more warps");
     }
     match hot {
         Some(share) if share <= HOT_GAIN => (Limit::Latency, "keep more loads in flight"),
-        _ if launches < MANY_LAUNCHES => (Limit::Unclear, "try it on a larger tensor"),
+        _ if launches < MANY_LAUNCHES => {
+            (Limit::Unclear, "measure a larger shape with qgemv shape")
+        }
         Some(share) if share >= HOT_NO_GAIN => (Limit::Compute, work),
         // With warps enough to hide the memory's latency, or a loss too large for it to explain.
         None if occupancy.is_some() || reads >= FAR_FROM_READING => (Limit::Compute, work),
-        _ => (Limit::Unclear, PROFILE),
+        _ => (Limit::Unclear, ""),
     }
 }
 
@@ -222,5 +216,8 @@ mod tests {
             "21.0 us, roof 2.9, read-only 4.5, hot 18.9; 48% occupancy, 32 registers, 64 B spilled"
         );
         assert!(found.advice.contains("spilled"));
+        // Without spills, the times alone do not say what to change.
+        timing.resources = None;
+        assert_eq!(diagnose(&timing, bytes(4096), 1, Some(0.9)).advice, "");
     }
 }

@@ -38,10 +38,7 @@ fn a_large_report_can_be_explored() {
         lead.contains("65.8% of the roof") && lead.contains("1.40 times as fast (1.34"),
         "{lead}"
     );
-    assert_eq!(
-        browser.texts(".tile b"),
-        ["65.8", "56.7", "92.0", "100", "3000"]
-    );
+    assert_eq!(browser.texts(".tile b"), ["65.8", "56.7", "92.0", "3000"]);
     assert_eq!(
         browser.texts("#chapters a"),
         [
@@ -54,7 +51,7 @@ fn a_large_report_can_be_explored() {
     assert!(cells()[0].starts_with("blk.0.attn_q, ggml"));
     browser.click(".heat option:nth-child(2)");
     assert!(cells()[0].starts_with("blk.0.attn_q, overlap"));
-    assert_eq!(browser.texts(".losses li").len(), 3);
+    assert_eq!(browser.texts(".losses tbody tr").len(), 3);
 
     let shown = || browser.texts(".rows output").remove(0);
     browser.click(".rows .more");
@@ -160,11 +157,12 @@ fn a_decode_page_fits_a_phone_and_its_tabs_stay_in_sight() {
         labels.len() > 20 && !labels.concat().contains('…'),
         "{labels:?}"
     );
-    let titles = browser.texts(".run:not([hidden]) h3");
-    let paired = titles
-        .iter()
-        .filter(|own| own.starts_with("Builds against"));
-    assert!(paired.count() <= 1);
+    let hidden = "[...document.querySelectorAll('.run:not([hidden]) div.card:not(.rows) .scroll')]
+        .filter(box => box.scrollWidth > box.clientWidth).map(box => box.textContent)";
+    assert_eq!(browser.eval(hidden), json!([]));
+    let tables = browser.texts(".run:not([hidden]) div.card:not(.rows) table");
+    let verdicts = tables.iter().filter(|own| own.contains("faster"));
+    assert_eq!(verdicts.count(), 1, "{tables:?}");
 }
 
 #[test]
@@ -225,17 +223,17 @@ fn the_charts_point_to_what_matters() {
         48 * 7 + 1
     );
 
-    let first_role = || browser.texts(".time .wide .strong").remove(0);
-    assert_eq!(first_role(), "attn_k");
-    browser.click(".time option:last-child");
-    assert_ne!(first_role(), "attn_k");
+    assert_eq!(
+        browser.texts(".wide[aria-label^=Where] .strong")[0],
+        "attn_k"
+    );
 
     let probe = ".wide[aria-label='Latency by footprint']";
     assert_eq!(
         browser.texts(&format!("{probe} text[transform]")),
         ["W", "°C"]
     );
-    assert!(browser.texts(probe)[0].contains("L2 size: 50 MiB"));
+    assert!(browser.texts(probe)[0].contains("The dashed lines mark L2 size: 50 MiB."));
     let on_top = browser.texts(".wide[aria-label=Roofline] path title").pop();
     assert!(on_top.unwrap().starts_with("q4_0, ggml"));
 }

@@ -149,7 +149,7 @@ fn other_devices_and_settings_are_warned_of() {
             &text,
             &[
                 "device differs: Test GPU, then Other GPU",
-                "clock differs: CUDA events, then host",
+                "clock differs: event, then host",
                 "in the new run, the clocks were held down",
             ],
         );
@@ -186,7 +186,7 @@ fn a_stalled_tensor_neither_moves_its_shape_nor_hides_a_slowdown() {
     let (text, _) = compare(&old, &new, "--fail-slower 5", 1);
     assert_says(
         &text,
-        &["- ggml on q4_0 12000x4096: +15.0%, 9.00 us in all"],
+        &["- ggml on q4_0 12000x4096: +15.0%, 9.00 us more in all"],
     );
 }
 
@@ -276,7 +276,7 @@ fn tokens_at_different_depths_do_not_pass_on_their_parts() {
     folder.write("new.json", deeper.to_string());
     folder.succeeds("compare old.json new.json");
     let line = "compare old.json new.json --fail-slower 2";
-    assert_says(&folder.run(line, 2).1, &["only parts of a token"]);
+    assert_says(&folder.run(line, 2).1, &["cannot judge patched's token"]);
 
     // Nor does one build's token pass for another's.
     let mut mixed: serde_json::Value = serde_json::from_str(text).unwrap();

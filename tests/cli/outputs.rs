@@ -45,7 +45,7 @@ fn summary(run: &Saved) -> String {
 /// The summary as it is by default.
 fn brief(run: &Saved) -> String {
     let text = printed(run, "report run.json");
-    assert!(text.lines().count() <= 46, "{text}");
+    assert!(text.lines().count() <= 53, "{text}");
     text
 }
 

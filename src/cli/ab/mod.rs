@@ -7,15 +7,14 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
-use clap::builder::{PossibleValuesParser, TypedValueParser};
 use strum::VariantArray;
 
 use self::repeat::Repeat;
 use self::shapes::{layer_shapes, stand_ins};
-use super::depth::DepthArgs;
+use super::depth::StepArgs;
 use super::device::TargetArgs;
-use super::effort::{EffortArgs, percentage};
-use super::export::ExportArgs;
+use super::effort::{EffortArgs, one_of, percentage};
+use super::export::DataArgs;
 use super::measure::export;
 use super::source::{add_build_types, open_model};
 use super::{Status, Ui};
@@ -36,7 +35,7 @@ const PROMPT_TOKENS: usize = 512;
 /// Short, so that the builds take many turns.
 const DECODED_TOKENS: usize = 32;
 
-/// Check a new build of llama.cpp, time it against its base, and print a table for the pull request
+/// Validate a branch of llama.cpp: check its build, time it against a base, and print a table
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   qgemv ab master/build build
@@ -48,33 +47,25 @@ const DECODED_TOKENS: usize = 32;
 Without --depth and --cache-type, attention is timed at a depth of 4096 with
 f16 and q8_0 caches, and real decode from an empty f16 cache.
 
-Exit codes: 0 no regression; 1 wrong, or slower than --fail-slower; 2 bad
-input; 3 could not tell.")]
+The exit code is 0 for no regression, 1 if the new build is wrong or slower,
+2 for bad input, and 3 if qgemv could not tell.")]
 pub struct Args {
-    /// The build to compare with
+    /// The build folder to compare with, usually that of master
     base_dir: PathBuf,
-    /// The changed build
+    /// The build folder of your branch
     new_dir: PathBuf,
-    /// A model whose shapes, real decode and prompt processing to compare [default: Llama-3.1-8B's shapes in every type]
+    /// Compare on this model's shapes, and on its real decode and prompt processing [default: Llama-3.1-8B's shapes in every type]
     model: Option<PathBuf>,
-    /// Only these weight types
+    /// Compare only these weight types
     #[arg(long = "type", value_name = "T", value_delimiter = ',')]
     types: Vec<String>,
-    /// Tokens to multiply at once, up to 32. Real decode takes the smallest
+    /// The number of tokens to multiply at once, up to 32. Real decode uses the smallest
     #[arg(long, value_name = "LIST", default_value = "1-8")]
     batch: Batches,
-    /// Also steps of this many tokens of a sequence, as speculative decoding makes them: 2,4,8
-    #[arg(
-        long,
-        value_name = "LIST",
-        default_value = "1",
-        hide_default_value = true
-    )]
-    draft: Batches,
     #[command(flatten)]
-    depth: DepthArgs,
-    /// Only these parts; state is the gated delta net. The last two need a model
-    #[arg(long, value_name = "PART", value_delimiter = ',', value_parser = part())]
+    step: StepArgs,
+    /// Compare only these parts. state is the gated delta net, and decode and prompt need a model
+    #[arg(long, value_name = "PART", value_delimiter = ',', value_parser = one_of::<Part>())]
     only: Vec<Part>,
     /// Set an environment variable for the base alone; repeatable
     #[arg(long, value_name = "NAME=VALUE", value_parser = variable)]
@@ -82,32 +73,18 @@ pub struct Args {
     /// Set an environment variable for the new build alone; repeatable
     #[arg(long, value_name = "NAME=VALUE", value_parser = variable)]
     new_env: Vec<(String, String)>,
-    /// Exit 1 only for a line that is slower by more than this
+    /// Count a line as a regression only if it is slower by more than this
     #[arg(long, value_name = "PCT", default_value = "0", value_parser = percentage)]
     fail_slower: f64,
-    /// Seed of x and of generated weights
+    /// The seed for x and for generated weights
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
     #[command(flatten)]
     effort: EffortArgs,
     #[command(flatten)]
     target: TargetArgs,
-    /// Write every line as CSV; - for standard output
-    #[arg(long, value_name = "PATH", help_heading = "Outputs")]
-    csv: Option<PathBuf>,
-    /// Save every line and sample, for `report`; - for standard output
-    #[arg(long, value_name = "PATH", help_heading = "Outputs")]
-    json: Option<PathBuf>,
-}
-
-fn part() -> impl TypedValueParser<Value = Part> {
-    let all = || Part::VARIANTS.iter().copied();
-    let find = move |name: String| {
-        all()
-            .find(|part| part.name() == name)
-            .expect("it is listed")
-    };
-    PossibleValuesParser::new(all().map(Part::name)).map(find)
+    #[command(flatten)]
+    data: DataArgs,
 }
 
 fn variable(text: &str) -> Result<(String, String)> {
@@ -116,11 +93,14 @@ fn variable(text: &str) -> Result<(String, String)> {
     Ok((name.into(), value.into()))
 }
 
+/// Variables as `NAME=VALUE`.
+fn settings(env: &[(String, String)]) -> impl Iterator<Item = String> {
+    env.iter().map(|(name, value)| format!("{name}={value}"))
+}
+
 pub(super) fn run(args: Args, types: &mut Types, ui: &Ui) -> Result<Status> {
-    let (began, exports) = (
-        Instant::now(),
-        ExportArgs::data_only(args.csv.clone(), args.json.clone()),
-    );
+    let began = Instant::now();
+    let exports = args.data.alone();
     // Before a download, too, so that a bad output path does not cost one.
     exports.check(&[])?;
     let sides = [
@@ -169,10 +149,10 @@ pub(super) fn run(args: Args, types: &mut Types, ui: &Ui) -> Result<Status> {
         builds: builds.clone().into(),
         target,
         tokens: DECODED_TOKENS,
-        caches: args.depth.caches(&[0]),
+        caches: args.step.depth.of_decode(),
         batches: args.batch.smallest(),
         drafts: match parts.contains(&Part::Decode) {
-            true => args.draft.clone().with_one(),
+            true => args.step.draft.clone().with_one(),
             false => Batches::NONE,
         },
         prompt: parts.contains(&Part::Prompt).then_some(PROMPT_TOKENS),
@@ -184,7 +164,7 @@ pub(super) fn run(args: Args, types: &mut Types, ui: &Ui) -> Result<Status> {
     };
     let plan = AbPlan {
         stand_ins: stand_ins(&model)?,
-        caches: args.depth.caches_or(&[DEPTH], &CACHE_TYPES),
+        caches: args.step.depth.caches(&[DEPTH], &CACHE_TYPES),
         common: Plan {
             command: "ab",
             models: vec![model],
@@ -195,7 +175,7 @@ pub(super) fn run(args: Args, types: &mut Types, ui: &Ui) -> Result<Status> {
         },
         formats,
         parts,
-        drafts: args.draft.clone(),
+        drafts: args.step.draft.clone(),
         real,
         check_command: repeat.check(),
     };
@@ -207,12 +187,7 @@ pub(super) fn run(args: Args, types: &mut Types, ui: &Ui) -> Result<Status> {
     let run = export(exports, ui, || {
         let mut run = run::ab(&plan, &setup, ui)?;
         for (peer, build) in run.peers.iter_mut().zip(&builds) {
-            peer.env = Vec::from_iter(
-                build
-                    .env
-                    .iter()
-                    .map(|(name, value)| format!("{name}={value}")),
-            );
+            peer.env = settings(&build.env).collect();
         }
         if let Some(pairings) = &mut run.pairings {
             pairings.identical = identical;

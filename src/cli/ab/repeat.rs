@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use itertools::{Itertools, chain};
 
-use super::Args;
+use super::{Args, settings};
 use crate::backend::Target;
 use crate::cli::device::target_flags;
 use crate::record::{Answer, Pairing, Pairings, Part};
@@ -20,22 +20,14 @@ impl Repeat<'_> {
     /// The start of a `qgemv check` of the new build, and the flags that end it.
     pub fn check(&self) -> (String, Vec<String>) {
         let args = self.args;
-        let settings = args
-            .new_env
-            .iter()
-            .map(|(name, value)| format!("{name}={value}"));
-        let start = match args.new_env.is_empty() {
-            true => String::new(),
-            false => shell_line(chain(["env".into()], settings)) + " ",
-        };
+        let env = shell_line(chain(["env".into()], settings(&args.new_env))) + " ";
+        let start = if args.new_env.is_empty() { "" } else { &env };
         let build = format!("new={}", args.new_dir.display());
-        let own = [
-            "--seed".into(),
-            args.seed.to_string(),
-            "--ggml".into(),
-            build,
-        ];
-        (start, chain(target_flags(self.target), own).collect())
+        let own = ["--seed", &args.seed.to_string(), "--ggml", &build].map(String::from);
+        (
+            start.into(),
+            chain(target_flags(self.target), own).collect(),
+        )
     }
 
     /// Gives a command to each line that did not pass, and one to all that only lacked time.
@@ -60,56 +52,48 @@ impl Repeat<'_> {
     /// The smallest `ab` that has all of `lines`.
     fn narrowed(&self, lines: &[&Pairing]) -> String {
         let args = self.args;
-        let paths = [&args.base_dir, &args.new_dir]
-            .into_iter()
-            .chain(&args.model);
-        let mut words = vec!["qgemv".to_owned(), "ab".to_owned()];
-        words.extend(paths.map(|path| path.display().to_string()));
-        let mut add = |flag: &str, value: &dyn Fn(&Pairing) -> Option<String>| {
-            let values = lines
+        let list = |value: fn(&Pairing) -> Option<String>| {
+            lines
                 .iter()
                 .filter_map(|line| value(line))
                 .unique()
-                .join(",");
-            words.extend(
-                [flag.to_owned(), values.clone()]
-                    .into_iter()
-                    .filter(|_| !values.is_empty()),
-            );
+                .join(",")
         };
-        let has_draft = |line: &Pairing| line.draft > 1 && line.part() != Part::Prompt;
-        add("--only", &|line| Some(line.part().name().into()));
-        add("--type", &|line| {
-            line.part().is_product().then(|| line.type_name.clone())
-        });
-        add("--batch", &|line| Some(line.batch.to_string()));
-        add("--draft", &|line| {
-            has_draft(line).then(|| line.draft.to_string())
-        });
-        add("--depth", &|line| Some(line.kv?.depth.to_string()));
-        add("--cache-type", &|line| {
-            Some(line.kv?.cache_type.name().into())
-        });
-        let mut add = |flag: &str, value: f64| {
-            words.extend(
-                [flag.into(), value.to_string()]
-                    .into_iter()
-                    .filter(|_| value > 0.0),
-            )
-        };
-        add("--fail-slower", args.fail_slower);
-        add(
-            "--precision",
-            args.effort.effort().precision_pct.unwrap_or(0.0),
-        );
-        words.extend((args.seed > 0).then(|| format!("--seed={}", args.seed)));
-        for (flag, settings) in [("--base-env", &args.base_env), ("--new-env", &args.new_env)] {
-            words.extend(
-                settings
-                    .iter()
-                    .map(|(name, value)| format!("{flag}={name}={value}")),
-            );
-        }
-        shell_line(chain(words, target_flags(self.target)))
+        let number = |value: f64| Some(value).filter(|&own| own > 0.0).iter().join("");
+        let flags = [
+            ("--only", list(|own| Some(own.part().name().into()))),
+            (
+                "--type",
+                list(|own| own.part().is_product().then(|| own.type_name.clone())),
+            ),
+            ("--batch", list(|own| Some(own.batch.to_string()))),
+            (
+                "--draft",
+                list(|own| {
+                    (own.draft > 1 && own.part() != Part::Prompt).then(|| own.draft.to_string())
+                }),
+            ),
+            ("--depth", list(|own| Some(own.kv?.depth.to_string()))),
+            (
+                "--cache-type",
+                list(|own| Some(own.kv?.cache_type.name().into())),
+            ),
+            ("--fail-slower", number(args.fail_slower)),
+            (
+                "--precision",
+                args.effort.effort().precision_pct.iter().join(""),
+            ),
+        ];
+        let flags = flags.into_iter().filter(|(_, value)| !value.is_empty());
+        let paths = chain([&args.base_dir, &args.new_dir], &args.model);
+        shell_line(chain!(
+            ["qgemv", "ab"].map(String::from),
+            paths.map(|path| path.display().to_string()),
+            flags.flat_map(|(flag, value)| [flag.into(), value]),
+            (args.seed > 0).then(|| format!("--seed={}", args.seed)),
+            settings(&args.base_env).map(|own| format!("--base-env={own}")),
+            settings(&args.new_env).map(|own| format!("--new-env={own}")),
+            target_flags(self.target),
+        ))
     }
 }

@@ -1,10 +1,10 @@
 //! What `check` found, as text and as JSON.
 
-use itertools::Itertools;
+use itertools::{Itertools, chain};
 use serde_json::{Value, json};
 
 use crate::output::Table;
-use crate::output::units::{at_batches, counted, some_of, without_sizes};
+use crate::output::units::{at_batches, counted, some_of, when, without_sizes};
 use crate::record::Outcome;
 use crate::run::check::CaseResult;
 use crate::support::{distinct, grouped, printable, printable_lines};
@@ -13,8 +13,8 @@ use crate::support::{distinct, grouped, printable, printable_lines};
 const NAMED: usize = 4;
 
 const EXCUSED: &str = "Excused, because stock llama.cpp also fails these extreme cases here:";
-const UNCHECKED: &str = "Not checked: any operation but products, gated activations, attention and the gated delta net.\n\
-    Norms, rope and the like are met only next to those. llama.cpp's test-backend-ops has the rest.\n";
+const UNCHECKED: &str = "Not checked: any operation other than products, gated activations, attention and\n\
+    the gated delta net. llama.cpp's test-backend-ops checks the others.\n";
 
 /// What no kernel was given.
 #[derive(Default)]
@@ -41,7 +41,6 @@ pub fn text(
     is_whole: bool,
 ) -> String {
     let mut paragraphs = vec![tally(results, left_out)];
-    let is_excused = |result: &&CaseResult| result.is_fault() && !result.is_fatal();
     let excused = grouped(results.iter().filter(is_excused), |result| &result.case);
     let excused = excused
         .iter()
@@ -67,26 +66,8 @@ pub fn text(
     });
     paragraphs.extend((groups.iter()).map(|(_, faults)| describe(faults, results, flags)));
     paragraphs.push(UNCHECKED.into());
-    // How many types have such a result, and whether a case that takes no type has one.
-    let extent = |counts: fn(&&CaseResult) -> bool| {
-        let (any_type, typed): (Vec<_>, Vec<_>) =
-            results.iter().filter(counts).partition(|r| r.any_type);
-        let types = distinct(typed.iter().map(|r| r.format.name));
-        let count = (!types.is_empty()).then(|| counted(types.len(), "type"));
-        let names = (!types.is_empty() && typed.iter().all(|r| r.is_fatal()))
-            .then(|| format!(": {}", types.join(", ")));
-        let parts = count
-            .map(|count| count + &names.unwrap_or_default())
-            .into_iter();
-        parts
-            .chain(
-                any_type
-                    .first()
-                    .map(|_| "cases that are the same for any type".into()),
-            )
-            .join(", and in ")
-    };
-    let (failing, passed) = (extent(|r| r.is_fatal()), extent(|r| r.outcome.is_none()));
+    let failing = extent(results.iter().filter(|own| own.is_fatal()));
+    let passed = extent(results.iter().filter(|own| own.outcome.is_none()));
     paragraphs.push(match failing.len() {
         0 if !is_whole => "Interrupted, with no fault so far.\n".into(),
         0 if results.iter().any(CaseResult::is_unbuilt) => {
@@ -97,6 +78,20 @@ pub fn text(
         _ => format!("FAILED in {failing}.\n"),
     });
     paragraphs.join("\n")
+}
+
+/// How many types have one of `results`, which ones if they failed, and whether a case without a
+/// type has one.
+fn extent<'a>(results: impl Iterator<Item = &'a CaseResult>) -> String {
+    let (any_type, typed): (Vec<_>, Vec<_>) = results.partition(|own| own.any_type);
+    let types = distinct(typed.iter().map(|own| own.format.name));
+    let of_types = typed.first().map(|first| {
+        counted(types.len(), "type") + when(first.is_fatal(), &format!(": {}", types.join(", ")))
+    });
+    let others = any_type
+        .first()
+        .map(|_| "the cases that are the same for any type".into());
+    chain(of_types, others).join(", and in ")
 }
 
 /// The error to end with, if qgemv could not build some case.
@@ -111,34 +106,39 @@ pub fn unbuilt(results: &[CaseResult]) -> Option<String> {
 
 /// A line for each kernel, with how many cases ended each way.
 fn tally(results: &[CaseResult], left_out: &LeftOut) -> String {
-    let table = Table::default().left(["kernel", "status"]);
-    let mut table = table.right(["types", "ok", "wrong", "failed", "skipped", "excused"]);
-    for (name, own) in grouped(results, |result| &result.kernel.name) {
-        let own = || own.iter().copied();
-        let ran = || own().filter(|result| status(result) != "skipped");
-        let count = |wanted| {
-            own()
-                .filter(|v| status(v) == wanted && v.is_fault() == v.is_fatal())
-                .count()
-        };
-        let excused = own().filter(|v| v.is_fault() && !v.is_fatal()).count();
-        let overall = own()
-            .find(|result| result.is_fatal())
-            .or(ran().find(|v| !v.is_fault()));
-
-        let overall = match overall.map_or("skipped", status) {
-            "ok" | "skipped" if own().any(CaseResult::is_unbuilt) => "incomplete",
-            other => other,
-        };
-
-        let mut cells = vec![name.clone(), overall.to_owned()];
-        let types = distinct(ran().filter(|v| !v.any_type).map(|v| v.format)).len();
-        let skipped = count("skipped") + left_out.cases.len();
-        let [ok, wrong, failed] = ["ok", "wrong", "failed"].map(count);
-        cells.extend([types, ok, wrong, failed, skipped, excused].map(|count| count.to_string()));
-        table.push(cells);
-    }
+    let overall = |own: &[&CaseResult]| match own.iter().find(|result| result.is_fatal()) {
+        Some(fault) => status(fault),
+        None if own.iter().any(|result| result.is_unbuilt()) => "incomplete",
+        None if own.iter().any(|result| result.outcome.is_none()) => "ok",
+        None => "skipped",
+    };
+    let ending = |result: &CaseResult| {
+        if is_excused(&result) {
+            "excused"
+        } else {
+            status(result)
+        }
+    };
+    let endings = ["ok", "wrong", "failed", "skipped", "excused"].map(|name| (name, name));
+    let kernels = grouped(results, |result| &result.kernel.name);
+    let table = Table::of(&kernels)
+        .left("kernel", |(name, _)| Some(name))
+        .left("status", |(_, own)| Some(overall(own)))
+        .right("types", |(_, own)| {
+            let ran = own
+                .iter()
+                .filter(|own| status(own) != "skipped" && !own.any_type);
+            Some(ran.unique_by(|result| result.format).count())
+        })
+        .across(endings, |(_, own), name| {
+            let omitted = left_out.cases.len() * usize::from(name == "skipped");
+            Some(own.iter().filter(|result| ending(result) == name).count() + omitted)
+        });
     table.lines()
+}
+
+fn is_excused(result: &&CaseResult) -> bool {
+    result.is_fault() && !result.is_fatal()
 }
 
 /// A line for the types, and one for each reason that a case was left out or a kernel skipped it.
@@ -228,11 +228,7 @@ fn describe(faults: &[&CaseResult], results: &[CaseResult], flags: &[String]) ->
         String::from_iter(told),
         counted(cases_in(faults), "case"),
         some_of(&kernels, NAMED),
-        if faults.len() > NAMED {
-            ". --json has the command for each"
-        } else {
-            ""
-        },
+        when(faults.len() > NAMED, ". --json has the command for each"),
     )) + "\n"
 }
 

@@ -99,11 +99,16 @@ fn summary(run: &Run, pairings: &Pairings) -> Section {
         }
     }
     if !shown.is_empty() {
-        section.table(table(&shown, pairings));
+        let batches = BTreeSet::from_iter(pairings.lines.iter().map(|line| line.batch));
+        let batches = batches.into_iter().map(|n| (n, format!("batch {n}")));
+        let table = Table::of(shown).left("what", |(name, _)| Some(name));
+        section.table(table.across(batches, |(_, lines), batch| {
+            Some(cell(lines.iter().find(|line| line.batch == batch)?))
+        }));
         section.text(
-            "Each cell has the base's time and the new build's, the change with half its 99% \
-             interval, and the new build's % of the roof. A type's time is that of all its shapes, \
-             once each. A verdict of faster or slower allows for the number of lines.",
+            "A cell has the base's time and the new build's, then the change of the time with its \
+             99% interval, and last the new build's share of the memory roof. A type's time is the \
+             sum over one tensor of each shape.",
         );
     }
     let folded = |what: &str, names: &[&String]| {
@@ -143,22 +148,19 @@ fn is_bypassed(line: &Pairing, pairings: &Pairings) -> bool {
 
 /// What a line's row in the table is called.
 fn name(line: &Pairing, pairings: &Pairings) -> String {
-    let at = units::at(Scenario {
-        batch: 1,
-        ..line.scenario()
-    });
+    let at = units::at_any_batch(line.scenario());
     let what = match line.part() {
         Part::Dense => line.type_name.clone(),
         Part::Experts => format!("{} experts", line.type_name),
         Part::Attention | Part::State => format!("{}{at}", line.subject),
         Part::Decode => format!("real decode{at}"),
-        Part::Prompt => {
-            Part::Prompt.title().to_owned()
-                + &units::at(Scenario {
-                    draft: 1,
-                    ..line.scenario()
-                })
-        }
+        Part::Prompt => format!(
+            "pp512{}",
+            units::at(Scenario {
+                draft: 1,
+                ..line.scenario()
+            })
+        ),
     };
     match line.variant {
         Variant::Repacked => format!("{what} repacked"),
@@ -190,19 +192,6 @@ fn setting(run: &Run) -> String {
     format!("{device}{threads}{gbps}. Builds: {builds}.{model}")
 }
 
-fn table(rows: &[&Row], pairings: &Pairings) -> Table {
-    let batches = BTreeSet::from_iter(pairings.lines.iter().map(|line| line.batch));
-    let headings = batches.iter().map(|batch| format!("batch {batch}"));
-    let mut table = Table::default().left(["what"]).right(headings);
-    for (name, lines) in rows {
-        let at = |&batch: &usize| lines.iter().find(|line| line.batch == batch);
-        let cells = batches.iter().map(at);
-        let cells = cells.map(|line| line.map_or(String::new(), |line| cell(line)));
-        table.push(chain([name.clone()], cells));
-    }
-    table
-}
-
 fn cell(line: &Pairing) -> String {
     match (&line.exclusion, line.change.zip(line.pct_roof())) {
         (Some(own), _) if own.lacks_memory() => "no memory".into(),
@@ -221,7 +210,7 @@ fn cell(line: &Pairing) -> String {
                 Part::Prompt => {
                     format!("{} tok/s", figure(1e6 * line.draft as f64 / change.new_us))
                 }
-                _ => format!("{pct_roof:.0}%"),
+                _ => format!("{pct_roof:.0}% of roof"),
             };
             format!("{base} to {new}, {pct:+.1} ±{margin:.1}%{word}, {last}")
         }

@@ -37,7 +37,11 @@ pub(super) fn first_line(pairings: &Pairings) -> String {
         found.push(format!("{right}no change in {all}"));
     }
     let shared = distinct(pairings.both_fail.iter().map(|(case, _)| case));
-    found.extend((!shared.is_empty()).then(|| format!("both builds fail {}", some_of(&shared, 2))));
+    found.extend(
+        shared
+            .first()
+            .map(|_| format!("both builds fail {}", counted(shared.len(), "case"))),
+    );
     found.extend(
         pairings
             .identical

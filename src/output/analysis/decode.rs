@@ -1,10 +1,11 @@
 //! Each build's real token, and where its time goes.
 
+use itertools::Itertools;
+
 use super::Analysis;
 use super::timings::Total;
-use crate::record::{
-    Cache, Conditions, DISTURBED, Decode, Dimensions, Overhead, Row, Run, Scenario, Subject,
-};
+use crate::output::units::duration;
+use crate::record::{Cache, Conditions, DISTURBED, Decode, Overhead, Row, Run, Scenario, Subject};
 use crate::support::grouped;
 
 pub struct DecodedToken<'a> {
@@ -22,14 +23,28 @@ pub struct DecodedToken<'a> {
 pub struct PartTotal<'a> {
     pub role: &'a str,
     pub type_name: &'a str,
-    /// Of the first of its GEMVs.
-    pub dimensions: Option<Dimensions>,
     /// `None` for GEMVs.
     pub overhead: Option<Overhead>,
     pub total: Total,
 }
 
-impl Analysis<'_> {
+impl PartTotal<'_> {
+    /// `40.0 us in ffn_up q4_0`, or `12.0 us in attention`.
+    pub fn loss(&self) -> String {
+        let lost = duration(self.total.lost_us());
+        match self.overhead {
+            Some(_) => format!("{lost} in {}", self.role),
+            None => format!("{lost} in {} {}", self.role, self.type_name),
+        }
+    }
+}
+
+impl<'a> Analysis<'a> {
+    /// Every build's token in every scenario.
+    pub fn all_decodes(&self) -> impl Iterator<Item = (&Self, &DecodedToken<'a>)> + Clone {
+        (self.each_scenario()).flat_map(|at| std::iter::repeat(at).zip(&at.decodes))
+    }
+
     /// A build's whole token, if it has a time.
     pub fn decoded(&self, build: &str) -> Option<Total> {
         self.decodes.iter().find(|own| own.build() == build)?.total
@@ -37,13 +52,13 @@ impl Analysis<'_> {
 
     /// The time of a draft in any scenario, in single tokens of the same build, cache and batch.
     pub fn step_cost(&self, step: &DecodedToken) -> Option<f64> {
-        let mut all = self
-            .each_scenario()
-            .map(|at| (at.conditions.scenario(), at));
-        let (_, single) = all.find(|(at, _)| *at == step.single())?;
         let at = step.row.conditions.scenario();
-        (at.draft > 1 && !at.is_prompt())
-            .then_some(step.total?.us / single.decoded(step.build())?.us)
+        let is_single = |own: &&Self| own.conditions.scenario() == Scenario { draft: 1, ..at };
+        let single = self
+            .each_scenario()
+            .find(is_single)?
+            .decoded(step.build())?;
+        (at.draft > 1 && !at.is_prompt()).then_some(step.total?.us / single.us)
     }
 }
 
@@ -66,7 +81,6 @@ impl<'a> DecodedToken<'a> {
             Some(PartTotal {
                 role,
                 type_name,
-                dimensions: rows[0].subject.dimensions(),
                 overhead: match rows[0].subject {
                     Subject::Overhead(overhead) => Some(overhead),
                     _ => None,
@@ -89,14 +103,6 @@ impl<'a> DecodedToken<'a> {
         self.row.kernel_name()
     }
 
-    /// Its scenario without a draft.
-    pub fn single(&self) -> Scenario {
-        Scenario {
-            draft: 1,
-            ..self.row.conditions.scenario()
-        }
-    }
-
     pub fn is_disturbed(&self) -> bool {
         self.row.outcome.note().contains(DISTURBED)
     }
@@ -108,9 +114,7 @@ impl<'a> DecodedToken<'a> {
     }
 
     /// The parts by their time above the roof, the largest first.
-    pub fn losses(&self) -> Vec<&PartTotal<'a>> {
-        let mut parts: Vec<_> = self.parts.iter().collect();
-        parts.sort_by(|a, b| b.total.lost_us().total_cmp(&a.total.lost_us()));
-        parts
+    pub fn losses(&self) -> impl Iterator<Item = &PartTotal<'a>> {
+        (self.parts.iter()).sorted_by(|a, b| b.total.lost_us().total_cmp(&a.total.lost_us()))
     }
 }

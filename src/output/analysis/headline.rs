@@ -119,7 +119,7 @@ impl<'a> Headline<'a> {
 
     /// Whole tokens a second, for a batch that takes `us`.
     pub fn tokens_per_second(&self, analysis: &Analysis, us: f64) -> Option<f64> {
-        Some(1e6 * self.share? * analysis.conditions.scenario().tokens() as f64 / us)
+        Some(self.share? * analysis.tokens_per_second(us))
     }
 }
 

@@ -11,8 +11,6 @@ pub struct Ladder<'a> {
     /// How many tensors any kernel timed, and their bytes.
     pub tensors: usize,
     pub bytes: u64,
-    /// The kernel that gains are counted from.
-    pub baseline: Option<&'a Kernel>,
     pub rungs: Vec<LadderRow<'a>>,
 }
 
@@ -35,11 +33,8 @@ impl<'a> Ladder<'a> {
     ) -> Vec<Self> {
         let tensors = run.rows.iter().filter(|row| row.is_tensor());
         let types = distinct(tensors.map(|row| row.type_name.as_str()));
-        let ladder = |type_name: &'a str| {
-            let of_type =
-                |by_kernel: &ByKernel<'a>| by_kernel.only(|row| row.type_name == type_name);
-            Self::of(run, type_name, &of_type(cold), &of_type(hot), builds)
-        };
+        let [cold, hot] = [cold, hot].map(|all| move |name| all.only(|row| row.type_name == name));
+        let ladder = |name| Self::of(run, name, &cold(name), &hot(name), builds);
         let mut ladders: Vec<_> = types.into_iter().map(ladder).collect();
         ladders.retain(|ladder| !ladder.rungs.is_empty());
         ladders.sort_by_key(|ladder| Reverse(ladder.bytes));
@@ -55,10 +50,7 @@ impl<'a> Ladder<'a> {
     ) -> Self {
         let baseline = cold.0.iter().find(|entry| entry.timings.total().is_some());
         let best = cold.fastest(|_| true).map(|entry| entry.kernel);
-        let faults = run
-            .rows
-            .iter()
-            .filter(|row| row.outcome.is_fault() && row.is_tensor());
+        let faults = (run.rows.iter()).filter(|row| row.outcome.is_fault() && row.is_tensor());
         let faults = faults.filter(|row| row.type_name == type_name);
         let faulted_here = distinct(faults.map(|row| row.kernel_name()));
         let by_kernel = cold;
@@ -80,7 +72,6 @@ impl<'a> Ladder<'a> {
             type_name,
             tensors: timed.map_or(0, |total| total.count),
             bytes: timed.map_or(0, |total| total.bytes),
-            baseline: baseline.map(|entry| entry.kernel),
             rungs: rungs.filter(took_part).collect(),
         }
     }

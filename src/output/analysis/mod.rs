@@ -4,7 +4,6 @@ mod coverage;
 mod decode;
 mod headline;
 mod ladder;
-mod roles;
 mod shapes;
 mod sweep;
 mod timings;
@@ -19,10 +18,9 @@ pub use coverage::Coverage;
 pub use decode::{DecodedToken, PartTotal};
 pub use headline::{Headline, KernelTotal};
 pub use ladder::{Ladder, LadderRow};
-pub use roles::RoleTime;
 pub use shapes::ShapeResult;
-pub use sweep::ThreadSweep;
-pub use timings::{ByKernel, Total, is_faulty};
+pub use sweep::Series;
+pub use timings::{ByKernel, Timings, Total, is_faulty};
 pub use token::{TokenReplay, TokenResult};
 
 /// A roof that stays within this share is spoken of as one figure.
@@ -50,27 +48,30 @@ pub struct Analysis<'a> {
     pub replays: Vec<TokenReplay<'a>>,
     /// One for each build, in a run of `decode`.
     pub decodes: Vec<DecodedToken<'a>>,
-    pub sweeps: Vec<ThreadSweep<'a>>,
     pub type_ranking: Vec<(&'a str, Total)>,
     pub coverage: Option<Coverage>,
     /// In the analysis of a run's first scenario, those of its other batches, drafts and caches.
     pub larger: Vec<Analysis<'a>>,
+    /// In the same analysis, those of that scenario with fewer threads.
+    fewer_threads: Vec<Analysis<'a>>,
 }
 
 impl<'a> Analysis<'a> {
     pub fn of(run: &'a Run, name: String) -> Self {
         let ran = (run.rows.iter()).filter(|row| row.timing().is_some() || row.outcome.is_fault());
         let all = BTreeSet::from_iter(ran.map(|row| row.conditions.scenario()));
-        let at = |scenario| Self::at(run, name.clone(), scenario);
+        let timed = run.rows.iter().filter(|row| row.timing().is_some());
+        let mut counts = BTreeSet::from_iter(timed.filter_map(|row| row.conditions.threads));
+        let (first, most) = (all.first().copied().unwrap_or_default(), counts.pop_last());
+        let at = |scenario, threads| Self::at(run, name.clone(), scenario, threads);
         Self {
-            larger: all.iter().copied().skip(1).map(at).collect(),
-            ..at(all.first().copied().unwrap_or_default())
+            larger: all.iter().skip(1).map(|&own| at(own, most)).collect(),
+            fewer_threads: counts.iter().map(|&own| at(first, Some(own))).collect(),
+            ..at(first, most)
         }
     }
 
-    fn at(run: &'a Run, name: String, at: Scenario) -> Self {
-        let timed = run.rows.iter().filter(|row| row.timing().is_some());
-        let threads = timed.filter_map(|row| row.conditions.threads).max();
+    fn at(run: &'a Run, name: String, at: Scenario, threads: Option<usize>) -> Self {
         let conditions = Conditions::new(Cache::Cold, threads, at);
         let builds = distinct(
             run.kernels
@@ -91,11 +92,11 @@ impl<'a> Analysis<'a> {
         let replays = TokenReplay::all(run, conditions, &builds);
         Self {
             ladders: Ladder::all(run, &cold, &hot, &builds),
-            sweeps: ThreadSweep::all(run, conditions),
             type_ranking: ladder::type_ranking(run, &shapes),
             coverage: Coverage::of(run, at.batch).filter(|_| at.kv.is_none()),
             decodes: DecodedToken::all(run, at),
             larger: Vec::new(),
+            fewer_threads: Vec::new(),
             run,
             name,
             conditions,
@@ -168,8 +169,11 @@ impl<'a> Analysis<'a> {
     }
 
     /// The rows of `shapes`, in the order that a token runs them.
-    pub fn rows_of(&self, shapes: &[ShapeResult<'a>]) -> Vec<&'a Row> {
-        let rows = shapes.iter().flat_map(|shape| &shape.rows);
+    pub fn rows_of<'s>(
+        &'s self,
+        shapes: impl IntoIterator<Item = &'s ShapeResult<'a>>,
+    ) -> Vec<&'a Row> {
+        let rows = shapes.into_iter().flat_map(|shape| &shape.rows);
         let best: HashSet<_> = rows.map(|&row| std::ptr::from_ref(row)).collect();
         let in_order = self.run.rows.iter();
         in_order
@@ -216,6 +220,12 @@ impl<'a> Analysis<'a> {
 fn is_right(run: &Run, build: &str) -> bool {
     let mut kernels = run.kernels.iter().filter(|kernel| !kernel.fuses());
     !kernels.any(|kernel| kernel.is_in(build) && is_faulty(run, kernel))
+}
+
+/// Each item of each group's list, together with its group.
+pub fn nested<'a, G, T: 'a>(groups: &'a [G], items: fn(&'a G) -> &'a [T]) -> Vec<(&'a G, &'a T)> {
+    let each = |group| std::iter::repeat(group).zip(items(group));
+    groups.iter().flat_map(each).collect()
 }
 
 pub fn pj_per_byte(row: &Row) -> Option<f64> {

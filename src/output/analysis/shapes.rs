@@ -2,7 +2,7 @@
 
 use super::distinct;
 use super::timings::{ByKernel, KernelTimings, Total, shape_of};
-use crate::record::{Kernel, Row, Run};
+use crate::record::{Diagnosis, Kernel, Row, Run};
 
 pub struct ShapeResult<'a> {
     pub type_name: &'a str,
@@ -15,8 +15,6 @@ pub struct ShapeResult<'a> {
     /// The row of median speed, whose diagnosis stands for the shape.
     pub typical: &'a Row,
     pub versus: Vec<Option<f64>>,
-    /// Each build's sum.
-    pub builds: Vec<Option<Total>>,
     /// Every kernel's rows for the shape.
     pub by_kernel: ByKernel<'a>,
 }
@@ -40,6 +38,10 @@ impl<'a> ShapeResult<'a> {
         results
     }
 
+    pub fn diagnosis(&self) -> Option<&'a Diagnosis> {
+        self.typical.timing()?.diagnosis.as_ref()
+    }
+
     fn of(best: &KernelTimings<'a>, by_kernel: ByKernel<'a>, builds: &[&str]) -> Option<Self> {
         let mut rows: Vec<_> = best.timings.rows().collect();
         let gbps = |row: &Row| row.gbps().unwrap_or_default();
@@ -52,10 +54,6 @@ impl<'a> ShapeResult<'a> {
             kernel: best.kernel,
             total: best.timings.total()?,
             versus: by_kernel.versus(best, builds),
-            builds: builds
-                .iter()
-                .map(|label| by_kernel.build(label).total())
-                .collect(),
             typical,
             rows,
             by_kernel,

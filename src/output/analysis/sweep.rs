@@ -1,93 +1,50 @@
-//! The best kernel at each of several thread counts.
+//! The headline of a run at each of its batches, or at each of its thread counts.
 
-use std::collections::BTreeSet;
+use super::{Analysis, Headline, KernelTotal, grouped};
+use crate::output::units::owner;
 
-use super::timings::{ByKernel, Total};
-use super::{TokenReplay, distinct};
-use crate::record::{Conditions, Kernel, Row, Run};
-
-/// More threads count as a gain when they bring at least this much.
-const WORTHWHILE: f64 = 1.1;
-
-/// One type, over two or more thread counts.
-pub struct ThreadSweep<'a> {
-    pub type_name: &'a str,
-    /// Whether the steps are token replays, for want of rows for single tensors.
-    pub of_token: bool,
-    /// From the fewest threads up.
-    pub steps: Vec<Step<'a>>,
+/// One side's fastest kernel on one piece of work, at each batch or thread count.
+pub struct Series<'a> {
+    /// Such as `q4_0 token`.
+    pub work: String,
+    /// A build's label, or else whose kernels these are.
+    pub owner: &'a str,
+    /// In rising order.
+    pub points: Vec<(usize, KernelTotal<'a>)>,
 }
 
-pub struct Step<'a> {
-    pub threads: usize,
-    pub kernel: &'a Kernel,
-    pub total: Total,
-}
-
-impl<'a> ThreadSweep<'a> {
-    pub(super) fn all(run: &'a Run, conditions: Conditions) -> Vec<Self> {
-        let counts = BTreeSet::from_iter(run.rows.iter().filter_map(|row| row.conditions.threads));
-        let of_token = run
-            .rows
-            .iter()
-            .all(|row| !row.is_tensor() || row.timing().is_none());
-        let best = if of_token { best_replay } else { best_rung };
-        let is_swept = |row: &Row| {
-            if of_token {
-                row.is_token()
-            } else {
-                row.is_tensor()
-            }
-        };
-        let rows = run.rows.iter().filter(|row| is_swept(row));
-        let types = distinct(rows.map(|row| row.type_name.as_str()));
-        let step = |type_name: &str, threads| {
-            let at = Conditions {
-                threads: Some(threads),
-                ..conditions
-            };
-            let (kernel, total) = best(run, type_name, at)?;
-            Some(Step {
-                threads,
-                kernel,
-                total,
-            })
-        };
-        let sweep = |type_name| Self {
-            type_name,
-            of_token,
-            steps: counts.iter().filter_map(|&n| step(type_name, n)).collect(),
-        };
-        types
-            .into_iter()
-            .map(sweep)
-            .filter(|sweep| sweep.steps.len() > 1)
-            .collect()
+impl<'a> Analysis<'a> {
+    pub fn by_batch(&self) -> Vec<Series<'a>> {
+        series(self.each_batch().map(|at| (at.conditions.batch, at)))
     }
 
-    /// The step beyond which more threads gain little; `None` if the last still gains.
-    pub fn knee(&self) -> Option<&Step<'a>> {
-        let rates = self.steps.iter().map(|step| step.total.gbps());
-        let top = rates.fold(0.0, f64::max);
-        let (_, earlier) = self.steps.split_last()?;
-        earlier
-            .iter()
-            .find(|step| step.total.gbps() * WORTHWHILE > top)
+    pub fn by_threads(&self) -> Vec<Series<'a>> {
+        let all = self.fewer_threads.iter().chain([self]);
+        series(all.filter_map(|at| Some((at.conditions.threads?, at))))
     }
 }
 
-fn best_rung<'a>(run: &'a Run, type_name: &str, at: Conditions) -> Option<(&'a Kernel, Total)> {
-    let by_kernel = ByKernel::of(run, at).only(|row| row.type_name == type_name);
-    let best = by_kernel.best()?;
-    Some((best.kernel, best.timings.total()?))
-}
-
-fn best_replay<'a>(run: &'a Run, type_name: &str, at: Conditions) -> Option<(&'a Kernel, Total)> {
-    let replays = TokenReplay::all(run, at, &[]);
-    let replay = replays
-        .iter()
-        .find(|replay| replay.type_name == type_name)?;
-    let ours = replay.fastest(false, |kernel| kernel.build.is_none());
-    let (best, total) = ours.or_else(|| replay.fastest(false, |_| true))?;
-    Some((best.kernel, total))
+/// Empty unless there are several steps.
+fn series<'a: 'b, 'b>(
+    steps: impl Iterator<Item = (usize, &'b Analysis<'a>)> + Clone,
+) -> Vec<Series<'a>> {
+    let mut points = Vec::new();
+    for (step, at) in steps.clone().filter(|_| steps.clone().count() > 1) {
+        for headline in Headline::all(at) {
+            let point =
+                |&own: &KernelTotal<'a>| ((headline.subject(at), owner(own.kernel)), (step, own));
+            points.extend(headline.entries.iter().map(point));
+        }
+    }
+    points.sort_by(|(a, _), (b, _)| a.0.cmp(&b.0));
+    let groups = grouped(points, |own| own.0.clone()).into_iter();
+    let of = |((work, owner), all): (_, Vec<(_, _)>)| {
+        let points = all.into_iter().map(|own| own.1).collect();
+        Series {
+            work,
+            owner,
+            points,
+        }
+    };
+    groups.map(of).collect()
 }

@@ -6,8 +6,6 @@ use crate::output::units::binary_bytes;
 pub enum Scale {
     /// From zero.
     Linear,
-    /// With ticks at 1, 2 and 5 times the powers of ten.
-    Log10,
     /// With ticks at powers of two.
     Log2,
     /// The same, named as sizes.
@@ -36,9 +34,7 @@ impl Axis {
         let (low, high) = range.unwrap_or((1.0, 1.0));
         let ticks = match scale {
             Scale::Linear => linear(low.min(0.0), high.max(0.0), most),
-            Scale::Log10 if high / low < 300.0 => one_two_five(low, high),
-            Scale::Log10 => powers(10.0, low, high, most),
-            Scale::Log2 | Scale::Bytes => powers(2.0, low, high, most),
+            Scale::Log2 | Scale::Bytes => powers(low, high, most),
         };
         Self { scale, ticks }
     }
@@ -77,28 +73,14 @@ fn linear(low: f64, high: f64, most: usize) -> Vec<f64> {
         .collect()
 }
 
-fn powers(base: f64, low: f64, high: f64, most: usize) -> Vec<f64> {
+fn powers(low: f64, high: f64, most: usize) -> Vec<f64> {
     // The slack keeps an exact power from being rounded outwards.
-    let first = (low.log(base) + 1e-9).floor() as i32;
-    let span = ((high.log(base) - 1e-9).ceil() as i32 - first).max(1) as usize;
+    let first = (low.log2() + 1e-9).floor() as i32;
+    let span = ((high.log2() - 1e-9).ceil() as i32 - first).max(1) as usize;
     let step = span.div_ceil(most);
     (0..=span.div_ceil(step))
-        .map(|index| base.powi(first + (index * step) as i32))
+        .map(|index| 2f64.powi(first + (index * step) as i32))
         .collect()
-}
-
-fn one_two_five(low: f64, high: f64) -> Vec<f64> {
-    let tick = |index: i32| {
-        [1.0, 2.0, 5.0][index.rem_euclid(3) as usize] * 10f64.powi(index.div_euclid(3))
-    };
-    let start = 3 * low.log10().floor() as i32;
-    let first = (start..start + 3)
-        .rfind(|&index| tick(index) <= low)
-        .unwrap_or(start);
-    let last = (first + 1..first + 12)
-        .find(|&index| tick(index) >= high)
-        .unwrap_or(first + 1);
-    (first..=last).map(tick).collect()
 }
 
 #[cfg(test)]
@@ -122,13 +104,13 @@ mod tests {
             labels(&[0.29], Scale::Linear),
             "0,0.05,0.1,0.15,0.2,0.25,0.3"
         );
-        assert_eq!(labels(&[0.6, 7.0], Scale::Log10), "0.5,1,2,5,10");
+        assert_eq!(labels(&[0.6, 7.0], Scale::Log2), "0.5,1,2,4,8");
         assert_eq!(labels(&[1024.0, 4000.0], Scale::Bytes), "1 KiB,2 KiB,4 KiB");
     }
 
     #[test]
     fn an_axis_has_length_whatever_it_is_given() {
-        for scale in [Scale::Linear, Scale::Log10, Scale::Log2] {
+        for scale in [Scale::Linear, Scale::Log2] {
             for values in [&[][..], &[0.0], &[8.0], &[10.0], &[f64::NAN, -1.0]] {
                 let (low, high) = Axis::over(values.iter().copied(), scale, 6).ends();
                 assert!(low < high, "{scale:?} {values:?}");

@@ -14,32 +14,27 @@ pub enum Ink {
     Colour(usize, &'static str),
     Grey(&'static str),
     Faulty,
+    /// Empty room, with no entry in the legend.
+    Gap,
 }
 
 impl Ink {
-    pub fn name(self) -> &'static str {
+    fn name(self) -> &'static str {
         match self {
             Self::Colour(_, name) | Self::Grey(name) => name,
             Self::Faulty => "wrong or failed somewhere",
+            Self::Gap => "",
         }
     }
 
-    pub fn paint(self) -> String {
+    fn paint(self) -> String {
         match self {
             Self::Colour(number, _) => format!(r#"class="c{number}""#),
             Self::Grey(_) => r#"class="grey""#.into(),
             Self::Faulty => r#"class="hollow grey""#.into(),
+            Self::Gap => r#"fill="none""#.into(),
         }
     }
-}
-
-/// Draws a legend with one entry for each different ink.
-pub fn legend(canvas: &mut Canvas, inks: impl Iterator<Item = Ink>) {
-    let inks = distinct(inks);
-    let names: Vec<_> = inks.iter().map(|ink| ink.name()).collect();
-    canvas.legend(&names, |canvas, index, (x, y)| {
-        canvas.rect(&inks[index].paint(), (x - 9.0, y - 5.0), (18.0, 10.0), "");
-    });
 }
 
 pub struct Bar {
@@ -87,8 +82,12 @@ impl Bars<'_> {
     /// A bar's label and value stand beside it, or where the canvas is narrow, above it.
     fn paint(&self, canvas: &mut Canvas) -> f64 {
         let parts = self.bars().flat_map(|bar| &bar.parts);
-        legend(canvas, parts.map(|(ink, _)| *ink));
-        let labels = widest(self.bars().map(|bar| &bar.label)).min(200.0);
+        let inks = distinct(parts.map(|own| own.0).filter(|&ink| ink != Ink::Gap));
+        let names = Vec::from_iter(inks.iter().map(|ink| ink.name()));
+        canvas.legend(&names, |canvas, index, (x, y)| {
+            canvas.rect(&inks[index].paint(), (x - 9.0, y - 5.0), (18.0, 10.0), "");
+        });
+        let labels = widest(self.bars().map(|bar| &bar.label)).min(300.0);
         let values = widest(self.bars().map(|bar| &bar.value)).min(340.0);
         let (stacked, edge) = (canvas.is_narrow(), canvas.width - MARGIN);
         let (left, right, pitch) = match stacked {
@@ -99,7 +98,11 @@ impl Bars<'_> {
             .bars()
             .map(|bar| bar.parts.iter().map(|(_, length)| length).sum());
         let roof = self.roof.iter().map(|(value, _)| *value);
-        let axis = Axis::over(lengths.chain(roof), Scale::Linear, 8);
+        let axis = Axis::over(
+            lengths.chain(roof),
+            Scale::Linear,
+            if stacked { 6 } else { 8 },
+        );
         let x = |value| left + axis.share(value) * (right - left);
 
         let top = canvas.top + if self.roof.is_some() { 16.0 } else { 4.0 };
@@ -123,7 +126,8 @@ impl Bars<'_> {
                 let class = if bar.strong { "strong halo" } else { "halo" };
                 let y = canvas.top + PITCH / 2.0;
                 let (bar_top, thickness) = if stacked {
-                    let value = clipped(&bar.value, (right - left) * 0.72);
+                    let least = text_width(&bar.label).min((right - left) * 0.28);
+                    let value = clipped(&bar.value, right - left - 6.0 - least);
                     let label = clipped(&bar.label, right - left - 6.0 - text_width(&value));
                     canvas.text(class, (left, y), Anchor::Start, &label);
                     canvas.text(class, (right - 6.0, y), Anchor::End, &value);

@@ -1,158 +1,130 @@
 //! The charts with two axes.
 
-use super::axis::{Axis, Scale};
-use super::canvas::{Canvas, Chart, Point, clipped};
-use super::plot::{self, Curve, Plot, Style};
-use super::{legend_of, sheet};
-use crate::output::analysis::{Analysis, LadderRow, Total, distinct, grouped};
-use crate::output::summary::{self, cell, device};
-use crate::output::units::{binary_bytes, figure, percent};
-use crate::record::{Probe, Run};
+use itertools::Itertools;
+
+use super::axis::Scale;
+use super::canvas::{Canvas, Chart, clipped};
+use super::plot::{self, Plot, Style};
+use super::{Choices, legend_of, sheet};
+use crate::output::analysis::{Analysis, KernelTotal, Series, ShapeResult, Total, grouped, nested};
+use crate::output::summary::{cell, probes, setting};
+use crate::output::units::{figure, percent};
+use crate::record::{Finding, Probe, Run};
 
 const HEIGHT: f64 = 290.0;
 const OF_ROOF: (&str, Scale) = ("% of roof", Scale::Linear);
 
 /// The roofline spans at least these, from f32 weights to two-bit ones, so that runs look alike.
-const INTENSITIES: [f64; 2] = [0.5, 10.0];
+const INTENSITIES: [f64; 2] = [0.5, 8.0];
 
-pub fn size(analysis: &Analysis) -> Option<Chart> {
-    let bytes = |total: Total| total.bytes as f64 / total.count as f64;
-    let point = |what: String, total: Total| share_point(bytes(total), what, total);
-    let mut curves = Vec::new();
-    for (type_name, shapes) in grouped(&analysis.shapes, |shape| shape.type_name) {
-        let best = shapes.iter().map(|shape| {
-            point(
-                format!("{}, {}", shape.name, shape.kernel.name),
-                shape.total,
-            )
-        });
-        let name = format!("{type_name}, best kernel");
-        curves.push(Curve::new(&name, Style::Line(curves.len()), best));
-        for (index, label) in analysis.builds.iter().enumerate() {
-            let points = shapes.iter().filter_map(|shape| {
-                let total = shape.builds[index]?;
-                Some(point(format!("{}, {label}", shape.name), total))
-            });
-            let name = format!("{type_name}, {label}");
-            curves.push(Curve::new(&name, Style::Dashed(curves.len()), points));
+/// The first build has llama.cpp's colour, as in every other chart.
+fn style_of_build(index: usize) -> Style {
+    Style::Dashed([1, 5, 3, 4][index % 4])
+}
+
+/// A chart for each type, since the curves of many types cannot be told apart.
+pub fn size(analysis: &Analysis) -> Choices {
+    let chart = |(type_name, shapes): (&str, Vec<&ShapeResult>)| {
+        let mut plot = Plot::new(("weight bytes of one GEMV", Scale::Bytes), OF_ROOF);
+        for shape in shapes {
+            let mut add = |name: &str, style, total: Total| {
+                let (x, pct) = (total.bytes as f64 / total.count as f64, total.pct_roof());
+                let tip = format!("{}, {name}: {}%", shape.name, percent(pct));
+                plot.add(name, style, (x, pct), tip);
+            };
+            if shape.kernel.build.is_none() {
+                add("best kernel", Style::Line(0), shape.total);
+            }
+            for (index, label) in analysis.builds.iter().enumerate() {
+                if let Some(total) = shape.by_kernel.build(label).total() {
+                    add(label, style_of_build(index), total);
+                }
+            }
+            if let Some(us) = shape.total.read_us {
+                add(
+                    "only reading",
+                    Style::Reference,
+                    Total { us, ..shape.total },
+                );
+            }
         }
-    }
-    let read_only = analysis.shapes.iter().filter_map(|shape| {
-        let us = shape.total.read_us?;
-        let what = format!("{} {}, read only", shape.type_name, shape.name);
-        Some(point(what, Total { us, ..shape.total }))
-    });
-    let name = "a kernel that only reads";
-    curves.push(Curve::new(name, Style::Reference, read_only));
-    analysis.shapes.first()?;
-    let sizes = analysis.shapes.iter().map(|shape| bytes(shape.total));
-    let (low, high) = Axis::over(sizes, Scale::Bytes, 12).ends();
-    curves.push(roof_line("roof", [(low, 100.0), (high, 100.0)]));
-    let plot = Plot::new(("weight bytes of one GEMV", Scale::Bytes), OF_ROOF, curves);
-    plot.draw(sheet(analysis, "What size costs"), HEIGHT)
+        plot.add_roof("roof", &[], |_| 100.0);
+        let canvas = sheet(analysis, &format!("What size costs: {type_name}"));
+        Some((type_name.to_owned(), plot.draw(canvas, HEIGHT)?))
+    };
+    let types = grouped(&analysis.shapes, |shape| shape.type_name);
+    types.into_iter().filter_map(chart).collect()
 }
 
 pub fn roofline(analysis: &Analysis) -> Option<Chart> {
-    let place = |total: Total| (total.flop / total.bytes as f64, total.flop / total.us / 1e3);
-    let ladders = analysis.each_batch().flat_map(|at| {
+    let x = ("arithmetic intensity, FLOP per weight byte", Scale::Log2);
+    let (mut plot, mut roof) = (Plot::new(x, ("GFLOP/s", Scale::Log2)), None);
+    for at in analysis.each_batch() {
         let batch = cell(at.named_batch(), |batch| format!(" at batch {batch}"));
-        (at.ladders.iter()).map(move |ladder| (format!("{}{batch}", ladder.type_name), ladder))
-    });
-    let rungs = ladders.flat_map(|(name, ladder)| {
-        let right = ladder.rungs.iter().filter(|rung| !rung.faulty);
-        right.filter_map(move |rung| Some((name.clone(), rung, rung.cold?)))
-    });
-    let rungs: Vec<_> = rungs.collect();
-    let roof = rungs.first()?.2.roof_gbps();
-    let mut curves: Vec<_> = grouped(&rungs, |(_, rung, _)| legend_of(rung.kernel.origin))
-        .into_iter()
-        .map(|((colour, name), rungs)| {
-            let points = rungs.iter().map(|(type_name, rung, total)| {
-                let tip = format!(
-                    "{type_name}, {}: {} GFLOP/s, {}% of roof",
-                    rung.kernel.name,
-                    figure(place(*total).1),
-                    percent(total.pct_roof())
-                );
-                (place(*total), tip)
-            });
-            Curve::new(name, Style::Dots(colour), points)
-        })
-        .collect();
-    let intensities = rungs.iter().map(|(.., total)| place(*total).0);
-    let (low, high) = Axis::over(intensities.chain(INTENSITIES), Scale::Log10, 12).ends();
-    curves.push(roof_line(
-        &format!("roof beside these rows, {} GB/s", figure(roof)),
-        [low, high].map(|x| (x, x * roof)),
-    ));
-    let is_named =
-        |rung: &LadderRow| rung.best || rung.gain == Some(1.0) || rung.kernel.build.is_some();
-    let mut named = Vec::from_iter(rungs.iter().filter(|(_, rung, _)| is_named(rung)));
-    named.sort_by_key(|(_, rung, _)| !rung.best);
-    let x = ("arithmetic intensity, FLOP per weight byte", Scale::Log10);
-    let mut plot = Plot::new(x, ("GFLOP/s", Scale::Log10), curves);
-    for (type_name, rung, total) in named {
-        let label = clipped(&format!("{type_name} {}", rung.kernel.name), 170.0);
-        plot.labels.push((place(*total), label));
+        let rungs = nested(&at.ladders, |own| &own.rungs);
+        for (ladder, rung) in rungs.into_iter().sorted_by_key(|(_, rung)| !rung.best) {
+            let Some(total) = rung.cold.filter(|_| !rung.faulty) else {
+                continue;
+            };
+            let point = (total.flop / total.bytes as f64, total.flop / total.us / 1e3);
+            let name = format!("{}{batch}, {}", ladder.type_name, rung.kernel.name);
+            let (rate, pct) = (figure(point.1), percent(total.pct_roof()));
+            let (colour, origin) = legend_of(rung.kernel.origin);
+            let tip = format!("{name}: {rate} GFLOP/s, {pct}% of roof");
+            plot.add(origin, Style::Dots(colour), point, tip);
+            if rung.best || rung.gain == Some(1.0) || rung.kernel.build.is_some() {
+                plot.labels.push((point, clipped(&name, 170.0)));
+            }
+            roof.get_or_insert(total.roof_gbps());
+        }
     }
+    let (roof, name) = (roof?, format!("roof, {} GB/s", figure(roof?)));
+    plot.add_roof(&name, &INTENSITIES, |x| x * roof);
     plot.draw(across_batches(analysis, "Roofline"), HEIGHT)
 }
 
-pub fn batches(analysis: &Analysis) -> Option<Chart> {
-    let series = summary::batches::series(analysis);
-    let mut curves = Vec::new();
-    for (index, ((subject, owner), points)) in series.iter().enumerate() {
-        let is_build = points.first()?.1.kernel.build.is_some();
-        let style = if is_build { Style::Dashed } else { Style::Line };
-        let points = points.iter().map(|(batch, entry)| {
-            let what = format!("{} at batch {batch}", entry.kernel.name);
-            share_point(*batch as f64, what, entry.total)
-        });
-        let name = format!("{subject}, {owner}");
-        curves.push(Curve::new(&name, style(index), points));
-    }
-    let ends = [analysis, analysis.each_batch().skip(1).last()?]
-        .map(|at| (at.conditions.batch as f64, 100.0));
-    curves.push(roof_line("roof", ends));
-    let plot = Plot::new(("batch", Scale::Log2), OF_ROOF, curves);
-    plot.draw(across_batches(analysis, "What a batch costs"), HEIGHT)
+pub fn batches(analysis: &Analysis) -> Choices {
+    let plot = || Plot::new(("batch", Scale::Log2), OF_ROOF);
+    let canvas = |work: &str| across_batches(analysis, &format!("What a batch costs: {work}"));
+    sweeps(analysis, analysis.by_batch(), plot, canvas, Total::pct_roof)
+}
+
+pub fn threads(analysis: &Analysis) -> Choices {
+    let plot = || Plot::new(("threads", Scale::Log2), ("GB/s", Scale::Linear));
+    let canvas =
+        |work: &str| Canvas::new(&format!("What more cores bring: {work}"), &analysis.name);
+    sweeps(analysis, analysis.by_threads(), plot, canvas, Total::gbps)
+}
+
+/// A chart for each piece of work, with a curve for each side and one for the roof.
+fn sweeps(
+    analysis: &Analysis,
+    all: Vec<Series>,
+    plot: impl Fn() -> Plot<'static>,
+    canvas: impl Fn(&str) -> Canvas,
+    y: fn(&Total) -> f64,
+) -> Choices {
+    let chart = |(work, sides): (String, Vec<Series>)| {
+        let mut plot = plot();
+        for (side, &(x, KernelTotal { kernel, total })) in nested(&sides, |own| &own.points) {
+            let build = analysis.builds.iter().position(|label| kernel.is_in(label));
+            let style = build.map_or(Style::Line(legend_of(kernel.origin).0), style_of_build);
+            let pct = percent(total.pct_roof());
+            let tip = format!("{} at {x}: {pct}% of roof", kernel.name);
+            plot.add(side.owner, style, (x as f64, y(&total)), tip);
+        }
+        for &(x, KernelTotal { mut total, .. }) in &sides[0].points {
+            total.us = total.roof_us;
+            plot.add("roof", Style::Roof, (x as f64, y(&total)), String::new());
+        }
+        plot.draw(canvas(&work), HEIGHT).map(|chart| (work, chart))
+    };
+    let works = grouped(all, |own| own.work.clone());
+    works.into_iter().filter_map(chart).collect()
 }
 
 fn across_batches(analysis: &Analysis, title: &str) -> Canvas {
-    match analysis.larger.is_empty() {
-        true => sheet(analysis, title),
-        false => Canvas::new(
-            title,
-            &format!("{} ({})", analysis.name, summary::setting(analysis)),
-        ),
-    }
-}
-
-pub fn threads(analysis: &Analysis) -> Option<Chart> {
-    let run = analysis.run;
-    if distinct(run.roofs.iter().filter_map(|roof| roof.threads)).len() < 2 {
-        return None;
-    }
-    let sweeps = analysis.sweeps.iter().enumerate().map(|(index, sweep)| {
-        let points = sweep.steps.iter().map(|step| {
-            let gbps = step.total.gbps();
-            let tip = format!("{}: {} GB/s", step.kernel.name, figure(gbps));
-            ((step.threads as f64, gbps), tip)
-        });
-        let name = format!("{}, best kernel", sweep.type_name);
-        Curve::new(&name, Style::Line(index), points)
-    });
-    let roofs = run.roofs.iter().filter_map(|roof| {
-        // The roof measured beside the rows, where there are any.
-        let mut steps = analysis.sweeps.iter().flat_map(|sweep| &sweep.steps);
-        let step = steps.find(|step| Some(step.threads) == roof.threads);
-        let gbps = step.map_or(roof.read_gbps, |step| step.total.roof_gbps());
-        Some((roof.threads? as f64, gbps))
-    });
-    let curves = sweeps.chain([roof_line("roof", roofs)]).collect();
-    let plot = Plot::new(("threads", Scale::Log2), ("GB/s", Scale::Linear), curves);
-    let canvas = Canvas::new("What more cores bring", &device::title(run));
-    plot.draw(canvas, HEIGHT)
+    Canvas::new(title, &format!("{} ({})", analysis.name, setting(analysis)))
 }
 
 /// A panel for each unit that the curves are in. Findings in the unit of x are marked on it.
@@ -167,39 +139,23 @@ pub fn probe(run: &Run, probe: &Probe) -> Option<Chart> {
         false => Scale::Linear,
     };
     let steps = (probe.findings.iter()).filter(|finding| in_bytes && finding.unit == "bytes");
-    let marks = steps.map(|step| {
-        let size = binary_bytes(step.value);
-        (step.value, format!("{}: {size}", step.name))
-    });
     let panels = grouped(probe.series.iter().enumerate(), |(_, series)| {
         unit(&series.name).filter(|unit| probe.y_label.contains(unit))
     });
     let height = if panels.len() > 1 { 110.0 } else { 220.0 };
-    let plots = panels.into_iter().map(|(unit, series)| {
-        let curves = series.into_iter().map(|(index, series)| {
-            let points = series.points.iter();
-            let points = points.map(|&(x, y)| ((x, y), format!("{x}: {}", figure(y))));
-            Curve::new(&series.name, Style::Line(index), points)
-        });
-        Plot {
-            x: (&probe.x_label, scale),
-            y: (unit.unwrap_or(&probe.y_label), Scale::Linear),
-            curves: curves.collect(),
-            labels: Vec::new(),
-            marks: marks.clone().collect(),
+    let plots = panels.into_iter().map(|(unit, all)| {
+        let y = (unit.unwrap_or(&probe.y_label), Scale::Linear);
+        let mut plot = Plot::new((&probe.x_label, scale), y);
+        for (index, series) in all {
+            for &(x, y) in &series.points {
+                let tip = format!("{x}: {}", figure(y));
+                plot.add(&series.name, Style::Line(index), (x, y), tip);
+            }
         }
+        let name = |own: &Finding| format!("{}: {}", own.name, probes::reading(own));
+        plot.marks = steps.clone().map(|own| (own.value, name(own))).collect();
+        plot
     });
     let canvas = Canvas::new(&probe.title, &run.device.name);
     plot::draw(plots.collect(), canvas, height)
-}
-
-/// A point at the height of a % of the roof, with its tooltip.
-fn share_point(x: f64, what: String, total: Total) -> (Point, String) {
-    let pct = total.pct_roof();
-    ((x, pct), format!("{what}: {}%", percent(pct)))
-}
-
-fn roof_line(name: &str, points: impl IntoIterator<Item = Point>) -> Curve {
-    let points = points.into_iter().map(|point| (point, String::new()));
-    Curve::new(name, Style::Roof, points)
 }

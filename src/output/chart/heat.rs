@@ -2,8 +2,8 @@
 
 use std::collections::HashMap;
 
-use super::canvas::{Anchor, Canvas, Chart, MARGIN, Point, clipped, text_width, widest};
-use super::sheet;
+use super::canvas::{Anchor, Canvas, Chart, MARGIN, Point, text_width, widest};
+use super::{Choices, sheet};
 use crate::output::analysis::{Analysis, BEST_KERNEL, DecodedToken, distinct};
 use crate::output::units::{figure, percent};
 use crate::record::Row;
@@ -25,7 +25,7 @@ const STOPS: [[f64; 3]; 5] = [
 /// The map of the user's code and that of the best kernels, then one for each kernel, under their names. All
 /// have the same cells and the same scale. In real decode each build has a map, the last first, with
 /// the launches that it fuses.
-pub fn maps(analysis: &Analysis) -> Vec<(String, Chart)> {
+pub fn maps(analysis: &Analysis) -> Choices {
     if !analysis.decodes.is_empty() {
         let map = |token: &DecodedToken| {
             let chart = Grid::of(analysis, &token.gemvs).draw(token.build(), &token.gemvs)?;
@@ -83,17 +83,18 @@ impl<'a> Grid<'a> {
     fn draw(&self, kernel: &str, rows: &[&Row]) -> Option<Chart> {
         let place = |row: &Row| (self.analysis.role(row), row.subject.layer());
         let cells: HashMap<_, _> = rows.iter().map(|&row| (place(row), row)).collect();
-        if cells.is_empty() || self.layers.is_empty() {
-            return None;
-        }
+        self.layers.first()?;
         let cell = |role: &String, layer| cells.get(&(role.clone(), layer)).copied();
+        let timed = rows.iter().filter_map(|&row| Some((row, row.pct_roof()?)));
+        let worst = timed.min_by(|a, b| a.1.total_cmp(&b.1))?.0;
         let title = format!("% of roof by layer and role: {kernel}");
-        Some(sheet(self.analysis, &title).draw(|canvas| self.paint(canvas, cell)))
+        Some(sheet(self.analysis, &title).draw(|canvas| self.paint(canvas, worst, cell)))
     }
 
     fn paint<'r>(
         &self,
         canvas: &mut Canvas,
+        worst: &Row,
         cell: impl Fn(&String, Option<u32>) -> Option<&'r Row>,
     ) -> f64 {
         let labels = widest(self.roles.iter().map(|(role, _)| role));
@@ -112,12 +113,20 @@ impl<'a> Grid<'a> {
                 canvas.paragraph("", role, 1.0);
             } else {
                 let label = (left - 8.0, canvas.top + CELL_HEIGHT / 2.0);
-                canvas.text("", label, Anchor::End, &clipped(role, labels));
+                canvas.text("", label, Anchor::End, role);
             }
             for (column, &layer) in layers.iter().enumerate() {
                 let at = (left + column as f64 * width, canvas.top);
                 let (row, size) = (cell(role, layer), (width - 1.0, CELL_HEIGHT - 1.0));
                 paint_cell(canvas, row, at, size);
+                if row.is_some_and(|row| std::ptr::eq(row, worst)) {
+                    canvas.rect(
+                        r#"class="worst""#,
+                        (at.0 + 1.0, at.1 + 1.0),
+                        (size.0 - 2.0, size.1 - 2.0),
+                        "",
+                    );
+                }
             }
             canvas.top += CELL_HEIGHT;
         };
@@ -146,7 +155,11 @@ impl<'a> Grid<'a> {
         }
         canvas.text("muted", (left - 8.0, y + 5.0), Anchor::End, "% roof");
         canvas.top = y + 34.0;
-        canvas.paragraph("muted", "Grey cells have no time.", 1.0);
+        let key = format!(
+            "The outlined cell, {}, is the furthest from the roof.",
+            worst.subject.name()
+        );
+        canvas.paragraph("muted", &(key + " A grey cell has no time."), 1.0);
         canvas.top + 14.0
     }
 }

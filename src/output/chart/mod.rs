@@ -16,25 +16,25 @@ use canvas::Canvas;
 
 pub use canvas::{Chart, DARK, LIGHT};
 
+/// Charts of one kind under their names, of which the page shows one at a time.
+pub type Choices = Vec<(String, Chart)>;
+
 /// Every chart that a run has data for, under a file stem that never changes.
 pub fn all(analysis: &Analysis) -> Vec<(String, Chart)> {
-    let heat = heat::maps(analysis).into_iter().next();
-    let time = rankings::times(analysis).into_iter().next();
+    let first = |charts: Choices| charts.into_iter().next().map(|(_, chart)| chart);
     let charts = [
         ("ladder", rankings::ladder(analysis)),
         ("token", rankings::token(analysis)),
-        ("heatmap", heat.map(|(_, chart)| chart)),
-        ("batch", curves::batches(analysis)),
-        ("size", curves::size(analysis)),
+        ("heatmap", first(heat::maps(analysis))),
+        ("batch", first(curves::batches(analysis))),
+        ("size", first(curves::size(analysis))),
         ("roofline", curves::roofline(analysis)),
-        ("time", time.map(|(_, chart)| chart)),
+        ("time", rankings::time(analysis)),
         ("decode", decode::parts(analysis)),
         ("depth", decode::depths(analysis)),
         ("draft", decode::drafts(analysis)),
-        ("timeline", decode::timelines(analysis).into_iter().next()),
-        ("threads", curves::threads(analysis)),
-        ("energy", rankings::energy(analysis)),
-        ("roof", rankings::roof(analysis)),
+        ("timeline", decode::timeline(analysis)),
+        ("threads", first(curves::threads(analysis))),
     ];
     let charts = charts
         .into_iter()

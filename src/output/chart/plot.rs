@@ -1,5 +1,7 @@
 //! Points and lines over two axes.
 
+use itertools::Itertools;
+
 use super::axis::{Axis, Scale};
 use super::canvas::{Anchor, Canvas, Chart, MARGIN, Point, text_width};
 
@@ -17,26 +19,25 @@ pub enum Style {
     Roof,
 }
 
-pub struct Curve {
+struct Curve {
     name: String,
     style: Style,
-    /// Each with its tooltip.
+    /// Each with its tooltip, in order of x.
     points: Vec<(Point, String)>,
 }
 
 pub struct Plot<'a> {
-    pub x: (&'a str, Scale),
-    pub y: (&'a str, Scale),
-    pub curves: Vec<Curve>,
+    x: (&'a str, Scale),
+    y: (&'a str, Scale),
+    curves: Vec<Curve>,
     /// Text beside some points.
     pub labels: Vec<(Point, String)>,
-    /// Values of x that get a vertical line, and its text.
+    /// Values of x that get a vertical line, and what each stands for.
     pub marks: Vec<(f64, String)>,
 }
 
 /// Draws `plots` one below another. `None` if there is nothing to draw.
 pub fn draw(mut plots: Vec<Plot>, canvas: Canvas, height: f64) -> Option<Chart> {
-    plots.iter_mut().for_each(Plot::keep_drawable);
     plots.retain(|plot| !plot.curves.is_empty());
     plots.first()?;
     Some(canvas.draw(|canvas| {
@@ -45,21 +46,10 @@ pub fn draw(mut plots: Vec<Plot>, canvas: Canvas, height: f64) -> Option<Chart> 
     }))
 }
 
-impl Curve {
-    pub fn new(name: &str, style: Style, points: impl Iterator<Item = (Point, String)>) -> Self {
-        let (name, points) = (name.into(), points.collect());
-        Self {
-            name,
-            style,
-            points,
-        }
-    }
-}
-
 impl<'a> Plot<'a> {
-    /// A plot with no labels or marks.
-    pub fn new(x: (&'a str, Scale), y: (&'a str, Scale), curves: Vec<Curve>) -> Self {
-        let (labels, marks) = (Vec::new(), Vec::new());
+    /// Each axis has a title and a scale.
+    pub fn new(x: (&'a str, Scale), y: (&'a str, Scale)) -> Self {
+        let (curves, labels, marks) = Default::default();
         Self {
             x,
             y,
@@ -69,26 +59,47 @@ impl<'a> Plot<'a> {
         }
     }
 
+    /// Adds a point to the curve of this name, unless an axis has no place for it.
+    pub fn add(&mut self, name: &str, style: Style, (x, y): Point, tip: String) {
+        if !self.x.1.holds(x) || !self.y.1.holds(y) {
+            return;
+        }
+        let (name, points) = (name.to_owned(), vec![((x, y), tip)]);
+        match self.curves.iter_mut().find(|curve| curve.name == name) {
+            None => self.curves.push(Curve {
+                name,
+                style,
+                points,
+            }),
+            Some(curve) => {
+                let place = curve.points.partition_point(|(own, _)| own.0 <= x);
+                curve.points.splice(place..place, points);
+            }
+        }
+    }
+
+    /// Adds the roof, as a line across the whole of the x axis and over `reach`.
+    pub fn add_roof(&mut self, name: &str, reach: &[f64], height: impl Fn(f64) -> f64) {
+        let xs = self
+            .points()
+            .map(|point| point.0)
+            .chain(reach.iter().copied());
+        let (low, high) = Axis::over(xs, self.x.1, 12).ends();
+        for x in [low, high] {
+            self.add(name, Style::Roof, (x, height(x)), String::new());
+        }
+    }
+
     pub fn draw(self, canvas: Canvas, height: f64) -> Option<Chart> {
         draw(vec![self], canvas, height)
     }
 
-    fn keep_drawable(&mut self) {
-        for curve in &mut self.curves {
-            curve
-                .points
-                .retain(|((x, y), _)| self.x.1.holds(*x) && self.y.1.holds(*y));
-            curve.points.sort_by(|(a, _), (b, _)| a.0.total_cmp(&b.0));
-        }
-        self.curves.retain(|curve| !curve.points.is_empty());
+    fn points(&self) -> impl Iterator<Item = Point> {
+        (self.curves.iter()).flat_map(|curve| curve.points.iter().map(|own| own.0))
     }
 
     fn paint(&self, canvas: &mut Canvas, height: f64) {
-        let names: Vec<_> = self
-            .curves
-            .iter()
-            .map(|curve| curve.name.as_str())
-            .collect();
+        let names = Vec::from_iter(self.curves.iter().map(|curve| &*curve.name));
         canvas.legend(&names, |canvas, index, (x, y)| {
             let style = self.curves[index].style;
             style.line(canvas, &[(x - 10.0, y), (x + 10.0, y)]);
@@ -97,8 +108,7 @@ impl<'a> Plot<'a> {
 
         let (left, right) = (MARGIN + 54.0, canvas.width - MARGIN - 10.0);
         let (top, bottom) = (canvas.top + 12.0, canvas.top + 12.0 + height);
-        let points = self.curves.iter().flat_map(|curve| &curve.points);
-        let (xs, ys): (Vec<_>, Vec<_>) = points.map(|(point, _)| *point).unzip();
+        let (xs, ys): (Vec<_>, Vec<_>) = self.points().unzip();
         let across = Axis::over(xs, self.x.1, ((right - left) / 62.0) as usize);
         let up = Axis::over(ys, self.y.1, (height / 36.0) as usize);
         let x = |value| left + across.share(value) * (right - left);
@@ -116,49 +126,39 @@ impl<'a> Plot<'a> {
         let is_dots = |curve: &&Curve| matches!(curve.style, Style::Dots(_));
         let lines = self.curves.iter().rev().filter(|curve| !is_dots(curve));
         for curve in lines.chain(self.curves.iter().filter(is_dots)) {
-            let placed: Vec<_> = curve
-                .points
-                .iter()
-                .map(|(point, _)| place(*point))
-                .collect();
+            let placed = Vec::from_iter(curve.points.iter().map(|own| place(own.0)));
             curve.style.line(canvas, &placed);
             for (&point, (_, tip)) in placed.iter().zip(&curve.points) {
                 curve.style.marker(canvas, point, tip);
             }
-        }
-        let beside = |canvas: &mut Canvas, class, (x, y): Point, text: &str| match x
-            + 9.0
-            + text_width(text)
-            < canvas.width
-        {
-            true => canvas.text(class, (x + 9.0, y), Anchor::Start, text),
-            false => {
-                let end = (x - 9.0).max(left + text_width(text));
-                canvas.text(class, (end, y), Anchor::End, text);
-            }
-        };
-        let (low, high) = across.ends();
-        let marks = self
-            .marks
-            .iter()
-            .filter(|(at, _)| (low..=high).contains(at));
-        for (at, _) in marks.clone() {
-            canvas.line("axis dashed", &[(x(*at), top), (x(*at), bottom)]);
-        }
-        for (index, (at, text)) in marks.enumerate() {
-            let y = top + 8.0 + 15.0 * index as f64;
-            beside(canvas, "muted halo", (x(*at), y), text);
         }
         let mut taken: Vec<Point> = Vec::new();
         for (point, label) in &self.labels {
             let (x, y) = place(*point);
             let is_clear = |at: &Point| (at.0 - x).abs() > 110.0 || (at.1 - y).abs() > 12.0;
             if taken.iter().all(is_clear) {
-                beside(canvas, "halo", (x, y), label);
+                match x + 9.0 + text_width(label) < canvas.width {
+                    true => canvas.text("halo", (x + 9.0, y), Anchor::Start, label),
+                    false => canvas.text("halo", (x - 9.0, y), Anchor::End, label),
+                }
                 taken.push((x, y));
             }
         }
         canvas.top = bottom + 46.0;
+        let marks = (self.marks.iter()).filter(|(at, _)| (0.0..=1.0).contains(&across.share(*at)));
+        let mut names = Vec::new();
+        for (at, name) in marks.sorted_by(|a, b| a.0.total_cmp(&b.0)) {
+            canvas.line("axis dashed", &[(x(*at), top), (x(*at), bottom)]);
+            names.push(&**name);
+        }
+        // Below the plot, the names cover no curve.
+        if !names.is_empty() {
+            canvas.paragraph(
+                "muted",
+                &format!("The dashed lines mark {}.", names.join("; ")),
+                1.0,
+            );
+        }
     }
 }
 

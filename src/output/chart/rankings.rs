@@ -3,15 +3,13 @@
 use super::bars::{self, Bar, Group, Ink, at_and_above_roof};
 use super::canvas::{Canvas, Chart};
 use super::{legend_of, sheet};
-use crate::output::analysis::{
-    Analysis, Headline, RoleTime, Total, grouped, is_faulty, pj_per_byte,
-};
+use crate::output::analysis::{Analysis, BEST_KERNEL, Headline, Timings, Total, grouped};
 use crate::output::summary::kernels::remark;
-use crate::output::summary::token::{milliseconds, tokens_per_second};
-use crate::output::summary::{causes, cell, conditions, doubt};
-use crate::output::units::{bytes, counted, figure, percent, threads};
+use crate::output::summary::token::tokens_per_second;
+use crate::output::summary::{cell, conditions, doubt};
+use crate::output::units::{bytes, counted, figure, milliseconds, percent, when};
 use crate::record::Kernel;
-use itertools::Itertools;
+use itertools::{Itertools, chain};
 
 const AT_ROOF: Ink = Ink::Grey("time at the roof");
 const LOST: Ink = Ink::Colour(0, "lost above it, best kernel");
@@ -38,14 +36,11 @@ pub fn token(analysis: &Analysis) -> Option<Chart> {
     let mut groups = Vec::new();
     for replay in &analysis.replays {
         for (fuses, results) in grouped(&replay.results, |result| result.kernel.fuses()) {
-            let fastest = replay
-                .fastest(fuses, |_| true)
-                .map(|(result, _)| result.kernel);
+            // Each fused rung does more work than the one before it, so none of those is the winner.
+            let fastest = replay.fastest(false, |_| true).map(|own| own.0.kernel);
             let bars = results.iter().filter_map(|result| {
                 let total = result.total?;
-                let rate = cell(result.tokens_per_second(), |_| {
-                    format!("{} tok/s", tokens_per_second(result))
-                });
+                let rate = cell(tokens_per_second(result), |rate| rate + " tok/s");
                 let value = joined([
                     format!("{}%", percent(total.pct_roof())),
                     format!("{} ms", milliseconds(total.us)),
@@ -58,38 +53,26 @@ pub fn token(analysis: &Analysis) -> Option<Chart> {
                     ..bar
                 })
             });
-            let launches = if fuses {
-                "fused launches"
-            } else {
-                "a launch per tensor"
-            };
-            groups.push((format!("{}: {launches}", replay.type_name), bars.collect()));
+            let heading = replay.type_name.to_owned() + when(fuses, ", with fused launches");
+            groups.push((heading, bars.collect()));
         }
     }
-    let title = "The token replay: bare products, without attention or the KV cache";
-    against_roof(analysis, title, groups)
+    against_roof(analysis, "The token replay against the roof", groups)
 }
 
-/// The roles ranked by the time that each build loses on them, from the last, and the best kernels.
-pub fn times(analysis: &Analysis) -> Vec<(String, Chart)> {
-    let mut roles = RoleTime::all(analysis);
-    let mut charts = vec![("best kernel".to_owned(), time(analysis, &roles, None))];
-    for (index, &label) in analysis.builds.iter().enumerate() {
-        let lost = |role: &RoleTime| role.builds[index].map_or(f64::MIN, |total| total.lost_us());
-        roles.sort_by(|a, b| lost(b).total_cmp(&lost(a)));
-        charts.push((label.to_owned(), time(analysis, &roles, Some(label))));
-    }
-    let drawn = charts.into_iter().rev();
-    drawn
-        .filter_map(|(name, chart)| Some((name, chart?)))
-        .collect()
-}
-
-/// Each role's first bar is that of the build `leader`, or of the best kernels.
-fn time(analysis: &Analysis, roles: &[RoleTime], leader: Option<&str>) -> Option<Chart> {
-    // Only a model's tensors add up to a token.
+/// The roles of a model's tensors, ranked by the time that the kernel of the summary loses on them.
+/// Below each stand the best kernels and the other builds, if they ran all the same tensors.
+pub fn time(analysis: &Analysis) -> Option<Chart> {
     analysis.coverage.as_ref()?;
-    let bar = |label: &str, total: Total, lost: Ink, strong: bool| Bar {
+    let (whose, shapes) = analysis.focus();
+    let build = |&label| (label, analysis.cold.build(label), LOST_BY_GGML);
+    let builds = analysis.builds.iter().map(build);
+    let ours = analysis.rows_of(&analysis.shapes).into_iter();
+    let ours = ours.filter(|row| analysis.kernel(row).is_some_and(|own| own.build.is_none()));
+    let mut others = Vec::from_iter(builds.chain([(BEST_KERNEL, Timings::of(ours), LOST)]));
+    let ink = [LOST, LOST_BY_GGML][usize::from(analysis.builds.contains(&whose))];
+    others.retain(|own| own.0 != whose);
+    let bar = |label: &str, total: Total, lost: Ink| Bar {
         label: label.into(),
         parts: at_and_above_roof(total, AT_ROOF, lost),
         value: format!(
@@ -97,75 +80,27 @@ fn time(analysis: &Analysis, roles: &[RoleTime], leader: Option<&str>) -> Option
             figure(total.us / 1e3),
             figure(total.lost_us() / 1e3)
         ),
-        tip: format!(
-            "{}, {}% of roof",
-            counted(total.count, "tensor"),
-            percent(total.pct_roof())
-        ),
-        strong,
+        tip: format!("{}% of roof", percent(total.pct_roof())),
+        strong: false,
     };
-    let mut bars = Vec::new();
-    for role in roles {
-        let builds = analysis.builds.iter().zip(&role.builds);
-        let builds =
-            builds.filter_map(|(&label, &total)| Some((Some(label), total?, LOST_BY_GGML)));
-        let mut own = Vec::from_iter([(None, role.best, LOST)].into_iter().chain(builds));
-        own.sort_by_key(|&(build, ..)| build != leader);
-        for (index, (build, total, lost)) in own.into_iter().enumerate() {
-            bars.push(match index {
-                0 => bar(&role.role, total, lost, !analysis.builds.is_empty()),
-                _ => bar(build.unwrap_or("best kernel"), total, lost, false),
-            });
-        }
-    }
-    let unit = "ms, summed over the measured tensors";
+    let roles = grouped(analysis.rows_of(shapes), |row| analysis.role(row)).into_iter();
+    let roles =
+        roles.filter_map(|(role, rows)| Some((role, Total::of(rows.clone())?, Timings::of(rows))));
+    let ranked = roles.sorted_by(|a, b| b.1.lost_us().total_cmp(&a.1.lost_us()));
+    let groups = ranked.map(|(role, total, timings)| {
+        let beside = others.iter().filter_map(|(label, theirs, ink)| {
+            let same = Total::of(timings.shared(theirs).1).filter(|own| own.count == total.count);
+            Some(bar(label, same?, *ink))
+        });
+        (role, chain([bar(whose, total, ink)], beside).collect())
+    });
     let canvas = sheet(analysis, "Where a token's time goes");
-    bars::draw(canvas, unit, vec![(String::new(), bars)], None)
-}
-
-pub fn energy(analysis: &Analysis) -> Option<Chart> {
-    let metered = grouped(causes::metered(analysis), |(shape, row)| {
-        format!("{} {shape}", row.type_name)
-    });
-    let groups = metered.into_iter().map(|(heading, rows)| {
-        let bars = rows.into_iter().filter_map(|(_, row)| {
-            let (energy, pj) = (row.timing()?.energy?, pj_per_byte(row)?);
-            let idle = pj * (energy.idle_watts / energy.watts).min(1.0);
-            let value = format!("{} pJ/byte · {} W", figure(pj), figure(energy.watts));
-            let kernel = analysis.kernel(row)?;
-            let mut bar = kernel_bar(kernel, is_faulty(analysis.run, kernel), pj - idle, value);
-            bar.parts.insert(0, (Ink::Grey("idle power"), idle));
-            Some(bar)
-        });
-        (heading, bars.collect())
-    });
-    let unit = "pJ per weight byte, whole card";
-    let canvas = sheet(analysis, "Energy for each byte read");
-    bars::draw(canvas, unit, groups.collect(), None)
-}
-
-/// The readers, for a run that measured nothing else.
-pub fn roof(analysis: &Analysis) -> Option<Chart> {
-    let run = Some(analysis.run).filter(|run| run.command == "roof")?;
-    let groups = run.roofs.iter().map(|roof| {
-        let bars = roof.readers.iter().map(|reader| {
-            let [low, high] = [reader.gbps_low, reader.gbps_high].map(figure);
-            Bar {
-                label: reader.name.clone(),
-                parts: vec![(Ink::Colour(0, "streaming read"), reader.gbps)],
-                value: format!("{} GB/s", figure(reader.gbps)),
-                tip: format!("{low} to {high} GB/s"),
-                strong: reader.gbps == roof.read_gbps,
-            }
-        });
-        (threads("", roof.threads), bars.collect())
-    });
-    let pin = run
-        .device
-        .pin_gbps
-        .map(|pin| (pin, format!("pin rate, {} GB/s", figure(pin))));
-    let canvas = Canvas::new("The roof is the fastest reader", &run.device.name);
-    bars::draw(canvas, "GB/s", groups.collect(), pin)
+    bars::draw(
+        canvas,
+        "ms, summed over the measured tensors",
+        groups.collect(),
+        None,
+    )
 }
 
 /// Several runs, each against its own roof.
@@ -189,12 +124,8 @@ pub fn devices(analyses: &[Analysis]) -> Option<Chart> {
 }
 
 fn against_roof(analysis: &Analysis, title: &str, groups: Vec<Group>) -> Option<Chart> {
-    let rate = match analysis.roof_range() {
-        Some((low, high)) => format!(", {} to {} GB/s", figure(low), figure(high)),
-        None => cell(analysis.roof(), |roof| {
-            format!(", {} GB/s", figure(roof.read_gbps))
-        }),
-    };
+    let steady = analysis.roof().filter(|_| analysis.roof_range().is_none());
+    let rate = cell(steady, |roof| format!(", {} GB/s", figure(roof.read_gbps)));
     let roof = Some((100.0, format!("roof{rate}")));
     bars::draw(sheet(analysis, title), "% of roof", groups, roof)
 }
@@ -221,8 +152,5 @@ fn rate(total: Total) -> String {
 }
 
 fn joined(parts: impl IntoIterator<Item = String>) -> String {
-    parts
-        .into_iter()
-        .filter(|part| !part.is_empty())
-        .join(" · ")
+    (parts.into_iter().filter(|own| !own.is_empty())).join(" · ")
 }

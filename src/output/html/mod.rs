@@ -3,12 +3,12 @@
 mod headline;
 mod rows;
 
-use super::analysis::{Analysis, BEST_KERNEL};
-use super::chart::{self, Chart, curves, heat, rankings};
+use super::analysis::{Analysis, BEST_KERNEL, grouped};
+use super::chart::{self, Chart, Choices, curves, heat, rankings};
 use super::document::{Block, Detail::Full, Section};
 use super::markup::{div, element, escape, leaf, leaves};
 use super::summary::{
-    self, batches, builds, causes, decode, device, gaps, kernels, probes, runs, tensors, token,
+    self, builds, causes, decode, device, gaps, kernels, probes, runs, sweeps, tensors, token,
 };
 use super::table::{Column, Table};
 use super::units;
@@ -47,77 +47,53 @@ fn side_by_side(title: &str, analyses: &[Analysis]) -> String {
 
 fn article(analysis: &Analysis) -> String {
     let run = analysis.run;
-    let probes = run
-        .probes
-        .iter()
-        .map(|probe| picture(curves::probe(run, probe)));
+    let probes = (run.probes.iter()).map(|own| picture(curves::probe(run, own)));
     let (whose, shapes) = analysis.focus();
     let best = tensors::shapes(analysis, BEST_KERNEL, &analysis.shapes);
     let larger = (analysis.larger.iter()).flat_map(|larger| summary::of_batch(larger, Full));
-    let chapters = [
+    let first = ["Speed", "Batches"][usize::from(analysis.decodes.is_empty())];
+    let parts = analysis
+        .decodes
+        .iter()
+        .map(|own| folded(decode::parts(analysis, own)));
+    let pairs = builds::pairings(analysis, Full).filter(|_| analysis.decodes.is_empty());
+    let contents = [
+        (first, card(decode::tokens(analysis))),
+        (first, picture(chart::decode::depths(analysis))),
+        (first, picture(chart::decode::drafts(analysis))),
         (
-            if analysis.decodes.is_empty() {
-                "Batches"
-            } else {
-                "Speed"
-            },
-            card(decode::tokens(analysis))
-                + &picture(chart::decode::depths(analysis))
-                + &picture(chart::decode::drafts(analysis))
-                + &picture(curves::batches(analysis))
-                + &card(batches::table(analysis))
-                + &larger.map(folded).collect::<String>(),
+            first,
+            chooser("batch", "Measured", curves::batches(analysis)),
         ),
+        (first, card(sweeps::batches(analysis))),
+        (first, larger.map(folded).collect()),
         ("Depth", card(summary::depth::table(analysis, Full))),
-        ("Where the token goes", decode_chapter(analysis)),
+        ("Parts", picture(chart::decode::parts(analysis))),
+        ("Parts", parts.collect()),
+        ("Parts", picture(chart::decode::timeline(analysis))),
         ("Layers", chooser("heat", "Kernel", heat::maps(analysis))),
-        (
-            "Ladder",
-            [
-                picture(rankings::ladder(analysis)),
-                folded(kernels::ladder(analysis, Full)),
-                folded(kernels::ideas(analysis)),
-                card(kernels::type_ranking(analysis)),
-            ]
-            .concat(),
-        ),
+        ("Logits", card(decode::logits(analysis))),
+        ("Ladder", picture(rankings::ladder(analysis))),
+        ("Ladder", folded(kernels::ladder(analysis, Full))),
+        ("Ladder", folded(kernels::ideas(analysis))),
+        ("Ladder", card(kernels::type_ranking(analysis))),
         (
             "Threads",
-            picture(curves::threads(analysis)) + &card(kernels::sweep(analysis)),
+            chooser("cores", "Measured", curves::threads(analysis)),
         ),
-        (
-            "Shapes",
-            [
-                picture(curves::size(analysis)),
-                card(tensors::shapes(analysis, whose, shapes)),
-                folded(best.filter(|_| whose != BEST_KERNEL)),
-                card(builds::pairings(analysis, Full).filter(|_| analysis.decodes.is_empty())),
-                card(causes::diagnosis(analysis)),
-                picture(curves::roofline(analysis)),
-            ]
-            .concat(),
-        ),
-        (
-            "Token",
-            [
-                chooser("time", "Ranked for", rankings::times(analysis)),
-                picture(rankings::token(analysis)),
-                folded(token::replay(analysis, Full)),
-            ]
-            .concat(),
-        ),
-        (
-            "Roof",
-            picture(rankings::roof(analysis)) + &folded(device::roofs(analysis)),
-        ),
-        (
-            "Probes",
-            probes.collect::<String>() + &card(probes::findings(run, Full)),
-        ),
-        (
-            "Energy",
-            picture(rankings::energy(analysis)) + &folded(causes::energy(analysis)),
-        ),
+        ("Threads", card(sweeps::threads(analysis))),
+        ("Shapes", chooser("size", "Type", curves::size(analysis))),
+        ("Shapes", card(tensors::shapes(analysis, whose, shapes))),
+        ("Shapes", folded(best.filter(|_| whose != BEST_KERNEL))),
+        ("Shapes", card(pairs) + &card(causes::diagnosis(analysis))),
+        ("Shapes", picture(curves::roofline(analysis))),
+        ("Token", picture(rankings::time(analysis))),
+        ("Token", picture(rankings::token(analysis))),
+        ("Token", folded(token::replay(analysis, Full))),
+        ("Roof", card(device::roofs(analysis))),
+        ("Probes", probes.collect()),
+        ("Probes", card(probes::findings(run))),
+        ("Energy", card(causes::energy(analysis))),
         ("Rows", rows::render(run)),
     ];
     let mut markup = headline::render(analysis);
@@ -125,8 +101,10 @@ fn article(analysis: &Analysis) -> String {
     markup += &div("alerts", &alerts);
     let pair = card(Some(device::setup(analysis, Full))) + &card(gaps::coverage(analysis, Full));
     markup += &div("pair", &pair);
-    for (title, content) in chapters.iter().filter(|(_, content)| !content.is_empty()) {
-        markup += &element("section", &(leaf("h2", title) + content));
+    let contents = contents.into_iter().filter(|own| !own.1.is_empty());
+    for (title, chapter) in grouped(contents, |own| own.0) {
+        let content = String::from_iter(chapter.into_iter().map(|own| own.1));
+        markup += &element("section", &(leaf("h2", title) + &content));
     }
     let origin = format!(
         "Measured by qgemv {} with the {} command, seed {}.",
@@ -136,25 +114,9 @@ fn article(analysis: &Analysis) -> String {
     element(r#"article class="run""#, &markup)
 }
 
-fn decode_chapter(analysis: &Analysis) -> String {
-    if analysis.decodes.is_empty() {
-        return String::new();
-    }
-    let tables = (analysis.decodes.iter()).map(|token| folded(decode::parts(analysis, token)));
-    let timelines = chart::decode::timelines(analysis).into_iter().map(Some);
-    [
-        picture(chart::decode::parts(analysis)),
-        tables.collect(),
-        timelines.map(picture).collect(),
-        card(builds::pairings(analysis, Full)),
-        card(decode::logits(analysis)),
-    ]
-    .concat()
-}
-
 /// Charts with a menu of their names. The first is shown; the others wait in templates, which cost
 /// the browser little.
-fn chooser(class: &str, label: &str, charts: Vec<(String, Chart)>) -> String {
+fn chooser(class: &str, label: &str, charts: Choices) -> String {
     let Some((_, first)) = charts.first() else {
         return String::new();
     };

@@ -14,7 +14,7 @@ pub fn render(run: &Run) -> String {
     if run.rows.is_empty() {
         return String::new();
     }
-    let table = row_table(run).without_empty_columns();
+    let table = row_table(run);
     // Most cells repeat, so each text is stored once and the rows hold its number.
     let texts = distinct(table.rows.iter().flatten());
     let numbers: HashMap<_, _> = texts.iter().copied().zip(0_usize..).collect();

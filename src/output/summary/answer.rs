@@ -1,9 +1,10 @@
 //! The lines that open every summary: how far from the roof, and where the most time is lost.
 
 use super::{LOSSES_SHOWN, cell, decode, device, doubt};
-use crate::output::analysis::{Analysis, Headline, KernelTotal, ShapeResult, is_faulty};
+use crate::output::Table;
+use crate::output::analysis::{Analysis, Headline, KernelTotal, ShapeResult, distinct, is_faulty};
 use crate::output::document::Section;
-use crate::output::units::{basis, cause, counted, duration, figure, percent, some_of, when};
+use crate::output::units::{basis, duration, figure, percent, some_of, stored_name, when};
 use crate::record::Kernel;
 
 /// Beyond this many types, the ladder tells the rest.
@@ -22,15 +23,15 @@ pub fn opening(analysis: &Analysis) -> Section {
         section.text(format!("FAULTY, and left out of this answer: {names}."));
     }
     let headlines = Headline::all(analysis);
-    for headline in headlines.iter().take(TYPES_SHOWN) {
-        sentences(analysis, headline)
-            .into_iter()
-            .for_each(|text| section.text(text));
+    let about = headlines
+        .iter()
+        .take(TYPES_SHOWN)
+        .map(|own| sentence(analysis, own));
+    match analysis.decodes.is_empty() {
+        true => about.for_each(|text| section.text(text)),
+        false => section.list(decode::answers(analysis)),
     }
     if headlines.is_empty() {
-        decode::answers(analysis)
-            .into_iter()
-            .for_each(|text| section.text(text));
         section.text(roof(analysis));
     }
     section.blocks.extend(losses(analysis).blocks);
@@ -49,14 +50,12 @@ pub fn roof(analysis: &Analysis) -> String {
     });
     match &*analysis.run.command {
         "roof" | "probe" => roof,
-        _ => format!("No kernel without a fault has a cold time. {roof}"),
+        _ => format!("No kernel was both right and timed. {roof}"),
     }
 }
 
-pub fn sentences(analysis: &Analysis, headline: &Headline) -> Vec<String> {
-    if !analysis.decodes.is_empty() {
-        return decode::answers(analysis);
-    }
+/// How far the leading kernel is from the roof, and how the others compare with it.
+pub fn sentence(analysis: &Analysis, headline: &Headline) -> String {
     let name = |kernel: &Kernel| match kernel.origin.is_ours() {
         true => format!("qgemv's {}", kernel.name),
         false => kernel.name.clone(),
@@ -64,9 +63,15 @@ pub fn sentences(analysis: &Analysis, headline: &Headline) -> Vec<String> {
     let KernelTotal { kernel, total } = headline.leader();
     let is_part = headline.share != Some(1.0);
     let part = when(is_part, "part of ");
+    let is_state = |own: &ShapeResult| {
+        (own.type_name, own.typical.subject.role()) == (headline.type_name, "state")
+    };
     let (read, each) = match analysis.conditions.kv {
         None => ("weights", "tensors"),
-        Some(_) => ("weights and cache", "caches or states"),
+        Some(_) if analysis.shapes.iter().any(is_state) => {
+            ("weights and cache", "recurrent states")
+        }
+        Some(_) => ("weights and cache", "KV caches"),
     };
     let what = match (headline.of_token, headline.type_name) {
         (true, "mixed") => format!("{part}a token's {read}"),
@@ -83,7 +88,7 @@ pub fn sentences(analysis: &Analysis, headline: &Headline) -> Vec<String> {
     );
     text += &cell(headline.tokens_per_second(analysis, total.us), |rate| {
         let about = when(is_part, "~");
-        format!("; they alone allow {about}{} tok/s", figure(rate))
+        format!(", which would allow {about}{} tok/s", figure(rate))
     });
     for other in &headline.entries[1..] {
         let pct = percent(other.total.pct_roof());
@@ -94,41 +99,39 @@ pub fn sentences(analysis: &Analysis, headline: &Headline) -> Vec<String> {
         }
     }
     text += &cell(headline.fused, |ratio| {
-        format!(" ({ratio:.2} with both fused)")
+        format!(" ({ratio:.2} if both fuse their launches)")
     });
-    vec![text + "."]
+    text + "."
 }
 
-/// The shapes that lose the most time, with what to try for the first.
+/// The shapes that lose the most time, and what the run did not measure.
 pub fn losses(analysis: &Analysis) -> Section {
     let (whose, shapes) = analysis.focus();
     let mut shapes = Vec::from_iter(shapes.iter().filter(|shape| shape.total.lost_us() > 0.0));
     shapes.sort_by(|a, b| b.total.lost_us().total_cmp(&a.total.lost_us()));
-    let diagnosis = |shape: &ShapeResult| shape.typical.timing()?.diagnosis.clone();
-    let line = |shape: &&ShapeResult| {
-        let limit = diagnosis(shape).map(|found| found.limit);
-        format!(
-            "{} {}: {} in {}, at {:.0}% of the roof{}",
-            shape.type_name,
-            shape.name,
-            duration(shape.total.lost_us()),
-            counted(shape.total.count, "tensor"),
-            shape.total.pct_roof(),
-            cell(limit, |limit| format!(", {}", cause(limit))),
-        )
+    let roles = |shape: &ShapeResult| {
+        let rows = analysis.rows_of([shape]).into_iter();
+        let roles = distinct(rows.map(|row| row.subject.role()));
+        Some(some_of(&roles, 4)).filter(|roles| *roles != shape.name)
     };
+    let table = Table::of(shapes.iter().copied().take(LOSSES_SHOWN))
+        .left("tensors", roles)
+        .left("type", |shape| Some(shape.type_name))
+        .right("shape", |shape| Some(&shape.name))
+        .right("take", |shape| Some(duration(shape.total.us)))
+        .right("lose", |shape| Some(duration(shape.total.lost_us())))
+        .left("limit", |shape| Some(stored_name(shape.diagnosis()?.limit)));
     let mut section = Section::new("");
-    if let Some(first) = shapes.first() {
+    if !shapes.is_empty() {
         section.text(format!(
-            "Largest losses of {whose}, by each shape's median:"
+            "Where {whose} loses the most time against the roof:"
         ));
-        section.list(shapes.iter().take(LOSSES_SHOWN).map(line));
-        if let Some(found) = diagnosis(first).filter(|found| !found.advice.is_empty()) {
-            let advice = found.advice.trim_end_matches('.');
-            section.text(format!("For the first: {advice}."));
-        }
+        section.table(table);
     } else if analysis.run.command == "token" && !analysis.replays.is_empty() {
-        section.text("For the losses by type and shape, run qgemv model.");
+        section.text("To see which tensors lose the time, run qgemv model.");
+    }
+    if analysis.builds.is_empty() && analysis.run.model.is_some() {
+        section.text("llama.cpp was not measured. To measure it too, add --ggml BUILD_DIR.");
     }
     section
 }

@@ -4,8 +4,8 @@ use super::titled;
 use crate::output::Table;
 use crate::output::analysis::{Analysis, is_faulty};
 use crate::output::document::{Detail, Section};
-use crate::output::units::{counted, figure, ratio, stored_name};
-use crate::record::{Change, Kernel, Variant, Verdict};
+use crate::output::units::{counted, figure, stored_name};
+use crate::record::{Change, Kernel, Pairing, Variant, Verdict};
 use crate::support::grouped;
 
 /// An interval's upper end grows exponentially with noise. From here on it would only be digits.
@@ -21,81 +21,72 @@ pub fn pairings(analysis: &Analysis, detail: Detail) -> Option<Section> {
     let by_baseline = grouped(lines, |(base, ..)| &base.name);
     let label = |kernel: &Kernel| kernel.build.as_ref().unwrap_or(&kernel.name).clone();
     let first = by_baseline.first()?.1[0].0;
-    let what = if first.build.is_some() {
-        "Builds"
-    } else {
-        "Kernels"
-    };
+    let what = first.build.as_ref().map_or("Kernels", |_| "Builds");
     let mut section = titled(analysis, &format!("{what} against {}", label(first)));
     let faulty = Vec::from_iter(run.kernels.iter().filter(|kernel| is_faulty(run, kernel)));
     let mut hidden = 0;
     for (_, lines) in by_baseline {
         let base = lines[0].0;
-        let mut table = Table::default()
-            .left(["", "type"])
-            .right(["shape".into(), format!("{} us", label(base))])
-            .right(["us", "speed", "time", "interval"])
-            .left(["verdict"]);
-        for (_, new, line) in lines {
-            let mut cells = vec![label(new), line.type_name.clone(), line.subject.clone()];
-            if run.command == "decode" {
-                // Every line would say the same, and push its verdict off a narrow screen.
-                cells[1..].fill(String::new());
-            }
-            let is_faulty = faulty.contains(&base) || faulty.contains(&new);
-            let is_shape = line.subject.contains('x');
-            match line.change {
-                Some(change)
-                    if change.verdict == Verdict::Same && is_shape && detail <= Detail::Short =>
-                {
-                    hidden += 1;
-                    continue;
-                }
-                Some(change) => {
-                    let [old, new, time, interval, verdict] = change_cells(&change);
-                    let verdict = if is_faulty { "FAULTY".into() } else { verdict };
-                    let speed = ratio(change.base_us / change.new_us);
-                    cells.extend([old, new, speed, time, interval, verdict]);
-                }
-                None => {
-                    let why = line
-                        .exclusion
-                        .as_ref()
-                        .map_or("not reached", |own| &own.status);
-                    cells.extend(["", "", "", "", "", why].map(String::from));
-                }
-            }
-            table.push(cells);
-        }
+        let (same, shown): (Vec<_>, Vec<_>) = lines.into_iter().partition(|(.., line)| {
+            detail <= Detail::Short && line.subject.contains('x') && verdict(line) == "same"
+        });
+        hidden += same.len();
         match base.variant {
-            _ if table.rows.is_empty() => {}
-            Variant::Repacked if base.build.is_some() => {
-                section.text("Repacked, where each build does so:")
-            }
-            Variant::Fused => section.text("Both fused:"),
+            _ if shown.is_empty() => {}
+            Variant::Repacked if base.build.is_some() => section.text("On repacked weights:"),
+            Variant::Fused => section.text("With fused launches:"),
             _ => {}
         }
-        section.table(table);
+        let table = Table::of(shown)
+            .left("", |(_, new, _)| Some(label(new)))
+            .left("type", |(.., line)| Some(&line.type_name))
+            .right("shape", |(.., line)| Some(&line.subject));
+        let table = with_change(table, [&label(base), "new"], |(.., line)| line.change);
+        section.table(table.left("verdict", |(_, new, line)| {
+            let is_faulty =
+                line.change.is_some() && (faulty.contains(&base) || faulty.contains(&new));
+            Some(if is_faulty { "FAULTY" } else { verdict(line) })
+        }));
     }
     if hidden > 0 {
-        let lines = counted(hidden, "line");
-        section.text(format!("The same, and not shown: {lines}."));
+        section.text(format!(
+            "Not shown: {} with no change.",
+            counted(hidden, "line")
+        ));
     }
     section.filled()
 }
 
-/// The old time, the new, the change, its interval and the verdict.
-pub fn change_cells(change: &Change) -> [String; 5] {
-    let interval = match change.verdict {
+/// A line's verdict, or the reason that it has none.
+pub fn verdict(line: &Pairing) -> &str {
+    let reason = line
+        .exclusion
+        .as_ref()
+        .map_or("not reached", |own| &own.status);
+    line.change.map_or(reason, |own| stored_name(own.verdict))
+}
+
+/// Adds columns for the two sides' times, and for the change of the time with its interval.
+pub fn with_change<T: Copy>(
+    table: Table<T>,
+    [base, new]: [&str; 2],
+    change: impl Fn(T) -> Option<Change>,
+) -> Table<T> {
+    table
+        .right(&format!("{base} us"), |own| {
+            Some(figure(change(own)?.base_us))
+        })
+        .right(&format!("{new} us"), |own| {
+            Some(figure(change(own)?.new_us))
+        })
+        .right("change", |own| Some(format!("{:+.1}%", change(own)?.pct)))
+        .right("interval", |own| change(own).map(interval))
+}
+
+fn interval(change: Change) -> String {
+    match change.verdict {
         Verdict::Unclear if change.pct_high >= WIDEST_PERCENT => "too wide".into(),
         _ if change.pct_high >= WIDEST_PERCENT => format!("{:+.1} or more", change.pct_low),
         _ => format!("{:+.1}..{:+.1}", change.pct_low, change.pct_high),
-    };
-    [
-        figure(change.base_us),
-        figure(change.new_us),
-        format!("{:+.1}%", change.pct),
-        interval,
-        stored_name(change.verdict).into(),
-    ]
+    }
 }

@@ -1,17 +1,16 @@
 //! Why kernels are off the roof, and the energy that they take.
 
-use super::{cell, titled};
+use super::titled;
 use crate::output::Table;
 use crate::output::analysis::{Analysis, ShapeResult, TokenResult, grouped, pj_per_byte};
 use crate::output::document::Section;
-use crate::output::units::{cause, figure};
+use crate::output::units::{figure, stored_name, when};
 use crate::record::Row;
 
 /// Each limit's share of the time, with the evidence of the shape that it costs the most.
 pub fn diagnosis(analysis: &Analysis) -> Option<Section> {
     let (whose, shapes) = analysis.focus();
-    let diagnosed = (shapes.iter())
-        .filter_map(|shape| Some((shape, shape.typical.timing()?.diagnosis.as_ref()?)));
+    let diagnosed = (shapes.iter()).filter_map(|shape| Some((shape, shape.diagnosis()?)));
     let mut limits = grouped(diagnosed, |(_, found)| found.limit);
     let whole: f64 = shapes.iter().map(|shape| shape.total.us).sum();
     let share =
@@ -23,12 +22,12 @@ pub fn diagnosis(analysis: &Analysis) -> Option<Section> {
         let (shape, found) = held.iter().max_by(|a, b| lost(a.0).total_cmp(&lost(b.0)))?;
         let advice = match found.advice.trim_end_matches('.') {
             "" => String::new(),
-            advice => format!(" Next: {advice}."),
+            advice => format!(" Try this: {advice}."),
         };
         Some(format!(
-            "{:.0}% of the time is {}. {} on {} {}: {}.{advice}",
+            "For {:.0}% of the time the limit is {}. For example, {} on {} {} takes {}.{advice}",
             100.0 * share(held),
-            cause(*limit),
+            stored_name(*limit),
             shape.kernel.name,
             shape.type_name,
             shape.name,
@@ -37,52 +36,46 @@ pub fn diagnosis(analysis: &Analysis) -> Option<Section> {
     }))
 }
 
-/// The rows whose energy is shown, under the name of their shape: for each shape its best kernel
-/// and those that are not ours, then every token replay.
-pub fn metered<'a>(analysis: &'a Analysis) -> Vec<(&'a str, &'a Row)> {
+/// The energy of each shape under its best kernel and under those that are not ours, and then that of
+/// every token replay.
+pub fn energy(analysis: &Analysis) -> Option<Section> {
     let is_metered = |row: &&Row| pj_per_byte(row).is_some();
-    let mut shown = Vec::new();
-    for shape in &analysis.shapes {
+    let of_shapes = analysis.shapes.iter().flat_map(|shape| {
         let kernels = shape.by_kernel.0.iter();
         let kernels =
-            kernels.filter(|entry| entry.kernel == shape.kernel || !entry.kernel.origin.is_ours());
-        let rows = kernels.filter_map(|entry| entry.timings.rows().find(is_metered));
-        shown.extend(rows.map(|row| (&*shape.name, row)));
-    }
-    let cold = analysis
-        .run
-        .rows
-        .iter()
-        .filter(|row| row.conditions == analysis.conditions);
-    let tokens = cold.filter(|row| row.is_token() && is_metered(row));
-    shown.extend(tokens.map(|row| ("token", row)));
-    shown
-}
-
-pub fn energy(analysis: &Analysis) -> Option<Section> {
-    let mut table = Table::default()
-        .left(["type"])
-        .right(["shape"])
-        .left(["kernel"])
-        .right(["W", "idle W", "mJ/GEMV", "J/token", "pJ/byte"]);
-    for (shape, row) in metered(analysis) {
-        let energy = row.timing()?.energy?;
-        table.push([
-            row.type_name.clone(),
-            shape.into(),
-            row.kernel_name().to_owned(),
-            figure(energy.watts),
-            figure(energy.idle_watts),
-            cell((row.is_tensor()).then_some(energy.millijoules), figure),
-            cell(row.is_token().then_some(energy.millijoules / 1e3), figure),
-            cell(pj_per_byte(row), figure),
-        ]);
-    }
+            kernels.filter(|own| own.kernel == shape.kernel || !own.kernel.origin.is_ours());
+        kernels.filter_map(move |own| own.timings.rows().find(is_metered))
+    });
+    let tokens = analysis.replayed().map(|own| own.row).filter(is_metered);
+    let energy = |row: &Row| row.timing()?.energy;
+    let table = Table::of(of_shapes.chain(tokens))
+        .left("type", |row| Some(&row.type_name))
+        .right("shape", |row| {
+            Some(
+                row.subject
+                    .dimensions()
+                    .map_or("token".into(), |own| own.to_string()),
+            )
+        })
+        .left("kernel", |row| row.kernel.as_ref())
+        .right("W", |row| Some(figure(energy(row)?.watts)))
+        .right("idle W", |row| Some(figure(energy(row)?.idle_watts)))
+        .right("mJ/GEMV", |row| {
+            row.is_tensor().then_some(figure(energy(row)?.millijoules))
+        })
+        .right("J/token", |row| {
+            row.is_token()
+                .then_some(figure(energy(row)?.millijoules / 1e3))
+        })
+        .right("pJ/byte", |row| pj_per_byte(row).map(figure));
     let mut section = titled(analysis, "Energy").with_table(table)?;
-    let mut note = "The whole card, idle power included.".to_owned();
-    if !analysis.replayed().all(TokenResult::is_whole) {
-        note += " J/token is for the part of the token that was replayed.";
-    }
-    section.text(note);
+    let is_part = !analysis.replayed().all(TokenResult::is_whole);
+    let part = when(
+        is_part,
+        " J/token is for the part of the token that was replayed.",
+    );
+    section.text(format!(
+        "These are for the whole card, with its idle power.{part}"
+    ));
     Some(section)
 }

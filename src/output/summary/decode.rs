@@ -1,13 +1,14 @@
 //! Real decode: each build's token, its logits, and where its time goes.
 
-use itertools::Itertools;
+use itertools::{Itertools, chain};
 
-use super::token::milliseconds;
-use super::{LOSSES_SHOWN, builds, cell, count_cell, doubt, tensors, titled};
+use super::{LOSSES_SHOWN, builds, doubt, tensors, titled};
 use crate::output::Table;
-use crate::output::analysis::{Analysis, DecodedToken, PartTotal};
+use crate::output::analysis::{Analysis, DecodedToken, PartTotal, Total};
 use crate::output::document::{Detail, Section};
-use crate::output::units::{bytes, duration, figure, percent, ratio, share, when};
+use crate::output::units::{
+    self, bytes, duration, figure, milliseconds, percent, ratio, share, when, with_depth,
+};
 use crate::record::{Agreement, DeviceKind, LogitsCheck, Profile, UNTOLD};
 
 /// The share of a token from which `other` is broken down.
@@ -15,12 +16,8 @@ const LARGE: f64 = 0.03;
 
 pub fn sections(analysis: &Analysis, detail: Detail) -> Vec<Option<Section>> {
     let full = detail == Detail::Full;
-    let logits = logits(analysis).filter(|_| detail > Detail::Short);
-    let mut sections = vec![builds::pairings(analysis, detail), logits];
-    let last = analysis
-        .decodes
-        .iter()
-        .rposition(|token| token.total.is_some());
+    let mut sections = vec![logits(analysis).filter(|_| detail > Detail::Short)];
+    let last = (analysis.decodes.iter()).rposition(|own| own.total.is_some());
     for (index, token) in analysis.decodes.iter().enumerate() {
         sections.push(parts(analysis, token).filter(|_| full || Some(index) == last));
         sections.push(tensors::layer_grid(analysis, token.build(), &token.gemvs).filter(|_| full));
@@ -35,44 +32,16 @@ pub fn answers(analysis: &Analysis) -> Vec<String> {
             return Some(format!("{}: {}.", token.build(), token.row.outcome.note()));
         }
         let total = token.total?;
-        let mut text = format!(
-            "{}: {}, {}% of the roof.",
-            token.build(),
-            speed(analysis, total.us),
-            percent(total.pct_roof())
-        );
-        let loss = |part: &&PartTotal| {
-            let shape = cell(part.dimensions, |size| {
-                format!(" {} {size}", part.type_name)
-            });
-            format!("{}{shape} {}", part.role, duration(part.total.lost_us()))
-        };
+        let (build, pct) = (token.build(), percent(total.pct_roof()));
+        let own = speed(analysis, total.us) + &units::at(analysis.conditions.scenario());
+        let mut text = format!("{build} takes {own}, which is {pct}% of the roof.");
         if let Some(us) = token.us_with_gemvs_at_roof() {
-            let losses = token
-                .losses()
-                .iter()
-                .take(LOSSES_SHOWN)
-                .map(loss)
-                .join(", ");
-            let speed = speed(analysis, us);
-            text += &format!(" Largest losses: {losses}. With every GEMV at the roof: {speed}.");
+            let parts = token.losses().take(LOSSES_SHOWN);
+            let losses = parts.map(PartTotal::loss).join(", ");
+            text += &format!(" Against the roof it loses {losses}. With every GEMV at the roof");
+            text += &format!(" it would take {}.", speed(analysis, us));
         }
-        let steps = analysis.larger.iter().flat_map(|at| &at.decodes);
-        let steps =
-            steps.filter(|step| step.build() == token.build() && step.single() == token.single());
-        let costs = steps.filter_map(|step| {
-            Some(format!(
-                "{:.2} for {}",
-                analysis.step_cost(step)?,
-                step.row.conditions.draft
-            ))
-        });
-        let costs = Some(costs.collect_vec().join(", ")).filter(|costs| !costs.is_empty());
-        Some(
-            text + &cell(costs, |costs| {
-                format!(" A step of several tokens costs, in single tokens: {costs}.")
-            }),
-        )
+        Some(text)
     };
     analysis.decodes.iter().rev().filter_map(answer).collect()
 }
@@ -89,54 +58,50 @@ fn speed(analysis: &Analysis, us: f64) -> String {
 
 /// Every build's token, or its step in each scenario if the run has several.
 pub fn tokens(analysis: &Analysis) -> Option<Section> {
-    let all = || {
-        analysis
-            .each_scenario()
-            .flat_map(|at| at.decodes.iter().map(move |own| (at, own)))
-    };
-    let (first, whole) = all().find_map(|(_, token)| Some((token.build(), token.total?)))?;
-    let mut table = Table::default()
-        .left(["at", "build"])
-        .right(["ms", "interval", "tok/s", "% roof", "in tokens"])
-        .right([format!("vs {first}")])
-        .left([""]);
+    let all = analysis.all_decodes();
+    let (first, whole) = (all.clone()).find_map(|(_, own)| Some((own.build(), own.total?)))?;
     let is_sweep = !analysis.larger.is_empty();
-    let cost = |token: &DecodedToken| analysis.step_cost(token);
-    for (at, token) in all() {
-        let (total, name) = (token.total, at.conditions.scenario().to_string());
-        let base = at.decoded(first).filter(|_| token.build() != first);
-        let ends = token
-            .row
-            .timing()
-            .map(|own| [own.us_low, own.us_high].map(milliseconds));
-        let status = total.is_none().then(|| token.row.outcome.status().into());
-        table.push([
-            when(is_sweep, if name.is_empty() { "depth 0" } else { &name }).into(),
-            token.build().into(),
-            cell(total, |total| milliseconds(total.us)),
-            cell(ends.filter(|_| !is_sweep), |ends| ends.join("-")),
-            cell(total, |total| figure(at.tokens_per_second(total.us))),
-            cell(total, |total| percent(total.pct_roof())),
-            cell(cost(token), |cost| format!("{cost:.2}")),
-            cell(base.zip(total), |(base, own)| ratio(base.us / own.us)),
-            status
-                .or(token.is_disturbed().then(|| "busy".into()))
-                .or(doubt(total))
-                .unwrap_or_default(),
-        ]);
-    }
+    let pair = |token: &DecodedToken| {
+        let key = (first, token.build(), token.row.conditions.scenario());
+        let mut lines = analysis.run.paired_lines();
+        lines.find(|line| (&*line.base, &*line.new, line.scenario()) == key)
+    };
+    let name = |at: &Analysis| when(is_sweep, &with_depth(at.conditions.scenario())).to_owned();
+    let rate = |at: &Analysis, own: Total| figure(at.tokens_per_second(own.us));
+    let cost = |own| Some(format!("{:.2}", analysis.step_cost(own)?));
+    let versus = |at: &Analysis, own: &DecodedToken| {
+        let Some(change) = pair(own).and_then(|line| line.change) else {
+            let speed = at.decoded(first)?.us / own.total?.us;
+            return (own.build() != first).then(|| ratio(speed));
+        };
+        let speed = change.base_us / change.new_us;
+        Some(format!("{speed:.2}x ±{:.1}%", change.margin_pct() * speed))
+    };
+    let remark = |own: &DecodedToken| match (own.total, pair(own).map(builds::verdict)) {
+        (None, _) => own.row.outcome.status().into(),
+        _ if own.is_disturbed() => "busy".into(),
+        (total, verdict) => chain(verdict, doubt(total).as_deref()).join(", "),
+    };
+    let table = Table::of(all.clone())
+        .group("at", |(at, _)| name(at))
+        .left("build", |(_, own)| Some(own.build()))
+        .right("ms", |(_, own)| Some(milliseconds(own.total?.us)))
+        .right("tok/s", |(at, own)| Some(rate(at, own.total?)))
+        .right("% roof", |(_, own)| Some(percent(own.total?.pct_roof())))
+        .right("in tokens", |(_, own)| cost(own))
+        .right(&format!("vs {first}"), |(at, own)| versus(at, own))
+        .left("", |(_, own)| Some(remark(own)));
     let section = match is_sweep {
         true => Section::new("A step of real decode in each scenario"),
         false => titled(analysis, "The token"),
     };
     let mut section = section.with_table(table)?;
     section.text(format!(
-        "Timed without tracing. The first reads {} of weights, KV cache and recurrent state, which \
-         take {} ms at the roof.",
+        "The first row reads {} of weights, KV cache and recurrent state, which take {} ms at the roof.",
         bytes(whole.bytes),
         milliseconds(whole.roof_us)
     ));
-    if all().any(|(_, token)| cost(token).is_some()) {
+    if (all.clone()).any(|(_, own)| cost(own).is_some()) {
         section.text(
             "\"In tokens\" is what a step costs in single tokens of the same build. Speculation \
              pays if a step yields more tokens than that. tok/s counts every token of a draft.",
@@ -146,38 +111,41 @@ pub fn tokens(analysis: &Analysis) -> Option<Section> {
 }
 
 pub fn logits(analysis: &Analysis) -> Option<Section> {
-    let checks = analysis.decodes.iter().filter_map(|token| token.record);
-    let mut table = (Table::default().left([""])).right(checks.clone().map(|own| &*own.build));
-    let nmse = |nmse: Option<f64>| cell(nmse, |nmse| format!("{nmse:.2e}"));
-    let top1 = |own: Option<Agreement>| cell(own, |own| format!("{:.0}%", 100.0 * own.top1));
-    let lines: [(&str, &dyn Fn(LogitsCheck) -> String); 12] = [
-        ("NMSE of the control", &|own| nmse(Some(own.control))),
-        ("NMSE vs CPU", &|own| nmse(own.cpu)),
-        ("NMSE after a rollback", &|own| nmse(own.rolled_back)),
-        ("NMSE as a server", &|own| nmse(own.served)),
-        ("NMSE vs node by node", &|own| nmse(own.vetted)),
-        ("NMSE vs first build", &|own| nmse(own.first)),
-        ("NMSE vs first, at the end", &|own| nmse(own.first_at_end)),
-        ("KL divergence vs CPU", &|own| {
-            nmse(own.with_cpu.map(|own| own.kl))
+    type Line = (&'static str, fn(LogitsCheck) -> Option<String>);
+    fn small(value: f64) -> String {
+        format!("{value:.2e}")
+    }
+    fn top1(own: Agreement) -> String {
+        format!("{:.0}%", 100.0 * own.top1)
+    }
+    const LINES: [Line; 12] = [
+        ("NMSE of the control", |own| Some(small(own.control))),
+        ("NMSE vs CPU", |own| own.cpu.map(small)),
+        ("NMSE after a rollback", |own| own.rolled_back.map(small)),
+        ("NMSE as a server", |own| own.served.map(small)),
+        ("NMSE vs node by node", |own| own.vetted.map(small)),
+        ("NMSE vs first build", |own| own.first.map(small)),
+        ("NMSE vs first, at the end", |own| {
+            own.first_at_end.map(small)
         }),
-        ("KL divergence vs first", &|own| {
-            nmse(own.with_first.map(|own| own.kl))
+        ("KL divergence vs CPU", |own| Some(small(own.with_cpu?.kl))),
+        ("KL divergence vs first", |own| {
+            Some(small(own.with_first?.kl))
         }),
-        ("same top token as CPU", &|own| top1(own.with_cpu)),
-        ("same top token as first", &|own| top1(own.with_first)),
-        ("nodes held against f64", &|own| {
-            count_cell(own.vetted.and(Some(own.vetted_nodes)))
+        ("same top token as CPU", |own| own.with_cpu.map(top1)),
+        ("same top token as first", |own| own.with_first.map(top1)),
+        ("nodes held against f64", |own| {
+            own.vetted.map(|_| own.vetted_nodes.to_string())
         }),
     ];
-    for (name, show) in lines {
-        let cells = Vec::from_iter(checks.clone().map(|own| show(own.logits)));
-        if !cells.concat().is_empty() {
-            table.push([name.into()].into_iter().chain(cells));
-        }
-    }
+    let checks = analysis.decodes.iter().filter_map(|token| token.record);
+    let known =
+        (LINES.iter()).filter(|(_, show)| checks.clone().any(|own| show(own.logits).is_some()));
+    let builds = checks.clone().map(|own| (own.logits, &own.build));
+    let table = Table::of(known).left("", |(name, _)| Some(name));
+    let table = table.across(builds, |(_, show), logits| show(logits));
     let mut section = titled(analysis, "The logits").with_table(table)?;
-    section.text("The control is the CPU back end against itself, with noise in every GEMV.");
+    section.text("The control shows how far rounding alone moves this model's logits.");
     let checks = checks.filter(|record| record.logits.kv_rows);
     let builds = checks.map(|record| &record.build).join(", ");
     if !builds.is_empty() {
@@ -189,54 +157,39 @@ pub fn logits(analysis: &Analysis) -> Option<Section> {
 pub fn parts(analysis: &Analysis, token: &DecodedToken) -> Option<Section> {
     let (whole, profile) = (token.total?, token.record?.profile.as_ref()?);
     token.parts.first()?;
-    let mut table = Table::default()
-        .left(["part", "type"])
-        .right(["n", "us each", "us", "at roof", "lost", "% roof", "% token"]);
-    for part in &token.parts {
-        let total = part.total;
-        let of_gemvs = Some(total).filter(|_| part.overhead.is_none());
-        let reading = Some(total).filter(|total| total.bytes > 0);
-        table.push([
-            part.role.into(),
-            part.type_name.into(),
-            cell(of_gemvs, |total| total.count.to_string()),
-            cell(of_gemvs, |total| figure(total.us / total.count as f64)),
-            format!("{:.1}", total.us),
-            cell(reading, |total| format!("{:.1}", total.roof_us)),
-            format!("{:.1}", total.lost_us()),
-            cell(reading, |total| percent(total.pct_roof())),
-            percent(100.0 * total.us / whole.us),
-        ]);
-    }
+    let tenths = |us: f64| Some(format!("{us:.1}"));
+    let count = |part: &PartTotal| part.overhead.is_none().then_some(part.total.count);
+    let reading = |part: &PartTotal| Some(part.total).filter(|total| total.bytes > 0);
+    let table = Table::of(&token.parts)
+        .left("part", |part| Some(part.role))
+        .left("type", |part| Some(part.type_name))
+        .right("n", count)
+        .right("us each", |part| {
+            Some(figure(part.total.us / count(part)? as f64))
+        })
+        .right("us", |part| tenths(part.total.us))
+        .right("at roof", |part| tenths(reading(part)?.roof_us))
+        .right("lost", |part| tenths(part.total.lost_us()))
+        .right("% roof", |part| Some(percent(reading(part)?.pct_roof())))
+        .right("% token", |part| tenths(100.0 * part.total.us / whole.us));
     let mut section = titled(analysis, &format!("Where {}'s token goes", token.build()));
     section.table(table);
     section.text(method(analysis.run.device.kind, profile, whole.us));
     let is_patched = profile.operations.iter().any(|own| own.patched);
     let listed = (profile.operations.iter())
         .filter(|own| !own.patched && (is_patched || own.part == "other"));
-    let (mut table, mut sum) = (
-        Table::default()
-            .left(["operation", "part"])
-            .right(["n", "us", "% token"]),
-        0.0,
-    );
-    for own in listed {
-        sum += own.us;
-        let (us, pct) = (format!("{:.1}", own.us), percent(100.0 * own.us / whole.us));
-        table.push([
-            &*own.name,
-            when(is_patched, &own.part),
-            &own.steps.to_string(),
-            &us,
-            &pct,
-        ]);
-    }
+    let sum: f64 = listed.clone().map(|own| own.us).sum();
+    let table = Table::of(listed)
+        .left("operation", |own| Some(&own.name))
+        .left("part", |own| is_patched.then_some(&own.part))
+        .right("n", |own| Some(own.steps))
+        .right("us", |own| tenths(own.us))
+        .right("% token", |own| tenths(100.0 * own.us / whole.us));
+    let what = match is_patched {
+        true => "The patch leaves to llama.cpp",
+        false => "The part \"other\" is",
+    };
     if is_patched || sum >= LARGE * whole.us {
-        let what = if is_patched {
-            "The patch leaves to llama.cpp"
-        } else {
-            "The part \"other\" is"
-        };
         section.text(format!("{what} {}, by operation:", duration(sum)));
         section.table(table);
     }
@@ -244,28 +197,15 @@ pub fn parts(analysis: &Analysis, token: &DecodedToken) -> Option<Section> {
 }
 
 fn method(device: DeviceKind, profile: &Profile, token_us: f64) -> String {
-    let (steps, tied) = (
-        profile.steps,
-        share(profile.tied_bytes, profile.weight_bytes),
-    );
-    let traced = format!(
-        "{} ms, {}% of the untraced token",
-        milliseconds(profile.traced_us),
-        percent(100.0 * profile.traced_us / token_us)
-    );
-    let fit = match profile.scale {
-        1.0 => "host is the rest".into(),
-        scale => format!("the parts are scaled by {scale:.3} to add up to it"),
+    let (steps, traced) = (profile.steps, percent(100.0 * profile.traced_us / token_us));
+    let tied = share(profile.tied_bytes, profile.weight_bytes);
+    let source = match device {
+        DeviceKind::Cpu => format!("stopping the graph {steps} times"),
+        _ => format!("tracing {steps} kernel launches, which read {tied} of the weight bytes"),
     };
-    match device {
-        DeviceKind::Cpu => format!(
-            "With the eval callback stopping {steps} times, a token took {traced}; {fit}. A GEMV \
-             includes quantizing its x."
-        ),
-        _ => format!(
-            "{steps} launches, tied to {tied} of the weight bytes. Each is charged from the end of \
-             the one before, or its own start if later, to its own end. Traced, they took \
-             {traced}; {fit}."
-        ),
-    }
+    let fit = match profile.scale {
+        1.0 => "and host is the rest".into(),
+        scale => format!("so they are scaled by {scale:.3}"),
+    };
+    format!("The parts come from {source}. They took {traced}% of the token's time, {fit}.")
 }

@@ -2,11 +2,11 @@
 
 use itertools::{Itertools, chain};
 
-use super::{cell, count_cell};
+use super::cell;
 use crate::output::Table;
-use crate::output::analysis::Analysis;
+use crate::output::analysis::{Analysis, nested};
 use crate::output::document::{Detail, Section};
-use crate::output::units::{self, binary_bytes, counted, figure, percent, when};
+use crate::output::units::{self, binary_bytes, counted, figure, percent};
 use crate::record::{DeviceKind, Peer, Run};
 
 /// `llama-2-7b on NVIDIA H100`.
@@ -31,18 +31,18 @@ pub fn setup(analysis: &Analysis, detail: Detail) -> Section {
     if let Some(roof) = analysis.roof() {
         let threads = units::threads(" with ", roof.threads);
         let pin = cell(run.device.pin_gbps, |pin| {
-            format!(", pin rate {}", figure(pin))
+            format!(", and the pins allow {}", figure(pin))
         });
         let (read, copy) = (figure(roof.read_gbps), figure(roof.copy_gbps));
         let basis = units::basis(roof);
         section.text(format!(
-            "Roof{threads}: {read} GB/s read{basis} (copy {copy}{pin})"
+            "Roof{threads}: {read} GB/s{basis}. A copy reaches {copy}{pin}."
         ));
     }
     if let Some((low, high)) = analysis.roof_range() {
         let range = span(figure(low), " to ", figure(high));
         section.text(format!(
-            "Rows are held to the roof measured beside them: {range} GB/s"
+            "The roof moved, so each row has the roof measured beside it: {range} GB/s."
         ));
     }
     for peer in &run.peers {
@@ -92,13 +92,12 @@ fn peer_line(peer: &Peer, detail: Detail) -> String {
     let commit = peer.commit.as_ref().map(|hash| format!("commit {hash}"));
     let features = Some(peer.features.join(" "));
     let features = features.filter(|features| !features.is_empty() && detail == Detail::Full);
-    match chain!(version, commit, graphs, features)
-        .join(", ")
-        .as_str()
-    {
-        "" => format!("Peer {}: version unknown", peer.label),
-        facts => format!("Peer {}: {facts}", peer.label),
-    }
+    let version = version.unwrap_or("version unknown".into());
+    format!(
+        "Build {}: {}",
+        peer.label,
+        chain!([version], commit, graphs, features).join(", ")
+    )
 }
 
 /// The readers behind the roof, for a run that measured nothing else.
@@ -107,26 +106,22 @@ pub fn roofs(analysis: &Analysis) -> Option<Section> {
     if run.command != "roof" {
         return None;
     }
-    let mut table = Table::default()
-        .right(["threads"])
-        .left(["stream"])
-        .right(["GB/s", "interval", "% pin"])
-        .left([""]);
-    let of_pin = |gbps: f64| cell(run.device.pin_gbps, |pin| percent(100.0 * gbps / pin));
-    for roof in &run.roofs {
-        let threads = count_cell(roof.threads);
-        for reader in &roof.readers {
-            table.push([
-                threads.clone(),
-                reader.name.clone(),
-                figure(reader.gbps),
-                format!("{}-{}", figure(reader.gbps_low), figure(reader.gbps_high)),
-                of_pin(reader.gbps),
-                when(reader.gbps == roof.read_gbps, "roof").into(),
-            ]);
-        }
-        let (copy, share) = (figure(roof.copy_gbps), of_pin(roof.copy_gbps));
-        table.push([&threads, "copy (read + written)", &copy, "", &share, ""]);
-    }
-    Section::new("Streams through memory").with_table(table)
+    let readers = nested(&run.roofs, |own| &own.readers);
+    let table = Table::of(readers)
+        .right("threads", |(roof, _)| roof.threads)
+        .left("reader", |(_, own)| Some(&own.name))
+        .right("GB/s", |(_, own)| Some(figure(own.gbps)))
+        .right("interval", |(_, own)| {
+            Some([own.gbps_low, own.gbps_high].map(figure).join("-"))
+        })
+        .right("% pin", |(_, own)| {
+            Some(percent(100.0 * own.gbps / run.device.pin_gbps?))
+        })
+        .left("", |(roof, own)| {
+            (own.gbps == roof.read_gbps).then_some("roof")
+        })
+        .right("copy GB/s", |(roof, own)| {
+            (own.gbps == roof.read_gbps).then(|| figure(roof.copy_gbps))
+        });
+    Section::new("The roof is the fastest of these readers").with_table(table)
 }

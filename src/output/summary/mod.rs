@@ -2,7 +2,6 @@
 //! anything for it.
 
 pub mod answer;
-pub mod batches;
 pub mod builds;
 pub mod causes;
 pub mod decode;
@@ -12,14 +11,15 @@ pub mod gaps;
 pub mod kernels;
 pub mod probes;
 pub mod runs;
+pub mod sweeps;
 pub mod tensors;
 pub mod token;
 
 use super::Table;
 use super::analysis::{Analysis, BEST_KERNEL, ShapeResult, Total};
 use super::document::{Detail, Section};
-use super::units::{self, figure, percent, when};
-use crate::record::{Kernel, Origin, Run, Scenario};
+use super::units::{self, figure, percent, stored_name, when};
+use crate::record::{Kernel, Origin, Row, Run};
 
 pub const LOSSES_SHOWN: usize = 3;
 
@@ -29,21 +29,20 @@ pub fn of(analysis: &Analysis, detail: Detail) -> Vec<Section> {
         Some(answer::opening(analysis)),
         gaps::faults(run),
         decode::tokens(analysis),
-        batches::table(analysis),
+        sweeps::batches(analysis),
+        sweeps::threads(analysis),
         device::roofs(analysis),
-        probes::findings(run, detail),
+        probes::findings(run),
     ];
     sections.extend(of_batch(analysis, detail));
     for larger in analysis.larger.iter().filter(|_| detail == Detail::Full) {
         sections.extend(of_batch(larger, detail));
     }
     sections.push(depth::table(analysis, detail));
-    let later = depth::scenarios(analysis).filter(|at| !std::ptr::eq(*at, analysis));
-    sections.extend(
-        later
-            .filter(|_| detail != Detail::Full)
-            .map(|at| builds::pairings(at, detail)),
-    );
+    if detail != Detail::Full {
+        let later = depth::scenarios(analysis).filter(|at| !std::ptr::eq(*at, analysis));
+        sections.extend(later.map(|at| builds::pairings(at, detail)));
+    }
     sections.extend([
         gaps::coverage(analysis, detail),
         gaps::warnings(run),
@@ -69,7 +68,6 @@ pub fn of_batch(analysis: &Analysis, detail: Detail) -> Vec<Option<Section>> {
         tensors::shapes(analysis, whose, shapes).filter(|_| has_shapes),
         tensors::shapes(analysis, BEST_KERNEL, &analysis.shapes).filter(|_| has_best),
         kernels::ladder(analysis, detail),
-        kernels::sweep(analysis),
         kernels::type_ranking(analysis),
         token::replay(analysis, detail).filter(|_| full || analysis.ladders.is_empty()),
         causes::diagnosis(analysis).filter(|_| full),
@@ -90,52 +88,36 @@ pub fn every_row(run: &Run) -> Option<Section> {
     Section::new("Every row").with_table(row_table(run))
 }
 
-pub fn row_table(run: &Run) -> Table {
-    let mut table = Table::default()
-        .left(["tensor", "type", "shape", "kernel", "cache"])
-        .right(["threads", "batch", "draft", "depth"])
-        .left(["status"])
-        .right(["us", "low", "high", "GB/s", "% roof", "read us", "nmse"])
-        .left(["limit", "note"]);
+pub fn row_table(run: &Run) -> Table<&Row> {
     let has_batches = run.rows.iter().any(|row| row.conditions.batch > 1);
-    for row in &run.rows {
-        let timing = row.timing();
-        let time = |us| units::significant(us, 4);
-        let shape = cell(row.subject.dimensions(), |size| size.to_string());
-        let nmse = timing.and_then(|timing| timing.nmse);
-        let diagnosis = timing.and_then(|timing| timing.diagnosis.as_ref());
-        table.push([
-            row.subject.name().to_owned(),
-            row.type_name.clone(),
-            shape,
-            row.kernel_name().to_owned(),
-            units::stored_name(row.conditions.cache).into(),
-            count_cell(row.conditions.threads),
-            count_cell(has_batches.then_some(row.conditions.batch)),
-            count_cell(Some(row.conditions.draft).filter(|&draft| draft > 1)),
-            count_cell(row.conditions.kv.map(|kv| kv.depth)),
-            row.outcome.status().into(),
-            cell(timing, |timing| time(timing.us)),
-            cell(timing, |timing| time(timing.us_low)),
-            cell(timing, |timing| time(timing.us_high)),
-            cell(row.gbps(), figure),
-            cell(row.pct_roof(), percent),
-            cell(timing.and_then(|timing| timing.read_us), time),
-            cell(nmse, |nmse| format!("{nmse:.1e}")),
-            cell(diagnosis, |found| units::stored_name(found.limit).into()),
-            row.outcome.note().into(),
-        ]);
-    }
-    table
+    let time = |us| units::significant(us, 4);
+    Table::of(&run.rows)
+        .left("tensor", |row| Some(row.subject.name()))
+        .left("type", |row| Some(&row.type_name))
+        .left("shape", |row| row.subject.dimensions())
+        .left("kernel", |row| row.kernel.as_ref())
+        .left("cache", |row| Some(stored_name(row.conditions.cache)))
+        .right("threads", |row| row.conditions.threads)
+        .right("batch", |row| has_batches.then_some(row.conditions.batch))
+        .right("draft", |row| Some(row.conditions.draft).filter(|&n| n > 1))
+        .right("depth", |row| Some(row.conditions.kv?.depth))
+        .left("status", |row| Some(row.outcome.status()))
+        .right("us", |row| Some(time(row.timing()?.us)))
+        .right("low", |row| Some(time(row.timing()?.us_low)))
+        .right("high", |row| Some(time(row.timing()?.us_high)))
+        .right("GB/s", |row| row.gbps().map(figure))
+        .right("% roof", |row| row.pct_roof().map(percent))
+        .right("read us", |row| row.timing()?.read_us.map(time))
+        .right("nmse", |row| Some(format!("{:.1e}", row.timing()?.nmse?)))
+        .left("limit", |row| {
+            Some(stored_name(row.timing()?.diagnosis.as_ref()?.limit))
+        })
+        .left("note", |row| Some(row.outcome.note()))
 }
 
-/// A cell that is empty when there is no value.
+/// The text for a value, or no text if there is no value.
 pub fn cell<T>(value: Option<T>, show: impl FnOnce(T) -> String) -> String {
     value.map(show).unwrap_or_default()
-}
-
-pub fn count_cell(count: Option<usize>) -> String {
-    cell(count, |count| count.to_string())
 }
 
 /// Why a share of the roof is not to be trusted closely, such as `noise 12%`.
@@ -146,12 +128,10 @@ pub fn doubt(total: Option<Total>) -> Option<String> {
     })
 }
 
-fn versus_headings(analysis: &Analysis) -> impl Iterator<Item = String> {
-    analysis.builds.iter().map(|label| format!("vs {label}"))
-}
-
-fn versus_cells(ratios: &[Option<f64>]) -> impl Iterator<Item = String> {
-    ratios.iter().map(|&ratio| cell(ratio, units::ratio))
+/// The keys and headings of the columns that set a kernel against each build.
+fn versus(analysis: &Analysis) -> impl Iterator<Item = (usize, String)> {
+    let headings = analysis.builds.iter().map(|label| format!("vs {label}"));
+    headings.enumerate()
 }
 
 /// A section's title with the conditions of its figures, since it may be quoted alone.
@@ -170,11 +150,8 @@ pub fn setting(analysis: &Analysis) -> String {
     let generated = when(analysis.is_generated(), ", generated weights");
     let cache = match analysis.run.settings.generation {
         Some(generation) => format!("real decode, tg{}", generation.tokens),
-        None => units::stored_name(analysis.conditions.cache).into(),
+        None => stored_name(analysis.conditions.cache).into(),
     };
-    let at = units::at(Scenario {
-        batch: 1,
-        ..analysis.conditions.scenario()
-    });
+    let at = units::at_any_batch(analysis.conditions.scenario());
     format!("{cache}{at}{threads}{generated}")
 }

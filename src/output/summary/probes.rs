@@ -1,49 +1,28 @@
 //! What the probes found.
 
-use itertools::Itertools;
-
 use crate::output::Table;
-use crate::output::analysis::distinct;
-use crate::output::document::{Detail, Section};
+use crate::output::analysis::{distinct, nested};
+use crate::output::document::Section;
 use crate::output::units::{binary_bytes, figure};
-use crate::record::{Finding, Probe, Run};
+use crate::record::{Finding, Run};
 
-pub fn findings(run: &Run, detail: Detail) -> Option<Section> {
-    let mut table = Table::default()
-        .left(["probe", "finding"])
-        .right(["value"])
-        .left([""]);
-    for probe in &run.probes {
-        for (index, finding) in probe.findings.iter().enumerate() {
-            let (value, unit) = reading(finding);
-            let name = if index == 0 { &probe.name } else { "" };
-            table.push([name, &finding.name, &value, &unit]);
-        }
-    }
+pub fn findings(run: &Run) -> Option<Section> {
+    let all = nested(&run.probes, |own| &own.findings);
+    let table = Table::of(all)
+        .group("probe", |(probe, _)| probe.name.clone())
+        .left("finding", |(_, finding)| Some(&finding.name))
+        .left("value", |(_, finding)| Some(reading(finding)));
     let mut section = Section::new("Probes");
-    let line = |probe: &Probe| {
-        let mut findings = probe.findings.iter().map(|finding| {
-            let (value, unit) = reading(finding);
-            format!("{} {value} {unit}", finding.name)
-        });
-        format!("{}: {}", probe.name, findings.join("; "))
-    };
-    let probes = run.probes.iter();
-    match detail {
-        Detail::Full => section.table(table),
-        _ => section.list(probes.clone().filter(|p| !p.findings.is_empty()).map(line)),
-    }
+    section.table(table);
     let notes =
-        probes.filter_map(|probe| Some(format!("{}: {}", probe.name, probe.note.as_ref()?)));
+        (run.probes.iter()).filter_map(|own| Some(format!("{}: {}", own.name, own.note.as_ref()?)));
     section.with_list(distinct(notes))
 }
 
-/// A finding's value and unit.
-fn reading(finding: &Finding) -> (String, String) {
-    let size = binary_bytes(finding.value);
-    match size.split_once(' ') {
-        Some((value, unit)) if finding.unit == "bytes" => (value.into(), unit.into()),
-        _ if finding.value.fract() == 0.0 => (finding.value.to_string(), finding.unit.clone()),
-        _ => (figure(finding.value), finding.unit.clone()),
+pub fn reading(Finding { value, unit, .. }: &Finding) -> String {
+    match &**unit {
+        "bytes" => binary_bytes(*value),
+        _ if value.fract() == 0.0 => format!("{value} {unit}"),
+        _ => format!("{} {unit}", figure(*value)),
     }
 }

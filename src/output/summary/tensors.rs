@@ -1,10 +1,10 @@
 //! Kernels layer by layer and shape by shape.
 
-use super::{cell, doubt, titled, versus_cells, versus_headings};
+use super::{doubt, titled, versus};
 use crate::output::Table;
 use crate::output::analysis::{Analysis, ShapeResult, Total, distinct, grouped};
 use crate::output::document::Section;
-use crate::output::units::{figure, percent};
+use crate::output::units::{figure, percent, ratio};
 use crate::record::Row;
 
 /// The grid has at most this many columns; beyond that, neighbouring layers share one.
@@ -20,30 +20,18 @@ pub fn layer_grid(analysis: &Analysis, whose: &str, rows: &[&Row]) -> Option<Sec
     layers.first()?;
     let per_band = layers.len().div_ceil(BANDS);
     let bands = layers.chunks(per_band);
-    let mut table = Table::default()
-        .left(["layer"])
-        .right(bands.clone().map(|band| band[0].to_string()));
-    for (role, rows) in grouped(rows.iter().copied(), |row| analysis.role(row)) {
-        let cells = bands.clone().map(|band| {
-            let within = |row: &&Row| {
-                row.subject
-                    .layer()
-                    .is_some_and(|layer| band.contains(&layer))
-            };
-            cell(Total::of(rows.iter().copied().filter(within)), |total| {
-                format!("{:.0}", total.pct_roof())
-            })
-        });
-        table.push([role].into_iter().chain(cells));
-    }
-    let mut section = titled(analysis, &format!("% of roof, {whose}"));
-    section.table(table);
-    let outside = outside.iter();
-    let mut remarks =
-        Vec::from_iter(outside.map(|row| format!("{}: {:.0}%.", analysis.role(row), pct(row))));
-    if per_band > 1 {
-        remarks.push(format!("{per_band} layers a column."));
-    }
+    let roles = grouped(rows, |row| analysis.role(row));
+    let table = Table::of(&roles).left("layer", |(role, _)| Some(role));
+    let table = table.across(bands.map(|band| (band, band[0])), |(_, rows), band| {
+        let within = |row: &&Row| row.subject.layer().is_some_and(|own| band.contains(&own));
+        let total = Total::of(rows.iter().copied().filter(within))?;
+        Some(format!("{:.0}", total.pct_roof()))
+    });
+    let mut section = titled(analysis, &format!("% of roof, {whose}")).with_table(table)?;
+    let outside =
+        (outside.iter()).map(|row| format!("{} is at {:.0}%.", analysis.role(row), pct(row)));
+    let bands = (per_band > 1).then(|| format!("Each column is the median of {per_band} layers."));
+    let remarks = Vec::from_iter(outside.chain(bands));
     if !remarks.is_empty() {
         section.text(remarks.join(" "));
     }
@@ -51,30 +39,22 @@ pub fn layer_grid(analysis: &Analysis, whose: &str, rows: &[&Row]) -> Option<Sec
 }
 
 pub fn shapes(analysis: &Analysis, whose: &str, shapes: &[ShapeResult]) -> Option<Section> {
-    let mut table = Table::default()
-        .left(["type"])
-        .right(["shape", "n"])
-        .left(["kernel"])
-        .right(["us", "at roof", "read", "% roof"])
-        .right(versus_headings(analysis))
-        .left([""]);
-    for shape in shapes {
-        let total = shape.total;
-        let each = |us: f64| figure(us / total.count as f64);
-        let cells = [
-            shape.type_name.into(),
-            shape.name.clone(),
-            total.count.to_string(),
-            shape.kernel.name.clone(),
-            each(total.us),
-            each(total.roof_us),
-            cell(total.read_us, each),
-            percent(total.pct_roof()),
-        ];
-        let cells = cells.into_iter().chain(versus_cells(&shape.versus));
-        table.push(cells.chain([doubt(Some(total)).unwrap_or_default()]));
-    }
+    let each = |shape: &ShapeResult, us: f64| Some(figure(us / shape.total.count as f64));
+    let table = Table::of(shapes)
+        .left("type", |shape| Some(shape.type_name))
+        .right("shape", |shape| Some(&shape.name))
+        .right("n", |shape| Some(shape.total.count))
+        .left("kernel", |shape| Some(&shape.kernel.name))
+        .right("us", |shape| each(shape, shape.total.us))
+        .right("at roof", |shape| each(shape, shape.total.roof_us))
+        .right("read", |shape| each(shape, shape.total.read_us?))
+        .right("% roof", |shape| Some(percent(shape.total.pct_roof())))
+        .across(versus(analysis), |shape, n| shape.versus[n].map(ratio))
+        .left("", |shape| doubt(Some(shape.total)));
     let mut section = titled(analysis, &format!("Shapes, {whose}")).with_table(table)?;
-    section.text("us for the median GEMV: as measured, at the roof, and when only read.");
+    section.text(
+        "The times are in us for the median of the n tensors: as measured, at the roof, and for a \
+         kernel that only reads the weights.",
+    );
     Some(section)
 }

@@ -1,63 +1,56 @@
 //! The token replay.
 
-use super::{cell, doubt, has_room, titled, versus_cells, versus_headings};
+use super::{doubt, has_room, titled, versus};
 use crate::output::Table;
-use crate::output::analysis::{Analysis, TokenReplay, TokenResult, grouped};
+use crate::output::analysis::{Analysis, TokenReplay, TokenResult, grouped, nested};
 use crate::output::document::{Detail, Section};
-use crate::output::units::{figure, percent, significant, some_of, when};
+use crate::output::units::{figure, milliseconds, percent, ratio, some_of, when};
 use crate::record::ModelInfo;
 use itertools::{Itertools, chain};
 
-pub fn caveat(analysis: &Analysis) -> &'static str {
-    match analysis.conditions.kv {
+/// What a replay leaves out of a real token.
+pub fn caveat(analysis: &Analysis) -> String {
+    let mut text = String::from(match analysis.conditions.kv {
         None => {
-            "A chain of bare products, without attention or the KV cache: tok/s is what the weights alone allow."
+            "The replay runs only the products, without attention or the KV cache, so real decode is slower."
         }
         Some(_) => {
-            "A chain of bare products, with each layer's attention or state: tok/s is what the weights and the cache allow."
+            "The replay runs only the products and each layer's attention or state, so real decode is slower."
         }
+    });
+    if (analysis.replayed()).any(|own| own.tokens_per_second().is_some() && !own.is_whole()) {
+        text += " ~ marks tok/s that is scaled up from the part of the token that was replayed.";
     }
+    if let Some(slice) = analysis.run.model.as_ref().and_then(ModelInfo::slice) {
+        text += &format!(" This is part of a token, {slice}, and so has no tok/s.");
+    }
+    text
 }
 
 pub fn replay(analysis: &Analysis, detail: Detail) -> Option<Section> {
-    let mut table = Table::default()
-        .left(["type", "kernel"])
-        .right(["ms", "% roof", "tok/s"])
-        .right(versus_headings(analysis))
-        .right(["hot ms"])
-        .left([""]);
-    for replay in &analysis.replays {
-        let is_shown = |&&TokenResult { kernel, .. }: &&TokenResult| {
+    let all = nested(&analysis.replays, |own| &own.results);
+    let shown = all
+        .into_iter()
+        .filter(|(replay, TokenResult { kernel, .. })| {
             let leader = replay.fastest(kernel.fuses(), |other| other.origin == kernel.origin);
-            has_room(kernel, detail) || leader.is_some_and(|(leader, _)| leader.kernel == kernel)
-        };
-        for (index, result) in replay.results.iter().filter(is_shown).enumerate() {
-            let cells = [
-                when(index == 0, replay.type_name).into(),
-                result.kernel.name.clone(),
-                cell(result.total, |total| milliseconds(total.us)),
-                cell(result.total, |total| percent(total.pct_roof())),
-                tokens_per_second(result),
-            ];
-            let last = [cell(result.hot_us, milliseconds), remark(result)];
-            table.push(chain!(cells, versus_cells(&result.versus), last));
-        }
-    }
+            has_room(kernel, detail) || leader.is_some_and(|(leader, _)| leader.kernel == *kernel)
+        });
+    let table = Table::of(shown.map(|(_, result)| result))
+        .group("type", |own| own.row.type_name.clone())
+        .left("kernel", |own| Some(&own.kernel.name))
+        .right("ms", |own| Some(milliseconds(own.total?.us)))
+        .right("% roof", |own| Some(percent(own.total?.pct_roof())))
+        .right("tok/s", tokens_per_second)
+        .across(versus(analysis), |own, n| own.versus[n].map(ratio))
+        .right("hot ms", |own| own.hot_us.map(milliseconds))
+        .left("", |own| Some(remark(own)));
     let mut section = titled(analysis, "Token replay").with_table(table)?;
-    let mut caveat = caveat(analysis).to_owned();
-    if analysis
-        .replayed()
-        .any(|result| result.tokens_per_second().is_some() && !result.is_whole())
-    {
-        caveat += " ~ is scaled from the part replayed to a whole token's bytes.";
-    }
-    if let Some(slice) = analysis.run.model.as_ref().and_then(ModelInfo::slice) {
-        caveat += &format!(" This is part of a token, {slice}, and so has no tok/s.");
-    }
-    if analysis.replayed().any(|result| result.kernel.fuses()) {
-        caveat += " Fused rows are set against fused rows only.";
-    }
-    section.text(caveat);
+    let fuses = analysis.replayed().any(|result| result.kernel.fuses());
+    let fused = when(
+        fuses,
+        " A fused row is compared only with other fused rows.",
+    );
+    section.text(caveat(analysis) + fused);
     let labelled = |replay: &TokenReplay| {
         let label = format!("{}, ", replay.type_name);
         notes(&replay.results, when(analysis.replays.len() > 1, &label))
@@ -65,15 +58,8 @@ pub fn replay(analysis: &Analysis, detail: Detail) -> Option<Section> {
     section.with_list(analysis.replays.iter().flat_map(labelled))
 }
 
-pub fn milliseconds(us: f64) -> String {
-    significant(us / 1e3, 4)
-}
-
-pub fn tokens_per_second(result: &TokenResult) -> String {
-    let mark = when(!result.is_whole(), "~");
-    cell(result.tokens_per_second(), |rate| {
-        format!("{mark}{}", figure(rate))
-    })
+pub fn tokens_per_second(result: &TokenResult) -> Option<String> {
+    Some(when(!result.is_whole(), "~").to_owned() + &figure(result.tokens_per_second()?))
 }
 
 fn remark(result: &TokenResult) -> String {
@@ -90,7 +76,7 @@ fn notes(results: &[TokenResult], label: &str) -> Vec<String> {
     let lines = noted.map(|(note, results)| {
         let names: Vec<_> = results.iter().map(|result| &result.kernel.name).collect();
         match names.len() == timed.len() {
-            true => format!("{label}{note}"),
+            true => format!("{label}every row: {note}"),
             false => format!("{label}{}: {note}", some_of(&names, 3)),
         }
     });

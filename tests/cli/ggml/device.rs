@@ -23,7 +23,7 @@ fn a_model_is_measured_with_each_product_behind_the_one_before() {
         Workspace::with_model("q8_0"),
     );
     let (list, _) = exits(&mut on(&stub, "list devices"), 0);
-    assert_says(&list, &["vulkan:0 a stub Stub0 ? ? 1"]);
+    assert_says(&list, &["vulkan:0 a stub Stub0 1"]);
 
     let model = folder.path("m.gguf");
     let line = format!("token {} --batch 1,3 --device Vulkan0", model.display());
@@ -34,7 +34,7 @@ fn a_model_is_measured_with_each_product_behind_the_one_before() {
     assert_eq!(run["roofs"][0]["basis"], "lower_bound");
 
     let (summary, _) = exits(&mut on(&stub, SHAPE), 0);
-    assert_says(&summary, &["read, a lower bound", "cache assumed to be"]);
+    assert_says(&summary, &["GB/s, a lower bound", "cache assumed to be"]);
     let check = "check --type q8_0 --case first --device vulkan";
     exits(&mut on(&stub, check), 0);
     let (report, _) = exits(on(&stub, check).env("STUB_FAULT", "overrun"), 1);

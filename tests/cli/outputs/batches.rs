@@ -39,10 +39,39 @@ fn batches_stay_apart_and_weights_count_once() {
     assert_says(
         &page(&run),
         &[
-            "ggml at batch 4: 25.0%",
+            "ggml at 4: 25.0% of roof",
             "q4_0 at batch 4, ggml: 9830 GFLOP/s",
         ],
     );
+}
+
+#[test]
+fn each_type_has_its_own_batch_chart_in_the_usual_colours() {
+    let mut run = batched(40.0);
+    let rows = run.0["rows"].as_array_mut().unwrap();
+    for mut row in rows.clone() {
+        row["type"] = json!("q8_0");
+        rows.push(row);
+    }
+    assert_says(
+        &page(&run),
+        &["<option>q4_0 token</option><option>q8_0 token</option>"],
+    );
+    let folder = folder_with(&[("run.json", &run)]);
+    run_in(&folder, "report run.json --svg .", 0);
+    let chart = std::fs::read_to_string(folder.path().join("batch.svg")).unwrap();
+    let points = chart
+        .lines()
+        .filter(|line| line.contains("% of roof</title>"));
+    assert_eq!(points.clone().count(), 4);
+    for point in points {
+        let colour = if point.contains("<title>ggml") {
+            "c1\""
+        } else {
+            "c0\""
+        };
+        assert!(point.contains(colour), "{point}");
+    }
 }
 
 #[test]

@@ -69,8 +69,8 @@ fn a_slower_plain_kernel_does_not_hide_behind_the_repacked_one() {
     assert_says(
         &summary(&run),
         &[
-            "token 40.0 50.0 0.80x +25.0% +24.5..+25.5 slower Repacked, where",
-            "token 25.0 20.0 1.25x -20.0% -20.5..-19.5 faster",
+            "token 40.0 50.0 +25.0% +24.5..+25.5 slower On repacked weights:",
+            "token 25.0 20.0 -20.0% -20.5..-19.5 faster",
             "branch 0.05000 20.0 ~6000 0.80x",
         ],
     );
@@ -110,8 +110,7 @@ fn only_paired_samples_give_a_verdict_on_two_builds() {
     let timed = ("", "token", change(40.0, 2.5, "slower"));
     pair(&mut run, &[timed, ("", "1x32", json!(null))]);
     let text = summary(&run);
-    let lines =
-        "branch q4_0 token 40.0 41.0 0.98x +2.5% +2.0..+3.0 slower branch q4_0 1x32 not reached";
+    let lines = "branch q4_0 token 40.0 41.0 +2.5% +2.0..+3.0 slower branch q4_0 1x32 not reached";
     assert_says(&text, &[lines]);
     assert!(!text.contains("+25.0%"), "{text}");
 }

@@ -43,9 +43,9 @@ fn the_summary_leads_with_the_losses() {
     assert_says(
         answer,
         &[
-            "stock: 0.1000 ms a token (10000 tok/s), 20.0% of the roof.",
-            "losses: ffn_gate+ffn_up q4_0 15600x4096 40.0 us, attention 18.0 us, norms",
-            "every GEMV at the roof: 0.05000 ms a token (20000 tok/s)",
+            "stock takes 0.1000 ms a token (10000 tok/s) at depth 512, which is 20.0% of the roof.",
+            "loses 40.0 us in ffn_gate+ffn_up q4_0, 18.0 us in attention, 12.0 us in norms",
+            "every GEMV at the roof it would take 0.05000 ms a token (20000 tok/s)",
         ],
     );
     assert_says(
@@ -55,8 +55,8 @@ fn the_summary_leads_with_the_losses() {
             "NMSE vs CPU 1.00e-3 4.00e-1",
             "NMSE as a server 9.00e-1",
             "attention used kv_rows in: mine.",
-            "9 launches, tied to 75.0% of the weight bytes",
-            "98.0% of the untraced token",
+            "9 kernel launches, which read 75.0% of the weight bytes",
+            "98.0% of the token's time",
             "mine: wrong on decode",
         ],
     );
@@ -67,7 +67,7 @@ fn the_report_has_a_heat_map_a_bar_and_a_timeline() {
     let charts = [
         "% of roof by layer and role: stock",
         "Where the token goes",
-        "One layer in time: stock",
+        "One layer in time",
         "&lt;k&gt;: 0.0 to 2.0",
     ];
     assert_says(&page(&decoded(20.0)), &charts);
@@ -104,7 +104,7 @@ fn depths_and_drafts_are_plotted_and_a_step_is_priced_in_tokens() {
         (row["rows"], row["depth"], row["draft"]) = (json!(0), json!(depth), json!(draft));
     }
     let wanted = [
-        "in single tokens: 1.50 for 4.",
+        "draft 4, depth 512 stock 0.1500 26667 13.3 1.50",
         "depth 8192 stock 0.2000 5000 10.0",
     ];
     assert_says(&summary(&run), &wanted);

@@ -61,7 +61,7 @@ fn a_build_s_rows_bear_its_commit_and_markdown_is_short_by_default() {
         );
     }
     let markdown = read(&folder, "a.md");
-    assert!(markdown.contains("Largest losses") && !markdown.contains("| ok |"));
+    assert!(markdown.contains("loses the most time") && !markdown.contains("| ok |"));
 }
 
 #[test]
@@ -183,7 +183,7 @@ fn one_failed_write_does_not_stop_the_others() {
 fn charts_have_stable_names_and_both_themes() {
     let folder = small();
     run_in(&folder, "report run.json --svg one", 0);
-    let names = "energy.svg heatmap.svg ladder.svg probe-latency.svg roofline.svg size.svg time.svg token.svg";
+    let names = "heatmap.svg ladder.svg probe-latency.svg roofline.svg size.svg time.svg token.svg";
     assert_eq!(listing(&folder, "one"), names);
     assert_says(
         &read(&folder, "one/ladder.svg"),

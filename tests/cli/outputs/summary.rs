@@ -20,7 +20,7 @@ fn rates_are_total_bytes_over_total_time() {
         &summary(&two_rungs()),
         &[
             "toy on Test GPU, generated weights",
-            "Roof: 3000 GB/s read (copy 2800, pin rate 3200)",
+            "Roof: 3000 GB/s. A copy reaches 2800, and the pins allow 3200.",
             "naive 100 3.3 1.00x tuned 2000 66.7 20.00x best",
             "layer 0 up 50 down 80",
             "12000x4096 1 tuned 20.0 10.0 11.7 50.0",
@@ -39,13 +39,13 @@ fn the_default_answers_for_the_build_within_a_screen() {
     let (opening, rest) = text.split_once("\n\n").unwrap();
     let answer = [
         "ggml reads a q4_0 token's weights at 67.0% of the roof",
-        "qgemv's overlap reaches 92.8%, 1.38 times as fast (1.34 with both fused)",
-        "Largest losses of ggml, by each shape's median: - q4_0 236400x4096:",
+        "qgemv's overlap reaches 92.8%, 1.38 times as fast (1.34 if both fuse their launches)",
+        "Where ggml loses the most time against the roof: tensors type shape take lose limit output q4_0 236400x4096",
     ];
     assert_says(opening, &answer);
-    assert_eq!(opening.matches("\n- ").count(), 3);
-    assert_says(rest, &["% of roof, ggml", "--verbose shows the rest"]);
-    assert!(!rest.contains("smem-x") && summary(&run).contains("smem-x"));
+    assert_eq!(opening.matches("x4096 ").count(), 3);
+    assert_says(rest, &["% of roof, ggml", "--verbose for every table"]);
+    assert!(!rest.contains("== Shapes") && summary(&run).contains("== Shapes"));
     run.untimed("output", 591, "ggml", "wrong", "row 7 is NaN");
     assert_says(&brief(&run), &["left out of this answer: ggml. mine reads"]);
 }
@@ -62,7 +62,7 @@ fn a_stalled_tensor_moves_nothing() {
     };
     assert_eq!(timed(9000.0), timed(20.0));
     let losses =
-        "24000x4096: 60.0 us in 1 tensor, at 25% of the roof - q4_0 12000x4096: 30.0 us in 3";
+        "take lose d q4_0 24000x4096 80.0 us 60.0 us a, b, c q4_0 12000x4096 60.0 us 30.0 us";
     assert_says(&timed(9000.0), &[losses]);
 }
 
@@ -74,6 +74,34 @@ fn the_answer_names_best_only_when_it_is_clearly_faster() {
         run.timed("token", 100, "best", us);
         assert_says(&summary(&run), &[&format!("qgemv's {name} reads")]);
     }
+}
+
+#[test]
+fn a_run_without_a_build_says_that_llama_cpp_was_not_measured() {
+    let line = "llama.cpp was not measured. To measure it too, add --ggml";
+    assert_says(&brief(&two_rungs()), &[line]);
+    assert_says(&page(&two_rungs()), &[line]);
+    assert!(!page(&Saved::full(1)).contains("was not measured"));
+}
+
+#[test]
+fn the_heat_map_marks_its_worst_cell_and_no_fused_row_wins_the_token() {
+    let map = page(&two_rungs());
+    assert_says(
+        &map,
+        &[
+            "The outlined cell, blk.0.up, is the furthest",
+            r#"class="worst""#,
+        ],
+    );
+    let page = page(&Saved::full(1));
+    let is_bold = |name: &str| {
+        let mut bold = page
+            .lines()
+            .filter(|line| line.contains(r#"class="strong"#));
+        bold.any(|line| line.ends_with(&format!(">{name}</text>")))
+    };
+    assert!(is_bold("overlap") && !is_bold("grouped") && !is_bold("ggml-fused"));
 }
 
 #[test]
@@ -99,7 +127,7 @@ fn a_roof_that_drifted_is_not_given_as_one_figure() {
     assert_says(
         &summary(&run),
         &[
-            "the roof measured beside them: 2000 to 3000 GB/s",
+            "the roof measured beside it: 2000 to 3000 GB/s",
             "tuned 2000 77.8",
         ],
     );
@@ -186,7 +214,7 @@ fn a_hot_token_stands_beside_the_cold_one_of_its_type() {
 fn the_head_is_shown_beside_the_layers() {
     let mut run = two_rungs();
     run.timed("output", 90, "tuned", 40.0);
-    assert_says(&summary(&run), &["down 80 output: 75%."]);
+    assert_says(&summary(&run), &["down 80 output is at 75%."]);
     assert!(page(&run).contains("output, tuned: 75.0%"));
 }
 
@@ -210,7 +238,7 @@ fn token_rows_meet_only_their_like() {
         &[
             "short 0.02500 66.7 ~20000 best 0.05000 66.7 20000 2.00x ggml",
             "grouped 0.04000 83.3 25000 1.50x fused",
-            "bare products, without attention or the KV cache",
+            "only the products, without attention or the KV cache",
             "short: half of the layers fit",
         ],
     );
@@ -227,8 +255,8 @@ fn a_sweep_shows_where_cores_stop_helping() {
         &summary(&run),
         &[
             "Ladder (cold, 8 threads, generated weights)",
-            "4 simd 2609 3000 87.0 3.48x",
-            "the cores stop being the limit at 4 threads; from there memory is the limit",
+            "1 2 4 8 q4_0 tensors qgemv 750 (25%) 1429 (48%) 2609 (87%) 2727 (91%)",
+            "qgemv gains little beyond 4 threads on the q4_0 tensors.",
             "Measured 30.0%",
         ],
     );
@@ -309,9 +337,9 @@ fn eighty_layers_fit_the_terminal() {
     assert_says(
         &summary(&Saved::full(80)),
         &[
-            "5 layers a column",
+            "Each column is the median of 5 layers",
             "Measured 100% of a token's bytes",
-            "of the time is bound by latency",
+            "of the time the limit is latency",
             "L2 latency 273 cycles",
         ],
     );
@@ -333,7 +361,7 @@ fn a_slice_of_a_model_is_no_whole_token() {
         &page,
         &[
             "reads part of a q4_0 token",
-            "Part of a token: 12 of 48 layers",
+            "part of a token, 12 of 48 layers",
         ],
     );
     assert!(!page.contains("The whole token") && !page.contains(" tok/s<"));
