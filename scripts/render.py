@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Rewrites the tables, the sample output and the chart of the README and the docs from results/.
+"""Rewrites the tables, the sample outputs and the charts of the README and the docs from results/.
 
 A generated part stands between `<!-- begin NAME -->` and `<!-- end -->`. With --check nothing is
 written, and the exit code is 1 if anything would change. It is 1 too if results/ is too large.
@@ -12,7 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from runs import ROOT, Table
+from runs import ROOT, Table, exists, load
 from tables import TABLES
 
 RESULTS_BYTES = 2_000_000
@@ -28,21 +28,42 @@ def markdown(table: Table) -> str:
 
 
 def report(qgemv: str, run: str, *flags: str) -> str:
-    command = [qgemv, "report", str(ROOT / "results" / run), *flags]
+    command = [qgemv, "report", str(ROOT / "results" / f"{run}.json"), *flags]
     return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
 
 
+def session(qgemv: str, name: str) -> str:
+    """The command that makes a saved run of Llama-2-7B q4_0, and the summary that it prints."""
+    run = load(name)
+    words = ["qgemv", run["command"], "llama-2-7b.q4_0.gguf"]
+    if layers := run["settings"]["layers"]:
+        words += ["--layers", layers]
+    if run["command"] == "model" and all(row["tensor"] != "token" for row in run["rows"]):
+        words += ["--no-token"]
+    for label in (peer["label"] for peer in run["peers"]):
+        words += ["--ggml", "llama.cpp/build" if label == "ggml" else f"{label}={label}/build"]
+    rungs = [kernel["name"] for kernel in run["kernels"] if kernel["origin"] == "ladder"]
+    if rungs and "naive" not in rungs:
+        words += [f"--kernel={rungs[0]}" if len(rungs) == 1 else f"--kernel={{{','.join(rungs)}}}"]
+    return f"```console\n$ {' '.join(words)}\n{report(qgemv, name)}```\n"
+
+
 def render(qgemv: str) -> dict[Path, str]:
+    ladder, whole = "h100/ladder.q4_0", "h100/model.llama-2-7b.q4_0"
+    model = whole if exists(whole) else ladder
     parts = {name: markdown(table()) for name, table in TABLES.items()}
-    parts["output"] = f"```text\n{report(qgemv, 'h100/token.llama-2-7b.q4_0.json')}```\n"
+    parts["model"] = session(qgemv, model)
+    parts["output"] = session(qgemv, "h100/token.llama-2-7b.q4_0")
+    parts["decode_output"] = session(qgemv, "h100/decode.llama-2-7b.q4_0")
     parts["example"] = f"```cuda\n{(ROOT / 'examples/mine.cu').read_text()}```\n"
     files = {
         page: PART.sub(lambda part: part[1] + parts[part[2]] + part[3], page.read_text())
         for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))
     }
-    with tempfile.TemporaryDirectory() as charts:
-        report(qgemv, "h100/ladder.q4_0.json", "--svg", charts)
-        files[ROOT / "docs/ladder.svg"] = Path(charts, "ladder.svg").read_text()
+    for chart, run in (("ladder.svg", ladder), ("heatmap.svg", model)):
+        with tempfile.TemporaryDirectory() as charts:
+            report(qgemv, run, "--svg", charts)
+            files[ROOT / "docs" / chart] = Path(charts, chart).read_text()
     return files
 
 
