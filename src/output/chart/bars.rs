@@ -126,9 +126,9 @@ impl Bars<'_> {
                 let class = if bar.strong { "strong halo" } else { "halo" };
                 let y = canvas.top + PITCH / 2.0;
                 let (bar_top, thickness) = if stacked {
-                    let least = text_width(&bar.label).min((right - left) * 0.28);
-                    let value = clipped(&bar.value, right - left - 6.0 - least);
-                    let label = clipped(&bar.label, right - left - 6.0 - text_width(&value));
+                    let room = (right - left - 6.0) * if bar.strong { 0.93 } else { 1.0 };
+                    let value = clipped(&bar.value, room - text_width(&bar.label).min(room * 0.3));
+                    let label = clipped(&bar.label, room - text_width(&value));
                     canvas.text(class, (left, y), Anchor::Start, &label);
                     canvas.text(class, (right - 6.0, y), Anchor::End, &value);
                     (y + 9.0, 10.0)

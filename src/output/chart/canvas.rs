@@ -211,12 +211,15 @@ pub fn widest(texts: impl Iterator<Item = impl AsRef<str>>) -> f64 {
     widths.fold(0.0, f64::max)
 }
 
-/// As much of `text` as fits in `width`.
+/// As much of `text` as fits in `width`. The middle is left out, since names that are alike differ
+/// at one end.
 pub fn clipped(text: &str, width: f64) -> String {
     let text = printable(text);
     if text_width(&text) <= width + 0.1 {
         return text;
     }
     let kept = ((width / CHAR_WIDTH) as usize).saturating_sub(1);
-    text.chars().take(kept).chain(['…']).collect()
+    let end = text.chars().skip(text.chars().count() - kept / 2);
+    let start = text.chars().take(kept.div_ceil(2));
+    start.chain(['…']).chain(end).collect()
 }

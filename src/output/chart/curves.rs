@@ -72,8 +72,9 @@ pub fn roofline(analysis: &Analysis) -> Option<Chart> {
             let (colour, origin) = legend_of(rung.kernel.origin);
             let tip = format!("{name}: {rate} GFLOP/s, {pct}% of roof");
             plot.add(origin, Style::Dots(colour), point, tip);
-            if rung.best || rung.gain == Some(1.0) || rung.kernel.build.is_some() {
-                plot.labels.push((point, clipped(&name, 170.0)));
+            let is_named = rung.gain == Some(1.0) || rung.kernel.build.is_some();
+            if rung.best || is_named && batch.is_empty() {
+                plot.labels.push((point, clipped(&name, 190.0)));
             }
             roof.get_or_insert(total.roof_gbps());
         }

@@ -132,16 +132,20 @@ impl<'a> Plot<'a> {
                 curve.style.marker(canvas, point, tip);
             }
         }
-        let mut taken: Vec<Point> = Vec::new();
+        let mut taken: Vec<(f64, f64, f64)> = Vec::new();
         for (point, label) in &self.labels {
-            let (x, y) = place(*point);
-            let is_clear = |at: &Point| (at.0 - x).abs() > 110.0 || (at.1 - y).abs() > 12.0;
+            let ((x, y), width) = (place(*point), text_width(label) + 9.0);
+            let start = if x + width < canvas.width {
+                x + 9.0
+            } else {
+                x - width
+            };
+            let is_clear = |&(from, to, at): &(f64, f64, f64)| {
+                to < start || start + width < from || (at - y).abs() > 14.0
+            };
             if taken.iter().all(is_clear) {
-                match x + 9.0 + text_width(label) < canvas.width {
-                    true => canvas.text("halo", (x + 9.0, y), Anchor::Start, label),
-                    false => canvas.text("halo", (x - 9.0, y), Anchor::End, label),
-                }
-                taken.push((x, y));
+                canvas.text("halo", (start, y), Anchor::Start, label);
+                taken.push((start, start + width, y));
             }
         }
         canvas.top = bottom + 46.0;

@@ -50,7 +50,17 @@ fn article(analysis: &Analysis) -> String {
     let probes = (run.probes.iter()).map(|own| picture(curves::probe(run, own)));
     let (whose, shapes) = analysis.focus();
     let best = tensors::shapes(analysis, BEST_KERNEL, &analysis.shapes);
-    let larger = (analysis.larger.iter()).flat_map(|larger| summary::of_batch(larger, Full));
+    let larger = analysis.larger.iter().map(|at| {
+        let title = format!(
+            "The tables at {}",
+            units::with_depth(at.conditions.scenario())
+        );
+        let cards = String::from_iter(summary::of_batch(at, Full).into_iter().map(card));
+        element(
+            r#"details class="card""#,
+            &(leaf("summary", &title) + &cards),
+        )
+    });
     let first = ["Speed", "Batches"][usize::from(analysis.decodes.is_empty())];
     let parts = analysis
         .decodes
@@ -66,7 +76,7 @@ fn article(analysis: &Analysis) -> String {
             chooser("batch", "Measured", curves::batches(analysis)),
         ),
         (first, card(sweeps::batches(analysis))),
-        (first, larger.map(folded).collect()),
+        (first, larger.collect()),
         ("Depth", card(summary::depth::table(analysis, Full))),
         ("Parts", picture(chart::decode::parts(analysis))),
         ("Parts", parts.collect()),
