@@ -86,5 +86,5 @@ fn a_recurrent_state_counts_among_the_bytes_and_other_is_broken_down() {
 #[test]
 fn a_cache_type_that_llama_cpp_lacks_is_refused() {
     let line = "decode m.gguf --ggml build --cache-type q4_K";
-    Workspace::new().refuses(line, "cache types are f16, bf16");
+    Workspace::new().refuses(line, "possible values: f16, bf16");
 }
