@@ -208,7 +208,7 @@ impl ChartFolder {
             Destination::check(&path.join("ladder.svg"), inputs)?;
             path.canonicalize()?
         } else {
-            // Where a file could be made, so can a folder.
+            // If a file can be made at this path, so can a folder.
             Destination::check(path.components().as_path(), inputs)?
                 .path()
                 .to_owned()

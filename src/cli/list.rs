@@ -78,7 +78,7 @@ fn devices(build: Option<&Path>, ui: &Ui) -> Result<String> {
         }
     }
     all.push(("cpu".into(), cpu::open(1)?.info()));
-    // ggml does not tell these of a device.
+    // ggml does not report a device's units or the size of its cache.
     let known = |own: &DeviceInfo, size: usize| (own.kind != DeviceKind::Ggml).then_some(size);
     let table = Table::of(&all)
         .left("device", |(flag, _)| Some(flag))

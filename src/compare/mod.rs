@@ -12,7 +12,7 @@ use crate::stats::Drift;
 pub struct Key<'a> {
     pub kind: SubjectKind,
     pub type_name: &'a str,
-    /// So that token replays are compared only when they read as much.
+    /// Token replays are compared only if they read the same number of bytes.
     pub bytes: Option<u64>,
     pub dimensions: Option<Dimensions>,
     pub conditions: Conditions,
@@ -22,7 +22,7 @@ pub struct Key<'a> {
 pub struct Line<'a> {
     pub key: Key<'a>,
     pub difference: Difference<'a>,
-    /// The rows of the side that has fewer.
+    /// The number of rows, in the run that has fewer of them.
     pub count: usize,
 }
 

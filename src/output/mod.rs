@@ -45,7 +45,7 @@ impl Form {
         matches!(self, Self::Summary | Self::Html)
     }
 
-    /// There must be one run, or where the form takes them, several, loaded from `files`.
+    /// `runs` has one run, unless this form takes several. `files` are those that they were loaded from.
     pub fn render(self, runs: &[Run], files: &[PathBuf], verbose: bool) -> Result<Vec<u8>> {
         if let [run] = runs
             && let Some(pairings) = run.pairings.as_ref().filter(|_| run.command == "ab")

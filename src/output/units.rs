@@ -127,7 +127,7 @@ pub fn with_depth(scenario: Scenario) -> String {
     Vec::from_iter(parts.into_iter().filter(|part| !part.is_empty())).join(", ")
 }
 
-/// The words of a reason but for its numbers, which differ from shape to shape.
+/// The words of a reason without its numbers, so that reasons which differ only in a size are equal.
 pub fn without_sizes(reason: &str) -> Vec<&str> {
     let words = reason.split(' ');
     words.filter(|word| word.parse::<u64>().is_err()).collect()

@@ -10,7 +10,7 @@ use crate::cli::device::target_flags;
 use crate::record::{Answer, Pairing, Pairings, Part};
 use crate::support::shell_line;
 
-/// Knows how this `ab` was called.
+/// The arguments of this `ab`, from which those commands are made.
 pub(super) struct Repeat<'a> {
     pub args: &'a Args,
     pub target: Target,

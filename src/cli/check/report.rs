@@ -9,14 +9,14 @@ use crate::record::Outcome;
 use crate::run::check::CaseResult;
 use crate::support::{distinct, grouped, printable, printable_lines};
 
-/// Of names in one line. The JSON has them all.
+/// A line lists at most this many names. The JSON has them all.
 const NAMED: usize = 4;
 
 const EXCUSED: &str = "Excused, because stock llama.cpp also fails these extreme cases here:";
 const UNCHECKED: &str = "Not checked: any operation other than products, gated activations, attention and\n\
     the gated delta net. llama.cpp's test-backend-ops checks the others.\n";
 
-/// What no kernel was given.
+/// The types and cases that were not given to any kernel.
 #[derive(Default)]
 pub struct LeftOut {
     /// ggml's weight types that have no decoder here.
@@ -192,7 +192,7 @@ fn cases_in(results: &[&CaseResult]) -> usize {
     distinct(results.iter().map(|r| (r.format, &r.case, r.batch))).len()
 }
 
-/// How far one type's `faults` go, and the first few with the command that repeats each.
+/// The first few of one type's `faults`, each with the command that repeats it, and their number.
 fn describe(faults: &[&CaseResult], results: &[CaseResult], flags: &[String]) -> String {
     let first = faults[0];
     let told = faults

@@ -9,7 +9,7 @@ use crate::record::{Cache, Conditions, DISTURBED, Decode, Overhead, Row, Run, Sc
 use crate::support::grouped;
 
 pub struct DecodedToken<'a> {
-    /// The whole token's.
+    /// The row of the whole token.
     pub row: &'a Row,
     /// `None` if the build was wrong or failed.
     pub total: Option<Total>,

@@ -32,17 +32,17 @@ pub struct Analysis<'a> {
     pub run: &'a Run,
     /// The model and the device; where another run has the same, also its file.
     pub name: String,
-    /// Those of all the figures, unless they say otherwise: cold, at the largest thread count
-    /// and in one scenario.
+    /// The conditions that the figures below were measured under: cold, at one thread count and
+    /// in one scenario.
     pub conditions: Conditions,
     /// The labels of the ggml builds. Every `versus` has a ratio for each.
     pub builds: Vec<&'a str>,
     pub cold: ByKernel<'a>,
     /// The type with the most bytes comes first.
     pub ladders: Vec<Ladder<'a>>,
-    /// Each under the best kernel that is not llama.cpp's, if one ran.
+    /// Each shape with the best kernel that is not llama.cpp's, if one ran.
     pub shapes: Vec<ShapeResult<'a>>,
-    /// Each under the code that the user brought: the last build with no fault, or else their
+    /// Each shape with the code that the user brought: the last build with no fault, or else their
     /// fastest kernel. Empty if there is neither.
     pub users_shapes: Vec<ShapeResult<'a>>,
     pub replays: Vec<TokenReplay<'a>>,
@@ -134,7 +134,7 @@ impl<'a> Analysis<'a> {
         Some(self.conditions.batch).filter(|&batch| batch > 1 || self.each_batch().count() > 1)
     }
 
-    /// Whom the summary is about, and their shapes: the user's code, or else the best kernels.
+    /// The name of what the summary is about, and its shapes. That is the user's code, or else the best kernels.
     pub fn focus(&self) -> (&'a str, &[ShapeResult<'a>]) {
         let Some(first) = self.users_shapes.first() else {
             return (BEST_KERNEL, &self.shapes);
@@ -215,8 +215,8 @@ impl<'a> Analysis<'a> {
     }
 }
 
-/// Whether a build's unfused kernels have no fault. Without a faulty one, it would stand at less
-/// than its strongest.
+/// Whether a build's unfused kernels have no fault. If we only left out the faulty one, the build
+/// would look slower than it is.
 fn is_right(run: &Run, build: &str) -> bool {
     let mut kernels = run.kernels.iter().filter(|kernel| !kernel.fuses());
     !kernels.any(|kernel| kernel.is_in(build) && is_faulty(run, kernel))

@@ -175,7 +175,7 @@ fn paint_cell(canvas: &mut Canvas, row: Option<&Row>, (x, y): Point, size: Point
     canvas.rect(&fill(pct), (x, y), size, &tip);
     let class = if pct < 48.0 { "on-dark" } else { "on-light" };
     let middle = (x + size.0 / 2.0, y + size.1 / 2.0);
-    // The style sheet centres these, which are most of a large page.
+    // The style sheet centres these numbers. An attribute on each would make a large page far larger.
     canvas.text(class, middle, Anchor::Start, &format!("{pct:.0}"));
 }
 

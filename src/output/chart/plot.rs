@@ -122,7 +122,7 @@ impl<'a> Plot<'a> {
         canvas.upright_text((MARGIN + 2.0, (top + bottom) / 2.0), self.y.0);
 
         let place = |(a, b): Point| (x(a), y(b));
-        // The first line is drawn over the others. With dots the later, fewer ones are.
+        // Lines are drawn last to first, so that the first lies on top. Later sets of dots lie on top.
         let is_dots = |curve: &&Curve| matches!(curve.style, Style::Dots(_));
         let lines = self.curves.iter().rev().filter(|curve| !is_dots(curve));
         for curve in lines.chain(self.curves.iter().filter(is_dots)) {

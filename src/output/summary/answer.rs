@@ -7,7 +7,7 @@ use crate::output::document::Section;
 use crate::output::units::{basis, duration, figure, percent, some_of, stored_name, when};
 use crate::record::Kernel;
 
-/// Beyond this many types, the ladder tells the rest.
+/// The opening has a sentence for at most this many types. The table of the ladder has them all.
 pub const TYPES_SHOWN: usize = 3;
 
 pub fn opening(analysis: &Analysis) -> Section {

@@ -1,4 +1,4 @@
-//! What has no time, and why.
+//! What a run did not time, and why.
 
 use super::cell;
 use crate::output::analysis::{Analysis, Coverage, distinct, grouped};
@@ -19,7 +19,7 @@ pub fn coverage(analysis: &Analysis, detail: Detail) -> Option<Section> {
         .rows
         .iter()
         .filter(|row| matches!(row.outcome, Outcome::Skipped(_)));
-    // That a rung does not take a tensor matters little while another does.
+    // A rung that skips a tensor is not worth a line, as long as another rung ran it.
     let is_rung = |row: &Row| {
         analysis
             .kernel(row)
@@ -109,7 +109,7 @@ pub fn warnings(run: &Run) -> Option<Section> {
     Section::new("Warnings").with_list(distinct(of_peers.chain(run.warnings.clone())))
 }
 
-/// The one tensor's name, or how many there are. The token is not one more.
+/// The tensor's name, or the number of tensors if there are several. A token's row does not count.
 fn tensors(rows: &[&Row]) -> String {
     let tensors = rows.iter().filter(|row| row.is_tensor());
     match distinct(tensors.map(|row| row.subject.name()))[..] {

@@ -10,7 +10,7 @@ use crate::record::Row;
 /// The grid has at most this many columns; beyond that, neighbouring layers share one.
 const BANDS: usize = 16;
 
-/// The % of roof of `rows`, which are `whose`, by layer and role.
+/// The % of roof of `rows` by layer and role. `whose` names their kernel in the title.
 pub fn layer_grid(analysis: &Analysis, whose: &str, rows: &[&Row]) -> Option<Section> {
     let (rows, outside): (Vec<_>, Vec<_>) =
         (rows.iter().copied()).partition(|row| row.subject.layer().is_some());
