@@ -53,7 +53,22 @@ impl Tensor {
     pub fn generated(shape: Shape) -> Result<Self> {
         let (rows, cols, name) = (shape.rows, shape.cols, shape.format.name);
         check(&shape).with_context(|| format!("cannot generate {rows}x{cols} {name}"))?;
-        Ok(generated(shape))
+        let name = format!("{rows}x{cols}");
+        Ok(Self {
+            role: name.clone(),
+            name,
+            layer: None,
+            type_name: shape.format.name.into(),
+            rows,
+            cols,
+            experts: shape.stored(),
+            experts_used: shape.used(),
+            bytes: Some(shape.stored_bytes() as u64),
+            passes: vec![0],
+            shape: Ok(shape),
+            data: None,
+            requantized: None,
+        })
     }
 }
 
@@ -97,23 +112,4 @@ fn check(shape: &Shape) -> Result<()> {
         MAX_GENERATED_BYTES >> 30
     );
     Ok(())
-}
-
-fn generated(shape: Shape) -> Tensor {
-    let name = format!("{}x{}", shape.rows, shape.cols);
-    Tensor {
-        role: name.clone(),
-        name,
-        layer: None,
-        type_name: shape.format.name.into(),
-        rows: shape.rows,
-        cols: shape.cols,
-        experts: shape.stored(),
-        experts_used: shape.used(),
-        bytes: Some(shape.stored_bytes() as u64),
-        passes: vec![0],
-        shape: Ok(shape),
-        data: None,
-        requantized: None,
-    }
 }

@@ -14,7 +14,8 @@ type Named = (String, Vec<usize>);
 impl Entry {
     /// The header of the whole model, with every tensor in f32.
     pub fn plan(&self) -> Plan {
-        let architecture = self.architecture.to_string();
+        let (architecture, count, text) =
+            (self.architecture.to_string(), Value::of_count, Value::text);
         let general = [
             ("general.architecture", text(&architecture)),
             ("general.name", text(&self.name)),
@@ -39,6 +40,7 @@ impl Entry {
 
     /// The architecture's own keys. A later one replaces an earlier one of the same name.
     fn keys(&self) -> Vec<(&'static str, Value)> {
+        let (count, text) = (Value::of_count, Value::text);
         let mut keys = vec![
             ("block_count", count(self.layers)),
             ("embedding_length", count(self.width)),
@@ -50,10 +52,10 @@ impl Entry {
             ("vocab_size", count(self.vocabulary)),
             // llama.cpp loads no file without these two, and no time depends on them.
             ("context_length", count(1 << 18)),
-            ("attention.layer_norm_rms_epsilon", Value::Float(1e-5)),
+            ("attention.layer_norm_rms_epsilon", Value::float(1e-5)),
         ];
         if let Some(base) = self.rope_base {
-            keys.push(("rope.freq_base", Value::Float(base as f32)));
+            keys.push(("rope.freq_base", Value::float(base as f32)));
         }
         if let Some(experts) = self.experts {
             keys.extend([
@@ -66,7 +68,7 @@ impl Entry {
             keys.extend([
                 ("attention.sliding_window", count(128)),
                 ("rope.scaling.type", text("yarn")),
-                ("rope.scaling.factor", Value::Float(32.0)),
+                ("rope.scaling.factor", Value::float(32.0)),
                 ("rope.scaling.original_context_length", count(4096)),
             ]);
         }
@@ -100,9 +102,9 @@ impl Entry {
                 ("attention.shared_kv_layers", count(0)),
                 ("rope.dimension_count", count(self.head_size)),
                 ("rope.dimension_count_swa", count(window.head_size)),
-                ("rope.freq_base_swa", Value::Float(1e4)),
+                ("rope.freq_base_swa", Value::float(1e4)),
                 ("embedding_length_per_layer_input", count(0)),
-                ("final_logit_softcapping", Value::Float(30.0)),
+                ("final_logit_softcapping", Value::float(30.0)),
             ]);
         }
         if let Some(latent) = self.latent {
@@ -118,8 +120,8 @@ impl Entry {
                 ("leading_dense_block_count", count(1)),
                 ("expert_shared_count", count(1)),
                 ("expert_gating_func", count(SIGMOID)),
-                ("expert_weights_norm", Value::Flag(true)),
-                ("expert_weights_scale", Value::Float(1.8)),
+                ("expert_weights_norm", Value::flag(true)),
+                ("expert_weights_scale", Value::float(1.8)),
             ]);
         }
         keys
@@ -283,14 +285,6 @@ impl Entry {
     fn norms(&self, roles: &[&str]) -> Vec<Named> {
         Vec::from_iter(roles.iter().map(|role| weight(role, &[self.width])))
     }
-}
-
-fn count(count: usize) -> Value {
-    Value::Count(count as u32)
-}
-
-fn text(text: &str) -> Value {
-    Value::Text(text.into())
 }
 
 fn weight(role: &str, dims: &[usize]) -> Named {

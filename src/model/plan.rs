@@ -75,7 +75,7 @@ impl<S> Plan<S> {
         for key in COUNTED_FROM_THE_END {
             if let Some(count) = self.count(key) {
                 let left = count.saturating_sub(announced - kept);
-                self.set(self.own(key), Value::Count(left as u32));
+                self.set(self.own(key), Value::of_count(left));
             }
         }
         let prefix = self.own("");
@@ -85,9 +85,9 @@ impl<S> Plan<S> {
                 value.shorten(announced.saturating_sub(drafts)..=announced, kept);
             }
         }
-        self.set(self.own("block_count"), Value::Count(kept as u32));
+        self.set(self.own("block_count"), Value::of_count(kept));
         self.title = format!("{} ({kept} of {all} layers)", self.title);
-        self.set("general.name".into(), Value::Text(self.title.clone()));
+        self.set("general.name".into(), Value::text(&self.title));
         let is_kept = |layer: u32| (layer as usize) < kept;
         (self.tensors).retain(|tensor| role::parse(&tensor.name).0.is_none_or(is_kept));
         // Gemma 4 has rope factors for the layers that see the whole context. llama.cpp refuses a

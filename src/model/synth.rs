@@ -29,7 +29,7 @@ pub fn synth(
         plan.retype(|plan, name| mix.format(name, plan), observer);
     }
     let (key, mark) = GENERATED_MARK;
-    plan.set(key.into(), Value::Text(mark.into()));
+    plan.set(key.into(), Value::text(mark));
     let (plan, tensors) = (&plan, &plan.tensors);
 
     observer.stage("Generating", gguf::data_bytes(tensors), Unit::Bytes);

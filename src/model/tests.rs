@@ -9,15 +9,12 @@ type Keys<'a> = &'a [(&'a str, &'a [u32])];
 
 /// Opens a file of generated q8_0 tensors.
 fn model(architecture: &str, keys: Keys, tensors: &[(&str, &[usize])]) -> Model {
-    let mut metadata = vec![("general.architecture", Value::Text(architecture.into()))];
+    let mut metadata = vec![("general.architecture", Value::text(architecture))];
     let names = Vec::from_iter(keys.iter().map(|(key, _)| format!("{architecture}.{key}")));
     metadata.extend(names.iter().zip(keys).map(|(name, (_, values))| {
         // An array of u32, whose length takes two words.
         let words = [&[9, 4, values.len() as u32, 0], *values].concat();
-        (
-            name.as_str(),
-            Value::Encoded(bytemuck::cast_slice(&words).into()),
-        )
+        (name.as_str(), Value(bytemuck::cast_slice(&words).into()))
     }));
     let plan = |&(name, dims): &(&str, &[usize])| Planned::new(name.into(), dims.into(), &Q8_0);
     let tensors = tensors.iter().map(plan).collect_vec();

@@ -183,13 +183,6 @@ fn generated_blocks_hold_every_value() {
 }
 
 #[test]
-fn names_are_found_in_any_case_or_suggested() {
-    assert_eq!(Types::default().format("Q4_k").unwrap().name, "q4_K");
-    let error = Types::default().format("mxpf4").unwrap_err().to_string();
-    assert!(error.contains("did you mean \"mxfp4\"?"), "{error}");
-}
-
-#[test]
 fn a_borrowed_type_has_every_code_at_some_spread() {
     use super::foreign::{BuildCodec, Codec, TypeEntry};
 

@@ -53,9 +53,9 @@ pub type Slowness = fn(usize) -> [f64; 2];
 
 /// The device's speed over time. It is steady without a [`Slowness`].
 #[derive(Clone, Default)]
-struct Drift {
-    slowness: Option<Slowness>,
-    runs: Rc<Cell<usize>>,
+pub struct Drift {
+    pub slowness: Option<Slowness>,
+    pub runs: Rc<Cell<usize>>,
 }
 
 impl Drift {
@@ -69,7 +69,6 @@ impl Drift {
 struct Fake {
     drift: Drift,
     free_bytes: usize,
-    has_ladder: bool,
 }
 
 impl Backend for Fake {
@@ -159,7 +158,7 @@ impl Device for Fake {
     }
 
     fn ladder(&self) -> Option<Box<dyn Backend>> {
-        self.has_ladder.then(|| Box::new(self.clone()) as _)
+        Some(Box::new(self.clone()))
     }
 }
 
@@ -299,43 +298,10 @@ fn with_nibbles_swapped(product: &Product) -> Product {
 }
 
 pub fn harness(kernels: &[&str], free_bytes: usize) -> Harness {
-    open(
-        kernels,
-        Fake {
-            drift: Drift::default(),
-            free_bytes,
-            has_ladder: true,
-        },
-    )
+    drifting(kernels, free_bytes, Drift::default())
 }
 
-/// A device with no kernels of its own: they come from an external back end.
-pub fn without_ladder(kernels: &[&str]) -> Harness {
-    open(
-        kernels,
-        Fake {
-            drift: Drift::default(),
-            free_bytes: 1 << 30,
-            has_ladder: false,
-        },
-    )
-}
-
-/// A device that is steady, or whose speed moves. Also returns the count of its runs.
-pub fn counted(kernels: &[&str], slowness: Option<Slowness>) -> (Harness, Rc<Cell<usize>>) {
-    let runs = Rc::default();
-    let fake = Fake {
-        drift: Drift {
-            slowness,
-            runs: Rc::clone(&runs),
-        },
-        free_bytes: 1 << 30,
-        has_ladder: true,
-    };
-    (open(kernels, fake), runs)
-}
-
-fn open(kernels: &[&str], fake: Fake) -> Harness {
+pub fn drifting(kernels: &[&str], free_bytes: usize, drift: Drift) -> Harness {
     let kernels: Vec<String> = kernels.iter().map(|name| name.to_string()).collect();
     let setup = Setup {
         target: Target::Cuda {
@@ -346,6 +312,5 @@ fn open(kernels: &[&str], fake: Fake) -> Harness {
         kernels: Filter::new(&kernels).unwrap(),
         clock: None,
     };
-    let external = (!fake.has_ladder).then(|| Box::new(fake.clone()) as _);
-    Harness::new(Box::new(fake), Vec::from_iter(external), &setup).unwrap()
+    Harness::new(Box::new(Fake { drift, free_bytes }), Vec::new(), &setup).unwrap()
 }

@@ -12,7 +12,7 @@ use crate::backend::{Backend, Device, Target, Unsupported, cold, ladders};
 use crate::external::{self, External};
 use crate::model::Tensor;
 use crate::quant::Format;
-use crate::record::{Cache, Clock, Conditions, DeviceInfo, Kernel, Origin, Peer};
+use crate::record::{Cache, Clock, DeviceInfo, Kernel, Origin, Peer};
 use crate::stats::Sampler;
 use crate::step::{Product, Shape};
 use crate::support::substream;
@@ -163,16 +163,6 @@ impl Harness {
         Ok(tensor
             .product(seed)?
             .in_batch(batch, substream(seed, layer)))
-    }
-
-    pub fn conditions(&self, cache: Cache, batch: usize) -> Conditions {
-        Conditions {
-            cache,
-            threads: self.threads,
-            batch,
-            draft: 1,
-            kv: None,
-        }
     }
 
     pub fn peers(&self) -> Vec<Peer> {

@@ -186,34 +186,27 @@ fn measure_models<'a>(
         let multiplies = !tensors.is_empty() && !scheduler.harness.entries.is_empty();
         // At a depth, `token` replays only the whole token.
         let is_bare = multiplies && (plan.each_tensor || plan.caches.is_empty());
+        let mut visit = |scheduler: &mut _, log: &mut Log, each: Vec<Work<'a>>, depth| {
+            measured.extend(repeat::first_visits(scheduler, &each, log)?);
+            if plan.token && multiplies {
+                let token = [Work::Token(tensors, depth)];
+                measured.extend(repeat::first_visits(scheduler, &token, log)?);
+            }
+            anyhow::Ok(())
+        };
         for batch in plan.batches.iter().filter(|_| is_bare) {
             scheduler.start(model, batch);
-            let each = tensors.iter().filter(|_| plan.each_tensor);
-            let each = Vec::from_iter(each.map(|tensor| Work::Tensor(tensor)));
-            measured.extend(repeat::first_visits(scheduler, &each, log)?);
-            if plan.token {
-                measured.extend(repeat::first_visits(
-                    scheduler,
-                    &[Work::Token(tensors)],
-                    log,
-                )?);
-            }
+            let each = tensors.iter().copied().filter(|_| plan.each_tensor);
+            visit(scheduler, log, each.map(Work::Tensor).collect(), None)?;
         }
         for (&kv, batch, draft) in iproduct!(&plan.caches, plan.batches.iter(), plan.drafts.iter())
         {
-            let at = Scenario {
-                kv: Some(kv),
-                batch,
-                draft,
-            };
+            let kv = Some(kv);
+            let at = Scenario { kv, batch, draft };
             scheduler.start(model, at.tokens());
             let each = forms.iter().filter(|_| plan.each_tensor && index == 0);
-            let each = Vec::from_iter(each.map(|layers| Work::Mixers(layers, at)));
-            measured.extend(repeat::first_visits(scheduler, &each, log)?);
-            if plan.token && multiplies {
-                let token = [Work::TokenAt(tensors, mixers, at)];
-                measured.extend(repeat::first_visits(scheduler, &token, log)?);
-            }
+            let each = each.map(|layers| Work::Mixers(layers, at));
+            visit(scheduler, log, each.collect(), Some((mixers, at)))?;
             // A pair holds on to its caches, which may be gigabytes.
             scheduler.compare_pairs(log);
         }

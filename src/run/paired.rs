@@ -9,7 +9,9 @@ use super::candidate::Candidate;
 use super::harness::KernelRef;
 use super::{Harness, Log, RoofMonitor};
 use crate::backend::{Job, Workload};
-use crate::record::{DeviceKind, Kernel, Origin, Outcome, Pairing, Pairings, Run, Variant};
+use crate::record::{
+    DeviceKind, Kernel, Origin, Outcome, Pairing, Pairings, Run, Scenario, Variant,
+};
 use crate::stats::{self, Criteria, Executor, SampleFn, Start};
 use crate::support::distinct;
 use crate::verify::{Input, Reference};
@@ -72,18 +74,18 @@ impl<'a> KernelGroup<'a> {
         run: &Run,
         subject: &str,
         type_name: &str,
-        job: (usize, u64),
+        job: (Scenario, u64),
     ) -> Vec<Pairing> {
         let names = Vec::from_iter(self.sides.iter().map(|side| &*side.kernel.name));
         lines(run, (subject, type_name, self.variant), job, &names)
     }
 }
 
-/// A line for each of `names` but the first, for a job of this batch and these bytes.
+/// A line for each of `names` but the first, for a job of these bytes.
 pub(super) fn lines(
     run: &Run,
     (subject, type_name, variant): (&str, &str, Variant),
-    (batch, bytes): (usize, u64),
+    (at, bytes): (Scenario, u64),
     names: &[&str],
 ) -> Vec<Pairing> {
     let roof = run.roofs.last().expect("the roof comes first");
@@ -91,9 +93,9 @@ pub(super) fn lines(
         subject: subject.into(),
         type_name: type_name.into(),
         variant,
-        batch,
-        draft: 1,
-        kv: None,
+        batch: at.batch,
+        draft: at.draft,
+        kv: at.kv,
         threads: roof.threads,
         base: names[0].into(),
         new: (*new).into(),

@@ -104,9 +104,7 @@ pub(super) fn what_was_disturbed<'a>(
         for own in open.into_iter().take_while(|_| !observer.interrupted()) {
             observer.advance(1);
             let (may_pass, sampler) = match own.work {
-                Work::Token(_) | Work::TokenAt(..) => {
-                    (&mut may_pass[1], harness.sampler.headline())
-                }
+                Work::Token(..) => (&mut may_pass[1], harness.sampler.headline()),
                 _ => (&mut may_pass[0], harness.sampler),
             };
             if *may_pass && !scheduler.roof_monitor.await_quiet(sampler) {

@@ -14,8 +14,8 @@ use super::{Harness, Log, Plan};
 use crate::backend::Job;
 use crate::model::{Model, Tensor};
 use crate::record::{
-    Cache, DeviceKind, Dimensions, Energy, Kernel, Outcome, Pairing, Row, Scenario, Subject,
-    TensorInfo,
+    Cache, Conditions, DeviceKind, Dimensions, Energy, Kernel, Outcome, Pairing, Row, Scenario,
+    Subject, TensorInfo,
 };
 use crate::stats::MIN_ROUNDS;
 use crate::step::{Product, Shape};
@@ -77,7 +77,10 @@ impl<'a> Scheduler<'a> {
 
     /// That of the products alone.
     pub fn scenario(&self) -> Scenario {
-        self.harness.conditions(Cache::Cold, self.batch).scenario()
+        Scenario {
+            batch: self.batch,
+            ..Scenario::default()
+        }
     }
 
     pub fn model(&self) -> &'a Model {
@@ -189,9 +192,7 @@ impl<'a> Scheduler<'a> {
                 references: (tensors.iter().copied().zip(&job.products).map(references)).collect(),
                 sides: sides.map(|side| side.0).collect(),
             };
-            let size = (at.batch, job.read_bytes() as u64);
-            let mut lines = group.lines(log.run, subject, type_name, size);
-            (lines.iter_mut()).for_each(|line| (line.kv, line.draft) = (at.kv, at.draft));
+            let lines = group.lines(log.run, subject, type_name, (at, job.read_bytes() as u64));
             self.paired_jobs.push((paired, lines));
         }
     }
@@ -349,7 +350,7 @@ impl<'a> Scheduler<'a> {
             type_name: tensor.type_name.clone(),
             bytes: tensor.read_bytes(),
             kernel: None,
-            conditions: self.harness.conditions(cache, self.batch),
+            conditions: Conditions::new(cache, self.harness.threads, self.scenario()),
             outcome,
         }
     }

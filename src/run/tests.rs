@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use anyhow::anyhow;
 
 use super::candidate::TOO_EARLY;
-use super::fake::{ROOF_GBPS, harness, without_ladder};
+use super::fake::{ROOF_GBPS, harness};
 use super::{Filter, Plan, Unfinished, check, measure_on};
 use crate::files::Destination;
 use crate::model::{Catalogue, Mix, Model, synth};
@@ -277,21 +277,4 @@ fn only_the_chain_shows_a_build_that_reads_x_too_early() {
         .map(|fault| (&*fault.kernel.name, &*fault.case))
         .collect();
     assert_eq!((results.len(), faults), (6, vec![("early", "chain")]));
-}
-
-#[test]
-fn a_device_with_no_ladder_measures_external_kernels_against_its_roof() {
-    let plan = Plan {
-        models: vec![Model::generated(&[(64, 256)], &[&Q4_0]).unwrap()],
-        each_tensor: true,
-        token: true,
-        ..Plan::default()
-    };
-    let run = measure_on(&plan, [Ok(without_ladder(&["patient"]))], &Silent).unwrap();
-    let percents: Vec<_> = run
-        .rows
-        .iter()
-        .map(|row| row.pct_roof().unwrap().round())
-        .collect();
-    assert_eq!(percents, [200.0; 2]);
 }

@@ -9,10 +9,8 @@ use crate::record::{Row, Scenario};
 #[derive(Clone, Copy)]
 pub enum Work<'a> {
     Tensor(&'a Tensor),
-    /// The replay of these tensors.
-    Token(&'a [&'a Tensor]),
-    /// The same with these layers' attention and recurrent updates.
-    TokenAt(&'a [&'a Tensor], &'a [&'a MixerLayer], Scenario),
+    /// The replay of these tensors, and at a depth also of these layers' attention and recurrent updates.
+    Token(&'a [&'a Tensor], Option<(&'a [&'a MixerLayer], Scenario)>),
     /// Such layers by themselves, all of one form.
     Mixers(&'a [&'a MixerLayer], Scenario),
 }
@@ -22,10 +20,7 @@ impl Work<'_> {
     pub(super) fn measure(self, scheduler: &mut Scheduler, log: &mut Log) -> Vec<Row> {
         match self {
             Self::Tensor(tensor) => scheduler.rows(tensor, log),
-            Self::Token(tensors) => token::replay(scheduler, tensors, None, log),
-            Self::TokenAt(tensors, layers, at) => {
-                token::replay(scheduler, tensors, Some((layers, at)), log)
-            }
+            Self::Token(tensors, depth) => token::replay(scheduler, tensors, depth, log),
             Self::Mixers(layers, at) => mixers::rows(scheduler, layers, at, log),
         }
     }

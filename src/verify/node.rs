@@ -3,16 +3,14 @@
 use bytemuck::pod_collect_to_vec;
 use itertools::iproduct;
 
-use super::Reference;
-use super::attention::attend;
-use super::interval::{Interval, Wanted};
+use super::interval::Wanted;
 use super::judge::compare;
-use super::recurrence::recur;
+use super::{Interval, Reference, evaluate_given};
 use crate::backend::{Output, Precision};
 use crate::quant::{F32, FORMATS, Format};
 use crate::step::{
-    Attention, Cache, Heads, Memory, Node, Op, Operand, Operation, Product, Recurrence, Shape,
-    Source, Step,
+    Attention, Cache, Heads, Kind, Memory, Node, Op, Operand, Operation, Product, Recurrence,
+    Shape, Source, Step,
 };
 
 /// The first thing wrong with a node's output, if its products have this `precision`.
@@ -20,18 +18,23 @@ pub fn judge_node(output: &Output, node: &Node, precision: Precision) -> Result<
     if output.overrun.is_some() {
         return Err("wrote outside y".into());
     }
-    let given = |operand: &Operand| Wanted::exactly(&operand.given());
     let mut y = &output.y[0][..];
-    let parts = match &*node.op {
-        "MUL_MAT" | "MUL_MAT_ID" => vec![product(node, precision)],
-        "FLASH_ATTN_EXT" => attend(&attention(node), &given, &[]),
-        // y and then the states. Those from before the first token are not written.
-        "GATED_DELTA_NET" => recur(&recurrence(node), &given),
-        _ => vec![gate(node)?],
-    };
-    parts.iter().try_for_each(|part| {
+    node.wanted(precision)?.iter().try_for_each(|part| {
         compare(y.split_off(..part.rows.len()).unwrap_or_default(), part).map(drop)
     })
+}
+
+impl Node {
+    /// The parts of its result, in order, if its products have this `precision`.
+    pub fn wanted(&self, precision: Precision) -> Result<Vec<Wanted>, String> {
+        Ok(match &*self.op {
+            "MUL_MAT" | "MUL_MAT_ID" => vec![product(self, precision)],
+            "FLASH_ATTN_EXT" => evaluate_given(&attention(self)),
+            // y and then the states. Those from before the first token are not written.
+            "GATED_DELTA_NET" => evaluate_given(&recurrence(self)),
+            _ => vec![gate(self)?],
+        })
+    }
 }
 
 /// The type of a node's first source.
@@ -68,9 +71,10 @@ fn gate(node: &Node) -> Result<Wanted, String> {
     let [first, second]: [Vec<f32>; 2] =
         [0, 1].map(|i| pod_collect_to_vec(&node.sources[i].rows(false)));
     let cols = node.sources[0].lengths[0];
-    let halves = first
-        .chunks(cols)
-        .flat_map(|row| row.iter().zip(&row[cols / 2..]));
+    // With one source, the gate and what it multiplies are the halves of each row.
+    let [gate, up] = [0, 1].map(|half| cols / 2 * (half ^ usize::from(node.parameters[1] != 0)));
+    let halves =
+        (first.chunks(cols)).flat_map(|row| row[gate..][..cols / 2].iter().zip(&row[up..]));
     let pairs = Vec::from_iter(
         halves
             .filter(|_| second.is_empty())
@@ -152,6 +156,7 @@ fn attention(node: &Node) -> Step {
         ..Attention::default()
     };
     Step {
+        kind: Kind::Attention,
         tokens: (tokens * sequences) as i32,
         attention,
         ..Step::default()
@@ -177,10 +182,11 @@ fn recurrence(node: &Node) -> Step {
         key_heads: q.lengths[1] as i32,
         decays: decay.lengths[0] as i32,
         sequences,
-        kept: node.parameters[0].min(tokens),
+        kept: node.parameters[0].clamp(1, tokens),
         ..Recurrence::default()
     };
     Step {
+        kind: Kind::Recurrence,
         tokens: tokens * sequences,
         recurrence,
         ..Step::default()

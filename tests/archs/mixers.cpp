@@ -10,7 +10,7 @@
 #include <cstdlib>
 #include <vector>
 
-#include "llama.h"
+#include "setup.h"
 
 static bool print_node(ggml_tensor* node, bool asked, void* printing) {
   if (!asked || !*(bool*)printing || !(node->flags & GGML_TENSOR_FLAG_COMPUTE)) return false;
@@ -34,23 +34,11 @@ static bool print_node(ggml_tensor* node, bool asked, void* printing) {
 
 int main(int argc, char** argv) {
   GGML_ASSERT(argc == 3 && "Usage: mixers MODEL DEPTH");
-  llama_log_set(
-      [](ggml_log_level level, const char* text, void*) {
-        if (level == GGML_LOG_LEVEL_ERROR) fputs(text, stderr);
-      },
-      nullptr);
-  llama_backend_init();
-  llama_model_params loading = llama_model_default_params();
-  loading.use_extra_bufts = false;
-  llama_model* model = llama_model_load_from_file(argv[1], loading);
-  if (!model) return 1;
+  llama_model* model = load(argv[1]);
 
   bool printing = false;
   int depth = atoi(argv[2]);
-  llama_context_params running = llama_context_default_params();
-  running.n_ctx = depth + 1;
-  running.n_batch = running.n_ubatch = depth;
-  running.n_threads = running.n_threads_batch = 1;
+  llama_context_params running = on_one_thread(depth + 1, depth);
   running.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_ENABLED;
   running.cb_eval = print_node;
   running.cb_eval_user_data = &printing;

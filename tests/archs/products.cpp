@@ -14,7 +14,7 @@
 #include <vector>
 
 #include "gguf.h"
-#include "llama.h"
+#include "setup.h"
 
 static void write_copy(const char* from, const char* to, const std::vector<std::string>& edits) {
   ggml_context* tensors;
@@ -81,24 +81,12 @@ static bool print_product(ggml_tensor* node, bool asked, void* printing) {
 int main(int argc, char** argv) {
   GGML_ASSERT(argc > 1 && "Usage: products MODEL [COPY EDIT...]");
   if (argc > 2) write_copy(argv[1], argv[2], {argv + 3, argv + argc});
-  llama_log_set(
-      [](ggml_log_level level, const char* text, void*) {
-        if (level == GGML_LOG_LEVEL_ERROR) fputs(text, stderr);
-      },
-      nullptr);
-  llama_backend_init();
-  llama_model_params loading = llama_model_default_params();
-  loading.use_extra_bufts = false;
   const char* path = argv[argc > 2 ? 2 : 1];
-  llama_model* model = llama_model_load_from_file(path, loading);
-  if (!model) return 1;
+  llama_model* model = load(path);
   file = gguf_init_from_file(path, {true, nullptr});
 
   bool printing = false;
-  llama_context_params running = llama_context_default_params();
-  running.n_ctx = 256;
-  running.n_batch = running.n_ubatch = 16;
-  running.n_threads = running.n_threads_batch = 1;
+  llama_context_params running = on_one_thread(256, 16);
   running.cb_eval = print_product;
   running.cb_eval_user_data = &printing;
   llama_context* context = llama_init_from_model(model, running);

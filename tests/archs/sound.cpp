@@ -8,15 +8,12 @@
 #include <cstdio>
 #include <vector>
 
-#include "llama.h"
+#include "setup.h"
 
 constexpr int EARLIER = 24, BETWEEN = 4, COMPARED = 12;
 
 static std::vector<float> logits(llama_model* model, bool flash, int earlier_offset) {
-  llama_context_params running = llama_context_default_params();
-  running.n_ctx = 256;
-  running.n_batch = running.n_ubatch = 32;
-  running.n_threads = running.n_threads_batch = 1;
+  llama_context_params running = on_one_thread(256, 32);
   running.flash_attn_type = flash ? LLAMA_FLASH_ATTN_TYPE_ENABLED : LLAMA_FLASH_ATTN_TYPE_DISABLED;
   llama_context* context = llama_init_from_model(model, running);
   GGML_ASSERT(context);
@@ -43,16 +40,7 @@ static double nmse(const std::vector<float>& a, const std::vector<float>& b) {
 
 int main(int argc, char** argv) {
   GGML_ASSERT(argc == 2 && "Usage: sound MODEL");
-  llama_log_set(
-      [](ggml_log_level level, const char* text, void*) {
-        if (level == GGML_LOG_LEVEL_ERROR) fputs(text, stderr);
-      },
-      nullptr);
-  llama_backend_init();
-  llama_model_params loading = llama_model_default_params();
-  loading.use_extra_bufts = false;
-  llama_model* model = llama_model_load_from_file(argv[1], loading);
-  if (!model) return 1;
+  llama_model* model = load(argv[1]);
   std::vector<float> plain = logits(model, false, 0);
   printf("%g %g\n", nmse(plain, logits(model, true, 0)), nmse(plain, logits(model, false, 5)));
 }

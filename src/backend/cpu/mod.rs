@@ -43,6 +43,7 @@ use self::image::Image;
 use self::ladder::{LADDER, Routine};
 use self::machine::Machine;
 pub use self::pages::Pages;
+pub use self::pool::Pool;
 use self::rungs::batch::MOST_COLUMNS;
 use self::simd::Isa;
 use self::workload::CpuWorkload;

@@ -1,49 +1,38 @@
 //! A persistent pool of pinned threads.
 //!
 //! The caller wakes the pool once for a whole sample and sleeps until it is done, so the caller is
-//! never pinned and the pool never spins between samples. Within a sample the hand-off from one
+//! never pinned and the pool goes to sleep between samples. Within a sample the hand-off from one
 //! GEMV to the next is a spinning barrier.
 
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::sync::{Arc, Condvar, Mutex};
-use std::thread::{self, JoinHandle};
+use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use crate::system::Affinity;
 
 /// Spins at a barrier before a thread supposes that its partner has lost its processor.
 const SPINS: usize = 1 << 13;
 
-type Work<'a> = dyn Fn(&Member) + Sync + 'a;
-
 pub struct Pool {
-    shared: Arc<Shared>,
-    threads: Vec<JoinHandle<()>>,
+    threads: ThreadPool,
+    spins: usize,
 }
 
+/// What the threads of one run share.
+#[derive(Default)]
 struct Shared {
+    arrivals: Arrivals,
     size: usize,
     spins: usize,
-    request: Mutex<Request>,
-    wake: Condvar,
-    done: Condvar,
-    arrivals: Arrivals,
     panicked: AtomicBool,
-}
-
-#[derive(Default)]
-struct Request {
-    /// How many have been posted.
-    count: u64,
-    /// `None` tells the threads to end.
-    work: Option<&'static Work<'static>>,
-    busy: usize,
     /// From the first thread's start to the last one's end.
-    timed: Option<Range<Instant>>,
+    timed: Mutex<Option<Range<Instant>>>,
 }
 
 /// Counts arrivals at all barriers of a run, on a cache line of its own.
@@ -60,50 +49,41 @@ pub struct Member<'a> {
 impl Pool {
     /// Pins `size` threads to `processors` in order, going round again if there are too few.
     pub fn new(size: usize, processors: &[usize]) -> Result<Self> {
-        let shared = Arc::new(Shared {
-            size,
-            spins: if size > processors.len() { 0 } else { SPINS },
-            request: Mutex::default(),
-            wake: Condvar::new(),
-            done: Condvar::new(),
-            arrivals: Arrivals::default(),
-            panicked: AtomicBool::new(false),
-        });
-        let threads = Vec::new();
-        let mut pool = Self { shared, threads };
-        for (index, &processor) in (0..size).zip(processors.iter().cycle()) {
-            let shared = Arc::clone(&pool.shared);
-            let thread = thread::Builder::new().name(format!("gemv-{index}"));
-            let thread = thread.spawn(move || {
-                Affinity::of(&[processor]).apply();
-                let shared = &*shared;
-                Member { index, shared }.serve();
-            });
-            pool.threads
-                .push(thread.with_context(|| format!("cannot start {size} threads"))?);
-        }
-        Ok(pool)
+        let spins = if size > processors.len() { 0 } else { SPINS };
+        let processors = processors.to_vec();
+        let threads = ThreadPoolBuilder::new()
+            .num_threads(size)
+            .thread_name(|index| format!("gemv-{index}"))
+            .start_handler(move |index| {
+                Affinity::of(&[processors[index % processors.len()]]).apply()
+            })
+            .build()
+            .with_context(|| format!("cannot start {size} threads"))?;
+        Ok(Self { threads, spins })
     }
 
     pub fn size(&self) -> usize {
-        self.shared.size
+        self.threads.current_num_threads()
     }
 
     /// Runs `work` on every thread, and returns the time that it spent in [`Member::timed`].
     pub fn run(&mut self, work: impl Fn(&Member) + Sync) -> Result<Duration> {
-        let shared = &*self.shared;
-        // SAFETY: only the lifetime changes, and every thread is done with it before we return.
-        let work = unsafe { std::mem::transmute::<&Work<'_>, &'static Work<'static>>(&work) };
-        shared.arrivals.0.store(0, Ordering::Relaxed);
-        shared.post(Some(work));
-        let request = shared.request.lock().unwrap();
-        let mut request = shared.done.wait_while(request, |o| o.busy > 0).unwrap();
-        request.work = None;
-        let timed = request.timed.take();
+        let shared = &Shared {
+            size: self.size(),
+            spins: self.spins,
+            ..Shared::default()
+        };
+        self.threads.broadcast(|thread| {
+            let index = thread.index();
+            if catch_unwind(AssertUnwindSafe(|| work(&Member { index, shared }))).is_err() {
+                shared.panicked.store(true, Ordering::Relaxed);
+            }
+        });
         ensure!(
-            !shared.panicked.swap(false, Ordering::Relaxed),
+            !shared.panicked.load(Ordering::Relaxed),
             "a CPU kernel panicked"
         );
+        let timed = shared.timed.lock().unwrap().take();
         Ok(timed.map_or(Duration::ZERO, |timed| timed.end - timed.start))
     }
 
@@ -122,25 +102,6 @@ impl Pool {
             fill(member.share(units).start, &mut part);
         };
         self.run(work).map(drop)
-    }
-}
-
-impl Drop for Pool {
-    fn drop(&mut self) {
-        self.shared.post(None);
-        for thread in self.threads.drain(..) {
-            // Its panics were caught and reported by `run`.
-            let _ = thread.join();
-        }
-    }
-}
-
-impl Shared {
-    fn post(&self, work: Option<&'static Work<'static>>) {
-        let mut request = self.request.lock().unwrap();
-        (request.count, request.work, request.busy) = (request.count + 1, work, self.size);
-        drop(request);
-        self.wake.notify_all();
     }
 }
 
@@ -177,27 +138,9 @@ impl Member<'_> {
         let end = Instant::now();
         // No thread goes to sleep, and wakes the caller or the scheduler, while another is timed.
         self.barrier();
-        let mut request = self.shared.request.lock().unwrap();
-        let all = request.timed.get_or_insert(start..end);
+        let mut timed = self.shared.timed.lock().unwrap();
+        let all = timed.get_or_insert(start..end);
         *all = all.start.min(start)..all.end.max(end);
-    }
-
-    fn serve(&self) {
-        let shared = self.shared;
-        for served in 0.. {
-            let request = shared.request.lock().unwrap();
-            let request = shared.wake.wait_while(request, |r| r.count == served);
-            let work = request.unwrap().work;
-            let Some(work) = work else { return };
-            if catch_unwind(AssertUnwindSafe(|| work(self))).is_err() {
-                shared.panicked.store(true, Ordering::Relaxed);
-            }
-            let mut request = shared.request.lock().unwrap();
-            request.busy -= 1;
-            if request.busy == 0 {
-                shared.done.notify_one();
-            }
-        }
     }
 }
 

@@ -142,12 +142,7 @@ impl<'a> Context<'a> {
     pub fn decode(&self, accepted: usize) -> Result<bool> {
         /// Added to a sequence's number, it chooses a text that no sequence has.
         const REJECTED: usize = 64;
-        let (
-            start,
-            CacheLayout {
-                sequences, draft, ..
-            },
-        ) = (self.next.get(), self.layout);
+        let (start, sequences, draft) = (self.next.get(), self.layout.sequences, self.layout.draft);
         let token = |(sequence, index): (usize, usize)| {
             let text = sequence + REJECTED * usize::from(index >= accepted);
             Token {

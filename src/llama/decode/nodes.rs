@@ -9,8 +9,10 @@ use super::context::Context;
 use super::model::Model;
 use super::unconfirmed;
 use crate::llama::decode::graph::{Graph, Kind, Node, Operand, Place};
+use crate::llama::ggml::api::TYPE_I32;
 use crate::llama::ggml::{TYPE_F32, USAGE_WEIGHTS, text};
-use crate::quant::{FORMATS, Format};
+use crate::quant::{F32, FORMATS, Format};
+use crate::step::Source;
 
 /// Of `enum ggml_backend_buffer_usage`: a buffer that holds neither weights nor a graph's results.
 const USAGE_ANY: c_int = 0;
@@ -58,10 +60,6 @@ impl Tensor {
 
     pub fn lengths(&self) -> [usize; 4] {
         self.ne.map(|length| length as usize)
-    }
-
-    pub fn parameter(&self, index: usize) -> f32 {
-        f32::from_bits(self.op_params[index] as u32)
     }
 
     /// The indices of the row with this number.
@@ -127,27 +125,44 @@ impl Api {
         unsafe { (self.ggml_row_size)(tensor.type_id, (self.ggml_nelements)(tensor)) as u64 }
     }
 
-    /// A copy of a computed tensor from any device, with the gaps that a view has.
-    pub fn span(&self, tensor: &Tensor) -> Vec<u8> {
+    /// A copy of a computed tensor's rows at `places`, from any device, as a tensor with these further
+    /// lengths. As in ggml, a shorter axis is repeated. `None` if a row has gaps.
+    pub fn gathered(
+        &self,
+        tensor: &Tensor,
+        places: &[[usize; 3]],
+        [a, b, c]: [usize; 3],
+    ) -> Option<Source> {
+        let is_i32 = (tensor.type_id, tensor.nb[0]) == (TYPE_I32, 4);
+        let [width, lengths @ ..] = tensor.lengths();
+        let row_bytes = self
+            .format(tensor)
+            .or(is_i32.then_some(&F32))?
+            .row_bytes(width);
         // SAFETY: the tensor is live, and ggml checks that the bytes lie within it.
-        unsafe {
+        let span = unsafe {
             let mut bytes = vec![0u8; (self.ggml_nbytes)(tensor)];
             (self.ggml_backend_tensor_get)(tensor, bytes.as_mut_ptr().cast(), 0, bytes.len());
             bytes
-        }
+        };
+        let row = |place: &[usize; 3]| {
+            let offsets = (0..3).map(|i| place[i] % lengths[i] * tensor.nb[i + 1]);
+            &span[offsets.sum()..][..row_bytes]
+        };
+        Some(Source {
+            type_id: tensor.type_id,
+            lengths: [width, a, b, c],
+            strides: [tensor.nb[0], row_bytes, row_bytes * a, row_bytes * a * b],
+            row_bytes,
+            whole: None,
+            bytes: Vec::from_iter(places.iter().map(row)).concat(),
+        })
     }
 
-    /// The rows at `places`, if they are rows of `T`. As in ggml, a shorter axis is repeated.
+    /// The same as values, if they are rows of `T`.
     pub fn rows<T: bytemuck::Pod>(&self, tensor: &Tensor, places: &[[usize; 3]]) -> Option<Vec<T>> {
-        let ([width, lengths @ ..], span) = (tensor.lengths(), self.span(tensor));
-        let row = |place: &[usize; 3]| {
-            let start: usize = (0..3)
-                .map(|i| place[i] % lengths[i] * tensor.nb[i + 1])
-                .sum();
-            &span[start..][..width * size_of::<T>()]
-        };
-        let all = || bytemuck::pod_collect_to_vec(&Vec::from_iter(places.iter().map(row)).concat());
-        (tensor.nb[0] == size_of::<T>()).then(all)
+        let rows = self.gathered(tensor, places, [places.len(), 1, 1])?;
+        (tensor.nb[0] == size_of::<T>()).then(|| bytemuck::pod_collect_to_vec(&rows.bytes))
     }
 
     pub fn floats_at(&self, tensor: &Tensor, places: &[[usize; 3]]) -> Option<Vec<f32>> {

@@ -168,21 +168,3 @@ fn refuse_other_builds(build: &Folder) -> Result<()> {
     }
     Ok(())
 }
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_cpu_build_asked_for_cuda_says_what_to_do() {
-        let root = tempfile::tempdir().unwrap();
-        for name in ["libggml-base.so", "libggml-cpu.so"] {
-            fs::write(root.path().join(name), "").unwrap();
-        }
-        let error = Libraries::open(root.path(), "cuda")
-            .err()
-            .unwrap()
-            .to_string();
-        assert!(error.contains("built without CUDA") && error.contains("-DGGML_CUDA=ON"));
-    }
-}

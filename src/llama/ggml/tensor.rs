@@ -249,17 +249,9 @@ impl Buffer {
     }
 
     pub fn read(&self) -> Result<Vec<u32>> {
-        let mut words = vec![0u32; self.len / 4];
-        self.read_into(0, bytemuck::cast_slice_mut(&mut words))?;
-        Ok(words)
-    }
-
-    fn read_into(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
-        let context = Context::new(self.api, 1, 0)?;
-        let window = self.window(&context, offset, bytes.len());
-        // SAFETY: the tensor is live, and ggml writes no more than the length given.
-        unsafe { (self.api.backend_tensor_get)(window.0, bytes.as_mut_ptr(), 0, bytes.len()) };
-        Ok(())
+        Ok(bytemuck::pod_collect_to_vec(
+            &self.get(0..self.len / 4 * 4)?,
+        ))
     }
 
     /// Fills a tensor of this buffer from another of its shape, and waits until that is done.
@@ -305,8 +297,11 @@ impl Store for Buffer {
     }
 
     fn get(&self, range: Range<usize>) -> Result<Vec<u8>> {
-        let mut bytes = vec![0; range.len()];
-        self.read_into(range.start, &mut bytes).map(|()| bytes)
+        let (context, mut bytes) = (Context::new(self.api, 1, 0)?, vec![0; range.len()]);
+        let window = self.window(&context, range.start, bytes.len());
+        // SAFETY: the tensor is live, and ggml writes no more than the length given.
+        unsafe { (self.api.backend_tensor_get)(window.0, bytes.as_mut_ptr(), 0, bytes.len()) };
+        Ok(bytes)
     }
 }
 

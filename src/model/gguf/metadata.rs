@@ -64,7 +64,7 @@ impl Metadata {
     pub fn entries(&self) -> Result<Vec<(String, super::Value)>> {
         let entries = self.index.iter().sorted_by_key(|(_, range)| range.start);
         entries
-            .map(|(key, range)| Ok((key.clone(), super::Value::Encoded(self.read(range)?))))
+            .map(|(key, range)| Ok((key.clone(), super::Value(self.read(range)?))))
             .collect()
     }
 
@@ -84,7 +84,7 @@ impl Metadata {
             bytes <= MAX_DECODED_BYTES,
             "{key} is absurdly long: {bytes} bytes"
         );
-        let entry = (key, super::Value::Encoded(self.read(range)?));
+        let entry = (key, super::Value(self.read(range)?));
         let file = io::Cursor::new(write::header::<()>(&[entry], &[]).split_off(MAGIC.len()));
         let decoded = GGUFContainer::new(ByteOrder::LE, Box::new(file), u64::MAX).decode();
         let decoded = decoded.with_context(|| format!("cannot decode {key}"))?;

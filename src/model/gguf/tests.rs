@@ -24,7 +24,7 @@ fn contents(tensor: &Planned) -> Vec<u8> {
 }
 
 fn encode(title: &str, tensors: &[Planned]) -> Vec<u8> {
-    let (mut file, metadata) = (Vec::new(), [("title", Value::Text(title.into()))]);
+    let (mut file, metadata) = (Vec::new(), [("title", Value::text(title))]);
     let fill = |tensor: &Planned, out: &mut dyn Write| Ok(out.write_all(&contents(tensor))?);
     write(&mut file, &metadata, tensors, fill).unwrap();
     file

@@ -9,19 +9,36 @@ use gguf_rs::MetadataValueType as Kind;
 use super::{DEFAULT_ALIGNMENT, MAGIC};
 use crate::quant::Format;
 
-pub enum Value {
-    Count(u32),
-    Flag(bool),
-    Float(f32),
-    Text(String),
-    /// A type and a value, as another file holds them.
-    Encoded(Vec<u8>),
-}
+/// A type and a value, as a file holds them.
+pub struct Value(pub Vec<u8>);
 
 /// An array starts with its own type, that of its items, and their number.
 const ARRAY_HEAD: usize = 16;
 
 impl Value {
+    fn of(kind: Kind, parts: &[&[u8]]) -> Self {
+        Self([&(kind as u32).to_le_bytes(), &parts.concat()[..]].concat())
+    }
+
+    pub fn of_count(count: usize) -> Self {
+        Self::of(Kind::Uint32, &[&(count as u32).to_le_bytes()])
+    }
+
+    pub fn flag(flag: bool) -> Self {
+        Self::of(Kind::Bool, &[&[flag.into()]])
+    }
+
+    pub fn float(float: f32) -> Self {
+        Self::of(Kind::Float32, &[&float.to_le_bytes()])
+    }
+
+    pub fn text(text: &str) -> Self {
+        Self::of(
+            Kind::String,
+            &[&(text.len() as u64).to_le_bytes(), text.as_bytes()],
+        )
+    }
+
     pub fn counts(counts: impl IntoIterator<Item = usize>) -> Self {
         let items = counts.into_iter().map(|count| (count as i32).to_le_bytes());
         Self::array(Kind::Int32, items.collect())
@@ -32,20 +49,17 @@ impl Value {
     }
 
     fn array<const N: usize>(kind: Kind, items: Vec<[u8; N]>) -> Self {
-        let kinds = [Kind::Array as u32, kind as u32].map(u32::to_le_bytes);
-        let count = (items.len() as u64).to_le_bytes();
-        Self::Encoded([kinds.as_flattened(), &count, items.as_flattened()].concat())
+        let (kind, count) = (
+            (kind as u32).to_le_bytes(),
+            (items.len() as u64).to_le_bytes(),
+        );
+        Self::of(Kind::Array, &[&kind, &count, items.as_flattened()])
     }
 
     /// The value, if it is a 32-bit integer.
     pub fn count(&self) -> Option<u32> {
-        match self {
-            Self::Count(count) => Some(*count),
-            Self::Encoded(bytes) if is(bytes, Kind::Uint32) || is(bytes, Kind::Int32) => {
-                Some(u32::from_le_bytes(bytes[4..].try_into().ok()?))
-            }
-            _ => None,
-        }
+        let bytes = self.0[4..].try_into().ok()?;
+        (is(&self.0, Kind::Uint32) || is(&self.0, Kind::Int32)).then(|| u32::from_le_bytes(bytes))
     }
 
     /// Whether it is an array of flags or integers, none of which is zero.
@@ -57,18 +71,14 @@ impl Value {
     /// Keeps the first `kept` items of an array of numbers or flags that has one of `lengths`.
     pub fn shorten(&mut self, lengths: RangeInclusive<usize>, kept: usize) {
         let items = self.items().filter(|items| lengths.contains(&items.len()));
-        let items = items.map(|items| Vec::from_iter(items.take(kept)));
-        if let (Some(items), Self::Encoded(bytes)) = (items, &*self) {
+        if let Some(items) = items.map(|items| Vec::from_iter(items.take(kept))) {
             let count = (items.len() as u64).to_le_bytes();
-            *self = Self::Encoded([&bytes[..8], &count, &items.concat()].concat());
+            self.0 = [&self.0[..8], &count, &items.concat()].concat();
         }
     }
 
     fn items(&self) -> Option<std::slice::Chunks<'_, u8>> {
-        let Self::Encoded(bytes) = self else {
-            return None;
-        };
-        let (head, items) = bytes.split_at_checked(ARRAY_HEAD)?;
+        let (head, items) = self.0.split_at_checked(ARRAY_HEAD)?;
         let is_flat = !is(&head[4..], Kind::String) && !is(&head[4..], Kind::Array);
         let count = u64::from_le_bytes(head[8..].try_into().ok()?) as usize;
         (is(head, Kind::Array) && is_flat && count > 0).then(|| items.chunks(items.len() / count))
@@ -135,15 +145,8 @@ pub(super) fn header<S>(metadata: &[(impl AsRef<str>, Value)], tensors: &[Planne
     header.extend(size(tensors.len()));
     header.extend(size(metadata.len()));
     for (key, value) in metadata {
-        let typed = |kind: Kind, bytes: &[u8]| [&word(kind as u32), bytes].concat();
         header.extend(text(key.as_ref()));
-        header.extend(match value {
-            Value::Count(count) => typed(Kind::Uint32, &word(*count)),
-            Value::Flag(flag) => typed(Kind::Bool, &[u8::from(*flag)]),
-            Value::Float(float) => typed(Kind::Float32, &float.to_le_bytes()),
-            Value::Text(value) => typed(Kind::String, &text(value)),
-            Value::Encoded(bytes) => bytes.clone(),
-        });
+        header.extend(&value.0);
     }
     let mut offset = 0;
     for tensor in tensors {

@@ -1,16 +1,15 @@
 //! Read bandwidth over footprint, at each of the levels that latency shows.
 
 use std::hint::black_box;
-use std::sync::Barrier;
-use std::thread;
-use std::time::Instant;
 
 use anyhow::Result;
 
 use super::{Host, LINE, SMALLEST, latency};
+use crate::backend::cpu::Pool;
 use crate::backend::cpu::probe::read;
 use crate::probe::{Spec, curve};
 use crate::record::Probe;
+use crate::system::Processors;
 
 pub const PROBE: Spec<Host> = Spec {
     name: "bandwidth",
@@ -37,7 +36,8 @@ fn measure(host: &Host, probe: &mut Probe) -> Result<()> {
                 .footprints()
                 .into_iter()
                 .filter(|size| size / threads >= SMALLEST);
-            let curve = curve::trace(sizes, |size| Ok(gbps(&bytes[..size], threads)))?;
+            let mut pool = Pool::new(threads, &Processors::allowed()?.pin_order())?;
+            let curve = curve::trace(sizes, |size| gbps(&bytes[..size], &mut pool))?;
             if threads > 1 {
                 let name = format!("{threads} threads");
                 curve
@@ -57,27 +57,14 @@ fn measure(host: &Host, probe: &mut Probe) -> Result<()> {
 }
 
 /// Each thread reads its own share of `bytes` over and over. The best sample counts.
-fn gbps(bytes: &[u8], threads: usize) -> f64 {
-    let share = bytes.len() / threads / CHUNK * CHUNK;
-    let (passes, barrier) = (SAMPLE_BYTES.div_ceil(share), Barrier::new(threads));
-    let sample = |part: &[u8]| {
-        barrier.wait();
-        let start = Instant::now();
-        (0..passes).for_each(|_| read(black_box(part)));
-        start..Instant::now()
-    };
-    let samples: Vec<_> = thread::scope(|scope| {
-        let spawn = |part| scope.spawn(move || [(); SAMPLES].map(|()| sample(part)));
-        let readers: Vec<_> = bytes.chunks(share).take(threads).map(spawn).collect();
-        let joined = readers.into_iter().map(|reader| reader.join());
-        joined
-            .map(|spans| spans.expect("reading does not panic"))
-            .collect()
-    });
-    let rate = |index: usize| {
-        let spans = samples.iter().map(|spans| spans[index].clone());
-        let all = spans.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end))?;
-        Some((threads * passes * share) as f64 / (all.end - all.start).as_secs_f64() / 1e9)
-    };
-    (0..SAMPLES).filter_map(rate).fold(0.0, f64::max)
+fn gbps(bytes: &[u8], pool: &mut Pool) -> Result<f64> {
+    let share = bytes.len() / pool.size() / CHUNK * CHUNK;
+    let (passes, all) = (SAMPLE_BYTES.div_ceil(share), share * pool.size());
+    (0..SAMPLES).try_fold(0.0, |best: f64, _| {
+        let time = pool.run(|member| {
+            let part = &bytes[member.share(all)];
+            member.timed(|| (0..passes).for_each(|_| read(black_box(part))));
+        })?;
+        Ok(best.max((passes * all) as f64 / time.as_secs_f64() / 1e9))
+    })
 }

@@ -65,11 +65,7 @@ impl Line<'_> {
             Part::Dense => sizes,
             _ => format!("{} {sizes}", part.name()),
         };
-        let mut lines = (self.group).lines(run, &subject, type_name, (at.batch, bytes));
-        lines
-            .iter_mut()
-            .for_each(|line| (line.kv, line.draft) = (at.kv, at.draft));
-        lines
+        self.group.lines(run, &subject, type_name, (at, bytes))
     }
 }
 

@@ -42,10 +42,7 @@ impl Decoder<'_> {
         let names = Vec::from_iter(tokens.iter().map(|row| row.kernel_name()));
         let what = ("decode", &*tokens[0].type_name, Variant::Plain);
         let bytes = tokens.iter().find_map(|row| row.bytes).unwrap_or(0);
-        let mut lines = paired::lines(self.log.run, what, (at.batch, bytes), &names);
-        for line in &mut lines {
-            (line.kv, line.draft) = (at.kv, at.draft);
-        }
+        let mut lines = paired::lines(self.log.run, what, (at, bytes), &names);
         let samples = |row: &&Row| match &row.outcome {
             Outcome::Ok(timing) if self.took_turns => Ok(timing.samples_us.clone()),
             Outcome::Ok(_) => Err(Outcome::Skipped(APART.into())),

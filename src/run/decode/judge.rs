@@ -22,7 +22,7 @@ impl References {
         (setting, drafts): (Setting, &[usize]),
         observer: &dyn Observer,
     ) -> Option<&Result<Expected, Outcome>> {
-        if !self.0.iter().any(|(label, _)| *label == build.label) {
+        if self.known(build).is_none() {
             let lengths = drafts.iter().map(|&draft| checked_steps(draft) * draft);
             let tokens = lengths.fold(checked_steps(1), usize::max);
             let own = match Session::reference(build, setting, tokens, observer) {
@@ -35,6 +35,10 @@ impl References {
             };
             self.0.push((build.label.clone(), own));
         }
+        self.known(build)
+    }
+
+    fn known(&self, build: &Build) -> Option<&Result<Expected, Outcome>> {
         let own = self.0.iter().find(|(label, _)| *label == build.label);
         own.map(|(_, own)| own)
     }
@@ -81,11 +85,7 @@ impl<'a> Decoder<'a> {
             .iter()
             .find_map(|(_, own)| own.as_ref().ok());
         let mut verdict = shared.map(judge);
-        let is_flawed = self
-            .references
-            .0
-            .iter()
-            .any(|own| own.0 == build.label && own.1.is_err());
+        let is_flawed = self.references.known(build).is_some_and(Result::is_err);
         if is_flawed
             || verdict
                 .as_ref()

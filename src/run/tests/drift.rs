@@ -3,7 +3,7 @@
 use crate::model::Model;
 use crate::quant::Q4_0;
 use crate::record::Run;
-use crate::run::fake::{ROOF_GBPS, Slowness, counted};
+use crate::run::fake::{Drift, ROOF_GBPS, Slowness, drifting};
 use crate::run::roof::SLOW_MOMENT;
 use crate::run::{Plan, measure_on};
 use crate::support::Silent;
@@ -24,9 +24,11 @@ fn measure(slowness: Option<Slowness>) -> (Run, usize) {
         batches: "1,2".parse().unwrap(),
         ..Plan::default()
     };
-    let (harness, runs) = counted(&["half-roof"], slowness);
+    let runs = Default::default();
+    let drift = Drift { slowness, runs };
+    let harness = drifting(&["half-roof"], 1 << 30, drift.clone());
     let run = measure_on(&plan, [Ok(harness)], &Silent).unwrap();
-    (run, runs.get())
+    (run, drift.runs.get())
 }
 
 fn assert_all_at_half_of_the_roof(run: &Run) {

@@ -2,8 +2,8 @@
 
 use fastrand::Rng;
 
-use crate::record::{Cache, Conditions, Outcome, Row, Subject, Timing, Verdict};
-use crate::stats::{Drift, Estimate};
+use crate::record::{Cache, Conditions, Outcome, Row, Scenario, Subject, Verdict};
+use crate::stats::{Drift, timing};
 use crate::support::normal;
 
 /// Standard deviations, as shares of the time.
@@ -25,46 +25,28 @@ const SHORT: Noise = Noise {
     sample: 0.006,
 };
 
-fn measure(rng: &mut Rng, us: f64, roof_gbps: f64, tensors: usize, noise: &Noise) -> Vec<Row> {
+fn measure(rng: &mut Rng, us: f64, tensors: usize, noise: &Noise) -> Vec<Row> {
     let us = us * (1.0 + noise.run * f64::from(normal(rng)));
     let row = |_| {
         let spread = noise.sample * (0.2 + 0.8 * rng.f64());
         let samples: Vec<_> = (0..12)
             .map(|_| us * (1.0 + spread * f64::from(normal(rng))))
             .collect();
-        let Estimate {
-            median: us,
-            low: us_low,
-            high: us_high,
-        } = Estimate::of(&samples);
-        let timing = Timing {
-            us,
-            us_low,
-            us_high,
-            roof_gbps,
-            ..Timing::default()
-        };
         Row {
             subject: Subject::Token,
             type_name: "q4_0".into(),
             bytes: Some(18),
             kernel: None,
-            conditions: Conditions {
-                cache: Cache::Cold,
-                threads: None,
-                batch: 1,
-                draft: 1,
-                kv: None,
-            },
-            outcome: Outcome::Ok(Box::new(timing)),
+            conditions: Conditions::new(Cache::Cold, None, Scenario::default()),
+            outcome: Outcome::Ok(Box::new(timing(samples, 1, 3000.0))),
         }
     };
     (0..tensors).map(row).collect()
 }
 
-fn verdict(old: &[Row], new: &[Row], drift: Drift) -> Verdict {
+fn verdict(old: &[Row], new: &[Row]) -> Verdict {
     let [old, new] = [old, new].map(|rows| rows.iter().collect::<Vec<_>>());
-    drift.change(&old, &new).unwrap().verdict
+    Drift::STEADY.change(&old, &new).unwrap().verdict
 }
 
 /// How many of 1000 comparisons on a GPU come out slower, faster, unclear and the same.
@@ -72,8 +54,8 @@ fn tally(us: f64, factor: f64, tensors: usize, noise: &Noise) -> [usize; 4] {
     let rng = &mut Rng::with_seed(7);
     let mut counts = [0; 4];
     for _ in 0..1000 {
-        let [old, new] = [us, us * factor].map(|us| measure(rng, us, 3000.0, tensors, noise));
-        counts[verdict(&old, &new, Drift::STEADY) as usize] += 1;
+        let [old, new] = [us, us * factor].map(|us| measure(rng, us, tensors, noise));
+        counts[verdict(&old, &new) as usize] += 1;
     }
     counts
 }
@@ -118,15 +100,4 @@ fn noisy_samples_are_unclear_and_not_the_same() {
         unclear > 980 && slower + faster < 15,
         "{slower} {faster} {unclear}"
     );
-}
-
-#[test]
-fn a_slowdown_that_the_cpu_roof_shares_is_not_the_kernels() {
-    let rng = &mut Rng::with_seed(7);
-    let drift = Drift::on_shared_machine([Vec::new(), Vec::new()]);
-    let old = measure(rng, 400.0, 30.0, 4, &GPU);
-    let crowded = measure(rng, 500.0, 24.0, 4, &GPU);
-    let slower = measure(rng, 500.0, 30.0, 4, &GPU);
-    assert_eq!(verdict(&old, &crowded, drift), Verdict::Unclear);
-    assert_eq!(verdict(&old, &slower, drift), Verdict::Slower);
 }

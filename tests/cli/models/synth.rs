@@ -106,7 +106,10 @@ fn mistakes_are_named_and_write_nothing() {
         "synth llama-2-7b --type q4-0 -o m.gguf",
         "did you mean \"q4_0\"?",
     );
-    folder.refuses("synth llama-2-7b --layers 33 -o m.gguf", "from 1 to 32");
+    folder.refuses(
+        "synth llama-2-7b --type Q4_k --layers 33 -o m.gguf",
+        "from 1 to 32",
+    );
     folder.refuses("synth llama-2-7b -o gone/m.gguf", "no folder");
     folder.refuses("synth tiny --models c.toml -o c.toml", "is an input");
     assert!(!folder.path("m.gguf").exists());

@@ -5,10 +5,11 @@ use std::os::unix::fs::FileExt;
 use itertools::{Itertools, iproduct};
 
 use super::{Sample, Tensor, Vet};
+use crate::backend::Precision;
+use crate::llama::ggml::api::{TYPE_F16, TYPE_F32};
 use crate::quant::{F8_E4M3, MXFP4, NVFP4};
-use crate::step::{Attention, Cache, Heads, Kind, Memory, Op, Operand, Operation};
-use crate::step::{Product, Recurrence, Shape, Step};
-use crate::verify::{self, Interval, Reference};
+use crate::step::{Node, Product, Shape, Source};
+use crate::verify::{self, Reference};
 
 /// The most that are vetted in one node: rows of a matrix, vectors that it multiplies, and tokens
 /// that attend.
@@ -27,13 +28,11 @@ impl Vet<'_> {
         match (self.model.api.op(node), &node.sources().collect_vec()[..]) {
             (b"MUL_MAT", [w, x]) => self.product(node, w, x, None),
             (b"MUL_MAT_ID", [w, x, ids]) => self.product(node, w, x, Some(ids)),
-            (b"GLU", [_] | [_, _]) => self.gate(node).map(|own| vec![own]),
-            (b"FLASH_ATTN_EXT", [q, k, v, ..]) if node.src[6..].iter().all(|src| src.is_null()) => {
-                self.attention(node, [q, k, v])
+            (b"GLU", [_] | [_, _]) => self.gate(node),
+            (b"FLASH_ATTN_EXT", [q, _, v, ..]) if node.src[6..].iter().all(|src| src.is_null()) => {
+                self.attention(node, q, v)
             }
-            (b"GATED_DELTA_NET", &[q, k, v, decay, beta, state]) => {
-                self.recurrence(node, [q, k, v, decay, beta, state])
-            }
+            (b"GATED_DELTA_NET", [q, _, v, _, _, state]) => self.recurrence(node, [q, v, state]),
             _ => None,
         }
     }
@@ -105,173 +104,100 @@ impl Vet<'_> {
         Some(each.filter_map(sample).collect())
     }
 
-    fn gate(&mut self, node: &Tensor) -> Option<Sample> {
-        let (api, places, width) = (self.model.api, node.places(), node.lengths()[0]);
-        let kind = match &api.op_name(node)[..] {
-            "SWIGLU" => Op::Silu,
-            "GEGLU" | "GEGLU_ERF" => Op::Gelu,
-            "SWIGLU_OAI" => Op::Clamped,
-            _ => return None,
+    fn gate(&mut self, node: &Tensor) -> Option<Vec<Sample>> {
+        let (api, rows) = (
+            self.model.api,
+            node.lengths()[1..].iter().product::<usize>(),
+        );
+        self.chooses(node, 16 * node.lengths()[0] * rows)?;
+        let places = Vec::from_iter(
+            self.some(rows, VECTORS)
+                .into_iter()
+                .map(|at| node.place(at)),
+        );
+        let source = |_, own: &Tensor| {
+            (own.type_id == TYPE_F32).then(|| api.gathered(own, &places, [places.len(), 1, 1]))?
         };
-        self.chooses(node, 16 * width * places.len())?;
-        let places = (self.some(places.len(), VECTORS).iter())
-            .map(|&at| places[at])
-            .collect_vec();
-        // With one source, the gate and what it multiplies are the halves of each row.
-        let half = |index: usize| {
-            let source = node.source(index).or(node.source(0))?;
-            let (all, whole) = (api.floats_at(source, &places)?, source.lengths()[0]);
-            let first = (whole - width) * (index ^ usize::from(node.op_params[1] != 0));
-            Some(
-                all.chunks(whole)
-                    .flat_map(|row| &row[first..][..width])
-                    .copied()
-                    .collect_vec(),
-            )
-        };
-        let op = Operation {
-            kind,
-            alpha: node.parameter(2),
-            limit: node.parameter(3),
-            ..Operation::default()
-        };
-        let exact = |value: f32| Interval::new(value.into(), 0.0);
-        let pairs = half(0)?.into_iter().zip(half(1)?);
-        Some(Sample {
-            got: api.floats_at(node, &places)?,
-            wanted: pairs
-                .map(|(g, u)| exact(g).gating(exact(u), &op).value)
-                .collect(),
-            allowance: HALF_NMSE,
-            place: String::new(),
-        })
+        self.against(node, source, &places, (usize::MAX, HALF_NMSE))
     }
 
-    fn attention(&mut self, node: &Tensor, [q, k, v]: [&Tensor; 3]) -> Option<Vec<Sample>> {
+    fn attention(&mut self, node: &Tensor, q: &Tensor, v: &Tensor) -> Option<Vec<Sample>> {
         let (api, [size, each, heads, sequences]) = (self.model.api, q.lengths());
         let (mask, tokens) = (node.source(3)?, self.some(each, TOKENS));
-        let [columns, _, masks, _] = mask.lengths();
-        (size % 4 == 0 && [1, heads].contains(&masks)).then_some(())?;
+        let [columns, _, masks, masked] = mask.lengths();
+        let is_known = [q.type_id, mask.type_id] == [TYPE_F32, TYPE_F16] && masked == sequences;
+        (is_known && size % 4 == 0 && [1, heads].contains(&masks)).then_some(())?;
         self.chooses(node, columns * size * heads * tokens.len() * sequences)?;
-        let cache = |rows: &Tensor| {
-            Some(Cache {
-                rows: Operand::of(&api.span(rows)),
-                type_id: api.format(rows)?.id as i32,
-                head_bytes: rows.nb[2] as i32,
-                row_bytes: rows.nb[1] as i32,
-                ..Cache::default()
-            })
+        // q and the mask have a row for each token.
+        let source = |slot, own: &Tensor| {
+            let [_, all, inner, outer] = own.lengths();
+            let rows = if [0, 3].contains(&slot) {
+                tokens.clone()
+            } else {
+                (0..all).collect()
+            };
+            let places = iproduct!(0..outer, 0..inner, &rows).map(|(k, j, &i)| [i, j, k]);
+            api.gathered(own, &places.collect_vec(), [rows.len(), inner, outer])
         };
-        let listed = |index: usize| match node.source(index) {
-            Some(own) => Some(Operand::of(&api.rows::<u32>(own, &own.places())?)),
-            None => Some(Operand::None),
-        };
-        let each_head = iproduct!(0..sequences, &tokens, 0..heads);
-        let queries = each_head.map(|(s, &t, h)| [t, h, s]).collect_vec();
-        let masked = iproduct!(0..sequences, 0..masks, &tokens).map(|(s, h, &t)| [t, h, s]);
-        let attention = Attention {
-            q: Heads::at(
-                Operand::of(&api.floats_at(q, &queries)?),
-                size,
-                size * heads,
-            ),
-            keys: cache(k)?,
-            values: cache(v)?,
-            mask: Operand::of(&api.rows::<u16>(mask, &masked.collect_vec())?),
-            sinks: listed(4)?,
-            cells: listed(5)?,
-            y: Operand::Y {
-                index: 0,
-                len: queries.len() * v.lengths()[0],
-            },
-            head_size: size as i32,
-            value_size: v.ne[0] as i32,
-            heads: heads as i32,
-            kv_heads: k.ne[2] as i32,
-            columns: columns as i32,
-            sequences: sequences as i32,
-            sequence_cells: if k.ne[3] > 1 { k.nb[3] / k.nb[1] } else { 0 } as i32,
-            scale: node.parameter(0),
-            max_bias: node.parameter(1),
-            cap: node.parameter(2),
-            head_masks: (masks > 1).into(),
-            ..Attention::default()
-        };
-        let step = Step {
-            kind: Kind::Attention,
-            tokens: (tokens.len() * sequences) as i32,
-            attention,
-            ..Step::default()
-        };
-        let got = api.floats_at(
+        let places = iproduct!(0..sequences, &tokens, 0..heads).map(|(s, &t, h)| [h, t, s]);
+        self.against(
             node,
-            &queries.iter().map(|&[t, h, s]| [h, t, s]).collect_vec(),
-        )?;
-        Some(mixed(&step, &got, heads * v.lengths()[0], 0.0))
+            source,
+            &places.collect_vec(),
+            (heads * v.lengths()[0], 0.0),
+        )
     }
 
-    fn recurrence(&mut self, node: &Tensor, sources: [&Tensor; 6]) -> Option<Vec<Sample>> {
-        let (api, [q, _, v, decay, _, state]) = (self.model.api, sources);
-        let [size, heads, each, sequences] = v.lengths();
+    fn recurrence(&mut self, node: &Tensor, [q, v, state]: [&Tensor; 3]) -> Option<Vec<Sample>> {
+        let (api, [size, heads, each, sequences]) = (self.model.api, v.lengths());
         let cost = size * size * heads * each * sequences;
         let is_known = state.lengths() == [size, size, heads, sequences] && q.ne[3] == v.ne[3];
         (is_known && cost <= LONGEST_RECURRENCE).then_some(())?;
         self.chooses(node, 8 * cost)?;
-        let given = |own: &Tensor| Some(Operand::of(&api.floats_at(own, &own.places())?));
-        let heads_of = |index: usize| {
-            let [size, heads, ..] = sources[index].lengths();
-            Some(Heads::at(given(sources[index])?, size, size * heads))
+        let source = |_, own: &Tensor| {
+            let [_, lengths @ ..] = own.lengths();
+            (own.type_id == TYPE_F32).then(|| api.gathered(own, &own.places(), lengths))?
         };
-        let recurrence = Recurrence {
-            q: heads_of(0)?,
-            k: heads_of(1)?,
-            v: heads_of(2)?,
-            decay: heads_of(3)?,
-            beta: heads_of(4)?,
-            state: Memory {
-                before: given(state)?,
-                row_stride: (size * size * heads) as i32,
-                ..Memory::default()
-            },
-            head_size: size as i32,
-            heads: heads as i32,
-            key_heads: q.ne[1] as i32,
-            decays: decay.ne[0] as i32,
-            sequences: sequences as i32,
-            kept: node.op_params[0].clamp(1, each as i32),
-            ..Recurrence::default()
-        };
-        let step = Step {
-            kind: Kind::Recurrence,
-            tokens: (each * sequences) as i32,
-            recurrence,
-            ..Step::default()
-        };
-        // The node has the tokens' results and then the states, as the reference has.
-        Some(mixed(
-            &step,
-            &api.floats_at(node, &node.places())?,
-            size * heads,
-            HALF_NMSE,
-        ))
+        self.against(node, source, &node.places(), (size * heads, HALF_NMSE))
     }
-}
 
-/// A sample for each token of a step's first result, and one for each of its other results.
-fn mixed(step: &Step, got: &[f32], width: usize, least: f64) -> Vec<Sample> {
-    let (mut samples, mut got) = (Vec::new(), got.iter().copied());
-    for (index, wanted) in verify::evaluate_given(step).iter().enumerate() {
-        for rows in wanted
-            .rows
-            .chunks(if index == 0 { width } else { usize::MAX })
-        {
-            samples.push(Sample {
+    /// Holds a node's rows at `places` against its reference for the parts of its sources that
+    /// `source` reads. There is a sample for each `width` values of its first result, and one for
+    /// each other result. None is allowed an NMSE under `least`.
+    fn against(
+        &self,
+        node: &Tensor,
+        source: impl Fn(usize, &Tensor) -> Option<Source>,
+        places: &[[usize; 3]],
+        (width, least): (usize, f64),
+    ) -> Option<Vec<Sample>> {
+        let read = |slot| {
+            node.source(slot)
+                .map_or(Some(Source::default()), |own| source(slot, own))
+        };
+        let lone = Node {
+            op: self.model.api.op_name(node),
+            parameters: *node.op_params.first_chunk()?,
+            sources: (0..6).map_while(read).collect_array()?,
+            weights: None,
+        };
+        let (mut samples, mut got) = (
+            Vec::new(),
+            self.model.api.floats_at(node, places)?.into_iter(),
+        );
+        for (index, wanted) in lone.wanted(Precision::F32).ok()?.iter().enumerate() {
+            let (width, place) = if index == 0 {
+                (width, "")
+            } else {
+                (usize::MAX, " for its state")
+            };
+            samples.extend(wanted.rows.chunks(width).map(|rows| Sample {
                 got: got.by_ref().take(rows.len()).collect(),
                 wanted: rows.iter().map(|row| row.value).collect(),
                 allowance: wanted.nmse.max(least),
-                place: if index == 0 { "" } else { " for its state" }.into(),
-            });
+                place: place.into(),
+            }));
         }
+        Some(samples)
     }
-    samples
 }
