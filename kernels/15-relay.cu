@@ -37,7 +37,7 @@ __device__ Launch plan(Gemv g, Gpu gpu) {
 
 RING_KERNEL gemv(const Gemv all) {
   release_if_even();
-  if (blockIdx.x >= Tiling::of(all).block_ends[2]) return wait_for_previous_launch();
+  if (blockIdx.x >= Tiling::of(all).blocks.count()) return wait_for_previous_launch();
   const Gemv g = all.of_expert([] { wait_for_previous_launch(); });
   Ring ring(g);
   const Share share(g, ring.t);

@@ -11,17 +11,32 @@
 #include "fusion/epilogue.cuh"
 #include "fusion/feeder.cuh"
 
+// Each token reads a dense matrix for itself, from L2. The tensor cores are faster once that comes
+// to more than this, unless x is floats and the rows are too few to fill them.
+#ifndef REREAD_MB
+#define REREAD_MB 8
+#endif
+
+__device__ inline bool rereads_much(const Fused& f) {
+  float rows = 0, bytes = 0;
+  for (const Matrix& each : f.matrices) rows += each.rows, bytes += 1.f * each.rows * each.row_bytes;
+  float most = BLOCK_LEN == 1 && rows <= 2048 ? 64e6f : 1e6f * REREAD_MB;
+  return !has_experts(f) && !f.stack.count && (f.tokens - 1) * bytes > most;
+}
+
 __device__ Launch plan(Fused& f, Gpu gpu) {
   const Matrix& first = f.matrices[0];
   if (f.cols % 32) return refuse("K is no multiple of 32");
-  if (has_scales(f) && !FUSE_SCALES) return refuse("only f8_e4m3 and nvfp4 take scales");
+  if (has_scales(f) && !FUSE_SCALES && !folds_scales(f))
+    return refuse("only f8_e4m3 and nvfp4 take scales");
   if (is_normed(f) && f.cols > MOST_NORM_COLS) return refuse("the norm is too wide for registers");
   if (used(f) > MOST_USED) return refuse("more than 16 experts are used");
-  if (is_routed(f) && f.experts.stored > Choice::MOST_ROUTED)
-    return refuse("the router has more than 256 experts");
-  if (has_experts(f) && (int64_t)first.rows * first.row_bytes % 16)
+  if (is_routed(f) && (f.experts.stored > MOST_ROUTED || f.experts.groups > MOST_GROUPS))
+    return refuse("the router has too many experts");
+  if ((has_experts(f) || f.stack.count || f.halves) && (int64_t)first.rows * first.row_bytes % 16)
     return refuse("experts do not begin on 16-byte boundaries");
   if (inputs(f) > 1 && f.cols % UNIT) return refuse("the experts' own inputs are not whole units");
+  if (rereads_much(f)) return refuse("a batch only on experts or on small matrices");
   return Ring::fit(gpu, [&](const Gpu& gpu) { return Segments::plan(f, gpu); });
 }
 
@@ -39,22 +54,35 @@ RING_KERNEL gemv(const __grid_constant__ Fused f) {
     wait_for_previous_launch();
     if (f.release_late) release_if_even();
   };
-  Segments share(f);
+  const Segments share(f);
   if (!share.rows) return wait();
+  if (threadIdx.x == 0) notes().rows = share;
   const Ring ring(share.tiling(f));
-  if (!Ring::drains()) return feed(f, ring, share);
-
-  Team team(f, ring.t, share, ring.end(), inputs(f));
-  Ring::Stages stages(ring, team.index);
-  auto start = [&] { wait(), ring.mark_started(); };
-  if (!is_normed(f)) start(), team.stage_x([] {});
-  else if (f.cols <= USUAL_NORM_COLS) stage_normed_x<USUAL_NORM_COLS>(f, team.xs, start);
-  else stage_normed_x<MOST_NORM_COLS>(f, team.xs, start);
-  Epilogue epilogue(f, share);
-  if (sum_stages<QGEMV_FORMATS>(f.matrices[share.matrix].type, team, stages)) {
-    share.find_rows(f, opaque(blockIdx.x));
-    epilogue.redo();
+  if (const Experts& e = f.experts; !Ring::drains()) {
+    bool is_plain = !RICH || (e.stored <= HELD_KEYS && !e.bias && !e.groups);
+    return is_plain ? feed<true>(f, ring, share) : feed<!RICH>(f, ring, share);
   }
-  sync_warps(15, WARPS);
-  epilogue.store(team);
+
+  struct {
+    const float* x;
+    int cols;
+  } input{share.x(f), f.cols};
+  Team team(input, ring.t, share, ring.end(), inputs(f));
+  Ring::Stages stages(ring, team.index);
+  auto start = [&] {
+    wait(), ring.mark_started();
+    if (has_sigmoid(f) && threadIdx.x == 0)
+      copy_async(&notes().sigmoid, f.sigmoid + share.token), close_copy_group();
+  };
+  if (!is_normed(f)) start(), team.stage_x([] {});
+  else if (f.cols <= USUAL_NORM_COLS) stage_normed_x<USUAL_NORM_COLS>(f, input.x, team.xs, start);
+  else stage_normed_x<MOST_NORM_COLS>(f, input.x, team.xs, start);
+  // The residual is on its way during the products, unless they need its register.
+  float residual = Epilogue(f, share).residual_of(0);
+  bool drops = sum_stages<QGEMV_FORMATS>(f.matrices[share.matrix].type, team, stages);
+  const Epilogue epilogue(f, notes().rows);
+  if (drops) residual = epilogue.residual_of(0);
+  if (has_sigmoid(f)) wait_copy_groups<0>();
+  sync_warps(SUMS_BARRIER, WARPS + is_summed(f));
+  epilogue.store(team, residual);
 }

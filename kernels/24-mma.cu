@@ -4,46 +4,58 @@
 // arithmetic than one of 2. The weights pass through relay's ring, as ggml lays them out. An expert
 // is read once, however many tokens have chosen it.
 //
-// qgemv-interface: 1
+// qgemv-interface: 2
 // qgemv-types: all
 // qgemv-features: int8 experts batch
 // qgemv-needs: sm_90
-#include "batch/inputs.cuh"
+#include "batch/store.cuh"
 #include "batch/walk.cuh"
 
-__device__ Launch plan(Gemv g, Gpu gpu) {
-  if (g.batch == 1) return refuse("only for a batch");
-  if (g.cols % 32) return refuse("K is no multiple of 32");
-  if (g.choices > MOST_CHOICES || (g.choices && g.batch * g.used > MOST_ROUTED_SLOTS))
+__device__ Launch plan(Fused& f, Gpu gpu) {
+  const Stack& stack = f.stack;
+  int rows = f.matrices[0].rows;
+  if (f.tokens == 1) return refuse("only for a batch");
+  if (f.cols % 32) return refuse("K is no multiple of 32");
+  if (choices(f) > MOST_CHOICES || (choices(f) && products(f) > MOST_ROUTED_SLOTS))
     return refuse("too many experts");
+  if (!STACKED && (f.experts.used || stack.count)) return refuse("only for dense tensors");
+  if (f.norm && !is_normed(f)) return refuse("floats take no norm");
+  if (stack.count && (stack.x_strides[0] != f.tokens * f.cols || stack.x_strides[1] != f.cols ||
+                      stack.y_strides[0] != f.tokens * rows || stack.y_strides[1] != rows))
+    return refuse("x and y must go matrix by matrix");
+  for (const Matrix& each : f.matrices)
+    if (each.rows && each.type != Format::ID) return refuse("the matrices differ in their type");
   // Even with fewer rows, so that each SM has room for just one block of the next launch.
-  int blocks = gpu.sms, other = Ring::BARRIER_BYTES + Matrices::bytes(g);
+  int blocks = gpu.sms, other = Ring::BARRIER_BYTES + Matrices::bytes(f);
   return Ring::fit(gpu, [&](const Gpu& gpu) {
-    const Layout l = Layout::plan(g, gpu, blocks, other);
+    const Layout l = Layout::plan(f, gpu, blocks, other + FUSE_VECTORS * sizeof(Norms));
     Launch launch{blocks, 32 * (WARPS + 1),
                   other + l.slots * l.slot_bytes + l.sum_bytes + l.x_bytes};
     launch.carveout = 100, launch.overlap = 2;
     Inputs::plan(launch, l, gpu);
-    *(Layout*)launch.settings = l;
+    *(Layout*)f.settings = l;
     return launch;
   });
 }
 
 #if BLOCK_LEN > 1
-extern "C" __global__ void __launch_bounds__(32 * PREPARE_WARPS)
-    prepare(const __grid_constant__ Gemv g) {
+// As many as leave each thread 32 registers, on a GPU whose SMs can have that many threads.
+constexpr int PREPARE_BLOCKS = ARCH < 1100 ? 64 / PREPARE_WARPS : 1;
+
+extern "C" __global__ void __launch_bounds__(32 * PREPARE_WARPS, PREPARE_BLOCKS)
+    prepare(const __grid_constant__ Fused f) {
   release_next_launch();
-  Inputs::prepare(g, *(const Layout*)g.settings);
+  Inputs::prepare(f, *(const Layout*)f.settings);
 }
 #endif
 
 // Requests all of the block's stages, and counts them. A team with nothing to multiply gets an empty
 // one. Run by one thread, whose every cycle for a stage counts.
-__device__ inline int request_stages(const Gemv& g, const Layout& l, const Matrices& matrices,
+__device__ inline int request_stages(const Fused& f, const Layout& l, const Matrices& matrices,
                                      Band band, Ring& ring) {
   int stage = 0, window = l.windows.early;
   bool started = false, is_whole = l.pitch == l.row_bytes;
-  for (; band.rows; band = band.next(g, l)) {
+  for (; band.rows; band = band.next(f, l)) {
     const uint8_t* w = matrices.weights(band, l);
     for (int offset = 0; offset < l.row_bytes; offset += l.wide * TILE_BYTES) {
       const uint8_t* from = w + offset;
@@ -64,67 +76,50 @@ __device__ inline int request_stages(const Gemv& g, const Layout& l, const Matri
 }
 
 // Run by the last warp.
-__device__ inline void feed(const Gemv& g, const Layout& l, const Matrices& matrices, Ring& ring) {
-  const Band band(g, l, matrices.count);
+__device__ inline void feed(const Fused& f, const Layout& l, const Matrices& matrices, Ring& ring) {
+  const Band band(f, l, matrices.count);
   struct {
     int stages;
     __device__ bool has(int stage, const Tiling&) const { return stage < stages; }
-  } least{ceil_div(band.left, TILE_ROWS * l.deep) * l.step_stages() * ceil_div(l.units, l.wide)};
-  const Baton baton(ring, least, g.scratch);
+  } least{ceil_div(band.left, TILE_ROWS * l.deep) * l.step_stages() * ceil_div(l.units, l.wide) << is_gated(f)};
+  prefetch_biases(f, band);
+  const Baton baton(ring, least, f.scratch);
   __syncwarp();
-  int stages = is_elected() ? request_stages(g, l, matrices, band, ring) : 0;
+  int stages = is_elected() ? request_stages(f, l, matrices, band, ring) : 0;
   baton.pass(__reduce_max_sync(~0u, stages));
-}
-
-// Adds up what the warps of each tile have left in `sums`. A thread has the same column in every tile.
-__device__ inline void store_band(const Gemv& g, const Layout& l, const Matrices& matrices,
-                                  const Band& band, const float* sums) {
-  unsigned thread = opaque(threadIdx.x), lane = thread / 4 & ((8 << l.pair_bits) - 1);
-  int tile = thread / 32 >> l.pair_bits, tiles = WARPS >> l.pair_bits;
-  int column = (lane & ((1 << l.pair_bits) - 1)) * 2 + thread % 2;
-  int row = TILE_ROWS * tile + (lane >> l.pair_bits) + thread / 2 % 2 * 8;
-  int end = column < matrices.columns(band.matrix) ? band.rows : 0;
-  float* y = matrices.y(band, column);
-  int from = (tile * l.tile_sums() + lane * l.lane_sums()) * 4 + thread % 4;
-  sync_warps(15, WARPS);
-#pragma unroll 1
-  for (; row < end; row += TILE_ROWS * tiles, from += 4 * tiles * l.tile_sums()) {
-    float parts[WARPS], sum = 0;
-#pragma unroll
-    for (int i = 0; i < WARPS; i++) parts[i] = ((const volatile float*)sums)[from + 4 * i];
-#pragma unroll
-    for (int i = 0; i < WARPS; i++) sum += i < l.wide ? parts[i] : 0.f;
-    y[row] = sum;
-  }
 }
 
 // Run by all other warps.
 template <int PAIRS>
-__device__ inline void drain(const Gemv& g, const Layout& l, const Matrices& matrices,
+__device__ inline void drain(const Fused& f, const Layout& l, const Matrices& matrices,
                              const Ring& ring) {
-  int warp = warp_index(), team = warp / l.wide, member = warp - team * l.wide;
+  int warp = warp_index(), team = small_quotient(warp, l.wide), member = warp - team * l.wide;
   Walk walk(l, ring, team, member);
-  Inputs inputs(g, l, ring.end() + l.sum_bytes, member, Tile<PAIRS>::column());
-  Band band(g, l, matrices.count);
+  Inputs inputs(f, l, ring.end() + l.sum_bytes, member, Tile<PAIRS>::column());
+  Band band(f, l, matrices.count);
   inputs.aim(matrices, band);
   // After Hopper, x as floats leaves no registers for this.
   if (QUANTIZED || ARCH < 1000) settle(team, member, band.matrix, band.row, band.rows);
 
-  wait_for_previous_launch();
-  ring.mark_started();
-  if (QUANTIZED && l.local) inputs.quantize_here();
-  else if (team < l.deep) inputs.request<PAIRS>(0);
+  if (QUANTIZED && l.local) {
+    inputs.quantize_here([&] { wait_for_previous_launch(); });
+    ring.mark_started();
+  } else {
+    wait_for_previous_launch(), ring.mark_started();
+    if (team < l.deep) inputs.request<PAIRS>(0);
+  }
+  if (is_normed(f)) inputs.work_out_norms();
 
   while (band.rows) {
     walk.aim(matrices.weights(band, l), member);
 #pragma unroll 1
     for (int chunk = 0; chunk < l.units && team < l.deep;) {
       const Tile<PAIRS> tile = inputs.take<PAIRS>(chunk);
-      int cols = g.cols - (chunk + member) * TILE_COLS;
+      int cols = f.cols - (chunk + member) * TILE_COLS;
       bool resumes = chunk > 0;
       chunk += l.wide;
       if (!l.local) {
-        if (chunk >= l.units) inputs.aim(matrices, band.next(g, l));
+        if (chunk >= l.units) inputs.aim(matrices, band.next(f, l));
         inputs.request<PAIRS>(chunk < l.units ? chunk : 0);
       }
 
@@ -133,20 +128,20 @@ __device__ inline void drain(const Gemv& g, const Layout& l, const Matrices& mat
         walk.descend<Width::WHOLE>(tile, band.rows, cols, resumes);
       else walk.descend<Width::PART>(tile, band.rows, cols, resumes);
     }
-    store_band(g, l, matrices, band, (const float*)ring.end());
-    band = band.next(g, l);
+    store_band(f, l, matrices, band, (float*)ring.end());
+    band = band.next(f, l);
     if (band.rows) sync_warps(15, WARPS);
   }
 }
 
-RING_KERNEL gemv(const __grid_constant__ Gemv g) {
+RING_KERNEL gemv(const __grid_constant__ Fused f) {
   release_next_launch();
-  Layout l = *(const Layout*)g.settings;
+  Layout l = *(const Layout*)f.settings;
   copy_codebook();
   Ring ring(l.tiling());
-  const Matrices matrices(g, ring.end() + l.sum_bytes + l.x_bytes);
-  if (!Ring::drains()) feed(g, l, matrices, ring);
-  else if (QUANTIZED && l.pair_bits == 0) l.pair_bits = 0, drain<1>(g, l, matrices, ring);
-  else if (QUANTIZED && l.pair_bits == 1) l.pair_bits = 1, drain<2>(g, l, matrices, ring);
-  else drain<4>(g, l, matrices, ring);
+  const Matrices matrices(f, ring.end() + l.sum_bytes + l.x_bytes);
+  if (!Ring::drains()) feed(f, l, matrices, ring);
+  else if (QUANTIZED && l.pair_bits == 0) l.pair_bits = 0, drain<1>(f, l, matrices, ring);
+  else if (QUANTIZED && l.pair_bits == 1) l.pair_bits = 1, drain<2>(f, l, matrices, ring);
+  else drain<4>(f, l, matrices, ring);
 }

@@ -3,10 +3,9 @@
 // A batch's hand-off is longer than a token's, since x is quantized in a launch between. Products
 // that share x need only one.
 //
-// In decode, llama.cpp's small kernels lie between these launches and hold some SMs, so blocks that
-// left room for a neighbour would pair up on the others. A block takes a whole SM, with twice the warps.
+// Eight warps cannot unpack a batch as fast as memory brings it, so a block takes a whole SM, with twice as many.
 //
-// qgemv-interface: 1
+// qgemv-interface: 2
 // qgemv-types: all
 // qgemv-features: int8 groups batch
 // qgemv-needs: sm_90

@@ -49,9 +49,9 @@ RING_KERNEL gemv(const Gemv all) {
   Gemv g = all;
   unsigned block = blockIdx.x;
   if (!holds_both(all)) {
-    unsigned slot = block / ring.t.block_ends[0];
+    unsigned slot = block / ring.t.blocks.ends[0];
     if (slot >= all.batch * all.used) return wait();
-    block -= slot * ring.t.block_ends[0];
+    block -= slot * ring.t.blocks.ends[0];
     g.x = all.slot_x(slot), g.y += slot * g.rows;
     if (all.choices) wait();
     g.w = all.slot_w(slot);

@@ -49,17 +49,31 @@ struct Experts {
   int stored, used;  // 0 for a dense launch
   int own_x;         // x holds an input for each, one after another
   int sum;           // y is the weighted sum of their results
-  int early;         // `logits` may be read before the wait
+  int early;             // `logits` may be read before the wait
+  int stride;            // with `batch`: from one token's list in `chosen` to the next token's
+
+  // With `general`, the experts are chosen by their scores: the softmax of the logits, or their
+  // sigmoids. With `normalize` the weights are those scores over max(their sum + epsilon, least_sum).
+  const float* bias;  // is added to the scores for the choice alone, and may be read early; or null
+  int sigmoid;
+  int groups, groups_used;  // only the groups whose two best scores have the largest sums; or 0
+  float epsilon, least_sum;
   int unused;
+};
+
+// With `batch` or `general`: matrices[0] is `count` matrices, each with an x and a y of its own.
+struct Stack {
+  int count;                       // or 0
+  int x_strides[2], y_strides[2];  // in floats: from matrix to matrix, and from token to token
 };
 
 // `plan` sees sizes, and of addresses only whether they are null.
 struct Fused {
-  int settings[64];  // yours: `plan` writes them, and `gemv` gets them
+  int settings[80];  // yours: `plan` writes them, and `gemv` gets them
   void* scratch;     // Launch::scratch_bytes, as in interface 1
 
   const float* x;
-  Matrix matrices[3];  // with `groups`, up to three multiply the same x
+  Matrix matrices[8];  // with `groups`, up to three multiply the same x; with `general`, eight
 
   // With `addends`: added last, to a launch with one y of `rows` values. It may be y itself.
   const float* residual;
@@ -80,5 +94,19 @@ struct Fused {
 
   // With `scales`: for each of `matrices`, null or the factor of its W x, which comes before the bias
   // and the gate. Experts have one for each that is stored. They may be read before the wait.
-  const float* scales[3];
+  const float* scales[8];
+
+  // With `batch`: from 1 to 8. Each vector is followed by the next token's.
+  int tokens;
+  Stack stack;
+
+  // The rest are for `general`. This one multiplies the norm's result.
+  float norm_scale;
+
+  // The gate's two matrices have the same w, bias and scales. Each matrix that is stored there has
+  // the rows of `gate`, and then those of `up`.
+  int halves;
+
+  // A launch's one y is multiplied by the sigmoid of sigmoid[token], before the residual; or null.
+  const float* sigmoid;
 };

@@ -21,7 +21,7 @@ template <class Item, int Most> struct List {
   Item items[Most];
 };
 
-enum class Kind : int { Products, Attention, Recurrence };
+enum class Kind : int { Products, Attention, Recurrence, Vectors };
 
 // A matrix that multiplies the step's x, or a tensor of experts.
 struct Matrix {
@@ -32,15 +32,17 @@ struct Matrix {
   int unused;
 };
 
-// A gate multiplies a result, u, by an activation of the result of the matrix before it, g.
+// A gate multiplies a result, u, by an activation of the result of the matrix before it, g. On the
+// step's first matrix it takes the first half of the result as g, and the second half as u.
 enum class Op : int {
-  RmsNorm,  // x / sqrt(mean(x^2) + epsilon) * operand
+  RmsNorm,  // x / sqrt(mean(x^2) + epsilon) * alpha * operand
   Scale,    // times operand[expert], or operand[0] for a dense matrix
   Bias,     // plus operand[expert * rows + row]
   Silu,     // silu(g) * u
   Gelu,     // gelu(g) * u, in its tanh form
   Clamped,  // g * sigmoid(alpha * g) * (1 + u), with g at most `limit` and u within it
-  Sum,      // of a token's experts, weighted by the operand or else by the router's softmax
+  Sum,      // of a token's experts, weighted by the operand or else by the router
+  Sigmoid,  // times the sigmoid of operand[token]
   Add,      // plus the operand, which may lie where y does
 };
 
@@ -53,24 +55,35 @@ struct Operation {
   int unused;
 };
 
-// The weights of the experts that a router chooses. The last two have equal values.
+// The weights of the experts that a router chooses.
 enum class Softmax : int {
-  OfAll,
-  Normalized,  // of all, and then divided by the sum of the chosen
-  OfChosen,
+  OfAll,       // their scores
+  Normalized,  // their scores, divided by max(their sum + epsilon, least_sum)
+  OfChosen,    // the softmax of their logits alone
 };
 
 // Each matrix is `stored` matrices, one after another, of which a token multiplies `used`.
 struct Experts {
   const int* chosen;    // which ones, or null if `logits` says
-  const float* logits;  // the largest are chosen, and the lower number on a tie
+  const float* logits;  // the largest scores are chosen, and the lower number on a tie
+  const float* bias;    // is added to the scores for the choice, but not for the weights; or null
   int stored, used;     // 0 for dense matrices
-  int routed;           // if not, all are used, and x and y go matrix by matrix
+  int routed;           // if not, all are used, as the heads of MLA are
   int own_x;            // x holds an input for each
   int stride;           // from one token's list in `chosen` to the next token's
   int early;            // `logits` may be read before the wait for the previous launch
+  int sigmoid;          // the scores are the logits' sigmoids, and not their softmax
+
+  // With groups, only the `groups_used` whose two best scores have the largest sums are chosen from.
+  int groups, groups_used;
+
   Softmax softmax;
+  float epsilon, least_sum;
   float scale;  // of every weight
+
+  // Unless it is routed: the floats from matrix to matrix, and from token to token.
+  int x_strides[2], y_strides[2];
+  int unused;
 };
 
 // Floats as a product left them, and what is done to each head of them, in this order.
@@ -112,6 +125,9 @@ struct Cache {
 struct Attention {
   Heads q, k, v;  // k or v has no values if its cache is not written
   Rope rope;
+
+  // In MLA the values of q and k from number `value_size` on come from these, and take no norm.
+  Heads q_tail, k_tail;  // only values, or null, and strides
 
   // In MLA `values` has the rows of `keys`, and a value is the start of its key.
   Cache keys, values;
@@ -175,6 +191,40 @@ struct Recurrence {
   int kept;       // at most a sequence's tokens
 };
 
+// What is done to a row of floats, v. The first three have an operand.
+enum class Verb : int {
+  Load,
+  Add,
+  Multiply,
+  Scale,    // a * v + b
+  Clamp,    // to within a and b
+  Center,   // v - mean(v)
+  RmsNorm,  // v / sqrt(mean(v^2) + a)
+  Sigmoid,
+  Silu,
+  Gelu,  // in its tanh form
+  Tanh,
+  Store,
+};
+
+struct Action {
+  float* values;  // the operand, or where v is stored; on a 16-byte boundary unless it is scalar
+  Verb verb;
+  int earlier;     // without values, the operand is v as it was after the action with this number
+  int stride;      // from row to row, in floats; 0 if all rows have the same operand
+  int is_scalar;   // the operand has one value for a whole row
+  int is_weights;  // it may be read before the wait for the previous launch
+  int is_picked;   // token t has the operand's row number picks[t]
+  float a, b;
+};
+
+// Cheap work on a row for each token. All of a row's operands are read before any of it is stored.
+struct Vectors {
+  List<Action, 20> actions;
+  const int* picks;  // or null; it may be read before the wait
+  int cols, unused;
+};
+
 // With several tokens, each vector is followed by the next token's.
 struct Step {
   Kind kind;
@@ -194,6 +244,7 @@ struct Step {
 
   Attention attention;
   Recurrence recurrence;
+  Vectors vectors;
 };
 
 // A host asks a kernel how to launch a step once for all steps that differ only in their addresses.

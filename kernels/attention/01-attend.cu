@@ -14,6 +14,9 @@ constexpr int WARPS = 8;
 #ifndef SPLIT
 #define SPLIT 0
 #endif
+#ifndef NO_DRY
+#define NO_DRY 0
+#endif
 #ifndef OVERLAP
 #define OVERLAP 0
 #endif
@@ -81,6 +84,7 @@ __device__ Launch plan(const qgemv::step::Step& step, Gpu gpu, Arguments& all) {
       !can_transform(a.v.hadamard, VALUE_SIZE) || !can_transform(a.hadamard, SLICE | VALUE_SIZE) ||
       a.v.rotated)
     return refuse("it lacks this rotation");
+  if (!TAILS && (a.q_tail.values || a.k_tail.values)) return refuse("these heads have no tails");
   all.tokens = step.tokens, all.parts = (Part*)qgemv::step::QGEMV_SCRATCH;
   all.ratio = a.rope.dims ? pow((double)a.rope.base, (double)(-2.f / a.rope.dims)) : 0;
 
@@ -136,6 +140,7 @@ ATTENTION_KERNEL gemv(const __grid_constant__ Arguments all) {
   if (OVERLAP && !a.keys.cell) wait_for_previous_launch();
   const Work work(all);
   if (!work.rows) return wait_for_previous_launch();
+  Maker::prefetch(a);
   const Shared shared(all, WALK_BYTES);
   const Maker maker(all, work, shared);
   auto result_of = [&](int index) {
@@ -177,9 +182,11 @@ ATTENTION_KERNEL finish(const __grid_constant__ Arguments all) {
   unsigned warp = warp_index(), ways = all.ways, way = warp % ways, each = WARPS / ways;
   unsigned slices = all.tokens * a.heads * SLICES;
   Part* posted = (Part*)shared_memory() + warp;
-  if (OVERLAP) wait_for_previous_launch();
+  // While it would only wait, a first round on stale parts brings the code into the caches.
+  bool is_real = !OVERLAP || all.alone || NO_DRY;
 #pragma unroll 1
-  for (unsigned first = blockIdx.x * each; first < slices; first += gridDim.x * each) {
+  for (unsigned first = blockIdx.x * each; first < slices; first += is_real * gridDim.x * each, is_real = true) {
+    if (OVERLAP && is_real) wait_for_previous_launch();
     unsigned index = min(first + warp / ways, slices - 1), row = index / SLICES;
     const Result result(a, row / a.heads, row % a.heads, index % SLICES);
     Softmax joined;
@@ -192,7 +199,9 @@ ATTENTION_KERNEL finish(const __grid_constant__ Arguments all) {
       __syncthreads();
       if (!way) joined.add<WARPS - 1, false>(posted + 1, sizeof(Part), ways - 1);
     }
-    if (!way && first + warp / ways < slices) result.store(a, joined);
+    if (!way) result.store(a, joined, is_real && first + warp / ways < slices);
+    if (!is_real) __syncthreads();
   }
+  if (OVERLAP) wait_for_previous_launch();
 }
 #endif

@@ -39,13 +39,17 @@ __device__ inline int section_of(const qgemv::step::Rope& rope, unsigned pair) {
   return (at >= sizes[0]) + (at >= sizes[0] + sizes[1]) + (at >= all - sizes[3]);
 }
 
+// Whether the end of a key, from VALUE_SIZE on, can come from elsewhere; and whether this run is there.
+constexpr bool TAILS = HEAD_SIZE > VALUE_SIZE && VALUE_SIZE % 32 == 0;
+__device__ constexpr bool is_tail(int run) { return TAILS && 32 * run >= VALUE_SIZE; }
+
 // A warp makes one head at a time: the block's rows of q, then each token's k, then its v.
 class Maker {
   enum Kind { Q, K, V };
 
   struct Head {
     int kind, token, stacked;
-    const float* from;  // this lane's first value
+    const float *from, *tail;  // this lane's first value, and its first from VALUE_SIZE on
     float values[RUNS];
   };
 
@@ -58,20 +62,26 @@ class Maker {
   __device__ const Heads& of(int kind) const { return (&a.q)[kind]; }
   __device__ static int size(int kind) { return kind == V ? VALUE_SIZE : HEAD_SIZE; }
 
+  __device__ bool has_tail(int kind) const { return TAILS && kind != V && (&a.q_tail)[kind].values; }
+  __device__ int normed_size(int kind) const { return has_tail(kind) ? VALUE_SIZE : size(kind); }
+
   __device__ Head locate(int index) const {
     int stacked = index & work.stack() - 1, later = (index >>= all.stack_bits) - work.rows;
     int kind = later < 0 ? Q : later < all.tokens ? K : V;
     int token = kind == Q ? work.token(index) : later - (kind == V) * all.tokens;
     int head = kind == Q ? work.head(stacked, index) : work.kv_head + stacked;
-    return {kind, token, stacked,
-            of(kind).values + token * of(kind).token_stride + head * of(kind).head_stride + lane()};
+    auto in = [&](const Heads& all) {
+      return all.values + token * all.token_stride + head * all.head_stride + lane();
+    };
+    const float* from = in(of(kind));
+    return {kind, token, stacked, from, has_tail(kind) ? in((&a.q_tail)[kind]) : from + VALUE_SIZE};
   }
 
   __device__ void load(Head& head, int index) const {
 #pragma unroll
     for (int i = 0; i < RUNS; i++)
-      head.values[i] =
-          load_fresh_if(index < count && lane() + 32 * i < size(head.kind), head.from + 32 * i);
+      head.values[i] = load_fresh_if(index < count && lane() + 32 * i < size(head.kind),
+                                     (is_tail(i) ? head.tail - VALUE_SIZE : head.from) + 32 * i);
   }
 
   // A value's partner is in another lane, or another of its registers, so they meet in shared memory.
@@ -99,16 +109,17 @@ class Maker {
 
   __device__ void make(Head& head, int index) const {
     const Heads& how = of(head.kind);
+    auto is_normed = [&](int run) { return !is_tail(run) || !has_tail(head.kind); };
     float squares = 0;
 #pragma unroll
     for (int i = 0; i < RUNS; i++) {
-      squares = fmaf(head.values[i], head.values[i], squares);
+      if (is_normed(i)) squares = fmaf(head.values[i], head.values[i], squares);
       head.values[i] *= shared.fixed.weights[head.kind][lane() + 32 * i];
     }
     if (how.normed) {
-      float factor = rsqrtf(fmaf(warp_sum(squares), reciprocal(size(head.kind)), how.epsilon));
+      float factor = rsqrtf(fmaf(warp_sum(squares), reciprocal(normed_size(head.kind)), how.epsilon));
 #pragma unroll
-      for (float& value : head.values) value *= factor;
+      for (int i = 0; i < RUNS; i++) head.values[i] *= is_normed(i) ? factor : 1;
     }
     if (how.rotated) turn(head);
     if (how.hadamard) transform(head.values, how.hadamard);
@@ -131,6 +142,14 @@ class Maker {
     count = work.rows + all.tokens * (!!a.keys.cell + !!a.values.cell) << all.stack_bits;
   }
 
+  // Weights that are read once a token come from memory, which is slow to answer while it is busy.
+  __device__ static void prefetch(const Attention& a) {
+    int warp = threadIdx.x / 32, at = 32 * lane();
+    const float* weights = warp <= V ? (&a.q)[warp].norm : warp == 3 ? a.sinks : a.rope.divisors;
+    int length = warp <= V ? VALUE_SIZE : warp == 3 ? a.heads : a.rope.dims / 2;
+    if (weights && warp <= 4 && at < length) prefetch_line(weights + at);
+  }
+
   // Does all that needs no product. Run by the whole block.
   __device__ void prepare_heads() const {
     if (threadIdx.x < sizeof shared.fixed.zeros / 4) ((int*)shared.fixed.zeros)[threadIdx.x] = 0;
@@ -144,7 +163,7 @@ class Maker {
 #pragma unroll
       for (int i = 0, at = lane(); i < RUNS; i++, at += 32)
         shared.fixed.weights[kind][at] =
-            how.factor * (how.norm && at < size(kind) ? __ldg(how.norm + at) : 1);
+            how.factor * (how.norm && at < normed_size(kind) ? __ldg(how.norm + at) : 1);
     }
     const auto& rope = a.rope;
 #pragma unroll 1

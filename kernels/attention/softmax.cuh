@@ -75,14 +75,14 @@ struct Result {
       gates[j] = load_fresh_if(a.gate.values && lane() + 32 * j < width, gate + 32 * j);
   }
 
-  __device__ void store(const Attention& a, Softmax& all) const {
+  __device__ void store(const Attention& a, Softmax& all, bool wanted = true) const {
     float sum = all.sum + fast_exp(sink - all.base), factor = sum == 0 ? 0.f : reciprocal(sum);
     if (a.hadamard) transform(all.values, a.hadamard);
     float* y = a.y + index / SLICES * VALUE_SIZE + index % SLICES * SLICE + lane();
 #pragma unroll
     for (int j = 0; j < SLICE_RUNS; j++) {
-      float gate = a.gate.values ? reciprocal(1 + fast_exp(-gates[j])) : 1.f;
-      if (lane() + 32 * j < width) y[32 * j] = all.values[j] * factor * gate;
+      float gate = a.gate.values ? fast_sigmoid(gates[j]) : 1.f;
+      if (wanted && lane() + 32 * j < width) y[32 * j] = all.values[j] * factor * gate;
     }
   }
 };

@@ -149,8 +149,7 @@ class Tiles {
   }
 
   __device__ void meet_crew() {
-    __syncwarp();
-    if (own_lane == 0) barrier_arrive(shared.fixed.meetings + crew);
+    barrier_arrive(shared.fixed.meetings + crew);
     barrier_wait(shared.fixed.meetings + crew, meetings++);
   }
 
@@ -272,8 +271,8 @@ class Tiles {
         shared(shared),
         columns(a, work, crew * all.splits + work.split, all.splits * (TEAMS >> all.stack_bits)) {
     if (warp == crew * crew_warps && lane() <= 2 * DEPTH) {
-      barrier_init(lane() < 2 * DEPTH ? barriers + lane() : shared.fixed.meetings + crew,
-                   crew_warps);
+      if (lane() < 2 * DEPTH) barrier_init(barriers + lane(), crew_warps);
+      else barrier_init(shared.fixed.meetings + crew, 32 * crew_warps);
       fence_for_copy_engine();
     }
     bool has_value = lane() >= TILE;

@@ -4,6 +4,7 @@
 // *group*. A block takes some rows of one group, and one *split* of the sequence's columns.
 #pragma once
 #include "attention/cache.cuh"
+#include "parts/divisor.cuh"
 #include "parts/even.cuh"
 #include "step.h"
 
@@ -21,20 +22,6 @@ __device__ inline int lane() { return threadIdx.x % 32; }
 #define HIDDEN __int_as_float(0xff800000)
 
 struct Part;
-
-// Divides small numbers by multiplying.
-struct Divisor {
-  unsigned value, inverse;
-
-  __device__ static Divisor of(unsigned value) { return {value, 0x7fffffffu / value + 1}; }
-  __device__ int quotient(unsigned number) const { return __umulhi(2 * number, inverse); }
-
-  // Divides the number, and returns the remainder.
-  __device__ int take(int& number) const {
-    int whole = number;
-    return number = quotient(whole), whole - number * value;
-  }
-};
 
 struct Arguments {
   Attention a;

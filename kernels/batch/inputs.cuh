@@ -3,6 +3,8 @@
 // Eight f32 columns are too much for every SM to read. So a small launch before quantizes them into
 // scratch memory, and each warp copies the records of its next chunk while it multiplies this one.
 // A small x is quicker quantized by every block for itself, and float weights meet x as it is.
+//
+// With a norm, x is multiplied by the norm's weights as it is quantized, and y by 1 / rms as it is stored.
 #pragma once
 #include "batch/matrices.cuh"
 
@@ -11,7 +13,7 @@
 #define PREPARE_LOADS 1
 #endif
 #ifndef LOCAL_LOADS
-#define LOCAL_LOADS 4
+#define LOCAL_LOADS (4 - FUSE_VECTORS)
 #endif
 
 // Blocks of the launch before must fit in the registers that two of `gemv` leave.
@@ -19,12 +21,25 @@
 #define PREPARE_WARPS 4
 #endif
 
+// What a block works out about a norm.
+struct alignas(128) Norms {
+  float squares[SMALL_LOCAL_RECORDS];  // the sum of x^2 in each record that it makes itself
+  float factors[8];                    // for each token
+};
+
+__device__ inline Norms& norms() {
+  __shared__ Norms norms;
+  return norms;
+}
+
 class Inputs {
   // L2 serves whole lines far better than parts of them.
-  struct alignas(128) Lines : Record {};
+  struct alignas(128) Lines : Record {
+    float squares;
+  };
   static constexpr int PIECES = (QUANTIZED ? sizeof(Lines) : sizeof(Record::values)) / 16;
 
-  const Gemv& g;
+  const Fused& f;
   const Layout& l;
   Scales* tables;  // one for each warp; then come the records
   int warp, member;
@@ -43,31 +58,46 @@ class Inputs {
   }
 
   // All that the launch before does.
-  __device__ static void prepare(const Gemv& g, const Layout& l) {
+  __device__ static void prepare(const Fused& f, const Layout& l) {
     int first = blockIdx.x * PREPARE_WARPS + warp_index();
-    quantize<PREPARE_LOADS>(g, l, prepared(g), l.units, first, gridDim.x * PREPARE_WARPS,
+    quantize<PREPARE_LOADS>(f, l, prepared(f), l.units, first, gridDim.x * PREPARE_WARPS,
                             [] { wait_for_previous_launch(); });
   }
 
   // For the warp that takes tile number `member` of each chunk.
-  __device__ Inputs(const Gemv& g, const Layout& l, uint8_t* memory, int member, int column)
-      : g(g), l(l), tables((Scales*)memory), warp(warp_index()), member(member) {
-    column = min(column, g.batch - 1);
-    own = l.local ? column * (l.units | 1) + member : warp * g.batch + column;
+  __device__ Inputs(const Fused& f, const Layout& l, uint8_t* memory, int member, int column)
+      : f(f), l(l), tables((Scales*)memory), warp(warp_index()), member(member) {
+    column = min(column, f.tokens - 1);
+    own = l.local ? column * (l.units | 1) + member : warp * f.tokens + column;
     if (QUANTIZED && !BY_EIGHTS) settle(own);  // the others have no register to spare for it
   }
 
-  // Run by all WARPS warps, after the wait.
-  __device__ void quantize_here() const {
-    quantize<LOCAL_LOADS>(g, l, records(), l.units | 1, warp, WARPS, [] {});
+  // Run by all WARPS warps. `wait` waits for the previous launch.
+  template <class Wait> __device__ void quantize_here(Wait wait) const {
+    quantize<LOCAL_LOADS>(f, l, records(), l.units | 1, warp, WARPS, wait);
     sync_warps(15, WARPS);
+  }
+
+  // Run by all WARPS warps, once x is quantized. The next barrier makes the factors visible.
+  __device__ void work_out_norms() const {
+#pragma unroll 1
+    for (int token = warp; token < f.tokens; token += WARPS) {
+      float sum = 0;
+#pragma unroll 1
+      for (int unit = threadIdx.x % 32; unit < l.units; unit += 32) {
+        int index = token * l.units + unit;
+        sum += l.local ? norms().squares[index] : load_fresh(&prepared(f)[index].squares);
+      }
+      float mean = warp_sum(sum) * reciprocal(f.cols);
+      if (threadIdx.x % 32 == 0) norms().factors[token] = rsqrtf(mean + f.epsilon) * f.norm_scale;
+    }
   }
 
   // Makes later requests those for `band`.
   __device__ void aim(const Matrices& matrices, const Band& band) {
     // x as floats leaves no registers to keep part of this for every band.
     unsigned lane = (QUANTIZED ? threadIdx.x : opaque(threadIdx.x)) % 32;
-    int stride = QUANTIZED ? l.units * PIECES : g.cols / 4, first = member * PIECES + lane % 8;
+    int stride = QUANTIZED ? l.units * PIECES : f.cols / 4, first = member * PIECES + lane % 8;
     for (int i = 0, column = lane / 8; i < 2; i++, column += 4) {
       bool exists = band.rows && column < matrices.columns(band.matrix);
       sources[i] = exists ? matrices.input(band.matrix, column) * stride + first : -1;
@@ -76,9 +106,9 @@ class Inputs {
 
   // Starts to bring this warp's part of the chunk that begins with tile number `chunk`.
   template <int PAIRS> __device__ void request(int chunk) const {
-    int cols = g.cols - (chunk + member) * TILE_COLS, piece = threadIdx.x % 8;
-    const uint4* x = (QUANTIZED ? prepared(g)->values : (const uint4*)g.x) + chunk * PIECES;
-    uint4* to = records()[warp * g.batch + threadIdx.x % 32 / 8].values + piece;
+    int cols = f.cols - (chunk + member) * TILE_COLS, piece = threadIdx.x % 8;
+    const uint4* x = (QUANTIZED ? prepared(f)->values : (const uint4*)f.x) + chunk * PIECES;
+    uint4* to = records()[warp * f.tokens + threadIdx.x % 32 / 8].values + piece;
 #pragma unroll
     for (int i = 0; i < (PAIRS + 1) / 2; i++, to += 4 * sizeof(Record) / 16) {
       bool wanted = sources[i] >= 0 && cols > 0;
@@ -100,34 +130,44 @@ class Inputs {
 
  private:
   __device__ Record* records() const { return (Record*)(tables + WARPS); }
-  __device__ static Lines* prepared(const Gemv& g) {
-    return (Lines*)((uint8_t*)g.scratch + Baton::BYTES);
+  __device__ static Lines* prepared(const Fused& f) {
+    return (Lines*)((uint8_t*)f.scratch + Baton::BYTES);
   }
+
+  __device__ static float& squares_of(Lines* records, int index) { return records[index].squares; }
+  __device__ static float& squares_of(Record*, int index) { return norms().squares[index]; }
 
   // This warp makes records `first`, `first + step` and so on, N at a time. Those of neighbouring
   // inputs lie `stride` apart.
   template <int N, class R, class F>
-  __device__ static void quantize(const Gemv& g, const Layout& l, R* records, int stride, int first,
+  __device__ static void quantize(const Fused& f, const Layout& l, R* records, int stride, int first,
                                   int step, F before_x) {
     int lane = threadIdx.x % 32, count = l.inputs * l.units;
-    float per_unit = reciprocal(l.units);
 #pragma unroll 1
     do {
       int starts[N], lefts[N], places[N];
+      float4 values[N][2], weights[N][2];
+      auto load = [&](float4(&to)[2], const float* from, int left) {
+        to[0] = load_fresh_if(left > 0, (const float4*)from);
+        to[1] = load_fresh_if(left > 128, (const float4*)from + 32);
+      };
 #pragma unroll
       for (int i = 0, index = first; i < N; i++, index += step) {
-        int input = (index + 0.5f) * per_unit, unit = index - input * l.units;
+        int input = small_quotient(index, l.units), unit = index - input * l.units;
         int col = unit * TILE_COLS + 4 * lane;
-        starts[i] = input * g.cols + col, lefts[i] = index < count ? g.cols - col : 0;
+        starts[i] = input * f.cols + col, lefts[i] = index < count ? f.cols - col : 0;
         places[i] = input * stride + unit;
+        if (FUSE_VECTORS) load(weights[i], f.norm + col, f.norm ? lefts[i] : 0);
       }
       before_x();
-      float4 values[N][2];
 #pragma unroll
-      for (int i = 0; i < N; i++) {
-        values[i][0] = load_fresh_if(lefts[i] > 0, (const float4*)(g.x + starts[i]));
-        values[i][1] = load_fresh_if(lefts[i] > 128, (const float4*)(g.x + starts[i]) + 32);
-      }
+      for (int i = 0; i < N; i++) load(values[i], f.x + starts[i], lefts[i]);
+      if (is_normed(f))
+#pragma unroll
+        for (int i = 0, index = first; i < N; i++, index += step) {
+          float squares = warp_sum(weigh(values[i][0], weights[i][0]) + weigh(values[i][1], weights[i][1]));
+          if (lane == 0 && index < count) squares_of(records, index) = squares;
+        }
       Int8X::Quantized done[N];
 #pragma unroll
       for (int i = 0; i < N; i++) done[i] = Int8X::quantize(values[i][0], values[i][1]);

@@ -14,7 +14,13 @@
 #define EARLY_KB 18
 #endif
 
+// Whether the work on vectors before and after the products is compiled in.
+#ifndef FUSE_VECTORS
+#define FUSE_VECTORS 0
+#endif
+
 #include "batch/tile.cuh"
+#include "fusion/gate.cuh"
 #include "parts/baton.cuh"
 
 // A stage is a tile's rows for a whole chunk, or half of them if that would be more than this.
@@ -44,30 +50,29 @@
 
 constexpr int MOST_CHOICES = 1024, MOST_ROUTED_SLOTS = 256;
 
-// Without a router a launch has `used` matrices, or its own and its siblings.
-__device__ inline int sibling_rows(const Gemv& g, int sibling) {
+__device__ inline bool is_gated(const Fused& f) { return FUSE_VECTORS && f.gate.kind; }
+__device__ inline bool is_normed(const Fused& f) { return FUSE_VECTORS && QUANTIZED && f.norm; }
+
+// Whether all that it reads lies in matrices[0], as experts and stacks do. Otherwise each of
+// `matrices` is read once.
 #ifdef GROUPS
-  return sibling ? g.siblings[1].rows : g.siblings[0].rows;
+constexpr bool STACKED = false;
 #else
-  return 0;
+constexpr bool STACKED = true;
 #endif
+
+__device__ inline int choices(const Fused& f) { return STACKED ? f.experts.stored : 0; }
+__device__ inline int products(const Fused& f) {
+  return f.tokens * (STACKED ? max(1, f.experts.used + f.stack.count) : 1);
 }
 
-__device__ inline bool is_sibling(const Gemv& g, int matrix) {
-  return matrix && sibling_rows(g, 0);
-}
-
-__device__ inline int matrix_rows(const Gemv& g, int matrix) {
-  return is_sibling(g, matrix) ? sibling_rows(g, matrix - 1) : g.rows;
-}
-
-// Of so many matrices, and any siblings.
-__device__ inline int all_rows(const Gemv& g, int matrices) {
-  return matrices * g.rows + sibling_rows(g, 0) + sibling_rows(g, 1);
+__device__ inline const Matrix& matrix_of(const Fused& f, int index) {
+  return f.matrices[STACKED ? 0 : index];
 }
 
 struct Layout {
   int row_bytes;
+  int rows;    // that the blocks share out, or of one stacked matrix; with a gate, of `up` alone
   int units;   // tiles along a row
   int inputs;  // vectors in x
   int pitch;   // of the rows of a stage; `row_bytes` if one copy brings them all
@@ -81,16 +86,18 @@ struct Layout {
   decltype(Tiling::windows) windows;
 
   // `other_bytes` is the shared memory for all but the ring, the sums and x.
-  __device__ static Layout plan(const Gemv& g, const Gpu& gpu, int blocks, int other_bytes) {
+  __device__ static Layout plan(const Fused& f, const Gpu& gpu, int blocks, int other_bytes) {
     Layout l{};
-    l.row_bytes = g.row_bytes(), l.units = ceil_div(g.cols, TILE_COLS);
-    l.inputs = g.slot_input(g.batch * g.used - 1) + 1;
+    l.row_bytes = f.matrices[0].row_bytes, l.units = ceil_div(f.cols, TILE_COLS);
+    for (const Matrix& each : f.matrices) l.rows += each.rows;
+    l.rows >>= is_gated(f);
+    l.inputs = f.experts.own_x || f.stack.count ? products(f) : f.tokens;
     l.wide = min(l.units, WARPS), l.deep = WARPS / l.wide;
-    while (2 << l.pair_bits < g.batch) l.pair_bits++;
-    int records = all_rows(g, 1) <= blocks * TILE_ROWS ? SMALL_LOCAL_RECORDS : LOCAL_RECORDS;
-    l.local = QUANTIZED && g.used == 1 && !g.choices && l.inputs * l.units <= records;
+    while (2 << l.pair_bits < f.tokens) l.pair_bits++;
+    int records = l.rows <= blocks * TILE_ROWS ? SMALL_LOCAL_RECORDS : LOCAL_RECORDS;
+    l.local = QUANTIZED && products(f) == f.tokens && !choices(f) && l.inputs * l.units <= records;
     l.x_bytes = WARPS * sizeof(Scales) +
-                sizeof(Record) * (l.local ? l.inputs * (l.units | 1) : WARPS * g.batch);
+                sizeof(Record) * (l.local ? l.inputs * (l.units | 1) : WARPS * f.tokens);
 
     int piece = l.wide * TILE_BYTES + (l.row_bytes % 16 ? 15 : 0);
     l.pitch = (ceil_div(piece, PITCH) | 1) * PITCH;
@@ -101,8 +108,9 @@ struct Layout {
     l.slot_bytes = ceil_div((l.stage_rows() - 1) * l.pitch + last_row + 32, 128) * 128;
 
     int step_rows = TILE_ROWS * l.deep, step_bytes = l.deep * l.tile_sums() * sizeof(float4);
-    int most_rows =
-        min(all_rows(g, 1), ceil_div(all_rows(g, g.used * (g.choices ? g.batch : 1)), blocks));
+    if (is_gated(f)) step_bytes += step_rows * (2 << l.pair_bits) * sizeof(float);
+    int matrices = products(f) / (choices(f) ? 1 : f.tokens);
+    int most_rows = min(l.rows, ceil_div(l.rows * matrices, blocks));
     int steps = ceil_div(most_rows, step_rows);
     int room = Ring::room(gpu, other_bytes + l.x_bytes + CODEBOOK_BYTES<Format> + SPARE_BYTES);
     Tiling t = l.tiling();
@@ -111,8 +119,8 @@ struct Layout {
     steps = ceil_div(steps, ceil_div(steps, max(1, (room - t.slots * l.slot_bytes) / step_bytes)));
     l.band_rows = steps * step_rows, l.sum_bytes = steps * step_bytes;
 
-    Pace::set_windows(t, g.choices);
-    if (!g.choices) Baton::plan(t);
+    Pace::set_windows(t, choices(f));
+    if (!choices(f)) Baton::plan(t);
     l.slots = t.slots, l.windows = t.windows;
     return l;
   }
@@ -138,31 +146,37 @@ struct Layout {
   __device__ int tile_sums() const { return lane_sums() * 8 << pair_bits; }
 };
 
-static_assert(sizeof(Layout) <= sizeof(Launch::settings));
+static_assert(sizeof(Layout) <= sizeof(Fused::settings));
 static_assert(WARPS * TILE_BYTES % 16 == 0);
 
-// One of this block's bands. The blocks share out the rows of all matrices that are read.
+// One of this block's bands. The blocks share out the rows of all matrices that are read. With a
+// gate, each band of `up` follows the same rows of `gate`.
 struct Band {
   int matrix, row;
   int rows;  // 0 after the last
   int left;  // the block's rows from this band on
 
-  __device__ Band(const Gemv& g, const Layout& l, int matrices) {
-    unsigned all = all_rows(g, matrices), each = all / gridDim.x, extra = all - each * gridDim.x;
-    unsigned first = blockIdx.x * each + min(blockIdx.x, extra);
-    matrix = first / g.rows, row = first - matrix * g.rows, left = each + (blockIdx.x < extra);
-    if (is_sibling(g, matrix)) {
-      matrix = 1, row = first - g.rows;
-      if (row >= sibling_rows(g, 0)) matrix++, row -= sibling_rows(g, 0);
-    }
-    rows = min(min(left, l.band_rows), matrix_rows(g, matrix) - row);
+  __device__ Band(const Fused& f, const Layout& l, int stacked) {
+    unsigned all = l.rows * stacked, each = all / gridDim.x, extra = all - each * gridDim.x;
+    row = blockIdx.x * each + min(blockIdx.x, extra), left = each + (blockIdx.x < extra);
+    matrix = STACKED ? row / (unsigned)l.rows : 0, row -= matrix * l.rows;
+#pragma unroll 1
+    while (!STACKED && left && row >= f.matrices[matrix].rows) row -= f.matrices[matrix++].rows;
+    matrix += is_gated(f);
+    rows = min(min(left, l.band_rows), matrix_of(f, matrix).rows - row);
   }
 
-  __device__ Band next(const Gemv& g, const Layout& l) const {
+  __device__ Band next(const Fused& f, const Layout& l) const {
     Band band = *this;
+    if (is_gated(f) && (band.matrix ^= 1) == 0) return band;
     band.row += rows, band.left -= rows;
-    if (band.row == matrix_rows(g, matrix)) band.matrix++, band.row = 0;
-    band.rows = min(min(band.left, l.band_rows), matrix_rows(g, band.matrix) - band.row);
+    if (band.left && band.row == matrix_of(f, matrix).rows) band.matrix++, band.row = 0;
+    band.rows = min(min(band.left, l.band_rows), matrix_of(f, band.matrix).rows - band.row);
     return band;
+  }
+
+  // Its first row in the tensor, which may hold both halves of a gate.
+  __device__ int stored_row(const Fused& f) const {
+    return row + (FUSE_VECTORS && f.halves && matrix == 0 ? f.matrices[0].rows : 0);
   }
 };

@@ -8,28 +8,29 @@ class Matrices {
     uint8_t slots[8], inputs[8];
   };
 
-  const Gemv& g;
+  const Fused& f;
   uint32_t* chosen;  // a bit for each expert
   Expert* experts;   // those, in order
 
  public:
-  int count;
+  int count;  // of stacked matrices
 
-  __device__ static int bytes(const Gemv& g) {
-    return g.choices ? MOST_CHOICES / 8 + g.batch * g.used * sizeof(Expert) : 0;
+  __device__ static int bytes(const Fused& f) {
+    return choices(f) ? MOST_CHOICES / 8 + products(f) * sizeof(Expert) : 0;
   }
 
   // Run by the whole block. With a router it waits for the previous launch.
-  __device__ Matrices(const Gemv& g, uint8_t* memory)
-      : g(g),
+  __device__ Matrices(const Fused& f, uint8_t* memory)
+      : f(f),
         chosen((uint32_t*)memory),
         experts((Expert*)(memory + MOST_CHOICES / 8)),
-        count(g.used) {
-    if (!g.choices) return;
+        count(STACKED ? max(1, f.stack.count) : 1) {
+    if (!choices(f)) return;
     unsigned slot = threadIdx.x;
-    bool exists = slot < g.batch * g.used;
-    int input = g.slot_input(slot);
-    const int* listed = g.experts + slot / g.used * g.experts_stride + slot % g.used;
+    bool exists = slot < products(f);
+    const Experts& e = f.experts;
+    int input = e.own_x ? slot : slot / e.used;
+    const int* listed = e.chosen + slot / e.used * e.stride + slot % e.used;
     if (slot < MOST_CHOICES / 32) chosen[slot] = 0;
     if (exists) experts[slot].columns = 0;
     __syncthreads();
@@ -52,31 +53,28 @@ class Matrices {
 
   // The first row of a band.
   __device__ const uint8_t* weights(const Band& band, const Layout& l) const {
-    if (is_sibling(g, band.matrix)) return sibling(band).w + (int64_t)band.row * l.row_bytes;
-    int number = g.choices ? experts[band.matrix].number : band.matrix;
-    return g.w + (int64_t)(number * g.rows + band.row) * l.row_bytes;
+    int number = choices(f) ? experts[band.matrix].number : STACKED ? band.matrix : 0;
+    int64_t row = number * l.rows + band.stored_row(f);
+    return matrix_of(f, band.matrix).w + row * l.row_bytes;
   }
 
   __device__ int columns(int matrix) const {
-    return g.choices ? min(experts[matrix].columns, g.batch) : g.batch;
+    return choices(f) ? min(experts[matrix].columns, f.tokens) : f.tokens;
   }
 
-  // Where a column of the band's first row goes.
-  __device__ float* y(const Band& band, int column) const {
-    if (is_sibling(g, band.matrix))
-      return sibling(band).y + (column * sibling(band).rows + band.row);
-    int slot = g.choices ? experts[band.matrix].slots[column] : band.matrix * g.batch + column;
-    return g.y + (slot * g.rows + band.row);
+  // Where in y a column of the band's first row goes.
+  __device__ int place(const Band& band, int column) const {
+    int slot = choices(f) ? experts[band.matrix].slots[column] : own_slot(band.matrix, column);
+    return slot * matrix_of(f, band.matrix).rows + band.row;
   }
 
   // Which vector of x a column is.
   __device__ int input(int matrix, int column) const {
-    if (is_sibling(g, matrix)) return column;
-    return g.choices ? experts[matrix].inputs[column] : matrix * g.batch + column;
+    return choices(f) ? experts[matrix].inputs[column] : own_slot(matrix, column);
   }
 
  private:
-  __device__ Sibling sibling(const Band& band) const {
-    return band.matrix > 1 ? g.siblings[1] : g.siblings[0];
+  __device__ int own_slot(int matrix, int column) const {
+    return STACKED ? matrix * f.tokens + column : column;
   }
 };

@@ -8,30 +8,30 @@
 #include "fusion/segments.cuh"
 
 // Run by the block's last warp.
-__device__ inline void feed(const Fused& f, const Ring& ring, const Segments& share) {
+template <bool PLAIN> __device__ inline void feed(const Fused& f, const Ring& ring, const Segments& share) {
   constexpr int TOGETHER = 8;
   const Tiling& t = ring.t;
   int lane = threadIdx.x % 32, window = t.windows.early;
   Source source = share.source(f, lane, t);
 
-  Choice choice;
+  Choice<PLAIN> choice(f, share);
   bool chooses_early = has_experts(f) && f.experts.early;
-  if (chooses_early) choice.begin(f);
-  while (chooses_early && choice.known < used(f)) choice.find_next(f);
+  if (chooses_early) choice.begin();
+  while (chooses_early && choice.known < used(f)) choice.find_next();
   const Baton baton(ring, share, f.scratch);
   __syncwarp();
-  if (has_experts(f) && !chooses_early) wait_for_previous_launch(), choice.begin(f);
+  if (has_experts(f) && !chooses_early) wait_for_previous_launch(), choice.begin();
 
 #pragma unroll 1
   for (int first = 0; first < share.stages; first += 32) {
-    int stage = first + lane, slot = stage % (unsigned)t.slots,
+    int stage = first + lane, slot = small_remainder(stage, t.slots),
         count = min(32, share.stages - first);
     if (first) source = share.source(f, stage, t);
 #pragma unroll 1
     for (int next = 0; next < count;) {
 #pragma unroll 1
-      for (int i = 0; i < 2 && has_experts(f) && choice.known < used(f); i++) choice.find_next(f);
-      int64_t skipped_rows = has_experts(f) ? choice.expert(source.place) * f.matrices[0].rows : 0;
+      for (int i = 0; i < 2 && has_experts(f) && choice.known < used(f); i++) choice.find_next();
+      int64_t skipped_rows = has_experts(f) ? choice.expert(source.place) * stored_rows(f) : 0;
       if (ring.started()) window = t.windows.late;
       ring.wait_landed(first + next - window);
       ring.wait_freed(first + next - t.slots);
@@ -48,6 +48,7 @@ __device__ inline void feed(const Fused& f, const Ring& ring, const Segments& sh
     }
   }
   __syncwarp();
+  if (is_summed(f)) choice.weigh(), arrive_with_warps(SUMS_BARRIER, WARPS + 1);
   baton.pass(share.stages);
   // Nor for the scales. Even lanes take the lines of the block's matrix, and odd ones the gate's.
   const float* scales = FUSE_SCALES ? f.scales[share.matrix + (lane & is_gated(f))] : nullptr;

@@ -8,20 +8,17 @@
 // Run by all WARPS warps in place of Team::stage_x, for a K of up to COLS. A lane holds its part of
 // the norm's weights in registers while `wait` waits for the previous launch.
 template <int COLS, class Wait>
-__device__ inline void stage_normed_x(const Fused& f, Activations& xs, Wait wait) {
+__device__ inline void stage_normed_x(const Fused& f, const float* x, Activations& xs, Wait wait) {
   constexpr int STEP = 64 * WARPS, PAIRS = (COLS / 4 + STEP - 1) / STEP;
   static_assert(WARPS <= sizeof Notes::squares / sizeof(float));
   float4 weights[PAIRS][2], values[PAIRS][2];
   load_pairs(weights, (const float4*)f.norm, first_vector(), STEP, f.cols / 4);
   wait();
-  load_pairs(values, (const float4*)f.x, first_vector(), STEP, f.cols / 4);
+  load_pairs(values, (const float4*)x, first_vector(), STEP, f.cols / 4);
   float squares[2] = {};
 #pragma unroll
-  for (int i = 0; i < 2 * PAIRS; i++) {
-    float4 &v = values[i / 2][i % 2], w = weights[i / 2][i % 2];
-    squares[i % 2] += v.x * v.x + v.y * v.y + (v.z * v.z + v.w * v.w);
-    v = {v.x * w.x, v.y * w.y, v.z * w.z, v.w * w.w};
-  }
+  for (int i = 0; i < 2 * PAIRS; i++)
+    squares[i % 2] += weigh(values[i / 2][i % 2], weights[i / 2][i % 2]);
   float sum = warp_sum(squares[0] + squares[1]);
   if (threadIdx.x % 32 == 0) notes().squares[threadIdx.x / 32] = sum;
   xs.stage_from<(16 + WARPS - 1) / WARPS>(WARPS, values);
@@ -34,5 +31,5 @@ constexpr int USUAL_NORM_COLS = 4096, MOST_NORM_COLS = 8192;
 __device__ inline float norm_factor(const Fused& f) {
   float sum = 0;
   for (int warp = 0; warp < WARPS; warp++) sum += notes().squares[warp];
-  return rsqrtf(fmaf(sum, reciprocal(f.cols), f.epsilon));
+  return rsqrtf(fmaf(sum, reciprocal(f.cols), f.epsilon)) * (FUSE_GENERAL ? f.norm_scale : 1.f);
 }

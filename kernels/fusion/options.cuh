@@ -26,6 +26,20 @@
 #define FUSE_ROUTER 0
 #endif
 
+#ifndef FUSE_GENERAL
+#define FUSE_GENERAL 0
+#endif
+
+#ifndef PARTS
+#define PARTS FUSE_GENERAL
+#endif
+#ifndef MATRICES
+#define MATRICES (FUSE_GENERAL ? 8 : 3)
+#endif
+#ifndef RICH
+#define RICH FUSE_GENERAL
+#endif
+
 // The formats of a launch's matrices, if they differ.
 #ifndef QGEMV_FORMATS
 #define QGEMV_FORMATS Format
@@ -35,11 +49,29 @@ static_assert(CLUSTER == 1, "fused launches do not share x across a cluster");
 
 __device__ inline bool is_gated(const Fused& f) { return FUSE_GATE && f.gate.kind != Gate::NONE; }
 __device__ inline bool has_scales(const Fused& f) {
-  return f.scales[0] || f.scales[1] || f.scales[2];
+  bool any = false;
+  for (int i = 0; i < MATRICES; i++) any |= f.scales[i] != nullptr;
+  return any;
 }
 __device__ inline bool is_normed(const Fused& f) { return FUSE_NORM && f.norm; }
 __device__ inline bool has_experts(const Fused& f) { return FUSE_EXPERTS && f.experts.used; }
 __device__ inline bool is_routed(const Fused& f) { return FUSE_ROUTER && f.experts.logits; }
+__device__ inline bool is_summed(const Fused& f) { return FUSE_EXPERTS && f.experts.sum; }
+__device__ inline bool has_sigmoid(const Fused& f) { return FUSE_GENERAL && f.sigmoid; }
+
+// Whether the experts' scales can join their weights in the sum, which costs the epilogue nothing.
+__device__ inline bool folds_scales(const Fused& f) {
+  return FUSE_GENERAL && !FUSE_SCALES && is_summed(f) && f.scales[0] && !f.matrices[0].bias &&
+         !is_gated(f);
+}
+
+// The rows from one stored matrix to the next, and those that come before its own in each.
+__device__ inline int stored_rows(const Fused& f) {
+  return f.matrices[0].rows << (FUSE_GENERAL && f.halves);
+}
+__device__ inline int rows_before(const Fused& f, int matrix) {
+  return FUSE_GENERAL && f.halves && matrix == 0 ? f.matrices[0].rows : 0;
+}
 
 // The experts that are multiplied, counting a dense matrix as one, and the vectors in x.
 __device__ inline int used(const Fused& f) { return has_experts(f) ? f.experts.used : 1; }
@@ -49,11 +81,27 @@ __device__ inline int inputs(const Fused& f) {
 
 constexpr int MOST_USED = 16;
 
+// The experts whose scores a warp ranks in its registers.
+constexpr int HELD_KEYS = 256;
+constexpr int MOST_ROUTED = FUSE_GENERAL ? 1024 : HELD_KEYS, MOST_GROUPS = 32;
+
+// The teams meet here before the epilogue. The feeder joins them if it has weights for a sum.
+constexpr int SUMS_BARRIER = 14;
+
+// The rows that a block has of each segment.
+struct alignas(16) Rows {
+  int matrix, first_row;
+  int rows;     // none in a block that only holds an SM's place
+  int first_y;  // where the first goes, and has its residual
+};
+
 // What a block works out on the way, for its epilogue.
 struct alignas(128) Notes {
+  Rows rows;          // which would take registers from the products
   float squares[16];  // each warp's sum of x^2
   int experts[MOST_USED];
   float weights[MOST_USED];
+  float sigmoid;  // its argument
 };
 
 __device__ inline Notes& notes() {

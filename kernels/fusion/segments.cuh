@@ -3,6 +3,8 @@
 // Whatever is combined into one value of y must meet in one block. So a block takes the same rows
 // of up and gate, and of every chosen expert. Each such stretch of rows is a segment, and the
 // segments pass through the ring one after another.
+//
+// Each token, and each matrix of a stack, is a *part* of the launch with blocks of its own.
 #pragma once
 #include "fusion/options.cuh"
 
@@ -18,62 +20,78 @@ struct Source {
   int place;          // of its expert, among those used
 };
 
-class Segments {
-  // One for each matrix, since formats differ in their row bytes. The first also says which blocks
-  // each matrix has.
-  struct Tilings {
-    Tiling of[3];
+class Segments : public Rows {
+  struct Settings {
+    Divisor by_blocks, by_tokens;  // to find a block's part of the launch, and its number there
+    int parts;
+    int keys_at;              // in shared memory
+    Blocks<MATRICES> blocks;  // of one part
+    uint8_t tiling_of[MATRICES];
+    Tiling tilings[3];  // one for each type, since types differ in their row bytes
   };
-  static_assert(sizeof(Tilings) <= sizeof(Fused::settings));
+  static_assert(sizeof(Settings) <= sizeof(Fused::settings));
 
-  __device__ static const Tiling* tilings(const Fused& f) { return (const Tiling*)f.settings; }
+  __device__ static const Settings& settings(const Fused& f) { return *(const Settings*)f.settings; }
 
   int stages_each;
-  unsigned inverse;  // 2^31 / stages_each, rounded up, to divide by multiplying
+  unsigned inverse;  // a little over 2^31 / stages_each, to divide by multiplying
   int skew;          // of each segment's first row
   int input_units;   // between the inputs of neighbouring experts
   int gated;
+  int stacked = 0;  // which matrix of a stack
 
  public:
   static constexpr bool MANY_INPUTS = FUSE_EXPERTS;
 
-  int matrix;           // this block's
-  int first_row, rows;  // of each segment; none in a block that only holds an SM's place
+  int token = 0;
   int stages;
 
   __device__ static Launch plan(Fused& f, const Gpu& gpu) {
+    Settings& own = *(Settings*)f.settings = {};
     int gated = is_gated(f), segments = used(f) << gated;
-    int rows[3], row_bytes[3];
-    for (int i = 0; i < 3; i++)
+    int rows[MATRICES], row_bytes[MATRICES];
+    for (int i = 0; i < MATRICES; i++)
       rows[i] = i && gated ? 0 : f.matrices[i].rows, row_bytes[i] = f.matrices[i].row_bytes;
     int x_bytes = Activations::bytes(inputs(f) * f.cols, is_normed(f));
-    int room = Ring::room(gpu, Ring::BARRIER_BYTES + sizeof(Notes) + x_bytes);
+    int key_bytes = is_routed(f) ? ceil_div(max(0, f.experts.stored - HELD_KEYS), 32) * 128 : 0;
+    int room = Ring::room(gpu, Ring::BARRIER_BYTES + sizeof(Notes) + x_bytes + key_bytes);
 
     // One block for each SM, unless its sums would crowd out the stages: see Tiling::plan.
     Tiling all = Tiling::for_rows(f.cols, row_bytes[0]);
     int most, waves = 0;
+    own.parts = f.tokens * max(1, f.stack.count);
     do {
-      most = all.share_blocks(rows, row_bytes, ++waves * gpu.sms);
+      most = own.blocks.share(rows, row_bytes, ++waves * gpu.sms / own.parts);
     } while (!all.fit_sums(most * segments, room) && most > 1);
+    own.by_blocks = Divisor::of(own.blocks.count()), own.by_tokens = Divisor::of(f.tokens);
+    int grid = own.parts * own.blocks.count();
 
-    int ring_bytes = 0;
-    for (int i = 0; i < 3 && rows[i]; i++) {
-      Tiling& t = ((Tilings*)f.settings)->of[i] = all;
+    int ring_bytes = 0, types = 0;
+    for (int i = 0; i < MATRICES && rows[i]; i++) {
+      uint8_t& index = own.tiling_of[i];
+      while (index < types && own.tilings[index].row_bytes != row_bytes[i]) index++;
+      if (index < types) continue;
+      if (++types > 3) return refuse("the matrices have more than three types");
+      Tiling& t = own.tilings[index] = all;
       t.row_bytes = row_bytes[i];
-      int own = ceil_div(rows[i], t.block_ends[i] - (i ? t.block_ends[i - 1] : 0));
+      int each = 0;
+      for (int j = i; j < MATRICES && rows[j]; j++)
+        if (row_bytes[j] == t.row_bytes)
+          each = max(each, ceil_div(rows[j], own.blocks.ends[j] - (j ? own.blocks.ends[j - 1] : 0)));
       // An expert's segment is a stage or two, so a step that divides it badly wastes much.
       int half_step = t.step_rows() / 2;
-      if (has_experts(f) && t.lane_rows == 4 && ceil_div(own, half_step) % 2) t.lane_rows = 2;
-      t.fit_stages(min(own, ceil_div(own * segments, t.teams)), STAGE_KB, room, LEAST_DEPTH);
+      if (has_experts(f) && t.lane_rows == 4 && ceil_div(each, half_step) % 2) t.lane_rows = 2;
+      t.fit_stages(min(each, ceil_div(each * segments, t.teams)), STAGE_KB, room, LEAST_DEPTH);
       Ring::limit_slots(t);
       Pace::set_windows(t, has_experts(f) && !f.experts.early);
-      if (waves == 1) Baton::plan(t, has_experts(f) ? TAIL_KB : DENSE_TAIL_KB);
+      if (grid <= gpu.sms) Baton::plan(t, has_experts(f) ? TAIL_KB : DENSE_TAIL_KB);
       ring_bytes = max(ring_bytes, t.slots * t.slot_bytes);
     }
 
-    // A small launch still takes half of every SM, so that the next ones are spread evenly.
-    Launch launch{max(all.block_ends[2], gpu.sms), 32 * (WARPS + 1)};
-    launch.shared_bytes = Ring::BARRIER_BYTES + max(ring_bytes + all.sum_bytes, room) + x_bytes;
+    Launch launch{grid, 32 * (WARPS + 1)};
+    own.keys_at = Ring::BARRIER_BYTES + max(ring_bytes + all.sum_bytes, room) + x_bytes;
+    launch.shared_bytes = own.keys_at + key_bytes;
+    launch.grid = max(grid, gpu.sms);  // see parts/even.cuh
     launch.carveout = 100;
     launch.overlap = 1;
     launch.scratch_bytes = Baton::BYTES;
@@ -83,27 +101,27 @@ class Segments {
   __device__ explicit Segments(const Fused& f) : gated(is_gated(f)) {
     find_rows(f, blockIdx.x);
     const Tiling& t = tiling(f);
-    stages_each = max(1u, (rows + t.stage_rows - 1u) / t.stage_rows);
+    stages_each = 1 + small_quotient(max(rows - 1, 0), t.stage_rows);
     stages = stages_each * used(f) << gated;
-    inverse = 0x7fffffffu / stages_each + 1;
+    inverse = reciprocal(stages_each) * 2147483648.f * 1.000001f + 1;
     skew = (unsigned)first_row * t.row_bytes % 16;
     input_units = inputs(f) > 1 ? f.cols / UNIT : 0;
   }
 
-  // Sets the matrix and the rows of block number `index`.
-  __device__ void find_rows(const Fused& f, unsigned index) {
-    const int* ends = tilings(f)->block_ends;
-    bool idle = index >= ends[2];
-    matrix = idle ? 0 : (index >= ends[0]) + (index >= ends[1]);
-    int begin = matrix ? ends[matrix - 1] : 0, each = tilings(f)->block_rows[matrix];
-
-    // The first blocks take one more row each.
-    int block = index - begin, extra = f.matrices[matrix].rows - each * (ends[matrix] - begin);
-    first_row = block * each + min(block, extra);
-    rows = idle ? 0 : each + (block < extra);
+  __device__ const float* x(const Fused& f) const {
+    if (!PARTS) return f.x;
+    return f.x + (f.stack.count ? stacked * f.stack.x_strides[0] + token * f.stack.x_strides[1]
+                                : token * inputs(f) * f.cols);
   }
 
-  __device__ const Tiling& tiling(const Fused& f) const { return tilings(f)[matrix]; }
+  // For the experts that a warp's registers cannot hold.
+  __device__ unsigned* more_keys(const Fused& f) const {
+    return (unsigned*)(shared_memory() + settings(f).keys_at);
+  }
+
+  __device__ const Tiling& tiling(const Fused& f) const {
+    return settings(f).tilings[settings(f).tiling_of[matrix]];
+  }
 
   __device__ bool has(int stage, const Tiling&) const { return stage < stages; }
 
@@ -116,12 +134,39 @@ class Segments {
 
   __device__ Source source(const Fused& f, int index, const Tiling& t) const {
     auto [segment, row] = locate(index, t);
-    const Matrix& from = f.matrices[matrix + (segment & gated)];
-    return {Span::of(from.w + (int64_t)first_row * t.row_bytes, row, rows, t),
-            from.bias ? from.bias + first_row + row : nullptr, segment >> gated};
+    int which = matrix + (segment & gated);
+    int first = stacked * stored_rows(f) + rows_before(f, which) + first_row;
+    const Matrix& from = f.matrices[which];
+    return {Span::of(from.w + (int64_t)first * t.row_bytes, row, rows, t),
+            from.bias ? from.bias + first + row : nullptr, segment >> gated};
   }
 
  private:
+  // Sets the token, the matrix and the rows of block number `index`.
+  __device__ void find_rows(const Fused& f, int index) {
+    const Settings& all = settings(f);
+    const int* ends = all.blocks.ends;
+    bool idle = index >= all.parts * all.blocks.count();
+    if (PARTS) {
+      stacked = index, index = all.by_blocks.take(stacked);
+      token = all.by_tokens.take(stacked);
+    }
+    if (idle) index = 0;
+    matrix = (index >= ends[0]) + (index >= ends[1]);
+#pragma unroll 1
+    while (MATRICES > 3 && index >= ends[matrix]) matrix++;
+    int begin = matrix ? ends[matrix - 1] : 0, each = all.blocks.rows[matrix];
+
+    // The first blocks take one more row each.
+    int all_rows = f.matrices[matrix].rows;
+    int block = index - begin, extra = all_rows - each * (ends[matrix] - begin);
+    first_y = first_row = block * each + min(block, extra);
+    rows = idle ? 0 : each + (block < extra);
+    if (PARTS)
+      first_y += f.stack.count ? stacked * f.stack.y_strides[0] + token * f.stack.y_strides[1]
+                               : token * all_rows * (is_summed(f) ? 1 : used(f));
+  }
+
   // A stage's segment, and its first row there.
   __device__ int2 locate(int index, const Tiling& t) const {
     int segment = FUSE_GATE ? __umulhi(2 * index, inverse) : 0;

@@ -35,6 +35,14 @@ inline bool contains(const Nodes& nodes, Node node) {
   return std::find(nodes.begin(), nodes.end(), node) != nodes.end();
 }
 
+inline bool is_unary(Node node, ggml_unary_op op) {
+  return node && node->op == GGML_OP_UNARY && ggml_get_unary_op(node) == op;
+}
+
+inline bool multiplies(Node node) {
+  return node->op == GGML_OP_MUL_MAT || node->op == GGML_OP_MUL_MAT_ID;
+}
+
 // Whether it is a product that llama.cpp has marked as the Walsh-Hadamard transform.
 inline bool is_hadamard(Node node) {
   return node->op == GGML_OP_MUL_MAT && node->op_params[1] == GGML_HINT_SRC0_IS_HADAMARD;
@@ -79,7 +87,8 @@ class Graph {
   Nodes readers(Node node) const;
 
   // Whether its values are needed by `nodes` alone, and not by the caller or another back end.
-  bool is_private(Node node, const Nodes& nodes) const;
+  // Only with `may_write` may those also change it in place.
+  bool is_private(Node node, const Nodes& nodes, bool may_write = false) const;
 
   // The one node that needs its values, if that is a known form of this operation and has a
   // result of its own.

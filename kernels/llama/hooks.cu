@@ -8,6 +8,7 @@
 #include "ggml-backend-impl.h"
 #include "ggml-cuda/graph.cuh"
 #include "llama/launcher.cuh"
+#include "llama/take.h"
 
 namespace qgemv {
 
@@ -15,7 +16,7 @@ namespace qgemv {
 struct State {
   std::optional<Abilities> abilities;  // nothing if qgemv is off there
   std::optional<Launcher> launcher;
-  bool ran_last = false;  // whether the latest node that was offered was taken
+  bool ran_last = false;  // false if llama.cpp computed the graph's latest node
 };
 
 namespace {
@@ -32,7 +33,7 @@ Fusions wanted_fusions(int architecture) {
       {"groups", &fusions.groups}, {"addends", &fusions.addends}, {"gate", &fusions.gate},
       {"norm", &fusions.norm},     {"mixed", &fusions.mixed},     {"sum", &fusions.sum},
       {"router", &fusions.router}, {"scales", &fusions.scales},   {"attention", &fusions.attention},
-      {"state", &fusions.state}};
+      {"state", &fusions.state}, {"general", &fusions.general}, {"vectors", &fusions.vectors}};
   auto set = [&](const char* list, bool value) {
     std::istringstream names(list ? list : "");
     for (std::string name; std::getline(names, name, ',');) {
@@ -41,7 +42,7 @@ Fusions wanted_fusions(int architecture) {
     }
   };
   set(QGEMV_FUSIONS, true);
-  fusions.attention = fusions.state = architecture >= GGML_CUDA_CC_HOPPER;
+  fusions.attention = fusions.state = fusions.vectors = architecture >= GGML_CUDA_CC_HOPPER;
   set(getenv("GGML_CUDA_QGEMV_WITHOUT"), false);
   return fusions;
 }
@@ -65,21 +66,6 @@ std::optional<Abilities> abilities_on(int device) {
     return ggml_backend_buffer_get_type(weights->buffer) == own;
   };
   return Abilities{wanted_fusions(loaded_architecture()), QGEMV_EXPERTS, has_kernel, holds};
-}
-
-// A batch's products take in nothing but each other.
-Abilities for_batches(const Abilities& all) {
-  auto has_kernel = [](int type, int other) {
-    return !find_instances(step::Kind::Products, type, other, 2).empty();
-  };
-  Abilities fewer{{}, QGEMV_BATCH_EXPERTS, has_kernel, all.holds};
-  fewer.fusions.groups = QGEMV_BATCH_GROUPS && all.fusions.groups;
-  return fewer;
-}
-
-// A quick test, which most of a prompt's nodes fail. Tokens are counted by ne[1] or ne[2].
-bool may_be_one_token(Node node) {
-  return node->ne[2] == 1 && (node->ne[1] == 1 || node->op == GGML_OP_MUL_MAT_ID);
 }
 
 // With many rows of q on a long f16 cache, llama.cpp's own kernel is as fast as ours.
@@ -128,7 +114,9 @@ void release(ggml_backend_cuda_context& context) {
 }
 
 Pass::Pass(ggml_backend_cuda_context& context, ggml_cgraph* nodes)
-    : context(context), state(state_of(context)), nodes(nodes) {}
+    : context(context), state(state_of(context)), nodes(nodes) {
+  state.ran_last = true;
+}
 
 Pass::~Pass() = default;
 
@@ -136,31 +124,16 @@ bool Pass::compute(int& position) {
   const bool follows_own = std::exchange(state.ran_last, false);
   // A context's launches share their scratch memory, so they must all be on one stream.
   if (!state.abilities || !context.stream_context().concurrent_events.empty()) return false;
-  int tokens = batch_of(nodes->nodes[position]);
-  int ahead = next_mixer(nodes, position);
-  Node heavy = ahead < 0 ? nullptr : nodes->nodes[ahead];
-  bool may_mix = heavy && tokens_of(heavy) <= MOST_TOKENS && fuses(state.abilities->fusions, heavy);
-  if (tokens == 1 && !may_be_one_token(nodes->nodes[position]) && !may_mix) return false;
-  if (!graph) graph = std::make_unique<Graph>(nodes);
-  if (!state.launcher) state.launcher.emplace();
-  if (may_mix)
-    for (const Mixer& mixer : match_mixers(*graph, heavy, position)) {
-      int span = graph->span(mixer.nodes, position);
-      auto step = span ? lower(mixer) : std::nullopt;
-      if (!step || !gains(*step) || !state.launcher->launch({*step}, follows_own, context.stream()))
-        continue;
-      position += span - 1;
-      return state.ran_last = true;
-    }
-  const Abilities able = tokens > 1 ? for_batches(*state.abilities) : *state.abilities;
-  for (const Match& match : find_matches(*graph, position, able)) {
-    int span = graph->span(match.nodes, position);
-    auto steps = span ? lower(match, tokens) : std::nullopt;
-    if (!steps || !state.launcher->launch(*steps, follows_own, context.stream())) continue;
-    position += span - 1;
-    return state.ran_last = true;
-  }
-  return false;
+  auto graph_of = [&]() -> const Graph& {
+    return *(graph ? graph : graph = std::make_unique<Graph>(nodes));
+  };
+  auto launch = [&](const Steps& steps) {
+    if (!state.launcher) state.launcher.emplace();
+    return gains(steps[0]) && state.launcher->launch(steps, follows_own, context.stream());
+  };
+  int span = take(graph_of, nodes, nodes->nodes[position], position, *state.abilities, follows_own, launch);
+  if (span) position += span - 1;
+  return state.ran_last = span;
 }
 
 }  // namespace qgemv

@@ -1,5 +1,6 @@
 #include "llama/known.h"
 
+#include <array>
 #include <optional>
 
 namespace qgemv {
@@ -47,7 +48,10 @@ std::optional<Form> known_form(Node node) {
     case GGML_OP_CONT:
     case GGML_OP_REPEAT:
     case GGML_OP_SUM_ROWS:
+    case GGML_OP_SQR:
       return Form{F32, {F32}};
+    case GGML_OP_FILL:
+    case GGML_OP_NORM:
     case GGML_OP_RMS_NORM:  // epsilon
     case GGML_OP_SOFT_MAX:  // the factor, and no mask, sinks or ALiBi
       return Form{F32, {F32}, {NUMBER}};
@@ -55,8 +59,8 @@ std::optional<Form> known_form(Node node) {
     case GGML_OP_CLAMP:
       return Form{F32, {F32}, {NUMBER, NUMBER}};
     case GGML_OP_UNARY:
-      return Form{
-          F32, {F32}, {{GGML_UNARY_OP_SIGMOID, GGML_UNARY_OP_SILU, GGML_UNARY_OP_SOFTPLUS}}};
+      return Form{F32, {F32}, {{GGML_UNARY_OP_SIGMOID, GGML_UNARY_OP_SILU, GGML_UNARY_OP_SOFTPLUS,
+                    GGML_UNARY_OP_GELU, GGML_UNARY_OP_TANH, GGML_UNARY_OP_RELU}}};
     case GGML_OP_ARANGE:  // from 0
       return Form{F32, {}, {ZERO, NUMBER, NUMBER}};
     case GGML_OP_CPY:
@@ -110,7 +114,16 @@ bool is_plain(Node tensor) {
 }  // namespace
 
 bool is_known(Node node) {
-  const auto form = known_form(node);
+  // Only these three have forms that depend on the node.
+  static const auto all = [] {
+    std::array<std::optional<Form>, GGML_OP_COUNT> forms;
+    ggml_tensor blank{};
+    for (int op = 0; op < GGML_OP_COUNT; op++) blank.op = (ggml_op)op, forms[op] = known_form(&blank);
+    return forms;
+  }();
+  bool varies = node->op == GGML_OP_CPY || node->op == GGML_OP_GLU || node->op == GGML_OP_SET_ROWS;
+  const auto own = varies ? known_form(node) : std::nullopt;
+  const auto& form = varies ? own : all[node->op];
   if (!form || node->type != form->result || !is_plain(node)) return false;
   for (size_t i = 0; i < form->sources.size(); i++)
     if (Node operand = node->src[i]) {

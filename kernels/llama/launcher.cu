@@ -16,13 +16,11 @@ Words words_of(const Step& step) {
   return words;
 }
 
-// Whether uneven blocks would cost it more than the few microseconds that a start without overlap does.
-bool is_long(const Step& step) {
-  double bytes = 0;
-  for (const step::Matrix& matrix : step.matrices.items)
-    bytes += (double)matrix.rows * matrix.row_bytes;
-  return bytes * std::max(1, step.experts.used) >= 24e6;
-}
+// Most launches take half of each SM. Where an SM is empty when one starts, as after a kernel of
+// llama.cpp's, it may get two blocks and another SM none, and all later launches inherit that. So
+// the kernels plan for this much less than half, and every other launch is given this much more than
+// half. Two of its blocks then cannot share an SM, and each leaves room for just one of the next.
+constexpr int SLACK_BYTES = 1024;
 
 // llama.cpp's own rule for programmatic dependent launch, which GGML_CUDA_PDL=0 turns off.
 bool can_overlap([[maybe_unused]] const void* kernel) {
@@ -79,6 +77,7 @@ Launcher::Launcher() {
   read(gpu.sms, cudaDevAttrMultiProcessorCount);
   read(gpu.threads_per_sm, cudaDevAttrMaxThreadsPerMultiProcessor);
   read(gpu.shared_per_sm, cudaDevAttrMaxSharedMemoryPerMultiprocessor);
+  gpu.shared_per_sm -= 2 * SLACK_BYTES;
   read(gpu.shared_per_block, cudaDevAttrMaxSharedMemoryPerBlockOptin);
   CUDA_CHECK(cudaStreamCreateWithFlags(&own_stream, cudaStreamNonBlocking));
   CUDA_CHECK(cudaMalloc(&question, sizeof *question));
@@ -92,16 +91,23 @@ Launcher::~Launcher() {
 }
 
 bool Launcher::launch(const Steps& steps, bool follows_own, cudaStream_t stream) {
+  was_widened &= follows_own;
+  std::vector<const Planned*> planned;
   for (const Step& step : steps) {
-    const auto& [instance, answer] = plan(step);
+    const auto& [instance, answer] = *planned.emplace_back(&plan(step));
     if (!instance) return false;
     // The patch makes ggml align its tensors as a kernel is promised, but a program may place its own.
     for (const step::Matrix& matrix : step.matrices.items)
       if ((uintptr_t)matrix.w % answer.alignment) return false;
   }
   for (const Step& step : steps) {
-    auto [instance, answer] = plan(step);
-    if (&step == steps.data() && !follows_own && is_long(step)) answer.gemv_grid.overlap = 0;
+    auto [instance, answer] = *planned[&step - steps.data()];
+    // The idle blocks of other kinds end early, and so hold no place.
+    Grid& grid = answer.gemv_grid;
+    int half = gpu.shared_per_sm / 2, missing = half - grid.shared_bytes;
+    was_widened = !was_widened && (step.kind == Kind::Products || answer.finish_grid.blocks) &&
+                  grid.blocks == gpu.sms && missing > 0 && missing < 2048 && !getenv("NOBUMP");
+    if (was_widened) grid.shared_bytes += 2 * SLACK_BYTES;
     const Words words = words_of(step);
     void* scratch = reserve(scratches[step.kind], answer.scratch_bytes);
     for (uint64_t& word : answer.arguments)
@@ -111,7 +117,7 @@ bool Launcher::launch(const Steps& steps, bool follows_own, cudaStream_t stream)
       start(instance->prepare, answer.prepare_grid, answer.arguments, stream);
     start(instance->gemv, answer.gemv_grid, answer.arguments, stream);
     if (answer.finish_grid.blocks)
-      start(instance->finish, answer.finish_grid, answer.arguments, stream);
+      start(instance->finish, answer.finish_grid, answer.arguments, stream), was_widened = false;
   }
   return true;
 }
@@ -130,7 +136,7 @@ const Launcher::Planned& Launcher::plan(const Step& step) {
   std::pair sizes(0, 0);
   if (const auto& a = step.attention; step.kind == Kind::Attention)
     type = a.keys.type_id, sizes = {a.head_size, a.value_size};
-  if (int size = step.recurrence.head_size; step.kind == Kind::Recurrence)
+  if (int size = step.recurrence.head_size; step.kind >= Kind::Recurrence)
     type = GGML_TYPE_F32, sizes = {size, size};
   int other_type = type;
   for (const step::Matrix& matrix : step.matrices.items)

@@ -24,9 +24,8 @@ class Launcher {
   Launcher();
   ~Launcher();
 
-  // Queues all of them or, if a kernel refuses one, none. Blocks that start while a kernel of
-  // llama.cpp's runs land unevenly on the SMs (see parts/even.cuh). So unless `follows_own`, a long
-  // first launch waits until the GPU is empty.
+  // Queues all of them or, if a kernel refuses one, none. Unless it `follows_own`, the launch before
+  // was llama.cpp's.
   bool launch(const Steps& steps, bool follows_own, cudaStream_t stream);
 
  private:
@@ -52,6 +51,7 @@ class Launcher {
   Planned ask(const Instance* instance, const step::Step& shown);
   void* reserve(Scratch& scratch, size_t bytes);
 
+  bool was_widened = false;  // whether the latest launch took over half of each SM
   step::Limits gpu;
   cudaStream_t own_stream;  // for plans: ggml's may be capturing a graph
   Question* question;       // on the device

@@ -8,22 +8,10 @@ namespace {
 using step::Op;
 using step::Step;
 
+bool has_floats(Node node, int64_t count) { return is_floats(node) && ggml_nelements(node) == count; }
+
 // Whether it is `length` floats in a row that can be loaded four at a time.
-bool is_vector(Node node, int64_t length) {
-  return is_floats(node) && ggml_nelements(node) == length && is_aligned(node, 16);
-}
-
-// What a launch reads from other launches. Any may be null.
-struct Inputs {
-  Node x, ids, weights, logits;
-};
-
-Inputs inputs(const Match& match, const Group& group) {
-  Node x = source(group.x()) == match.norm.result ? match.norm.x : group.x();
-  if (match.route && group.ids() == match.route->ids)
-    return {x, nullptr, nullptr, match.route->logits};
-  return {x, group.ids(), group.weights, nullptr};
-}
+bool is_vector(Node node, int64_t length) { return has_floats(node, length) && is_aligned(node, 16); }
 
 // Whether launch number `index` stores nothing over what it or a later one still needs.
 bool stores_safely(const Match& match, size_t index) {
@@ -31,11 +19,10 @@ bool stores_safely(const Match& match, size_t index) {
     for (size_t i = 0; i < match.groups.size(); i++) {
       const Group& group = match.groups[i];
       Nodes needed = group.results;
-      auto [x, ids, weights, logits] = inputs(match, group);
-      if (i >= index) needed.insert(needed.end(), {x, ids, weights, logits});
+      auto [x, ids, weights, logits, sigmoid, residual] = match.inputs(group);
+      if (i >= index) needed.insert(needed.end(), {x, ids, weights, logits, sigmoid});
       // Each value of the residual is read by the thread that stores that value of y.
-      if (i > index || (i == index && data(group.residual) != data(y)))
-        needed.push_back(group.residual);
+      if (i > index || (i == index && data(residual) != data(y))) needed.push_back(residual);
       for (Node node : needed)
         if (overlap(y, node) && source(node) != y) return false;
     }
@@ -57,47 +44,61 @@ void lower_gate(Node glu, Step& step) {
   Op op = kind == GGML_GLU_OP_SWIGLU  ? Op::Silu
           : kind == GGML_GLU_OP_GEGLU ? Op::Gelu
                                       : Op::Clamped;
-  step::Operation& gate = append(step.after, op, 1, nullptr);
+  step::Operation& gate = append(step.after, op, step.matrices.count - 1, nullptr);
   gate.alpha = float_parameter(glu, 2), gate.limit = float_parameter(glu, 3);
 }
 
 bool lower_experts(const Match& match, const Group& group, Step& step) {
-  auto [x, ids, weights, logits] = inputs(match, group);
+  auto [x, ids, weights, logits, sigmoid, residual] = match.inputs(group);
   step::Experts& e = step.experts;
+  if (logits) e = match.route->how, e.bias = data(match.route->bias);
   e.stored = group.products[0].node->src[0]->ne[2];
   e.used = group.ids()->ne[0];
   e.routed = 1, e.own_x = group.x()->ne[1] > 1;
   e.chosen = data<int>(ids), e.logits = data(logits);
   e.stride = step.tokens > 1 ? group.ids()->nb[1] / sizeof(int) : e.used;
   if (ggml_nrows(group.ids()) != step.tokens || group.ids()->nb[0] != sizeof(int)) return false;
-  if (weights && (!is_floats(weights) || ggml_nelements(weights) != e.used)) return false;
-  if (!logits) return true;
-  e.scale = match.route->scale, e.softmax = match.route->softmax;
-  return is_floats(logits) && ggml_nelements(logits) == e.stored &&
-         (!group.weights || source(group.weights) == match.route->weights);
+  if (weights && !has_floats(weights, e.used * step.tokens)) return false;
+  return !logits || (has_floats(logits, e.stored * step.tokens) &&
+                     (!group.weights || source(group.weights) == match.route->weights));
+}
+
+// A matrix for each head, whose x may be a view with any strides.
+bool lower_stack(const Group& group, Step& step) {
+  Node x = group.x(), y = group.products[0].node;
+  step::Experts& e = step.experts;
+  e.stored = e.used = y->ne[2], e.own_x = 1;
+  e.x_strides[0] = x->nb[2] / 4, e.x_strides[1] = step.tokens > 1 ? x->nb[1] / 4 : x->ne[0];
+  e.y_strides[0] = y->ne[0] * (group.copy ? 1 : step.tokens);
+  e.y_strides[1] = y->ne[0] * (group.copy ? e.used : 1);
+  return !group.norm.x && x->ne[1] == step.tokens && x->ne[3] == 1 && x->nb[0] == sizeof(float) &&
+         is_aligned(x, 16) && (e.x_strides[0] | e.x_strides[1]) % 4 == 0 && ggml_nbytes(x) < INT_MAX;
 }
 
 std::optional<Step> lower_group(const Match& match, const Group& group, int tokens) {
-  const Inputs in = inputs(match, group);
   // A result of the match is there to be read only if one of its launches stores it.
-  for (Node node : {in.x, in.ids, in.weights, in.logits, group.residual}) {
+  for (Node node : match.inputs(group)) {
     auto stores = [&](const Group& other) { return contains(other.results, source(node)); };
     if (node && contains(match.nodes, source(node)) &&
         std::none_of(match.groups.data(), &group, stores))
       return {};
   }
 
+  auto [x, ids, weights, logits, sigmoid, residual] = match.inputs(group);
   Step step{};
-  step.tokens = tokens, step.x = data(in.x), step.cols = group.x()->ne[0];
-  if (in.x != group.x()) {
-    if (!is_aligned(match.norm.weights, 16) || ggml_nrows(in.x) != 1) return {};
-    float epsilon = float_parameter(match.norm.rms, 0);
-    append(step.before, Op::RmsNorm, 0, match.norm.weights).epsilon = epsilon;
+  step.tokens = tokens, step.x = data(x), step.cols = group.x()->ne[0];
+  if (const Norm& norm = group.norm; norm.x) {
+    if (!is_vector(norm.weights, step.cols) || !is_vector(group.x(), ggml_nelements(x))) return {};
+    step::Operation& own = append(step.before, Op::RmsNorm, 0, norm.weights);
+    own.epsilon = norm.epsilon, own.alpha = norm.scale;
   }
   if (group.ids() && !lower_experts(match, group, step)) return {};
-  if (!is_vector(in.x, (int64_t)step.cols * tokens * (step.experts.own_x ? step.experts.used : 1)))
+  int inputs = tokens * (step.experts.own_x ? step.experts.used : 1);
+  bool is_stack = !group.ids() && group.products[0].node->src[0]->ne[2] > 1;
+  if (is_stack ? !lower_stack(group, step) : !is_vector(x, (int64_t)step.cols * inputs)) return {};
+  if ((residual && !is_floats(residual)) || (sigmoid && !has_floats(sigmoid, tokens)) ||
+      (group.norm.x && inputs > tokens))
     return {};
-  if (group.residual && !is_floats(group.residual)) return {};
 
   // A gate's own result is not stored.
   int count = group.products.size(), unstored = count - group.results.size();
@@ -110,29 +111,31 @@ std::optional<Step> lower_group(const Match& match, const Group& group, int toke
     if (product.bias) append(step.after, Op::Bias, i, product.bias);
   }
   if (group.gate) lower_gate(group.gate, step);
-  if (group.weights) append(step.after, Op::Sum, count - 1, in.weights);
-  if (group.residual) append(step.after, Op::Add, count - 1, group.residual);
+  if (group.weights) append(step.after, Op::Sum, count - 1, weights);
+  if (sigmoid) append(step.after, Op::Sigmoid, count - 1, sigmoid);
+  if (residual) append(step.after, Op::Add, count - 1, residual);
   return step;
 }
 
 }  // namespace
 
-int batch_of(Node node) {
-  int64_t tokens = node->op == GGML_OP_MUL_MAT_ID ? node->ne[2] : 1;
-  if (node->op == GGML_OP_MUL_MAT) tokens = ggml_nrows(node);
-  return tokens > 1 && tokens <= MOST_TOKENS ? tokens : 1;
+int64_t batch_of(Node node) {
+  if (node->op == GGML_OP_MUL_MAT_ID) return node->ne[2];
+  return node->op == GGML_OP_MUL_MAT && node->src[0]->ne[2] > 1 ? node->ne[1] : ggml_nrows(node);
 }
 
 std::optional<Steps> lower(const Match& match, int tokens) {
-  for (Node node : match.nodes)
-    if (ggml_is_empty(node) || !(node->flags & GGML_TENSOR_FLAG_COMPUTE)) return {};
+  if (!std::all_of(match.nodes.begin(), match.nodes.end(), is_computed)) return {};
   Steps steps;
+  // The first launch that can read the logits. Once it has waited, they are there for all later ones.
+  size_t first_reader = 0;
   for (size_t i = 0; i < match.groups.size(); i++) {
     auto step = lower_group(match, match.groups[i], tokens);
     if (!step || !stores_safely(match, i)) return {};
-    // If the launch before has the same logits, they are there as soon as it has waited.
-    if (i && step->experts.logits && step->experts.logits == steps.back().experts.logits)
-      steps.back().release_late = step->experts.early = 1;
+    if (match.route && contains(match.groups[i].results, source(match.route->logits)))
+      first_reader = i + 1;
+    if (step->experts.logits && i > first_reader)
+      steps[first_reader].release_late = step->experts.early = 1;
     steps.push_back(*step);
   }
   return steps;

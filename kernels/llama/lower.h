@@ -9,11 +9,17 @@ constexpr int MOST_TOKENS = 8;
 
 using Steps = std::vector<step::Step>;
 
-// The tokens that a product multiplies, if they are a batch for the kernels; or else 1.
-int batch_of(Node node);
+// The tokens that a node with which a match may begin works on.
+int64_t batch_of(Node node);
 
-// Nothing unless the match is of so many tokens, and its tensors lie as the kernels need them. Only
-// bare products and groups of them take more than one.
+// Nothing unless the match is of so many tokens, and its tensors lie as the kernels need them.
 std::optional<Steps> lower(const Match& match, int tokens);
+
+// The same for a run of operations on vectors.
+std::optional<step::Step> lower(const Graph& graph, const Nodes& run);
+
+inline bool is_computed(Node node) {
+  return !ggml_is_empty(node) && node->flags & GGML_TENSOR_FLAG_COMPUTE;
+}
 
 }  // namespace qgemv

@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "ggml-impl.h"
-#include "llama/mixers.h"
+#include "llama/lower.h"
 
 namespace qgemv {
 namespace {
@@ -41,7 +41,7 @@ class Lowering {
     fits &= view.type == GGML_TYPE_F32 && ggml_nelements(&view) == size * heads * step.tokens;
     if (!fits) return found;
     int64_t head_bytes = offset_of(view, size), token_bytes = offset_of(view, size * heads);
-    fits &= size == 1 || (view.ne[0] % size == 0 && view.nb[0] == sizeof(float));
+    fits &= size == 1 || ggml_is_contiguous(&view) || (view.ne[0] % size == 0 && view.nb[0] == sizeof(float));
     for (int64_t i = 0; i < heads * step.tokens; i++)
       fits &= offset_of(view, i * size) == i / heads * token_bytes + i % heads * head_bytes;
     fits &= ggml_nbytes(&view) < INT_MAX;
@@ -60,12 +60,13 @@ class Lowering {
   step::Heads lower_heads(const Heads& own, const ggml_tensor& reader, int64_t size,
                           int64_t heads) {
     for (Node view : own.links) link(view == own.links[0] ? reader : *view, source(view));
-    step::Heads found = heads_in(own.links.empty() ? reader : *own.input, size, heads);
+    int64_t tail_size = own.tail ? own.tail->ne[0] : 0;
+    step::Heads found = heads_in(own.links.empty() ? reader : *own.input, size - tail_size, heads);
     found.norm = data(own.weights), found.factor = own.factor, found.rotated = !!own.rope;
     if (own.rms) found.normed = 1, found.epsilon = float_parameter(own.rms, 0);
     if (own.hadamard) found.hadamard = own.hadamard->ne[0];
     if (own.rope)
-      fits &= has_sizes(own.rope, {size, heads, step.tokens, 1}) &&
+      fits &= has_sizes(own.rope, {own.tail ? tail_size : size, heads, step.tokens, 1}) &&
               ggml_is_contiguous(own.rope->src[1]);
     return found;
   }
@@ -120,6 +121,10 @@ class Lowering {
     if (own.k_write) a.k = lower_heads(own.k, *own.k_write->src[0], a.head_size, a.kv_heads);
     if (own.v_write) a.v = lower_heads(own.v, *own.v_write->src[0], a.value_size, a.kv_heads);
     a.rope = lower_rope(own.q.rope ? own.q.rope : own.k.rope);
+    int64_t tail_size = a.head_size - a.value_size;
+    if (own.q.tail) a.q_tail = heads_in(*own.q.tail, tail_size, a.heads);
+    if (own.k.tail) a.k_tail = heads_in(*own.k.tail, tail_size, a.kv_heads);
+    if ((own.q.rope && own.q.tail) || (own.k.rope && own.k.tail)) a.rope.first += a.value_size;
     a.keys = lower_cache(k, own.k_write), a.values = lower_cache(v, own.v_write);
     fits &= has_sizes(v, {v->ne[0], k->ne[1], k->ne[2], k->ne[3]}) &&
             (k->ne[3] == 1 || k->ne[3] == a.sequences);
@@ -254,8 +259,7 @@ class Lowering {
 
   std::optional<step::Step> run() {
     for (Node node : mixer.nodes)
-      fits &= contains(mixer.idle, node) ||
-              (!ggml_is_empty(node) && node->flags & GGML_TENSOR_FLAG_COMPUTE);
+      fits &= contains(mixer.idle, node) || is_computed(node);
     for (Node node : mixer.idle) fits &= ggml_is_empty(node);
     if (!fits) return {};
     for (Node view : mixer.links) link(*view, source(view));

@@ -4,14 +4,13 @@
 namespace qgemv {
 namespace {
 
-// Adds a launch for each product that reads `node` and is in none yet.
-bool add_readers(const Graph& graph, Node node, const Abilities& abilities, Match& match) {
-  for (Node reader : graph.readers(node)) {
-    if (contains(match.nodes, reader)) continue;
-    auto group = match_group(graph, reader, abilities, match.nodes);
-    if (!group) return false;
-    match.groups.push_back(*group);
-  }
+// Adds a launch for each product of this operation that reads `node` and is in none yet.
+bool add_readers(const Graph& graph, Node node, ggml_op op, const Abilities& abilities,
+                 Match& match) {
+  for (Node reader : graph.readers(node))
+    if (reader->op == op && !contains(match.nodes, reader) &&
+        !add_group(graph, reader, abilities, match))
+      return false;
   return true;
 }
 
@@ -19,28 +18,39 @@ bool add_readers(const Graph& graph, Node node, const Abilities& abilities, Matc
 bool add_route(const Graph& graph, Node ids, const Abilities& abilities, Match& match) {
   if (!abilities.fusions.router) return false;
   match.route = match_route(graph, ids, match.nodes);
-  return match.route && add_readers(graph, ids, abilities, match);
+  return match.route && add_readers(graph, ids, GGML_OP_MUL_MAT_ID, abilities, match);
 }
 
-// Each launch that multiplies a norm's result does that norm itself.
-bool add_norm(const Graph& graph, Node rms, const Abilities& abilities, Match& match) {
-  match.norm = match_norm(graph, rms, match.nodes);
-  if (!match.norm.result || !add_readers(graph, match.norm.result, abilities, match)) return false;
+// Each launch that multiplies a norm's result does that norm itself. With `whole`, the match has all
+// norms of the same x, and with experts it goes on to the end of the dense block beside them.
+bool add_norms(const Graph& graph, Node rms, bool whole, const Abilities& abilities, Match& match) {
   Node ids = nullptr;
-  for (const Group& group : match.groups) {
-    if (source(group.x()) != match.norm.result || group.x()->ne[0] != rms->ne[0]) return false;
-    if (group.ids()) ids = group.ids();
+  for (Node each : whole ? graph.readers(rms->src[0]) : Nodes{rms}) {
+    Norm norm = match_norm(graph, each, abilities.fusions, match.nodes);
+    if (!norm.result) continue;
+    match.norms.push_back(norm);
+    if (!add_readers(graph, norm.result, GGML_OP_MUL_MAT, abilities, match)) return false;
+    for (Node reader : graph.readers(norm.result))
+      if (reader->op == GGML_OP_MUL_MAT_ID) ids = reader->src[2];
   }
-  // A router that reads the same norm puts the choice of experts among these launches.
-  bool chosen_later = ids && graph.position(source(ids)) > graph.position(rms);
-  return !chosen_later || add_route(graph, ids, abilities, match);
+  if (ids && graph.position(source(ids)) > match.first) {
+    for (size_t i = 0, count = match.groups.size(); whole && i < count; i++)
+      if (Node gate = match.groups[i].gate)
+        if (Node down = graph.only_reader(gate, GGML_OP_MUL_MAT)) add_group(graph, down, abilities, match);
+    return add_route(graph, ids, abilities, match);
+  }
+  return std::all_of(match.norms.begin(), match.norms.end(), [&](const Norm& norm) {
+    return add_readers(graph, norm.result, GGML_OP_MUL_MAT_ID, abilities, match);
+  });
 }
 
 // The experts that a route which begins with this node chooses.
 Node chosen_from(const Graph& graph, Node node) {
   for (Node reader : graph.readers(node)) {
-    if (reader->op == GGML_OP_ARGSORT) return chosen_from(graph, reader);
-    if (reader->op == GGML_OP_MUL_MAT_ID) return reader->src[2];
+    Node ids = reader->src[1];
+    if (reader->op != GGML_OP_GET_ROWS || source(ids)->op != GGML_OP_ARGSORT) continue;
+    const Nodes users = graph.readers(source(ids));
+    if (std::any_of(users.begin(), users.end(), multiplies)) return ids;
   }
   return nullptr;
 }
@@ -51,73 +61,92 @@ bool is_closed(const Graph& graph, const Match& match) {
   for (const Group& group : match.groups)
     stored.insert(stored.end(), group.results.begin(), group.results.end());
   return std::all_of(match.nodes.begin(), match.nodes.end(), [&](Node node) {
-    return contains(stored, node) || (!node->view_src && graph.is_private(node, match.nodes));
+    // A router with groups writes the best ones over a fill.
+    bool is_mask = owner(node)->op == GGML_OP_FILL && contains(match.nodes, owner(node));
+    return contains(stored, node) ||
+           ((is_mask || !node->view_src) && graph.is_private(node, match.nodes, is_mask));
   });
+}
+
+// Launches go in rounds, each after all that it reads. A router is the first of its round, so that
+// the dense block beside its experts gives them the time to fetch their weights.
+void order_groups(Match& match) {
+  std::vector<std::pair<int, Group>> ranked;
+  for (Group& group : match.groups) {
+    int round = 0;
+    for (Node input : match.inputs(group))
+      for (const auto& [rank, earlier] : ranked)
+        if (input && contains(earlier.results, source(input))) round = std::max(round, rank / 2 + 1);
+    bool leads = group.ids() || (match.route && contains(group.results, source(match.route->logits)));
+    ranked.emplace_back(2 * round + !leads, std::move(group));
+  }
+  std::stable_sort(ranked.begin(), ranked.end(), [](auto& a, auto& b) { return a.first < b.first; });
+  for (size_t i = 0; i < ranked.size(); i++) match.groups[i] = std::move(ranked[i].second);
 }
 
 // What a match reads and writes, and what the smaller ones would that may have to take its place.
 Nodes operands(const Match& match) {
-  Nodes found{match.norm.x, match.route ? match.route->logits : nullptr};
+  Nodes found;
   for (const Group& group : match.groups) {
     found.insert(found.end(), {group.x(), group.ids(), group.weights});
     found.insert(found.end(), group.results.begin(), group.results.end());
+    for (Node input : match.inputs(group)) found.push_back(input);
   }
   return found;
 }
 
 }  // namespace
 
-Norm match_norm(const Graph& graph, Node rms, Nodes& nodes) {
-  Node scaled = rms->op == GGML_OP_RMS_NORM ? graph.only_reader(rms, GGML_OP_MUL) : nullptr;
-  if (!scaled) return {};
-  Node weights = other_operand(scaled, rms);
-  if (!graph.is_constant(weights) || !is_floats(weights) || !ggml_is_vector(weights) ||
-      weights->ne[0] != rms->ne[0] || !ggml_are_same_shape(scaled, rms))
-    return {};
-  nodes.insert(nodes.end(), {rms, scaled});
-  return {rms->src[0], weights, scaled, rms};
+std::array<Node, 6> Match::inputs(const Group& group) const {
+  Node x = group.norm.x ? group.norm.x : group.x();
+  if (route && group.ids() == route->ids)
+    return {x, nullptr, nullptr, route->logits, group.sigmoid, group.residual};
+  return {x, group.ids(), group.weights, nullptr, group.sigmoid, group.residual};
 }
 
-std::vector<Match> find_matches(const Graph& graph, int position, const Abilities& abilities) {
-  std::vector<Match> matches;
+Norm match_norm(const Graph& graph, Node rms, const Fusions& fusions, Nodes& nodes) {
+  if (!fusions.norm || rms->op != GGML_OP_RMS_NORM) return {};
+  Node scaled = fusions.general ? graph.only_reader(rms, GGML_OP_SCALE) : nullptr;
+  Node last = scaled ? scaled : rms, result = graph.only_reader(last, GGML_OP_MUL);
+  if (!result || (scaled && float_parameter(scaled, 1) != 0)) return {};
+  Node weights = other_operand(result, last);
+  const Nodes readers = graph.readers(result);
+  if (!graph.is_constant(weights) || !is_floats(weights) || !ggml_is_vector(weights) ||
+      weights->ne[0] != rms->ne[0] || !ggml_are_same_shape(result, rms) || readers.empty() ||
+      !std::all_of(readers.begin(), readers.end(), multiplies))
+    return {};
+  nodes.insert(nodes.end(), {rms, last, result});
+  return {rms->src[0], weights, result, float_parameter(rms, 0), scaled ? float_parameter(scaled, 0) : 1};
+}
+
+void each_match(const Graph& graph, int position, const Abilities& abilities,
+                const std::function<bool(const Match&)>& take) {
   Node node = graph.at(position);
   auto attempt = [&](auto fill) {
-    Match match;
+    Match match{position, {}, {}, {}, {}};
+    auto is_fit = [&](Node each) { return graph.position(each) >= position && is_known(each); };
     if (!fill(match) || !contains(match.nodes, node) || !is_closed(graph, match) ||
-        !std::all_of(match.nodes.begin(), match.nodes.end(), is_known))
-      return;
-    // A launch can run when its last operand is there, and so where its result stands.
-    std::sort(match.groups.begin(), match.groups.end(), [&](const Group& a, const Group& b) {
-      return graph.position(a.results[0]) < graph.position(b.results[0]);
-    });
-    if (matches.empty() || match.nodes != matches.back().nodes) matches.push_back(match);
+        !std::all_of(match.nodes.begin(), match.nodes.end(), is_fit))
+      return false;
+    return order_groups(match), take(match);
   };
-  switch (node->op) {
-    case GGML_OP_MUL_MAT:
-    case GGML_OP_MUL_MAT_ID: {
-      Abilities alone = abilities, bare = abilities;
-      alone.fusions.groups = false, bare.fusions = {};
-      for (const Abilities& fewer : {abilities, alone, bare})
-        attempt([&](Match& match) {
-          auto group = match_group(graph, node, fewer, match.nodes);
-          if (group) match.groups = {*group};
-          return group.has_value();
-        });
-      break;
-    }
-    case GGML_OP_SOFT_MAX:
-    case GGML_OP_ARGSORT:
-      if (Node ids = chosen_from(graph, node))
-        attempt([&](Match& match) { return add_route(graph, ids, abilities, match); });
-      break;
-    case GGML_OP_RMS_NORM:
-      if (abilities.fusions.norm)
-        attempt([&](Match& match) { return add_norm(graph, node, abilities, match); });
-      break;
-    default:
-      break;
+  if (multiplies(node)) {
+    auto with_others = [&](Match& match) {
+      return add_group(graph, node, abilities, match) &&
+             add_readers(graph, node->src[1], GGML_OP_MUL_MAT, abilities, match);
+    };
+    if (node->op == GGML_OP_MUL_MAT && abilities.fusions.groups && attempt(with_others)) return;
+    Abilities alone = abilities, bare = abilities;
+    alone.fusions.groups = false, bare.fusions = {};
+    for (const Abilities& fewer : {abilities, alone, bare})
+      if (attempt([&](Match& match) { return add_group(graph, node, fewer, match); })) return;
+  } else if (node->op == GGML_OP_RMS_NORM) {
+    for (bool whole : {true, false})
+      if (attempt([&](Match& match) { return add_norms(graph, node, whole, abilities, match); })) return;
+  } else if (node->op == GGML_OP_SOFT_MAX || node->op == GGML_OP_UNARY || node->op == GGML_OP_ARGSORT) {
+    if (Node ids = chosen_from(graph, node->op == GGML_OP_ARGSORT ? node->src[0] : node))
+      attempt([&](Match& match) { return add_route(graph, ids, abilities, match); });
   }
-  return matches;
 }
 
 void arrange(Graph& graph, const Abilities& abilities,
@@ -136,19 +165,26 @@ void arrange(Graph& graph, const Abilities& abilities,
     }
     first = (position = graph.position(heavy)) + 1;
   }
-  for (int position = 0; position < graph.size(); position++)
-    for (const Match& match : find_matches(graph, position, abilities)) {
-      auto is_earlier = [&](Node node) { return graph.position(node) < position; };
-      if (std::any_of(match.nodes.begin(), match.nodes.end(), is_earlier)) continue;
+  // Blocks store y while others still read x, so the two must not share memory.
+  auto keep_until = [&](const Nodes& operands, Node last) {
+    for (Node operand : operands)
+      if (operand && operand != last && !owner(operand)->data) keep(owner(operand), last);
+  };
+  for (int position = 0; position < graph.size(); position++) {
+    bool found = false;
+    each_match(graph, position, abilities, [&](const Match& match) {
       int end = graph.gather(match.nodes, false);
-      if (end < 0) continue;
-      position = end;
-      // Blocks store y while others still read x, so the two must not share memory.
-      Node last = graph.at(position);
-      for (Node operand : operands(match))
-        if (match.nodes.size() > 1 && operand && operand != last) keep(owner(operand), last);
-      break;
-    }
+      if (end < 0) return false;
+      if (match.nodes.size() > 1) keep_until(operands(match), graph.at(end));
+      return position = end, found = true;
+    });
+    const Nodes run = found ? Nodes{} : match_vectors(graph, position, abilities.fusions);
+    if (run.size() < 2) continue;
+    position = graph.position(run.back());
+    for (Node node : run)
+      for (Node operand : {node->src[0], node->src[1]})
+        if (operand && !contains(run, source(operand))) keep_until({operand}, run.back());
+  }
 }
 
 }  // namespace qgemv

@@ -3,6 +3,7 @@
 // A match looks at operations, types and the weights' shapes, and never at names. Nor does it look
 // at the number of tokens: ggml wants one order of nodes and one set of lifetimes for every batch.
 #pragma once
+#include <array>
 #include <functional>
 #include <optional>
 
@@ -11,9 +12,9 @@
 
 namespace qgemv {
 
-// What may be taken into a launch. All but the last two are the kernel's features: see fused.cuh.
+// What may be taken into a launch. All but the last three are the kernel's features: see fused.cuh.
 struct Fusions {
-  bool groups, addends, scales, gate, norm, mixed, sum, router, attention, state;
+  bool groups, addends, scales, gate, norm, mixed, sum, router, general, attention, state, vectors;
 };
 
 inline bool fuses(const Fusions& fusions, Node heavy) {
@@ -31,10 +32,10 @@ struct Abilities {
   std::function<bool(Node weights)> holds;
 };
 
-// weights * rms_norm(x)
+// weights * scale * rms_norm(x)
 struct Norm {
   Node x = nullptr, weights = nullptr, result = nullptr;
-  Node rms = nullptr;
+  float epsilon = 0, scale = 1;
 };
 
 // A MUL_MAT or MUL_MAT_ID, times the scale of its matrix or of each expert, plus a bias.
@@ -45,11 +46,14 @@ struct Product {
 
 // What one launch multiplies.
 struct Group {
-  std::vector<Product> products;  // with a gate: gate, and then up
+  Norm norm;
+  std::vector<Product> products;  // with a gate: gate, and then up; or one with both as its halves
   Node gate = nullptr;            // the GLU
   Node weights = nullptr;         // of the experts, if their results are summed
+  Node sigmoid = nullptr;         // the argument of one that multiplies the result
   Node residual = nullptr;
-  Nodes results;  // what the launch stores
+  Node copy = nullptr;  // a CONT that turns the results of a stack from head by head to token by token
+  Nodes results;        // what the launch stores
 
   Node x() const { return products[0].node->src[1]; }
   Node ids() const { return products[0].node->src[2]; }
@@ -57,31 +61,39 @@ struct Group {
 
 // From a router's logits to the chosen experts and their weights.
 struct Route {
-  Node logits, ids, weights;
-  step::Softmax softmax;
-  float scale;
+  Node logits, bias, ids, weights;
+  step::Experts how;  // with no addresses or sizes
 };
 
 // Some launches, and the nodes that they stand for.
 struct Match {
+  int first;  // the position of the earliest
   Nodes nodes;
   std::vector<Group> groups;
-  Norm norm;
+  std::vector<Norm> norms;
   std::optional<Route> route;
+
+  // What a group's launch reads from other launches: x, ids, weights, logits, the argument of its
+  // sigmoid, and the residual. Any may be null.
+  std::array<Node, 6> inputs(const Group& group) const;
 };
 
-// The matches of products that begin with the node at `position`, largest first.
-std::vector<Match> find_matches(const Graph& graph, int position, const Abilities& abilities);
+// Offers `take` the matches of products that begin with the node at `position`, largest first, until
+// it returns true.
+void each_match(const Graph& graph, int position, const Abilities& abilities,
+                const std::function<bool(const Match&)>& take);
 
 // Puts the nodes of each match side by side, before memory is allocated. `keep` is told each tensor
 // whose memory must not be reused until a later node has been computed.
 void arrange(Graph& graph, const Abilities& abilities,
              const std::function<void(Node tensor, Node until)>& keep);
 
-// The parts of a match. Each adds the nodes that it stands for to `nodes`.
-Norm match_norm(const Graph& graph, Node rms, Nodes& nodes);
-std::optional<Group> match_group(const Graph& graph, Node product, const Abilities& abilities,
-                                 Nodes& nodes);
+// The parts of a match. Each adds the nodes that it stands for to `nodes`, or to those of `match`.
+Norm match_norm(const Graph& graph, Node rms, const Fusions& fusions, Nodes& nodes);
+bool add_group(const Graph& graph, Node product, const Abilities& abilities, Match& match);
 std::optional<Route> match_route(const Graph& graph, Node ids, Nodes& nodes);
+
+// The run of cheap operations on vectors that begins with the node at `position`.
+Nodes match_vectors(const Graph& graph, int position, const Fusions& fusions);
 
 }  // namespace qgemv

@@ -19,9 +19,12 @@ bool is_product(const Graph& graph, Node node, const Abilities& abilities) {
   if (!is_known(node) || is_hadamard(node) || (experts && !are_sorted(graph, node->src[2])))
     return false;
   Node w = node->src[0];
+  bool is_stack = abilities.fusions.general && w->ne[2] == node->src[1]->ne[2];
   return graph.is_constant(w) && abilities.holds(w) && abilities.has_kernel(w->type, w->type) &&
-         ggml_is_contiguous(w) && w->ne[3] == 1 && (experts || w->ne[2] == 1);
+         ggml_is_contiguous(w) && w->ne[3] == 1 && (experts || is_stack || w->ne[2] == 1);
 }
+
+bool is_stack(Node product) { return product->op == GGML_OP_MUL_MAT && product->src[0]->ne[2] > 1; }
 
 // llama.cpp multiplies a product by its matrix's scale. Experts have a scale each, which it repeats
 // for every token and then picks by the ids.
@@ -67,9 +70,25 @@ Product match_product(const Graph& graph, Node node, const Fusions& fusions) {
   return product;
 }
 
+// The GLU that alone reads `y`, with its first half as the gate.
+Node gate_of_halves(const Graph& graph, Node y) {
+  const Nodes readers = graph.readers(y);
+  if (readers.size() != 1 || readers[0]->op != GGML_OP_GLU || readers[0]->view_src) return nullptr;
+  Node glu = readers[0];
+  auto is_half = [&](Node view, size_t half) {
+    return view->op == GGML_OP_VIEW && view->src[0] == y && 2 * view->ne[0] == y->ne[0] &&
+           view->view_offs == half * y->nb[1] / 2 && std::equal(y->ne + 1, y->ne + 4, view->ne + 1) &&
+           std::equal(y->nb, y->nb + 3, view->nb);
+  };
+  bool fits = glu->src[1] ? is_half(glu->src[0], 0) && is_half(glu->src[1], 1) : glu->src[0] == y;
+  return fits && y->ne[0] % 2 == 0 ? glu : nullptr;
+}
+
 // Makes a group of one product into gate, up and their GLU.
 void add_gate(const Graph& graph, const Abilities& abilities, Group& group) {
   const Product own = group.products[0];
+  if (abilities.fusions.general && (group.gate = gate_of_halves(graph, own.result)))
+    return void(group.results = {group.gate});
   Node glu = graph.only_reader(own.result, GGML_OP_GLU);
   if (!glu || !glu->src[1]) return;
   Node result = other_operand(glu, own.result);
@@ -86,25 +105,45 @@ void add_gate(const Graph& graph, const Abilities& abilities, Group& group) {
   group.results = {glu};
 }
 
-// Adds up to two later products of the same x.
+Group match_gated(const Graph& graph, Node product, const Abilities& abilities) {
+  Group group;
+  group.products = {match_product(graph, product, is_stack(product) ? Fusions{} : abilities.fusions)};
+  group.results = {group.products[0].result};
+  if (abilities.fusions.gate && !is_stack(product)) add_gate(graph, abilities, group);
+  return group;
+}
+
+// Adds later products of the same x, but none that has a gate.
 void add_siblings(const Graph& graph, const Abilities& abilities, const Nodes& taken,
                   Group& group) {
   Node first = group.products[0].node;
   int type = first->src[0]->type, other_type = type;
   for (Node node : graph.readers(group.x())) {
     if (graph.position(node) <= graph.position(first) || contains(taken, node) ||
-        node->op != GGML_OP_MUL_MAT || node->src[1] != group.x() ||
+        node->op != GGML_OP_MUL_MAT || node->src[1] != group.x() || is_stack(node) ||
         !is_product(graph, node, abilities))
       continue;
+    const Group other = match_gated(graph, node, abilities);
+    if (other.gate) continue;
     if (int own = node->src[0]->type; own != type) {
       if (!abilities.fusions.mixed || !abilities.has_kernel(type, own)) continue;
       if (other_type != type && other_type != own) continue;
       other_type = own;
     }
-    group.products.push_back(match_product(graph, node, abilities.fusions));
-    group.results.push_back(group.products.back().result);
-    if (group.products.size() == 3) return;
+    group.products.push_back(other.products[0]), group.results.push_back(other.results[0]);
+    if (group.products.size() == (abilities.fusions.general ? 8 : 3)) return;
   }
+}
+
+// MLA's output projection reads a copy of the heads' results, with the tokens outermost.
+void add_copy(const Graph& graph, Group& group, Nodes& nodes) {
+  Node y = group.results[0], turned = nullptr;
+  const Nodes readers = graph.readers(y);
+  if (readers.size() == 1 && readers[0]->op == GGML_OP_CONT) turned = readers[0]->src[0];
+  const int axes[] = {0, 2, 1, 3};
+  if (turned && turned->op == GGML_OP_PERMUTE && turned->src[0] == y &&
+      std::equal(axes, axes + 4, turned->op_params))
+    nodes.push_back(group.results[0] = group.copy = readers[0]);
 }
 
 // llama.cpp multiplies the experts' results by their weights, and adds views of them in turn.
@@ -131,35 +170,67 @@ void add_sum(const Graph& graph, Group& group, Nodes& nodes) {
   group.results = {sums.back()};
 }
 
-void add_residual(const Graph& graph, Node first, Group& group, Nodes& nodes) {
-  Node y = group.results[0], sum = graph.only_reader(y, GGML_OP_ADD);
-  if (!sum) return;
-  Node residual = other_operand(sum, y);
-  if (!ggml_are_same_shape(residual, y) || graph.position(source(residual)) > graph.position(first))
+// Whether the match's launches that are yet to be added can read it.
+bool is_ready(const Graph& graph, Node node, const Match& match) {
+  return graph.position(source(node)) < match.first ||
+         std::any_of(match.groups.begin(), match.groups.end(),
+                     [&](const Group& group) { return contains(group.results, source(node)); });
+}
+
+// A shared expert may have a gate of one value for each token.
+void add_sigmoid(const Graph& graph, Group& group, Match& match) {
+  Node y = group.results[0], gated = graph.only_reader(y, GGML_OP_MUL);
+  Node gate = gated && gated->src[0] == y ? gated->src[1] : nullptr;
+  if (!is_unary(gate, GGML_UNARY_OP_SIGMOID) || gate->ne[0] != 1 || gate->view_src ||
+      graph.position(gate) < match.first || !is_ready(graph, gate->src[0], match))
     return;
-  nodes.push_back(sum);
-  group.residual = residual;
-  group.results = {sum};
+  match.nodes.insert(match.nodes.end(), {gate, gated});
+  group.sigmoid = gate->src[0], group.results = {gated};
+}
+
+// Takes the sum that follows the group's result, and returns its other operand.
+Node add_sum_with(const Graph& graph, Group& group, Match& match) {
+  Node y = group.results[0], sum = graph.only_reader(y, GGML_OP_ADD);
+  Node other = sum ? other_operand(sum, y) : nullptr;
+  if (!sum || !ggml_are_same_shape(other, y) || !is_ready(graph, other, match)) return nullptr;
+  match.nodes.push_back(sum), group.results = {sum};
+  return other;
+}
+
+// A launch has one residual. If that is an earlier launch's result, as a shared expert's is, the
+// earlier launch can add a second one.
+void add_residuals(const Graph& graph, Group& group, Match& match) {
+  group.residual = add_sum_with(graph, group, match);
+  for (Group& earlier : match.groups) {
+    Node sum = graph.only_reader(group.results[0], GGML_OP_ADD);
+    if (sum && earlier.results == Nodes{group.residual} && !earlier.residual && !earlier.ids() &&
+        graph.is_private(group.residual, {group.results[0]}) &&
+        graph.position(source(other_operand(sum, group.results[0]))) < match.first)
+      return void(earlier.residual = add_sum_with(graph, group, match));
+  }
 }
 
 }  // namespace
 
-std::optional<Group> match_group(const Graph& graph, Node product, const Abilities& abilities,
-                                 Nodes& nodes) {
-  if (!is_product(graph, product, abilities)) return {};
+bool add_group(const Graph& graph, Node product, const Abilities& abilities, Match& match) {
+  if (!is_product(graph, product, abilities)) return false;
   const Fusions& fusions = abilities.fusions;
-  Group group;
-  group.products = {match_product(graph, product, fusions)};
-  group.results = {group.products[0].result};
-  if (fusions.gate) add_gate(graph, abilities, group);
-  if (fusions.groups && !group.gate && !group.ids()) add_siblings(graph, abilities, nodes, group);
+  Nodes& nodes = match.nodes;
+  Group group = match_gated(graph, product, abilities);
+  for (const Norm& norm : match.norms)
+    if (source(group.x()) == norm.result) group.norm = norm;
+  bool is_dense = !group.ids() && !is_stack(product);
+  if (fusions.groups && !group.gate && is_dense) add_siblings(graph, abilities, nodes, group);
   for (const Product& each : group.products)
     nodes.insert(nodes.end(), each.nodes.begin(), each.nodes.end());
   if (group.gate) nodes.push_back(group.gate);
+  if (is_stack(product)) add_copy(graph, group, nodes);
   if (fusions.sum && group.ids()) add_sum(graph, group, nodes);
-  bool has_one_y = group.results.size() == 1 && (!group.ids() || group.weights);
-  if (fusions.addends && has_one_y) add_residual(graph, product, group, nodes);
-  return group;
+  bool has_one_y = group.results.size() == 1 && (is_dense || group.weights);
+  if (fusions.general && has_one_y) add_sigmoid(graph, group, match);
+  if (fusions.addends && has_one_y) add_residuals(graph, group, match);
+  match.groups.push_back(std::move(group));
+  return true;
 }
 
 }  // namespace qgemv

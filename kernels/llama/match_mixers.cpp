@@ -7,10 +7,6 @@
 namespace qgemv {
 namespace {
 
-bool is_unary(Node node, ggml_unary_op op) {
-  return node && node->op == GGML_OP_UNARY && ggml_get_unary_op(node) == op;
-}
-
 class Matcher {
   const Graph& graph;
   int first;
@@ -72,9 +68,18 @@ class Matcher {
     if (Node node = next(GGML_OP_MUL_MAT); attends && node && is_hadamard(node))
       heads.hadamard = pass(node, 1);
     pass_cheap();
-    if (Node node = next(GGML_OP_ROPE); attends && node && node->ne[0] == size)
-      if (is_early(node->src[1]) && is_early(node->src[2]) && !follows_other_norm(node))
-        heads.rope = pass(node), pass_cheap();
+    auto can_turn = [&](Node rope, int64_t length) {
+      return attends && rope && rope->ne[0] == length && is_early(rope->src[1]) &&
+             is_early(rope->src[2]) && !follows_other_norm(rope);
+    };
+    Node joined = attends ? next(GGML_OP_CONCAT) : nullptr;
+    if (joined && joined->ne[0] == size && joined->src[0]->ne[0] == mixer.heavy->ne[0]) {
+      heads.tail = pass(joined)->src[1], size = mixer.heavy->ne[0];
+      if (Node node = behind(heads.tail, GGML_OP_ROPE, joined); node == heads.tail && can_turn(node, node->ne[0]))
+        take({heads.rope = node}), heads.tail = node->src[0];
+    } else if (Node node = next(GGML_OP_ROPE); can_turn(node, size)) {
+      heads.rope = pass(node), pass_cheap();
+    }
     if (Node node = next(GGML_OP_MUL); attends && node && is_vector(node->src[1], size))
       if (Node rms = behind(node->src[0], GGML_OP_RMS_NORM, node); rms && rms->ne[0] == size)
         heads.weights = pass(node)->src[1];
@@ -126,7 +131,7 @@ class Matcher {
     }
     Node rope = own.q.rope, other = own.k.rope;
     if (own.v.rope || (rope && other &&
-                       (memcmp(rope->op_params, other->op_params, sizeof rope->op_params) ||
+                       (!own.q.tail != !own.k.tail || memcmp(rope->op_params, other->op_params, sizeof rope->op_params) ||
                         rope->src[1] != other->src[1] || rope->src[2] != other->src[2])))
       return false;
     if (!with_end) return true;
@@ -262,15 +267,15 @@ Nodes Mixer::operands() const {
   return found;
 }
 
-int next_mixer(const ggml_cgraph* graph, int first) {
+Node next_mixer(const ggml_cgraph* graph, int first) {
   constexpr int MOST_NODES = 80;
   for (int position = first; position < std::min(graph->n_nodes, first + MOST_NODES); position++) {
     Node node = graph->nodes[position];
-    if (mixes(node)) return position;
+    if (mixes(node)) return node;
     if (node->op == GGML_OP_MUL_MAT_ID || (node->op == GGML_OP_MUL_MAT && !is_hadamard(node)))
       break;
   }
-  return -1;
+  return nullptr;
 }
 
 int tokens_of(Node heavy) {

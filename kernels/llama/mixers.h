@@ -15,6 +15,7 @@ namespace qgemv {
 struct Heads {
   Node input = nullptr;
   Node rms = nullptr, weights = nullptr, rope = nullptr, hadamard = nullptr;
+  Node tail = nullptr;  // in MLA, what is joined to the end of `input`; the rope is then its own
   float factor = 1;
   Nodes links = {};  // the views through which one step reads another's result
 };
@@ -59,8 +60,8 @@ inline bool mixes(Node node) {
   return node->op == GGML_OP_FLASH_ATTN_EXT || node->op == GGML_OP_GATED_DELTA_NET;
 }
 
-// The position of the heavy node that a match which begins at `first` would have, or -1.
-int next_mixer(const ggml_cgraph* graph, int first);
+// The heavy node that a match which begins at position `first` would have, or null.
+Node next_mixer(const ggml_cgraph* graph, int first);
 
 // The matches of this heavy node, largest first.
 std::vector<Mixer> match_mixers(const Graph& graph, Node heavy, int first);

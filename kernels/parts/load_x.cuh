@@ -11,6 +11,12 @@ __device__ inline unsigned first_vector() {
   return (threadIdx.x / 32 * CLUSTER + blockIdx.x % CLUSTER) * 64 + threadIdx.x % 32;
 }
 
+// Multiplies values by a norm's weights, and returns the sum of their squares from before.
+__device__ inline float weigh(float4& v, float4 w) {
+  float squares = v.x * v.x + v.y * v.y + (v.z * v.z + v.w * v.w);
+  return v = {v.x * w.x, v.y * w.y, v.z * w.z, v.w * w.w}, squares;
+}
+
 // This lane's pairs from vector `first` on, `step` apart. Past the last of `vectors` they are zeros.
 template <int PAIRS>
 __device__ inline void load_pairs(float4 (&values)[PAIRS][2], const float4* x, unsigned first,

@@ -73,6 +73,8 @@ __device__ inline float fast_exp(float value) {
   return value;
 }
 
+__device__ inline float fast_sigmoid(float value) { return reciprocal(1 + fast_exp(-value)); }
+
 // sm_60 has no DP4A. Its video instruction multiplies one pair of bytes where they lie, whereas
 // unpacked bytes would not fit the registers.
 #define QGEMV_VMAD(types, i) \
@@ -260,6 +262,11 @@ __device__ inline void store_shared_if(bool wanted, uint32_t address, int word) 
 // A barrier for some of a block's warps. __syncthreads is number 0.
 __device__ inline void sync_warps(int barrier, int warps) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(32 * warps) : "memory");
+}
+
+// Counts a warp at such a barrier, without waiting there.
+__device__ inline void arrive_with_warps(int barrier, int warps) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(32 * warps) : "memory");
 }
 
 #if ARCH >= 800

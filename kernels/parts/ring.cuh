@@ -173,8 +173,8 @@ class Ring {
    public:
     __device__ Stages(const Ring& ring, int team)
         : ring(ring),
-          at(team % (unsigned)ring.t.slots),
-          step(ring.t.teams % (unsigned)ring.t.slots) {
+          at(small_remainder(team, ring.t.slots)),
+          step(small_remainder(ring.t.teams, ring.t.slots)) {
       settle(at, step);
     }
 

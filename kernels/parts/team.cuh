@@ -61,10 +61,10 @@ template <class Rows, int COLUMNS = 1> class Team {
         sums((float*)memory),
         xs(memory + t.sum_bytes, g.x, g.cols, inputs) {
     unsigned warp = warp_index(), lane = threadIdx.x % 32;
-    index = warp / t.team_warps;
+    index = small_quotient(warp, t.team_warps);
     member = warp - index * t.team_warps;
     int place = lane & ((1 << t.lane_bits) - 1), row = lane >> t.lane_bits;
-    unit = 32 * member + place;
+    unit = (member << t.lane_bits) + place;
     row_offset = row * t.row_bytes;
     summed_row = row + place * t.warp_rows();
     sum_place = summed_row * t.team_warps + member;
@@ -104,10 +104,9 @@ template <class Rows, int COLUMNS = 1> class Team {
     int lanes = 32 * t.team_warps;
     if (!exists()) return false;
     if (COLUMNS > 1 || (cols % UNIT == 0 && units <= lanes)) {
-      with_x_held<F, ROWS, 1>(stages);
+      with_x_held<F, ROWS>(stages);
     } else if (TWO_UNITS && cols % UNIT == 0 && units <= 2 * lanes) {
-      if constexpr (F::TIGHT || ARCH >= 1000) return with_two_tight<F>(stages), true;
-      else with_x_held<F, 1, 2>(stages);
+      return with_two_units<F>(stages), F::TIGHT || ARCH >= 1000;
     } else {
       with_x_reread<F>(stages);
     }
@@ -127,38 +126,34 @@ template <class Rows, int COLUMNS = 1> class Team {
   }
 
  private:
-  // A lane takes UNITS units of N rows at a time, or of as many fewer as the tiling says.
-  template <class F, int N, int UNITS, class Stages>
-  __device__ void with_x_held(Stages& stages) const {
+  // A lane takes its unit of N rows at a time, or of as many fewer as the tiling says.
+  template <class F, int N, class Stages> __device__ void with_x_held(Stages& stages) const {
     if constexpr (N > 1)
-      if (t.lane_rows < N) return with_x_held<F, N / 2, UNITS>(stages);
+      if (t.lane_rows < N) return with_x_held<F, N / 2>(stages);
     // A lane past the end of the row repeats the last unit, and drops the result.
-    auto wanted = [&](int i) { return unit + i * 32 * t.team_warps; };
-    typename F::X x[COLUMNS][UNITS];
+    typename F::X x[COLUMNS];
     auto hold = [&](int first_unit) {
 #pragma unroll
       for (int column = 0; column < COLUMNS; column++, first_unit += units)
-#pragma unroll
-        for (int i = 0; i < UNITS; i++)
-          x[column][i] = F::unit_x(xs, min(wanted(i), units - 1), first_unit);
+        x[column] = F::unit_x(xs, min(unit, units - 1), first_unit);
     };
     each_stage<N>(stages, hold, [&](const uint8_t* row, int column) {
-      float dots[UNITS];
-#pragma unroll
-      for (int i = 0; i < UNITS; i++) {
-        float dot = F::template unit_dot<true>(row, min(wanted(i), units - 1), x[column][i], cols);
-        dots[i] = wanted(i) < units ? dot : 0.f;
-      }
-      return UNITS == 1 ? dots[0] : dots[0] + dots[UNITS - 1];
+      float dot = F::template unit_dot<true>(row, min(unit, units - 1), x[column], cols);
+      return unit < units ? dot : 0.f;
     });
   }
 
-  // Two units of one row, in fewer registers. A lane reads the second as the first of a row that
-  // begins further on, so that both have the same offsets and masks.
-  template <class F, class Stages> __device__ void with_two_tight(Stages& stages) const {
+  // For a row with more units than the block has lanes. The rest need only a few warps, which would
+  // hold the others up, so crews of that many take turns at them, row by row. A lane reads its second
+  // unit as the first of a row that begins further on, so that both have the same offsets and masks.
+  template <class F, class Stages> __device__ void with_two_units(Stages& stages) const {
     // After Hopper, what is worked out from the index ahead of time would be spilled.
-    int own = ARCH >= 1000 ? opaque(threadIdx.x) : threadIdx.x, other = own + 32 * t.team_warps;
-    int bytes_apart = (other < units ? t.team_warps : 0) * F::warp_bytes(t.row_bytes, units);
+    unsigned own = ARCH >= 1000 ? opaque(threadIdx.x) : threadIdx.x;
+    int crew = (units - 1) / 32 + 1 - WARPS, turns = small_quotient(WARPS, crew);
+    int wait = small_quotient(member, crew), warps_apart = WARPS - wait * crew;
+    if (wait >= turns) wait = -1;
+    int other = own + 32 * warps_apart;
+    int bytes_apart = (other < units ? warps_apart : 0) * F::warp_bytes(t.row_bytes, units);
     typename F::X first, second;
     auto hold = [&](int first_unit) {
       first = F::unit_x(xs, own, first_unit);
@@ -166,7 +161,9 @@ template <class Rows, int COLUMNS = 1> class Team {
     };
     each_stage<1, true>(stages, hold, [&](const uint8_t* row, int) {
       float dot = F::template unit_dot<true>(row, own, first, cols);
+      if (wait--) return dot;
       float more = F::template unit_dot<true>(row + bytes_apart, own, second, cols);
+      wait = turns - 1;
       return dot + (bytes_apart ? more : 0.f);
     });
   }

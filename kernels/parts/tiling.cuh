@@ -1,6 +1,7 @@
 // How the top rungs divide a matrix. Each block takes one stretch of neighbouring rows, and reads
 // it in stages of a few rows. A team of warps, with a lane for each unit of a row, takes a stage.
 #pragma once
+#include "parts/divisor.cuh"
 #include "parts/format.cuh"
 
 // The warps of a block that multiply. More hide a slow unit's latency, but have fewer registers.
@@ -30,6 +31,32 @@
 #endif
 constexpr int SHORT_SHARE_BYTES = 160 * 1024;
 
+// Which blocks each of a launch's N matrices has.
+template <int N> struct Blocks {
+  int ends[N];  // the blocks up to a matrix's last
+  int rows[N];  // of each of them, rounded down
+
+  __device__ int count() const { return ends[N - 1]; }
+
+  // Gives each matrix blocks in proportion to its bytes. Returns the most rows that a block has.
+  __device__ int share(const int (&all_rows)[N], const int (&row_bytes)[N], int blocks) {
+    auto bytes = [&](int i) { return (int64_t)all_rows[i] * row_bytes[i]; };
+    int64_t left = 0;
+    int most = 0, end = 0, later = 0;
+    for (int i = 0; i < N; i++) left += bytes(i), later += all_rows[i] > 0;
+#pragma unroll 1
+    for (int i = 0; i < N; ends[i++] = end) {
+      if (!all_rows[i]) continue;
+      int own = min(int(((blocks - end) * bytes(i) + left / 2) / left), blocks - end - --later);
+      own = max(1, min(all_rows[i], own));
+      rows[i] = all_rows[i] / own;
+      most = max(most, ceil_div(all_rows[i], own));
+      end += own, left -= bytes(i);
+    }
+    return most;
+  }
+};
+
 // Worked out by `plan`, and handed to the kernel as its settings, so that it divides nothing.
 struct Tiling {
   int row_bytes;
@@ -39,8 +66,7 @@ struct Tiling {
   int stage_rows;         // a whole number of steps
   int slot_bytes, slots;  // the stages that shared memory holds
   int sum_bytes;          // a float for each row of the block and warp of a team
-  int block_ends[3];      // the blocks up to the last of the matrix, and of each sibling
-  int block_rows[3];      // the rows of each of their blocks, rounded down
+  Blocks<3> blocks;       // of the matrix, and of each sibling
 
   // In stages, for the rungs that pace their requests.
   struct {
@@ -59,7 +85,7 @@ struct Tiling {
     const int row_bytes[] = {t.row_bytes, t.row_bytes, t.row_bytes};
     int rows, waves = 0;
     do {
-      rows = t.share_blocks(matrix_rows, row_bytes, max(1, ++waves * gpu.sms / g.used));
+      rows = t.blocks.share(matrix_rows, row_bytes, max(1, ++waves * gpu.sms / g.used));
     } while (!t.fit_sums(columns * rows, room));
 
     bool is_short = g.used > 1 && (int64_t)rows * t.row_bytes <= SHORT_SHARE_BYTES;
@@ -74,8 +100,11 @@ struct Tiling {
     int units = ceil_div(cols, UNIT), lane_units = ceil_div(units, 32 * WARPS);
     while (1 << t.lane_bits < max(ROWS, min(units, 32))) t.lane_bits++;
     t.lane_rows = lane_units == 1 && cols % UNIT == 0 ? ROWS : 1;
-    t.team_warps = ceil_div(units, 32 * lane_units);
+    t.team_warps = lane_units == 2 ? WARPS : ceil_div(units, 32 * lane_units);
     t.teams = WARPS / t.team_warps;
+    // With two rows side by side in each warp, fewer lanes may lie past a row's end.
+    if (int warps = ceil_div(units, 16); t.lane_bits == 5 && t.lane_rows > 1 && WARPS / warps * 2 > t.teams)
+      t.lane_bits = 4, t.team_warps = warps, t.teams = WARPS / warps;
     return t;
   }
 
@@ -109,27 +138,10 @@ struct Tiling {
   // Copies are widened to 16 bytes at both ends, and the last unit may read past its row.
   __device__ int slot_for(int rows) const { return ceil_div(rows * row_bytes + 64, 128) * 128; }
 
-  // Gives each matrix blocks in proportion to its bytes. Returns the most rows that a block has.
-  __device__ int share_blocks(const int (&rows)[3], const int (&row_bytes)[3], int blocks) {
-    auto bytes = [&](int i) { return (int64_t)rows[i] * row_bytes[i]; };
-    int64_t left = bytes(0) + bytes(1) + bytes(2);
-    int most = 0, end = 0;
-    for (int i = 0; i < 3; block_ends[i++] = end) {
-      if (!rows[i]) continue;
-      int later = (i < 1 && rows[1]) + (i < 2 && rows[2]);
-      int share = min(int(((blocks - end) * bytes(i) + left / 2) / left), blocks - end - later);
-      share = max(1, min(rows[i], share));
-      block_rows[i] = rows[i] / share;
-      most = max(most, ceil_div(rows[i], share));
-      end += share, left -= bytes(i);
-    }
-    return most;
-  }
-
   // `other_bytes` is the shared memory besides stages and sums.
   __device__ Launch launch(int warps, int other_bytes) const {
-    int blocks = ceil_div(block_ends[2], CLUSTER) * CLUSTER;
-    Launch launch{blocks, 32 * warps, other_bytes + slots * slot_bytes + sum_bytes};
+    int grid = ceil_div(blocks.count(), CLUSTER) * CLUSTER;
+    Launch launch{grid, 32 * warps, other_bytes + slots * slot_bytes + sum_bytes};
     // The same for every shape, because an SM must drain before it changes its split.
     launch.carveout = 100;
     launch.cluster = CLUSTER;
@@ -174,11 +186,11 @@ struct Share {
 
   __device__ Share(const Gemv& g, const Tiling& t, unsigned index = blockIdx.x) {
     Sibling matrix{g.w, g.y, g.rows};
-    int begin = 0, end = t.block_ends[0], each = t.block_rows[0];
+    int begin = 0, end = t.blocks.ends[0], each = t.blocks.rows[0];
 #ifdef GROUPS
     for (int i = 0; i < 2; i++)
       if (index >= end && g.siblings[i].rows)
-        matrix = g.siblings[i], begin = end, end = t.block_ends[i + 1], each = t.block_rows[i + 1];
+        matrix = g.siblings[i], begin = end, end = t.blocks.ends[i + 1], each = t.blocks.rows[i + 1];
 #endif
     // The first blocks take one more row each. A cluster may bring a block that has none.
     int block = index - begin, extra = matrix.rows - each * (end - begin);

@@ -51,8 +51,6 @@ __device__ Launch plan(const qgemv::step::Step& step, Gpu gpu, Arguments& all) {
   return launch;
 }
 
-__device__ inline float sigmoid(float value) { return reciprocal(1 + fast_exp(-value)); }
-
 // One value of q, k or v through the tokens. A warp's 32 belong to one of the three.
 class Channel {
   int kind, at;                                   // which of the three, and which value of its head
@@ -96,7 +94,7 @@ class Channel {
         if (after && tap >= 0 && (kind == 2 || is_last))
           after[index * (r.taps - 1) + tap] = past[i];
       }
-      value *= sigmoid(value);
+      value *= fast_sigmoid(value);
     }
     token.heads[kind][at] = value;
     float squares = warp_sum(value * value);
@@ -174,6 +172,10 @@ HALF_SM_KERNEL gemv(const __grid_constant__ Arguments all) {
   if (!r.row) wait_for_previous_launch();
   int row = r.row ? load_fresh(r.row) : sequence, first_token = sequence * tokens;
 
+  const float* before = r.state.before + (int64_t)row * r.state.row_stride;
+  for (int at = 32 * threadIdx.x; at < SIZE * SIZE; at += 32 * THREADS)
+    prefetch_line(before + head * SIZE * SIZE + at);
+
   // Several blocks share the past of q and k, so the last of them to have read it writes it.
   Channel channels[2];
 #pragma unroll
@@ -189,7 +191,6 @@ HALF_SM_KERNEL gemv(const __grid_constant__ Arguments all) {
   float4 state[RUNS][RUNS];
   int own = (head * SIZE + threadIdx.x / 8) * SIZE + threadIdx.x % 8 * 4;
   auto place = [&](int i) { return own + 32 * (i / RUNS * SIZE + i % RUNS); };
-  const float* before = r.state.before + (int64_t)row * r.state.row_stride;
 #pragma unroll
   for (int i = 0; i < RUNS * RUNS; i++)
     state[i / RUNS][i % RUNS] = load_fresh((const float4*)(before + place(i)));
@@ -232,8 +233,8 @@ HALF_SM_KERNEL gemv(const __grid_constant__ Arguments all) {
     if (!has_column) continue;
     float decay = to.kept[column], gate = to.gate[column];
     if (r.decay_bias) decay += bias, decay = rate * (decay > 20 ? decay : log1pf(fast_exp(decay)));
-    to.kept[column] = fast_exp(decay), to.gate[column] = weight * gate * sigmoid(gate);
-    if (column == 0 && r.beta_sigmoid) to.beta = sigmoid(to.beta);
+    to.kept[column] = fast_exp(decay), to.gate[column] = weight * gate * fast_sigmoid(gate);
+    if (column == 0 && r.beta_sigmoid) to.beta = fast_sigmoid(to.beta);
   }
   __syncthreads();
 #pragma unroll 1

@@ -6,12 +6,6 @@
 
 namespace qgemv_views {
 
-#ifdef QGEMV_BATCH
-constexpr int most_tokens = 8;
-#else
-constexpr int most_tokens = 1;
-#endif
-
 // Interface 1 without batches gives each expert a row of the grid, and promises a wider alignment.
 constexpr bool is_plain = QGEMV_INTERFACE == 1 && most_tokens == 1;
 

@@ -12,6 +12,12 @@ namespace qgemv_views {
 using qgemv::step::Limits, qgemv::step::Plan, qgemv::step::QGEMV_SCRATCH;
 using qgemv::step::Op, qgemv::step::Operation, qgemv::step::Softmax, qgemv::step::Step;
 
+#ifdef QGEMV_BATCH
+constexpr int most_tokens = 8;
+#else
+constexpr int most_tokens = 1;
+#endif
+
 // An address as the kernel gets it, or with `hidden` as `plan` sees it.
 struct Shown {
   bool hidden;
@@ -42,6 +48,7 @@ __device__ inline void show(Gemv& g, const Step& step, Shown shown) {
 __device__ inline Launch plan_view(const Step& step, Gpu gpu, Gemv& g) {
   if (step.before.count || step.after.count || step.experts.logits || step.matrices.count > 3)
     return refuse("interface 1 has only up to three bare products");
+  if (step.experts.used && !step.experts.chosen) return refuse("interface 1 has no strides");
   show(g, step, {true});
   Gemv seen = g;
   Launch launch = plan(seen, gpu);
@@ -54,6 +61,12 @@ using Arguments = Gemv;
 
 #elif QGEMV_INTERFACE == 2
 
+#ifdef QGEMV_GENERAL
+constexpr bool is_general = true;
+#else
+constexpr bool is_general = false;
+#endif
+
 // False unless the step's operations are among those of a Fused, and in its order.
 __device__ inline bool show(Fused& f, const Step& step, Shown shown) {
   const Operation *next = step.before.items, *end = next + step.before.count;
@@ -63,16 +76,18 @@ __device__ inline bool show(Fused& f, const Step& step, Shown shown) {
   auto operand = [&](const Operation* of) { return of ? shown(of->operand) : nullptr; };
   const Operation* norm = take(Op::RmsNorm, 0);
   f.scratch = shown.hidden ? nullptr : (void*)QGEMV_SCRATCH;
-  f.x = shown(step.x), f.cols = step.cols, f.release_late = step.release_late;
+  f.x = shown(step.x), f.cols = step.cols, f.tokens = step.tokens;
+  f.release_late = step.release_late;
   f.norm = operand(norm), f.epsilon = norm ? norm->epsilon : 0;
+  f.norm_scale = norm ? norm->alpha : 1;
   if (next < end) return false;
 
   // With a gate, a Fused has `up` first.
   next = step.after.items, end = next + step.after.count;
-  int count = step.matrices.count, gated = count == 2 && !step.matrices.items[0].y;
-  for (int i = 0; i < 3; i++) {
+  int count = step.matrices.count, paired = count == 2 && !step.matrices.items[0].y;
+  for (int i = 0; i < 8; i++) {
     const auto& from = step.matrices.items[i];
-    int place = gated && i < 2 ? 1 - i : i;
+    int place = paired && i < 2 ? 1 - i : i;
 #ifdef QGEMV_SCALES
     f.scales[place] = operand(take(Op::Scale, i));
 #endif
@@ -81,26 +96,29 @@ __device__ inline bool show(Fused& f, const Step& step, Shown shown) {
                          from.type_id,  0};
   }
   f.gate = {};
-  for (int i = 0; i < 3 && gated && !f.gate.kind; i++)
-    if (const Operation* gate = take(Op(int(Op::Silu) + i), 1))
+  for (int i = 0; i < 3 && count == 1 + paired && !f.gate.kind; i++)
+    if (const Operation* gate = take(Op(int(Op::Silu) + i), paired))
       f.gate = {Gate::Kind(Gate::SILU + i), gate->alpha, gate->limit};
-  const Operation* sum = take(Op::Sum, gated);
-  f.residual = operand(take(Op::Add, gated));
+  if ((f.halves = f.gate.kind && !paired))
+    f.matrices[0].rows /= 2, f.matrices[1] = f.matrices[0], f.scales[1] = f.scales[0];
+  const Operation* sum = take(Op::Sum, paired);
+  f.sigmoid = operand(take(Op::Sigmoid, paired)), f.residual = operand(take(Op::Add, paired));
 
   const auto& e = step.experts;
-  f.experts = {shown(e.chosen),
-               operand(sum),
-               shown(e.logits),
-               e.scale,
-               e.softmax != Softmax::OfAll,
-               e.stored,
-               e.used,
-               e.own_x,
-               sum != nullptr,
-               e.early,
-               0};
-  bool has_one_y = count == 1 + gated && (sum || !e.used);
-  return next == end && count <= 3 && gated == !!f.gate.kind && (has_one_y || !f.residual);
+  Experts& own = f.experts = {shown(e.chosen), operand(sum), shown(e.logits), e.scale};
+  own.normalize = e.softmax != Softmax::OfAll, own.stored = e.stored, own.used = e.used;
+  own.own_x = e.own_x, own.sum = sum != nullptr, own.early = e.early, own.stride = e.stride;
+  own.bias = shown(e.bias), own.sigmoid = e.sigmoid, own.epsilon = e.epsilon;
+  own.groups = e.groups, own.groups_used = e.groups_used, own.least_sum = e.least_sum;
+  // Any other kernel gets such matrices as experts, if the step has a list of them.
+  bool is_stack = e.used && !e.routed;
+  if (is_stack && (is_general || most_tokens > 1))
+    own = {}, f.stack = {e.used, {e.x_strides[0], e.x_strides[1]}, {e.y_strides[0], e.y_strides[1]}};
+  bool needs_general = count > 3 || f.halves || f.sigmoid || f.norm_scale != 1 || own.bias ||
+                       own.sigmoid || own.groups || own.epsilon || (own.used && is_stack && !own.chosen);
+  bool has_one_y = count == 1 + paired && (sum || !e.used);
+  return next == end && (is_general || !needs_general) && (!paired || f.gate.kind) &&
+         (has_one_y || (!f.residual && !f.sigmoid)) && !(is_stack && step.after.count);
 }
 
 __device__ inline Launch plan_view(const Step& step, Gpu gpu, Fused& f) {

@@ -45,6 +45,8 @@ pub enum Inputs {
     Gated,
     /// v is made from the same values as k.
     KeysAsValues,
+    /// As in MLA: the end of each head of q has a product of its own, and only k's front has a norm.
+    Latent,
 }
 
 #[derive(Clone)]
@@ -294,9 +296,9 @@ impl AttentionLayer {
         ]
     }
 
-    /// q, k, v and the gate.
-    fn heads(&self, inputs: &[Operand]) -> [Heads; 4] {
-        let (size, widths) = (self.head_size, self.widths());
+    /// q, k, v, the gate, and the tails of q and k.
+    fn heads(&self, inputs: &[Operand]) -> [Heads; 6] {
+        let (size, front, widths) = (self.head_size, self.value_size, self.widths());
         let [mut q, mut k, mut v] = [0, 1, 2].map(|which| {
             let (size, before) = (
                 [size, size, self.value_size][which],
@@ -307,6 +309,9 @@ impl AttentionLayer {
                 Inputs::Joined => Heads::at(inputs[0].skip(before), size, widths.iter().sum()),
                 Inputs::HeadsFirst if which == 0 => {
                     Heads::at(inputs[0].clone(), self.tokens * size, size)
+                }
+                Inputs::Latent if which == 0 => {
+                    Heads::at(inputs[0].clone(), front, self.heads * front)
                 }
                 Inputs::Gated if which == 0 => {
                     Heads::at(inputs[0].clone(), 2 * size, 2 * widths[0])
@@ -332,7 +337,14 @@ impl AttentionLayer {
             }
         }
         q.factor = self.q_factor;
-        [q, k, v, gate]
+        let mut tails = [Heads::default(), Heads::default()];
+        if self.inputs == Inputs::Latent {
+            k = k.normed(Some((1, front)));
+            tails =
+                [0, 1].map(|which| Heads::at(inputs[2 - which].skip(front), size, widths[which]));
+        }
+        let [q_tail, k_tail] = tails;
+        [q, k, v, gate, q_tail, k_tail]
     }
 }
 
@@ -347,6 +359,7 @@ impl Mixer for AttentionLayer {
             Inputs::Joined => vec![q + k + v],
             Inputs::Gated => vec![2 * q, k, v],
             Inputs::KeysAsValues => vec![q, k],
+            Inputs::Latent => vec![q / self.head_size * self.value_size, k, q],
             Inputs::Apart | Inputs::HeadsFirst => vec![q, k, v],
         };
         all.into_iter().filter(|&len| len > 0).collect()
@@ -395,12 +408,13 @@ impl Mixer for AttentionLayer {
         let sinks = Stream::Sinks.draw(0, self.heads, normal).into_iter();
         let sinks = Vec::from_iter(sinks.map(|draw| (self.seen() as f32).ln() + draw));
 
-        let ([q, k, v, gate], is_split) = (self.heads(inputs), self.cells == Cells::Split);
+        let ([q, k, v, gate, q_tail, k_tail], is_split) =
+            (self.heads(inputs), self.cells == Cells::Split);
         let only = |wanted, operand| if wanted { operand } else { Operand::None };
         #[rustfmt::skip]
         let attention = Attention {
             rope: Rope { position: only(q.rotated != 0, Operand::of(&Vec::from_iter(positions))), ..self.rope.clone() },
-            q, k, v, gate, keys, values,
+            q, k, v, gate, q_tail, k_tail, keys, values,
             cells: only(!is_split, Operand::of(&cells.concat())),
             mask: only(self.masked, Operand::of(&mask)),
             sinks: only(self.sinks, Operand::weights(0, &sinks)),

@@ -6,8 +6,9 @@ use super::header::{Op, Softmax, Step};
 use super::operand::Operand;
 use super::product::{Link, Place, Product, Shape};
 
-/// The most products of one x that a kernel with [`Fusion::Groups`] is given.
-const GROUP: usize = 3;
+/// The most products of one x that a kernel with [`Fusion::Groups`] is given, without
+/// [`Fusion::General`] and with it.
+const GROUPS: [usize; 2] = [3, 8];
 
 /// In lower case, these are also the names that the patch has for them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -26,12 +27,16 @@ pub enum Fusion {
     Sum,
     /// Choosing experts from logits.
     Router,
+    /// All else that a step of products can say.
+    General,
 }
 
 impl Fusion {
-    pub const ALL: [Self; 8] = {
+    pub const ALL: [Self; 9] = {
         use Fusion::*;
-        [Groups, Addends, Scales, Gate, Norm, Mixed, Sum, Router]
+        [
+            Groups, Addends, Scales, Gate, Norm, Mixed, Sum, Router, General,
+        ]
     };
 
     /// The feature by which a kernel file declares it. One that takes experts also sums them.
@@ -57,6 +62,14 @@ impl Step {
             Fusion::Mixed => (self.matrices.windows(2)).any(|two| two[0].type_id != two[1].type_id),
             Fusion::Sum => has(&[Op::Sum]),
             Fusion::Router => self.experts.logits.is_some(),
+            Fusion::General => {
+                self.matrices.len() > GROUPS[0]
+                    || (gated && self.matrices.len() == 1)
+                    || has(&[Op::Sigmoid])
+                    || self.before.iter().any(|norm| norm.alpha != 1.0)
+                    || self.experts.sigmoid != 0
+                    || self.experts.ranks_anew()
+            }
         })
     }
 }
@@ -79,7 +92,7 @@ fn launched_together(products: &[Product], fusions: &[Fusion]) -> (usize, bool) 
     (
         1 + products[1..]
             .iter()
-            .take(GROUP - 1)
+            .take(GROUPS[usize::from(has(Fusion::General))] - 1)
             .take_while(joins)
             .count(),
         false,

@@ -1,5 +1,5 @@
 //! One launch of decode: products of one input with the vector operations around them, attention,
-//! or a recurrent update.
+//! a recurrent update, or vector operations alone.
 //!
 //! [`Step`] and its parts are made from `kernels/step.h`, which documents each field and which the
 //! patch includes. Where C++ has an address, a `Step` has an [`Operand`], and [`Step::map`] turns
@@ -16,6 +16,7 @@ mod operand;
 mod product;
 mod products;
 pub mod seeded;
+mod vector_run;
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::ops::Range;
@@ -32,6 +33,7 @@ pub use mixers::{Mixer, hadamard_matrix, transform};
 pub use node::{Node, Source};
 pub use operand::Operand;
 pub use product::{ExpertUse, Link, NO_EXPERT, Place, Product, Shape};
+pub use vector_run::{VectorRun, With};
 
 mod header {
     use bytemuck::{Pod, Zeroable};
@@ -60,6 +62,7 @@ impl Kind {
             Self::Products => "products",
             Self::Attention => "attention",
             Self::Recurrence => "state",
+            Self::Vectors => "vectors",
         }
     }
 }
@@ -103,6 +106,14 @@ impl Step {
             Kind::Products => self.matrices.iter().map(|each| whole(&each.y)).collect(),
             Kind::Attention => [whole(&a.y)].into_iter().chain(a.written()).collect(),
             Kind::Recurrence => [whole(&r.y)].into_iter().chain(r.written()).collect(),
+            Kind::Vectors => {
+                let stores = self
+                    .vectors
+                    .actions
+                    .iter()
+                    .filter(|own| own.verb == Verb::Store);
+                stores.map(|own| whole(&own.values)).collect()
+            }
         }
     }
 
@@ -111,15 +122,22 @@ impl Step {
         let (a, r) = (&self.attention, &self.recurrence);
         let mut all = vec![&self.x, &self.experts.chosen];
         let heads = [
-            &a.q, &a.k, &a.v, &a.gate, &r.q, &r.k, &r.v, &r.decay, &r.beta, &r.gate,
+            &a.q, &a.k, &a.v, &a.gate, &a.q_tail, &a.k_tail, &r.q, &r.k, &r.v, &r.decay, &r.beta,
+            &r.gate,
         ];
         all.extend(heads.map(|heads| &heads.values));
         all.extend((self.experts.early == 0).then_some(&self.experts.logits));
         let computed = self
             .after
             .iter()
-            .filter(|op| matches!(op.kind, Op::Sum | Op::Add));
+            .filter(|op| matches!(op.kind, Op::Sum | Op::Sigmoid | Op::Add));
         all.extend(computed.map(|op| &op.operand));
+        let actions = self.vectors.actions.iter();
+        all.extend(
+            actions
+                .filter(|own| own.verb != Verb::Store && own.is_weights == 0)
+                .map(|own| &own.values),
+        );
         all.retain(|operand| operand.is_some());
         all
     }
@@ -138,6 +156,7 @@ impl Step {
             }
             Kind::Attention => self.attention.read_bytes(self.tokens as usize),
             Kind::Recurrence => self.recurrence.read_bytes(),
+            Kind::Vectors => 0,
         }
     }
 }

@@ -7,6 +7,13 @@ use super::operand::Operand;
 use super::product::Shape;
 use super::seeded;
 
+impl Experts {
+    /// Whether the router may choose others than those with the largest logits.
+    pub fn ranks_anew(&self) -> bool {
+        self.bias.is_some() || self.groups > 0
+    }
+}
+
 impl Step {
     /// The job's products from number `first` on, which have these shapes, of its x.
     pub fn products(first: usize, shapes: &[Shape]) -> Self {
@@ -21,6 +28,9 @@ impl Step {
             type_id: shape.format.id as i32,
             unused: 0,
         };
+        let strides = |len, routed| {
+            [len * shapes[0].batch, len].map(|len| if routed { 0 } else { len as i32 })
+        };
         let experts = shapes[0].experts.map(|experts| Experts {
             chosen: Operand::Chosen(first),
             stored: experts.stored as i32,
@@ -28,6 +38,8 @@ impl Step {
             routed: experts.routed.into(),
             own_x: experts.own_x.into(),
             stride: experts.used as i32,
+            x_strides: strides(shapes[0].cols, experts.routed),
+            y_strides: strides(shapes[0].rows, experts.routed),
             ..Experts::default()
         });
         Self {
@@ -48,14 +60,21 @@ impl Step {
 
     /// With an RMS norm of its input. In place of the job's x it then reads the vector whose norm
     /// that is, so that its products have the same reference as any others.
-    pub fn normed(mut self) -> Self {
+    pub fn normed(self) -> Self {
+        self.normed_and_scaled(1.0)
+    }
+
+    /// The same with a factor after the norm: a power of two, which the weights undo.
+    pub fn normed_and_scaled(mut self, alpha: f32) -> Self {
         let cols = self.cols as usize;
+        let weights = Vec::from_iter(seeded::norm_weights(cols).iter().map(|own| own / alpha));
         if let Operand::X { len } = self.x {
             self.x = Operand::Unnormed { len, cols };
         }
         self.before.push(Operation {
             kind: Op::RmsNorm,
-            operand: Operand::weights(self.own_products().start, &seeded::norm_weights(cols)),
+            operand: Operand::weights(self.own_products().start, &weights),
+            alpha,
             epsilon: seeded::EPSILON,
             ..Operation::default()
         });
@@ -80,10 +99,14 @@ impl Step {
         })
     }
 
-    /// With its two matrices as gate and up. The clamped gate is gpt-oss's.
+    /// With its two matrices as gate and up, or the halves of its one. The clamped gate is gpt-oss's.
     pub fn gated(mut self, kind: Op) -> Self {
-        self.matrices[0].y = Operand::None;
-        self = self.with(kind, 1, Operand::None);
+        let last = self.matrices.len() - 1;
+        match &mut self.matrices[0].y {
+            Operand::Y { len, .. } if last == 0 => *len /= 2,
+            y => *y = Operand::None,
+        }
+        self = self.with(kind, last, Operand::None);
         for op in self.after.iter_mut().filter(|op| op.kind == Op::Clamped) {
             (op.alpha, op.limit) = (1.702, 7.0);
         }
@@ -97,6 +120,8 @@ impl Step {
             chosen,
             logits,
             softmax,
+            // llama.cpp keeps the sum of the weights above the smallest normal f16.
+            least_sum: f32::from(softmax == Softmax::Normalized) / 16384.0,
             scale,
             ..self.experts
         };
@@ -113,6 +138,15 @@ impl Step {
             _ => Operand::None,
         };
         self.with(Op::Sum, last, weights)
+    }
+
+    /// With a gate of one value for each token, as a shared expert has.
+    pub fn weighed(self) -> Self {
+        let (last, gates) = (
+            self.matrices.len() - 1,
+            seeded::residual(self.tokens as usize),
+        );
+        self.with(Op::Sigmoid, last, Operand::of(&gates))
     }
 
     /// With a residual: this one, or else seeded values.
@@ -181,6 +215,6 @@ impl Step {
 
     /// Whether its products depend on the job's x alone.
     pub fn is_direct(&self) -> bool {
-        self.takes_x() && self.router().is_none()
+        self.takes_x() && self.router().is_none() && !self.experts.ranks_anew()
     }
 }

@@ -6,13 +6,13 @@
 //! like noise. The reference carries their variance, and the bound is several standard deviations.
 
 use bytemuck::cast_slice;
-use itertools::iproduct;
+use itertools::{Itertools, iproduct};
 use rayon::prelude::*;
 
 use super::heads::{HALF_ROUNDING, Values, gather, prepare};
 use super::interval::{Interval, NMSE_ROUNDED, Wanted};
 use crate::quant::{BF16, F8_E4M3, F16, F32, Format, Q8_0};
-use crate::step::{Attention, Cache, Step, transform};
+use crate::step::{Attention, Cache, Heads, Step, transform};
 
 /// The bound, in standard deviations.
 const DEVIATIONS: f64 = 6.0;
@@ -29,13 +29,27 @@ pub fn attend(step: &Step, value: Values, left: &[Vec<f32>]) -> Vec<Wanted> {
     let (own, tokens) = (&step.attention, step.tokens as usize);
     let [size, value_size, heads, kv_heads, _, sequences] = own.sizes();
     let all = [
-        (&own.q, size, heads),
-        (&own.k, size, kv_heads),
-        (&own.v, value_size, kv_heads),
+        (&own.q, &own.q_tail, size, heads),
+        (&own.k, &own.k_tail, size, kv_heads),
+        (&own.v, &Heads::default(), value_size, kv_heads),
     ];
-    let [q, k, v] = all.map(|(of, size, heads)| {
-        let mut values = gather(of, value, [size, heads, tokens]);
-        prepare(&mut values, of, &own.rope, [size, heads, tokens]);
+    let [q, k, v] = all.map(|(of, tail, size, heads)| {
+        let front = if tail.values.is_some() {
+            value_size
+        } else {
+            size
+        };
+        let mut values = gather(of, value, [front, heads, tokens]);
+        if front < size {
+            let tails = gather(tail, value, [size - front, heads, tokens]);
+            values = values
+                .chunks(front)
+                .interleave(tails.chunks(size - front))
+                .flatten()
+                .copied()
+                .collect();
+        }
+        prepare(&mut values, of, (&own.rope, front), [size, heads, tokens]);
         values
     });
 

@@ -41,6 +41,7 @@ impl Task<'_> {
             Kind::Products => self.products(step, earlier),
             Kind::Attention => attend(step, &value, left),
             Kind::Recurrence => recur(step, &value),
+            Kind::Vectors => super::vectors::act(step, &value),
         }
     }
 
@@ -96,6 +97,22 @@ impl Task<'_> {
                 }),
                 Op::Bias => y.add(of_each_row(rows)),
                 Op::Add => y.add(operand.values()),
+                Op::Sigmoid => {
+                    let tokens = y
+                        .rows
+                        .chunks_mut(step.y().len() / step.tokens as usize)
+                        .zip(&operand.rows);
+                    tokens.for_each(|(rows, gate)| {
+                        rows.iter_mut().for_each(|y| *y = y.times(gate.sigmoid()))
+                    });
+                }
+                Op::Silu | Op::Gelu | Op::Clamped if place == 0 => {
+                    let pairs = y
+                        .rows
+                        .chunks(rows)
+                        .flat_map(|both| both.iter().zip(&both[rows / 2..]));
+                    y.rows = pairs.map(|(gate, &up)| gate.gating(up, op)).collect();
+                }
                 Op::Sum => {
                     let weights = if op.operand.is_some() {
                         &operand.rows
@@ -142,7 +159,12 @@ impl Task<'_> {
 
         let x = self.value(&step.x, earlier);
         let values = (step.before.iter()).fold(x.values(), |values, norm| {
-            seeded::norm(&values, &norm.operand.given(), norm.epsilon)
+            let weights = norm
+                .operand
+                .given::<f32>()
+                .into_iter()
+                .map(|own| own * norm.alpha);
+            seeded::norm(&values, &Vec::from_iter(weights), norm.epsilon)
         });
         let mut y = Wanted::product(&of(&values), precision, false);
         // An x that the kernel kept to itself is known only within its bounds. None has a norm.
@@ -157,25 +179,42 @@ impl Task<'_> {
     }
 }
 
-/// The experts in the order of their logits: the largest first, and the lower number on a tie.
-pub(super) fn ranking(logits: &[Interval]) -> Vec<u32> {
-    let mut experts: Vec<u32> = (0..logits.len() as u32).collect();
-    experts.sort_by(|&a, &b| (logits[b as usize].value).total_cmp(&logits[a as usize].value));
-    experts
+/// The places of `values` in falling order, with the lower place first on a tie.
+pub(super) fn ranking(values: &[f64]) -> Vec<usize> {
+    let mut places = Vec::from_iter(0..values.len());
+    places.sort_by(|&a, &b| values[b].total_cmp(&values[a]));
+    places
 }
 
 /// The experts that one token chooses, each with its weight.
 fn route(logits: &[Interval], routing: &Experts) -> Vec<(u32, Interval)> {
-    let (ranking, used) = (ranking(logits), routing.used as usize);
-    let largest = logits[ranking[0] as usize].value;
-    let share = |&expert: &u32| (logits[expert as usize].value - largest).exp();
-    let among = match routing.softmax {
-        Softmax::OfAll => ranking.len(),
-        Softmax::Normalized | Softmax::OfChosen => used,
+    let total: f64 = logits.iter().map(|logit| logit.value.exp()).sum();
+    let scores = Vec::from_iter(logits.iter().map(|logit| match routing.sigmoid {
+        0 => logit.value.exp() / total,
+        _ => logit.sigmoid().value,
+    }));
+    let mut keys = scores.clone();
+    (keys.iter_mut().zip(routing.bias.given::<f32>()))
+        .for_each(|(key, bias)| *key += f64::from(bias));
+    if let Some(size) = keys.len().checked_div(routing.groups as usize) {
+        let best_two = |group: &[f64]| ranking(group)[..2].iter().map(|&at| group[at]).sum();
+        let groups = ranking(&Vec::from_iter(keys.chunks(size).map(best_two)));
+        for group in &groups[routing.groups_used as usize..] {
+            keys[group * size..][..size].fill(f64::NEG_INFINITY);
+        }
+    }
+    let chosen = &ranking(&keys)[..routing.used as usize];
+    let sum = chosen.iter().map(|&expert| scores[expert]).sum::<f64>() + f64::from(routing.epsilon);
+    let divisor = match routing.softmax {
+        Softmax::OfAll => 1.0,
+        Softmax::Normalized | Softmax::OfChosen => sum.max(routing.least_sum.into()),
     };
-    let factor = f64::from(routing.scale) / ranking[..among].iter().map(share).sum::<f64>();
     let doubt = logits.iter().fold(0.0, |most, logit| logit.bound.max(most));
     let error = (2.0 * doubt).exp_m1() + FAST_EXP_ERROR;
-    let weighted = |expert: &u32| (*expert, Interval::within(factor * share(expert), error));
-    ranking[..used].iter().map(weighted).collect()
+    let weight = |expert: usize| f64::from(routing.scale) * scores[expert] / divisor;
+    Vec::from_iter(
+        chosen
+            .iter()
+            .map(|&expert| (expert as u32, Interval::within(weight(expert), error))),
+    )
 }

@@ -1,9 +1,9 @@
 //! The cases of `qgemv check` for kernels that fuse: each fusion at awkward sizes, then whole blocks.
 
-use super::mixer_cases;
 use super::piece::{Named, Piece};
+use super::{mixer_cases, vectors};
 use crate::quant::{F32, Format, Q4_0, Q4_K, Q6_K, Q8_0};
-use crate::step::{ExpertUse, Op, Operand, Shape, Softmax, Step};
+use crate::step::{ExpertUse, Op, Operand, Shape, Softmax, Step, seeded};
 
 /// Every case for `format`, by name.
 pub fn all(format: &'static Format) -> impl Iterator<Item = (String, Piece)> {
@@ -32,7 +32,9 @@ pub fn all(format: &'static Format) -> impl Iterator<Item = (String, Piece)> {
     if [&Q4_0, &Q8_0, &Q4_K].contains(&format) {
         add("fused-batch", batches(format));
         add("fused-unused", unused_slots(format));
+        add("fused-router", routers(format));
         if format == &Q4_0 {
+            add("vectors", vectors::cases(format));
             all.extend(mixer_cases::all(format));
         }
     }
@@ -121,6 +123,8 @@ fn dense(format: &'static Format) -> Named {
         ("norm-silu", Piece::new(&[matrix(1411, 4096); 2], normed_silu)),
         ("over-x", Piece::new(&[matrix(2304, 2304); 2], |step| normed_silu(step).in_place())),
         ("chain", chain(matrix(1024, 1024))),
+        ("halves", Piece::new(&[matrix(1040, 576)], |step| step.normed_and_scaled(0.25).biased(&[0]).gated(Op::Silu))),
+        ("shared-gate", Piece::new(&[matrix(515, 512)], |step| step.weighed().plus(None))),
     ];
     all
 }
@@ -156,11 +160,50 @@ fn batches(format: &'static Format) -> Named {
         routed.summed().plus(None)
     });
     let chain = chain(matrix(format, 512, 512).in_batch(5));
-    vec![
+    // Each block quantizes a small x for itself, and a launch of its own does a large one.
+    let wide = |rows, tokens| matrix(format, rows, 4352).in_batch(tokens);
+    let up = of_experts(matrix(format, 208, 512), 4, 16, false).in_batch(8);
+    let of_all = Some((Softmax::OfAll, 1.0, false));
+    #[rustfmt::skip]
+    let all = vec![
         ("group", group),
         ("gate", gate),
         ("sum", sum),
         ("chain", chain),
+        ("wide-gate", Piece::new(&[wide(7001, 8); 2], |step| step.normed().biased(&[0, 1]).gated(Op::Silu))),
+        ("wide-halves", Piece::new(&[wide(1040, 2)], |step| step.normed_and_scaled(0.25).gated(Op::Silu))),
+        ("wide-group", Piece::new(&[wide(2051, 4), wide(5, 4), wide(130, 4)], |step| step.normed().scaled(&[1]))),
+        ("wide-residual", Piece::new(&[wide(261, 7)], |step| step.biased(&[0]).weighed().plus(None).in_place())),
+        ("experts-gate", Piece::new(&[up; 2], |step| route(step, of_all).normed().biased(&[0, 1]).gated(Op::Clamped))),
+        ("listed-sum", Piece::new(&[down], |step| step.biased(&[0]).summed().plus(None))),
+    ];
+    all
+}
+
+/// Routers with sigmoids, a bias or groups, as GLM's and DeepSeek's are.
+fn routers(format: &'static Format) -> Named {
+    let sum = |(used, stored), tokens, sigmoid, biased, (groups, groups_used), softmax| {
+        let shape = of_experts(matrix(format, 72, 256), used, stored, true).in_batch(tokens);
+        Piece::new(&[shape], |step| {
+            let mut step = route(step, Some((softmax, 2.5, false)));
+            let (own, bias) = (&mut step.experts, seeded::bias(0, stored));
+            (own.sigmoid, own.groups, own.groups_used) = (sigmoid, groups, groups_used);
+            if biased {
+                own.bias = Operand::weights(0, &Vec::from_iter(bias.iter().map(|own| own / 4.0)));
+            }
+            step.summed()
+        })
+    };
+    let (plain, normalized) = (Softmax::OfAll, Softmax::Normalized);
+    vec![
+        ("sigmoid", sum((4, 64), 1, 1, false, (0, 0), plain)),
+        ("sigmoid-bias", sum((4, 64), 3, 1, true, (0, 0), normalized)),
+        ("softmax-bias", sum((6, 100), 1, 0, true, (0, 0), plain)),
+        ("groups", sum((8, 256), 1, 1, true, (8, 4), normalized)),
+        (
+            "groups-600",
+            sum((6, 600), 2, 0, false, (15, 3), normalized),
+        ),
     ]
 }
 
@@ -219,6 +262,7 @@ fn experts(format: &'static Format) -> Named {
         ("experts-silu", gated((776, 576), (2, 4), Op::Silu, None)),
         ("experts-gelu", gated((72, 96), (16, 20), Op::Gelu, None)),
         ("experts-clamped", gated((296, 2880), (3, 4), Op::Clamped, None)),
+        ("experts-halves", Piece::new(&[of_experts(matrix(format, 416, 256), 3, 8, false)], |step| step.biased(&[0]).gated(Op::Silu))),
         ("sum-2", summed((72, 192), (2, 8), false, None)),
         ("sum-3", summed((296, 2880), (3, 4), true, None)),
         ("sum-16", summed((2888, 64), (16, 17), true, None)),

@@ -28,17 +28,17 @@ pub fn gather(own: &Heads, value: Values, [size, heads, tokens]: [usize; 3]) -> 
         .collect()
 }
 
-/// Does to those values all that `own` asks.
+/// Does to those values all that `own` asks. A norm takes the first `normed` of each head.
 pub fn prepare(
     values: &mut [Interval],
     own: &Heads,
-    rope: &Rope,
+    (rope, normed): (&Rope, usize),
     [size, heads, tokens]: [usize; 3],
 ) {
     let weights = own.norm.given();
     for (index, head) in values.chunks_mut(size).enumerate() {
         if own.normed != 0 {
-            normalize(head, &weights, own.epsilon);
+            normalize(&mut head[..normed], &weights, own.epsilon);
         }
         if own.rotated != 0 {
             turn(

@@ -146,6 +146,8 @@ fn forms() -> Vec<(&'static str, A)> {
         ("rows-sequences", several(4, 4, Cells::Listed, &qwen3)),
         ("rows-q8_0", A { formats: [&Q8_0; 2], rotates: true, ..several(2, 6, Cells::Listed, &llama) }),
         ("keys-as-values", A { value_size: 512, shares_rows: true, sinks: true, tokens: 2, ..plain(64, 1, 512) }),
+        ("latent", A { inputs: Inputs::Latent, heads: 20, ..mla.clone() }),
+        ("latent-3", A { inputs: Inputs::Latent, tokens: 3, ..mla.clone() }),
         ("group-128", A { heads: 128, ..mla.clone() }),
         ("group-20", A { heads: 20, depth: 700, ..mla }),
         ("group-71", plain(71, 1, 64)),

@@ -145,7 +145,8 @@ impl Piece {
             references: vec![None],
         };
         let logits = task.evaluate(&self.steps[0], &[], &[]).remove(0).rows;
+        let logits = Vec::from_iter(logits.iter().map(|logit| logit.value));
         let (ranking, used) = (ranking(&logits), products[1].shape.used());
-        logits[ranking[used - 1] as usize].value - logits[ranking[used] as usize].value
+        logits[ranking[used - 1]] - logits[ranking[used]]
     }
 }

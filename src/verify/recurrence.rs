@@ -34,7 +34,7 @@ pub fn recur(step: &Step, value: Values) -> Vec<Wanted> {
         Vec::new()
     };
     for (values, (of, heads)) in inputs.iter_mut().zip(parts) {
-        prepare(values, of, &Rope::default(), [size, heads, tokens]);
+        prepare(values, of, (&Rope::default(), size), [size, heads, tokens]);
     }
     let [q, k, v] = inputs;
     let mut beta = gather(&own.beta, value, [1, heads, tokens]);

@@ -139,10 +139,10 @@ fn seeded_logits_choose_the_seeded_experts_and_a_tie_can_go_wrong() {
         let case = cases(&Q4_0).into_iter().find(|case| case.name == name);
         let product = case.unwrap().trial(1).0.products.remove(0);
         let logits = seeded::logits(&product, tied);
-        let ranking = ranking(&Wanted::exactly(&logits).rows);
+        let ranking = ranking(&Vec::from_iter(logits.iter().map(|&logit| logit.into())));
         let (chosen, others) = ranking.split_at(product.shape.used());
-        assert_eq!(chosen, product.chosen);
-        let [last, next] = [chosen[chosen.len() - 1], others[0]].map(|e| logits[e as usize]);
+        assert!(chosen.iter().map(|&e| e as u32).eq(product.chosen.iter().copied()));
+        let [last, next] = [chosen[chosen.len() - 1], others[0]].map(|e| logits[e]);
         assert_eq!(last == next, tied);
     }
 }

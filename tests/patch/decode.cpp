@@ -4,20 +4,22 @@
 // Usage: decode MODEL [LAUNCHES]. It fails unless the logits are llama.cpp's own, with a cache for
 // each sequence and with one for all, and unless each node is left alone once it has something
 // unknown on it. With LAUNCHES it also leaves out each fusion in turn; a token must take that many
-// launches and nodes of ggml's with all of them, and each layer of a batch at least four.
+// launches and nodes of ggml's with all of them, and a draft at most three more, for its mixed types.
 #include <cstdio>
 #include <cstdlib>
-#include <tuple>
+#include <string>
 
 #include "ggml-backend-impl.h"
 #include "ggml-impl.h"
 #include "interpret.h"
 #include "llama.h"
+#include "llama/take.h"
 
 using namespace qgemv;
 
 static std::optional<Abilities> abilities;
 static int launches, batch_launches, careless;
+static std::string left_alone;  // the operations that ggml computed in the last step
 static ggml_backend_device_i stock_device;
 static ggml_backend_i stock;
 
@@ -28,86 +30,63 @@ static void optimize(ggml_backend_t, ggml_cgraph* nodes, ggml_backend_graph_opti
   });
 }
 
-// Sets in turn each source, parameter and flag that is unset on the match's nodes, as a later
+// Sets in turn each source, parameter and flag that is unset on a node that was taken, as a later
 // release of ggml might, and counts the times that the node is taken all the same.
-static void try_additions(const Nodes& nodes, const std::function<bool(Node)>& is_taken) {
-  for (Node each : nodes) {
-    ggml_tensor &node = *(ggml_tensor*)each, before = node;
-    auto refuses = [&](const char* what, int index) {
-      if (is_taken(each))
-        careless++, printf("%s is taken with %s %d\n", ggml_op_name(node.op), what, index);
-      node = before;
-    };
-    // Sinks are a known source.
-    for (int i = node.op == GGML_OP_FLASH_ATTN_EXT ? 5 : 0; i < GGML_MAX_SRC; i++)
-      if (!node.src[i]) node.src[i] = &node, refuses("source", i);
-    // Any number is known as an epsilon or a soft cap, and as any of rope's from the fifth on.
-    int numbers = node.op == GGML_OP_RMS_NORM         ? 1
-                  : node.op == GGML_OP_ROPE           ? 0xfff0
-                  : node.op == GGML_OP_FLASH_ATTN_EXT ? 4
-                                                      : 0;
-    for (int i = 0; i < (int)std::size(node.op_params); i++)
-      if (!node.op_params[i] && !(numbers >> i & 1))
-        node.op_params[i] = 12345, refuses("parameter", i);
-    node.flags |= 1 << 20, refuses("flag", 20);
-  }
+static void try_additions(Node taken, const std::function<bool()>& is_taken) {
+  ggml_tensor &node = *(ggml_tensor*)taken, before = node;
+  auto refuses = [&](const char* what, int index) {
+    if (is_taken()) careless++, printf("%s is taken with %s %d\n", ggml_op_name(node.op), what, index);
+    node = before;
+  };
+  // Sinks are a known source, and so is the second half of a gate.
+  for (int i = node.op == GGML_OP_FLASH_ATTN_EXT ? 5 : node.op == GGML_OP_GLU ? 2 : 0; i < GGML_MAX_SRC; i++)
+    if (!node.src[i]) node.src[i] = &node, refuses("source", i);
+  // Any number is known as an epsilon, a bound, a bias or a soft cap, and as any of rope's from the fifth on.
+  int numbers = node.op == GGML_OP_RMS_NORM || node.op == GGML_OP_NORM ? 1
+                : node.op == GGML_OP_SCALE || node.op == GGML_OP_CLAMP ? 3
+                : node.op == GGML_OP_ROPE           ? 0xfff0
+                : node.op == GGML_OP_FLASH_ATTN_EXT ? 4
+                                                    : 0;
+  for (int i = 0; i < (int)std::size(node.op_params); i++)
+    if (!node.op_params[i] && !(numbers >> i & 1))
+      node.op_params[i] = 12345, refuses("parameter", i);
+  node.flags |= 1 << 20, refuses("flag", 20);
 }
 
-// Returns how many nodes it did.
-static int compute_mixer(const Graph& graph, Node heavy, int position) {
-  if (tokens_of(heavy) > MOST_TOKENS || !fuses(abilities->fusions, heavy)) return 0;
-  for (const Mixer& mixer : match_mixers(graph, heavy, position)) {
-    int span = graph.span(mixer.nodes, position);
-    auto step = span ? lower(mixer) : std::nullopt;
-    // The interpreter reads no cache of f32, and nor does a kernel.
-    if (!step || (step->kind == Kind::Attention && step->attention.keys.type_id == GGML_TYPE_F32))
-      continue;
-    if (position < 128)
-      try_additions(mixer.nodes, [&](Node node) {
-        auto found = match_mixers(graph, heavy, position);
-        return std::any_of(found.begin(), found.end(),
-                           [&](auto& other) { return contains(other.nodes, node); });
-      });
-    interpret(*step), launches++;
-    return span;
-  }
-  return 0;
-}
-
-static int compute_products(const Graph& graph, int position) {
-  int tokens = batch_of(graph.at(position));
-  Abilities able = *abilities;
-  if (tokens > 1) able.fusions = {able.fusions.groups};
-  for (const Match& match : find_matches(graph, position, able)) {
-    int span = graph.span(match.nodes, position);
-    auto lowered = span ? lower(match, tokens) : std::nullopt;
-    if (!lowered) continue;
-    if (position < 64)
-      try_additions(match.nodes, [&](Node node) {
-        auto found = find_matches(graph, position, able);
-        return std::any_of(found.begin(), found.end(),
-                           [&](auto& other) { return contains(other.nodes, node); });
-      });
-    for (const Step& step : *lowered) interpret(step), launches++, batch_launches += tokens > 1;
-    return span;
-  }
-  return 0;
+// Returns how many places it did.
+static int compute_own(const Graph& graph, ggml_cgraph* nodes, int position, bool follows_own) {
+  auto offer = [&](const std::function<bool(const Steps&)>& launch) {
+    return take([&]() -> const Graph& { return graph; }, nodes, graph.at(position), position,
+                *abilities, follows_own, launch);
+  };
+  Steps taken;
+  // The interpreter reads no cache of f32, and nor does a kernel.
+  auto accept = [](const Steps& steps) {
+    return steps[0].kind != Kind::Attention || steps[0].attention.keys.type_id != GGML_TYPE_F32;
+  };
+  int span = offer([&](const Steps& steps) { return taken = steps, accept(steps); });
+  for (int i = 0; i < span && position < 128; i++)
+    if (computes(graph.at(position + i)) && !ggml_is_empty(graph.at(position + i)))
+      try_additions(graph.at(position + i), [&] { return offer(accept) > i; });
+  for (size_t i = 0; span && i < taken.size(); i++) interpret(taken[i]), launches++;
+  return span;
 }
 
 static ggml_status compute(ggml_backend_t backend, ggml_cgraph* nodes) {
   const Graph graph(nodes);
+  bool follows_own = true;
   for (int position = 0; position < graph.size();) {
     Node node = graph.at(position);
     if (!computes(node) || ggml_is_empty(node) || !(node->flags & GGML_TENSOR_FLAG_COMPUTE)) {
       position++;
       continue;
     }
-    int ahead = next_mixer(nodes, position);
-    int span = ahead < 0 ? 0 : compute_mixer(graph, graph.at(ahead), position);
-    if (span || (span = compute_products(graph, position))) {
+    int span = compute_own(graph, nodes, position, follows_own);
+    if ((follows_own = span)) {
       position += span;
       continue;
     }
+    left_alone += std::string(" ") + ggml_op_desc(node);
     launches++;
     ggml_cgraph one = *nodes;
     one.nodes += position, one.n_nodes = 1, one.uid = 0;
@@ -163,8 +142,9 @@ static Floats generate(llama_model* model, const Use& use, bool yarn) {
         llama_batch_ext_set_pos(batch, index, sections);
         llama_batch_ext_set_output_logits(batch, index, left <= 3), outputs += left <= 3;
       }
-    launches = 0;
+    launches = 0, left_alone.clear();
     if (llama_process(context, LLAMA_PROCESS_TYPE_DECODE, batch)) continue;
+    if (index == 3) batch_launches = launches;
     const float* logits = llama_get_logits(context);
     if (logits) all.insert(all.end(), logits, logits + outputs * vocabulary);
   }
@@ -198,7 +178,7 @@ int main(int count, char** arguments) {
   if (counts)
     left_out = {&Fusions::groups,    &Fusions::addends, &Fusions::gate,   &Fusions::norm,
                 &Fusions::mixed,     &Fusions::sum,     &Fusions::router, &Fusions::scales,
-                &Fusions::attention, &Fusions::state};
+                &Fusions::attention, &Fusions::state, &Fusions::general, &Fusions::vectors};
   left_out.push_back(nullptr);
   bool passed = true;
   printf("%s: launches (NMSE)", arguments[1]);
@@ -213,24 +193,22 @@ int main(int count, char** arguments) {
       continue;
     }
     for (auto fusion : left_out) {
-      abilities = {{true, true, true, true, true, true, true, true, true, true},
+      abilities = {{true, true, true, true, true, true, true, true, true, true, true, true},
                    true,
                    [](int, int) { return true; },
                    [](Node) { return true; }};
       if (fusion) abilities->fusions.*fusion = false;
-      batch_launches = 0;
       double error = nmse(generate(model, use, counts), wanted);
-      printf(" %d (%.0e)", launches, error);
+      printf(" %d and %d (%.0e)", launches, batch_launches, error);
       // Quantized weights take a rounded x, in which a last bit can turn a whole step.
       // So does q beside a quantized cache.
       passed &=
           error < (llama_model_ftype(model) == LLAMA_FTYPE_ALL_F32 && use.cache == GGML_TYPE_F16
                        ? 1e-5
                        : 2e-3);
-      passed &= !counts || batch_launches >= 12;
     }
-    passed &= !careless && (!counts || launches == atoi(arguments[2]));
+    passed &= !careless && (!counts || (launches == atoi(arguments[2]) && batch_launches <= launches + 3));
   }
-  puts(passed ? "" : " FAILED");
+  printf("; left:%s%s\n", left_alone.c_str(), passed ? "" : " FAILED");
   return !passed;
 }

@@ -20,27 +20,41 @@ inline Floats normed(const float* x, int length, const float* weights, float eps
   return values;
 }
 
-// A token's experts, each with its weight under the router's softmax. A dense step has one.
-inline std::vector<std::pair<int, float>> choose(const Experts& e, int token) {
-  std::vector<std::pair<int, float>> chosen;
-  if (!e.used) return {{0, 1}};
-  if (!e.logits) {
-    for (int i = 0; i < e.used; i++) chosen.push_back({e.chosen[token * e.stride + i], 1});
-    return chosen;
-  }
-  for (int i = 0; i < e.stored; i++)
-    chosen.push_back({i, std::exp(e.logits[token * e.stored + i])});
-  std::stable_sort(chosen.begin(), chosen.end(),
-                   [](auto a, auto b) { return a.second > b.second; });
-  float total = 0;
-  for (int i = 0; i < (e.softmax == Softmax::OfAll ? e.stored : e.used); i++)
-    total += chosen[i].second;
-  chosen.resize(e.used);
-  for (auto& expert : chosen) expert.second *= e.scale / total;
-  return chosen;
+inline float sigmoid(float value) { return 1 / (1 + std::exp(-value)); }
+
+// The places of the `count` largest values.
+inline std::vector<int> largest(const Floats& values, int count) {
+  std::vector<int> order(values.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::stable_sort(order.begin(), order.end(), [&](int a, int b) { return values[a] > values[b]; });
+  return order.resize(count), order;
 }
 
-inline float sigmoid(float value) { return 1 / (1 + std::exp(-value)); }
+// A token's experts, each with its weight from the router. A dense step has one.
+inline std::vector<std::pair<int, float>> choose(const Experts& e, int token) {
+  std::vector<std::pair<int, float>> chosen;
+  if (!e.logits) {
+    for (int i = 0; i < std::max(1, e.used); i++)
+      chosen.push_back({e.chosen ? e.chosen[token * e.stride + i] : i, 1});
+    return chosen;
+  }
+  Floats scores(e.logits + token * e.stored, e.logits + (token + 1) * e.stored), keys, sums;
+  for (float& score : scores) score = e.sigmoid ? sigmoid(score) : std::exp(score);
+  float total = e.sigmoid ? 1 : std::accumulate(scores.begin(), scores.end(), 0.f);
+  for (int i = 0; i < e.stored; i++) keys.push_back((scores[i] /= total) + (e.bias ? e.bias[i] : 0));
+  int size = e.stored / std::max(1, e.groups);
+  for (int first = 0; first < e.groups * size; first += size) {
+    const auto two = largest({&keys[first], &keys[first] + size}, 2);
+    sums.push_back(keys[first + two[0]] + keys[first + two[1]]);
+  }
+  const auto ranked = largest(sums, e.groups);
+  for (int i = e.groups_used; i < e.groups; i++) std::fill_n(&keys[ranked[i] * size], size, -INFINITY);
+  total = e.epsilon;
+  for (int expert : largest(keys, e.used)) chosen.push_back({expert, scores[expert]}), total += scores[expert];
+  for (auto& expert : chosen)
+    expert.second *= e.scale / (e.softmax == Softmax::OfAll ? 1 : std::max(total, e.least_sum));
+  return chosen;
+}
 
 inline float gated(const Operation& op, float gate, float up) {
   if (op.kind == Op::Silu) return gate * sigmoid(gate) * up;
@@ -51,10 +65,12 @@ inline float gated(const Operation& op, float gate, float up) {
 }
 
 // One value of W x, with x rounded as ggml's CPU back end rounds it.
-inline float product(const Step& step, const Matrix& matrix, int input, int64_t row) {
-  Floats x(step.x + input * step.cols, step.x + (input + 1) * step.cols), rounded = x;
-  for (int i = 0; i < step.before.count; i++)
-    x = normed(x.data(), step.cols, step.before.items[i].operand, step.before.items[i].epsilon);
+inline float product(const Step& step, const Matrix& matrix, int first, int64_t row) {
+  Floats x(step.x + first, step.x + first + step.cols), rounded = x;
+  if (const Operation& norm = step.before.items[0]; step.before.count) {
+    x = normed(x.data(), step.cols, norm.operand, norm.epsilon);
+    for (float& value : x) value *= norm.alpha;
+  }
   const auto* type = ggml_get_type_traits_cpu((ggml_type)matrix.type_id);
   ggml_get_type_traits_cpu(type->vec_dot_type)->from_float(x.data(), rounded.data(), step.cols);
   float dot;
@@ -62,19 +78,30 @@ inline float product(const Step& step, const Matrix& matrix, int input, int64_t 
   return dot;
 }
 
-// One row of a matrix's result for each of a token's experts, or their sum.
-inline Floats result(const Step& step, int index, int token, int row) {
+inline bool is_gate(const Operation& op) { return op.kind >= Op::Silu && op.kind <= Op::Clamped; }
+
+// Those of y: half of the matrix's, if it has both halves of a gate.
+inline int rows_of(const Step& step, int index) {
+  const Operation* after = step.after.items;
+  bool halves = step.matrices.count == 1 && std::any_of(after, after + step.after.count, is_gate);
+  return step.matrices.items[index].rows >> halves;
+}
+
+// One row of a matrix's result for each of a token's experts, or their sum. A gate's ends at the gate.
+inline Floats result(const Step& step, int index, int token, int row, bool of_gate = false) {
+  const Experts& e = step.experts;
+  int rows = rows_of(step, index), skipped = of_gate ? 0 : step.matrices.items[index].rows - rows;
   const Matrix& matrix = step.matrices.items[index];
   const auto chosen = choose(step.experts, token);
   int used = chosen.size();
   Floats y(used);
-  auto stored_row = [&](int place) { return (int64_t)chosen[place].first * matrix.rows + row; };
+  auto stored_row = [&](int place) { return (int64_t)chosen[place].first * matrix.rows + skipped + row; };
   for (int place = 0; place < used; place++)
-    y[place] =
-        product(step, matrix, step.experts.own_x ? token * used + place : token, stored_row(place));
+    y[place] = product(step, matrix, e.used && !e.routed ? place * e.x_strides[0] + token * e.x_strides[1] : (e.own_x ? token * used + place : token) * step.cols, stored_row(place));
   for (int i = 0; i < step.after.count; i++) {
     const Operation& op = step.after.items[i];
     if (op.matrix != index) continue;
+    if (of_gate && is_gate(op)) break;
     if (op.kind == Op::Sum) {
       float sum = 0;
       for (int place = 0; place < used; place++)
@@ -82,11 +109,12 @@ inline Floats result(const Step& step, int index, int token, int row) {
       y = {sum};
       continue;
     }
-    const Floats gates = op.operand ? Floats{} : result(step, index - 1, token, row);
+    const Floats gates = op.operand ? Floats{} : result(step, 0, token, row, true);
     for (size_t place = 0; place < y.size(); place++)
       if (op.kind == Op::Scale) y[place] *= op.operand[chosen[place].first];
       else if (op.kind == Op::Bias) y[place] += op.operand[stored_row(place)];
-      else if (op.kind == Op::Add) y[place] += op.operand[token * matrix.rows + row];
+      else if (op.kind == Op::Add) y[place] += op.operand[token * rows + row];
+      else if (op.kind == Op::Sigmoid) y[place] *= sigmoid(op.operand[token]);
       else y[place] = gated(op, gates[place], y[place]);
   }
   return y;
@@ -97,10 +125,11 @@ inline void multiply(const Step& step) {
   for (int token = 0; token < step.tokens; token++)
     for (int index = 0; index < step.matrices.count; index++) {
       const Matrix& matrix = step.matrices.items[index];
-      for (int row = 0; matrix.y && row < matrix.rows; row++) {
+      const Experts& e = step.experts;
+      for (int row = 0, rows = rows_of(step, index); matrix.y && row < rows; row++) {
         const Floats y = result(step, index, token, row);
         for (size_t place = 0; place < y.size(); place++)
-          matrix.y[(token * y.size() + place) * matrix.rows + row] = y[place];
+          matrix.y[row + (e.used && !e.routed ? place * e.y_strides[0] + token * e.y_strides[1] : (token * y.size() + place) * rows)] = y[place];
       }
     }
 }
@@ -137,8 +166,12 @@ inline int section_of(const Rope& rope, int pair) {
 
 inline Floats made(const Step& step, const qgemv::step::Heads& heads, int token, int head,
                    int size) {
-  Floats x = scaled(head_of(heads, token, head, size), heads);
-  const auto& rope = step.attention.rope;
+  const Attention& a = step.attention;
+  const auto& tail = &heads == &a.q ? a.q_tail : a.k_tail;
+  int tail_size = &heads != &a.v && tail.values ? size - a.value_size : 0;
+  Floats x = scaled(head_of(heads, token, head, size - tail_size), heads);
+  for (float value : head_of(tail, token, head, tail_size)) x.push_back(value * heads.factor);
+  const auto& rope = a.rope;
   for (int pair = 0; heads.rotated && pair < rope.dims / 2; pair++) {
     double angle = rope.position[section_of(rope, pair) * step.tokens + token];
     angle *= std::pow(rope.base, -2.0 * pair / rope.dims);
@@ -192,11 +225,11 @@ inline void attend(const Step& step, int token, int head) {
 inline void attend(const Step& step) {
   const Attention& a = step.attention;
   for (auto [cache, heads, size] :
-       {std::tuple(a.keys, a.k, a.head_size), {a.values, a.v, a.value_size}})
+       {std::tuple(a.keys, &a.k, a.head_size), {a.values, &a.v, a.value_size}})
     for (int token = 0; cache.cell && token < step.tokens; token++)
       for (int head = 0; head < a.kv_heads; head++)
         ggml_get_type_traits((ggml_type)cache.type_id)
-            ->from_float_ref(made(step, heads, token, head, size).data(),
+            ->from_float_ref(made(step, *heads, token, head, size).data(),
                              row_in(cache, cache.cell[token] - cache.first_cell, head), size);
   for (int token = 0; token < step.tokens; token++)
     for (int head = 0; head < a.heads; head++) attend(step, token, head);
@@ -264,7 +297,45 @@ inline void recur(const Step& step) {
   }
 }
 
+// One value after an action. `mean` and `square` are the means of the row and of its squares.
+inline float acted(const Action& action, float v, float operand, double mean, double square) {
+  switch (action.verb) {
+    case Verb::Load: return operand;
+    case Verb::Add: return v + operand;
+    case Verb::Multiply: return v * operand;
+    case Verb::Scale: return action.a * v + action.b;
+    case Verb::Clamp: return std::clamp(v, action.a, action.b);
+    case Verb::Center: return v - mean;
+    case Verb::RmsNorm: return v / std::sqrt(square + action.a);
+    case Verb::Sigmoid: return sigmoid(v);
+    case Verb::Silu: return gated({Op::Silu}, v, 1);
+    case Verb::Gelu: return gated({Op::Gelu}, v, 1);
+    case Verb::Tanh: return std::tanh(v);
+    default: return v;
+  }
+}
+
+inline void act(const Vectors& all, int token) {
+  const Action* actions = all.actions.items;
+  std::vector<Floats> rows{Floats(all.cols)};
+  for (int index = 0; index < all.actions.count; index++) {
+    const Action& action = actions[index];
+    Floats row = rows.back();
+    double mean = std::accumulate(row.begin(), row.end(), 0.0) / all.cols;
+    double square = std::inner_product(row.begin(), row.end(), row.begin(), 0.0) / all.cols;
+    const float* operand = action.values ? action.values + (action.is_picked ? all.picks[token] : token) * action.stride : rows[std::min(action.earlier + 1, index)].data();
+    for (int i = 0; i < all.cols; i++)
+      row[i] = acted(action, row[i], operand[action.is_scalar ? 0 : i], mean, square);
+    rows.push_back(row);
+  }
+  for (int index = 0; index < all.actions.count; index++)
+    if (const Action& action = actions[index]; action.verb == Verb::Store)
+      std::copy_n(rows[index].begin(), all.cols, action.values + token * action.stride);
+}
+
 inline void interpret(const Step& step) {
   if (step.kind == Kind::Products) multiply(step);
-  else step.kind == Kind::Attention ? attend(step) : recur(step);
+  if (step.kind == Kind::Attention) attend(step);
+  if (step.kind == Kind::Recurrence) recur(step);
+  for (int token = 0; step.kind == Kind::Vectors && token < step.tokens; token++) act(step.vectors, token);
 }

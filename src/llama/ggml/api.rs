@@ -107,6 +107,11 @@ functions! {
     fn clamp(Handle, Tensor, f32, f32) -> Tensor;
     fn sum_rows(Handle, Tensor) -> Tensor;
     fn rms_norm(Handle, Tensor, f32) -> Tensor;
+    fn set_output(Tensor);
+    fn norm(Handle, Tensor, f32) -> Tensor;
+    fn gelu(Handle, Tensor) -> Tensor;
+    fn tanh(Handle, Tensor) -> Tensor;
+    fn fill(Handle, Tensor, f32) -> Tensor;
     fn soft_max(Handle, Tensor) -> Tensor;
     fn graph_nodes(Handle) -> *mut Tensor;
     fn argsort(Handle, Tensor, c_int) -> Tensor;

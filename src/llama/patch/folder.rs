@@ -32,11 +32,12 @@ pub const MIXES: [[&str; 2]; 11] = [
 /// The sizes of key and value that attention is compiled for. llama.cpp keeps any others.
 const HEADS: [[usize; 2]; 5] = [[64, 64], [128, 128], [256, 256], [512, 512], [576, 512]];
 
-/// The rungs for attention and the gated delta net. The first that does not refuse a step gets it.
-const MIXERS: [(&str, &[[usize; 2]]); 3] = [
+/// The rungs for all but products. The first that does not refuse a step gets it.
+const MIXERS: [(&str, &[[usize; 2]]); 4] = [
     ("attend-wide", &HEADS),
     ("attend-early", &HEADS),
     ("delta", &[[128, 128]]),
+    ("vectors", &[[0, 0]]),
 ];
 
 /// The types that llama.cpp never multiplies on CUDA. A user's kernel takes all that it declares.
@@ -111,7 +112,8 @@ fn add_kernel(files: &mut Files, kernel: &KernelFile, prefix: &str) -> Result<Ve
 
 fn taken(kernel: &KernelFile) -> impl Iterator<Item = &'static Format> {
     let is_users = kernel.kernel.origin == Origin::User;
-    let in_batches = kernel.features.batch && kernel.takes == Kind::Products;
+    let in_batches =
+        kernel.features.batch && kernel.takes == Kind::Products && !kernel.features.router;
     let is_left = move |name| LEFT.contains(&name) || in_batches && name == LEFT_IN_BATCHES;
     (kernel.formats()).filter(move |format| is_users || !is_left(format.name))
 }
@@ -131,7 +133,7 @@ fn instances(kernel: &KernelFile) -> Vec<Vec<&'static Format>> {
 }
 
 fn config(kernels: &[KernelFile], instances: &[String]) -> String {
-    let (kernel, for_batches) = (&kernels[0], kernels[kernels.len() - 1].features);
+    let kernel = &kernels[0];
     let fusions = kernel.fusions().into_iter();
     let fusions = Vec::from_iter(fusions.map(|fusion| format!("{fusion:?}").to_lowercase()));
     let is_odd = |c: char| !c.is_ascii_alphanumeric() && !".-".contains(c);
@@ -141,8 +143,6 @@ fn config(kernels: &[KernelFile], instances: &[String]) -> String {
         format!("QGEMV_TITLE=\"{}\"", titles.join(" and ")),
         format!("QGEMV_NEEDS={}", 10 * kernel.needs),
         format!("QGEMV_EXPERTS={}", kernel.features.experts),
-        format!("QGEMV_BATCH_EXPERTS={}", for_batches.experts),
-        format!("QGEMV_BATCH_GROUPS={}", for_batches.groups),
         format!("QGEMV_FUSIONS=\"{}\"", fusions.join(",")),
         format!("QGEMV_ADDRESS_WORDS={}", addresses.join(", ")),
         format!("QGEMV_INSTANCES(X)={}", instances.join(" ")),

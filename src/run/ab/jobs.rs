@@ -205,6 +205,7 @@ impl<'a> JobBuilder<'a> {
 fn part_of(case: &Case) -> Part {
     match case.mixer_kind() {
         Some(Kind::Recurrence) => Part::State,
+        Some(Kind::Vectors) => Part::Dense,
         _ if case.is_mixer() => Part::Attention,
         _ if case.has_experts() => Part::Experts,
         _ => Part::Dense,

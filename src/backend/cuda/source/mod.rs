@@ -59,24 +59,26 @@ pub struct Features {
     pub norm: bool,
     pub mixed: bool,
     pub router: bool,
+    pub general: bool,
 }
 
 impl Features {
     /// Each by its name, with the interfaces that have it.
-    fn each(&mut self) -> [(&'static str, &'static [u32], &mut bool); 12] {
+    fn each(&mut self) -> [(&'static str, &'static [u32], &mut bool); 13] {
         [
             ("int8", &[1, 2, 3], &mut self.int8),
             ("half", &[1, 2, 3], &mut self.half),
             ("planar", &[1], &mut self.planar),
             ("experts", &[1, 2, 3], &mut self.experts),
             ("groups", &[1, 2, 3], &mut self.groups),
-            ("batch", &[1, 3], &mut self.batch),
+            ("batch", &[1, 2, 3], &mut self.batch),
             ("addends", &[2, 3], &mut self.addends),
             ("scales", &[2, 3], &mut self.scales),
             ("gate", &[2, 3], &mut self.gate),
             ("norm", &[2, 3], &mut self.norm),
             ("mixed", &[2, 3], &mut self.mixed),
             ("router", &[2, 3], &mut self.router),
+            ("general", &[2, 3], &mut self.general),
         ]
     }
 
@@ -151,18 +153,16 @@ pub fn ladder() -> Vec<KernelFile> {
         .collect()
 }
 
-/// The rungs for attention, and then those for the gated delta net.
+/// The rungs for attention, the gated delta net, and vectors.
 pub fn mixer_rungs() -> Vec<KernelFile> {
     let files = files::mixers().into_iter();
     files.map(|file| embedded(file, Origin::Ladder)).collect()
 }
 
-/// The rungs with every idea: for one token, and for a batch.
+/// The rungs with every idea: for one token, and for the batches that the first refuses.
 pub fn top_rungs() -> [KernelFile; 2] {
-    [false, true].map(|batch| {
-        let is_top = |rung: &KernelFile| rung.kernel.fuses() && rung.features.batch == batch;
-        ladder().into_iter().rfind(is_top).expect("both exist")
-    })
+    let general = ladder().into_iter().filter(|rung| rung.features.general);
+    Vec::from_iter(general).try_into().expect("there are two")
 }
 
 /// Compiles a file that has no GEMV, and so no format.
@@ -272,9 +272,15 @@ impl KernelFile {
             ("types", "all") => self.types.extend(FORMATS.iter().map(|f| f.name.to_owned())),
             ("types", _) => self.types.push(known.format(value)?.name.to_owned()),
             ("step", _) => {
-                let mut kinds = [Kind::Products, Kind::Attention, Kind::Recurrence].into_iter();
+                let mut kinds = [
+                    Kind::Products,
+                    Kind::Attention,
+                    Kind::Recurrence,
+                    Kind::Vectors,
+                ]
+                .into_iter();
                 let kind = kinds.find(|kind| kind.role() == value);
-                self.takes = kind.context("expected products, attention or state")?;
+                self.takes = kind.context("expected products, attention, state or vectors")?;
             }
             ("features", _) => self.features.declare(value)?,
             ("needs", _) => {
@@ -316,11 +322,13 @@ impl KernelFile {
         }
     }
 
-    /// What it does in a launch besides one product. Interface 1 has no sum of experts.
+    /// What it does in a launch besides one product. Interface 1 has no sum of experts, and in a
+    /// batch only a kernel with a router is asked for one.
     pub fn fusions(&self) -> Vec<Fusion> {
         let declared = self.features.names();
+        let sums = self.interface > 1 && (self.features.router || !self.features.batch);
         let has = |&fusion: &Fusion| {
-            declared.contains(&&*fusion.feature()) && (fusion != Fusion::Sum || self.interface > 1)
+            declared.contains(&&*fusion.feature()) && (fusion != Fusion::Sum || sums)
         };
         Fusion::ALL.into_iter().filter(has).collect()
     }
@@ -349,6 +357,7 @@ impl KernelFile {
         macros.extend((formats.len() > 1).then(|| format!("QGEMV_FORMATS={}", structs.join(","))));
         macros.extend(self.features.batch.then(|| "QGEMV_BATCH".to_owned()));
         macros.extend(self.features.scales.then(|| "QGEMV_SCALES".to_owned()));
+        macros.extend(self.features.general.then(|| "QGEMV_GENERAL".to_owned()));
         macros.extend(self.defines.iter().cloned());
         macros
     }

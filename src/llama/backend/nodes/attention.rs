@@ -5,21 +5,29 @@ use anyhow::Result;
 use super::Nodes;
 use super::lone::Maker;
 use crate::llama::ggml::api::{TYPE_F16, TYPE_F32, TYPE_I32, TYPE_I64, Tensor};
-use crate::step::{Attention, Cache};
+use crate::step::{Attention, Cache, Heads};
 
 impl Nodes<'_> {
     pub(super) fn attend(&mut self, own: &Attention, tokens: usize) -> Result<()> {
         let [size, value_size, heads, kv_heads, _, sequences] = own.sizes();
         let mut prepared = Vec::new();
-        for (of, size, heads) in [
-            (&own.q, size, heads),
-            (&own.v, value_size, kv_heads),
-            (&own.k, size, kv_heads),
+        for (of, tail, size, heads) in [
+            (&own.q, &own.q_tail, size, heads),
+            (&own.v, &Heads::default(), value_size, kv_heads),
+            (&own.k, &own.k_tail, size, kv_heads),
         ] {
             let (lengths, mut ready) = ([size, heads, tokens, 1], None);
             if of.values.is_some() {
-                let given = self.gather(of, lengths)?;
-                ready = Some(self.prepare(given, of, &own.rope, lengths)?);
+                let front = if tail.values.is_some() {
+                    value_size
+                } else {
+                    size
+                };
+                let given = self.gather(of, [front, heads, tokens, 1])?;
+                let tail =
+                    (front < size).then(|| self.gather(tail, [size - front, heads, tokens, 1]));
+                let tail = tail.transpose()?.map(|(node, _)| (node, own.value_size));
+                ready = Some(self.prepare(given, of, (&own.rope, tail), lengths)?);
             }
             self.order.extend(ready.map(|(node, _)| node));
             prepared.push(ready);

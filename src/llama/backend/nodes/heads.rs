@@ -41,21 +41,33 @@ impl Nodes<'_> {
         }
     }
 
-    /// Heads after all that `own` asks, and their strides.
+    /// Heads after all that `own` asks, and their strides. A tail comes with its first value's number.
     pub(super) fn prepare(
         &mut self,
         (given, strides): (Tensor, [usize; 3]),
         own: &Heads,
-        rope: &Rope,
+        (rope, tail): (&Rope, Option<(Tensor, i32)>),
         lengths: Lengths,
     ) -> Result<(Tensor, [usize; 3])> {
         let mut heads = given;
         if own.norm.is_some() {
-            heads = self.norm(heads, &own.norm, own.epsilon)?;
+            heads = self.norm(heads, &own.norm, [own.epsilon, 1.0])?;
         } else if own.normed != 0 {
             heads = kept!(self, rms_norm(heads, own.epsilon));
         }
-        if own.rotated != 0 {
+        if let Some((mut tail, start)) = tail {
+            if own.rotated != 0 {
+                let first = rope.first - start;
+                tail = self.rope(
+                    tail,
+                    &Rope {
+                        first,
+                        ..rope.clone()
+                    },
+                )?;
+            }
+            heads = kept!(self, concat(heads, tail, 0));
+        } else if own.rotated != 0 {
             heads = self.rope(heads, rope)?;
         }
         if own.factor != 1.0 {

@@ -50,6 +50,7 @@ mod heads;
 pub mod lone;
 mod recurrence;
 mod routing;
+mod vectors;
 
 pub struct Nodes<'a> {
     api: &'static Api,
@@ -165,6 +166,7 @@ impl<'a> Nodes<'a> {
                 Kind::Products => self.multiply(step, self.prepared.weights.of_pass(pass))?,
                 Kind::Attention => self.attend(&step.attention, step.tokens as usize)?,
                 Kind::Recurrence => self.recur(&step.recurrence, step.tokens as usize)?,
+                Kind::Vectors => self.act(&step.vectors, step.tokens as usize)?,
             }
         }
         Ok(())
@@ -202,9 +204,18 @@ impl<'a> Nodes<'a> {
                     let weights = routed.unwrap_or_else(|| operand([1, shape.used(), shape.batch]));
                     self.weighted_sum(y, weights, shape)?
                 }
+                (Op::Sigmoid, _) => {
+                    let gate = operand([1, shape.batch, 1]);
+                    let gate = kept!(self, sigmoid(gate));
+                    node!(self, mul(y, gate))
+                }
                 (kind, _) => {
-                    let gate = ys[place - 1];
-                    if !self.prepared.reuses_memory {
+                    let (gate, y) = if place == 0 {
+                        self.halves(y, shape)?
+                    } else {
+                        (ys[place - 1], y)
+                    };
+                    if place > 0 && !self.prepared.reuses_memory {
                         vectors.place(gate, &vectors.gates[&(first + place - 1)]);
                     }
                     match kind {
@@ -222,6 +233,23 @@ impl<'a> Nodes<'a> {
             .zip(ys)
             .filter(|(matrix, _)| matrix.y.is_some());
         stored.try_for_each(|(matrix, y)| self.finish(&matrix.y, y))
+    }
+
+    /// The gate and `up` in the result of one matrix that has both.
+    fn halves(&mut self, y: Tensor, shape: Shape) -> Result<(Tensor, Tensor)> {
+        let [a, b] = if shape.is_routed() {
+            [shape.used(), shape.batch]
+        } else {
+            [shape.batch, 1]
+        };
+        let (lengths, strides) = (
+            [shape.rows / 2, a, b, 1],
+            heads::packed([shape.rows, a, b, 1]),
+        );
+        Ok((
+            self.view(y, lengths, strides, 0)?,
+            self.view(y, lengths, strides, 2 * shape.rows)?,
+        ))
     }
 
     /// A product times the scale of its matrix, or of each of the experts `ids`.
@@ -268,7 +296,7 @@ impl<'a> Nodes<'a> {
         if !self.norms.contains_key(&step.x) {
             let mut x = self.tensor(&step.x, TYPE_F32, [shape.cols, shape.batch, 1]);
             for norm in step.before.iter() {
-                x = self.norm(x, &norm.operand, norm.epsilon)?;
+                x = self.norm(x, &norm.operand, [norm.epsilon, norm.alpha])?;
             }
             self.norms.insert(step.x.clone(), x);
         }
@@ -278,9 +306,12 @@ impl<'a> Nodes<'a> {
         }
     }
 
-    fn norm(&mut self, x: Tensor, weights: &Operand, epsilon: f32) -> Result<Tensor> {
+    fn norm(&mut self, x: Tensor, weights: &Operand, [epsilon, scale]: [f32; 2]) -> Result<Tensor> {
         let weights = self.tensor(weights, TYPE_F32, [weights.len(), 1, 1]);
-        let normed = kept!(self, rms_norm(x, epsilon));
+        let mut normed = kept!(self, rms_norm(x, epsilon));
+        if scale != 1.0 {
+            normed = kept!(self, scale(normed, scale));
+        }
         Ok(kept!(self, mul(normed, weights)))
     }
 

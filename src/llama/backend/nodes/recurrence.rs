@@ -34,7 +34,10 @@ impl Nodes<'_> {
                 ),
                 None => self.gather(of, lengths)?,
             };
-            inputs.push(self.prepare(given, of, &Rope::default(), lengths)?.0);
+            inputs.push(
+                self.prepare(given, of, (&Rope::default(), None), lengths)?
+                    .0,
+            );
         }
         let (decay, (mut beta, _)) = (
             self.decay(own, each)?,
@@ -60,7 +63,7 @@ impl Nodes<'_> {
         let y = self.view(both, lengths, packed(lengths), 0)?;
         if own.gate.values.is_some() {
             let (y, (gate, _)) = (
-                self.norm(y, &own.gate.norm, own.gate.epsilon)?,
+                self.norm(y, &own.gate.norm, [own.gate.epsilon, 1.0])?,
                 self.gather(&own.gate, lengths)?,
             );
             let gate = kept!(self, silu(gate));

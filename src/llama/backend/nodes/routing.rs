@@ -3,11 +3,9 @@
 use anyhow::Result;
 
 use super::Nodes;
+use super::heads::packed;
 use crate::llama::ggml::api::{SORT_ORDER_DESC, TYPE_F32, TYPE_I32, Tensor};
 use crate::step::{Experts, Operand, Shape, Softmax};
-
-/// llama.cpp keeps the sum of the weights above this, the smallest normal f16.
-const LEAST_SUM: f32 = 1.0 / 16384.0;
 
 /// The experts that a token takes.
 #[derive(Clone, Copy)]
@@ -43,10 +41,18 @@ impl Nodes<'_> {
         let logits = self.tensor(&routing.logits, TYPE_F32, [shape.stored(), shape.batch, 1]);
         let scores = match routing.softmax {
             Softmax::OfChosen => logits,
+            _ if routing.sigmoid != 0 => kept!(self, sigmoid(logits)),
             _ => kept!(self, soft_max(logits)),
         };
-        let sorted = kept!(self, argsort(scores, SORT_ORDER_DESC));
-        let ids = self.front(sorted, shape)?;
+        let mut keys = scores;
+        if routing.bias.is_some() {
+            let bias = self.tensor(&routing.bias, TYPE_F32, [shape.stored(), 1, 1]);
+            keys = kept!(self, add(keys, bias));
+        }
+        if routing.groups > 0 {
+            keys = self.best_groups(keys, routing, shape.batch)?;
+        }
+        let ids = self.top(keys, [shape.stored(), shape.batch, 1], shape.used())?;
         let scores = self.reshape(scores, [1, shape.stored(), shape.batch])?;
         let mut weights = kept!(self, get_rows(scores, ids));
         if routing.softmax != Softmax::OfAll {
@@ -55,7 +61,7 @@ impl Nodes<'_> {
                 kept!(self, soft_max(chosen))
             } else {
                 let sum = kept!(self, sum_rows(chosen));
-                let sum = kept!(self, clamp(sum, LEAST_SUM, f32::INFINITY));
+                let sum = kept!(self, clamp(sum, routing.least_sum, f32::INFINITY));
                 kept!(self, div(chosen, sum))
             };
             weights = self.reshape(normalized, column)?;
@@ -68,15 +74,29 @@ impl Nodes<'_> {
         Ok(Route { ids, weights })
     }
 
-    /// The first of the sorted experts. The view keeps the stride of them all, from which CUDA's
-    /// fused top-k learns how many there are.
-    fn front(&mut self, sorted: Tensor, shape: Shape) -> Result<Tensor> {
-        let (used, stride) = (shape.used() as i64, size_of::<i32>() * shape.stored());
-        let (tokens, all) = (shape.batch as i64, stride * shape.batch);
-        Ok(kept!(
-            self,
-            view_4d(sorted, used, tokens, 1, 1, stride, all, all, 0)
-        ))
+    /// The places of the `count` largest in each row. The view keeps the stride of them all, from
+    /// which CUDA's fused top-k learns how many there are.
+    fn top(&mut self, keys: Tensor, [len, a, b]: [usize; 3], count: usize) -> Result<Tensor> {
+        let sorted = kept!(self, argsort(keys, SORT_ORDER_DESC));
+        self.view(sorted, [count, a, b, 1], packed([len, a, b, 1]), 0)
+    }
+
+    /// The keys with -inf for the experts of all but the best groups.
+    fn best_groups(&mut self, keys: Tensor, routing: &Experts, tokens: usize) -> Result<Tensor> {
+        let [stored, count, used] =
+            [routing.stored, routing.groups, routing.groups_used].map(|n| n as usize);
+        let groups = self.reshape(keys, [stored / count, count, tokens])?;
+        let two = self.top(groups, [stored / count, count, tokens], 2)?;
+        let column = self.reshape_4d(groups, [1, stored / count, count, tokens])?;
+        let pairs = kept!(self, get_rows(column, two));
+        let pairs = self.reshape(pairs, [2, count, tokens])?;
+        let sums = kept!(self, sum_rows(pairs));
+        let sums = self.reshape(sums, [count, tokens, 1])?;
+        let ids = self.top(sums, [count, tokens, 1], used)?;
+        let best = kept!(self, get_rows(groups, ids));
+        let hidden = kept!(self, fill(groups, f32::NEG_INFINITY));
+        let masked = kept!(self, set_rows(hidden, best, ids));
+        self.reshape(masked, [stored, tokens, 1])
     }
 
     /// Returns the last addition, with no memory yet.

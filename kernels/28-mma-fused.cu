@@ -1,0 +1,11 @@
+// mma-fused: mma-grouped with the norm, the gate and the residual, as `general` has them.
+//
+// The launch that quantizes x also does the norm, and the rest is done as y is stored. So a dense
+// layer takes the same steps for eight tokens as for one.
+//
+// qgemv-interface: 2
+// qgemv-types: all
+// qgemv-features: int8 groups addends scales gate norm general batch
+// qgemv-needs: sm_90
+#define FUSE_VECTORS 1
+#include "25-mma-grouped.cu"

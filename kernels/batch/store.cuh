@@ -1,0 +1,57 @@
+// From the sums that the warps of each tile have left to y: the norm's factor, scales, biases, the
+// gate and the residual.
+#pragma once
+#include "batch/inputs.cuh"
+
+// The block's first band should not have to wait for memory when it is stored. Run by a warp.
+__device__ inline void prefetch_biases(const Fused& f, const Band& band) {
+  const float* bias = FUSE_VECTORS ? f.matrices[band.matrix].bias : nullptr;
+  int row = threadIdx.x % 32 * 8;
+  if (bias && row < band.rows) prefetch_line(bias + band.stored_row(f) + row);
+}
+
+// Run by all WARPS warps. A thread has the same column in every tile, and the same rows in the band
+// of a gate as in that of `up`. So it keeps the gate's results for itself, after the sums.
+__device__ inline void store_band(const Fused& f, const Layout& l, const Matrices& matrices,
+                                  const Band& band, float* sums) {
+  unsigned thread = opaque(threadIdx.x), lane = thread / 4 & ((8 << l.pair_bits) - 1);
+  int tile = thread / 32 >> l.pair_bits, tiles = WARPS >> l.pair_bits;
+  int column = (lane & ((1 << l.pair_bits) - 1)) * 2 + thread % 2;
+  int row = TILE_ROWS * tile + (lane >> l.pair_bits) + thread / 2 % 2 * 8;
+  int end = column < matrices.columns(band.matrix) ? band.rows : 0;
+  int place = matrices.place(band, column);
+  int from = (tile * l.tile_sums() + lane * l.lane_sums()) * 4 + thread % 4;
+  const Matrix& matrix = matrix_of(f, band.matrix);
+
+  // These are on their way while the warps meet, and then while the row before is stored.
+  auto load = [&](const float* all, int at) {
+    return FUSE_VECTORS ? load_fresh_if(all && row < end, all + at) : 0.f;
+  };
+  float bias = load(matrix.bias, band.stored_row(f) + row), residual = load(f.residual, place + row);
+  float scale = load(f.scales[STACKED ? 0 : band.matrix], 0), sigmoid = load(f.sigmoid, column);
+  sync_warps(15, WARPS);
+  if (!FUSE_VECTORS || !f.scales[band.matrix]) scale = 1;
+  if (is_normed(f)) scale *= norms().factors[column];
+  sigmoid = FUSE_VECTORS && f.sigmoid ? fast_sigmoid(sigmoid) : 1;
+#pragma unroll 1
+  for (; row < end; from += 4 * tiles * l.tile_sums()) {
+    float parts[WARPS], sum = 0, own_bias = bias, own_residual = residual;
+    int own_row = row;
+    row += TILE_ROWS * tiles;
+    bias = load(matrix.bias, band.stored_row(f) + row), residual = load(f.residual, place + row);
+#pragma unroll
+    for (int i = 0; i < WARPS; i++) parts[i] = ((const volatile float*)sums)[from + 4 * i];
+#pragma unroll
+    for (int i = 0; i < WARPS; i++) sum += i < l.wide ? parts[i] : 0.f;
+    if (FUSE_VECTORS) sum = fmaf(sum, scale, own_bias);
+    if (is_gated(f)) {
+      float& gate = sums[l.sum_bytes / 4 - 1 - (own_row << l.pair_bits + 1) - column];
+      if (band.matrix) {
+        gate = sum;
+        continue;
+      }
+      sum = apply_gate(f.gate, gate, sum);
+    }
+    matrix.y[place + own_row] = FUSE_VECTORS ? fmaf(sum, sigmoid, own_residual) : sum;
+  }
+}
