@@ -19,7 +19,8 @@
 
 __device__ inline bool rereads_much(const Fused& f) {
   float rows = 0, bytes = 0;
-  for (const Matrix& each : f.matrices) rows += each.rows, bytes += 1.f * each.rows * each.row_bytes;
+  for (const Matrix& each : f.matrices)
+    rows += each.rows, bytes += 1.f * each.rows * each.row_bytes;
   float most = BLOCK_LEN == 1 && rows <= 2048 ? 64e6f : 1e6f * REREAD_MB;
   return !has_experts(f) && !f.stack.count && (f.tokens - 1) * bytes > most;
 }
@@ -33,6 +34,8 @@ __device__ Launch plan(Fused& f, Gpu gpu) {
   if (used(f) > MOST_USED) return refuse("more than 16 experts are used");
   if (is_routed(f) && (f.experts.stored > MOST_ROUTED || f.experts.groups > MOST_GROUPS))
     return refuse("the router has too many experts");
+  if (!FUSE_PARTS && (f.stack.count || (is_routed(f) && !has_plain_router(f))))
+    return refuse("it has no stacks, and only plain routers");
   if ((has_experts(f) || f.stack.count || f.halves) && (int64_t)first.rows * first.row_bytes % 16)
     return refuse("experts do not begin on 16-byte boundaries");
   if (inputs(f) > 1 && f.cols % UNIT) return refuse("the experts' own inputs are not whole units");
@@ -58,10 +61,9 @@ RING_KERNEL gemv(const __grid_constant__ Fused f) {
   if (!share.rows) return wait();
   if (threadIdx.x == 0) notes().rows = share;
   const Ring ring(share.tiling(f));
-  if (const Experts& e = f.experts; !Ring::drains()) {
-    bool is_plain = !RICH || (e.stored <= HELD_KEYS && !e.bias && !e.groups);
-    return is_plain ? feed<true>(f, ring, share) : feed<!RICH>(f, ring, share);
-  }
+  if (!Ring::drains())
+    return !FUSE_PARTS || has_plain_router(f) ? feed<true>(f, ring, share)
+                                              : feed<false>(f, ring, share);
 
   struct {
     const float* x;

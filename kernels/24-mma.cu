@@ -81,7 +81,8 @@ __device__ inline void feed(const Fused& f, const Layout& l, const Matrices& mat
   struct {
     int stages;
     __device__ bool has(int stage, const Tiling&) const { return stage < stages; }
-  } least{ceil_div(band.left, TILE_ROWS * l.deep) * l.step_stages() * ceil_div(l.units, l.wide) << is_gated(f)};
+  } least{ceil_div(band.left, TILE_ROWS * l.deep) * l.step_stages() * ceil_div(l.units, l.wide)
+          << is_gated(f)};
   prefetch_biases(f, band);
   const Baton baton(ring, least, f.scratch);
   __syncwarp();

@@ -49,8 +49,8 @@ struct Experts {
   int stored, used;  // 0 for a dense launch
   int own_x;         // x holds an input for each, one after another
   int sum;           // y is the weighted sum of their results
-  int early;             // `logits` may be read before the wait
-  int stride;            // with `batch`: from one token's list in `chosen` to the next token's
+  int early;         // `logits` may be read before the wait
+  int stride;        // with `batch`: from one token's list in `chosen` to the next token's
 
   // With `general`, the experts are chosen by their scores: the softmax of the logits, or their
   // sigmoids. With `normalize` the weights are those scores over max(their sum + epsilon, least_sum).

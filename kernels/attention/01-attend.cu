@@ -14,9 +14,6 @@ constexpr int WARPS = 8;
 #ifndef SPLIT
 #define SPLIT 0
 #endif
-#ifndef NO_DRY
-#define NO_DRY 0
-#endif
 #ifndef OVERLAP
 #define OVERLAP 0
 #endif
@@ -183,9 +180,10 @@ ATTENTION_KERNEL finish(const __grid_constant__ Arguments all) {
   unsigned slices = all.tokens * a.heads * SLICES;
   Part* posted = (Part*)shared_memory() + warp;
   // While it would only wait, a first round on stale parts brings the code into the caches.
-  bool is_real = !OVERLAP || all.alone || NO_DRY;
+  bool is_real = !OVERLAP || all.alone;
 #pragma unroll 1
-  for (unsigned first = blockIdx.x * each; first < slices; first += is_real * gridDim.x * each, is_real = true) {
+  for (unsigned first = blockIdx.x * each; first < slices;
+       first += is_real * gridDim.x * each, is_real = true) {
     if (OVERLAP && is_real) wait_for_previous_launch();
     unsigned index = min(first + warp / ways, slices - 1), row = index / SLICES;
     const Result result(a, row / a.heads, row % a.heads, index % SLICES);

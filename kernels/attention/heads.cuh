@@ -40,7 +40,7 @@ __device__ inline int section_of(const qgemv::step::Rope& rope, unsigned pair) {
 }
 
 // Whether the end of a key, from VALUE_SIZE on, can come from elsewhere; and whether this run is there.
-constexpr bool TAILS = HEAD_SIZE > VALUE_SIZE && VALUE_SIZE % 32 == 0;
+constexpr bool TAILS = HEAD_SIZE > VALUE_SIZE&& VALUE_SIZE % 32 == 0;
 __device__ constexpr bool is_tail(int run) { return TAILS && 32 * run >= VALUE_SIZE; }
 
 // A warp makes one head at a time: the block's rows of q, then each token's k, then its v.
@@ -62,7 +62,9 @@ class Maker {
   __device__ const Heads& of(int kind) const { return (&a.q)[kind]; }
   __device__ static int size(int kind) { return kind == V ? VALUE_SIZE : HEAD_SIZE; }
 
-  __device__ bool has_tail(int kind) const { return TAILS && kind != V && (&a.q_tail)[kind].values; }
+  __device__ bool has_tail(int kind) const {
+    return TAILS && kind != V && (&a.q_tail)[kind].values;
+  }
   __device__ int normed_size(int kind) const { return has_tail(kind) ? VALUE_SIZE : size(kind); }
 
   __device__ Head locate(int index) const {
@@ -117,7 +119,8 @@ class Maker {
       head.values[i] *= shared.fixed.weights[head.kind][lane() + 32 * i];
     }
     if (how.normed) {
-      float factor = rsqrtf(fmaf(warp_sum(squares), reciprocal(normed_size(head.kind)), how.epsilon));
+      float factor =
+          rsqrtf(fmaf(warp_sum(squares), reciprocal(normed_size(head.kind)), how.epsilon));
 #pragma unroll
       for (int i = 0; i < RUNS; i++) head.values[i] *= is_normed(i) ? factor : 1;
     }

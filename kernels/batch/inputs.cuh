@@ -140,8 +140,8 @@ class Inputs {
   // This warp makes records `first`, `first + step` and so on, N at a time. Those of neighbouring
   // inputs lie `stride` apart.
   template <int N, class R, class F>
-  __device__ static void quantize(const Fused& f, const Layout& l, R* records, int stride, int first,
-                                  int step, F before_x) {
+  __device__ static void quantize(const Fused& f, const Layout& l, R* records, int stride,
+                                  int first, int step, F before_x) {
     int lane = threadIdx.x % 32, count = l.inputs * l.units;
 #pragma unroll 1
     do {
@@ -165,7 +165,8 @@ class Inputs {
       if (is_normed(f))
 #pragma unroll
         for (int i = 0, index = first; i < N; i++, index += step) {
-          float squares = warp_sum(weigh(values[i][0], weights[i][0]) + weigh(values[i][1], weights[i][1]));
+          float squares =
+              warp_sum(weigh(values[i][0], weights[i][0]) + weigh(values[i][1], weights[i][1]));
           if (lane == 0 && index < count) squares_of(records, index) = squares;
         }
       Int8X::Quantized done[N];

@@ -27,7 +27,8 @@ __device__ inline void store_band(const Fused& f, const Layout& l, const Matrice
   auto load = [&](const float* all, int at) {
     return FUSE_VECTORS ? load_fresh_if(all && row < end, all + at) : 0.f;
   };
-  float bias = load(matrix.bias, band.stored_row(f) + row), residual = load(f.residual, place + row);
+  float bias = load(matrix.bias, band.stored_row(f) + row),
+        residual = load(f.residual, place + row);
   float scale = load(f.scales[STACKED ? 0 : band.matrix], 0), sigmoid = load(f.sigmoid, column);
   sync_warps(15, WARPS);
   if (!FUSE_VECTORS || !f.scales[band.matrix]) scale = 1;

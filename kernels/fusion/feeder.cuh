@@ -8,7 +8,8 @@
 #include "fusion/segments.cuh"
 
 // Run by the block's last warp.
-template <bool PLAIN> __device__ inline void feed(const Fused& f, const Ring& ring, const Segments& share) {
+template <bool PLAIN>
+__device__ inline void feed(const Fused& f, const Ring& ring, const Segments& share) {
   constexpr int TOGETHER = 8;
   const Tiling& t = ring.t;
   int lane = threadIdx.x % 32, window = t.windows.early;

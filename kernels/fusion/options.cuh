@@ -30,15 +30,11 @@
 #define FUSE_GENERAL 0
 #endif
 
-#ifndef PARTS
-#define PARTS FUSE_GENERAL
+#ifndef FUSE_PARTS
+#define FUSE_PARTS 0
 #endif
-#ifndef MATRICES
-#define MATRICES (FUSE_GENERAL ? 8 : 3)
-#endif
-#ifndef RICH
-#define RICH FUSE_GENERAL
-#endif
+
+constexpr int MATRICES = FUSE_GENERAL ? 8 : 3;
 
 // The formats of a launch's matrices, if they differ.
 #ifndef QGEMV_FORMATS
@@ -83,7 +79,11 @@ constexpr int MOST_USED = 16;
 
 // The experts whose scores a warp ranks in its registers.
 constexpr int HELD_KEYS = 256;
-constexpr int MOST_ROUTED = FUSE_GENERAL ? 1024 : HELD_KEYS, MOST_GROUPS = 32;
+constexpr int MOST_ROUTED = FUSE_PARTS ? 1024 : HELD_KEYS, MOST_GROUPS = 32;
+
+__device__ inline bool has_plain_router(const Fused& f) {
+  return f.experts.stored <= HELD_KEYS && !f.experts.bias && !f.experts.groups;
+}
 
 // The teams meet here before the epilogue. The feeder joins them if it has weights for a sum.
 constexpr int SUMS_BARRIER = 14;

@@ -31,7 +31,9 @@ class Segments : public Rows {
   };
   static_assert(sizeof(Settings) <= sizeof(Fused::settings));
 
-  __device__ static const Settings& settings(const Fused& f) { return *(const Settings*)f.settings; }
+  __device__ static const Settings& settings(const Fused& f) {
+    return *(const Settings*)f.settings;
+  }
 
   int stages_each;
   unsigned inverse;  // a little over 2^31 / stages_each, to divide by multiplying
@@ -77,7 +79,8 @@ class Segments : public Rows {
       int each = 0;
       for (int j = i; j < MATRICES && rows[j]; j++)
         if (row_bytes[j] == t.row_bytes)
-          each = max(each, ceil_div(rows[j], own.blocks.ends[j] - (j ? own.blocks.ends[j - 1] : 0)));
+          each =
+              max(each, ceil_div(rows[j], own.blocks.ends[j] - (j ? own.blocks.ends[j - 1] : 0)));
       // An expert's segment is a stage or two, so a step that divides it badly wastes much.
       int half_step = t.step_rows() / 2;
       if (has_experts(f) && t.lane_rows == 4 && ceil_div(each, half_step) % 2) t.lane_rows = 2;
@@ -109,7 +112,7 @@ class Segments : public Rows {
   }
 
   __device__ const float* x(const Fused& f) const {
-    if (!PARTS) return f.x;
+    if (!FUSE_PARTS) return f.x;
     return f.x + (f.stack.count ? stacked * f.stack.x_strides[0] + token * f.stack.x_strides[1]
                                 : token * inputs(f) * f.cols);
   }
@@ -147,7 +150,7 @@ class Segments : public Rows {
     const Settings& all = settings(f);
     const int* ends = all.blocks.ends;
     bool idle = index >= all.parts * all.blocks.count();
-    if (PARTS) {
+    if (FUSE_PARTS) {
       stacked = index, index = all.by_blocks.take(stacked);
       token = all.by_tokens.take(stacked);
     }
@@ -162,7 +165,7 @@ class Segments : public Rows {
     int block = index - begin, extra = all_rows - each * (ends[matrix] - begin);
     first_y = first_row = block * each + min(block, extra);
     rows = idle ? 0 : each + (block < extra);
-    if (PARTS)
+    if (FUSE_PARTS)
       first_y += f.stack.count ? stacked * f.stack.y_strides[0] + token * f.stack.y_strides[1]
                                : token * all_rows * (is_summed(f) ? 1 : used(f));
   }

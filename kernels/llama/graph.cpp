@@ -72,7 +72,8 @@ Nodes Graph::readers(Node node) const {
 bool Graph::is_private(Node node, const Nodes& nodes, bool may_write) const {
   const auto& [place, writers, users] = entry(node);
   // ggml counts the uses in the whole graph. A node that has none is a result.
-  if (place < 0 || (!may_write && !writers.empty()) || users.empty() || node->flags & GGML_TENSOR_FLAG_OUTPUT ||
+  if (place < 0 || (!may_write && !writers.empty()) || users.empty() ||
+      node->flags & GGML_TENSOR_FLAG_OUTPUT ||
       ggml_node_get_use_count(graph, place) != (int)users.size())
     return false;
   return std::all_of(users.begin(), users.end(), [&](Node user) {

@@ -33,7 +33,7 @@ Fusions wanted_fusions(int architecture) {
       {"groups", &fusions.groups}, {"addends", &fusions.addends}, {"gate", &fusions.gate},
       {"norm", &fusions.norm},     {"mixed", &fusions.mixed},     {"sum", &fusions.sum},
       {"router", &fusions.router}, {"scales", &fusions.scales},   {"attention", &fusions.attention},
-      {"state", &fusions.state}, {"general", &fusions.general}, {"vectors", &fusions.vectors}};
+      {"state", &fusions.state},   {"general", &fusions.general}, {"vectors", &fusions.vectors}};
   auto set = [&](const char* list, bool value) {
     std::istringstream names(list ? list : "");
     for (std::string name; std::getline(names, name, ',');) {
@@ -131,7 +131,8 @@ bool Pass::compute(int& position) {
     if (!state.launcher) state.launcher.emplace();
     return gains(steps[0]) && state.launcher->launch(steps, follows_own, context.stream());
   };
-  int span = take(graph_of, nodes, nodes->nodes[position], position, *state.abilities, follows_own, launch);
+  int span = take(graph_of, nodes, nodes->nodes[position], position, *state.abilities, follows_own,
+                  launch);
   if (span) position += span - 1;
   return state.ran_last = span;
 }

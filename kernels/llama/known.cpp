@@ -59,7 +59,9 @@ std::optional<Form> known_form(Node node) {
     case GGML_OP_CLAMP:
       return Form{F32, {F32}, {NUMBER, NUMBER}};
     case GGML_OP_UNARY:
-      return Form{F32, {F32}, {{GGML_UNARY_OP_SIGMOID, GGML_UNARY_OP_SILU, GGML_UNARY_OP_SOFTPLUS,
+      return Form{F32,
+                  {F32},
+                  {{GGML_UNARY_OP_SIGMOID, GGML_UNARY_OP_SILU, GGML_UNARY_OP_SOFTPLUS,
                     GGML_UNARY_OP_GELU, GGML_UNARY_OP_TANH, GGML_UNARY_OP_RELU}}};
     case GGML_OP_ARANGE:  // from 0
       return Form{F32, {}, {ZERO, NUMBER, NUMBER}};
@@ -118,7 +120,8 @@ bool is_known(Node node) {
   static const auto all = [] {
     std::array<std::optional<Form>, GGML_OP_COUNT> forms;
     ggml_tensor blank{};
-    for (int op = 0; op < GGML_OP_COUNT; op++) blank.op = (ggml_op)op, forms[op] = known_form(&blank);
+    for (int op = 0; op < GGML_OP_COUNT; op++)
+      blank.op = (ggml_op)op, forms[op] = known_form(&blank);
     return forms;
   }();
   bool varies = node->op == GGML_OP_CPY || node->op == GGML_OP_GLU || node->op == GGML_OP_SET_ROWS;

@@ -106,7 +106,7 @@ bool Launcher::launch(const Steps& steps, bool follows_own, cudaStream_t stream)
     Grid& grid = answer.gemv_grid;
     int half = gpu.shared_per_sm / 2, missing = half - grid.shared_bytes;
     was_widened = !was_widened && (step.kind == Kind::Products || answer.finish_grid.blocks) &&
-                  grid.blocks == gpu.sms && missing > 0 && missing < 2048 && !getenv("NOBUMP");
+                  grid.blocks == gpu.sms && missing > 0 && missing < 2048;
     if (was_widened) grid.shared_bytes += 2 * SLACK_BYTES;
     const Words words = words_of(step);
     void* scratch = reserve(scratches[step.kind], answer.scratch_bytes);

@@ -8,10 +8,14 @@ namespace {
 using step::Op;
 using step::Step;
 
-bool has_floats(Node node, int64_t count) { return is_floats(node) && ggml_nelements(node) == count; }
+bool has_floats(Node node, int64_t count) {
+  return is_floats(node) && ggml_nelements(node) == count;
+}
 
 // Whether it is `length` floats in a row that can be loaded four at a time.
-bool is_vector(Node node, int64_t length) { return has_floats(node, length) && is_aligned(node, 16); }
+bool is_vector(Node node, int64_t length) {
+  return has_floats(node, length) && is_aligned(node, 16);
+}
 
 // Whether launch number `index` stores nothing over what it or a later one still needs.
 bool stores_safely(const Match& match, size_t index) {
@@ -72,7 +76,8 @@ bool lower_stack(const Group& group, Step& step) {
   e.y_strides[0] = y->ne[0] * (group.copy ? 1 : step.tokens);
   e.y_strides[1] = y->ne[0] * (group.copy ? e.used : 1);
   return !group.norm.x && x->ne[1] == step.tokens && x->ne[3] == 1 && x->nb[0] == sizeof(float) &&
-         is_aligned(x, 16) && (e.x_strides[0] | e.x_strides[1]) % 4 == 0 && ggml_nbytes(x) < INT_MAX;
+         is_aligned(x, 16) && (e.x_strides[0] | e.x_strides[1]) % 4 == 0 &&
+         ggml_nbytes(x) < INT_MAX;
 }
 
 std::optional<Step> lower_group(const Match& match, const Group& group, int tokens) {

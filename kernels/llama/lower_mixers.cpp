@@ -41,7 +41,8 @@ class Lowering {
     fits &= view.type == GGML_TYPE_F32 && ggml_nelements(&view) == size * heads * step.tokens;
     if (!fits) return found;
     int64_t head_bytes = offset_of(view, size), token_bytes = offset_of(view, size * heads);
-    fits &= size == 1 || ggml_is_contiguous(&view) || (view.ne[0] % size == 0 && view.nb[0] == sizeof(float));
+    fits &= size == 1 || ggml_is_contiguous(&view) ||
+            (view.ne[0] % size == 0 && view.nb[0] == sizeof(float));
     for (int64_t i = 0; i < heads * step.tokens; i++)
       fits &= offset_of(view, i * size) == i / heads * token_bytes + i % heads * head_bytes;
     fits &= ggml_nbytes(&view) < INT_MAX;
@@ -258,8 +259,7 @@ class Lowering {
   explicit Lowering(const Mixer& mixer) : mixer(mixer) {}
 
   std::optional<step::Step> run() {
-    for (Node node : mixer.nodes)
-      fits &= contains(mixer.idle, node) || is_computed(node);
+    for (Node node : mixer.nodes) fits &= contains(mixer.idle, node) || is_computed(node);
     for (Node node : mixer.idle) fits &= ggml_is_empty(node);
     if (!fits) return {};
     for (Node view : mixer.links) link(*view, source(view));

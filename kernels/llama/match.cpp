@@ -36,7 +36,8 @@ bool add_norms(const Graph& graph, Node rms, bool whole, const Abilities& abilit
   if (ids && graph.position(source(ids)) > match.first) {
     for (size_t i = 0, count = match.groups.size(); whole && i < count; i++)
       if (Node gate = match.groups[i].gate)
-        if (Node down = graph.only_reader(gate, GGML_OP_MUL_MAT)) add_group(graph, down, abilities, match);
+        if (Node down = graph.only_reader(gate, GGML_OP_MUL_MAT))
+          add_group(graph, down, abilities, match);
     return add_route(graph, ids, abilities, match);
   }
   return std::all_of(match.norms.begin(), match.norms.end(), [&](const Norm& norm) {
@@ -76,11 +77,14 @@ void order_groups(Match& match) {
     int round = 0;
     for (Node input : match.inputs(group))
       for (const auto& [rank, earlier] : ranked)
-        if (input && contains(earlier.results, source(input))) round = std::max(round, rank / 2 + 1);
-    bool leads = group.ids() || (match.route && contains(group.results, source(match.route->logits)));
+        if (input && contains(earlier.results, source(input)))
+          round = std::max(round, rank / 2 + 1);
+    bool leads =
+        group.ids() || (match.route && contains(group.results, source(match.route->logits)));
     ranked.emplace_back(2 * round + !leads, std::move(group));
   }
-  std::stable_sort(ranked.begin(), ranked.end(), [](auto& a, auto& b) { return a.first < b.first; });
+  std::stable_sort(ranked.begin(), ranked.end(),
+                   [](auto& a, auto& b) { return a.first < b.first; });
   for (size_t i = 0; i < ranked.size(); i++) match.groups[i] = std::move(ranked[i].second);
 }
 
@@ -116,7 +120,8 @@ Norm match_norm(const Graph& graph, Node rms, const Fusions& fusions, Nodes& nod
       !std::all_of(readers.begin(), readers.end(), multiplies))
     return {};
   nodes.insert(nodes.end(), {rms, last, result});
-  return {rms->src[0], weights, result, float_parameter(rms, 0), scaled ? float_parameter(scaled, 0) : 1};
+  return {rms->src[0], weights, result, float_parameter(rms, 0),
+          scaled ? float_parameter(scaled, 0) : 1};
 }
 
 void each_match(const Graph& graph, int position, const Abilities& abilities,
@@ -142,8 +147,10 @@ void each_match(const Graph& graph, int position, const Abilities& abilities,
       if (attempt([&](Match& match) { return add_group(graph, node, fewer, match); })) return;
   } else if (node->op == GGML_OP_RMS_NORM) {
     for (bool whole : {true, false})
-      if (attempt([&](Match& match) { return add_norms(graph, node, whole, abilities, match); })) return;
-  } else if (node->op == GGML_OP_SOFT_MAX || node->op == GGML_OP_UNARY || node->op == GGML_OP_ARGSORT) {
+      if (attempt([&](Match& match) { return add_norms(graph, node, whole, abilities, match); }))
+        return;
+  } else if (node->op == GGML_OP_SOFT_MAX || node->op == GGML_OP_UNARY ||
+             node->op == GGML_OP_ARGSORT) {
     if (Node ids = chosen_from(graph, node->op == GGML_OP_ARGSORT ? node->src[0] : node))
       attempt([&](Match& match) { return add_route(graph, ids, abilities, match); });
   }

@@ -52,8 +52,9 @@ struct Group {
   Node weights = nullptr;         // of the experts, if their results are summed
   Node sigmoid = nullptr;         // the argument of one that multiplies the result
   Node residual = nullptr;
-  Node copy = nullptr;  // a CONT that turns the results of a stack from head by head to token by token
-  Nodes results;        // what the launch stores
+  Node copy =
+      nullptr;    // a CONT that turns the results of a stack from head by head to token by token
+  Nodes results;  // what the launch stores
 
   Node x() const { return products[0].node->src[1]; }
   Node ids() const { return products[0].node->src[2]; }

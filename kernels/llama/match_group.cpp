@@ -77,8 +77,8 @@ Node gate_of_halves(const Graph& graph, Node y) {
   Node glu = readers[0];
   auto is_half = [&](Node view, size_t half) {
     return view->op == GGML_OP_VIEW && view->src[0] == y && 2 * view->ne[0] == y->ne[0] &&
-           view->view_offs == half * y->nb[1] / 2 && std::equal(y->ne + 1, y->ne + 4, view->ne + 1) &&
-           std::equal(y->nb, y->nb + 3, view->nb);
+           view->view_offs == half * y->nb[1] / 2 &&
+           std::equal(y->ne + 1, y->ne + 4, view->ne + 1) && std::equal(y->nb, y->nb + 3, view->nb);
   };
   bool fits = glu->src[1] ? is_half(glu->src[0], 0) && is_half(glu->src[1], 1) : glu->src[0] == y;
   return fits && y->ne[0] % 2 == 0 ? glu : nullptr;
@@ -107,7 +107,8 @@ void add_gate(const Graph& graph, const Abilities& abilities, Group& group) {
 
 Group match_gated(const Graph& graph, Node product, const Abilities& abilities) {
   Group group;
-  group.products = {match_product(graph, product, is_stack(product) ? Fusions{} : abilities.fusions)};
+  group.products = {
+      match_product(graph, product, is_stack(product) ? Fusions{} : abilities.fusions)};
   group.results = {group.products[0].result};
   if (abilities.fusions.gate && !is_stack(product)) add_gate(graph, abilities, group);
   return group;
@@ -173,8 +174,9 @@ void add_sum(const Graph& graph, Group& group, Nodes& nodes) {
 // Whether the match's launches that are yet to be added can read it.
 bool is_ready(const Graph& graph, Node node, const Match& match) {
   return graph.position(source(node)) < match.first ||
-         std::any_of(match.groups.begin(), match.groups.end(),
-                     [&](const Group& group) { return contains(group.results, source(node)); });
+         std::any_of(
+             match.groups.begin(), match.groups.end(),
+             [&](const Group& group) { return contains(group.results, source(node)); });
 }
 
 // A shared expert may have a gate of one value for each token.

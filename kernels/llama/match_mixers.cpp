@@ -75,7 +75,8 @@ class Matcher {
     Node joined = attends ? next(GGML_OP_CONCAT) : nullptr;
     if (joined && joined->ne[0] == size && joined->src[0]->ne[0] == mixer.heavy->ne[0]) {
       heads.tail = pass(joined)->src[1], size = mixer.heavy->ne[0];
-      if (Node node = behind(heads.tail, GGML_OP_ROPE, joined); node == heads.tail && can_turn(node, node->ne[0]))
+      if (Node node = behind(heads.tail, GGML_OP_ROPE, joined);
+          node == heads.tail && can_turn(node, node->ne[0]))
         take({heads.rope = node}), heads.tail = node->src[0];
     } else if (Node node = next(GGML_OP_ROPE); can_turn(node, size)) {
       heads.rope = pass(node), pass_cheap();
@@ -131,7 +132,8 @@ class Matcher {
     }
     Node rope = own.q.rope, other = own.k.rope;
     if (own.v.rope || (rope && other &&
-                       (!own.q.tail != !own.k.tail || memcmp(rope->op_params, other->op_params, sizeof rope->op_params) ||
+                       (!own.q.tail != !own.k.tail ||
+                        memcmp(rope->op_params, other->op_params, sizeof rope->op_params) ||
                         rope->src[1] != other->src[1] || rope->src[2] != other->src[2])))
       return false;
     if (!with_end) return true;

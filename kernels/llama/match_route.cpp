@@ -11,7 +11,8 @@ bool is_plain_softmax(Node node) {
 }
 
 // The first reader with this operation, if its first operand is all of `node` in rows of `length`.
-Node reader_of_rows(const Graph& graph, Node node, ggml_op op, int64_t length, Node second = nullptr) {
+Node reader_of_rows(const Graph& graph, Node node, ggml_op op, int64_t length,
+                    Node second = nullptr) {
   for (Node reader : graph.readers(node)) {
     if (reader->op != op || reader->src[1] != second) continue;
     Node rows = reader->src[0];
@@ -47,7 +48,8 @@ Node match_groups(Node masked, Route& route, Nodes& nodes) {
       best->src[1] != ids || sorted->src[0] != groups || pairs->src[0]->op != GGML_OP_RESHAPE ||
       pairs->src[0]->src[0] != groups || pairs->ne[0] != 1 || pairs->ne[1] != 2 ||
       sums->src[0]->ne[0] != 2 || ranks->ne[0] != groups->ne[1] ||
-      groups->ne[0] * groups->ne[1] != masked->ne[0] || route.ids->ne[0] > groups->ne[0] * ids->ne[0])
+      groups->ne[0] * groups->ne[1] != masked->ne[0] ||
+      route.ids->ne[0] > groups->ne[0] * ids->ne[0])
     return masked;
   nodes.insert(nodes.end(), {copy, best, fill, ranks, sums, pairs, sorted});
   route.how.groups = groups->ne[1], route.how.groups_used = ids->ne[0];

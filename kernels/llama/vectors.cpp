@@ -15,15 +15,17 @@ constexpr size_t MOST_NODES = 12;
 
 // Before the end of its last layer, a model picks the rows of the tokens that want logits.
 bool picks_tokens(const Graph& graph, Node node) {
-  return node->op == GGML_OP_GET_ROWS && computes(source(node->src[0])) && ggml_is_matrix(node->src[0]) &&
-         graph.is_given(node->src[1]) && ggml_is_vector(node->src[1]) && ggml_is_contiguous(node->src[1]);
+  return node->op == GGML_OP_GET_ROWS && computes(source(node->src[0])) &&
+         ggml_is_matrix(node->src[0]) && graph.is_given(node->src[1]) &&
+         ggml_is_vector(node->src[1]) && ggml_is_contiguous(node->src[1]);
 }
 
 bool is_cheap(const Graph& graph, Node node) {
-  constexpr ggml_op OPERATIONS[] = {GGML_OP_ADD,   GGML_OP_MUL,  GGML_OP_SQR,  GGML_OP_SCALE,    GGML_OP_CLAMP,
-                                    GGML_OP_CONT,  GGML_OP_GLU,  GGML_OP_NORM, GGML_OP_RMS_NORM, GGML_OP_UNARY};
-  return (std::count(OPERATIONS, std::end(OPERATIONS), node->op) || picks_tokens(graph, node)) && !node->view_src &&
-         !is_unary(node, GGML_UNARY_OP_SOFTPLUS) && is_known(node) &&
+  constexpr ggml_op OPERATIONS[] = {GGML_OP_ADD,      GGML_OP_MUL,  GGML_OP_SQR, GGML_OP_SCALE,
+                                    GGML_OP_CLAMP,    GGML_OP_CONT, GGML_OP_GLU, GGML_OP_NORM,
+                                    GGML_OP_RMS_NORM, GGML_OP_UNARY};
+  return (std::count(OPERATIONS, std::end(OPERATIONS), node->op) || picks_tokens(graph, node)) &&
+         !node->view_src && !is_unary(node, GGML_UNARY_OP_SOFTPLUS) && is_known(node) &&
          (node->op != GGML_OP_GLU || ggml_get_glu_op(node) != GGML_GLU_OP_SWIGLU_OAI);
 }
 
@@ -31,7 +33,8 @@ bool is_cheap(const Graph& graph, Node node) {
 bool is_fused_by_ggml(const Graph& graph, Node node) {
   const Nodes readers = graph.readers(node);
   return std::any_of(readers.begin(), readers.end(), [](Node reader) {
-    return reader->op == GGML_OP_ARGSORT || reader->op == GGML_OP_TOP_K || reader->op == GGML_OP_ROPE;
+    return reader->op == GGML_OP_ARGSORT || reader->op == GGML_OP_TOP_K ||
+           reader->op == GGML_OP_ROPE;
   });
 }
 
@@ -46,7 +49,9 @@ class Lowering {
   Node picks = nullptr;
   bool fits = true;
 
-  void add(Verb verb, float a = 0, float b = 0) { actions.push_back({nullptr, verb, 0, 0, 0, 0, 0, a, b}); }
+  void add(Verb verb, float a = 0, float b = 0) {
+    actions.push_back({nullptr, verb, 0, 0, 0, 0, 0, a, b});
+  }
 
   // The action that leaves this operand's values in the row; or -1 if they come from memory.
   int origin(Node operand) {
@@ -56,7 +61,9 @@ class Lowering {
     return last_actions[index];
   }
 
-  bool is_held(Node operand) { return !actions.empty() && origin(operand) == (int)actions.size() - 1; }
+  bool is_held(Node operand) {
+    return !actions.empty() && origin(operand) == (int)actions.size() - 1;
+  }
 
   // `node` reads its operand from value number `skipped` of each row on.
   void use(Verb verb, Node node, Node operand, int64_t skipped = 0) {
@@ -86,19 +93,28 @@ class Lowering {
 
   void lower_node(Node node) {
     Node first = node->src[0], second = node->src[1];
-    fits &= is_computed(node) && is_floats(node) && ggml_nrows(node) == rows && is_aligned(node, 16);
-    if (node->op == GGML_OP_GET_ROWS) return fits &= origin(first) < 0 || ggml_nrows(first) == 1, use(Verb::Load, node, first);
+    fits &=
+        is_computed(node) && is_floats(node) && ggml_nrows(node) == rows && is_aligned(node, 16);
+    if (node->op == GGML_OP_GET_ROWS)
+      return fits &= origin(first) < 0 || ggml_nrows(first) == 1, use(Verb::Load, node, first);
     if (node->op != GGML_OP_GLU && second && is_held(second)) std::swap(first, second);
     use(Verb::Load, node, first);
     float a = float_parameter(node, 0), b = float_parameter(node, 1);
     switch (node->op) {
-      case GGML_OP_ADD: return use(Verb::Add, node, second);
-      case GGML_OP_MUL: return use(Verb::Multiply, node, second);
-      case GGML_OP_SQR: return use(Verb::Multiply, node, first);
-      case GGML_OP_SCALE: return add(Verb::Scale, a, b);
-      case GGML_OP_CLAMP: return add(Verb::Clamp, a, b);
-      case GGML_OP_NORM: return add(Verb::Center), add(Verb::RmsNorm, a);
-      case GGML_OP_RMS_NORM: return add(Verb::RmsNorm, a);
+      case GGML_OP_ADD:
+        return use(Verb::Add, node, second);
+      case GGML_OP_MUL:
+        return use(Verb::Multiply, node, second);
+      case GGML_OP_SQR:
+        return use(Verb::Multiply, node, first);
+      case GGML_OP_SCALE:
+        return add(Verb::Scale, a, b);
+      case GGML_OP_CLAMP:
+        return add(Verb::Clamp, a, b);
+      case GGML_OP_NORM:
+        return add(Verb::Center), add(Verb::RmsNorm, a);
+      case GGML_OP_RMS_NORM:
+        return add(Verb::RmsNorm, a);
       case GGML_OP_GLU:
         add(ggml_get_glu_op(node) == GGML_GLU_OP_SWIGLU ? Verb::Silu : Verb::Gelu);
         return use(Verb::Multiply, node, second ? second : first, second ? 0 : cols);
@@ -108,7 +124,8 @@ class Lowering {
                    : is_unary(node, GGML_UNARY_OP_SILU)  ? Verb::Silu
                    : is_unary(node, GGML_UNARY_OP_GELU)  ? Verb::Gelu
                                                          : Verb::Tanh);
-      default: fits &= ggml_are_same_shape(node, first);
+      default:
+        fits &= ggml_are_same_shape(node, first);
     }
   }
 
@@ -127,7 +144,8 @@ class Lowering {
     // Only the thread that has read a value may store another in its place.
     for (Node y : stored) {
       for (Node x : read)
-        fits &= !overlap(x, y) || (x->data == y->data && is_floats(x) && x->ne[0] == cols && ggml_nrows(x) == rows && !picks);
+        fits &= !overlap(x, y) || (x->data == y->data && is_floats(x) && x->ne[0] == cols &&
+                                   ggml_nrows(x) == rows && !picks);
       for (Node other : stored) fits &= other == y || !overlap(other, y);
     }
     step::Step step{};
@@ -149,8 +167,8 @@ Nodes match_vectors(const Graph& graph, int position, const Fusions& fusions) {
     if (is_view(node) && !run.empty()) continue;
     // A norm that only products read is theirs.
     Nodes unused;
-    if (!is_cheap(graph, node) ||
-        (!run.empty() && (node->ne[0] != run[0]->ne[0] || match_norm(graph, node, fusions, unused).x)))
+    if (!is_cheap(graph, node) || (!run.empty() && (node->ne[0] != run[0]->ne[0] ||
+                                                    match_norm(graph, node, fusions, unused).x)))
       break;
     if (is_fused_by_ggml(graph, node)) return {};
     run.push_back(node);

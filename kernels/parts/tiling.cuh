@@ -103,7 +103,8 @@ struct Tiling {
     t.team_warps = lane_units == 2 ? WARPS : ceil_div(units, 32 * lane_units);
     t.teams = WARPS / t.team_warps;
     // With two rows side by side in each warp, fewer lanes may lie past a row's end.
-    if (int warps = ceil_div(units, 16); t.lane_bits == 5 && t.lane_rows > 1 && WARPS / warps * 2 > t.teams)
+    if (int warps = ceil_div(units, 16);
+        t.lane_bits == 5 && t.lane_rows > 1 && WARPS / warps * 2 > t.teams)
       t.lane_bits = 4, t.team_warps = warps, t.teams = WARPS / warps;
     return t;
   }
@@ -190,7 +191,8 @@ struct Share {
 #ifdef GROUPS
     for (int i = 0; i < 2; i++)
       if (index >= end && g.siblings[i].rows)
-        matrix = g.siblings[i], begin = end, end = t.blocks.ends[i + 1], each = t.blocks.rows[i + 1];
+        matrix = g.siblings[i], begin = end, end = t.blocks.ends[i + 1],
+        each = t.blocks.rows[i + 1];
 #endif
     // The first blocks take one more row each. A cluster may bring a block that has none.
     int block = index - begin, extra = matrix.rows - each * (end - begin);

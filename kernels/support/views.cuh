@@ -113,9 +113,11 @@ __device__ inline bool show(Fused& f, const Step& step, Shown shown) {
   // Any other kernel gets such matrices as experts, if the step has a list of them.
   bool is_stack = e.used && !e.routed;
   if (is_stack && (is_general || most_tokens > 1))
-    own = {}, f.stack = {e.used, {e.x_strides[0], e.x_strides[1]}, {e.y_strides[0], e.y_strides[1]}};
+    own = {},
+    f.stack = {e.used, {e.x_strides[0], e.x_strides[1]}, {e.y_strides[0], e.y_strides[1]}};
   bool needs_general = count > 3 || f.halves || f.sigmoid || f.norm_scale != 1 || own.bias ||
-                       own.sigmoid || own.groups || own.epsilon || (own.used && is_stack && !own.chosen);
+                       own.sigmoid || own.groups || own.epsilon ||
+                       (own.used && is_stack && !own.chosen);
   bool has_one_y = count == 1 + paired && (sum || !e.used);
   return next == end && (is_general || !needs_general) && (!paired || f.gate.kind) &&
          (has_one_y || (!f.residual && !f.sigmoid)) && !(is_stack && step.after.count);

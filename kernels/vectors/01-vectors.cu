@@ -46,7 +46,8 @@ struct Arguments {
 
 __device__ Launch plan(const qgemv::step::Step& step, Gpu gpu, Arguments& own) {
   const Vectors& all = step.vectors;
-  own.count = all.actions.count, own.cols = all.cols, own.tokens = step.tokens, own.picks = all.picks;
+  own.count = all.actions.count, own.cols = all.cols, own.tokens = step.tokens,
+  own.picks = all.picks;
   int places = 0;
   bool is_whole = false;
   for (int round = 0; round < 3; round++) {
@@ -54,15 +55,18 @@ __device__ Launch plan(const qgemv::step::Step& step, Gpu gpu, Arguments& own) {
     for (int i = 0; i < own.count; i++) {
       const Action& action = all.actions.items[i];
       if (round != (action.verb == Verb::Store ? 2 : !action.is_weights)) continue;
-      own.orders[i] = {action.verb, action.a, action.b, (int8_t)action.is_scalar, (int8_t)places, -1};
+      own.orders[i] = {action.verb,    action.a, action.b, (int8_t)action.is_scalar,
+                       (int8_t)places, -1};
       if (action.values)
-        own.places[places++] = {action.values, action.stride, (int16_t)action.is_scalar, (int16_t)action.is_picked};
+        own.places[places++] = {action.values, action.stride, (int16_t)action.is_scalar,
+                                (int16_t)action.is_picked};
       is_whole |= action.verb == Verb::Center || action.verb == Verb::RmsNorm;
     }
   }
   int slots = own.fetched;
   for (int i = 0; i < own.count; i++)
-    if (const Action& action = all.actions.items[i]; action.verb <= Verb::Multiply && !action.values) {
+    if (const Action& action = all.actions.items[i];
+        action.verb <= Verb::Multiply && !action.values) {
       Order& earlier = own.orders[action.earlier];
       own.orders[i].reads = earlier.leaves = earlier.leaves < 0 ? slots++ : earlier.leaves;
     }
@@ -90,7 +94,8 @@ template <int RUNS> class Row {
 
   __device__ float4* slot(int index) const { return slots + index * own.runs * (RUN / 4); }
   __device__ float* address(const Place& place) const {
-    return place.values + (place.is_picked ? picked : token) * place.stride + (place.is_scalar ? 0 : first);
+    return place.values + (place.is_picked ? picked : token) * place.stride +
+           (place.is_scalar ? 0 : first);
   }
 
   // Calls `use(values, at, exists)` for each run, where `at` counts float4s.
@@ -99,7 +104,8 @@ template <int RUNS> class Row {
     for (int i = 0; i < RUNS; i++) use(values[i], i * (RUN / 4), i < runs);
   }
   template <class Change> __device__ void each_value(Change change) {
-    each_run([&](float4& v, int, bool) { v = {change(v.x), change(v.y), change(v.z), change(v.w)}; });
+    each_run(
+        [&](float4& v, int, bool) { v = {change(v.x), change(v.y), change(v.z), change(v.w)}; });
   }
   template <class Join> __device__ void each_pair(const float4* operand, Join join) {
     each_run([&](float4& v, int at, bool) {
@@ -157,12 +163,14 @@ template <int RUNS> class Row {
     else if (verb == Verb::Load) each_pair(operand, [](float, float w) { return w; });
     else if (verb == Verb::RmsNorm) scale(rsqrtf(mean<true>() + order.a), 0);
     else if (verb == Verb::Store)
-      each_run([y = (float4*)address(own.places[order.reads]), stores](float4 v, int at, bool exists) {
-        if (stores && exists) y[at] = v;
-      });
+      each_run(
+          [y = (float4*)address(own.places[order.reads]), stores](float4 v, int at, bool exists) {
+            if (stores && exists) y[at] = v;
+          });
     else if (verb == Verb::Scale) scale(order.a, order.b);
     else if (verb == Verb::Center) scale(1, -mean<false>());
-    else if (verb == Verb::Clamp) each_value([&](float v) { return fmaxf(fminf(v, order.b), order.a); });
+    else if (verb == Verb::Clamp)
+      each_value([&](float v) { return fmaxf(fminf(v, order.b), order.a); });
     else activate(verb);
     if (order.leaves >= 0)
       each_run([&](float4 v, int at, bool exists) {

@@ -43,8 +43,8 @@ pub(super) fn run(args: Args, ui: &Ui) -> Result<Status> {
     ui.print(crate::llama::patch::diff(&args.tree, &kernels)?)?;
     if args.cu.is_some() {
         ui.tell(
-            "The diff also has qgemv's attention and delta net. To measure your kernel alone, run with \
-             GGML_CUDA_QGEMV_WITHOUT=attention,state",
+            "The diff also has qgemv's attention, delta net and operations on vectors. To measure your kernel alone, run with \
+             GGML_CUDA_QGEMV_WITHOUT=attention,state,vectors",
         );
     }
     Ok(Status::Fine)

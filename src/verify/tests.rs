@@ -141,7 +141,12 @@ fn seeded_logits_choose_the_seeded_experts_and_a_tie_can_go_wrong() {
         let logits = seeded::logits(&product, tied);
         let ranking = ranking(&Vec::from_iter(logits.iter().map(|&logit| logit.into())));
         let (chosen, others) = ranking.split_at(product.shape.used());
-        assert!(chosen.iter().map(|&e| e as u32).eq(product.chosen.iter().copied()));
+        assert!(
+            chosen
+                .iter()
+                .map(|&e| e as u32)
+                .eq(product.chosen.iter().copied())
+        );
         let [last, next] = [chosen[chosen.len() - 1], others[0]].map(|e| logits[e]);
         assert_eq!(last == next, tied);
     }

@@ -21,9 +21,7 @@ pub fn act(step: &Step, value: Values) -> Vec<Wanted> {
             let picked = (action.is_picked != 0).then(|| step.vectors.picks.given::<i32>()[token]);
             let first = picked.map_or(token, |row| row as usize) * action.stride as usize;
             let operand = |col: usize| match &given {
-                Some(all) => {
-                    all[first + col * usize::from(action.is_scalar == 0)]
-                }
+                Some(all) => all[first + col * usize::from(action.is_scalar == 0)],
                 None => history[action.earlier as usize][token * cols + col],
             };
             apply(action, row, operand);

@@ -26,10 +26,16 @@ static void ggml_backend_cuda_graph_optimize(backend, cgraph, params) {
     static bool enable_graph_optimization;
 }";
 
+const SCHEDULER: &str = "#include \"ggml-impl.h\"
+static void ggml_backend_sched_copy_input(sched, split, input) {
+    if (input->flags & GGML_TENSOR_FLAG_INPUT) {}
+}";
+
 const VERSION: &str = "tree/ggml/CMakeLists.txt";
 const DECLARING: &str = "tree/ggml/src/ggml-impl.h";
 
-const TREE: [(&str, &str); 9] = [
+const TREE: [(&str, &str); 10] = [
+    ("tree/ggml/src/ggml-backend.cpp", SCHEDULER),
     (BACK_END, HOOKED),
     (VERSION, "set(GGML_VERSION_MAJOR 1)\n"),
     (
@@ -104,6 +110,7 @@ fn the_diff_applies_and_reverts_with_either_line_ending() {
             "01-naive.cu",
             "instances/tq2_0.cu",
             "instances/batch_f32.cu",
+            "instances/parts_q4_K_q6_K.cu",
         ] {
             assert!(!workspace.path(FOLDER).join(absent).exists());
         }
@@ -202,7 +209,7 @@ fn a_user_s_kernel_brings_its_headers_and_macros() {
     assert!(
         config.contains("QGEMV_FUSIONS \"\"\n")
             && config.contains("(X) X(q8_0) X(attend_wide64_")
-            && config.contains("X(delta128_f32)\n")
+            && config.contains("X(delta128_f32) X(vectors0_f32)\n")
     );
 }
 

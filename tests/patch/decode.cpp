@@ -35,18 +35,22 @@ static void optimize(ggml_backend_t, ggml_cgraph* nodes, ggml_backend_graph_opti
 static void try_additions(Node taken, const std::function<bool()>& is_taken) {
   ggml_tensor &node = *(ggml_tensor*)taken, before = node;
   auto refuses = [&](const char* what, int index) {
-    if (is_taken()) careless++, printf("%s is taken with %s %d\n", ggml_op_name(node.op), what, index);
+    if (is_taken())
+      careless++, printf("%s is taken with %s %d\n", ggml_op_name(node.op), what, index);
     node = before;
   };
   // Sinks are a known source, and so is the second half of a gate.
-  for (int i = node.op == GGML_OP_FLASH_ATTN_EXT ? 5 : node.op == GGML_OP_GLU ? 2 : 0; i < GGML_MAX_SRC; i++)
+  for (int i = node.op == GGML_OP_FLASH_ATTN_EXT ? 5
+               : node.op == GGML_OP_GLU          ? 2
+                                                 : 0;
+       i < GGML_MAX_SRC; i++)
     if (!node.src[i]) node.src[i] = &node, refuses("source", i);
   // Any number is known as an epsilon, a bound, a bias or a soft cap, and as any of rope's from the fifth on.
   int numbers = node.op == GGML_OP_RMS_NORM || node.op == GGML_OP_NORM ? 1
                 : node.op == GGML_OP_SCALE || node.op == GGML_OP_CLAMP ? 3
-                : node.op == GGML_OP_ROPE           ? 0xfff0
-                : node.op == GGML_OP_FLASH_ATTN_EXT ? 4
-                                                    : 0;
+                : node.op == GGML_OP_ROPE                              ? 0xfff0
+                : node.op == GGML_OP_FLASH_ATTN_EXT                    ? 4
+                                                                       : 0;
   for (int i = 0; i < (int)std::size(node.op_params); i++)
     if (!node.op_params[i] && !(numbers >> i & 1))
       node.op_params[i] = 12345, refuses("parameter", i);
@@ -176,9 +180,9 @@ int main(int count, char** arguments) {
   // Each is left out in turn, and then none.
   std::vector<bool Fusions::*> left_out;
   if (counts)
-    left_out = {&Fusions::groups,    &Fusions::addends, &Fusions::gate,   &Fusions::norm,
-                &Fusions::mixed,     &Fusions::sum,     &Fusions::router, &Fusions::scales,
-                &Fusions::attention, &Fusions::state, &Fusions::general, &Fusions::vectors};
+    left_out = {&Fusions::groups,    &Fusions::addends, &Fusions::gate,    &Fusions::norm,
+                &Fusions::mixed,     &Fusions::sum,     &Fusions::router,  &Fusions::scales,
+                &Fusions::attention, &Fusions::state,   &Fusions::general, &Fusions::vectors};
   left_out.push_back(nullptr);
   bool passed = true;
   printf("%s: launches (NMSE)", arguments[1]);
@@ -207,7 +211,8 @@ int main(int count, char** arguments) {
                        ? 1e-5
                        : 2e-3);
     }
-    passed &= !careless && (!counts || (launches == atoi(arguments[2]) && batch_launches <= launches + 3));
+    passed &= !careless &&
+              (!counts || (launches == atoi(arguments[2]) && batch_launches <= launches + 3));
   }
   printf("; left:%s%s\n", left_alone.c_str(), passed ? "" : " FAILED");
   return !passed;

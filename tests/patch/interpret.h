@@ -41,16 +41,19 @@ inline std::vector<std::pair<int, float>> choose(const Experts& e, int token) {
   Floats scores(e.logits + token * e.stored, e.logits + (token + 1) * e.stored), keys, sums;
   for (float& score : scores) score = e.sigmoid ? sigmoid(score) : std::exp(score);
   float total = e.sigmoid ? 1 : std::accumulate(scores.begin(), scores.end(), 0.f);
-  for (int i = 0; i < e.stored; i++) keys.push_back((scores[i] /= total) + (e.bias ? e.bias[i] : 0));
+  for (int i = 0; i < e.stored; i++)
+    keys.push_back((scores[i] /= total) + (e.bias ? e.bias[i] : 0));
   int size = e.stored / std::max(1, e.groups);
   for (int first = 0; first < e.groups * size; first += size) {
     const auto two = largest({&keys[first], &keys[first] + size}, 2);
     sums.push_back(keys[first + two[0]] + keys[first + two[1]]);
   }
   const auto ranked = largest(sums, e.groups);
-  for (int i = e.groups_used; i < e.groups; i++) std::fill_n(&keys[ranked[i] * size], size, -INFINITY);
+  for (int i = e.groups_used; i < e.groups; i++)
+    std::fill_n(&keys[ranked[i] * size], size, -INFINITY);
   total = e.epsilon;
-  for (int expert : largest(keys, e.used)) chosen.push_back({expert, scores[expert]}), total += scores[expert];
+  for (int expert : largest(keys, e.used))
+    chosen.push_back({expert, scores[expert]}), total += scores[expert];
   for (auto& expert : chosen)
     expert.second *= e.scale / (e.softmax == Softmax::OfAll ? 1 : std::max(total, e.least_sum));
   return chosen;
@@ -95,9 +98,14 @@ inline Floats result(const Step& step, int index, int token, int row, bool of_ga
   const auto chosen = choose(step.experts, token);
   int used = chosen.size();
   Floats y(used);
-  auto stored_row = [&](int place) { return (int64_t)chosen[place].first * matrix.rows + skipped + row; };
+  auto stored_row = [&](int place) {
+    return (int64_t)chosen[place].first * matrix.rows + skipped + row;
+  };
   for (int place = 0; place < used; place++)
-    y[place] = product(step, matrix, e.used && !e.routed ? place * e.x_strides[0] + token * e.x_strides[1] : (e.own_x ? token * used + place : token) * step.cols, stored_row(place));
+    y[place] = product(step, matrix,
+                       e.used && !e.routed ? place * e.x_strides[0] + token * e.x_strides[1]
+                                           : (e.own_x ? token * used + place : token) * step.cols,
+                       stored_row(place));
   for (int i = 0; i < step.after.count; i++) {
     const Operation& op = step.after.items[i];
     if (op.matrix != index) continue;
@@ -129,7 +137,8 @@ inline void multiply(const Step& step) {
       for (int row = 0, rows = rows_of(step, index); matrix.y && row < rows; row++) {
         const Floats y = result(step, index, token, row);
         for (size_t place = 0; place < y.size(); place++)
-          matrix.y[row + (e.used && !e.routed ? place * e.y_strides[0] + token * e.y_strides[1] : (token * y.size() + place) * rows)] = y[place];
+          matrix.y[row + (e.used && !e.routed ? place * e.y_strides[0] + token * e.y_strides[1]
+                                              : (token * y.size() + place) * rows)] = y[place];
       }
     }
 }
@@ -300,18 +309,30 @@ inline void recur(const Step& step) {
 // One value after an action. `mean` and `square` are the means of the row and of its squares.
 inline float acted(const Action& action, float v, float operand, double mean, double square) {
   switch (action.verb) {
-    case Verb::Load: return operand;
-    case Verb::Add: return v + operand;
-    case Verb::Multiply: return v * operand;
-    case Verb::Scale: return action.a * v + action.b;
-    case Verb::Clamp: return std::clamp(v, action.a, action.b);
-    case Verb::Center: return v - mean;
-    case Verb::RmsNorm: return v / std::sqrt(square + action.a);
-    case Verb::Sigmoid: return sigmoid(v);
-    case Verb::Silu: return gated({Op::Silu}, v, 1);
-    case Verb::Gelu: return gated({Op::Gelu}, v, 1);
-    case Verb::Tanh: return std::tanh(v);
-    default: return v;
+    case Verb::Load:
+      return operand;
+    case Verb::Add:
+      return v + operand;
+    case Verb::Multiply:
+      return v * operand;
+    case Verb::Scale:
+      return action.a * v + action.b;
+    case Verb::Clamp:
+      return std::clamp(v, action.a, action.b);
+    case Verb::Center:
+      return v - mean;
+    case Verb::RmsNorm:
+      return v / std::sqrt(square + action.a);
+    case Verb::Sigmoid:
+      return sigmoid(v);
+    case Verb::Silu:
+      return gated({Op::Silu}, v, 1);
+    case Verb::Gelu:
+      return gated({Op::Gelu}, v, 1);
+    case Verb::Tanh:
+      return std::tanh(v);
+    default:
+      return v;
   }
 }
 
@@ -323,7 +344,10 @@ inline void act(const Vectors& all, int token) {
     Floats row = rows.back();
     double mean = std::accumulate(row.begin(), row.end(), 0.0) / all.cols;
     double square = std::inner_product(row.begin(), row.end(), row.begin(), 0.0) / all.cols;
-    const float* operand = action.values ? action.values + (action.is_picked ? all.picks[token] : token) * action.stride : rows[std::min(action.earlier + 1, index)].data();
+    const float* operand =
+        action.values
+            ? action.values + (action.is_picked ? all.picks[token] : token) * action.stride
+            : rows[std::min(action.earlier + 1, index)].data();
     for (int i = 0; i < all.cols; i++)
       row[i] = acted(action, row[i], operand[action.is_scalar ? 0 : i], mean, square);
     rows.push_back(row);
@@ -337,5 +361,6 @@ inline void interpret(const Step& step) {
   if (step.kind == Kind::Products) multiply(step);
   if (step.kind == Kind::Attention) attend(step);
   if (step.kind == Kind::Recurrence) recur(step);
-  for (int token = 0; step.kind == Kind::Vectors && token < step.tokens; token++) act(step.vectors, token);
+  for (int token = 0; step.kind == Kind::Vectors && token < step.tokens; token++)
+    act(step.vectors, token);
 }

@@ -57,7 +57,7 @@ pub fn files(kernels: &[KernelFile]) -> Result<Files> {
     for (name, _) in llama() {
         add_header(&mut files, name, None)?;
     }
-    for (kernel, prefix) in kernels.iter().zip(["", "batch_"]) {
+    for (kernel, prefix) in kernels.iter().zip(["", "parts_", "batch_"]) {
         names.extend(add_kernel(&mut files, kernel, prefix)?);
     }
     let rungs = mixer_rungs();
@@ -121,7 +121,8 @@ fn taken(kernel: &KernelFile) -> impl Iterator<Item = &'static Format> {
 /// The formats of each compilation.
 fn instances(kernel: &KernelFile) -> Vec<Vec<&'static Format>> {
     let mut instances = crate::support::distinct(taken(kernel).map(|format| vec![format]));
-    if kernel.features.mixed {
+    // A batch takes a launch for each type.
+    if kernel.features.mixed && !kernel.features.batch {
         let find = |name: &&str| kernel.formats().find(|format| format.name == *name);
         instances.extend(
             MIXES
@@ -140,7 +141,7 @@ fn config(kernels: &[KernelFile], instances: &[String]) -> String {
     let titles = Vec::from_iter(kernels.iter().map(|each| each.file.replace(is_odd, "_")));
     let addresses = Vec::from_iter(ADDRESS_WORDS.iter().map(usize::to_string));
     defining(&[
-        format!("QGEMV_TITLE=\"{}\"", titles.join(" and ")),
+        format!("QGEMV_TITLE=\"{}\"", titles.join(", ")),
         format!("QGEMV_NEEDS={}", 10 * kernel.needs),
         format!("QGEMV_EXPERTS={}", kernel.features.experts),
         format!("QGEMV_FUSIONS=\"{}\"", fusions.join(",")),

@@ -2,9 +2,10 @@
 
 const BACK_END: &str = "ggml/src/ggml-cuda/ggml-cuda.cu";
 const BUILD: &str = "ggml/src/ggml-cuda/CMakeLists.txt";
+const SCHEDULER: &str = "ggml/src/ggml-backend.cpp";
 
 /// The files that get hooks.
-pub const FILES: [&str; 2] = [BUILD, BACK_END];
+pub const FILES: [&str; 3] = [BUILD, BACK_END, SCHEDULER];
 
 /// A line to put into `file`, before the one line that holds `anchor` within `function`.
 pub struct Hook {
@@ -17,7 +18,7 @@ pub struct Hook {
 
 const EVALUATE: Option<&str> = Some("ggml_cuda_graph_evaluate_and_capture(");
 
-pub const HOOKS: [Hook; 7] = [
+pub const HOOKS: [Hook; 9] = [
     Hook {
         file: BUILD,
         function: None,
@@ -59,6 +60,20 @@ pub const HOOKS: [Hook; 7] = [
         function: Some("ggml_backend_cuda_graph_optimize("),
         anchor: "static bool enable_graph_optimization",
         line: "qgemv::optimize(*cuda_ctx, cgraph, params);",
+    },
+    Hook {
+        file: SCHEDULER,
+        function: None,
+        anchor: "#include \"ggml-impl.h\"",
+        line: "#include \"ggml-cuda/qgemv/llama/inputs.h\"",
+    },
+    Hook {
+        file: SCHEDULER,
+        function: Some("ggml_backend_sched_copy_input("),
+        anchor: "if (input->flags & GGML_TENSOR_FLAG_INPUT)",
+        line: "if (qgemv::copy_inputs(sched, split_backend, input, split->inputs, split->n_inputs, \
+               [&](ggml_tensor * t) { return sched->hv_tensor_requires_copy[hash_id(t)] ? \
+               tensor_copy(t, split_backend_id, 0) : nullptr; })) return;",
     },
 ];
 

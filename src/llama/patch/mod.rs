@@ -17,8 +17,8 @@ pub use folder::MIXES;
 /// The folder that the diff adds, within llama.cpp's tree.
 const FOLDER: &str = "ggml/src/ggml-cuda/qgemv";
 
-/// The diff for the source tree at `tree`, which is only read. The first of `kernels` takes one
-/// token, and the last takes batches if it has that feature.
+/// The diff for the source tree at `tree`, which is only read. The first of `kernels` says what
+/// is fused, and each gets the products that those before it refuse.
 pub fn diff(tree: &Path, kernels: &[KernelFile]) -> Result<Vec<u8>> {
     let mut diff = Vec::new();
     let aligns = kernels[0].interface == 1 && !kernels[0].features.batch;

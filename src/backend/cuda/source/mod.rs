@@ -159,10 +159,10 @@ pub fn mixer_rungs() -> Vec<KernelFile> {
     files.map(|file| embedded(file, Origin::Ladder)).collect()
 }
 
-/// The rungs with every idea: for one token, and for the batches that the first refuses.
-pub fn top_rungs() -> [KernelFile; 2] {
+/// The rungs that the patch has for products. Each gets the steps that those before it refuse.
+pub fn top_rungs() -> [KernelFile; 3] {
     let general = ladder().into_iter().filter(|rung| rung.features.general);
-    Vec::from_iter(general).try_into().expect("there are two")
+    Vec::from_iter(general).try_into().expect("there are three")
 }
 
 /// Compiles a file that has no GEMV, and so no format.

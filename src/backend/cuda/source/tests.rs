@@ -43,7 +43,7 @@ fn bad_declarations_are_refused_by_line() {
         ("// qgemv-interface: 1", "qgemv-types"),
         (
             "// qgemv-step: rope",
-            "expected products, attention or state",
+            "expected products, attention, state or vectors",
         ),
         (&format!("{HEAD}// qgemv-step: state"), "has interface 3"),
         (

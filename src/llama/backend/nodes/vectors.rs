@@ -48,9 +48,9 @@ impl Nodes<'_> {
             };
             match all.actions.get(number + 1) {
                 Some(next) if next.verb == Verb::Store => {
- call!(self, set_output(row));
- self.finish(&next.values, row)?;
- }
+                    call!(self, set_output(row));
+                    self.finish(&next.values, row)?;
+                }
                 _ if action.verb == Verb::Load || row.0 == before.0 => {}
                 _ => self.keep(row).map(|row| self.order.push(row))?,
             }
