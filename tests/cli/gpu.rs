@@ -35,10 +35,10 @@ fn the_fast_path_is_right_on_the_oldest_code_paths() {
 #[test]
 #[ignore = "needs a GPU of sm_90 or later"]
 fn the_top_rungs_are_right_in_a_consumer_card_s_shared_memory() {
-    let kernels = "--kernel relay --kernel routed --kernel mma --kernel narrow";
+    let kernels = "--kernel relay --kernel parts --kernel mma* --kernel narrow";
     let line = format!("check --arch sm_90:100 --quick --type q4_0,q8_0,q6_K {kernels}");
     let (table, _) = Workspace::on_gpu().run(&line, 0);
-    assert_says(&table, &["relay ok", "routed ok", "mma ok", "narrow ok"]);
+    assert_says(&table, &["relay ok", "parts ok", "mma-fused ok", "narrow ok"]);
 }
 
 #[test]
@@ -53,7 +53,7 @@ fn the_top_rungs_are_right_with_the_warps_that_they_have_after_hopper() {
     };
     for source in [
         include_str!("../../kernels/15-relay.cu"),
-        include_str!("../../kernels/22-routed.cu"),
+        include_str!("../../kernels/28-parts.cu"),
         include_str!("../../kernels/26-narrow.cu"),
     ] {
         passes(source, 7, "f16,f32,tq1_0");
@@ -105,7 +105,7 @@ fn a_batch_is_for_kernels_that_declare_it_and_is_checked_for_the_wait() {
     let line = "2048x2048 --type q8_0 --batch 5";
     let mine = outcomes(&folder, &format!("{line} --cu mine.cu --kernel m*"), 0);
     assert_eq!(mine, ["mma ok ", "mine skipped it takes no batch"]);
-    let source = "// qgemv-interface: 1
+    let source = "// qgemv-interface: 2
 // qgemv-types: q8_0
 // qgemv-features: int8 batch
 #include \"parts/ptx.cuh\"

@@ -127,7 +127,7 @@ fn builds(source: &KernelFile) -> Vec<(Vec<&'static Format>, u32)> {
             ]
         }
         Features { mixed: true, .. } => vec![vec![&Q4_K, &Q6_K]],
-        Features { batch: true, .. } if !adds_to_a_rung => {
+        Features { batch: true, .. } if source.takes == Kind::Products => {
             vec![
                 vec![&Q4_0],
                 vec![&Q4_K],
@@ -142,7 +142,7 @@ fn builds(source: &KernelFile) -> Vec<(Vec<&'static Format>, u32)> {
     let archs = Vec::from_iter(ARCHITECTURES.into_iter().filter(|&a| a >= source.needs));
     let count = formats.len().max(archs.len());
     let pairs = formats.into_iter().cycle().zip(archs.into_iter().cycle());
-    let mixes = mixes().filter(|_| source.features.router);
+    let mixes = mixes().filter(|_| source.features.general && source.features.router);
     (pairs.take(count).chain(mixes.map(|mix| (mix, 120)))).collect()
 }
 
@@ -215,7 +215,7 @@ fn nvrtc_compiles_every_kernel_for_every_architecture_with_no_warning_or_stack()
 #[test]
 #[ignore = "needs NVRTC 12.8 or a later 12"]
 fn nvrtc_12_compiles_the_top_rungs_for_consumer_cards() {
-    for (name, real) in [("teams", 86), ("relay", 120), ("routed", 120)] {
+    for (name, real) in [("teams", 86), ("relay", 120), ("parts", 120)] {
         let (nvrtc, paths) = (Nvrtc::find(real, 12).unwrap(), real);
         let source = ladder().into_iter().find(|rung| rung.kernel.name == name);
         let arch = Architecture { real, paths };
