@@ -39,13 +39,18 @@ __device__ Launch plan(Fused& f, Gpu gpu) {
   if ((has_experts(f) || f.stack.count || f.halves) && (int64_t)first.rows * first.row_bytes % 16)
     return refuse("experts do not begin on 16-byte boundaries");
   if (inputs(f) > 1 && f.cols % UNIT) return refuse("the experts' own inputs are not whole units");
-  if (rereads_much(f)) return refuse("a batch only on experts or on small matrices");
+  if (FUSE_PAIR && (f.tokens != 2 || f.experts.used || f.sigmoid))
+    return refuse("only for two tokens on a dense matrix");
+  if (FUSE_PAIR && (f.cols % UNIT || f.cols > 32 * WARPS * UNIT))
+    return refuse("a lane cannot hold its part of both tokens' x");
+  if (FUSE_PARTS && rereads_much(f)) return refuse("a batch only on experts or on small matrices");
   return Ring::fit(gpu, [&](const Gpu& gpu) { return Segments::plan(f, gpu); });
 }
 
 // A block has one matrix, so all its warps take the same branch.
 template <class F, class... Others>
-__device__ inline bool sum_stages(int type, const Team<Segments>& team, Ring::Stages& stages) {
+__device__ inline bool sum_stages(int type, const Team<Segments, TOKENS>& team,
+                                  Ring::Stages& stages) {
   if constexpr (sizeof...(Others) > 0)
     if (type != F::ID) return sum_stages<Others...>(type, team, stages);
   return team.sum_stages<F>(stages);
@@ -53,13 +58,8 @@ __device__ inline bool sum_stages(int type, const Team<Segments>& team, Ring::St
 
 RING_KERNEL gemv(const __grid_constant__ Fused f) {
   if (!f.release_late) release_if_even();
-  auto wait = [&] {
-    wait_for_previous_launch();
-    if (f.release_late) release_if_even();
-  };
   const Segments share(f);
-  if (!share.rows) return wait();
-  if (threadIdx.x == 0) notes().rows = share;
+  if (threadIdx.x == 0) notes().rows = share, notes().rows.rows *= !Segments::is_spare(f);
   const Ring ring(share.tiling(f));
   if (!Ring::drains())
     return !FUSE_PARTS || has_plain_router(f) ? feed<true>(f, ring, share)
@@ -69,12 +69,12 @@ RING_KERNEL gemv(const __grid_constant__ Fused f) {
     const float* x;
     int cols;
   } input{share.x(f), f.cols};
-  Team team(input, ring.t, share, ring.end(), inputs(f));
+  Team<Segments, TOKENS> team(input, ring.t, share, ring.end(), TOKENS * inputs(f));
   Ring::Stages stages(ring, team.index);
   auto start = [&] {
-    wait(), ring.mark_started();
-    if (has_sigmoid(f) && threadIdx.x == 0)
-      copy_async(&notes().sigmoid, f.sigmoid + share.token), close_copy_group();
+    wait_for_previous_launch();
+    if (f.release_late) release_if_even();
+    ring.mark_started();
   };
   if (!is_normed(f)) start(), team.stage_x([] {});
   else if (f.cols <= USUAL_NORM_COLS) stage_normed_x<USUAL_NORM_COLS>(f, input.x, team.xs, start);
@@ -84,7 +84,6 @@ RING_KERNEL gemv(const __grid_constant__ Fused f) {
   bool drops = sum_stages<QGEMV_FORMATS>(f.matrices[share.matrix].type, team, stages);
   const Epilogue epilogue(f, notes().rows);
   if (drops) residual = epilogue.residual_of(0);
-  if (has_sigmoid(f)) wait_copy_groups<0>();
-  sync_warps(SUMS_BARRIER, WARPS + is_summed(f));
+  sync_warps(SUMS_BARRIER, WARPS + Segments::is_weighed(f));
   epilogue.store(team, residual);
 }

@@ -91,9 +91,8 @@ __device__ Launch plan(const qgemv::step::Step& step, Gpu gpu, Arguments& all) {
   if (Walk::ROWS > 8 && (ceil_div(rows, 8) - shares) * values < WIDE_VALUES)
     return refuse("only for many rows of q on a long cache");
 
-  // llama.cpp's shortest cache has 256 columns, of which most are hidden.
   int rounds = ceil_div(a.columns, Walk::TEAMS * Walk::COLUMNS);
-  bool is_long = SPLIT && rounds > UNSPLIT_ROUNDS && a.columns > 256;
+  bool is_long = SPLIT && rounds > UNSPLIT_ROUNDS;
   bool adjoin = a.keys.head_bytes == cache::bytes(HEAD_SIZE) &&
                 a.values.head_bytes == cache::bytes(VALUE_SIZE);
   for (int stack = 1; stack < Walk::MOST_STACK && stack * a.keys.head_bytes < PIECE_BYTES;
@@ -107,7 +106,8 @@ __device__ Launch plan(const qgemv::step::Step& step, Gpu gpu, Arguments& all) {
                  rounds * groups * shares >= DOUBLED_ROUNDS * gpu.sms;
   all.splits = is_long ? max(1, min((gpu.sms << doubles) / (groups * shares), rounds)) : 1;
   // SMs that would idle take rows from the others, which then have fewer heads to make and to store.
-  if (!is_long) shares = max(shares, min(rows, gpu.sms / groups));
+  if (!is_long || all.splits == rounds)
+    shares = max(shares, min(rows, gpu.sms / (groups * all.splits)));
   all.rows = ceil_div(rows, shares), shares = ceil_div(rows, all.rows), all.group_rows = rows;
   all.by_sharing = Divisor::of(a.heads / a.kv_heads),
   all.by_kv_heads = Divisor::of(a.kv_heads >> all.stack_bits);

@@ -21,15 +21,16 @@
 #define PREPARE_WARPS 4
 #endif
 
-// What a block works out about a norm.
-struct alignas(128) Norms {
+// What a block that fuses works out on the way.
+struct alignas(128) Notes {
   float squares[SMALL_LOCAL_RECORDS];  // the sum of x^2 in each record that it makes itself
-  float factors[8];                    // for each token
+  float factors[8];                    // the norm's, for each token
+  Band bands[WARPS];                   // each warp's, which would take registers from the products
 };
 
-__device__ inline Norms& norms() {
-  __shared__ Norms norms;
-  return norms;
+__device__ inline Notes& notes() {
+  __shared__ Notes notes;
+  return notes;
 }
 
 class Inputs {
@@ -86,10 +87,10 @@ class Inputs {
 #pragma unroll 1
       for (int unit = threadIdx.x % 32; unit < l.units; unit += 32) {
         int index = token * l.units + unit;
-        sum += l.local ? norms().squares[index] : load_fresh(&prepared(f)[index].squares);
+        sum += l.local ? notes().squares[index] : load_fresh(&prepared(f)[index].squares);
       }
       float mean = warp_sum(sum) * reciprocal(f.cols);
-      if (threadIdx.x % 32 == 0) norms().factors[token] = rsqrtf(mean + f.epsilon) * f.norm_scale;
+      if (threadIdx.x % 32 == 0) notes().factors[token] = rsqrtf(mean + f.epsilon) * f.norm_scale;
     }
   }
 
@@ -135,7 +136,7 @@ class Inputs {
   }
 
   __device__ static float& squares_of(Lines* records, int index) { return records[index].squares; }
-  __device__ static float& squares_of(Record*, int index) { return norms().squares[index]; }
+  __device__ static float& squares_of(Record*, int index) { return notes().squares[index]; }
 
   // This warp makes records `first`, `first + step` and so on, N at a time. Those of neighbouring
   // inputs lie `stride` apart.

@@ -40,7 +40,7 @@
 
 // Each block quantizes all of x for itself if there are no more records than this,
 #ifndef LOCAL_RECORDS
-#define LOCAL_RECORDS 48
+#define LOCAL_RECORDS (WARPS > 8 ? 64 : 48)
 #endif
 
 // or than this if it has just one tile of rows, whose weights have landed before x is there.
@@ -151,10 +151,12 @@ static_assert(WARPS * TILE_BYTES % 16 == 0);
 
 // One of this block's bands. The blocks share out the rows of all matrices that are read. With a
 // gate, each band of `up` follows the same rows of `gate`.
-struct Band {
+struct alignas(16) Band {
   int matrix, row;
   int rows;  // 0 after the last
   int left;  // the block's rows from this band on
+
+  Band() = default;
 
   __device__ Band(const Fused& f, const Layout& l, int stacked) {
     unsigned all = l.rows * stacked, each = all / gridDim.x, extra = all - each * gridDim.x;
@@ -165,6 +167,8 @@ struct Band {
     matrix += is_gated(f);
     rows = min(min(left, l.band_rows), matrix_of(f, matrix).rows - row);
   }
+
+  __device__ bool is_last(const Fused& f) const { return left == rows && !(is_gated(f) && matrix); }
 
   __device__ Band next(const Fused& f, const Layout& l) const {
     Band band = *this;

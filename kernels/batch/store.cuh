@@ -32,7 +32,7 @@ __device__ inline void store_band(const Fused& f, const Layout& l, const Matrice
   float scale = load(f.scales[STACKED ? 0 : band.matrix], 0), sigmoid = load(f.sigmoid, column);
   sync_warps(15, WARPS);
   if (!FUSE_VECTORS || !f.scales[band.matrix]) scale = 1;
-  if (is_normed(f)) scale *= norms().factors[column];
+  if (is_normed(f)) scale *= notes().factors[column];
   sigmoid = FUSE_VECTORS && f.sigmoid ? fast_sigmoid(sigmoid) : 1;
 #pragma unroll 1
   for (; row < end; from += 4 * tiles * l.tile_sums()) {

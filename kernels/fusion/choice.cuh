@@ -107,6 +107,7 @@ template <bool PLAIN> class Choice {
       known = e.used;
       return note(lane < e.used, load_fresh(e.chosen + token * e.stride + min(lane, e.used - 1)));
     }
+    known = 0, factor = 1;
 #pragma unroll
     for (int i = 0; i < HELD; i++)
       keys[i] = __float_as_uint(load_fresh(logits() + min(lane + 32 * i, e.stored - 1)));
@@ -146,14 +147,16 @@ template <bool PLAIN> class Choice {
   // Each lane may ask for another place.
   __device__ int expert(int place) const { return __shfl_sync(~0u, own, place); }
 
-  // Notes the experts' weights in the sum, once all are known.
+  // Notes what each expert's result is multiplied by, once all are known.
   __device__ void weigh() const {
-    float weight = own_value;
+    float weight = !FUSE_GENERAL || is_summed(f) ? own_value : 1;
     if (is_routed(f)) {
       weight = lane < e.used ? score(own_value) : 0.f;
       if (e.normalize) weight *= reciprocal(fmaxf(warp_sum(weight) + e.epsilon, e.least_sum));
       weight *= e.scale;
     }
-    if (lane < e.used) notes().weights[lane] = weight * own_scale;
+    if (has_sigmoid(f))
+      wait_for_previous_launch(), weight *= fast_sigmoid(load_fresh(f.sigmoid + token));
+    if (lane < used(f)) notes().weights[lane] = weight * own_scale;
   }
 };

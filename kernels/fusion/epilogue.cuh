@@ -5,33 +5,37 @@
 #include "fusion/norm.cuh"
 #include "fusion/segments.cuh"
 
-// A thread has one row of one expert, and neighbouring lanes have a row's other experts.
+// A thread has one row of one expert, and neighbouring lanes have a row's other experts. The two tokens
+// of a pair take the places of experts.
 class Epilogue {
   const Fused& f;
   const Rows share;
   int expert_bits, place, own_row;
 
+  __device__ int token() const { return TOKENS > 1 ? place : 0; }
+
  public:
   __device__ Epilogue(const Fused& f, const Rows& share) : f(f), share(share) {
     unsigned thread = opaque(threadIdx.x);
-    expert_bits = has_experts(f) ? 32 - __clz(used(f) - 1) : 0;
+    expert_bits = has_experts(f) ? 32 - __clz(used(f) - 1) : TOKENS - 1;
     place = thread & ((1 << expert_bits) - 1), own_row = thread >> expert_bits;
   }
 
   // That of this thread's row, in the round that begins with row `first`.
   __device__ float residual_of(int first) const {
-    bool wanted = f.residual && place == 0 && first + own_row < share.rows;
-    return load_fresh_if(wanted, f.residual + share.first_y + first + own_row);
+    bool wanted = f.residual && place < TOKENS && first + own_row < share.rows;
+    return load_fresh_if(
+        wanted, f.residual + token() * f.matrices[0].rows + share.first_y + first + own_row);
   }
 
   // Run by all WARPS warps, once they have left their sums. `residual` is that of the first round.
-  __device__ void store(const Team<Segments>& team, float residual) const {
+  __device__ void store(const Team<Segments, TOKENS>& team, float residual) const {
     const Matrix& matrix = f.matrices[share.matrix];
-    float factor = is_normed(f) ? norm_factor(f) : 1.f;
+    float factor = is_normed(f) ? norm_factor(f, token()) : 1.f;
 #pragma unroll 1
     for (int first = 0; first < share.rows; first += 32 * WARPS >> expert_bits) {
       int row = first + own_row;
-      bool inside = row < share.rows && place < used(f);
+      bool inside = row < share.rows && place < TOKENS * used(f);
       float value = 0;
       if (inside) {
         auto expert = [&] { return has_experts(f) ? notes().experts[place] : 0; };
@@ -52,12 +56,11 @@ class Epilogue {
         if (is_gated(f))
           value = apply_gate(f.gate, fmaf(team.total(summed + share.rows), gate_factor, gate_bias),
                              value);
-        if (is_summed(f)) value *= notes().weights[place];
+        if (Segments::is_weighed(f)) value *= notes().weights[place];
       }
 #pragma unroll 1
       for (int offset = 1; is_summed(f) && offset < used(f); offset *= 2)
         value += __shfl_xor_sync(~0u, value, offset);
-      if (has_sigmoid(f)) value *= fast_sigmoid(notes().sigmoid);
       value += first ? residual_of(first) : residual;
       if (inside && (!is_summed(f) || place == 0))
         matrix.y[place * matrix.rows + share.first_y + row] = value;

@@ -13,43 +13,49 @@ __device__ inline void feed(const Fused& f, const Ring& ring, const Segments& sh
   constexpr int TOGETHER = 8;
   const Tiling& t = ring.t;
   int lane = threadIdx.x % 32, window = t.windows.early;
+  Choice<PLAIN> choice(f, share);
+  const Baton baton(ring, share, f.scratch);
+  bool chooses_late = has_experts(f) && !f.experts.early;
   Source source = share.source(f, lane, t);
 
-  Choice<PLAIN> choice(f, share);
-  bool chooses_early = has_experts(f) && f.experts.early;
-  if (chooses_early) choice.begin();
-  while (chooses_early && choice.known < used(f)) choice.find_next();
-  const Baton baton(ring, share, f.scratch);
-  __syncwarp();
-  if (has_experts(f) && !chooses_early) wait_for_previous_launch(), choice.begin();
+  // While it would only wait, a first round on stale logits brings the code into the caches.
+#pragma unroll 1
+  for (int is_real = !PLAIN || !chooses_late || !is_routed(f); is_real < 2; is_real++) {
+    if (chooses_late && is_real) baton.take(), __syncwarp(), wait_for_previous_launch();
+    if (has_experts(f)) choice.begin();
+    int stages = is_real ? share.stages : 1;
+#pragma unroll 1
+    for (int first = 0; first < stages; first += 32) {
+      int stage = first + lane, slot = small_remainder(stage, t.slots),
+          count = min(32, stages - first);
+      if (first) source = share.source(f, stage, t);
+#pragma unroll 1
+      for (int next = 0; next < count;) {
+        // Two more experts are found at a time, or all if there is time for that.
+#pragma unroll 1
+        for (int i = 0; i < 2 && has_experts(f) && choice.known < used(f); i += chooses_late)
+          choice.find_next();
+        int64_t skipped_rows = has_experts(f) ? choice.expert(source.place) * stored_rows(f) : 0;
+        if (!chooses_late && !(first + next)) baton.take();
+        __syncwarp();
+        if (ring.started()) window = t.windows.late;
+        ring.wait_landed(first + next - window);
+        ring.wait_freed(first + next - t.slots);
 
-#pragma unroll 1
-  for (int first = 0; first < share.stages; first += 32) {
-    int stage = first + lane, slot = small_remainder(stage, t.slots),
-        count = min(32, share.stages - first);
-    if (first) source = share.source(f, stage, t);
-#pragma unroll 1
-    for (int next = 0; next < count;) {
-#pragma unroll 1
-      for (int i = 0; i < 2 && has_experts(f) && choice.known < used(f); i++) choice.find_next();
-      int64_t skipped_rows = has_experts(f) ? choice.expert(source.place) * stored_rows(f) : 0;
-      if (ring.started()) window = t.windows.late;
-      ring.wait_landed(first + next - window);
-      ring.wait_freed(first + next - t.slots);
-
-      bool is_due = lane >= next && lane < min(count, next + TOGETHER) &&
-                    (!has_experts(f) || source.place < choice.known);
-      if (is_due) is_due = ring.has_landed(stage - window) & ring.is_freed(stage - t.slots);
-      // Stages are requested in order, so the first that must wait ends the run.
-      next += __ffs(~(__ballot_sync(~0u, is_due) >> next)) - 1;
-      if (!is_due || lane >= next) continue;
-      ring.copy(source.span.from + skipped_rows * t.row_bytes, source.span.bytes, stage, slot);
-      // The epilogue should not have to wait for memory.
-      if (source.bias) prefetch_line(source.bias + skipped_rows);
+        bool is_due = lane >= next && lane < min(count, next + TOGETHER) &&
+                      (!has_experts(f) || source.place < choice.known);
+        if (is_due) is_due = ring.has_landed(stage - window) & ring.is_freed(stage - t.slots);
+        // Stages are requested in order, so the first that must wait ends the run.
+        next += __ffs(~(__ballot_sync(~0u, is_due) >> next)) - 1;
+        if (!is_due || lane >= next || !is_real) continue;
+        ring.copy(source.span.from + skipped_rows * t.row_bytes, source.span.bytes, stage, slot);
+        // The epilogue should not have to wait for memory.
+        if (source.bias) prefetch_line(source.bias + skipped_rows);
+      }
     }
+    __syncwarp();
   }
-  __syncwarp();
-  if (is_summed(f)) choice.weigh(), arrive_with_warps(SUMS_BARRIER, WARPS + 1);
+  if (Segments::is_weighed(f)) choice.weigh(), arrive_with_warps(SUMS_BARRIER, WARPS + 1);
   baton.pass(share.stages);
   // Nor for the scales. Even lanes take the lines of the block's matrix, and odd ones the gate's.
   const float* scales = FUSE_SCALES ? f.scales[share.matrix + (lane & is_gated(f))] : nullptr;

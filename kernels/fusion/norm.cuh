@@ -10,26 +10,32 @@
 template <int COLS, class Wait>
 __device__ inline void stage_normed_x(const Fused& f, const float* x, Activations& xs, Wait wait) {
   constexpr int STEP = 64 * WARPS, PAIRS = (COLS / 4 + STEP - 1) / STEP;
-  static_assert(WARPS <= sizeof Notes::squares / sizeof(float));
-  float4 weights[PAIRS][2], values[PAIRS][2];
+  static_assert(TOKENS * WARPS <= sizeof Notes::squares / sizeof(float));
+  float4 weights[PAIRS][2], values[TOKENS][PAIRS][2];
   load_pairs(weights, (const float4*)f.norm, first_vector(), STEP, f.cols / 4);
   wait();
-  load_pairs(values, (const float4*)x, first_vector(), STEP, f.cols / 4);
-  float squares[2] = {};
 #pragma unroll
-  for (int i = 0; i < 2 * PAIRS; i++)
-    squares[i % 2] += weigh(values[i / 2][i % 2], weights[i / 2][i % 2]);
-  float sum = warp_sum(squares[0] + squares[1]);
-  if (threadIdx.x % 32 == 0) notes().squares[threadIdx.x / 32] = sum;
+  for (int token = 0; token < TOKENS; token++)
+    load_pairs(values[token], (const float4*)(x + token * f.cols), first_vector(), STEP,
+               f.cols / 4);
+#pragma unroll
+  for (int token = 0; token < TOKENS; token++) {
+    float squares[2] = {};
+#pragma unroll
+    for (int i = 0; i < 2 * PAIRS; i++)
+      squares[i % 2] += weigh(values[token][i / 2][i % 2], weights[i / 2][i % 2]);
+    float sum = warp_sum(squares[0] + squares[1]);
+    if (threadIdx.x % 32 == 0) notes().squares[token * WARPS + threadIdx.x / 32] = sum;
+  }
   xs.stage_from<(16 + WARPS - 1) / WARPS>(WARPS, values);
 }
 
 // The usual K has a shorter path of its own.
-constexpr int USUAL_NORM_COLS = 4096, MOST_NORM_COLS = 8192;
+constexpr int USUAL_NORM_COLS = 4096, MOST_NORM_COLS = TOKENS > 1 ? 6144 : 8192;
 
 // 1 / rms, once x is staged.
-__device__ inline float norm_factor(const Fused& f) {
+__device__ inline float norm_factor(const Fused& f, int token) {
   float sum = 0;
-  for (int warp = 0; warp < WARPS; warp++) sum += notes().squares[warp];
+  for (int warp = 0; warp < WARPS; warp++) sum += notes().squares[token * WARPS + warp];
   return rsqrtf(fmaf(sum, reciprocal(f.cols), f.epsilon)) * (FUSE_GENERAL ? f.norm_scale : 1.f);
 }

@@ -34,6 +34,12 @@
 #define FUSE_PARTS 0
 #endif
 
+#ifndef FUSE_PAIR
+#define FUSE_PAIR 0
+#endif
+
+// The tokens that a block has.
+constexpr int TOKENS = 1 + FUSE_PAIR;
 constexpr int MATRICES = FUSE_GENERAL ? 8 : 3;
 
 // The formats of a launch's matrices, if they differ.
@@ -53,7 +59,9 @@ __device__ inline bool is_normed(const Fused& f) { return FUSE_NORM && f.norm; }
 __device__ inline bool has_experts(const Fused& f) { return FUSE_EXPERTS && f.experts.used; }
 __device__ inline bool is_routed(const Fused& f) { return FUSE_ROUTER && f.experts.logits; }
 __device__ inline bool is_summed(const Fused& f) { return FUSE_EXPERTS && f.experts.sum; }
-__device__ inline bool has_sigmoid(const Fused& f) { return FUSE_GENERAL && f.sigmoid; }
+__device__ inline bool has_sigmoid(const Fused& f) {
+  return FUSE_GENERAL && FUSE_EXPERTS && f.sigmoid;
+}
 
 // Whether the experts' scales can join their weights in the sum, which costs the epilogue nothing.
 __device__ inline bool folds_scales(const Fused& f) {
@@ -85,13 +93,13 @@ __device__ inline bool has_plain_router(const Fused& f) {
   return f.experts.stored <= HELD_KEYS && !f.experts.bias && !f.experts.groups;
 }
 
-// The teams meet here before the epilogue. The feeder joins them if it has weights for a sum.
+// The teams meet here before the epilogue. The feeder joins them if it has weights for the results.
 constexpr int SUMS_BARRIER = 14;
 
 // The rows that a block has of each segment.
 struct alignas(16) Rows {
   int matrix, first_row;
-  int rows;     // none in a block that only holds an SM's place
+  int rows;
   int first_y;  // where the first goes, and has its residual
 };
 
@@ -101,7 +109,6 @@ struct alignas(128) Notes {
   float squares[16];  // each warp's sum of x^2
   int experts[MOST_USED];
   float weights[MOST_USED];
-  float sigmoid;  // its argument
 };
 
 __device__ inline Notes& notes() {

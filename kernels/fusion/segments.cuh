@@ -4,7 +4,9 @@
 // of up and gate, and of every chosen expert. Each such stretch of rows is a segment, and the
 // segments pass through the ring one after another.
 //
-// Each token, and each matrix of a stack, is a *part* of the launch with blocks of its own.
+// Each token, and each matrix of a stack, is a *part* of the launch with blocks of its own. There
+// the segments take turns, a stage at a time. So all tokens that have chosen an expert ask for the same
+// rows of it at about the same time, and those come from memory once.
 #pragma once
 #include "fusion/options.cuh"
 
@@ -23,7 +25,7 @@ struct Source {
 class Segments : public Rows {
   struct Settings {
     Divisor by_blocks, by_tokens;  // to find a block's part of the launch, and its number there
-    int parts;
+    int parts, is_weighed;
     int keys_at;              // in shared memory
     Blocks<MATRICES> blocks;  // of one part
     uint8_t tiling_of[MATRICES];
@@ -35,8 +37,8 @@ class Segments : public Rows {
     return *(const Settings*)f.settings;
   }
 
-  int stages_each;
-  unsigned inverse;  // a little over 2^31 / stages_each, to divide by multiplying
+  int period;        // the stages of a segment, or the segments if they take turns
+  unsigned inverse;  // a little over 2^31 / period, to divide by multiplying
   int skew;          // of each segment's first row
   int input_units;   // between the inputs of neighbouring experts
   int gated;
@@ -54,19 +56,22 @@ class Segments : public Rows {
     int rows[MATRICES], row_bytes[MATRICES];
     for (int i = 0; i < MATRICES; i++)
       rows[i] = i && gated ? 0 : f.matrices[i].rows, row_bytes[i] = f.matrices[i].row_bytes;
-    int x_bytes = Activations::bytes(inputs(f) * f.cols, is_normed(f));
+    int x_bytes = Activations::bytes(TOKENS * inputs(f) * f.cols, is_normed(f));
     int key_bytes = is_routed(f) ? ceil_div(max(0, f.experts.stored - HELD_KEYS), 32) * 128 : 0;
     int room = Ring::room(gpu, Ring::BARRIER_BYTES + sizeof(Notes) + x_bytes + key_bytes);
 
     // One block for each SM, unless its sums would crowd out the stages: see Tiling::plan.
     Tiling all = Tiling::for_rows(f.cols, row_bytes[0]);
     int most, waves = 0;
-    own.parts = f.tokens * max(1, f.stack.count);
+    own.parts = f.tokens / TOKENS * max(1, f.stack.count);
     do {
       most = own.blocks.share(rows, row_bytes, ++waves * gpu.sms / own.parts);
-    } while (!all.fit_sums(most * segments, room) && most > 1);
+    } while (!all.fit_sums(most * segments * TOKENS, room) && most > 1);
     own.by_blocks = Divisor::of(own.blocks.count()), own.by_tokens = Divisor::of(f.tokens);
     int grid = own.parts * own.blocks.count();
+    if (FUSE_PAIR && grid > gpu.sms)
+      return refuse("the sums of both tokens would need several waves");
+    own.is_weighed = is_summed(f) || has_sigmoid(f);
 
     int ring_bytes = 0, types = 0;
     for (int i = 0; i < MATRICES && rows[i]; i++) {
@@ -101,12 +106,23 @@ class Segments : public Rows {
     return launch;
   }
 
+  // Whether the feeder has a weight for each result: an expert's in a sum, or a sigmoid.
+  __device__ static bool is_weighed(const Fused& f) {
+    return FUSE_EXPERTS && settings(f).is_weighed;
+  }
+
+  // A spare block holds its SM's place for as long as the others. It repeats the first one's work, and
+  // stores nothing.
+  __device__ static bool is_spare(const Fused& f) {
+    return blockIdx.x >= settings(f).parts * settings(f).blocks.count();
+  }
+
   __device__ explicit Segments(const Fused& f) : gated(is_gated(f)) {
-    find_rows(f, blockIdx.x);
+    find_rows(f, is_spare(f) ? 0 : blockIdx.x);
     const Tiling& t = tiling(f);
-    stages_each = 1 + small_quotient(max(rows - 1, 0), t.stage_rows);
-    stages = stages_each * used(f) << gated;
-    inverse = reciprocal(stages_each) * 2147483648.f * 1.000001f + 1;
+    int stages_each = 1 + small_quotient(rows - 1, t.stage_rows), segments = used(f) << gated;
+    stages = stages_each * segments, period = FUSE_PARTS ? segments : stages_each;
+    inverse = reciprocal(period) * 2147483648.f * 1.000001f + 1;
     skew = (unsigned)first_row * t.row_bytes % 16;
     input_units = inputs(f) > 1 ? f.cols / UNIT : 0;
   }
@@ -125,6 +141,8 @@ class Segments : public Rows {
   __device__ const Tiling& tiling(const Fused& f) const {
     return settings(f).tilings[settings(f).tiling_of[matrix]];
   }
+
+  __device__ int sums() const { return rows << gated; }
 
   __device__ bool has(int stage, const Tiling&) const { return stage < stages; }
 
@@ -149,12 +167,10 @@ class Segments : public Rows {
   __device__ void find_rows(const Fused& f, int index) {
     const Settings& all = settings(f);
     const int* ends = all.blocks.ends;
-    bool idle = index >= all.parts * all.blocks.count();
     if (FUSE_PARTS) {
       stacked = index, index = all.by_blocks.take(stacked);
       token = all.by_tokens.take(stacked);
     }
-    if (idle) index = 0;
     matrix = (index >= ends[0]) + (index >= ends[1]);
 #pragma unroll 1
     while (MATRICES > 3 && index >= ends[matrix]) matrix++;
@@ -164,7 +180,7 @@ class Segments : public Rows {
     int all_rows = f.matrices[matrix].rows;
     int block = index - begin, extra = all_rows - each * (ends[matrix] - begin);
     first_y = first_row = block * each + min(block, extra);
-    rows = idle ? 0 : each + (block < extra);
+    rows = each + (block < extra);
     if (FUSE_PARTS)
       first_y += f.stack.count ? stacked * f.stack.y_strides[0] + token * f.stack.y_strides[1]
                                : token * all_rows * (is_summed(f) ? 1 : used(f));
@@ -172,7 +188,7 @@ class Segments : public Rows {
 
   // A stage's segment, and its first row there.
   __device__ int2 locate(int index, const Tiling& t) const {
-    int segment = FUSE_GATE ? __umulhi(2 * index, inverse) : 0;
-    return {segment, (index - segment * stages_each) * t.stage_rows};
+    int round = FUSE_GATE ? __umulhi(2 * index, inverse) : 0, place = index - round * period;
+    return FUSE_PARTS ? int2{place, round * t.stage_rows} : int2{round, place * t.stage_rows};
   }
 };

@@ -120,6 +120,8 @@ Pass::Pass(ggml_backend_cuda_context& context, ggml_cgraph* nodes)
 
 Pass::~Pass() = default;
 
+bool Pass::goes_on() const { return state.abilities && state.ran_last; }
+
 bool Pass::compute(int& position) {
   const bool follows_own = std::exchange(state.ran_last, false);
   // A context's launches share their scratch memory, so they must all be on one stream.

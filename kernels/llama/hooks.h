@@ -19,6 +19,7 @@ inline void release(ggml_backend_cuda_context&) {}
 struct Pass {
   Pass(ggml_backend_cuda_context&, ggml_cgraph*) {}
   bool compute(int&) { return false; }
+  bool goes_on() const { return false; }
 };
 
 #else
@@ -45,6 +46,10 @@ class Pass {
   // Queues the node at `position` and those that are fused with it, and moves `position` to the
   // last of them. False leaves the node to llama.cpp.
   bool compute(int& position);
+
+  // Whether the latest launch was qgemv's. ggml ends a CUDA graph every few hundred nodes, so that the
+  // device can begin sooner. Those are only a few of our launches, and the gap would cost more.
+  bool goes_on() const;
 
  private:
   ggml_backend_cuda_context& context;

@@ -126,12 +126,6 @@ const Launcher::Planned& Launcher::plan(const Step& step) {
   Words words = words_of(step);
   for (int index : {QGEMV_ADDRESS_WORDS})
     if (words[index]) words[index] = QGEMV_ADDRESS + index;
-  auto [entry, is_new] = plans.try_emplace(std::string((const char*)words.data(), sizeof words));
-  Planned& planned = entry->second;
-  if (!is_new) return planned;
-
-  Step shown;
-  memcpy(&shown, words.data(), sizeof shown);
   int type = step.matrices.items[0].type_id;
   std::pair sizes(0, 0);
   if (const auto& a = step.attention; step.kind == Kind::Attention)
@@ -141,9 +135,23 @@ const Launcher::Planned& Launcher::plan(const Step& step) {
   int other_type = type;
   for (const step::Matrix& matrix : step.matrices.items)
     if (matrix.rows && matrix.type_id != type) other_type = matrix.type_id;
-  for (const Instance* instance : find_instances(step.kind, type, other_type, step.tokens))
+  bool may_favour = step.kind == Kind::Products && step.tokens == 1 && other_type == type;
+  const Instance* favourite = may_favour ? favourites[type] : nullptr;
+
+  std::string key((const char*)words.data(), sizeof words);
+  auto [entry, is_new] = plans.try_emplace(key + (favourite ? "+" : ""));
+  Planned& planned = entry->second;
+  if (!is_new) return planned;
+
+  Step shown;
+  memcpy(&shown, words.data(), sizeof shown);
+  if (favourite) planned = ask(favourite, shown);
+  const auto instances = find_instances(step.kind, type, other_type, step.tokens);
+  for (const Instance* instance : instances)
     if (!planned.instance && sizes == std::pair(instance->sizes[0], instance->sizes[1]))
       planned = ask(instance, shown);
+  if (may_favour && !favourite && planned.instance && planned.instance != instances[0])
+    favourites[type] = planned.instance;
   return planned;
 }
 

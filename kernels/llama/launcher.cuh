@@ -57,6 +57,10 @@ class Launcher {
   Question* question;       // on the device
   std::unordered_map<std::string, Planned> plans;
   std::map<step::Kind, Scratch> scratches;
+
+  // A launch is faster if the one before has left the same code in the SM's cache. So once a token's
+  // products in some type need a later kernel than the first, they all go to that one if they can.
+  std::map<int, const Instance*> favourites;
 };
 
 }  // namespace qgemv

@@ -29,13 +29,15 @@ class Baton {
     t.windows.tail = Pace::stages(t, tail_kb);
   }
 
-  // Returns when the block before has passed the baton, or its launch has ended. A block with no
-  // more stages than the tail would pass it on at once, so it does not take it.
+  // A block with no more stages than the tail would pass it on at once, so it does not take it.
   template <class Rows>
   __device__ Baton(const Ring& ring, const Rows& share, void* scratch)
       : ring(ring),
         flag((int*)scratch + sm_index() % SMS * (LINE / 4)),
-        held(Ring::feeds() && ring.t.windows.tail && share.has(ring.t.windows.tail, ring.t)) {
+        held(Ring::feeds() && ring.t.windows.tail && share.has(ring.t.windows.tail, ring.t)) {}
+
+  // Returns when the block before has passed the baton, or its launch has ended.
+  __device__ void take() const {
     if (!held) return;
     while (*flag && !ring.started()) __nanosleep(30);
     *flag = 1;
@@ -52,6 +54,7 @@ class Baton {
 // Run by the thread that feeds the ring: it takes the baton, requests every stage, and passes it on.
 __device__ inline void feed_in_turn(Ring& ring, const Share& share, void* scratch) {
   const Baton baton(ring, share, scratch);
+  baton.take();
   Pace pace(ring);
   int stage = 0;
   for (; share.has(stage, ring.t); stage++) {

@@ -25,11 +25,11 @@ class FloatX {
   template <int, int, class F> __device__ void stage(int, F meanwhile) const { meanwhile(); }
 
   // Takes x from registers, laid out as `load_pairs` leaves it. Run by the first `warps` warps.
-  template <int, int PAIRS> __device__ void stage_from(int warps, const float4 (&v)[PAIRS][2]) {
+  template <int, int PAIRS> __device__ void stage_from(int warps, const float4 (&v)[1][PAIRS][2]) {
 #pragma unroll
     for (int i = 0; i < 2 * PAIRS; i++) {
       unsigned at = first_vector() + i / 2 * 64 * warps + i % 2 * 32;
-      if (at < vectors) copy[at] = v[i / 2][i % 2];
+      if (at < vectors) copy[at] = v[0][i / 2][i % 2];
     }
     copied = true;
     sync_warps(15, warps);

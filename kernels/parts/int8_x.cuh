@@ -92,9 +92,12 @@ class Int8X {
   }
 
   // The same for an x that is in registers already, all of it.
-  template <int TOGETHER, int PAIRS>
-  __device__ void stage_from(int warps, const float4 (&values)[PAIRS][2]) const {
-    quantize_all<TOGETHER>(values, 0, 64 * warps);
+  template <int TOGETHER, int INPUTS, int PAIRS>
+  __device__ void stage_from(int warps, const float4 (&values)[INPUTS][PAIRS][2]) const {
+    Int8X part = *this;
+#pragma unroll
+    for (unsigned i = 0, each = vectors / INPUTS; i < INPUTS; i++)
+      part.vectors = (i + 1) * each, part.quantize_all<TOGETHER>(values[i], i * each, 64 * warps);
     sync_warps(15, warps);
   }
 

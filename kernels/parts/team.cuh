@@ -209,7 +209,8 @@ template <class Rows, int COLUMNS = 1> class Team {
 #pragma unroll
           for (int c = 0; c < COLUMNS; c++)
             if (LONG ? threadIdx.x % 32 == 0 : row + summed_row < end)
-              sums[(c * share.rows + row) * t.team_warps + (LONG ? member : sum_place)] = totals[c];
+              sums[(c * share.sums() + row) * t.team_warps + (LONG ? member : sum_place)] =
+                  totals[c];
           row += LONG ? 1 : N * t.warp_rows();
           weights += LONG ? t.row_bytes : N * stride;
         } while (row < end);

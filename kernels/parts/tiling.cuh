@@ -202,6 +202,8 @@ struct Share {
     y = matrix.y, y_rows = matrix.rows;
   }
 
+  __device__ int sums() const { return rows; }
+
   __device__ bool has(int stage, const Tiling& t) const { return stage * t.stage_rows < rows; }
 
   __device__ Span span(int row, const Tiling& t) const { return Span::of(w, row, rows, t); }

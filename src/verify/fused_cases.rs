@@ -159,7 +159,7 @@ fn batches(format: &'static Format) -> Named {
         let routed = route(step.scaled(&[0]), Some((Softmax::Normalized, 1.0, false)));
         routed.summed().plus(None)
     });
-    let chain = chain(matrix(format, 512, 512).in_batch(5));
+    let pair = |rows, cols| matrix(format, rows, cols).in_batch(2);
     // Each block quantizes a small x for itself, and a launch of its own does a large one.
     let wide = |rows, tokens| matrix(format, rows, 4352).in_batch(tokens);
     let up = of_experts(matrix(format, 208, 512), 4, 16, false).in_batch(8);
@@ -169,13 +169,17 @@ fn batches(format: &'static Format) -> Named {
         ("group", group),
         ("gate", gate),
         ("sum", sum),
-        ("chain", chain),
+        ("chain", chain(matrix(format, 512, 512).in_batch(5))),
+        ("pair-chain", chain(pair(1024, 1024))),
+        ("pair-group", Piece::new(&[pair(1027, 5376), pair(3, 5376), pair(130, 5376)], |step| step.normed().biased(&[0, 2]))),
+        ("pair-gate", Piece::new(&[pair(2003, 2304); 2], |step| step.normed().biased(&[0, 1]).gated(Op::Gelu))),
+        ("pair-residual", Piece::new(&[pair(20001, 256)], |step| step.biased(&[0]).plus(None).in_place())),
         ("wide-gate", Piece::new(&[wide(7001, 8); 2], |step| step.normed().biased(&[0, 1]).gated(Op::Silu))),
         ("wide-halves", Piece::new(&[wide(1040, 2)], |step| step.normed_and_scaled(0.25).gated(Op::Silu))),
         ("wide-group", Piece::new(&[wide(2051, 4), wide(5, 4), wide(130, 4)], |step| step.normed().scaled(&[1]))),
         ("wide-residual", Piece::new(&[wide(261, 7)], |step| step.biased(&[0]).weighed().plus(None).in_place())),
         ("experts-gate", Piece::new(&[up; 2], |step| route(step, of_all).normed().biased(&[0, 1]).gated(Op::Clamped))),
-        ("listed-sum", Piece::new(&[down], |step| step.biased(&[0]).summed().plus(None))),
+        ("listed-sum", Piece::new(&[down], |step| step.biased(&[0]).summed().weighed().plus(None))),
     ];
     all
 }

@@ -38,7 +38,10 @@ fn the_top_rungs_are_right_in_a_consumer_card_s_shared_memory() {
     let kernels = "--kernel relay --kernel parts --kernel mma* --kernel narrow";
     let line = format!("check --arch sm_90:100 --quick --type q4_0,q8_0,q6_K {kernels}");
     let (table, _) = Workspace::on_gpu().run(&line, 0);
-    assert_says(&table, &["relay ok", "parts ok", "mma-fused ok", "narrow ok"]);
+    assert_says(
+        &table,
+        &["relay ok", "parts ok", "mma-fused ok", "narrow ok"],
+    );
 }
 
 #[test]
@@ -53,7 +56,7 @@ fn the_top_rungs_are_right_with_the_warps_that_they_have_after_hopper() {
     };
     for source in [
         include_str!("../../kernels/15-relay.cu"),
-        include_str!("../../kernels/28-parts.cu"),
+        include_str!("../../kernels/29-parts.cu"),
         include_str!("../../kernels/26-narrow.cu"),
     ] {
         passes(source, 7, "f16,f32,tq1_0");

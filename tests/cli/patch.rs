@@ -20,6 +20,7 @@ static void * ggml_backend_cuda_comm_init(backends, n_backends) {
 }
 static void ggml_cuda_graph_evaluate_and_capture(cuda_ctx, cgraph) {
     int prev_i = 0;
+        if (i >= chunk_end) {}
         int n = ggml_cuda_try_fuse(cuda_ctx, cgraph, i);
 }
 static void ggml_backend_cuda_graph_optimize(backend, cgraph, params) {
@@ -105,11 +106,13 @@ fn the_diff_applies_and_reverts_with_either_line_ending() {
         );
         assert!(added(&workspace, "instances/q4_K_q6_K.cu").contains("QGEMV_TYPES 12, 14"));
         assert!(added(&workspace, "instances/batch_q4_K.cu").contains("QGEMV_BATCH 1"));
+        assert!(added(&workspace, "instances/pair_q4_K.cu").contains("28-pair.cu"));
         assert!(added(&workspace, "instances/batch_iq2_xs.cu").contains("QGEMV_BATCH 1"));
         for absent in [
             "01-naive.cu",
             "instances/tq2_0.cu",
             "instances/batch_f32.cu",
+            "instances/pair_f16.cu",
             "instances/parts_q4_K_q6_K.cu",
         ] {
             assert!(!workspace.path(FOLDER).join(absent).exists());

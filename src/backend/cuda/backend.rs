@@ -27,7 +27,7 @@ pub struct CudaBackend {
 
 impl CudaBackend {
     pub fn new(gpu: &Rc<Gpu>, users: Vec<KernelFile>) -> Self {
-        let (count, [_, top, _]) = (users.len(), top_rungs());
+        let (count, [_, _, top, _]) = (users.len(), top_rungs());
         let sources = [users, ladder(), mixer_rungs()].concat();
         let top_rung = sources.iter().rposition(|source| source.file == top.file);
         Self {

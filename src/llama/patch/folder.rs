@@ -57,7 +57,7 @@ pub fn files(kernels: &[KernelFile]) -> Result<Files> {
     for (name, _) in llama() {
         add_header(&mut files, name, None)?;
     }
-    for (kernel, prefix) in kernels.iter().zip(["", "parts_", "batch_"]) {
+    for (kernel, prefix) in kernels.iter().zip(["", "pair_", "parts_", "batch_"]) {
         names.extend(add_kernel(&mut files, kernel, prefix)?);
     }
     let rungs = mixer_rungs();

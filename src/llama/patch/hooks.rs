@@ -18,7 +18,7 @@ pub struct Hook {
 
 const EVALUATE: Option<&str> = Some("ggml_cuda_graph_evaluate_and_capture(");
 
-pub const HOOKS: [Hook; 9] = [
+pub const HOOKS: [Hook; 10] = [
     Hook {
         file: BUILD,
         function: None,
@@ -48,6 +48,12 @@ pub const HOOKS: [Hook; 9] = [
         function: EVALUATE,
         anchor: "int prev_i = 0;",
         line: "qgemv::Pass qgemv_pass(*cuda_ctx, cgraph);",
+    },
+    Hook {
+        file: BACK_END,
+        function: EVALUATE,
+        anchor: "i >= chunk_end",
+        line: "if (qgemv_pass.goes_on()) chunk_end = std::max(chunk_end, i + 1);",
     },
     Hook {
         file: BACK_END,

@@ -160,9 +160,9 @@ pub fn mixer_rungs() -> Vec<KernelFile> {
 }
 
 /// The rungs that the patch has for products. Each gets the steps that those before it refuse.
-pub fn top_rungs() -> [KernelFile; 3] {
+pub fn top_rungs() -> [KernelFile; 4] {
     let general = ladder().into_iter().filter(|rung| rung.features.general);
-    Vec::from_iter(general).try_into().expect("there are three")
+    Vec::from_iter(general).try_into().expect("there are four")
 }
 
 /// Compiles a file that has no GEMV, and so no format.

@@ -139,6 +139,8 @@ fn builds(source: &KernelFile) -> Vec<(Vec<&'static Format>, u32)> {
         _ if adds_to_a_rung && source.takes == Kind::Products => vec![vec![&Q4_0]],
         _ => source.formats().map(|format| vec![format]).collect(),
     };
+    let takes = |formats: &Vec<&Format>| source.formats().any(|own| own == formats[0]);
+    let formats = Vec::from_iter(formats.into_iter().filter(takes));
     let archs = Vec::from_iter(ARCHITECTURES.into_iter().filter(|&a| a >= source.needs));
     let count = formats.len().max(archs.len());
     let pairs = formats.into_iter().cycle().zip(archs.into_iter().cycle());
