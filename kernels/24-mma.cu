@@ -28,7 +28,7 @@ __device__ Launch plan(Fused& f, Gpu gpu) {
   // Even with fewer rows, so that each SM has room for just one block of the next launch.
   int blocks = gpu.sms, other = Ring::BARRIER_BYTES + Matrices::bytes(f);
   return Ring::fit(gpu, [&](const Gpu& gpu) {
-    const Layout l = Layout::plan(f, gpu, blocks, other + FUSE_VECTORS * sizeof(Notes));
+    const Layout l = Layout::plan(f, gpu, blocks, other + FUSE_VECTORS * sizeof(Norms));
     Launch launch{blocks, 32 * (WARPS + 1),
                   other + l.slots * l.slot_bytes + l.sum_bytes + l.x_bytes};
     launch.carveout = 100, launch.overlap = 2;
@@ -94,7 +94,7 @@ __device__ inline void feed(const Fused& f, const Layout& l, const Matrices& mat
 template <int PAIRS>
 __device__ inline void drain(const Fused& f, const Layout& l, const Matrices& matrices,
                              const Ring& ring) {
-  int warp = warp_index(), team = small_quotient(warp, l.wide), member = warp - team * l.wide;
+  int warp = warp_index(), team = warp / l.wide, member = warp - team * l.wide;
   Walk walk(l, ring, team, member);
   Inputs inputs(f, l, ring.end() + l.sum_bytes, member, Tile<PAIRS>::column());
   Band band(f, l, matrices.count);
@@ -113,16 +113,13 @@ __device__ inline void drain(const Fused& f, const Layout& l, const Matrices& ma
 
   while (band.rows) {
     walk.aim(matrices.weights(band, l), member);
-    bool is_last = band.is_last(f);
-    if (FUSE_VECTORS && is_elected()) notes().bands[warp_index()] = band;
-    bool has_team = warp_index() < l.wide * l.deep;
 #pragma unroll 1
-    for (int chunk = 0; chunk < l.units && has_team;) {
+    for (int chunk = 0; chunk < l.units && team < l.deep;) {
       const Tile<PAIRS> tile = inputs.take<PAIRS>(chunk);
       int cols = f.cols - (chunk + member) * TILE_COLS;
       bool resumes = chunk > 0;
       chunk += l.wide;
-      if (!l.local && (STACKED || chunk < l.units || !is_last)) {
+      if (!l.local && (STACKED || chunk < l.units || !band.is_last(f))) {
         if (STACKED && chunk >= l.units) inputs.aim(matrices, band.next(f, l));
         inputs.request<PAIRS>(chunk < l.units ? chunk : 0);
       }
@@ -132,7 +129,6 @@ __device__ inline void drain(const Fused& f, const Layout& l, const Matrices& ma
         walk.descend<Width::WHOLE>(tile, band.rows, cols, resumes);
       else walk.descend<Width::PART>(tile, band.rows, cols, resumes);
     }
-    if (FUSE_VECTORS) __syncwarp(), band = notes().bands[warp_index()];
     store_band(f, l, matrices, band, (float*)ring.end());
     band = band.next(f, l);
     if (band.rows) sync_warps(15, WARPS);

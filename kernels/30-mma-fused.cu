@@ -7,5 +7,10 @@
 // qgemv-types: all
 // qgemv-features: int8 groups addends scales gate norm general batch
 // qgemv-needs: sm_90
+
+// f32 would spill with the registers of sixteen warps.
+#if !defined WARPS && defined TYPE_F32
+#define WARPS 12
+#endif
 #define FUSE_VECTORS 1
 #include "25-mma-grouped.cu"

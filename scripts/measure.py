@@ -3,9 +3,9 @@
 
     scripts/measure.py results/h100 --ggml STOCK --patched PATCHED
 
-That takes about a quarter of an hour on an H100 with 16 cores.
+That takes about twenty minutes on an H100 with 16 cores.
 STOCK and PATCHED are CUDA builds of llama.cpp with libllama, before and after `qgemv patch`.
-Model files are generated in $TMPDIR, which needs 20 GB and saves time with 65. Each run is saved as
+Model files are generated in $TMPDIR, which needs 24 GB and saves time with 65. Each run is saved as
 it ends, and one that fails does not stop the others. Name sections after the folder to run only
 those. Before sm_90, `teams` takes the place of `relay`. Needs Python 3.11.
 """
@@ -29,9 +29,9 @@ from scratch import Scratch
 Section = Callable[[Runner], Iterator[Step]]
 
 # The most important come first. Files for the later ones are generated during the checks.
-DEFAULT: list[Section] = [checks, sections.attention, sections.depth, sections.decode]
-DEFAULT += [sections.tokens, sections.more_decode, sections.ladder, sections.batches, sections.real]
-DEFAULT += [sections.types, sections.probes]
+DEFAULT: list[Section] = [checks, sections.decode, sections.depth, sections.drafts]
+DEFAULT += [sections.attention, sections.tokens, sections.large_tokens, sections.ladder]
+DEFAULT += [sections.batches, sections.real, sections.types, sections.probes]
 ON_REQUEST: list[Section] = [sections.cpu, sanitize, ab, ab_cpu]
 SECTIONS = {section.__name__: section for section in DEFAULT + ON_REQUEST}
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 # The largest file fits in this much free space.
-ROOM_BYTES = 20e9
+ROOM_BYTES = 24e9
 # The folder may be in memory, so nothing is made ahead of time while it holds more than this.
 AHEAD_BYTES = 36e9
 

@@ -13,26 +13,27 @@ LOW_BIT_TYPES = [*IQ_TYPES, "q1_0", "q2_0", "tq1_0", "tq2_0", "nvfp4"]
 FLOATS = ["f8_e4m3", "f16", "bf16", "f32"]
 TYPES = TWO_TYPES + K_QUANTS + OTHER_TYPES + LOW_BIT_TYPES + FLOATS
 BATCHED = ["mma", "narrow"]
+BARE = ["relay", "general"]
 TUNED = ["dp4a", "teams", "bulk", "overlap", "paced", "relay", "grouped"]
 
 LLAMA = "llama-2-7b"
 FIRST = Synth(LLAMA, "q4_0")
 LLAMA_3 = Synth("llama-3.1-8b", "q4_k_m")
+LARGE_DENSE = [Synth("qwen3.6-27b", "q4_k_m"), Synth("gemma-4-31b", "q4_k_m")]
+HYBRID_EXPERTS = Synth("qwen3.6-35b-a3b", "q4_k_m")
+OLDER_EXPERTS = [Synth("qwen3-30b-a3b", "q4_0"), Synth("gpt-oss-20b", "mxfp4")]
 # The README's models, with the seconds that `decode` takes on each.
 HEADLINE = {
-    Synth("qwen3.6-27b", "q4_k_m"): 42,
-    Synth("gemma-4-31b", "q4_k_m"): 45,
-    Synth("qwen3.6-35b-a3b", "q4_k_m"): 31,
-    FIRST: 15,
-    Synth(LLAMA, "q8_0"): 19,
-    LLAMA_3: 15,
-    Synth("qwen3-30b-a3b", "q4_0"): 24,
+    **dict.fromkeys(LARGE_DENSE, 40),
+    HYBRID_EXPERTS: 30,
+    Synth("gemma-4-26b-a4b", "q4_k_m"): 25,
+    Synth("glm-4.7-flash", "q4_k_m"): 25,
+    **dict.fromkeys(OLDER_EXPERTS, 20),
+    **dict.fromkeys([LLAMA_3, FIRST, Synth(LLAMA, "q8_0")], 15),
 }
-OTHER_MODELS = [
-    Synth("gemma-4-26b-a4b", "q4_k_m"),
-    Synth("glm-4.7-flash", "q4_k_m"),
-    Synth("gpt-oss-20b", "mxfp4"),
-]
+DRAFTED = [LARGE_DENSE[0], HYBRID_EXPERTS, *OLDER_EXPERTS, LLAMA_3, FIRST]
+DRAFTS = [2, 4, 8]
+LONG_CACHES = {HYBRID_EXPERTS: 65536, LLAMA_3: 32768}
 
 # Each model's first layer that attends to all of its cache.
 ATTENDING = {"llama-3.1-8b": 0, "qwen3.6-27b": 3, "qwen3.6-35b-a3b": 3, "gemma-4-31b": 5}
@@ -78,17 +79,25 @@ def tokens(r: Runner) -> Iterator[Step]:
         yield saving(r, f"no-overlap.{kind}", 4, file, *token, *plain, env={"GGML_CUDA_PDL": "0"})
 
 
-def more_decode(r: Runner) -> Iterator[Step]:
-    """Real decode of three more models, and of Llama-2-7B at batch 4."""
-    for file in OTHER_MODELS:
-        yield saving(r, f"decode.{file}", 30, file, "decode", BRIEFLY, *r.builds)
-    yield saving(r, "batch.decode", 20, FIRST, "decode", BRIEFLY, "--batch=4", *r.builds)
+def large_tokens(r: Runner) -> Iterator[Step]:
+    """The bare tokens of the two large dense models."""
+    words = ["token", "--ggml", r.ggml, *only(*BARE, "ggml")]
+    for file in LARGE_DENSE:
+        yield saving(r, f"token.{file}", 12, file, *words)
+
+
+def drafts(r: Runner) -> Iterator[Step]:
+    """Real decode in steps of several tokens."""
+    words = ["decode", f"--draft={','.join(map(str, DRAFTS))}", "--tokens=16", BRIEFLY]
+    for file in DRAFTED:
+        yield saving(r, f"draft.{file}", 20, file, *words, *r.builds)
 
 
 def depth(r: Runner) -> Iterator[Step]:
-    """Real decode of Llama-3.1-8B with a long cache."""
-    caches = ["--depth=1,32768", "--cache-type=f16,q8_0", BRIEFLY]
-    yield saving(r, "depth.decode", 100, LLAMA_3, "decode", *caches, *r.builds)
+    """Real decode with a long cache."""
+    for file, cells in LONG_CACHES.items():
+        caches = [f"--depth={cells}", "--cache-type=f16,q8_0", BRIEFLY]
+        yield saving(r, f"depth.{file}", 70, file, "decode", *caches, *r.builds)
 
 
 def attention(r: Runner) -> Iterator[Step]:
@@ -107,7 +116,8 @@ def attention(r: Runner) -> Iterator[Step]:
 
 
 def ladder(r: Runner) -> Iterator[Step]:
-    """Every rung on four layers of Llama-2-7B q4_0."""
+    """Every rung on four layers of Llama-2-7B q4_0, and the top one on all of it."""
+    yield saving(r, f"model.{FIRST}", 15, FIRST, "model", "--ggml", r.ggml, *only(r.top, "ggml"))
     yield saving(r, "ladder.q4_0", 6, FIRST, "model", "--layers=0-3", "--no-token")
 
 

@@ -21,16 +21,15 @@
 #define PREPARE_WARPS 4
 #endif
 
-// What a block that fuses works out on the way.
-struct alignas(128) Notes {
+// What a block works out about a norm.
+struct alignas(128) Norms {
   float squares[SMALL_LOCAL_RECORDS];  // the sum of x^2 in each record that it makes itself
-  float factors[8];                    // the norm's, for each token
-  Band bands[WARPS];                   // each warp's, which would take registers from the products
+  float factors[8];                    // for each token
 };
 
-__device__ inline Notes& notes() {
-  __shared__ Notes notes;
-  return notes;
+__device__ inline Norms& norms() {
+  __shared__ Norms norms;
+  return norms;
 }
 
 class Inputs {
@@ -87,10 +86,10 @@ class Inputs {
 #pragma unroll 1
       for (int unit = threadIdx.x % 32; unit < l.units; unit += 32) {
         int index = token * l.units + unit;
-        sum += l.local ? notes().squares[index] : load_fresh(&prepared(f)[index].squares);
+        sum += l.local ? norms().squares[index] : load_fresh(&prepared(f)[index].squares);
       }
       float mean = warp_sum(sum) * reciprocal(f.cols);
-      if (threadIdx.x % 32 == 0) notes().factors[token] = rsqrtf(mean + f.epsilon) * f.norm_scale;
+      if (threadIdx.x % 32 == 0) norms().factors[token] = rsqrtf(mean + f.epsilon) * f.norm_scale;
     }
   }
 
@@ -107,16 +106,17 @@ class Inputs {
 
   // Starts to bring this warp's part of the chunk that begins with tile number `chunk`.
   template <int PAIRS> __device__ void request(int chunk) const {
-    int cols = f.cols - (chunk + member) * TILE_COLS, piece = threadIdx.x % 8;
-    const uint4* x = (QUANTIZED ? prepared(f)->values : (const uint4*)f.x) + chunk * PIECES;
-    uint4* to = records()[warp * f.tokens + threadIdx.x % 32 / 8].values + piece;
+    int cols = f.cols - (chunk + member) * TILE_COLS, thread = fresh_thread_index(),
+        piece = thread & 7;
+    const uint4* x = QUANTIZED ? prepared(f)->values : (const uint4*)f.x;
+    uint4* to = records()[warp * f.tokens + (thread & 31) / 8u].values + piece;
 #pragma unroll
     for (int i = 0; i < (PAIRS + 1) / 2; i++, to += 4 * sizeof(Record) / 16) {
       bool wanted = sources[i] >= 0 && cols > 0;
-      copy_async_if(wanted, to, x + sources[i]);
-      copy_async_if(wanted && (QUANTIZED || cols > 32), to + 8, x + sources[i] + 8);
-      if (QUANTIZED)
-        copy_async_if(wanted && piece < (MINIMA ? 4 : 2), to + 16, x + sources[i] + 16);
+      const uint4* from = x + unsigned(sources[i] + chunk * PIECES);
+      copy_async_if(wanted, to, from);
+      copy_async_if(wanted && (QUANTIZED || cols > 32), to + 8, from + 8);
+      if (QUANTIZED) copy_async_if(wanted && piece < (MINIMA ? 4 : 2), to + 16, from + 16);
     }
     close_copy_group();
   }
@@ -136,7 +136,7 @@ class Inputs {
   }
 
   __device__ static float& squares_of(Lines* records, int index) { return records[index].squares; }
-  __device__ static float& squares_of(Record*, int index) { return notes().squares[index]; }
+  __device__ static float& squares_of(Record*, int index) { return norms().squares[index]; }
 
   // This warp makes records `first`, `first + step` and so on, N at a time. Those of neighbouring
   // inputs lie `stride` apart.

@@ -151,12 +151,10 @@ static_assert(WARPS * TILE_BYTES % 16 == 0);
 
 // One of this block's bands. The blocks share out the rows of all matrices that are read. With a
 // gate, each band of `up` follows the same rows of `gate`.
-struct alignas(16) Band {
+struct Band {
   int matrix, row;
   int rows;  // 0 after the last
   int left;  // the block's rows from this band on
-
-  Band() = default;
 
   __device__ Band(const Fused& f, const Layout& l, int stacked) {
     unsigned all = l.rows * stacked, each = all / gridDim.x, extra = all - each * gridDim.x;

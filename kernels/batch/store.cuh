@@ -32,7 +32,7 @@ __device__ inline void store_band(const Fused& f, const Layout& l, const Matrice
   float scale = load(f.scales[STACKED ? 0 : band.matrix], 0), sigmoid = load(f.sigmoid, column);
   sync_warps(15, WARPS);
   if (!FUSE_VECTORS || !f.scales[band.matrix]) scale = 1;
-  if (is_normed(f)) scale *= notes().factors[column];
+  if (is_normed(f)) scale *= norms().factors[column];
   sigmoid = FUSE_VECTORS && f.sigmoid ? fast_sigmoid(sigmoid) : 1;
 #pragma unroll 1
   for (; row < end; from += 4 * tiles * l.tile_sums()) {
@@ -46,7 +46,7 @@ __device__ inline void store_band(const Fused& f, const Layout& l, const Matrice
     for (int i = 0; i < WARPS; i++) sum += i < l.wide ? parts[i] : 0.f;
     if (FUSE_VECTORS) sum = fmaf(sum, scale, own_bias);
     if (is_gated(f)) {
-      float& gate = sums[l.sum_bytes / 4 - 1 - (own_row << l.pair_bits + 1) - column];
+      float& gate = sums[(l.sum_bytes >> 2) - 1 - (own_row << l.pair_bits + 1) - column];
       if (band.matrix) {
         gate = sum;
         continue;

@@ -79,7 +79,7 @@ template <int PAIRS> class Tile {
 
   // Run by a whole warp, which has read `record`, that of `column()`, when this returns.
   __device__ Tile(const Record& record, Scales& table) {
-    unsigned t = threadIdx.x % 4, g = threadIdx.x % 32 / 4;
+    unsigned thread = fresh_thread_index(), t = thread % 4, g = thread % 32 / 4;
     float2 own = ((const float2*)record.scales)[t];
     const uint4* values = record.values + t;
 #pragma unroll

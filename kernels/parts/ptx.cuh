@@ -47,6 +47,11 @@ __device__ inline unsigned sm_count() {
 // This thread's warp. The shuffle tells the compiler that all its lanes agree.
 __device__ inline int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
 
+// threadIdx.x, such that nothing is worked out from it ahead of time. Run by a whole warp.
+__device__ inline unsigned fresh_thread_index() {
+  return __shfl_sync(~0u, threadIdx.x, threadIdx.x);
+}
+
 // The block's dynamic shared memory.
 __device__ inline uint8_t* shared_memory() {
   extern __shared__ __align__(128) uint8_t dynamic_shared[];
