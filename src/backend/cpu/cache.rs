@@ -41,14 +41,11 @@ pub fn prefetch(address: *const u8, far: bool) {
 }
 
 /// Writes `bytes` back and drops them from every cache of every core, and waits until that is done.
-pub fn flush(bytes: &[u8]) {
-    let lines = bytes.iter().step_by(LINE).chain(bytes.last());
-    flush_lines(lines.map(std::ptr::from_ref));
-}
-
 #[cfg(target_arch = "x86_64")]
-fn flush_lines(lines: impl Iterator<Item = *const u8>) {
+pub fn flush(bytes: &[u8]) {
     use std::arch::x86_64::{_mm_clflush, _mm_mfence};
+
+    let lines = bytes.iter().step_by(LINE).chain(bytes.last());
 
     // Plain `clflush` waits for each line on Intel processors. All that have XSAVEC, which unlike
     // `clflushopt` the standard library detects, have the faster form.
@@ -56,16 +53,15 @@ fn flush_lines(lines: impl Iterator<Item = *const u8>) {
     // SAFETY: the lines are mapped, flushing leaves their contents alone, and the instruction
     // exists.
     unsafe {
-        if unordered {
-            lines.for_each(
-                |line| std::arch::asm!("clflushopt [{}]", in(reg) line, options(nostack)),
-            );
-        } else {
-            lines.for_each(|line| _mm_clflush(line));
+        for line in lines {
+            match unordered {
+                true => std::arch::asm!("clflushopt [{}]", in(reg) line, options(nostack)),
+                false => _mm_clflush(line),
+            }
         }
         _mm_mfence();
     }
 }
 
 #[cfg(not(target_arch = "x86_64"))]
-fn flush_lines(_: impl Iterator<Item = *const u8>) {}
+pub fn flush(_: &[u8]) {}

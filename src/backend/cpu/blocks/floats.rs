@@ -2,7 +2,7 @@
 
 use crate::backend::cpu::simd::Simd;
 
-pub trait Float: Copy + 'static {
+pub trait Float {
     const BYTES: usize;
     /// A weight is what [`Self::load`] gives times this.
     const FACTOR: f32 = 1.0;
@@ -11,7 +11,6 @@ pub trait Float: Copy + 'static {
     fn load<S: Simd>(s: S, bytes: &[u8]) -> S::Floats;
 }
 
-#[derive(Clone, Copy)]
 pub struct F32;
 
 impl Float for F32 {
@@ -23,7 +22,6 @@ impl Float for F32 {
     }
 }
 
-#[derive(Clone, Copy)]
 pub struct F16;
 
 impl Float for F16 {
@@ -35,7 +33,6 @@ impl Float for F16 {
     }
 }
 
-#[derive(Clone, Copy)]
 pub struct F8E4m3;
 
 impl Float for F8E4m3 {
@@ -48,7 +45,6 @@ impl Float for F8E4m3 {
     }
 }
 
-#[derive(Clone, Copy)]
 pub struct Bf16;
 
 impl Float for Bf16 {

@@ -10,7 +10,6 @@ use crate::backend::cpu::simd::{Narrow, Simd};
 const BYTES: u32 = 0x0101_0101;
 
 /// 4-bit sub-scales and sub-mins, 2-bit codes, scale, negated min.
-#[derive(Clone, Copy)]
 pub struct Q2K;
 
 impl Block for Q2K {
@@ -40,7 +39,6 @@ impl Block for Q2K {
 }
 
 /// Third bits, low two bits, 6-bit sub-scales offset by 32, scale.
-#[derive(Clone, Copy)]
 pub struct Q3K;
 
 impl Block for Q3K {
@@ -80,7 +78,6 @@ impl Block for Q3K {
 /// The sub-scales and sub-mins fill three words. The first four of each are the low six bits of the
 /// bytes of one word. The last four have their nibbles in the third word, and their top two bits
 /// above those six.
-#[derive(Clone, Copy)]
 pub struct Q4K;
 
 impl Block for Q4K {
@@ -125,7 +122,6 @@ impl Block for Q4K {
 }
 
 /// As q4_K, with fifth bits before the nibbles.
-#[derive(Clone, Copy)]
 pub struct Q5K;
 
 impl Block for Q5K {
@@ -153,7 +149,6 @@ impl Block for Q5K {
 }
 
 /// Scale, high and low bits of 6-bit sub-scales offset by 32, nibbles that index a table.
-#[derive(Clone, Copy)]
 pub struct Iq4Xs;
 
 impl Block for Iq4Xs {

@@ -9,7 +9,6 @@ use crate::backend::cpu::layout::Fields;
 use crate::backend::cpu::simd::{Narrow, Simd};
 use crate::quant::{FP4_VALUES, NVFP4_SCALES};
 
-#[derive(Clone, Copy)]
 pub struct Q1_0;
 
 impl RowBlock for Q1_0 {
@@ -49,7 +48,6 @@ fn deal_to_bytes<const BITS: usize>(codes: &mut [u8]) {
     }
 }
 
-#[derive(Clone, Copy)]
 pub struct Q2_0;
 
 impl RowBlock for Q2_0 {
@@ -83,7 +81,6 @@ impl TileBlock for Q2_0 {
     }
 }
 
-#[derive(Clone, Copy)]
 pub struct Tq1_0;
 
 impl RowBlock for Tq1_0 {
@@ -135,7 +132,6 @@ fn digits<S: Simd>(s: S, bytes: S::Ints, powers: S::Ints) -> S::Ints {
     s.or(s.shr(halves[0], 8), halves[1])
 }
 
-#[derive(Clone, Copy)]
 pub struct Tq2_0;
 
 impl Block for Tq2_0 {
@@ -152,7 +148,6 @@ impl Block for Tq2_0 {
     }
 }
 
-#[derive(Clone, Copy)]
 pub struct Nvfp4;
 
 impl RowBlock for Nvfp4 {

@@ -40,7 +40,7 @@ use crate::quant::IQ4_VALUES;
 pub const STRETCH: usize = 32;
 
 /// A format that is read in rows and in tiles.
-pub trait Block: Copy + 'static {
+pub trait Block {
     /// Weights in a block: one stretch, or eight.
     const LEN: usize = STRETCH;
     /// Weights that share a sub-scale: a stretch, or half of one.

@@ -5,7 +5,6 @@ use crate::backend::cpu::layout::Fields;
 use crate::backend::cpu::simd::{Narrow, Simd};
 
 /// Nibbles, high two bits, signed bytes of sub-scales, scale.
-#[derive(Clone, Copy)]
 pub struct Q6K;
 
 impl Block for Q6K {
@@ -33,7 +32,6 @@ impl Block for Q6K {
 /// The same 210 bytes in the order of their use, which the prefetchers need: sub-scales, codes,
 /// scale. Of every four stretches, three have their codes whole in the low bits of a byte, and the
 /// fourth is spread over the top bits of those three.
-#[derive(Clone, Copy)]
 pub struct Q6KRecoded;
 
 impl Block for Q6KRecoded {

@@ -4,7 +4,7 @@ use super::{Block, InRow, STRETCH};
 use crate::backend::cpu::simd::Narrow;
 
 /// A format as the rungs on rows see it. What is not explained here is as in [`Block`].
-pub trait RowBlock: Copy + 'static {
+pub trait RowBlock {
     /// Weights in a block: one, two, four or eight stretches.
     const LEN: usize = 256;
     const BYTES: usize;

@@ -5,7 +5,6 @@ use crate::backend::cpu::layout::Fields;
 use crate::backend::cpu::simd::Simd;
 
 /// Scale, signed bytes.
-#[derive(Clone, Copy)]
 pub struct Q8_0;
 
 impl Block for Q8_0 {
@@ -19,7 +18,6 @@ impl Block for Q8_0 {
 }
 
 /// The same with its bytes offset by 128, for tiles where [`Simd::dot`] takes whole bytes.
-#[derive(Clone, Copy)]
 pub struct Q8Unsigned;
 
 impl Block for Q8Unsigned {
@@ -38,7 +36,6 @@ impl Block for Q8Unsigned {
 }
 
 /// Scale, nibbles.
-#[derive(Clone, Copy)]
 pub struct Q4_0;
 
 impl Block for Q4_0 {
@@ -53,7 +50,6 @@ impl Block for Q4_0 {
 }
 
 /// Scale, min, nibbles.
-#[derive(Clone, Copy)]
 pub struct Q4_1;
 
 impl Block for Q4_1 {
@@ -68,7 +64,6 @@ impl Block for Q4_1 {
 }
 
 /// Scale, fifth bits, nibbles.
-#[derive(Clone, Copy)]
 pub struct Q5_0;
 
 impl Block for Q5_0 {
@@ -83,7 +78,6 @@ impl Block for Q5_0 {
 }
 
 /// Scale, min, fifth bits, nibbles.
-#[derive(Clone, Copy)]
 pub struct Q5_1;
 
 impl Block for Q5_1 {
@@ -98,7 +92,6 @@ impl Block for Q5_1 {
 }
 
 /// Scale, nibbles that index a table.
-#[derive(Clone, Copy)]
 pub struct Iq4Nl;
 
 impl Block for Iq4Nl {
@@ -112,7 +105,6 @@ impl Block for Iq4Nl {
 }
 
 /// An exponent byte, nibbles that are 4-bit floats.
-#[derive(Clone, Copy)]
 pub struct Mxfp4;
 
 impl Block for Mxfp4 {

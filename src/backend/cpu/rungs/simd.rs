@@ -73,7 +73,6 @@ pub fn run_floats<S: Simd, F: Float, const N: usize, const AHEAD: usize>(
     );
 }
 
-#[derive(Clone, Copy)]
 struct FloatDot<'a, S, F>(S, &'a [f32], PhantomData<F>);
 
 impl<S: Simd, F: Float> FloatDot<'_, S, F> {
@@ -81,7 +80,7 @@ impl<S: Simd, F: Float> FloatDot<'_, S, F> {
     const STEP: usize = 4 * S::LANES;
 
     #[inline(always)]
-    fn step(self, sums: &mut [S::Floats; 2], weights: &[u8], x: &[f32]) {
+    fn step(&self, sums: &mut [S::Floats; 2], weights: &[u8], x: &[f32]) {
         let s = self.0;
         for at in 0..4 {
             let weights = F::load(s, &weights[at * S::LANES * F::BYTES..]);
