@@ -153,8 +153,13 @@ fn copy_afresh() -> Result<()> {
         .context("cannot copy its libraries in memory, so their placement may bias a comparison")
 }
 
-/// Fails if another build's ggml is in this process, by `LD_PRELOAD` or a soname that differs.
+/// Fails if another build's ggml is in this process, by a variable or a soname that differs.
 fn refuse_other_builds(build: &Folder) -> Result<()> {
+    // macOS looks in these folders first, even for a library that is opened by its whole path.
+    let variable = match cfg!(target_os = "macos") {
+        true => "DYLD_LIBRARY_PATH",
+        false => "LD_PRELOAD",
+    };
     let own = build.libraries()?.into_iter();
     let own: Vec<PathBuf> = own.map(fs::canonicalize).collect::<Result<_, _>>()?;
     for path in loaded_libraries()? {
@@ -162,7 +167,7 @@ fn refuse_other_builds(build: &Folder) -> Result<()> {
         ensure!(
             !name.starts_with("libggml") || own.contains(&path),
             "{} was loaded beside this build's own libraries, and could be timed in their place; \
-             see to LD_PRELOAD, or build again in an empty folder",
+             see to {variable}, or build again in an empty folder",
             path.display()
         );
     }
