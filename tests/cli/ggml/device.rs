@@ -42,6 +42,16 @@ fn a_model_is_measured_with_each_product_behind_the_one_before() {
 }
 
 #[test]
+fn metal_is_found_by_the_names_that_it_has_on_a_mac() {
+    let stub = Stub::new("0.1");
+    let rename = "-Dggml_backend_vk_reg=ggml_backend_metal_reg";
+    stub.link("device.c", "libggml-metal.0.dylib", &[rename]);
+    assert_says(&exits(&mut on(&stub, "list devices"), 0).0, &["metal:0"]);
+    let run = measured(&mut on(&stub, &SHAPE.replace("vulkan", "MTL0")), 0);
+    assert_eq!(statuses(&run, "ggml"), ["ok"]);
+}
+
+#[test]
 fn a_given_roof_counts_unless_the_device_beats_it() {
     let stub = Stub::new("0.1").with_device(&[]);
     let run = measured(on(&stub, SHAPE).args(["--roof", "5000"]), 0);

@@ -36,7 +36,7 @@ impl Stub {
     }
 
     /// Links a back end as CMake does, with the path of this folder in it.
-    fn link(&self, source: &str, name: &str, flags: &[&str]) {
+    pub fn link(&self, source: &str, name: &str, flags: &[&str]) {
         let [bin, base] = ["", "libggml-base.so"].map(|name| self.file(name).display().to_string());
         let link = [&*base, &format!("-Wl,-rpath,{bin}")];
         self.compile(source, name, &[flags, &link].concat());
