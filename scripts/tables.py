@@ -142,7 +142,7 @@ def headline() -> Table:
 @table
 def devices() -> Table:
     yield ["Folder", "Device", "Read, GB/s", "Copy", "Pin rate", "Software"]
-    for name in (f"h100/token.{FIRST}", "zen3/type.q8_0"):
+    for name in (f"h100/token.{FIRST}", "zen5/type.q8_0"):
         device, roof = load(name)["device"], load(name)["roofs"][0]
         threads = f", {device['arch']}, {roof['threads']} threads" if roof["threads"] else ""
         rates = (roof["read_gbps"], roof["copy_gbps"], device["pin_gbps"])
@@ -162,10 +162,10 @@ def ladder() -> Table:
 @table
 def types() -> Table:
     heading = ["Type", "H100: layers", "ggml", "`relay`, %", "Times"]
-    yield [*heading, "Zen 3: ggml", "%", "Times"]
+    yield [*heading, "Zen 5: ggml", "%", "Times"]
     for kind in TYPES:
         gpu = f"h100/token.llama-2-7b.{kind}" if kind in TWO_TYPES else f"h100/type.{kind}"
-        cpu = f"zen3/type.{kind}"
+        cpu = f"zen5/type.{kind}"
         if exists(gpu) or exists(cpu):
             cells = [layers(gpu), version(gpu), *against_ggml(gpu, "relay")] if exists(gpu) else []
             more = [version(cpu), *against_ggml(cpu, *CPU_RUNGS)] if exists(cpu) else []
@@ -195,8 +195,8 @@ def batches() -> Table:
 @table
 def cpu() -> Table:
     tuned = TWO_TYPES + K_QUANTS
-    names, batched = ([f"zen3/{run}.{kind}" for kind in tuned] for run in ("type", "batch"))
-    yield [f"% of roof, Zen 3, ggml {version(*names, *batched)}", *tuned]
+    names, batched = ([f"zen5/{run}.{kind}" for kind in tuned] for run in ("type", "batch"))
+    yield [f"% of roof, Zen 5, ggml {version(*names, *batched)}", *tuned]
     for kernel in kernels(names[0]):
         yield [code(kernel), *(pct(name, kernel) for name in names)]
     ratios = [total(name, *CPU_RUNGS).times(total(name, *GGML)) for name in names]
