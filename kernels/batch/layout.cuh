@@ -112,12 +112,15 @@ struct Layout {
     int matrices = products(f) / (choices(f) ? 1 : f.tokens);
     int most_rows = min(l.rows, ceil_div(l.rows * matrices, blocks));
     int steps = ceil_div(most_rows, step_rows);
-    int room = Ring::room(gpu, other_bytes + l.x_bytes + CODEBOOK_BYTES<Format> + SPARE_BYTES);
+    // The sums are read as if all warps stood side by side, so a gap keeps them from the gate's results.
+    int gap = is_gated(f) * WARPS * sizeof(float4);
+    int room =
+        Ring::room(gpu, other_bytes + l.x_bytes + gap + CODEBOOK_BYTES<Format> + SPARE_BYTES);
     Tiling t = l.tiling();
     t.slots = (room - min(steps, BAND_TILES) * step_bytes) / l.slot_bytes;
     Ring::limit_slots(t);
     steps = ceil_div(steps, ceil_div(steps, max(1, (room - t.slots * l.slot_bytes) / step_bytes)));
-    l.band_rows = steps * step_rows, l.sum_bytes = steps * step_bytes;
+    l.band_rows = steps * step_rows, l.sum_bytes = steps * step_bytes + gap;
 
     Pace::set_windows(t, choices(f));
     if (!choices(f)) Baton::plan(t);

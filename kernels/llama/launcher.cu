@@ -22,6 +22,9 @@ Words words_of(const Step& step) {
 // half. Two of its blocks then cannot share an SM, and each leaves room for just one of the next.
 constexpr int SLACK_BYTES = 1024;
 
+// On a matrix of this size, what a kernel takes to start matters less than how fast it goes.
+constexpr int LONG_BYTES = 128 << 20;
+
 // llama.cpp's own rule for programmatic dependent launch, which GGML_CUDA_PDL=0 turns off.
 bool can_overlap([[maybe_unused]] const void* kernel) {
 #ifdef GGML_CUDA_USE_PDL
@@ -126,7 +129,8 @@ const Launcher::Planned& Launcher::plan(const Step& step) {
   Words words = words_of(step);
   for (int index : {QGEMV_ADDRESS_WORDS})
     if (words[index]) words[index] = QGEMV_ADDRESS + index;
-  int type = step.matrices.items[0].type_id;
+  const step::Matrix& first = step.matrices.items[0];
+  int type = first.type_id;
   std::pair sizes(0, 0);
   if (const auto& a = step.attention; step.kind == Kind::Attention)
     type = a.keys.type_id, sizes = {a.head_size, a.value_size};
@@ -135,8 +139,10 @@ const Launcher::Planned& Launcher::plan(const Step& step) {
   int other_type = type;
   for (const step::Matrix& matrix : step.matrices.items)
     if (matrix.rows && matrix.type_id != type) other_type = matrix.type_id;
-  bool may_favour = step.kind == Kind::Products && step.tokens == 1 && other_type == type;
-  const Instance* favourite = may_favour ? favourites[type] : nullptr;
+  bool may_favour = step.kind == Kind::Products && step.tokens == 1;
+  bool is_short = (int64_t)first.rows * first.row_bytes < LONG_BYTES;
+  const Instance* favourite =
+      may_favour && is_short && other_type == type ? favourites[type] : nullptr;
 
   std::string key((const char*)words.data(), sizeof words);
   auto [entry, is_new] = plans.try_emplace(key + (favourite ? "+" : ""));
@@ -150,8 +156,9 @@ const Launcher::Planned& Launcher::plan(const Step& step) {
   for (const Instance* instance : instances)
     if (!planned.instance && sizes == std::pair(instance->sizes[0], instance->sizes[1]))
       planned = ask(instance, shown);
-  if (may_favour && !favourite && planned.instance && planned.instance != instances[0])
-    favourites[type] = planned.instance;
+  if (may_favour && planned.instance && (planned.instance != instances[0] || other_type != type))
+    for (int each : {type, other_type})
+      if (!favourites[each]) favourites[each] = planned.instance;
   return planned;
 }
 

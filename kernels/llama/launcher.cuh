@@ -59,7 +59,7 @@ class Launcher {
   std::map<step::Kind, Scratch> scratches;
 
   // A launch is faster if the one before has left the same code in the SM's cache. So once a token's
-  // products in some type need a later kernel than the first, they all go to that one if they can.
+  // products in some type need a later kernel than the first, or one for two types, they all go to that one.
   std::map<int, const Instance*> favourites;
 };
 

@@ -91,6 +91,12 @@ class Lowering {
     fits &= action.is_scalar || action.stride % 4 == 0;
   }
 
+  // llama.cpp's own fusions store a result that is read twice, and its tests look at that one.
+  bool is_shown(Node node) const {
+    auto shares = [&](Node other) { return other != node && overlap(other, node); };
+    return graph.readers(node).size() > 1 && std::none_of(run.begin(), run.end(), shares);
+  }
+
   void lower_node(Node node) {
     Node first = node->src[0], second = node->src[1];
     fits &=
@@ -135,7 +141,7 @@ class Lowering {
   std::optional<step::Step> lower() {
     for (Node node : run) {
       lower_node(node);
-      if (!graph.is_private(node, run)) {
+      if (!graph.is_private(node, run) || is_shown(node)) {
         add(Verb::Store), stored.push_back(node);
         actions.back().values = data(node), actions.back().stride = cols;
       }
