@@ -27,13 +27,15 @@ from runs import (
 from scratch import Synth
 from sections import (
     ATTENDING,
+    BARE,
     BATCHED,
     CACHE_TYPES,
     DEPTHS,
     FIRST,
     HEADLINE,
     K_QUANTS,
-    OTHER_MODELS,
+    LARGE_DENSE,
+    LONG_CACHES,
     TWO_TYPES,
     TYPES,
 )
@@ -87,20 +89,27 @@ def decode_headline() -> Table:
 @table
 def decode() -> Table:
     yield ["Model", "ggml", "Stock, tok/s", "%", "Patched", "%", "Times", "NMSE, stock", "Patched"]
-    runs = labelled([*HEADLINE, *OTHER_MODELS])
-    runs["h100/batch.decode"] = f"{FIRST.model} {FIRST.kind}, batch 4"
-    for name in filter(exists, runs):
+    for name, label in labelled(HEADLINE).items():
         errors = ["" if row["nmse"] is None else f"{row['nmse']:.5f}" for row in decodes(name)]
-        yield [runs[name], version(name), *speeds(decodes(name)), *errors]
+        yield [label, version(name), *speeds(decodes(name)), *errors]
 
 
 @table
 def depth() -> Table:
-    name = "h100/depth.decode"
-    title = f"Llama-3.1-8B q4_k_m, ggml {version(name)}: depth"
-    yield [title, "Cache", "Stock, tok/s", "%", "Patched", "%", "Times"]
-    for kind, cells in product(CACHE_TYPES[:2], (1, DEPTHS[0])):
-        yield [str(cells), kind, *speeds(decodes(name, depth=cells, cache_type=kind))]
+    yield ["Model", "ggml", "Depth", "Cache", "Stock, tok/s", "%", "Patched", "%", "Times"]
+    for (file, cells), kind in product(LONG_CACHES.items(), CACHE_TYPES[:2]):
+        name = f"h100/depth.{file}"
+        pair = decodes(name, depth=cells, cache_type=kind)
+        yield [f"{file.model} {file.kind}", version(name), str(cells), kind, *speeds(pair)]
+
+
+@table
+def large_tokens() -> Table:
+    yield ["Bare token, % of roof", "ggml", "llama.cpp", *map(code, BARE)]
+    for file in LARGE_DENSE:
+        name = f"h100/token.{file}"
+        shares = (token(name, kernel).pct for kernel in ("ggml", *BARE))
+        yield [f"{file.model} {file.kind}", version(name), *shares]
 
 
 @table

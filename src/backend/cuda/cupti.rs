@@ -143,12 +143,24 @@ impl Cupti {
     }
 }
 
+/// Whether a kernel is one by which the patch plans a launch. Such a kernel may run while ggml captures
+/// a graph, but it is no part of that graph.
+///
+/// # Safety
+/// `name` is null or a C string.
+unsafe fn only_plans(name: *const c_char) -> bool {
+    // SAFETY: the caller answers for `name`.
+    unsafe { c_text(name) }.is_some_and(|name| name.starts_with("qgemv_plan"))
+}
+
 unsafe extern "C" fn on_launch(_: Pointer, _: u32, id: u32, data: *const sys::CUpti_CallbackData) {
     // SAFETY: CUPTI passes the parameters of the function that `id` names, which is still running.
     // Those of a cooperative launch are a plain one's without the last, which is not read.
     let call = unsafe {
         // By the end of a launch its kernel is loaded, and can be asked about.
-        if (*data).callbackSite != sys::CUpti_ApiCallbackSite::CUPTI_API_EXIT {
+        if (*data).callbackSite != sys::CUpti_ApiCallbackSite::CUPTI_API_EXIT
+            || only_plans((*data).symbolName)
+        {
             return;
         }
         let (function, grid, arguments) = if EXTENDED_LAUNCHES.contains(&id) {
@@ -202,7 +214,7 @@ unsafe extern "C" fn take_buffer(_: Pointer, _: u32, buffer: *mut u8, _: usize, 
     // SAFETY: the buffer is from `give_buffer`, and every record in it begins with its kind.
     unsafe {
         while (api.ActivityGetNextRecord)(buffer, filled, &mut record) == 0 {
-            if *record.cast::<u32>() == KERNEL as u32 {
+            if *record.cast::<u32>() == KERNEL as u32 && !only_plans((*record).name) {
                 let record = &*record;
                 let name = (!record.name.is_null()).then(|| CStr::from_ptr(record.name));
                 executions.push(Execution {

@@ -189,7 +189,9 @@ pub fn parts(analysis: &Analysis, token: &DecodedToken) -> Option<Section> {
         true => "The patch leaves to llama.cpp",
         false => "The part \"other\" is",
     };
-    if is_patched || sum >= LARGE * whole.us {
+    if is_patched && sum == 0.0 {
+        section.text("The patch leaves no launch to llama.cpp.");
+    } else if is_patched || sum >= LARGE * whole.us {
         section.text(format!("{what} {}, by operation:", duration(sum)));
         section.table(table);
     }

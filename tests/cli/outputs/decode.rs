@@ -94,6 +94,8 @@ fn what_the_patch_leaves_to_llama_cpp_is_listed_by_operation() {
         &["leaves to llama.cpp 12.0 us", "RMS_NORM norms 2 5.0"],
     );
     assert!(!text.contains("MUL_MAT"));
+    run.0["decodes"][0]["profile"]["operations"] = json!(all[2..]);
+    assert_says(&summary(&run), &["leaves no launch to llama.cpp"]);
 }
 
 #[test]
