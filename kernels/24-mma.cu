@@ -136,7 +136,8 @@ __device__ inline void drain(const Fused& f, const Layout& l, const Matrices& ma
 }
 
 RING_KERNEL gemv(const __grid_constant__ Fused f) {
-  release_next_launch();
+  // Otherwise the end of the block does it.
+  if (!f.release_late) release_next_launch();
   Layout l = *(const Layout*)f.settings;
   copy_codebook();
   Ring ring(l.tiling());

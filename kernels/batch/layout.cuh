@@ -166,7 +166,7 @@ struct Band {
 #pragma unroll 1
     while (!STACKED && left && row >= f.matrices[matrix].rows) row -= f.matrices[matrix++].rows;
     matrix += is_gated(f);
-    rows = min(min(left, l.band_rows), matrix_of(f, matrix).rows - row);
+    rows = left ? min(min(left, l.band_rows), matrix_of(f, matrix).rows - row) : 0;
   }
 
   __device__ bool is_last(const Fused& f) const { return left == rows && !(is_gated(f) && matrix); }

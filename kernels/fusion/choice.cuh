@@ -111,7 +111,11 @@ template <bool PLAIN> class Choice {
 #pragma unroll
     for (int i = 0; i < HELD; i++)
       keys[i] = __float_as_uint(load_fresh(logits() + min(lane + 32 * i, e.stored - 1)));
-    each_later_key([&](unsigned& key, int expert) { copy_async((float*)&key, logits() + expert); });
+    // A copy is quicker, but passes through L1, which only the wait clears.
+    each_later_key([&](unsigned& key, int expert) {
+      if (e.early) key = __float_as_uint(load_fresh(logits() + expert));
+      else copy_async((float*)&key, logits() + expert);
+    });
     if (!PLAIN) close_copy_group(), wait_copy_groups<0>();
     each_key([&](unsigned& key, int expert) {
       key = expert < e.stored ? key_of(__uint_as_float(key)) : 0;

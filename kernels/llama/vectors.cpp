@@ -153,6 +153,7 @@ class Lowering {
         fits &= !overlap(x, y) || (x->data == y->data && is_floats(x) && x->ne[0] == cols &&
                                    ggml_nrows(x) == rows && !picks);
       for (Node other : stored) fits &= other == y || !overlap(other, y);
+      fits &= !overlap(picks, y);
     }
     step::Step step{};
     auto& list = step.vectors.actions;

@@ -132,10 +132,10 @@ template <int RUNS> class Row {
   // Each activation is a sigmoid, times the value or a number.
   __device__ void activate(Verb verb) {
     bool is_gelu = verb == Verb::Gelu, is_tanh = verb == Verb::Tanh;
-    float slope = is_gelu ? 1.5957691216f : 1 + is_tanh, bend = is_gelu ? 0.044715f * slope : 0;
+    float slope = is_gelu ? 1.5957691216f : 1 + is_tanh, bend = 0.044715f * slope;
     each_value([&](float v) {
       float times = is_gelu || verb == Verb::Silu ? v : 1 + is_tanh;
-      return times * fast_sigmoid(v * fmaf(bend * v, v, slope)) - is_tanh;
+      return times * fast_sigmoid(v * (is_gelu ? fmaf(bend * v, v, slope) : slope)) - is_tanh;
     });
   }
 
