@@ -1,7 +1,7 @@
 //! The cases of `qgemv check` for kernels that fuse: each fusion at awkward sizes, then whole blocks.
 
 use super::piece::{Named, Piece};
-use super::{mixer_cases, vectors};
+use super::{mixer_cases, vector_cases};
 use crate::quant::{F32, Format, Q4_0, Q4_K, Q6_K, Q8_0};
 use crate::step::{ExpertUse, Op, Operand, Shape, Softmax, Step, seeded};
 
@@ -34,7 +34,7 @@ pub fn all(format: &'static Format) -> impl Iterator<Item = (String, Piece)> {
         add("fused-unused", unused_slots(format));
         add("fused-router", routers(format));
         if format == &Q4_0 {
-            add("vectors", vectors::cases(format));
+            add("vectors", vector_cases::all(format));
             all.extend(mixer_cases::all(format));
         }
     }

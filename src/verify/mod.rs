@@ -19,6 +19,7 @@ mod recurrence;
 mod reference;
 #[cfg(test)]
 pub mod tests;
+mod vector_cases;
 mod vectors;
 
 pub use evaluate::{Task, evaluate_given};

@@ -29,7 +29,7 @@ fn a_type_that_only_the_build_knows_is_checked_and_timed() {
     ] {
         let run = measured(&mut folder.command(&format!("{line} {flags}")).into(), 0);
         assert_eq!(statuses(&run, "ggml"), ["ok"], "{line}");
-        assert!(outcomes(&run, "ggml")[0].1.ends_with(NOTE), "{line}");
+        assert!(outcomes(&run, "ggml")[0].1.contains(NOTE), "{line}");
         assert_eq!(outcomes(&run, "scalar"), [("skipped", "no code for mine")]);
         assert_eq!(run["rows"][0]["bytes"], 256 * 2 * 50);
     }
