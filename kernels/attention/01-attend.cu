@@ -147,8 +147,9 @@ ATTENTION_KERNEL gemv(const __grid_constant__ Arguments all) {
 
   int index = warp_index();
   Result result;
-  // Unpacking a cache leaves no registers in which to hold the gate meanwhile.
-  constexpr bool HOLDS_GATE = cache::PIECE_VALUES == 1 && Walk::ROWS <= 8;
+  // Unpacking a cache leaves no registers in which to hold the gate meanwhile, nor does MLA after Hopper.
+  constexpr bool HOLDS_GATE =
+      cache::PIECE_VALUES == 1 && Walk::ROWS <= 8 && !(TAILS && ARCH >= 1000);
   Walk(all, work, shared).attend([&] {
     maker.prepare_heads();
     maker.make_all([] { wait_for_previous_launch(); });

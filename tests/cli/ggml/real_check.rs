@@ -91,7 +91,7 @@ fn a_case_that_stock_fails_is_named_and_excused_and_attention_is_checked_in_any_
     let folder = workspace("");
     let rest = "--kernel ggml* --type q5_0 --case x-2100 --case attention-plain --json c.json";
     let report = check(&folder, "stock", rest, 0);
-    let verdict = "Passed in cases that are the same for any type";
+    let verdict = "Passed in the cases that are the same for any type";
     assert_says(
         &report,
         &[
