@@ -24,18 +24,26 @@ constexpr int WARPS = 8;
 #define ATTENTION_KERNEL extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
 #endif
 
-#if HEAD_SIZE % 16 || VALUE_SIZE % 16 || HEAD_SIZE % BLOCK_LEN || VALUE_SIZE % BLOCK_LEN || \
+#if defined PACKED && \
+    (HEAD_SIZE != VALUE_SIZE || HEAD_SIZE & HEAD_SIZE - 1 || HEAD_SIZE < 64 || HEAD_SIZE > 512)
+#define REFUSAL "only for heads of 64, 128, 256 or 512"
+#elif HEAD_SIZE % 16 || VALUE_SIZE % 16 || HEAD_SIZE % BLOCK_LEN || VALUE_SIZE % BLOCK_LEN || \
     VALUE_SIZE > 512 || HEAD_SIZE > 2 * VALUE_SIZE
+#define REFUSAL "heads must be multiples of 16, with values of up to 512 and keys of twice theirs"
+#endif
+
+#ifdef REFUSAL
 #include "qgemv.cuh"
 #include "step.h"
 struct Arguments {};
-__device__ Launch plan(const qgemv::step::Step&, Gpu, Arguments&) {
-  return refuse("heads must be multiples of 16, with values of up to 512 and keys of twice theirs");
-}
+__device__ Launch plan(const qgemv::step::Step&, Gpu, Arguments&) { return refuse(REFUSAL); }
 extern "C" __global__ void gemv(Arguments) {}
 #else
 
-#ifdef TILES
+#ifdef PACKED
+#include "attention/packed.cuh"
+using Walk = Packed;
+#elif defined TILES
 #include "attention/tiles.cuh"
 using Walk = Tiles;
 #else
@@ -60,9 +68,9 @@ constexpr int WALK_BYTES = Walk::TEAMS * Walk::TEAM_BYTES;
 #define STACKED_ROUNDS 4
 #endif
 
-// Two blocks on an SM unpack q4_0 faster than one, but leave no room for the launches before and after.
-#ifndef DOUBLED_ROUNDS
-#define DOUBLED_ROUNDS 24
+// With fewer rounds than this for each SM, attend-packed's larger tiles would leave too many warps idle.
+#ifndef PACKED_ROUNDS
+#define PACKED_ROUNDS 1.5f
 #endif
 
 // The values of the cache that must be saved from being read again, for more than eight rows to pay.
@@ -82,7 +90,7 @@ __device__ Launch plan(const qgemv::step::Step& step, Gpu gpu, Arguments& all) {
       a.v.rotated)
     return refuse("it lacks this rotation");
   if (!TAILS && (a.q_tail.values || a.k_tail.values)) return refuse("these heads have no tails");
-  all.tokens = step.tokens, all.parts = (Part*)qgemv::step::QGEMV_SCRATCH;
+  all.tokens = step.tokens, all.parts = (Split*)qgemv::step::QGEMV_SCRATCH;
   all.ratio = a.rope.dims ? pow((double)a.rope.base, (double)(-2.f / a.rope.dims)) : 0;
 
   int groups = a.sequences * a.kv_heads, rows = step.tokens * a.heads / groups;
@@ -92,19 +100,23 @@ __device__ Launch plan(const qgemv::step::Step& step, Gpu gpu, Arguments& all) {
     return refuse("only for many rows of q on a long cache");
 
   int rounds = ceil_div(a.columns, Walk::TEAMS * Walk::COLUMNS);
+#ifdef PACKED
+  if (rounds * groups < PACKED_ROUNDS * gpu.sms) return refuse("only for a long cache");
+  // Its warps fetch their slices apart, and a quarter of a row keeps those of neighbours near in time.
+  int most_stack = min(Walk::MOST_STACK, a.kv_heads / 4);
+#else
+  int most_stack = Walk::MOST_STACK;
+#endif
   bool is_long = SPLIT && rounds > UNSPLIT_ROUNDS;
   bool adjoin = a.keys.head_bytes == cache::bytes(HEAD_SIZE) &&
                 a.values.head_bytes == cache::bytes(VALUE_SIZE);
-  for (int stack = 1; stack < Walk::MOST_STACK && stack * a.keys.head_bytes < PIECE_BYTES;
-       stack *= 2)
+  for (int stack = 1; stack < most_stack && stack * a.keys.head_bytes < PIECE_BYTES; stack *= 2)
     if (adjoin && a.kv_heads % (2 * stack) == 0 && stack * rows <= 2 * Walk::ROWS &&
         rounds * groups >= STACKED_ROUNDS * gpu.sms)
       all.stack_bits++;
   if (!Walk::lay_out(all)) return refuse("the cache's rows are not aligned");
   groups >>= all.stack_bits, rounds <<= all.stack_bits;
-  bool doubles = Walk::ROWS == 8 && cache::PIECE_VALUES == 4 &&
-                 rounds * groups * shares >= DOUBLED_ROUNDS * gpu.sms;
-  all.splits = is_long ? max(1, min((gpu.sms << doubles) / (groups * shares), rounds)) : 1;
+  all.splits = is_long ? max(1, min(gpu.sms / (groups * shares), rounds)) : 1;
   // SMs that would idle take rows from the others, which then have fewer heads to make and to store.
   if (!is_long || all.splits == rounds)
     shares = max(shares, min(rows, gpu.sms / (groups * all.splits)));
@@ -114,17 +126,17 @@ __device__ Launch plan(const qgemv::step::Step& step, Gpu gpu, Arguments& all) {
   all.by_splits = Divisor::of(all.splits), all.by_shares = Divisor::of(shares);
 
   Launch launch{groups * shares * all.splits, 32 * WARPS};
-  launch.shared_bytes = Shared::plan(all, WALK_BYTES, Walk::SCORE_BYTES);
+  launch.shared_bytes =
+      max(Shared::plan(all, WALK_BYTES, Walk::SCORE_BYTES), WARPS * (int)sizeof(Split));
   launch.carveout = 100;
   int slices = step.tokens * a.heads * SLICES;
   for (all.ways = WARPS; all.ways > 1 && slices * all.ways > gpu.sms * WARPS;) all.ways /= 2;
   if (all.splits > 1) {
     launch.finish_grid = gpu.sms;
     // The most that any step needs, so that the memory does not grow with the cache.
-    launch.scratch_bytes = 2 * gpu.sms * Walk::ROWS * 4 * sizeof(Part);
+    launch.scratch_bytes = gpu.sms * Walk::ROWS * 4 * sizeof(Split);
   }
-  all.alone = doubles || Walk::ROWS > 8 ||
-              launch.shared_bytes > gpu.shared_per_sm / 2 - RESERVED_SHARED_BYTES;
+  all.alone = Walk::ROWS > 8 || launch.shared_bytes > gpu.shared_per_sm / 2 - RESERVED_SHARED_BYTES;
   if (OVERLAP) take_half_of_each_sm(launch, gpu);
   return launch;
 }
@@ -137,12 +149,16 @@ ATTENTION_KERNEL gemv(const __grid_constant__ Arguments all) {
   if (OVERLAP && !a.keys.cell) wait_for_previous_launch();
   const Work work(all);
   if (!work.rows) return wait_for_previous_launch();
+#ifdef PACKED
+  Packed::prefetch(work);
+#endif
   Maker::prefetch(a);
   const Shared shared(all, WALK_BYTES);
   const Maker maker(all, work, shared);
   auto result_of = [&](int index) {
     unsigned row = (index >> all.stack_bits) / SLICES, slice = (index >> all.stack_bits) % SLICES;
-    return Result(a, work.token(row), work.head(index & work.stack() - 1, row), slice);
+    return Result(a, work.token(row), work.head(index & work.stack() - 1, row), slice,
+                  all.splits == 1);
   };
 
   int index = warp_index();
@@ -150,9 +166,7 @@ ATTENTION_KERNEL gemv(const __grid_constant__ Arguments all) {
   // Unpacking a cache leaves no registers in which to hold the gate meanwhile, nor does MLA after Hopper.
   constexpr bool HOLDS_GATE =
       cache::PIECE_VALUES == 1 && Walk::ROWS <= 8 && !(TAILS && ARCH >= 1000);
-  Walk(all, work, shared).attend([&] {
-    maker.prepare_heads();
-    maker.make_all([] { wait_for_previous_launch(); });
+  Walk(all, work, shared).attend(maker, [&] {
     if (HOLDS_GATE) result = result_of(index);
   });
   if (!HOLDS_GATE) result = result_of(index);
@@ -179,7 +193,7 @@ ATTENTION_KERNEL finish(const __grid_constant__ Arguments all) {
   if (OVERLAP && !all.alone) release_if_even();
   unsigned warp = warp_index(), ways = all.ways, way = warp % ways, each = WARPS / ways;
   unsigned slices = all.tokens * a.heads * SLICES;
-  Part* posted = (Part*)shared_memory() + warp;
+  Split* posted = (Split*)shared_memory() + warp;
   // While it would only wait, a first round on stale parts brings the code into the caches.
   bool is_real = !OVERLAP || all.alone;
 #pragma unroll 1
@@ -187,16 +201,16 @@ ATTENTION_KERNEL finish(const __grid_constant__ Arguments all) {
        first += is_real * gridDim.x * each, is_real = true) {
     if (OVERLAP && is_real) wait_for_previous_launch();
     unsigned index = min(first + warp / ways, slices - 1), row = index / SLICES;
-    const Result result(a, row / a.heads, row % a.heads, index % SLICES);
+    const Result result(a, row / a.heads, row % a.heads, index % SLICES, true);
     Softmax joined;
 #pragma unroll 1
     for (int split = way; split < all.splits; split += TOGETHER * ways)
-      joined.add<TOGETHER, true>(all.parts + index * all.splits + split, ways * sizeof(Part),
+      joined.add<TOGETHER, true>(all.parts + index * all.splits + split, ways * sizeof(Split),
                                  (all.splits - split + ways - 1) / ways);
     if (ways > 1) {
       if (way) joined.leave(*posted);
       __syncthreads();
-      if (!way) joined.add<WARPS - 1, false>(posted + 1, sizeof(Part), ways - 1);
+      if (!way) joined.add<WARPS - 1, false>(posted + 1, sizeof(Split), ways - 1);
     }
     if (!way) result.store(a, joined, is_real && first + warp / ways < slices);
     if (!is_real) __syncthreads();

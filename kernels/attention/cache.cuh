@@ -38,6 +38,12 @@ __device__ inline int place(unsigned index) {
   return index;
 }
 
+// The place in a unit of what is `by` pieces later, counting round.
+__device__ inline int rotate(unsigned place, int by) {
+  unsigned piece = (place / 8 / PIECE_VALUES * 8 + place % 8 + by) % (8 * CHUNKS);
+  return (piece / 8 * PIECE_VALUES + place / 8 % PIECE_VALUES) * 8 + piece % 8;
+}
+
 // Two floats as the tensor cores take them beside this type.
 __device__ inline uint32_t pack(float low, float high) {
   return BRAIN ? pack_brains(low, high) : pack_halves(low, high);
@@ -64,6 +70,23 @@ __device__ inline uint32_t unpack(uint32_t pieces, uint32_t scales, int i) {
 #else
   return pieces;
 #endif
+}
+
+// The same with no scale, as subnormal f16: 2^-24 times a quant that is RAW_EVEN or RAW_ODD too large. Of q4_0, an odd
+// i gives a whole byte, which is 16 times its own quant plus the one before.
+__device__ inline uint32_t unpack_raw(uint32_t pieces, int i) {
+  if (PIECE_VALUES == 2) return mask_and_flip(pieces >> i * 8, 0x00ff00ff, 0x00800080);
+  uint32_t bytes = i < 2 ? pieces : __byte_perm(pieces, 0, 0x4341);
+  return i == 3 ? bytes : bytes & (i % 2 ? 0x00ff00ff : 0x000f000f);
+}
+
+constexpr uint32_t RAW_EVEN = PIECE_VALUES == 2 ? 128 : 8, RAW_ODD = PIECE_VALUES == 2 ? 128 : 136;
+
+// What to multiply those by, in place of a warp's 32 values.
+__device__ inline float for_raw(float value) {
+  if (PIECE_VALUES == 2) return value;
+  float high = __shfl_sync(~0u, value, threadIdx.x | 16) / 16;
+  return threadIdx.x & 16 ? high : value - high;
 }
 
 // Value number `index` of a row, plainly.

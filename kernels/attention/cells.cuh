@@ -27,9 +27,9 @@ class Cells {
   __device__ Cells(const Arguments& all, const Work& work, const Shared& shared)
       : all(all), work(work), shared(shared) {}
 
-  // `start` waits for the products, and makes the heads of them.
-  template <class Start> __device__ void attend(Start start) const {
-    start();
+  // It has the heads made, and then calls `once_made`.
+  template <class F> __device__ void attend(const Maker& maker, F once_made) const {
+    maker.prepare_heads(), maker.make_all([] {}), once_made();
     const Attention& a = all.a;
     Softmax slices[SLICES];
     for (int column = work.split * WARPS + warp_index(); column < a.columns;

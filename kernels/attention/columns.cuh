@@ -2,14 +2,19 @@
 #pragma once
 #include "attention/work.cuh"
 
+#ifdef PACKED
+constexpr int TILE = 32;
+#else
 constexpr int TILE = 16;
+#endif
 
 class Columns {
   static constexpr unsigned HALF_HIDDEN = 0xfc00, BOTH_HIDDEN = HALF_HIDDEN * 0x10001;
+  static constexpr int LOADS = TILE / 8;  // of a token's mask for a tile
 
   const Attention& a;
   const Work& work;
-  int step, own_column = opaque(lane() % TILE);
+  int step, own_column = TILE < 32 ? opaque(lane() % TILE) : lane();
   int ahead;  // the first column of the 32 tiles that were last looked at
 
   // A bit for each of them: whether it is still to come, and whether its mask is not all zeros.
@@ -25,8 +30,9 @@ class Columns {
     if (shown && a.mask && a.columns % TILE == 0 && (uint64_t)a.mask % 16 == 0) {
       shown = nonzero = 0;
 #pragma unroll 4
-      for (int i = 2 * work.token(0); i < 2 * work.token(work.rows) + 2; i++) {
-        auto [x, y, z, w] = ((const uint4*)(masks(i / 2u) + first))[i % 2u];
+      for (int i = LOADS * work.token(0); i < LOADS * (work.token(work.rows) + 1); i++) {
+        auto [x, y, z, w] =
+            ((const uint4*)(masks(unsigned(i) / LOADS) + first))[unsigned(i) % LOADS];
         shown |= (x ^ BOTH_HIDDEN) | (y ^ BOTH_HIDDEN) | (z ^ BOTH_HIDDEN) | (w ^ BOTH_HIDDEN);
         nonzero |= x | y | z | w;
       }
@@ -46,7 +52,7 @@ class Columns {
   }
 
  public:
-  // The next tile: the cell of its column lane % 16, or -1 if none of the block's tokens sees that.
+  // The next tile: the cell of its column lane % TILE, or -1 if none of the block's tokens sees that.
   int cell;
 
   // Nearly always all tokens see the same columns, and the mask adds nothing to their scores. Only if
@@ -63,11 +69,11 @@ class Columns {
 
   // The tile may be empty, with more to come. Without LOOKS it is one of the first 32.
   template <bool LOOKS> __device__ void advance() {
-    if (LOOKS && !upcoming && has_more()) ahead += 32 * step, look_ahead();
+    if (__builtin_expect(LOOKS && !upcoming && has_more(), 0)) ahead += 32 * step, look_ahead();
     unsigned own = upcoming & -upcoming;
     int first = ahead + (31 - __clz(own)) * step;
     upcoming ^= own, uneven = -1, cell = own ? first + own_column : -1;
-    if (own & masked) look_closely(first);
+    if (__builtin_expect(own & masked, 0)) look_closely(first);
     if (a.cells && cell >= 0) cell = __ldcg(a.cells + work.sequence * a.columns + cell);
   }
 };

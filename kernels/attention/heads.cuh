@@ -79,34 +79,55 @@ class Maker {
     return {kind, token, stacked, from, has_tail(kind) ? in((&a.q_tail)[kind]) : from + VALUE_SIZE};
   }
 
-  __device__ void load(Head& head, int index) const {
+  __device__ void load(Head& head, bool wanted) const {
 #pragma unroll
     for (int i = 0; i < RUNS; i++)
-      head.values[i] = load_fresh_if(index < count && lane() + 32 * i < size(head.kind),
+      head.values[i] = load_fresh_if(wanted && lane() + 32 * i < size(head.kind),
                                      (is_tail(i) ? head.tail - VALUE_SIZE : head.from) + 32 * i);
   }
 
   // A value's partner is in another lane, or another of its registers, so they meet in shared memory.
   __device__ void turn(Head& head) const {
     const auto& rope = a.rope;
-    float* others = shared.spare + threadIdx.x / 32 * 32 * RUNS;
+    float* others = shared.spare + threadIdx.x / 32 * SPARE_FLOATS;
 #pragma unroll
     for (int i = 0; i < RUNS; i++) others[lane() + 32 * i] = head.values[i];
     __syncwarp();
-    int apart = rope.neox ? rope.dims / 2 : 1;
+    unsigned apart = rope.neox ? rope.dims / 2 : 1, period = opaque(rope.neox ? ~0 : 1);
+    const float2* angles = shared.tokens[head.token].turns;
+    // Nothing in here branches, so that the runs overlap.
+    auto turn_runs = [&](int first, int end) {
+#pragma unroll
+      for (int i = first; i < end; i++) {
+        unsigned at = lane() + 32 * i - rope.first;
+        bool turns = at < rope.dims, second = (at & period) >= apart;
+        int back = second * apart, to_other = apart - 2 * back;
+        float2 by = angles[turns * (at - back >> !rope.neox)];
+        float other = others[lane() + 32 * i + turns * to_other];
+        float turned = fmaf(head.values[i], by.x, other * (second ? by.y : -by.y));
+        head.values[i] = turns ? turned : head.values[i];
+      }
+    };
+    // Of a large head, often only one end turns.
+    constexpr int BORDER = RUNS <= 4 ? RUNS : TAILS ? VALUE_SIZE / 32 : RUNS / 4;
+    if (BORDER == RUNS || rope.first < 32 * BORDER) turn_runs(0, BORDER);
+    if (BORDER < RUNS && rope.first + rope.dims > 32 * BORDER) turn_runs(BORDER, RUNS);
+    __syncwarp();
+  }
+
+  __device__ void store_query(uint16_t* row, const Head& head) const {
 #pragma unroll
     for (int i = 0; i < RUNS; i++) {
-      unsigned at = lane() + 32 * i - rope.first;
-      bool second = rope.neox ? at >= apart : at % 2;
-      bool turns = at < rope.dims;
-      float2 by = shared.tokens[head.token].turns[!turns      ? 0
-                                                  : rope.neox ? at - second * apart
-                                                              : at / 2];
-      float other = others[lane() + 32 * i + (!turns ? 0 : second ? -apart : apart)];
-      float turned = fmaf(head.values[i], by.x, other * (second ? by.y : -by.y));
-      head.values[i] = turns ? turned : head.values[i];
+      int at = cache::place(lane());
+      float value = head.values[i];
+#ifdef PACKED
+      // attention/packed.cuh reads each block of a key rotated.
+      int kv_head = work.kv_head + head.stacked;
+      at = cache::rotate(at, (kv_head * a.keys.head_bytes / 2 + i & 7) + 1);
+      value = cache::for_raw(value);
+#endif
+      row[at + 32 * i] = cache::pack(value, 0);
     }
-    __syncwarp();
   }
 
   __device__ void make(Head& head, int index) const {
@@ -126,13 +147,9 @@ class Maker {
     }
     if (how.rotated) turn(head);
     if (how.hadamard) transform(head.values, how.hadamard);
-    if (head.kind == Q) {
-#pragma unroll
-      for (int i = 0; i < RUNS; i++)
-        shared.queries[head.stacked * work.rows + (index >> all.stack_bits)]
-                      [cache::place(lane()) + 32 * i] = cache::pack(head.values[i], 0);
-      return;
-    }
+    if (head.kind == Q)
+      return store_query(shared.queries[head.stacked * work.rows + (index >> all.stack_bits)],
+                         head);
     Shared::Token& made = shared.tokens[head.stacked * all.tokens + head.token];
     uint8_t* row = head.kind == K ? made.key : made.value;
 #pragma unroll
@@ -186,19 +203,28 @@ class Maker {
     __syncthreads();
   }
 
-  // Run by the whole block. `wait` waits for the products. A warp's next head is on its way meanwhile.
-  template <class Wait> __device__ void make_all(Wait wait) const {
-    int index = warp_index();
+  // Run by the whole block. It waits for the products, and calls `meanwhile` as the first are on their
+  // way. A warp's next head is on its way while it makes one.
+  //
+  // With HURRIES the warps meet as soon as q is made, and the last of them then go on with any k and v
+  // that are left. Those are not made at all unless the block writes or `reads` them.
+  template <bool HURRIES = false, class F>
+  __device__ void make_all(F meanwhile, bool reads = true) const {
+    int index = HURRIES ? WARPS - 1 - warp_index() : warp_index();
+    int queries = work.rows << all.stack_bits, count = reads || work.writes ? this->count : queries;
     Head head = locate(min(index, count - 1));
-    wait(), load(head, index);
+    // Otherwise the compiler would work the address out after the wait.
+    prefetch_line(head.from);
+    wait_for_previous_launch(), load(head, index < count), meanwhile();
 #pragma unroll 1
-    for (; index < count; index += WARPS) {
+    for (; HURRIES ? (index & -WARPS) < count : index < count; index += WARPS) {
       Head next = head;
-      if (index + WARPS < count) next = locate(index + WARPS), load(next, index + WARPS);
-      make(head, index);
+      if (index + WARPS < count) next = locate(index + WARPS), load(next, true);
+      if (!HURRIES || index < count) make(head, index);
+      if (HURRIES && (index ^ queries - 1) < WARPS) __syncthreads();
       head = next;
     }
-    __syncthreads();
+    if (!HURRIES) __syncthreads();
   }
 
   // The last warps have the fewest results to store, so they do this.

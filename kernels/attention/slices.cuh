@@ -1,9 +1,8 @@
 // A warp's slice of the keys or the values of 16 cells, read from shared memory as the tensor cores
 // take it. Addresses in shared memory are numbers here, which keeps them short.
 #pragma once
-#include "attention/columns.cuh"
+#include "attention/scores.cuh"
 
-constexpr int TEAM = SLICES > 2 ? 4 : SLICES;
 constexpr int KEY_SLICE = (HEAD_SIZE / cache::UNIT + TEAM - 1) / TEAM * cache::UNIT;
 
 // Lanes 0 to 15 each know where one cell's key lies, and the next 16 where its value does.

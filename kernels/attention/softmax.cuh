@@ -12,24 +12,40 @@ struct alignas(16) Part {
   float base, sum;
 };
 
-// The same, held by a warp.
+// The same as a warp holds it, on its way from one to another.
+struct Split {
+  float4 lanes[32];
+  float4 totals;  // the base and the sum
+};
+
 struct Softmax {
   float base = LEAST_SCORE, sum = 0;
   float values[SLICE_RUNS] = {};
 
-  // Takes in up to N parts that lie `stride` bytes apart. All are requested before any is used.
-  template <int N, bool GLOBAL> __device__ void add(const Part* first, int stride, int count) {
-    auto load = [](const float& value) { return GLOBAL ? load_fresh(&value) : value; };
+  template <bool> __device__ static Softmax of(const Part& part) {
+    Softmax own{part.base, part.sum};
+#pragma unroll
+    for (int j = 0; j < SLICE_RUNS; j++) own.values[j] = part.values[cache::place(lane()) + 32 * j];
+    return own;
+  }
+
+  template <bool GLOBAL> __device__ static Softmax of(const Split& split) {
+    auto load = [](const float4& four) { return GLOBAL ? load_fresh(&four) : four; };
+    float4 totals = load(split.totals), four = load(split.lanes[lane()]);
+    Softmax own{totals.x, totals.y};
+#pragma unroll
+    for (int j = 0; j < SLICE_RUNS; j++) own.values[j] = (&four.x)[j];
+    return own;
+  }
+
+  // Takes in up to N parts or splits that lie `stride` bytes apart. All are requested before any is used.
+  template <int N, bool GLOBAL, class P>
+  __device__ void add(const P* first, int stride, int count) {
     Softmax parts[N];
     float largest = base;
 #pragma unroll
-    for (int i = 0; i < N; i++) {
-      const Part& part = *(const Part*)((const uint8_t*)first + min(i, count - 1) * stride);
-      parts[i].base = load(part.base), parts[i].sum = load(part.sum);
-#pragma unroll
-      for (int j = 0; j < SLICE_RUNS; j++)
-        parts[i].values[j] = load(part.values[cache::place(lane()) + 32 * j]);
-    }
+    for (int i = 0; i < N; i++)
+      parts[i] = of<GLOBAL>(*(const P*)((const uint8_t*)first + min(i, count - 1) * stride));
 #pragma unroll
     for (const Softmax& part : parts) largest = fmaxf(largest, part.base);
     rebase(largest);
@@ -49,6 +65,14 @@ struct Softmax {
     for (float& value : values) value *= factor;
   }
 
+  __device__ void leave(Split& split) const {
+    float4 four{};
+#pragma unroll
+    for (int j = 0; j < SLICE_RUNS; j++) (&four.x)[j] = values[j];
+    split.lanes[lane()] = four;
+    if (lane() == 0) split.totals = {base, sum};
+  }
+
   __device__ void leave(Part& part) const {
     if (lane() == 0) part.base = base, part.sum = sum;
 #pragma unroll
@@ -64,15 +88,16 @@ struct Result {
 
   Result() = default;
 
-  __device__ Result(const Attention& a, int token, int head, int slice)
+  __device__ Result(const Attention& a, int token, int head, int slice, bool is_stored)
       : index((token * a.heads + head) * SLICES + slice),
         width(min(SLICE, VALUE_SIZE - slice * SLICE)) {
-    sink = a.sinks ? a.sinks[head] : HIDDEN;
+    sink = is_stored && a.sinks ? a.sinks[head] : HIDDEN;
     const float* gate = a.gate.values + token * a.gate.token_stride + head * a.gate.head_stride +
                         slice * SLICE + lane();
 #pragma unroll
     for (int j = 0; j < SLICE_RUNS; j++)
-      gates[j] = load_fresh_if(a.gate.values && lane() + 32 * j < width, gate + 32 * j);
+      gates[j] =
+          load_fresh_if(is_stored && a.gate.values && lane() + 32 * j < width, gate + 32 * j);
   }
 
   __device__ void store(const Attention& a, Softmax& all, bool wanted = true) const {

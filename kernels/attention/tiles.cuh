@@ -1,28 +1,26 @@
 // A warp's way through the cache on the tensor cores: tiles of 16 cells, each read once for all rows.
 //
 // The cells are the rows of an `mma` and the rows of q its eight columns, so no part of the cache
-// is multiplied by padding. A large head is shared by a team of warps. Each has one slice of the keys
-// and of the values, and they add their parts of the scores up in shared memory.
+// is multiplied by padding.
 //
 // The copy engine brings tiles into a ring, with a copy for each cell. Short copies waste both its time
 // and the memory's, so a block may take neighbouring KV heads. Their teams are a crew, with one ring.
 #pragma once
 #include "attention/slices.cuh"
-#include "attention/softmax.cuh"
 
 // A block takes eight rows for each of these.
 #ifndef ROW_TILES
 #define ROW_TILES 1
 #endif
 
+#ifndef PREVIEWS
+#define PREVIEWS OVERLAP
+#endif
+
 // What the rings of all warps may take.
 #ifndef RING_KB
 #define RING_KB 80
 #endif
-
-__device__ inline float4 operator+(float4 a, float4 b) {
-  return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
-}
 
 // From cell to cell in a slot. Copies are widened to 16-byte boundaries, and an odd multiple of 16
 // spreads a column over the banks.
@@ -53,7 +51,6 @@ class Tiles {
     Part parts[TEAM][8 * ROW_TILES];
   };
 
-  // A lane's part of a tile's scores: x and y are cell g's with rows 2c and 2c + 1, z and w cell g + 8's.
   using Scores = float4[ROW_TILES];
 
   // A tile in the ring.
@@ -82,8 +79,7 @@ class Tiles {
   int copy_bytes[2], first_row = (warp & crew_warps - 1) * (TILE / MOST_CREW);
   int lowest_own, highest_own;  // of the step's own cells that the sequence may see
   int query_at[ROW_TILES];
-  float2 bases[ROW_TILES], sums[ROW_TILES];
-  float4 results[ROW_TILES][SLICE / 16];
+  Rows rows[ROW_TILES];
 
   template <class Use> __device__ void each_row_tile(Use use) const {
 #pragma unroll
@@ -177,66 +173,13 @@ class Tiles {
         each_row_tile([&](int i) { scores[i] = scores[i] + posted(warp ^ other, i); });
     }
     seen >>= own_lane / 4u;
-    each_row_tile([&](int i) {
-      float4& s = scores[i];
-      s = {s.x * a.scale, s.y * a.scale, s.z * a.scale, s.w * a.scale};
-    });
-    if (a.cap || tile.uneven >= 0) each_row_tile([&](int i) { adjust(scores[i], i, tile, seen); });
-    each_row_tile([&](int i) {
-      if (!(seen & 1)) scores[i].x = scores[i].y = HIDDEN;
-      if (!(seen >> 8 & 1)) scores[i].z = scores[i].w = HIDDEN;
-    });
-  }
-
-  __device__ void adjust(float4& s, int i, Tile tile, unsigned seen) const {
-    if (a.cap) s = {capped(s.x, a), capped(s.y, a), capped(s.z, a), capped(s.w, a)};
-    if (tile.uneven < 0) return;
-    auto add_masks = [&](int row, float& low, float& high) {
-      const uint16_t* masks =
-          a.mask + (int64_t)work.token(row) * a.columns + tile.uneven + own_lane / 4u;
-      if (seen & 1) low += half_to_float(masks[0]);
-      if (seen >> 8 & 1) high += half_to_float(masks[8]);
-    };
-    int row = 8 * i + own_lane % 4u * 2;
-    add_masks(row, s.x, s.z), add_masks(row + 1, s.y, s.w);
-  }
-
-  // A base is raised only when a score is well above it, which is rare after the first few tiles.
-  __device__ uint2 weigh(int i, float4 s) {
-    constexpr float HEADROOM = 5;
-    float2 &base = bases[i], largest{fmaxf(s.x, s.z), fmaxf(s.y, s.w)};
-    if (__any_sync(~0u, largest.x > base.x + HEADROOM || largest.y > base.y + HEADROOM)) {
-      largest = {fmaxf(largest.x, base.x), fmaxf(largest.y, base.y)};
-#pragma unroll
-      for (int offset = 4; offset < 32; offset *= 2)
-        largest = {fmaxf(largest.x, __shfl_xor_sync(~0u, largest.x, offset)),
-                   fmaxf(largest.y, __shfl_xor_sync(~0u, largest.y, offset))};
-      float x = fast_exp(base.x - largest.x), y = fast_exp(base.y - largest.y);
-      base = largest, sums[i].x *= x, sums[i].y *= y;
-#pragma unroll
-      for (float4& r : results[i]) r = {r.x * x, r.y * y, r.z * x, r.w * y};
-    }
-    s = {fast_exp(s.x - base.x), fast_exp(s.y - base.y), fast_exp(s.z - base.x),
-         fast_exp(s.w - base.y)};
-    sums[i].x += s.x + s.z, sums[i].y += s.y + s.w;
-    return {transpose_matrix(cache::pack(s.x, s.y)), transpose_matrix(cache::pack(s.z, s.w))};
-  }
-
-  __device__ void leave(int i) {
-    Part* parts = ((Team*)shared.start)[warp / TEAM].parts[member] + 8 * i + lane() % 4 * 2;
-    float2 sum = sums[i];
-#pragma unroll
-    for (int offset = 4; offset < 32; offset *= 2)
-      sum.x += __shfl_xor_sync(~0u, sum.x, offset), sum.y += __shfl_xor_sync(~0u, sum.y, offset);
-    if (lane() < 4)
-      parts[0].base = bases[i].x, parts[0].sum = sum.x, parts[1].base = bases[i].y,
-      parts[1].sum = sum.y;
-#pragma unroll
-    for (int step = 0, at = lane() / 4; step < SLICE / 16; step++, at += 16) {
-      auto [x, y, z, w] = results[i][step];
-      parts[0].values[at] = x, parts[1].values[at] = y;
-      parts[0].values[at + 8] = z, parts[1].values[at + 8] = w;
-    }
+    each_row_tile([&](int i) { scores[i] = scores[i] * a.scale; });
+    if (a.cap || tile.uneven >= 0)
+      each_row_tile([&](int i) {
+        int column = tile.uneven < 0 ? -1 : tile.uneven + (own_lane >> 2);
+        adjust(scores[i], work, 8 * i + own_lane % 4u * 2, column, seen);
+      });
+    each_row_tile([&](int i) { hide(scores[i], seen); });
   }
 
  public:
@@ -303,7 +246,7 @@ class Tiles {
     __syncthreads();
   }
 
-  template <class Start> __device__ void attend(Start start) {
+  template <class F> __device__ void attend(const Maker& maker, F once_made) {
     Tile tiles[DEPTH] = {};
     unsigned source;
     auto queue = [&](Tile tile) {
@@ -318,13 +261,16 @@ class Tiles {
       if (IN_HALVES) request<0, 0>(slot, source, tiles[DEPTH - 1]);
       request<IN_HALVES, 1>(slot, source, tiles[DEPTH - 1]);
     }
-    start();
-#pragma unroll
-    for (int i = 0; i < ROW_TILES; i++) {
-      bases[i] = {LEAST_SCORE, LEAST_SCORE}, sums[i] = {};
-#pragma unroll
-      for (float4& result : results[i]) result = {};
+    maker.prepare_heads();
+    // Memory would idle while the heads are made, so L2 fetches the next tile.
+    if (PREVIEWS && columns.cell >= 0 && ((own_lane ^ warp) & crew_warps - 1) == 0) {
+      uint64_t offset = first + (uint64_t)columns.cell * row_bytes & ~15;
+      prefetch_bulk((&a.keys)[own_lane >= TILE].rows + offset,
+                    own_lane >= TILE ? copy_bytes[1] : copy_bytes[0]);
     }
+    maker.make_all([] {}), once_made();
+#pragma unroll
+    for (Rows& each : rows) each.clear();
 
 #pragma unroll 1
     for (int slot = 0, lap = 0;;) {
@@ -349,17 +295,24 @@ class Tiles {
       queue(next);
       if (seen) {
         uint2 weights[ROW_TILES];
-        each_row_tile([&](int i) { weights[i] = weigh(i, scores[i]); });
+        each_row_tile([&](int i) {
+          auto [x, y, z, w] = scores[i];
+          rows[i].admit({fmaxf(x, z), fmaxf(y, w)}), weights[i] = rows[i].weigh(scores[i]);
+        });
         if (IN_HALVES) barrier_wait(barriers + 2 * slot + 1, lap);
         Values::read(tile.at, own_lane, member, [&](int step, uint4 operand) {
-          each_row_tile(
-              [&](int i) { multiply_floats<cache::BRAIN>(results[i][step], operand, weights[i]); });
+          each_row_tile([&](int i) {
+            multiply_floats<cache::BRAIN>(rows[i].results[step], operand, weights[i]);
+          });
         });
       }
       meet_crew();
       if (has_next) request<IN_HALVES, 1>(slot, source, next);
       if (++slot == DEPTH) slot = 0, lap++;
     }
-    each_row_tile([&](int i) { leave(i); });
+    each_row_tile([&](int i) {
+      rows[i].leave(parts(shared, warp / TEAM, 8 * i, member),
+                    [](int n) { return 8 * n + lane() / 4; });
+    });
   }
 };

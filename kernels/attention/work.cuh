@@ -16,16 +16,23 @@ constexpr int SLICE = VALUE_SIZE < 128 ? VALUE_SIZE : 128, SLICES = (VALUE_SIZE 
 // A warp holds a head in runs of 32 values, one for each lane.
 constexpr int RUNS = ((HEAD_SIZE > VALUE_SIZE ? HEAD_SIZE : VALUE_SIZE) + 31) / 32;
 
+// What each warp has of `Shared::spare` while it makes heads. attention/packed.cuh keeps scores there.
+#ifdef PACKED
+constexpr int SPARE_FLOATS = 32 * (RUNS > 4 ? 18 : RUNS);
+#else
+constexpr int SPARE_FLOATS = 32 * RUNS;
+#endif
+
 __device__ inline int lane() { return threadIdx.x % 32; }
 
 // NVRTC has no INFINITY.
 #define HIDDEN __int_as_float(0xff800000)
 
-struct Part;
+struct Split;
 
 struct Arguments {
   Attention a;
-  Part* parts;  // what the splits leave for `finish`
+  Split* parts;  // what the splits leave for `finish`
   int tokens, splits;
   int group_rows, rows;  // those of a group, and the most of a block
 
@@ -51,7 +58,7 @@ struct Work {
   __device__ explicit Work(const Arguments& all) : all(all), sequence(blockIdx.x) {
     kv_head = all.by_kv_heads.take(sequence) << all.stack_bits,
     split = all.by_splits.take(sequence);
-    writes = sequence == 0 && split == 0;
+    writes = sequence == 0 && split == all.splits - 1;
     int skipped = all.by_shares.take(sequence) * all.rows;
     first_row = sequence * all.group_rows + skipped;
     rows = sequence < all.a.sequences ? min(all.rows, all.group_rows - skipped) : 0;
@@ -106,7 +113,7 @@ class Shared {
     all.tokens_at = warps_bytes + sizeof(Fixed) + (all.rows << all.stack_bits) * sizeof(Query);
     all.spare_at = all.tokens_at + (all.tokens << all.stack_bits) * sizeof(Token);
     int heads = min(WARPS, (all.rows + all.tokens) << all.stack_bits);
-    return all.spare_at + max(heads * 32 * RUNS * 4, score_bytes);
+    return all.spare_at + max(heads * SPARE_FLOATS * 4, score_bytes);
   }
 };
 

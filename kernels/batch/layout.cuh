@@ -92,7 +92,10 @@ struct Layout {
     for (const Matrix& each : f.matrices) l.rows += each.rows;
     l.rows >>= is_gated(f);
     l.inputs = f.experts.own_x || f.stack.count ? products(f) : f.tokens;
-    l.wide = min(l.units, WARPS), l.deep = WARPS / l.wide;
+    // A last chunk of a few tiles would keep too few bytes in flight, so the chunks are made alike.
+    l.wide = STACKED ? min(l.units, WARPS) : ceil_div(l.units, ceil_div(l.units, WARPS));
+    while (l.wide < l.units && l.wide * TILE_BYTES % 16) l.wide++;
+    l.deep = WARPS / l.wide;
     while (2 << l.pair_bits < f.tokens) l.pair_bits++;
     int records = l.rows <= blocks * TILE_ROWS ? SMALL_LOCAL_RECORDS : LOCAL_RECORDS;
     l.local = QUANTIZED && products(f) == f.tokens && !choices(f) && l.inputs * l.units <= records;

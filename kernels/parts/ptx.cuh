@@ -20,7 +20,8 @@ __device__ inline const uint8_t* shared_at(uint32_t address) {
 
 // Hides where a value came from, so that the compiler keeps it and does not work it out again.
 template <class T> __device__ inline T opaque(T value) {
-  asm volatile("" : "+r"(value));
+  if constexpr (sizeof(T) == 8) asm volatile("" : "+l"(value));
+  else asm volatile("" : "+r"(value));
   return value;
 }
 
@@ -264,6 +265,12 @@ __device__ inline void store_shared_if(bool wanted, uint32_t address, int word) 
 #endif
 }
 
+// The same for a float in global memory.
+__device__ inline void store_if(bool wanted, float* to, float value) {
+  asm volatile("{ .reg .pred p; setp.ne.s32 p, %0, 0; @p st.global.f32 [%1], %2; }" ::"r"(+wanted),
+               "l"(to), "f"(value));
+}
+
 // A barrier for some of a block's warps. __syncthreads is number 0.
 __device__ inline void sync_warps(int barrier, int warps) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(32 * warps) : "memory");
@@ -293,6 +300,15 @@ __device__ inline void copy_async_if(bool wanted, uint4* to, const uint4* from) 
       "{ .reg .pred p; setp.ne.s32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16; }" ::"r"(
           shared_address(to)),
       "l"(from), "r"(+wanted)
+      : "memory");
+}
+
+// The same to an address in shared memory, which gets zeros instead if `clears` is negative.
+__device__ inline void copy_or_clear_if(bool wanted, int clears, uint32_t to, const void* from) {
+  asm volatile(
+      "{ .reg .pred p, q; setp.ne.s32 p, %2, 0; setp.lt.s32 q, %3, 0;\n"
+      "@p cp.async.cg.shared.global [%0], [%1], 16, q; }" ::"r"(to),
+      "l"(from), "r"(+wanted), "r"(clears)
       : "memory");
 }
 
@@ -528,4 +544,15 @@ __device__ inline void wait_for_previous_launch() {
 
 __device__ inline void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
 __device__ inline void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+// Stores a float where `to` is in another block of the cluster, and counts its bytes at the barrier there.
+__device__ inline void send_to_block(int rank, float* to, float value, uint64_t* barrier) {
+  asm volatile(
+      "{ .reg .b32 to, barrier; mapa.shared::cluster.u32 to, %1, %0;\n"
+      "mapa.shared::cluster.u32 barrier, %3, %0;\n"
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [to], %2, [barrier]; }" ::"r"(
+          rank),
+      "r"(shared_address(to)), "r"(__float_as_uint(value)), "r"(shared_address(barrier))
+      : "memory");
+}
 #endif

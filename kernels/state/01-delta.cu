@@ -3,6 +3,7 @@
 // llama.cpp takes about a dozen launches for this, and passes over the state three times. Here a block
 // has one head of one sequence, and holds its state in registers through all of the step's tokens.
 // It reads the state while the previous launch still runs, and writes it back where it was.
+// For a draft, two blocks of a cluster share the rows of a head, if there are SMs enough.
 //
 // qgemv-interface: 3
 // qgemv-step: state
@@ -16,25 +17,36 @@ using qgemv::step::Heads, qgemv::step::Recurrence;
 
 constexpr int SIZE = HEAD_SIZE, THREADS = 256, MOST_TOKENS = 8, MOST_TAPS = 4;
 
-// Eight lanes share a row of the state. A thread has RUNS rows, and of each RUNS times four columns.
+// Eight lanes share a row of the state, and a thread has RUNS times four columns of each of its rows.
 constexpr int RUNS = SIZE >= 32 && SIZE <= 128 ? SIZE / 32 : 1;
+
+// From this many tokens of a sequence on, two blocks share a head.
+#ifndef SHARED_TOKENS
+#define SHARED_TOKENS 3
+#endif
 
 struct Arguments {
   Recurrence r;
   int tokens;  // of each sequence
+  int parts;   // the blocks of a head
 
   // For each sequence and head of q and k, the blocks that have read its past.
   unsigned* readers;
 };
 
+// What a pair of warps makes of the products. The last pair has the decay, the gate and beta.
+enum Kind { Q, K, V, REST };
+
 struct alignas(16) Shared {
+  using Head = float[32 * RUNS];
+  Head inputs[3][MOST_TAPS - 1 + MOST_TOKENS];  // the past, and then the products
   struct Token {
-    float heads[3][32 * RUNS];  // q, k and v, before their norms
-    float kept[32 * RUNS];      // exp(decay) of each column
-    float y[32 * RUNS], gate[32 * RUNS];
-    float squares[3][4];  // of each 32 values of q, k and v
+    Head heads[3];
+    Head kept;  // exp(decay) of each column
+    Head y, gate;
     float beta, unused[3];
   } tokens[MOST_TOKENS];
+  uint64_t landed;  // the other block's rows of y
   int is_last;
 };
 
@@ -45,110 +57,190 @@ __device__ Launch plan(const qgemv::step::Step& step, Gpu gpu, Arguments& all) {
   if (r.q.norm || r.k.norm || r.v.norm) return refuse("q, k or v has a norm with weights");
   if ((r.state.row_stride | r.state.kept_stride) % 4) return refuse("the state is not aligned");
   all.tokens = step.tokens / r.sequences, all.readers = (unsigned*)qgemv::step::QGEMV_SCRATCH;
-  Launch launch{r.sequences * r.heads, THREADS, sizeof(Shared)};
+  int heads = r.sequences * r.heads;
+  all.parts = RUNS % 2 == 0 && all.tokens >= SHARED_TOKENS && 2 * heads <= gpu.sms ? 2 : 1;
+  Launch launch{heads * all.parts, THREADS, sizeof(Shared)};
   launch.scratch_bytes = r.sequences * r.key_heads * sizeof(unsigned);
   take_half_of_each_sm(launch, gpu);
+  launch.cluster = all.parts, launch.grid -= launch.grid % all.parts;
   return launch;
 }
 
-// One value of q, k or v through the tokens. A warp's 32 belong to one of the three.
-class Channel {
-  int kind, at;                                   // which of the three, and which value of its head
-  int index;                                      // among the convolution's channels
-  const float* inputs;                            // the first token's
-  float weights[MOST_TAPS], past[MOST_TAPS - 1];  // a shorter convolution has the last of each
+// Where a sequence's state or past is kept once it has taken this token, or null.
+__device__ inline float* kept_in(const Arguments& all, const qgemv::step::Memory& memory,
+                                 int sequence, int token) {
+  int later = all.tokens - 1 - token;
+  float* rows = memory.after + (int64_t)later * memory.kept_stride;
+  return later < all.r.kept ? rows + (int64_t)sequence * memory.row_stride : nullptr;
+}
+
+// A warp's work on the products: one kind, for every other token. A lane has every 32nd value.
+class Maker {
+  const Arguments& all;
+  const Recurrence& r;
+  Shared& shared;
+  int sequence, head;
+  int lane = threadIdx.x % 32, warp = warp_index(), kind = warp % 4;
+  int first_channel;
+
+  // Of the convolution; a shorter one has the last. For REST they are the gate's, the bias and the rate.
+  float weights[RUNS][MOST_TAPS];
+
+  __device__ const float* start_of(const Heads& of, int head) const {
+    return of.values + (sequence * all.tokens + warp / 4) * of.token_stride + head * of.head_stride;
+  }
+
+  template <class Use> __device__ void each_token(Use use) const {
+#pragma unroll 1
+    for (int token = warp / 4; token < all.tokens; token += 2) use(token, shared.tokens[token]);
+  }
+
+  __device__ void make_head(int token, Shared::Token& to) const {
+    float values[RUNS], squares = 0;
+#pragma unroll
+    for (int i = 0; i < RUNS; i++) {
+      float value = 0;
+#pragma unroll
+      for (int tap = 0; tap < MOST_TAPS; tap++)
+        value = fmaf(shared.inputs[kind][token + tap][lane + 32 * i], weights[i][tap], value);
+      values[i] = r.taps ? value * fast_sigmoid(value) : value;
+      squares = fmaf(values[i], values[i], squares);
+    }
+    const Heads& of = (&r.q)[kind];
+    float norm = rsqrtf(fmaf(warp_sum(squares), 1.f / SIZE, of.epsilon));
+    float factor = of.factor * (of.normed ? norm : 1.f) * (kind == Q ? rsqrtf(SIZE) : 1.f);
+#pragma unroll
+    for (int i = 0; i < RUNS; i++) to.heads[kind][lane + 32 * i] = values[i] * factor;
+  }
+
+  __device__ void make_rest(Shared::Token& to) const {
+    auto kept = [&](float decay) {
+      float biased = decay + weights[0][1];
+      float softplus = biased > 20 ? biased : log1pf(fast_exp(biased));
+      return fast_exp(r.decay_bias ? weights[0][2] * softplus : decay);
+    };
+    float first = kept(to.kept[lane]), beta = to.beta;
+#pragma unroll
+    for (int i = 0, at = lane; i < RUNS; i++, at += 32) {
+      float gate = to.gate[at];
+      to.gate[at] = weights[i][0] * gate * fast_sigmoid(gate);
+      if (r.decays == 1) to.kept[at] = first;
+    }
+    if (r.decays > 1)
+#pragma unroll 1
+      for (int at = lane; at < SIZE; at += 32) to.kept[at] = kept(to.kept[at]);
+    __syncwarp();
+    if (lane == 0 && r.beta_sigmoid) to.beta = fast_sigmoid(beta);
+  }
 
  public:
-  __device__ bool exists() const { return kind < 3; }
-
-  __device__ void prepare(const Recurrence& r, unsigned number, int head, int first_token,
-                          int row) {
-    kind = number / (32 * RUNS), at = number % (32 * RUNS);
-    if (!exists()) return;
-    const Heads& of = (&r.q)[kind];
-    if (kind < 2) head %= (unsigned)r.key_heads;
-    index = (kind * r.key_heads + head) * SIZE + at;
-    inputs = of.values + first_token * of.token_stride + head * of.head_stride + at;
-    const float* before = r.past.before + (int64_t)row * r.past.row_stride + index * (r.taps - 1);
+  // Reads the weights, and the past from this row.
+  __device__ Maker(const Arguments& all, Shared& shared, int sequence, int value_head, int row)
+      : all(all), r(all.r), shared(shared), sequence(sequence), head(value_head) {
+    if (kind == REST) {
 #pragma unroll
-    for (int i = 0, tap = r.taps - MOST_TAPS; i < MOST_TAPS; i++, tap++) {
-      weights[i] = tap >= 0 ? r.weights[index * r.taps + tap] : 0.f;
-      if (i + 1 < MOST_TAPS) past[i] = load_fresh_if(tap >= 0, before + tap);
+      for (int i = 0; i < RUNS; i++) weights[i][0] = r.gate.norm ? r.gate.norm[lane + 32 * i] : 1.f;
+      if (r.decay_bias) weights[0][1] = r.decay_bias[head], weights[0][2] = r.decay_factor[head];
+      return;
     }
-  }
-
-  __device__ void fetch(const Recurrence& r, int token, Shared::Token& to) const {
-    if (exists()) copy_async(&to.heads[kind][at], inputs + token * (&r.q)[kind].token_stride);
-  }
-
-  // `after` is where the past is kept once it has this token, or null.
-  __device__ void take(const Recurrence& r, Shared::Token& token, float* after, bool is_last) {
-    if (!exists()) return;
-    float input = token.heads[kind][at], value = input;
-    if (r.taps) {
-      value *= weights[MOST_TAPS - 1];
+    if (kind != V) head %= (unsigned)r.key_heads;
+    first_channel = (kind * r.key_heads + head) * SIZE;
+    const float* past = r.past.before + (int64_t)row * r.past.row_stride;
+    float inputs[RUNS][MOST_TAPS - 1];
 #pragma unroll
-      for (int i = 0, tap = r.taps - MOST_TAPS; i + 1 < MOST_TAPS; i++, tap++) {
-        value = fmaf(past[i], weights[i], value);
-        past[i] = i + 2 < MOST_TAPS ? past[i + 1] : input;
-        if (after && tap >= 0 && (kind == 2 || is_last))
-          after[index * (r.taps - 1) + tap] = past[i];
+    for (int i = 0, channel = first_channel + lane; i < RUNS; i++, channel += 32)
+#pragma unroll
+      for (int j = 0, tap = r.taps - MOST_TAPS; j < MOST_TAPS; j++, tap++) {
+        weights[i][j] = tap >= 0 ? r.weights[channel * r.taps + tap] : j + 1 == MOST_TAPS;
+        if (j + 1 < MOST_TAPS)
+          inputs[i][j] = load_fresh_if(tap >= 0 && warp < 4, past + channel * (r.taps - 1) + tap);
       }
-      value *= fast_sigmoid(value);
-    }
-    token.heads[kind][at] = value;
-    float squares = warp_sum(value * value);
-    if (at % 32 == 0) token.squares[kind][at / 32] = squares;
+#pragma unroll
+    for (int i = 0; i < RUNS; i++)
+#pragma unroll
+      for (int j = 0; j + 1 < MOST_TAPS; j++)
+        if (warp < 4) shared.inputs[kind][j][lane + 32 * i] = inputs[i][j];
+  }
+
+  // Run by the whole block. All tokens' products are requested at once.
+  __device__ void make_all() const {
+    const Heads& of = kind == REST ? r.gate : (&r.q)[kind];
+    const float *from = start_of(of, head) + lane, *beta = start_of(r.beta, head);
+    const float* decay = start_of(r.decay, head) + (r.decays > 1 ? lane : 0);
+    each_token([&](int token, Shared::Token& to) {
+      float* own = kind == REST ? to.gate : shared.inputs[kind][MOST_TAPS - 1 + token];
+#pragma unroll
+      for (int at = 0; at < SIZE; at += 32) {
+        if (of.values) copy_async(own + lane + at, from + at);
+        if (kind == REST && at < r.decays) copy_async(to.kept + lane + at, decay + at);
+      }
+      if (kind == REST && lane == 0) copy_async(&to.beta, beta);
+      from += 2 * of.token_stride, decay += 2 * r.decay.token_stride,
+          beta += 2 * r.beta.token_stride;
+    });
+    close_copy_group(), wait_copy_groups<0>();
+    __syncthreads();
+    if (kind == REST) each_token([&](int, Shared::Token& to) { make_rest(to); });
+    else each_token([&](int token, Shared::Token& to) { make_head(token, to); });
+    __syncthreads();
+  }
+
+  // Several blocks share the past of q and k, so the last of them to have read it writes it.
+  __device__ void keep_past(int part) const {
+    if (kind == REST || r.taps < 2 || (kind == V ? part : !shared.is_last)) return;
+    each_token([&](int token, Shared::Token&) {
+      float* after = kept_in(all, r.past, sequence, token);
+      if (!after) return;
+      after += (first_channel + lane + 1) * (r.taps - 1);
+#pragma unroll
+      for (int back = 1; back < MOST_TAPS; back++) {
+        const float* inputs = shared.inputs[kind][token + MOST_TAPS - back] + lane;
+#pragma unroll
+        for (int at = 0; at < 32 * RUNS; at += 32)
+          store_if(back < r.taps, after + at * (r.taps - 1) - back, inputs[at]);
+      }
+    });
   }
 };
-
-// What the norm of q, k or v multiplies it by.
-__device__ inline float factor_of(const Heads& heads, const float (&squares)[4]) {
-  float sum = 0;
-  for (int i = 0; i < RUNS; i++) sum += squares[i];
-  return heads.factor * (heads.normed ? rsqrtf(fmaf(sum, 1.f / SIZE, heads.epsilon)) : 1.f);
-}
 
 __device__ inline float dot(float4 a, float4 b, float sum) {
   return fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, sum))));
 }
 
-__device__ inline void sum_over_rows(float (&sums)[RUNS]) {
+template <int ROWS> __device__ inline void sum_over_rows(float (&sums)[ROWS]) {
 #pragma unroll
   for (int offset = 1; offset < 8; offset *= 2)
 #pragma unroll
     for (float& sum : sums) sum += __shfl_xor_sync(~0u, sum, offset);
 }
 
-// This thread's part of the state takes one token, and leaves its rows of y.
-__device__ inline void update(float4 (&state)[RUNS][RUNS], const Recurrence& r,
-                              Shared::Token& token) {
-  int row = threadIdx.x / 8;
+// This thread's rows of the state, every 32nd from `row`, take one token. Returns y for the row whose
+// number among those is threadIdx.x % 8.
+template <int ROWS>
+__device__ inline float update(float4 (&state)[ROWS][RUNS], const Shared::Token& token, int row) {
   auto own = [](const float* values, int run) {
     return ((const float4*)values)[8 * run + threadIdx.x % 8];
   };
-  float known[RUNS] = {}, ys[RUNS] = {};
+  float known[ROWS] = {}, ys[ROWS] = {};
 #pragma unroll
   for (int run = 0; run < RUNS; run++) {
-    float4 kept = own(token.kept, run), k = own(token.heads[1], run);
+    float4 kept = own(token.kept, run), k = own(token.heads[K], run);
 #pragma unroll
-    for (int i = 0; i < RUNS; i++) {
+    for (int i = 0; i < ROWS; i++) {
       float4& s = state[i][run];
       s = {s.x * kept.x, s.y * kept.y, s.z * kept.z, s.w * kept.w};
       known[i] = dot(s, k, known[i]);
     }
   }
   sum_over_rows(known);
-  float of_k = factor_of(r.k, token.squares[1]), of_v = factor_of(r.v, token.squares[2]);
-  float deltas[RUNS];
+  float deltas[ROWS];
 #pragma unroll
-  for (int i = 0; i < RUNS; i++)
-    deltas[i] = (token.heads[2][row + 32 * i] * of_v - known[i] * of_k) * token.beta * of_k;
+  for (int i = 0; i < ROWS; i++) deltas[i] = (token.heads[V][row + 32 * i] - known[i]) * token.beta;
 #pragma unroll
   for (int run = 0; run < RUNS; run++) {
-    float4 k = own(token.heads[1], run), q = own(token.heads[0], run);
+    float4 k = own(token.heads[K], run), q = own(token.heads[Q], run);
 #pragma unroll
-    for (int i = 0; i < RUNS; i++) {
+    for (int i = 0; i < ROWS; i++) {
       float4& s = state[i][run];
       float by = deltas[i];
       s = {fmaf(k.x, by, s.x), fmaf(k.y, by, s.y), fmaf(k.z, by, s.z), fmaf(k.w, by, s.w)};
@@ -156,104 +248,82 @@ __device__ inline void update(float4 (&state)[RUNS][RUNS], const Recurrence& r,
     }
   }
   sum_over_rows(ys);
-  float of_q = factor_of(r.q, token.squares[0]) * rsqrtf(SIZE);
 #pragma unroll
-  for (int i = 0; i < RUNS; i++)
-    if (threadIdx.x % 8 == i) token.y[row + 32 * i] = ys[i] * of_q;
+  for (int i = 1; i < ROWS; i++) ys[0] = threadIdx.x % 8 == i ? ys[i] : ys[0];
+  return ys[0];
 }
 
-HALF_SM_KERNEL gemv(const __grid_constant__ Arguments all) {
+template <int PARTS> __device__ inline void step(const Arguments& all) {
+  constexpr int ROWS = RUNS / PARTS;
   const Recurrence& r = all.r;
-  int tokens = all.tokens;
-  Shared& shared = *(Shared*)shared_memory();
-  int head = blockIdx.x % (unsigned)r.heads, sequence = blockIdx.x / (unsigned)r.heads;
+  Shared& shared = *(Shared*)held_shared_memory();
+  unsigned part = blockIdx.x % PARTS, number = blockIdx.x / PARTS;
+  int head = number % (unsigned)r.heads, sequence = number / (unsigned)r.heads;
   if (sequence >= r.sequences) return release_next_launch(), wait_for_previous_launch();
   // A state that is not picked straight from the cache may come from the launch before.
   if (!r.row) wait_for_previous_launch();
-  int row = r.row ? load_fresh(r.row) : sequence, first_token = sequence * tokens;
+  int cell = r.row ? load_fresh(r.row) : sequence, first_row = 32 * ROWS * part;
 
-  const float* before = r.state.before + (int64_t)row * r.state.row_stride;
-  for (int at = 32 * threadIdx.x; at < SIZE * SIZE; at += 32 * THREADS)
-    prefetch_line(before + head * SIZE * SIZE + at);
-
-  // Several blocks share the past of q and k, so the last of them to have read it writes it.
-  Channel channels[2];
-#pragma unroll
-  for (int i = 0; i < 2; i++)
-    channels[i].prepare(r, threadIdx.x + i * THREADS, head, first_token, row);
+  const float* before = r.state.before + (int64_t)cell * r.state.row_stride;
+  for (int at = 32 * threadIdx.x; at < 32 * ROWS * SIZE; at += 32 * THREADS)
+    prefetch_line(before + (head * SIZE + first_row) * SIZE + at);
+  const Maker maker(all, shared, sequence, head, cell);
+  if (PARTS > 1 && threadIdx.x == 0) {
+    barrier_init(&shared.landed);
+    expect_pieces(all.tokens * 32 * ROWS * sizeof(float), &shared.landed);
+  }
   __threadfence();
-  __syncthreads();
+  if (PARTS > 1) cluster_arrive(), cluster_wait();
+  else __syncthreads();
   if (threadIdx.x == 0) {
-    unsigned others = r.heads / (unsigned)r.key_heads - 1;
+    unsigned others = PARTS * r.heads / (unsigned)r.key_heads - 1;
     unsigned* count = all.readers + sequence * r.key_heads + head % (unsigned)r.key_heads;
     shared.is_last = atomicInc(count, others) == others;
   }
-  float4 state[RUNS][RUNS];
-  int own = (head * SIZE + threadIdx.x / 8) * SIZE + threadIdx.x % 8 * 4;
+  float4 state[ROWS][RUNS];
+  int row = first_row + threadIdx.x / 8, own = (head * SIZE + row) * SIZE + threadIdx.x % 8 * 4;
   auto place = [&](int i) { return own + 32 * (i / RUNS * SIZE + i % RUNS); };
 #pragma unroll
-  for (int i = 0; i < RUNS * RUNS; i++)
+  for (int i = 0; i < ROWS * RUNS; i++)
     state[i / RUNS][i % RUNS] = load_fresh((const float4*)(before + place(i)));
-
-  // The last threads have the fewest channels, so each also has a column's decay and a row's gate.
-  int column = THREADS - 1 - threadIdx.x;
-  bool has_column = column < SIZE;
-  float bias = r.decay_bias ? r.decay_bias[head] : 0.f,
-        rate = r.decay_bias ? r.decay_factor[head] : 0.f;
-  float weight = has_column && r.gate.norm ? r.gate.norm[column] : 1.f;
-  auto fetch = [&](float* to, const Heads& of, int token, int at) {
-    const float* own = of.values + (first_token + token) * of.token_stride + head * of.head_stride;
-    if (has_column && of.values) copy_async(to, own + at);
-  };
-  auto kept_in = [&](const qgemv::step::Memory& memory, int token) {
-    int64_t later = tokens - 1 - token;
-    float* rows = memory.after + later * memory.kept_stride + (int64_t)sequence * memory.row_stride;
-    return later < r.kept ? rows : nullptr;
-  };
   // The next such launch counts its readers in the same memory.
   __syncthreads();
   release_if_even();
 
   wait_for_previous_launch();
-  // Several tokens' inputs are requested at once, and wait in the place of what is made of them.
+  maker.make_all();
 #pragma unroll 1
-  for (int token = 0; token < tokens; token++) {
-    Shared::Token& to = shared.tokens[token];
-    for (const Channel& channel : channels) channel.fetch(r, token, to);
-    fetch(to.kept + column, r.decay, token, r.decays > 1 ? column : 0);
-    fetch(to.gate + column, r.gate, token, column);
-    if (column == 0) fetch(&to.beta, r.beta, token, 0);
-  }
-  close_copy_group(), wait_copy_groups<0>();
-#pragma unroll 1
-  for (int token = 0; token < tokens; token++) {
-    Shared::Token& to = shared.tokens[token];
+  for (int token = 0; token < all.tokens; token++) {
+    float y = update(state, shared.tokens[token], row);
+    if (threadIdx.x % 8 < ROWS) {
+      float* to = shared.tokens[token].y + row + threadIdx.x % 8 * 32;
+      *to = y;
+      if (PARTS > 1) send_to_block(part ^ 1, to, y, &shared.landed);
+    }
+    if (float* after = kept_in(all, r.state, sequence, token))
 #pragma unroll
-    for (int i = 0; i < 2; i++) channels[i].take(r, to, kept_in(r.past, token), shared.is_last);
-    if (!has_column) continue;
-    float decay = to.kept[column], gate = to.gate[column];
-    if (r.decay_bias) decay += bias, decay = rate * (decay > 20 ? decay : log1pf(fast_exp(decay)));
-    to.kept[column] = fast_exp(decay), to.gate[column] = weight * gate * fast_sigmoid(gate);
-    if (column == 0 && r.beta_sigmoid) to.beta = fast_sigmoid(to.beta);
-  }
-  __syncthreads();
-#pragma unroll 1
-  for (int token = 0; token < tokens; token++) {
-    update(state, r, shared.tokens[token]);
-    if (float* after = kept_in(r.state, token))
-#pragma unroll
-      for (int i = 0; i < RUNS * RUNS; i++)
+      for (int i = 0; i < ROWS * RUNS; i++)
         *(float4*)(after + place(i)) = state[i / RUNS][i % RUNS];
   }
   __syncthreads();
+  if (PARTS > 1) barrier_wait(&shared.landed, 0);
 
-  int token = threadIdx.x / 32, lane = threadIdx.x % 32;
-  if (token >= tokens) return;
-  const Shared::Token& done = shared.tokens[token];
-  float squares = 0;
-  for (int i = 0; i < RUNS; i++) squares += done.y[lane + 32 * i] * done.y[lane + 32 * i];
-  float factor = rsqrtf(fmaf(warp_sum(squares), 1.f / SIZE, r.gate.epsilon));
-  for (int at = lane; at < 32 * RUNS; at += 32)
-    r.y[((first_token + token) * r.heads + head) * SIZE + at] =
-        r.gate.values ? done.y[at] * factor * done.gate[at] : done.y[at];
+  // The first warps have the most of the past to keep.
+  if (int token = THREADS / 32 - 1 - threadIdx.x / 32, lane = threadIdx.x % 32;
+      token < all.tokens) {
+    const Shared::Token& done = shared.tokens[token];
+    float squares = 0;
+    for (int i = 0; i < RUNS; i++) squares += done.y[lane + 32 * i] * done.y[lane + 32 * i];
+    float factor = rsqrtf(fmaf(warp_sum(squares), 1.f / SIZE, r.gate.epsilon));
+    float* y = r.y + ((sequence * all.tokens + token) * r.heads + head) * SIZE;
+#pragma unroll
+    for (int i = 0, at = first_row + lane; i < ROWS; i++, at += 32)
+      y[at] = r.gate.values ? done.y[at] * factor * done.gate[at] : done.y[at];
+  }
+  maker.keep_past(part);
+}
+
+HALF_SM_KERNEL gemv(const __grid_constant__ Arguments all) {
+  if (RUNS % 2 == 0 && all.parts > 1) step<RUNS % 2 ? 1 : 2>(all);
+  else step<1>(all);
 }

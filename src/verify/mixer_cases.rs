@@ -94,11 +94,13 @@ fn long(name: &str, cells: usize) -> Vec<(String, A)> {
     let of = |format, layer| A { formats: [format; 2], rotates: true, ..layer };
     let all = [
         ("llama-f16", A { depth: cells - 1, ..llama.clone() }),
-        ("llama-q8_0", A { depth: cells + 77, ..of(&Q8_0, llama) }),
+        ("llama-q8_0", A { depth: cells + 77, ..of(&Q8_0, llama.clone()) }),
         ("qwen3-q4_0", A { depth: cells - 130, tokens: 3, ..of(&Q4_0, qwen3.clone()) }),
         ("rows", A { depth: cells + 5, cells: Cells::Listed, ..qwen3 }),
         ("gpt-oss-bf16", A { depth: cells + 300, ..of(&BF16, gpt_oss) }),
-        ("qwen3.6-f8_e4m3", A { depth: cells - 40, ..of(&F8_E4M3, qwen36) }),
+        ("qwen3.6-f8_e4m3", A { depth: cells - 40, ..of(&F8_E4M3, qwen36.clone()) }),
+        ("qwen3.6-q4_0", A { depth: cells - 33, tokens: 2, heads: 3, ..of(&Q4_0, qwen36) }),
+        ("rows-q8_0", A { depth: cells + 5, cells: Cells::Listed, heads: 4, ..of(&Q8_0, llama) }),
         ("gemma4-q8_0", A { depth: cells + 1, ..of(&Q8_0, gemma4) }),
         ("mla", A { depth: cells - 200, heads: 4, ..mla }),
     ];

@@ -33,8 +33,9 @@ pub const MIXES: [[&str; 2]; 11] = [
 const HEADS: [[usize; 2]; 5] = [[64, 64], [128, 128], [256, 256], [512, 512], [576, 512]];
 
 /// The rungs for all but products. The first that does not refuse a step gets it.
-const MIXERS: [(&str, &[[usize; 2]]); 4] = [
+const MIXERS: [(&str, &[[usize; 2]]); 5] = [
     ("attend-wide", &HEADS),
+    ("attend-packed", HEADS.split_at(4).0),
     ("attend-early", &HEADS),
     ("delta", &[[128, 128]]),
     ("vectors", &[[0, 0]]),
