@@ -28,7 +28,7 @@ use report::{LeftOut, Omission};
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   qgemv check
-  qgemv check --ggml llama.cpp/build --kernel ggml --type q4_0,q6_K
+  qgemv check --ggml llama.cpp/build --kernel 'ggml*' --type q4_0,q6_K
   qgemv check --cu mine.cu --kernel mine --case 'one-hot-*'")]
 pub struct Args {
     /// Check only these weight types [default: all]
@@ -66,7 +66,7 @@ pub(super) fn run(args: Args, types: &mut Types, ui: &Ui) -> Result<Status> {
     let files = model.as_ref().map_or(&[][..], |model| &model.files);
     let inputs = [files, args.kernels.files()].concat();
     let sink = Sink::optional(&args.json, &inputs)?;
-    let (cases, left_out) = args.cases(model.as_ref(), types)?;
+    let (cases, mut left_out) = args.cases(model.as_ref(), types)?;
     let (mut status, mut ran) = (Status::Fine, false);
     let mut unbuilt = None;
     let (mut device_info, mut peers, mut all) = (None, Vec::new(), Vec::new());
@@ -84,6 +84,9 @@ pub(super) fn run(args: Args, types: &mut Types, ui: &Ui) -> Result<Status> {
             ui.print(format!("{device}; {whose} weights\n\n"))?;
         }
         let results = check::check(&harness, &kernels, &cases, args.kernels.seed, ui);
+        if !ui.interrupted() {
+            left_out.untaken = check::untaken(&kernels, &cases, &results);
+        }
         model.iter().try_for_each(Model::check_files)?;
         let model = args.model.iter().map(|path| path.display().to_string());
         let model = model.flat_map(|path| ["--model".into(), path]);

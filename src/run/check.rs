@@ -1,5 +1,7 @@
 //! Correctness alone: every kernel on every awkward case.
 
+use std::collections::HashSet;
+
 use anyhow::Result;
 
 use super::candidate::{Candidate, Prepared, TOO_EARLY, prepare};
@@ -112,6 +114,16 @@ pub fn check(
         observer.advance(1);
     }
     results
+}
+
+/// The names of the cases that none of `kernels` was given. Those that are only for builds of llama.cpp
+/// count only if there is one.
+pub fn untaken(kernels: &[&KernelRef], cases: &[Case], results: &[CaseResult]) -> Vec<String> {
+    let has_build = kernels.iter().any(|entry| entry.kernel.build.is_some());
+    let mut seen = HashSet::<&str>::from_iter(results.iter().map(|result| &*result.case));
+    let due = (cases.iter()).filter(|case| has_build || !case.is_for_builds());
+    let missed = due.filter(|case| seen.insert(&case.name));
+    missed.map(|case| case.name.clone()).collect()
 }
 
 fn check_node(harness: &Harness, entry: &KernelRef, node: &Node) -> Result<(), Outcome> {

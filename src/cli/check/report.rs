@@ -22,6 +22,8 @@ pub struct LeftOut {
     /// ggml's weight types that have no decoder here.
     pub types: Vec<String>,
     pub cases: Vec<Omission>,
+    /// The names of the cases that are for none of the chosen kernels.
+    pub untaken: Vec<String>,
 }
 
 #[derive(serde::Serialize)]
@@ -156,6 +158,12 @@ fn omissions(results: &[CaseResult], left_out: &LeftOut) -> Vec<String> {
         let names = some_of(&distinct(cases.iter().map(|case| &case.case)), NAMED);
         let (count, reason) = (counted(cases.len(), "case"), &cases[0].reason);
         lines.push(format!("{count} in {types} ({names}): {reason}"));
+    }
+    if !left_out.untaken.is_empty() {
+        let count = counted(left_out.untaken.len(), "case");
+        let family = |name: &String| format!("{}*", name.split('-').next().unwrap_or(name));
+        let families = distinct(left_out.untaken.iter().map(family)).join(", ");
+        lines.push(format!("{count} of {families}: for none of these kernels"));
     }
     let skips = results.iter().filter(|result| status(result) == "skipped");
     let reasons = grouped(skips, |skip| {

@@ -87,6 +87,17 @@ fn an_operation_that_hangs_is_waited_out_once() {
 
 #[test]
 #[ignore = "needs a build of llama.cpp in QGEMV_GGML"]
+fn cases_for_none_of_the_chosen_kernels_are_named() {
+    let rest = "--kernel ggml --type q5_0 --case first --case attention-plain";
+    let report = check(&workspace(""), "stock", rest, 0);
+    assert_says(
+        &report,
+        &["1 case of attention*: for none of these kernels"],
+    );
+}
+
+#[test]
+#[ignore = "needs a build of llama.cpp in QGEMV_GGML"]
 fn a_case_that_stock_fails_is_named_and_excused_and_attention_is_checked_in_any_type() {
     let folder = workspace("");
     let rest = "--kernel ggml* --type q5_0 --case x-2100 --case attention-plain --json c.json";
