@@ -73,6 +73,11 @@ constexpr int WALK_BYTES = Walk::TEAMS * Walk::TEAM_BYTES;
 #define PACKED_ROUNDS 1.5f
 #endif
 
+// With more than this, its short copies cost a cache in q8_0 more than its unpacking saves.
+#ifndef MEMORY_ROUNDS
+#define MEMORY_ROUNDS 6
+#endif
+
 // The values of the cache that must be saved from being read again, for more than eight rows to pay.
 #ifndef WIDE_VALUES
 #define WIDE_VALUES 3e7f
@@ -102,6 +107,8 @@ __device__ Launch plan(const qgemv::step::Step& step, Gpu gpu, Arguments& all) {
   int rounds = ceil_div(a.columns, Walk::TEAMS * Walk::COLUMNS);
 #ifdef PACKED
   if (rounds * groups < PACKED_ROUNDS * gpu.sms) return refuse("only for a long cache");
+  if (cache::PIECE_VALUES == 2 && rounds * groups > MEMORY_ROUNDS * gpu.sms)
+    return refuse("memory binds so long a cache of q8_0, and attend-early reads it faster");
   // Its warps fetch their slices apart, and a quarter of a row keeps those of neighbours near in time.
   int most_stack = min(Walk::MOST_STACK, a.kv_heads / 4);
 #else

@@ -1,7 +1,8 @@
 // attend-packed: attend-early for a long cache in q4_0 or q8_0, where instructions bind and memory does not.
 //
 // A tile has twice the cells, each warp copies its own part of them, and the quants are read as whole
-// matrices (attention/packed.cuh). It refuses a short cache, which has too few such tiles.
+// matrices (attention/packed.cuh). It refuses a short cache, which has too few such tiles, and in q8_0
+// one so long that memory binds it after all.
 //
 // qgemv-interface: 3
 // qgemv-step: attention

@@ -268,14 +268,12 @@ template <int PARTS> __device__ inline void step(const Arguments& all) {
   for (int at = 32 * threadIdx.x; at < 32 * ROWS * SIZE; at += 32 * THREADS)
     prefetch_line(before + (head * SIZE + first_row) * SIZE + at);
   const Maker maker(all, shared, sequence, head, cell);
-  if (PARTS > 1 && threadIdx.x == 0) {
-    barrier_init(&shared.landed);
-    expect_pieces(all.tokens * 32 * ROWS * sizeof(float), &shared.landed);
-  }
+  if (PARTS > 1 && threadIdx.x == 0) barrier_init(&shared.landed);
   __threadfence();
   if (PARTS > 1) cluster_arrive(), cluster_wait();
   else __syncthreads();
   if (threadIdx.x == 0) {
+    if (PARTS > 1) expect_pieces(all.tokens * 32 * ROWS * sizeof(float), &shared.landed);
     unsigned others = PARTS * r.heads / (unsigned)r.key_heads - 1;
     unsigned* count = all.readers + sequence * r.key_heads + head % (unsigned)r.key_heads;
     shared.is_last = atomicInc(count, others) == others;
