@@ -39,6 +39,7 @@ LONG_CACHES = {HYBRID_EXPERTS: 65536, LLAMA_3: 32768}
 ATTENDING = {"llama-3.1-8b": 0, "qwen3.6-27b": 3, "qwen3.6-35b-a3b": 3, "gemma-4-31b": 5}
 DEPTHS = [32768, 131072]
 CACHE_TYPES = ["f16", "q8_0", "q4_0"]
+ATTENDS = ["attend-early", "attend-packed"]
 
 # The builds differ by far more than further starts of them could change.
 BRIEFLY = "--time=1"
@@ -88,9 +89,9 @@ def large_tokens(r: Runner) -> Iterator[Step]:
 
 def drafts(r: Runner) -> Iterator[Step]:
     """Real decode in steps of several tokens."""
-    words = ["decode", f"--draft={','.join(map(str, DRAFTS))}", "--tokens=16", BRIEFLY]
+    words = ["decode", f"--draft={','.join(map(str, DRAFTS))}", BRIEFLY]
     for file in DRAFTED:
-        yield saving(r, f"draft.{file}", 20, file, *words, *r.builds)
+        yield saving(r, f"draft.{file}", 4 * HEADLINE[file], file, *words, *r.builds)
 
 
 def depth(r: Runner) -> Iterator[Step]:
@@ -109,7 +110,7 @@ def attention(r: Runner) -> Iterator[Step]:
 
     caches = [f"--depth={','.join(map(str, DEPTHS))}", f"--cache-type={','.join(CACHE_TYPES)}"]
     for model, layer in ATTENDING.items():
-        words = [f"--tensor=blk.{layer}.attention", *caches, *only("attend-early", "ggml")]
+        words = [f"--tensor=blk.{layer}.attention", *caches, *only(*ATTENDS, "ggml")]
         yield rows(f"attention.{model}", 9, model, *words)
     words = ["--tensor=blk.3.attention", "--tensor=blk.0.state", "--depth=32768", "--draft=1,4"]
     yield rows("attention.ladder", 9, "qwen3.6-27b", *words)

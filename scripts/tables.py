@@ -27,10 +27,13 @@ from runs import (
 from scratch import Synth
 from sections import (
     ATTENDING,
+    ATTENDS,
     BARE,
     BATCHED,
     CACHE_TYPES,
     DEPTHS,
+    DRAFTED,
+    DRAFTS,
     FIRST,
     HEADLINE,
     K_QUANTS,
@@ -59,7 +62,7 @@ def labelled(files: Iterable[Synth]) -> dict[str, str]:
 
 def decodes(name: str, **wanted: Any) -> list[Json]:
     """The rows of the whole token, stock and patched."""
-    every = (row for row in load(name)["rows"] if row["tensor"] == "decode")
+    every = ({"draft": 1} | row for row in load(name)["rows"] if row["tensor"] == "decode")
     found = {row["kernel"]: row for row in every if wanted.items() <= row.items()}
     return [found["stock"], found["patched"]]
 
@@ -95,6 +98,19 @@ def decode() -> Table:
 
 
 @table
+def drafts() -> Table:
+    sizes = [1, *DRAFTS]
+    yield ["Model", "ggml", "Steps", "", *(f"{size} token{'s' * (size > 1)}" for size in sizes)]
+    for file in DRAFTED:
+        name = f"h100/draft.{file}"
+        pairs = [[total_of([row]) for row in decodes(name, draft=size)] for size in sizes]
+        label = [f"{file.model} {file.kind}", version(name), str(decodes(name)[0]["passes"])]
+        yield [*label, "Stock, ms", *(stock.ms for stock, _ in pairs)]
+        yield ["", "", "", "Patched, ms", *(patched.ms for _, patched in pairs)]
+        yield ["", "", "", "Times", *(patched.times(stock) for stock, patched in pairs)]
+
+
+@table
 def depth() -> Table:
     yield ["Model", "ggml", "Depth", "Cache", "Stock, tok/s", "%", "Patched", "%", "Times"]
     for (file, cells), kind in product(LONG_CACHES.items(), CACHE_TYPES[:2]):
@@ -117,7 +133,7 @@ def attention() -> Table:
     yield ["Heads of", "Depth", *(f"{kind}: % (times)" for kind in CACHE_TYPES)]
     for model, cells in product(ATTENDING, DEPTHS):
         time = partial(total, f"h100/attention.{model}", depth=cells)
-        pairs = ([time(k, type=kind) for k in ("attend-early", "ggml")] for kind in CACHE_TYPES)
+        pairs = ((time(*ATTENDS, type=kind), time("ggml", type=kind)) for kind in CACHE_TYPES)
         yield [model, str(cells), *(f"{ours.pct} ({ours.times(ggml)})" for ours, ggml in pairs)]
 
 
@@ -189,7 +205,15 @@ def against_ggml(name: str, *rungs: str) -> tuple[str, str]:
 
 @table
 def batches() -> Table:
-    yield ["Type", "Layers", "ggml", "Batch", "llama.cpp, %", "`mma`, %", "`narrow`, %", "Times"]
+    yield [
+        "Type",
+        "Layers",
+        "ggml",
+        "Batch",
+        "llama.cpp, %",
+        *(f"{code(k)}, %" for k in BATCHED),
+        "Times",
+    ]
     for kind, batch in product(TWO_TYPES, (2, 4, 8)):
         if exists(name := f"h100/batch.{kind}"):
             time = partial(total, name, token=True, batch=batch)
