@@ -126,6 +126,20 @@ fn the_diff_applies_and_reverts_with_either_line_ending() {
 }
 
 #[test]
+fn libllama_is_mended_only_where_it_has_the_fault() {
+    let graph = "tree/src/llama-graph.cpp";
+    let test = "    if (use_rows != (attn_mask.rows != nullptr)) {}\n";
+    for (body, is_faulty) in [(test, true), ("    return true;\n", false)] {
+        let workspace = with_tree("\n");
+        fs::create_dir(workspace.path("tree/src")).unwrap();
+        workspace.write(graph, format!("bool can_reuse_attn_mask() {{\n{body}}}\n"));
+        patch(&workspace, "patch tree");
+        let after = String::from_utf8(workspace.read(graph)).unwrap();
+        assert_eq!(after.contains("can_reuse_kq_mask"), is_faulty, "{after}");
+    }
+}
+
+#[test]
 fn a_tree_that_does_not_fit_is_refused_with_all_that_it_lacks() {
     let workspace = with_tree("\n");
     workspace.refuses("patch tree/ggml", "is not llama.cpp's source");

@@ -5,6 +5,7 @@
 // each sequence and with one for all, and unless each node is left alone once it has something
 // unknown on it. With LAUNCHES it also leaves out each fusion in turn; a token must take that many
 // launches and nodes of ggml's with all of them, and a draft at most three more, for its mixed types.
+// libllama must then also keep its graph from one token to the next.
 #include <cstdio>
 #include <cstdlib>
 #include <string>
@@ -18,7 +19,7 @@
 using namespace qgemv;
 
 static std::optional<Abilities> abilities;
-static int launches, batch_launches, careless;
+static int launches, batch_launches, careless, graphs_kept;
 static std::string left_alone;  // the operations that ggml computed in the last step
 static ggml_backend_device_i stock_device;
 static ggml_backend_i stock;
@@ -125,6 +126,8 @@ static Floats generate(llama_model* model, const Use& use, bool yarn) {
   parameters.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_ENABLED;
   if (yarn)
     parameters.rope_scaling_type = LLAMA_ROPE_SCALING_TYPE_YARN, parameters.rope_freq_scale = 0.25;
+  // The logits that are wanted come from a new graph for each step.
+  setenv("LLAMA_GRAPH_REUSE_DISABLE", abilities ? "0" : "1", true);
   llama_context* context = llama_init_from_model(model, parameters);
   if (!context) return {};
   llama_memory_t memory = llama_get_memory(context);
@@ -132,7 +135,8 @@ static Floats generate(llama_model* model, const Use& use, bool yarn) {
   llama_batch_ext* batch = llama_batch_ext_init(context);
   Floats all;
   // The tokens of each sequence.
-  const int steps[][3] = {{5}, {0, 9}, {0, 0, 4}, {0, 3}, {0, 1}, {0, 2, 2}, {0, 1, 1}, {0, 1}};
+  const int steps[][3] = {{5},       {0, 9},    {0, 0, 4}, {0, 3}, {0, 1},
+                          {0, 2, 2}, {0, 1, 1}, {0, 1},    {0, 1}};
   for (const auto& step : steps) {
     if (positions[1] == 12 && use.drafted && llama_memory_seq_rm(memory, 1, 11, -1)) positions[1]--;
     if (step[1] == 2) llama_memory_seq_rm(memory, 0, -1, -1);
@@ -152,6 +156,7 @@ static Floats generate(llama_model* model, const Use& use, bool yarn) {
     const float* logits = llama_get_logits(context);
     if (logits) all.insert(all.end(), logits, logits + outputs * vocabulary);
   }
+  graphs_kept = llama_perf_context(context).n_reused;
   llama_batch_ext_free(batch);
   llama_free(context);
   return all;
@@ -211,8 +216,9 @@ int main(int count, char** arguments) {
                        ? 1e-5
                        : 2e-3);
     }
-    passed &= !careless &&
-              (!counts || (launches == atoi(arguments[2]) && batch_launches <= launches + 3));
+    if (!graphs_kept) printf(" with a new graph for each step");
+    passed &= !careless && (!counts || (launches == atoi(arguments[2]) &&
+                                        batch_launches <= launches + 3 && graphs_kept));
   }
   printf("; left:%s%s\n", left_alone.c_str(), passed ? "" : " FAILED");
   return !passed;

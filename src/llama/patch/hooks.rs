@@ -4,7 +4,7 @@ const BACK_END: &str = "ggml/src/ggml-cuda/ggml-cuda.cu";
 const BUILD: &str = "ggml/src/ggml-cuda/CMakeLists.txt";
 const SCHEDULER: &str = "ggml/src/ggml-backend.cpp";
 
-/// The files that get hooks.
+/// The files that must take their hooks.
 pub const FILES: [&str; 3] = [BUILD, BACK_END, SCHEDULER];
 
 /// A line to put into `file`, before the one line that holds `anchor` within `function`.
@@ -89,6 +89,16 @@ pub const ALIGNMENT: Hook = Hook {
     function: Some("ggml_backend_cuda_buffer_type_get_alignment("),
     anchor: "return 128;",
     line: "if (buft) return 256;  // the alignment that qgemv promises a kernel",
+};
+
+/// In a cache that sequences share, libllama expects every mask to come with `kv_rows`. MLA's has
+/// none, so it builds the graph anew for each step, and the host then takes longer than the GPU.
+/// A mask without rows covers the whole cache, so its size alone decides whether it can stay.
+pub const GRAPH_REUSE: Hook = Hook {
+    file: "src/llama-graph.cpp",
+    function: Some("can_reuse_attn_mask("),
+    anchor: "if (use_rows != (attn_mask.rows != nullptr))",
+    line: "if (!attn_mask.rows) return can_reuse_kq_mask(attn_mask.raw, mctx, ubatch, cparams);",
 };
 
 impl Hook {

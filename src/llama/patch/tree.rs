@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
-use super::hooks::{ALIGNMENT, FILES, HOOKS};
+use super::hooks::{ALIGNMENT, FILES, GRAPH_REUSE, HOOKS, Hook};
 use crate::backend::cuda::files;
 
 /// Within a major version ggml only adds to what a node can mean, and the patch leaves a node with
@@ -29,6 +29,24 @@ pub struct Edit {
     pub path: &'static str,
     pub before: Vec<u8>,
     pub after: Vec<u8>,
+}
+
+impl Edit {
+    fn new(path: &'static str, before: Vec<u8>) -> Self {
+        let after = before.clone();
+        Self {
+            path,
+            before,
+            after,
+        }
+    }
+
+    fn add(&mut self, hook: &Hook) -> Result<(), String> {
+        let mut lines = Vec::from_iter(super::lines(&self.after).into_iter().map(Vec::from));
+        hook.insert(&mut lines)?;
+        self.after = lines.concat();
+        Ok(())
+    }
 }
 
 /// Fails with all that the tree lacks, or if it has `folder` or a hook already. With `aligns`,
@@ -56,24 +74,23 @@ pub fn edits(tree: &Path, folder: &str, aligns: bool) -> Result<Vec<Edit>> {
 
     let (mut edits, mut missing) = (Vec::new(), Vec::new());
     for path in FILES {
-        let before = read(path)?;
-        let mut lines = Vec::from_iter(super::lines(&before).into_iter().map(Vec::from));
+        let mut edit = Edit::new(path, read(path)?);
         let hooks = HOOKS.iter().chain(aligns.then_some(&ALIGNMENT));
         for hook in hooks.filter(|hook| hook.file == path) {
             ensure!(
-                !String::from_utf8_lossy(&before).contains(hook.line),
+                !String::from_utf8_lossy(&edit.before).contains(hook.line),
                 "{shown} is patched already: {path} has `{}`. Take that diff out first, \
                  with `git apply -R`",
                 hook.line
             );
-            missing.extend(hook.insert(&mut lines).err());
+            missing.extend(edit.add(hook).err());
         }
-        let after = lines.concat();
-        edits.push(Edit {
-            path,
-            before,
-            after,
-        });
+        edits.push(edit);
+    }
+    // This one mends a fault of libllama's, which a later tree may not have.
+    if tree.join(GRAPH_REUSE.file).exists() {
+        let mut edit = Edit::new(GRAPH_REUSE.file, read(GRAPH_REUSE.file)?);
+        edits.extend(edit.add(&GRAPH_REUSE).is_ok().then_some(edit));
     }
     ensure!(
         !tree.join(folder).exists(),
