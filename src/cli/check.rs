@@ -22,7 +22,7 @@ use crate::support::{Observer, printable};
 use crate::system::require_memory;
 use crate::system::signals::survive_lost_pages;
 use crate::verify::cases::{Case, at_batches, cases};
-use report::{LeftOut, Omission};
+use report::{LeftOut, Omission, Untaken};
 
 /// Check every kernel against an f64 reference on awkward shapes and values, without timing
 #[derive(clap::Args)]
@@ -85,7 +85,8 @@ pub(super) fn run(args: Args, types: &mut Types, ui: &Ui) -> Result<Status> {
         }
         let results = check::check(&harness, &kernels, &cases, args.kernels.seed, ui);
         if !ui.interrupted() {
-            left_out.untaken = check::untaken(&kernels, &cases, &results);
+            let untaken = check::untaken(&kernels, &cases, &results).into_iter();
+            left_out.untaken = untaken.map(Untaken::from).collect();
         }
         model.iter().try_for_each(Model::check_files)?;
         let model = args.model.iter().map(|path| path.display().to_string());
@@ -111,7 +112,8 @@ pub(super) fn run(args: Args, types: &mut Types, ui: &Ui) -> Result<Status> {
             "interrupted": ui.interrupted(), "device": device_info,
             "backend": device_info.as_ref().map(DeviceInfo::backend), "peers": peers,
             "weights": weights, "seed": args.kernels.seed,
-            "left_out_types": left_out.types, "left_out_cases": left_out.cases, "results": all,
+            "left_out_types": left_out.types, "left_out_cases": left_out.cases,
+            "untaken_cases": left_out.untaken, "results": all,
         });
         sink.write(&json::render(&found)?, ui)?;
     }

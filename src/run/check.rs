@@ -116,14 +116,20 @@ pub fn check(
     results
 }
 
-/// The names of the cases that none of `kernels` was given. Those that are only for builds of llama.cpp
+/// The cases that none of `kernels` was given. Those that are only for builds of llama.cpp
 /// count only if there is one.
-pub fn untaken(kernels: &[&KernelRef], cases: &[Case], results: &[CaseResult]) -> Vec<String> {
+pub fn untaken<'a>(
+    kernels: &[&KernelRef],
+    cases: &'a [Case],
+    results: &[CaseResult],
+) -> Vec<&'a Case> {
     let has_build = kernels.iter().any(|entry| entry.kernel.build.is_some());
-    let mut seen = HashSet::<&str>::from_iter(results.iter().map(|result| &*result.case));
+    let taken: HashSet<_> = (results.iter())
+        .map(|result| (&*result.format.name, &*result.case, result.batch))
+        .collect();
     let due = (cases.iter()).filter(|case| has_build || !case.is_for_builds());
-    let missed = due.filter(|case| seen.insert(&case.name));
-    missed.map(|case| case.name.clone()).collect()
+    due.filter(|case| !taken.contains(&(&case.format.name, &case.name, case.batch())))
+        .collect()
 }
 
 fn check_node(harness: &Harness, entry: &KernelRef, node: &Node) -> Result<(), Outcome> {

@@ -8,6 +8,7 @@ use crate::output::units::{at_batches, counted, some_of, when, without_sizes};
 use crate::record::Outcome;
 use crate::run::check::CaseResult;
 use crate::support::{distinct, grouped, printable, printable_lines};
+use crate::verify::cases::Case;
 
 /// A line lists at most this many names. The JSON has them all.
 const NAMED: usize = 4;
@@ -22,8 +23,26 @@ pub struct LeftOut {
     /// ggml's weight types that have no decoder here.
     pub types: Vec<String>,
     pub cases: Vec<Omission>,
-    /// The names of the cases that are for none of the chosen kernels.
-    pub untaken: Vec<String>,
+    pub untaken: Vec<Untaken>,
+}
+
+/// A case that is for none of the chosen kernels.
+#[derive(serde::Serialize)]
+pub struct Untaken {
+    #[serde(rename = "type")]
+    type_name: String,
+    case: String,
+    batch: usize,
+}
+
+impl From<&Case> for Untaken {
+    fn from(case: &Case) -> Self {
+        Self {
+            type_name: case.format.name.to_string(),
+            case: case.name.clone(),
+            batch: case.batch(),
+        }
+    }
 }
 
 #[derive(serde::Serialize)]
@@ -161,7 +180,8 @@ fn omissions(results: &[CaseResult], left_out: &LeftOut) -> Vec<String> {
     }
     if !left_out.untaken.is_empty() {
         let count = counted(left_out.untaken.len(), "case");
-        let family = |name: &String| format!("{}*", name.split('-').next().unwrap_or(name));
+        let family =
+            |Untaken { case, .. }: &Untaken| format!("{}*", case.split('-').next().unwrap_or(case));
         let families = distinct(left_out.untaken.iter().map(family)).join(", ");
         lines.push(format!("{count} of {families}: for none of these kernels"));
     }

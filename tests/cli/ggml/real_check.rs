@@ -1,6 +1,6 @@
 //! Faults planted in the products and gates of a real CPU build, one of each kind that `check` is for.
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::real_decode::{plant_in, workspace};
 use crate::outputs::assert_says;
@@ -93,6 +93,12 @@ fn cases_for_none_of_the_chosen_kernels_are_named() {
     assert_says(
         &report,
         &["1 case of attention*: for none of these kernels"],
+    );
+    let rest = "--kernel ggml-fused --type q5_0 --case first --batch 1,4 --json -";
+    let found: Value = check(&workspace(""), "stock", rest, 0).parse().unwrap();
+    assert_eq!(
+        found["untaken_cases"],
+        json!([{"type": "q5_0", "case": "first", "batch": 4}])
     );
 }
 
