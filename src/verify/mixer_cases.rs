@@ -107,6 +107,17 @@ fn long(name: &str, cells: usize) -> Vec<(String, A)> {
     all.into_iter().map(|(own, layer)| (format!("{name}-{own}"), layer)).collect()
 }
 
+/// Eight sequences, whose quantized caches are only together as large as a long one.
+#[rustfmt::skip]
+fn crowded() -> Vec<(&'static str, A)> {
+    let [llama, _, gpt_oss, ..] = families().map(|(_, layer)| A { sequences: 8, tokens: 8, rotates: true, cells: Cells::Split, ..layer });
+    vec![
+        ("crowded-window", A { formats: [&Q8_0; 2], heads: 8, kv_heads: 4, depth: 1700, window: 1200, padding: 1, ..gpt_oss.clone() }),
+        ("crowded-heads", A { formats: [&Q8_0; 2], heads: 8, kv_heads: 8, depth: 2200, ..gpt_oss }),
+        ("crowded-rows", A { formats: [&Q4_0; 2], heads: 16, kv_heads: 16, depth: 300, cap: 1.5, cells: Cells::Listed, ..llama }),
+    ]
+}
+
 /// One thing at a time: the node's parameters, sources, types and strides, and odd sizes.
 #[rustfmt::skip]
 fn forms() -> Vec<(&'static str, A)> {
@@ -199,6 +210,7 @@ fn delta_nets() -> Vec<(&'static str, D)> {
 pub fn all(format: &'static Format) -> Vec<(String, Piece)> {
     let forms = forms()
         .into_iter()
+        .chain(crowded())
         .map(|(name, layer)| (name.to_owned(), layer));
     let layers = forms
         .chain(fused())
