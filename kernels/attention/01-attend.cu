@@ -53,6 +53,9 @@ using Walk = Cells;
 
 constexpr int WALK_BYTES = Walk::TEAMS * Walk::TEAM_BYTES;
 
+// In one *round*, each team of a block's warps takes one tile of cells. A step's work is counted in the
+// rounds of all its sequences and KV heads, so many short caches weigh as much as a long one.
+
 // Joining splits takes a second launch, which is as long as a few more rounds of tiles.
 #ifndef UNSPLIT_ROUNDS
 #define UNSPLIT_ROUNDS 2
@@ -73,7 +76,8 @@ constexpr int WALK_BYTES = Walk::TEAMS * Walk::TEAM_BYTES;
 #define PACKED_ROUNDS 1.5f
 #endif
 
-// With more than this, its short copies cost a cache in q8_0 more than its unpacking saves.
+// With more rounds than this for each SM, a cache in q8_0 loses more by attend-packed's short copies
+// than it gains by the cheaper unpacking.
 #ifndef MEMORY_ROUNDS
 #define MEMORY_ROUNDS 6
 #endif
@@ -106,10 +110,11 @@ __device__ Launch plan(const qgemv::step::Step& step, Gpu gpu, Arguments& all) {
 
   int rounds = ceil_div(a.columns, Walk::TEAMS * Walk::COLUMNS);
 #ifdef PACKED
-  if (rounds * groups < PACKED_ROUNDS * gpu.sms) return refuse("only for a long cache");
+  if (rounds * groups < PACKED_ROUNDS * gpu.sms) return refuse("only for a large cache");
   if (cache::PIECE_VALUES == 2 && rounds * groups > MEMORY_ROUNDS * gpu.sms)
-    return refuse("memory binds so long a cache of q8_0, and attend-early reads it faster");
-  // Its warps fetch their slices apart, and a quarter of a row keeps those of neighbours near in time.
+    return refuse("memory binds so large a cache of q8_0, and attend-early reads it faster");
+  // A block takes at most a quarter of the KV heads. Several blocks then read each cell at about the
+  // same time, which suits the memory, as each warp copies only its own short slice.
   int most_stack = min(Walk::MOST_STACK, a.kv_heads / 4);
 #else
   int most_stack = Walk::MOST_STACK;

@@ -82,7 +82,8 @@ __device__ inline uint32_t unpack_raw(uint32_t pieces, int i) {
 
 constexpr uint32_t RAW_EVEN = PIECE_VALUES == 2 ? 128 : 8, RAW_ODD = PIECE_VALUES == 2 ? 128 : 136;
 
-// What to multiply those by, in place of a warp's 32 values.
+// What to multiply those raw quants by, in place of a warp's 32 values. With a byte of q4_0 whose nibbles
+// meet the values a and b, low * a + high * b = low * (a - b / 16) + byte * (b / 16).
 __device__ inline float for_raw(float value) {
   if (PIECE_VALUES == 2) return value;
   float high = __shfl_sync(~0u, value, threadIdx.x | 16) / 16;

@@ -3,9 +3,14 @@
 // A warp copies its own slice of the keys and the values into a ring of its own, so it meets its team
 // only to add up the scores. The copies take whole *chunks* of 16 bytes, and `ldmatrix` reads those.
 //
-// A block is a scale and then 8 or 16 two-byte pieces, so it begins one piece later in its chunk than
-// the block before. What it lacks of that chunk it has of a later one, in the same positions. Merging
-// the two gives all of its pieces, in a rotated order. q is rotated alike, and the result turned back.
+// A block is a scale and then 8 or 16 two-byte pieces of quants, so each block begins one piece later in
+// its chunk than the block before. Here are the first two blocks, A and B, of a row in q4_0:
+//
+//   | sA A0 A1 A2 A3 A4 A5 A6 | A7 sB B0 B1 B2 B3 B4 B5 | B6 B7 ...
+//
+// The pieces that a block lacks in one chunk lie in a later chunk, in just the positions that the block
+// leaves free. Merging the two chunks gives A7 A0 ... A6, and B6 B7 B0 ... B5: all of a block's pieces,
+// in a rotated order. q is stored with the same rotation, and the result is rotated back.
 #pragma once
 #include "attention/scores.cuh"
 
@@ -62,8 +67,8 @@ class Packed {
     return MOST_STACK > 1 ? warp / TEAM & work.stack() - 1 : 0;
   }
 
-  // The first tile that it takes. A block's are neighbours, so in the last round only its last teams may
-  // have none, and those have had the keys and values to make.
+  // The first tile that a warp takes. A block's teams take neighbouring tiles, so only its last teams can
+  // be idle in the last round. Those are the teams that make the step's own keys and values.
   __device__ static int crew_of(const Work& work, int warp) {
     return work.split * TEAMS + warp / TEAM >> work.all.stack_bits;
   }
@@ -146,7 +151,7 @@ class Packed {
     __syncwarp();
   }
 
-  // Its parts of two tiles' scores if it has a team, and then its `offsets`.
+  // A warp's spare memory: in a team, its parts of two tiles' scores, and after them its `offsets`.
   __device__ float4* spare_of(int warp) const {
     return (float4*)(shared.spare + warp * SPARE_FLOATS);
   }
@@ -156,7 +161,8 @@ class Packed {
         multiply_floats<false>(sums, second, {q.z, q.w});
   }
 
-  // A block's quants are multiplied as they lie. This is what takes their zero out of the lane's scores.
+  // Quants are multiplied as unsigned numbers, each too large by a constant. A block's dot products start
+  // from these offsets, which are minus that constant times the sum of q over the block.
   __device__ float4& offsets(int block) const {
     return spare_of(warp)[(TEAM > 1) * 128 + block * 4 + (own_lane & 3)];
   }

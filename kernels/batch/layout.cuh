@@ -94,6 +94,7 @@ struct Layout {
     l.inputs = f.experts.own_x || f.stack.count ? products(f) : f.tokens;
     // A last chunk of a few tiles would keep too few bytes in flight, so the chunks are made alike.
     l.wide = STACKED ? min(l.units, WARPS) : ceil_div(l.units, ceil_div(l.units, WARPS));
+    // The copy engine needs each chunk to begin at a multiple of 16 bytes within its row.
     while (l.wide < l.units && l.wide * TILE_BYTES % 16) l.wide++;
     l.deep = WARPS / l.wide;
     while (2 << l.pair_bits < f.tokens) l.pair_bits++;

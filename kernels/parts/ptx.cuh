@@ -451,7 +451,16 @@ __device__ inline void barrier_wait(uint64_t* barrier, int phase) {
       : "memory");
 }
 
-// Whether `phase` has ended, with the same condition.
+// The same for a barrier's first phase, when its bytes come from another block of the cluster.
+__device__ inline void barrier_wait_for_cluster(uint64_t* barrier) {
+  asm volatile(
+      "{ .reg .pred done;\n"
+      "again: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [%0], 0;\n"
+      "@!done bra again; }" ::"r"(shared_address(barrier))
+      : "memory");
+}
+
+// Whether `phase` has ended, which must be the current one or the one before it.
 __device__ inline bool barrier_passed(uint64_t* barrier, int phase = 0) {
   int passed;
   asm volatile(
@@ -503,6 +512,7 @@ __device__ inline void copy_piece(uint32_t to, const void* from, int bytes, uint
       : "memory");
 }
 
+// Announces those bytes, and arrives at the barrier. Some of them may have landed already.
 __device__ inline void expect_pieces(int bytes, uint64_t* barrier) {
   asm volatile(
       "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)),

@@ -20,7 +20,7 @@ constexpr int SIZE = HEAD_SIZE, THREADS = 256, MOST_TOKENS = 8, MOST_TAPS = 4;
 // Eight lanes share a row of the state, and a thread has RUNS times four columns of each of its rows.
 constexpr int RUNS = SIZE >= 32 && SIZE <= 128 ? SIZE / 32 : 1;
 
-// From this many tokens of a sequence on, two blocks share a head.
+// From this many tokens of a sequence on, two blocks share a head of 64 or 128, if each gets an SM.
 #ifndef SHARED_TOKENS
 #define SHARED_TOKENS 3
 #endif
@@ -273,6 +273,7 @@ template <int PARTS> __device__ inline void step(const Arguments& all) {
   if (PARTS > 1) cluster_arrive(), cluster_wait();
   else __syncthreads();
   if (threadIdx.x == 0) {
+    // The other block's bytes may land first. The barrier's phase cannot end before this arrival.
     if (PARTS > 1) expect_pieces(all.tokens * 32 * ROWS * sizeof(float), &shared.landed);
     unsigned others = PARTS * r.heads / (unsigned)r.key_heads - 1;
     unsigned* count = all.readers + sequence * r.key_heads + head % (unsigned)r.key_heads;
@@ -304,7 +305,7 @@ template <int PARTS> __device__ inline void step(const Arguments& all) {
         *(float4*)(after + place(i)) = state[i / RUNS][i % RUNS];
   }
   __syncthreads();
-  if (PARTS > 1) barrier_wait(&shared.landed, 0);
+  if (PARTS > 1) barrier_wait_for_cluster(&shared.landed);
 
   // The first warps have the most of the past to keep.
   if (int token = THREADS / 32 - 1 - threadIdx.x / 32, lane = threadIdx.x % 32;
