@@ -46,8 +46,8 @@ pub fn sections(comparison: &Comparison, old: Side, new: Side, verbose: bool) ->
     })
 }
 
-/// The lines that matter most first: by verdict, then the user's before ours, shapes before tokens,
-/// and by the time that they gain or lose.
+/// Sorts the lines that matter most first: by verdict, then other kernels before qgemv's, then
+/// shapes before tokens, and last by the time gained or lost.
 fn ranked<'a>(comparison: &'a Comparison<'a>, run: &Run) -> Vec<&'a Line<'a>> {
     let rank = |line: &Line| {
         let kernel = run.kernel(line.key.kernel);
@@ -153,7 +153,7 @@ fn verdict(comparison: &Comparison, title: &str) -> Section {
     section
 }
 
-/// What only one run has: a line for each set of kernels that ran the same shapes.
+/// Describes the `keys` that only one run has, in a line for each set of kernels that ran the same shapes.
 fn unmatched(side: &str, keys: &[Key]) -> impl Iterator<Item = String> {
     let kernels = grouped(keys, |key| key.kernel).into_iter();
     let shapes = kernels.map(|(kernel, keys)| (kernel, keys.into_iter().map(label).collect_vec()));
@@ -165,7 +165,7 @@ fn unmatched(side: &str, keys: &[Key]) -> impl Iterator<Item = String> {
     })
 }
 
-/// What a run has to compare, for the message that two have nothing in common.
+/// Describes some of what a run measured, for the error that two runs have nothing in common.
 pub fn inventory(side: &str, keys: &[Key]) -> String {
     unmatched(side, keys)
         .next()

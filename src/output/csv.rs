@@ -9,7 +9,7 @@ use super::units::significant;
 use crate::record::{Dimensions, Energy, Pairing, Pairings, Resources, Row, Run};
 use crate::support::printable;
 
-/// `text` as a cell that neither a spreadsheet nor a terminal will act on.
+/// Escapes `text` so that a spreadsheet finds no formula in the cell, and a terminal no control code.
 pub fn csv_cell(text: &str) -> String {
     let defuse = |part: &str| match part.trim_start_matches([' ', '"']).chars().next() {
         Some('=' | '+' | '-' | '@') => format!("'{part}"),

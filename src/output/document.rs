@@ -9,12 +9,12 @@ pub struct Section {
     pub(super) blocks: Vec<Block>,
 }
 
-/// How much of a summary is shown. Each level leaves out more than the one after it.
+/// How much of a summary is shown, from least to most.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Detail {
-    /// Leaves out the table of shapes and the slower variants of the user's kernel as well.
+    /// Like `Short`, but also without the table of shapes and the slower variants of the user's kernel.
     Least,
-    /// Leaves out the lower rungs and the lines that did not change as well.
+    /// Like `Main`, but also without the lower rungs and the lines that did not change.
     Short,
     /// Leaves out what another section or the opening lines sum up.
     Main,
@@ -59,7 +59,7 @@ impl Section {
         self.list(items);
     }
 
-    /// Adds what a table holds, if anything.
+    /// Adds a table, unless it is empty.
     pub(super) fn table(&mut self, table: Table<impl Copy>) {
         if !table.columns.is_empty() {
             self.blocks.push(Block::Table(table.finished()));

@@ -15,7 +15,8 @@ pub fn render(run: &impl Serialize) -> Result<Vec<u8>> {
     Ok((lines(&serde_json::to_value(run)?, "") + "\n").into())
 }
 
-/// Gives a line to each field of the run and each item of its lists, and none to what they hold.
+/// Formats JSON with a line for each field of the run and for each item within such a field.
+/// Anything nested deeper stays on its parent's line.
 fn lines(value: &Value, indent: &str) -> String {
     const DEEPEST_INDENT: usize = 4;
     let inner = format!("{indent}  ");
@@ -35,7 +36,8 @@ fn lines(value: &Value, indent: &str) -> String {
     }
 }
 
-/// JSON demands escapes only below U+0020, and a terminal obeys more characters than those.
+/// Formats JSON on one line, and escapes every unprintable character. JSON demands escapes only
+/// below U+0020, but a terminal obeys more characters than those.
 fn compact(value: &Value) -> String {
     let mut text = String::new();
     for c in value.to_string().chars() {
@@ -94,7 +96,7 @@ mod tests {
     use super::*;
     use crate::record::*;
 
-    /// Any text, and often one that looks as if it meant something.
+    /// Arbitrary text, or often a name that looks like one of qgemv's special names.
     fn name() -> impl Strategy<Value = String> {
         prop_oneof![
             "(?s).{1,12}",

@@ -43,7 +43,7 @@ fn escape(text: &str) -> String {
     let mut escaped = String::new();
     for (index, &c) in chars.iter().enumerate() {
         match c {
-            // Within a word it means nothing, and `q4_0` should read well unrendered too.
+            // Markdown ignores an underscore within a word, and `q4_0` should read well unrendered too.
             '_' if index > 0 && is_word(index - 1) && is_word(index + 1) => escaped.push(c),
             // GitHub would make a mention or a link of these.
             '@' => escaped += "@&#8203;",

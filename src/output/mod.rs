@@ -45,7 +45,8 @@ impl Form {
         matches!(self, Self::Summary | Self::Html)
     }
 
-    /// `runs` has one run, unless this form takes several. `files` are those that they were loaded from.
+    /// Renders `runs`, which must be a single run unless this form takes several. `files` are the
+    /// paths that the runs were loaded from.
     pub fn render(self, runs: &[Run], files: &[PathBuf], verbose: bool) -> Result<Vec<u8>> {
         if let [run] = runs
             && let Some(pairings) = run.pairings.as_ref().filter(|_| run.command == "ab")
@@ -92,7 +93,8 @@ pub fn svg_files(runs: &[Run], files: &[PathBuf]) -> Vec<(String, String)> {
     files
 }
 
-/// Runs of one model on one device are told apart by as little of their files' paths as will do.
+/// Analyses each run. Runs of one model on one device get the shortest end of their file's path
+/// that tells them apart added to their names.
 fn analyses<'a>(runs: &'a [Run], files: &[PathBuf]) -> Vec<Analysis<'a>> {
     let name = |index: usize, depth: usize| {
         let subject = summary::device::subject(&runs[index]);

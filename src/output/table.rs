@@ -78,7 +78,7 @@ impl<T: Copy> Table<T> {
         self
     }
 
-    /// The cells alone.
+    /// Drops the items, and keeps only the columns and their cells.
     pub(super) fn finished(self) -> Table {
         let (items, columns, rows) = (Vec::new(), self.columns, self.rows);
         Table {
@@ -88,7 +88,7 @@ impl<T: Copy> Table<T> {
         }
     }
 
-    /// Aligned lines, a row on each however long it is.
+    /// Aligned text with one line for each row, however long the line is.
     pub fn lines(&self) -> String {
         self.layout(2).trim_fmt() + "\n"
     }
@@ -118,7 +118,7 @@ impl<T: Copy> Table<T> {
                 .map(|row| &row[index])
                 .chain([&column.heading]);
             let words = cells.flat_map(|cell| cell.split(' '));
-            // No tensor has a longer name.
+            // No tensor's name is longer than 64 bytes, so a longer word may be split.
             let lengths = words.map(str::len).filter(|&length| length <= 64);
             let longest = lengths.max().unwrap_or(0) as u16;
             laid.set_padding((gap, 0));
@@ -132,7 +132,7 @@ impl<T: Copy> Table<T> {
     }
 }
 
-/// comfy-table wraps a cell in time that grows with the square of its length.
+/// Cuts a very long cell, because comfy-table's wrapping takes time quadratic in a cell's length.
 fn shortened(cell: &str) -> String {
     const MOST_CHARS: usize = 1000;
     match cell.char_indices().nth(MOST_CHARS) {

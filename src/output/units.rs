@@ -35,7 +35,7 @@ pub fn percent(value: f64) -> String {
     format!("{value:.1}")
 }
 
-/// A part of a whole, which is 100% only when nothing is missing, and 0% only when all is.
+/// Formats `part` as a percentage of `whole`. Rounding never gives 100% or 0%: those are exact.
 pub fn share(part: u64, whole: u64) -> String {
     let percent = 100.0 * part as f64 / whole as f64;
     match part {
@@ -72,7 +72,7 @@ pub fn binary_bytes(count: f64) -> String {
     )
 }
 
-/// `text`, or nothing.
+/// Returns `text` if `condition` holds, and otherwise an empty string.
 pub fn when(condition: bool, text: &str) -> &str {
     if condition { text } else { "" }
 }
@@ -112,7 +112,7 @@ pub fn at(scenario: Scenario) -> String {
     when(!text.is_empty(), " at ").to_owned() + &text
 }
 
-/// The same without the batch, for a table that shows the batch elsewhere.
+/// Like `at`, but without the batch, for a table that shows the batch elsewhere.
 pub fn at_any_batch(scenario: Scenario) -> String {
     at(Scenario {
         batch: 1,
@@ -120,7 +120,7 @@ pub fn at_any_batch(scenario: Scenario) -> String {
     })
 }
 
-/// A scenario that has a cache, with its depth even if that is 0.
+/// Describes a scenario, and states the depth of its cache even if that is 0.
 pub fn with_depth(scenario: Scenario) -> String {
     let is_empty = scenario.kv.is_some_and(|kv| kv.depth == 0);
     let parts = [when(is_empty, "depth 0").to_owned(), scenario.to_string()];
@@ -133,7 +133,7 @@ pub fn without_sizes(reason: &str) -> Vec<&str> {
     words.filter(|word| word.parse::<u64>().is_err()).collect()
 }
 
-/// What follows a roof's rate, if it is not qgemv's own measurement.
+/// The qualifier to print after a roof's rate, if the rate is only a lower bound or the user gave it.
 pub fn basis(roof: &Roof) -> &'static str {
     match roof.basis {
         None => "",
@@ -142,7 +142,8 @@ pub fn basis(roof: &Roof) -> &'static str {
     }
 }
 
-/// For a sentence. A file without `synth`'s mark may hold anything, so it is not called real there.
+/// The words that go before "weights" in a sentence. A file without `synth`'s mark may hold
+/// anything, so its weights are called "the file's" and not "real".
 pub fn whose_weights(weights: Weights) -> &'static str {
     match weights {
         Weights::Real => "the file's",

@@ -1,4 +1,5 @@
-//! The verdict of `ab`, and its table for a pull request.
+//! The verdict of `ab`, and its table for a pull request. A "line" is one `Pairing`: the base and
+//! the new build timed on the same work. A row of the table holds lines that differ only in batch.
 
 mod verdict;
 
@@ -12,19 +13,19 @@ use super::{Table, markdown};
 use crate::record::{Answer, Pairing, Pairings, Part, Peer, Run, Scenario, Variant, Verdict};
 use crate::support::{distinct, grouped, printable};
 
-/// With no more rows than this, those that did not change are shown too.
+/// If there are at most this many rows, the table also shows the rows that did not change.
 const FEW_ROWS: usize = 10;
 
-/// Rows with no verdict stand in the table only as long as it has fewer than this.
+/// Rows with no verdict get a place in the table only while it has fewer rows than this.
 const MOST_ROWS: usize = 14;
 
-/// The CSV has the commands beyond these.
+/// The most commands that one list shows. The CSV has each failing line's command.
 const MOST_COMMANDS: usize = 6;
 
-/// The lines of one type and variant, by batch.
+/// A row's name, and its line for each batch.
 type Row<'a> = (String, Vec<&'a Pairing>);
 
-/// As Markdown.
+/// Renders the verdict, the table and the follow-up commands as Markdown.
 pub fn render(run: &Run, pairings: &Pairings) -> String {
     let mut text = markdown::render(&[summary(run, pairings)]);
     let mut add = |intro: &str, commands: Vec<&String>| {
@@ -136,7 +137,8 @@ fn verdict_of(line: &Pairing) -> Option<Verdict> {
     Some(line.change?.verdict)
 }
 
-/// Whether llama.cpp repacks these weights on this CPU, and so only runs this line with `--no-repack`.
+/// Whether `line` times a plain kernel that llama.cpp runs only with `--no-repack`, because it
+/// repacks these weights on this CPU.
 fn is_bypassed(line: &Pairing, pairings: &Pairings) -> bool {
     let repacks = |other: &Pairing| {
         other.variant == Variant::Repacked

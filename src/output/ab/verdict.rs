@@ -1,4 +1,4 @@
-//! The first line of `ab`: its answer, what it found, and what that answer covers.
+//! The headline of `ab`'s report: the answer, the findings, and which parts the answer covers.
 
 use itertools::{Itertools, chain};
 use strum::VariantArray;

@@ -7,12 +7,13 @@ pub struct Coverage {
     /// Distinct tensors with a checked, cold time.
     pub tensors: usize,
     pub bytes: u64,
-    /// Where the model was requantized to several types, both sizes are sums over them.
+    /// The bytes that a whole token reads. If the model was requantized to several types, this and
+    /// `bytes` are sums over the types.
     pub token_bytes: u64,
 }
 
 impl Coverage {
-    /// `None` unless the run took a model tensor by tensor.
+    /// Returns the coverage at `batch`, or `None` unless the run is of `qgemv model`.
     pub(super) fn of(run: &Run, batch: usize) -> Option<Self> {
         let model = run.model.as_ref().filter(|_| run.command == "model")?;
         let competes =

@@ -1,4 +1,4 @@
-//! Each build's real token, and where its time goes.
+//! Real decode: the time of each build's token, and where that time goes.
 
 use itertools::Itertools;
 
@@ -50,7 +50,8 @@ impl<'a> Analysis<'a> {
         self.decodes.iter().find(|own| own.build() == build)?.total
     }
 
-    /// The time of a draft in any scenario, in single tokens of the same build, cache and batch.
+    /// The time of `step`, a step of several draft tokens, as a multiple of the same build's time
+    /// for a single token with the same cache and batch. `None` for a single token or a prompt.
     pub fn step_cost(&self, step: &DecodedToken) -> Option<f64> {
         let at = step.row.conditions.scenario();
         let is_single = |own: &&Self| own.conditions.scenario() == Scenario { draft: 1, ..at };
@@ -107,8 +108,8 @@ impl<'a> DecodedToken<'a> {
         self.row.outcome.note().contains(DISTURBED)
     }
 
-    /// The token's time if every GEMV took no longer than its bytes do at the roof. One that seems
-    /// to take less has had its weights fetched during the launches before it.
+    /// The token's time if the GEMVs together took no longer than their bytes do at the roof. GEMVs
+    /// can seem to beat the roof when their weights were fetched during earlier launches.
     pub fn us_with_gemvs_at_roof(&self) -> Option<f64> {
         Some(self.total?.us - Total::of(self.gemvs.iter().copied())?.lost_us().max(0.0))
     }

@@ -1,21 +1,24 @@
-//! The headline: the user's code and the others, on the same bytes.
+//! The headline result: the fastest kernel of each build, of the user and of qgemv, on the same bytes.
 
 use super::timings::Total;
 use super::{Analysis, Ladder, TokenReplay, is_right};
 use crate::record::{Kernel, Origin};
 
-/// `best` is often one rung timed twice, so it must be this many times as fast to be named.
+/// The `best` replay takes the fastest rung for each tensor, so it often just times one rung a second
+/// time. The headline names it only if it is more than this many times as fast as the fastest rung.
 const LEAST_GAIN: f64 = 1.01;
 
-/// For one type: its real token or its token replay if there is one, and else the sum over its tensors.
+/// The headline for one type. It reports real decode or the token replay if the run has either, and
+/// otherwise the sum over the type's tensors.
 pub struct Headline<'a> {
     pub type_name: &'a str,
     pub of_token: bool,
     /// The share of a whole token that was replayed, where that is known.
     pub share: Option<f64>,
-    /// With fused launches on both sides, our speed as a multiple of the leading build's.
+    /// qgemv's speed as a multiple of the leading build's, with fused launches on both sides.
     pub fused: Option<f64>,
-    /// Never empty. The ggml builds that have no fault, from the last; the user's kernel; ours.
+    /// The ggml builds that have no fault, last first, then the user's kernel, then qgemv's. Never
+    /// empty. The first entry is called the leader.
     pub entries: Vec<KernelTotal<'a>>,
 }
 
@@ -26,7 +29,7 @@ pub struct KernelTotal<'a> {
 }
 
 impl<'a> Headline<'a> {
-    /// Without a token, the type that is furthest from the roof comes first.
+    /// The run's headlines. If no token was timed, the type that is furthest from the roof comes first.
     pub fn all(analysis: &Analysis<'a>) -> Vec<Self> {
         if !analysis.decodes.is_empty() {
             return Vec::from_iter(Self::of_decode(analysis));
@@ -45,7 +48,7 @@ impl<'a> Headline<'a> {
         all
     }
 
-    /// The headline of tensors that were timed one by one, from the kernels that have no fault.
+    /// Makes a headline from `right`, the kernels with no fault. Callers fill in the fields for a token.
     fn new(
         analysis: &Analysis,
         type_name: &'a str,
@@ -117,13 +120,14 @@ impl<'a> Headline<'a> {
         format!("{} {what}", self.type_name)
     }
 
-    /// Whole tokens a second, for a batch that takes `us`.
+    /// Whole tokens per second, if the measured part of a batch takes `us`.
     pub fn tokens_per_second(&self, analysis: &Analysis, us: f64) -> Option<f64> {
         Some(self.share? * analysis.tokens_per_second(us))
     }
 }
 
-/// The fastest kernel of each build, of the user's and of ours, if it read as many bytes as the first.
+/// Picks the fastest kernel of each build, of the user and of qgemv, in that order. Drops a pick
+/// that read a different number of bytes than the first.
 fn fastest_of_each<'a>(analysis: &Analysis, right: Vec<KernelTotal<'a>>) -> Vec<KernelTotal<'a>> {
     let fastest = |admit: &dyn Fn(&Kernel) -> bool| {
         let admitted = right.iter().filter(|entry| admit(entry.kernel));

@@ -77,8 +77,8 @@ impl<'a> Ladder<'a> {
     }
 }
 
-/// The types that a model was requantized to, each under its best kernels, over the tensors that
-/// were timed in all of them. The quickest comes first.
+/// Ranks the types that a model was requantized to, shortest time first. Each type is summed over
+/// the tensors that were timed in every type, with the best kernel for each shape.
 pub(super) fn type_ranking<'a>(run: &Run, shapes: &[ShapeResult<'a>]) -> Vec<(&'a str, Total)> {
     let targets = &run.settings.requantized;
     let requantized = |name: &str| targets.iter().any(|to| to.eq_ignore_ascii_case(name));

@@ -23,36 +23,36 @@ pub use sweep::Series;
 pub use timings::{ByKernel, Timings, Total, is_faulty};
 pub use token::{TokenReplay, TokenResult};
 
-/// A roof that stays within this share is spoken of as one figure.
+/// If the rows' roofs stay within this fraction of the stated roof, reports give only that one figure.
 const STEADY_ROOF: f64 = 0.01;
 
 pub const BEST_KERNEL: &str = "the best kernel";
 
 pub struct Analysis<'a> {
     pub run: &'a Run,
-    /// The model and the device; where another run has the same, also its file.
+    /// The model and the device, plus the run's file if another run has the same model and device.
     pub name: String,
     /// The conditions that the figures below were measured under: cold, at one thread count and
     /// in one scenario.
     pub conditions: Conditions,
-    /// The labels of the ggml builds. Every `versus` has a ratio for each.
+    /// The labels of the ggml builds. Every `versus` field holds one speed ratio per build, in this order.
     pub builds: Vec<&'a str>,
     pub cold: ByKernel<'a>,
     /// The type with the most bytes comes first.
     pub ladders: Vec<Ladder<'a>>,
-    /// Each shape with the best kernel that is not llama.cpp's, if one ran.
+    /// Each shape with its fastest kernel, which is llama.cpp's only if no other ran correctly.
     pub shapes: Vec<ShapeResult<'a>>,
-    /// Each shape with the code that the user brought: the last build with no fault, or else their
-    /// fastest kernel. Empty if there is neither.
+    /// Each shape with the code that the user brought: the last build with no fault, or else the
+    /// fastest `--cu` kernel. Empty if there is neither.
     pub users_shapes: Vec<ShapeResult<'a>>,
     pub replays: Vec<TokenReplay<'a>>,
     /// One for each build, in a run of `decode`.
     pub decodes: Vec<DecodedToken<'a>>,
     pub type_ranking: Vec<(&'a str, Total)>,
     pub coverage: Option<Coverage>,
-    /// In the analysis of a run's first scenario, those of its other batches, drafts and caches.
+    /// The analyses of the run's other batches, drafts and caches. Filled only for the first scenario.
     pub larger: Vec<Analysis<'a>>,
-    /// In the same analysis, those of that scenario with fewer threads.
+    /// The analyses of this scenario at lower thread counts. Filled only for the first scenario.
     fewer_threads: Vec<Analysis<'a>>,
 }
 
@@ -124,7 +124,7 @@ impl<'a> Analysis<'a> {
         self.replays.iter().flat_map(|replay| &replay.results)
     }
 
-    /// For a batch that takes `us`.
+    /// Tokens per second, if one step of this scenario takes `us`.
     pub fn tokens_per_second(&self, us: f64) -> f64 {
         1e6 * self.conditions.scenario().tokens() as f64 / us
     }
@@ -134,7 +134,7 @@ impl<'a> Analysis<'a> {
         Some(self.conditions.batch).filter(|&batch| batch > 1 || self.each_batch().count() > 1)
     }
 
-    /// The name of what the summary is about, and its shapes. That is the user's code, or else the best kernels.
+    /// The name and the shapes of what the summary is about: the user's code, or else the best kernels.
     pub fn focus(&self) -> (&'a str, &[ShapeResult<'a>]) {
         let Some(first) = self.users_shapes.first() else {
             return (BEST_KERNEL, &self.shapes);
@@ -154,7 +154,7 @@ impl<'a> Analysis<'a> {
         matching.or_else(|| roofs.iter().max_by_key(|roof| roof.threads))
     }
 
-    /// The lowest and highest roof that a row was held to, if they stray from [`Self::roof`].
+    /// The lowest and highest roof among the rows, if either strays from [`Self::roof`].
     pub fn roof_range(&self) -> Option<(f64, f64)> {
         let stated = self.roof()?.read_gbps;
         let rows = self
@@ -181,7 +181,8 @@ impl<'a> Analysis<'a> {
             .collect()
     }
 
-    /// [`Self::rows_of`] the shapes that `pick` gives here, and for the same batch at each depth.
+    /// [`Self::rows_of`] the shapes that `pick` selects, followed by the rows of the mixers
+    /// (attention and recurrent state) that it selects for the same batch at each depth.
     pub fn with_mixers(
         &self,
         pick: impl for<'k> Fn(&'k Self) -> &'k [ShapeResult<'a>],
@@ -192,8 +193,8 @@ impl<'a> Analysis<'a> {
         all.flat_map(|at| at.rows_of(pick(at))).collect()
     }
 
-    /// A row's role. Where each tensor ran in several types, its type too, and likewise a mixer's
-    /// depth and cache where those are not this analysis's own.
+    /// A row's role, as a label. Adds the depth and cache for a mixer from another scenario, or
+    /// else the type if each tensor ran in several types.
     pub fn role(&self, row: &Row) -> String {
         let at = row.conditions.scenario();
         match self.run.settings.requantized.len() {
@@ -215,8 +216,8 @@ impl<'a> Analysis<'a> {
     }
 }
 
-/// Whether a build's unfused kernels have no fault. If we only left out the faulty one, the build
-/// would look slower than it is.
+/// Whether none of a build's unfused kernels has a fault. Callers leave out the whole build
+/// otherwise, because without only the faulty kernel the build would look slower than it is.
 fn is_right(run: &Run, build: &str) -> bool {
     let mut kernels = run.kernels.iter().filter(|kernel| !kernel.fuses());
     !kernels.any(|kernel| kernel.is_in(build) && is_faulty(run, kernel))

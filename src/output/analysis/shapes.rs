@@ -20,7 +20,7 @@ pub struct ShapeResult<'a> {
 }
 
 impl<'a> ShapeResult<'a> {
-    /// By type, and within it by size.
+    /// A result for each shape, with the kernel that `pick` chooses. Sorted by type, then by size.
     pub(super) fn all(
         run: &'a Run,
         cold: &ByKernel<'a>,

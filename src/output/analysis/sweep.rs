@@ -3,13 +3,13 @@
 use super::{Analysis, Headline, KernelTotal, grouped};
 use crate::output::units::owner;
 
-/// One side's fastest kernel on one piece of work, at each batch or thread count.
+/// The fastest kernel of one owner on one piece of work, at each batch or thread count.
 pub struct Series<'a> {
     /// Such as `q4_0 token`.
     pub work: String,
-    /// A build's label, or else whose kernels these are.
+    /// A build's label, or else the name of the kernels' origin, such as `qgemv`.
     pub owner: &'a str,
-    /// In rising order.
+    /// Each batch or thread count with its result, in rising order.
     pub points: Vec<(usize, KernelTotal<'a>)>,
 }
 
@@ -24,7 +24,7 @@ impl<'a> Analysis<'a> {
     }
 }
 
-/// Empty unless there are several steps.
+/// Collects the headlines at `steps` (batches or thread counts) into series. Empty for a single step.
 fn series<'a: 'b, 'b>(
     steps: impl Iterator<Item = (usize, &'b Analysis<'a>)> + Clone,
 ) -> Vec<Series<'a>> {

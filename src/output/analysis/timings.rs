@@ -1,5 +1,5 @@
-//! Sums over rows. A rate is always total bytes over total time, never a mean of rates, and
-//! each tensor counts at the median of its shape, so that one that stalled moves nothing.
+//! Sums over rows. A rate is always total bytes over total time, never a mean of rates. Each tensor
+//! counts with the median time of its shape, so that one stalled tensor does not move the sum.
 
 use std::cmp::Ordering;
 use std::collections::{BTreeMap, HashMap};
@@ -22,12 +22,12 @@ pub struct Total {
     /// Half of each row's interval, summed as if all erred the same way.
     pub margin_us: f64,
     pub roof_us: f64,
-    /// Only if every row has one.
+    /// The time to only read the weights. `None` unless every row has such a time.
     pub read_us: Option<f64>,
 }
 
 impl Total {
-    /// Of those `rows` that have a time; `None` if none has.
+    /// Sums the `rows` that have a time. Returns `None` if no row has one.
     pub fn of<'a>(rows: impl IntoIterator<Item = &'a Row>) -> Option<Self> {
         let timed = (rows.into_iter()).filter_map(|row| Some((row, row.timing()?, row.bytes?)));
         let shapes = grouped(timed, |&(row, ..)| (shape_of(row), row.conditions));
@@ -49,7 +49,7 @@ impl Total {
         let size = |bytes: u64| bytes.max(1) as f64 / first_bytes.max(1) as f64;
         let sizes: f64 = rows.iter().map(|&(.., bytes)| size(bytes)).sum();
         let sum = |us: fn(&Row, &Timing) -> Option<f64>| -> Option<f64> {
-            // The parts of a real token must add up to it.
+            // The parts of a real token must add up to the token's time, so take no median.
             if first.conditions.cache == Cache::Decode {
                 return rows.iter().map(|&(row, timing, _)| us(row, timing)).sum();
             }
@@ -78,7 +78,7 @@ impl Total {
         self.bytes as f64 / self.roof_us / 1e3
     }
 
-    /// More bytes come before less time, so that leaving some out wins nothing.
+    /// Orders by bytes read and then by speed, so that a kernel gains nothing by skipping tensors.
     pub fn cmp_speed(&self, other: &Self) -> Ordering {
         self.bytes
             .cmp(&other.bytes)
@@ -90,7 +90,7 @@ impl Total {
         Some(100.0 * self.margin_us / self.us).filter(|&percent| percent >= NOISY_PERCENT)
     }
 
-    /// The time above that at the roof.
+    /// The time taken beyond what reading at the roof would take.
     pub fn lost_us(&self) -> f64 {
         self.us - self.roof_us
     }
@@ -105,7 +105,8 @@ impl Total {
 pub struct Timings<'a>(BTreeMap<(&'a str, &'a str, Conditions), &'a Row>);
 
 impl<'a> Timings<'a> {
-    /// Of rows that differ only in their kernel, as a build's variants do, keeps the fastest.
+    /// Collects the timed `rows`. Of rows that differ only in their kernel, as a build's variants
+    /// do, keeps the fastest.
     pub fn of(rows: impl IntoIterator<Item = &'a Row>) -> Self {
         let mut timings = BTreeMap::new();
         for row in rows.into_iter().filter(|row| row.gbps().is_some()) {
@@ -151,7 +152,7 @@ impl<'a> Timings<'a> {
 #[derive(Clone)]
 pub struct KernelTimings<'a> {
     pub kernel: &'a Kernel,
-    /// Whether any of its rows, anywhere in the run, was wrong or failed.
+    /// Whether any of the kernel's rows, anywhere in the run, was wrong or failed.
     pub faulty: bool,
     pub timings: Timings<'a>,
 }
@@ -204,13 +205,13 @@ impl<'a> ByKernel<'a> {
             .map(|(entry, _)| entry)
     }
 
-    /// The kernel to set against llama.cpp: the fastest besides it, or where only it ran, its own.
+    /// The fastest kernel that is not llama.cpp's. Falls back to llama.cpp's fastest if there is no other.
     pub fn best(&self) -> Option<&KernelTimings<'a>> {
         self.fastest(|kernel| kernel.build.is_none())
             .or_else(|| self.fastest(|_| true))
     }
 
-    /// A kernel's speed as a multiple of each build's but its own.
+    /// The speed of `entry` as a multiple of each build's speed. `None` against the kernel's own build.
     pub fn versus(&self, entry: &KernelTimings, builds: &[&str]) -> Vec<Option<f64>> {
         let ratio = |label: &&str| {
             let baselines = self.timings(|kernel| entry.kernel.compares_with(kernel, label));

@@ -20,7 +20,8 @@ pub struct TokenResult<'a> {
     pub hot_us: Option<f64>,
     /// The share of a whole token's bytes that was replayed, where that is known.
     pub share: Option<f64>,
-    /// Only against a replay of the same bytes, which fuses if this one does.
+    /// The speed as a multiple of each build's. Only replays of the same bytes are compared, fused
+    /// with fused and unfused with unfused.
     pub versus: Vec<Option<f64>>,
 }
 
@@ -61,8 +62,8 @@ impl<'a> TokenReplay<'a> {
         groups.iter().map(replay).collect()
     }
 
-    /// The fastest replay of the most bytes, among the kernels with no fault that fuse, or do not.
-    /// Each fused rung does more work than the one before it, so only the last of them counts.
+    /// The fastest replay of the most bytes, among the fault-free kernels whose fusing matches `fuses`.
+    /// Each fused rung does more work than the one before it, so only the last fused rung counts.
     pub fn fastest(
         &self,
         fuses: bool,

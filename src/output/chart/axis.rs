@@ -6,9 +6,9 @@ use crate::output::units::binary_bytes;
 pub enum Scale {
     /// From zero.
     Linear,
-    /// With ticks at powers of two.
+    /// Logarithmic, with ticks at powers of two.
     Log2,
-    /// The same, named as sizes.
+    /// Like `Log2`, with the ticks labelled as sizes such as `4 KiB`.
     Bytes,
 }
 

@@ -39,7 +39,7 @@ impl Ink {
 
 pub struct Bar {
     pub label: String,
-    /// Laid end to end.
+    /// The bar's segments, laid end to end.
     pub parts: Vec<(Ink, f64)>,
     /// Shown in a column to the right.
     pub value: String,

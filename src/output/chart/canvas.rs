@@ -15,7 +15,7 @@ pub const DARK: &str = include_str!("dark.css");
 pub const CHAR_WIDTH: f64 = 6.9;
 pub const MARGIN: f64 = 20.0;
 const WIDE: f64 = 920.0;
-/// What a screen of 390 px leaves.
+/// The width that is left for a chart on a screen of 390 px.
 const NARROW: f64 = 368.0;
 pub const LINE_HEIGHT: f64 = 18.0;
 
@@ -31,12 +31,12 @@ pub enum Anchor {
 /// A finished drawing.
 pub struct Chart {
     wide: Canvas,
-    /// The same, laid out for a phone.
+    /// The chart laid out for a phone.
     narrow: Canvas,
 }
 
 impl Chart {
-    /// For a page that has the style sheets, and shows the layout that fits.
+    /// The SVG of both layouts, for a page that has the style sheets and shows the layout that fits.
     pub fn inline(&self) -> String {
         self.wide.svg("chart wide", "") + &self.narrow.svg("chart narrow", "")
     }
@@ -54,7 +54,7 @@ pub struct Canvas {
     subtitle: String,
     body: String,
     pub width: f64,
-    /// Where what has been drawn so far ends.
+    /// The y at which the content drawn so far ends.
     pub top: f64,
 }
 
@@ -76,7 +76,7 @@ impl Canvas {
         canvas
     }
 
-    /// The chart that `paint` draws in each layout. It returns the height that it took.
+    /// Draws the wide and the narrow layout with `paint`, which returns the height that it used.
     pub fn draw(mut self, paint: impl Fn(&mut Self) -> f64) -> Chart {
         let mut narrow = Self::of_width(NARROW, &self.title, &self.subtitle);
         self.top = paint(&mut self);
@@ -179,7 +179,7 @@ impl Canvas {
     }
 
     fn shape(&mut self, tag: &str, tip: &str) {
-        // A finger brings up no tooltip.
+        // The narrow layout is for touch screens, which show no tooltips.
         self.push(if tip.is_empty() || self.is_narrow() {
             format!("<{tag}/>")
         } else {

@@ -14,7 +14,8 @@ use crate::record::{Finding, Probe, Run};
 const HEIGHT: f64 = 290.0;
 const OF_ROOF: (&str, Scale) = ("% of roof", Scale::Linear);
 
-/// The roofline spans at least these, from f32 weights to two-bit ones, so that runs look alike.
+/// The roofline's x axis spans at least these intensities, those of f32 and of two-bit weights, so
+/// that the charts of different runs look alike.
 const INTENSITIES: [f64; 2] = [0.5, 8.0];
 
 /// The first build has llama.cpp's colour, as in every other chart.
@@ -22,7 +23,7 @@ fn style_of_build(index: usize) -> Style {
     Style::Dashed([1, 5, 3, 4][index % 4])
 }
 
-/// A chart for each type, since the curves of many types cannot be told apart.
+/// Plots % of roof against tensor size. Each type gets a chart, since many curves cannot be told apart.
 pub fn size(analysis: &Analysis) -> Choices {
     let chart = |(type_name, shapes): (&str, Vec<&ShapeResult>)| {
         let mut plot = Plot::new(("weight bytes of one GEMV", Scale::Bytes), OF_ROOF);
@@ -97,7 +98,7 @@ pub fn threads(analysis: &Analysis) -> Choices {
     sweeps(analysis, analysis.by_threads(), plot, canvas, Total::gbps)
 }
 
-/// A chart for each piece of work, with a curve for each side and one for the roof.
+/// A chart for each piece of work, with a curve for each owner of kernels and one for the roof.
 fn sweeps(
     analysis: &Analysis,
     all: Vec<Series>,
@@ -128,7 +129,7 @@ fn across_batches(analysis: &Analysis, title: &str) -> Canvas {
     Canvas::new(title, &format!("{} ({})", analysis.name, setting(analysis)))
 }
 
-/// A panel for each unit that the curves are in. Findings in the unit of x are marked on it.
+/// Plots a probe's curves, in one panel per unit. If x is in bytes, findings in bytes are marked on it.
 pub fn probe(run: &Run, probe: &Probe) -> Option<Chart> {
     fn unit(label: &str) -> Option<&str> {
         Some(label.rsplit_once(", ")?.1)

@@ -28,7 +28,7 @@ fn ink(overhead: Overhead) -> Ink {
     }
 }
 
-/// A bar for each build.
+/// Draws where the token's time goes, with a bar for each build.
 pub fn parts(analysis: &Analysis) -> Option<Chart> {
     let bar = |token: &DecodedToken| {
         let gemvs = Total::of(token.gemvs.iter().copied())?;
@@ -74,7 +74,7 @@ pub fn depths(analysis: &Analysis) -> Option<Chart> {
     )
 }
 
-/// The time of a step against its size.
+/// Plots the time of a step against the number of draft tokens in it.
 pub fn drafts(analysis: &Analysis) -> Option<Chart> {
     let split = |at: Scenario| (!at.is_prompt()).then_some((at.draft, Scenario { draft: 1, ..at }));
     let x = ("tokens of a sequence in a step", Scale::Log2);
@@ -83,7 +83,8 @@ pub fn drafts(analysis: &Analysis) -> Option<Chart> {
     plot.draw(Canvas::new("What a draft costs", &analysis.name), 240.0)
 }
 
-/// `split` takes x out of a scenario. There is a curve for each build and for what is left.
+/// Adds the real decode results to `plot`. `split` divides a scenario into its x value and the
+/// rest. There is a curve for each build and each distinct rest.
 fn filled<'a>(
     mut plot: Plot<'a>,
     analysis: &Analysis,
@@ -127,7 +128,7 @@ pub fn timeline(analysis: &Analysis) -> Option<Chart> {
             (own, event.charged_us),
         ];
         parts.retain(|&(ink, _)| ink != OVERLAPPED || event.kernel.is_some());
-        // The layer is the same for all, and is left out.
+        // All launches are of one layer, so the labels leave out the `blk.N.` prefix.
         let names = event
             .name
             .split('+')

@@ -9,7 +9,7 @@ use crate::output::units::{figure, percent};
 use crate::record::Row;
 
 const CELL_HEIGHT: f64 = 24.0;
-/// Room for a number. Layers that do not fit side by side at this width go on below.
+/// The width that a number needs. Layers that do not fit side by side continue in a band below.
 const LEAST_CELL_WIDTH: f64 = 21.0;
 
 /// Evenly spaced stops of a scale that rises steadily in lightness, so that it reads without
@@ -22,9 +22,9 @@ const STOPS: [[f64; 3]; 5] = [
     [253.0, 231.0, 37.0],
 ];
 
-/// The map of the user's code and that of the best kernels, then one for each kernel, under their names. All
-/// have the same cells and the same scale. In real decode each build has a map, the last first, with
-/// the launches that it fuses.
+/// The named heat maps: the user's code, the best kernels, and then each kernel alone. All have the
+/// same cells and the same scale. For real decode there is instead a map for each build, last
+/// first, whose cells are that build's launches, fused or not.
 pub fn maps(analysis: &Analysis) -> Choices {
     if !analysis.decodes.is_empty() {
         let map = |token: &DecodedToken| {
@@ -63,7 +63,8 @@ pub fn maps(analysis: &Analysis) -> Choices {
 
 struct Grid<'a> {
     analysis: &'a Analysis<'a>,
-    /// Each with whether it is in the layers. One that is not, as the head, has a single wide cell.
+    /// Each role, and whether it belongs to a layer. A role that does not, like the head, gets one
+    /// wide cell.
     roles: Vec<(String, bool)>,
     layers: Vec<u32>,
 }

@@ -16,7 +16,7 @@ use canvas::Canvas;
 
 pub use canvas::{Chart, DARK, LIGHT};
 
-/// Charts of one kind under their names, of which the page shows one at a time.
+/// Named charts of one kind, of which the page shows one at a time.
 pub type Choices = Vec<(String, Chart)>;
 
 /// Every chart that a run has data for, under a file stem that never changes.
@@ -40,7 +40,7 @@ pub fn all(analysis: &Analysis) -> Vec<(String, Chart)> {
         .into_iter()
         .filter_map(|(name, chart)| Some((name.to_owned(), chart?)));
     let probes = analysis.run.probes.iter().filter_map(|probe| {
-        // The name comes from a file, and must not choose a folder.
+        // The name comes from a loaded file, so it must not be able to point into another folder.
         let name = probe
             .name
             .replace(|c: char| !c.is_ascii_alphanumeric(), "-");

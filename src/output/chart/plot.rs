@@ -10,7 +10,7 @@ const COLOURS: usize = 6;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Style {
-    /// Each of these three takes the number of a colour and a marker.
+    /// The number in `Line`, `Dashed` and `Dots` selects the colour and the marker.
     Line(usize),
     Dashed(usize),
     Dots(usize),
@@ -22,7 +22,7 @@ pub enum Style {
 struct Curve {
     name: String,
     style: Style,
-    /// Each with its tooltip, in order of x.
+    /// The points with their tooltips, in order of x.
     points: Vec<(Point, String)>,
 }
 
@@ -78,7 +78,7 @@ impl<'a> Plot<'a> {
         }
     }
 
-    /// Adds the roof, as a line across the whole of the x axis and over `reach`.
+    /// Adds the roof as a line across the whole x axis, which is widened to include the values in `reach`.
     pub fn add_roof(&mut self, name: &str, reach: &[f64], height: impl Fn(f64) -> f64) {
         let xs = self
             .points()

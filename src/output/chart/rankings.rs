@@ -36,7 +36,7 @@ pub fn token(analysis: &Analysis) -> Option<Chart> {
     let mut groups = Vec::new();
     for replay in &analysis.replays {
         for (fuses, results) in grouped(&replay.results, |result| result.kernel.fuses()) {
-            // Each fused rung does more work than the one before it, so none of those is the winner.
+            // Each fused rung does more work than the one before it, so only an unfused kernel can win.
             let fastest = replay.fastest(false, |_| true).map(|own| own.0.kernel);
             let bars = results.iter().filter_map(|result| {
                 let total = result.total?;
@@ -60,8 +60,8 @@ pub fn token(analysis: &Analysis) -> Option<Chart> {
     against_roof(analysis, "The token replay against the roof", groups)
 }
 
-/// The roles of a model's tensors, ranked by the time that the kernel of the summary loses on them.
-/// Below each stand the best kernels and the other builds, if they ran all the same tensors.
+/// Ranks the roles of a model's tensors by the time that the summary's kernel loses on them. Each
+/// role also has bars for the best kernels and the other builds, if they ran all of its tensors.
 pub fn time(analysis: &Analysis) -> Option<Chart> {
     analysis.coverage.as_ref()?;
     let (whose, shapes) = analysis.focus();

@@ -87,7 +87,7 @@ fn speed(analysis: &Analysis, headline: &Headline, us: f64) -> String {
     duration(us) + &cell(rate, |rate| format!(" · {about}{} tok/s", figure(rate)))
 }
 
-/// It ends with a meter, which is filled to `pct` in the colour of `class`.
+/// A tile with one large figure, and below it a meter filled to `pct` in the colour of `class`.
 fn tile(
     label: &str,
     (value, unit): (&str, &str),

@@ -1,4 +1,4 @@
-//! The report: one page that needs nothing but itself.
+//! The HTML report: one self-contained page.
 
 mod headline;
 mod rows;

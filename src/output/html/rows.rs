@@ -1,4 +1,4 @@
-//! Every row, as data for the page's script. As markup they would be slow to open.
+//! The table of every row, as JSON for the page's script. As markup it would make the page slow to open.
 
 use std::collections::HashMap;
 

@@ -93,7 +93,7 @@ pub fn sentence(analysis: &Analysis, headline: &Headline) -> String {
     for other in &headline.entries[1..] {
         let pct = percent(other.total.pct_roof());
         text += &format!(". {} reaches {pct}%", name(other.kernel));
-        // Between two builds a ratio needs its interval, which their own table has.
+        // A ratio of two builds needs its interval, so it is left to the table that compares builds.
         if other.kernel.build.is_none() {
             text += &format!(", {:.2} times as fast", total.us / other.total.us);
         }

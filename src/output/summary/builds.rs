@@ -1,4 +1,4 @@
-//! Later ggml builds against the first, and the same for the user's kernels.
+//! Compares later ggml builds with the first build, and likewise the user's kernels with their baseline.
 
 use super::titled;
 use crate::output::Table;
@@ -8,7 +8,7 @@ use crate::output::units::{counted, figure, stored_name};
 use crate::record::{Change, Kernel, Pairing, Variant, Verdict};
 use crate::support::grouped;
 
-/// An interval's upper end grows exponentially with noise. From here on it would only be digits.
+/// An interval's upper end grows exponentially with noise. From this value on, it is not worth printing.
 const WIDEST_PERCENT: f64 = 1000.0;
 
 pub fn pairings(analysis: &Analysis, detail: Detail) -> Option<Section> {

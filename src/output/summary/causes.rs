@@ -7,7 +7,7 @@ use crate::output::document::Section;
 use crate::output::units::{figure, stored_name, when};
 use crate::record::Row;
 
-/// Each limit's share of the time, with the evidence of the shape that it costs the most.
+/// Lists each limit's share of the time, with the evidence from the shape that loses most time to it.
 pub fn diagnosis(analysis: &Analysis) -> Option<Section> {
     let (whose, shapes) = analysis.focus();
     let diagnosed = (shapes.iter()).filter_map(|shape| Some((shape, shape.diagnosis()?)));
@@ -36,8 +36,8 @@ pub fn diagnosis(analysis: &Analysis) -> Option<Section> {
     }))
 }
 
-/// The energy of each shape under its best kernel and under those that are not ours, and then that of
-/// every token replay.
+/// The table of energy: each shape under its best kernel and under every kernel that is not
+/// qgemv's, and then every token replay.
 pub fn energy(analysis: &Analysis) -> Option<Section> {
     let is_metered = |row: &&Row| pj_per_byte(row).is_some();
     let of_shapes = analysis.shapes.iter().flat_map(|shape| {

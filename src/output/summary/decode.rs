@@ -11,7 +11,7 @@ use crate::output::units::{
 };
 use crate::record::{Agreement, DeviceKind, LogitsCheck, Profile, UNTOLD};
 
-/// The share of a token from which `other` is broken down.
+/// The part `other` is broken down by operation if it takes at least this fraction of a token.
 const LARGE: f64 = 0.03;
 
 pub fn sections(analysis: &Analysis, detail: Detail) -> Vec<Option<Section>> {
@@ -25,7 +25,7 @@ pub fn sections(analysis: &Analysis, detail: Detail) -> Vec<Option<Section>> {
     sections
 }
 
-/// For each build that has a time, from the last: how far it is from the roof, and why.
+/// Says for each build that has a time, last first, how far it is from the roof and why.
 pub fn answers(analysis: &Analysis) -> Vec<String> {
     let answer = |token: &DecodedToken| {
         if token.row.outcome.note().starts_with(UNTOLD) {

@@ -76,7 +76,7 @@ fn hardware(run: &Run) -> String {
     format!("{kind}: {facts}")
 }
 
-/// Both ends of a range, or one if they read the same.
+/// Formats a range, as a single value if both ends print alike.
 fn span(low: impl ToString, between: &str, high: impl ToString) -> String {
     [low.to_string(), high.to_string()]
         .iter()
@@ -100,7 +100,7 @@ fn peer_line(peer: &Peer, detail: Detail) -> String {
     )
 }
 
-/// The readers behind the roof, for a run that measured nothing else.
+/// The table of the read kernels whose fastest sets the roof. Only a run of `qgemv roof` has it.
 pub fn roofs(analysis: &Analysis) -> Option<Section> {
     let run = analysis.run;
     if run.command != "roof" {

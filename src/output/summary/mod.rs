@@ -75,7 +75,7 @@ pub fn of_batch(analysis: &Analysis, detail: Detail) -> Vec<Option<Section>> {
     ]
 }
 
-/// Whether a table has room for a kernel that is not the fastest of its origin.
+/// Whether, at this `detail`, a table shows `kernel` even if it is not the fastest of its origin.
 fn has_room(kernel: &Kernel, detail: Detail) -> bool {
     match kernel.origin {
         Origin::Ladder | Origin::Best => detail > Detail::Short,
@@ -144,7 +144,7 @@ pub fn conditions(analysis: &Analysis) -> String {
     cell(analysis.named_batch(), |batch| format!("batch {batch}, ")) + &setting(analysis)
 }
 
-/// The conditions that all batches share.
+/// Like `conditions`, but without the batch.
 pub fn setting(analysis: &Analysis) -> String {
     let threads = units::threads(", ", analysis.conditions.threads);
     let generated = when(analysis.is_generated(), ", generated weights");

@@ -24,7 +24,7 @@ pub fn side_by_side(analyses: &[Analysis]) -> Option<Section> {
             legend.push(format!("{number}: {}", super::answer::roof(analysis)));
         }
         for headline in headlines {
-            // Builds are set against the one that was named first.
+            // In real decode the baseline is the build that was named first, which is the last entry.
             let mut entries = headline.entries.clone();
             if !analysis.decodes.is_empty() {
                 entries.reverse();

@@ -8,10 +8,10 @@ use crate::output::analysis::{Analysis, Series, Total};
 use crate::output::document::Section;
 use crate::output::units::{counted, figure};
 
-/// More columns than this go on in another table.
+/// The most columns in one table. Further columns continue in another table.
 const COLUMNS: usize = 10;
 
-/// More threads count as a gain when they bring at least this much.
+/// More threads count as a gain only if they multiply the rate by at least this much.
 const WORTHWHILE: f64 = 1.1;
 
 pub fn batches(analysis: &Analysis) -> Option<Section> {

@@ -7,7 +7,7 @@ use crate::output::document::Section;
 use crate::output::units::{figure, percent, ratio};
 use crate::record::Row;
 
-/// The grid has at most this many columns; beyond that, neighbouring layers share one.
+/// The most columns that the grid has. With more layers than this, neighbouring layers share a column.
 const BANDS: usize = 16;
 
 /// The % of roof of `rows` by layer and role. `whose` names their kernel in the title.

@@ -68,7 +68,7 @@ fn remark(result: &TokenResult) -> String {
     chain!(fused, faulty, doubt(result.total)).join(", ")
 }
 
-/// A line for each different note, which begins with `label` and names the kernels that have it.
+/// A line for each distinct note. The line begins with `label` and names the kernels that have the note.
 fn notes(results: &[TokenResult], label: &str) -> Vec<String> {
     let timed = Vec::from_iter(results.iter().filter(|result| result.total.is_some()));
     let groups = grouped(&timed, |result| result.row.outcome.note());
