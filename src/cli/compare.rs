@@ -91,7 +91,8 @@ pub(super) fn run(args: Args, ui: &Ui) -> Result<Status> {
             "{name} was interrupted, so only a part was compared"
         );
     }
-    // A token at another depth, or one that the new run skipped, has no line to fail.
+    // Fail if only the old run timed a token, as when the new run skipped it or used another depth.
+    // Such a token has no line in the comparison, so `--fail-slower` would pass it unjudged.
     for key in (comparison.only_old.iter()).filter(|_| args.fail_slower.is_some()) {
         let is_like = |row: &Row| (row.subject.kind(), row.kernel_name()) == (key.kind, key.kernel);
         let is_token = matches!(key.kind, SubjectKind::Token | SubjectKind::Decode);

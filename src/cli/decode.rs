@@ -45,7 +45,7 @@ pub struct Args {
 }
 
 pub(super) fn run(args: Args, types: &mut Types, ui: &Ui) -> Result<Status> {
-    // Before a download, too, so that a bad output path does not cost one.
+    // Check the output paths before any download too, so that a bad path does not waste a download.
     args.exports.check(&[])?;
     let builds = Vec::from_iter(args.ggml.iter().map(|text| ggml_build(text)));
     add_build_types(types, builds.clone(), ui)?;

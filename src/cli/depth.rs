@@ -29,7 +29,7 @@ pub struct StepArgs {
 }
 
 impl DepthArgs {
-    /// Each type at each depth, in order. The arguments are the defaults.
+    /// Each cache type at each depth, sorted. `depths` and `types` are the defaults for absent flags.
     pub fn caches(&self, depths: &[usize], types: &[CacheType]) -> Vec<KvCache> {
         let depths = given_or(&self.depth, depths);
         let types = given_or(&self.cache_type, types);
@@ -38,12 +38,12 @@ impl DepthArgs {
         caches.sorted().dedup().collect()
     }
 
-    /// The same for real decode, which by default starts from an empty cache.
+    /// The caches for real decode, which by default starts from an empty f16 cache.
     pub fn of_decode(&self) -> Vec<KvCache> {
         self.caches(&[0], &[CacheType::F16])
     }
 
-    /// The same for a command that reads no cache unless it is given a depth.
+    /// The caches for a command that reads no cache unless it is given `--depth`.
     pub fn given(&self) -> Result<Vec<KvCache>> {
         ensure!(
             self.cache_type.is_empty() || !self.depth.is_empty(),

@@ -158,7 +158,7 @@ impl KernelArgs {
         self.ggml.iter().map(|text| ggml_build(text))
     }
 
-    /// The flags that make `setup` again, but for the choice of kernels.
+    /// The flags that reproduce `setup`, except for `--kernel`.
     pub(super) fn repeat_flags(&self, setup: &Setup) -> Vec<String> {
         let pairs = chain!(
             [("--seed", self.seed.to_string())],

@@ -93,7 +93,7 @@ impl ExportArgs {
     }
 }
 
-/// The outputs of a run, each with a place of its own.
+/// A run's checked outputs, no two of which write to the same place.
 pub struct Exports {
     outputs: Vec<Output>,
     charts: Option<ChartFolder>,
@@ -107,8 +107,8 @@ struct Output {
 }
 
 impl Exports {
-    /// Writes every output, and prints the summary unless one of them takes standard output. One
-    /// that fails does not stop the others. A run with no result replaces no file.
+    /// Writes every output, and prints the summary unless an output takes standard output. An
+    /// output that fails does not stop the others. A run with no result replaces no file.
     pub(super) fn write(mut self, run: &Run, ui: &Ui) -> Result<()> {
         let is_kept = |path: &Path| {
             let kept = !run.has_results() && path.exists();
@@ -128,8 +128,8 @@ impl Exports {
         self.write_several(std::slice::from_ref(run), &[], ui)
     }
 
-    /// The same for one or more runs that were loaded from `files`, side by side. As they are saved
-    /// already, Ctrl-C stops this.
+    /// Writes every output for one or more runs. If the runs were loaded from `files`, they are
+    /// saved already, and so Ctrl-C stops the writing.
     pub(super) fn write_several(&self, runs: &[Run], files: &[PathBuf], ui: &Ui) -> Result<()> {
         for Output { flag, form, .. } in &self.outputs {
             let fits = runs.len() == 1 || form.takes_several_runs();

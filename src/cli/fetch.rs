@@ -56,7 +56,7 @@ pub(super) fn run(args: Args, types: &mut Types, ui: &Ui) -> Result<Status> {
         ui.tell(&format!("Wrote {}", path.display()));
     } else {
         let path = source.cached(args.layers, types, ui)?;
-        // What a server sends need not be a model.
+        // Check the download, since what a server sends need not be a model.
         Model::open(&path, types)?;
         ui.print([path.as_os_str().as_encoded_bytes(), b"\n"].concat())?;
     }

@@ -142,7 +142,8 @@ fn by_role(gemvs: &[&Tensor], token_bytes: u64) -> String {
     with_totals(table, token_bytes).fitted()
 }
 
-/// What a token reads besides weights, for each form of layer. Its share is of both together.
+/// The table of what a token reads from caches and states, for each depth and form of layer. A
+/// share is of these bytes and the weights together.
 fn by_depth(model: &Model, caches: &[KvCache]) -> String {
     let mut lines = Vec::new();
     for &kv in caches {
@@ -189,7 +190,7 @@ fn with_totals<K>(table: Groups<K>, token_bytes: u64) -> Groups<K> {
         })
 }
 
-/// What has no known size counts as 0 bytes.
+/// Formats `bytes` with `show`, or gives `?` for 0, which stands for an unknown size.
 fn known(bytes: u64, show: impl Fn(u64) -> String) -> Option<String> {
     Some(if bytes > 0 { show(bytes) } else { "?".into() })
 }

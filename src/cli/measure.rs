@@ -196,7 +196,7 @@ impl TokenCommand {
             largest(&self.run.batch) * largest(&drafts) <= 32,
             "--batch times --draft may be at most 32"
         );
-        // Before a download, too, so that a bad output path does not cost one.
+        // Check the output paths before any download too, so that a bad path does not waste a download.
         exports.check(&[])?;
         add_build_types(types, kernels.builds(), ui)?;
         let formats = distinct(types.formats_named(&self.requantize)?);
@@ -231,7 +231,7 @@ pub(super) fn measure_into(
     status(&export(exports, ui, measure)?)
 }
 
-/// Writes what `measure` measures, even if an error stops it on the way.
+/// Calls `measure` and writes the run to `exports`. If an error stops the run, writes the finished part.
 pub(super) fn export(
     exports: Exports,
     ui: &Ui,
@@ -251,7 +251,7 @@ pub(super) fn export(
     result
 }
 
-/// Lists the launches in order, so that a profiler's results can be matched with them.
+/// Launches each kernel once, and prints the launches in order, to be matched with a profiler's results.
 fn launch_once(plan: &Plan, setups: &[Setup], ui: &Ui) -> Result<Status> {
     for setup in setups {
         let harness = Harness::open(setup)?;

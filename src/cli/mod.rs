@@ -35,9 +35,9 @@ enum Status {
     Fine = 0,
     /// A kernel was wrong or failed, or a comparison found a regression.
     Fault = 1,
-    /// Bad input or usage, or nothing could be measured. Every error ends so.
+    /// Bad input or usage, or nothing could be measured. Every error but an interruption gives this code.
     BadInput = 2,
-    /// `ab` could not tell whether there is a regression.
+    /// `ab` could not tell whether there is a regression, or `decode` whether a build is right.
     Unclear = 3,
     Interrupted = 130,
 }

@@ -49,7 +49,7 @@ impl ModelArgs {
     }
 }
 
-/// Adds the types and quantizers of these builds, which must come before any type is looked up.
+/// Adds the types and quantizers of `builds` to `types`. Call this before looking up any type.
 pub(super) fn add_build_types(
     types: &mut Types,
     builds: impl IntoIterator<Item = Build>,
@@ -64,7 +64,7 @@ pub(super) fn add_build_types(
     Ok(())
 }
 
-/// A model, for a command that has no flags to say more of it.
+/// Opens a model for a command that has no `--type` or `--models` to choose it with.
 pub(super) fn open_model(model: &Path, types: &Types, ui: &Ui) -> Result<Model> {
     let args = ModelArgs {
         model: model.to_owned(),

@@ -25,14 +25,14 @@ use crate::record::{Answer, CacheType, Part};
 use crate::run::{self, AbPlan, Batches, DecodePlan, Effort, Filter, Plan, Setup};
 use crate::support::Observer;
 
-/// The cache that attention is timed with, unless the user gives one.
+/// The depth of the KV cache that attention is timed with, unless the user gives `--depth`.
 const DEPTH: usize = 4096;
 const CACHE_TYPES: [CacheType; 2] = [CacheType::F16, CacheType::Q8_0];
 
 /// As in llama-bench's pp512.
 const PROMPT_TOKENS: usize = 512;
 
-/// Short, so that the builds take many turns.
+/// The tokens in a sample of real decode. They are few, so that the builds take many turns.
 const DECODED_TOKENS: usize = 32;
 
 /// Validate a branch of llama.cpp: check its build, time it against a base, and print a table
@@ -101,7 +101,7 @@ fn settings(env: &[(String, String)]) -> impl Iterator<Item = String> {
 pub(super) fn run(args: Args, types: &mut Types, ui: &Ui) -> Result<Status> {
     let began = Instant::now();
     let exports = args.data.alone();
-    // Before a download, too, so that a bad output path does not cost one.
+    // Check the output paths before any download too, so that a bad path does not waste a download.
     exports.check(&[])?;
     let sides = [
         ("base", &args.base_dir, &args.base_env),

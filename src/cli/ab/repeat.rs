@@ -1,4 +1,4 @@
-//! The commands that repeat a line of `ab`, or that settle those without a verdict.
+//! Builds the commands that repeat a line of `ab`, or that settle the lines without a verdict.
 
 use std::time::Duration;
 
@@ -10,14 +10,14 @@ use crate::cli::device::target_flags;
 use crate::record::{Answer, Pairing, Pairings, Part};
 use crate::support::shell_line;
 
-/// The arguments of this `ab`, from which those commands are made.
+/// The arguments of the current `ab`, from which the follow-up commands are built.
 pub(super) struct Repeat<'a> {
     pub args: &'a Args,
     pub target: Target,
 }
 
 impl Repeat<'_> {
-    /// The start of a `qgemv check` of the new build, and the flags that end it.
+    /// The `env` prefix and the trailing flags for a `qgemv check` command that checks the new build.
     pub fn check(&self) -> (String, Vec<String>) {
         let args = self.args;
         let env = shell_line(chain(["env".into()], settings(&args.new_env))) + " ";
@@ -30,7 +30,8 @@ impl Repeat<'_> {
         )
     }
 
-    /// Gives a command to each line that did not pass, and one to all that only lacked time.
+    /// Gives each line that did not pass a command that repeats it. Lines that only lacked time
+    /// share one command with a longer `--time`. `taken` is how long this `ab` ran.
     pub fn add_to(&self, pairings: &mut Pairings, taken: Duration) {
         let thresholds = pairings.thresholds;
         let mut open = Vec::new();
@@ -42,14 +43,14 @@ impl Repeat<'_> {
                 _ => {}
             }
         }
-        // Lines that were not reached show that the time was short by far more than half.
+        // Unreached lines show that the time was far too short, so allow extra time for each of them.
         let reached = open.iter().filter(|line| line.change.is_some()).count();
         let seconds = (3 * taken.as_secs()).max(60 + 10 * (open.len() - reached) as u64);
         let longer = || format!("{} --time {seconds}", self.narrowed(&open));
         pairings.next = (!open.is_empty()).then(longer);
     }
 
-    /// The smallest `ab` that has all of `lines`.
+    /// The narrowest `ab` command that covers all of `lines`.
     fn narrowed(&self, lines: &[&Pairing]) -> String {
         let args = self.args;
         let list = |value: fn(&Pairing) -> Option<String>| {

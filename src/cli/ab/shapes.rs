@@ -12,13 +12,15 @@ use crate::support::distinct;
 /// The catalogue model that gives the dense shapes and attention.
 const DEFAULT_MODEL: &str = "llama-3.1-8b";
 
-/// The one that gives the experts and the gated delta net.
+/// The catalogue model that gives the experts and the gated delta net.
 const DEFAULT_HYBRID: &str = "qwen3.6-35b-a3b";
 
-/// Fewer than it has. Every start makes cold copies of them all, though a token reads only its own.
+/// Fewer experts than the hybrid model has, because every start of a worker makes cold copies of
+/// all stored experts, though a token reads only those that it uses.
 const STORED_EXPERTS: usize = 16;
 
-/// The experts have generated weights in each type of `model`: their up product and their down product.
+/// Makes the experts and mixers to time if `model` has none. The experts are an up and a down
+/// product with generated weights, in each type that `model` has.
 pub(super) fn stand_ins(model: &Model) -> Result<StandIns> {
     let catalogue = Catalogue::load(&[])?;
     let (dense, hybrid) = (
@@ -52,7 +54,7 @@ pub(super) fn stand_ins(model: &Model) -> Result<StandIns> {
         ..Form::default()
     };
     Ok(StandIns {
-        // A build may have a type that it can decode and not make.
+        // A build may have a type that it can decode but not generate. Such a type is left out.
         experts: iproduct!(formats, sizes)
             .map(shape)
             .flat_map(Tensor::generated)

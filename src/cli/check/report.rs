@@ -26,7 +26,7 @@ pub struct LeftOut {
     pub untaken: Vec<Untaken>,
 }
 
-/// A case that is for none of the chosen kernels.
+/// A case that none of the chosen kernels was given.
 #[derive(serde::Serialize)]
 pub struct Untaken {
     #[serde(rename = "type")]
@@ -54,7 +54,8 @@ pub struct Omission {
     pub reason: String,
 }
 
-/// Paragraphs: the tally, what was left out, the faults and the verdict. `flags` repeat the command.
+/// The text of the report: the tally, what was left out, the faults and the verdict. `flags` go
+/// into the commands that repeat a fault.
 pub fn text(
     results: &[CaseResult],
     left_out: &LeftOut,
@@ -76,12 +77,12 @@ pub fn text(
     let formats = distinct(results.iter().map(|result| result.format));
     let notes = formats.iter().filter_map(|format| format.reference_note());
     paragraphs.extend(notes.map(|note| printable(&format!("Note: {note}.")) + "\n"));
-    // Others' kernels may fail the extreme cases, which is news only if nothing else was asked for.
+    // Kernels other than qgemv's may fail extreme cases. Detail that only if every case was extreme.
     let all_extreme = results.iter().all(|result| result.extreme);
     let faults = results
         .iter()
         .filter(|r| r.is_fatal() || (all_extreme && r.is_fault()));
-    // The kernels of one build, or the rungs, share code and so mostly their faults.
+    // The kernels of one build share code and so most faults, as do the rungs. Report them together.
     let groups = grouped(faults, |r| {
         (type_of(r), r.kernel.build.as_ref(), r.kernel.origin as u8)
     });
@@ -101,8 +102,8 @@ pub fn text(
     paragraphs.join("\n")
 }
 
-/// How many types have one of `results`, which ones if they failed, and whether a case without a
-/// type has one.
+/// Describes what `results` cover: the number of types, their names if the results are failures,
+/// and whether any case is independent of the type.
 fn extent<'a>(results: impl Iterator<Item = &'a CaseResult>) -> String {
     let (any_type, typed): (Vec<_>, Vec<_>) = results.partition(|own| own.any_type);
     let types = distinct(typed.iter().map(|own| own.format.name));
@@ -162,7 +163,8 @@ fn is_excused(result: &&CaseResult) -> bool {
     result.is_fault() && !result.is_fatal()
 }
 
-/// A line for the types, and one for each reason that a case was left out or a kernel skipped it.
+/// The lines under "Left out": one for the types with no decoder, and one for each reason that a
+/// case was left out or a kernel skipped it.
 fn omissions(results: &[CaseResult], left_out: &LeftOut) -> Vec<String> {
     let mut lines = Vec::new();
     if !left_out.types.is_empty() {
@@ -220,7 +222,7 @@ fn cases_in(results: &[&CaseResult]) -> usize {
     distinct(results.iter().map(|r| (r.format, &r.case, r.batch))).len()
 }
 
-/// The first few of one type's `faults`, each with the command that repeats it, and their number.
+/// Describes the first few of one type's `faults`, each with a command that repeats it, then counts all.
 fn describe(faults: &[&CaseResult], results: &[CaseResult], flags: &[String]) -> String {
     let first = faults[0];
     let told = faults
