@@ -35,9 +35,9 @@ pub struct Address {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Choice {
     Path(String),
-    /// The one with this type in its name, as for llama.cpp's `-hf`.
+    /// The file with this type in its name, as for llama.cpp's `-hf`.
     Quant(String),
-    /// The one that llama.cpp takes when it is given no type.
+    /// The file that llama.cpp takes when it is given no type.
     Default,
 }
 

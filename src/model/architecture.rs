@@ -1,4 +1,4 @@
-//! Applies the [rules](super::rules) to one file's metadata and tensors.
+//! Applies the rules of `llama::architectures` to one file, to find the tensors that a token multiplies.
 
 use std::collections::HashSet;
 use std::ops::Range;
@@ -19,19 +19,20 @@ const MAX_PASSES: u64 = 512;
 /// What a model's decode graph does with its tensors.
 pub struct Architecture<'a> {
     rules: Vec<Rule<'a>>,
-    /// The layers that each pass runs.
+    /// The range of layers for each pass. A pass is one run through a range of layers: most models
+    /// have a single pass, and looped models have several.
     passes: Vec<Range<u64>>,
     has_head: bool,
     /// Why the rules are only a guess for this file, if they are.
     pub guess: Option<String>,
 }
 
-/// A rule of the table, with its keys looked up.
+/// A rule of the `RULES` table, with its metadata keys looked up in the file.
 struct Rule<'a> {
     globs: Vec<Pattern>,
     applies: LayerTest<'a>,
     usage: Usage,
-    /// The number that `usage` depends on, if any: one, or one for each layer.
+    /// The number that `usage` depends on, if any: a single value, or a value for each layer.
     counts: Vec<u64>,
 }
 
@@ -44,11 +45,11 @@ pub struct Multiplication<'a> {
     /// The rows of one matrix.
     pub rows: usize,
     pub stored: usize,
-    /// How many of the matrices it reads, if the file says.
+    /// How many of the `stored` matrices a token reads, if the file says.
     pub used: Option<usize>,
-    /// Whether they are picked by their numbers, as `MUL_MAT_ID` does.
+    /// Whether the matrices are picked by index, as `MUL_MAT_ID` does.
     pub routed: bool,
-    /// The passes through the layers in which it is multiplied.
+    /// The pass of each multiplication of the tensor. Empty if a token does not multiply it.
     pub passes: Vec<usize>,
 }
 
@@ -59,7 +60,7 @@ struct Keys<'a> {
 }
 
 impl<'a> Architecture<'a> {
-    /// Refuses a file that holds no language model. `names` are those of all its tensors.
+    /// Looks up the rules for a file, whose tensors have `names`. Refuses a file that is no language model.
     pub fn read(metadata: &Metadata, names: &'a HashSet<&'a str>) -> Result<Self> {
         let architecture = metadata.text("general.architecture")?.unwrap_or_default();
         let kind = metadata.text("general.type")?.unwrap_or_default();
@@ -157,7 +158,7 @@ impl<'a> Architecture<'a> {
         }
     }
 
-    /// The pass of each use of a tensor of `layer`.
+    /// For each time that a token uses a tensor of `layer`, the index of the pass in which it does.
     fn passes(&self, layer: Option<u32>, usage: Usage, count: Option<usize>) -> Vec<usize> {
         let all = self.passes.len();
         let runs = |&pass: &usize| match layer {
@@ -236,7 +237,8 @@ impl Keys<'_> {
         })
     }
 
-    /// How many of `steps` a token takes, in a model whose `block_count` covers all its `passes`.
+    /// Counts how often a token reaches the points that `steps` names, including the end of each
+    /// pass. `block_count` is taken to cover the layers of all `passes`.
     fn steps(&self, steps: Steps, passes: usize) -> Result<usize> {
         let layers = self.bounded("block_count")? as usize;
         let heads = self.counts("attention.head_count_kv")?;
@@ -251,7 +253,7 @@ impl Keys<'_> {
         Ok(in_layers + passes)
     }
 
-    /// A number of layers or passes, which is 1 if the file lacks it.
+    /// Reads a number of layers or passes from `key`, and checks its range. An absent key counts as 1.
     fn bounded(&self, key: &str) -> Result<u64> {
         let count = self.count(key)?.unwrap_or(1);
         ensure!(

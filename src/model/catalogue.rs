@@ -36,19 +36,19 @@ pub struct Entry {
     #[serde(default)]
     pub tied: bool,
     pub experts: Option<ExpertCounts>,
-    /// Rows of the dense `ffn_up` that a model has beside its experts or before them, if not `ffn`.
+    /// Rows of the dense `ffn_up` that a model has beside or before its experts. Defaults to `ffn`.
     pub dense_ffn: Option<usize>,
     pub delta_net: Option<DeltaNet>,
     pub window: Option<Window>,
     pub latent: Option<Latent>,
-    /// The base of RoPE's frequencies; llama.cpp takes 10,000 without one.
+    /// The base of RoPE's frequencies. llama.cpp takes 10,000 if the file has none.
     pub rope_base: Option<u32>,
-    /// Whether a tensor slows RoPE's long waves, as in Llama 3.1.
+    /// Whether the model has a `rope_freqs` tensor, which lowers RoPE's low frequencies, as in Llama 3.1.
     #[serde(default)]
     pub rope_factors: bool,
     /// A Hub repository of safetensors files, as `OWNER/REPO[@REVISION]`.
     pub checkpoint: Option<String>,
-    /// Ready files, by type.
+    /// The addresses of GGUF files to download as they are, by type.
     #[serde(default)]
     pub gguf: BTreeMap<String, Address>,
 }
@@ -72,7 +72,7 @@ pub enum Architecture {
     Deepseek2,
 }
 
-/// The gated delta net of all layers but each `full_every`th, which has attention.
+/// The sizes of the gated delta net. Every `full_every`th layer has attention instead.
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct DeltaNet {
@@ -82,7 +82,7 @@ pub struct DeltaNet {
     pub full_every: usize,
 }
 
-/// The windowed attention of all layers but each `full_every`th, which sees the whole context.
+/// The sizes of sliding-window attention. Every `full_every`th layer sees the whole context instead.
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Window {
@@ -92,7 +92,7 @@ pub struct Window {
     pub full_every: usize,
 }
 
-/// Multi-head latent attention (MLA). `rope` is the part of a head that rope turns.
+/// Multi-head latent attention (MLA). `rope` is the number of a head's dimensions that RoPE rotates.
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Latent {
@@ -134,7 +134,7 @@ impl Catalogue {
             .ok_or_else(|| anyhow!("no model is called {name:?}{}", self.hint(name)))
     }
 
-    /// The end of a message about a name that is not here.
+    /// A suggestion to append to an error about a `name` that the catalogue does not have.
     pub fn hint(&self, name: &str) -> String {
         let names = self.entries.iter().map(|entry| entry.name.as_str());
         match nearest(name, names) {
@@ -202,7 +202,8 @@ impl Entry {
             );
         }
         let (architecture, routed) = (self.architecture.to_string(), self.experts.is_some());
-        // Each optional part: whether the entry has it, who needs it, and who else may have it.
+        // For each optional part: whether the entry has it, the architectures that require it, and
+        // the other architectures that allow it.
         #[rustfmt::skip]
         let parts = [
             ("experts",      routed,                   "qwen3moe gpt-oss qwen35moe deepseek2", "llama gemma4"),
@@ -245,7 +246,7 @@ fn parse(text: &str) -> Result<Vec<Entry>> {
         model: Vec<Entry>,
     }
 
-    // The version comes first, since a later one may have keys that this one refuses.
+    // Read the version first, since a later version may have keys that this one refuses.
     match toml::from_str::<Versioned>(text)?.version {
         Some(VERSION) => {}
         Some(other) => bail!("it has version {other}, and this qgemv reads version {VERSION}"),

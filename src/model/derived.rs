@@ -73,7 +73,7 @@ impl Tensor {
 }
 
 impl Product {
-    /// The same product with its weights quantized to `format`; as it is if they are already.
+    /// This product with its weights quantized to `format`. Unchanged if they have that format already.
     pub fn converted(&self, format: &'static Format) -> Result<Self> {
         let mut product = self.clone();
         if format != self.shape.format {
@@ -85,7 +85,7 @@ impl Product {
     }
 }
 
-/// `shape` in another format, if its rows are whole blocks of that.
+/// `shape` in `format`. Fails unless K is a multiple of that format's block size.
 pub(super) fn retyped(shape: Shape, format: &'static Format) -> Result<Shape> {
     ensure!(
         shape.cols.is_multiple_of(format.block_len),

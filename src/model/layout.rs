@@ -38,7 +38,7 @@ impl Entry {
         plan
     }
 
-    /// The architecture's own keys. A later one replaces an earlier one of the same name.
+    /// The architecture's own keys. A later key replaces an earlier key of the same name.
     fn keys(&self) -> Vec<(&'static str, Value)> {
         let (count, text) = (Value::of_count, Value::text);
         let mut keys = vec![
@@ -76,7 +76,7 @@ impl Entry {
             keys.push(("expert_shared_feed_forward_length", count(self.ffn)));
         }
         if let Some(net) = self.delta_net {
-            // Rope turns a quarter of a head. Time, height and width share its pairs.
+            // RoPE rotates a quarter of a head. Those pairs are divided among time, height and width.
             let pairs = self.head_size / 8;
             let sections = [pairs.div_ceil(3), (pairs + 1) / 3, pairs / 3, 0];
             keys.extend([
@@ -190,7 +190,7 @@ impl Entry {
             }
             _ => shapes.extend(["attn_q_norm", "attn_k_norm"].map(|n| weight(n, &[head_size]))),
         }
-        // These layers take their values from the keys' product.
+        // Gemma 4's full-attention layers have no `attn_v`: their values come from the `attn_k` product.
         if self.architecture == Gemma4 && self.is_full(layer) {
             shapes.retain(|(name, _)| name != "attn_v.weight");
         }

@@ -29,7 +29,7 @@ impl Mix {
         })
     }
 
-    /// The format of the matrix `name` of `plan`, if its K allows.
+    /// The format for the matrix `name` of `plan`. `fitted` may still replace it if K does not suit it.
     pub(super) fn format(self, name: &str, plan: &Plan) -> &'static Format {
         let (layer, role) = match role::parse(name) {
             (_, role::EMBEDDING) if plan.tensor("output.weight").is_none() => (0, role::HEAD),
@@ -38,7 +38,7 @@ impl Mix {
         let experts = plan.count("expert_count").filter(|&count| count > 0);
         let favoured =
             |at: usize, all: usize| at < all / 8 || at >= 7 * all / 8 || (at - all / 8) % 3 == 2;
-        // llama-quantize numbers the matrices that make values among themselves, and not by layer.
+        // llama-quantize picks the favoured V matrices by their index among V matrices, not by layer.
         let makes_values =
             |role| matches!(role, "attn_v" | "attn_qkv" | "attn_qkv_gate" | "attn_kv_b");
         let has_favoured_values = || {

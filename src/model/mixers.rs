@@ -11,22 +11,22 @@ use crate::record::{Dimensions, Scenario};
 use crate::step::{AttentionLayer, DeltaLayer, Inputs, Kind, Mixer, Operand, Rope, Step};
 use crate::support::grouped;
 
-/// No count of heads or values is larger, in any model.
+/// The limit on a number of heads or the size of a head, which no model exceeds.
 const MOST: u64 = 1 << 12;
 
-/// A layer's step that reads its cache or its state.
+/// A mixer: a layer's attention or recurrent update, which is the step that reads its cache or state.
 #[derive(Clone)]
 pub struct MixerLayer {
     /// Such as `blk.3.attention`.
     pub name: String,
     pub layer: u32,
     pub kind: Kind,
-    /// Or why qgemv cannot tell it.
+    /// The mixer's form, or why qgemv cannot work it out.
     pub form: Result<Form, String>,
     pub(super) passes: Vec<usize>,
 }
 
-/// All that decides the time of such a step. A gated delta net has only the first five.
+/// Everything that decides the time of a mixer's step. A gated delta net uses only the first five fields.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Form {
     pub heads: usize,
@@ -42,7 +42,7 @@ pub struct Form {
     pub alibi: bool,
     /// A value is the start of its key, as in MLA.
     pub latent: bool,
-    /// It reads the cache that an earlier layer writes.
+    /// Whether the layer reads the cache that an earlier layer writes.
     pub borrows: bool,
     pub norms: bool,
     pub norms_v: bool,
@@ -55,7 +55,7 @@ pub struct Form {
 }
 
 impl Form {
-    /// The type of what it reads.
+    /// The type of the cache or state that the step reads.
     pub fn type_name(&self, at: Scenario) -> &'static str {
         match self.taps {
             0 => at.kv.unwrap_or_default().cache_type.name(),
@@ -63,7 +63,8 @@ impl Form {
         }
     }
 
-    /// What one sequence reads: the cells by the values of each, or the rows and columns of all states.
+    /// The size of what one sequence reads. For attention that is cache cells by elements in a
+    /// cell. For a delta net it is the rows and columns of all heads' states together.
     pub fn dimensions(&self, at: Scenario) -> Dimensions {
         let window = self.window.unwrap_or(usize::MAX);
         let cells = (at.kv.unwrap_or_default().depth + 1).min(window) + at.draft - 1;
@@ -170,18 +171,19 @@ impl std::fmt::Display for Form {
 }
 
 impl MixerLayer {
-    /// How many times a token runs it.
+    /// How many times a token runs this mixer.
     pub fn uses(&self) -> usize {
         self.passes.len()
     }
 
-    /// Its form and the bytes that a step reads, or why it cannot be measured.
+    /// The mixer's form and the bytes that a step reads, or why it cannot be measured.
     pub fn sized(&self, at: Scenario) -> Result<(Form, u64), String> {
         let form = self.form.clone()?;
         Ok((form, form.read_bytes(at)?))
     }
 
-    /// For each time that a token runs it, how many of `tensors` come first. They are in token order.
+    /// For each time that a token runs this mixer, how many of `tensors` come before it. `tensors`
+    /// must be in token order.
     pub fn places(&self, tensors: &[&Tensor]) -> Vec<usize> {
         let once = tensors.iter().unique_by(|tensor| &tensor.name);
         let uses = once.flat_map(|tensor| tensor.passes.iter().map(move |&pass| (pass, tensor)));
@@ -357,9 +359,9 @@ impl Layer<'_> {
                 let place = self.number + usize::from(!full_first);
                 period == 0 || !place.is_multiple_of(period)
             }
-            // A slice of one layer has a list of one flag.
+            // A model that is cut to one layer has a pattern of one flag.
             (&[flag], None) => flag != 0,
-            // llama.cpp ignores the key for the others, such as Mistral and Phi-3.
+            // llama.cpp ignores the window in the other known architectures, such as Mistral and Phi-3.
             _ if lists(CONFIRMED, self.architecture) => false,
             _ => bail!("the file does not say which layers have its window"),
         };
@@ -386,7 +388,7 @@ impl Layer<'_> {
         self.metadata.counts(&self.key(key))
     }
 
-    /// A key's one value, or this layer's.
+    /// The value of `key` for this layer, whether the file has a single value or one for each layer.
     fn count(&self, key: &str) -> Result<Option<usize>> {
         let all = self.counts(key)?;
         let own = all.get(if all.len() == 1 { 0 } else { self.number });

@@ -46,7 +46,7 @@ const GENERATED_MARK: (&str, &str) = ("qgemv.weights", "generated");
 pub struct Model {
     pub name: String,
     pub weights: Weights,
-    /// The files that hold it: one, a split model's shards, or none.
+    /// The files that hold the model: a single file, a split model's shards, or none if it is generated.
     pub files: Vec<PathBuf>,
     /// In file order.
     pub tensors: Vec<Tensor>,
@@ -55,19 +55,19 @@ pub struct Model {
     /// For a file that names no tokenizer, what llama.cpp needs in its place: the architecture, and
     /// the size of the vocabulary.
     pub bare_vocabulary: Option<(String, usize)>,
-    /// The warning that its list of multiplied tensors is a guess, if it is one.
+    /// A warning, if the list of tensors that a token multiplies is only a guess.
     pub guess: Option<String>,
 }
 
 impl Model {
-    /// The tensors that a token multiplies, each once, in the order that it first does.
+    /// The tensors that a token multiplies, each listed once, in the order of their first use.
     pub fn gemvs(&self) -> Vec<&Tensor> {
         let mut gemvs: Vec<_> = self.tensors.iter().filter(|t| t.uses() > 0).collect();
         gemvs.sort_by_cached_key(|t| role::decode_order(t.passes[0], t.layer, &t.role));
         gemvs
     }
 
-    /// Makes sure that its files can be mapped, and are as they were when it was opened.
+    /// Makes sure that the model's files can be mapped, and have not changed since it was opened.
     pub fn check_files(&self) -> anyhow::Result<()> {
         let extents = self.tensors.iter().flat_map(|tensor| &tensor.data);
         for (file, _) in extents.unique_by(|(file, _)| Arc::as_ptr(file)) {
@@ -88,7 +88,7 @@ impl Model {
     }
 }
 
-/// `tensors` as a token runs them: one that is multiplied several times stands that often.
+/// `tensors` in the order that a token multiplies them, with a tensor repeated for each of its uses.
 pub fn in_token_order<'a>(tensors: &[&'a Tensor]) -> Vec<&'a Tensor> {
     let uses = |&tensor: &&'a Tensor| tensor.passes.iter().map(move |&pass| (pass, tensor));
     let mut uses: Vec<_> = tensors.iter().flat_map(uses).collect();
@@ -96,7 +96,7 @@ pub fn in_token_order<'a>(tensors: &[&'a Tensor]) -> Vec<&'a Tensor> {
     uses.into_iter().map(|(_, tensor)| tensor).collect()
 }
 
-/// The type of a token that multiplies `tensors`: theirs if they have only one.
+/// The type name for a token that multiplies `tensors`: their common type, or else `mixed`.
 pub fn type_name(tensors: &[&Tensor]) -> String {
     let name = tensors.iter().map(|t| &*t.type_name).all_equal_value();
     name.unwrap_or("mixed").into()
@@ -107,29 +107,30 @@ type Extent = (Arc<file::ModelFile>, Range<usize>);
 
 #[derive(Clone)]
 pub struct Tensor {
-    /// As the file has it, which may be any text.
+    /// The name in the file, which may be any text.
     pub name: String,
     pub layer: Option<u32>,
     /// `ffn_up` for `blk.3.ffn_up.weight`; `output` for the head, tied or not.
     pub role: String,
-    /// `q4_0`, whether or not the type can be measured.
+    /// A name such as `q4_0`, whether or not the type can be measured.
     pub type_name: String,
     pub rows: usize,
     pub cols: usize,
     /// Matrices in the tensor: 1 when dense.
     pub experts: usize,
-    /// How many of them a token reads; 0 if the file does not say.
+    /// How many of the matrices a token reads; 0 if the file does not say.
     pub experts_used: usize,
     /// The size of the whole tensor; `None` for an unknown type.
     pub bytes: Option<u64>,
-    /// The passes through the layers in which a token multiplies it: `[0]` in most models, and
-    /// none if it is not a GEMV weight.
+    /// The passes through the layers in which a token multiplies the tensor: `[0]` in most models,
+    /// and empty if the tensor is not a GEMV weight.
     passes: Vec<usize>,
     /// The shape of `data`, or why it cannot be measured.
     shape: Result<Shape, String>,
     /// `None` for weights that are generated when they are used.
     data: Option<Extent>,
-    /// The format to take it to, and its weights there if they took a build's quantizer.
+    /// The format to requantize to, and a cache of the result, which is used if a build's quantizer
+    /// made it.
     requantized: Option<(&'static Format, Arc<OnceLock<Bytes>>)>,
 }
 
@@ -152,19 +153,20 @@ impl Tensor {
         Some(self.read_bytes()? * self.uses() as u64)
     }
 
-    /// The tensor's product with a token, or why it cannot be measured.
+    /// The shape of the tensor's product with a token, or why it cannot be measured.
     pub fn shape(&self) -> Result<Shape, String> {
         let shape = self.shape.clone()?;
         let format = self.requantized.as_ref().map_or(shape.format, |own| own.0);
         derived::retyped(shape, format).map_err(|error| error.to_string())
     }
 
-    /// Whether [`Self::product`] makes the weights, and does not map them.
+    /// Whether [`Self::product`] generates or requantizes the weights, instead of mapping them.
     pub fn is_made(&self) -> bool {
         self.data.is_none() || self.shape != self.shape()
     }
 
-    /// The product itself. Generated weights, and those that qgemv quantizes, are made anew by each call.
+    /// The tensor's product, with its weights. Generated weights, and weights that qgemv itself
+    /// requantizes, are made anew by each call.
     pub fn product(&self, seed: u64) -> Result<Product, String> {
         let shape = self.shape.clone()?;
         // A layer's tensors share a seed, and so their choice of experts.

@@ -77,7 +77,7 @@ pub(super) fn title(path: &Path, metadata: &Metadata) -> Result<String> {
     Ok(name.unwrap_or(file_name.into()))
 }
 
-/// The header of `path`, or of every shard in order if it is one.
+/// Reads the header of `path`. If that file is a shard, reads the headers of all shards, in order.
 pub(super) fn read_shards(
     path: &Path,
     types: &Types,

@@ -12,7 +12,7 @@ use crate::llama::architectures::{COUNTED_FROM_THE_END, SIDE_BY_SIDE};
 use crate::quant::{BF16, F32, Format, Types};
 use crate::support::Observer;
 
-/// How the name of a matrix's scale ends. It has one value, or one for each expert.
+/// The suffix of the tensor that holds a matrix's scale: a single value, or one for each expert.
 pub(super) const SCALE: &str = ".scale";
 
 /// `S` is what a tensor's bytes are made from.
@@ -25,8 +25,8 @@ pub struct Plan<S = &'static Format> {
 }
 
 impl<S> Plan<S> {
-    /// The headers of a model's shards as that of one file. `source` is given each tensor with the
-    /// number of its shard.
+    /// Merges the headers of a model's shards into the plan of one file. `source` is called with
+    /// each tensor and the index of its shard.
     pub(super) fn copy(
         shards: &[(PathBuf, Header)],
         source: impl Fn(usize, &TensorInfo) -> Result<S>,
@@ -80,7 +80,7 @@ impl<S> Plan<S> {
         }
         let prefix = self.own("");
         for (key, value) in &mut self.keys {
-            // Rope has four sections, also in a model of four layers.
+            // RoPE always has four sections. In a model of four layers they would look like one per layer.
             if key.starts_with(&prefix) && !key.ends_with("sections") {
                 value.shorten(announced.saturating_sub(drafts)..=announced, kept);
             }
@@ -132,8 +132,8 @@ impl<S> Plan<S> {
 }
 
 impl Plan {
-    /// The first `layers` layers, or all, of the model at `path`, of which only the header is read.
-    /// It comes with the paths of the model's files. A tensor of integers keeps its type, and has f32 as its source.
+    /// Plans a file like the first `layers` layers, or all, of the model at `path`. Reads only the header,
+    /// and also returns the model's files. An integer tensor keeps its type, and has f32 as its source.
     pub fn like(path: &Path, layers: Option<usize>, types: &Types) -> Result<(Self, Vec<PathBuf>)> {
         let source = |_, info: &TensorInfo| {
             let kind = info.kind.as_ref().map_or("", |kind| &kind.name);
@@ -168,8 +168,8 @@ impl Plan {
         Ok((plan, shards.into_iter().map(|(path, _)| path).collect()))
     }
 
-    /// Gives each matrix the format that `wanted` names for it. Where K does not allow that, it
-    /// takes llama.cpp's fallback and warns. A matrix that needs a scale is followed by it.
+    /// Gives each matrix the format that `wanted` names for it. If K does not allow that format, takes
+    /// llama.cpp's fallback and warns. Adds a scale tensor after each matrix whose format needs one.
     pub(super) fn retype(
         &mut self,
         wanted: impl Fn(&Self, &str) -> &'static Format,

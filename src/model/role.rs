@@ -26,7 +26,7 @@ const ORDER: &str = "\
     channel_mix_receptance channel_mix_key channel_mix_value altup_correct_coef inp_gate proj \
     cont_output";
 
-/// The projections that come after the last layer, in order. Others in no layer come first.
+/// The projections that come after the last layer, in order. Other tensors outside the layers come first.
 const AFTER_LAYERS: &str = "\
     altup_unembd_proj output_hc_fn output_hc_down output_hc_up cls.output output \
     nextn.post_projection \
@@ -56,14 +56,14 @@ pub fn is_routed(role: &str) -> bool {
     role.ends_with("exps")
 }
 
-/// Sorts products as a token runs them. Unknown roles come last in their layer.
+/// A key that sorts products in the order that a token runs them. Unknown roles come last in their layer.
 pub fn decode_order(pass: usize, layer: Option<u32>, role: &str) -> impl Ord + use<> {
     let in_layer = position(ORDER, role).unwrap_or(usize::MAX);
     (position(AFTER_LAYERS, role), pass, layer, in_layer)
 }
 
-/// Whether `role` shares its input with `previous`, just before it in the same layer. Experts do
-/// not count as sharing their router's, since they must wait for its output.
+/// Whether `role` shares its input with `previous`, which runs just before it in the same layer.
+/// Experts do not count as sharing their router's input, since they must wait for the router's output.
 pub fn link(previous: &str, role: &str) -> Link {
     match (previous, role) {
         ("attn_q", "attn_k") | ("attn_k", "attn_v") => Link::SharesX,
@@ -75,7 +75,7 @@ pub fn link(previous: &str, role: &str) -> Link {
     }
 }
 
-/// What most architectures have next to the product of `role`.
+/// Whether the product of `role` follows a norm or feeds the residual, in most architectures.
 pub fn place(role: &str) -> Place {
     match role.trim_end_matches("_exps").trim_end_matches("_shexp") {
         "attn_qkv_gate" | "attn_qkv" | "attn_q_a" | "attn_q" | "attn_k" | "attn_v"

@@ -11,7 +11,7 @@ use super::{GENERATED_MARK, Mix, Plan};
 use crate::files::Destination;
 use crate::support::{Interrupted, Observer, Unit, substream};
 
-/// About as much as is generated before it is written.
+/// Roughly how many bytes are generated before they are written.
 const PIECE_BYTES: usize = 8 << 20;
 
 /// Pieces that are being generated or written at one time.

@@ -4,7 +4,7 @@ use super::gguf::{self, Planned, Value};
 use super::*;
 use crate::quant::{F16, Q4_0, Q4_K, Q8_0, Types};
 
-/// Metadata, less the architecture's prefix.
+/// Metadata keys, without the architecture's prefix, and their values.
 type Keys<'a> = &'a [(&'a str, &'a [u32])];
 
 /// Opens a file of generated q8_0 tensors.
@@ -77,7 +77,7 @@ fn the_embedding_is_the_head_when_there_is_no_other() {
     assert_eq!(model.gemvs()[1].role, "output");
 }
 
-/// Asserts the token of a model that holds the tensors of `token` and of `unused`.
+/// Asserts that a model with the tensors of `token` and `unused` multiplies exactly `token`, in order.
 #[track_caller]
 fn runs(architecture: &str, keys: Keys, token: &str, unused: &str) {
     let model = sorted_model(architecture, keys, &format!("{token} {unused}"));

@@ -1,7 +1,7 @@
-//! The size of each generated tensor's values, at which llama.cpp decodes the model soundly.
+//! Chooses the magnitude of each generated tensor's values, so that llama.cpp's decode is stable.
 //!
-//! Two sound builds must give nearly the same logits, or no fault could be seen in them. So no part
-//! of a layer may amplify rounding errors, and yet each must matter to the logits.
+//! Two correct builds must give nearly the same logits, or the logits could not reveal a fault. So
+//! no part of a layer may amplify rounding errors, and yet each part must affect the logits.
 
 use fastrand::Rng;
 
@@ -16,12 +16,12 @@ use crate::quant::F32;
 pub enum Values {
     /// Around zero, with this standard deviation.
     Spread(f32),
-    /// Evenly between two bounds. Factors are unequal, so that a kernel which leaves them out, or
-    /// takes another matrix's or expert's, is seen.
+    /// Uniform between two bounds. Factors must differ, to expose a kernel that leaves them out or
+    /// takes those of another matrix or expert.
     Between(f32, f32),
     /// Negative rates of decay, with which a state lasts from a few tokens to hundreds.
     Decays,
-    /// Llama 3.1's rope factors: one for the short waves, rising to eight for the long ones.
+    /// Llama 3.1's RoPE factors: 1 for the short wavelengths, rising to 8 for the long wavelengths.
     RopeFactors,
     /// Integers that count up to this limit, over and over.
     Indices(usize),
@@ -40,7 +40,7 @@ impl Values {
             _ if tensor.type_id != tensor.source.id => {
                 Self::Indices(plan.count("expert_count").unwrap_or(1).max(1))
             }
-            // Gemma 4's factors on the router's input, which llama.cpp has divided by this.
+            // Gemma 4's factors on the router's input. llama.cpp divides that input by sqrt(cols).
             "ffn_gate_inp.scale" if cols > 1.0 => scale(cols.sqrt()),
             _ if role.ends_with(SCALE) => match plan.scaled_by(tensor) {
                 Some(matrix) if matrix.source.scaled_range().is_some() => {
@@ -48,16 +48,17 @@ impl Values {
                 }
                 _ => scale(1.0),
             },
-            // It multiplies the residual, so the factors of all layers compound.
+            // This scale multiplies the residual, so the factors of all layers compound.
             "layer_output_scale" => Self::Between(0.95, 1.05),
-            // It is added to probabilities. If it were larger, all tokens would take the same experts.
+            // This bias is added to probabilities. With a larger one, all tokens would take the
+            // same experts.
             "exp_probs_b.bias" => Self::Spread(0.02),
             _ if role.ends_with(".bias") => Self::Spread(0.25),
             "attn_q_norm" | "attn_k_norm" if lists(UNSCALED_SCORES, &plan.architecture) => {
                 norm(cols.powf(-0.25))
             }
-            // A hybrid has few attention layers. They only matter if each picks a few positions,
-            // and if its output makes up for the gate, which halves it.
+            // A hybrid model has few attention layers. They affect the logits only if each attends to a few
+            // positions, and if its output is large enough to make up for the gate, which halves it.
             "attn_q_norm" if is_hybrid(plan) => norm(2.0),
             // A norm after a block sets what the block adds to the residual.
             "post_attention_norm" if in_layer("post_ffw_norm.weight") => norm(0.4),
@@ -98,7 +99,7 @@ impl Values {
         };
         match format.convert(&F32, bytemuck::cast_slice(&floats), count) {
             Ok(bytes) => piece.copy_from_slice(&bytes),
-            // Factors are floats in every published file. In another type they only have the size.
+            // Factors are floats in every published file. In any other type, only match their magnitude.
             Err(_) => format.fill(piece, floats[0].abs(), seed),
         }
     }
@@ -120,24 +121,25 @@ fn spread(plan: &Plan, matrix: &Planned) -> f32 {
     // A router with a bias gives the experts that it picks about equal weights.
     let bias = layer.map(|layer| format!("blk.{layer}.exp_probs_b.bias"));
     let is_level = || bias.is_some_and(|name| plan.tensor(&name).is_some());
-    // Each layer adds up to one to the variance of the residual. The embedding starts it at a
-    // quarter of their sum. With less, the first layers would amplify rounding until it hid a fault,
-    // and attention would make all tokens alike, so that a router chose the same experts for each.
+    // Each layer adds up to 1 to the variance of the residual. The embedding gives the residual a first
+    // variance of a quarter of that sum. With less, the first layers would amplify rounding until it hid a
+    // fault, and attention would make all tokens alike, so that a router chose the same experts for each.
     let embedding = (plan.layers.max(1) as f32).sqrt() / 2.0;
     match role {
         role::EMBEDDING if lists(SCALED_EMBEDDING, &plan.architecture) => embedding * keeps_size,
         role::EMBEDDING => embedding,
         "attn_output" if is_hybrid(plan) => 2.0 * keeps_size,
         // Rounding decides near ties for the last expert's place, so that expert must count for
-        // little. A softmax over wide logits sees to that, and otherwise all experts are small.
+        // little. Widely spread router logits ensure that. If the router has a bias, make all
+        // experts small instead.
         "ffn_gate_inp" | "ffn_down_exps" => match (role, is_level()) {
             ("ffn_gate_inp", false) => 2.5 * keeps_size,
             ("ffn_down_exps", true) => 0.25 * keeps_size,
             _ => keeps_size,
         },
-        // SiLU then leaves q and k almost without negative values, which keeps their product away
-        // from zero. Near zero its sign would be left to rounding, and the output's norm would give
-        // that sign the full size.
+        // With large outputs here, SiLU leaves q and k almost without negative values, which keeps
+        // their product away from zero. Near zero, rounding would decide the product's sign, and
+        // the output's norm would scale that error up to full size.
         "ssm_conv1d" => 3.0 * keeps_size,
         _ => keeps_size,
     }

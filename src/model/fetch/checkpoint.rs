@@ -23,7 +23,7 @@ pub type Checkpoint = HashMap<String, Stored>;
 
 pub struct Stored {
     dtype: Dtype,
-    /// K last.
+    /// The dimensions, with K last.
     pub shape: Vec<usize>,
     pub data: Bytes,
 }

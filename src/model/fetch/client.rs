@@ -1,6 +1,6 @@
 //! Requests to the Hub.
 //!
-//! The hf-hub crate does not do this for us: it checks no hash, and cannot be stopped.
+//! The hf-hub crate is not used, because it checks no hash and cannot be interrupted.
 
 use std::sync::Arc;
 use std::thread;
@@ -39,7 +39,7 @@ pub struct FileInfo {
 #[error("the Hub has no such file or revision (404)")]
 pub struct NotFound;
 
-/// An error that another try may not meet.
+/// An error that may go away if the request is tried again.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct Transient(pub String);
@@ -137,8 +137,8 @@ impl Client {
         url
     }
 
-    /// The answer to each request of a chain of redirects. The commit and the hash are in the Hub's
-    /// own, and only the Hub may see the token.
+    /// Follows redirects, and returns every response, since the commit and the hash are in the
+    /// Hub's own response and not in the last. The token is sent only to the Hub.
     fn follow(&self, method: Method, mut url: Url, start: u64) -> Result<Vec<Response<Body>>> {
         let mut answers = Vec::new();
         while answers.len() <= MAX_REDIRECTS {
@@ -171,8 +171,8 @@ impl Client {
 const NOT_THE_HUB: &str = "the answer lacks the commit or the hash that the Hub gives: \
                            is a proxy or a login page in the way?";
 
-/// Tries `attempt` again, after a pause, a few times if its error is [`Transient`]. The pause is
-/// at least as long as the server asks.
+/// Calls `attempt`, and retries a few times while its error is [`Transient`]. The pause before a
+/// retry is at least as long as the server asks.
 pub fn retried<T>(mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
     for pause in RETRY_PAUSES_MS {
         match attempt() {

@@ -12,7 +12,7 @@ use crate::model::{Plan, role};
 use crate::quant::{F16, F32, Format, Q8_0, Types};
 use crate::support::{Interrupted, Observer, Unit};
 
-/// About as many weights as are converted before they are written.
+/// Roughly how many weights are converted before they are written.
 const PIECE_WEIGHTS: usize = 1 << 23;
 
 /// llama.cpp's roles, and the checkpoint's names for them.
@@ -102,7 +102,7 @@ fn source<'a>(checkpoint: &'a Checkpoint, tensor: &Planned) -> Result<&'a Stored
     Ok(stored)
 }
 
-/// The scale with which the largest of a matrix's weights fills its type's range, if it needs one.
+/// The scale that makes a matrix's largest weight fill its type's range. `None` for a type with no scale.
 fn scale(tensor: &Planned, stored: &Stored) -> Result<Option<f32>> {
     let (from, Some(range)) = (stored.format()?, tensor.source.scaled_range()) else {
         return Ok(None);
@@ -131,7 +131,7 @@ fn write_tensor(
     for rows in rows.chunks(PIECE_WEIGHTS.div_ceil(cols)) {
         ensure!(!observer.interrupted(), Interrupted);
         let piece = rows.concat();
-        // llama-quantize reads an F16 file, and that rounding changes the smallest weights.
+        // Round to f16 first, as llama-quantize reads an F16 file. That changes the smallest weights.
         let blocks = if to.block_len > 1 {
             to.convert(&F16, &F16.convert(from, &piece, cols)?, cols)?
         } else if let Some(scale) = scale {
@@ -148,7 +148,8 @@ fn write_tensor(
     Ok(())
 }
 
-/// RoPE turns row i of a head with row i + half in a checkpoint, and 2i with 2i + 1 in llama.cpp.
+/// Reorders the rows of one head. RoPE pairs row i with row i + half in a checkpoint, but row 2i
+/// with row 2i + 1 in llama.cpp.
 fn pair_rotary_rows(head: &mut [&[u8]]) {
     let (rows, half) = (head.to_vec(), head.len() / 2);
     for (index, row) in head.iter_mut().enumerate() {

@@ -1,4 +1,4 @@
-//! Copies a GGUF model into one file, whole or as far as a layer.
+//! Copies a GGUF model, or its first layers, into one file.
 
 use std::io::Write;
 

@@ -1,6 +1,6 @@
 //! A repository's files at one commit, in the cache that the Hub's other clients use.
 //!
-//! There `refs/REVISION` holds a commit, and `snapshots/COMMIT/PATH` links to `blobs/HASH`.
+//! In that cache, `refs/REVISION` holds a commit, and `snapshots/COMMIT/PATH` links to `blobs/HASH`.
 
 use std::fs::{self, File};
 use std::os::unix::fs::symlink;
@@ -20,7 +20,7 @@ use crate::support::{Observer, Unit, printable};
 pub struct Snapshot<'a> {
     repo: &'a Repo,
     folder: PathBuf,
-    /// Set by the first files that are got, so that all later ones match them.
+    /// Fixed by the first listing or file that is fetched, so that all later files come from that commit.
     commit: Option<String>,
     observer: &'a dyn Observer,
 }
@@ -36,7 +36,7 @@ impl<'a> Snapshot<'a> {
         })
     }
 
-    /// The paths in the repository. Without the Hub, those in the cache.
+    /// Lists the paths in the repository. If the Hub cannot be reached, lists the cached paths instead.
     pub fn list(&mut self) -> Result<Vec<String>> {
         let cached = self.list_cached().unwrap_or_default();
         let Repo { name, revision } = self.repo.clone();
@@ -60,7 +60,8 @@ impl<'a> Snapshot<'a> {
             .is_some_and(|commit| self.path(&commit, path).is_file())
     }
 
-    /// The files, downloaded if need be. The Hub is not asked if all are in the cache.
+    /// Returns the files' local paths, and downloads those that are missing. The Hub is not asked
+    /// if all are in the cache.
     pub fn get(&mut self, paths: &[String]) -> Result<Vec<PathBuf>> {
         if paths.iter().all(|path| self.is_cached(path)) {
             self.commit = self.known_commit();
@@ -71,7 +72,7 @@ impl<'a> Snapshot<'a> {
                 .with_context(|| format!("cannot download {repo}/{path}"))
         };
         let files = paths.iter().map(get).collect::<Result<_>>()?;
-        // The revision moves only now, so that it never names half a model.
+        // Update the ref only now, so that it never points to a half-downloaded model.
         if let Some(commit) = &self.commit
             && self.commit != self.saved_commit()
         {
@@ -82,7 +83,7 @@ impl<'a> Snapshot<'a> {
         Ok(files)
     }
 
-    /// Files in `folder` that start as these do, and hold at least their GGUF headers.
+    /// Downloads the start of each file into `folder`, at least as far as the end of its GGUF header.
     pub fn get_headers(&mut self, paths: &[String], folder: &Path) -> Result<Vec<PathBuf>> {
         let (repo, observer) = (self.repo, self.observer);
         let mut get = |path: &String| {
@@ -159,7 +160,7 @@ impl<'a> Snapshot<'a> {
         self.commit.clone().or_else(|| self.saved_commit())
     }
 
-    /// The commit that the revision named when it was last asked for.
+    /// The commit that the revision named when the Hub was last asked, according to the cache.
     fn saved_commit(&self) -> Option<String> {
         hex(&self.repo.revision).or_else(|| {
             let saved = fs::read_to_string(self.ref_path()).ok()?;

@@ -84,7 +84,8 @@ impl<'a> WeightSource<'a> {
         let stem = match self {
             Self::Ready(address) if layers.is_none() => return ready::download(address, observer),
             Self::Ready(address) => {
-                // The repository may have changed. In the Hub's cache a file's real name is its hash.
+                // The repository may have changed, so hash the files' resolved paths. In the Hub's
+                // cache those end in the hash of the content.
                 let model = whole.insert(Model::open(&ready::download(address, observer)?, types)?);
                 for file in &model.files {
                     file.canonicalize()?.hash(&mut identity);

@@ -21,8 +21,8 @@ pub fn download(address: &Address, observer: &dyn Observer) -> Result<PathBuf> {
     Ok(snapshot.get(&paths)?.swap_remove(index))
 }
 
-/// The same with only the start of each file, as far as its header goes, which is put in `folder`.
-/// A model that is in the cache is taken from there.
+/// Like `download`, but fetches only each file's header, into `folder`. A model that is in the
+/// cache is taken from there.
 pub fn headers(address: &Address, folder: &Path, observer: &dyn Observer) -> Result<PathBuf> {
     let mut snapshot = Snapshot::new(&address.repo, observer)?;
     let (paths, index) = shards(address, &mut snapshot)?;
@@ -33,7 +33,7 @@ pub fn headers(address: &Address, folder: &Path, observer: &dyn Observer) -> Res
     Ok(files.swap_remove(index))
 }
 
-/// The paths of the model's files, and the place among them of the one that the address names.
+/// The paths of the model's shards, and the index of the shard that the address names.
 fn shards(address: &Address, snapshot: &mut Snapshot) -> Result<(Vec<String>, usize)> {
     let repo = &address.repo;
     let path = match &address.choice {
@@ -73,7 +73,8 @@ fn models(repo: &Repo, snapshot: &mut Snapshot) -> Result<Vec<String>> {
     Ok(paths)
 }
 
-/// The first model with `quant` as a whole word of its name: F16 is not BF16, nor Q4_K Q4_K_M.
+/// The first model with `quant` as a whole word of its name, so that F16 does not match BF16, and
+/// Q4_K does not match Q4_K_M.
 fn find<'a>(models: &'a [String], quant: &str) -> Option<&'a String> {
     let quant = quant.to_ascii_lowercase();
     models.iter().find(|path| {

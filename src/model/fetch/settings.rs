@@ -50,7 +50,7 @@ pub fn timeouts() -> [Duration; 2] {
     })
 }
 
-/// The access token. No error holds any of it.
+/// The access token, if there is one. Error messages never include any part of it.
 pub fn token() -> Result<Option<String>> {
     if is_on("HF_HUB_DISABLE_IMPLICIT_TOKEN") {
         return Ok(None);

@@ -24,8 +24,8 @@ const INTERRUPT_POLL: Duration = Duration::from_millis(100);
 const PIECE_BYTES: usize = 1 << 18;
 const FIRST_HEADER_BYTES: u64 = 1 << 20;
 
-/// Downloads to `blob`. Until it is whole the file has the name that Hugging Face's clients give
-/// it, so that either can go on with it. `reached` is raised to the bytes so far.
+/// Downloads to `blob`. An unfinished file has the name that Hugging Face's clients give it, so
+/// that they and qgemv can resume each other's downloads. `reached` counts the bytes so far.
 pub fn download(
     client: &Client,
     url: &Url,
@@ -47,7 +47,7 @@ pub fn download(
     Ok(fs::rename(&partial, blob)?)
 }
 
-/// Downloads ever more of a GGUF file's start to `path`, until that holds its header.
+/// Downloads the start of a GGUF file to `path`, doubling the amount until it holds the whole header.
 pub fn download_header(client: &Client, url: &Url, info: &FileInfo, path: &Path) -> Result<()> {
     let file = File::options().append(true).create(true).open(path)?;
     let (mut wanted, most) = (FIRST_HEADER_BYTES, info.bytes.min(MAX_HEADER_BYTES));
@@ -101,7 +101,7 @@ fn append(
     Ok(())
 }
 
-/// The hash of `bytes`, of the kind that `info` has.
+/// The hash of `bytes`, by the algorithm that made the hash in `info`.
 fn hash(bytes: &[u8], info: &FileInfo) -> String {
     let (algorithm, prefix) = match info.hash.len() {
         40 => (&SHA1_FOR_LEGACY_USE_ONLY, format!("blob {}\0", bytes.len())),
@@ -113,8 +113,8 @@ fn hash(bytes: &[u8], info: &FileInfo) -> String {
     format!("{:02x}", context.finish().as_ref().iter().format(""))
 }
 
-/// Runs `work` on a thread of its own, so that a silent server cannot hold up Ctrl-C. The observer
-/// follows the count that `work` raises.
+/// Runs `work` on a thread of its own, so that a silent server cannot hold up Ctrl-C. `work`
+/// reports its progress by raising the counter that it is given.
 pub fn interruptible<T: Send + 'static>(
     observer: &dyn Observer,
     work: impl FnOnce(&AtomicU64) -> Result<T> + Send + 'static,

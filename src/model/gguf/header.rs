@@ -21,8 +21,8 @@ pub struct Header {
 }
 
 impl Header {
-    /// Makes sure that every tensor lies within the file.
-    /// It does not map the file, so that a damaged header is reported even where mapping would fail.
+    /// Reads the header, and makes sure that every tensor lies within the file. It does not map the
+    /// file, so that a damaged header is reported even where mapping would fail.
     pub fn read(path: &Path, types: &Types) -> Result<Self> {
         let (mut header, end) = Self::parse(path, types)?;
         let alignment = header.metadata.count("general.alignment")?;

@@ -1,7 +1,7 @@
 //! A header's keys and values.
 //!
-//! gguf-rs trusts every length and allocates every token, so the entries are first checked and
-//! indexed here, and it decodes only those that are asked for.
+//! gguf-rs trusts every length and allocates every token of a vocabulary. So the entries are first
+//! checked and indexed here, and gguf-rs decodes only the values that are asked for.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -45,7 +45,7 @@ impl Metadata {
         Ok(self.counts(key)?.first().copied())
     }
 
-    /// The value of `key`, which may be one count or flag, or one for each layer. Empty if there is none.
+    /// The value of `key`: a single count or flag, or one for each layer. Empty if the key is absent.
     pub fn counts(&self, key: &str) -> Result<Vec<u64>> {
         let values = match self.value(key)? {
             Some(Value::Array(values)) => values,

@@ -13,7 +13,7 @@ const MAX_DIMENSIONS: u32 = 4;
 /// One tensor, as the table lists it.
 pub struct TensorInfo {
     pub name: String,
-    /// K first. None is zero, and their product fits an `i64`.
+    /// The dimensions, K first. No dimension is zero, and their product fits an `i64`.
     pub dims: Vec<u64>,
     pub type_id: u32,
     /// `None` for an unknown type.
@@ -22,7 +22,7 @@ pub struct TensorInfo {
     pub offset: u64,
     /// `None` for an unknown type.
     pub bytes: Option<u64>,
-    /// Where its bytes are in the file. The header sets this once it has read the whole table.
+    /// Where the tensor's bytes are in the file. `Header::read` sets this after reading the whole table.
     pub extent: Range<usize>,
 }
 

@@ -12,7 +12,7 @@ use crate::quant::Format;
 /// A type and a value, as a file holds them.
 pub struct Value(pub Vec<u8>);
 
-/// An array starts with its own type, that of its items, and their number.
+/// The bytes before an array's items: the array's type, the items' type, and the number of items.
 const ARRAY_HEAD: usize = 16;
 
 impl Value {
@@ -68,7 +68,7 @@ impl Value {
         self.items().is_some_and(|mut items| items.all(is_true))
     }
 
-    /// Keeps the first `kept` items of an array of numbers or flags that has one of `lengths`.
+    /// Keeps the first `kept` items, if this is an array of numbers or flags whose length is in `lengths`.
     pub fn shorten(&mut self, lengths: RangeInclusive<usize>, kept: usize) {
         let items = self.items().filter(|items| lengths.contains(&items.len()));
         if let Some(items) = items.map(|items| Vec::from_iter(items.take(kept))) {
@@ -97,7 +97,7 @@ pub struct Planned<S = &'static Format> {
     pub dims: Vec<usize>,
     pub type_id: u32,
     pub bytes: usize,
-    /// What the caller makes its bytes from.
+    /// What the caller makes the tensor's bytes from.
     pub source: S,
 }
 

@@ -1,5 +1,5 @@
-//! Holds the rules against the products that libllama computes for a token, on the small model of
-//! each architecture that llama.cpp's `test-llama-archs -o` writes.
+//! Checks qgemv's rules against the products that libllama computes for a token, on the small model
+//! of each architecture that llama.cpp's `test-llama-archs -o` writes.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -16,7 +16,7 @@ use crate::step::Kind;
 use crate::support::Silent;
 
 /// Forms that real files have and the test models lack: a model, and the edits that
-/// `tests/archs/products.cpp` makes to it. Every model with experts also runs with one of them used.
+/// `tests/archs/products.cpp` makes to it. Every model with experts also runs with just one expert used.
 #[rustfmt::skip]
 const VARIANTS: &[(&str, &str)] = &[
     ("k2-horizon-moe",  "attention.value_expert_used_count=1"),
@@ -26,7 +26,7 @@ const VARIANTS: &[(&str, &str)] = &[
     // A draft layer that is announced and absent, whether or not `block_count` includes it.
     ("deepseek4-moe",   "nextn_predict_layers=1"),
     ("glm4moe-moe",     "nextn_predict_layers=1 block_count=3"),
-    // Layers with the other one of two forms, which the test models both hold.
+    // These test models hold the tensors of two forms of layer. Remove one form to reach the other.
     ("hy_v3-moe",       "-blk.0.ffn_gate_inp.* -blk.0.*_exps.* -blk.0.*_shexp.*"),
     ("mimo2-moe",       "-blk.0.ffn_gate_inp.* -blk.0.*_exps.*"),
     ("qwen3next-moe",   "-blk.0.attn_qkv.* -blk.0.attn_gate.*"),
@@ -64,7 +64,7 @@ fn compile(program: &Path) {
     output(command.arg("-o").arg(program)).unwrap();
 }
 
-/// Products with different parts of a tensor together go through it once.
+/// Parses the listing of products. Products on different parts of a tensor count as one use together.
 fn reads_of_libllama(listing: &str) -> Reads {
     let (mut reads, mut parts) = (Reads::new(), BTreeMap::new());
     for line in listing.lines() {
