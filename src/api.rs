@@ -1,4 +1,4 @@
-//! The library's public surface. It copies what it returns, so that the rest is free to change.
+//! The library's public surface. It returns copies in types of its own, so that the rest is free to change.
 
 use std::fmt;
 use std::path::Path;
@@ -42,7 +42,7 @@ pub struct Timing {
     pub us: f64,
     /// The lower end of the median's 95% interval.
     pub us_low: f64,
-    /// Its upper end.
+    /// The upper end of the median's 95% interval.
     pub us_high: f64,
     /// Weight bytes over time, in 10^9 bytes a second.
     pub gbps: f64,
@@ -54,13 +54,13 @@ pub struct Timing {
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Setback {
-    /// Its output failed the check.
+    /// The kernel's output failed the check.
     #[error("wrong: {0}")]
     Wrong(String),
-    /// It does not take this type or shape on this device.
+    /// The kernel does not take this type or shape on this device.
     #[error("skipped: {0}")]
     Skipped(String),
-    /// It could not be run.
+    /// The kernel could not be run.
     #[error("failed: {0}")]
     Failed(String),
 }

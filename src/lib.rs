@@ -1,7 +1,8 @@
 //! Measures how far each decode GEMV of a GGUF model is from the memory roof.
 //!
-//! The `qgemv` command is the whole tool. The library gives a program its core: check and time
-//! every kernel on one tensor, cache-cold, against a roof measured on the spot.
+//! The `qgemv` command is the whole tool. The library offers its core: checking and timing every
+//! kernel on one tensor, cache-cold. The roof is the highest rate at which qgemv can read the
+//! device's memory, and is measured in the same call.
 //!
 //! ```no_run
 //! use qgemv::{Device, measure_tensor};

@@ -16,7 +16,7 @@ enum Store {
     Owned(Vec<u8>),
 }
 
-/// A file and a stretch of it, or with no file the addresses of a buffer.
+/// A file's path and a byte range in it, or no path and the address range of a buffer.
 pub type Identity = (Option<PathBuf>, Range<usize>);
 
 /// A byte slice that is cheap to clone and keeps its storage alive.
@@ -38,7 +38,8 @@ impl Bytes {
         Ok(Self { store, range })
     }
 
-    /// The same bytes where a worker can map them, and need not be sent them for every job.
+    /// Moves a buffer into a file that a worker can map, so that the bytes need not be sent for
+    /// every job. Bytes that are mapped already stay as they are.
     pub fn shared(self) -> io::Result<Self> {
         if self.origin().is_some() {
             return Ok(self);
@@ -51,7 +52,7 @@ impl Bytes {
         Ok(Self { store, range })
     }
 
-    /// Equal for the same bytes, as long as both are alive.
+    /// A key that is equal for two `Bytes` that view the same storage, as long as both are alive.
     pub fn identity(&self) -> Identity {
         let start = self.as_ptr().addr();
         let in_file = |(path, range): (&Path, _)| (Some(path.to_owned()), range);

@@ -106,8 +106,8 @@ impl Destination {
     }
 }
 
-/// Whether `path` must be written to and not replaced: a device, a pipe, or an open descriptor,
-/// behind which may be a log.
+/// Whether `path` must be appended to and not replaced: a device, a pipe, or an open descriptor,
+/// which may lead to a log file.
 fn is_stream(path: &Path) -> bool {
     let descriptors = crate::system::process::DESCRIPTORS;
     path.exists() && !path.is_file() || descriptors.iter().any(|name| path.starts_with(name))

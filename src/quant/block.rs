@@ -26,7 +26,7 @@ impl Draws {
         self.spread / unscaled * self.jitter()
     }
 
-    /// The same, of either sign.
+    /// Like `scale`, but with a random sign.
     #[inline]
     pub fn signed_scale(&mut self, unscaled: f32) -> f32 {
         self.scale(unscaled).copysign(f32::from(self.rng.i8(..)))
@@ -105,7 +105,7 @@ pub fn scale_at(offset: usize, unscaled: f32) -> impl Fn(&mut Draws, &mut [u8]) 
     move |draws, block| put_half(&mut block[offset..], draws.scale(unscaled))
 }
 
-/// The same for a scale of either sign.
+/// Like `scale_at`, but for a scale of either sign.
 pub fn signed_scale_at(offset: usize, unscaled: f32) -> impl Fn(&mut Draws, &mut [u8]) {
     move |draws, block| put_half(&mut block[offset..], draws.signed_scale(unscaled))
 }

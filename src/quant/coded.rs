@@ -1,8 +1,8 @@
 //! Decoding the types whose weights are a scale times a small integer code, eight codes at a time
 //! in a `u64`. No product of the factors is rounded, so their order does not matter.
 
-/// Fills `weights` 32 at a time. For the index of each such stretch, `stretch` gives the sub-scale
-/// of each 16 weights, and a signed byte for each weight, the first in the low bits.
+/// Fills `weights` in runs of 32, which this module calls stretches. Given a stretch's index, `stretch`
+/// returns a sub-scale for each 16 weights, and a signed byte for each weight, the first in the low bits.
 #[inline(always)]
 pub fn expand(scale: f32, weights: &mut [f32], stretch: impl Fn(usize) -> ([f32; 2], [u64; 4])) {
     for (index, weights) in weights.as_chunks_mut().0.iter_mut().enumerate() {
@@ -12,7 +12,7 @@ pub fn expand(scale: f32, weights: &mut [f32], stretch: impl Fn(usize) -> ([f32;
     }
 }
 
-/// Inlined, this would take each code from a register by itself, in twice the time.
+/// Scales 32 codes to weights. If inlined, it would extract each code from a register, in twice the time.
 #[inline(never)]
 fn widen(scales: [f32; 2], codes: &[[i8; 16]; 2], weights: &mut [f32; 32]) {
     for ((weights, codes), scale) in weights.as_chunks_mut().0.iter_mut().zip(codes).zip(scales) {
@@ -31,8 +31,8 @@ pub fn number<const N: usize>(block: &[u8], offset: usize) -> u64 {
     u64::from_le_bytes(bytes)
 }
 
-/// The values of `$eight` for `$i` from 0 to 3. A closure would not always be inlined, which halves
-/// the speed of a decoder.
+/// An array of the values of `$eight` for `$i` from 0 to 3. This is a macro because a closure is
+/// not always inlined, and a decoder then runs at half the speed.
 macro_rules! four {
     ($i:ident => $eight:expr) => {
         four!($i, $eight, 0 1 2 3)
@@ -44,7 +44,7 @@ macro_rules! four {
 
 pub(super) use four;
 
-/// Takes `offset` from each byte, which is under 128, with no borrow from the next.
+/// Subtracts `offset` from each byte, with no borrow between bytes. Every byte must be under 128.
 #[inline(always)]
 pub fn less(bytes: u64, offset: u64) -> u64 {
     (bytes + (128 - offset) * ONES) ^ (128 * ONES)

@@ -1,7 +1,7 @@
 //! f8_e4m3: a sign, four bits of exponent and three of mantissa, with no infinity.
 //!
-//! Its range is too narrow for trained weights. So a model stores them multiplied up to that range,
-//! and has a tensor of its own for the scale that undoes this.
+//! Its range is too narrow for trained weights. So a model stores the weights multiplied up to fill
+//! that range, and has a separate tensor with the scale that undoes this.
 
 use super::block::{Draws, generate_floats};
 use super::{Format, Quantizer};
@@ -25,7 +25,7 @@ const SIGN: u8 = 0x80;
 const NAN: u8 = 0x7f;
 const LEAST_NORMAL: f32 = 1.0 / 64.0;
 
-/// From the bias of the exponent to that of an f32's, in the exponent's place in a code.
+/// The difference between f32's exponent bias and this type's, shifted to the exponent's place in a code.
 const REBIAS: u32 = (127 - 7) << 3;
 
 fn value(code: u8) -> f32 {
@@ -39,7 +39,7 @@ fn value(code: u8) -> f32 {
 
 /// The nearest code, and the even one on a tie. An infinity becomes NaN, so that it is not hidden.
 fn code(weight: f32) -> u8 {
-    /// Floats of this size are as far apart as the subnormal codes.
+    /// Adding this rounds to a subnormal code: f32s of this size are as far apart as those codes.
     const ROUNDER: f32 = 16384.0;
     let magnitude = weight.abs().min(LARGEST);
     let bits = magnitude.to_bits();
@@ -65,8 +65,9 @@ fn quantize(weights: &[f32], codes: &mut [u8]) {
     }
 }
 
-/// Rounded floats would seldom have the smallest codes, and never the largest. So one weight in
-/// eight is any code up to 4.5 times the spread, which at [`SPREAD`] is any finite one.
+/// Generates weights. Rounded floats would seldom have the smallest codes, and never the largest.
+/// So one weight in eight gets a random code of up to 4.5 times the spread, which at [`SPREAD`] is
+/// any finite code.
 fn generate(draws: &mut Draws, codes: &mut [u8]) {
     generate_floats(draws, codes, 1, quantize);
     let count = u32::from(code(4.5 * draws.spread)) + 1;

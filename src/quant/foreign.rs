@@ -22,7 +22,7 @@ pub struct TypeEntry {
 }
 
 impl TypeEntry {
-    /// Its name, unless that is taken or would not do as a flag's value or in a macro.
+    /// The type's name, or `type_ID` if the name is taken or would not do as a flag's value or in a macro.
     pub(super) fn usable_name(&self) -> String {
         let is_plain = |c: char| c.is_ascii_alphanumeric() || c == '_';
         let is_taken = Types::default()
@@ -34,7 +34,7 @@ impl TypeEntry {
         }
     }
 
-    /// How it differs from `kind`, which has its id, in words that follow the name of the build.
+    /// How this type differs from `kind`, which has the same id, as words to follow the build's name.
     pub fn difference(&self, kind: &Format) -> Option<String> {
         let is_same = self.usable_name().eq_ignore_ascii_case(kind.name)
             && (self.block_len, self.block_bytes) == (kind.block_len, kind.block_bytes);
@@ -52,8 +52,8 @@ impl TypeEntry {
         })
     }
 
-    /// Its format, which `build` decodes and generates, if it has a decoder. A worker has no build
-    /// to ask and needs only the sizes, so there every weight decodes as NaN.
+    /// Makes a format that `build` decodes and generates. `None` if the type has no decoder. A worker
+    /// passes no build, since it needs only the sizes, and there every weight decodes as NaN.
     ///
     /// The format is never freed, since shapes are copied freely and each refers to its format.
     pub(super) fn to_format(&self, build: Option<&'static BuildCodec>) -> Option<&'static Format> {
@@ -64,8 +64,8 @@ impl TypeEntry {
                 weights.fill(f32::NAN);
             }
         };
-        // Quantizing every block could take minutes, so blocks are drawn from a few rows. Each
-        // doubling of the spread has its own, made when it is first asked for.
+        // Quantizing every block could take minutes, so blocks are drawn from a few sample rows.
+        // Each doubling of the spread has its own sample, made on first use.
         let (samples, len) = ([const { OnceLock::new() }; 64], kind.block_bytes);
         let generate = move |draws: &mut Draws, blocks: &mut [u8]| {
             let power = (draws.spread / SPREAD).log2().round().clamp(-32.0, 31.0);
@@ -101,7 +101,7 @@ pub trait Codec: Send + Sync {
 pub struct BuildCodec {
     /// As in `--ggml LABEL=DIR`.
     pub label: String,
-    /// Differs once the build has changed.
+    /// A value that changes whenever the build does.
     pub identity: String,
     pub codec: Box<dyn Codec>,
     /// The first failure of a decoder or a generator, since neither can return an error.
@@ -134,9 +134,9 @@ impl BuildCodec {
         (self.codec.quantize(kind.id, cols, weights, blocks)).with_context(failed)
     }
 
-    /// Blocks that the build has made of normal weights, 2 to the `power` times as large as usual.
-    /// Random bytes might hold codes that the type does not allow, on which its decoder and a right
-    /// kernel need not agree.
+    /// Has the build quantize normally distributed weights, 2 to the `power` times as large as
+    /// usual. Random bytes might hold codes that the type does not allow, on which the build's
+    /// decoder and a correct kernel need not agree.
     pub(super) fn sample_blocks(&self, kind: &TypeEntry, power: f32) -> Result<Vec<u8>> {
         const ROWS: usize = 16;
         let cols = 4096_usize.next_multiple_of(kind.block_len);

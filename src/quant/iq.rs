@@ -1,5 +1,5 @@
-//! The IQ1, IQ2 and IQ3 types. Each eight or four weights are an entry of a codebook, and a
-//! sub-scale of s stands for 2s + 1. Unless said otherwise a block begins with its f16 scale.
+//! The IQ1, IQ2 and IQ3 types. Each eight or four weights are an entry of a codebook, and a sub-scale
+//! of s stands for 2s + 1. A stretch is 32 weights. Unless noted, a block begins with its f16 scale.
 
 use std::sync::LazyLock;
 
@@ -31,7 +31,7 @@ pub static IQ3_S_BOOK: Codebook<512> =
 /// In eighths.
 const IQ2_LEVELS: [u64; 3] = [8, 25, 43];
 
-/// Reads a codebook from the kernels' header, which says how it is written.
+/// Parses a codebook from `kernels/formats/codebooks.cuh`, which describes the encoding.
 fn codebook<const ENTRIES: usize>(name: &str, levels: &[u64]) -> [u64; ENTRIES] {
     let header = include_str!("../../kernels/formats/codebooks.cuh");
     let (_, text) = (header.split_once(&format!(" {name}_codebook"))).expect("a codebook's name");

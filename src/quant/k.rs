@@ -104,8 +104,9 @@ fn apply_scales(block: &[u8], quants: &[u8; 256], weights: &mut [f32; 256]) {
     }
 }
 
-/// Groups 0 to 3 have the low six bits of the first eight bytes. The others have a nibble of the
-/// last four, under the two bits that are left over.
+/// Unpacks a group's six-bit scale and minimum. Groups 0 to 3 take the low six bits of the first
+/// eight bytes. Groups 4 to 7 take a nibble of the last four bytes, below the two bits left over in
+/// the first eight.
 fn scale_and_min(packed: &[u8], group: usize) -> (u8, u8) {
     let [scale, min, rest] = [0, 4, 8].map(|start| packed[start + group % 4]);
     if group < 4 {
@@ -115,7 +116,8 @@ fn scale_and_min(packed: &[u8], group: usize) -> (u8, u8) {
     }
 }
 
-/// 256 fields of `BITS` bits. Each run of `RUN` bytes gives its lowest fields first, then the next.
+/// Unpacks 256 fields of `BITS` bits. Each run of `RUN` bytes gives the lowest field of every byte,
+/// then the next field of every byte, and so on.
 #[inline(always)]
 fn unpack<const BITS: usize, const RUN: usize>(bytes: &[u8]) -> [u8; 256] {
     let mut fields = [0; 256];

@@ -1,7 +1,7 @@
 //! The binary and ternary types, which have one f16 scale for a block, and nvfp4.
 //!
-//! Two bits can also hold a weight of 2, which ggml's quantizers never write. Generated blocks have
-//! it, and a scale of either sign to keep their mean at zero.
+//! Two bits can also hold a weight of 2, which ggml's quantizers never write. Generated blocks
+//! include that weight, and so have scales of either sign to keep their mean at zero.
 
 use half::f16;
 
@@ -16,8 +16,8 @@ pub static TQ1_0: Format = block_format!("tq1_0", 34, tq1_0, scale_at(52, 0.82))
 pub static TQ2_0: Format = block_format!("tq2_0", 35, tq2_0, signed_scale_at(64, 1.22));
 pub static NVFP4: Format = block_format!("nvfp4", 40, nvfp4, nvfp4_scales);
 
-/// Fills `weights` with codes that are offset by 1. `eight` gives eight of them, from the index of
-/// a stretch of 32 and that of a quarter of it.
+/// Fills `weights` from codes that are offset by 1. `eight` returns eight codes, given the index of
+/// a stretch of 32 weights and the index of a quarter within that stretch.
 #[inline(always)]
 fn offset_by_one(scale: f32, weights: &mut [f32], eight: impl Fn(usize, usize) -> u64) {
     expand(scale, weights, |index| {
@@ -42,8 +42,8 @@ fn q2_0(block: &[u8; 18], weights: &mut [f32; 64]) {
     });
 }
 
-/// Runs of 32, 16 and 4 bytes, then the scale. A byte is a fraction of 256 whose digits in base 3
-/// are weights: five, or four in the last run. A run gives all its first digits, then the next.
+/// Runs of 32, 16 and 4 bytes, then the scale. A byte is a fraction of 256 whose digits in base 3 are
+/// weights: five, or four in the last run. A run gives the first digit of every byte, then the second.
 fn tq1_0(block: &[u8; 54], weights: &mut [f32; 256]) {
     let digits = |bytes: u64, place: usize| {
         const EVEN: u64 = 0x00ff_00ff_00ff_00ff;
@@ -69,10 +69,10 @@ fn tq2_0(block: &[u8; 66], weights: &mut [f32; 256]) {
     });
 }
 
-/// An unsigned eight-bit float (E4M3) for each of four groups of 16 weights. Then eight bytes for
-/// each, with the four-bit floats of mxfp4: weight j in a low nibble, and j + 8 in the high one.
+/// An unsigned eight-bit float (E4M3) for each of four groups of 16 weights. Then eight bytes for each
+/// group, with the four-bit floats of mxfp4: weight j in a low nibble, and j + 8 in the high nibble.
 fn nvfp4(block: &[u8; 36], weights: &mut [f32; 64]) {
-    // The scale of a half undoes the doubling of the values.
+    // The scale of 0.5 undoes the doubling in `FP4_VALUES`.
     expand(0.5, weights, |index| {
         let sub_scale = |half: usize| NVFP4_SCALES[usize::from(block[2 * index + half])];
         let codes = four!(i => {
@@ -96,7 +96,7 @@ pub static NVFP4_SCALES: [f32; 256] = {
     scales
 };
 
-/// The scales of trained weights are subnormal, so one in 64 is eight times as large.
+/// Generates scales. Those of trained weights are subnormal, so one in 64 is made eight times as large.
 fn nvfp4_scales(draws: &mut Draws, block: &mut [u8]) {
     for byte in &mut block[..4] {
         let value = draws.scale(4.2) * if *byte < 4 { 8.0 } else { 1.0 };

@@ -45,7 +45,7 @@ pub static FORMATS: &[&Format] = &[
 type Decode = dyn Fn(&[u8], &mut [f32]) + Sync;
 type Generate = dyn Fn(&mut Draws, &mut [u8]) + Sync;
 
-/// What makes the blocks that `llama-quantize` does.
+/// The code that quantizes weights to the blocks that `llama-quantize` would make.
 #[derive(Clone, Copy)]
 enum Quantizer {
     /// Turns weights into whole blocks.
@@ -70,12 +70,12 @@ pub struct Format {
 }
 
 impl Format {
-    /// Whether only a user's build knows it.
+    /// Whether this type is known only to a user's build, and not to qgemv.
     pub fn is_foreign(&self) -> bool {
         !FORMATS.contains(&self)
     }
 
-    /// The build that does for this format what qgemv cannot: quantize, or decode too.
+    /// The build that quantizes to this format because qgemv cannot. It also decodes a foreign format.
     pub fn build(&self) -> Option<&'static BuildCodec> {
         match self.quantize? {
             Quantizer::Own(_) => None,
@@ -83,7 +83,7 @@ impl Format {
         }
     }
 
-    /// What a result must say of its reference, if that is not qgemv's.
+    /// A note for results whose reference comes from a build's decoder, and not from qgemv's.
     pub fn reference_note(&self) -> Option<String> {
         let label = &self.build().filter(|_| self.is_foreign())?.label;
         Some(format!(
@@ -107,7 +107,7 @@ impl Format {
         (self == &F8_E4M3).then_some(f8_e4m3::LARGEST)
     }
 
-    /// The standard deviation of the weights as a model stores them, before any such scale.
+    /// The standard deviation of generated weights as stored, before any per-matrix scale.
     pub fn spread(&self) -> f32 {
         self.scaled_range().map_or(SPREAD, |_| f8_e4m3::SPREAD)
     }
@@ -147,8 +147,8 @@ impl Format {
         Ok(())
     }
 
-    /// `blocks` of the format `from`, quantized to this one. They are rows of `cols` weights, which
-    /// must be whole blocks of both.
+    /// Requantizes `blocks` from the format `from` to this format. They hold rows of `cols`
+    /// weights, and a row must be whole blocks in both formats.
     pub fn convert(&'static self, from: &Format, blocks: &[u8], cols: usize) -> Result<Vec<u8>> {
         self.check_quantizer()?;
         assert!(cols.is_multiple_of(self.block_len));
@@ -166,7 +166,7 @@ impl Format {
                 quantize(weights, converted);
             });
         } else if let Some(build) = self.build() {
-            /// Enough for all of the worker's threads.
+            /// Rows in one request: enough to keep all of the worker's threads busy.
             const ROWS: usize = 256;
             let mut weights = Vec::new();
             let pieces = converted.chunks_mut(ROWS * self.row_bytes(cols));
@@ -199,8 +199,8 @@ impl fmt::Debug for Format {
     }
 }
 
-/// Serializes a format as its name. One that only a build knows takes its sizes along, so that a
-/// worker needs no list of types.
+/// Serializes a format as its name. A format that only a build knows takes its sizes along, so that
+/// a worker needs no list of types.
 pub mod by_name {
     use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error};
 

@@ -95,8 +95,8 @@ fn five_bit_quants(bytes: &[u8]) -> [u8; 32] {
 
 /// Generates a scale, and an offset that takes the `middle` quant to about zero.
 ///
-/// Unlike a quantizer's, they have either sign. With offsets of one sign, an error in the sum of x
-/// would fall alike on every row, and make the NMSE of a right kernel a matter of luck.
+/// Unlike in a quantizer's output, both take either sign. With offsets of one sign, an error in the
+/// sum of x would fall alike on every row, and make the NMSE of a correct kernel a matter of luck.
 fn scale_and_offset(unscaled: f32, middle: f32) -> impl Fn(&mut Draws, &mut [u8]) {
     move |draws, block| {
         let scale = draws.signed_scale(unscaled);
@@ -154,7 +154,7 @@ fn round(value: f32) -> i32 {
     (value + 0.5f32.next_down().copysign(value)) as i32
 }
 
-/// Compared as bits, where NaN is largest, so that quantizing cannot hide one.
+/// The largest absolute weight. It compares bits, where NaN is largest, so quantizing cannot hide a NaN.
 fn largest_magnitude(weights: &[f32; 32]) -> f32 {
     let magnitudes = weights.iter().map(|weight| weight.abs().to_bits());
     f32::from_bits(magnitudes.fold(0, u32::max))

@@ -6,7 +6,8 @@ use super::foreign::{BuildCodec, TypeEntry};
 use super::{FORMATS, Format, Quantizer};
 use crate::support::nearest;
 
-/// Id, name, weights in a block and its bytes. The ids that are missing were withdrawn from ggml.
+/// The types with no decoder: id, name, and a block's weights and bytes. Ids that are neither here
+/// nor in `FORMATS` were withdrawn from ggml.
 const UNDECODED: &[(u32, &str, usize, usize)] = &[
     (9, "q8_1", 32, 36),
     (15, "q8_K", 256, 292),
@@ -20,7 +21,7 @@ const UNDECODED: &[(u32, &str, usize, usize)] = &[
 /// The types that a command knows: by default ggml's, and then those of the user's builds.
 pub struct Types {
     entries: Vec<TypeEntry>,
-    /// For those of them that can be decoded.
+    /// The formats of the entries that can be decoded.
     formats: Vec<&'static Format>,
     builds: Vec<&'static BuildCodec>,
 }

@@ -1,4 +1,4 @@
-//! How long work reports to whoever started it.
+//! Lets long-running work report progress and warnings to whoever started it.
 
 /// What a stage's progress is counted in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -16,7 +16,7 @@ pub fn read_text(path: &Path) -> io::Result<String> {
     io::read_to_string(open_text(path)?)
 }
 
-/// Whether a terminal shows `c`. It obeys control and direction-changing characters instead.
+/// Whether a terminal shows `c`. False for the control and direction-changing characters that it obeys.
 pub fn is_printable(c: char) -> bool {
     !c.is_control() && !matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
@@ -38,7 +38,7 @@ pub fn printable_lines(text: &str) -> String {
     text.lines().map(printable).join("\n")
 }
 
-/// `words` as a shell must be given them.
+/// Joins `words` into a command line, quoted for a shell.
 pub fn shell_line(words: impl IntoIterator<Item = String>) -> String {
     let plain = |c: char| c.is_ascii_alphanumeric() || "-_./=,:".contains(c);
     let quoted = |word: String| match word.chars().all(plain) {
