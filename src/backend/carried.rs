@@ -1,7 +1,7 @@
-//! The caches and states that a job's mixers carry from token to token.
+//! The KV caches and recurrent states that a job's mixers carry from token to token.
 //!
-//! They are as large as weights, and so they lie in a [ring](super::cold) as weights do, and not among
-//! the guarded vectors. Each mixer has its own copies, even where several have the same values.
+//! They are as large as weights, so they are kept cold in a [ring](super::cold) of copies and are not
+//! stored with the guarded vectors. Each mixer has its own copies, even if another has equal values.
 
 use std::cell::RefCell;
 use std::ops::Range;
@@ -13,7 +13,7 @@ use super::{Job, Output};
 use crate::quant::Format;
 use crate::step::{Kind, Operand};
 
-/// A device's memory.
+/// A buffer in a device's memory.
 pub trait Store {
     fn put(&self, offset: usize, bytes: &[u8]) -> Result<()>;
 
@@ -27,7 +27,7 @@ struct Region<S> {
     store: S,
 }
 
-/// A result that lies in a region.
+/// A result that a mixer writes into its cache or state.
 struct Written {
     result: usize,
     region: usize,
@@ -41,19 +41,19 @@ pub struct Carried<S> {
     written: Vec<Written>,
 }
 
-/// From one copy of an operand to the next.
+/// The distance in bytes from one copy of an operand to the next.
 fn stride(operand: &Operand) -> usize {
     (4 * operand.len()).next_multiple_of(256) + HOST_GAP
 }
 
-/// The memory that one copy of all of them takes.
+/// The bytes taken by one copy of all the job's caches and states.
 pub fn copy_bytes(job: &Job) -> usize {
     let operands = job.mixers.iter().flat_map(|mixer| mixer.step.carried());
     operands.map(stride).sum()
 }
 
 impl<S: Store> Carried<S> {
-    /// Where each operand of one copy lies.
+    /// The buffer and byte range of each cache and state in copy number `copy`.
     pub fn places(&self, copy: usize) -> impl Iterator<Item = (&S, Range<usize>)> {
         self.regions
             .iter()
@@ -67,7 +67,8 @@ impl<S: Store> Carried<S> {
         let mut results = job.products.len()..;
         for (mixer, step) in job.mixers.iter().map(|own| &own.step).enumerate() {
             let (first, carried) = (regions.len(), step.carried());
-            // A state is large, and the first of its shape shows whether a kernel writes it.
+            // A recurrent state is large, so of several equal states only the first is read back.
+            // That is enough to show whether a kernel writes its state.
             let is_repeat = regions
                 .iter()
                 .any(|region| carried.contains(&&region.operand));
@@ -101,7 +102,7 @@ impl<S: Store> Carried<S> {
         })
     }
 
-    /// Where pass number `pass` finds an operand of a mixer, if that is a cache or a state.
+    /// The buffer and offset of a mixer's operand in pass `pass`. `None` unless it is a cache or a state.
     pub fn locate(&self, pass: usize, mixer: usize, operand: &Operand) -> Option<(&S, usize)> {
         let (whole, first) = operand.whole();
         let mut regions = self.regions.iter();
@@ -121,23 +122,23 @@ impl<S: Store> Carried<S> {
     }
 }
 
-/// What one workload has written to the copy that one of its passes uses.
+/// The cache rows and states that one workload has written, in the copy that one chosen pass uses.
 ///
-/// Workloads share their copies, and another may round a row differently. So the rows are read once,
-/// after the first run, and stand for all later runs until the next reset.
+/// Workloads share the copies, and another workload may round a row differently. So the rows are
+/// read back once, after the first run, and are reported for all later runs until the next reset.
 pub struct Writes {
     pass: usize,
     rows: RefCell<Vec<Vec<f32>>>,
 }
 
 impl Writes {
-    /// Every run must include `pass`.
+    /// Watches the copy that pass number `pass` uses. Every run must include that pass.
     pub fn of_pass(pass: usize) -> Self {
         let rows = RefCell::default();
         Self { pass, rows }
     }
 
-    /// Undoes the writes, so that a kernel which makes none is seen.
+    /// Restores the original bytes, so that a kernel which writes nothing fails the check.
     pub fn reset(&self, carried: &Carried<impl Store>) -> Result<()> {
         self.rows.take();
         carried.written.iter().try_for_each(|written| {
@@ -146,7 +147,7 @@ impl Writes {
         })
     }
 
-    /// Fills in those results of `output`.
+    /// Fills in the results of `output` that lie in caches and states.
     pub fn report(&self, carried: &Carried<impl Store>, output: &mut Output) -> Result<()> {
         let mut rows = self.rows.borrow_mut();
         for written @ Written { format, .. } in &carried.written[rows.len()..] {

@@ -1,7 +1,8 @@
 //! The cold rule: no timed launch finds its weights in a cache.
 //!
-//! Each pass reads the next of a ring of copies. A sample may go round a whole ring as often as it
-//! likes. With a shorter one it empties the caches first, and reads no copy twice.
+//! The weights are stored as a *ring* of copies, and each pass reads the next copy. A full ring is
+//! large enough for a sample to cycle through it any number of times. With a *short* ring, a sample
+//! must first empty the caches, and then read no copy twice.
 
 use std::num::NonZeroU16;
 
@@ -10,19 +11,19 @@ use anyhow::{Context, Result};
 use crate::record::Cache;
 use crate::step::Shape;
 
-/// Launches that overlap must not read the same copy of the weights, or they share its lines in L2.
+/// The fewest launches in a full ring. Overlapping launches would share L2 lines if they read one copy.
 pub const FEWEST_LAUNCHES: usize = 6;
 
-/// Bytes between copies on the host: more than any kernel or hardware prefetcher reads ahead, so
-/// that no pass fetches for the next.
+/// Bytes between copies in host memory. This is more than any kernel or hardware prefetcher reads
+/// ahead, so no pass prefetches the next pass's weights.
 pub const HOST_GAP: usize = 16 << 10;
 
-/// The traffic after which nothing that was read before it is left in a last cache of this size.
+/// The bytes that must be read to evict everything older from a last-level cache of this size.
 pub fn cold_bytes(cache_bytes: usize) -> usize {
     10 * cache_bytes
 }
 
-/// The size that the user gives for the last cache of a CPU, or of a device that only ggml can drive.
+/// The last-level cache size from `QGEMV_LLC_MIB`, for a CPU or a device that only ggml can drive.
 pub fn given_cache_bytes() -> Result<Option<usize>> {
     let Some(text) = std::env::var_os("QGEMV_LLC_MIB").filter(|text| !text.is_empty()) else {
         return Ok(None);
@@ -32,8 +33,8 @@ pub fn given_cache_bytes() -> Result<Option<usize>> {
     Ok(Some(usize::from(mib.get()) << 20))
 }
 
-/// The copies that fit in one ring's share of the free memory. The rest is for the other layouts
-/// and back ends in the same benchmark.
+/// How many copies fit in the 30% of free memory that one ring may take. The rest is left for the
+/// other layouts and back ends in the same benchmark.
 pub fn room(free_bytes: usize, copy_bytes: usize) -> usize {
     free_bytes / 10 * 3 / copy_bytes
 }
@@ -41,18 +42,18 @@ pub fn room(free_bytes: usize, copy_bytes: usize) -> usize {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Ring {
     pub copies: usize,
-    /// Whether it is too short to stay cold by going round.
+    /// Whether the ring has too few copies to stay cold when a sample cycles through it.
     pub short: bool,
 }
 
 impl Ring {
-    /// For passes over `shapes`. It has at least one copy, and otherwise no more than `most`.
+    /// Sizes a ring for passes over `shapes`. It has at most `most` copies, but always at least one.
     pub fn new(cache: Cache, shapes: &[Shape], cache_bytes: usize, most: usize) -> Self {
         let read_bytes = shapes.iter().map(Shape::read_bytes).sum();
         Self::of_pass(cache, (shapes.len(), read_bytes), cache_bytes, most)
     }
 
-    /// The same for passes of so many launches, which read so many bytes.
+    /// Sizes a ring as `new` does, from the number of launches in a pass and the bytes that they read.
     pub fn of_pass(
         cache: Cache,
         (launches, read_bytes): (usize, usize),

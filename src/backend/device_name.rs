@@ -14,11 +14,11 @@ const ALIASES: [(&str, &str); 4] = [
     ("htp", "hexagon"),
 ];
 
-/// A back end as its library spells it, and the number of one of its devices.
+/// A ggml back end, named as in its library's file name, and the index of one of its devices.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct DeviceName {
-    // The full path keeps serde from borrowing it.
+    // Spelling out the path of `str` keeps serde from trying to borrow this field from its input.
     pub backend: &'static std::primitive::str,
     pub ordinal: usize,
 }

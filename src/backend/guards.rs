@@ -15,31 +15,32 @@ use crate::step::{Operand, Step, seeded};
 /// The bits that y and the guard zones hold before a run: a NaN that no arithmetic produces.
 pub const POISON: u32 = 0xffff_ffff;
 
-/// In words. Every vector starts 256 bytes aligned, which is as much as any back end asks.
+/// Both in 32-bit words. Vectors are aligned to 256 bytes, which is as much as any back end needs.
 const GUARD: usize = 256;
 const ALIGNMENT: usize = 64;
 
-/// A stretch of the buffer's 32-bit words.
+/// A range of the buffer's 32-bit words.
 pub type Words = Range<usize>;
 
 #[derive(Default)]
 pub struct VectorLayout {
-    /// Each result. Those with memory of their own come before x, and can be poisoned without it.
+    /// Where each result lies. Results with memory of their own come before x, so that they can be
+    /// filled with `POISON` without touching x.
     pub ys: Vec<Words>,
     pub x: Words,
-    /// What each product reads: the start of x, the same before a norm, or an earlier y.
+    /// Each product's input: the start of x, a vector that a norm turns into x, or an earlier y.
     pub inputs: Vec<Words>,
     pub len: usize,
-    /// Of every operand but the weights.
+    /// Where every operand lies, except the weights.
     places: HashMap<Operand, Words>,
-    /// Of each result.
+    /// The format of each result.
     formats: Vec<&'static Format>,
-    /// Each with the product that is blamed for a write to it.
+    /// The guard zones, each with the product that is blamed for a write to it.
     guards: Vec<(usize, Words)>,
     constants: Vec<Constant>,
 }
 
-/// Values that every run starts from.
+/// An operand whose values are given, and which every run starts from.
 struct Constant {
     product: usize,
     at: Words,
@@ -47,7 +48,7 @@ struct Constant {
 }
 
 impl VectorLayout {
-    /// For a kernel that fuses nothing.
+    /// Lays out the job's vectors for a kernel that fuses nothing.
     pub fn new(job: &Job) -> Result<Self> {
         Self::of_steps(job, &job.steps(&[]))
     }
@@ -55,7 +56,7 @@ impl VectorLayout {
     pub fn of_steps(job: &Job, steps: &[Step]) -> Result<Self> {
         let mut layout = Self::default();
         let mixers = job.mixers.iter().map(|mixer| &mixer.step);
-        // Their caches and states lie elsewhere, and the results in those are left empty.
+        // Caches and states have their own buffers, so they and the results in them get empty ranges.
         let carried = mixers.clone().flat_map(Step::carried);
         (layout.places).extend(carried.map(|operand| (operand.clone(), 0..0)));
         let steps = Vec::from_iter(steps.iter().chain(mixers));
@@ -93,12 +94,12 @@ impl VectorLayout {
         Ok(layout)
     }
 
-    /// Where an operand lies. Weights and null operands lie nowhere.
+    /// Where an operand lies. The range is empty for weights and for null operands.
     pub fn at(&self, operand: &Operand) -> Words {
         self.places.get(operand).cloned().unwrap_or_default()
     }
 
-    /// Gives memory to an operand that `product` uses, unless it has some.
+    /// Reserves memory for an operand that `product` uses, unless the operand already has some.
     fn place(&mut self, job: &Job, product: usize, operand: &Operand) {
         if self.places.contains_key(operand) {
             return;
@@ -130,7 +131,7 @@ impl VectorLayout {
         start..start + len
     }
 
-    /// Appends a vector that holds `values`. Only the part that is a y may be written to.
+    /// Appends a vector that holds `values`. A kernel may overwrite only the parts that are also a y.
     fn give(&mut self, product: usize, values: Bytes) -> Words {
         let at = self.reserve(product, values.len() / 4);
         self.constants.push(Constant {
@@ -141,8 +142,8 @@ impl VectorLayout {
         at
     }
 
-    /// The same, unless a vector holds them already, as in decode an earlier launch would have left
-    /// them in the cache.
+    /// Appends a vector that holds `values`, or reuses an equal vector. Reuse keeps the values in
+    /// the cache, where an earlier launch would have left them in real decode.
     fn share(&mut self, product: usize, values: &[u32]) -> Words {
         let values: &[u8] = cast_slice(values);
         match self
@@ -155,7 +156,7 @@ impl VectorLayout {
         }
     }
 
-    /// Whether a y lies in an operand, so that a second pass would not start as the first did.
+    /// Whether any y overwrites an input in place, so that a second pass would start from other values.
     pub fn overwrites_operands(&self) -> bool {
         self.ys.iter().any(|y| y.start >= self.x.start)
     }
@@ -176,7 +177,7 @@ impl VectorLayout {
         words
     }
 
-    /// What a run left in the buffer.
+    /// Decodes the results that a run left in the buffer, and looks for stray writes.
     pub fn output(&self, words: &[u32]) -> Output {
         let floats = |(y, format): (&Words, &&Format)| {
             let mut values = vec![0.0; 4 * y.len() / format.block_bytes * format.block_len];
@@ -188,7 +189,7 @@ impl VectorLayout {
             .iter()
             .find(|(_, zone)| is_written(&words[zone.clone()]));
         let changed = self.constants.iter().find(|constant| {
-            // The stretches between the results that lie in it.
+            // Compare only the parts of the constant that no result overwrites.
             let within = self.ys.iter().filter(|y| constant.at.contains(&y.start));
             let (Words { start, end }, mut from) = (constant.at.clone(), constant.at.start);
             let ends = within

@@ -1,5 +1,9 @@
-//! What runs kernels. A [`Device`] says what a processor and its memory can do, and a [`Backend`]
-//! runs a set of kernels on one. All back ends share the rule in `cold` and the layout in `guards`.
+//! Devices and back ends. A [`Device`] says what a processor and its memory can do, and a
+//! [`Backend`] runs a set of kernels on a device. All back ends keep weights out of the caches as
+//! `cold` describes, and lay out their vectors with `guards`.
+//!
+//! A *pass* runs all the work of a job once, and a timing sample is a run of one or more passes. A
+//! *mixer* is a layer's attention or recurrent update.
 
 pub mod carried;
 pub mod cold;
@@ -22,33 +26,33 @@ pub use crate::support::Unsupported;
 pub use device_name::DeviceName;
 pub use guards::POISON;
 
-/// The products of one pass, in order: one tensor, or all of a token's.
+/// The work of one pass: the matrix-vector products of one tensor or of a whole token, in order.
 ///
-/// There is one x, and each product reads its first `x_len` floats, followed by NaN after the
-/// longest. Each product has a y of its own, which every pass overwrites.
+/// All products share one x and read its first `x_len` floats. NaN follows the longest of those
+/// inputs. Each product has a y of its own, which every pass overwrites.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Job {
     pub products: Vec<Product>,
     pub cache: Cache,
     pub clock: Clock,
-    /// Each product after the first reads the y of the one before it, in place of x.
+    /// Whether each product after the first reads the previous product's y in place of x.
     pub chained: bool,
-    /// Fused steps that every kernel must take as they are, or refuse. With none, each kernel
-    /// applies its own [`Backend::fusions`].
+    /// Fused steps that every kernel must run exactly as given, or refuse. If this is empty, each
+    /// kernel applies its own [`Backend::fusions`].
     pub required: Vec<Step>,
-    /// In a build of ggml, its allocator places the nodes, and so reuses memory as it does in decode.
+    /// Whether a build of ggml lets its graph allocator place the nodes, reusing memory as in decode.
     pub reuses_memory: bool,
-    /// Timed steps of attention or of a recurrent state, in order. Their results follow the products'.
+    /// The timed mixers, in launch order. Their results are numbered after those of the products.
     pub mixers: Vec<TimedMixer>,
-    /// Whether it is set up many times for a few samples each, so that setting up must be quick.
+    /// Whether the job is prepared many times for a few samples each, so that preparing must be quick.
     pub is_brief: bool,
 }
 
-/// A step whose inputs are all given, and whose caches or states lie in the cold ring.
+/// A mixer whose inputs are all given values, and whose caches or states are kept cold like weights.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct TimedMixer {
     pub step: Step,
-    /// How many of the job's products are launched before it.
+    /// How many of the job's products are launched before this mixer.
     pub after: usize,
     pub read_bytes: usize,
 }
@@ -74,7 +78,8 @@ impl Job {
         Self { cache, ..job }
     }
 
-    /// Layers with the same step share their y, as they do under ggml's allocator.
+    /// Appends a mixer that runs after `after` products. Mixers with equal steps share one y, as
+    /// layers do under ggml's allocator.
     pub fn add_mixer(&mut self, step: &Step, after: usize) {
         let form = step.form();
         let first = self.mixers.iter().position(|own| own.step.form() == form);
@@ -85,7 +90,7 @@ impl Job {
         });
     }
 
-    /// A kernel's `steps` with the mixers among them, in launch order. A mixer comes with its number.
+    /// Merges a kernel's `steps` and the mixers into launch order. Each mixer is paired with its index.
     pub fn launch_order<'a>(&'a self, steps: &'a [Step]) -> Vec<(&'a Step, Option<usize>)> {
         let mut mixers = self.mixers.iter().enumerate().peekable();
         let mut all = Vec::new();
@@ -99,12 +104,12 @@ impl Job {
         all
     }
 
-    /// The launches in a pass of a kernel that fuses nothing.
+    /// The number of launches in one pass, for a kernel that fuses nothing.
     pub fn launches(&self) -> usize {
         self.products.len() + self.mixers.len()
     }
 
-    /// What a kernel with these fusions computes, besides the mixers.
+    /// The steps that a kernel with these fusions runs, not counting the mixers.
     pub fn steps(&self, fusions: &[Fusion]) -> Vec<Step> {
         let mut steps = match self.required.is_empty() {
             true => step::fuse(&self.products, fusions, self.chained),
@@ -134,8 +139,8 @@ impl Job {
     }
 }
 
-/// For each product of a job, the index in [`Backend::kernels`] of the kernel that runs it. The back
-/// end picks the kernel for a mixer, unless that is the whole job: then this has its one kernel.
+/// For each product of a job, the index in [`Backend::kernels`] of the kernel that runs it. The back end
+/// picks the kernels for mixers, unless the job is a single mixer: then the only entry is its kernel.
 pub type Assignment = Vec<usize>;
 
 /// The arithmetic that a kernel uses, which sets the error that it is allowed.
@@ -147,13 +152,13 @@ pub enum Precision {
     Int8,
     /// Some product or sum is rounded to a 16-bit float.
     Half,
-    /// It may also round any x, in blocks of any length.
+    /// As `Half`, and x may also be rounded in blocks of any length, so no input counts as exact.
     Unknown,
     /// x is rounded to 8-bit floats.
     Fp8,
 }
 
-/// The refusal of a kernel that takes no batch.
+/// Fails as unsupported if `shape` has more than one token. For kernels that take no batch.
 pub fn require_one_token(shape: Shape) -> Result<()> {
     ensure!(shape.batch == 1, Unsupported("it takes no batch".into()));
     Ok(())
@@ -163,20 +168,20 @@ pub fn require_one_token(shape: Shape) -> Result<()> {
 pub trait Backend {
     fn kernels(&self) -> Vec<Kernel>;
 
-    /// Says which kernels are about to meet which formats, so that they can be compiled together.
-    /// Each of `launches` has the formats of the matrices in one.
+    /// Announces which kernels will run on which formats, so that they can be compiled in parallel.
+    /// Each entry of `launches` lists the formats of the matrices in one launch.
     fn expect(&self, _kernels: &[usize], _launches: &[Vec<&'static Format>]) {}
 
-    /// How the kernel would compute this shape, or [`Unsupported`] with the reason.
+    /// Returns the kernel's precision on this shape, or fails as [`Unsupported`] with the reason.
     fn supports(&self, kernel: usize, shape: Shape) -> Result<Precision>;
 
-    /// What the kernel fuses wherever a job has it.
+    /// The fusions that the kernel applies wherever a job allows them.
     fn fusions(&self, _kernel: usize) -> Result<Vec<Fusion>> {
         Ok(Vec::new())
     }
 
-    /// The tensor that its kernels read for a product of `shape`: that one, or a copy in another
-    /// type.
+    /// The shape of the tensor that this back end really reads for a product of `shape`. The two
+    /// differ if the kernels work on a copy in another type.
     fn reads(&self, shape: Shape) -> Shape {
         shape
     }
@@ -186,8 +191,8 @@ pub trait Backend {
         true
     }
 
-    /// One workload for each assignment, whose every kernel supports its product. They may share
-    /// the resident weights, and hold no device memory once all are dropped.
+    /// Prepares a workload for each assignment. Every assigned kernel must support its product. The
+    /// workloads may share their weights, and hold no device memory once all are dropped.
     fn prepare(&self, job: &Job, assignments: &[Assignment]) -> Vec<Result<Box<dyn Workload>>>;
 
     /// Computes a lone node of a ggml graph.
@@ -195,10 +200,10 @@ pub trait Backend {
         bail!(Unsupported("only for builds of llama.cpp".into()))
     }
 
-    /// Replaces its worker, if it has one, so that code and buffers lie elsewhere.
+    /// Restarts the back end's worker process, if any, so that its code and buffers move in memory.
     fn restart(&self) {}
 
-    /// Whose code this is, when it is not qgemv's.
+    /// Describes the external code that this back end runs. `None` if the code is qgemv's own.
     fn peer(&self) -> Option<Peer> {
         None
     }
@@ -209,41 +214,41 @@ pub trait Workload: Timed {
     /// Sets x, of [`Job::x_len`] floats, and fills every y and guard zone with [`POISON`].
     fn load(&mut self, x: &[f32]) -> Result<()>;
 
-    /// A run whose time nobody wants, which therefore needs no warming up.
+    /// Runs the passes only for their output. The run is not timed, so it needs no warm-up.
     fn compute(&mut self) -> Result<()> {
         self.run().map(drop)
     }
 
-    /// If a launch may start before the previous one has ended: runs one untimed pass in which each
-    /// such launch gets its operands long after it may start, and returns true.
+    /// Tests that overlapping launches wait for their inputs: runs one untimed pass in which each gets
+    /// its operands long after it may start. Returns false, and runs nothing, if no launch overlaps.
     fn run_late(&mut self) -> Result<bool> {
         Ok(false)
     }
 
-    /// What the last run left.
+    /// Reads back the results of the last run.
     fn output(&mut self) -> Result<Output>;
 
-    /// The share of the runs since [`Self::load`] whose time includes the host's work, because the
-    /// device stood idle until that was done.
+    /// The share of the runs since [`Self::load`] in which the device stood idle waiting for the
+    /// host, so that the measured time includes host work.
     fn idle_starts(&mut self) -> Result<f64> {
         Ok(0.0)
     }
 
-    /// What the first product's kernel takes of an SM.
+    /// The SM resources, such as registers and shared memory, that the first launch uses.
     fn resources(&self) -> Option<Resources> {
         None
     }
 }
 
 pub struct Output {
-    /// Each result, as its step defines it. A gate's is empty, and so may one be that
-    /// [`step::is_internal`].
+    /// The values of each result, as its step defines them. A gate's result is empty, and a result
+    /// for which [`step::is_internal`] holds may be empty.
     pub y: Vec<Vec<f32>>,
-    /// The first product with a guard zone that no longer holds [`POISON`], or a changed operand.
+    /// The first product whose guard zone no longer holds [`POISON`], or whose operand was overwritten.
     pub overrun: Option<usize>,
 }
 
-/// A stream through memory far larger than the last cache.
+/// A timed read or copy of a buffer that is far larger than the last-level cache.
 pub struct Stream {
     pub name: String,
     /// Bytes that one pass moves; for a copy, those read and those written.
@@ -251,7 +256,7 @@ pub struct Stream {
     pub timed: Box<dyn Timed>,
 }
 
-/// Reads the joules that a device has used so far. The figure moves in ticks.
+/// Reads the joules that a device has used so far. The counter advances in discrete ticks.
 pub type EnergyCounter = Box<dyn Fn() -> Option<f64> + Sync>;
 
 /// What a back end must know of a device's memory to keep its weights cold.
@@ -266,11 +271,11 @@ pub trait Memory {
     fn evict(&self) -> Result<()>;
 }
 
-/// The clocks that can time a device, the finest first. Each comes with the length of a sample
-/// that outlasts the cost of reading it about a hundred times.
+/// The clocks that can time a device, the finest first. Each comes with a sample duration that is
+/// about a hundred times the cost of reading that clock.
 pub type Clocks = &'static [(Clock, Duration)];
 
-/// A processor and its memory, as what they can do.
+/// A CPU or GPU with its memory: its clocks, its roof and its built-in kernels.
 pub trait Device: Memory {
     fn info(&self) -> DeviceInfo;
 
@@ -286,7 +291,7 @@ pub trait Device: Memory {
         None
     }
 
-    /// The readers whose best is the roof.
+    /// Kernels that only read memory. The fastest one sets the roof, the device's peak read bandwidth.
     fn readers(&self, clock: Clock) -> Result<Vec<Stream>>;
 
     fn copier(&self, clock: Clock) -> Result<Stream>;
@@ -301,7 +306,7 @@ pub trait Device: Memory {
         None
     }
 
-    /// Fails with the reason if there is none.
+    /// Returns the device's energy counter, or fails with the reason why there is none.
     fn energy_counter(&self) -> Result<EnergyCounter> {
         bail!("only a GPU's energy can be read, through CUDA")
     }
@@ -317,7 +322,7 @@ pub enum Target {
     Cpu {
         threads: usize,
     },
-    /// One that only a build of ggml can drive.
+    /// A device that only a build of ggml can drive, such as a Vulkan GPU.
     Ggml {
         name: DeviceName,
         roof_gbps: Option<f64>,
@@ -343,7 +348,7 @@ impl Target {
     }
 }
 
-/// Our own kernels, by the `--device` that they run on.
+/// qgemv's own kernels, listed by the `--device` that they run on.
 pub fn ladders() -> [(&'static str, Vec<Kernel>); 2] {
     [("cuda", cuda::kernels()), ("cpu", cpu::kernels())]
 }

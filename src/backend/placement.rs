@@ -1,15 +1,15 @@
-//! Where a worker's memory lies on a GPU.
+//! Randomizes where a worker's buffers lie in GPU memory.
 //!
-//! The driver gives the same pages to the same sequence of requests, in every new process. On an
-//! H100 that made one of two equal builds 0.9% faster after each of four starts.
+//! In every new process, the driver gives the same pages to the same sequence of allocations. On an
+//! H100 that made one of two identical builds 0.9% faster in each of four worker starts.
 
 use anyhow::Result;
 
 const PAGE_BYTES: usize = 2 << 20;
 const MOST_PAGES: usize = 32;
 
-/// Takes a random number of pages for the life of this process, which moves all that it allocates
-/// later. One by one they fill the gaps that a single block would leave for the same small buffers.
+/// Leaks a random number of pages, which moves all of this process's later allocations. The pages are
+/// allocated one by one, since a single block would leave the same gaps for the same small buffers.
 pub fn shift<Buffer>(allocate: impl Fn(usize) -> Result<Buffer>) {
     let pages = (0..fastrand::usize(..MOST_PAGES)).map_while(|_| allocate(PAGE_BYTES).ok());
     pages.for_each(std::mem::forget);

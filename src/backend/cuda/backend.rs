@@ -1,4 +1,4 @@
-//! Kernel files on a GPU as a back end: the ladders, or a user's.
+//! The back end that runs kernel files on a GPU: qgemv's own rungs, or a user's kernels.
 
 use std::rc::Rc;
 
@@ -17,7 +17,7 @@ use crate::record::Kernel;
 use crate::step::{Fusion, Kind, NO_EXPERT, Op, Product, Shape, Step, fuse};
 
 pub struct CudaBackend {
-    /// The user's kernels, if any, and then qgemv's. Those take whatever part of a job the user's do not.
+    /// The user's kernels, if any, and then qgemv's, which run any part of a job that the user's do not.
     pub programs: Programs,
     users: usize,
     /// The rung that runs the products before a mixer, in a case of `check`.
@@ -42,7 +42,8 @@ impl CudaBackend {
         &self.programs.sources[kernel]
     }
 
-    /// The kernel that multiplies for `kernel`.
+    /// The kernel that runs the products in a test of `kernel`: itself, or the top rung if it is
+    /// for mixers.
     fn multiplier(&self, kernel: usize) -> usize {
         match self.source(kernel).takes {
             Kind::Products => kernel,
@@ -50,7 +51,7 @@ impl CudaBackend {
         }
     }
 
-    /// What a kernel computes of `job` besides its timed mixers, or why it cannot.
+    /// The steps of `job` that a kernel runs, not counting timed mixers. Fails if it cannot run them.
     fn steps(&self, job: &Job, kernel: usize) -> Result<Vec<Step>> {
         if self.source(kernel).takes != Kind::Products {
             let mixers = job.required.iter().filter(|own| own.kind != Kind::Products);
@@ -78,8 +79,8 @@ impl CudaBackend {
         Ok(steps)
     }
 
-    /// The programs that may take a step of `job`, the best first. Beside a kernel for products, a
-    /// mixer goes to the highest rung that does not refuse it.
+    /// The programs that may run a step of `job`, the best first. If the assigned kernel computes
+    /// products, a mixer goes to the highest of qgemv's rungs that does not refuse it.
     fn choices(&self, job: &Job, assignment: &Assignment, step: &Step) -> Vec<ProgramKey> {
         if step.kind == Kind::Products {
             let formats = job.products[step.own_products()]
@@ -115,7 +116,8 @@ impl CudaBackend {
         answer
     }
 
-    /// With `program`, those that the next cases of `check` will want: the same for the other caches.
+    /// Returns `program` and, for a mixer, its versions for the other cache types. The next cases
+    /// of `check` will need those.
     fn with_other_caches(&self, program: ProgramKey) -> Vec<ProgramKey> {
         let (kernel, _, sizes @ Some(_)) = program else {
             return vec![program];
@@ -167,7 +169,7 @@ impl Backend for CudaBackend {
             }
         };
         let steps = Vec::from_iter(assignments.iter().map(|each| self.steps(job, each[0])));
-        // Only a job says which types share a launch. Their programs are compiled together.
+        // Which types share a launch is known only from the job, so compile their programs now, together.
         let mut programs = Vec::new();
         for (assignment, steps) in assignments.iter().zip(&steps) {
             for (step, _) in steps.iter().flat_map(|steps| job.launch_order(steps)) {

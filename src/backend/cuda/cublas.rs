@@ -18,7 +18,7 @@ use crate::backend::Unsupported;
 use crate::step::{Matrix, Step};
 use crate::system::{Library, functions};
 
-/// What NVIDIA recommends for Hopper. Without one of ours, a graph would allocate at each call.
+/// The size that NVIDIA recommends for Hopper. With no workspace, a graph would allocate at each call.
 const WORKSPACE_BYTES: usize = 32 << 20;
 
 // cudarc's own loader knows one major version and only the system's search path.
@@ -29,7 +29,8 @@ functions! {
     fn Destroy_v2(Handle) -> c_int;
     fn SetStream_v2(Handle, *mut c_void) -> c_int;
     fn SetWorkspace_v2(Handle, u64, usize) -> c_int;
-    // How A and B are transposed; m, n and k; then each factor, and each matrix with its stride.
+    // The handle; whether A and B are transposed; m, n, k; alpha, A, B, beta and C, each matrix
+    // with its type and stride; the compute type and the algorithm.
     fn GemmEx(
         Handle, cublasOperation_t, cublasOperation_t, c_int, c_int, c_int,
         *const f32, u64, cudaDataType, c_int, u64, cudaDataType, c_int,
@@ -44,7 +45,7 @@ pub struct Cublas {
 }
 
 impl Cublas {
-    /// A cuBLAS that serves the device, queueing on its stream.
+    /// Loads a cuBLAS that supports this device and driver, and has it queue on the device's stream.
     pub fn open(gpu: &Gpu) -> Result<Self> {
         let newest = if gpu.arch.real < 75 { 12 } else { u32::MAX };
         let api = find(newest.min(driver::cuda_version()?.0))?;
@@ -121,7 +122,7 @@ fn find(newest: u32) -> Result<&'static Api> {
 
 /// The library's functions, and its major version.
 fn load(path: &Path) -> Result<(&'static Api, u32)> {
-    // cuBLAS asks the loader for its other half by name, which fails outside the search path.
+    // cuBLAS loads cuBLASLt by name, which fails outside the search path, so load that by path first.
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     _ = Library::open(&path.with_file_name(name.replacen("libcublas", "libcublasLt", 1)));
     let (api, mut major) = (Api::bind(Library::open(path)?)?, 0);

@@ -50,10 +50,10 @@ functions! {
     fn FuncGetParamInfo(Pointer, usize, *mut usize, *mut usize) -> c_int;
 }
 
-/// A launch as the host made it, whether it ran or was captured in a graph.
+/// A kernel launch call on the host, whether it ran at once or was captured in a graph.
 pub struct Call {
     pub grid: [u32; 3],
-    /// Its arguments in words of eight bytes. Shorter ones are left out.
+    /// The kernel's arguments as 8-byte words. Arguments shorter than that are left out.
     pub words: Vec<u64>,
 }
 
@@ -63,16 +63,16 @@ pub struct Execution {
     pub grid: [u32; 3],
     pub start: u64,
     pub end: u64,
-    /// The host's call, then the node of the graph that it launched. Both count up.
+    /// The sort key for launch order: the id of the host's call, then the id of the graph node.
     order: (u32, u64),
 }
 
-/// What the callbacks need.
+/// The function tables, kept here for the callbacks.
 static FUNCTIONS: OnceLock<(&Api, &Driver)> = OnceLock::new();
 static CALLS: Mutex<Vec<Call>> = Mutex::new(Vec::new());
 static EXECUTIONS: Mutex<Vec<Execution>> = Mutex::new(Vec::new());
 
-/// Recording, which goes on until the process ends.
+/// A handle to the recording, which goes on until the process ends.
 pub struct Cupti(&'static Api);
 
 impl Cupti {
@@ -98,8 +98,8 @@ impl Cupti {
         )
     }
 
-    /// The calls and the executions since the last time, each in the order of their launches. The
-    /// device must be idle.
+    /// Returns the calls and executions recorded since the previous `take`, each in launch order.
+    /// The device must be idle.
     pub fn take(&self) -> Result<(Vec<Call>, Vec<Execution>)> {
         let forced = sys::CUpti_ActivityFlag::CUPTI_ACTIVITY_FLAG_FLUSH_FORCED;
         // SAFETY: it takes a flag and nothing else.
@@ -143,8 +143,8 @@ impl Cupti {
     }
 }
 
-/// Whether a kernel is one by which the patch plans a launch. Such a kernel may run while ggml captures
-/// a graph, but it is no part of that graph.
+/// Whether `name` is one of the kernels with which qgemv's patch plans a launch. Such a kernel may
+/// run while ggml captures a graph, but is not part of that graph.
 ///
 /// # Safety
 /// `name` is null or a C string.
@@ -157,7 +157,7 @@ unsafe extern "C" fn on_launch(_: Pointer, _: u32, id: u32, data: *const sys::CU
     // SAFETY: CUPTI passes the parameters of the function that `id` names, which is still running.
     // Those of a cooperative launch are a plain one's without the last, which is not read.
     let call = unsafe {
-        // By the end of a launch its kernel is loaded, and can be asked about.
+        // Wait for the call's exit: by then the kernel is loaded and its parameters can be queried.
         if (*data).callbackSite != sys::CUpti_ApiCallbackSite::CUPTI_API_EXIT
             || only_plans((*data).symbolName)
         {

@@ -20,7 +20,7 @@ use crate::record::Clock;
 
 pub use sys::{CUdevice_attribute as DeviceAttribute, CUfunction_attribute as FunctionAttribute};
 
-/// Turns a driver error into words. Running out of memory is not a fault.
+/// Turns a driver error into a message. Running out of memory becomes `Unsupported`, not a failure.
 pub fn explain(error: DriverError) -> anyhow::Error {
     if error.0 == CUresult::CUDA_ERROR_OUT_OF_MEMORY {
         return Unsupported("out of device memory".into()).into();
@@ -81,7 +81,7 @@ impl Context {
     /// Free and total bytes.
     pub fn memory(&self) -> Result<(usize, usize)> {
         let (free, total) = result::mem_get_info().map_err(explain)?;
-        // An integrated GPU has the host's memory, whose page cache the driver counts as used.
+        // An integrated GPU shares the host's memory, and the driver counts the page cache as used.
         match self.attribute(DeviceAttribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)? {
             0 => Ok((free, total)),
             _ => Ok((crate::system::free_bytes()?.min(total), total)),
@@ -92,8 +92,8 @@ impl Context {
         self.stream.synchronize().map_err(explain)
     }
 
-    /// Times what `work` queues, after what is queued already. Under the event clock that earlier
-    /// work hides the cost of queueing.
+    /// Times the work that `work` queues, not counting what is already on the stream. With the
+    /// event clock, that earlier work hides the host's cost of queueing.
     pub fn time(&self, clock: Clock, work: impl FnOnce() -> Result<()>) -> Result<Duration> {
         if clock == Clock::Host {
             self.synchronize()?;
@@ -123,7 +123,7 @@ pub struct Buffer {
 }
 
 impl Buffer {
-    /// Uninitialized.
+    /// Allocates `len` bytes, uninitialized.
     pub fn new(context: &Rc<Context>, len: usize) -> Result<Self> {
         // SAFETY: the memory is freed once, on drop.
         let address = unsafe { result::malloc_sync(len.max(1)) }.map_err(explain)?;
@@ -205,7 +205,7 @@ impl Drop for Buffer {
     }
 }
 
-/// Compiled code, loaded.
+/// A loaded CUBIN.
 pub struct Module {
     context: Rc<Context>,
     raw: sys::CUmodule,
@@ -245,7 +245,7 @@ pub struct Grid {
     pub threads: u32,
     pub shared_bytes: u32,
     pub cluster: u32,
-    /// Whether it may start before the previous launch has ended.
+    /// Whether the launch may start before the previous one ends (programmatic dependent launch).
     pub overlap: bool,
 }
 
@@ -342,7 +342,7 @@ impl Function {
     }
 }
 
-/// Launches in stream order, ready to be replayed without the host between them.
+/// An instantiated CUDA graph, which replays launches in stream order with no host work between them.
 pub struct Graph {
     context: Rc<Context>,
     raw: sys::CUgraphExec,

@@ -7,7 +7,7 @@ use include_dir::{Dir, include_dir};
 /// A path within `kernels`, and that file's text.
 pub type File = (&'static str, &'static str);
 
-/// The headers that the host is compiled against, so that a user's copy cannot take their place.
+/// Headers that must match the Rust code, so a user's copy may not replace them.
 pub const FIXED: [&str; 3] = ["step.h", "support/plan.cuh", "support/views.cuh"];
 
 static FOLDER: Dir = include_dir!("$CARGO_MANIFEST_DIR/kernels");
@@ -35,12 +35,12 @@ pub fn named(path: &str) -> File {
         .expect("it is in the folder")
 }
 
-/// The rungs, in order.
+/// The rungs for matrix-vector products, in order.
 pub fn ladder() -> Vec<File> {
     matching("[0-9][0-9]-*.cu")
 }
 
-/// The rungs for attention and then those for the recurrent state, each in order.
+/// The rungs for attention, for the recurrent state and for vector operations, each set in order.
 pub fn mixers() -> Vec<File> {
     matching("*/[0-9][0-9]-*.cu")
 }
@@ -50,7 +50,7 @@ pub fn includable() -> Vec<File> {
     [matching("*.cuh"), vec![named("step.h")], ladder(), mixers()].concat()
 }
 
-/// What puts a kernel into llama.cpp. An editor's own files there begin with a dot or end in `~`.
+/// The sources of the llama.cpp patch. The pattern skips editors' files such as `.name` and `name~`.
 pub fn llama() -> Vec<File> {
     matching("llama/[a-z]*[a-z]")
 }

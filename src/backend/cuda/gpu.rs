@@ -22,10 +22,10 @@ use crate::step::Limits;
 /// The oldest architecture that the kernels are written for.
 const OLDEST: u32 = 60;
 
-/// The threads of a block in the kernels of `memory.cu`.
+/// The threads per block of the kernels in `memory.cu`.
 pub const THREADS: usize = 256;
 
-/// A card that the one at hand stands in for: `sm_75`, or `sm_90:100`.
+/// An older or smaller GPU for the real one to imitate, as `--arch` gives it: `sm_75` or `sm_90:100`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LesserGpu {
     /// The architecture whose code paths to take.
@@ -68,7 +68,7 @@ impl LesserGpu {
             kib <= own,
             "--arch {self} has more shared memory than this GPU's {own} KiB"
         );
-        // From sm_80 the driver keeps a KiB for each block.
+        // From sm_80 on, the driver reserves 1 KiB of shared memory for each block.
         let per_block = 1024 * (kib - i32::from(self.paths >= 80));
         limits.shared_per_sm = 1024 * kib;
         limits.shared_per_block = limits.shared_per_block.min(per_block);
@@ -83,7 +83,7 @@ pub struct Gpu {
     pub limits: Limits,
     pub info: DeviceInfo,
     pub memory: Rc<Module>,
-    /// What eviction reads.
+    /// The buffer that `evict` reads, allocated on first use.
     eviction_data: OnceCell<Buffer>,
     late: OnceCell<Rc<Module>>,
 }
@@ -127,7 +127,7 @@ impl Gpu {
 
         let nvrtc = Nvrtc::find(real, driver::cuda_version()?.0)?;
         info.compiler = Some(format!("NVRTC {}.{}", nvrtc.version.0, nvrtc.version.1));
-        // The roof is the device's, whichever paths the kernels take.
+        // The roof's readers always use the real architecture's code paths, whatever `--arch` says.
         let own = Architecture { real, paths: real };
         let (cubin, _) = compile_support(&nvrtc, files::named("support/memory.cu"), own)?;
         Ok(Rc::new(Self {
@@ -152,7 +152,7 @@ impl Gpu {
         Ok(Rc::clone(self.late.get_or_init(|| module)))
     }
 
-    /// What a launch takes of an SM.
+    /// The registers, spills, shared memory and occupancy of a launch.
     pub fn resources(&self, gemv: &Function, grid: Grid) -> Result<Resources> {
         let sms = self.limits.sms as usize;
         let blocks = grid.blocks.0 as usize * grid.blocks.1 as usize;
@@ -167,7 +167,7 @@ impl Gpu {
         })
     }
 
-    /// The traffic after which nothing is left in L2.
+    /// The bytes that must be read to evict everything from L2.
     pub fn cold_bytes(&self) -> usize {
         cold::cold_bytes(self.info.cache_bytes)
     }
@@ -203,13 +203,13 @@ fn architecture(context: &Context) -> Result<u32> {
     Ok((10 * major + minor) as u32)
 }
 
-/// What can be said of a device without a compiler.
+/// Describes a device from the driver's attributes alone, without NVRTC.
 pub fn describe(context: &Context) -> Result<DeviceInfo> {
-    // Two transfers a clock, which is in kHz, over a bus whose width is in bits.
+    // The memory makes two transfers per clock. The clock is in kHz and the bus width in bits.
     let khz = context.attribute(CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)?;
     let bits = context.attribute(CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)?;
     let pin_gbps = 2.0 * khz as f64 * bits as f64 / 8e6;
-    // An integrated GPU's clock may count transfers already, as GB10's does.
+    // An integrated GPU may report its transfer rate as the clock, as GB10 does, so it gets no pin rate.
     let is_known = pin_gbps > 0.0 && context.attribute(CU_DEVICE_ATTRIBUTE_INTEGRATED)? == 0;
     let (major, minor) = driver::cuda_version()?;
     Ok(DeviceInfo {

@@ -1,5 +1,7 @@
-//! Operands that arrive late. Under the constant x of a measurement, a launch that overlaps the one
-//! before it and does not wait would be right, with a time that is too short.
+//! Delivers a launch's operands late, to check that an overlapping launch waits for the previous one.
+//!
+//! x is constant during a measurement, so a kernel that skips the wait would give correct results
+//! and too short a time.
 
 use std::rc::Rc;
 
@@ -8,7 +10,7 @@ use anyhow::Result;
 use super::driver::{Buffer, Context, Function, Grid, Module};
 use crate::backend::guards::Words;
 
-/// The start and end of each stretch that a launch must not touch before its wait.
+/// The word ranges that a launch must not touch until it has waited for the previous launch.
 #[derive(Clone, Copy, Default, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
 pub struct Spans([[u64; 2]; 8]);
@@ -41,12 +43,12 @@ impl<'a> Late<'a> {
         })
     }
 
-    /// Queues a kernel that puts zeros in place of `spans`.
+    /// Queues a kernel that saves the words in `spans` and overwrites them with zeros.
     pub fn hide(&self, spans: &Spans) -> Result<()> {
         self.launch(&self.hide, spans)
     }
 
-    /// Queues a kernel that releases the next launch at once, and much later puts `spans` back.
+    /// Queues a kernel that lets the next launch start at once, and restores `spans` much later.
     pub fn reveal(&self, spans: &Spans) -> Result<()> {
         self.launch(&self.reveal, spans)
     }

@@ -8,11 +8,11 @@ use std::process::Command;
 /// The major versions that work, newest first. Only 12 serves sm_60 and sm_70.
 const MAJORS: [u32; 2] = [13, 12];
 
-/// Where a toolkit keeps them. The target is `sbsa-linux` on an Arm server, and `aarch64-linux` on
+/// A toolkit's library folders. The target is `sbsa-linux` on an Arm server, and `aarch64-linux` on
 /// a Jetson.
 const FOLDERS: [&str; 3] = ["lib*", "targets/*/lib", "extras/CUPTI/lib64"];
 
-/// The files to try for `lib<name>.so`, or the one that the environment's `variable` names.
+/// The paths to try for `lib<name>.so`. If the environment variable `variable` is set, only its path.
 pub fn candidates(name: &'static str, variable: &str) -> Box<dyn Iterator<Item = PathBuf>> {
     if let Some(path) = env::var_os(variable) {
         return Box::new(std::iter::once(path.into()));

@@ -40,7 +40,7 @@ const CLOCKS: Clocks = &[
     (Clock::Host, Duration::from_millis(4)),
 ];
 
-/// Whether there is a CUDA device; if not, why.
+/// Succeeds if there is a CUDA device, and otherwise fails with the reason.
 pub fn available() -> Result<()> {
     driver::device_count().map(drop)
 }
@@ -68,7 +68,8 @@ pub fn open(ordinal: usize, arch: Option<LesserGpu>) -> Result<Box<dyn Device>> 
     }))
 }
 
-/// Fails with the compiler's log if no variant compiles for the file's first type.
+/// Opens a user's kernels. Fails with the compiler's log if no variant compiles for the file's
+/// first type.
 pub fn open_user_kernels(
     ordinal: usize,
     arch: Option<LesserGpu>,

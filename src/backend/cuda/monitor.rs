@@ -24,7 +24,8 @@ pub struct Monitor {
 }
 
 impl Monitor {
-    /// `None` without NVML. Its numbering is not CUDA's, so the device is found by UUID.
+    /// Opens the context's GPU, or returns `None` without NVML. NVML numbers devices differently
+    /// from CUDA, so the device is found by UUID.
     pub fn open(context: &Context) -> Option<Self> {
         let nvml = Nvml::builder()
             .lib_path(OsStr::new("libnvidia-ml.so.1"))
@@ -66,7 +67,7 @@ impl Monitor {
             memory_mhz: device.clock_info(Clock::Memory).ok(),
             celsius: device.temperature(TemperatureSensor::Gpu).ok(),
             throttle: active.map(|(_, name)| name.to_string()).collect(),
-            // Counted and not matched, because in a container NVML gives the host's process ids.
+            // Subtract a count rather than match process ids: in a container NVML gives the host's ids.
             other_processes: processes.saturating_sub(1 + children()),
         })
     }

@@ -35,7 +35,7 @@ functions! {
 pub struct Unit<'a> {
     pub file: &'a str,
     pub text: &'a str,
-    /// Names and texts.
+    /// The name and text of each header.
     pub headers: Vec<(&'a str, &'a str)>,
     pub options: Vec<String>,
 }
@@ -46,7 +46,7 @@ pub struct Nvrtc {
 }
 
 impl Nvrtc {
-    /// An NVRTC that targets `sm_<arch>`, and whose code a driver for CUDA `driver_major` loads.
+    /// Finds an NVRTC that targets `sm_<arch>` and whose output a driver for CUDA `driver_major` loads.
     pub fn find(arch: u32, driver_major: u32) -> Result<Self> {
         let mut rejected = Vec::new();
         for path in libraries::candidates("nvrtc", "QGEMV_NVRTC") {
@@ -83,7 +83,8 @@ impl Nvrtc {
         )
     }
 
-    /// `find` would take an older one that another test has loaded, since it goes by name first.
+    /// The newest NVRTC. `find` tries bare names first, so it may get an older one that another
+    /// test loaded.
     #[cfg(test)]
     pub fn newest() -> Option<Self> {
         let paths = libraries::candidates("nvrtc", "QGEMV_NVRTC");
@@ -96,7 +97,7 @@ impl Nvrtc {
         let (mut major, mut minor) = (0, 0);
         // SAFETY: both pointers are to live integers.
         unsafe { (api.Version)(&mut major, &mut minor) };
-        // NVRTC asks the loader for this by name, which fails outside the search path.
+        // NVRTC loads its builtins by name, which fails outside the search path, so load them first.
         _ = Library::open(&path.with_file_name(format!("libnvrtc-builtins.so.{major}.{minor}")));
         let version = (major as u32, minor as u32);
         Ok(Self { api, version })

@@ -22,10 +22,12 @@ use crate::support::distinct;
 /// One kernel, compiled for one format or for those of a mixed launch.
 struct Program {
     module: Rc<Module>,
-    /// The GPU's, less what `gemv` takes whatever its plan.
+    /// The GPU's limits, reduced by what the `gemv` kernel needs under any plan, such as static
+    /// shared memory.
     limits: Limits,
     cubin: Vec<u8>,
-    /// A carveout belongs to a function and not to a launch, so each has its own copy of the code.
+    /// A shared memory carveout is set per function and not per launch, so each value gets its own
+    /// module.
     by_carveout: RefCell<HashMap<i32, Rc<Module>>>,
 }
 
@@ -53,7 +55,7 @@ fn allow_shared_memory(gpu: &Gpu, kernel: &Function, carveout: i32) -> Result<()
     kernel.set_attribute(CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, carveout)
 }
 
-/// How a kernel runs all steps that differ only in their addresses.
+/// A kernel's grids and arguments, which serve all steps that differ only in their addresses.
 pub struct LaunchPlan {
     plan: Plan,
     gemv: Function,
@@ -109,20 +111,20 @@ impl From<step::Grid> for Grid {
 
 type Compiled = Result<Rc<Program>, String>;
 
-/// A kernel, and the formats that it is compiled for. A mixer has the sizes of a key and a value too.
+/// A kernel's index, the formats that it is compiled for and, for a mixer, its key and value head sizes.
 pub type ProgramKey = (usize, Vec<&'static Format>, Option<(usize, usize)>);
 
-/// A kernel, and the step that its `plan` is shown.
+/// A kernel's index, and the step that its `plan` is given, with tags in place of addresses.
 type PlanKey = (usize, Vec<u64>);
 
-/// The program that launches matrices of these formats together. Their order makes no other.
+/// The key of the program that runs matrices of these formats in one launch, whatever their order.
 pub fn program_key(kernel: usize, formats: impl Iterator<Item = &'static Format>) -> ProgramKey {
     let mut formats = distinct(formats);
     formats.sort_by_key(|format| format.id);
     (kernel, formats, None)
 }
 
-/// The program with which a kernel takes a step of attention or a recurrent update.
+/// The key of the program with which `kernel` runs a step of attention or a recurrent update.
 pub fn mixer_key(kernel: usize, step: &Step) -> ProgramKey {
     let (own, size) = (&step.attention, step.recurrence.head_size as usize);
     let (format, sizes) = match step.kind {
@@ -152,7 +154,7 @@ impl Programs {
         }
     }
 
-    /// Compiles on all processors those of `wanted` that can be had.
+    /// Compiles, in parallel, those `wanted` programs that are supported and not yet compiled.
     pub fn compile(&self, wanted: impl Iterator<Item = ProgramKey>) {
         let (nvrtc, arch, sources) = (&self.gpu.nvrtc, self.gpu.arch, &self.sources);
         let mut compiled = self.compiled.borrow_mut();
@@ -187,7 +189,7 @@ impl Programs {
         }))
     }
 
-    /// Fails if the kernel cannot be had for `format`: it is not meant to, or does not compile.
+    /// Compiles the kernel for `format`. Fails if it does not support that format or does not compile.
     pub fn require(&self, kernel: usize, format: &'static Format) -> Result<()> {
         let usual = (self.sources[kernel].takes != Kind::Products).then_some((128, 128));
         self.program((kernel, vec![format], usual)).map(drop)
@@ -204,8 +206,8 @@ impl Programs {
             bail!(Unsupported(reason));
         }
         if !self.compiled.borrow().contains_key(&key) {
-            // A sweep's next variants are wanted soon. All of them could outlast a worker's
-            // deadline.
+            // Compile the sweep's next variants too, since they will be needed soon. Compiling all
+            // of them could exceed the worker's deadline.
             let file = &self.sources[key.0].file;
             let variants = (key.0..self.sources.len()).filter(|&k| self.sources[k].file == *file);
             let batch = variants.take(4 * rayon::current_num_threads());
@@ -215,9 +217,9 @@ impl Programs {
         program.map_err(|log| anyhow!(log))
     }
 
-    /// The plan for one bare product.
+    /// The plan for a single product with nothing fused.
     pub fn plan_alone(&self, kernel: usize, shape: Shape) -> Result<Rc<LaunchPlan>> {
-        // With room to spare, so that a kernel can round them up or count a row's bytes in an int.
+        // Leave headroom, so that a kernel can round these lengths up or count a row's bytes in an int.
         let lengths = [shape.stored() * shape.rows, shape.x_len(), shape.y_len()];
         ensure!(
             lengths.iter().all(|&len| len < 1 << 28) && shape.used() < 1 << 16,
@@ -253,7 +255,7 @@ impl Programs {
         Ok(plan)
     }
 
-    /// Runs the kernel of `support/plan.cuh` on a step with tags for its addresses.
+    /// Gets a launch plan by running the kernel of `support/plan.cuh` on a step with tags for addresses.
     fn ask(&self, program: &Program, shown: &[u64]) -> Result<LaunchPlan> {
         let question = Buffer::new(&self.gpu.context, size_of_val(shown))?;
         let answer = Buffer::new(&self.gpu.context, size_of::<Plan>())?;

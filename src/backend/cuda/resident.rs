@@ -12,12 +12,12 @@ use crate::step::Shape;
 /// The most launches in a sample. A graph of more takes longer to build than to run.
 const MOST_LAUNCHES: usize = 2048;
 
-/// Of each tensor; also the least NaN after it.
+/// The alignment of each tensor, and also the fewest bytes of NaN that follow it.
 const ALIGNMENT: usize = 256;
 
 pub struct Resident {
     buffer: Buffer,
-    /// Of each product within a copy, and then the length of a copy.
+    /// The offset of each product's weights within a copy, followed by the length of a copy.
     offsets: Vec<usize>,
     ring: Ring,
     pub carried: Carried<Buffer>,
@@ -25,7 +25,7 @@ pub struct Resident {
 }
 
 impl Resident {
-    /// The weights as ggml lays them out.
+    /// Uploads the weights in ggml's layout.
     pub fn upload(gpu: &Gpu, job: &Job) -> Result<Self> {
         let resident = Self::allocate(gpu, &Vec::from_iter(job.shapes()), job)?;
         for (product, &offset) in job.products.iter().zip(&resident.offsets) {
@@ -34,7 +34,8 @@ impl Resident {
         resident.replicate()
     }
 
-    /// The same weights with each q8_0 and q4_0 tensor as a plane of quants and a plane of scales.
+    /// Makes a repacked copy in which each q8_0 or q4_0 tensor is a plane of quants and a plane of
+    /// scales.
     pub fn planar(&self, gpu: &Gpu, job: &Job) -> Result<Self> {
         let shapes = Vec::from_iter(job.shapes());
         let split = gpu.memory.function("split_planes")?;
@@ -49,7 +50,7 @@ impl Resident {
         })
     }
 
-    /// Weights that are made on the device: `fill` writes the product of an index to an address.
+    /// Makes the weights on the device. `fill(index, address)` writes the weights of product `index`.
     pub fn filled(
         gpu: &Gpu,
         shapes: &[Shape],
@@ -97,7 +98,7 @@ impl Resident {
         })
     }
 
-    /// Fills the ring from its first copy, doubling.
+    /// Fills the ring from its first copy, doubling the filled part each time.
     fn replicate(self) -> Result<Self> {
         let mut filled = self.copy_bytes();
         while filled < self.buffer.len() {
@@ -112,7 +113,7 @@ impl Resident {
         self.offsets[self.offsets.len() - 1]
     }
 
-    /// The passes in one round of the ring, unless it is short.
+    /// The number of passes in one cycle through the ring, or `None` if the ring is short.
     pub fn lap(&self) -> Option<usize> {
         (!self.ring.short).then_some(self.ring.copies)
     }

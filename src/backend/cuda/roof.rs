@@ -10,7 +10,7 @@ use super::gpu::{Gpu, THREADS};
 use crate::backend::{Stream, Timed};
 use crate::record::Clock;
 
-/// A shorter read spends a visible share of its time starting and draining.
+/// The bytes of one pass. A shorter read would spend a visible share of its time ramping up and down.
 const STREAM_BYTES: usize = 4 << 30;
 
 pub fn readers(gpu: &Rc<Gpu>, clock: Clock) -> Result<Vec<Stream>> {
@@ -34,8 +34,8 @@ pub fn readers(gpu: &Rc<Gpu>, clock: Clock) -> Result<Vec<Stream>> {
     }
     let reader = |(name, kernel, blocks): (&str, &str, usize)| {
         let (function, data) = (gpu.memory.function(kernel)?, Rc::clone(&data));
-        // A grid that is resident all at once would run beside the next pass from start to end,
-        // and the two would share their lines in L2. A flat one overlaps only as it drains.
+        // A fully resident grid would run beside the next pass from start to end, and the two would share
+        // lines in L2. So only large grids overlap, since they meet the next pass only at their tail.
         let grid = Grid {
             overlap: hopper && blocks > 64 * sms,
             ..Grid::plain(blocks, THREADS)
@@ -78,7 +78,7 @@ fn random_data(gpu: &Gpu) -> Result<Buffer> {
     gpu.random(len)
 }
 
-/// Passes in one graph after an eviction, as a kernel's are.
+/// Times a reader just as a kernel is timed: an eviction, then all the passes in one graph.
 struct Reader<F> {
     graph: Option<Graph>,
     pass: F,
@@ -100,7 +100,8 @@ impl<F: Fn() -> Result<()>> Timed for Reader<F> {
     }
 }
 
-/// Copies one half of the data over the other. Not in a graph, where the driver picks a slower way.
+/// Copies one half of the data over the other. It uses no graph, since the driver copies more
+/// slowly there.
 struct Copier {
     passes: usize,
     gpu: Rc<Gpu>,

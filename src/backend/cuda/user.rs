@@ -61,9 +61,10 @@ impl UserKernels {
         let file = path.file_name().unwrap_or_default().to_string_lossy();
         let mut source = KernelFile::parse(&name, &file, &text, Origin::User, types)?;
 
-        // A header beside the file wins, so that a copy of `kernels` can be edited with no rebuild.
+        // A header beside the file overrides the embedded one, so that a copy of `kernels` can be
+        // edited without rebuilding qgemv.
         let mut folder = std::path::absolute(path)?.with_file_name("");
-        // In such a copy these rungs lie one folder down, and name their headers from the top.
+        // In such a copy, kernels with a role lie one folder down but include headers from the top.
         if source
             .kernel
             .role

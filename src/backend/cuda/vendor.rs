@@ -18,18 +18,18 @@ use crate::quant::{F16, Format};
 use crate::record::{Kernel, Origin};
 use crate::step::{Operand, Product, Shape, Step};
 
-/// Indices of the kernels, and of the programs that they need.
+/// Indices of this back end's two kernels, and of the program that each needs.
 const CUBLAS: usize = 0;
 const READ: usize = 1;
 
 pub struct CublasBackend {
-    /// Loaded at its first use, which takes a while; or why it cannot be.
+    /// cuBLAS, or why it cannot be loaded. Loading is slow, so it waits for the first use.
     cublas: OnceCell<Result<Rc<Cublas>, String>>,
     programs: Programs,
     gpu: Rc<Gpu>,
 }
 
-/// For cuBLAS the kernel that makes its copy, then the read-only kernel.
+/// This back end's kernel files: the conversion to f16, listed as cuBLAS, and the read-only kernel.
 pub fn sources() -> Vec<KernelFile> {
     let mut cublas = embedded(files::named("support/to_f16.cu"), Origin::Cublas);
     let mut read = embedded(files::named("support/read.cu"), Origin::ReadOnly);

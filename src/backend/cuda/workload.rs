@@ -18,7 +18,7 @@ use crate::backend::{Job, Output, Sustained, Timed, Unsupported, Workload};
 use crate::record::{Cache, Clock, Resources};
 use crate::step::{Kind, Operand, Step};
 
-/// A graph this long dwarfs the gap between two of its replays.
+/// The duration of a graph in `sustain`: long enough to dwarf the gap between two replays.
 const LONG_GRAPH: Duration = Duration::from_millis(10);
 
 /// A way to launch steps of one shape: a kernel file's plan, a Triton kernel, or cuBLAS.
@@ -35,7 +35,7 @@ pub trait Launcher {
         None
     }
 
-    /// Whether it may start before the previous launch has ended.
+    /// Whether the launch may start before the previous launch has ended.
     fn overlaps(&self) -> bool {
         false
     }
@@ -49,13 +49,13 @@ pub trait Launcher {
 struct Launch {
     launcher: Rc<dyn Launcher>,
     weights: Rc<Resident>,
-    /// The number of its first product.
+    /// The index in the job of the step's first product.
     first: usize,
-    /// With all addresses but those of its weights, caches and states, which differ from pass to pass.
+    /// The step with its addresses, except those of weights, caches and states, which vary with the pass.
     step: Step<u64>,
-    /// For one of the job's mixers, its number and its operands.
+    /// For a mixer, its index in the job and its step with symbolic operands.
     mixer: Option<(usize, Step)>,
-    /// What it may touch only after its wait.
+    /// The memory that the launch may touch only after it has waited for the previous launch.
     awaited: Spans,
 }
 
@@ -67,7 +67,7 @@ pub struct CudaWorkload {
     vectors: Buffer,
     layout: VectorLayout,
     writes: Writes,
-    /// The x that was last loaded, and whether the kernels take it rounded to f16.
+    /// The x that was last loaded. `half_x` says whether the kernels take it rounded to f16.
     x: Vec<f32>,
     pub half_x: bool,
     gpu: Rc<Gpu>,
@@ -76,7 +76,8 @@ pub struct CudaWorkload {
 }
 
 impl CudaWorkload {
-    /// `prepare` gives a step's launcher, and the weights in the layout that this wants.
+    /// Lays out the job. `prepare` returns a step's launcher, and the weights in the layout that it
+    /// needs.
     pub fn new(
         gpu: &Rc<Gpu>,
         job: &Job,
@@ -87,7 +88,7 @@ impl CudaWorkload {
         let vectors = Buffer::new(&gpu.context, 4 * layout.len)?;
         let launch = |(step, mixer): (&Step, Option<usize>)| {
             let (launcher, weights) = prepare(step)?;
-            // A kernel may read its caches or its state before the wait.
+            // Leave out results in caches and states, which a kernel may read before it waits.
             let count = step.matrices.len().max(1);
             let results = step.results().into_iter().take(count);
             let awaited = results.map(|result| result.operand).chain(step.awaited());
@@ -126,7 +127,7 @@ impl CudaWorkload {
         })
     }
 
-    /// Queues that many passes, from the first copy of the weights on.
+    /// Queues `passes` passes, starting from the first copy of the weights.
     pub fn queue(&self, passes: usize) -> Result<()> {
         let mut all = (0..passes).cartesian_product(&self.launches);
         all.try_for_each(|(pass, launch)| self.start(launch, pass))
@@ -156,7 +157,8 @@ impl CudaWorkload {
         for launch in &self.launches {
             if launch.launcher.overlaps() {
                 late.hide(&launch.awaited)?;
-                // It must wait for its `prepare` too, so what that left before must be wrong.
+                // The kernel must also wait for its `prepare` kernel. Run both now on the zeroed
+                // operands, so that a kernel which skips that wait finds wrong prepared data.
                 if launch.launcher.prepares() {
                     self.start(launch, 0)?;
                 }
@@ -202,7 +204,7 @@ impl CudaWorkload {
 fn address(vectors: &Buffer, layout: &VectorLayout, operand: &Operand) -> u64 {
     match operand {
         Operand::None => 0,
-        // A part of a cache starts past the end of its empty place here.
+        // Caches have an empty range in this layout, so an offset into one may lie past the buffer's end.
         _ => vectors.at(4 * layout.at(operand).start.min(layout.len)),
     }
 }
@@ -228,8 +230,8 @@ impl Timed for CudaWorkload {
     }
 
     fn sustain(&mut self, least: Duration) -> Result<Sustained> {
-        // Each replay starts at the first copy, so only a graph of whole laps stays cold. Whole
-        // rings of one job are equally long.
+        // Each replay starts at the first copy, so a graph stays cold only if it makes whole laps
+        // of the ring. All full rings of one job have the same number of copies.
         let laps = self.launches.iter().map(|launch| launch.weights.lap());
         let Some(lap) = laps.min().flatten() else {
             bail!(Unsupported(

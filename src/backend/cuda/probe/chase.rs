@@ -8,26 +8,26 @@ use crate::backend::cuda::driver::{Buffer, FunctionAttribute::*, Grid};
 pub const LINE: usize = 128;
 pub const PAGE: usize = 2 << 20;
 
-/// The loads that are timed in a warm chain.
+/// The number of loads that are timed in a warm chain.
 const STEPS: u32 = 8192;
 
-/// A replacement policy that is not LRU takes a few laps to settle.
+/// Untimed laps of the chain. A replacement policy that is not LRU takes a few laps to settle.
 const WARMUPS: u32 = 4;
 
-/// The pointers of a strided chain: few enough for any L2.
+/// The number of pointers in a strided chain, which is small enough for any L2.
 const STRIDED_NODES: usize = 2048;
 
-/// However few its pages, a chain has this many lines, and so meets every slice of L2.
+/// The fewest lines in a chain over pages, so that it reaches every slice of L2 even with few pages.
 const PAGED_NODES: usize = 2048;
 
 /// Where a cycle of pointers lies.
 #[derive(Clone, Copy)]
 pub enum Chain {
-    /// In every line of this many bytes.
+    /// One pointer in every cache line of a buffer of this many bytes.
     Lines(usize),
-    /// In order, this many bytes apart.
+    /// Pointers in address order, this many bytes apart.
     Strided(usize),
-    /// In this many pages, each step on the next one.
+    /// Pointers spread over this many pages, with each load on the next page.
     Pages(usize),
 }
 
@@ -59,7 +59,7 @@ impl Chain {
         }
     }
 
-    /// `Chain` of `chase.cu`.
+    /// Returns the `Chain` struct of `chase.cu` for a chain at the address `base`.
     fn at(self, base: u64) -> [u64; 4] {
         let (count, order, spacing) = match self {
             Self::Lines(bytes) => (bytes / LINE, 0, 0),
@@ -71,7 +71,7 @@ impl Chain {
 }
 
 impl Prober {
-    /// The mean cycles of a load, in each of `chains`.
+    /// Returns the mean latency of a load, in cycles, for each of `chains`.
     pub fn chase(&self, chains: &[Chain], load: Load, start: Start) -> Result<Vec<f64>> {
         let bytes = PAGE + chains.iter().map(|chain| chain.bytes()).fold(0, usize::max);
         self.require_room(bytes)?;
@@ -104,7 +104,7 @@ impl Prober {
             Load::FromL2 => "chase_cg",
         };
         let kernel = self.function("chase.cu", kernel)?;
-        // L1 gets all of the array that it divides with shared memory.
+        // Give L1 all of the storage that it shares with shared memory.
         kernel.set_attribute(CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 0)?;
         let grid = Grid::plain(1, 1024);
         // SAFETY: these are the kernel's parameters, and the chain is linked and outlives the wait.

@@ -8,14 +8,14 @@ use crate::backend::cuda::driver::{Graph, Grid};
 use crate::record::Clock;
 use crate::stats::median;
 
-/// The launches of one sample, unless each goes alone.
+/// The launches in one sample, or the number of samples for `Queueing::Alone`.
 const BATCH: usize = 500;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Queueing {
-    /// The host launches it, and waits for it.
+    /// The host launches one kernel and waits for it to end.
     Alone,
-    /// The host queues one after another.
+    /// The host queues launches on the stream back to back.
     Stream,
     Graph,
     /// In a graph, with programmatic dependent launch. Needs sm_90.

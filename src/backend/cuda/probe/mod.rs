@@ -1,5 +1,5 @@
-//! The instruments that a GPU's probes measure with. What to measure, and what the figures mean,
-//! is in [`crate::probe`].
+//! The measurement primitives of the GPU probes. What to measure, and what the figures mean, is in
+//! [`crate::probe`].
 
 mod chase;
 mod launch;
@@ -25,7 +25,7 @@ pub use read::Reader;
 
 /// A GPU with the probes' kernels loaded.
 pub struct Prober {
-    /// By file. One that does not compile stops only the probes that need it.
+    /// The module of each file. A file that does not compile fails only the probes that need it.
     modules: Vec<(&'static str, Result<Rc<Module>>)>,
     monitor: Option<Monitor>,
     gpu: Rc<Gpu>,
@@ -64,12 +64,12 @@ impl Prober {
         self.gpu.arch.paths
     }
 
-    /// The most that a probe may allocate.
+    /// The most bytes that a probe may allocate.
     pub fn spare_bytes(&self) -> Result<usize> {
         Ok(self.gpu.context.memory()?.0 / 4 * 3)
     }
 
-    /// `None` without NVML.
+    /// The GPU's clocks, temperature and throttling, or `None` without NVML.
     pub fn state(&self) -> Option<DeviceState> {
         self.monitor.as_ref()?.state()
     }
@@ -89,7 +89,7 @@ impl Prober {
         module.map_err(|e| anyhow!("{e:#}"))?.function(kernel)
     }
 
-    /// Fails unless `bytes` can be allocated, beside what eviction reads.
+    /// Fails unless `bytes` can be allocated in addition to the buffer that eviction reads.
     fn require_room(&self, bytes: usize) -> Result<()> {
         self.gpu.evict()?;
         let (needed, free) = (bytes >> 20, self.gpu.context.memory()?.0 >> 20);
@@ -98,8 +98,8 @@ impl Prober {
         Ok(())
     }
 
-    /// Has `launch` fill in the laps of `warps` warps. Returns the cycles from the first one's
-    /// start to the last one's end.
+    /// Calls `launch` with the address of one `Lap` for each of `warps` warps. Returns the cycles
+    /// from the earliest start to the latest end.
     fn cycles(&self, warps: usize, launch: impl FnOnce(u64) -> Result<()>) -> Result<f64> {
         let laps = Buffer::new(&self.gpu.context, warps * size_of::<Lap>())?;
         launch(laps.at(0))?;

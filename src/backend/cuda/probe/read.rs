@@ -7,7 +7,7 @@ use crate::backend::cuda::driver::{Buffer, Function, Grid};
 use crate::record::Clock;
 use crate::stats::median;
 
-/// What a launch reads, so that its start and its drain hardly count.
+/// The bytes that a launch reads: enough that its ramp-up and its tail hardly count.
 const TRAFFIC: usize = 2 << 30;
 
 const THREADS: usize = 256;
@@ -24,10 +24,10 @@ pub struct Reader {
 }
 
 impl Reader {
-    /// The one with the most in flight.
+    /// The reader with the most bytes in flight.
     const DEEPEST: Self = Self::vectors(8);
 
-    /// 16-byte loads that pass L1 by.
+    /// A reader with 16-byte loads that bypass L1.
     pub const fn vectors(loads: usize) -> Self {
         Self {
             policy: "cg",
@@ -78,8 +78,8 @@ impl ReadBuffer<'_> {
         self.median_gbps(&pass, || self.launch(&pass))
     }
 
-    /// The GB/s of reading the whole buffer once, cold. Each SM runs `warps` warps, up to 32, or
-    /// else all that it can hold.
+    /// The GB/s of reading the whole buffer once, cold. Each SM runs `warps` warps (at most 32), or
+    /// with `None` as many as it can hold.
     pub fn stream(&self, reader: Reader, warps: Option<usize>) -> Result<f64> {
         let (kernel, sms) = (self.kernel(reader)?, self.prober.info().units);
         let (blocks, threads) = match warps {
@@ -101,8 +101,8 @@ impl ReadBuffer<'_> {
         self.median_gbps(&pass, || self.prober.gpu.evict())
     }
 
-    /// Keeps the device reading at full speed, and calls `observe` while it does. Returns the GB/s
-    /// just after that.
+    /// Keeps the device reading at full speed, and calls `observe` meanwhile. Returns the GB/s
+    /// measured right afterwards, and the result of `observe`.
     pub fn under_load<T>(&self, observe: impl FnOnce() -> T) -> Result<(f64, T)> {
         const BURST: usize = 64;
         let pass = self.laps(self.bytes())?;
@@ -112,9 +112,9 @@ impl ReadBuffer<'_> {
         Ok((self.gbps(&pass, BURST)?, seen))
     }
 
-    /// Each warp reads one tile and ends. Blocks start in order, so a whole footprint is read
-    /// between two reads of a line; resident blocks that looped would drift into each other's
-    /// lines.
+    /// A launch that reads the first `footprint` bytes repeatedly. Each warp reads one tile and
+    /// exits. Blocks start in order, so the whole footprint is read between two reads of a line.
+    /// Persistent blocks that looped would drift into each other's lines.
     fn laps(&self, footprint: usize) -> Result<Pass> {
         assert!(footprint <= self.bytes());
         let (tile, warps) = (Reader::DEEPEST.tile(), THREADS / 32);
@@ -144,7 +144,7 @@ impl ReadBuffer<'_> {
         }
     }
 
-    /// What `before` queues sets the caches up, and hides the cost of queueing the pass.
+    /// The median GB/s of a pass. `before` queues work that sets up the caches and hides launch overhead.
     fn median_gbps(&self, pass: &Pass, before: impl Fn() -> Result<()>) -> Result<f64> {
         let samples = (0..SAMPLES).map(|_| before().and_then(|()| self.gbps(pass, 1)));
         Ok(median(&samples.collect::<Result<Vec<_>>>()?))

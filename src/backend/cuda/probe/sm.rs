@@ -9,7 +9,7 @@ use crate::backend::cuda::driver::Grid;
 /// The operations of each warp: a multiple of every loop's unrolling.
 const COUNT: u32 = 16384;
 
-/// A vector for each thread of the largest block.
+/// A 16-byte vector for each thread of the largest block.
 const DATA_BYTES: usize = 1024 * 16;
 
 impl Prober {
@@ -36,7 +36,7 @@ impl Prober {
         Ok(warps as f64 / cycles)
     }
 
-    /// The cycles of an instruction in a loop of this many bytes, which are whole KiB.
+    /// The cycles per instruction in a loop with `bytes` of code. `bytes` must be a multiple of 1 KiB.
     pub fn code_cycles(&self, bytes: usize) -> Result<f64> {
         const IN_A_KIB: f64 = 64.0;
         ensure!(self.gpu.arch.real >= 70, Unsupported("needs sm_70".into()));
@@ -45,8 +45,8 @@ impl Prober {
         Ok(self.cycles_each("code.cu", "code", 1, kib)? / whole_laps / IN_A_KIB)
     }
 
-    /// The cycles in which every warp does one operation. Another process's turn on the device
-    /// can only lengthen them, so the least of a few launches counts.
+    /// The cycles that it takes for all `warps` warps to do one operation each. Another process
+    /// that uses the GPU can only add cycles, so this is the minimum over a few launches.
     fn cycles_each(&self, file: &str, kernel: &str, warps: usize, setting: u32) -> Result<f64> {
         let (kernel, data) = (self.function(file, kernel)?, self.gpu.random(DATA_BYTES)?);
         let (grid, data) = (Grid::plain(1, 32 * warps), data.at(0));

@@ -23,15 +23,15 @@ pub struct KernelFile {
     pub kernel: Kernel,
     pub file: String,
     pub text: String,
-    /// The version of the kernel interface that it is written for.
+    /// The version of the kernel interface that the file is written for.
     pub interface: u32,
     pub takes: Kind,
-    /// Names of the formats that it takes.
+    /// The names of the formats that the kernel supports.
     pub types: Vec<String>,
     pub features: Features,
-    /// The oldest architecture that it runs on, such as 90.
+    /// The oldest architecture that the kernel runs on, such as 90.
     pub needs: u32,
-    /// `NAME=VALUE`.
+    /// Macros to define, each as `NAME=VALUE`.
     pub defines: Vec<String>,
     /// Where else to look for headers.
     pub folder: Option<PathBuf>,
@@ -41,18 +41,18 @@ pub struct KernelFile {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Features {
-    /// It quantizes x, where the weights are quantized.
+    /// The kernel quantizes x to int8 if the weights are quantized.
     pub int8: bool,
-    /// It rounds to 16-bit floats.
+    /// The kernel rounds to 16-bit floats.
     pub half: bool,
-    /// It wants q8_0 or q4_0 as a plane of quants and a plane of scales.
+    /// The kernel needs q8_0 or q4_0 repacked as a plane of quants and a plane of scales.
     pub planar: bool,
     pub experts: bool,
-    /// It takes the products that share an x in one launch.
+    /// The kernel runs the products that share an x in one launch.
     pub groups: bool,
-    /// It takes up to eight tokens at once.
+    /// The kernel takes up to eight tokens at once.
     pub batch: bool,
-    // The rest are not interface 1's: see `fused.cuh`.
+    // The remaining features need interface 2 or later: see `fused.cuh`.
     pub addends: bool,
     pub scales: bool,
     pub gate: bool,
@@ -63,7 +63,7 @@ pub struct Features {
 }
 
 impl Features {
-    /// Each by its name, with the interfaces that have it.
+    /// Each feature's name, the interface versions that have it, and its flag.
     fn each(&mut self) -> [(&'static str, &'static [u32], &mut bool); 13] {
         [
             ("int8", &[1, 2, 3], &mut self.int8),
@@ -82,7 +82,7 @@ impl Features {
         ]
     }
 
-    /// Those that are declared.
+    /// The names of the declared features.
     pub fn names(mut self) -> Vec<&'static str> {
         let declared = self.each().into_iter().filter(|feature| *feature.2);
         declared.map(|feature| feature.0).collect()
@@ -134,7 +134,8 @@ impl Architecture {
     }
 }
 
-/// One of qgemv's own files, under its name without a number or a folder.
+/// Parses one of qgemv's own kernel files. The kernel is named after the file, less its number and
+/// folder.
 pub(super) fn embedded((file, text): File, origin: Origin) -> KernelFile {
     let name = file.rsplit('/').next().unwrap_or(file);
     let name = name.trim_start_matches(|c: char| c.is_ascii_digit() || c == '-');
@@ -159,7 +160,7 @@ pub fn mixer_rungs() -> Vec<KernelFile> {
     files.map(|file| embedded(file, Origin::Ladder)).collect()
 }
 
-/// The rungs that the patch has for products. Each gets the steps that those before it refuse.
+/// The rungs that the patch uses for products. Each gets the steps that the earlier rungs refuse.
 pub fn top_rungs() -> [KernelFile; 4] {
     let general = ladder().into_iter().filter(|rung| rung.features.general);
     Vec::from_iter(general).try_into().expect("there are four")
@@ -297,7 +298,7 @@ impl KernelFile {
         Ok(())
     }
 
-    /// Those of its types that qgemv itself knows.
+    /// The kernel's declared types that qgemv knows without a build of ggml.
     pub fn formats(&self) -> impl Iterator<Item = &'static Format> {
         let known = Types::default();
         self.types.iter().flat_map(move |name| known.format(name))
@@ -322,8 +323,8 @@ impl KernelFile {
         }
     }
 
-    /// What it does in a launch besides one product. Interface 1 has no sum of experts, and in a
-    /// batch only a kernel with a router is asked for one.
+    /// The work that the kernel can fuse with a product. Interface 1 cannot sum experts, and a
+    /// kernel for batches is asked to sum them only if it has a router.
     pub fn fusions(&self) -> Vec<Fusion> {
         let declared = self.features.names();
         let sums = self.interface > 1 && (self.features.router || !self.features.batch);
@@ -333,15 +334,15 @@ impl KernelFile {
         Fusion::ALL.into_iter().filter(has).collect()
     }
 
-    /// A kernel for attention or a state, as it is compiled for keys and values of these sizes.
+    /// Specializes a kernel for attention or a recurrent state to these key and value head sizes.
     pub fn sized(&self, head: usize, value: usize) -> Self {
         let mut own = self.clone();
         (own.defines).extend([format!("HEAD_SIZE={head}"), format!("VALUE_SIZE={value}")]);
         own
     }
 
-    /// Each `NAME` or `NAME=VALUE` that it is compiled with: for one format, or for the several of a
-    /// mixed launch.
+    /// The macros, as `NAME` or `NAME=VALUE`, that compile the kernel for one format, or for the
+    /// several formats of a mixed launch.
     pub fn macros(&self, formats: &[&Format]) -> Vec<String> {
         let format = formats[0];
         let structs: Vec<_> = formats.iter().map(|f| f.name.to_uppercase()).collect();
@@ -362,7 +363,7 @@ impl KernelFile {
         macros
     }
 
-    /// The CUBIN, and the compiler's warnings.
+    /// Compiles the kernel, and returns the CUBIN and the compiler's warnings.
     pub fn compile(
         &self,
         nvrtc: &Nvrtc,
@@ -380,7 +381,7 @@ impl KernelFile {
         let header = |(name, text): File| (name, self.overrides.get(name).map_or(text, |own| own));
         nvrtc.compile(&Unit {
             file: &self.file,
-            // After the text, so that the log's line numbers are the file's own.
+            // The include comes last, so that the log's line numbers match the file's.
             text: &format!("{}\n#include \"support/plan.cuh\"\n", self.text),
             headers: embedded
                 .filter(|file| file.0 != self.file)

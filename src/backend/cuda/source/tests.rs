@@ -104,16 +104,17 @@ fn nvrtc_errors_carry_the_file_s_own_line_numbers() {
 
 const ARCHITECTURES: [u32; 9] = [90, 60, 75, 80, 86, 89, 100, 120, 121];
 
-/// The formats that share a launch in llama.cpp's mixes. Two may spill where neither does alone.
+/// The formats that share a launch in llama.cpp's mixes. A pair may spill where neither format does
+/// alone.
 fn mixes() -> impl Iterator<Item = Vec<&'static Format>> {
     let find = |name| Types::default().format(name).unwrap();
     MIXES.into_iter().map(move |mix| mix.map(find).to_vec())
 }
 
-/// The formats and architectures to compile a file for: each at least once, and not every pair,
-/// since no format's header asks for the architecture. A file that only adds to another rung
-/// differs by how x is held and no more, so one format of each such kind stands for the rest.
-/// The rung with every fusion also takes each mix, on sm_120. The slow test takes them everywhere.
+/// The formats and architectures to compile a file for. Each appears at least once, but not in every
+/// pair, since no format's header depends on the architecture. A file that only extends another rung
+/// varies only in how x is held, so one format for each way of holding x is enough. The rung with every
+/// fusion also gets each mix, on sm_120. The slow test compiles the mixes for every architecture.
 fn builds(source: &KernelFile) -> Vec<(Vec<&'static Format>, u32)> {
     let adds_to_a_rung = source.interface > 1 || source.text.contains(".cu\"");
     let formats: Vec<_> = match source.features {
@@ -155,7 +156,8 @@ fn no_format_s_header_asks_for_the_architecture() {
     }
 }
 
-/// The rung that takes slices is too slow to compile for every type.
+/// Compiles each format's `slice` directly, as the rung that uses it is too slow to compile for
+/// every type.
 #[test]
 #[ignore = "needs NVRTC"]
 fn nvrtc_compiles_every_quantized_format_s_slice() {
@@ -169,8 +171,8 @@ __device__ Launch plan(Gemv g, Gpu) { return {(int)scales<QGEMV_FORMATS>({g.w})}
     assert_clean(source.compile(&nvrtc, &formats, arch), "slices");
 }
 
-/// A stack frame is slow, and a system call reserves gigabytes of stack. A `plan` may have a frame,
-/// since it runs once, in one thread.
+/// Asserts that a kernel compiled with no warning, stack frame or system call. A frame is slow, and a
+/// system call reserves gigabytes of stack. `plan` may have a frame, since it runs once, in one thread.
 fn assert_clean(compiled: Result<(Vec<u8>, String)>, context: &str) {
     let (cubin, log) = compiled.unwrap_or_else(|error| panic!("{context}: {error}"));
     let is_clean = (log.lines()).all(|line| line.contains("'qgemv_plan', size of stack frame"));

@@ -10,15 +10,15 @@ use serde::Deserialize;
 use crate::backend::cuda::files;
 use crate::quant::Format;
 
-/// What build.py leaves.
+/// The output of build.py.
 #[derive(Deserialize)]
 pub struct Build {
-    /// Of Triton.
+    /// Triton's version.
     pub version: String,
     pub variants: Vec<Config>,
 }
 
-/// One point of the space that is tuned over.
+/// One compiled configuration, which is a candidate in tuning.
 #[derive(Deserialize)]
 pub struct Config {
     #[serde(with = "crate::quant::by_name")]
@@ -26,16 +26,16 @@ pub struct Config {
     file: String,
     #[serde(skip)]
     pub cubin: Vec<u8>,
-    /// Of the matrix, for each block of threads.
+    /// The matrix rows that each thread block computes.
     pub rows: usize,
     pub threads: usize,
     pub shared_bytes: u32,
-    /// Parameters after those of gemv.py.
+    /// The number of parameters that Triton adds after those of gemv.py. They are passed as null.
     pub null_pointers: usize,
 }
 
 impl Build {
-    /// For `sm_<arch>`.
+    /// Runs build.py with this interpreter, to compile the kernels for `sm_<arch>`.
     pub fn with(python: &Path, arch: u32) -> Result<Self> {
         const HINT: &str = "QGEMV_PYTHON can name a Python that has Triton 3.6";
         let temporary = tempfile::tempdir().context("cannot make a temporary folder")?;

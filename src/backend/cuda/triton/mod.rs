@@ -1,6 +1,6 @@
 //! The kernels of `kernels/triton` as a back end.
 //!
-//! Python only compiles them. They are tuned here, cold and on the clock that times their rows.
+//! Python only compiles the kernels. They are tuned here, cold and with the clock that will time them.
 
 mod build;
 
@@ -26,7 +26,7 @@ use build::{Build, Config};
 
 const NAME: &str = "triton";
 
-/// Without Python or Triton it opens all the same, and skips every tensor with the reason.
+/// Opens the back end. Without Python or Triton this still succeeds, and every tensor is skipped.
 pub fn open(ordinal: usize) -> Result<Box<dyn Backend>> {
     let gpu = Gpu::open(ordinal, None)?;
     let mut peer = Peer {
@@ -65,7 +65,7 @@ struct Program {
     gemv: Function,
 }
 
-/// A program on one shape.
+/// A program with its launch configuration for one shape.
 struct Tuned {
     gemv: Function,
     grid: Grid,
@@ -95,7 +95,7 @@ impl Triton {
         ))
     }
 
-    /// `chosen` has the index of a program for each product.
+    /// Builds a workload. `chosen` holds the index of the program for each product.
     fn workload(
         &self,
         job: &Job,
