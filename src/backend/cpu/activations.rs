@@ -1,4 +1,4 @@
-//! x as int8 blocks, each as long as a block of the weights.
+//! Quantizes x to int8, in blocks as long as those of the weights.
 
 use bytemuck::cast_slice;
 
@@ -7,11 +7,11 @@ use super::cache::LINE;
 use super::chunks::Chunks;
 use super::simd::Narrow;
 
-/// Values behind each of [`XBlock::half_sums`].
+/// The number of quants that each of [`XBlock::half_sums`] adds up.
 const HALF: usize = STRETCH / 2;
 
-/// One thread's room for a quantized x. Each thread quantizes all of x for itself, which costs
-/// less than a second barrier and reading another core's lines.
+/// One thread's buffers for a quantized x. Each thread quantizes all of x for itself, which costs
+/// less than a second barrier and reading another core's cache lines.
 pub struct Scratch {
     quants: Vec<u8>,
     scales: Vec<f32>,
@@ -31,20 +31,20 @@ pub struct Quantized<'a> {
 /// One block of a quantized x.
 #[derive(Clone, Copy)]
 pub struct XBlock<'a> {
-    /// Signed, within ±127.
+    /// Signed bytes, within ±127.
     pub quants: &'a [u8],
     pub scale: f32,
-    /// For each span of the format, the sum of its quants: times minus the offset if there is one,
-    /// so that a dot product can start from it.
+    /// The sum of the quants in each span. If the weights' format has an offset, the sum is
+    /// multiplied by minus that offset, so that a dot product can start from it.
     pub sums: &'a [i32],
-    /// For each half of a stretch the sum of its quants, as the bytes of an i16.
+    /// The sum of the quants in each half of a stretch, as the bytes of an i16.
     pub half_sums: &'a [u8],
 }
 
 impl Scratch {
     pub fn new(cols: usize, batch: usize) -> Self {
         let cols = cols * batch;
-        // Ones, so that the pages are faulted in before anything is timed.
+        // Fill with ones, not zeros, so that the pages are faulted in before anything is timed.
         Self {
             quants: vec![1; cols + LINE],
             scales: vec![1.0; cols / STRETCH],
@@ -53,7 +53,7 @@ impl Scratch {
         }
     }
 
-    /// Block `b` of column `c` becomes block `b * xs.len() + c`.
+    /// Quantizes the x of each token in `xs`. Block `b` of token `c` becomes block `b * xs.len() + c`.
     #[inline(always)]
     pub fn quantize<S: Narrow, B: RowBlock>(&mut self, s: S, xs: &[&[f32]]) -> Quantized<'_> {
         let blocks = xs.len() * xs[0].len() / B::LEN;
@@ -74,7 +74,7 @@ impl Scratch {
         }
     }
 
-    /// Fills in all but the sums of spans. Every kernel with blocks of `LEN` shares this code.
+    /// Fills in the quants, scales and half sums. All kernels with blocks of `LEN` share this code.
     #[inline(never)]
     fn round<S: Narrow, const LEN: usize>(&mut self, s: S, xs: &[&[f32]], start: usize) {
         let (quants, scales) = (&mut self.quants[start..], &mut self.scales[..]);
@@ -87,7 +87,8 @@ impl Scratch {
                         (x.chunks_exact(LEN).enumerate()).map(|(b, x)| (b * xs.len() + column, x))
                     };
                     for (index, x) in places() {
-                        // The floor keeps the inverse finite, and unlike `max` it lets a NaN through.
+                        // The lower bound keeps the inverse finite. Unlike `max`, `clamp` lets a
+                        // NaN through.
                         let scale = s.largest_magnitude(x) / 127.0;
                         scales[index] = scale.clamp(f32::MIN_POSITIVE, f32::INFINITY);
                     }

@@ -6,12 +6,12 @@ pub const LINE: usize = match cfg!(all(target_vendor = "apple", target_arch = "a
     false => 64,
 };
 
-/// Whether [`flush`] does anything. Arm's instruction for it reaches only the caches that the cores
-/// keep coherent, and a chip may have another in front of its memory.
+/// Whether [`flush`] does anything. Arm's flush instruction reaches only the caches that the cores
+/// keep coherent, and a chip may have another cache in front of its memory.
 pub const CAN_FLUSH: bool = cfg!(target_arch = "x86_64");
 
-/// Asks for the line at `address`, which need not be mapped: into the second cache if it is `far`
-/// ahead, and else into the first.
+/// Prefetches the line at `address`, into L2 if `far` is set and otherwise into L1. The address
+/// need not be mapped.
 #[inline(always)]
 pub fn prefetch(address: *const u8, far: bool) {
     #[cfg(target_arch = "x86_64")]
@@ -47,8 +47,8 @@ pub fn flush(bytes: &[u8]) {
 
     let lines = bytes.iter().step_by(LINE).chain(bytes.last());
 
-    // Plain `clflush` waits for each line on Intel processors. All that have XSAVEC, which unlike
-    // `clflushopt` the standard library detects, have the faster form.
+    // Plain `clflush` waits for each line on Intel processors. The standard library cannot detect
+    // the faster `clflushopt`, but every processor with XSAVEC has it.
     let unordered = is_x86_feature_detected!("xsavec");
     // SAFETY: the lines are mapped, flushing leaves their contents alone, and the instruction
     // exists.

@@ -2,8 +2,8 @@
 
 /// `count` chunks of `len` items.
 ///
-/// The length is checked once, when it is made. A loop up to the same `count` then indexes it with
-/// no checks left, which the compiler cannot do for a slice indexed by a product.
+/// The length is checked once, in `new`. A loop up to the same `count` then needs no bounds checks,
+/// which the compiler could not remove from a plain slice indexed by `index * len`.
 #[derive(Clone, Copy)]
 pub struct Chunks<'a, T> {
     items: &'a [T],
@@ -29,8 +29,8 @@ impl<'a, T> Chunks<'a, T> {
     }
 }
 
-/// An array of up to eight items. Unlike `array::map` and `from_fn`, it is inlined before a kernel
-/// is optimized.
+/// Builds an array of up to eight items. Unlike `array::map` and `from_fn`, this is inlined before
+/// the calling kernel is optimized.
 #[inline(always)]
 pub fn each<T: Copy, const N: usize>(item: impl Fn(usize) -> T) -> [T; N] {
     let mut items = [item(0); N];

@@ -19,10 +19,10 @@ pub struct Image {
     machine: Rc<Machine>,
     /// For each product, where its chosen matrices lie within a copy.
     places: Vec<Range<usize>>,
-    /// From one copy to the next.
+    /// The distance in bytes from one copy to the next.
     stride: usize,
     most_copies: usize,
-    /// `None` only while it is dropped.
+    /// `None` only while the image is being dropped.
     copies: RefCell<Option<Copies>>,
 }
 
@@ -46,8 +46,8 @@ impl Image {
         };
         let places: Vec<_> = products.iter().zip(layouts).map(place).collect();
         let stride = end.next_multiple_of(LINE) + HOST_GAP;
-        // Flushing costs no more than the sample itself, so a short ring serves: it is never gone
-        // round, and takes no more memory than a whole one's traffic.
+        // Flushing costs no more than the sample itself, so a short ring is enough. No sample reads a
+        // copy twice, and the copies take no more memory than `cold_bytes` unless a single one does.
         let shapes = Vec::from_iter(products.iter().map(|product| product.shape));
         let most = machine.cold_bytes() / stride;
         let most_copies = Ring::new(Cache::Cold, &shapes, machine.cache_bytes, most).copies;
@@ -75,7 +75,7 @@ impl Image {
         })
     }
 
-    /// Makes copies until there are `wanted`, or room runs out. Returns how many of those exist.
+    /// Makes copies until there are `wanted` or room runs out. Returns how many exist, up to `wanted`.
     pub fn multiply(&self, wanted: usize) -> Result<usize> {
         let mut copies = self.copies.borrow_mut();
         let Copies { pages, count } = copies.as_mut().expect("not dropped");

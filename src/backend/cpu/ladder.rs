@@ -14,15 +14,15 @@ use crate::backend::Precision;
 use crate::quant::Format;
 use crate::record::{Kernel, Origin, Variant};
 
-/// Rows or tiles that the upper rungs take at once. Most cores need several streams to reach their
-/// share of the roof, and an odd number keeps their addresses from differing by powers of two.
+/// Rows or tiles that the upper rungs read at once. Most cores need several memory streams to reach
+/// their share of the roof, and an odd number keeps the addresses from differing by powers of two.
 const STREAMS: usize = 3;
 
-/// Bytes that they prefetch ahead in each row. Tiles are longer, and take [`FAR`].
+/// Bytes that the upper rungs prefetch ahead in each row. Tiles are longer, and use [`FAR`] instead.
 const AHEAD: usize = 1024;
 
-/// The same where [`prefetch_is_costly`]. Tiles then go in one stream or two, and floats, whose rows
-/// share each load of x, in four.
+/// The prefetch distance where [`prefetch_is_costly`]. Tiles are then read in one stream or two,
+/// and floats in `FLOAT_STREAMS`, since their rows share each load of x.
 const SHORT_AHEAD: usize = 256;
 const FLOAT_STREAMS: usize = 4;
 
@@ -45,7 +45,7 @@ type Run = fn(Task, &mut Scratch);
 #[derive(Clone, Copy)]
 pub struct Routine {
     pub run: Run,
-    /// For several columns, if it takes a batch.
+    /// The code for several tokens at once, if the rung takes a batch.
     pub run_batch: Option<fn(Batch, &mut Scratch)>,
     pub layout: Layout,
     pub precision: Precision,
@@ -85,7 +85,7 @@ impl Rung {
         Kernel::new(self.into(), about, origin, variant)
     }
 
-    /// `None` for a format that has a decoder but no vector code.
+    /// The rung's code for a format on an instruction set, or `None` if it has no code for that format.
     pub fn routine(self, isa: Isa, format: &Format) -> Option<Routine> {
         for_isa!(isa, routine(self, format))
     }
@@ -139,7 +139,7 @@ fn quantized<S: Simd, B: TileBlock>(rung: Rung) -> Routine {
     recoded::<S, B, B>(rung)
 }
 
-/// For a format `B` whose tiles hold blocks of `T`.
+/// The rung's code for a format `B` whose blocks are recoded as `T` when they are repacked into tiles.
 fn recoded<S: Simd, B: RowBlock, T: TileBlock>(rung: Rung) -> Routine {
     match rung {
         Rung::Simd => Routine::on_rows(Precision::F32, simd::run::<S::Narrow, B>),
@@ -159,25 +159,26 @@ fn recoded<S: Simd, B: RowBlock, T: TileBlock>(rung: Rung) -> Routine {
     }
 }
 
-/// A branch that a constant rules out is not compiled, which saves much of the build's time.
+/// Picks the streams and prefetch distance of `repack` for this processor. Branches that a `const`
+/// condition rules out are not compiled, which saves much of the build time.
 fn tiles<S: Simd, B: TileBlock>() -> Run {
     if const { S::IS_PORTABLE } {
-        // Arithmetic holds it back, not memory.
+        // Portable code is bound by arithmetic and not by memory, so one stream is enough.
         repack::run::<S, B, 1, FAR>
     } else if const { S::LANES < MOST_LANES } || !prefetch_is_costly::<S>() {
         repack::run::<S, B, STREAMS, FAR>
     } else if long_prefetch_pays() {
         repack::run::<S, B, 2, LONG>
     } else if const { B::HAS_SUB_SCALES } {
-        // With their long tiles and more arithmetic, a short prefetch still pays.
+        // Formats with sub-scales have long tiles and more arithmetic, so a short prefetch still pays.
         repack::run::<S, B, 1, SHORT_AHEAD>
     } else {
         repack::run::<S, B, 1, 0>
     }
 }
 
-/// For a format with a codebook, which is not repacked. Unpacking takes most of its time, so the rungs above `int8`
-/// keep to one row at a time.
+/// The rung's code for a format with a codebook, which is not repacked. Unpacking takes most of the
+/// time, so the rungs above `int8` still take one row at a time.
 fn in_rows<S: Simd, B: RowBlock>(rung: Rung) -> Routine {
     let int8 = Routine::on_rows(Precision::Int8, int8::run::<S::Narrow, B, 1, AHEAD>);
     match rung {
@@ -187,8 +188,8 @@ fn in_rows<S: Simd, B: RowBlock>(rung: Rung) -> Routine {
     }
 }
 
-/// Floats are neither quantized nor repacked: those rungs run the one below them, so that each
-/// can replay a whole token.
+/// The rung's code for a float type. Floats are neither quantized nor repacked, so `int8` and
+/// `repack` run the code of the rung below them. That lets every rung replay a whole token.
 fn float<S: Simd, F: Float>(rung: Rung) -> Routine {
     fn streams<S: Simd, F: Float>() -> Run {
         match prefetch_is_costly::<S>() {

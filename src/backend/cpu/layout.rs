@@ -9,7 +9,7 @@ pub struct Fields {
     pub count: usize,
 }
 
-/// A matrix is a run of groups, each of which holds `group_rows` whole rows.
+/// A matrix is stored as a sequence of groups, each of which holds `group_rows` whole rows.
 ///
 /// A group of several rows interleaves them field by field, so that one vector load takes the same
 /// field of each. Zeros fill the last group.
@@ -37,7 +37,7 @@ impl Layout {
         self.group_rows * shape.row_bytes()
     }
 
-    /// Groups of one matrix.
+    /// The number of groups in one matrix.
     pub fn groups(self, shape: Shape) -> usize {
         shape.rows.div_ceil(self.group_rows)
     }
@@ -47,7 +47,7 @@ impl Layout {
         product.matrices().len() * self.groups(product.shape) * self.group_bytes(product.shape)
     }
 
-    /// Writes group `index`, counted through these matrices of the product.
+    /// Writes group number `index`. Groups are numbered through all of `matrices`, in order.
     pub fn write_group(self, product: &Product, matrices: &[u32], index: usize, group: &mut [u8]) {
         let shape = product.shape;
         let matrix = matrices[index / self.groups(shape)];

@@ -1,4 +1,4 @@
-//! What the device and all its workloads share: the pool, and the means to keep the cold rule.
+//! What the CPU device and its workloads share: the thread pool, and the means to keep weights cold.
 
 use std::cell::{OnceCell, RefCell, RefMut};
 use std::time::Duration;
@@ -23,7 +23,7 @@ pub struct Machine {
     pub cache_bytes: usize,
     pool: RefCell<Pool>,
     buffer: OnceCell<RefCell<RoofBuffer>>,
-    /// Buffers of finished jobs: faulting in new ones takes longer than timing a small tensor.
+    /// Buffers kept from finished jobs. Faulting in new pages takes longer than timing a small tensor.
     spare: RefCell<Vec<Pages>>,
 }
 
@@ -67,7 +67,7 @@ impl Machine {
         })
     }
 
-    /// Reads all of the roof's buffer.
+    /// Empties the caches by reading all of the roof's buffer.
     pub fn evict(&self) -> Result<()> {
         let (buffer, isa) = (self.roof_buffer()?, self.isa);
         let bytes = &buffer.pages[..];
@@ -89,7 +89,7 @@ impl Machine {
         if cold::given_cache_bytes()?.is_some() {
             len = self.cold_bytes();
         } else if cache::CAN_FLUSH {
-            // Flushing keeps a smaller buffer as cold, and the weights need room too.
+            // With flushing a smaller buffer is just as cold, and the weights need room too.
             len = len.min(free_bytes()? / 2).max(LEAST_ROOF_BYTES / 4) / LINE * LINE;
         }
         let mut pages = Pages::with_capacity(len)?;

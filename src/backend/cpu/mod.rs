@@ -1,7 +1,7 @@
 //! The CPU ladder and its DRAM roof.
 
-/// A loop of up to eight turns, unrolled whatever its size, so that every offset and shift in it is
-/// a constant, also inside a closure.
+/// A loop of up to eight iterations that is always unrolled, however large its body. Every offset
+/// and shift in the body is then a constant, even inside a closure.
 macro_rules! unrolled {
     ($turn:ident in $turns:expr => $body:block) => {
         unrolled!($turn, $turns, $body, 0 1 2 3 4 5 6 7)
@@ -57,7 +57,7 @@ use crate::system::{self, Processors};
 
 const MOST_THREADS: usize = 1024;
 
-/// The CPU with a pool of `threads`.
+/// Opens the CPU as a device, with a pool of `threads` threads.
 pub fn open(threads: usize) -> Result<Box<dyn Device>> {
     Ok(Box::new(Cpu::new(threads, Isa::chosen()?)?))
 }
@@ -74,7 +74,7 @@ pub fn default_threads() -> usize {
     cores.min(system::parallelism())
 }
 
-/// What this system cannot do, or does not say, that the CPU's figures rest on.
+/// Warnings about what this system cannot do or does not report, where the CPU's results depend on it.
 pub fn caveats() -> Result<Vec<String>> {
     let (mut caveats, processors) = (Vec::new(), Processors::allowed()?);
     if !system::has_extras() {
@@ -135,7 +135,7 @@ impl Cpu {
         Ok(routine)
     }
 
-    /// The image of what `plans` read in ggml's layout, or of what they read repacked.
+    /// Copies the weights that `plans` need into memory: the repacked ones, or those in ggml's layout.
     fn stage(
         &self,
         job: &Job,
@@ -172,7 +172,7 @@ impl Backend for Cpu {
                 .collect()
         };
         let plans: Vec<_> = assignments.iter().map(plan).collect();
-        // ggml's layout comes first, so that it is the repacked copy that finds no room.
+        // Stage ggml's layout first, so that if memory runs out only the repacked copy is lost.
         let images = [false, true].map(|repacked| self.stage(job, &plans, repacked));
         let image = |routine: &Routine| {
             let image = &images[usize::from(routine.layout.is_repacked())];
@@ -224,7 +224,7 @@ impl Memory for Cpu {
     }
 }
 
-/// The same error for another assignment.
+/// Copies an error for another assignment, keeping an `Unsupported` error's type.
 fn repeat(error: &anyhow::Error) -> anyhow::Error {
     match error.downcast_ref() {
         Some(Unsupported(reason)) => Unsupported(reason.clone()).into(),

@@ -16,7 +16,7 @@ pub struct Pages {
 }
 
 impl Pages {
-    /// Takes address space, but no memory yet.
+    /// Reserves address space, but uses no memory yet.
     pub fn with_capacity(capacity: usize) -> Result<Self> {
         require_address_space(capacity)?;
         let map = MmapMut::map_anon(capacity.next_multiple_of(HUGE_PAGE) + HUGE_PAGE)
@@ -30,8 +30,8 @@ impl Pages {
         self.map.len() - HUGE_PAGE
     }
 
-    /// Makes it at least `len` long, if there is room. The caller writes the new bytes before it
-    /// grows another buffer, since the system counts only pages that were written.
+    /// Grows the buffer to at least `len` bytes, or fails if memory is short. Write the new bytes
+    /// before growing another buffer, since the system counts only written pages as used.
     pub fn grow(&mut self, len: usize) -> Result<()> {
         assert!(len <= self.capacity());
         if len > self.len {

@@ -16,7 +16,7 @@ use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use crate::system::Affinity;
 
-/// Spins at a barrier before a thread supposes that its partner has lost its processor.
+/// How often a thread spins at a barrier before it assumes that another was descheduled, and yields.
 const SPINS: usize = 1 << 13;
 
 pub struct Pool {
@@ -87,7 +87,8 @@ impl Pool {
         Ok(timed.map_or(Duration::ZERO, |timed| timed.end - timed.start))
     }
 
-    /// Has each thread fill its share of `bytes`, in whole `unit`s. `fill` is told the first one.
+    /// Has each thread fill its share of `bytes`, in whole `unit`s. `fill` gets the index of the
+    /// share's first unit, and the share.
     pub fn fill(
         &mut self,
         mut bytes: &mut [u8],
@@ -106,12 +107,12 @@ impl Pool {
 }
 
 impl Member<'_> {
-    /// This thread's run of `count` things that are split evenly, in order.
+    /// This thread's range when `count` items are split evenly among the threads, in order.
     pub fn share(&self, count: usize) -> Range<usize> {
         share(count, self.index, self.shared.size)
     }
 
-    /// Waits for all threads. What any wrote before it, all see after it.
+    /// Waits for all threads. Whatever a thread wrote before the barrier is visible to all after it.
     pub fn barrier(&self) {
         let shared = self.shared;
         let arrivals = &shared.arrivals.0;
@@ -129,14 +130,15 @@ impl Member<'_> {
         }
     }
 
-    /// Times `work`, once all threads are awake and ready. Each reads the clock for itself, so a
-    /// thread that is held up can only lengthen the time.
+    /// Times `work`, once all threads are awake and ready. Each thread reads the clock for itself,
+    /// so a thread that is held up can only lengthen the time.
     pub fn timed(&self, work: impl FnOnce()) {
         self.barrier();
         let start = Instant::now();
         work();
         let end = Instant::now();
-        // No thread goes to sleep, and wakes the caller or the scheduler, while another is timed.
+        // Wait here, since a thread that went to sleep would wake the caller or the scheduler while
+        // others are still being timed.
         self.barrier();
         let mut timed = self.shared.timed.lock().unwrap();
         let all = timed.get_or_insert(start..end);

@@ -1,5 +1,5 @@
-//! The instruments that a CPU's probes measure with. What to measure, and what the figures mean,
-//! is in [`crate::probe`].
+//! The measurement primitives of the CPU probes. What to measure, and what the figures mean, is in
+//! [`crate::probe`].
 
 use std::cell::Cell;
 use std::hint::black_box;
@@ -8,7 +8,7 @@ use std::time::Instant;
 
 pub use super::cache::LINE;
 
-/// Short, so that one of the samples escapes the scheduler.
+/// The loads in a sample: few enough that some sample runs without being preempted.
 const STEPS: usize = 1 << 14;
 const SAMPLES: usize = 4;
 
@@ -24,7 +24,7 @@ fn scrambled(count: usize) -> impl Iterator<Item = usize> {
     order.filter(move |&index| index < count)
 }
 
-/// The time of a load that depends on the one before, among all of `lines`.
+/// Returns the latency of a dependent load in nanoseconds, by chasing pointers through `lines`.
 pub fn latency_ns(lines: &mut [Line]) -> f64 {
     let links = Cell::from_mut(lines).as_slice_of_cells();
     let link = |line: usize| links[line].as_ptr().cast::<usize>();
@@ -32,7 +32,8 @@ pub fn latency_ns(lines: &mut [Line]) -> f64 {
         links[line].set([link(next).expose_provenance(); _]);
     }
     let sample = |_| {
-        // A lap whose loads overlap. During a slow one, other tenants would empty a shared cache.
+        // Warm up with independent loads. During a slow pointer chase, other tenants would evict
+        // the lines from a shared cache.
         black_box(scrambled(links.len()).fold(0, |sum, line| sum ^ links[line].get()[0]));
         let start = Instant::now();
         let mut at = black_box(link(0).cast_const());

@@ -1,4 +1,4 @@
-//! The streams that measure memory: on the kernels' pool and pages, and under their cold rule.
+//! The readers and the copy that measure memory, with the kernels' own threads, pages and cold rule.
 
 use std::rc::Rc;
 use std::sync::Mutex;
@@ -39,7 +39,7 @@ pub fn copier(machine: &Rc<Machine>) -> Result<Stream> {
     })
 }
 
-/// Each pass reads the next stretch of the roof's buffer.
+/// Times one reader. Each pass reads the next part of the roof's buffer.
 struct Reading {
     machine: Rc<Machine>,
     reader: Reader,
@@ -62,7 +62,8 @@ impl Timed for Reading {
         }
         buffer.cursor += len;
         let stretch = &buffer.pages[buffer.cursor - len..buffer.cursor];
-        // Without a flush, the way round the buffer is what makes the stretch cold.
+        // Where lines cannot be flushed, the rest of the buffer has evicted this part since it was
+        // last read.
         let cold = cache::CAN_FLUSH.then_some(stretch);
         self.machine.run_cold(cold.as_slice(), |member| {
             let lines = member.share(len / LINE);

@@ -33,7 +33,7 @@ fn outputs(cpu: &Cpu, job: &Job, assignments: &[Assignment], x: &[f32]) -> Vec<V
         .collect()
 }
 
-/// Holds each element to f32 rounding and, if the kernel `rounds` x to int8, to what that can add.
+/// Checks each element of y, allowing for f32 rounding and, if `rounds` is set, for rounding x to int8.
 fn assert_product(product: &Product, x: &[f32], rounds: bool, y: &[f32], what: &str) {
     let largest = f64::from(x.iter().fold(0.0f32, |largest, x| largest.max(x.abs())));
     let x_error = if rounds { largest / 254.0 } else { 0.0 };
@@ -70,7 +70,8 @@ fn check(cpu: &Cpu, product: &Product, x: &[f32], exact: bool) {
     }
 }
 
-/// Integers with a ±127 in every 32, times a power of two that changes every 256 of `cols`.
+/// An x that is exact in int8: integers with a ±127 in every 32, times a power of two that changes
+/// every 256 columns.
 fn exact_x(rng: &mut Rng, shape: Shape) -> Vec<f32> {
     let value = |index: usize| {
         let col = index % shape.cols;
@@ -98,7 +99,7 @@ fn random_shapes(cpu: &Cpu, format: &'static Format, rng: &mut Rng) {
             routed: true,
         };
         let experts = (rows % 3 == 0).then_some(experts);
-        // The rows of floats end with a part of a vector.
+        // Make the rows of float types end with a partial vector.
         let cols = blocks
             * if format.block_len == 1 {
                 33
@@ -120,8 +121,8 @@ fn random_shapes(cpu: &Cpu, format: &'static Format, rng: &mut Rng) {
     }
 }
 
-/// Blocks of one repeated byte have the largest codes and sub-scales, q8_0's -128 among them, and
-/// subnormal scales. Against an x of one sign they overflow any sum that can.
+/// Checks blocks of one repeated byte, which have the largest codes and sub-scales (including q8_0's
+/// -128) and subnormal scales. With an x of one sign, they overflow any sum that can overflow.
 fn extremes(cpu: &Cpu, format: &'static Format) {
     let mut blocks = format.generate(6 * format.block_bytes, 1);
     let mut decoded = vec![0.0; format.block_len];

@@ -24,9 +24,9 @@ use crate::step::{Product, Shape};
 struct Step {
     shape: Shape,
     routine: Routine,
-    /// For each matrix of its image, the slots that multiply it.
+    /// For each matrix that is read, the slots that use it. A slot is one GEMV, with its own part of y.
     slots: Vec<Vec<usize>>,
-    /// Both within [`Vectors`].
+    /// Where x and y lie within [`Vectors`].
     x: Range<usize>,
     y: Range<usize>,
 }
@@ -68,7 +68,7 @@ impl CpuWorkload {
         })
     }
 
-    /// Only a sample has its weights made cold, or warmed up.
+    /// Runs the passes. Only for a sample are the weights first evicted or, in a hot job, warmed up.
     fn make_passes(&mut self, is_sample: bool) -> Result<Duration> {
         let (steps, passes, hot) = (&self.steps, self.passes, self.cache == Cache::Hot);
         let images: Vec<_> = self.images.iter().map(|image| image.bytes()).collect();
@@ -118,7 +118,7 @@ impl Workload for CpuWorkload {
         Ok(())
     }
 
-    /// The ys of a warm-up would hide a chained product that reads its x too early.
+    /// Runs with no warm-up pass, whose results would hide a chained product that reads its x too early.
     fn compute(&mut self) -> Result<()> {
         self.make_passes(false).map(drop)
     }
@@ -148,7 +148,8 @@ impl Step {
             };
             let format = shape.format;
             let weights = &weights[share.start * group_bytes..end * group_bytes];
-            // A matrix has more slots than the batch has tokens if a token names it twice.
+            // A matrix can have more slots than the batch has tokens, if a token selects that
+            // expert twice.
             for slots in self.slots[matrix].chunks(shape.batch) {
                 match (slots, self.routine.run_batch) {
                     (slots @ [_, _, ..], Some(run)) => {

@@ -4,10 +4,10 @@ use crate::backend::cpu::simd::Simd;
 
 pub trait Float {
     const BYTES: usize;
-    /// A weight is what [`Self::load`] gives times this.
+    /// The factor that turns the result of [`Self::load`] into the weight.
     const FACTOR: f32 = 1.0;
 
-    /// A weight for each lane.
+    /// Loads one weight into each lane.
     fn load<S: Simd>(s: S, bytes: &[u8]) -> S::Floats;
 }
 

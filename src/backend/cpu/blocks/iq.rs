@@ -14,8 +14,8 @@ use super::row::scale_at;
 use crate::backend::cpu::simd::Narrow;
 use crate::quant::{IQ1_BOOK, IQ2_S_BOOK, IQ2_XS_BOOK, IQ2_XXS_BOOK, IQ3_S_BOOK, IQ3_XXS_BOOK};
 
-/// Implements a type, given its bytes, the weights that share a sub-scale, its offset, which is the
-/// largest magnitude in its codebook, and that codebook. `subs` is as [`fields`] gives them.
+/// Implements `RowBlock` for a type, given its block's bytes, the weights per sub-scale, its offset (the
+/// largest magnitude in its codebook) and the codebook. `subs` is in the form that [`fields`] returns.
 macro_rules! codebook_type {
     ($name:ident($bytes:literal, $span:literal, $offset:literal, $book:ident[$len:literal]),
         |$s:ident, $block:ident, $keys:ident, $at:ident|
@@ -77,12 +77,12 @@ codebook_type! { Iq1S(50, 32, 9, IQ1_BOOK[2048]), |s, block, keys, at|
 codebook_type! { Iq1M(56, 16, 9, IQ1_BOOK[2048]), |s, block, keys, at|
     scales: {
         let bits = u64::from_le_bytes(read(&block[48..56])) >> 12 & 0x000f_000f_000f_000f;
-        // The product has the four nibbles side by side.
+        // The multiplication moves the four nibbles of the f16 scale side by side.
         let half = (bits.wrapping_mul(0x0001_0010_0100_1000) >> 48) as u16;
         scale_at(s, &half.to_le_bytes(), 0, 0.125)
     },
     subs: fields(s, &block[40..], 3, |i| 64 + i / 4 * 16 + i % 4 * 3),
-    // Each half of the signs has a byte for eight low nibbles, and then for the eight high ones.
+    // Each 16-byte half of `signs` has a byte for each of eight low nibbles, then for eight high ones.
     keys: {
         const UP: [i8; 16] = [2, 2, 2, 2, 2, 2, 2, 2, 0, 0, 0, 0, 0, 0, 0, 0];
         keys.join_indices::<S, 2>(s, block, &block[32..], |i| 4 * i);
@@ -151,14 +151,15 @@ codebook_type! { Iq3S(110, 32, 15, IQ3_S_BOOK[512]), |s, block, keys, at|
     }
 }
 
-/// What a block of `B` needs to read its codebook of `LEN` entries. A type fills in only what it
-/// cannot read straight from the block.
+/// The codebook indices, signs and sub-scales of a block of `B`, whose codebook has `LEN` entries.
+/// A type fills in only what it cannot read straight from the block.
 #[derive(Clone, Copy)]
 #[repr(C, align(64))]
 pub struct Keys<B, const LEN: usize> {
-    /// Only [`Self::set_indices`] writes them, so none needs a check of its own.
+    /// Only [`Self::set_indices`] writes these. It masks them, so lookups need no bounds check.
     indices: [[u16; 16]; 4],
-    /// A bit for each weight. The IQ1 types have bytes instead, which are 2 where weights move up.
+    /// A sign bit for each weight. The IQ1 types store bytes instead, which are 2 where the delta
+    /// is positive.
     signs: [u32; 8],
     subs: [u32; 8],
     book: &'static [u64; LEN],
@@ -166,13 +167,14 @@ pub struct Keys<B, const LEN: usize> {
 }
 
 impl<B, const LEN: usize> Keys<B, LEN> {
-    /// Sixteen indices, from the low bits of 16-bit values.
+    /// Sets the sixteen indices of group `at` from the low bits of 16-bit values.
     #[inline(always)]
     fn set_indices<S: Narrow>(&mut self, s: S, at: usize, values: S::Ints) {
         self.indices[at] = cast(s.words(s.and(values, s.splat(cast([LEN as u16 - 1; 2])))));
     }
 
-    /// `N` times sixteen, each from a byte of `low` under its [`fields`] of `high`.
+    /// Sets `16 * N` indices. Each takes its low byte from `low` and its high bits from [`fields`]
+    /// of `high`.
     #[inline(always)]
     fn join_indices<S: Narrow, const N: usize>(
         &mut self,
@@ -188,7 +190,7 @@ impl<B, const LEN: usize> Keys<B, LEN> {
         });
     }
 
-    /// Those of one stretch.
+    /// The codebook indices of one stretch.
     #[inline(always)]
     fn indices<const COUNT: usize>(&self, stretch: usize) -> [usize; COUNT] {
         let mut indices = [0; COUNT];
@@ -201,8 +203,8 @@ impl<B, const LEN: usize> Keys<B, LEN> {
     }
 }
 
-/// Sixteen 16-bit values. Each has in its high byte the `width` bits of `bytes` that start at bit
-/// `start(i)`, which is under 128.
+/// Extracts sixteen bit fields into the high bytes of 16-bit values. Field `i` is the `width` bits
+/// of `bytes` that start at bit `start(i)`, which must be under 128.
 #[inline(always)]
 fn fields<S: Narrow>(s: S, bytes: &[u8], width: usize, start: impl Fn(usize) -> usize) -> S::Ints {
     let (mut sources, mut factors) = ([[0; 2]; 16], [0u16; 16]);
@@ -215,21 +217,22 @@ fn fields<S: Narrow>(s: S, bytes: &[u8], width: usize, start: impl Fn(usize) -> 
     s.and(moved, s.splat(((1 << width) - 1) * 0x0100_0100))
 }
 
-/// The top four bits of each lane, twice, as [`fields`] would give them.
+/// Extracts the top four bits of each lane into both its 16-bit halves, in the form of [`fields`].
 #[inline(always)]
 fn top_nibbles<S: Narrow>(s: S, words: S::Ints) -> S::Ints {
     let top = s.and(words, s.splat(15 << 28));
     s.or(s.shr(top, 4), s.shr(top, 20))
 }
 
-/// The first or second of the two words that each stretch has after the scale.
+/// Of the two words that each stretch has after the block's scale, gathers word `which` of every stretch.
 #[inline(always)]
 fn alternate_words<S: Narrow>(s: S, block: &[u8], which: usize) -> S::Ints {
     let words = [s.words(s.load(&block[2..])), s.words(s.load(&block[34..]))];
     s.join_words(from_fn(|lane| words.as_flattened()[2 * lane + which]))
 }
 
-/// From four times seven signs in each lane, four times eight: the last makes the minus signs even.
+/// Expands each lane's four groups of seven sign bits to four bytes. The eighth bit of a byte makes
+/// the number of minus signs even.
 #[inline(always)]
 fn packed_signs<S: Narrow>(s: S, words: S::Ints) -> [u32; 8] {
     const PARITY: [i8; 16] = [0, 1, 1, 0, 1, 0, 0, 1, 1, 0, 0, 1, 0, 1, 1, 0];

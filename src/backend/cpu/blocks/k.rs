@@ -1,4 +1,4 @@
-//! Blocks of 256 weights, with sub-scales.
+//! Blocks of 256 weights, with sub-scales. Each type's comment lists its fields in memory order.
 
 use bytemuck::{bytes_of, pod_read_unaligned};
 
@@ -75,9 +75,9 @@ impl Block for Q3K {
 
 /// Scale, negated min, 6-bit sub-scales and sub-mins, nibbles.
 ///
-/// The sub-scales and sub-mins fill three words. The first four of each are the low six bits of the
-/// bytes of one word. The last four have their nibbles in the third word, and their top two bits
-/// above those six.
+/// The sub-scales and sub-mins fill three words. The first four sub-scales are the low six bits of
+/// the first word's bytes, and the first four sub-mins those of the second word's. The last four of
+/// each have their low nibbles in the third word, and their top two bits above those six-bit values.
 pub struct Q4K;
 
 impl Block for Q4K {
@@ -179,7 +179,7 @@ impl Block for Iq4Xs {
     }
 }
 
-/// Takes 32 from each byte, which is under 64, with no borrow from the next.
+/// Subtracts 32 from each byte, with no borrow between bytes. Every byte must be under 64.
 #[inline(always)]
 fn less_32(bytes: u32) -> u32 {
     (bytes + (128 - 32) * BYTES) ^ (128 * BYTES)

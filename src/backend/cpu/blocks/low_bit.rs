@@ -38,8 +38,8 @@ impl TileBlock for Q1_0 {
     }
 }
 
-/// Deals each word's codes of `BITS` bits to its four bytes in turn, so that one shift brings four
-/// neighbours down.
+/// Reorders each word's `BITS`-bit codes round-robin over its four bytes, so that one shift and
+/// mask extracts four consecutive codes.
 fn deal_to_bytes<const BITS: usize>(codes: &mut [u8]) {
     for word in codes.as_chunks_mut().0 {
         let code = |index| u32::from_le_bytes(*word) >> (BITS * index) & ((1 << BITS) - 1);
@@ -119,8 +119,8 @@ impl TileBlock for Tq1_0 {
     }
 }
 
-/// Of each byte, the ternary digit that its lane's power of three moves to the top. Even and odd
-/// bytes are taken apart, to leave room for the carries.
+/// Extracts from each byte the ternary digit that multiplying by its lane's power of three moves to
+/// the top. Even and odd bytes are handled separately, to leave room for the carries.
 #[inline(always)]
 fn digits<S: Simd>(s: S, bytes: S::Ints, powers: S::Ints) -> S::Ints {
     let even = s.splat(0x00ff_00ff);
@@ -166,7 +166,7 @@ impl RowBlock for Nvfp4 {
         })
     }
 
-    /// Undoes the doubling of the values.
+    /// A scale of one half, because `FP4_VALUES` holds twice each value.
     #[inline(always)]
     fn scales<S: Narrow>(s: S, _: &[u8]) -> [S::Floats; 2] {
         [s.splat_float(0.5), s.splat_float(0.0)]
@@ -182,7 +182,7 @@ impl RowBlock for Nvfp4 {
 impl TileBlock for Nvfp4 {
     const FIELDS: &'static [Fields] = &[Fields { width: 1, count: 4 }, words(8)];
 
-    /// Gives each sub-scale the bits of the f8_e4m3 that ggml takes it for.
+    /// Rewrites each sub-scale as the f8_e4m3 that has the value which ggml reads from it.
     fn recode(block: &mut [u8]) {
         for sub in &mut block[..4] {
             *sub = if *sub == 0x7f { 0 } else { *sub & 0x7f };

@@ -1,9 +1,11 @@
-//! Each format's unpacking, written once for both layouts and every instruction set.
+//! Each format's unpacking, written once for every instruction set and for both layouts: ggml's rows,
+//! and *tiles*, in which the `repack` rung interleaves one block of as many rows as a vector has lanes.
 //!
-//! A quantized weight is `scale * sub_scale * (code - OFFSET) + min * sub_min`. Blocks of 32 have
-//! no sub-scales or sub-mins, and no format has both an offset and a min.
+//! A quantized weight is `scale * sub_scale * (code - OFFSET) + min * sub_min`. Blocks of 32 have no
+//! sub-scales or sub-mins, and no format has both an offset and a min. A *stretch* is 32 consecutive
+//! weights of a row, a *quad* is four, and a *span* is the weights that share a sub-scale.
 
-/// The codes of each stretch of a block of `Self`.
+/// Evaluates `$codes` for each stretch of a block of `Self`, and returns the results as an array.
 macro_rules! stretches {
     ($s:ident, $stretch:ident => $codes:expr) => {{
         let mut codes = [$s.splat(0); 8];
@@ -36,16 +38,17 @@ use super::layout::Fields;
 use super::simd::{Narrow, Simd};
 use crate::quant::IQ4_VALUES;
 
-/// Weights whose codes fill a [`Narrow`] vector.
+/// The weights in a stretch. At a byte each, their codes fill a [`Narrow`] vector.
 pub const STRETCH: usize = 32;
 
-/// A format that is read in rows and in tiles.
+/// A format whose rows and tiles are unpacked by the same code.
 pub trait Block {
     /// Weights in a block: one stretch, or eight.
     const LEN: usize = STRETCH;
-    /// Weights that share a sub-scale: a stretch, or half of one.
+    /// Weights that share a sub-scale: a stretch or half of one, or the whole block if it has no
+    /// sub-scales.
     const SPAN: usize = STRETCH;
-    /// The whole block, in the units that a tile interleaves.
+    /// All of the block's bytes, as the fields that a tile interleaves.
     const FIELDS: &'static [Fields];
     /// The largest code, or `None` where codes are signed.
     const LARGEST: Option<i32>;
@@ -65,7 +68,7 @@ pub trait Block {
         bytes
     };
 
-    /// Turns a block of ggml's into one of this format, before it goes into a tile.
+    /// Converts a block from ggml's encoding to this format's, before it goes into a tile.
     fn recode(_block: &mut [u8]) {}
 
     /// The codes of one stretch, a byte each.

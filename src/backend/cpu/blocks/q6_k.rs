@@ -29,9 +29,9 @@ impl Block for Q6K {
     }
 }
 
-/// The same 210 bytes in the order of their use, which the prefetchers need: sub-scales, codes,
-/// scale. Of every four stretches, three have their codes whole in the low bits of a byte, and the
-/// fourth is spread over the top bits of those three.
+/// q6_K's 210 bytes in the order of their use, which the prefetchers need: sub-scales, codes,
+/// scale. Of every four stretches, three have each code whole in the low six bits of a byte. The
+/// codes of the fourth are spread over the top two bits of those bytes.
 pub struct Q6KRecoded;
 
 impl Block for Q6KRecoded {

@@ -3,7 +3,7 @@
 use super::{Block, InRow, STRETCH};
 use crate::backend::cpu::simd::Narrow;
 
-/// A format as the rungs on rows see it. What is not explained here is as in [`Block`].
+/// A format as the rungs that read ggml's rows see it. Undocumented items mean the same as in [`Block`].
 pub trait RowBlock {
     /// Weights in a block: one, two, four or eight stretches.
     const LEN: usize = 256;
@@ -13,27 +13,27 @@ pub trait RowBlock {
     const LARGEST: Option<i32>;
     const OFFSET: i32;
     const HAS_MIN: bool = false;
-    /// Whether it is two stretches of signed codes, with sub-scales that are not integers.
+    /// Whether a block is two stretches of signed codes, with sub-scales that are not integers.
     const HAS_FLOAT_SUBS: bool = false;
     const SCALE_AT: usize = 0;
-    /// What a code of one is worth under a scale of one.
+    /// A constant factor that is applied to the block's scale.
     const UNIT: f32 = 1.0;
 
     const STRETCHES: usize = Self::LEN / STRETCH;
     const HAS_SUB_SCALES: bool = Self::SPAN < Self::LEN;
 
-    /// What a format with a codebook works out before it can read that. Others have `()`.
+    /// The indices and signs that a format unpacks before it reads its codebook, or `()` if it has none.
     type Keys: Copy + Default;
 
     #[inline(always)]
     fn make_keys<S: Narrow>(_: S, _block: &[u8], _keys: &mut Self::Keys) {}
 
-    /// Those of one block.
+    /// Returns the keys of one block.
     #[inline(always)]
     fn keys<S: Narrow>(s: S, block: &[u8]) -> Self::Keys {
         let mut keys = Default::default();
         Self::make_keys(s, block, &mut keys);
-        // They stay in memory, since a load costs less than taking a lane out of a register.
+        // Keep the keys in memory, since a load costs less than extracting a lane from a register.
         if size_of::<Self::Keys>() > 0 {
             std::hint::black_box(&mut keys);
         }
@@ -55,7 +55,7 @@ pub trait RowBlock {
         [s.splat(0); 2]
     }
 
-    /// With [`Self::HAS_FLOAT_SUBS`], those of each half of each stretch.
+    /// With [`Self::HAS_FLOAT_SUBS`], the sub-scale of each half of each stretch.
     #[inline(always)]
     fn float_subs(_block: &[u8]) -> [[f32; 2]; 2] {
         [[1.0; 2]; 2]
@@ -87,7 +87,7 @@ impl<B: Block> RowBlock for B {
     }
 }
 
-/// The f16 at `offset` times `unit`, and no min.
+/// Returns the scale and the min of a block with no min. The scale is the f16 at `offset` times `unit`.
 #[inline(always)]
 pub fn scale_at<S: Narrow>(s: S, block: &[u8], offset: usize, unit: f32) -> [S::Floats; 2] {
     let scale = s.splat_f16(bytemuck::pod_read_unaligned(&block[offset..][..2]));

@@ -1,4 +1,4 @@
-//! Blocks of 32 weights.
+//! Blocks of 32 weights. Each type's comment lists its fields in memory order.
 
 use super::{Block, BlockView, IQ4_VALUES, halves, words};
 use crate::backend::cpu::layout::Fields;
@@ -17,7 +17,7 @@ impl Block for Q8_0 {
     }
 }
 
-/// The same with its bytes offset by 128, for tiles where [`Simd::dot`] takes whole bytes.
+/// q8_0 with 128 added to each code, for tiles on instruction sets whose [`Simd::dot`] takes 0 to 255.
 pub struct Q8Unsigned;
 
 impl Block for Q8Unsigned {
@@ -114,14 +114,14 @@ impl Block for Mxfp4 {
 
     #[inline(always)]
     fn codes<S: Simd>(s: S, block: impl BlockView<S>, _: usize) -> S::Ints {
-        // Twice each float, plus the offset.
+        // Each code is twice the value of the 4-bit float, plus the offset.
         const CODES: [i8; 16] = [12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0];
         s.lookup(&CODES, block.nibbles(1))
     }
 
     #[inline(always)]
     fn scale<S: Simd>(s: S, block: impl BlockView<S>) -> S::Floats {
-        // 2^(exponent - 128) can be subnormal, so it is built as the product of two halves.
+        // 2^(exponent - 128) can be subnormal, so multiply two powers that each have half the exponent.
         let exponent = block.byte(0);
         let low = s.shr(exponent, 1);
         let high = s.sub(exponent, low);

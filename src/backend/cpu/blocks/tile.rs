@@ -4,14 +4,14 @@ use super::{Block, BlockView, InTile, RowBlock};
 use crate::backend::cpu::layout::Fields;
 use crate::backend::cpu::simd::Simd;
 
-/// A format as the rung on tiles sees it. What is not explained here is as in [`Block`]. A format
-/// implements this itself if its tiles share no unpacking with its rows.
+/// A format as the `repack` rung sees it. Undocumented items mean the same as in [`Block`]. A
+/// format implements this trait directly if its tiles share no unpacking with its rows.
 pub trait TileBlock: RowBlock {
     const FIELDS: &'static [Fields];
 
     fn recode(_block: &mut [u8]) {}
 
-    /// For each row, the codes of the tile's quad of this stretch.
+    /// Returns, in each row's lane, the four codes that `tile.quad` selects from this stretch.
     fn tile_codes<S: Simd>(tile: InTile<S>, stretch: usize) -> S::Ints;
 
     /// The scale and the min.
@@ -22,7 +22,8 @@ pub trait TileBlock: RowBlock {
         [tile.s.times(scale, unit), zero]
     }
 
-    /// With [`RowBlock::HAS_FLOAT_SUBS`], the sub-scale is the bits of a float.
+    /// Each row's sub-scale and sub-min. With [`RowBlock::HAS_FLOAT_SUBS`], the sub-scale is a
+    /// float's bits.
     #[inline(always)]
     fn tile_subs<S: Simd>(tile: InTile<S>, _span: usize) -> [S::Ints; 2] {
         [tile.s.splat(1); 2]

@@ -50,7 +50,7 @@ impl<S: Narrow> BlockView<S> for InRow<'_, S> {
     }
 }
 
-/// The same block of as many rows as there are lanes, interleaved.
+/// A tile: the block at one position in each of `S::LANES` rows, interleaved so that a lane holds a row.
 #[derive(Clone, Copy)]
 pub struct InTile<'a, S> {
     pub s: S,
@@ -100,7 +100,7 @@ impl<S: Simd> BlockView<S> for InTile<'_, S> {
     #[inline(always)]
     fn fifth_bits(self, offset: usize) -> S::Ints {
         let s = self.s;
-        // The product has bit i of the four at bit 4 of byte i.
+        // The multiplication moves bit i of the quad's four bits to bit 4 of byte i.
         let spread = s.mul(
             s.lane_bits(self.word(offset), 4 * self.quad, 4),
             s.splat(0x0204_0810),

@@ -1,4 +1,5 @@
-//! The top rungs for several tokens at once: each block is unpacked once, and meets every column.
+//! The top rungs for a batch. Each block is unpacked once and multiplied with every token's x, or
+//! *column*.
 
 use super::{Task, add_scaled, fetch, int8, repack};
 use crate::backend::cpu::activations::Scratch;
@@ -20,7 +21,7 @@ pub struct Batch<'a, 'b> {
     pub ys: &'a mut [&'b mut [f32]],
 }
 
-/// For `rows`.
+/// The `rows` rung for a batch.
 pub fn rows<S: Narrow, B: RowBlock>(batch: Batch, scratch: &mut Scratch) {
     let (weights, xs, ys) = (batch.weights, batch.xs, batch.ys);
     let s = S::new();
@@ -46,10 +47,10 @@ pub fn rows<S: Narrow, B: RowBlock>(batch: Batch, scratch: &mut Scratch) {
     );
 }
 
-/// For `repack`.
+/// The `repack` rung for a batch.
 pub fn tiles<S: Simd, B: TileBlock>(batch: Batch, scratch: &mut Scratch) {
     let (weights, xs, ys) = (batch.weights, batch.xs, batch.ys);
-    /// If it knew that there are at most eight columns, the compiler would unroll them, and spill.
+    /// One more than needed. If the compiler saw at most eight columns, it would unroll them and spill.
     const ROOM: usize = MOST_COLUMNS + 1;
     let s = S::new();
     s.vectorize(
@@ -88,10 +89,10 @@ pub fn tiles<S: Simd, B: TileBlock>(batch: Batch, scratch: &mut Scratch) {
     );
 }
 
-/// Floats have nothing to unpack: `run` takes a few rows for each column in turn, while they are in
-/// the core's own cache.
+/// Runs a batch of a float type, which has nothing to unpack. `run` multiplies a few rows with each
+/// column in turn, while those rows are in the core's own cache.
 pub fn by_column(run: fn(Task, &mut Scratch), batch: Batch, scratch: &mut Scratch) {
-    /// Whole runs for three streams, and for four.
+    /// Rows at a time, which divide evenly among three streams or four.
     const ROWS: usize = 12;
     let format = batch.format;
     let row_bytes = format.row_bytes(batch.xs[0].len());

@@ -1,4 +1,4 @@
-//! int8: x is quantized, and meets the codes in integer dot products of 32 weights.
+//! int8: x is quantized, and multiplied with the codes in integer dot products of 32 weights.
 
 use std::marker::PhantomData;
 
@@ -8,11 +8,11 @@ use crate::backend::cpu::blocks::{RowBlock, STRETCH};
 use crate::backend::cpu::chunks::{Chunks, each};
 use crate::backend::cpu::simd::Narrow;
 
-/// Blocks whose keys are made at once. Keys take long to compute, store and load again, and made
-/// block by block they would leave the core full of work that waits for them.
+/// How many blocks have their codebook keys made at once. Keys take long to compute, store and
+/// reload, so making them block by block would fill the core with instructions that wait for them.
 const KEYED: usize = 16;
 
-/// Takes `N` rows at a time, and prefetches `AHEAD` bytes on.
+/// Multiplies `N` rows at a time, and prefetches `AHEAD` bytes ahead in each.
 pub fn run<S: Narrow, B: RowBlock, const N: usize, const AHEAD: usize>(
     task: Task,
     scratch: &mut Scratch,
@@ -64,10 +64,10 @@ impl<S: Narrow, B: RowBlock> Dot for RowDot<'_, S, B> {
     }
 }
 
-/// One block of a row.
+/// One block of a row, unpacked into vectors.
 pub struct Unpacked<S: Narrow, B> {
     s: S,
-    /// For each stretch.
+    /// The codes of each stretch.
     codes: [S::Ints; 8],
     subs: [S::Ints; 2],
     float_subs: [[f32; 2]; 2],

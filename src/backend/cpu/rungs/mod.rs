@@ -11,10 +11,10 @@ use super::blocks::RowBlock;
 use super::simd::Simd;
 use crate::quant::Format;
 
-/// Lines that are this many bytes ahead, or twice as many, are prefetched into the second cache.
+/// A prefetch distance in bytes. Prefetches at a multiple of this distance go to L2, and others to L1.
 pub const FAR: usize = 2048;
 
-/// The distance where [`long_prefetch_pays`]. Like the short ones, it goes to the first cache.
+/// The prefetch distance where [`long_prefetch_pays`]. These prefetches go to L1.
 pub const LONG: usize = 3072;
 
 /// One thread's part of one matrix: whole groups of rows, and at least one.
@@ -31,15 +31,15 @@ pub trait Dot {
     const ROWS: usize = 1;
     type Sums: Copy;
 
-    /// Goes through `N` groups in step, and prefetches `AHEAD` bytes on in each unless that is 0.
+    /// Multiplies `N` groups in lockstep, and prefetches `AHEAD` bytes ahead in each unless that is 0.
     fn dot<const N: usize, const AHEAD: usize>(&mut self, groups: [&[u8]; N]) -> [Self::Sums; N];
 
     /// Writes the results of one group; the last of a matrix may have fewer rows.
     fn store(&self, sums: Self::Sums, y: &mut [f32]);
 }
 
-/// Cuts a thread's groups into `N` runs and takes one from each at a time, so that memory sees `N`
-/// long streams. The last run repeats its last group if it is short.
+/// Cuts a thread's groups into `N` runs and takes one group from each at a time, so that memory
+/// sees `N` long streams. A run that would pass the end repeats the last group.
 #[inline(always)]
 fn walk<D: Dot, const N: usize, const AHEAD: usize>(mut dot: D, task: Task) {
     let count = task.y.len().div_ceil(D::ROWS);
@@ -66,8 +66,8 @@ pub fn prefetch_is_costly<S: Simd>() -> bool {
     false
 }
 
-/// Whether such a core is a Zen 5 or later. Its own prefetcher falls behind a tile with sub-scales,
-/// and two streams that prefetch [`LONG`] ahead are the fastest for every tile, and for floats.
+/// Whether an AMD core is a Zen 5 or later. Its hardware prefetcher falls behind on tiles with
+/// sub-scales, and two streams that prefetch [`LONG`] ahead are fastest for all tiles and for floats.
 pub fn long_prefetch_pays() -> bool {
     #[cfg(target_arch = "x86_64")]
     return is_x86_feature_detected!("avx512vp2intersect");
@@ -75,7 +75,7 @@ pub fn long_prefetch_pays() -> bool {
     false
 }
 
-/// Prefetches as many bytes as `bytes` has, `AHEAD` further on.
+/// Prefetches a range as long as `bytes` that starts `AHEAD` bytes after the start of `bytes`.
 #[inline(always)]
 fn fetch<const AHEAD: usize>(bytes: &[u8]) {
     const { assert!(AHEAD < crate::backend::cold::HOST_GAP / 2) };
@@ -90,8 +90,8 @@ fn fetch<const AHEAD: usize>(bytes: &[u8]) {
     }
 }
 
-/// Adds a block's dot product and sum of mins to `sum`, under their scales. With float
-/// sub-scales the dot product is the bits of a float, and else an integer.
+/// Scales a block's dot product and its sum of mins, and adds them to `sum`. `dot` holds the bits
+/// of a float if the format has float sub-scales, and otherwise an integer.
 #[inline(always)]
 fn add_scaled<S: Simd, B: RowBlock>(
     s: S,

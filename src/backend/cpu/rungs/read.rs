@@ -6,10 +6,11 @@ use crate::backend::cpu::cache::LINE;
 use crate::backend::cpu::chunks::Chunks;
 use crate::backend::cpu::simd::{Isa, Simd, for_isa};
 
-/// Returns whether it met a byte that is not zero, where those are few and small.
+/// Reads the bytes and returns whether any is nonzero. That is reliable only if those are few and small.
 pub type Reader = fn(&[u8]) -> bool;
 
-/// Processors differ in how many streams their prefetchers follow, and in whether help pays.
+/// The readers that are tried for the roof. Processors differ in how many streams their prefetchers
+/// follow, and in whether software prefetch helps.
 pub fn readers(isa: Isa) -> Vec<(&'static str, Reader)> {
     fn all<S: Simd>() -> Vec<(&'static str, Reader)> {
         vec![

@@ -1,8 +1,8 @@
 //! repack: rows are interleaved so that each lane of a vector works on a row of its own.
 //!
-//! In ggml's layout a vector holds one block, whose scale costs as much to apply as its codes do
-//! to multiply. Here one conversion and one multiply serve a block of every row of a tile, the
-//! products add up in narrow integers, and no sum across lanes ends a row.
+//! In ggml's layout a vector holds one block, whose scale costs as much to apply as its codes do to
+//! multiply. Here one conversion and one multiply scale a block in every row of a tile. The
+//! products also add up in narrow integers, and a row needs no final sum across lanes.
 
 use std::hint::black_box;
 use std::marker::PhantomData;
@@ -45,25 +45,25 @@ impl<S: Simd, B: TileBlock> Dot for TileDot<'_, S, B> {
             unrolled!(stretch in B::STRETCHES => {
                 unrolled!(stream in N => {
                     let (tile, dots) = (&tiles[stream][..S::LANES * B::BYTES], &mut dots[stream]);
-                    // A little at a time, since a burst of prefetches stalls the arithmetic behind
-                    // it.
+                    // Prefetch a little at a time, since a burst stalls the arithmetic behind it.
                     fetch::<AHEAD>(nth(tile, stretch, tile.len() / B::STRETCHES));
                     if const { B::STRETCHES <= 2 } {
                         Unpacked::<S, B>::new(InTile::new(s, tile), stretch).add_to(dots, x);
                     } else {
-                        // The compiler simplifies such a piece by itself, and then inlines it. On a
-                        // whole block at once, its time grows with the square of the code.
+                        // The nested call makes the compiler optimize one stretch by itself before
+                        // inlining it. For a whole block, compile time grows with the square of the code.
                         s.vectorize(#[inline(always)] || {
                             let tile = InTile::new(s, &tile[..S::LANES * B::BYTES]);
                             Unpacked::<S, B>::new(tile, stretch).add_to(dots, x);
                         });
                     }
-                    // Or the compiler would gather a whole block's prefetches and loads, and spill.
+                    // Without this, the compiler hoists a whole block's prefetches and loads, and spills.
                     if B::STRETCHES > 2 && S::LANES == MOST_LANES {
                         black_box(dots);
                     }
                 });
-                // With few registers, loads bound it, and this way the streams share those of x.
+                // With few registers, loads are the limit. One `black_box` for all streams lets
+                // them share their loads of x.
                 if B::STRETCHES > 2 && S::LANES < MOST_LANES {
                     black_box(&mut dots);
                 }
@@ -97,7 +97,7 @@ pub fn store<S: Simd>(s: S, sums: S::Floats, y: &mut [f32]) {
 pub struct Unpacked<S: Simd, B> {
     s: S,
     stretch: usize,
-    /// Four weights in each.
+    /// One vector for each quad, with four codes in each row's lane.
     codes: [S::Ints; 8],
     /// The sub-scale and the sub-min of each half.
     subs: [[S::Ints; 2]; 2],
@@ -137,7 +137,7 @@ impl<S: Simd, B: TileBlock> Unpacked<S, B> {
     #[inline(always)]
     fn add_span(&self, [dot, mins]: &mut [S::Ints; 2], half: usize, x: XBlock) {
         let (s, first) = (self.s, self.stretch * STRETCH + half * STRETCH / 2);
-        // A span that is longer than a stretch has its sum of x counted once.
+        // If a span is longer than a stretch, only its first stretch adds the span's sum of x.
         let x_sum = s.splat(x.sums[first / B::SPAN] * i32::from(first.is_multiple_of(B::SPAN)));
         let start = if B::OFFSET == 0 { s.splat(0) } else { x_sum };
         let codes = nth(&self.codes, half, 8 / Self::SPANS);

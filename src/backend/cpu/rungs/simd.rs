@@ -1,4 +1,4 @@
-//! simd: weights are unpacked to floats in vector registers, and meet f32 x there.
+//! simd: weights are unpacked to floats in vector registers, and multiplied with x in f32.
 
 use std::marker::PhantomData;
 
@@ -76,7 +76,7 @@ pub fn run_floats<S: Simd, F: Float, const N: usize, const AHEAD: usize>(
 struct FloatDot<'a, S, F>(S, &'a [f32], PhantomData<F>);
 
 impl<S: Simd, F: Float> FloatDot<'_, S, F> {
-    /// Weights in a step: four vectors, which take turns at two sums.
+    /// Weights in a step: four vectors, which alternate between two accumulators.
     const STEP: usize = 4 * S::LANES;
 
     #[inline(always)]

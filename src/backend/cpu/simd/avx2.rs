@@ -1,4 +1,4 @@
-//! 256-bit vectors: AVX2 with FMA and F16C, and the narrow half of AVX-512.
+//! 256-bit vectors: AVX2 with FMA and F16C, and the 256-bit forms of AVX-512's instructions.
 
 use std::arch::x86_64::*;
 
@@ -57,7 +57,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
 
     #[inline(always)]
     fn dot(self, mut sum: __m256i, codes: &[__m256i], x: &[__m256i], largest: i32) -> __m256i {
-        // As many pairs of products as 16 bits hold are added before they are widened.
+        // Add as many pairs of products as fit in 16 bits before widening them.
         let chain = (i32::from(i16::MAX) / (2 * largest * 127)) as usize;
         let mut pairs = self.splat(0);
         for index in 0..codes.len() {
@@ -147,7 +147,7 @@ impl<const VNNI: bool> Narrow for Avx2<VNNI> {
                 let raised = _mm256_add_epi8(bytes, offset);
                 return settled(_mm256_mask_sub_epi8(raised, signs, offset, bytes));
             }
-            // Any bit takes 127 into the negative numbers.
+            // 127 plus any set bit overflows to a negative byte, which makes `sign_epi8` negate.
             let signs = _mm256_add_epi8(bits_in_place(signs), _mm256_set1_epi8(127));
             _mm256_add_epi8(_mm256_sign_epi8(bytes, signs), offset)
         }
@@ -206,7 +206,7 @@ impl<const VNNI: bool> Narrow for Avx2<VNNI> {
                 _mm256_add_epi32(sum, _mm256_madd_epi16(a, b))
             }
         }
-        // Magnitudes order as their bits do, with NaN above all.
+        // Magnitudes compare as their bits do, and NaN is above all others.
         fn largest_magnitude(self, x: &[f32]) -> f32 {
             let mut eight = _mm256_setzero_si256();
             for x in x.chunks_exact(8) {
@@ -225,7 +225,7 @@ impl<const VNNI: bool> Narrow for Avx2<VNNI> {
                 let scaled = _mm256_mul_ps(_mm256_loadu_ps(x.as_ptr()), _mm256_set1_ps(factor));
                 *ints = _mm256_cvtps_epi32(scaled);
             }
-            // Packing works within halves, and the permutation undoes its shuffle.
+            // Packing works within 128-bit halves, and the permutation restores the order.
             let [a, b, c, d] = ints;
             let packed = _mm256_packs_epi16(_mm256_packs_epi32(a, b), _mm256_packs_epi32(c, d));
             let order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
@@ -272,7 +272,7 @@ macro_rules! merge {
 merge!(merge_entries, "vpbroadcastq");
 merge!(merge_short_entries, "vpbroadcastd");
 
-/// Has `value` computed here. The compiler would put that off, and run out of mask registers.
+/// Forces `value` to be computed here. The compiler would defer that, and run out of mask registers.
 #[inline]
 #[target_feature(enable = "avx512f,avx512vl")]
 fn settled(mut value: __m256i) -> __m256i {
@@ -283,7 +283,7 @@ fn settled(mut value: __m256i) -> __m256i {
     value
 }
 
-/// For each of 32 bits a byte, which is zero unless the bit is set.
+/// Expands 32 bits to 32 bytes, each of which is nonzero only if its bit is set.
 ///
 /// # Safety
 /// The processor must have AVX2.

@@ -37,7 +37,7 @@ pub use portable::Portable;
 /// The most lanes of any [`Simd`].
 pub const MOST_LANES: usize = 16;
 
-/// The bits to keep of an f8_e4m3 that has been widened with its sign, and shifted left by seven.
+/// The mask that makes an f16 from an f8_e4m3 that was sign-extended and shifted left by seven.
 const F8_IN_F16: i16 = 0xbf80_u16.cast_signed();
 
 /// The instruction sets of this architecture, each better than the one before.
@@ -59,7 +59,7 @@ pub enum Isa {
 }
 
 impl Isa {
-    /// The best that the processor has, or that `QGEMV_CPU_ISA` allows.
+    /// The best instruction set that the processor has and that `QGEMV_CPU_ISA` allows.
     pub fn chosen() -> Result<Self> {
         let cap = std::env::var_os("QGEMV_CPU_ISA").unwrap_or_default();
         let names = Self::VARIANTS.join(", ");
@@ -129,13 +129,13 @@ pub trait Simd: Copy + 'static {
 
     /// Panics if the processor lacks the instructions.
     fn new() -> Self;
-    /// Calls `kernel` in a function that is compiled with the instructions. Within another such
-    /// function it is inlined, but only after it has been optimized.
+    /// Calls `kernel` inside a function that is compiled with these instructions enabled. A nested
+    /// call is inlined, but only after it has been optimized by itself.
     fn vectorize<R>(self, kernel: impl FnOnce() -> R) -> R;
 
     fn splat(self, value: i32) -> Self::Ints;
     fn load(self, bytes: &[u8]) -> Self::Ints;
-    /// A byte for each lane, with zeros above it.
+    /// Loads a byte into each lane, zero-extended.
     fn load_u8(self, bytes: &[u8]) -> Self::Ints;
     fn load_u16(self, bytes: &[u8]) -> Self::Ints;
     fn and(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
@@ -148,11 +148,11 @@ pub trait Simd: Copy + 'static {
     fn shr(self, a: Self::Ints, bits: usize) -> Self::Ints;
     /// Shifts in the sign.
     fn sar(self, a: Self::Ints, bits: usize) -> Self::Ints;
-    /// Replaces each byte, which is under 16, by its entry.
+    /// Replaces each byte of `indices`, which must be under 16, by that entry of `table`.
     fn lookup(self, table: &[i8; 16], indices: Self::Ints) -> Self::Ints;
 
-    /// Adds to each lane the products of its bytes: `codes` unsigned and at most `largest`, which
-    /// is under 128 unless [`Self::WHOLE_BYTES`], and `x` within ±127.
+    /// Adds to each lane the products of its bytes in `codes` and `x`. Codes are unsigned and at most
+    /// `largest`, which is under 128 unless [`Self::WHOLE_BYTES`]. The bytes of `x` are within ±127.
     fn dot(
         self,
         sum: Self::Ints,
@@ -160,11 +160,11 @@ pub trait Simd: Copy + 'static {
         x: &[Self::Ints],
         largest: i32,
     ) -> Self::Ints;
-    /// The same for any signed `codes`.
+    /// Adds to each lane the products of its four signed bytes in `codes` and `x`.
     fn dot_signed(self, sum: Self::Ints, codes: Self::Ints, x: Self::Ints) -> Self::Ints;
 
-    /// Adds to each lane the products of its bytes in each of four or eight `codes` with the next
-    /// four bytes of `x`, which all lanes share. With no `largest` the codes are signed.
+    /// Adds to each lane the dot product of its bytes in `codes[i]` with bytes `4 * i..4 * i + 4`
+    /// of `x`, for each of four or eight vectors. If `largest` is `None`, the codes are signed.
     #[inline(always)]
     fn dot_quads(
         self,
@@ -188,12 +188,12 @@ pub trait Simd: Copy + 'static {
 
     fn splat_float(self, value: f32) -> Self::Floats;
     fn load_f16(self, bytes: &[u8]) -> Self::Floats;
-    /// An f8_e4m3 for each lane, divided by 256: its bits are moved into an f16 with [`F8_IN_F16`].
-    /// That makes the two NaN codes finite, and a tensor that has them is never run.
+    /// Loads an f8_e4m3 into each lane, divided by 256, by moving its bits into an f16 with
+    /// [`F8_IN_F16`]. That makes the two NaN codes finite, but a tensor that contains them is never run.
     fn load_f8(self, bytes: &[u8]) -> Self::Floats;
-    /// The floats of the same values.
+    /// Converts integers to floats.
     fn convert(self, a: Self::Ints) -> Self::Floats;
-    /// The floats of the same bits.
+    /// Reinterprets the bits as floats.
     fn cast(self, a: Self::Ints) -> Self::Floats;
     fn bits(self, a: Self::Floats) -> Self::Ints;
     fn times(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
@@ -234,12 +234,12 @@ pub trait Narrow: Simd {
     }
     /// The low nibbles of 16 bytes, then their high ones.
     fn load_nibbles(self, bytes: &[u8]) -> Self::Ints;
-    /// For each of 32 bits a byte: 16 where it is set, else 0.
+    /// Expands 32 bits to 32 bytes: 16 where the bit is set, and otherwise 0.
     fn spread_bits(self, bits: u32) -> Self::Ints;
-    /// Zeros in the other lanes.
+    /// Puts `value` in the first lane, and zeros in the others.
     fn first_lane(self, value: i32) -> Self::Ints;
     fn splat_f16(self, bits: u16) -> Self::Floats;
-    /// Eight of 32 signed bytes, a lane each.
+    /// Sign-extends quarter number `index` of the 32 bytes, one byte to a lane.
     fn quarter(self, bytes: Self::Ints, index: usize) -> Self::Ints;
     /// 16 signed bytes as 16-bit values.
     fn widen(self, bytes: &[u8]) -> Self::Ints;
@@ -257,7 +257,7 @@ pub trait Narrow: Simd {
         unrolled!(at in 8 => { words[at] = book[indices[at]] as u32; });
         self.join_words(words)
     }
-    /// Eight times four bytes.
+    /// Builds a vector from eight 32-bit words.
     #[inline(always)]
     fn join_words(self, words: [u32; 8]) -> Self::Ints {
         self.load(bytemuck::bytes_of(&words))
@@ -274,8 +274,8 @@ pub trait Narrow: Simd {
     fn dot_16(self, sum: Self::Ints, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     /// The low halves of the products of 16-bit values.
     fn mul_16(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
-    /// As [`Simd::dot`], times the sub-scale of each half of a stretch. `subs` is a 16-bit value
-    /// for each half of a block's stretches, and the index of this stretch.
+    /// As [`Simd::dot`], but multiplies each half of the stretch by its sub-scale. `subs` holds the
+    /// block's 16-bit sub-scales, two for each stretch, and the index of this stretch.
     fn dot_scaled(
         self,
         sum: Self::Ints,
@@ -284,8 +284,8 @@ pub trait Narrow: Simd {
         subs: (Self::Ints, usize),
         signed: bool,
     ) -> Self::Ints;
-    /// Of whole vectors of floats; NaN if one of them is.
+    /// The largest magnitude in `x`, or NaN if `x` has one. The length must be a multiple of eight.
     fn largest_magnitude(self, x: &[f32]) -> f32;
-    /// Rounds 32 floats times `factor` to signed bytes, and returns the sum of each half of those.
+    /// Rounds 32 floats times `factor` to signed bytes in `to`, and returns the sum of each 16 bytes.
     fn round_to_bytes(self, x: &[f32], factor: f32, to: &mut [u8]) -> [i16; 2];
 }

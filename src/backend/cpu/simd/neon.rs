@@ -6,14 +6,14 @@ use std::mem::transmute;
 
 use super::{F8_IN_F16, Isa, Narrow, Simd};
 
-/// With `DOT`, it has the dot product instructions of Armv8.2.
+/// With `DOT`, the dot product instructions of Armv8.2 are used.
 #[derive(Clone, Copy)]
 pub struct Neon<const DOT: bool>(());
 
 type Ints = [int32x4_t; 2];
 type Floats = [float32x4_t; 2];
 
-/// The pair of registers that `$register` gives for `$half` of 0 and 1.
+/// Evaluates `$register` with `$half` as 0 and as 1, and returns the pair of registers.
 macro_rules! both {
     ($half:ident => $register:expr) => {
         [
@@ -62,7 +62,7 @@ impl<const DOT: bool> Neon<DOT> {
             let low = vmull_s8(vget_low_s8(codes), vget_low_s8(x));
             vpadalq_s16(sum, vpaddq_s16(low, vmull_high_s8(codes, x)))
         }
-        // One register holds four quads of x, and the instruction picks its own.
+        // One register holds four quads of x, and each instruction selects one of them by lane.
         fn dot_four_quads(self, sum: Ints, codes: [Ints; 4], x: &[u8]) -> Ints {
             let x = vreinterpretq_s32_u8(self.load_half(x));
             let [a, b, c, d] = codes;
@@ -105,7 +105,7 @@ impl<const DOT: bool> Neon<DOT> {
             asm!("/* {:v} */", inout(vreg) a, options(pure, nomem, nostack, preserves_flags));
             a
         }
-        // For each of 32 bits a byte of ones or of zeros.
+        // Expands 32 bits to 32 bytes, each all ones or all zeros.
         fn masks(self, bits: u32) -> [uint8x16_t; 2] {
             let bits = vreinterpretq_u8_u32(vdupq_n_u32(bits));
             let places = vreinterpretq_u8_u64(vdupq_n_u64(0x8040_2010_0804_0201));
@@ -189,7 +189,7 @@ impl<const DOT: bool> Simd for Neon<DOT> {
             let count = vdupq_n_s32(-(bits as i32));
             both!(h => vreinterpretq_s32_u32(vshlq_u32(vreinterpretq_u32_s32(a[h]), count)))
         }
-        // Bytes shift by themselves, so their top bits come down with no mask.
+        // NEON shifts each byte separately, so extracting a byte's top bits needs no mask.
         fn byte_bits(self, a: Ints, from: usize, width: usize, to: usize) -> Ints {
             let count = vdupq_n_s8(to as i8 - from as i8);
             let is_top = from + width == 8 && to == 0;
@@ -276,7 +276,7 @@ impl<const DOT: bool> Narrow for Neon<DOT> {
             let four = transmute::<int32x4_t, [i32; 4]>(self.opaque(four));
             both!(h => vmlaq_n_s32(sum[h], dots[h], four[stretch % 2 * 2 + h]))
         }
-        // This maximum is NaN if either side is.
+        // NEON's maximum is NaN if either operand is.
         fn largest_magnitude(self, x: &[f32]) -> f32 {
             let mut eight = self.splat_float(0.0);
             for x in x.chunks_exact(8) {

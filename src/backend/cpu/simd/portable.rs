@@ -22,7 +22,7 @@ macro_rules! lanewise {
     )*};
 }
 
-/// Unlike the `half` crate, has no call or branch that would keep it from being vectorized.
+/// Converts an f16 to f32. Unlike the `half` crate, it has no call or branch to prevent vectorization.
 #[inline]
 fn widen_f16(bits: u16) -> f32 {
     /// From the bias of an f16's exponent to that of an f32's.
