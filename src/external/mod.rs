@@ -1,7 +1,7 @@
-//! Back ends whose code is not qgemv's, each in a worker: a build's ggml, Triton, a user's kernel.
+//! Back ends that run external code in a worker process: a build's ggml, Triton, or a user's kernel.
 //!
-//! The parent holds a [`Backend`] that forwards each call, and the child holds the real one. When a
-//! fault has ended a child, the next one prepares the surviving workloads again.
+//! The parent holds a [`Backend`] that forwards each call, and the child holds the real back end.
+//! After a fault has ended a child, the surviving workloads are prepared again in the next child.
 
 mod protocol;
 mod proxy;
@@ -38,7 +38,7 @@ impl External {
     }
 }
 
-/// `build` is the folder of the ggml that drives a device which needs one.
+/// Opens a device. `build` is the folder of a ggml build, needed for a device that only ggml can drive.
 pub fn open_device(target: Target, build: Option<&Path>) -> Result<Box<dyn Device>> {
     match target {
         Target::Cuda { ordinal, arch } => cuda::open(ordinal, arch),
@@ -55,7 +55,8 @@ pub fn open_device(target: Target, build: Option<&Path>) -> Result<Box<dyn Devic
     }
 }
 
-/// Starts a worker for each, side by side. Code that cannot be loaded is an error here, not a row.
+/// Starts a worker for each of `externals`, in parallel. Code that cannot be loaded fails this
+/// call, rather than giving failed rows in the results.
 pub fn spawn(
     target: Target,
     cache_bytes: usize,
@@ -70,7 +71,7 @@ pub fn spawn(
     workers.into_iter().map(Proxy::open).collect()
 }
 
-/// Runs this process as the worker for a service, by its name.
+/// Runs this process as the worker for the service called `name`.
 pub fn serve(name: &str) -> Result<()> {
     match name {
         BackendService::NAME => worker::serve::<BackendService>(),

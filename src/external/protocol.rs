@@ -1,4 +1,4 @@
-//! What the parent asks of a worker, and how a job crosses between them.
+//! The requests that the parent sends to a back end's worker, and how a job is sent to it.
 
 use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet};
@@ -17,10 +17,10 @@ use crate::step::{Node, Operand, Shape};
 use crate::system::process::path_for_child;
 use crate::worker::{Blobs, Reply};
 
-/// The parent's name for a workload.
+/// The number by which the parent identifies a workload.
 pub type Id = u64;
 
-/// Each is answered with what the like-named method of a back end returns.
+/// A call to the `Backend` method of the same name. The answer is what that method returns.
 #[derive(Serialize, Deserialize)]
 pub enum Request {
     Kernels,
@@ -28,22 +28,22 @@ pub enum Request {
     Fusions(usize),
     Repacks(usize),
     Peer,
-    /// With the weights that no file holds. Answered with a [`Prepared`] for each assignment.
+    /// Sent with blobs for the data that no file holds. Answered with a [`Prepared`] for each assignment.
     Prepare(PackedJob, Vec<(Id, Assignment)>),
     Workload(Id, Action),
-    /// With the bytes of each source. Answered as [`Action::Output`] is.
+    /// Sent with a blob for each of the node's sources. Answered as [`Action::Output`] is.
     Compute(usize, Box<Node>),
     Drop(Id),
 }
 
-/// The same for the methods of a workload.
+/// A call to the `Workload` method of the same name. The answer is what that method returns.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub enum Action {
     SetPasses(usize),
     Run,
     RunLate,
     Sustain(Duration),
-    /// With x.
+    /// Sent with x as a blob.
     Load,
     /// Answered with the overrun, and a blob for each y.
     Output,
@@ -57,7 +57,7 @@ pub type Prepared = Reply<Option<Resources>>;
 #[derive(Serialize, Deserialize)]
 pub struct PackedJob {
     job: Job,
-    /// For each of those, where the child can map it. With no file it is the next blob.
+    /// For each weight tensor and given value, the file range to map, or `None` if it is the next blob.
     files: Vec<Option<(OsString, Range<usize>)>>,
 }
 
@@ -106,7 +106,7 @@ impl PackedJob {
     }
 }
 
-/// Part of a file, which is mapped once however many tensors it holds.
+/// Returns a byte range of a file. Each file is mapped once, however many tensors it holds.
 fn stretch(
     files: &mut HashMap<OsString, Bytes>,
     path: OsString,

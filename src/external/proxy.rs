@@ -22,7 +22,8 @@ pub struct Proxy {
     kernels: Vec<Kernel>,
     peer: RefCell<Option<Peer>>,
     supported: RefCell<HashMap<(usize, Shape), Reply<Precision>>>,
-    /// Why a kernel is not tried again on a type, which would wait out the deadline on each tensor.
+    /// The kernels and types that hung, with the error. Retrying would wait out the deadline on
+    /// every tensor.
     hung: RefCell<HashMap<(usize, &'static Format), String>>,
     hung_nodes: RefCell<HashMap<String, String>>,
     next_id: Cell<Id>,
@@ -85,7 +86,7 @@ impl Backend for Rc<Proxy> {
     fn compute(&self, kernel: usize, node: &Node) -> Result<Output> {
         let blobs = node.sources.each_ref().map(|source| &source.bytes[..]);
         let request = Request::Compute(kernel, node.clone().into());
-        // An operation has hundreds of forms, and its hang is waited out once.
+        // An operation is checked in hundreds of forms, so after one hang the others are not tried.
         if let Some(why) = self.hung_nodes.borrow().get(&node.op) {
             bail!("not run, as it hung on {} before: {why}", node.op);
         }
@@ -102,7 +103,7 @@ impl Backend for Rc<Proxy> {
         self.worker.restart();
     }
 
-    /// The fullest account that any child gave.
+    /// The latest description from a child, unless an earlier one knew more about the use of CUDA graphs.
     fn peer(&self) -> Option<Peer> {
         let mut known = self.peer.borrow_mut();
         if let Some(known) = &mut *known
@@ -127,14 +128,14 @@ struct Group {
 struct Member {
     assignment: Assignment,
     state: Prepared,
-    /// The child that has prepared it.
+    /// The number of the child that has prepared this workload.
     child: Option<u64>,
-    /// The passes last asked for, and those chosen.
+    /// The number of passes last requested, and the number that the back end chose.
     passes: Option<(usize, usize)>,
     x: Option<Vec<f32>>,
     /// Whether y holds a run's output.
     ran: bool,
-    /// Whether the child has yet to be told the three above.
+    /// Whether `passes`, `x` and `ran` have yet to be replayed in the current child.
     needs_restoring: bool,
 }
 
@@ -173,12 +174,12 @@ impl Group {
         child.is_some() && child == self.proxy.worker.child()
     }
 
-    /// Leaves every member either held by the child or ended.
+    /// Prepares the live members. Afterwards each is either held by the current child or has failed.
     fn prepare(&mut self) {
         let alive = self.alive();
         let mut prepared = self.prepare_together(&alive);
         if prepared.is_err() && alive.len() > 1 {
-            // A fault does not say whose it is, so each is tried alone.
+            // A fault does not say which workload caused it, so try each alone.
             for id in alive {
                 match self.prepare_together(&[id]) {
                     Ok(()) => self.release(id),
@@ -221,7 +222,7 @@ impl Group {
         if self.is_held(id) {
             self.member(id).child = None;
             self.proxy.worker.release(&Request::Drop(id));
-            // What the child has seen of its peer would be lost with it in a later fault.
+            // Fetch the child's description of the build now, or a later fault would lose it.
             self.proxy.peer();
         }
     }
@@ -265,7 +266,7 @@ impl Group {
         if let Some((wanted, chosen)) = member.passes {
             let (again, _) = self.send::<usize>(id, Action::SetPasses(wanted), &[])?;
             if again != chosen {
-                // Its samples would be divided by the wrong number.
+                // The workload's sample times would be divided by the wrong number of passes.
                 let why = format!("a new worker makes {again} passes in place of {chosen}");
                 return Err(WorkerError::Failed(why));
             }

@@ -1,4 +1,4 @@
-//! Drawing curves, and reading levels from them.
+//! Measuring curves, and finding their plateaus, which are called levels.
 
 use std::ops::Range;
 
@@ -41,7 +41,7 @@ pub fn typical(curve: &[Point], from: f64, to: f64) -> Option<f64> {
     (!ys.is_empty()).then(|| median(&ys))
 }
 
-/// The first x at which the curve reaches `y`, between its points.
+/// The first x at which the curve reaches `y`, interpolated on a logarithmic x axis.
 pub fn crossing(curve: &[Point], y: f64) -> Option<f64> {
     let index = curve.iter().position(|point| point.1 >= y)?;
     let ((x0, y0), (x1, y1)) = (curve[index.saturating_sub(1)], curve[index]);
@@ -53,25 +53,25 @@ pub fn crossing(curve: &[Point], y: f64) -> Option<f64> {
     Some(x0 * (x1 / x0).powf(share))
 }
 
-/// What counts as a level of a rising curve. All three are ratios.
+/// The thresholds that define a plateau of a rising curve. All three are ratios.
 #[derive(Clone, Copy)]
 pub struct Staircase {
-    /// A plateau spans at least this in x,
+    /// The least ratio of a plateau's last x to its first.
     pub width: f64,
-    /// and y varies by less than this over any such span of it.
+    /// Within any window of `width` on a plateau, y varies by less than this factor.
     pub flatness: f64,
-    /// A plateau that is not this much above the one before is part of it.
+    /// A plateau that is less than this factor above the previous plateau is merged with it.
     pub rise: f64,
 }
 
 /// A plateau.
 #[derive(Clone, Copy, Debug)]
 pub struct Level {
-    /// Its median.
+    /// The median y.
     pub height: f64,
-    /// Its first and last x.
+    /// The first and last x.
     pub span: (f64, f64),
-    /// Where the curve is halfway up to the next level; `None` for the last.
+    /// The x at which the curve is halfway up to the next level; `None` for the last level.
     pub size: Option<f64>,
 }
 
@@ -98,7 +98,7 @@ impl Staircase {
         runs.iter().enumerate().map(level).collect()
     }
 
-    /// The flat windows, joined where one follows on from another.
+    /// Finds the windows in which the curve is flat, and joins consecutive windows into plateaus.
     fn plateaus(self, curve: &[Point]) -> Vec<Range<usize>> {
         let mut plateaus: Vec<Range<usize>> = Vec::new();
         let mut was_flat = false;
@@ -120,7 +120,7 @@ impl Staircase {
     }
 }
 
-/// Each point at the median of itself and its neighbours, which leaves a rising curve as it is.
+/// Replaces each y by the median of itself and its neighbours, which leaves a rising curve as it is.
 fn without_spikes(curve: &[Point]) -> Vec<Point> {
     let mut smooth = curve.to_vec();
     for (point, three) in smooth.iter_mut().skip(1).zip(curve.windows(3)) {

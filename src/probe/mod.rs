@@ -1,4 +1,4 @@
-//! Microbenchmarks that dissect a device. Each draws curves, and reads its findings from them.
+//! Microbenchmarks of a device. Each probe measures curves and reads findings, such as sizes, from them.
 
 mod cpu;
 mod curve;
@@ -20,7 +20,7 @@ struct Spec<Device> {
     /// The labels of x and y.
     axes: [&'static str; 2],
     log_x: bool,
-    /// Adds curves and findings. What it added before an error is kept.
+    /// Adds curves and findings to the probe. Whatever was added before an error is kept.
     measure: fn(&Device, &mut Probe) -> Result<()>,
 }
 
@@ -33,8 +33,8 @@ pub fn names(target: Target) -> Vec<&'static str> {
     }
 }
 
-/// Adds the `chosen` probes of `target` to `run`, which holds that device's roofs. When the
-/// observer interrupts, the run holds the probes so far.
+/// Runs the `chosen` probes of `target` and adds them to `run`, which must hold that device's
+/// roofs. If the observer interrupts, `run` keeps the probes that have finished.
 pub fn add(run: &mut Run, target: Target, chosen: &[&str], observer: &dyn Observer) -> Result<()> {
     if observer.interrupted() {
         run.interrupted = true;

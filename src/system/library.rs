@@ -51,7 +51,7 @@ pub fn loaded_libraries() -> Result<Vec<PathBuf>> {
 /// On Linux, gives this process its own copy of the code and constants of each loaded library whose
 /// file name is `wanted`. The copy is in fresh pages, at the same addresses.
 pub fn copy_libraries(wanted: impl Fn(&str) -> bool) -> std::io::Result<()> {
-    /// A larger stretch holds a GPU's code, which the host never runs.
+    /// A larger mapping holds GPU code, which the host never runs.
     const MOST_BYTES: usize = 32 << 20;
     if !super::has_extras() {
         return Ok(());
@@ -71,8 +71,8 @@ pub fn copy_libraries(wanted: impl Fn(&str) -> bool) -> std::io::Result<()> {
     };
     let maps = std::fs::read("/proc/self/maps")?;
     for (start, len, access) in String::from_utf8_lossy(&maps).lines().filter_map(stretch) {
-        // A page is copied when it is first written. Taken in order, they would often come out as
-        // the last worker's did.
+        // A page is copied when it is first written. If they were written in order, the pages would
+        // often be placed just as the previous worker's were.
         let mut offsets = Vec::from_iter((0..len).step_by(4096));
         fastrand::shuffle(&mut offsets);
         // SAFETY: no library is ever unloaded, this stretch is private and loses no access, and
@@ -92,8 +92,8 @@ pub fn copy_libraries(wanted: impl Fn(&str) -> bool) -> std::io::Result<()> {
     Ok(())
 }
 
-/// Declares a struct of C functions, each by its name after a common prefix and with the types that
-/// its header gives it. `bind` finds them in a library, which may lack those after `optional:`.
+/// Declares a struct of C function pointers, each named without the common prefix and typed as in
+/// its header. `bind` looks them up in a library, which may lack the functions after `optional:`.
 macro_rules! functions {
     (
         $table:ident, $prefix:literal:

@@ -8,7 +8,7 @@ use super::c_text;
 
 // See the manual page dyld(3).
 unsafe extern "C" {
-    /// Null past the last image.
+    /// Returns null for an index past the last image.
     safe fn _dyld_get_image_name(index: u32) -> *const c_char;
 }
 
@@ -19,7 +19,7 @@ pub fn images() -> Vec<PathBuf> {
     names.map(PathBuf::from).collect()
 }
 
-/// The physical cores of the fastest kind. Before version 12, macOS does not say.
+/// The number of physical cores of the fastest kind. Before version 12, macOS does not report it.
 pub fn performance_cores() -> Option<usize> {
     let (mut cores, mut bytes): (c_int, _) = (0, size_of::<c_int>());
     let (name, value) = (c"hw.perflevel0.physicalcpu".as_ptr(), &raw mut cores);

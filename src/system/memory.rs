@@ -8,10 +8,10 @@ use sysinfo::{MemoryRefreshKind, System};
 use super::text;
 use crate::support::Unsupported;
 
-/// Left to the rest of the process, and to the file pages that weights are copied from.
+/// Bytes left free for the rest of the process, and for the file pages that weights are copied from.
 const RESERVE: usize = 64 << 20;
 
-/// What each version of cgroups calls its limit and its usage, and how its totals' names start.
+/// For each cgroup version: the names of its limit and usage files, and the prefix of its stat totals.
 const CGROUP_V1: [&str; 3] = ["limit_in_bytes", "usage_in_bytes", "total_"];
 const CGROUP_V2: [&str; 3] = ["max", "current", ""];
 
@@ -40,12 +40,12 @@ pub fn require_memory(bytes: usize) -> Result<()> {
     require_pages(bytes)
 }
 
-/// The same for bytes that are mapped, and not yet written.
+/// Fails as `Unsupported` unless `bytes` of address space can be mapped. It does not check free memory.
 pub fn require_address_space(bytes: usize) -> Result<()> {
     require(bytes, mappable_bytes())
 }
 
-/// The same for bytes that are mapped already.
+/// Fails as `Unsupported` unless there is free memory to write `bytes` that are already mapped.
 pub fn require_pages(bytes: usize) -> Result<()> {
     require(bytes, Memory::now()?.free)
 }
@@ -74,11 +74,11 @@ fn mappable_bytes() -> usize {
         .unwrap_or(usize::MAX)
 }
 
-/// Bytes of memory, under the tightest of the machine and this process's cgroups.
+/// Total and free bytes of memory, under the tightest limit of the machine and this process's cgroups.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Memory {
     pub total: usize,
-    /// Counts file pages that can be dropped.
+    /// Includes file pages that can be dropped.
     pub free: usize,
 }
 

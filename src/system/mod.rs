@@ -1,8 +1,8 @@
 //! All that qgemv asks of the operating system beyond the standard library.
 //!
-//! Everything here has a portable form, which is the one that macOS takes. Linux adds its *extras*:
-//! pinned threads, huge pages, files in memory, a signal for orphans, and what `/proc` and `/sys`
-//! say. `QGEMV_PORTABLE` turns them off, so that the portable forms can be tested on Linux.
+//! Everything here has a portable form, which macOS uses. Linux adds its *extras*: pinned threads,
+//! huge pages, files in memory, a signal when the parent dies, and what `/proc` and `/sys` say.
+//! `QGEMV_PORTABLE=1` turns the extras off, so that the portable forms can be tested on Linux.
 
 mod library;
 #[cfg(target_os = "macos")]
@@ -29,7 +29,7 @@ pub fn has_extras() -> bool {
     cfg!(target_os = "linux") && !turned_off
 }
 
-/// A file of `/proc` or `/sys`.
+/// Reads a file of `/proc` or `/sys`. Returns `None` if that fails or Linux's extras are off.
 fn text(path: impl AsRef<Path>) -> Option<String> {
     let text = has_extras().then(|| fs::read_to_string(path))?;
     Some(text.ok()?.trim().to_owned())

@@ -14,11 +14,11 @@ use tempfile::TempPath;
 /// Paths under which a process finds its open files.
 pub const DESCRIPTORS: [&str; 3] = ["/dev/stderr", "/dev/fd", "/proc/self/fd"];
 
-/// This program again. It leads a process group of its own, which Ctrl-C does not reach. Once it has
-/// called [`end_with_parent`], it ends when this process does, even by SIGKILL and even if it hangs.
+/// A command that runs this program in its own process group, which Ctrl-C does not reach. Once the
+/// child has called [`end_with_parent`], it ends with this process, even after SIGKILL or if it hangs.
 pub fn this_program() -> io::Result<Command> {
     let mut command = match super::has_extras() {
-        // By this name the program is still there after a rebuild has replaced its file.
+        // This path still works after a rebuild has replaced the program's file.
         true => Command::new("/proc/self/exe"),
         false => Command::new(std::env::current_exe()?),
     };
@@ -26,7 +26,7 @@ pub fn this_program() -> io::Result<Command> {
     Ok(command)
 }
 
-/// Has this process killed when its parent ends: by Linux, or else by a thread that keeps looking.
+/// Has this process killed when its parent ends: by Linux's death signal, or else by a polling thread.
 pub fn end_with_parent() -> io::Result<()> {
     #[cfg(target_os = "linux")]
     if super::has_extras() {
@@ -73,8 +73,8 @@ impl SharedFile {
     }
 }
 
-/// The path by which a child can open what `path` is to this process: `/dev/stdin`, for one, would
-/// be another file there.
+/// Returns a path by which a child can open the file that `path` names in this process. A path such
+/// as `/dev/stdin` would name another file in the child.
 pub fn path_for_child(path: &Path) -> Option<PathBuf> {
     let is_own = path.starts_with(format!("/proc/{}/fd", std::process::id()));
     // On macOS the entries of /dev/fd are not links.
@@ -82,7 +82,7 @@ pub fn path_for_child(path: &Path) -> Option<PathBuf> {
     real.or(is_own.then(|| path.to_owned()))
 }
 
-/// How a process ended, to follow its name in a sentence.
+/// Describes how a process ended, as a phrase to follow its name, such as "crashed (SIGSEGV)".
 pub fn ending(status: ExitStatus) -> String {
     match (status.signal(), status.code()) {
         (Some(libc::SIGABRT), _) => "aborted (SIGABRT)".into(),
@@ -96,7 +96,7 @@ pub fn ending(status: ExitStatus) -> String {
     }
 }
 
-/// How many processes this one has started. Only CUDA asks, so only Linux needs to answer.
+/// The number of this process's children. Only the CUDA back end needs it, so it works only on Linux.
 pub fn children() -> usize {
     let own = std::process::id().to_string();
     let stats = glob::glob("/proc/[0-9]*/stat")

@@ -10,19 +10,19 @@ use sysinfo::{CpuRefreshKind, System};
 
 use super::text;
 
-/// Taken for a last cache that the system does not show.
+/// The size assumed for a last-level cache that the system does not report.
 const HIDDEN_CACHE_BYTES: usize = 64 << 20;
 
-/// A core with less than this share of the fastest one's capacity is an efficiency core. Cores of
-/// one design differ by a few percent, with their clocks.
+/// A core with less than this share of the fastest core's capacity is an efficiency core. Cores of
+/// one design differ by a few percent, because their clocks do.
 const FAST_PERCENT: usize = 85;
 
-/// One logical processor. Cores and caches go by their lists of processors.
+/// One logical processor. Its core and its cache are identified by the lists of processors sharing them.
 #[derive(Clone, Debug)]
 struct Processor {
     id: usize,
     package: usize,
-    /// Its speed beside the others', on the scale of Linux's scheduler, where 1024 is the fastest.
+    /// The relative speed, on the scale of Linux's scheduler, where 1024 is the fastest.
     capacity: usize,
     core: String,
     cache: String,
@@ -31,14 +31,14 @@ struct Processor {
 }
 
 impl Processor {
-    /// `file` gives the text of a file under `/sys/devices`.
+    /// Describes processor `id`. `file` returns the text of a file under `/sys/devices`.
     fn read(id: usize, file: impl Fn(&str) -> Option<String>) -> Self {
         let field = |name: &str| file(&format!("system/cpu/cpu{id}/{name}"));
         let number = |text: Option<String>| text?.trim_end_matches('K').parse::<usize>().ok();
         let mut caches = (0..8).rev().map(|index| format!("cache/index{index}"));
         let last = caches.find(|cache| field(&format!("{cache}/level")).is_some());
         let cache = |name: &str| field(&format!("{}/{name}", last.as_ref()?));
-        // Many Arm systems list only the caches of their cores, and have a large one behind those.
+        // Many Arm systems list only their cores' caches, and have a large unlisted cache behind those.
         let is_last = number(cache("level")) >= Some(3);
         let is_atom = file("cpu_atom/cpus").is_some_and(|list| is_listed(id, &list));
         let capacity = number(field("cpu_capacity")).unwrap_or(1024);
@@ -66,7 +66,7 @@ fn is_listed(id: usize, list: &str) -> bool {
 pub struct Affinity(Vec<usize>);
 
 impl Affinity {
-    /// Of the calling thread.
+    /// The affinity of the calling thread.
     pub fn current() -> Result<Self> {
         #[cfg(target_os = "linux")]
         if super::has_extras() {
@@ -82,7 +82,7 @@ impl Affinity {
         Self(processors.to_vec())
     }
 
-    /// Gives it to the calling thread. Where a sandbox forbids that, the thread runs as before.
+    /// Sets the calling thread's affinity. If a sandbox forbids that, the thread runs as before.
     pub fn apply(&self) {
         #[cfg(target_os = "linux")]
         if super::has_extras() {
@@ -102,7 +102,7 @@ impl Processors {
         Ok(Self(Affinity::current()?.0.into_iter().map(read).collect()))
     }
 
-    /// Efficiency cores hold the others up at every barrier.
+    /// Whether `cpu` is an efficiency core, which would hold up the other threads at every barrier.
     fn is_slow(&self, cpu: &Processor) -> bool {
         (self.0.iter()).any(|other| 100 * cpu.capacity < FAST_PERCENT * other.capacity)
     }
@@ -120,22 +120,22 @@ impl Processors {
         fast.unique_by(|cpu| &cpu.core).count()
     }
 
-    /// Whether [`Self::cache_bytes`] is a guess. macOS does not show the cache that a chip's cores
-    /// share with its GPU, so it always is there.
+    /// Whether [`Self::cache_bytes`] is a guess. On macOS it always is, because macOS does not
+    /// report the cache that a chip's cores share with its GPU.
     pub fn cache_is_hidden(&self) -> bool {
         self.0.iter().any(|cpu| cpu.cache_bytes.is_none())
     }
 
-    /// The sum of their last-level caches.
+    /// The total size of these processors' last-level caches.
     pub fn cache_bytes(&self) -> usize {
         let caches = self.0.iter().unique_by(|cpu| &cpu.cache);
         let sum: Option<usize> = caches.map(|cpu| cpu.cache_bytes).sum();
         sum.unwrap_or(HIDDEN_CACHE_BYTES)
     }
 
-    /// The order in which threads take them: every core before any SMT sibling, fast cores before
-    /// slow ones, one package before the next, and within a package its caches in turn, as each
-    /// has its own path to memory.
+    /// The order in which threads are pinned to processors: every core before any SMT sibling, fast
+    /// cores before slow ones, one package before the next, and within a package its caches in
+    /// turn, as each cache has its own path to memory.
     pub fn pin_order(&self) -> Vec<usize> {
         let mut taken = BTreeMap::new();
         let mut rank = |group| *taken.entry(group).and_modify(|n| *n += 1).or_insert(0usize);
@@ -155,7 +155,7 @@ pub fn parallelism() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
 }
 
-/// An Arm system under Linux goes by the designs of its cores, such as `Cortex-A725 + Cortex-X925`.
+/// The processor's name. On Arm Linux it lists the core designs, such as `Cortex-A725 + Cortex-X925`.
 pub fn processor_name() -> String {
     let mut system = System::new();
     system.refresh_cpu_list(CpuRefreshKind::nothing());

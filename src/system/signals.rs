@@ -1,4 +1,4 @@
-//! The signals that would end a run with its rows unsaved.
+//! Handles the signals that would otherwise end a run with its results unsaved.
 
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
@@ -11,12 +11,12 @@ use signal_hook::flag;
 static PAGE_BYTES: AtomicUsize = AtomicUsize::new(0);
 static LOST_PAGES: AtomicBool = AtomicBool::new(false);
 
-/// A flag that SIGINT, SIGTERM and SIGHUP set. A SIGINT after that exits at once with `code`. The
-/// other two never do, since `timeout` and a closing terminal send theirs twice.
+/// Returns a flag that SIGINT, SIGTERM and SIGHUP set. Once it is set, a SIGINT exits at once with
+/// `code`. SIGTERM and SIGHUP never exit, since `timeout` and a closing terminal send them twice.
 pub fn stop_flag(code: i32) -> io::Result<Arc<AtomicBool>> {
     let stop = Arc::default();
     flag::register_conditional_shutdown(SIGINT, code, Arc::clone(&stop))?;
-    // `nohup` has SIGHUP ignored, and so it must stay.
+    // Under `nohup`, SIGHUP is ignored and must stay ignored.
     let hangup = (handler(SIGHUP) != libc::SIG_IGN).then_some(SIGHUP);
     for signal in [SIGINT, SIGTERM].into_iter().chain(hangup) {
         flag::register(signal, Arc::clone(&stop))?;
@@ -39,8 +39,8 @@ fn handler(signal: c_int) -> libc::sighandler_t {
     }
 }
 
-/// From now on, a page that a mapped file no longer has reads as zeros, and does not end the
-/// process. Whatever was computed from mapped files holds only while [`lost_pages`] is false.
+/// Handles SIGBUS, so that a page which a mapped file no longer has reads as zeros instead of ending
+/// the process. Results computed from mapped files are valid only while [`lost_pages`] is false.
 pub fn survive_lost_pages() {
     // SAFETY: zeros are a valid `sigaction`, and the handler has the form that `SA_SIGINFO` needs.
     unsafe {

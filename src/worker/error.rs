@@ -7,11 +7,11 @@ use crate::support::{Interrupted, Unsupported};
 
 pub type Reply<T> = Result<T, WorkerError>;
 
-/// An error that can be sent and kept.
+/// A failed request. Unlike `anyhow::Error`, it can be serialized and cloned.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum WorkerError {
     Unsupported(String),
-    /// The child is not trusted after this: a CUDA error, for one, is sticky.
+    /// The request failed. The child is not used again, since errors such as CUDA's are sticky.
     Failed(String),
     /// The child ended without an answer.
     Died(String),

@@ -1,4 +1,4 @@
-//! Runs code that is not qgemv's in a child process, so that a crash costs only its own rows.
+//! Runs external code in a child process, so that a crash loses only that code's results.
 //!
 //! The child runs a [`Service`], and the parent holds a [`Worker`] for it. Every service is treated
 //! alike:
@@ -29,7 +29,7 @@ pub use service::{Answer, Service, serve};
 pub use timeouts::Timeouts;
 pub use wire::Blobs;
 
-/// One child after another, each of which serves `S` with the same setup.
+/// The parent's handle to service `S`. It replaces the child as needed, always with the same setup.
 pub struct Worker<'a, S: Service> {
     pub timeouts: Timeouts,
     setup: S::Setup,
@@ -42,12 +42,12 @@ pub struct Worker<'a, S: Service> {
 }
 
 impl<'a, S: Service> Worker<'a, S> {
-    /// Starts no child yet. The deadlines are those for work on `target`.
+    /// Makes a worker without starting a child. Its deadlines suit work on `target`.
     pub fn new(setup: S::Setup, target: Target) -> Result<Self> {
         Self::interruptible(setup, target, &Silent)
     }
 
-    /// For requests that may take minutes: each is given up as soon as the observer asks for that.
+    /// As `new`, for requests that may take minutes: each is abandoned as soon as `observer` interrupts.
     pub fn interruptible(
         setup: S::Setup,
         target: Target,
@@ -68,8 +68,8 @@ impl<'a, S: Service> Worker<'a, S> {
         drop((self.serving.take(), self.starting.take()));
     }
 
-    /// Ends any child and starts another without waiting for it, so that several can start side by
-    /// side. If it cannot be started, the next request tries again and says why.
+    /// Ends any child and starts another without waiting for it, so that several workers can start in
+    /// parallel. If the child cannot be started, the next request tries again and reports the error.
     pub fn restart(&self) {
         self.stop();
         self.starting.set(self.start().ok());
@@ -93,12 +93,13 @@ impl<'a, S: Service> Worker<'a, S> {
         Ok(())
     }
 
-    /// The number of the child that serves now. What an earlier child held has gone with it.
+    /// The serial number of the current child, if any. When it changes, all the earlier child's
+    /// state is lost.
     pub fn child(&self) -> Option<u64> {
         self.serving.borrow().as_ref().map(|_| self.children.get())
     }
 
-    /// Sends a request with its blobs, and waits for the answer with its own.
+    /// Sends a request with its blobs, and waits for the answer and the answer's blobs.
     pub fn call<T: DeserializeOwned>(
         &self,
         request: &S::Request,
@@ -115,8 +116,8 @@ impl<'a, S: Service> Worker<'a, S> {
         reply
     }
 
-    /// Asks what any child can answer at once. If the child dies a second one is asked, since the
-    /// first may have been killed from outside.
+    /// Sends a quick request that needs no state in the child. If the child dies, the request is
+    /// tried once more on a new child, since the first may have been killed from outside.
     pub fn ask<T: DeserializeOwned>(&self, request: &S::Request) -> Reply<T> {
         self.open()?;
         let ask = || Ok(self.call(request, &[], self.timeouts.asking())?.0);
@@ -126,8 +127,8 @@ impl<'a, S: Service> Worker<'a, S> {
         }
     }
 
-    /// Has the serving child free something, and waits until it has. If there is no child, or if
-    /// this fails and so ends it, its memory is free anyway.
+    /// Sends a request that frees something in the current child, and waits for it. Errors are ignored:
+    /// if there is no child, or the request fails and so ends the child, the memory is free anyway.
     pub fn release(&self, request: &S::Request) {
         if self.child().is_some() {
             _ = self.call::<()>(request, &[], self.timeouts.asking());

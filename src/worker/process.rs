@@ -18,7 +18,7 @@ use super::wire::{self, Blobs};
 use crate::support::Observer;
 use crate::system::process::{ending, this_program};
 
-/// How often a wait for an answer looks at its deadline and its observer.
+/// How often the parent checks the deadline and the observer while it waits for an answer.
 const POLL: Timespec = Timespec {
     tv_sec: 0,
     tv_nsec: 200_000_000,
@@ -29,10 +29,10 @@ const TAIL_BYTES: usize = 8192;
 const TAIL_LINES: usize = 4;
 const LINE_CHARS: usize = 200;
 
-/// Killed and reaped when dropped.
+/// A child process, which is killed and reaped when this is dropped.
 pub struct Process {
     child: Child,
-    /// Whether it has been killed and waited for.
+    /// Whether the child has been killed and waited for.
     ended: bool,
     channel: UnixStream,
     /// Yields the end of standard error, once that is closed.
@@ -50,7 +50,7 @@ impl Process {
             .stderr(Stdio::piped())
             // ggml would start a debugger, and bury its message under a backtrace.
             .env("GGML_NO_BACKTRACE", "1")
-            // With any other value, LLVM's OpenMP threads spin on when they are told to pause.
+            // With any other value, LLVM's OpenMP threads keep spinning when they are told to pause.
             .env("KMP_BLOCKTIME", "infinite")
             .envs(environment.iter().cloned())
             .spawn()?;
@@ -78,7 +78,7 @@ impl Process {
         sent.map_err(|error| self.explain(&error, deadline))
     }
 
-    /// After a fault the process is of no further use.
+    /// Waits for the child's reply. After a fault the child is of no further use.
     pub fn receive<T: DeserializeOwned>(
         &mut self,
         deadline: Duration,
@@ -126,10 +126,10 @@ impl Process {
         }
     }
 
-    /// Ends the child and whatever it has started. One that is already dying keeps its own status.
+    /// Kills the child and all that it has started. A child that is already dying keeps its own status.
     fn end(&mut self) -> io::Result<ExitStatus> {
         if !std::mem::replace(&mut self.ended, true) {
-            // Once it has been waited for, its number may be another's.
+            // Kill only once: after the wait, the process id may belong to another process.
             _ = kill_process_group(Pid::from_child(&self.child), Signal::KILL);
         }
         self.child.wait()

@@ -1,4 +1,4 @@
-//! The child's side: what a service must say, and the loop that serves it.
+//! The child's side: the trait that a service implements, and the loop that answers requests.
 
 use std::fs::File;
 use std::io;
@@ -39,7 +39,7 @@ impl Answer {
         Ok(Self(serde_json::to_value(value)?, Vec::new()))
     }
 
-    /// With a blob for each list.
+    /// An answer of `value`, with each of `lists` as a blob.
     pub fn with<T: bytemuck::Pod>((value, lists): (impl Serialize, Vec<Vec<T>>)) -> Result<Self> {
         let blobs = lists
             .into_iter()
@@ -76,8 +76,8 @@ pub fn serve<S: Service>() -> Result<()> {
 
 /// Moves the parent's socket off standard input, out of the external code's reach.
 ///
-/// It stays open until the process ends. If a C++ exception closed it on its way up, the parent
-/// would kill the worker before that had said why it aborts.
+/// The socket stays open until the process ends. If unwinding from a C++ exception closed it, the
+/// parent would kill the worker before the worker had printed why it aborts.
 fn connect() -> io::Result<&'static UnixStream> {
     let channel = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     channel.peer_addr()?;

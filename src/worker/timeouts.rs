@@ -9,9 +9,9 @@ use crate::backend::{Job, Target};
 /// The environment variable that sets every deadline, in seconds.
 pub const TIMEOUT: &str = "QGEMV_WORKER_TIMEOUT";
 
-/// Covers the driver compiling a library's PTX at its first launch.
+/// The base deadline of any call. It allows for the driver compiling a library's PTX at first launch.
 const ANY_CALL: Duration = Duration::from_secs(60);
-/// Covers compiling a long sweep of kernels.
+/// The deadline for opening a service. It allows for compiling a long sweep of kernels.
 const OPENING: Duration = Duration::from_secs(600);
 
 /// Bytes a second of a slow disk, an unoptimized CPU build and a very poor GPU kernel.
@@ -47,7 +47,7 @@ impl Timeouts {
         self.fixed.unwrap_or(OPENING)
     }
 
-    /// For a call that launches nothing.
+    /// The deadline for a short call, whose time does not depend on the size of a job.
     pub fn asking(self) -> Duration {
         self.fixed.unwrap_or(ANY_CALL)
     }

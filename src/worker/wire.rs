@@ -5,7 +5,7 @@ use std::io::{self, Read, Write};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-/// Bytes that travel as they are: weights, and floats whose NaNs JSON would lose.
+/// Byte strings sent raw beside the JSON: weights, and floats whose NaNs JSON would lose.
 pub type Blobs = Vec<Vec<u8>>;
 
 pub fn floats(blobs: &Blobs) -> Vec<Vec<f32>> {
@@ -35,7 +35,7 @@ pub fn receive<T: DeserializeOwned>(mut from: impl Read) -> io::Result<(T, Blobs
 }
 
 fn take(from: impl Read, length: usize) -> io::Result<Vec<u8>> {
-    // A child that has trampled its own memory may claim any length.
+    // A child with corrupted memory may claim any length, so cap the allocation.
     let mut bytes = Vec::with_capacity(length.min(1 << 30));
     if from.take(length as u64).read_to_end(&mut bytes)? < length {
         return Err(io::ErrorKind::UnexpectedEof.into());

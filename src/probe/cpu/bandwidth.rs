@@ -1,4 +1,4 @@
-//! Read bandwidth over footprint, at each of the levels that latency shows.
+//! Read bandwidth against footprint, reported for each cache level that the latency probe finds.
 
 use std::hint::black_box;
 
@@ -19,17 +19,17 @@ pub const PROBE: Spec<Host> = Spec {
     measure,
 };
 
-/// The least that a thread reads in a sample, so that waking it hardly counts.
+/// The fewest bytes that a thread reads in a sample, so that waking the thread hardly counts.
 const SAMPLE_BYTES: usize = 64 << 20;
 const SAMPLES: usize = 3;
 
-/// What one turn of a reading loop takes.
+/// The bytes that one iteration of the reading loop reads.
 const CHUNK: usize = 4 * LINE;
 
 fn measure(host: &Host, probe: &mut Probe) -> Result<()> {
     let levels = latency::levels(probe, latency::trace(host)?);
     host.with_memory(|bytes| {
-        // A page that was never written is the same page of zeros as every other.
+        // Write every page, since unwritten pages all map to one shared page of zeros.
         fastrand::Rng::with_seed(0).fill(bytes);
         for &threads in &host.threads {
             let sizes = host
@@ -56,7 +56,7 @@ fn measure(host: &Host, probe: &mut Probe) -> Result<()> {
     })?
 }
 
-/// Each thread reads its own share of `bytes` over and over. The best sample counts.
+/// Returns the best GB/s of a few samples, in which each thread rereads its own share of `bytes`.
 fn gbps(bytes: &[u8], pool: &mut Pool) -> Result<f64> {
     let share = bytes.len() / pool.size() / CHUNK * CHUNK;
     let (passes, all) = (SAMPLE_BYTES.div_ceil(share), share * pool.size());

@@ -1,4 +1,4 @@
-//! The latency of a load over the footprint that it falls in, and the caches that show in it.
+//! Load latency against footprint, and the cache levels that this curve reveals.
 
 use anyhow::Result;
 
@@ -16,7 +16,7 @@ pub const PROBE: Spec<Host> = Spec {
     measure,
 };
 
-/// TLB misses tilt a CPU's plateaus and put small steps in them, and its caches lie far apart.
+/// Loose thresholds: TLB misses tilt a CPU's plateaus and add small steps, and its levels lie far apart.
 const CACHES: Staircase = Staircase {
     width: 1.6,
     flatness: 1.25,
@@ -67,7 +67,7 @@ pub fn levels(probe: &mut Probe, curve: &[Point]) -> Vec<(String, Level)> {
     (1..=count).map(name).zip(levels).collect()
 }
 
-/// Measured once.
+/// Returns the latency curve, which is measured on the first call only.
 pub fn trace(host: &Host) -> Result<&[Point]> {
     if let Some(curve) = host.latencies.get() {
         return Ok(curve);

@@ -19,7 +19,7 @@ pub const PROBES: &[Spec<Host>] = &[latency::PROBE, bandwidth::PROBE];
 const SMALLEST: usize = 4 << 10;
 
 pub struct Host {
-    /// One, and each count that the roof was measured with.
+    /// The thread counts to probe: 1, and each count that the roof was measured with.
     threads: BTreeSet<usize>,
     /// The largest footprint: well past the last cache that a core can use.
     largest: usize,
@@ -44,7 +44,7 @@ impl Host {
         curve::sizes(SMALLEST, self.largest, 4, 4 * LINE)
     }
 
-    /// Lends `work` the largest footprint, on huge pages so that the TLB covers it.
+    /// Calls `work` with a buffer of the largest footprint, on huge pages so that the TLB covers it.
     fn with_memory<T>(&self, work: impl FnOnce(&mut [u8]) -> T) -> Result<T> {
         let mut pages = Pages::with_capacity(self.largest)?;
         pages.grow(self.largest)?;

@@ -25,7 +25,7 @@ fn levels(prober: &Prober, probe: &mut Probe) -> Result<()> {
     let sizes = curve::sizes(SMALLEST, buffer.bytes(), 4, 32 << 10);
     let curve = curve::trace(sizes, |size| buffer.reread(size))?;
     probe.draw("ld.cg", &curve);
-    // Enough lines for every slice, and few enough for each partition to hold a copy of all.
+    // These sizes are large enough to use every L2 slice, and small enough to fit in each L2 partition.
     let l2 = prober.info().cache_bytes as f64;
     curve::typical(&curve, l2 / 8.0, l2 / 3.0).inspect(|&gbps| probe.find("L2", gbps, "GB/s"));
     curve
@@ -43,7 +43,7 @@ pub const LOADS: Spec<Prober> = Spec {
     measure: loads,
 };
 
-/// The name in `readers.cu`, the PTX, and the first architecture that has it.
+/// Each cache policy's name in `readers.cu`, its PTX, and the first architecture that has it.
 const POLICIES: [(&str, &str, u32); 5] = [
     ("ca", "ld.ca", 60),
     ("cg", "ld.cg", 60),
@@ -66,7 +66,7 @@ fn loads(prober: &Prober, probe: &mut Probe) -> Result<()> {
         };
         let curve = curve::trace([1, 2, 4, 8, 16], |width| buffer.stream(reader(width), None))?;
         probe.draw(ptx, &curve);
-        // Every width of the first policy, and the widest of the others.
+        // Report every width for the first policy, and only the widest for the others.
         for (width, gbps) in curve
             .into_iter()
             .filter(|point| index == 0 || point.0 == 16.0)

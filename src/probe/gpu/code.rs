@@ -1,4 +1,4 @@
-//! The rate of a loop of straight code over its length, and the instruction caches that show in it.
+//! Cycles per instruction against the size of a loop's code, which reveals the instruction caches.
 
 use anyhow::Result;
 
@@ -15,7 +15,7 @@ pub const PROBE: Spec<Prober> = Spec {
     measure,
 };
 
-/// A lower step, such as Hopper's of a seventh at 24 KiB, is not taken for a cache.
+/// A rise below `rise`, such as Hopper's rise of one seventh at 24 KiB, does not count as a cache.
 const CACHES: Staircase = Staircase {
     width: 1.25,
     flatness: 1.04,
@@ -30,7 +30,7 @@ fn measure(prober: &Prober, probe: &mut Probe) -> Result<()> {
     Ok(())
 }
 
-/// A level that prefetching hides makes no step, so the caches are numbered and not named.
+/// Reports the caches by number and not by name, since a level that prefetching hides makes no step.
 fn read(probe: &mut Probe, curve: &[Point]) {
     let levels = CACHES.levels(curve);
     for (number, pair) in (1..).zip(levels.windows(2)) {

@@ -1,4 +1,4 @@
-//! What an SM's operations cost, and a launch.
+//! The cost of an SM's operations, and of a kernel launch.
 
 use anyhow::Result;
 
@@ -37,13 +37,13 @@ pub const INSTRUCTIONS: Spec<Prober> = Spec {
 const RESULTS: &str = "results/clock/SM";
 
 fn instructions(prober: &Prober, probe: &mut Probe) -> Result<()> {
-    // The shapes of `instructions.cu`.
+    // The multiply-adds of one mma instruction, in the shapes that `instructions.cu` uses.
     let mma = if prober.arch() >= 80 {
         16 * 8 * 32
     } else {
         8 * 8 * 16
     };
-    // Its label and its kernels' name, the first architecture that has it, and what a warp gets.
+    // The label, the kernels' name prefix, the first architecture, and the results per warp instruction.
     for (label, name, since, results, unit) in [
         ("FFMA", "ffma", 60, 32, RESULTS),
         ("HFMA2", "hfma2", 60, 64, RESULTS),

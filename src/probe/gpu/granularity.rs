@@ -1,4 +1,4 @@
-//! How much a miss brings in. Below that stride some loads ride on an earlier one's miss.
+//! How many bytes a cache miss fetches. At smaller strides, some loads hit what an earlier miss fetched.
 
 use anyhow::Result;
 
@@ -35,7 +35,7 @@ fn measure(prober: &Prober, probe: &mut Probe) -> Result<()> {
     Ok(())
 }
 
-/// The least stride at which every load misses. At half of it the curve is at most halfway up.
+/// The least stride at which every load misses. At half that stride the curve is at most halfway up.
 fn fetch_size(curve: &[Point]) -> Option<f64> {
     let (low, high) = (curve.first()?.1, curve.last()?.1);
     let all_miss = curve

@@ -1,4 +1,4 @@
-//! The latency of a load over the footprint that it falls in, and the caches that show in it.
+//! Load latency against footprint, and the cache levels that this curve reveals.
 
 use anyhow::Result;
 
@@ -15,7 +15,7 @@ pub const PROBE: Spec<Prober> = Spec {
     measure,
 };
 
-/// Close enough to put several points on the short plateau of a far L2 partition.
+/// Points per doubling of the footprint: enough to put several on a far L2 partition's short plateau.
 const PER_OCTAVE: u32 = 16;
 
 const CACHES: Staircase = Staircase {
@@ -24,7 +24,7 @@ const CACHES: Staircase = Staircase {
     rise: 1.15,
 };
 
-/// By how much the L2 that was seen may differ from the driver's and still agree with it.
+/// The relative difference between the measured L2 size and the driver's that still counts as agreement.
 const AGREEMENT: f64 = 0.2;
 
 fn measure(prober: &Prober, probe: &mut Probe) -> Result<()> {
@@ -60,7 +60,7 @@ fn read_l1(probe: &mut Probe, through_l1: &[Point], from_l2: &[Point]) {
     }
 }
 
-/// The driver's size is only reported and compared with.
+/// Reads L2's size and latencies from the curve. The driver's size is only reported and compared.
 fn read_l2(probe: &mut Probe, from_l2: &[Point], by_driver: f64) {
     let levels = CACHES.levels(from_l2);
     let [.., last, dram] = levels[..] else {

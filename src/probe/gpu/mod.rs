@@ -11,7 +11,7 @@ mod tlb;
 use super::Spec;
 use crate::backend::cuda::probe::Prober;
 
-/// The one that heats the card comes last.
+/// The probes in the order that they run. `sustained` comes last because it heats the card.
 pub const PROBES: &[Spec<Prober>] = &[
     latency::PROBE,
     granularity::PROBE,

@@ -1,4 +1,4 @@
-//! Clocks, power and throttling while the device reads DRAM without a pause. It only reads them.
+//! Clocks, power and throttling while the device reads DRAM without a pause. No setting is changed.
 
 use std::collections::BTreeSet;
 use std::time::Instant;
@@ -17,7 +17,7 @@ pub const PROBE: Spec<Prober> = Spec {
     measure,
 };
 
-/// NVML averages power over a second, so the findings come from the last one.
+/// How long the load lasts. NVML averages power over a second, so only the last second is reported.
 const SECONDS: f64 = 3.0;
 
 const QUANTITIES: [(&str, &str); 5] = [

@@ -1,4 +1,4 @@
-//! How much memory the TLBs cover. The lines stay in L2 while the pages that they lie on multiply.
+//! How much memory the TLBs cover. The chased lines stay in L2 while they spread over ever more pages.
 
 use anyhow::Result;
 
@@ -22,7 +22,7 @@ const TLBS: Staircase = Staircase {
 };
 
 fn measure(prober: &Prober, probe: &mut Probe) -> Result<()> {
-    // With a line on each page, any more would begin to miss in L2.
+    // The chain has a line on each page, so with more pages than this it would begin to miss in L2.
     let most = (prober.info().cache_bytes / 4 / LINE * PAGE).min(prober.spare_bytes()?);
     let spans = curve::sizes(PAGE, most.max(PAGE), 4, PAGE);
     let chains: Vec<_> = spans.iter().map(|span| Chain::Pages(span / PAGE)).collect();
