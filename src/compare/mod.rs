@@ -1,4 +1,4 @@
-//! Sets one run against another, shape by shape and kernel by kernel.
+//! Compares two saved runs, shape by shape and kernel by kernel.
 
 mod setup;
 
@@ -39,7 +39,7 @@ pub enum Difference<'a> {
 
 pub struct Comparison<'a> {
     pub lines: Vec<Line<'a>>,
-    /// What the other run lacks or skipped.
+    /// The keys that only one run has, because the other run lacks or skipped them.
     pub only_old: Vec<Key<'a>>,
     pub only_new: Vec<Key<'a>>,
     /// What makes the runs less than comparable.
@@ -83,15 +83,16 @@ impl<'a> Comparison<'a> {
         }
     }
 
-    /// The lines that broke, and with a `limit` those that are slower by more than that percentage.
+    /// Counts the lines that broke, and with a `limit` those that are slower by more than that
+    /// percentage.
     pub fn regressions(&self, limit: Option<f64>) -> usize {
         let broke = |line: &&Line| matches!(line.difference, Difference::Broken(_));
         self.lines.iter().filter(broke).count() + self.above(limit, Verdict::Slower)
     }
 
-    /// The lines with this verdict whose change is above `limit` percent.
+    /// Counts the lines with this verdict whose change is above `limit` percent.
     pub fn above(&self, limit: Option<f64>, verdict: Verdict) -> usize {
-        // Time moves between the parts of a real token when launches are fused or overlap.
+        // Leave out the parts of a real token: time moves between them when launches fuse or overlap.
         let wholes = (self.lines.iter()).filter(|line| line.key.conditions.cache != Cache::Decode);
         let changes = wholes
             .filter_map(Line::change)
@@ -177,7 +178,7 @@ impl Line<'_> {
 
 type RowsByKey<'a> = BTreeMap<Key<'a>, Vec<&'a Row>>;
 
-/// The rows that were not skipped.
+/// Groups the rows that were not skipped by their key.
 fn rows_by_key(run: &Run) -> RowsByKey<'_> {
     let mut rows_by_key = RowsByKey::new();
     for row in &run.rows {
@@ -196,8 +197,8 @@ fn rows_by_key(run: &Run) -> RowsByKey<'_> {
     rows_by_key
 }
 
-/// Pairs a wrong or failed token with the old run's, even if the two replayed different bytes. The
-/// bytes depend on the free memory and on the other kernels, and must not hide a new fault.
+/// Pairs a wrong or failed token with the old run's token, even if the two replayed different bytes.
+/// The bytes depend on the free memory and on the other kernels, and must not hide a new fault.
 fn pair_faulty_tokens<'a>(before: &mut RowsByKey<'a>, after: &RowsByKey<'a>) {
     let without_bytes = |key: &Key<'a>| Key {
         bytes: None,

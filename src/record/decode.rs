@@ -10,15 +10,15 @@ pub const UNTOLD: &str = "cannot tell";
 /// Begins the note of builds whose logits differ, when nothing shows which of them is right.
 pub const DISPUTED: &str = "cannot tell which build is right";
 
-/// The note of a token that took far longer than its traced parts, each time that it was timed.
+/// The note of a token that took far longer than the sum of its traced parts, at every attempt.
 pub const DISTURBED: &str = "cannot tell its speed or its parts, as the machine was busy";
 
-/// What is generated for one sample.
+/// The tokens that real decode generates for one timing sample.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Generation {
-    /// Steps, in each of which every sequence keeps one token.
+    /// Decode steps. In each step, every sequence keeps one token.
     pub tokens: usize,
-    /// Tokens in the KV cache before the first. With several depths it is the least of them.
+    /// Tokens in the KV cache before the first step. With several depths, this is the least.
     pub depth: usize,
 }
 
@@ -37,38 +37,39 @@ pub(super) fn one() -> usize {
     1
 }
 
-/// NMSEs of a build's logits, each a mean over a few tokens. One that is not finite is `None`.
+/// The NMSEs of a build's logits against several references, each a mean over a few tokens. An NMSE
+/// that is not finite is `None`.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct LogitsCheck {
     /// The CPU back end against itself, with noise of the size of rounding in every GEMV.
     pub control: f64,
-    /// Against the CPU back end's, after an empty cache.
+    /// Against the CPU back end's logits, for the first tokens after an empty cache.
     pub cpu: Option<f64>,
-    /// The same in steps whose later tokens were rejected and rolled back.
+    /// Against the CPU back end's logits, in steps whose later tokens were rejected and rolled back.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rolled_back: Option<f64>,
-    /// Against the first right build's, after an empty cache and at the end of the generation.
+    /// Against the first build that passed: after an empty cache, and at the end of the generation.
     pub first: Option<f64>,
     pub first_at_end: Option<f64>,
-    /// Against the CPU back end's, in the worst of a server's uses of a shared cache.
+    /// Against the CPU back end's logits, in the worst of the llama-server uses of a shared KV cache.
     pub served: Option<f64>,
-    /// Whether attention had the source `kv_rows` in those uses.
+    /// Whether attention had the source `kv_rows` when the KV cache was shared.
     #[serde(default)]
     pub kv_rows: bool,
-    /// At the end of the generation, against the build's own when it is run node by node, and how
-    /// many of those nodes were held against f64.
+    /// Against the same build's logits when its graph is run node by node, at the end of the
+    /// generation. `vetted_nodes` counts the nodes that were compared with an f64 reference.
     pub vetted: Option<f64>,
     #[serde(default)]
     pub vetted_nodes: usize,
-    /// Of the logits that `cpu` and `first_at_end` compare.
+    /// The agreement with the CPU back end on the first tokens, and with the first build on the last.
     pub with_cpu: Option<Agreement>,
     pub with_first: Option<Agreement>,
 }
 
-/// The figures by which llama.cpp speaks of accuracy.
+/// llama.cpp's usual measures of how well two sets of logits agree.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Agreement {
-    /// The mean KL divergence of the build's distribution from the other, in nats.
+    /// The mean KL divergence of the build's distribution from the reference's, in nats.
     pub kl: f64,
     /// The share of positions at which both have the same likeliest token.
     pub top1: f64,
@@ -81,14 +82,14 @@ pub struct Profile {
     pub steps: usize,
     /// The sum of the parts as traced.
     pub traced_us: f64,
-    /// What their rows were multiplied by, so that they add up to the untraced token.
+    /// The factor applied to the parts' rows, so that they add up to the untraced token.
     pub scale: f64,
-    /// Those that the graph multiplies, and those of them that were found in a step.
+    /// The weight bytes that the graph multiplies, and how many of them were tied to a traced step.
     pub weight_bytes: u64,
     pub tied_bytes: u64,
     /// The middle layer of one token.
     pub timeline: Vec<Event>,
-    /// The longest first.
+    /// The time of each operation, the longest first.
     #[serde(default)]
     pub operations: Vec<OperationTime>,
 }
@@ -96,7 +97,7 @@ pub struct Profile {
 /// A token's steps that do one of ggml's operations within one part.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct OperationTime {
-    /// Such as `SIGMOID`. For a launch that is tied to no node, its kernel.
+    /// Such as `SIGMOID`. For a launch that is tied to no node, this is the kernel's name.
     pub name: String,
     /// The `tensor` of the part's row, or `gemv`.
     pub part: String,
@@ -108,12 +109,12 @@ pub struct OperationTime {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Event {
-    /// The `tensor` of the row that it counts in.
+    /// The `tensor` column of the row that this event's time counts in.
     pub name: String,
-    /// On a GPU.
+    /// The kernel's name, on a GPU.
     pub kernel: Option<String>,
     pub start_us: f64,
     pub end_us: f64,
-    /// The last part of it, which did not overlap the steps before.
+    /// The length of the event's last stretch, which did not overlap the earlier steps.
     pub charged_us: f64,
 }

@@ -7,13 +7,13 @@ use serde::{Deserialize, Serialize};
 pub enum DeviceKind {
     Cuda,
     Cpu,
-    /// Any other, known only through a build of ggml. Its cache's size is assumed.
+    /// Any other device, known only through a build of ggml. The size of its cache is assumed.
     Ggml,
 }
 
 impl DeviceKind {
-    /// Whether its speed changes from one minute to the next, as a CPU's does with the other tenants
-    /// of its host. Each row then has a roof of its own, measured beside it.
+    /// Whether the device's speed changes from one minute to the next, as a CPU's does with the
+    /// other tenants of its host. The roof is then measured again beside each row.
     pub fn drifts(self) -> bool {
         self == Self::Cpu
     }
@@ -51,9 +51,9 @@ impl DeviceInfo {
 /// The fastest that the device was seen to read its memory.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Roof {
-    /// On a CPU.
+    /// The number of threads, on a CPU.
     pub threads: Option<usize>,
-    /// The best of `readers`, unless it was given.
+    /// The best rate of `readers`, or what the user gave. On a CPU, later readings may raise it.
     pub read_gbps: f64,
     /// Bytes read plus bytes written.
     pub copy_gbps: f64,
@@ -68,11 +68,11 @@ pub struct Roof {
 pub enum RoofBasis {
     /// The readers are ggml's kernels, and the memory may be faster than they are.
     LowerBound,
-    /// By `--roof`.
+    /// The user gave the roof with `--roof`.
     Given,
 }
 
-/// The median rate of one stream, its interval, and the samples behind them.
+/// The median rate of a kernel that reads or copies memory, with its interval and its samples.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Rate {
     pub name: String,

@@ -5,17 +5,17 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(into = "Stored", from = "Stored")]
 pub struct Kernel {
-    /// Unique in a run. It is for people: nothing is read out of it.
+    /// Unique in a run. The name is for people, and no code parses it.
     pub name: String,
-    /// Its one idea, in a line. Says so if it repacks the weights.
+    /// The kernel's one idea, in a line. The line says so if the kernel repacks the weights.
     pub about: String,
     pub origin: Origin,
     /// The label of the ggml build that it belongs to.
     pub build: Option<String>,
     pub variant: Variant,
-    /// The type of the copy that it reads in place of the model's weights, as cuBLAS reads f16.
+    /// The type of a converted copy that the kernel reads in place of the weights, as cuBLAS reads f16.
     pub converts_to: Option<String>,
-    /// `attention` or `state`, for a kernel that takes such steps and no products.
+    /// `attention`, `state` or `vectors`, for a kernel that takes such steps and no products.
     pub role: Option<String>,
 }
 
@@ -26,7 +26,7 @@ pub enum Origin {
     Ladder,
     /// The token replay that takes the fastest rung for each tensor.
     Best,
-    /// Reads the weights and computes nothing. It has no rows: its time is their `read_us`.
+    /// Reads the weights and computes nothing. It has no rows; its time is `read_us` in other rows.
     ReadOnly,
     /// From `--cu`.
     User,
@@ -46,7 +46,7 @@ impl Origin {
 pub enum Variant {
     /// A launch for each tensor, on the file's layout.
     Plain,
-    /// A launch for each tensor, on a layout of its own.
+    /// A launch for each tensor, on the kernel's own layout.
     Repacked,
     /// Merges neighbouring products, on any layout, and so appears in the token replay alone.
     Fused,
@@ -93,8 +93,8 @@ impl Kernel {
         self.variant == Variant::Fused
     }
 
-    /// Whether it reads the model's own bytes. One that does not is only shown beside the others:
-    /// it is never the best, and has no part in the token, the coverage or `check`.
+    /// Whether the kernel reads the model's own bytes. A kernel that does not is only shown beside the
+    /// others: it is never the best, and has no part in the token replay, the coverage or `check`.
     pub fn competes(&self) -> bool {
         self.converts_to.is_none()
     }
@@ -148,7 +148,8 @@ impl From<Kernel> for Stored {
 
 impl From<Stored> for Kernel {
     fn from(stored: Stored) -> Self {
-        // In an old file the description tells, and not the name: a label may end in `-repacked`.
+        // An old file has no variant. Infer it from the description, not the name, since a build's
+        // label may itself end in `-repacked`.
         let variant = stored.variant.unwrap_or(match stored.fuses {
             true => Variant::Fused,
             false if stored.about.contains("repack") => Variant::Repacked,

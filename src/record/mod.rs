@@ -35,7 +35,7 @@ pub const SCHEMA: u32 = 1;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Run {
     pub schema: u32,
-    /// Of qgemv.
+    /// The version of qgemv that made the run.
     pub version: String,
     /// `model`, `token`, `decode`, `ab`, `shape`, `roof` or `probe`.
     pub command: String,
@@ -68,7 +68,8 @@ impl Run {
         self.kernels.iter().find(|kernel| kernel.name == name)
     }
 
-    /// Release 0.1.0 saved one depth for all of a run's real decode, whose cache was always f16.
+    /// Fills in the KV cache of each result of real decode that lacks one. Release 0.1.0 saved one
+    /// depth for the whole run, and its cache was always f16.
     pub fn with_caches_named(mut self) -> Self {
         let kv = self.settings.generation.map(|generation| KvCache {
             cache_type: CacheType::F16,
@@ -88,7 +89,7 @@ impl Run {
         self.pairings.iter().flat_map(|pairings| &pairings.lines)
     }
 
-    /// Whether it holds any of what its command is for: a time, a fault, a probe or a roof.
+    /// Whether the run holds any of what its command is for: a time, a fault, a probe or a roof.
     pub fn has_results(&self) -> bool {
         match &*self.command {
             "roof" => !self.roofs.is_empty(),
@@ -115,8 +116,8 @@ pub struct ModelInfo {
 }
 
 impl ModelInfo {
-    /// `12 of 48 layers`, for a file that `--layers` cut from a model. Its name is the only mark
-    /// that every release has left on such a file.
+    /// Returns text such as `12 of 48 layers` for a file that `--layers` cut from a model. The
+    /// model's name is the only mark that every release has left on such a file.
     pub fn slice(&self) -> Option<&str> {
         let (_, slice) = self.name.strip_suffix(')')?.rsplit_once(" (")?;
         let (kept, all) = slice.strip_suffix(" layers")?.split_once(" of ")?;
@@ -168,13 +169,13 @@ pub struct Peer {
     pub label: String,
     pub version: Option<String>,
     pub commit: Option<String>,
-    /// What it was built with: `AVX2`, `USE_GRAPHS`.
+    /// The features that the code was built with, such as `AVX2` or `USE_GRAPHS`.
     pub features: Vec<String>,
-    /// The environment variables that it alone was given, as `NAME=VALUE`.
+    /// The environment variables that only this peer was given, as `NAME=VALUE`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub env: Vec<String>,
     /// Whether it was seen to replay CUDA graphs; `None` where that does not apply.
     pub cuda_graphs: Option<bool>,
-    /// What makes it a weaker peer than it could be.
+    /// Reasons why this peer may be slower than it could be.
     pub warnings: Vec<String>,
 }

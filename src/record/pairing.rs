@@ -17,7 +17,7 @@ pub struct Pairings {
     /// The cases that both builds of an `ab` fail, each with the command that repeats it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub both_fail: Vec<(String, String)>,
-    /// The command that gives more time to the lines of an `ab` that lacked it.
+    /// The command that gives more time to the lines of an `ab` that ran out of time.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub next: Option<String>,
 }
@@ -33,7 +33,7 @@ impl Pairings {
         }
     }
 
-    /// The worst of the lines that were not skipped, if there is one.
+    /// The worst answer among the lines that were not skipped, or `None` if all were skipped.
     pub fn answer(&self) -> Option<Answer> {
         let compared = self.lines.iter().filter(|line| !line.is_skipped());
         compared.map(|line| line.answer(self.thresholds)).max()
@@ -53,7 +53,7 @@ pub enum Part {
 }
 
 impl Part {
-    /// As `--only` takes it.
+    /// The name that `--only` takes.
     pub fn name(self) -> &'static str {
         self.into()
     }
@@ -76,39 +76,39 @@ impl Part {
 /// The limits that a comparison is judged by. Both are percentages of the base's time.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Thresholds {
-    /// A line is the same if all of its interval lies within this, either way.
+    /// A line can be called `Same` only if its whole interval lies within this, either way.
     pub precision_pct: f64,
     /// The largest slowdown that is no regression.
     pub fail_slower_pct: f64,
 }
 
-/// Two kernels on one job.
+/// One *line* of a comparison: a baseline kernel and a candidate kernel, timed on the same job.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Pairing {
-    /// A shape such as `4096x4096`, several of them with spaces between, `token` or `decode`.
-    /// In `ab`, the name of any other [`Part`] than the dense products comes first.
+    /// A shape such as `4096x4096`, several shapes separated by spaces, `token` or `decode`. In
+    /// `ab`, the name of the [`Part`] comes first, except for dense products.
     pub subject: String,
     #[serde(rename = "type")]
     pub type_name: String,
     pub variant: Variant,
     pub batch: usize,
-    /// These two are as in a row's conditions.
+    /// `draft` and `kv` mean what they do in a row's conditions.
     #[serde(default = "super::decode::one")]
     pub draft: usize,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub kv: Option<KvCache>,
     pub threads: Option<usize>,
-    /// Names in the run's kernels.
+    /// The names of the baseline and of the candidate, among the run's kernels.
     pub base: String,
     pub new: String,
     pub bytes: u64,
     pub roof_gbps: f64,
-    /// `None` if it has no samples.
+    /// `None` if the line has no samples, or is excluded.
     pub change: Option<Change>,
-    /// Why the two could not be compared.
+    /// Why the two kernels could not be compared.
     #[serde(rename = "setback")]
     pub exclusion: Option<Exclusion>,
-    /// For each start of the workers, the microseconds of the base and of the new kernel in each pair.
+    /// For each start of the workers, its pairs of samples: the baseline's and the candidate's time.
     pub starts_us: Vec<Vec<[f64; 2]>>,
     /// For a line of `ab` that did not pass, the command that shows it again.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -153,7 +153,7 @@ impl Exclusion {
 pub struct Change {
     pub base_us: f64,
     pub new_us: f64,
-    /// How much longer the new kernel takes, and the interval of that.
+    /// How much longer the new kernel takes, in percent, and the ends of that figure's interval.
     pub pct: f64,
     pub pct_low: f64,
     pub pct_high: f64,
@@ -188,14 +188,14 @@ pub enum Answer {
 }
 
 impl Thresholds {
-    /// The least change that counts.
+    /// The smallest change that can be called faster or slower.
     pub fn least_pct(self) -> f64 {
         self.precision_pct / 2.0
     }
 
     pub fn answer(self, change: &Change) -> Answer {
         let limit = self.fail_slower_pct;
-        // No interval can hold an unchanged kernel to a limit that is finer than this.
+        // The interval of an unchanged kernel cannot be held to so fine a limit, so `Same` passes.
         let is_same = change.verdict == Verdict::Same && limit <= self.least_pct();
         if change.verdict == Verdict::Slower && change.pct > limit {
             Answer::Regression
@@ -230,7 +230,7 @@ impl Pairing {
             .is_some_and(|own| !own.is_fault() && !own.is_new && !own.lacks_memory())
     }
 
-    /// The new kernel's.
+    /// The new kernel's speed as a percentage of the roof.
     pub fn pct_roof(&self) -> Option<f64> {
         Some(self.bytes as f64 / self.change?.new_us / self.roof_gbps / 10.0)
     }

@@ -23,17 +23,17 @@ pub struct Row {
     pub outcome: Outcome,
 }
 
-/// All that sets a time besides its subject, type and kernel. Rows are summed, ranked or compared
-/// only under equal conditions, so a field that is added here keeps its values apart everywhere.
+/// Everything that affects a time besides its subject, type and kernel. Rows are summed, ranked or
+/// compared only under equal conditions, so a field that is added here separates rows everywhere.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Conditions {
     pub cache: Cache,
-    /// On a CPU.
+    /// The number of threads, on a CPU.
     pub threads: Option<usize>,
-    /// Tokens that are multiplied at once. The row's time and bytes are those of them all.
-    /// In real decode they are of as many sequences.
+    /// Tokens that are multiplied at once. The row's time and bytes cover the whole batch. In real
+    /// decode, this is the number of sequences.
     pub batch: usize,
-    /// In real decode, the tokens that each of those sequences has in a step. Otherwise 1.
+    /// In real decode, the tokens that each sequence has in a step. Otherwise 1.
     pub draft: usize,
     /// `None` for work that reads no cache.
     pub kv: Option<KvCache>,
@@ -94,23 +94,23 @@ pub struct Timing {
     pub us: f64,
     pub us_low: f64,
     pub us_high: f64,
-    /// Each is the mean of `passes` launches in a row.
+    /// Each sample is the mean time of `passes` consecutive launches.
     pub samples_us: Vec<f64>,
     pub passes: usize,
     pub roof_gbps: f64,
-    /// Where the roof drifts: what it was when this was measured.
+    /// On a device whose speed drifts, the roof at the time of this measurement.
     pub roof_then_gbps: Option<f64>,
-    /// A read-only kernel of the same bytes, launched plainly.
+    /// The time of a plainly launched kernel that only reads the same bytes.
     pub read_us: Option<f64>,
-    /// Against the f64 reference, or for a real token the CPU back end's logits; `None` when that
-    /// is all zeros.
+    /// The error against the f64 reference, or in real decode against the CPU back end's logits.
+    /// `None` when the reference is all zeros.
     pub nmse: Option<f64>,
     /// What a reader of this time should know; mostly empty.
     pub note: String,
     pub resources: Option<Resources>,
     pub diagnosis: Option<Diagnosis>,
     pub energy: Option<Energy>,
-    /// What one token would read, where a batch reads more since its tokens choose other experts.
+    /// The bytes that a single token would read, if the batch reads more by choosing more experts.
     pub token_bytes: Option<u64>,
 }
 
@@ -200,7 +200,7 @@ impl Row {
         Some(self.bytes? as f64 / self.timing()?.roof_gbps / 1e3)
     }
 
-    /// Never clamped.
+    /// The row's speed as a percentage of the roof. It is never clamped to 100.
     pub fn pct_roof(&self) -> Option<f64> {
         Some(100.0 * self.roof_us()? / self.timing()?.us)
     }

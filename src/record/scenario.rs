@@ -56,7 +56,7 @@ impl CacheType {
     Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize,
 )]
 pub struct KvCache {
-    /// Of both the keys and the values.
+    /// The type of both the keys and the values.
     pub cache_type: CacheType,
     /// In tokens.
     pub depth: usize,
@@ -86,7 +86,7 @@ impl Default for Scenario {
 }
 
 impl Scenario {
-    /// A step of more tokens of a sequence is a prompt.
+    /// A step with more tokens of one sequence than this counts as a prompt.
     pub const LONGEST_DRAFT: usize = 32;
 
     pub fn is_prompt(self) -> bool {

@@ -12,7 +12,7 @@ pub enum Subject {
     Token,
     /// A whole token of llama.cpp's real decode.
     Decode,
-    /// All the work of one kind that such a token does besides its GEMVs.
+    /// All the work of one kind that a token of real decode does besides its GEMVs.
     Overhead(Overhead),
 }
 
@@ -65,7 +65,7 @@ pub struct Dimensions {
 }
 
 impl Dimensions {
-    /// What the CSV and the JSON hold for a subject that has none.
+    /// What the CSV and the JSON hold for a subject that has no dimensions.
     pub const NONE: Self = Self {
         experts: 1,
         rows: 0,

@@ -11,8 +11,9 @@ pub struct Estimate {
 }
 
 impl Estimate {
-    /// Estimates from order statistics, which assume no distribution. Under six samples no pair
-    /// of them gives 95%, and the interval is their whole range. `samples` must not be empty.
+    /// Estimates the median and its interval from order statistics, which assume no distribution.
+    /// With fewer than six samples no pair of them gives 95%, so the interval is their whole range.
+    /// `samples` must not be empty.
     pub fn of(samples: &[f64]) -> Self {
         let mut sorted = samples.to_vec();
         sorted.sort_by(f64::total_cmp);

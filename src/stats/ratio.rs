@@ -15,8 +15,8 @@ pub(super) struct Ratio {
 }
 
 impl Ratio {
-    /// For times that were not measured again in enough fresh processes to see how they scatter.
-    /// The `sampling` error then misses part of the noise, and a known `allowance` stands in for it.
+    /// A ratio of times that were not measured in enough fresh processes to see how they scatter. The
+    /// `sampling` error then misses part of the noise, and a known `allowance` stands in for that part.
     pub fn unrepeated(log: f64, sampling: [f64; 2], allowance: f64) -> Self {
         Self {
             log,

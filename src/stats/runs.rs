@@ -7,17 +7,17 @@ use crate::record::{Change, Row, Timing};
 /// The 97.5th percentile of the unit normal.
 const Z_95: f64 = 1.96;
 
-/// The least floor, which matters for the shortest kernels.
+/// The least noise floor in microseconds, which matters for the shortest kernels.
 const FLOOR_US: f64 = 0.08;
 
 /// What may set two runs apart besides their code.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Drift {
-    /// How far the same code's time moves from one run to the next, as a share. No sampling within a
-    /// run can see it: buffers land elsewhere, and clocks and neighbours differ.
+    /// The noise floor: how far the same code's time moves between runs, as a share. No sampling within
+    /// a run can see it, since it comes from where buffers land, and from clocks and neighbours.
     floor: f64,
-    /// On a machine that is unsteady between two runs, how far tensors of one shape scatter there:
-    /// a standard deviation, as a share.
+    /// On a shared machine, how far the times of one shape's tensors scatter: a standard deviation,
+    /// as a share.
     scatter: Option<f64>,
 }
 
@@ -31,8 +31,8 @@ impl Drift {
         ..Self::STEADY
     };
 
-    /// The drift between two runs on one machine that others use too. Each run is given as its sets
-    /// of rows of one shape, and the run whose rows scatter more counts.
+    /// The drift between two runs on one machine that others use too. Each run is given as its
+    /// rows, grouped by shape. The larger of the two runs' scatters is used.
     pub fn on_shared_machine(runs: [Vec<&[&Row]>; 2]) -> Self {
         let [old, new] = runs.map(scatter);
         Self {
@@ -45,11 +45,11 @@ impl Drift {
         100.0 * self.floor
     }
 
-    /// Between two sets of rows of one shape. `None` if either has no time.
+    /// The change of time between two sets of rows of one shape. `None` if either set has no time.
     pub fn change(self, old: &[&Row], new: &[&Row]) -> Option<Change> {
         let (old, new) = (Side::of(old, self)?, Side::of(new, self)?);
         let floor = self.floor.max(FLOOR_US / old.us.max(new.us));
-        // What slows the roof or a kernel that only reads is the machine, and not the code.
+        // If the roof or the read-only kernel has moved, the machine did that, and not the code.
         let moved = |(old, new): (f64, f64)| (new / old).ln().abs();
         let reads = old.read_us.zip(new.read_us).map_or(0.0, moved);
         let machine =
@@ -80,7 +80,7 @@ fn scatter(shapes: Vec<&[&Row]>) -> f64 {
     }
 }
 
-/// The medians of one side's rows.
+/// The medians over the rows of the old run, or over those of the new run.
 struct Side {
     us: f64,
     /// How far the 95% interval of `us` reaches each way, in logarithms. The two differ when most
@@ -98,7 +98,7 @@ impl Side {
         let all = |value: fn(&Timing) -> f64| Vec::from_iter(timings.iter().map(|t| value(t)));
         let tensors = Estimate::of(&all(|timing| timing.us));
         // Tensors may scatter more than their own intervals admit. A stall only adds time, so the
-        // faster ones tell by how much.
+        // scatter is measured on the faster tensors.
         let scattered = (tensors.median / tensors.low).ln();
         let usual = Z_95 * drift.scatter.unwrap_or_default();
         let reach = |sampled: fn(&Timing) -> f64| {

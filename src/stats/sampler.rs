@@ -12,16 +12,16 @@ use crate::support::Unsupported;
 /// The fewest samples whose range is a 95% interval for their median.
 pub const MIN_ROUNDS: usize = 6;
 
-/// What a start with few pairs may spend beyond its budget.
+/// How far a paired comparison may overrun its budget in a start that has only a few pairs so far.
 const GRACE: Duration = Duration::from_millis(500);
 
-/// Something that can be timed.
+/// Something that can be timed. A *pass* does its work once, and one sample times a run of passes.
 pub trait Timed {
-    /// Sets how many passes a run makes. Returns the number chosen, which is another where the
-    /// cold rule or the memory needs it.
+    /// Sets how many passes a run makes. Returns the number chosen, which differs from `wanted`
+    /// where keeping the weights cold or a lack of memory requires that.
     fn set_passes(&mut self, wanted: usize) -> Result<usize>;
 
-    /// Makes the passes, and returns the time that they took together. In a cold job none finds
+    /// Makes the passes, and returns the time that they took together. In a cold job no pass finds
     /// its weights in a cache, whatever ran before.
     fn run(&mut self) -> Result<Duration>;
 
@@ -40,7 +40,8 @@ pub struct Sustained {
 }
 
 impl Sustained {
-    /// Calls `replay`, which times a number of replays of `passes` passes, until it takes `least`.
+    /// Calls `replay` with a growing count until one call lasts at least `least`. `replay` times
+    /// that many replays of `passes` passes each.
     pub fn lasting(
         least: Duration,
         passes: usize,
@@ -68,13 +69,13 @@ pub type Samples = Vec<Result<Vec<f64>>>;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Sampler {
-    /// The length that a sample aims at. It holds at least one pass.
+    /// The length that a sample aims at. A sample has at least one pass.
     pub sample: Duration,
     min_rounds: usize,
     pub max_rounds: usize,
     /// A subject has enough samples when half the interval of its median is within this share.
     tolerance: f64,
-    /// A subject stops anyway when its own samples, or in pairs everyone's, add up to this.
+    /// A subject stops anyway once its samples add up to this. In paired mode all subjects share it.
     budget: Duration,
     mode: Mode,
 }
@@ -90,7 +91,7 @@ enum Mode {
 }
 
 impl Sampler {
-    /// For one tensor, on a device whose speed `drifts` or does not.
+    /// A sampler for one tensor. `drifts` says whether the device's speed drifts.
     pub fn tensor(sample: Duration, drifts: bool) -> Self {
         let (tolerance, mode) = match drifts {
             true => (0.02, Mode::Together),
@@ -137,8 +138,8 @@ impl Sampler {
         }
     }
 
-    /// For one start of a comparison, in which all subjects share the `budget`. Where the device
-    /// `drifts`, starts differ so much that many short ones tell more than a few long ones.
+    /// For one start of the workers in a paired comparison. All subjects share the `budget`. Where the
+    /// device `drifts`, starts differ so much that many short starts tell more than a few long ones.
     pub(super) fn paired(tolerance: f64, budget: Duration, drifts: bool) -> Self {
         Self {
             max_rounds: if drifts { 32 } else { 200 },
@@ -151,7 +152,8 @@ impl Sampler {
 
     /// Warms `timed` up, and gives it as many passes as fill a sample. Returns their number.
     pub fn calibrate(&self, timed: &mut dyn Timed) -> Result<usize> {
-        // The first run pays for loading code, and a short one for the clock: close in by steps.
+        // The first run pays for loading code, and a short run for reading the clock. So approach
+        // the sample's length in steps.
         let mut passes = timed.set_passes(1)?;
         timed.run()?;
         for aim in [self.sample / 4, self.sample] {
@@ -167,7 +169,7 @@ impl Sampler {
         Ok(passes)
     }
 
-    /// Calibrates and samples subjects of which none may fail.
+    /// Calibrates and samples the subjects. Fails if any subject fails.
     pub fn measure<'a>(
         &self,
         subjects: impl IntoIterator<Item = &'a mut dyn Timed>,
@@ -186,7 +188,7 @@ impl Sampler {
         self.sample_and_time(subjects).0
     }
 
-    /// Also returns the time that all the samples took together.
+    /// Like `sample`, but also returns the total time of all the samples.
     pub(super) fn sample_and_time(&self, subjects: &mut [Calibrated]) -> (Samples, Duration) {
         let mut samples: Samples = subjects.iter().map(|_| Ok(Vec::new())).collect();
         let mut spent = vec![Duration::ZERO; subjects.len()];
@@ -222,7 +224,7 @@ impl Sampler {
         let is_early = round < self.min_rounds;
         let times = |index: usize| {
             let spent = match self.mode {
-                // Stalls use the budget up, and would leave so few pairs that they are the most.
+                // Stalls can use up the budget, and leave so few pairs that most of them are stalled.
                 Mode::Paired if round < 3 * MIN_ROUNDS => {
                     spent.iter().sum::<Duration>().saturating_sub(GRACE)
                 }

@@ -1,5 +1,6 @@
-//! Chooses the jobs to sample after each start of the workers, until all have a verdict or the time
-//! is up. A job has a baseline, and a line for each candidate that is compared with it.
+//! Schedules a paired comparison. A *start* is one lifetime of the worker processes, with fresh
+//! buffers. Each start samples some of the jobs, until all have a verdict or the time is up. A job
+//! has a baseline, and a line for each candidate that is compared with the baseline.
 
 use std::time::Duration;
 
@@ -14,11 +15,11 @@ const PLANNED: f64 = 0.98;
 /// A job may take this many times as long as its last sampling suggests.
 const OVERRUN: f64 = 1.25;
 
-/// And it may need this many times as many further starts as its interval suggests.
+/// A job may need this many times as many further starts as its interval suggests.
 const MISJUDGED: f64 = 1.5;
 
-/// What one start of the workers gave a job. The baseline and then each candidate has its time in
-/// every round, or the outcome that excluded it.
+/// What one start of the workers gave a job: for the baseline and then for each candidate, its time
+/// in every round, or the outcome that excluded it.
 pub type Start = Vec<Result<Vec<f64>, Outcome>>;
 
 /// Samples a job's kernels in turns. The baseline must come first.
@@ -47,7 +48,7 @@ struct Cost {
     set_up: Duration,
 }
 
-/// Gives the lines of each job their samples and their change. Lines may already have samples.
+/// Samples the lines of each job and estimates their changes. Lines may already have samples.
 ///
 /// A job is begun only if the time left covers the minimum number of starts for it and for the jobs
 /// already begun. The first job always gets one start.
@@ -69,7 +70,7 @@ pub fn compare(
         criteria.estimate(jobs);
         let is_open = |&job: &usize| !jobs[job].iter().all(|line| criteria.is_settled(line));
         let mut open = Vec::from_iter((0..jobs.len()).filter(is_open));
-        // If the time left cannot settle them all, it goes to those that are nearest to a verdict.
+        // If the time left cannot settle every job, it goes to the jobs that are nearest to a verdict.
         let to_go = |&job: &usize| {
             let more = jobs[job].iter().map(|line| criteria.starts_to_go(line));
             costs[job].total.as_secs_f64() * more.fold(0.0, f64::max)

@@ -12,27 +12,27 @@ use super::median;
 use super::ratio::Ratio;
 use crate::record::{Answer, Change, Pairing, Part, Thresholds, Verdict};
 
-/// The chance that an interval misses the truth, and that any unchanged line of a comparison is
-/// called faster or slower. It is well under the usual 5% because both are tried after every start.
+/// The chance that an interval misses the true ratio, and also the chance that any unchanged line is
+/// called faster or slower. It is well under the usual 5% because verdicts are tried after every start.
 const RISK: f64 = 0.01;
 
-/// With fewer starts, their scatter says too little.
+/// The fewest starts whose scatter says enough to give an interval.
 pub(super) const MIN_STARTS: usize = 3;
 
-/// On a CPU a start is often in one of a few modes, and three starts in the same one would look like
-/// a change. So one that placement could explain needs this many starts,
+/// The starts that a CPU needs to confirm a change that memory placement could explain. A start there
+/// often falls into one of a few modes, and three starts in the same mode would look like a change.
 const STARTS_TO_CONFIRM: usize = 5;
 
-/// and is called at a risk that is this many times smaller.
+/// On a CPU, a change is reported only at a risk that is this many times smaller than `RISK`.
 const CAUTION_ON_CPU: usize = 5;
 
-/// The most degrees of freedom that a line borrows from the scatter of the others of its part.
+/// The most degrees of freedom that a line borrows from the scatter of the other lines of its `Part`.
 const MOST_BORROWED: f64 = 10.0;
 
-/// A line with this many times the variance of the others is not like them.
+/// A line with this many times the variance of its part's other lines is treated as unlike them.
 const RESTLESS: f64 = 4.0;
 
-/// A pair that lies this many median distances from the median of its start had a stall.
+/// A pair counts as stalled if it lies this many median absolute deviations from its start's median.
 const STALLED: f64 = 5.0;
 
 /// A change is known well enough, whatever the precision, when it is this many times its margin.
@@ -55,12 +55,13 @@ impl Criteria {
         Self { thresholds, drifts }
     }
 
-    /// Once a start's ratio is known within this share, another start tells more than another round.
+    /// The sampler's tolerance. Once a start's ratio is known this well, a new start tells more
+    /// than a new round.
     pub(super) fn tolerance(self) -> f64 {
         self.thresholds.precision_pct / if self.drifts { 400.0 } else { 200.0 }
     }
 
-    /// Gives each line that has samples its change.
+    /// Estimates the change of each line that has samples.
     pub(super) fn estimate(self, jobs: &mut [Vec<Pairing>]) {
         // The most that placement has been seen to move one start, as a share.
         let placement: f64 = if self.drifts { 0.10 } else { 0.03 };
@@ -93,7 +94,7 @@ impl Criteria {
                 let error = (variance.max(own.within) / starts as f64).sqrt();
                 error * t.inverse_cdf(1.0 - RISK / 2.0 / chances as f64)
             };
-            // Steadier lines must not lend a restless one the confidence to report a change.
+            // A noisy line must not borrow from steadier lines the confidence to report a change.
             let (pooled, alone) = (
                 (variance, freedom),
                 (own.squares / own.freedom, own.freedom),
@@ -121,7 +122,8 @@ impl Criteria {
         }
     }
 
-    /// Roughly how many more starts a line needs, since its interval narrows with their root.
+    /// Roughly how many more starts a line needs. Its interval narrows with the square root of
+    /// their number.
     pub(super) fn starts_to_go(self, line: &Pairing) -> f64 {
         let Some(change) = line.change.filter(|_| !self.is_settled(line)) else {
             return 0.0;
@@ -139,7 +141,8 @@ impl Criteria {
             .max(1.0)
     }
 
-    /// Whether more samples would add nothing that was asked for.
+    /// Whether a line needs no more samples: it is excluded, or its verdict is as precise as was
+    /// asked for.
     pub(super) fn is_settled(self, line: &Pairing) -> bool {
         let is_clear = |change: Change| {
             let [log, low, high] =
@@ -155,12 +158,12 @@ impl Criteria {
     }
 }
 
-/// How a line's starts lie about their mean.
+/// How the log ratios of a line's starts scatter about their mean.
 struct Scatter {
     centre: f64,
     squares: f64,
     freedom: f64,
-    /// The variance that the noise within a start alone would give its figure.
+    /// The variance that one start's estimate would have from the noise within that start alone.
     within: f64,
 }
 
@@ -195,8 +198,8 @@ fn centre(pairs: &[[f64; 2]]) -> (f64, f64) {
     let cut = (logs.len() + 2) / 4;
     let middle = &logs[cut.min((logs.len() - 1) / 2)..][..(logs.len() - 2 * cut).max(1)];
     let mean = middle.iter().sum::<f64>() / middle.len() as f64;
-    // For normal noise the deviation is 1.48 median distances, and this mean errs 1.09 times as much
-    // as the plain one.
+    // For normal noise the standard deviation is 1.48 median absolute deviations, and the mean of
+    // the middle half errs 1.09 times as much as the plain mean.
     (
         mean,
         1.48 * 1.09 * distance(&logs, mean) / (logs.len() as f64).sqrt(),

@@ -8,7 +8,7 @@ use crate::support::normal;
 
 /// Standard deviations, as shares of the time.
 struct Noise {
-    /// Of a run as a whole. Two runs differ by 1.4 times this, and at worst by three times that.
+    /// The noise of a whole run. Two runs differ by 1.4 times this, and at worst by three times that.
     run: f64,
     sample: f64,
 }

@@ -16,7 +16,7 @@ struct Noise {
     drifts: bool,
     sample: f64,
     placement: f64,
-    /// What half of all placements of the first line lose.
+    /// The slowdown that half of all placements suffer, in the first line only.
     slow_mode: f64,
     /// The chance that a sample takes up to eight times as long.
     stalls: f64,
@@ -33,7 +33,7 @@ const BUSY_CPU: Noise = Noise {
     wave: 0.4,
 };
 
-/// As an H100's.
+/// The noise of an H100.
 const GPU: Noise = Noise {
     drifts: false,
     sample: 0.003,
@@ -47,7 +47,7 @@ struct Machine {
     noise: Noise,
     /// For each line, how much slower its new kernel is.
     slowdowns: Vec<f64>,
-    /// Its random numbers, and the seconds that have passed.
+    /// The machine's random numbers, and the seconds that have passed.
     state: RefCell<(Rng, f64)>,
 }
 
@@ -97,7 +97,7 @@ impl Executor for Machine {
     }
 }
 
-/// The result, and the seconds that it took.
+/// Runs a comparison, and returns its result and the virtual seconds that it took.
 fn simulate(noise: Noise, slowdowns: &[f64], limit: f64, time: u64, seed: u64) -> (Pairings, f64) {
     let line = Pairing {
         repeat: None,
