@@ -15,25 +15,25 @@ use crate::support::normal;
 /// The most cells that a token sees in a cache without needles.
 const MOST_DENSE: usize = 1100;
 
-/// A needle's value, and the spread of all others.
+/// A needle's value, and the standard deviation of all other values in a cache with needles.
 const NEEDLE: f32 = 16.0;
 const HAY: f32 = NEEDLE / 8192.0;
 
-/// The cells after each sequence's, which no kernel may read.
+/// The number of spare cells after each sequence's cells. No kernel may read them.
 const SPARE: usize = 256;
 
 /// Where each sequence has its cells.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Cells {
-    /// In a stretch of its own.
+    /// In a contiguous range of its own.
     Split,
-    /// Among those of others, with a rising list, as in llama.cpp's unified cache.
+    /// Among other sequences' cells and named by an ascending list, as in llama.cpp's unified cache.
     Listed,
-    /// The same with a list in any order, which ggml allows.
+    /// Like `Listed`, but with the list in any order, which ggml allows.
     Shuffled,
 }
 
-/// How the products leave q, k and v.
+/// How q, k and v lie in the results of the products before attention.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Inputs {
     Apart,
@@ -57,7 +57,7 @@ pub struct AttentionLayer {
     pub value_size: usize,
     /// A value is the start of its key, as in MLA.
     pub shares_rows: bool,
-    /// Of the keys and the values. A row of either must be whole blocks, and whole 32-bit words.
+    /// The types of the keys and the values. A row of either must be whole blocks and 32-bit words.
     pub formats: [&'static Format; 2],
 
     pub tokens: usize,
@@ -65,22 +65,22 @@ pub struct AttentionLayer {
     pub cells: Cells,
     /// The cells before the first sequence's first token.
     pub depth: usize,
-    /// Each later sequence has fewer of those.
+    /// Whether each later sequence has fewer earlier cells than the sequence before it.
     pub uneven: bool,
-    /// The columns are a multiple of this.
+    /// The number of columns is padded to a multiple of this.
     pub padding: usize,
-    /// The column of position 0. Later ones wrap around, as in a window's ring of cells.
+    /// The column of position 0. Later positions wrap around, as in a sliding window's ring of cells.
     pub shift: usize,
     /// The cells that belong to earlier sequences, which are not in this step.
     pub first_cell: usize,
 
     /// Without a mask the padding must be 1.
     pub masked: bool,
-    /// The most positions that a token sees, with its own.
+    /// The most positions that a token sees, counting its own.
     pub window: usize,
-    /// Each token sees a random one in this many of the earlier cells.
+    /// Each token sees one in this many of the earlier cells, chosen at random.
     pub sparsity: usize,
-    /// The step says how many cells a token sees at most.
+    /// Whether the step states, in `most_seen`, how many cells a token sees at most.
     pub promises: bool,
     pub head_masks: bool,
     pub sinks: bool,
@@ -88,15 +88,15 @@ pub struct AttentionLayer {
     pub max_bias: f32,
 
     pub inputs: Inputs,
-    /// If not, another layer has written the tokens' cells.
+    /// Whether the step writes its tokens' cells. If not, another layer has written them.
     pub writes: bool,
-    /// Of q and k, with weights; and of v, without.
+    /// Whether q and k take an RMS norm with weights. `norms_v` gives v a norm without weights.
     pub norms: bool,
     pub norms_v: bool,
-    /// Its positions are filled in. With no `dims` nothing turns.
+    /// The step fills in the positions. If `dims` is 0, no rope is applied.
     pub rope: Rope,
     pub q_factor: f32,
-    /// The transforms that llama.cpp adds for each cache that is quantized.
+    /// Whether to apply the Hadamard transforms that llama.cpp adds for each quantized cache.
     pub rotates: bool,
 }
 
@@ -144,7 +144,7 @@ impl AttentionLayer {
         self.seen() > MOST_DENSE && self.formats[1].check_quantizer().is_ok()
     }
 
-    /// The length of the transform of the keys for 0, and of the values for 1.
+    /// The length of the Hadamard transform, or 0 for none. `which` is 0 for keys and 1 for values.
     fn hadamard(&self, which: usize) -> usize {
         let size = [self.head_size, self.value_size][which];
         match self.rotates && self.formats[which].block_len > 1 && size.is_multiple_of(64) {
@@ -154,7 +154,7 @@ impl AttentionLayer {
         }
     }
 
-    /// For each column of each sequence its cell, or -1 for a list's padding.
+    /// For each sequence, the cell of each column, or -1 for the padding of a list.
     fn cells(&self) -> Vec<Vec<i32>> {
         let (columns, stride) = (self.columns(), self.columns() + SPARE);
         let mut all = Vec::from_iter(0..(self.sequences * stride) as i32);
@@ -196,7 +196,7 @@ impl AttentionLayer {
         row
     }
 
-    /// One cell in each run of columns, and those on either side of each edge in a mask.
+    /// The cells that hold needles: one in each run of columns, and those beside each edge of a mask.
     fn needles(&self, cells: &[Vec<i32>], masks: &[Vec<f32>]) -> Vec<usize> {
         let run = (self.seen() / (8 * self.value_size)).clamp(1, 32);
         let (mut rng, mut needles) = (Rng::with_seed(1), Vec::new());
@@ -214,8 +214,9 @@ impl AttentionLayer {
         needles
     }
 
-    /// The keys for 0, and the values for 1. Cells that are yet to be written, or that are no
-    /// sequence's, hold NaN. Masked cells cannot, as GPUs multiply them and only then add the mask.
+    /// Makes the cache of keys (`which` is 0) or of values (1). Cells that are yet to be written,
+    /// or that belong to no sequence, hold NaN. Masked cells cannot, as GPUs multiply them before
+    /// adding the mask.
     fn cache(&self, which: usize, cells: &[Vec<i32>], masks: &[Vec<f32>]) -> Cache {
         let (format, size) = (
             self.formats[which],
@@ -241,7 +242,7 @@ impl AttentionLayer {
             for (index, head) in heads.chunks_mut(size).enumerate() {
                 head[index / 2] = f64::from([NEEDLE, -NEEDLE][index % 2]);
             }
-            // The result's transform undoes this one.
+            // The Hadamard transform of attention's result undoes this transform.
             transform(&mut heads, self.hadamard(1));
             let heads =
                 Vec::from_iter(heads.iter().flat_map(|&value| (value as f32).to_le_bytes()));
@@ -285,7 +286,7 @@ impl AttentionLayer {
         }
     }
 
-    /// The values of one token's q, k and v. Those that are not written have none.
+    /// The lengths of one token's q, k and v. The length of k or v is 0 if the step does not write it.
     fn widths(&self) -> [usize; 3] {
         let written = self.kv_heads * usize::from(self.writes);
         let values = if self.shares_rows { 0 } else { self.value_size };

@@ -12,18 +12,19 @@ pub struct DeltaLayer {
     pub head_size: usize,
     pub tokens: usize,
     pub sequences: usize,
-    /// Of the convolution, or 0.
+    /// The taps of the convolution, or 0 for no convolution.
     pub taps: usize,
     /// The update alone: no norms, no activations and no output gate.
     pub bare: bool,
-    /// A decay for each column of a state. Only a bare layer has that.
+    /// Whether each column of a state has its own decay. Only a bare layer supports that.
     pub column_decays: bool,
-    /// The states that memory keeps for rolling a draft back, with the latest; or 0.
+    /// How many states are kept for rolling a draft back, counting the latest; or 0.
     pub slots: usize,
-    /// The row that a single sequence reads. Sequences write from row 1 on, so 1 is in place, and so
-    /// is `None`. With any other row, every run of the step starts from the same state.
+    /// The state row that a single sequence reads. Sequences write from row 1 on, so row 1 updates
+    /// in place, as `None` does. With a row that the step does not write, every run starts from the
+    /// same state.
     pub row: Option<usize>,
-    /// Without a `row`: the sequences read rows that lie after all that they write.
+    /// If `row` is `None`: whether the sequences read rows that lie after all the rows that they write.
     pub apart: bool,
 }
 
@@ -37,7 +38,8 @@ impl DeltaLayer {
         }
     }
 
-    /// Each slot has a row for each sequence, after one that is another's.
+    /// Generates rows of `len` floats. Each slot has another sequence's row, then one for each of
+    /// the step's.
     fn memory(&self, len: usize, seed: u64) -> Memory {
         let slot = (1 + self.sequences) * len;
         let written = slot * self.slots.max(1);
@@ -62,7 +64,7 @@ impl Mixer for DeltaLayer {
         Kind::Recurrence
     }
 
-    /// q, k and v in one, and then the gate, beta and the decay.
+    /// The length of q, k and v together, and then those of the gate, beta and the decay.
     fn inputs(&self) -> Vec<usize> {
         let channels = (self.heads + 2 * self.key_heads) * self.head_size;
         let all = [
@@ -124,7 +126,7 @@ impl Mixer for DeltaLayer {
             );
         } else {
             own.gate = Heads::at(inputs[1].clone(), size, heads * size).normed(Some((2, size)));
-            // y is small, and its mean square must not vanish beside this.
+            // y is small, so the epsilon must be small too, or it would swamp y's mean square.
             own.gate.epsilon = 0.125 / size as f32;
             [own.beta, own.decay] = [2, 3].map(|input| Heads::at(inputs[input].clone(), 1, heads));
             own.decay_bias = weights(5, heads, normal);

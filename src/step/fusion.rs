@@ -1,4 +1,4 @@
-//! What a kernel can do in a launch besides one product, and the steps that it then makes of a job.
+//! What a kernel can fuse into a launch besides one product, and how a job then divides into steps.
 
 use serde::{Deserialize, Serialize};
 
@@ -10,7 +10,7 @@ use super::product::{Link, Place, Product, Shape};
 /// [`Fusion::General`] and with it.
 const GROUPS: [usize; 2] = [3, 8];
 
-/// In lower case, these are also the names that the patch has for them.
+/// Work that a kernel can fuse into a product's launch. The patch uses these names in lower case.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Fusion {
     /// Several products of one x.
@@ -27,7 +27,7 @@ pub enum Fusion {
     Sum,
     /// Choosing experts from logits.
     Router,
-    /// All else that a step of products can say.
+    /// Everything else that a step of products can describe.
     General,
 }
 
@@ -39,7 +39,8 @@ impl Fusion {
         ]
     };
 
-    /// The feature by which a kernel file declares it. One that takes experts also sums them.
+    /// The feature by which a kernel file declares this fusion. A kernel that takes experts also
+    /// sums them.
     pub fn feature(self) -> String {
         match self {
             Self::Sum => "experts".into(),
@@ -49,7 +50,7 @@ impl Fusion {
 }
 
 impl Step {
-    /// What a kernel must have to take it in one launch.
+    /// The fusions that a kernel needs to run this step in one launch.
     pub fn fusions(&self) -> impl Iterator<Item = Fusion> {
         let has = |kinds: &[Op]| kinds.iter().any(|&kind| self.find(kind).is_some());
         let gated = has(&[Op::Silu, Op::Gelu, Op::Clamped]);
@@ -74,8 +75,8 @@ impl Step {
     }
 }
 
-/// How many of `products`, from the first on, a kernel with `fusions` has in one launch, and whether
-/// they are gate and up.
+/// Returns how many of the leading `products` a kernel with `fusions` runs in one launch, and
+/// whether they are a gate and up pair.
 fn launched_together(products: &[Product], fusions: &[Fusion]) -> (usize, bool) {
     let (has, first) = (|fusion| fusions.contains(&fusion), products[0].shape);
     let is_up = |next: &Product| next.link == Link::Gated && next.shape == first;
@@ -99,8 +100,8 @@ fn launched_together(products: &[Product], fusions: &[Fusion]) -> (usize, bool) 
     )
 }
 
-/// The steps of a kernel that applies `fusions` wherever decode has them. With `chained`, each
-/// reads the y of the one before it.
+/// Divides `products` into the steps of a kernel that applies `fusions` wherever decode allows.
+/// With `chained`, each step reads the y of the step before it.
 pub fn fuse(products: &[Product], fusions: &[Fusion], chained: bool) -> Vec<Step> {
     let has = |fusion| fusions.contains(&fusion);
     let (mut steps, mut product) = (Vec::<Step>::new(), 0);
@@ -144,8 +145,8 @@ pub fn fuse(products: &[Product], fusions: &[Fusion], chained: bool) -> Vec<Step
     steps
 }
 
-/// Lets each sum of experts read its logits before its wait if the step before it has a router too,
-/// as the two halves of a block of experts have the same one.
+/// Lets a step that sums experts read the router's logits before it waits for the previous launch,
+/// if the previous step is routed too. The two halves of a block of experts share one router.
 pub fn mark_early(steps: &mut [Step]) {
     for index in 1..steps.len() {
         let is_routed = |step: &Step| step.experts.logits.is_some();

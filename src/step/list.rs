@@ -1,4 +1,4 @@
-//! `step.h`'s list of up to so many items, which is used as a slice.
+//! The fixed-capacity list of `step.h`, which derefs to a slice.
 
 use std::ops::{Deref, DerefMut};
 
@@ -19,7 +19,7 @@ impl<T: Clone + Default, const MOST: usize> List<T, MOST> {
         self.count += 1;
     }
 
-    /// It also maps the unused items, whose addresses are null.
+    /// Applies `f` to every item, including the unused items, whose addresses are null.
     pub fn map<U: Clone + Default>(&self, f: impl FnMut(&T) -> U) -> List<U, MOST> {
         let (count, items) = (self.count, self.items.each_ref().map(f));
         List {

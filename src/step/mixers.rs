@@ -9,14 +9,15 @@ use super::{Attention, Cache, Heads, Kind, Memory, Operand, Recurrence, Step, St
 use crate::quant::{F32, FORMATS, Format};
 use crate::support::normal;
 
-/// A layer of attention or of the gated delta net, for whose step all other values are generated.
+/// A *mixer* is the part of a layer that is not a product: attention, the gated delta net, or in
+/// `check` a run of vector operations. Its step gets generated values for everything but its inputs.
 pub trait Mixer: Send + Sync {
     fn kind(&self) -> Kind;
 
-    /// The lengths of the vectors that its products leave, each for all tokens.
+    /// The length of each input vector, over all tokens. In decode, products compute these vectors.
     fn inputs(&self) -> Vec<usize>;
 
-    /// The step that reads those, which are the job's first results. Its y is the next.
+    /// The step that reads `inputs`, which are the job's first results. Its y is the next result.
     fn step(&self, inputs: &[Operand]) -> Step;
 
     /// The step with generated inputs, whose y is the job's result number `index`.
@@ -39,7 +40,8 @@ impl Heads {
         }
     }
 
-    /// With an RMS norm that has these weights, if any. Its epsilon is large enough to show.
+    /// Adds an RMS norm, whose epsilon is large enough to show if it is left out. `weights` gives
+    /// the random stream's member and the length of any generated weights.
     pub(super) fn normed(mut self, weights: Option<(usize, usize)>) -> Self {
         let draw = |(member, len)| Stream::HeadNorm.draw(member, len, |rng| 0.5 + rng.f32());
         self.norm = weights.map_or(Operand::None, |own| Operand::weights(0, &draw(own)));
@@ -54,7 +56,7 @@ impl Cache {
         FORMATS.iter().find(is_own).expect("qgemv made the cache")
     }
 
-    /// The row that each token writes, if any does.
+    /// The cache row that each token writes. It is empty if the step does not write this cache.
     pub fn own_rows(&self) -> Vec<usize> {
         let row = |cell| (cell - i64::from(self.first_cell)) as usize;
         self.cell.given::<i64>().into_iter().map(row).collect()
@@ -81,7 +83,7 @@ impl Attention {
         self.keys.rows == self.values.rows
     }
 
-    /// What the mask adds to the scores of a head, for each of the step's tokens.
+    /// Returns a function from a token, a head and a column to what the mask adds to that score.
     pub fn masks(&self, tokens: usize) -> impl Fn(usize, usize, usize) -> f32 + use<> {
         let ([_, _, heads, _, columns, sequences], mask) = (self.sizes(), self.mask.given());
         let (each, masks) = (
@@ -94,7 +96,7 @@ impl Attention {
         }
     }
 
-    /// The matrices by which llama.cpp multiplies for its transforms.
+    /// The matrices by which llama.cpp multiplies to compute the step's Hadamard transforms.
     pub fn hadamard_matrices(&self) -> impl Iterator<Item = &'static Operand> {
         let sizes = [
             self.q.hadamard,
@@ -116,7 +118,7 @@ impl Attention {
         })
     }
 
-    /// Of the cells that some token sees.
+    /// The bytes of the cache cells that at least one token sees.
     pub(super) fn read_bytes(&self, tokens: usize) -> usize {
         let ([.., columns, sequences], mask) = (self.sizes(), self.masks(tokens));
         let each = tokens / sequences;
@@ -148,12 +150,13 @@ impl Recurrence {
         .map(|n| n as usize)
     }
 
-    /// The values of all q, k and v of a token.
+    /// The number of values in one token's q, k and v together.
     pub fn channels(&self) -> usize {
         (self.head_size * (self.heads + 2 * self.key_heads)) as usize
     }
 
-    /// The state and the past, each with the length of a row. Without taps the past's is 0.
+    /// The state and the convolution's past inputs, each with its row length. Without taps the
+    /// past's is 0.
     pub fn memories(&self) -> [(&Memory, usize); 2] {
         let [size, heads, _, _, taps, _] = self.sizes();
         let past = taps.saturating_sub(1) * self.channels();
@@ -197,7 +200,7 @@ pub fn transform(values: &mut [f64], len: usize) {
     values.iter_mut().for_each(|value| *value *= scale);
 }
 
-/// That transform as a matrix.
+/// The Walsh-Hadamard transform of `len` values, as a matrix.
 pub fn hadamard_matrix(len: usize) -> &'static Operand {
     static MADE: [OnceLock<Operand>; 16] = [const { OnceLock::new() }; 16];
     MADE[len.ilog2() as usize].get_or_init(|| {

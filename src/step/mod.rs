@@ -50,13 +50,13 @@ mod header {
 /// and the steps of products come first, so a product's result has the product's number.
 pub struct Stored<'a> {
     pub operand: &'a Operand,
-    /// The 32-bit words of the operand that it takes.
+    /// The range of the operand's 32-bit words that the result occupies.
     pub words: Range<usize>,
     pub format: &'static Format,
 }
 
 impl Kind {
-    /// What a row's `role` column and a kernel file's `qgemv-step` line call it.
+    /// The name of this kind in a row's `role` column and in a kernel file's `qgemv-step` line.
     pub fn role(self) -> &'static str {
         match self {
             Self::Products => "products",
@@ -68,7 +68,7 @@ impl Kind {
 }
 
 impl Step {
-    /// The caches or states that it carries from token to token, each as a whole.
+    /// The whole caches or states that the step carries from token to token.
     pub fn carried(&self) -> Vec<&Operand> {
         let (a, r) = (&self.attention, &self.recurrence);
         let all = [&a.keys.rows, &a.values.rows, &r.state.after, &r.past.after];
@@ -86,15 +86,16 @@ impl Step {
         self
     }
 
-    /// A number that is the same for two mixers if they differ only in where their y goes.
+    /// A hash that is equal for two mixer steps if they differ only in where their y goes.
     pub fn form(&self) -> u64 {
         let hasher = BuildHasherDefault::<DefaultHasher>::default();
         let own = self.clone().numbered(0);
         hasher.hash_one(own.map(&mut |operand| hasher.hash_one(operand)).words())
     }
 
-    /// Its results, in order. A gate's is empty. After its y, attention has each token's row of the
-    /// keys and then of the values, and a recurrent update each row of the states and then of the past.
+    /// The step's results, in order. A gate matrix's result is empty. After y, attention has each
+    /// token's new row of keys and then of values, and a recurrent update has its rows of state and
+    /// then of past inputs.
     pub fn results(&self) -> Vec<Stored<'_>> {
         let whole = |operand| Stored {
             operand,
@@ -117,7 +118,8 @@ impl Step {
         }
     }
 
-    /// What earlier launches write for it in decode, which it may therefore read only after its wait.
+    /// The operands that earlier launches write in decode. A kernel may read them only after it has
+    /// waited for the previous launch.
     pub fn awaited(&self) -> Vec<&Operand> {
         let (a, r) = (&self.attention, &self.recurrence);
         let mut all = vec![&self.x, &self.experts.chosen];
@@ -142,7 +144,7 @@ impl Step {
         all
     }
 
-    /// The bytes of weights, cached cells or state that it must read, each counted once.
+    /// The bytes of weights, cached cells or state that the step must read, each counted once.
     pub fn read_bytes(&self) -> usize {
         match self.kind {
             Kind::Products => {
@@ -161,8 +163,8 @@ impl Step {
     }
 }
 
-/// Whether a product's y only passes from one step to another within a routed block, attention or a
-/// recurrent layer. A kernel may keep that to itself.
+/// Whether a product's y only passes on to another step, as it does within a routed block or into a
+/// mixer. A kernel need not store such a y.
 pub fn is_internal(steps: &[Step], product: usize) -> bool {
     let joins = |step: &&Step| step.kind != Kind::Products || step.router().is_some();
     let read = steps.iter().filter(joins);
@@ -170,7 +172,7 @@ pub fn is_internal(steps: &[Step], product: usize) -> bool {
     read.any(|operand| operand.result() == Some(product))
 }
 
-/// The numbers of the 64-bit words of a step that are addresses.
+/// The indices of the 64-bit words of a step that are addresses.
 pub static ADDRESS_WORDS: LazyLock<Vec<usize>> = LazyLock::new(|| {
     let marked = Step::<u64>::default().map(&mut |_| u64::MAX);
     let words = marked.words().iter().enumerate();
@@ -181,7 +183,7 @@ pub static ADDRESS_WORDS: LazyLock<Vec<usize>> = LazyLock::new(|| {
 });
 
 impl Step<u64> {
-    /// As C++ has it in memory.
+    /// The step's words, as C++ lays them out in memory.
     pub fn words(&self) -> &[u64] {
         // SAFETY: it is `repr(C)` and aligned as its addresses are, and build.rs asserts that no part
         // of it has padding.

@@ -10,13 +10,13 @@ use super::Shape;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Node {
-    /// As `ggml_op_desc` names it.
+    /// The operation, as `ggml_op_desc` names it.
     pub op: String,
     /// The start of ggml's `op_params`.
     pub parameters: [i32; 5],
-    /// In ggml's order. One that is left out has no values.
+    /// In ggml's order. A source that is left out has no values.
     pub sources: [Source; 6],
-    /// If the first source is among a model's weights: its shape for one token.
+    /// The first source's shape for one token, if that source is among a model's weights.
     pub weights: Option<Shape>,
 }
 
@@ -27,15 +27,16 @@ pub struct Source {
     pub lengths: [usize; 4],
     pub strides: [usize; 4],
     pub row_bytes: usize,
-    /// The lengths of the tensor that it is a view of. With none it shares that of the source before it.
+    /// The lengths of the tensor that this source is a view of. `None` shares the previous source's
+    /// tensor.
     pub whole: Option<[usize; 3]>,
-    /// Of that tensor. They travel beside a serialized node.
+    /// The bytes of the viewed tensor. They are sent separately from a serialized node.
     #[serde(skip)]
     pub bytes: Vec<u8>,
 }
 
 impl Node {
-    /// A parameter that is a float.
+    /// Reads parameter `index` as a float.
     pub fn number(&self, index: usize) -> f32 {
         f32::from_bits(self.parameters[index] as u32)
     }
@@ -48,7 +49,7 @@ impl Source {
         &self.bytes[offsets.map(|(index, stride)| index * stride).sum()..][..self.row_bytes]
     }
 
-    /// All rows with nothing between them. With `exchanged`, dimension 2 runs faster than 1.
+    /// All rows, packed with no gaps. With `exchanged`, dimension 2 runs faster than dimension 1.
     pub fn rows(&self, exchanged: bool) -> Vec<u8> {
         let [_, mut inner, mut middle, outer] = self.lengths;
         if exchanged {

@@ -14,13 +14,13 @@ use crate::files::Bytes;
 pub enum Operand {
     #[default]
     None,
-    /// Those of the job's product with this number.
+    /// The weights of the job's product with this number.
     Weights(usize),
     /// The start of the job's x.
     X {
         len: usize,
     },
-    /// The vectors of `cols` values whose norms are the start of the job's x.
+    /// Vectors of `cols` values that the RMS norm turns into the start of the job's x.
     Unnormed {
         len: usize,
         cols: usize,
@@ -48,10 +48,10 @@ pub enum Operand {
 /// Values that every run starts from.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Given {
-    /// Stands for the rest in comparisons, as a cache has millions of values.
+    /// A hash that stands for the bytes in comparisons, since a cache has millions of values.
     key: u64,
     pub is_weights: bool,
-    /// Whole words. They travel beside a serialized job, as its weights do.
+    /// Whole 32-bit words. Like the weights, they are sent separately from a serialized job.
     #[serde(skip)]
     pub bytes: Bytes,
 }
@@ -109,7 +109,7 @@ impl Operand {
         }
     }
 
-    /// The operand that it lies in, and its first word there.
+    /// The whole operand that this one lies in, and the word at which this one starts there.
     pub fn whole(&self) -> (&Self, usize) {
         match self {
             Self::Part { of, first } => (of, *first),
@@ -121,7 +121,7 @@ impl Operand {
         *self != Self::None
     }
 
-    /// The words of a vector that a step can store; 0 for any other operand.
+    /// The length in words of a vector that a step can store; 0 for any other operand.
     pub fn len(&self) -> usize {
         match self {
             Self::X { len } | Self::Unnormed { len, .. } | Self::Y { len, .. } => *len,
@@ -131,7 +131,7 @@ impl Operand {
         }
     }
 
-    /// The number of the result that it is, or is a part of.
+    /// The number of the job's result that this operand is, or is a part of.
     pub fn result(&self) -> Option<usize> {
         match *self.whole().0 {
             Self::Y { index, .. } => Some(index),
@@ -139,12 +139,12 @@ impl Operand {
         }
     }
 
-    /// Its values, or none unless it is given.
+    /// The values of a `Given` operand or of a part of one. Any other operand has none.
     pub fn given<T: Pod>(&self) -> Vec<T> {
         bytemuck::pod_collect_to_vec(self.bytes())
     }
 
-    /// The same as bytes, which are not copied.
+    /// The values that `given` returns, as bytes and without a copy.
     pub fn bytes(&self) -> &[u8] {
         match self.whole() {
             (Self::Given(given), first) => &given.bytes[4 * first..],

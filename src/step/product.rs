@@ -13,10 +13,10 @@ pub struct ExpertUse {
     pub stored: usize,
     /// Matrices that a token multiplies, in one launch.
     pub used: usize,
-    /// Whether each has an x of its own, as `ffn_down_exps` does, or all read the same one.
+    /// Whether each matrix has an x of its own, as in `ffn_down_exps`, or all read the same x.
     pub own_x: bool,
-    /// Whether they are picked by number, as in ggml's `MUL_MAT_ID`. If not, all are used, each
-    /// with its own x, as in a batched `MUL_MAT`.
+    /// Whether the matrices are picked by number, as in ggml's `MUL_MAT_ID`. If not, all are used,
+    /// each with its own x, as in a batched `MUL_MAT`.
     pub routed: bool,
 }
 
@@ -64,8 +64,8 @@ impl Shape {
         self.experts.map_or(1, |experts| experts.used)
     }
 
-    /// The GEMVs in a product, each with its part of y. They go token by token, but head by head
-    /// where all matrices are used without routing, as ggml has them.
+    /// The number of *slots*: the GEMVs in a product, each with its own part of y. As in ggml,
+    /// slots go token by token, or head by head where all matrices are used without routing.
     pub fn slots(&self) -> usize {
         self.batch * self.used()
     }
@@ -111,13 +111,13 @@ impl Shape {
     }
 }
 
-/// As many of the `stored` experts as `tokens` hit on average, if each chooses `used` at random.
+/// How many of the `stored` experts `tokens` tokens hit on average, if each chooses `used` at random.
 pub(super) fn matrices_read(stored: usize, used: usize, tokens: usize) -> usize {
     let missed = (1.0 - used as f64 / stored as f64).powi(tokens as i32);
     (stored as f64 * (1.0 - missed)).round() as usize
 }
 
-/// How a product stands to the one before it in a token.
+/// How a product's input relates to the previous product in a token.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Link {
     /// Its input is computed after the previous product.
@@ -125,11 +125,12 @@ pub enum Link {
     Follows,
     /// Both read the same input, as k and v after q.
     SharesX,
-    /// Both read the same input, and the model goes on with `silu(previous) * this`: up after gate.
+    /// Both read the same input, and the model then computes `silu(previous) * this`, as for up
+    /// after gate.
     Gated,
 }
 
-/// What decode has next to a product, that a kernel could take into its launch.
+/// The operation next to a product in decode, which a kernel could fuse into the product's launch.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Place {
     #[default]
@@ -147,7 +148,7 @@ pub struct Product {
     /// The whole tensor: `shape.stored_bytes()` long.
     #[serde(skip)]
     pub weights: Bytes,
-    /// The matrix of each slot: all zeros for a dense one.
+    /// The index of the matrix that each slot multiplies. All are 0 for a dense matrix.
     pub chosen: Vec<u32>,
     pub link: Link,
     pub place: Place,
@@ -171,7 +172,7 @@ impl Product {
         Self::spread(shape, shape.format.spread(), seed)
     }
 
-    /// The same, with weights of this standard deviation.
+    /// A product on generated weights whose standard deviation is `spread`.
     pub fn spread(shape: Shape, spread: f32, seed: u64) -> Self {
         let mut weights = vec![0; shape.stored_bytes()];
         shape.format.fill(&mut weights, spread, seed);
@@ -220,8 +221,8 @@ impl Product {
 /// In [`Product::chosen`], ggml's id of -1: the slot is unused, and its y is zero, with no bias.
 pub const NO_EXPERT: u32 = u32::MAX;
 
-/// Each token draws experts of its own, until together they hit [`Shape::matrices_read`]. So a
-/// shape's bytes are the same under every seed.
+/// Chooses each slot's matrix. The tokens draw experts again and again until together they hit exactly
+/// [`Shape::matrices_read`] of them, so a shape reads the same number of bytes under every seed.
 fn choose(shape: Shape, seed: u64) -> Vec<u32> {
     let (stored, used) = (shape.stored(), shape.used());
     if !shape.is_routed() {

@@ -1,4 +1,4 @@
-//! Making a step of products, one vector operation after another, and what it then asks of a job.
+//! Builds a step of products, one vector operation at a time, and answers questions about such a step.
 
 use std::ops::Range;
 
@@ -8,14 +8,14 @@ use super::product::Shape;
 use super::seeded;
 
 impl Experts {
-    /// Whether the router may choose others than those with the largest logits.
+    /// Whether the router may choose experts other than those with the largest logits.
     pub fn ranks_anew(&self) -> bool {
         self.bias.is_some() || self.groups > 0
     }
 }
 
 impl Step {
-    /// The job's products from number `first` on, which have these shapes, of its x.
+    /// A step that multiplies the job's x by the products from number `first` on, which have `shapes`.
     pub fn products(first: usize, shapes: &[Shape]) -> Self {
         let matrix = |(index, shape): (usize, &Shape)| Matrix {
             w: Operand::Weights(index),
@@ -58,13 +58,14 @@ impl Step {
         Self { x, ..self }
     }
 
-    /// With an RMS norm of its input. In place of the job's x it then reads the vector whose norm
-    /// that is, so that its products have the same reference as any others.
+    /// Adds an RMS norm of the input. In place of the job's x, the step then reads a vector that the
+    /// norm turns into that x, so its products have the same reference as they would without a norm.
     pub fn normed(self) -> Self {
         self.normed_and_scaled(1.0)
     }
 
-    /// The same with a factor after the norm: a power of two, which the weights undo.
+    /// Like `normed`, with a factor `alpha` after the norm: a power of two, which the norm's
+    /// weights undo.
     pub fn normed_and_scaled(mut self, alpha: f32) -> Self {
         let cols = self.cols as usize;
         let weights = Vec::from_iter(seeded::norm_weights(cols).iter().map(|own| own / alpha));
@@ -99,7 +100,8 @@ impl Step {
         })
     }
 
-    /// With its two matrices as gate and up, or the halves of its one. The clamped gate is gpt-oss's.
+    /// Adds a gated activation. Gate and up are the two matrices, or the halves of a single matrix.
+    /// The clamped gate has gpt-oss's constants.
     pub fn gated(mut self, kind: Op) -> Self {
         let last = self.matrices.len() - 1;
         match &mut self.matrices[0].y {
@@ -113,7 +115,7 @@ impl Step {
         self
     }
 
-    /// With its experts chosen from a router's logits, and not from a list.
+    /// Makes the step choose its experts from a router's logits, and not from a list.
     pub fn routed(mut self, logits: Operand, softmax: Softmax, scale: f32) -> Self {
         let chosen = Operand::None;
         self.experts = Experts {
@@ -128,7 +130,7 @@ impl Step {
         self
     }
 
-    /// With the weighted sum of each token's experts. Any router must come first.
+    /// Adds the weighted sum of each token's experts. For a step with a router, call `routed` first.
     pub fn summed(mut self) -> Self {
         let (last, index) = (self.matrices.len() - 1, self.own_products().end - 1);
         let len = (self.tokens * self.matrices[last].rows) as usize;
@@ -140,7 +142,7 @@ impl Step {
         self.with(Op::Sum, last, weights)
     }
 
-    /// With a gate of one value for each token, as a shared expert has.
+    /// Adds a sigmoid gate with one value for each token, as a shared expert has.
     pub fn weighed(self) -> Self {
         let (last, gates) = (
             self.matrices.len() - 1,
@@ -149,14 +151,14 @@ impl Step {
         self.with(Op::Sigmoid, last, Operand::of(&gates))
     }
 
-    /// With a residual: this one, or else seeded values.
+    /// Adds `residual` to the result, or seeded values if `residual` is `None`.
     pub fn plus(self, residual: Option<Operand>) -> Self {
         let seeded = || Operand::of(&seeded::residual(self.y().len()));
         let (last, residual) = (self.matrices.len() - 1, residual.unwrap_or_else(seeded));
         self.with(Op::Add, last, residual)
     }
 
-    /// With y stored over its residual or, if it has none, over its input.
+    /// Stores y over the residual or, if the step has no residual, over the input.
     pub fn in_place(mut self) -> Self {
         let home = self.find(Op::Add).map_or(&self.x, |op| &op.operand).clone();
         assert_eq!(home.len(), self.y().len());
@@ -164,7 +166,7 @@ impl Step {
         self
     }
 
-    /// Operations stay in the order that llama.cpp gives them: each matrix's own, then the rest.
+    /// Adds an operation, in llama.cpp's order: each matrix's scale and bias, and then the rest.
     fn with(mut self, kind: Op, place: usize, operand: Operand) -> Self {
         let matrix = place as i32;
         self.after.push(Operation {
@@ -182,7 +184,7 @@ impl Step {
         self.experts.stored.max(1) as usize
     }
 
-    /// The numbers of its products within the job; none for attention or a recurrent update.
+    /// The numbers of the step's products within the job. The range is empty for other kinds of step.
     pub fn own_products(&self) -> Range<usize> {
         match self.matrices.first().map(|matrix| &matrix.w) {
             Some(&Operand::Weights(first)) => first..first + self.matrices.len(),
@@ -190,12 +192,12 @@ impl Step {
         }
     }
 
-    /// That of its last product.
+    /// The y of the step's last product.
     pub fn y(&self) -> &Operand {
         &self.matrices.last().expect("it has a product").y
     }
 
-    /// Its first operation of this kind.
+    /// The step's first operation of this kind.
     pub fn find(&self, kind: Op) -> Option<&Operation> {
         (self.before.iter().chain(self.after.iter())).find(|op| op.kind == kind)
     }
@@ -205,7 +207,7 @@ impl Step {
         self.experts.logits.result()
     }
 
-    /// Whether what its matrices multiply is the job's x.
+    /// Whether the matrices multiply the job's x, either as given or as the result of the step's norm.
     pub fn takes_x(&self) -> bool {
         matches!(
             (&self.x, self.before.len()),
@@ -213,7 +215,7 @@ impl Step {
         )
     }
 
-    /// Whether its products depend on the job's x alone.
+    /// Whether the step is *direct*: its products depend on the job's x alone, and on no other step.
     pub fn is_direct(&self) -> bool {
         self.takes_x() && self.router().is_none() && !self.experts.ranks_anew()
     }

@@ -7,7 +7,7 @@ use fastrand::Rng;
 use super::product::Product;
 use crate::support::{normal, substream};
 
-/// Of every norm before a product. It is far larger than a model's, so that leaving it out shows.
+/// The epsilon of every norm before a product. It is far larger than a model's, so leaving it out shows.
 pub const EPSILON: f32 = 4.0;
 
 /// Streams of random numbers, each with several members.
@@ -31,7 +31,7 @@ impl Stream {
     }
 }
 
-/// Of either sign, and larger than the values of a usual x, as [`before_norm`] needs.
+/// A norm's weights. They have either sign, and exceed a usual x's values, as [`before_norm`] needs.
 pub fn norm_weights(len: usize) -> Vec<f32> {
     let weight = |rng: &mut Rng| (12.0 + 12.0 * rng.f32()).copysign(f32::from(rng.i8(..)));
     Stream::Norm.draw(0, len, weight)
@@ -41,7 +41,7 @@ fn mean_square(values: &[f64]) -> f64 {
     values.iter().map(|value| value * value).sum::<f64>() / values.len() as f64
 }
 
-/// `x / sqrt(mean(x^2) + epsilon)`, times `weights`, for each stretch of x that is as long as those.
+/// `x / sqrt(mean(x^2) + epsilon)`, times `weights`, for each stretch of x as long as `weights`.
 pub fn norm(x: &[f32], weights: &[f32], epsilon: f32) -> Vec<f32> {
     let one = |x: &[f32]| {
         let x: Vec<f64> = x.iter().map(|&value| value.into()).collect();
@@ -55,8 +55,8 @@ pub fn norm(x: &[f32], weights: &[f32], epsilon: f32) -> Vec<f32> {
 
 /// The vectors of `cols` values whose seeded [`norm`] is `x`, to the last bit or two.
 ///
-/// So the products after a norm meet the same x as any others, with the same reference. An x that is
-/// exact in int8 stays so, whether a kernel quantizes it before it divides by the RMS or after.
+/// The products after a norm therefore get the same x, and the same reference, as any others. An x that
+/// is exact in int8 stays exact, whether a kernel quantizes it before or after dividing by the RMS.
 pub fn before_norm(x: &[f32], cols: usize) -> Vec<f32> {
     let weights = norm_weights(cols);
     let one = |x: &[f32]| {
@@ -68,15 +68,15 @@ pub fn before_norm(x: &[f32], cols: usize) -> Vec<f32> {
     x.chunks(cols).flat_map(one).collect()
 }
 
-/// For each stored expert of the job's product number `index`. None is near 1, and the products of
-/// a step have theirs in different ranges, so that a scale in the wrong place shows.
+/// A scale for each stored expert of the job's product number `index`. No scale is near 1, and the
+/// products of a step use different ranges, so that a scale in the wrong place shows.
 pub fn scales(index: usize, stored: usize) -> Vec<f32> {
     let size = [0.5, 1.25, 2.0][index % 3];
     let draws = Stream::Scale.draw(index, stored, |rng| 1.0 + rng.f32() / 2.0);
     draws.iter().map(|draw| size * draw).collect()
 }
 
-/// For each row of each stored expert of the job's product number `index`.
+/// A bias for each row of each stored expert of the job's product number `index`.
 pub fn bias(index: usize, len: usize) -> Vec<f32> {
     Stream::Bias.draw(index, len, |rng| normal(rng) / 2.0)
 }
@@ -85,15 +85,15 @@ pub fn residual(len: usize) -> Vec<f32> {
     Stream::Residual.draw(0, len, normal)
 }
 
-/// For the sum of experts that come from a list.
+/// The weights in the sum of experts, when the experts come from a list and not from a router.
 pub fn expert_weights(slots: i32) -> Vec<f32> {
     Stream::Experts.draw(0, slots as usize, |rng| 0.25 + rng.f32())
 }
 
 /// Logits of both signs, whose largest are those of the product's chosen experts, in their order.
 ///
-/// With `tied`, an expert has the same logit as the one chosen before it wherever its higher number
-/// is enough to put it behind.
+/// With `tied`, an expert gets the same logit as the expert chosen before it wherever its higher
+/// number is enough to rank it behind.
 pub fn logits(product: &Product, tied: bool) -> Vec<f32> {
     let tokens = product.chosen.chunks(product.shape.used());
     tokens

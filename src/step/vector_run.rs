@@ -9,11 +9,11 @@ pub enum With {
     Numbers(f32, f32),
     /// A product's result, with a row for each token.
     Input,
-    /// The same with more rows, of which a list picks one for each token.
+    /// Like `Input` with two more rows. A list picks one row for each token.
     Picked,
     /// A product's result, with one value for each token.
     Gate,
-    /// So many values that all tokens share: a whole row, or one.
+    /// This many weights that all tokens share: a whole row, or a single value.
     Weights(usize),
     /// The row as it was after the action with this number.
     Earlier(usize),

@@ -23,8 +23,9 @@ const HALF_UNDERFLOW: f64 = 3e-8;
 /// The additions in f16 that a bound allows for. A longer cache is mostly values too small to matter.
 const MOST_ADDITIONS: f64 = 2048.0;
 
-/// The result, and the rows that k and v leave in the caches. Where the kernel has `left` rows that are
-/// right, the result is held to those, however it rounded a tie.
+/// Returns attention's expected result, and then the rows that k and v add to the caches. `left`
+/// has what the kernel stored. Its cache values replace qgemv's where they are within bounds, so
+/// that a tie may round either way.
 pub fn attend(step: &Step, value: Values, left: &[Vec<f32>]) -> Vec<Wanted> {
     let (own, tokens) = (&step.attention, step.tokens as usize);
     let [size, value_size, heads, kv_heads, _, sequences] = own.sizes();
@@ -108,14 +109,14 @@ pub fn attend(step: &Step, value: Values, left: &[Vec<f32>]) -> Vec<Wanted> {
     {
         *y = y.times(gate.sigmoid());
     }
-    // A coarse q has an NMSE of its own, which the variances foretell.
+    // A coarsely rounded q raises the NMSE, by an amount that the variances predict.
     let energy = |part: fn(&Interval) -> f64| y.iter().map(|y| part(y).powi(2)).sum::<f64>();
     let nmse = NMSE_ROUNDED.max(3.0 * energy(|y| y.bound / DEVIATIONS) / energy(|y| y.value));
     results[0] = Wanted { rows: y, nmse };
     results
 }
 
-/// What a new row may become in a cache, and what it does become with qgemv's quantizer.
+/// Returns the bounds on a new row once it is stored in a cache, and the row as qgemv quantizes it.
 fn store(row: &[Interval], format: &'static Format) -> (Wanted, Vec<f32>) {
     let mut stored = Vec::from_iter(row.iter().map(|x| x.value as f32));
     let blocks = format.convert(&F32, cast_slice(&stored), row.len());
@@ -129,10 +130,11 @@ fn store(row: &[Interval], format: &'static Format) -> (Wanted, Vec<f32>) {
     {
         let most = |part: fn(&Interval) -> f64| block.iter().map(part).fold(0.0, f64::max);
         let (largest, doubt) = (most(|x| x.value.abs()), most(|x| x.bound));
-        // In q4_0 the largest value's sign decides which end of the range has a code more.
+        // In q4_0, the sign of the largest value decides which end of the range has one more code.
         let is_open =
             format != &Q8_0 && (most(|x| x.value) - most(|x| -x.value)).abs() <= 2.0 * doubt;
-        // The other neighbour of a tie is as far away. A block's scale moves with its largest value.
+        // A tie may round to its other neighbour, as far away. A block's scale moves with its
+        // largest value.
         let slack = match format.block_len {
             1 => 2.0 * doubt + HALF_ROUNDING * largest + HALF_UNDERFLOW,
             _ if is_open || blocks.is_err() => largest / 4.0,
@@ -159,7 +161,7 @@ struct Rows<'a> {
 }
 
 impl Rows<'_> {
-    /// The start of a head. `floats` is room to decode it in.
+    /// Decodes the first `to.len()` values of a cell's head into `to`. `floats` is scratch space.
     fn read(&self, cell: usize, head: usize, floats: &mut [f32], to: &mut [f64]) {
         let (format, floats) = (self.cache.format(), &mut floats[..to.len()]);
         let first = head * self.cache.head_bytes as usize;
@@ -178,7 +180,7 @@ impl Rows<'_> {
     }
 }
 
-/// The variance of a value that is rounded to 16 bits for this cache, as a share of its square.
+/// The variance that rounding to 16 bits adds to a value, as a share of its square.
 fn rounding(own: &Attention) -> f64 {
     let is_coarse = [&own.keys, &own.values]
         .iter()
@@ -190,7 +192,7 @@ fn rounding(own: &Attention) -> f64 {
 struct Query {
     token: usize,
     head: usize,
-    /// With the scale.
+    /// The query's values, multiplied by attention's scale.
     values: Vec<f64>,
     /// The variance of a score, for a key of length 1.
     variance: f64,
@@ -231,12 +233,12 @@ impl Query {
     }
 }
 
-/// A query's sums over columns. Generated scores are small, so no maximum is taken off them.
+/// A query's sums over columns. Generated scores are small, so the softmax subtracts no maximum.
 #[derive(Clone, Default)]
 struct Sums {
-    /// The columns that it sees, their weights, and the weights' variances.
+    /// The number of columns seen, the sum of their weights, and the sum of the weights' variances.
     totals: [f64; 3],
-    /// For each value: its weighted sum, and its square weighted by the variance and by the squared weight.
+    /// For each element of v: the sums of weight * v, of variance * v^2 and of weight^2 * v^2.
     values: [Vec<f64>; 3],
 }
 
@@ -252,7 +254,7 @@ impl Sums {
         let adding = HALF_ROUNDING.powi(2) / 12.0 * seen.min(MOST_ADDITIONS) + 4.0 * rounding(own);
         let run = own.hadamard.max(1) as usize;
         let value = |index: usize| {
-            // A kernel adds before the transform, which spreads that error over a run.
+            // A kernel sums before the Hadamard transform, which spreads the sum's error over a run.
             let spread = by_weight[index / run * run..][..run].iter().sum::<f64>() / run as f64;
             let (total, y) = (weights + sink, sums[index] / (weights + sink));
             let variance =
@@ -266,7 +268,7 @@ impl Sums {
     }
 }
 
-/// With several partial sums, so that it vectorizes. Every head is a multiple of 4.
+/// A dot product with four partial sums, so that it vectorizes. Every head size is a multiple of 4.
 fn dot(a: &[f64], b: &[f64]) -> f64 {
     let pairs = a.as_chunks::<4>().0.iter().zip(b.as_chunks::<4>().0);
     let sums = pairs.fold([0.0; 4], |sums, (a, b)| {

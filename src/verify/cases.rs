@@ -15,7 +15,7 @@ use crate::support::substream;
 pub struct Case {
     pub name: String,
     pub format: &'static Format,
-    /// Takes gigabytes.
+    /// Whether the case takes gigabytes, or is otherwise too large for `--quick`.
     pub large: bool,
     pub shape: Shape,
     kind: Kind,
@@ -29,11 +29,11 @@ enum Kind {
     Activations(fn(usize) -> f32),
     /// Every block has these scale bits and this byte of quants, under a constant x.
     Blocks { scale: u16, quants: u8 },
-    /// A product for each of eleven spreads around 2 to this power, which together have every code
-    /// of a float or a scale. x is scaled the other way.
+    /// Eleven products, whose weights' standard deviations are the powers of 2 around this
+    /// exponent. Together they use every code of a float or a scale. x is scaled the other way.
     Spreads(i32),
-    /// Experts, among them the last one. With `repeats`, each token names its first expert twice,
-    /// and the next one between.
+    /// Routed experts, among them the last stored one. With `repeats`, each token instead names one
+    /// expert twice, with the following expert in between.
     Experts { repeats: bool },
     /// A tensor of a model, under the usual two inputs.
     Given(Product),
@@ -48,7 +48,7 @@ enum Kind {
 }
 
 impl Case {
-    /// The case of a model's tensor, or why it cannot be one.
+    /// Makes a case of a model's tensor. Fails if the tensor has weights that are not finite.
     pub fn of_tensor(name: &str, product: Product) -> Result<Self, String> {
         Reference::of(&product, &[&vec![1.0; product.shape.x_len()]])[0].require_finite()?;
         Ok(Self {
@@ -60,7 +60,8 @@ impl Case {
         })
     }
 
-    /// The kind of its last step, if that is attention or a recurrent update.
+    /// The kind of the case's last step if that is a mixer. A lone node has a kind only if it is
+    /// the delta net.
     pub fn mixer_kind(&self) -> Option<crate::step::Kind> {
         match &self.kind {
             Kind::Fused(piece) => piece.mixer_kind(),
@@ -91,7 +92,7 @@ impl Case {
         }
     }
 
-    /// Whether it is about ggml's graph, and so only for builds of llama.cpp.
+    /// Whether the case tests ggml's graph, and so is only for builds of llama.cpp.
     pub fn is_for_builds(&self) -> bool {
         matches!(
             self.kind,
@@ -103,7 +104,7 @@ impl Case {
         )
     }
 
-    /// Its node, if it has one in place of a [`Self::trial`].
+    /// The case's lone ggml node, if it has a node in place of a [`Self::trial`].
     pub fn node(&self, seed: u64) -> Option<Node> {
         let Kind::Form(form) = self.kind else {
             return None;
@@ -119,7 +120,7 @@ impl Case {
         }
     }
 
-    /// The formats of the matrices in each kind of launch that it takes.
+    /// The formats of the matrices in each kind of launch that the case makes.
     pub fn launches(&self) -> Vec<Vec<&'static Format>> {
         match &self.kind {
             Kind::Fused(piece) => piece.launches(),
@@ -131,11 +132,11 @@ impl Case {
         self.shape.batch
     }
 
-    /// The same case for a batch of tokens. Fused steps and nodes take none.
+    /// The same case for a batch of tokens, or `None` if it does not take that batch.
     pub fn in_batch(&self, batch: usize) -> Option<Self> {
         let most = match self.kind {
             Kind::Fused(_) | Kind::Form(_) => 1,
-            // A GPU's kernels for larger batches may hold weights in f16, which has none so small.
+            // A GPU's kernels for larger batches may hold weights in f16, where these would underflow.
             Kind::Spreads(..-10) => 8,
             _ => usize::MAX,
         };
@@ -145,7 +146,7 @@ impl Case {
         })
     }
 
-    /// How many weights one token meets in one of its products.
+    /// How many weights one token multiplies in one of the case's products.
     pub fn weights(&self) -> usize {
         self.shape.used() * self.shape.rows * self.shape.cols
     }
@@ -171,7 +172,8 @@ impl Case {
                 let mut block = vec![quants; shape.format.block_bytes];
                 block[..2].copy_from_slice(&scale.to_le_bytes());
                 let weights = block.repeat(shape.stored_bytes() / block.len());
-                // Ones need a scale of 1/127, which f16 rounds; 127/128 needs a power of two.
+                // An x of ones needs an int8 scale of 1/127, which f16 rounds. 127/128 needs a
+                // power of two.
                 let product = Product::new(shape, weights.into(), seed);
                 (vec![product], exact(|_| 127.0 / 128.0))
             }
@@ -199,7 +201,7 @@ impl Case {
                 let inputs = (0..4).map(|i| Input::normal(len, substream(seed, i)));
                 // A kernel may have a path of its own for an x that it norms.
                 let places = [Place::Elsewhere, Place::AfterNorm].into_iter().cycle();
-                // Weights that count on a scale would make y grow with every link.
+                // Use `SPREAD`: a type's own spread may assume a scale, and make y grow with every link.
                 let products = (0..8).zip(places).map(|(index, place)| Product {
                     place,
                     ..Product::spread(shape, SPREAD, substream(seed, index))
@@ -227,8 +229,9 @@ impl Case {
     }
 }
 
-/// Each case at the first of `batches`, and enough of them at the others to meet every batch with
-/// every type, dense and with experts. The rest take one of those in turn, if their size allows.
+/// Spreads the cases over `batches`. Every case runs at the first batch. The first case of each
+/// type and layout of experts runs at all other batches too. The rest each take one other batch in
+/// turn, if their size allows.
 pub fn at_batches(cases: &[Case], batches: &[usize]) -> Vec<Case> {
     /// Multiplications in the reference of one input.
     const MOST_WORK: usize = 70_000_000;
@@ -357,9 +360,9 @@ pub fn cases(format: &'static Format) -> Vec<Case> {
     cases
 }
 
-/// Row counts that end inside a warp or a block, K that ends inside a vector load or a lane's
-/// share, multiples of the rows that repacked layouts interleave, fewer groups of those than there
-/// are threads, and sizes that take a pipeline round its ring many times.
+/// The rows and K of the sized cases. They have row counts that end inside a warp or a block, a K that
+/// ends inside a vector load or a lane's share, multiples of the rows that repacked layouts interleave,
+/// fewer such row groups than threads, and sizes that take a pipeline round its ring many times.
 fn shapes() -> impl Iterator<Item = (usize, usize)> {
     let grid = |rows: &'static [usize], cols: &'static [usize]| {
         let across = move |&rows| cols.iter().map(move |&cols| (rows, cols));

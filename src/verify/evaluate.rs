@@ -28,8 +28,8 @@ pub fn evaluate_given(step: &Step) -> Vec<Wanted> {
 }
 
 impl Task<'_> {
-    /// Each of the step's results, given the `earlier` ones of the job. Where a kernel may round one
-    /// of them either way before it uses it, `left` says what it did.
+    /// The expected value of each of the step's results, given the job's `earlier` results. `left`
+    /// has what the kernel stored, for results that it may round either way before it uses them.
     pub(super) fn evaluate(
         &self,
         step: &Step,
@@ -142,7 +142,7 @@ impl Task<'_> {
         ys
     }
 
-    /// One of the step's products, of the `chosen` experts.
+    /// The expected result of the job's product number `index`, with the `chosen` experts.
     fn multiply(&self, step: &Step, index: usize, chosen: &[u32], earlier: &[Wanted]) -> Wanted {
         let (precision, exact) = (self.precisions[index], self.input.exact);
         if let Some(reference) = self.references[index].filter(|_| step.is_direct()) {
@@ -167,7 +167,7 @@ impl Task<'_> {
             seeded::norm(&values, &Vec::from_iter(weights), norm.epsilon)
         });
         let mut y = Wanted::product(&of(&values), precision, false);
-        // An x that the kernel kept to itself is known only within its bounds. None has a norm.
+        // An x that the kernel did not store is known only within its bounds. No such x takes a norm.
         if x.nmse > 0.0 {
             let bounds: Vec<f32> = x.rows.iter().map(|x| x.bound as f32).collect();
             for (row, spread) in y.rows.iter_mut().zip(of(&bounds)) {
@@ -179,7 +179,7 @@ impl Task<'_> {
     }
 }
 
-/// The places of `values` in falling order, with the lower place first on a tie.
+/// The indices of `values` in descending order of value, with the lower index first on a tie.
 pub(super) fn ranking(values: &[f64]) -> Vec<usize> {
     let mut places = Vec::from_iter(0..values.len());
     places.sort_by(|&a, &b| values[b].total_cmp(&values[a]));

@@ -1,4 +1,4 @@
-//! The cases that stock llama.cpp fails, and that therefore fail the check only for our own kernels.
+//! The *extreme* cases: those that stock llama.cpp fails. They fail the check only for qgemv's kernels.
 
 use glob::Pattern;
 

@@ -15,7 +15,8 @@ use crate::support::{normal, substream};
 /// ggml's number for the type of lists.
 const I32: u32 = 26;
 
-/// Of attention's mask. A query sees one in eight of the first `LISTED`, and the rest are padding.
+/// The columns of attention's mask. A query sees one in eight of the first `LISTED`. The rest are
+/// padding.
 const COLUMNS: usize = 256;
 const LISTED: usize = 240;
 
@@ -31,7 +32,7 @@ impl Form {
         lines.filter(|line| line.contains(" s0=")).map(Self)
     }
 
-    /// Its case's name, such as `form-mul_mat-01-0_1`.
+    /// The name of the form's case, such as `form-mul_mat-w01-0_1`.
     pub fn name(self) -> String {
         let short = |word: &'static str| match word.split_once('=') {
             Some((key, source)) if key.starts_with('s') => source.replace("f32:", ""),
@@ -46,7 +47,7 @@ impl Form {
         self.0.contains("=any:") && !self.is_hadamard()
     }
 
-    /// Whether it can have weights of this type. Blocks need rows of more than one value.
+    /// Whether the form can have weights of this type. Any type but f32 needs rows of several values.
     pub fn takes(self, format: &Format) -> bool {
         self.has_weights() && (self.source(0).1.contains('0') || format == &F32)
     }
@@ -74,8 +75,9 @@ impl Form {
         (text.and_then(|text| text.split_once(':'))).unwrap_or_default()
     }
 
-    /// The lengths of each source, wherever its layout has that dimension, and a value for each
-    /// parameter that is a number. Dimensions that could be mistaken for each other differ.
+    /// The four lengths of each source, of which a layout uses only the dimensions that it has, and
+    /// a value for each numeric parameter. Dimensions that could be mistaken for each other get
+    /// different lengths.
     fn sizes(self, op: &str, format: &Format) -> (Vec<[usize; 4]>, [i32; 5]) {
         let bits = |numbers: [f32; 5]| numbers.map(|number| number.to_bits() as i32);
         let (few, cols) = (if self.has("grouped") { 2 } else { 4 }, 512_usize);
@@ -106,7 +108,7 @@ impl Form {
                 let ([q, v], state) = ([few, 4].map(|heads| [128, heads, 3, 2]), [128, 128, 4, 2]);
                 (vec![q, q, v, v, v, state], [3, 0, 0, 0, 0])
             }
-            // A gate. With one source, that has both halves.
+            // A gated activation. If it has one source, each row holds both the gate and up.
             _ => (
                 vec![[2 * 203, 5, 4, 3]; 2],
                 bits([0.0, 0.0, 1.702, 3.0, 0.0]),
@@ -114,7 +116,7 @@ impl Form {
         }
     }
 
-    /// `weights` is the type of those, if it has any.
+    /// Makes the form's node. `weights` is the type of the model's weights, if the form has any.
     pub fn node(self, weights: &'static Format, seed: u64) -> Node {
         let op = self.op();
         let weights = if self.has_weights() { weights } else { &F32 };
@@ -218,7 +220,7 @@ impl Form {
     }
 }
 
-/// A source of zeros. A gap is as long as what comes before it, so it keeps that alignment.
+/// A source of zeros in this layout. A gap is as long as the data before it, which keeps the alignment.
 fn laid_out(format: &Format, layout: &str, most: [usize; 4]) -> Source {
     let has = |dimension: usize| layout.contains(&dimension.to_string());
     let lengths = std::array::from_fn(|dimension| if has(dimension) { most[dimension] } else { 1 });

@@ -17,7 +17,7 @@ pub fn all(format: &'static Format) -> impl Iterator<Item = (String, Piece)> {
         add("fused", experts(format));
         add("fused-scales", scaled(format));
     }
-    // The rest need weights of a chosen spread, or kernels of ours.
+    // The remaining cases need weights of a chosen spread, or qgemv's own kernels.
     if format.is_foreign() {
         return all.into_iter();
     }
@@ -28,7 +28,7 @@ pub fn all(format: &'static Format) -> impl Iterator<Item = (String, Piece)> {
         add("fused-mixed", mixed(format));
     }
     add("routed", routed(format));
-    // These are the same for any type, and some need products that are exact.
+    // These cases do not depend on the type, and some need exact products, so three types are enough.
     if [&Q4_0, &Q8_0, &Q4_K].contains(&format) {
         add("fused-batch", batches(format));
         add("fused-unused", unused_slots(format));
@@ -48,14 +48,14 @@ pub fn all(format: &'static Format) -> impl Iterator<Item = (String, Piece)> {
     all.into_iter()
 }
 
-/// Cases with nodes between their steps, once more with the memory that ggml's allocator gives them.
-/// A gate's result then lies over its own x, and one layer's x where the x before it was.
+/// Repeats the cases that have nodes between their steps, with memory placed by ggml's allocator. A
+/// gate's result then lies over its own x, and one layer's x lies where the previous x was.
 fn with_reused_memory(format: &'static Format, all: &[(String, Piece)]) -> Vec<(String, Piece)> {
     let wanted = |(name, piece): &&(String, Piece)| match piece.has_mixer() {
         true => name.ends_with("-f16-3") || name.starts_with("delta-net-layer"),
         false => !piece.steps[0].before.is_empty() && !name.ends_with("waves"),
     };
-    // DeepSeek 4's gate is SiLU with a limit, which no kernel file is shown.
+    // DeepSeek 4's gate is SiLU with a limit. Kernel files are never given that form.
     let mut limited = Piece::new(&[matrix(format, 136, 768); 2], |step| {
         step.normed().gated(Op::Silu)
     });
@@ -85,7 +85,8 @@ fn with_reused_memory(format: &'static Format, all: &[(String, Piece)]) -> Vec<(
     all.iter().filter(wanted).chain(&own).map(again).collect()
 }
 
-/// With K rounded up to whole blocks. 96 and 2080 are odd counts of 32, and become odd counts of 256.
+/// A dense shape with K rounded up to whole blocks. 96 and 2080 are odd multiples of 32, and round
+/// up to odd multiples of 256.
 fn matrix(format: &'static Format, rows: usize, cols: usize) -> Shape {
     Shape::dense(format, rows, cols.next_multiple_of(format.block_len))
 }
@@ -100,7 +101,7 @@ fn of_experts(shape: Shape, used: usize, stored: usize, own_x: bool) -> Shape {
     Shape { experts, ..shape }
 }
 
-/// 67 rows are fewer than a large GPU has SMs, and the other counts end inside a stage.
+/// The dense cases. 67 rows are fewer than a large GPU has SMs, and the other counts end inside a stage.
 fn dense(format: &'static Format) -> Named {
     let matrix = |rows, cols| matrix(format, rows, cols);
     let gated = |shape, gate, biases: &[usize]| {
@@ -129,7 +130,7 @@ fn dense(format: &'static Format) -> Named {
     all
 }
 
-/// Each link adds its input to its result, as a layer does.
+/// A chain of normed products. Each link after the first adds its input to its result, as a layer does.
 fn chain(link: Shape) -> Piece {
     (0..5).fold(Piece::new(&[link], Step::normed), |chain, _| {
         let before = chain.y();
@@ -139,7 +140,7 @@ fn chain(link: Shape) -> Piece {
     })
 }
 
-/// So many rows that their sums do not fit in one block for each SM.
+/// Cases with so many rows that their sums do not fit in one thread block for each SM.
 fn waves(format: &'static Format) -> Named {
     let dense = Piece::new(&[Shape::dense(format, 700_001, 64)], |step| {
         step.normed().plus(None)
@@ -149,7 +150,7 @@ fn waves(format: &'static Format) -> Named {
     vec![("waves", dense), ("experts-waves", experts)]
 }
 
-/// The same operations around the products of several tokens.
+/// The fused operations around the products of a batch of tokens.
 fn batches(format: &'static Format) -> Named {
     let group = [515, 3, 130, 67, 48].map(|rows| matrix(format, rows, 768).in_batch(3));
     let down = of_experts(matrix(format, 136, 256), 4, 32, true).in_batch(5);
@@ -160,7 +161,7 @@ fn batches(format: &'static Format) -> Named {
         routed.summed().plus(None)
     });
     let pair = |rows, cols| matrix(format, rows, cols).in_batch(2);
-    // Each block quantizes a small x for itself, and a launch of its own does a large one.
+    // Each thread block quantizes a small x for itself, but a large x gets a separate launch.
     let wide = |rows, tokens| matrix(format, rows, 4352).in_batch(tokens);
     let up = of_experts(matrix(format, 208, 512), 4, 16, false).in_batch(8);
     let of_all = Some((Softmax::OfAll, 1.0, false));
@@ -230,7 +231,7 @@ fn mixed(format: &'static Format) -> Named {
     pieces
 }
 
-/// With experts that come from seeded logits: the softmax, its scale, and whether logits tie.
+/// Routes a step by seeded logits. `routing` has the softmax, its scale, and whether logits tie.
 fn route(step: Step, routing: Option<(Softmax, f32, bool)>) -> Step {
     match routing {
         Some((softmax, scale, tied)) => {
@@ -308,7 +309,8 @@ fn scaled(format: &'static Format) -> Named {
     ]
 }
 
-/// Lists of experts with an id of -1. Stock CUDA aborts on one for floats, and these types suffice.
+/// Lists of experts with an id of -1. Stock CUDA aborts on that id for float weights, so these
+/// cases run only in a few quantized types.
 fn unused_slots(format: &'static Format) -> Named {
     let experts = experts(format);
     let like = |name: &str, slot| {
@@ -325,8 +327,8 @@ fn unused_slots(format: &'static Format) -> Named {
 
 /// A whole block: norm, router, gate and up, down, the weighted sum, and x added to that.
 ///
-/// On small values the clamped gate gives down an x that is near normal. Another gate's has such
-/// peaks that rounding it to int8 alone can pass the limit of the NMSE.
+/// These cases use the clamped gate, which on small values gives down an x that is nearly normal.
+/// Other gates give an x with such peaks that rounding it to int8 can alone exceed the NMSE limit.
 fn routed(format: &'static Format) -> Named {
     let block = |router, (width, hidden), (used, stored), softmax, scale| {
         // gpt-oss takes the softmax of the chosen, and has biases everywhere.

@@ -5,16 +5,16 @@ use itertools::iproduct;
 use super::interval::{F32_STEP, Interval, Wanted};
 use crate::step::{Heads, Operand, Rope, transform};
 
-/// The floats of an operand.
+/// Looks up the expected floats of an operand.
 pub type Values<'a> = &'a dyn Fn(&Operand) -> Wanted;
 
 /// What rounding to f16 may lose, as a share of the value.
 pub const HALF_ROUNDING: f64 = 1.0 / 2048.0;
 
-/// Of a fast square root, logarithm or sine, and of the few f32 operations around it.
+/// The relative error of a fast square root, logarithm or sine, with the few f32 operations around it.
 pub const FAST_MATH_ERROR: f64 = 2e-6;
 
-/// Each token's heads as a product left them, one after another. Without values there are none.
+/// Collects each token's heads from a product's result, one after another. Empty if `own` has no values.
 pub fn gather(own: &Heads, value: Values, [size, heads, tokens]: [usize; 3]) -> Vec<Interval> {
     let (all, [head_stride, token_stride]) =
         (value(&own.values).rows, [own.head_stride, own.token_stride]);
@@ -28,7 +28,8 @@ pub fn gather(own: &Heads, value: Values, [size, heads, tokens]: [usize; 3]) -> 
         .collect()
 }
 
-/// Does to those values all that `own` asks. A norm takes the first `normed` of each head.
+/// Applies the norm, rope, factor and Hadamard transform that `own` asks for. The norm covers only
+/// the first `normed` values of each head.
 pub fn prepare(
     values: &mut [Interval],
     own: &Heads,
@@ -80,7 +81,7 @@ pub fn normalize(head: &mut [Interval], weights: &[f32], epsilon: f32) {
     }
 }
 
-/// The list from which a pair takes its position.
+/// Which of rope's four lists of positions a pair takes its position from.
 fn section(rope: &Rope, pair: usize) -> usize {
     let sections = rope.sections.map(|len| len as usize);
     match pair.checked_rem(sections.iter().sum()) {
@@ -107,7 +108,7 @@ fn turn(head: &mut [Interval], rope: &Rope, token: usize, tokens: usize) {
         let undone = blend * (1.0 - ((index - low) / (high - low).max(1e-3)).clamp(0.0, 1.0));
         let plain = position * base.powf(-2.0 * index / dims as f64) / divisor;
         let angle = plain * (scale + (1.0 - scale) * undone);
-        // In f32 the angle is a rounded ratio to the power of `pair`, so its error grows with that.
+        // In f32 the angle is a rounded ratio to the power of `pair`, so its error grows with `pair`.
         let error = magnitude * (4e-7 * (index + 4.0) * angle + FAST_MATH_ERROR);
         let [cos, sin, minus_sin] = [angle.cos(), angle.sin(), -angle.sin()]
             .map(|value| Interval::new(magnitude * value, error));

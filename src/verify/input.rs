@@ -6,11 +6,11 @@ use fastrand::Rng;
 
 use crate::support::{normal, substream};
 
-/// An x. For one seed, a shorter one is the start of a longer one.
+/// An input vector x. For one seed, a shorter x is the start of a longer x.
 #[derive(Clone)]
 pub struct Input {
     pub x: Vec<f32>,
-    /// Whether int8 blocks hold it without rounding, so that an integer kernel has no excuse.
+    /// Whether int8 blocks hold x without rounding, so that an integer kernel must meet the f32 bound.
     pub exact: bool,
 }
 
@@ -23,9 +23,9 @@ impl Input {
         Self { x, exact: false }
     }
 
-    /// Integers times a power of two, with 127 or -127 in every 32 and one scale for each 256:
-    /// exact in blocks of either length. Scales and block sums are exact in f16, as ggml stores
-    /// them.
+    /// An x that int8 blocks of 32 or of 256 hold exactly: integers times a power of two, with 127
+    /// or -127 in every 32 and one scale for each 256. Scales and block sums are exact in f16, as
+    /// ggml stores them.
     pub fn exact(len: usize, seed: u64) -> Self {
         let mut rng = Rng::with_seed(substream(seed, 1));
         let mut x = Vec::with_capacity(len + 256);
@@ -41,7 +41,8 @@ impl Input {
         Self { x, exact: true }
     }
 
-    /// What every measured row is checked with. The last is then timed.
+    /// The exact x and the normal x, with which every measured row is checked. The normal x is then
+    /// timed.
     pub fn pair(len: usize, seed: u64) -> [Self; 2] {
         [Self::exact(len, seed), Self::normal(len, seed)]
     }

@@ -10,7 +10,7 @@ const NMSE_F32: f64 = 1e-10;
 /// The NMSE that llama.cpp's own tests allow.
 pub const NMSE_ROUNDED: f64 = 5e-4;
 
-/// Of a GPU's fast exponential, relative to its result.
+/// The relative error of a GPU's fast exponential.
 pub const FAST_EXP_ERROR: f64 = 1e-5;
 
 pub const F32_STEP: f64 = f32::EPSILON as f64;
@@ -28,11 +28,12 @@ pub struct Interval {
 #[derive(Clone, Default)]
 pub struct Wanted {
     pub rows: Vec<Interval>,
-    /// Infinite for rows whose error is that of their type, and says nothing about the kernel.
+    /// The largest NMSE allowed. It is infinite where the error comes from the rows' type, not the
+    /// kernel.
     pub nmse: f64,
 }
 
-/// Of pairs of a value and the right one. One that is not a number is infinite.
+/// The NMSE over pairs of a result and its expected value. An NMSE that would be NaN is infinite.
 pub fn nmse(pairs: impl Iterator<Item = (f64, f64)>) -> f64 {
     let (error, norm) = pairs.fold((0.0, 0.0), |(error, norm), (got, wanted)| {
         (error + (got - wanted).powi(2), norm + wanted * wanted)
@@ -111,7 +112,7 @@ impl Interval {
         Self::new(value, share * value.abs())
     }
 
-    /// Their sum in f32.
+    /// The sum, with the error of an addition in f32.
     pub fn plus(self, other: Self) -> Self {
         Self {
             value: self.value + other.value,
@@ -129,7 +130,7 @@ impl Interval {
         }
     }
 
-    /// The sum in f32 of the products of their values.
+    /// The dot product, with the error of summing in f32.
     pub fn dot(a: &[Self], b: &[Self]) -> Self {
         a.iter().zip(b).map(|(a, &b)| a.times(b)).sum()
     }

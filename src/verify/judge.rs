@@ -1,4 +1,4 @@
-//! Holds an output against what its steps must give: every row by itself, then the whole.
+//! Compares a kernel's output with what its steps must give: each row by itself, then the NMSE.
 
 use std::cell::RefCell;
 use std::collections::hash_map::Entry;
@@ -18,14 +18,14 @@ const NMSE_MIN_ROWS: usize = 64;
 /// The first thing wrong with an output.
 #[derive(Debug)]
 pub struct Fault {
-    /// The number of the result, which for a product is its own.
+    /// The number of the faulty result. A product's result has the product's number.
     pub product: usize,
     pub what: String,
 }
 
-/// Returns the NMSE of the worst product, if any has a y that is not all zeros.
+/// Checks an output. Returns the first fault, or else the worst NMSE of any y that is not all zeros.
 ///
-/// A step that reads an earlier y is held to what the kernel itself left there.
+/// A step that reads an earlier y is checked against the y that the kernel itself stored.
 pub fn judge(output: &Output, task: &Task) -> Result<Option<f64>, Fault> {
     if let Some(product) = output.overrun {
         let what = "wrote outside y".to_owned();
@@ -56,7 +56,7 @@ pub fn judge(output: &Output, task: &Task) -> Result<Option<f64>, Fault> {
 pub struct Passed(RefCell<HashMap<u64, Option<f64>>>);
 
 impl Passed {
-    /// As [`judge`], for the job's mixers. A fault has the mixer's number after those of the products.
+    /// Like [`judge`], for the job's mixers. In a fault, the mixers are numbered after the products.
     pub fn judge_mixers(
         &self,
         output: &Output,
@@ -72,7 +72,7 @@ impl Passed {
                 return Err(Fault { product, what });
             };
             rest = later;
-            // Only the first state of each shape is read back.
+            // Of the layers that carry the same state, only the first has its state read back.
             if !forms.insert(step.carried()) && step.kind == Kind::Recurrence {
                 ys = &ys[..1];
             }
@@ -99,7 +99,7 @@ pub(super) fn compare(y: &[f32], wanted: &Wanted) -> Result<Option<f64>, String>
         return Err(format!("gave {} rows of {}", y.len(), rows.len()));
     }
     let error = |row: usize| (f64::from(y[row]) - rows[row].value).abs();
-    // In this form a NaN fails.
+    // Written with `<=`, so that a NaN fails.
     let within = |&row: &usize| error(row) <= rows[row].bound;
     let mut wrong = (0..y.len()).filter(|row| !within(row));
     if let Some(row) = wrong.next() {

@@ -8,7 +8,7 @@ use super::piece::Piece;
 use crate::quant::{BF16, F8_E4M3, F16, F32, Format, IQ4_NL, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0};
 use crate::step::{AttentionLayer as A, Cells, DeltaLayer as D, Inputs, Operand, Rope};
 
-/// As in Llama 3.1, each pair's angle has a divisor.
+/// A rope in which each pair's angle has a divisor, as in Llama 3.1.
 fn with_divisors(dims: usize, neox: bool) -> Rope {
     let divisors = Vec::from_iter((0..dims / 2).map(|pair| 1.0 + 14.0 * pair as f32 / dims as f32));
     let (divisors, base) = (Operand::weights(0, &divisors), 5e5);
@@ -19,8 +19,8 @@ fn with_divisors(dims: usize, neox: bool) -> Rope {
     }
 }
 
-/// gpt-oss's. Its ramp runs between the pairs that turn 32 times and once in the trained context,
-/// and with `truncate` between whole pairs.
+/// gpt-oss's YaRN rope. Its ramp runs from the pair that turns 32 times in the trained context to
+/// the pair that turns once. `truncate` rounds both ends to whole pairs.
 fn yarn(truncate: bool) -> Rope {
     let (base, stretch, context) = (1.5e5, 32.0_f32, 4096.0);
     let [low, high] = [32.0, 1.0].map(|turns| 32.0 * (context / (TAU * turns)).log(base));
@@ -53,8 +53,8 @@ fn families() -> [(&'static str, A); 8] {
     ]
 }
 
-/// Each family with each type of cache and number of tokens. The depths take turns, so that every
-/// one meets every family, type and number of tokens.
+/// Each family with several types of cache and numbers of tokens. The depths rotate, so that every
+/// depth meets every family, type and number of tokens.
 fn fused() -> Vec<(String, A)> {
     const DEPTHS: [usize; 7] = [0, 77, 255, 700, 2501, 30, 4400];
     let mut all = Vec::new();
@@ -87,7 +87,7 @@ fn fused() -> Vec<(String, A)> {
     all
 }
 
-/// Caches of 32,768 cells, and for a check that is not quick of 131,072.
+/// Cases with a cache of about `cells` cells: 32,768, or 131,072 in a check that is not quick.
 #[rustfmt::skip]
 fn long(name: &str, cells: usize) -> Vec<(String, A)> {
     let [llama, qwen3, gpt_oss, qwen36, _, gemma4, _, mla] = families().map(|(_, layer)| layer);
@@ -107,7 +107,7 @@ fn long(name: &str, cells: usize) -> Vec<(String, A)> {
     all.into_iter().map(|(own, layer)| (format!("{name}-{own}"), layer)).collect()
 }
 
-/// Eight sequences, whose quantized caches are only together as large as a long one.
+/// Cases of eight sequences, whose quantized caches are each short but together as large as a long one.
 #[rustfmt::skip]
 fn crowded() -> Vec<(&'static str, A)> {
     let [llama, _, gpt_oss, ..] = families().map(|(_, layer)| A { sequences: 8, tokens: 8, rotates: true, cells: Cells::Split, ..layer });
@@ -118,7 +118,7 @@ fn crowded() -> Vec<(&'static str, A)> {
     ]
 }
 
-/// One thing at a time: the node's parameters, sources, types and strides, and odd sizes.
+/// Cases that vary one thing at a time: the node's parameters, sources, types and strides, and odd sizes.
 #[rustfmt::skip]
 fn forms() -> Vec<(&'static str, A)> {
     let [llama, qwen3, gpt_oss, .., mla] = families().map(|(_, layer)| A { depth: 150, ..layer });
@@ -198,7 +198,7 @@ fn delta_nets() -> Vec<(&'static str, D)> {
         ("layer-3", D { tokens: 3, ..layer.clone() }),
         ("layer-8", D { tokens: 8, ..layer.clone() }),
         ("layer-kept-1", D { slots: 4, ..layer.clone() }),
-        // After a rollback of two tokens, it reads a row that it also writes.
+        // After a rollback of two tokens, the step reads a row that it also writes.
         ("layer-kept-3", D { tokens: 3, slots: 4, row: Some(5), ..layer.clone() }),
         ("layer-kept-8", D { tokens: 8, slots: 8, ..layer.clone() }),
         ("layer-sequences", D { tokens: 3, sequences: 3, row: None, ..layer.clone() }),
@@ -206,7 +206,7 @@ fn delta_nets() -> Vec<(&'static str, D)> {
     ]
 }
 
-/// All of them, with products of this format.
+/// All cases of attention and the gated delta net, after products of this format.
 pub fn all(format: &'static Format) -> Vec<(String, Piece)> {
     let forms = forms()
         .into_iter()

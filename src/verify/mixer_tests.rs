@@ -1,5 +1,5 @@
-//! Faults planted in the cases of attention and the gated delta net. That their right answers are
-//! right is shown by llama.cpp, which passes them in the tests of a real build.
+//! Plants faults in the cases of attention and the gated delta net, to show that the check finds them.
+//! llama.cpp confirms the expected results, by passing these cases in the tests of a real build.
 
 use std::collections::HashMap;
 
@@ -26,7 +26,7 @@ fn edit<T: bytemuck::Pod>(operand: &mut Operand, change: impl FnOnce(&mut [T])) 
     Some(())
 }
 
-/// A step whose scores matter, as its tokens see more than one cell.
+/// Returns the step if its tokens see enough cells for the scores to matter.
 fn scored(own: &mut Attention) -> Option<&mut Attention> {
     let seen = own
         .mask

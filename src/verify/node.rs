@@ -1,4 +1,4 @@
-//! What a lone node must give. Each kind is handed to the reference that its steps have.
+//! What a lone ggml node must give. Each kind of node uses the same reference as the matching step.
 
 use bytemuck::pod_collect_to_vec;
 use itertools::iproduct;
@@ -25,12 +25,12 @@ pub fn judge_node(output: &Output, node: &Node, precision: Precision) -> Result<
 }
 
 impl Node {
-    /// The parts of its result, in order, if its products have this `precision`.
+    /// The expected parts of the node's result, in order, if its products have this `precision`.
     pub fn wanted(&self, precision: Precision) -> Result<Vec<Wanted>, String> {
         Ok(match &*self.op {
             "MUL_MAT" | "MUL_MAT_ID" => vec![product(self, precision)],
             "FLASH_ATTN_EXT" => evaluate_given(&attention(self)),
-            // y and then the states. Those from before the first token are not written.
+            // y and then the states. States from before the first token are not written.
             "GATED_DELTA_NET" => evaluate_given(&recurrence(self)),
             _ => vec![gate(self)?],
         })
@@ -112,7 +112,7 @@ fn gate(node: &Node) -> Result<Wanted, String> {
     })
 }
 
-/// The floats of a source as each token's heads, whose dimension is 2 if `exchanged` and else 1.
+/// A source's floats as each token's heads. The heads are dimension 2 if `exchanged`, and otherwise 1.
 fn heads(source: &Source, exchanged: bool) -> Heads {
     let (size, heads) = (
         source.lengths[0],

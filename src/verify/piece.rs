@@ -13,7 +13,7 @@ use crate::support::substream;
 /// The usual root mean square of [`Input::exact`].
 const EXACT_X_RMS: f32 = 6.6;
 
-/// Between the last chosen expert's logit and the next: more than any right router errs.
+/// The least gap between the last chosen expert's logit and the next. No correct router errs so far.
 const LEAST_MARGIN: f64 = 0.2;
 
 /// Cases, each with its name.
@@ -26,16 +26,16 @@ pub struct Piece {
     pub steps: Vec<Step>,
     /// A slot in the list of experts that has the id -1.
     pub unused_slot: Option<usize>,
-    /// A last step, which reads the ys of all products. Its caches are only made for a trial.
+    /// A last step, which reads the ys of all products. Its caches are made only when a trial is.
     mixer: Option<Arc<dyn Mixer>>,
     /// Too slow for `--quick`.
     pub large: bool,
-    /// Only for builds of llama.cpp, whose allocator places its nodes.
+    /// Whether ggml's allocator places the nodes. Such a piece is only for builds of llama.cpp.
     pub reuses_memory: bool,
 }
 
 impl Piece {
-    /// One step of these products.
+    /// A piece with one step: the products of `shapes`, to which `change` adds operations.
     pub fn new(shapes: &[Shape], change: impl FnOnce(Step) -> Step) -> Self {
         Self::default().then(shapes, change)
     }
@@ -47,8 +47,8 @@ impl Piece {
         self
     }
 
-    /// Attention or a recurrent update, after the products that give its inputs. Each of those makes
-    /// the values of all tokens from one x, since a batch of products may round and blur the bounds.
+    /// A mixer after the products that give its inputs. Each product makes the values of all tokens
+    /// from one x, since a batch of products may round and so loosen the bounds.
     pub fn mixing(format: &'static Format, mixer: impl Mixer + 'static) -> Self {
         let shape = |rows| Shape::dense(format, rows, format.block_len.max(64));
         let shapes = Vec::from_iter(mixer.inputs().into_iter().map(shape));
@@ -58,7 +58,7 @@ impl Piece {
         }
     }
 
-    /// The y of its last step.
+    /// The y of the piece's last step of products.
     pub fn y(&self) -> Operand {
         self.steps[self.steps.len() - 1].y().clone()
     }
@@ -75,7 +75,8 @@ impl Piece {
         self.shapes.iter().any(Shape::is_routed)
     }
 
-    /// The formats of each step's matrices, and each by itself, as a kernel is first asked.
+    /// The formats of each step's matrices, and also each format alone, as a kernel is first asked
+    /// for that.
     pub fn launches(&self) -> Vec<Vec<&'static Format>> {
         let formats = Vec::from_iter(self.shapes.iter().map(|shape| shape.format));
         let steps = self.steps.iter().map(|step| &formats[step.own_products()]);
@@ -94,7 +95,8 @@ impl Piece {
             let spread = match shape.experts {
                 None if has_softmax => unit,
                 Some(ExpertUse { own_x: false, .. }) if routed => unit / 8.0,
-                // Their x is so small that its scale times a usual one would be subnormal in f16.
+                // Down's x is so small that its scale times a usual weight scale would be subnormal
+                // in f16.
                 Some(_) if routed => 8.0 * SPREAD,
                 _ => SPREAD,
             };
@@ -102,7 +104,7 @@ impl Piece {
             // With one seed, all products choose the same experts.
             let mut product = Product::new(shape, weights.into(), seed);
             if let Operand::Logits { tied: true, .. } = self.steps[0].experts.logits {
-                // In rising order and short of the last, so that each has a tie to win.
+                // Choose ascending experts that stop short of the last, so that each has a tie to win.
                 let apart = shape.stored() / (shape.used() + 1);
                 product.chosen = Vec::from_iter((1..=shape.used()).map(|i| (i * apart) as u32));
             }

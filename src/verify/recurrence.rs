@@ -6,13 +6,13 @@ use super::heads::{FAST_MATH_ERROR, Values, gather, normalize, prepare};
 use super::interval::{F32_STEP, FAST_EXP_ERROR, Interval, Wanted};
 use crate::step::{Recurrence, Rope, Step};
 
-/// For results in which nothing is rounded below f32, but whose exponentials may be the fast ones.
+/// The NMSE allowed where nothing is rounded below f32, but the exponentials may be the fast ones.
 const NMSE: f64 = 1e-9;
 
-/// Rows of a memory, by how many tokens back they are and then by sequence.
+/// Rows of state or of past inputs, ordered by how many tokens back they are and then by sequence.
 type Kept = Vec<Vec<Interval>>;
 
-/// y for each token, the states that are kept, and the convolution's past for each of those.
+/// The expected results: y for all tokens, the kept states, and the convolution's past for each state.
 pub fn recur(step: &Step, value: Values) -> Vec<Wanted> {
     let (own, tokens) = (&step.recurrence, step.tokens as usize);
     let [size, heads, key_heads, decays, taps, sequences] = own.sizes();
@@ -80,7 +80,7 @@ pub fn recur(step: &Step, value: Values) -> Vec<Wanted> {
         .collect()
 }
 
-/// Advances each sequence's row of a memory by each of its tokens.
+/// Advances each sequence's row by each of its tokens, and returns the rows that are kept.
 fn carry(
     own: &Recurrence,
     rows: Kept,

@@ -16,8 +16,8 @@ pub struct Expected {
     pub value: f64,
     /// The sum of |w * x|.
     pub magnitude: f32,
-    /// The same with each w and x replaced by the largest in its block. Rounding x to int8, or
-    /// taking a block's offset out of its sum, errs in proportion to this.
+    /// The magnitude with each w and x replaced by the largest in its block. The error of rounding
+    /// x to int8, or of taking a block's offset out of its sum, is proportional to this.
     pub envelope: f32,
 }
 
@@ -68,7 +68,7 @@ impl Reference {
         references
     }
 
-    /// With a finite x, a row that is not finite has such a weight.
+    /// Fails if a row of y is not finite. With a finite x, that means that a weight is not finite.
     pub fn require_finite(&self) -> Result<(), String> {
         match self.y.iter().position(|row| !row.value.is_finite()) {
             Some(row) => Err(format!("non-finite weights, first in row {row}")),
@@ -111,7 +111,7 @@ impl Operand {
         }
     }
 
-    /// Of w * x and of its size, by lane.
+    /// The sums of w * x and of |w * x|, by lane.
     fn sums(&self, weights: &[f32]) -> ([f64; LANES], [f32; LANES]) {
         let (mut value, mut magnitude) = ([0.0; LANES], [0.0; LANES]);
         for (w, x) in (weights.as_chunks::<LANES>().0.iter()).zip(self.x.as_chunks::<LANES>().0) {
@@ -123,7 +123,8 @@ impl Operand {
         (value, magnitude)
     }
 
-    /// The same bits. The compiler does not reliably vectorize `sums`, which is most of a check.
+    /// `sums` with AVX, bit for bit. The compiler does not reliably vectorize `sums`, which is most
+    /// of a check.
     #[cfg(target_arch = "x86_64")]
     #[target_feature(enable = "avx")]
     fn sums_with_avx(&self, weights: &[f32]) -> ([f64; LANES], [f32; LANES]) {
@@ -152,7 +153,7 @@ fn peak(weights: &[f32; STRETCH]) -> f32 {
     larger(larger(peaks[0], peaks[2]), larger(peaks[1], peaks[3]))
 }
 
-/// Unlike `f32::max`, one instruction. A NaN shows in the value anyway.
+/// The larger value, in one instruction, unlike `f32::max`. A NaN shows in the row's value anyway.
 fn larger(a: f32, b: f32) -> f32 {
     if a > b { a } else { b }
 }

@@ -1,5 +1,5 @@
-//! Faults planted in the fused cases. That their right answers are right is shown by llama.cpp,
-//! which passes them in the tests of a real build.
+//! Plants faults in the fused cases, to show that the check finds them. llama.cpp confirms the
+//! expected results, by passing these cases in the tests of a real build.
 
 use std::collections::HashSet;
 
@@ -23,7 +23,7 @@ pub(super) fn task<'a>(products: &'a [Product], steps: &'a [Step], input: &'a In
     }
 }
 
-/// The output of a kernel that makes no error but the last rounding, and shows no more than it must.
+/// The output of a kernel whose only error is the last rounding, and which stores no internal result.
 pub fn compute(products: &[Product], steps: &[Step], x: &[f32]) -> Output {
     let (x, exact) = (x.to_vec(), false);
     let (input, mut known) = (Input { x, exact }, Vec::new());
@@ -39,7 +39,7 @@ pub fn compute(products: &[Product], steps: &[Step], x: &[f32]) -> Output {
     Output { y, overrun: None }
 }
 
-/// Changes a step of a case, or its products or x. `None` if the step lacks what it is about.
+/// Plants a fault in a case's step, products or x. `None` if the step lacks what the fault is about.
 type Fault = fn(&mut Step, &mut [Product], &mut Vec<f32>) -> Option<()>;
 
 fn without(step: &mut Step, kind: Op) -> Option<()> {
@@ -60,7 +60,7 @@ const FAULTS: &[(&str, Fault)] = &[
     }),
     ("no norm", |step, _, _| (!std::mem::take(&mut step.before).is_empty()).then_some(())),
     ("a sum of squares that lacks one value in 1000", |step, _, x| {
-        // That is 15% of what the root is taken of.
+        // The sum of squares is 15% of the value under the root, and epsilon is the rest.
         let shows = !step.before.is_empty() && step.is_direct();
         shows.then(|| x.iter_mut().for_each(|x| *x *= 1.0 + 0.15 / 2000.0))
     }),

@@ -4,7 +4,7 @@ use super::heads::{HALF_ROUNDING, Values, normalize};
 use super::interval::{F32_STEP, Interval, Wanted};
 use crate::step::{Action, Op, Operation, Step, Verb};
 
-/// ggml's CPU back end looks GELU up in a table of f16.
+/// The NMSE allowed, which is loose because ggml's CPU back end looks GELU up in a table of f16.
 const NMSE: f64 = 1e-6;
 
 /// What each of the step's stores must hold.
