@@ -18,20 +18,20 @@ use crate::verify::{Input, Passed, Reference, Task, judge};
 /// The note of a row whose samples often include the host's work, which slows a candidate unfairly.
 pub const FROM_IDLE: &str = "timed from an idle GPU";
 
-/// Fewer of the samples than this share cannot move their median far.
+/// If fewer than this share of the samples start from an idle GPU, they cannot move the median far.
 const MANY_IDLE_STARTS: f64 = 0.25;
 
-/// A job, and what it must give.
+/// A job, with the inputs and the references that its results are checked against.
 pub struct Benchmark<'a> {
     pub job: &'a Job,
-    /// The last is the one that is timed.
+    /// The last input is the one that is timed.
     pub inputs: &'a [Input],
     /// For each product, its reference under each input.
     pub references: &'a [&'a [Reference]],
-    /// For each product and then each mixer, what a note calls it; none for a job of one.
+    /// The names that notes use for each product and then each mixer. Empty except in a token replay.
     pub names: &'a [&'a str],
     pub sampler: Sampler,
-    /// To measure the energy of each candidate that passes.
+    /// If set, measures the energy of each candidate that passes.
     pub meter: Option<&'a Meter<'a>>,
 }
 
@@ -40,7 +40,7 @@ pub struct Ready {
     candidate: Candidate,
     pub workload: Box<dyn Workload>,
     passes: usize,
-    /// The microseconds of a pass in each round. These three are set by sampling.
+    /// The microseconds of a pass in each round. Sampling sets this, `nmse` and `from_idle`.
     pub samples: Vec<f64>,
     nmse: Option<f64>,
     /// Whether many samples included the host's work.
@@ -48,7 +48,7 @@ pub struct Ready {
     passed: Rc<Passed>,
 }
 
-/// Gives the candidates that are still ready their samples.
+/// Samples the candidates that are still ready. A candidate that fails gets an outcome instead.
 fn take_samples(all: &mut [Result<Ready, Outcome>], sample: SampleFn) {
     let subjects = all.iter_mut().flatten().map(|ready| Calibrated {
         timed: &mut *ready.workload,
@@ -86,7 +86,7 @@ impl Benchmark<'_> {
         all.into_iter().map(|own| checked(own?)).collect()
     }
 
-    /// One outcome for each candidate.
+    /// Checks and times the candidates, and returns an outcome for each.
     pub fn run(
         &self,
         harness: &Harness,
@@ -97,7 +97,7 @@ impl Benchmark<'_> {
             .remove(0)
     }
 
-    /// The same so many times, with new samples of the same workloads.
+    /// Like `run`, but samples the same workloads `visits` times, and returns each visit's outcomes.
     pub fn run_each(
         &self,
         harness: &Harness,
@@ -172,7 +172,7 @@ impl Benchmark<'_> {
             let reader = (!wanted.is_empty()).then(|| Candidate::uniform(harness, entry, self.job));
             reader?.ok().filter(|reader| wanted.remove(&reader.bytes))
         };
-        // They read only weights.
+        // The read-only kernels read only weights, so a job with mixers gets none.
         let readers = harness
             .readers
             .iter()
@@ -211,7 +211,7 @@ impl Benchmark<'_> {
         Ok(ready)
     }
 
-    /// Checks what the last sample left, and notes how the samples went.
+    /// Checks the last sample's output, and records its NMSE and whether many samples began from idle.
     fn check_again(&self, ready: &mut Ready) -> Result<(), Outcome> {
         ready.nmse = self.check(ready, self.inputs.len() - 1, None)?;
         ready.from_idle = ready.workload.idle_starts()? > MANY_IDLE_STARTS;

@@ -8,7 +8,7 @@ use crate::backend::{Assignment, Job, Precision, Unsupported, Workload};
 use crate::record::Outcome;
 use crate::step::{Fusion, Shape};
 
-/// The note of a kernel that is right, but not in [`Workload::run_late`].
+/// The note of a kernel that is right in a normal run, but wrong in [`Workload::run_late`].
 pub const TOO_EARLY: &str =
     "it touches x, y or another result before the previous launch has ended";
 
@@ -19,12 +19,12 @@ pub struct Candidate {
     assignment: Assignment,
     pub precisions: Vec<Precision>,
     pub fusions: Vec<Fusion>,
-    /// Weight bytes that one of its passes reads.
+    /// The weight bytes that one pass reads.
     pub bytes: usize,
 }
 
 impl Candidate {
-    /// The candidate, or the outcome of one that cannot run all of `shapes`.
+    /// Makes a candidate from a kernel for each shape, or returns why some kernel cannot run its shape.
     pub fn new(
         harness: &Harness,
         backend: usize,
@@ -34,7 +34,7 @@ impl Candidate {
         let assignment = Vec::from_iter(assignment);
         let read_bytes = |&(_, shape): &_| runner.reads(shape).read_bytes();
         let bytes = assignment.iter().map(read_bytes).sum();
-        // A kernel that fuses takes all of a job.
+        // A kernel that fuses runs the whole job, so the first kernel's fusions apply throughout.
         let fusions = match assignment.first() {
             Some(&(kernel, _)) => runner.fusions(kernel)?,
             None => Vec::new(),
@@ -50,7 +50,7 @@ impl Candidate {
         })
     }
 
-    /// `None` unless the job has one product.
+    /// The key under which the calibration is cached. `None` unless the job is a single product.
     pub fn identity(&self, job: &Job) -> Option<Identity> {
         let [kernel] = self.assignment[..] else {
             return None;

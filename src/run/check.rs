@@ -20,11 +20,11 @@ pub struct CaseResult {
     pub format: &'static Format,
     pub case: String,
     pub batch: usize,
-    /// Whether stock llama.cpp fails it too, in this type and on this back end.
+    /// Whether stock llama.cpp fails this case too, in this type and on this back end.
     pub extreme: bool,
     /// Whether the case is the same for any type of weights.
     pub any_type: bool,
-    /// `None` if it passed.
+    /// `None` if the kernel passed.
     pub outcome: Option<Outcome>,
 }
 
@@ -55,7 +55,7 @@ impl CaseResult {
         matches!(&self.outcome, Some(Outcome::Skipped(reason)) if says_so(reason))
     }
 
-    /// Whether this fails the whole check. Only our kernels must pass an extreme case.
+    /// Whether this result fails the whole check. Only qgemv's own kernels must pass an extreme case.
     pub fn is_fatal(&self) -> bool {
         self.is_fault() && (self.kernel.origin.is_ours() || !self.extreme)
     }
@@ -78,7 +78,7 @@ pub fn check(
     for case in cases.iter().take_while(|_| !observer.interrupted()) {
         let role = case.mixer_kind().map(Kind::role);
         let takes = |entry: &&KernelRef| match entry.kernel.fuses() {
-            // A build's fused kernel would repeat what its plain or its repacked one does.
+            // A build's fused kernel would only repeat what its plain or repacked kernel does here.
             fuses if case.is_for_builds() => {
                 let is_needless =
                     fuses || case.is_mixer() && entry.kernel.variant != Variant::Plain;
@@ -86,7 +86,7 @@ pub fn check(
             }
             _ if entry.kernel.build.is_none() && entry.kernel.role.as_deref() != role => false,
             _ if entry.kernel.role.is_some() => true,
-            // Of those that fuse, only kernel files that say so take a batch.
+            // Among the kernels that fuse, only kernel files that declare batches take a batch.
             true if case.batch() > 1 => {
                 let answer = || harness.backends[entry.backend].supports(entry.index, case.shape);
                 entry.kernel.build.is_none() && !answer().is_err_and(|e| e.is::<Unsupported>())
@@ -116,8 +116,8 @@ pub fn check(
     results
 }
 
-/// The cases that none of `kernels` was given. Those that are only for builds of llama.cpp
-/// count only if there is one.
+/// The cases that none of `kernels` was given. Cases that are only for builds of llama.cpp are
+/// listed only if `kernels` includes a build.
 pub fn untaken<'a>(
     kernels: &[&KernelRef],
     cases: &'a [Case],
@@ -146,7 +146,7 @@ fn check_node(harness: &Harness, entry: &KernelRef, node: &Node) -> Result<(), O
     judge_node(&backend.compute(entry.index, node)?, node, precision).map_err(Outcome::Wrong)
 }
 
-/// For each of `entries`, what kept it from passing.
+/// Runs a trial with each of `entries`, and returns for each what kept it from passing, if anything.
 fn check_each(harness: &Harness, entries: &[&KernelRef], trial: Trial) -> Vec<Result<(), Outcome>> {
     let (mut job, inputs) = trial;
     (job.cache, job.clock) = (Cache::Hot, harness.clock);

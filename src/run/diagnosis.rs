@@ -1,43 +1,44 @@
 //! Says what keeps a cold row from the roof, from its times alone.
 //!
-//! A row's loss is its time less that of its bytes at the roof. A launch is the loss of a kernel
-//! that only reads those bytes. The hot run is the same kernel with its weights in the last cache.
+//! A row's *loss* is its time minus the time of its bytes at the roof. The cost of a launch is
+//! taken to be the loss of a kernel that only reads those bytes. The *hot* run is the same kernel
+//! with its weights in the last-level cache.
 
 use crate::record::{Diagnosis, Limit, Timing};
 
 /// From this share of the roof on, little is left to explain.
 const AT_ROOF: f64 = 0.8;
 
-/// Other work only adds time, so a median this many times the low end of its interval is mostly
-/// that.
+/// A median this many times the low end of its interval is mostly due to other work on the machine,
+/// which can only add time.
 const DISTURBED: f64 = 1.5;
 
-/// A read-only kernel that takes this many times the roof's time, launch aside, was held up too.
+/// A read-only kernel that takes this many times the roof's time, launch aside, was disturbed too.
 const DISTURBED_READING: f64 = 3.0;
 
-/// What the read-only kernel loses beyond this is not the cost of its launch.
+/// The longest plausible launch. Any further loss of the read-only kernel has another cause.
 const LONGEST_LAUNCH_US: f64 = 10.0;
 
-/// Staging x and reducing the sums each cost about as much as the launch itself. A loss of up to
-/// this many launches is such fixed cost, and one of `MANY_LAUNCHES` is mostly something else.
+/// Staging x and reducing the sums each cost about as much as the launch itself. So a loss of up to
+/// this many launches is fixed cost, and a loss of `MANY_LAUNCHES` is mostly something else.
 const FEW_LAUNCHES: f64 = 3.0;
 const MANY_LAUNCHES: f64 = 5.0;
 
 /// Below this occupancy an SM's schedulers have two warps each at most, and mostly wait.
 const STARVED: f64 = 0.15;
 
-/// Times within these multiples of the read-only kernel's are like it, or far from it.
+/// The multiples of the read-only kernel's time that count as close to it, and as far from it.
 const LIKE_READING: f64 = 1.1;
 const FAR_FROM_READING: f64 = 1.5;
 
-/// The shares of its time that a kernel keeps when hot, if memory matters little or much to it.
+/// The ratios of hot to cold time that show that memory matters little to a kernel, or much.
 const HOT_NO_GAIN: f64 = 0.8;
 const HOT_GAIN: f64 = 0.65;
 
 /// The share of the roof's time that a hot read must save to show that the tensor stayed cached.
 const CACHED_SAVING: f64 = 0.25;
 
-/// Whether a hot run may stay in a last cache of this size. On Hopper only half of L2 is near.
+/// Whether `bytes` of weights may stay in a last-level cache. On Hopper only half of L2 is near.
 pub fn may_stay_cached(bytes: usize, cache_bytes: usize) -> bool {
     2 * bytes <= cache_bytes
 }
@@ -52,7 +53,7 @@ fn roof_us(timing: &Timing, bytes: u64) -> f64 {
     bytes as f64 / timing.roof_gbps / 1e3
 }
 
-/// For a cold pass of `products` GEMVs that read `bytes`; `hot` is from [`hot_share`].
+/// Diagnoses a cold pass of `products` GEMVs that read `bytes`. `hot` comes from [`hot_share`].
 pub fn diagnose(timing: &Timing, bytes: u64, products: usize, hot: Option<f64>) -> Diagnosis {
     let (us, roof) = (timing.us, roof_us(timing, bytes));
     let longest_launch = LONGEST_LAUNCH_US * products as f64;
@@ -93,7 +94,8 @@ pub fn diagnose(timing: &Timing, bytes: u64, products: usize, hot: Option<f64>) 
 
 const REPEAT: &str = "measure again on a quieter machine";
 
-/// For a kernel that loses the time of `launches` launches, and takes `reads` read-only times.
+/// The limit and advice for a kernel whose loss equals `launches` launches, and whose time is
+/// `reads` times the read-only kernel's.
 fn off_roof(timing: &Timing, launches: f64, reads: f64, hot: Option<f64>) -> (Limit, &'static str) {
     let occupancy = timing.resources.map(|resources| resources.occupancy);
     let work = match timing.resources {
@@ -115,7 +117,7 @@ fn off_roof(timing: &Timing, launches: f64, reads: f64, hot: Option<f64>) -> (Li
             (Limit::Unclear, "measure a larger shape with qgemv shape")
         }
         Some(share) if share >= HOT_NO_GAIN => (Limit::Compute, work),
-        // With warps enough to hide the memory's latency, or a loss too large for it to explain.
+        // There are enough warps to hide the memory's latency, or the loss is too large for latency.
         None if occupancy.is_some() || reads >= FAR_FROM_READING => (Limit::Compute, work),
         _ => (Limit::Unclear, ""),
     }
@@ -143,7 +145,7 @@ mod tests {
         }
     }
 
-    /// Of a q4_0 matrix with K = 4096.
+    /// The bytes of a q4_0 matrix with K = 4096.
     fn bytes(rows: u64) -> u64 {
         rows * 2304
     }

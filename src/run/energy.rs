@@ -1,6 +1,6 @@
 //! Power and energy, from a counter that moves in ticks.
 //!
-//! A reading between ticks is stale by up to a whole tick, so a window runs from one to another.
+//! A reading between ticks is stale by up to a whole tick, so a window runs from tick to tick.
 
 use std::ops::Range;
 use std::sync::mpsc::{self, RecvTimeoutError::Timeout};
@@ -13,7 +13,7 @@ use crate::backend::{EnergyCounter, Timed, Unsupported};
 use crate::record::Energy;
 use crate::support::Observer;
 
-/// How the note of a row that was to have an energy figure begins.
+/// Begins the note of a row whose energy was asked for but could not be measured.
 pub const NO_ENERGY: &str = "no energy figure";
 
 const POLL: Duration = Duration::from_millis(2);
@@ -24,11 +24,11 @@ const WINDOW: f64 = 2.0;
 const SETTLE: f64 = 0.4;
 const MARGIN: f64 = 0.05;
 
-/// Room for those, and for a tick of a tenth of a second at each end.
+/// Long enough for `WINDOW`, `SETTLE` and `MARGIN`, and a tick of a tenth of a second at each end.
 const SUSTAINED_FOR: Duration = Duration::from_millis(2900);
 
-/// A sustained run whose passes take this much longer than the timed ones had gaps, or other
-/// clocks.
+/// A sustained run whose passes take this many times as long as the timed passes had gaps, or ran
+/// at other clock speeds.
 const SLOWEST_PACE: f64 = 1.15;
 
 #[derive(Clone, Copy)]
@@ -55,7 +55,7 @@ fn watts(readings: &[Reading], steady: Range<f64>) -> Option<f64> {
     (seconds >= WINDOW && joules > 0.0).then(|| joules / seconds)
 }
 
-/// The power during the stretch that ends as `work` returns, and whose length it gives.
+/// Runs `work`, and returns the mean power over its last stretch, whose length `work` returns.
 fn watch(counter: &EnergyCounter, work: impl FnOnce() -> Result<Duration>) -> Result<Option<f64>> {
     let start = Instant::now();
     let now = || start.elapsed().as_secs_f64();

@@ -42,13 +42,13 @@ const KERNELS: [&str; 18] = [
 
 const FUSIONS: [Fusion; 3] = [Fusion::Addends, Fusion::Gate, Fusion::Norm];
 
-/// These two say that they have [`FUSIONS`], and the second leaves out the residual.
+/// Whether a kernel declares [`FUSIONS`]. Of the two that do, `forgetful` leaves out the residual.
 fn fuses(kernel: &str) -> bool {
     ["fusing", "forgetful"].contains(&kernel)
 }
 
-/// For the number of runs that the device has made, how many times longer than usual the next takes:
-/// if it is a reader of the roof, and if it is a kernel.
+/// Maps the number of runs so far to how many times longer than usual the next run takes: first for
+/// a reader of the roof, and then for a kernel.
 pub type Slowness = fn(usize) -> [f64; 2];
 
 /// The device's speed over time. It is steady without a [`Slowness`].
@@ -176,7 +176,7 @@ impl Memory for Fake {
     }
 }
 
-/// One for each pass.
+/// A stream that takes one millisecond for each pass.
 struct Milliseconds(usize, Drift);
 
 impl Timed for Milliseconds {
@@ -197,7 +197,7 @@ struct FakeWorkload {
     x: Vec<f32>,
     passes: usize,
     runs_since_load: usize,
-    /// Whether the last run was a late one.
+    /// Whether the last run came from `run_late`.
     late: bool,
 }
 

@@ -19,7 +19,7 @@ use crate::support::substream;
 use crate::system::require_memory;
 use crate::verify::Passed;
 
-/// The name of the token replay that takes our fastest kernel for each tensor.
+/// The name of the token replay that takes qgemv's fastest kernel for each tensor.
 pub const BEST: &str = "best";
 
 /// What a harness is made from.
@@ -32,7 +32,7 @@ pub struct Setup {
     pub clock: Option<Clock>,
 }
 
-/// A back end, its kernel, and all that sets that kernel's time on one product.
+/// The indices of a back end and its kernel, and all else that sets the kernel's time on one product.
 pub type Identity = (usize, usize, Shape, Cache);
 
 /// A kernel, and where to find it.
@@ -47,7 +47,7 @@ pub struct KernelRef {
 
 pub struct Harness {
     pub device: Box<dyn Device>,
-    /// The device's ladder if it has one, then the external ones, then the vendor's.
+    /// The device's ladder if it has one, then the external back ends, then the vendor's.
     pub backends: Vec<Box<dyn Backend>>,
     pub info: DeviceInfo,
     /// On a CPU.
@@ -92,7 +92,7 @@ impl Harness {
             .partition(|entry| entry.kernel.role.is_some());
 
         let info = device.info();
-        // ggml's events hold no time.
+        // ggml's events carry no timestamps, so ggml needs the host's clock.
         let has_ggml = entries.iter().any(|entry| entry.kernel.build.is_some());
         let usable =
             |clock| (clock == Clock::Host || !has_ggml) && setup.clock.is_none_or(|c| c == clock);
@@ -113,7 +113,7 @@ impl Harness {
         })
     }
 
-    /// The entries whose kernels compete.
+    /// The entries whose kernels read the model's own bytes, and so compete.
     pub fn competing(&self) -> impl Iterator<Item = &KernelRef> {
         self.entries.iter().filter(|entry| entry.kernel.competes())
     }
@@ -131,8 +131,8 @@ impl Harness {
         }
     }
 
-    /// The repacking kernels that take one of `shapes` and were left out, though the same build's
-    /// plain one was chosen.
+    /// The names of the repacking kernels that take one of `shapes` but were left out, though the
+    /// same build's plain kernel was chosen.
     pub fn left_out_repacking(&self, shapes: &HashSet<Shape>) -> Vec<String> {
         let left_out = |plain: &KernelRef| {
             let backend = &self.backends[plain.backend];
@@ -152,7 +152,7 @@ impl Harness {
     pub fn product(&self, tensor: &Tensor, batch: usize, seed: u64) -> Result<Product, String> {
         /// Bytes for each element of x and of y: both references, and what goes into making them.
         const REFERENCES: usize = 96;
-        /// For the same: a kernel's own copy, and one that is read back.
+        /// Bytes for each element and each kernel: the kernel's own copy, and the copy read back.
         const EACH_KERNEL: usize = 8;
         let shape = tensor.shape()?.in_batch(batch);
         let weights = usize::from(tensor.is_made()) * shape.stored_bytes();
@@ -172,8 +172,8 @@ impl Harness {
             .collect()
     }
 
-    /// Gets the chosen kernels ready for launches of these formats: those that fuse only if
-    /// `fused_too`.
+    /// Tells the back ends which formats the chosen kernels will meet, so that they can compile
+    /// them together. Kernels that fuse are included only if `fused_too`.
     pub fn expect(&self, launches: impl Iterator<Item = Vec<&'static Format>>, fused_too: bool) {
         let launches = Vec::from_iter(launches.collect::<HashSet<_>>());
         for (index, backend) in self.backends.iter().enumerate() {
@@ -193,9 +193,9 @@ fn fallback(kernel: &Kernel, siblings: &[Kernel]) -> Option<usize> {
         .position(|plain| kernel.falls_back_to(plain))
 }
 
-/// The kernels that pass `filter`, and the read-only ones. An `external` back end was asked for by
-/// a flag of its own, so if none of its kernels pass, all are kept; the fused ones only if another
-/// fused kernel passes, to compare them with.
+/// Returns the kernels that pass `filter`, and the read-only kernels. An `external` back end was
+/// asked for by its own flag, so if none of its kernels pass, all are kept. Its fused kernels are
+/// then kept only if another fused kernel passes, to compare them with.
 fn choose(
     lists: Vec<Vec<Kernel>>,
     external: Range<usize>,

@@ -10,7 +10,7 @@ use crate::record::Run;
 use crate::step::Shape;
 use crate::support::{Observer, Unit};
 
-/// The run so far, and who is watching it.
+/// The run so far, and the observer that is shown its progress and warnings.
 pub struct Log<'a> {
     pub run: &'a mut Run,
     pub observer: &'a dyn Observer,
@@ -52,7 +52,7 @@ impl<'a> Log<'a> {
         }
     }
 
-    /// Reads the device's state. A reading like the last one is not kept.
+    /// Reads the device's state and warns of any trouble. A reading equal to the last is not saved.
     pub fn note_device_state(&mut self, harness: &Harness) {
         let Some(now) = harness.device.state() else {
             return;

@@ -49,7 +49,7 @@ impl Harness {
     /// A layer's step on generated values, or why it cannot be measured.
     pub fn mixer_step(&self, layer: &MixerLayer, at: Scenario) -> Result<Step, String> {
         let (form, bytes) = layer.sized(at)?;
-        // It is made here, and sent to a worker.
+        // The cache or state is made in this process, and sent to a worker.
         require_memory(3 * bytes as usize).map_err(|error| error.to_string())?;
         Ok(form.step(at))
     }
@@ -57,8 +57,8 @@ impl Harness {
 
 /// A row for each of `layers`, which have one form, and each kernel that takes such a step.
 ///
-/// The layers share one generated cache, so each kernel is prepared once. Each layer has its own
-/// samples, and the output is checked after each layer's.
+/// The layers share one generated cache, so each kernel is prepared once. Each layer gets its own
+/// samples, and the output is checked after each layer's samples.
 pub(super) fn rows(
     scheduler: &mut Scheduler,
     layers: &[&MixerLayer],

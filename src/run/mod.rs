@@ -56,13 +56,13 @@ pub struct Plan {
     pub tensors: Filter,
     pub layers: Option<Layers>,
     pub batches: Batches,
-    /// With any, each layer's attention or recurrent update is measured too. A batch is then so many
-    /// sequences, each with one of `drafts` tokens.
+    /// If this is not empty, each layer's attention or recurrent update is measured too. A batch
+    /// then counts sequences, and `drafts` lists the numbers of tokens for each sequence.
     pub caches: Vec<KvCache>,
     pub drafts: Batches,
-    /// Whether to time each tensor by itself,
+    /// Whether to time each tensor by itself.
     pub each_tensor: bool,
-    /// and whether to add cache-hot rows: of the tensors if so, and else of the token.
+    /// Whether to add cache-hot rows: of the tensors with `each_tensor`, and otherwise of the token.
     pub hot: bool,
     pub token: bool,
     /// Whether to measure the energy of each shape and of the token.
@@ -73,7 +73,7 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// Rows count only if this holds after they were measured.
+    /// Fails if a model's files have changed. Rows count only if this passes after they were measured.
     fn check_files(&self) -> Result<()> {
         self.models.iter().try_for_each(Model::check_files)
     }
@@ -173,7 +173,7 @@ fn measure_setup(
     result
 }
 
-/// `mixers` are the chosen ones, and `forms` the same in groups of one form.
+/// Measures every model. `mixers` are the chosen mixer layers, and `forms` groups them by form.
 fn measure_models<'a>(
     scheduler: &mut Scheduler<'a>,
     selections: &'a [Vec<&'a Tensor>],
@@ -184,7 +184,7 @@ fn measure_models<'a>(
     let mut measured = Vec::new();
     for (index, (model, tensors)) in plan.models.iter().zip(selections).enumerate() {
         let multiplies = !tensors.is_empty() && !scheduler.harness.entries.is_empty();
-        // At a depth, `token` replays only the whole token.
+        // With a depth, the `token` command does not also replay the bare products.
         let is_bare = multiplies && (plan.each_tensor || plan.caches.is_empty());
         let mut visit = |scheduler: &mut _, log: &mut Log, each: Vec<Work<'a>>, depth| {
             measured.extend(repeat::first_visits(scheduler, &each, log)?);
@@ -207,7 +207,7 @@ fn measure_models<'a>(
             let each = forms.iter().filter(|_| plan.each_tensor && index == 0);
             let each = each.map(|layers| Work::Mixers(layers, at));
             visit(scheduler, log, each.collect(), Some((mixers, at)))?;
-            // A pair holds on to its caches, which may be gigabytes.
+            // A queued paired job holds on to its caches, which may be gigabytes, so compare now.
             scheduler.compare_pairs(log);
         }
         scheduler.compare_pairs(log);

@@ -23,7 +23,7 @@ pub fn launch_each<'a>(harness: &'a Harness, plan: &Plan) -> Result<Vec<(Shape, 
         let x = Input::normal(shape.x_len(), seed).x;
         for entry in harness.competing().filter(|entry| !entry.kernel.fuses()) {
             let candidate = Candidate::uniform(harness, entry, &job);
-            // Alone, because a profiler saves and restores all the memory that is in use.
+            // Prepare one kernel at a time, because a profiler saves and restores all memory in use.
             let prepared = prepare(harness, &job, vec![candidate], false).remove(0);
             let launched = prepared.and_then(|(_, mut workload)| {
                 workload.load(&x)?;

@@ -16,16 +16,16 @@ use crate::stats::{self, Criteria, Executor, SampleFn, Start};
 use crate::support::distinct;
 use crate::verify::{Input, Reference};
 
-/// What a sample would take at the roof, unless one pass is longer.
+/// The length that a sample would have at the roof, unless one pass is longer.
 const SAMPLE_AT_ROOF_US: f64 = 400.0;
 
-/// The same where a sample includes the wait for its first submission.
+/// Replaces `SAMPLE_AT_ROOF_US` where a sample includes the wait for its first submission.
 const FROM_IDLE_AT_ROOF_US: f64 = 2000.0;
 
-/// Kernels below this share of the roof get fewer passes, and not longer samples.
+/// A kernel below this share of the roof gets fewer passes, so that its samples do not grow longer.
 const SLOW_SHARE: f64 = 0.4;
 
-/// How far to take a paired comparison. `None` leaves it to the device.
+/// How precise and how long a paired comparison may be. `None` takes the device's default.
 #[derive(Clone, Copy, Default)]
 pub struct Effort {
     pub precision_pct: Option<f64>,
@@ -81,7 +81,7 @@ impl<'a> KernelGroup<'a> {
     }
 }
 
-/// A line for each of `names` but the first, for a job of these bytes.
+/// A line for each of `names` but the first, which is the baseline, on a job that reads `bytes`.
 pub(super) fn lines(
     run: &Run,
     (subject, type_name, variant): (&str, &str, Variant),
@@ -129,7 +129,7 @@ pub(super) fn compare(
     pairings.lines.extend(jobs.concat());
 }
 
-/// The same for a harness's kernels. `make` builds a job when it is first needed, and the time
+/// Runs `compare` on a harness's kernels. `make` builds a job when it is first needed, and the time
 /// allowed counts from `began`.
 pub(super) fn compare_kernels(
     (harness, monitor): (&Harness, &mut RoofMonitor),
@@ -160,8 +160,8 @@ struct KernelExecutor<'a> {
     make: &'a mut dyn FnMut(usize) -> PairedJob,
     /// The jobs made so far, and whether each has passed on the exact x, which is checked only once.
     jobs: Vec<Option<(PairedJob, bool)>>,
-    /// The last job's workloads, and where its first weights lie. While they live, a back end
-    /// need not upload the same weights again for another batch.
+    /// The last job's workloads, and the address of its first weights. While the workloads live, a
+    /// back end need not upload the same weights again for another batch.
     held: (Vec<Box<dyn Workload>>, *const u8),
     seed: u64,
     roof_gbps: f64,
@@ -182,7 +182,7 @@ impl Executor for KernelExecutor<'_> {
         fastrand::shuffle(&mut backends);
         backends.iter().for_each(|backend| backend.restart());
         self.held.0.clear();
-        // Each answers once it has started, and they start side by side.
+        // `peer` waits until a worker has started. All were restarted above, so they start in parallel.
         backends.iter().for_each(|backend| _ = backend.peer());
     }
 
@@ -198,7 +198,7 @@ impl Executor for KernelExecutor<'_> {
         if sides[0].is_err() || sides[1..].iter().all(Result::is_err) {
             return (sides.into_iter().map(|side| side.map(|_| Vec::new()))).collect();
         }
-        // Where the roof drifts, its first figure may come from a slow moment.
+        // Where the roof drifts, read it again, since its first figure may come from a slow moment.
         self.monitor
             .sample(&mut [], self.harness.sampler.with_rounds(3));
         let weights =

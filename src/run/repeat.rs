@@ -14,8 +14,8 @@ use crate::record::Row;
 use crate::stats::median;
 use crate::support::{Unit, grouped};
 
-/// A row is measured again if its share of the roof is further than this from the median of its
-/// shape. The same kernel does the same work on all of them, so a real difference will show again.
+/// A row is measured again if its share of the roof is further than this from the median of its shape.
+/// The kernel does the same work on every tensor of a shape, so a real difference will show again.
 const ALIKE: f64 = 0.04;
 
 /// The most times that a row is measured again.
@@ -24,7 +24,7 @@ const MOST_SWEEPS: usize = 8;
 /// No sweep is begun once the rows have been measured again this many times on average.
 const MOST_ON_AVERAGE: usize = 2;
 
-/// Some work, and where its rows are.
+/// A piece of work, and the range of its rows in the run.
 pub(super) struct Measured<'a> {
     work: Work<'a>,
     model: &'a Model,
@@ -32,8 +32,8 @@ pub(super) struct Measured<'a> {
     rows: std::ops::Range<usize>,
 }
 
-/// Measures each piece of work, and adds the rows to the run in the order given. Where the device
-/// drifts they are measured in a random order, so that a slow spell falls on no run of layers.
+/// Measures each piece of work, and adds the rows to the run in the order given. Where the device drifts,
+/// the pieces are measured in a random order, so that a slow spell does not hit adjacent layers.
 pub(super) fn first_visits<'a>(
     scheduler: &mut Scheduler<'a>,
     all: &[Work<'a>],
@@ -137,7 +137,7 @@ fn share(row: &Row, levels: Levels) -> Option<f64> {
     Some(row.gbps()? / levels.roof_of(row.timing()?))
 }
 
-/// The rows that have a time, and of those only the undisturbed ones if there are any.
+/// The undisturbed rows with their shares of the roof, or all timed rows if none is undisturbed.
 fn trusted<'a>(rows: impl Iterator<Item = &'a Row>, levels: Levels) -> Vec<(f64, &'a Row)> {
     let timed = rows.filter_map(|row| Some((share(row, levels)?, row)));
     let (slow, quiet): (Vec<_>, Vec<_>) = timed.partition(|own| is_disturbed(own.1, levels));
@@ -169,8 +169,8 @@ fn stand_apart(rows: &[Row], levels: Levels) -> Vec<bool> {
     apart
 }
 
-/// The measurement that stands for a row: a fault if there was one, or else the median of the
-/// trusted ones. Taking the fastest would flatter every row that was measured again.
+/// Picks the measurement that stands for a row: a fault if there was one, or else the upper median
+/// of the trusted ones by share of the roof. Taking the fastest would flatter every repeated row.
 fn typical(visits: &[Row], levels: Levels) -> &Row {
     if let Some(fault) = visits.iter().find(|row| row.outcome.is_fault()) {
         return fault;

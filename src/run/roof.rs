@@ -1,4 +1,5 @@
-//! Measures the roof that rows are held to, and follows it on a device whose speed drifts.
+//! Measures the roof, the highest rate at which the device's memory was read, and follows it on a
+//! device whose speed drifts. A *reader* is a kernel that does nothing but read memory.
 
 use std::iter::zip;
 
@@ -14,13 +15,13 @@ use crate::support::Unit;
 /// How many readers get full samples, after all have had a few short ones.
 const FULLY_SAMPLED: usize = 3;
 
-/// A roof below this share of another was disturbed, and not merely noisy.
+/// A roof below this share of the undisturbed roof was disturbed, and not merely noisy.
 const SAGGED: f64 = 0.88;
 
-/// A roof above this multiple of another has risen.
+/// A roof above this multiple of an earlier figure has really risen.
 const RISEN: f64 = 1.04;
 
-/// From this multiple of the roof up, a cold row gets its note however noisy it is.
+/// Above this multiple of the roof, a cold row gets the note `ABOVE_ROOF` however noisy it is.
 const WELL_ABOVE: f64 = 1.01;
 
 /// The note of a cold row that is [`WELL_ABOVE`] the roof, or above it beyond the noise of both.
@@ -38,7 +39,7 @@ pub struct RoofMonitor {
     reader: Option<Stream>,
     /// The roof of each moment, which is one call of [`Self::sample`].
     moments_gbps: Vec<f64>,
-    /// How much longer it may wait for a disturbance to pass. All samples add their time to this.
+    /// How much longer `await_quiet` may wait for a disturbance to pass. Every sample adds its time.
     patience_us: f64,
 }
 
@@ -60,7 +61,7 @@ impl RoofMonitor {
         }
         log.observer.stage("roof", 2, Unit::Items);
         let (sampler, drifts) = (harness.sampler.headline(), harness.info.kind.drifts());
-        // A roof that drifts is measured again as the rows are, so the first may be brief.
+        // A roof that drifts is measured again beside the rows, so its first measurement may be brief.
         let is_brief = drifts && log.run.model.is_some();
         let brief = |rounds| {
             if is_brief {
@@ -108,8 +109,8 @@ impl RoofMonitor {
         })
     }
 
-    /// Compares the readers again if the roof has risen since they were compared. A disturbance
-    /// may have made a slow one look best, and every row would be flattered by it.
+    /// Compares the readers again if the roof has risen since they were compared. A disturbance may
+    /// have made a slow reader look best, and its low roof would flatter every row.
     pub(super) fn survey_again(&mut self, harness: &Harness, log: &mut Log) -> Result<()> {
         if self.quiet_gbps() > RISEN * self.surveyed.gbps && self.await_quiet(harness.sampler) {
             let again = Self::measure(harness, log)?;
@@ -138,7 +139,8 @@ impl RoofMonitor {
         let Some(Stream { name, bytes, timed }) = &mut self.reader else {
             return sampler.sample(subjects);
         };
-        // Samples of one length meet a disturbance equally often.
+        // Make the reader's samples as long as the subjects', so that disturbances hit them equally
+        // often.
         let wanted = sampler.sample.as_secs_f64() * self.surveyed.gbps * 1e9 / *bytes as f64;
         let Ok(passes) = timed.set_passes((wanted.round() as usize).max(1)) else {
             return sampler.sample(subjects);
@@ -156,9 +158,9 @@ impl RoofMonitor {
         samples
     }
 
-    /// Gives a timing from the latest call of [`Self::sample`] its roof. Where that drifts, each
-    /// sample is held to the roof of its own moment, and the row gets the median of those shares.
-    /// That roof is the best reading around the sample, since a stall may hit the reader alone.
+    /// Where the roof drifts, sets the roof of a timing from the latest call of [`Self::sample`].
+    /// Each sample is held to the roof of its own moment, and the row gets the median of those
+    /// shares. A sample's roof is the best reading around it, since a stall may hit the reader alone.
     pub(super) fn hold(&self, timing: &mut Timing) {
         if self.reader.is_some() {
             let readings = &self.rate.samples_gbps;
@@ -183,7 +185,7 @@ impl RoofMonitor {
         median(&moments)
     }
 
-    /// What is known by now of the run's roof, which is the last one of `run`.
+    /// The current estimates of the undisturbed roof, for the last roof in `run`.
     pub(super) fn levels(&self, run: &Run) -> Levels {
         let quiet_gbps = self.quiet_gbps();
         let surveyed = run.roofs.last().map_or(0.0, |roof| roof.read_gbps);
@@ -248,9 +250,9 @@ impl RoofMonitor {
 /// The undisturbed roof of a run.
 #[derive(Clone, Copy)]
 pub(super) struct Levels {
-    /// As the reader showed it among the rows' samples.
+    /// The roof that the reader showed between the rows' samples.
     quiet_gbps: f64,
-    /// The same, or what the comparison of all readers found if that is more.
+    /// The larger of `quiet_gbps` and the rate that the comparison of all readers found.
     roof_gbps: f64,
 }
 
@@ -259,8 +261,8 @@ impl Levels {
         (timing.roof_then_gbps).is_some_and(|then| then < SAGGED * self.quiet_gbps)
     }
 
-    /// The roof that a row is held to. It is the run's unless the roof really was another at the
-    /// time, so that the reader's noise gives no two equal times different shares.
+    /// The roof that a row is held to. This is the run's roof unless the roof really differed when
+    /// the row was timed, so that the reader's noise does not give two equal times different shares.
     pub fn roof_of(self, timing: &Timing) -> f64 {
         match timing.roof_then_gbps {
             _ if self.is_disturbed(timing) => timing.roof_gbps,
@@ -270,7 +272,7 @@ impl Levels {
     }
 }
 
-/// The roof, from the `best` reader. One that the user gives counts only if no reader beat it.
+/// The roof and its basis. A roof that the user gives replaces the `best` reader unless that is faster.
 fn with_basis(best: Rate, harness: &Harness, log: &mut Log) -> (Rate, Option<RoofBasis>) {
     if harness.info.kind != DeviceKind::Ggml {
         return (best, None);
@@ -300,7 +302,7 @@ fn with_basis(best: Rate, harness: &Harness, log: &mut Log) -> (Rate, Option<Roo
     (best, Some(RoofBasis::LowerBound))
 }
 
-/// Both lists, the fastest first.
+/// Sorts the rates and their readers together, the fastest first.
 fn ranked(rates: Vec<Rate>, readers: Vec<Stream>) -> (Vec<Rate>, Vec<Stream>) {
     let mut pairs = Vec::from_iter(rates.into_iter().zip(readers));
     pairs.sort_by(|a, b| b.0.gbps.total_cmp(&a.0.gbps));

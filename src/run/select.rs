@@ -32,7 +32,7 @@ impl Filter {
         self.0.is_empty() || self.0.iter().any(|pattern| matches(pattern, name))
     }
 
-    /// Fails on a pattern that matches none of `names`: it is more likely a slip than a wish.
+    /// Fails on a pattern that matches none of `names`, since that is most likely a typo.
     pub fn require_matches(&self, what: &str, names: &[&str]) -> Result<()> {
         for pattern in &self.0 {
             if !names.iter().any(|name| matches(pattern, name)) {
@@ -44,7 +44,7 @@ impl Filter {
     }
 }
 
-/// The names in a sweep hold brackets, so a name typed out in full counts too.
+/// Matches a glob or the exact name. The names in a sweep contain brackets, which a glob would misread.
 fn matches(pattern: &Pattern, name: &str) -> bool {
     pattern.as_str() == name || pattern.matches(name)
 }
@@ -173,7 +173,7 @@ pub(super) fn tensors<'a>(model: &'a Model, plan: &Plan) -> Result<Vec<&'a Tenso
     Ok(tensors)
 }
 
-/// The same for attention and recurrent updates, which only a plan with a depth asks for.
+/// The attention and recurrent layers that the plan asks for. A plan without a depth asks for none.
 pub(super) fn mixers<'a>(model: &'a Model, plan: &Plan) -> Vec<&'a MixerLayer> {
     let is_chosen = |own: &&MixerLayer| {
         let within =
@@ -185,7 +185,7 @@ pub(super) fn mixers<'a>(model: &'a Model, plan: &Plan) -> Vec<&'a MixerLayer> {
     all.filter(is_chosen).collect()
 }
 
-/// A tied head is stored as the embedding, and answers to the head's usual name too.
+/// The names that select a tensor. A tied head is stored as the embedding, but is `output.weight` too.
 fn names_of(tensor: &Tensor) -> impl Iterator<Item = &str> {
     let usual = (tensor.role == HEAD).then_some("output.weight");
     [&*tensor.name, &tensor.role].into_iter().chain(usual)

@@ -33,12 +33,11 @@ pub struct Scheduler<'a> {
     pub meter: Option<Meter<'a>>,
     model: Option<&'a Model>,
     pub batch: usize,
-    /// By tensor name and type, under each of [`Self::inputs`].
+    /// The references by tensor name and type, one for each of [`Self::inputs`].
     references: HashMap<(String, u32), Vec<Reference>>,
-    /// For each shape and each of the harness's entries, its cold times; `None` if it was ever not
-    /// ok.
+    /// For each shape and each entry, the sum of its cold times; `None` if any of its rows was not ok.
     times: HashMap<Shape, Vec<Option<f64>>>,
-    /// For each shape and each entry, what its first tensor showed.
+    /// For each shape and each entry, what was measured on the first tensor of that shape.
     per_shape: HashMap<Shape, Vec<PerShape>>,
     /// The jobs whose kernels are still to be compared in pairs, each with its lines.
     pub(super) paired_jobs: Vec<(PairedJob, Vec<Pairing>)>,
@@ -67,7 +66,7 @@ impl<'a> Scheduler<'a> {
         }
     }
 
-    /// Comes before the work on a model at a batch.
+    /// Selects the model and the batch for the work that follows.
     pub fn start(&mut self, model: &'a Model, batch: usize) {
         if self.batch != batch || !self.model.is_some_and(|own| std::ptr::eq(own, model)) {
             self.references.clear();
@@ -75,7 +74,7 @@ impl<'a> Scheduler<'a> {
         (self.model, self.batch) = (Some(model), batch);
     }
 
-    /// That of the products alone.
+    /// The scenario of the products alone, with no KV cache and no draft.
     pub fn scenario(&self) -> Scenario {
         Scenario {
             batch: self.batch,
@@ -87,7 +86,7 @@ impl<'a> Scheduler<'a> {
         self.model.expect("a model has been started")
     }
 
-    /// New rows in place of a tensor's `old` ones, and perhaps others besides.
+    /// Measures again the kernels of a tensor's `old` rows. Other kernels get skipped rows.
     pub(super) fn rows_again(&mut self, tensor: &Tensor, old: &[Row]) -> Vec<Row> {
         let Ok(product) = self.product(tensor) else {
             return Vec::new();
@@ -120,8 +119,8 @@ impl<'a> Scheduler<'a> {
         references[0].require_finite().map(|()| product)
     }
 
-    /// Runs a benchmark on products that came from [`Self::product`]. A token has the `names` of its
-    /// products and mixers.
+    /// Runs a benchmark on products that came from [`Self::product`]. `names` is empty unless the
+    /// job is a token replay, where it names the products and the mixers.
     pub fn run_benchmark(
         &mut self,
         tensors: &[&Tensor],
@@ -150,7 +149,8 @@ impl<'a> Scheduler<'a> {
         benchmark.run(self.harness, &mut self.roof_monitor, candidates)
     }
 
-    /// Keeps a cold job for each group of kernels whose baseline and at least one other were right.
+    /// Queues a cold job for a paired comparison, in each group of kernels where the baseline and
+    /// at least one other kernel were right.
     pub(super) fn queue_pairs(
         &mut self,
         tensors: &[&Tensor],
@@ -180,7 +180,7 @@ impl<'a> Scheduler<'a> {
             let base = group.sides[0];
             let any_own = group.sides.iter().any(|s| own(s).iter().any(is_ok));
             group.sides.retain(|side| stand_in(side).iter().any(is_ok));
-            // A variant of the user's that does not take the job leaves its place to the next.
+            // If the user's first variant does not take the job, the next becomes the baseline.
             let has_base = base.kernel.build.is_none() || stand_in(base).iter().any(is_ok);
             if group.sides.len() < 2 || !has_base || !any_own {
                 continue;
@@ -214,7 +214,7 @@ impl<'a> Scheduler<'a> {
         }
     }
 
-    /// The index of our fastest kernel on this tensor's shape, measured now if it has not been.
+    /// The index of qgemv's fastest kernel on this tensor's shape, which is measured now if need be.
     pub fn fastest(&mut self, tensor: &Tensor, shape: Shape) -> Option<usize> {
         if !self.times.contains_key(&shape) {
             let product = self.product(tensor).ok()?;
@@ -296,7 +296,7 @@ impl<'a> Scheduler<'a> {
         }
     }
 
-    /// Also adds their times to the shape's totals.
+    /// Measures a tensor's cold rows, and adds their times to the shape's totals.
     fn cold_rows(&mut self, tensor: &Tensor, product: &Product, wanted: Wanted) -> Vec<Row> {
         let rows = self.benchmark(tensor, product, Cache::Cold, wanted);
         let totals = self.times.entry(product.shape);
@@ -338,7 +338,7 @@ impl<'a> Scheduler<'a> {
         self.entries().zip(outcomes).map(row).collect()
     }
 
-    /// The row of a tensor as a whole.
+    /// A row for the tensor as a whole, with no kernel named.
     fn row(&self, tensor: &Tensor, cache: Cache, outcome: Outcome) -> Row {
         Row {
             subject: Subject::Tensor(TensorInfo {

@@ -18,13 +18,14 @@ use crate::record::{
 use crate::step::{Fusion, Link, Product, Shape};
 use crate::support::Unit;
 
-/// A kernel that supports less of the token than this is left out, or all would replay so little.
+/// A kernel that supports less than this share of the token's bytes is left out, because every
+/// kernel replays only the tensors that all of them support.
 const LEAST_SHARE: f64 = 0.5;
 
 const NO_RUNG: &str = "no rung is ok on one of the tensors";
 
-/// The rows of the scheduler's model and batch. An interruption leaves none. With a `depth`, the token
-/// also has these layers' mixers.
+/// Replays a token of the scheduler's model and batch, and returns its rows, or none if
+/// interrupted. With a `depth`, the token also includes the mixers of the given layers.
 pub(super) fn replay(
     scheduler: &mut Scheduler,
     selected: &[&Tensor],
@@ -208,7 +209,8 @@ fn prefer_one_rung(harness: &Harness, outcomes: &mut [Outcome]) {
     }
 }
 
-/// A note on what a fused kernel's time holds besides products, if it is more than in ggml's.
+/// A note that lists what a fused kernel's time includes besides products. `None` if that is at
+/// most the activations, which ggml fuses too.
 fn extra_work(job: &Job, candidate: &Candidate) -> Option<String> {
     let steps = job.steps(&candidate.fusions);
     let applied: HashSet<_> = (steps.iter().flat_map(|step| step.fusions())).collect();
@@ -229,8 +231,8 @@ fn bytes(members: &[(&Tensor, Shape)]) -> usize {
     members.iter().map(|(_, shape)| shape.read_bytes()).sum()
 }
 
-/// Keeps the tensors that every kernel in the replay supports. Returns for each of the harness's
-/// competing the outcome that keeps it out, if one does.
+/// Keeps the tensors that every kernel in the replay supports. Returns, for each competing kernel,
+/// the outcome that keeps it out of the replay, if any.
 fn keep_common(scheduler: &Scheduler, members: &mut Vec<(&Tensor, Shape)>) -> Vec<Option<Outcome>> {
     let harness = scheduler.harness;
     let all = members.clone();

@@ -16,7 +16,7 @@ pub enum Work<'a> {
 }
 
 impl Work<'_> {
-    /// All of its rows.
+    /// Measures the work, and returns all of its rows.
     pub(super) fn measure(self, scheduler: &mut Scheduler, log: &mut Log) -> Vec<Row> {
         match self {
             Self::Tensor(tensor) => scheduler.rows(tensor, log),
@@ -25,7 +25,7 @@ impl Work<'_> {
         }
     }
 
-    /// New rows in place of `old` ones, and perhaps others besides.
+    /// Measures again, and returns rows to replace the `old` ones. It may return other rows too.
     pub(super) fn measure_again(
         self,
         scheduler: &mut Scheduler,
@@ -41,7 +41,7 @@ impl Work<'_> {
             }
             _ => self.measure(scheduler, log),
         };
-        // The pairs have been compared, and no disturbance moves their ratio.
+        // Drop any newly queued pairs: they have been compared, and no disturbance moves their ratio.
         scheduler.paired_jobs.clear();
         rows
     }

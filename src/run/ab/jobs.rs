@@ -22,22 +22,23 @@ use crate::verify::{Input, Reference};
 /// Larger cases of `check` are left out: the timed shapes are as large, and are checked too.
 const MOST_CASE_WEIGHTS: usize = 5 << 20;
 
-/// So are these, which take longer than all others together. `--depth` checks what it times.
+/// The prefix of the long-cache cases. They are left out because they take longer than all others
+/// together, and `--depth` checks what it times.
 const DEEP_CASES: &str = "attention-32k";
 
 /// Builds the jobs, and keeps what the batches of a type share.
 pub(super) struct JobBuilder<'a> {
     harness: &'a Harness,
     plan: &'a AbPlan,
-    /// The base and the new build, among the harness's back ends.
+    /// The indices of the base and the new build among the harness's back ends.
     builds: [usize; 2],
     /// What [`Self::check`] found for each type and part.
     faults: HashMap<(&'static Format, Part), Vec<CaseResult>>,
     /// The cases about features that both builds lack, each with the reason.
     pub left_out: Vec<(String, String)>,
-    /// Those that both builds fail, each with its command.
+    /// The cases that both builds fail, each with the command that repeats it.
     pub both_fail: Vec<(String, String)>,
-    /// By shape, with their references at the largest batch if they are dense.
+    /// The product of each shape with its references, which for a dense shape are at the largest batch.
     products: HashMap<Shape, Result<(Product, Vec<Reference>), String>>,
 }
 
@@ -84,7 +85,7 @@ impl<'a> JobBuilder<'a> {
         (paired, command)
     }
 
-    /// Gives a job its work, or says what keeps both builds from it.
+    /// Adds a line's products or mixer to its job, or returns why neither build can run the job.
     fn fill(&mut self, line: &Line, paired: &mut PairedJob) -> Result<(), Outcome> {
         for tensor in line.tensors() {
             let (product, references) = self
@@ -94,7 +95,7 @@ impl<'a> JobBuilder<'a> {
             paired.references.push(references);
         }
         if let Work::Mixer(form) = line.work {
-            // The cache is made here, and sent to two workers.
+            // The cache is made in this process, and sent to two workers.
             require_memory(4 * form.read_bytes(line.at).map_err(Outcome::Skipped)? as usize)?;
             paired.job.add_mixer(&form.step(line.at), 0);
             let candidate = |side: &&KernelRef| Candidate::uniform(self.harness, side, &paired.job);
@@ -103,7 +104,8 @@ impl<'a> JobBuilder<'a> {
         Ok(())
     }
 
-    /// The cases of a type and part that keep the new build from passing, the worst first.
+    /// Runs the cases of a type and part. Returns those that keep the new build from passing, the
+    /// worst first.
     fn check(&mut self, format: &'static Format, part: Part) -> Vec<CaseResult> {
         let run = |cases: &[Case], backend: usize| {
             let kernels = (self.harness.competing()).filter(|entry| entry.backend == backend);
@@ -133,7 +135,7 @@ impl<'a> JobBuilder<'a> {
             let same = of_base.iter().find(|other| key(other) == key(&result));
             let in_base = same.and_then(|other| other.outcome.clone());
             match &result.outcome {
-                // A feature that the new build lacks is only left out if the base lacks it too.
+                // A case whose feature the new build lacks is left out only if the base does not pass it.
                 Some(why) if result.is_lacking() && in_base.is_some() => {
                     self.left_out.push((result.case, why.note().to_owned()));
                 }
@@ -148,9 +150,10 @@ impl<'a> JobBuilder<'a> {
         faults
     }
 
-    /// The first case of `check` that the new build fails in a line's type and batch, or on which it
-    /// could not be checked. Those of its fused kernel count against the plain one. The cases of
-    /// attention, the delta net and gates are the same for every type, and count against all their lines.
+    /// The first case of `check` that the new build fails in a line's type and batch, or on which
+    /// it could not be checked. Faults of its fused kernel count against its plain kernel. The
+    /// cases of attention, the delta net and gates are the same for every type, and count against
+    /// every line of their part.
     fn fault(&mut self, line: &Line) -> Option<&CaseResult> {
         let format = line.shapes().next().map_or(&Q4_0, |shape| shape.format);
         let part = line.part();
@@ -212,7 +215,7 @@ fn part_of(case: &Case) -> Part {
     }
 }
 
-/// Whether it is a fault of the build, and not a lack of memory.
+/// Whether the outcome is a fault of the build, and not a lack of memory.
 fn is_sure(outcome: &Outcome) -> bool {
     Exclusion::new(true, outcome).blames_new()
 }

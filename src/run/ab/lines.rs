@@ -46,7 +46,7 @@ impl Line<'_> {
         }
     }
 
-    /// Its record, with no samples yet.
+    /// The line's record, with no samples yet.
     pub fn pairings(&self, run: &Run) -> Vec<Pairing> {
         let (at, part) = (self.at, self.part());
         let (sizes, type_name, bytes) = match &self.work {
@@ -84,9 +84,9 @@ fn part_of(shape: Shape) -> Part {
     }
 }
 
-/// For each type, a dense tensor of each shape, and then an expert tensor of each. The head is left
-/// out of a type that the layers have too: once beside one of each, it would outweigh them all,
-/// though it is a small part of a token.
+/// For each type, a list with a dense tensor of each shape, and another with an expert tensor of
+/// each shape. The output head is left out of a type that the layers use too: beside just one
+/// tensor of each shape it would outweigh them all, though it is a small part of a token.
 pub(super) fn shapes_by_type(plan: &AbPlan) -> Vec<Vec<&Tensor>> {
     let own = plan.common.models[0].gemvs();
     let has_experts = (own.iter().flat_map(|tensor| tensor.shape())).any(|s| s.is_routed());
@@ -127,7 +127,7 @@ pub(super) fn all<'a>(
                 },
                 group,
             };
-            // A type that neither build repacks has been compared as it is.
+            // If neither build repacks this type, the plain variant's lines already cover it.
             let is_own = |side: &&KernelRef| {
                 let backend = &harness.backends[side.backend];
                 (at(&1).shapes()).any(|shape| backend.supports(side.index, shape).is_ok())
@@ -137,7 +137,7 @@ pub(super) fn all<'a>(
             }
         }
     }
-    // They are few, and must not wait for all the types.
+    // The mixers' lines are few, so they go right after the first type instead of waiting for all types.
     let first = lines.first().map(|line| &line.tensors()[0].type_name);
     let of_first = (lines.iter()).take_while(|line| Some(&line.tensors()[0].type_name) == first);
     let place = of_first.count();
@@ -149,7 +149,7 @@ pub(super) fn all<'a>(
     lines
 }
 
-/// Each of the model's forms of attention and of the delta net, or a stand-in if it has none.
+/// The lines for each of the model's forms of attention and of the delta net, or for stand-ins.
 fn mixers<'a>(plan: &'a AbPlan, group: &'a KernelGroup<'a>) -> Vec<Line<'a>> {
     let layers = plan.common.models[0].mixers.iter();
     let own = Vec::from_iter(layers.flat_map(|layer| layer.form.clone()).unique());

@@ -19,18 +19,18 @@ use crate::support::{Observer, distinct, grouped};
 
 /// What to compare.
 pub struct AbPlan {
-    /// Its one model has the tensors to time.
+    /// The plan's one model has the tensors to time.
     pub common: Plan,
     pub formats: Vec<&'static Format>,
     pub stand_ins: StandIns,
     pub parts: Vec<Part>,
-    /// Tokens of one sequence in a step, which are taken at the smallest batch.
+    /// Draft lengths: tokens of one sequence in a step. They are timed at the smallest batch only.
     pub drafts: Batches,
-    /// For the lines of attention.
+    /// The KV caches for the lines of attention.
     pub caches: Vec<KvCache>,
     /// Real decode and prompt processing.
     pub real: Option<DecodePlan>,
-    /// What comes before a `qgemv check` of the new build, and the flags that end it.
+    /// The text to put before a `qgemv check` command for the new build, and the flags to put after it.
     pub check_command: (String, Vec<String>),
 }
 
@@ -54,7 +54,7 @@ impl AbPlan {
         builds.try_for_each(|build| build.require_llama())
     }
 
-    /// The batches of the products, which are the same for a draft's tokens as for as many sequences.
+    /// The batch sizes of the products. A product treats a draft's tokens like as many sequences.
     fn tokens(&self) -> Vec<usize> {
         self.scenarios()
             .map(Scenario::tokens)
@@ -119,7 +119,7 @@ pub fn ab(plan: &AbPlan, setup: &Setup, observer: &dyn Observer) -> Result<Run> 
     }
 }
 
-/// `--time` counts from `began`.
+/// Compares the builds on every line but those of real decode. `--time` counts from `began`.
 fn compare(
     (harness, monitor): (&Harness, &mut RoofMonitor),
     plan: &AbPlan,
@@ -162,7 +162,8 @@ fn compare(
     }
 }
 
-/// A model that both builds refuse, or crash on, is bad input and no regression.
+/// Adds the results of real decode to `run`. A model that both builds refuse, or crash on, is an
+/// error: it is bad input and no regression.
 fn add_decode(run: &mut Run, decoded: Run) -> Result<()> {
     let is_refused = |row: &Row| matches!(row.outcome, Outcome::Skipped(_) | Outcome::Failed(_));
     if let [first, _, ..] = &decoded.rows[..]

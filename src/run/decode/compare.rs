@@ -11,11 +11,11 @@ use crate::run::paired::{self, Effort};
 use crate::stats::{Calibrated, Executor, SampleFn, Start, add_start};
 use crate::support::Interrupted;
 
-/// For each scenario, unless the user gives a time. Each start loads the model again.
+/// The time allowed for each scenario, unless the user gives one. Each start loads the model again.
 const TIME: Duration = Duration::from_secs(60);
 
 impl Decoder<'_> {
-    /// Sets each later build against the first, in all the scenarios that `sessions` were made for.
+    /// Compares each later build with the first, in all the scenarios that `sessions` were made for.
     pub(super) fn compare(&mut self, sessions: Vec<Session>, scenarios: &[Scenario]) {
         let jobs = scenarios.iter().filter_map(|&at| self.first_start(at));
         let (jobs, lines): (Vec<_>, Vec<_>) = jobs.unzip();
@@ -34,7 +34,7 @@ impl Decoder<'_> {
         paired::compare(&mut executor, lines, effort, &mut self.log);
     }
 
-    /// The samples that gave the builds' rows are the first start of their comparison.
+    /// Makes a scenario's job and lines. The samples behind the builds' rows serve as the first start.
     fn first_start(&self, at: Scenario) -> Option<(Job, Vec<Pairing>)> {
         let tokens = self.plan.builds.iter().map(|build| self.token(build, at));
         let tokens: Vec<&Row> = tokens.collect::<Option<_>>()?;
@@ -49,7 +49,7 @@ impl Decoder<'_> {
             other => Err(other.clone()),
         };
         add_start(&mut lines, tokens.iter().map(samples).collect());
-        // Otherwise the line would count as one that the base does not take.
+        // A build that could not be checked must not count as a job that the base does not take.
         for exclusion in lines.iter_mut().flat_map(|line| &mut line.exclusion) {
             exclusion.is_new |= exclusion.note.starts_with(UNTOLD);
         }
@@ -82,7 +82,7 @@ impl Executor for DecodeExecutor<'_> {
 
     fn run(&mut self, job: usize, sample: SampleFn) -> Start {
         let Job { at, is_timed } = &self.jobs[job];
-        // They have fitted in memory together before, so they can load side by side.
+        // These builds have fitted in memory together before, so they can load side by side.
         let timed = self.sessions.iter_mut().zip(is_timed).filter(|own| *own.1);
         timed.for_each(|(session, _)| session.begin_loading());
         let warm_up = |(session, is_timed): (&mut Session, &bool)| {

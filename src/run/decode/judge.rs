@@ -1,7 +1,8 @@
 //! Decides which builds are right in a scenario.
 //!
 //! A build is wrong only on evidence against itself: a node that is off from qgemv's f64 result, or
-//! logits that differ from its own vetted ones. Builds that pass and yet differ are in dispute.
+//! logits that differ from those that it gives node by node. Builds that pass and yet differ are in
+//! dispute.
 
 use super::{Decoder, Examined, Right};
 use crate::backend::Unsupported;
@@ -15,7 +16,8 @@ use crate::support::{Interrupted, Observer};
 pub struct References(Vec<(String, Result<Expected, Outcome>)>);
 
 impl References {
-    /// One build's reference serves all that agree with it, so most are never computed.
+    /// Returns a build's reference logits, computed on first use, or `None` if interrupted. One build's
+    /// reference serves all the builds that agree with it, so most references are never computed.
     pub fn of(
         &mut self,
         build: &Build,
@@ -57,7 +59,7 @@ impl<'a> Decoder<'a> {
         let Some(dispute) = self.disputes.get(&self.at).cloned() else {
             return right;
         };
-        // One that had to take an earlier round has been timed already.
+        // A build that ran in an earlier round, for lack of memory, has been timed already.
         let builds = self.plan.builds.iter().enumerate();
         for (index, build) in builds {
             let is_timed = self

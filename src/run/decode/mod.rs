@@ -26,7 +26,7 @@ use crate::support::{Interrupted, Observer, UNCONFIRMED, Unit, distinct};
 
 const APART: &str = "the builds do not fit in memory together, so not all took turns";
 
-/// A worker that the system killed for its memory has shown nothing about its build.
+/// Turns a SIGKILL into a skip: a worker killed for its memory has shown nothing about its build.
 fn unless_killed(outcome: Outcome) -> Outcome {
     match outcome {
         Outcome::Failed(why) if why.contains("SIGKILL") => {
@@ -36,18 +36,18 @@ fn unless_killed(outcome: Outcome) -> Outcome {
     }
 }
 
-/// What to decode, with what.
+/// The model, builds and scenarios of a run of real decode.
 pub struct DecodePlan {
     pub model: Model,
     pub builds: Vec<Build>,
     pub target: Target,
-    /// The steps of a sample.
+    /// The decode steps in one sample.
     pub tokens: usize,
     pub caches: Vec<KvCache>,
     pub batches: Batches,
     /// The tokens that each sequence has in a step.
     pub drafts: Batches,
-    /// The length of a prompt to time as well, in the first cache.
+    /// The length of a prompt to time as well, with the first of `caches`.
     pub prompt: Option<usize>,
     pub effort: Effort,
 }
@@ -69,7 +69,7 @@ impl DecodePlan {
     }
 }
 
-/// A build that is wrong or fails has a row that says why, and the others keep theirs.
+/// Carries out `plan`. A build that is wrong or fails gets a row that says why, and the others go on.
 pub fn decode(plan: &DecodePlan, observer: &dyn Observer) -> Result<Run> {
     let labels = distinct(plan.builds.iter().map(|build| &build.label));
     ensure!(
@@ -140,7 +140,7 @@ pub fn decode(plan: &DecodePlan, observer: &dyn Observer) -> Result<Run> {
 
 /// A build that has generated once in the present scenario.
 struct Examined {
-    /// Among the plan's builds.
+    /// The index among the plan's builds.
     index: usize,
     survey: Survey,
     logits: Logits,
@@ -150,7 +150,7 @@ struct Examined {
 struct Right {
     index: usize,
     at: Scenario,
-    /// That a step reads.
+    /// The bytes of weights, state and KV cache that one step reads.
     bytes: u64,
 }
 
@@ -159,9 +159,9 @@ struct Decoder<'a> {
     harness: &'a Harness,
     monitor: RoofMonitor,
     log: Log<'a>,
-    /// The one that is being measured.
+    /// The scenario that is being measured.
     at: Scenario,
-    /// They hold for every depth and draft.
+    /// The reference logits, which hold for every depth and draft.
     references: References,
     first_right: HashMap<Scenario, (&'a str, Logits)>,
     disputes: HashMap<Scenario, String>,
@@ -188,7 +188,7 @@ impl<'a> Decoder<'a> {
         let mut sessions: Vec<_> = plan.builds.iter().map(session).collect::<Result<_>>()?;
         (self.first_right, self.took_turns) = (HashMap::new(), true);
         sessions.iter_mut().for_each(Session::begin_loading);
-        // A build that has to wait for memory gets no row in a round.
+        // A build that has to wait for memory gets no row in this round, and is tried again in the next.
         for round in 0..=plan.builds.len() * scenarios.len() {
             let mut timed = Vec::new();
             for &at in scenarios {
@@ -247,8 +247,8 @@ impl<'a> Decoder<'a> {
         examined
     }
 
-    /// A model that no build takes is bad input. But if one build runs it, another's refusal is
-    /// that build's failure, unless it is qgemv that does not know the build.
+    /// Turns a build's refusal of the model into a failure if another build runs the model, unless the
+    /// cause is that qgemv does not know the build. A model that no build takes is bad input instead.
     fn blame_refusals(&mut self, at: Scenario) {
         let run = &mut *self.log.run;
         if run.decodes.iter().any(|decode| decode.at == at) {
@@ -264,8 +264,8 @@ impl<'a> Decoder<'a> {
         }
     }
 
-    /// Examines the builds that have no row yet. One that refuses the model while others hold memory
-    /// waits for a later round, since only a try by itself shows whether that was the cause.
+    /// Examines the builds that have no row yet. A build that refuses the model while others hold
+    /// memory waits for a later round, since only a try by itself shows whether memory was the cause.
     fn examine(&mut self, sessions: &mut [Session], round: usize) -> Vec<Examined> {
         let mut examined = Vec::new();
         for (index, build) in self.plan.builds.iter().enumerate() {
@@ -353,7 +353,7 @@ impl<'a> Decoder<'a> {
         }]);
     }
 
-    /// Drops them if the model has changed, since that is no build's fault.
+    /// Adds rows to the run, unless the model's files have changed, which is no build's fault.
     fn add_rows(&mut self, rows: Vec<Row>) {
         if self.plan.model.check_files().is_ok() {
             self.log.run.rows.extend(rows);

@@ -6,8 +6,8 @@ use crate::record::{DISTURBED, Decode, Outcome};
 use crate::stats::{self, Calibrated};
 use crate::support::{Interrupted, Unit};
 
-/// Stopping after each node only slows a CPU, and a stall hits few of its many short steps. So a
-/// token that takes this many times the sum of their medians was timed on a busy machine.
+/// A token that takes this many times the sum of its traced steps' medians was timed on a busy machine.
+/// Tracing stops after each node, which only slows a CPU, and a stall hits few of the short steps.
 const MOST_SCALE: f64 = 1.5;
 
 /// How often a token is timed before qgemv gives up on a quiet machine.
@@ -67,7 +67,8 @@ impl Decoder<'_> {
         }
     }
 
-    /// Adds the rows of a token's parts. Or else, if the token was disturbed, marks and returns it.
+    /// Traces a token and adds the rows of its parts. If the token was timed on a busy machine,
+    /// marks its row instead and returns `own`.
     fn trace<'r>(&mut self, session: &mut Session, own: &'r Right) -> Option<&'r Right> {
         let build = &self.plan.builds[own.index];
         let token = self
