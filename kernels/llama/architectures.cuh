@@ -1,7 +1,7 @@
 // nvcc compiles a file once for each architecture of the build, and once for the host.
 #pragma once
 
-// The list is in rising order, and a comma gives its last operand.
+// __CUDA_ARCH_LIST__ is in rising order, so the comma operator yields the newest architecture.
 #define QGEMV_NEWEST_ARCH (__CUDA_ARCH_LIST__)
 
 // The host must see the kernels that the newest architecture has.

@@ -12,7 +12,8 @@ bool touches(Node node, Node tensor) {
   return computes(node) && (is_in(node) || std::any_of(node->src, std::end(node->src), is_in));
 }
 
-// The graph has no edge between a write in place and the others that use the tensor.
+// Whether `later` must stay after `earlier`. ggml's graph has no edge between an in-place write and
+// the other users of that tensor, so this checks for such pairs too.
 bool must_follow(Node later, Node earlier) {
   return std::count(later->src, std::end(later->src), earlier) ||
          (writes_in_place(earlier) && touches(later, owner(earlier))) ||
@@ -71,7 +72,7 @@ Nodes Graph::readers(Node node) const {
 
 bool Graph::is_private(Node node, const Nodes& nodes, bool may_write) const {
   const auto& [place, writers, users] = entry(node);
-  // ggml counts the uses in the whole graph. A node that has none is a result.
+  // ggml's use count covers the whole graph, not only this split. A node with no users is an output.
   if (place < 0 || (!may_write && !writers.empty()) || users.empty() ||
       node->flags & GGML_TENSOR_FLAG_OUTPUT ||
       ggml_node_get_use_count(graph, place) != (int)users.size())
@@ -87,7 +88,7 @@ Node Graph::only_reader(Node node, ggml_op op) const {
   return is_private(node, users) && is_known(users[0]) ? users[0] : nullptr;
 }
 
-// -1 unless all of them are in this graph, from `first` on.
+// The position of the last of `nodes`, or -1 if any lies before `first` or outside this graph.
 int Graph::last_position(const Nodes& nodes, int first) const {
   int last = -1;
   for (Node node : nodes) {

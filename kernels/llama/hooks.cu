@@ -14,7 +14,7 @@ namespace qgemv {
 
 // What qgemv holds for one of ggml's contexts, each of which has one device.
 struct State {
-  std::optional<Abilities> abilities;  // nothing if qgemv is off there
+  std::optional<Abilities> abilities;  // empty if the patch is off in this context
   std::optional<Launcher> launcher;
   bool ran_last = false;  // false if llama.cpp computed the graph's latest node
 };
@@ -47,7 +47,7 @@ Fusions wanted_fusions(int architecture) {
   return fusions;
 }
 
-// Nothing if qgemv is off on this device. The GPUs of one machine may differ.
+// What the patch can do on `device`, or nothing if it is off there. A machine's GPUs may differ.
 std::optional<Abilities> abilities_on(int device) {
   ggml_cuda_set_device(device);
   const char* obstacle = nullptr;
@@ -68,7 +68,7 @@ std::optional<Abilities> abilities_on(int device) {
   return Abilities{wanted_fusions(loaded_architecture()), QGEMV_EXPERTS, has_kernel, holds};
 }
 
-// With many rows of q on a long f16 cache, llama.cpp's own kernel is as fast as ours.
+// Whether the step is worth taking. llama.cpp is as fast for many rows of q on a long f16 cache.
 bool gains(const step::Step& step) {
   const step::Attention& a = step.attention;
   if (step.kind != step::Kind::Attention || a.keys.type_id != GGML_TYPE_F16 || a.head_size > 256)
@@ -77,7 +77,7 @@ bool gains(const step::Step& step) {
   return a.head_size <= 128 ? rows <= 16 || a.columns <= 2304 : rows <= 32 || a.columns <= 65536;
 }
 
-// Contexts may run in several threads. The map is never freed, as it would outlive CUDA.
+// Contexts may run in several threads. The map is leaked, as its destructor would run after CUDA exits.
 std::mutex states_lock;
 auto& states = *new std::map<const void*, State>;
 

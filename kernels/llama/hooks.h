@@ -1,4 +1,4 @@
-// What ggml-cuda.cu calls. With HIP and MUSA, which share that file, it does nothing.
+// The hooks that ggml-cuda.cu calls. They do nothing with HIP and MUSA, which share that file.
 #pragma once
 #include <memory>
 
@@ -27,11 +27,11 @@ struct Pass {
 class Graph;
 struct State;
 
-// Orders a graph's nodes, and lengthens its tensors' lives, so that they can be fused.
+// Reorders a graph's nodes and extends its tensors' lifetimes, so that the nodes can be fused.
 void optimize(ggml_backend_cuda_context& context, ggml_cgraph* graph,
               ggml_backend_graph_optimize_params* params);
 
-// Turns qgemv off in back ends that each hold a part of every tensor.
+// Turns the patch off in `backends`, which each hold only a slice of every tensor.
 void leave_alone(ggml_backend** backends, size_t count);
 
 // Frees what qgemv holds for a context.
@@ -43,19 +43,20 @@ class Pass {
   Pass(ggml_backend_cuda_context& context, ggml_cgraph* nodes);
   ~Pass();
 
-  // Queues the node at `position` and those that are fused with it, and moves `position` to the
-  // last of them. False leaves the node to llama.cpp.
+  // Launches the node at `position` together with the nodes that fuse with it, and advances
+  // `position` to the last of them. Returns false to leave the node to llama.cpp.
   bool compute(int& position);
 
-  // Whether the latest launch was qgemv's. ggml ends a CUDA graph every few hundred nodes, so that the
-  // device can begin sooner. Those are only a few of our launches, and the gap would cost more.
+  // Whether the latest launch was qgemv's, so that ggml should not end its CUDA graph here. ggml
+  // ends one every few hundred nodes to let the device start sooner. That many nodes are only a few
+  // fused launches, and the gap between two graphs would cost more than it saves.
   bool goes_on() const;
 
  private:
   ggml_backend_cuda_context& context;
   State& state;
   ggml_cgraph* nodes;
-  std::unique_ptr<Graph> graph;  // made when first needed, which a prompt seldom does
+  std::unique_ptr<Graph> graph;  // built on first use, which seldom happens for a prompt
 };
 
 #endif

@@ -1,7 +1,7 @@
 // What ggml's scheduler calls before it copies one of a graph's inputs to a device.
 //
-// A token has about six small inputs, such as its embedding, its position and the mask. The scheduler
-// waits for the device before and after it copies each of them, where once for all of them will do.
+// A token has about six small inputs, such as its embedding, its position and the mask. The
+// scheduler waits for the device before and after each copy, although one wait for all is enough.
 #pragma once
 #include <algorithm>
 #include <cstdlib>
@@ -11,8 +11,8 @@
 
 namespace qgemv {
 
-// True if `input` needs no copy of its own. The scheduler asks for each of a split's `inputs` in turn,
-// unless `copy_of` gives null for it. All that come from the host are copied when it asks for the first.
+// Copies all of a split's host `inputs` when called for the first, and returns true if that covers
+// `input`. The scheduler calls this for each input in turn, except where `copy_of` returns null.
 template <class CopyOf>
 bool copy_inputs(ggml_backend_sched_t scheduler, ggml_backend_t backend, ggml_tensor* input,
                  ggml_tensor* const* inputs, int count, CopyOf copy_of) {
@@ -34,7 +34,7 @@ bool copy_inputs(ggml_backend_sched_t scheduler, ggml_backend_t backend, ggml_te
     if (!is_taken(inputs[i])) continue;
     if (!(inputs[i]->flags & GGML_TENSOR_FLAG_INPUT))
       ggml_backend_synchronize(ggml_backend_sched_get_tensor_backend(scheduler, inputs[i]));
-    // The device's stream puts this after whatever still reads the last copy.
+    // Stream order puts this write after any kernel that still reads the previous contents.
     ggml_backend_tensor_set_async(backend, copy_of(inputs[i]), inputs[i]->data, 0,
                                   ggml_nbytes(inputs[i]));
   }

@@ -11,7 +11,7 @@
 #define QGEMV_JOIN(a, b) QGEMV_PASTE(a, b)
 #define QGEMV_SPACE QGEMV_NAMED(of_)
 
-// A file's kernels have C linkage, so a namespace does not tell the instances' apart.
+// The kernels have C linkage, so a namespace cannot keep the instances apart. Rename them instead.
 #define gemv QGEMV_NAMED(qgemv_)
 #define prepare QGEMV_NAMED(qgemv_prepare_)
 #define finish QGEMV_NAMED(qgemv_finish_)
@@ -25,7 +25,7 @@
 
 namespace qgemv {
 
-// Hidden by the kernels of these names, where there are any.
+// Null defaults. Where the instance has a kernel of the same name, that kernel hides the default.
 [[maybe_unused]] constexpr void *gemv = nullptr, *prepare = nullptr, *finish = nullptr,
                                 *qgemv_plan = nullptr;
 

@@ -1,6 +1,6 @@
-// A kernel file, compiled for one type or for a pair that may share a launch.
+// An instance is a kernel file compiled for one type, or for a pair of types that share a launch.
 //
-// `qgemv patch` writes llama/config.h, with what the file declares, and a source for each instance.
+// `qgemv patch` writes a source for each instance, and llama/config.h with the kernel's features.
 #pragma once
 #include "llama/config.h"
 #include "step.h"
@@ -10,10 +10,11 @@ namespace qgemv {
 struct Instance {
   step::Kind kind;
   int types[2];
-  int sizes[2];  // of a key and a value, or 0 for products
+  int sizes[2];  // the head sizes of keys and values, or 0 for products
   bool takes_batch;
 
-  // `prepare` and `finish` are null if the file has none, and all are if the build's GPUs are too old for it.
+  // `prepare` and `finish` are null if the file has no such kernel. All four are null if every
+  // architecture of the build is too old for the file.
   const void *plan, *gemv, *prepare, *finish;
 };
 

@@ -8,20 +8,20 @@ namespace {
 
 constexpr ggml_type F32 = GGML_TYPE_F32, F16 = GGML_TYPE_F16, I32 = GGML_TYPE_I32;
 
-// The type of weights or of a cache, for which there may or may not be a kernel.
+// Accepts any type. It is used for weights and caches, whose kernels are looked up later.
 constexpr ggml_type ANY = GGML_TYPE_COUNT;
 
-// The values that an entry of `op_params` may have. An empty list is for a number.
+// The values that an entry of `op_params` may have. An empty list allows any number.
 using Values = std::vector<int32_t>;
 const Values NUMBER = {}, ZERO = {0};
 
 // The kernels accumulate in f32, which satisfies all of these.
 const Values ACCUMULATORS = {GGML_PREC_UNDEFINED, GGML_PREC_F32, GGML_PREC_BF16, GGML_PREC_F16};
 
-// They round x to eight bits, which a model may forbid.
+// The kernels round x to eight bits, so they take only these settings. A model may forbid that.
 const Values ROUNDINGS = {GGML_PREC_UNDEFINED, GGML_PREC_Q8, GGML_PREC_Q4};
 
-// Sources and parameters after those listed must be null and zero.
+// The types and parameters that a node may have. Any further sources and parameters must be unset.
 struct Form {
   ggml_type result;
   std::vector<ggml_type> sources;
@@ -67,7 +67,7 @@ std::optional<Form> known_form(Node node) {
       return Form{F32, {}, {ZERO, NUMBER, NUMBER}};
     case GGML_OP_CPY:
       return Form{node->src[1] == node ? I32 : F32, {F32, ANY}};
-    case GGML_OP_GATED_DELTA_NET:  // the states that are kept
+    case GGML_OP_GATED_DELTA_NET:  // the number of states to keep
       return Form{F32, {F32, F32, F32, F32, F32, F32}, {NUMBER}};
     case GGML_OP_ARGSORT:
       return Form{I32, {F32}, {{GGML_SORT_ORDER_DESC}}};
@@ -102,7 +102,7 @@ template <class Array> bool is_unset(const Array& array, size_t from = 0) {
   return std::none_of(std::begin(array) + from, std::end(array), [](auto each) { return !!each; });
 }
 
-// What any tensor may have, whether it is computed, only read, or a view of one that is.
+// Whether `tensor`, and any tensor that it is a view of, has only flags and fields that the patch knows.
 bool is_plain(Node tensor) {
   // If this line does not compile, ggml_tensor has a field that the patch does not know.
   [[maybe_unused]] const auto& [type, buffer, ne, nb, op, op_params, flags, src, view_src,
@@ -116,7 +116,7 @@ bool is_plain(Node tensor) {
 }  // namespace
 
 bool is_known(Node node) {
-  // Only these three have forms that depend on the node.
+  // Forms are built once, except those of CPY, GLU and SET_ROWS, which depend on the node.
   static const auto all = [] {
     std::array<std::optional<Form>, GGML_OP_COUNT> forms;
     ggml_tensor blank{};

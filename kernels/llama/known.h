@@ -1,5 +1,5 @@
-// What the patch knows of ggml's operations. A node with anything else on it is left to llama.cpp,
-// so that a source, parameter or flag from a later release costs speed and never changes a result.
+// What the patch knows of ggml's operations. A node with any other setting is left to llama.cpp, so
+// that a source, parameter or flag from a later release costs speed and never changes a result.
 #pragma once
 #include "llama/graph.h"
 

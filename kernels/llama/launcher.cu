@@ -16,13 +16,14 @@ Words words_of(const Step& step) {
   return words;
 }
 
-// Most launches take half of each SM. Where an SM is empty when one starts, as after a kernel of
-// llama.cpp's, it may get two blocks and another SM none, and all later launches inherit that. So
-// the kernels plan for this much less than half, and every other launch is given this much more than
-// half. Two of its blocks then cannot share an SM, and each leaves room for just one of the next.
+// Most launches take half of each SM's shared memory. An SM that is empty when a launch starts, as
+// after a llama.cpp kernel, may get two blocks while another SM gets none, and all later launches
+// inherit that. So the kernels plan for this much less than half, and every second launch is
+// "widened" to this much more than half. Two of its blocks then cannot share an SM, and each leaves
+// room for exactly one block of the next launch.
 constexpr int SLACK_BYTES = 1024;
 
-// On a matrix of this size, what a kernel takes to start matters less than how fast it goes.
+// From this matrix size on, throughput matters more than start-up time, so `favourites` is ignored.
 constexpr int LONG_BYTES = 128 << 20;
 
 // llama.cpp's own rule for programmatic dependent launch, which GGML_CUDA_PDL=0 turns off.
@@ -34,7 +35,7 @@ bool can_overlap([[maybe_unused]] const void* kernel) {
 #endif
 }
 
-// It is compiled for the same architectures as every other kernel.
+// `loaded_architecture` queries this kernel, which is built for the same architectures as the rest.
 __global__ void nothing() {}
 
 void start(const void* kernel, const Grid& grid, void* arguments, cudaStream_t stream) {
@@ -99,13 +100,14 @@ bool Launcher::launch(const Steps& steps, bool follows_own, cudaStream_t stream)
   for (const Step& step : steps) {
     const auto& [instance, answer] = *planned.emplace_back(&plan(step));
     if (!instance) return false;
-    // The patch makes ggml align its tensors as a kernel is promised, but a program may place its own.
+    // The patch makes ggml align tensors for the kernel, but a program may place its own tensors.
     for (const step::Matrix& matrix : step.matrices.items)
       if ((uintptr_t)matrix.w % answer.alignment) return false;
   }
   for (const Step& step : steps) {
     auto [instance, answer] = *planned[&step - steps.data()];
-    // The idle blocks of other kinds end early, and so hold no place.
+    // Widen only products and steps with a `finish` kernel. In other steps idle blocks exit early,
+    // and so reserve no room on their SM.
     Grid& grid = answer.gemv_grid;
     int half = gpu.shared_per_sm / 2, missing = half - grid.shared_bytes;
     was_widened = !was_widened && (step.kind == Kind::Products || answer.finish_grid.blocks) &&
@@ -162,7 +164,7 @@ const Launcher::Planned& Launcher::plan(const Step& step) {
   return planned;
 }
 
-// `plan` is device code, so it runs as a kernel of one thread.
+// Runs an instance's `plan` on `shown`. `plan` is device code, so it runs as a one-thread kernel.
 Launcher::Planned Launcher::ask(const Instance* instance, const Step& shown) {
   cudaFuncAttributes kernel;
   CUDA_CHECK(cudaFuncGetAttributes(&kernel, instance->gemv));

@@ -10,38 +10,38 @@
 
 namespace qgemv {
 
-// The kernels that were compiled for such steps, with these types and so many tokens. The first
-// that does not refuse a step gets it.
+// The instances that were compiled for this kind of step, these types and this many tokens. A step
+// goes to the first instance that does not refuse it.
 std::vector<const Instance*> find_instances(step::Kind kind, int type, int other_type, int tokens);
 
 // The architecture of the code that the driver loads for the current device, such as 900. On a GPU
-// that is newer than all of a build's, that is the code of its newest PTX.
+// newer than any that the build targets, this is the architecture of the build's newest PTX.
 int loaded_architecture();
 
 class Launcher {
  public:
-  // For the current device, which must be current again for each call.
+  // Binds to the current CUDA device, which must also be current in every later call.
   Launcher();
   ~Launcher();
 
-  // Queues all of them or, if a kernel refuses one, none. Unless it `follows_own`, the launch before
-  // was llama.cpp's.
+  // Queues all of `steps`, or returns false and queues none if the kernels refuse any of them.
+  // `follows_own` is false if the previous launch was llama.cpp's.
   bool launch(const Steps& steps, bool follows_own, cudaStream_t stream);
 
  private:
-  // A kernel's answer. Without an instance, it refused.
+  // The kernel chosen for a step, and its launch plan. `instance` is null if the step was refused.
   struct Planned {
     const Instance* instance;
     step::Plan plan;
   };
 
-  // What the kernel that plans reads and writes.
+  // The input and the output of a `plan` kernel.
   struct Question {
     step::Step step;
     step::Plan plan;
   };
 
-  // Zeroed memory that only grows. Captured graphs may hold any address that it ever had.
+  // Zeroed memory that only grows. Outgrown allocations stay, as captured graphs may still use them.
   struct Scratch {
     std::vector<void*> all;
     size_t bytes = 0;
@@ -51,15 +51,16 @@ class Launcher {
   Planned ask(const Instance* instance, const step::Step& shown);
   void* reserve(Scratch& scratch, size_t bytes);
 
-  bool was_widened = false;  // whether the latest launch took over half of each SM
+  bool was_widened = false;  // whether the latest launch took over half of each SM's shared memory
   step::Limits gpu;
-  cudaStream_t own_stream;  // for plans: ggml's may be capturing a graph
+  cudaStream_t own_stream;  // for `plan` kernels, since ggml's stream may be capturing a graph
   Question* question;       // on the device
   std::unordered_map<std::string, Planned> plans;
   std::map<step::Kind, Scratch> scratches;
 
-  // A launch is faster if the one before has left the same code in the SM's cache. So once a token's
-  // products in some type need a later kernel than the first, or one for two types, they all go to that one.
+  // The preferred instance for one-token products of each type. A launch is faster if the previous
+  // one left the same code in the SM's cache. So once a product needs a fallback instance or one
+  // for two types, later products of its type try that instance first.
   std::map<int, const Instance*> favourites;
 };
 

@@ -12,12 +12,12 @@ bool has_floats(Node node, int64_t count) {
   return is_floats(node) && ggml_nelements(node) == count;
 }
 
-// Whether it is `length` floats in a row that can be loaded four at a time.
+// Whether `node` is `length` contiguous floats, aligned so that they can be loaded four at a time.
 bool is_vector(Node node, int64_t length) {
   return has_floats(node, length) && is_aligned(node, 16);
 }
 
-// Whether launch number `index` stores nothing over what it or a later one still needs.
+// Whether launch `index` of the match overwrites nothing that it or a later launch still needs.
 bool stores_safely(const Match& match, size_t index) {
   for (Node y : match.groups[index].results)
     for (size_t i = 0; i < match.groups.size(); i++) {
@@ -25,7 +25,7 @@ bool stores_safely(const Match& match, size_t index) {
       Nodes needed = group.results;
       auto [x, ids, weights, logits, sigmoid, residual] = match.inputs(group);
       if (i >= index) needed.insert(needed.end(), {x, ids, weights, logits, sigmoid});
-      // Each value of the residual is read by the thread that stores that value of y.
+      // y may be the residual itself, since each thread reads the value that it then overwrites.
       if (i > index || (i == index && data(residual) != data(y))) needed.push_back(residual);
       for (Node node : needed)
         if (overlap(y, node) && source(node) != y) return false;
@@ -67,7 +67,7 @@ bool lower_experts(const Match& match, const Group& group, Step& step) {
                      (!group.weights || source(group.weights) == match.route->weights));
 }
 
-// A matrix for each head, whose x may be a view with any strides.
+// Lowers a stack, which is a MUL_MAT with a matrix for each head. x may be a strided view.
 bool lower_stack(const Group& group, Step& step) {
   Node x = group.x(), y = group.products[0].node;
   step::Experts& e = step.experts;
@@ -81,7 +81,7 @@ bool lower_stack(const Group& group, Step& step) {
 }
 
 std::optional<Step> lower_group(const Match& match, const Group& group, int tokens) {
-  // A result of the match is there to be read only if one of its launches stores it.
+  // An input that the match itself computes can be read only if an earlier launch stores it.
   for (Node node : match.inputs(group)) {
     auto stores = [&](const Group& other) { return contains(other.results, source(node)); };
     if (node && contains(match.nodes, source(node)) &&
@@ -105,7 +105,7 @@ std::optional<Step> lower_group(const Match& match, const Group& group, int toke
       (group.norm.x && inputs > tokens))
     return {};
 
-  // A gate's own result is not stored.
+  // With separate gate and up products, only up has a y, which receives the result of the GLU.
   int count = group.products.size(), unstored = count - group.results.size();
   for (int i = 0; i < count; i++) {
     const Product& product = group.products[i];
@@ -132,7 +132,8 @@ int64_t batch_of(Node node) {
 std::optional<Steps> lower(const Match& match, int tokens) {
   if (!std::all_of(match.nodes.begin(), match.nodes.end(), is_computed)) return {};
   Steps steps;
-  // The first launch that can read the logits. Once it has waited, they are there for all later ones.
+  // The first launch that can read the router's logits. Once that launch has waited for the one
+  // before it, later launches may read the logits before their own wait.
   size_t first_reader = 0;
   for (size_t i = 0; i < match.groups.size(); i++) {
     auto step = lower_group(match, match.groups[i], tokens);

@@ -1,4 +1,4 @@
-// From a match to the steps that it stands for, once the tensors have their memory.
+// Lowering: turns a match into the steps that compute it, once the tensors are allocated.
 #pragma once
 #include "llama/match.h"
 #include "step.h"
@@ -9,13 +9,13 @@ constexpr int MOST_TOKENS = 8;
 
 using Steps = std::vector<step::Step>;
 
-// The tokens that a node with which a match may begin works on.
+// The number of tokens that `node` works on, for a node that may begin a match.
 int64_t batch_of(Node node);
 
-// Nothing unless the match is of so many tokens, and its tensors lie as the kernels need them.
+// The steps for `match`. Returns nothing unless its tensors hold `tokens` tokens in a supported layout.
 std::optional<Steps> lower(const Match& match, int tokens);
 
-// The same for a run of operations on vectors.
+// The step for a run of vector operations, or nothing if the kernel cannot take its tensors.
 std::optional<step::Step> lower(const Graph& graph, const Nodes& run);
 
 inline bool is_computed(Node node) {

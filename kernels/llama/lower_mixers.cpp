@@ -10,7 +10,7 @@ namespace {
 
 using Sizes = std::array<int64_t, 4>;
 
-// In bytes, of the value with this number.
+// The byte offset of the tensor's element number `index`.
 int64_t offset_of(const ggml_tensor& tensor, int64_t index) {
   int64_t offset = 0;
   for (int i = 0; i < GGML_MAX_DIMS; index /= tensor.ne[i++])
@@ -28,14 +28,14 @@ bool has_sizes(Node node, const Sizes& sizes) {
   return std::equal(sizes.begin(), sizes.end(), node->ne);
 }
 
-// Each check that fails makes the whole step unfit.
+// Builds the step for a mixer. Any check that fails clears `fits`, and the whole step is refused.
 class Lowering {
   const Mixer& mixer;
   Node heavy = mixer.heavy;
   step::Step step{};
   bool fits = true;
 
-  // A view as heads of `size` floats for each token.
+  // Describes `view` as `heads` heads of `size` floats for each token.
   step::Heads heads_in(const ggml_tensor& view, int64_t size, int64_t heads) {
     step::Heads found{};
     fits &= view.type == GGML_TYPE_F32 && ggml_nelements(&view) == size * heads * step.tokens;
@@ -51,13 +51,13 @@ class Lowering {
     return found;
   }
 
-  // One node must read all of another's result, in its order.
+  // Requires that `view` shows the whole result of `node`, in the same order.
   void link(const ggml_tensor& view, Node node) {
     fits &= ggml_is_contiguous(&view) && is_floats(node) && view.data == node->data &&
             ggml_nelements(&view) == ggml_nelements(node);
   }
 
-  // `reader` has the tokens after the heads.
+  // Lowers q, k or v. `reader` is the view that its consumer reads, with heads before tokens in `ne`.
   step::Heads lower_heads(const Heads& own, const ggml_tensor& reader, int64_t size,
                           int64_t heads) {
     for (Node view : own.links) link(view == own.links[0] ? reader : *view, source(view));
@@ -99,7 +99,7 @@ class Lowering {
             std::max(row_bytes, head_bytes) < 1 << 24 && ggml_nbytes(view) < 1ull << 35;
     step::Cache cache{data<uint8_t>(view), nullptr, 0, view->type, (int)head_bytes, (int)row_bytes};
     if (!write || !fits) return cache;
-    // With a cache for each sequence, attention sees only some of them.
+    // If each sequence has its own cache, attention's view may start partway into the written tensor.
     int64_t skipped = data<char>(view) - data<char>(write);
     fits &= skipped % row_bytes == 0 && write->nb[1] == view->nb[1] &&
             write->ne[2] * write->ne[3] == 1 &&
@@ -129,7 +129,7 @@ class Lowering {
     a.keys = lower_cache(k, own.k_write), a.values = lower_cache(v, own.v_write);
     fits &= has_sizes(v, {v->ne[0], k->ne[1], k->ne[2], k->ne[3]}) &&
             (k->ne[3] == 1 || k->ne[3] == a.sequences);
-    // One write for both is MLA's, where a value is the start of its key.
+    // In MLA one write serves both caches, since a value is the start of its key.
     if (own.k_write && !own.v_write) {
       fits &=
           v->data == k->data && v->nb[1] == k->nb[1] && (a.kv_heads == 1 || v->nb[2] == k->nb[2]);
@@ -150,7 +150,7 @@ class Lowering {
     a.y = data(mixer.result);
   }
 
-  // A row of `length` floats for each sequence. `after` has the kept tokens' in its third dimension.
+  // Lowers a state of `length` floats per sequence. `after` has the kept tokens in its third dimension.
   step::Memory lower_memory(const Carried& own, const ggml_tensor& after, int64_t length) {
     step::Recurrence& r = step.recurrence;
     fits &= is_floats(own.before) && ggml_nelements(own.before) == length * r.sequences &&
@@ -169,7 +169,7 @@ class Lowering {
     return {data(before), data(&after), (int)length, r.kept > 1 ? int(after.nb[2] / 4) : 0};
   }
 
-  // The same rows, as `lower_memory` takes them.
+  // A copy of `node` with these sizes and strides, in the form that `lower_memory` takes as `after`.
   static ggml_tensor as_rows(Node node, const Sizes& sizes, size_t row_bytes, size_t kept_bytes) {
     ggml_tensor rows = *node;
     std::copy(sizes.begin(), sizes.end(), rows.ne);
@@ -198,7 +198,7 @@ class Lowering {
             has_sizes(own.past.before, {held, channels, r.sequences, 1}) &&
             window->ne[0] == held + tokens && data(stored) == data(window) + tokens + 1 - r.kept;
 
-    // Each kept token has a window of the inputs up to it.
+    // For each kept token, llama.cpp stores the window of inputs that ends at that token.
     ggml_tensor windows = *stored, rows = *store;
     if (store->op == GGML_OP_SET_ROWS) {
       Node slots = store->src[1];
@@ -263,7 +263,7 @@ class Lowering {
     for (Node node : mixer.idle) fits &= ggml_is_empty(node);
     if (!fits) return {};
     for (Node view : mixer.links) link(*view, source(view));
-    // Blocks store y while others still read.
+    // Some blocks store y while others still read their inputs, so y must overlap no input.
     for (Node operand : mixer.operands()) fits &= !overlap(mixer.result, operand);
     fits &= is_floats(mixer.result) &&
             (!mixer.gate || ggml_are_same_shape(mixer.result->src[0], mixer.result->src[1]));

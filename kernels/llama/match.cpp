@@ -4,7 +4,7 @@
 namespace qgemv {
 namespace {
 
-// Adds a launch for each product of this operation that reads `node` and is in none yet.
+// Adds a launch for each `op` product that reads `node` and is not yet in the match.
 bool add_readers(const Graph& graph, Node node, ggml_op op, const Abilities& abilities,
                  Match& match) {
   for (Node reader : graph.readers(node))
@@ -21,8 +21,9 @@ bool add_route(const Graph& graph, Node ids, const Abilities& abilities, Match& 
   return match.route && add_readers(graph, ids, GGML_OP_MUL_MAT_ID, abilities, match);
 }
 
-// Each launch that multiplies a norm's result does that norm itself. With `whole`, the match has all
-// norms of the same x, and with experts it goes on to the end of the dense block beside them.
+// Adds the norm `rms` and the products that read it, each of whose launches computes the norm
+// itself. With `whole`, also adds all other norms of the same x, and the down product of any dense
+// block that runs beside routed experts.
 bool add_norms(const Graph& graph, Node rms, bool whole, const Abilities& abilities, Match& match) {
   Node ids = nullptr;
   for (Node each : whole ? graph.readers(rms->src[0]) : Nodes{rms}) {
@@ -45,7 +46,7 @@ bool add_norms(const Graph& graph, Node rms, bool whole, const Abilities& abilit
   });
 }
 
-// The experts that a route which begins with this node chooses.
+// The expert ids chosen by a route that begins with `node`, or null.
 Node chosen_from(const Graph& graph, Node node) {
   for (Node reader : graph.readers(node)) {
     Node ids = reader->src[1];
@@ -56,21 +57,21 @@ Node chosen_from(const Graph& graph, Node node) {
   return nullptr;
 }
 
-// Whether no node outside the match misses a result that the launches do not store.
+// Whether every result that a node outside the match needs is stored by one of the launches.
 bool is_closed(const Graph& graph, const Match& match) {
   Nodes stored;
   for (const Group& group : match.groups)
     stored.insert(stored.end(), group.results.begin(), group.results.end());
   return std::all_of(match.nodes.begin(), match.nodes.end(), [&](Node node) {
-    // A router with groups writes the best ones over a fill.
+    // A router with expert groups writes the best groups in place over a FILL.
     bool is_mask = owner(node)->op == GGML_OP_FILL && contains(match.nodes, owner(node));
     return contains(stored, node) ||
            ((is_mask || !node->view_src) && graph.is_private(node, match.nodes, is_mask));
   });
 }
 
-// Launches go in rounds, each after all that it reads. A router is the first of its round, so that
-// the dense block beside its experts gives them the time to fetch their weights.
+// Sorts the launches into rounds, each after those whose results it reads. Routers and experts come
+// first in a round, so that the dense block beside them gives the experts time to fetch weights.
 void order_groups(Match& match) {
   std::vector<std::pair<int, Group>> ranked;
   for (Group& group : match.groups) {
@@ -88,7 +89,7 @@ void order_groups(Match& match) {
   for (size_t i = 0; i < ranked.size(); i++) match.groups[i] = std::move(ranked[i].second);
 }
 
-// What a match reads and writes, and what the smaller ones would that may have to take its place.
+// The tensors that `match` reads and writes, and those of the smaller matches that may replace it.
 Nodes operands(const Match& match) {
   Nodes found;
   for (const Group& group : match.groups) {
@@ -158,7 +159,7 @@ void each_match(const Graph& graph, int position, const Abilities& abilities,
 
 void arrange(Graph& graph, const Abilities& abilities,
              const std::function<void(Node tensor, Node until)>& keep) {
-  // The products that a mixer needs move before it. Its smaller matches may have to take its place.
+  // Gather each mixer, moving the products that it needs in front. Its fallback matches are gathered too.
   for (int position = 0, first = 0; position < graph.size(); position++) {
     Node heavy = graph.at(position);
     if (!mixes(heavy) || !fuses(abilities.fusions, heavy)) continue;
@@ -172,7 +173,7 @@ void arrange(Graph& graph, const Abilities& abilities,
     }
     first = (position = graph.position(heavy)) + 1;
   }
-  // Blocks store y while others still read x, so the two must not share memory.
+  // Some blocks store y while others still read x, so the two must not share memory.
   auto keep_until = [&](const Nodes& operands, Node last) {
     for (Node operand : operands)
       if (operand && operand != last && !owner(operand)->data) keep(owner(operand), last);

@@ -1,7 +1,7 @@
-// Finds the nodes of a graph that qgemv's kernels can do together.
+// Finds matches: sets of a graph's nodes that qgemv's kernels can compute together.
 //
-// A match looks at operations, types and the weights' shapes, and never at names. Nor does it look
-// at the number of tokens: ggml wants one order of nodes and one set of lifetimes for every batch.
+// Matching looks at operations, types and the weights' shapes, and never at names. It also ignores
+// the number of tokens: ggml wants one order of nodes and one set of lifetimes for every batch.
 #pragma once
 #include <array>
 #include <functional>
@@ -12,7 +12,7 @@
 
 namespace qgemv {
 
-// What may be taken into a launch. All but the last three are the kernel's features: see fused.cuh.
+// The fusions that are allowed. All but the last three are features of the product kernel (fused.cuh).
 struct Fusions {
   bool groups, addends, scales, gate, norm, mixed, sum, router, general, attention, state, vectors;
 };
@@ -44,17 +44,16 @@ struct Product {
   Nodes nodes;  // all that lead from `node` to `result`
 };
 
-// What one launch multiplies.
+// The products of one launch, and the operations that are fused with them.
 struct Group {
   Norm norm;
-  std::vector<Product> products;  // with a gate: gate, and then up; or one with both as its halves
+  std::vector<Product> products;  // with a GLU: gate and then up, or one that holds both halves
   Node gate = nullptr;            // the GLU
-  Node weights = nullptr;         // of the experts, if their results are summed
-  Node sigmoid = nullptr;         // the argument of one that multiplies the result
+  Node weights = nullptr;         // the experts' weights, if their results are summed
+  Node sigmoid = nullptr;         // the result is multiplied by the sigmoid of this node
   Node residual = nullptr;
-  Node copy =
-      nullptr;    // a CONT that turns the results of a stack from head by head to token by token
-  Nodes results;  // what the launch stores
+  Node copy = nullptr;  // the CONT that reorders a product with a matrix for each head by token
+  Nodes results;        // what the launch stores
 
   Node x() const { return products[0].node->src[1]; }
   Node ids() const { return products[0].node->src[2]; }
@@ -66,9 +65,9 @@ struct Route {
   step::Experts how;  // with no addresses or sizes
 };
 
-// Some launches, and the nodes that they stand for.
+// One or more launches of products, and the nodes that they replace.
 struct Match {
-  int first;  // the position of the earliest
+  int first;  // the position of the earliest node
   Nodes nodes;
   std::vector<Group> groups;
   std::vector<Norm> norms;
@@ -79,17 +78,17 @@ struct Match {
   std::array<Node, 6> inputs(const Group& group) const;
 };
 
-// Offers `take` the matches of products that begin with the node at `position`, largest first, until
-// it returns true.
+// Calls `take` with each match of products that begins with the node at `position`, largest first,
+// until `take` returns true.
 void each_match(const Graph& graph, int position, const Abilities& abilities,
                 const std::function<bool(const Match&)>& take);
 
-// Puts the nodes of each match side by side, before memory is allocated. `keep` is told each tensor
-// whose memory must not be reused until a later node has been computed.
+// Makes the nodes of each match adjacent, before memory is allocated. Calls `keep` for each tensor
+// whose memory must not be reused until the node `until` has been computed.
 void arrange(Graph& graph, const Abilities& abilities,
              const std::function<void(Node tensor, Node until)>& keep);
 
-// The parts of a match. Each adds the nodes that it stands for to `nodes`, or to those of `match`.
+// Matchers for the parts of a match. Each appends the nodes that it covers to `nodes` or `match.nodes`.
 Norm match_norm(const Graph& graph, Node rms, const Fusions& fusions, Nodes& nodes);
 bool add_group(const Graph& graph, Node product, const Abilities& abilities, Match& match);
 std::optional<Route> match_route(const Graph& graph, Node ids, Nodes& nodes);

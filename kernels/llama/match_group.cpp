@@ -1,4 +1,4 @@
-// The products of one launch, and what follows them in it.
+// Matches the products of one launch, and the operations after them that the launch can fuse.
 #include "llama/match.h"
 
 namespace qgemv {
@@ -70,7 +70,7 @@ Product match_product(const Graph& graph, Node node, const Fusions& fusions) {
   return product;
 }
 
-// The GLU that alone reads `y`, with its first half as the gate.
+// The GLU that is the only reader of `y` and takes the first half of `y` as its gate, or null.
 Node gate_of_halves(const Graph& graph, Node y) {
   const Nodes readers = graph.readers(y);
   if (readers.size() != 1 || readers[0]->op != GGML_OP_GLU || readers[0]->view_src) return nullptr;
@@ -84,7 +84,7 @@ Node gate_of_halves(const Graph& graph, Node y) {
   return fits && y->ne[0] % 2 == 0 ? glu : nullptr;
 }
 
-// Makes a group of one product into gate, up and their GLU.
+// Extends a group of one product to gate, up and their GLU, if the product feeds such a GLU.
 void add_gate(const Graph& graph, const Abilities& abilities, Group& group) {
   const Product own = group.products[0];
   if (abilities.fusions.general && (group.gate = gate_of_halves(graph, own.result)))
@@ -114,7 +114,7 @@ Group match_gated(const Graph& graph, Node product, const Abilities& abilities) 
   return group;
 }
 
-// Adds later products of the same x, but none that has a gate.
+// Adds later products of the same x to the group, except those that feed a GLU.
 void add_siblings(const Graph& graph, const Abilities& abilities, const Nodes& taken,
                   Group& group) {
   Node first = group.products[0].node;
@@ -136,7 +136,7 @@ void add_siblings(const Graph& graph, const Abilities& abilities, const Nodes& t
   }
 }
 
-// MLA's output projection reads a copy of the heads' results, with the tokens outermost.
+// Fuses the CONT that reorders the heads' results by token, which MLA's output projection reads.
 void add_copy(const Graph& graph, Group& group, Nodes& nodes) {
   Node y = group.results[0], turned = nullptr;
   const Nodes readers = graph.readers(y);
@@ -147,7 +147,7 @@ void add_copy(const Graph& graph, Group& group, Nodes& nodes) {
     nodes.push_back(group.results[0] = group.copy = readers[0]);
 }
 
-// llama.cpp multiplies the experts' results by their weights, and adds views of them in turn.
+// Fuses the experts' weighted sum, which llama.cpp builds as a MUL and then a chain of ADDs of views.
 void add_sum(const Graph& graph, Group& group, Nodes& nodes) {
   Node y = group.results[0], weighted = graph.only_reader(y, GGML_OP_MUL);
   if (!weighted || weighted->src[0] != y) return;
@@ -171,7 +171,7 @@ void add_sum(const Graph& graph, Group& group, Nodes& nodes) {
   group.results = {sums.back()};
 }
 
-// Whether the match's launches that are yet to be added can read it.
+// Whether `node` is computed before the match, or stored by a launch that is already in the match.
 bool is_ready(const Graph& graph, Node node, const Match& match) {
   return graph.position(source(node)) < match.first ||
          std::any_of(
@@ -179,7 +179,7 @@ bool is_ready(const Graph& graph, Node node, const Match& match) {
              [&](const Group& group) { return contains(group.results, source(node)); });
 }
 
-// A shared expert may have a gate of one value for each token.
+// Fuses a shared expert's gate, which multiplies the result by one sigmoid for each token.
 void add_sigmoid(const Graph& graph, Group& group, Match& match) {
   Node y = group.results[0], gated = graph.only_reader(y, GGML_OP_MUL);
   Node gate = gated && gated->src[0] == y ? gated->src[1] : nullptr;
@@ -190,7 +190,7 @@ void add_sigmoid(const Graph& graph, Group& group, Match& match) {
   group.sigmoid = gate->src[0], group.results = {gated};
 }
 
-// Takes the sum that follows the group's result, and returns its other operand.
+// Fuses the ADD that follows the group's result, and returns the ADD's other operand, or null.
 Node add_sum_with(const Graph& graph, Group& group, Match& match) {
   Node y = group.results[0], sum = graph.only_reader(y, GGML_OP_ADD);
   Node other = sum ? other_operand(sum, y) : nullptr;
@@ -199,8 +199,8 @@ Node add_sum_with(const Graph& graph, Group& group, Match& match) {
   return other;
 }
 
-// A launch has one residual. If that is an earlier launch's result, as a shared expert's is, the
-// earlier launch can add a second one.
+// Fuses up to two ADDs. A launch adds only one residual, but if that residual is an earlier
+// launch's result, as a shared expert's is, the earlier launch can add the second.
 void add_residuals(const Graph& graph, Group& group, Match& match) {
   group.residual = add_sum_with(graph, group, match);
   for (Group& earlier : match.groups) {

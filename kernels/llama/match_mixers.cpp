@@ -12,14 +12,14 @@ class Matcher {
   int first;
   Mixer mixer;
 
-  // The node that `view` shows, if it is of this operation and nothing but `reader` needs it.
+  // The node that `view` shows, if that is an `op` that only `reader` needs; otherwise null.
   Node behind(Node view, ggml_op op, Node reader) const {
     Node node = source(view);
     bool is_free = node->op == op && !node->view_src && graph.position(node) >= first;
     return is_free && is_known(node) && graph.is_private(node, {reader}) ? node : nullptr;
   }
 
-  // The one node that reads `node`, through views too, if it is of this operation.
+  // The only node that reads `node`, directly or through views, if it is an `op`; otherwise null.
   Node after(Node node, ggml_op op) const {
     Nodes readers = graph.readers(node);
     bool is_one = readers.size() == 1 && readers[0]->op == op && !readers[0]->view_src;
@@ -43,14 +43,15 @@ class Matcher {
     for (Node node : nodes) mixer.nodes.push_back(node);
   }
 
-  // ggml fuses a rope with a norm that has weights for each head, and we would only part them.
+  // Whether `rope` follows a norm whose weights are not one shared vector, such as weights for each
+  // head. ggml fuses that pair, and taking only the rope would split it.
   bool follows_other_norm(Node rope) const {
     Node before = rope->src[0];
     return before->op == GGML_OP_MUL && before->src[0]->op == GGML_OP_RMS_NORM &&
            !is_vector(before->src[1], rope->ne[0]);
   }
 
-  // Goes back from the view that `reader` has of heads of this size.
+  // Matches the nodes that prepare q, k or v, walking back from `view`, which `reader` reads.
   Heads match_heads(Node view, Node reader, int64_t size, bool attends) {
     Heads heads{view};
     auto next = [&](ggml_op op) { return behind(heads.input, op, reader); };
@@ -89,7 +90,7 @@ class Matcher {
     return heads;
   }
 
-  // Takes the product of `node` and this activation of some other tensor.
+  // Matches an output gate: the MUL of `node` by the activation `op` of some other tensor.
   bool match_gate(Node node, ggml_unary_op op) {
     Node gated = after(node, GGML_OP_MUL);
     if (!gated) return false;
@@ -104,13 +105,13 @@ class Matcher {
     return true;
   }
 
-  // The SET_ROWS that is all that changes this cache.
+  // The SET_ROWS that is the only writer of `cache`, or null if the kernel cannot take it over.
   Node write_of(Node cache) const {
     const Nodes& writers = graph.writers(owner(cache));
     Node write = writers.size() == 1 ? writers[0] : nullptr;
     if (!write || write->op != GGML_OP_SET_ROWS || !is_known(write) || !is_early(write->src[1]))
       return nullptr;
-    // Side by side, a prompt's rope and write go to a kernel of ggml's that counts values in an int.
+    // Once adjacent, a prompt's rope and write are fused by a ggml kernel that counts values in an int.
     if (owner(cache)->op != GGML_OP_NONE || ggml_nelements(owner(cache)) > INT_MAX) return nullptr;
     return graph.position(write) >= first && graph.position(write) < graph.position(mixer.heavy)
                ? write
@@ -121,7 +122,7 @@ class Matcher {
     Node heavy = mixer.heavy, k = heavy->src[1], v = heavy->src[2];
     Attending& own = mixer.attending;
     own.q = match_heads(heavy->src[0], heavy, k->ne[0], true);
-    // A kernel that writes the caches also reads them early, with all that says where to read.
+    // A kernel that writes the caches reads them before its wait, so no node may write src[3] to src[5].
     Node k_write = write_of(k), v_write = write_of(v);
     if (k_write && v_write &&
         std::all_of(heavy->src + 3, heavy->src + 6, [&](Node node) { return is_early(node); })) {
@@ -143,7 +144,7 @@ class Matcher {
     return true;
   }
 
-  // Whether these are the numbers from `count - 1` down to 0, which llama.cpp works out in three nodes.
+  // Matches the three nodes in which llama.cpp computes the numbers from `count - 1` down to 0.
   bool match_countdown(Node view, Node reader, int64_t count) {
     Node cast = source(view),
          scaled = cast->op == GGML_OP_CPY ? behind(cast->src[0], GGML_OP_SCALE, cast) : nullptr;
@@ -157,7 +158,7 @@ class Matcher {
     return true;
   }
 
-  // The convolution, if q, k and v are all of its result.
+  // Matches the convolution, if q, k and v all come from its result and nothing else reads that.
   void match_convolution() {
     Recurring& own = mixer.recurring;
     Node activation = source(own.v.input);
@@ -181,7 +182,7 @@ class Matcher {
     own.past = {window->src[0], nullptr, store};
   }
 
-  // With one sequence llama.cpp copies its row from the cache, and a kernel can read it there.
+  // Matches the GET_ROWS that copies one sequence's state from the cache. The kernel reads it in place.
   bool match_gather(Carried& carried) {
     Node gather = source(carried.before);
     if (gather->op != GGML_OP_GET_ROWS || !is_known(gather) || graph.position(gather) < first ||
@@ -223,7 +224,7 @@ class Matcher {
       own.decay_factor = scaled->src[1];
     }
 
-    // The node's result holds y, and then the states.
+    // The result of GATED_DELTA_NET holds y, and then the states.
     own.state.before = state;
     Node store = reader_of(heavy, GGML_OP_CPY), rms = reader_of(heavy, GGML_OP_RMS_NORM);
     if (with_end && store && store->view_src && source(store->src[0]) == heavy &&

@@ -1,4 +1,4 @@
-// The choice of experts, in the forms that llama.cpp's `build_moe_ffn` gives it.
+// Matches the choice of experts, in the forms that llama.cpp's `build_moe_ffn` builds.
 #include <cmath>
 
 #include "llama/match.h"
@@ -10,7 +10,8 @@ bool is_plain_softmax(Node node) {
   return node->op == GGML_OP_SOFT_MAX && float_parameter(node, 0) == 1;
 }
 
-// The first reader with this operation, if its first operand is all of `node` in rows of `length`.
+// The first `op` that reads `node` and has `second` as its second source. Returns null unless its
+// first source is all of `node`, in rows of `length`.
 Node reader_of_rows(const Graph& graph, Node node, ggml_op op, int64_t length,
                     Node second = nullptr) {
   for (Node reader : graph.readers(node)) {
@@ -22,20 +23,20 @@ Node reader_of_rows(const Graph& graph, Node node, ggml_op op, int64_t length,
   return nullptr;
 }
 
-// The operand that `node` has through reshapes alone, if it is of this operation.
+// Looks through reshapes from `node`, and returns the node behind them if that is an `op`.
 Node behind(Node node, ggml_op op) {
   while (node && node->op == GGML_OP_RESHAPE) node = node->src[0];
   return node && node->op == op ? node : nullptr;
 }
 
-// The sort of which `ids` are the first places.
+// The ARGSORT whose first entries `ids` views, or null.
 Node sort_of(Node ids) {
   bool is_front = ids->op == GGML_OP_VIEW && !ids->view_offs && ids->nb[1] == ids->src[0]->nb[1];
   return is_front && ids->src[0]->op == GGML_OP_ARGSORT ? ids->src[0] : nullptr;
 }
 
-// llama.cpp adds up the two best scores of each group, and copies the best groups over a fill of
-// -inf. Returns the scores from before that, or `masked` if it is no such copy.
+// Matches routing by groups: llama.cpp adds up the two best scores of each group, and copies the
+// best groups over a fill of -inf. Returns the unmasked scores, or `masked` if there is no match.
 Node match_groups(Node masked, Route& route, Nodes& nodes) {
   Node copy = behind(masked, GGML_OP_SET_ROWS);
   if (!copy) return masked;
@@ -65,7 +66,7 @@ std::optional<Route> match_route(const Graph& graph, Node ids, Nodes& nodes) {
   step::Experts& how = route.how;
   Node scores = match_groups(sorted->src[0], route, nodes);
   int64_t stored = scores->ne[0], used = ids->ne[0];
-  // The same sum with no such reader is the router's own bias.
+  // If the weights are not gathered from an ADD, its bias applies only to the choice of experts.
   Node weights = reader_of_rows(graph, scores, GGML_OP_GET_ROWS, 1, ids);
   if (!weights && scores->op == GGML_OP_ADD) {
     route.bias = scores->src[1];
@@ -95,7 +96,7 @@ std::optional<Route> match_route(const Graph& graph, Node ids, Nodes& nodes) {
     else if ((divisor = graph.only_reader(sum, GGML_OP_SCALE)) && float_parameter(divisor, 0) == 1)
       how.epsilon = float_parameter(divisor, 1);
     else return {};
-    // A softmax's largest score is at least 1 / stored, and the kernels count on no clamp acting there.
+    // A softmax's largest score is at least 1 / stored. The kernels assume that the clamp is below that.
     weights = reader_of_rows(graph, weights, GGML_OP_DIV, used, divisor);
     if (!weights || how.least_sum * stored > 1 || how.softmax == step::Softmax::OfChosen) return {};
     how.softmax = step::Softmax::Normalized;

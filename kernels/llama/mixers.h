@@ -1,8 +1,8 @@
-// Attention and the gated delta net in a graph, each with the cheap nodes before and after it.
+// Matches mixers. A mixer is attention or a gated delta net, with the cheap nodes before and after it.
 //
-// A match grows outwards from the one heavy node, for as long as it meets work that the kernel can
-// do. It takes no node before `first`. So if the whole cannot be launched, llama.cpp computes its
-// first node, and the rest is offered again.
+// A match grows outwards from the "heavy" node, FLASH_ATTN_EXT or GATED_DELTA_NET, for as long as
+// it meets work that the kernel can do. It takes no node before position `first`. So if a match
+// cannot be launched, llama.cpp computes its first node, and the rest is matched again.
 #pragma once
 #include <optional>
 
@@ -11,22 +11,22 @@
 
 namespace qgemv {
 
-// q, k or v on its way to the heavy node. Any of the steps may be absent.
+// The nodes that prepare q, k or v for the heavy node. Any of the operations may be absent.
 struct Heads {
   Node input = nullptr;
   Node rms = nullptr, weights = nullptr, rope = nullptr, hadamard = nullptr;
-  Node tail = nullptr;  // in MLA, what is joined to the end of `input`; the rope is then its own
+  Node tail = nullptr;  // in MLA, the part appended to `input`; `rope` then applies to it alone
   float factor = 1;
-  Nodes links = {};  // the views through which one step reads another's result
+  Nodes links = {};  // the views through which each of these nodes reads the one before
 };
 
 struct Attending {
   Heads q, k, v;
   Node k_write = nullptr, v_write = nullptr;
-  Node hadamard = nullptr;  // of the result
+  Node hadamard = nullptr;  // the transform of attention's result
 };
 
-// A state or the convolution's past, as llama.cpp keeps it from step to step.
+// A recurrent state or the convolution's past inputs, which llama.cpp keeps from step to step.
 struct Carried {
   Node before = nullptr;
   Node gather = nullptr;  // the GET_ROWS that picks `before` from the cache
@@ -39,20 +39,20 @@ struct Recurring {
   Carried past, state;
   Node decay = nullptr, decay_bias = nullptr, decay_factor = nullptr;
   Node beta = nullptr;
-  Node rms = nullptr, weights = nullptr;  // of the result
-  Nodes others;  // with a store of the state, the other views of the heavy node that are read
+  Node rms = nullptr, weights = nullptr;  // the norm of the result
+  Nodes others;  // if `state.store` is set: the views of the heavy node that other nodes read
 };
 
 struct Mixer {
   Node heavy;
   Nodes nodes;
-  Nodes links;  // as in Heads, after the heavy node
-  Nodes idle;   // they clear or move other sequences' states, and must have nothing to do
+  Nodes links;  // the views between matched nodes, besides those in `Heads::links`
+  Nodes idle;   // nodes that clear or move other sequences' states; they must be empty
   Node gate = nullptr, result = nullptr;
   Attending attending;
   Recurring recurring;
 
-  // What its nodes read from others.
+  // The tensors that `nodes` read from outside the match.
   Nodes operands() const;
 };
 
@@ -60,7 +60,7 @@ inline bool mixes(Node node) {
   return node->op == GGML_OP_FLASH_ATTN_EXT || node->op == GGML_OP_GATED_DELTA_NET;
 }
 
-// The heavy node that a match which begins at position `first` would have, or null.
+// The heavy node of a match that would begin at position `first`, or null.
 Node next_mixer(const ggml_cgraph* graph, int first);
 
 // The matches of this heavy node, largest first.
@@ -68,7 +68,7 @@ std::vector<Mixer> match_mixers(const Graph& graph, Node heavy, int first);
 
 int tokens_of(Node heavy);
 
-// Nothing unless its tensors lie as the kernels need them.
+// The step for `mixer`, or nothing if its tensors are not laid out as the kernels need.
 std::optional<step::Step> lower(const Mixer& mixer);
 
 }  // namespace qgemv

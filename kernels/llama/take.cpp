@@ -26,7 +26,7 @@ int take(const std::function<const Graph&()>& graph_of, const ggml_cgraph* nodes
     auto steps = span ? lower(match, tokens) : std::nullopt;
     return taken = steps && launch(*steps) ? span : 0;
   });
-  // Among llama.cpp's own kernels, one that takes half of every SM would only be in the way.
+  // The vector kernel takes half of every SM, and would only be in the way among llama.cpp's kernels.
   if (taken || !follows_own) return taken;
   for (Nodes run = match_vectors(graph, position, own.fusions); !run.empty(); run.pop_back())
     if (auto step = lower(graph, run); step && launch({*step})) return graph.span(run, position);

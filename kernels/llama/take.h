@@ -4,9 +4,9 @@
 
 namespace qgemv {
 
-// Offers `launch` the steps of each match that begins with `node`, which is at `position`, until it
-// returns true. Returns how many places of the graph those stand for, or 0. `graph_of` is only called
-// where a match may begin, which in a prompt is seldom.
+// Calls `launch` with the steps of each match that begins with `node`, at `position`, until
+// `launch` returns true. Returns the number of graph positions that the launched match covers, or
+// 0. `graph_of` is called only where a match may begin, which is seldom in a prompt.
 int take(const std::function<const Graph&()>& graph_of, const ggml_cgraph* nodes, Node node,
          int position, const Abilities& abilities, bool follows_own,
          const std::function<bool(const Steps&)>& launch);

@@ -1,4 +1,4 @@
-// A run of cheap operations on vectors, as a list of actions on one row at a time.
+// Matches a run of cheap operations on vectors, and lowers it to a list of actions on each row.
 #include <climits>
 #include <cmath>
 
@@ -10,10 +10,10 @@ namespace {
 using step::Action;
 using step::Verb;
 
-// Each takes up to three actions, and most take one.
+// The longest run. A node takes up to three actions besides a store, and most take one.
 constexpr size_t MOST_NODES = 12;
 
-// Before the end of its last layer, a model picks the rows of the tokens that want logits.
+// Whether `node` is the GET_ROWS in a model's last layer that picks the tokens that want logits.
 bool picks_tokens(const Graph& graph, Node node) {
   return node->op == GGML_OP_GET_ROWS && computes(source(node->src[0])) &&
          ggml_is_matrix(node->src[0]) && graph.is_given(node->src[1]) &&
@@ -29,7 +29,8 @@ bool is_cheap(const Graph& graph, Node node) {
          (node->op != GGML_OP_GLU || ggml_get_glu_op(node) != GGML_GLU_OP_SWIGLU_OAI);
 }
 
-// llama.cpp has one kernel for a whole choice of experts, and one for a norm with its rope.
+// Whether `node` feeds a sort or a rope. llama.cpp has one kernel for a whole choice of experts,
+// and one for a norm with its rope.
 bool is_fused_by_ggml(const Graph& graph, Node node) {
   const Nodes readers = graph.readers(node);
   return std::any_of(readers.begin(), readers.end(), [](Node reader) {
@@ -38,13 +39,13 @@ bool is_fused_by_ggml(const Graph& graph, Node node) {
   });
 }
 
-// Each check that fails makes the whole step unfit.
+// Builds the step for a run. Any check that fails clears `fits`, and the whole step is refused.
 class Lowering {
   const Graph& graph;
   const Nodes& run;
   int64_t cols = run[0]->ne[0], rows = ggml_nrows(run[0]);
   std::vector<Action> actions;
-  std::vector<int> last_actions;  // of each node so far
+  std::vector<int> last_actions;  // the index of the last action of each node so far
   Nodes read, stored;
   Node picks = nullptr;
   bool fits = true;
@@ -53,7 +54,7 @@ class Lowering {
     actions.push_back({nullptr, verb, 0, 0, 0, 0, 0, a, b});
   }
 
-  // The action that leaves this operand's values in the row; or -1 if they come from memory.
+  // The index of the action that computes `operand`, or -1 if `operand` comes from memory.
   int origin(Node operand) {
     size_t index = std::find(run.begin(), run.end(), source(operand)) - run.begin();
     if (index == run.size()) return -1;
@@ -65,7 +66,7 @@ class Lowering {
     return !actions.empty() && origin(operand) == (int)actions.size() - 1;
   }
 
-  // `node` reads its operand from value number `skipped` of each row on.
+  // Adds the action `verb` on an operand of `node`, leaving out the first `skipped` values of each row.
   void use(Verb verb, Node node, Node operand, int64_t skipped = 0) {
     if (verb == Verb::Load && is_held(operand)) return;
     int earlier = origin(operand);
@@ -84,14 +85,15 @@ class Lowering {
       picks = node->src[1], action.stride = operand->nb[1] / sizeof(float);
       return;
     }
-    // All rows lie along one dimension, and the same one as the node's.
+    // The operand's rows must all lie along one dimension, the same as the node's rows.
     int along = std::find(operand->ne + 1, operand->ne + 4, rows) - operand->ne;
     fits &= along < 4 && ggml_nrows(operand) == rows && node->ne[along] == rows;
     if (fits) action.stride = operand->nb[along] / sizeof(float);
     fits &= action.is_scalar || action.stride % 4 == 0;
   }
 
-  // llama.cpp's own fusions store a result that is read twice, and its tests look at that one.
+  // Whether to store `node` even if only the run reads it. llama.cpp's own fusions store a result
+  // that has two readers, and its tests check that result.
   bool is_shown(Node node) const {
     auto shares = [&](Node other) { return other != node && overlap(other, node); };
     return graph.readers(node).size() > 1 && std::none_of(run.begin(), run.end(), shares);
@@ -147,7 +149,7 @@ class Lowering {
       }
       last_actions.push_back(actions.size() - 1);
     }
-    // Only the thread that has read a value may store another in its place.
+    // A store may overlap an input only exactly, so that each thread overwrites what it has read itself.
     for (Node y : stored) {
       for (Node x : read)
         fits &= !overlap(x, y) || (x->data == y->data && is_floats(x) && x->ne[0] == cols &&
@@ -172,7 +174,7 @@ Nodes match_vectors(const Graph& graph, int position, const Fusions& fusions) {
   for (; fusions.vectors && position < graph.size() && run.size() < MOST_NODES; position++) {
     Node node = graph.at(position);
     if (is_view(node) && !run.empty()) continue;
-    // A norm that only products read is theirs.
+    // Stop before a norm that only products read, since their launch computes that norm.
     Nodes unused;
     if (!is_cheap(graph, node) || (!run.empty() && (node->ne[0] != run[0]->ne[0] ||
                                                     match_norm(graph, node, fusions, unused).x)))
