@@ -16,13 +16,13 @@ pub enum Usage {
     /// `MUL_MAT`. The matrices of a 3-D tensor are all read, each with its own input.
     Once,
     Twice,
-    /// Once in each pass through its layer but the first.
+    /// Once in each pass of a looped model through its layer, except the first pass.
     InLaterPasses,
-    /// Once in all, since each pass through its layer takes another part of it.
+    /// Once in total, since each pass of a looped model multiplies a different part of the tensor.
     SplitAmongPasses,
-    /// At all of these steps of a token but the given number.
+    /// Once at each of a token's `Steps`, less the given number of times.
     At(Steps, usize),
-    /// It is the head where the model has no `output.weight`, and otherwise not multiplied.
+    /// The output head if the model has no `output.weight`, and otherwise not multiplied.
     TiedHead,
     /// `MUL_MAT` on as many groups of its rows as this key says, each with its own input.
     Grouped(&'static str),
@@ -32,12 +32,12 @@ pub enum Usage {
     ExpertsOrAll,
     /// `MUL_MAT_ID` on one of its matrices.
     OneOfMany,
-    /// It is one expert, whose number ends its name. The first `expert_used_count` are counted.
+    /// A single expert, whose number ends the tensor's name. The first `expert_used_count` are counted.
     NumberedExpert,
 }
 
-/// The steps of a looped model at which it uses a tensor that all its layers share. The end of each
-/// pass is always one.
+/// The points in a token at which a looped model uses a tensor that all its layers share. The end
+/// of each pass through the layers always counts as such a point.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Steps {
     PassEnds,
@@ -54,15 +54,15 @@ pub enum Layers {
     All,
     First,
     From(u64),
-    /// As many at the end as this key says.
+    /// The last N layers, where N is the value of this key.
     Last(&'static str),
-    /// Those that draft later tokens: as many at the end as `nextn_predict_layers` says.
+    /// The layers that draft later tokens, which are the last `nextn_predict_layers`.
     Drafts,
-    /// Those for which this key's array holds 0.
+    /// The layers for which this key's array holds 0.
     ZeroIn(&'static str),
-    /// Those that also have a tensor of this role.
+    /// The layers that also have a tensor of this role.
     With(&'static str),
-    /// Where a GLM-5.2 file does not list them: all but layers 0, 1, 2, 6, 10 and so on.
+    /// For a GLM-5.2 file with no `attention.indexer.types`: all but layers 0, 1, 2, 6, 10 and so on.
     GlmSharedIndexer,
 }
 
@@ -74,8 +74,8 @@ pub const ANY: &str = "*";
 
 pub const EXPERTS_USED: &str = "expert_used_count";
 
-/// The architectures for which the table has been held against what libllama multiplies. For any
-/// other it is a guess. The test in `tests/libllama.rs` fails unless these are the ones that it runs.
+/// The architectures for which the table has been checked against what libllama multiplies. For any
+/// other it is a guess. The test in `tests/libllama.rs` fails unless it runs exactly these.
 pub const CONFIRMED: &str = "\
     afmoe arcee arctic baichuan bailingmoe bailingmoe2 bailingmoe3 beam bloom chatglm clover_moe \
     codeshell cogvlm cohere2 cohere2moe command-r dbrx deci deepseek deepseek2 deepseek32 \
@@ -155,7 +155,7 @@ pub const RULES: &[Rule] = &[
     (ANY,                "*_lerp* time_mix_first time_mix_decay time_mix_ln",      All, Never),
     (ANY,                "time_mix_?0 time_mix_?_? hrm.z_l_init",                  All, Never),
 
-    // Layers that take another's keys and values, selection of tokens, or value residual.
+    // Layers that reuse another layer's keys and values, selection of tokens, or value residual.
     ("gemma3n",          "attn_k attn_v",                                     From(20), Never),
     ("gemma4",           "attn_k attn_v",           Last("attention.shared_kv_layers"), Never),
     ("deepseek32",       "indexer*",                                               All, Once),
@@ -170,8 +170,8 @@ pub const RULES: &[Rule] = &[
     ("hy_v3 mimo2",       "ffn_gate ffn_up ffn_down",             With("ffn_gate_inp"), Never),
     ("refact",           "ffn_gate_inp *_exps *_shexp",                            All, Never),
 
-    // What joins the passes of a looped model. Nothing uses the results of Metis's last step, so its
-    // graph leaves them out, and its first step has no history.
+    // Tensors that join the passes of a looped model. Nothing uses the results of Metis's last
+    // step, so its graph leaves them out, and its first step has no history.
     ("inkling2_loop",    "loop_*",                                                 All, InLaterPasses),
     ("metis16",          "hc_*",                                                   All, SplitAmongPasses),
     ("metis16",           "cont_* depth_mem_route_diff",                           All, At(PassEnds, 1)),
@@ -212,7 +212,7 @@ pub const LOOPS: &[(&str, Looping)] = &[
     ),
 ];
 
-/// Each field is the key that gives the number.
+/// How a model repeats its layers. Each field is the GGUF key that holds the number.
 #[derive(Clone, Copy)]
 pub enum Looping {
     /// All the layers, this many times.

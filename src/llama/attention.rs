@@ -2,15 +2,15 @@
 //!
 //! This follows `src/models` and `llama_model_rope_type` as of ggml 1.0. Lists are separated by spaces.
 
-/// A window's cache has room for the window and this many tokens more.
+/// The cache of a sliding-window layer has room for the window and this many tokens more.
 pub const MICRO_BATCH: usize = 512;
 
-/// Attention goes through a multiple of this many cells.
+/// The number of cells that attention reads is padded to a multiple of this.
 pub const PADDING: usize = 256;
 
-/// Where a file does not list its windowed layers: the architectures, the period in which one layer
-/// sees the whole context, and whether that layer is the first of its period or else the last. With a
-/// period of 0, every layer has the window.
+/// Sliding-window patterns, for files that do not list their windowed layers. A row has the
+/// architectures, the period in which one layer sees the whole context, and whether that layer
+/// comes first in its period rather than last. With a period of 0, every layer has the window.
 #[rustfmt::skip]
 pub const WINDOWS: &[(&str, usize, bool)] = &[
     ("lfm2 moshi",                                                        0, false),
@@ -22,7 +22,7 @@ pub const WINDOWS: &[(&str, usize, bool)] = &[
     ("plamo3",                                                            8, false),
 ];
 
-/// Architectures whose attention no step of qgemv's describes, and why.
+/// Architectures whose attention cannot be described by a `Step`, each with the reason.
 #[rustfmt::skip]
 pub const UNMODELLED: &[(&str, &str)] = &[
     ("dream llada llada-moe rnd1", "a diffusion model keeps no cache"),
@@ -31,19 +31,19 @@ pub const UNMODELLED: &[(&str, &str)] = &[
     ("llama4",                     "it attends within chunks"),
 ];
 
-/// These have a soft cap on the scores.
+/// Architectures that put a soft cap on attention's scores.
 pub const CAPPED: &str = "gemma2";
 
-/// These have ALiBi, whatever their keys say.
+/// Architectures that use ALiBi, whatever their GGUF keys say.
 pub const ALIBI: &str = "bloom refact";
 
-/// These give each head of v an RMS norm.
+/// Architectures that apply an RMS norm to each head of v.
 pub const NORMED_VALUES: &str = "gemma3n gemma4";
 
 pub const NO_ROPE: &str = "\
     gpt2 gptj jais jamba kimi-k3 kimi-linear metis16 mpt nemotron_h nemotron_h_moe starcoder";
 
-/// Here rope turns neighbouring values, and elsewhere those that are half of its dimensions apart.
+/// Architectures whose rope pairs neighbouring values. All others pair them as NeoX does.
 pub const ROPE_OF_NEIGHBOURS: &str = "\
     arcee arctic baichuan bailingmoe bailingmoe3 chameleon chatglm cohere2 cohere2moe command-r deci \
     deepseek deepseek2 ernie4_5 ernie4_5-moe glm4 granite granite_swa granitehybrid granitemoe \

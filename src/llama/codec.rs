@@ -17,7 +17,7 @@ use crate::worker::{Answer, Blobs, Service, Worker};
 pub enum Request {
     /// Answered with the build's identity and its table of types.
     List,
-    /// These two come with their input, and are answered with their output.
+    /// `Decode` and `Quantize` come with a blob of input, and are answered with a blob of output.
     Decode {
         id: u32,
     },
@@ -61,7 +61,7 @@ impl Service for CodecService {
 /// The codec of a build, and its table of types.
 pub fn open(Build { label, folder, .. }: Build) -> Result<(BuildCodec, Vec<TypeEntry>)> {
     let worker = || Worker::new(folder.clone(), Target::Cpu { threads: 1 });
-    // Most runs need only the list, so this child ends at once. Another starts if it is needed.
+    // Most runs need only the list, so this worker ends at once. Another starts if it is needed.
     let (identity, entries) = worker()?.ask(&Request::List)?;
     let build = BuildCodec {
         label,

@@ -1,4 +1,4 @@
-//! A device that only a build of ggml can drive, such as Vulkan's: a worker answers for it.
+//! A device that only a build of ggml can drive, such as a Vulkan GPU. A worker process accesses it.
 
 use std::cell::RefCell;
 use std::ffi::OsString;
@@ -21,10 +21,10 @@ const CLOCKS: Clocks = &[(Clock::Host, Duration::from_millis(10))];
 #[derive(Serialize, Deserialize)]
 pub enum Request {
     Describe,
-    /// Every device of the same back end.
+    /// Describes every device of the same back end.
     DescribeAll,
     FreeBytes,
-    /// Takes the memory of the [`Streams`], and lists them.
+    /// Allocates the memory of the [`Streams`], and lists them.
     Hold,
     Run(Option<usize>, usize),
     Release,

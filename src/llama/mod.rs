@@ -44,19 +44,19 @@ pub use device::DeviceService;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Build {
     pub label: String,
-    /// Its libraries are in or under this.
+    /// The folder that holds its libraries, directly or in a subfolder.
     pub folder: PathBuf,
     /// Environment variables for the workers that run it, besides those of this process.
     pub env: Vec<(String, String)>,
 }
 
 impl Build {
-    /// Fails unless it has the libraries that real decode needs.
+    /// Fails unless the build has the libraries that real decode needs.
     pub fn require_llama(&self) -> anyhow::Result<()> {
         Folder::find(&self.folder)?.llama().map(drop)
     }
 
-    /// Whether the libraries of the two are the same bytes.
+    /// Whether the two builds' libraries are identical byte for byte.
     pub fn is_same_as(&self, other: &Self) -> anyhow::Result<bool> {
         let [own, others] = [self, other].map(|build| Folder::find(&build.folder)?.libraries());
         let (own, others) = (own?, others?);

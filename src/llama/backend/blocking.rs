@@ -1,5 +1,5 @@
-//! Timing ggml where it replays no captured graph, as on the CPU and with Vulkan: one graph of all
-//! the passes, from its start to the end of the wait for it, after a short one that wakes the device.
+//! Times ggml where it replays no captured graph, as on the CPU and with Vulkan. A short lead-in
+//! graph wakes the device. Then one graph of all the passes is timed, until the wait for it returns.
 
 use std::rc::Rc;
 use std::time::{Duration, Instant};
@@ -21,7 +21,7 @@ const LEAST_BACKLOG: f64 = 0.15;
 
 pub struct Blocking {
     queue: Queue,
-    /// Vulkan sizes a queue's submissions by its last graph, which must not be the short one.
+    /// A separate queue, since Vulkan sizes a queue's submissions by the last graph that it ran.
     lead_in_queue: Queue,
     prepared: Rc<PreparedJob>,
     passes: usize,
@@ -54,8 +54,8 @@ impl Timed for Blocking {
         let before = weights.advance(1);
         let lead_in = match self.prepared.cache {
             Cache::Hot => Graph::passes(&self.prepared, before)?,
-            // Only the last product of the copy before: it wakes the threads, and caches nothing
-            // that is timed.
+            // Only the last step, on the previous copy of the weights. That wakes the threads, and
+            // caches nothing that is timed.
             Cache::Cold | Cache::Decode => Graph::ending(&self.prepared, before.start)?,
         };
         let passes = weights.advance(self.passes);

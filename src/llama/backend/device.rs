@@ -1,4 +1,4 @@
-//! A device that is known only through a build: what ggml says of it, and how fast ggml reads it.
+//! Describes a device that only a ggml build can drive, and measures how fast ggml reads its memory.
 
 use std::path::Path;
 use std::rc::Rc;
@@ -18,20 +18,20 @@ use crate::quant::{F16, F32};
 use crate::record::{DeviceInfo, DeviceKind};
 use crate::step::Shape;
 
-/// ggml does not know a cache's size. No card has more of it than this share of its memory, as
-/// AMD's RDNA 2 has.
+/// ggml does not report a cache size, so the cache is taken to be the memory divided by this. No
+/// card has a larger share, and AMD's RDNA 2 has this much.
 const MEMORY_OVER_CACHE: usize = 128;
 
-/// A ring of ten such caches is still five times the 256 MB of an MI300X.
+/// The largest cache that is assumed. A ring of ten such caches is still five times an MI300X's 256 MB.
 const MOST_CACHE_BYTES: usize = 128 << 20;
 
-/// A shorter read spends a visible share of its time starting and draining.
+/// A stream reads up to this many cache sizes. In a shorter read, starting and draining would show.
 const CACHES_IN_A_STREAM: usize = 32;
 
-/// A device idles for some microseconds between nodes, so the roof takes few, if it can.
+/// A device idles for some microseconds between nodes, so the roof uses matrices this large if it can.
 const LARGE_MATRIX_BYTES: usize = 1 << 30;
 
-/// Which is fastest depends on the back end and the card.
+/// The ways of reading memory that are tried. The fastest depends on the back end and the card.
 const READS: [Read; 8] = [
     (Work::Product, &F32, 1024),
     (Work::Product, &F32, 4096),
@@ -46,7 +46,7 @@ const READS: [Read; 8] = [
 /// The first device of each back end in `folder` that qgemv knows only through ggml.
 pub fn other_backends(folder: &Path) -> Result<Vec<DeviceName>> {
     let mut names = Folder::find(folder)?.backend_names();
-    // The last three have no memory of their own.
+    // blas, zendnn and rpc have no memory of their own.
     names.retain(|name| !["cuda", "cpu", "blas", "zendnn", "rpc"].contains(&name.as_str()));
     Ok(names.iter().flat_map(|name| name.parse()).collect())
 }
@@ -60,7 +60,7 @@ pub fn describe(engine: &Engine, device: Handle) -> DeviceInfo {
         0 => MOST_CACHE_BYTES,
         bytes => (bytes / MEMORY_OVER_CACHE).next_multiple_of(1 << 20),
     };
-    // A bad value has been refused before any worker starts.
+    // An invalid QGEMV_LLC_MIB has been refused before any worker starts.
     let given = cold::given_cache_bytes().unwrap_or_default();
     DeviceInfo {
         kind: DeviceKind::Ggml,
@@ -75,9 +75,9 @@ pub fn describe(engine: &Engine, device: Handle) -> DeviceInfo {
     }
 }
 
-/// The streams behind the roof.
+/// The reads and the copy that measure the roof.
 pub struct Streams {
-    /// Each with its present number of passes.
+    /// Each reader, with the number of passes that its graph now holds.
     readers: Vec<(Read, Queue, usize, Reader)>,
     scan: Scan,
     shared: Rc<Shared>,
@@ -122,7 +122,7 @@ impl Streams {
         (self.readers.iter().map(name).collect(), self.scan.bytes())
     }
 
-    /// Times passes of one of the readers, or with none of the copy.
+    /// Times `passes` passes of the reader with this index, or of the copy if `reader` is `None`.
     pub fn run(&mut self, reader: Option<usize>, passes: usize) -> Result<Duration> {
         let Some((read, queue, present, reader)) = reader.map(|index| &mut self.readers[index])
         else {
@@ -130,7 +130,7 @@ impl Streams {
             (0..passes).for_each(|_| self.scan.copy());
             return Ok(start.elapsed());
         };
-        // One graph holds them all, since Vulkan splits each graph into several submissions.
+        // One graph holds all the passes, since Vulkan splits each graph into several submissions.
         if *present != passes {
             (*present, *reader) = (
                 passes,

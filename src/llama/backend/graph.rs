@@ -20,7 +20,7 @@ pub struct Graph {
 }
 
 impl Graph {
-    /// A whole pass for each of these places in the ring.
+    /// A graph of whole passes. Each number in `passes` selects a copy of the weights in the ring.
     pub fn passes(
         prepared: &Rc<PreparedJob>,
         passes: impl ExactSizeIterator<Item = usize>,
@@ -28,13 +28,13 @@ impl Graph {
         Self::new(prepared, passes, 0..prepared.steps.len())
     }
 
-    /// The last step of one pass.
+    /// A graph of only the last step of one pass.
     pub fn ending(prepared: &Rc<PreparedJob>, pass: usize) -> Result<Self> {
         let steps = prepared.steps.len();
         Self::new(prepared, pass..pass + 1, steps - 1..steps)
     }
 
-    /// Computes one untimed pass on `x`, and returns what it left.
+    /// Computes one untimed pass on `x`, and returns its results.
     pub fn once(prepared: &Rc<PreparedJob>, queue: &Queue, x: &[f32]) -> Result<Output> {
         prepared.vectors.load(x)?;
         let graph = Self::passes(prepared, 0..1)?;
@@ -43,7 +43,7 @@ impl Graph {
         Ok(prepared.vectors.output()?.0)
     }
 
-    /// The nodes and leaves in one pass of these steps.
+    /// An upper bound on the nodes and leaves in one pass of these steps.
     pub fn most_tensors(steps: &[(Step, Option<usize>)]) -> usize {
         steps
             .iter()

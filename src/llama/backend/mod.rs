@@ -39,7 +39,7 @@ use crate::step::{Fusion, NO_EXPERT, Node, Operand, Shape, Step};
 pub use device::{Streams, describe as describe_device, other_backends};
 pub use shared::Shared;
 
-/// Loads a build into this process. `cache_bytes` is the last cache of `target`.
+/// Loads a build into this process. `cache_bytes` is the size of `target`'s last-level cache.
 pub fn open(build: Build, target: Target, cache_bytes: usize) -> Result<Box<dyn Backend>> {
     let engine = Engine::open(&build.folder, target)?;
     Ok(Box::new(Ggml {
@@ -52,7 +52,7 @@ pub fn open(build: Build, target: Target, cache_bytes: usize) -> Result<Box<dyn 
 struct Ggml {
     label: String,
     shared: Rc<Shared>,
-    /// The weights that workloads hold, for others to share.
+    /// The weights that live workloads hold, so that other workloads can share them.
     uploaded: RefCell<Vec<(Upload, Weak<Weights>)>>,
 }
 
@@ -65,7 +65,7 @@ impl Ggml {
         }
     }
 
-    /// Where a kernel keeps such weights, if it can multiply them.
+    /// The buffer type in which `kernel` keeps weights of this shape. Fails if it cannot multiply them.
     fn storage(&self, kernel: usize, shape: Shape) -> Result<Storage> {
         let (engine, variant) = (&self.shared.engine, self.variants()[kernel]);
         let (name, rows) = (shape.format.name, shape.rows);
@@ -110,7 +110,7 @@ impl Ggml {
     fn workload(&self, job: &Job, assignment: &Assignment) -> Result<Box<dyn Workload>> {
         let engine = &self.shared.engine;
         let fusions = self.fusions(assignment[0])?;
-        // The fused replay has the graph that decode makes for one token. A case brings its own.
+        // A fused replay builds decode's graph for one token. A case of `check` brings its own steps.
         if !fusions.is_empty() && job.required.is_empty() {
             crate::backend::require_one_token(job.products[0].shape)?;
         }
@@ -135,7 +135,7 @@ impl Ggml {
         Ok(Box::new(GgmlWorkload {
             timed,
             prepared,
-            // The first pass is at most a lead-in.
+            // Cache writes are checked in pass 1, since pass 0 may be only an untimed lead-in.
             writes: Writes::of_pass(1),
             runs: 0,
         }))
@@ -166,8 +166,8 @@ impl Backend for Ggml {
         precision::of(shape, &self.shared)
     }
 
-    /// Decode's gate, and its q, k and v of one x, for a build that joins those. Addends and norms
-    /// would only add to a build's time.
+    /// The fused variant gets decode's gate, and q, k and v on one x, for a build that merges
+    /// those. Addends and norms are left out, since they would only add to a build's time.
     fn fusions(&self, kernel: usize) -> Result<Vec<Fusion>> {
         Ok(match self.variants()[kernel] {
             Variant::Fused => vec![Fusion::Groups, Fusion::Gate, Fusion::Mixed],
@@ -183,7 +183,7 @@ impl Backend for Ggml {
     fn prepare(&self, job: &Job, assignments: &[Assignment]) -> Vec<Result<Box<dyn Workload>>> {
         let workload = |assignment| self.workload(job, assignment);
         let workloads = assignments.iter().map(workload).collect();
-        // Weights that no file holds are known by their address, which the next job may have too.
+        // Weights that are not from a file are identified by their address, which the next job may reuse.
         self.uploaded
             .borrow_mut()
             .retain(|(known, _)| known.is_of_files());

@@ -1,7 +1,7 @@
-//! The arithmetic of ggml's matrix-vector kernels.
+//! Finds how precisely a build's matrix-vector kernels compute, which sets the bound for their check.
 //!
 //! Which kernel a GPU runs depends on the shape, the batch, the card and the version of ggml. So
-//! wherever there is a choice, the build multiplies an x that shows how it rounds.
+//! wherever there is a choice, a probe has the build multiply an x that shows how it rounds.
 
 use std::rc::Rc;
 
@@ -15,18 +15,18 @@ use crate::llama::ggml::engine::Engine;
 use crate::quant::F8_E4M3;
 use crate::step::{Product, Shape};
 
-/// The rows of the probe's weights that differ, and that are looked at.
+/// The number of distinct rows in the probe's weights. Only their results are examined.
 const ROWS: usize = 61;
 
 /// The probe is repeated with other columns until it has this many results.
 const RESULTS: usize = 256;
 
-/// The error of a result that shows each kind of rounding, as a share of its size.
+/// The largest relative error that counts as no rounding, as rounding to 16 bits, and to 8 bits.
 const UNROUNDED: f64 = 1e-5;
 const IN_16_BITS: f64 = 1.0 / 200.0;
 const IN_8_BITS: f64 = 1.0 / 8.0;
 
-/// The values of x that a GPU rounds to int8 with one scale.
+/// The number of values of x that share one scale when a GPU rounds x to int8.
 const X_BLOCK: usize = 32;
 
 pub fn of(shape: Shape, shared: &Rc<Shared>) -> Result<Precision> {
@@ -37,7 +37,7 @@ pub fn of(shape: Shape, shared: &Rc<Shared>) -> Result<Precision> {
     if best >= Precision::Half || shared.engine.plain.on_host || has_one_kernel {
         return Ok(best);
     }
-    // The probe needs two blocks of x, and no model has rows of one.
+    // The probe needs two blocks of x. No model has rows of only one block.
     if quantized && shape.cols < 2 * X_BLOCK {
         return Ok(Precision::Half);
     }
@@ -45,26 +45,26 @@ pub fn of(shape: Shape, shared: &Rc<Shared>) -> Result<Precision> {
         error if error <= UNROUNDED => best,
         error if error <= IN_16_BITS => Precision::Half,
         error if error <= IN_8_BITS && shape.format == &F8_E4M3 => Precision::Fp8,
-        // No rounding explains it, so it earns no wider bound. The check will show the fault.
+        // No rounding explains this error, so the bound stays tight. The check will show the fault.
         _ => best,
     })
 }
 
-/// That of the type's most exact kernel. Wherever there is no choice of kernels, a build is held to
-/// this, and one that does worse is `wrong`.
+/// The precision of the type's most exact kernel. Wherever there is no choice of kernels, a build
+/// is held to this, and a build that does worse is `wrong`.
 fn at_best(shape: Shape, engine: &Engine) -> Precision {
     let on_cuda = engine.is_cuda();
     match shape.format.name {
-        // Stock ggml has no such kernel, so this one is the user's own.
+        // Stock ggml has no kernel for such a type, so the kernel is the user's own.
         _ if shape.format.is_foreign() => Precision::Unknown,
-        // Only Vulkan's have been read, and checked against these bounds.
+        // Of the other back ends, only Vulkan's kernels have been read and checked against these bounds.
         _ if engine.is_other() && engine.libraries.name != "vulkan" => Precision::Unknown,
         "tq1_0" | "tq2_0" if on_cuda => Precision::Unknown,
         "bf16" if on_cuda => Precision::F32,
         // The CPU rounds x to the weights' type; CUDA sums f16 products in f16.
         "f16" | "bf16" => Precision::Half,
         _ if shape.format.block_len == 1 => Precision::F32,
-        // CUDA multiplies their scales and offsets by those of x in f16.
+        // CUDA multiplies these types' scales and offsets by those of x in f16.
         "q4_1" | "q5_1" if on_cuda => Precision::Half,
         // CUDA drops the remainder when it divides an integer sum by the sub-scales' 4 or 8.
         "iq2_xxs" | "iq2_xs" | "iq2_s" | "iq3_xxs" if on_cuda => Precision::Half,
@@ -72,8 +72,8 @@ fn at_best(shape: Shape, engine: &Engine) -> Precision {
     }
 }
 
-/// The build's worst error on this very shape, when each vector of x has only two values. Rounding
-/// shows in nearly every such result. A fault either misses them, or is far larger than rounding.
+/// The build's worst error on exactly this shape, when each vector of x has only two nonzero values.
+/// Rounding shows in nearly every such result. A bug either misses them, or is far larger than rounding.
 fn probe(shape: Shape, shared: &Rc<Shared>) -> Result<f64> {
     let (format, cols, rows) = (shape.format, shape.cols, shape.rows.min(ROWS));
     let pattern = format.generate(rows * shape.row_bytes(), 0);
@@ -82,12 +82,12 @@ fn probe(shape: Shape, shared: &Rc<Shared>) -> Result<f64> {
     let mut matrix = pattern.repeat(shape.rows.div_ceil(rows));
     matrix.truncate(shape.matrix_bytes());
     let mut product = Product::new(shape, matrix.repeat(shape.stored()).into(), 0);
-    // A build may choose a kernel for each expert by its tokens, so each gets as many as it can.
+    // A build may choose an expert's kernel by its number of tokens, so all tokens use the same experts.
     product.chosen = Vec::from_iter((0..shape.slots()).map(|slot| (slot % shape.used()) as u32));
     let (prepared, queue) = (PreparedJob::plain(shared, vec![product])?, shared.queue()?);
 
-    // For a quantized type each is the largest of its block, and so exact in int8, while their sum
-    // needs more than 16 bits. For floats the second is exact in no shorter type.
+    // For a quantized type, each value is the largest of its block and so exact in int8, while their
+    // sum needs more than 16 bits. For floats, the second value is exact in no type shorter than f32.
     let values = [
         127.0,
         if format.block_len > 1 {
@@ -117,7 +117,7 @@ fn probe(shape: Shape, shared: &Rc<Shared>) -> Result<f64> {
     Ok(worst)
 }
 
-/// Of one result, relative to the largest weights in the blocks that the values of `x` meet.
+/// The error of one result, relative to the largest weights in the blocks that `x`'s values multiply.
 fn error(got: f32, weights: &[f32], x: &[(usize, f32)], block_len: usize) -> f64 {
     let (mut wanted, mut size) = (0.0, f64::MIN_POSITIVE);
     for &(col, value) in x {

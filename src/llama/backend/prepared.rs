@@ -15,7 +15,7 @@ use crate::step::{NO_EXPERT, Product, Shape, Step};
 /// All that a workload's graphs read and write.
 pub struct PreparedJob {
     pub shapes: Vec<Shape>,
-    /// In launch order. Each of the job's mixers comes with its number.
+    /// The steps in launch order. Each of the job's mixers comes with its index.
     pub steps: Vec<(Step, Option<usize>)>,
     pub weights: Rc<Weights>,
     pub vectors: Vectors,
@@ -51,7 +51,7 @@ impl PreparedJob {
         }))
     }
 
-    /// These products, one after another in ggml's own layout, to find out what the build does.
+    /// Prepares `products` unfused, cache-hot and in ggml's own layout, to probe what the build does.
     pub fn plain(shared: &Rc<Shared>, products: Vec<Product>) -> Result<Rc<Self>> {
         let storages = vec![shared.engine.plain; products.len()];
         let job = Job {

@@ -9,7 +9,7 @@ use crate::llama::ggml::tensor::{ALIGNMENT, Buffer, Context};
 use crate::quant::Format;
 use crate::step::Shape;
 
-/// What is generated, and then repeated.
+/// The size of the random pattern that is repeated to fill the buffers.
 const PATTERN_BYTES: usize = 1 << 20;
 
 /// The largest tensor that every Vulkan device takes.
@@ -31,11 +31,11 @@ pub enum Work {
     Sum,
 }
 
-/// With the float type that the bytes are taken for, and the length of a row.
+/// A way to read a scan: the operation, the float type that its bytes are read as, and the row length.
 pub type Read = (Work, &'static Format, usize);
 
-/// Passes over a [`Scan`]. A device may run the nodes of one pass side by side, but those of the next
-/// write the same results, and so wait.
+/// A graph of passes over a [`Scan`]. A device may run the nodes of one pass side by side, but the
+/// next pass writes the same results, and so must wait.
 pub struct Reader {
     graph: Handle,
     _context: Context,
@@ -52,7 +52,7 @@ impl Scan {
         let whole = |buffer: &Buffer| buffer.place(context.tensor(TYPE_F32, [each / 4, 1, 1]), 0);
         let wholes = Vec::from_iter(buffers.iter().map(whole));
 
-        // Random, so that nothing can compress it, and a normal number in every float type.
+        // Random bits that nothing can compress, masked to be normal numbers in every float type.
         let mut rng = fastrand::Rng::with_seed(0);
         let word = |_| rng.u32(..) & 0x83ff_83ff | 0x3800_3800;
         let pattern = Vec::from_iter((0..PATTERN_BYTES / 4).map(word));
@@ -72,14 +72,14 @@ impl Scan {
         self.buffers.len() * self.each
     }
 
-    /// Copies one half over the other, and waits until that is done.
+    /// Copies half of the buffers over the other half, and waits until that is done.
     pub fn copy(&self) {
         for (pair, buffers) in self.wholes.chunks(2).zip(self.buffers.chunks(2)) {
             buffers[1].copy(pair[0], pair[1]);
         }
     }
 
-    /// A row must divide a mebibyte.
+    /// Builds a graph that reads all buffers `passes` times. A row's size must divide a mebibyte.
     pub fn reader(
         &self,
         engine: &Engine,
@@ -118,7 +118,7 @@ impl Scan {
 }
 
 impl Reader {
-    /// Returns when that is done.
+    /// Computes the graph, and waits until it is done.
     pub fn read(&self, queue: &Queue) -> Result<()> {
         let result = queue.compute(self.graph);
         queue.finish();

@@ -15,10 +15,10 @@ use crate::system;
 
 pub struct Shared {
     pub engine: Engine,
-    /// On the CPU.
+    /// ggml's thread pool, if the device is the CPU.
     pub threads: Option<Threads>,
     pub seen: RefCell<Seen>,
-    /// ggml does not know it.
+    /// The size of the last-level cache, which ggml does not report.
     cache_bytes: usize,
     eviction: OnceCell<(Queue, Reader, Scan)>,
     warm_up: RefCell<Option<WarmUp>>,
@@ -27,7 +27,7 @@ pub struct Shared {
 impl Shared {
     pub fn new(engine: Engine, threads: Option<usize>, cache_bytes: usize) -> Result<Self> {
         let start = |count| Threads::start(engine.libraries.backend, count);
-        // This makes a GPU's context now, while other workers are making theirs.
+        // The query creates a GPU's context now, while other workers are creating theirs.
         engine.memory();
         Ok(Self {
             threads: threads.map(start).transpose()?,

@@ -11,14 +11,14 @@ use crate::llama::ggml::release::Release;
 use crate::step::{NO_EXPERT, Product, Shape};
 use crate::support::{LACKING, Unsupported};
 
-/// Refuses a build that would take such an id for an index into weights of this shape.
+/// Refuses a build that would use an expert id of -1 as an index into weights of this shape.
 pub fn require_known(shape: Shape, shared: &Rc<Shared>) -> Result<()> {
     let api = shared.engine.api;
-    // An older build cannot be asked, since its CPU back end would write outside its memory.
+    // An older build cannot be probed, since its CPU back end would write outside its memory.
     if Release::V1_0.is_after(api) {
         return Err(Release::V1_0.lacks(api, "an expert id of -1"));
     }
-    // ggml 1.0 demands it of every back end but CUDA, whose kernels read before the tensor.
+    // ggml 1.0 requires support from every back end but CUDA, whose kernels read before the tensor.
     if shared.engine.is_cuda() {
         let before = Product::generated(shape, 0);
         let mut product = before.clone();

@@ -14,19 +14,19 @@ use crate::step::{Step, is_internal};
 
 pub struct Vectors {
     pub layout: VectorLayout,
-    /// By the number of a gate's product: where that goes, if it is not fused away.
+    /// Where each gate product's result goes if the build does not fuse it, by the product's index.
     pub gates: HashMap<usize, Words>,
-    /// Whether steps read what others write. What an untimed pass left would then hide one that
-    /// reads too early, or spoil an operand, so [`Self::reset`] must come before the timed pass.
+    /// Whether steps read each other's results. Values left by an untimed pass would then hide a step
+    /// that reads too early, or spoil an operand, so [`Self::reset`] must come before the timed pass.
     pub starts_afresh: bool,
     /// The products whose y is not reported.
     internal: Vec<usize>,
-    /// The buffer before a run.
+    /// The contents that `buffer` must have before a run.
     image: RefCell<Vec<u32>>,
     buffer: Buffer,
-    /// A copy of it that is marked as weights, for the vectors that a model would hold.
+    /// A copy of `buffer` that is marked as weights, for vectors that would be a model's tensors.
     marked: Option<Buffer>,
-    /// The memory of every other node, by its step and its number there.
+    /// The memory of intermediate nodes, by the index of the step and of the node within it.
     temporaries: RefCell<HashMap<(usize, usize), Buffer>>,
     api: &'static Api,
     storage: Storage,
@@ -70,12 +70,12 @@ impl Vectors {
         self.buffer.place(tensor, 4 * words.start)
     }
 
-    /// The same, for a vector that is one of a model's weights.
+    /// Gives a new tensor the memory of `words` in the buffer that is marked as weights, if there is one.
     pub fn place_weights(&self, tensor: Tensor, words: &Words) -> Tensor {
         (self.marked.as_ref().unwrap_or(&self.buffer)).place(tensor, 4 * words.start)
     }
 
-    /// Gives a node memory of its own: the same in every graph, for the same `key`.
+    /// Gives `node` memory of its own. The same `key` gets the same memory in every graph.
     pub fn place_temporary(&self, node: Tensor, key: (usize, usize)) -> Result<Tensor> {
         let mut temporaries = self.temporaries.borrow_mut();
         let buffer = match temporaries.entry(key) {
@@ -88,8 +88,8 @@ impl Vectors {
         Ok(buffer.place(node, 0))
     }
 
-    /// Where the timed pass starts afresh, the untimed ones keep the x before. So they leave
-    /// nothing useful in a kernel's own temporary memory either.
+    /// Sets x. With `starts_afresh` the new x is written only by the reset before the timed pass.
+    /// Untimed passes keep the old x, and so leave nothing useful in a kernel's scratch memory either.
     pub fn load(&self, x: &[f32]) -> Result<()> {
         self.image.replace(self.layout.image(x));
         match self.starts_afresh {
@@ -103,7 +103,7 @@ impl Vectors {
         self.buffer.write(&self.image.borrow())
     }
 
-    /// The ys, and whether any gate was written out on its own.
+    /// Returns the results, and whether any gate's own result was stored, which shows it was not fused.
     pub fn output(&self) -> Result<(Output, bool)> {
         let words = self.buffer.read()?;
         let mut output = self.layout.output(&words);

@@ -12,14 +12,14 @@ use super::scan::{Reader, SMALL_MATRIX_BYTES, Scan, Work};
 use crate::llama::ggml::engine::{Engine, Queue};
 use crate::quant::F32;
 
-/// The work after which the clocks are as high as they get.
+/// How long a device must work before its clocks are as high as they get.
 const RAMP: Duration = Duration::from_millis(700);
 
 /// The read is at least this long, so that the wait for it is mostly the device's work.
 const LENGTH: Duration = Duration::from_micros(500);
 const MOST_PASSES: usize = 1024;
 
-/// A read that takes this many times the best is slow.
+/// A read that takes more than this many times the best time counts as slow.
 const SLOW: f64 = 1.1;
 
 pub struct WarmUp {
@@ -31,8 +31,8 @@ pub struct WarmUp {
 }
 
 impl WarmUp {
-    /// Returns once the clocks are up. The read fits in the cache, so that the processors'
-    /// clock sets its time.
+    /// Raises the clocks, and records how long the read then takes. The read fits in the cache, so
+    /// that the core clock sets its time.
     pub fn new(engine: &Engine, cache_bytes: usize) -> Result<Self> {
         let scan = Scan::new(engine, cache_bytes / 4, SMALL_MATRIX_BYTES)?;
         let reader = |scan: &Scan, passes| scan.reader(engine, (Work::Product, &F32, 1024), passes);
@@ -43,7 +43,7 @@ impl WarmUp {
             passes: 1,
             best: Duration::ZERO,
         };
-        // The first pays for compiling, and does not count as work.
+        // The first read includes compiling, and does not count towards the ramp.
         warm_up.time()?;
         let mut spent = Duration::ZERO;
         while spent < RAMP {
@@ -71,8 +71,8 @@ impl WarmUp {
     }
 }
 
-/// Repeats `read` until it is about as fast as `best`, and returns the best time from now on. A
-/// device that does not get there within `ramp` has grown hot, and is taken as it is.
+/// Repeats `read` until it is about as fast as `best`, and returns the new best time. A device that
+/// does not get there within `ramp` has grown hot, and its fastest time in this call becomes the best.
 fn settle(
     best: Duration,
     ramp: Duration,
@@ -93,7 +93,7 @@ fn settle(
 mod tests {
     use super::*;
 
-    /// With a best of 1 ms: the reads that are made, and the best time after them.
+    /// Runs `settle` with a best of 1 ms. Returns the number of reads, and the new best time.
     fn settled(times_us: impl Iterator<Item = u64>) -> (usize, u128) {
         let (mut times, mut count) = (times_us.map(Duration::from_micros), 0);
         let best = settle(Duration::from_millis(1), RAMP, || {

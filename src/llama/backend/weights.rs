@@ -17,39 +17,39 @@ use crate::record::Cache;
 use crate::step::{Operand, Product, Shape};
 use crate::support::distinct;
 
-/// The most products in a lap. On CUDA a lap is one graph, which takes time to capture.
+/// The most products in one lap of the ring. On CUDA a lap is one graph, which takes time to capture.
 const MOST_ON_DEVICE: usize = 3072;
 const MOST_ON_HOST: usize = 16384;
 
 /// A mixer has about as many nodes as this many products.
 const MIXER_NODES: usize = 6;
 
-/// On CUDA ggml takes rows a few at a time, and reads those past the last too. In a model they are
-/// the next tensor's; at the end of a buffer they can be an illegal address.
+/// On CUDA ggml reads a few rows at a time, even past a matrix's last row. In a model those bytes
+/// are the next tensor's, but at the end of a buffer they can be an illegal address.
 const ROWS_READ_TOGETHER: usize = 8;
 
-/// What a ring that is flushed holds for each thread, which is enough for a sample.
+/// The bytes per thread in a ring that is kept cold by flushing. That is enough for one sample.
 const FLUSHED_BYTES: usize = 16 << 20;
 
-/// It holds no less than for this many threads. On few pages, their placement moves the time more.
+/// A flushed ring is sized for at least this many threads. With few pages, placement moves the time more.
 const FLUSHED_THREADS: usize = 6;
 
 pub struct Weights {
-    /// Whether [`Self::flush`] keeps it cold. A ring of ten caches takes seconds and gigabytes to
-    /// fill on a server, which is too much for every start of a comparison.
+    /// Whether [`Self::flush`] keeps the weights cold. A ring of ten caches takes seconds and
+    /// gigabytes to fill on a server, which is too much for every worker restart in a comparison.
     pub is_flushed: bool,
     banks: Vec<Bank>,
     pub ring: Ring,
     pub carried: Carried<Buffer>,
     /// The next copy to read, for runs that go only part of the way round.
     cursor: Cell<usize>,
-    /// Every product of one copy, then of the next.
+    /// The weights of every product in the first copy, then in the next, and so on.
     tensors: Vec<Tensor>,
     _context: Context,
     buffers: Vec<Vec<Buffer>>,
 }
 
-/// All that decides what a [`Weights`] holds. Batches of the same dense tensors have the same.
+/// A key for the contents of a [`Weights`]. Jobs on the same dense tensors share it at any batch size.
 #[derive(PartialEq)]
 pub struct Upload {
     cache: Cache,
@@ -86,14 +86,14 @@ impl Upload {
 /// The weights of one copy that share a buffer, and so a storage.
 struct Bank {
     storage: Storage,
-    /// From one copy to the next.
+    /// The bytes from one copy to the next.
     stride: usize,
     /// The parts of a copy that a pass reads.
     read: Vec<Range<usize>>,
 }
 
 impl Weights {
-    /// Uploads each product once, to its storage, and copies it there.
+    /// Uploads each product's weights once, and makes the ring's other copies from that upload.
     pub fn new(shared: &Shared, job: &Job, storages: &[Storage]) -> Result<Self> {
         let (api, plain) = (shared.engine.api, shared.engine.plain);
         let (banks, places) = lay_out(api, &job.products, storages)?;
@@ -121,7 +121,7 @@ impl Weights {
                 if copy == 0 {
                     buffer.upload(tensor, &product.weights);
                 } else if !own.storage.on_host {
-                    // A device may keep a tensor in a layout of its own, so bytes will not do.
+                    // A device may keep a tensor in a layout of its own, so copy tensors and not bytes.
                     buffer.copy(tensors[index], tensor);
                 }
                 tensors.push(tensor);
@@ -144,13 +144,13 @@ impl Weights {
         })
     }
 
-    /// The weights of each product, for a pass that counts from the start of the ring.
+    /// The weights of each product in pass number `pass`, counted from the start of the ring.
     pub fn of_pass(&self, pass: usize) -> &[Tensor] {
         let products = self.tensors.len() / self.ring.copies;
         &self.tensors[pass % self.ring.copies * products..][..products]
     }
 
-    /// Drops what these passes read from all caches.
+    /// Flushes the memory that these passes read out of all CPU caches.
     pub fn flush(&self, passes: Range<usize>) {
         for copy in passes.map(|pass| pass % self.ring.copies) {
             for (bank, buffers) in self.banks.iter().zip(&self.buffers) {
@@ -168,8 +168,8 @@ impl Weights {
         self.cursor.set(0);
     }
 
-    /// The next `count` passes. Workloads that share the ring share its cursor, so that none
-    /// reads what another has just read.
+    /// Returns the next `count` passes, and moves the cursor past them. Workloads that share the
+    /// ring share its cursor, so that none reads what another has just read.
     pub fn advance(&self, count: usize) -> Range<usize> {
         let start = self.cursor.get();
         self.cursor.set((start + count) % self.ring.copies);

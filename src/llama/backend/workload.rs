@@ -19,7 +19,7 @@ pub struct GgmlWorkload {
     pub timed: Box<dyn Timed>,
     pub prepared: Rc<PreparedJob>,
     pub writes: Writes,
-    /// Since x was loaded.
+    /// The number of runs since x was loaded.
     pub runs: u32,
 }
 
@@ -30,7 +30,7 @@ impl Timed for GgmlWorkload {
 
     fn run(&mut self) -> Result<Duration> {
         self.prepared.shared.seen.borrow_mut().computed = true;
-        // The first run with an x is only checked.
+        // The first run after x is loaded is only checked, so the clocks do not matter.
         if self.runs > 0 {
             self.prepared.shared.raise_clocks()?;
         }
@@ -68,7 +68,7 @@ impl Workload for GgmlWorkload {
         let (mut output, unfused) = self.prepared.vectors.output()?;
         self.writes
             .report(&self.prepared.weights.carried, &mut output)?;
-        // It matters for what is timed. `check` also has gates in forms that no build fuses.
+        // Only a cold job's unfused gate counts. `check` also has gates in forms that no build fuses.
         self.prepared.shared.seen.borrow_mut().unfused |=
             unfused && self.prepared.cache == Cache::Cold;
         Ok(output)
@@ -83,7 +83,7 @@ pub struct Queues {
 
 impl Queues {
     pub fn new(prepared: &Rc<PreparedJob>) -> Self {
-        // Such vectors must be reset between the lead-in and the timed passes, from the host.
+        // With `starts_afresh` the host must reset the vectors after the lead-in, so no event is used.
         let event = prepared
             .shared
             .engine
@@ -97,7 +97,7 @@ impl Queues {
 }
 
 impl AsyncDevice for Queues {
-    /// Each has a queue of its own, where no other can displace its capture.
+    /// Each graph has a queue of its own, so that no other graph can displace its capture.
     type Graph = (Queue, Graph);
 
     fn graph(&self, copies: Vec<usize>) -> Result<Self::Graph> {

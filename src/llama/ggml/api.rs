@@ -1,4 +1,4 @@
-//! The part of `libggml-base` that is used. Its structs change between versions, so all but the
+//! The part of `libggml-base` that qgemv uses. Its structs change between versions, so all but the
 //! smallest stay opaque.
 
 use std::ffi::{c_char, c_int, c_void};
@@ -12,7 +12,7 @@ pub const TYPE_F16: u32 = 1;
 pub const TYPE_I32: u32 = 26;
 pub const TYPE_I64: u32 = 27;
 
-/// Those, with the names that a build must give them.
+/// The type ids above, with the names that a build must give them.
 pub const NAMED_TYPES: [(u32, &str); 4] = [
     (TYPE_F32, "f32"),
     (TYPE_F16, "f16"),
@@ -95,7 +95,7 @@ functions! {
     fn backend_dev_name(Handle) -> *const c_char;
     fn backend_dev_description(Handle) -> *const c_char;
     fn backend_buft_get_max_size(Handle) -> usize;
-    // Only fused steps need the rest.
+    // A dense product by itself needs none of the functions below.
     fn op_desc(Tensor) -> *const c_char;
     fn get_data(Tensor) -> *mut c_void;
     fn backend_view_init(Tensor);

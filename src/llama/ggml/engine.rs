@@ -17,7 +17,7 @@ use crate::step::Shape;
 pub struct Engine {
     pub api: &'static Api,
     pub libraries: Libraries,
-    /// Holds tensors in ggml's own layout.
+    /// The device's default buffer type, which holds tensors in ggml's own layout.
     pub plain: Storage,
     types: TypeTable,
     registry: Handle,
@@ -73,7 +73,7 @@ impl Engine {
             registry,
             device,
         };
-        // Otherwise the build would be timed without its fastest kernels.
+        // A build whose repacking buffers cannot be found would be timed without its fastest kernels.
         let repacks = (engine.features().iter().flatten()).any(|feature| feature == "REPACK");
         ensure!(
             !repacks || engine.extra_storages().is_some(),
@@ -88,12 +88,12 @@ impl Engine {
         in_functions(self.libraries.name) == "cuda"
     }
 
-    /// Whether it is neither CUDA's code nor the CPU, as Vulkan is.
+    /// Whether the back end is neither ggml's CUDA code nor the CPU, for example Vulkan.
     pub fn is_other(&self) -> bool {
         !self.is_cuda() && !self.plain.on_host
     }
 
-    /// Every device of its back end.
+    /// Every device of this engine's back end.
     pub fn devices(&self) -> impl Iterator<Item = Handle> {
         // SAFETY: a registry is never freed, and each index is in range.
         unsafe {
@@ -102,7 +102,7 @@ impl Engine {
         }
     }
 
-    /// A function that only some back ends offer.
+    /// Looks up a function that only some back ends offer.
     ///
     /// # Safety
     /// `F` must be the type of a pointer to that function.
@@ -114,7 +114,7 @@ impl Engine {
         }
     }
 
-    /// What the back end was built with, where it says: `AVX2`, `ARCHS=900`.
+    /// The features that the back end was built with, such as `AVX2` or `ARCHS=900`, if it lists them.
     pub fn features(&self) -> Option<Vec<String>> {
         type List = unsafe extern "C" fn(Handle) -> *const Feature;
         let mut features = Vec::new();
@@ -158,7 +158,7 @@ impl Engine {
     pub fn computes(&self, shape: Shape, storage: Storage) -> Result<bool> {
         let context = Context::new(self.api, 4, 0)?;
         let weights = context.weights(shape);
-        // The answer for repacked weights depends on their buffer. Its pages are never touched.
+        // The answer for repacked weights depends on their buffer, so allocate one. It is never touched.
         let buffer = (storage != self.plain)
             .then(|| Buffer::new(self.api, storage, storage.bytes_of(self.api, weights)))
             .transpose()?;
@@ -174,7 +174,7 @@ impl Engine {
         unsafe { (self.api.backend_dev_supports_op)(self.device, node.0) }
     }
 
-    /// Refuses a type that this build lacks, or whose number a fork has given to another.
+    /// Refuses a type that this build lacks, or whose id a fork has given to a different type.
     pub fn knows(&self, format: &'static Format) -> Result<()> {
         let (id, name) = (format.id, format.name);
         let lack = match self.types.entries().find(|listed| listed.id == id) {
@@ -184,7 +184,7 @@ impl Engine {
         if let Some(lack) = lack {
             bail!(Unsupported(format!("this ggml {lack}")));
         }
-        // The CPU back end claims any type, and then calls its dot product, even a null one.
+        // The CPU back end claims to support any type, and then calls its `vec_dot` even if that is null.
         ensure!(
             !(format.is_foreign() && self.plain.on_host) || self.has_dot(id)?,
             Unsupported(format!("this ggml has no vec_dot for {name}"))
@@ -206,12 +206,12 @@ impl Engine {
         Ok(own)
     }
 
-    /// The device's free bytes, and all of them.
+    /// The device's free bytes and total bytes.
     pub fn memory(&self) -> (usize, usize) {
         self.memory_of(self.device)
     }
 
-    /// The same for any of [`Self::devices`].
+    /// The free bytes and total bytes of any of [`Self::devices`].
     pub fn memory_of(&self, device: Handle) -> (usize, usize) {
         let (mut free, mut total) = (0, 0);
         // SAFETY: a device is never freed.
@@ -226,7 +226,7 @@ impl Engine {
         Ok(Queue { api: self.api, raw })
     }
 
-    /// `None` in a build without events.
+    /// Makes an event, or returns `None` if the back end has no events.
     pub fn event(&self) -> Option<Event> {
         // SAFETY: a device is never freed.
         let raw = unsafe { (self.api.backend_event_new)(self.device) };
@@ -241,8 +241,8 @@ pub struct Queue {
 }
 
 impl Queue {
-    /// On a GPU this returns once the graph is queued; on the CPU, once it is done. Its tensors and
-    /// their memory must be alive.
+    /// Computes `graph`, whose tensors and their memory must be alive. On a GPU this returns once
+    /// the graph is queued, and on the CPU once it is done.
     pub fn compute(&self, graph: Handle) -> Result<()> {
         // SAFETY: the queue and the graph are live, and freeing device memory waits for the work
         // that uses it.
@@ -267,14 +267,14 @@ impl Drop for Queue {
     }
 }
 
-/// A point in a queue. It holds no time.
+/// A ggml event, which marks a point in a queue. It records no time.
 pub struct Event {
     api: &'static Api,
     raw: Handle,
 }
 
 impl Event {
-    /// Marks the end of all that `first` holds now, and has `second` wait for that.
+    /// Records the event after all work now queued on `first`, and makes `second` wait for it.
     pub fn join(&self, first: &Queue, second: &Queue) {
         // SAFETY: all three are live, and of one device.
         unsafe {
@@ -285,7 +285,7 @@ impl Event {
         }
     }
 
-    /// Blocks until the device has reached the mark.
+    /// Blocks until the device has reached the event.
     pub fn wait(&self) {
         // SAFETY: the event is live.
         unsafe { (self.api.backend_event_synchronize)(self.raw) };

@@ -25,7 +25,7 @@ pub struct Libraries {
     pub path: PathBuf,
     /// The back end's name, as its file spells it.
     pub name: &'static str,
-    /// What a user should know of the choice of files.
+    /// A warning for the user about which files were loaded, or how.
     pub warning: Option<String>,
 }
 
@@ -70,18 +70,18 @@ impl Libraries {
         Ok((Library::open(&path)?, path))
     }
 
-    /// Loads the libllama of the build in `root`, whose base and CPU back end are loaded.
+    /// Loads the libllama of the build in `root`. Its base and CPU back end must be loaded already.
     pub fn llama(root: &Path) -> Result<Library> {
         let build = Folder::find(root)?;
         let [llama, registry] = build.llama()?;
-        // One that cannot be loaded matters only if the registry is linked to it, and then fails.
+        // A back end that fails to load matters only if libggml links to it, and then libggml fails too.
         for backend in build.backends()? {
             _ = Library::open(&backend);
         }
         Library::open(&registry)?;
         let llama = Library::open(&llama)?;
         refuse_other_builds(&build)?;
-        // If the system forbids this, opening the back end has warned of it.
+        // If the system forbids the copy, `open` has already warned of that.
         _ = copy_afresh();
         Ok(llama)
     }
@@ -106,7 +106,7 @@ impl Libraries {
     }
 }
 
-/// The back end's name in its functions. HIP and MUSA are CUDA's source under another compiler.
+/// The back end's name as its function names spell it. HIP and MUSA are CUDA's source, recompiled.
 pub fn in_functions(backend: &str) -> &str {
     match backend {
         "hip" | "musa" => "cuda",
@@ -122,8 +122,8 @@ fn name_the_loader(error: anyhow::Error) -> anyhow::Error {
     }
 }
 
-/// The variant that ggml itself would choose. Where ggml passes over one that fails to load, and
-/// runs slower without a word, this fails.
+/// Loads the variant that ggml itself would choose. ggml skips a variant that fails to load, and
+/// silently runs slower, but this returns an error.
 fn best_variant(variants: &[PathBuf]) -> Result<(&Path, Library)> {
     let (mut best, mut best_score) = (None, 0);
     for path in variants {
@@ -144,8 +144,8 @@ fn best_variant(variants: &[PathBuf]) -> Result<(&Path, Library)> {
 }
 
 /// Moves the loaded libraries of llama.cpp into fresh pages. Where a file's pages lie decides which
-/// cache lines its code shares, and so two copies of one build can differ by 5% for as long as the
-/// system keeps them cached. With new pages in each worker, that is noise which a comparison sees.
+/// cache lines its code shares, so two copies of one build can differ by 5% for as long as they stay in
+/// the page cache. New pages in each worker turn that bias into noise, which a comparison can measure.
 fn copy_afresh() -> Result<()> {
     let is_own =
         |name: &str| name.starts_with("lib") && (name.contains("ggml") || name.contains("llama"));
@@ -153,7 +153,7 @@ fn copy_afresh() -> Result<()> {
         .context("cannot copy its libraries in memory, so their placement may bias a comparison")
 }
 
-/// Fails if another build's ggml is in this process, by a variable or a soname that differs.
+/// Fails if another build's ggml is in this process, through an environment variable or another soname.
 fn refuse_other_builds(build: &Folder) -> Result<()> {
     // macOS looks in these folders first, even for a library that is opened by its whole path.
     let variable = match cfg!(target_os = "macos") {

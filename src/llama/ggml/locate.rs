@@ -74,7 +74,7 @@ impl Folder {
         Ok([find("libllama")?, find("libggml")?])
     }
 
-    /// All of its libraries.
+    /// All of the build's libraries.
     pub fn libraries(&self) -> Result<Vec<PathBuf>> {
         let mut all = self.backends()?;
         all.extend((self.backend_names().iter()).flat_map(|name| self.variants(name)));
@@ -84,7 +84,7 @@ impl Folder {
         Ok(all)
     }
 
-    /// Every back end that it has, such as `cpu` and `vulkan`.
+    /// The name of every back end in the build, such as `cpu` and `vulkan`.
     pub fn backend_names(&self) -> Vec<String> {
         let folders = self.backend_folders("cpu");
         let entries = folders.flat_map(|folder| fs::read_dir(folder).into_iter().flatten());
@@ -102,7 +102,7 @@ impl Folder {
         names
     }
 
-    /// The library of each, without the variants.
+    /// The library of each back end, not counting variants for particular processors.
     pub fn backends(&self) -> Result<Vec<PathBuf>> {
         let names = self.backend_names().into_iter();
         names
@@ -130,8 +130,8 @@ impl Folder {
         found.find(|files| !files.is_empty()).unwrap_or_default()
     }
 
-    /// An installation keeps loadable back ends in `bin`. A build of ggml alone keeps each in
-    /// a folder of its own.
+    /// The folders that may hold the back end `name`. An installation keeps loadable back ends in
+    /// `bin`, and a build of ggml alone keeps each in a folder of its own.
     fn backend_folders(&self, name: &str) -> impl Iterator<Item = PathBuf> {
         let installed = self.folder.ends_with("lib") || self.folder.ends_with("lib64");
         let own = [

@@ -9,13 +9,13 @@ use anyhow::Result;
 use super::api::Logger;
 use super::library::{Library, text};
 
-/// Of `enum ggml_log_level`.
+/// Values of `enum ggml_log_level`.
 const WARN: c_int = 3;
 const ERROR: c_int = 4;
 
 static FIRST_ERROR: Mutex<Option<String>> = Mutex::new(None);
 
-/// Runs `questions`, whose refusals the build logs as errors, and listens from then on.
+/// Runs `questions` with the log muted, as the build logs refusals as errors, and listens afterwards.
 pub fn listen_after<T>(base: Library, questions: impl FnOnce() -> T) -> Result<T> {
     extern "C" fn ignore(_: c_int, _: *const c_char, _: *mut c_void) {}
     // SAFETY: ggml.h declares it so, and neither callback needs data.
@@ -33,7 +33,7 @@ pub fn clear_errors() {
     *FIRST_ERROR.lock().expect("no one panics with it") = None;
 }
 
-/// The first error names the cause, and later ones what failed because of it.
+/// The first error in the log. It names the cause, and later errors only name what failed as a result.
 pub fn first_error() -> Option<String> {
     FIRST_ERROR.lock().ok()?.clone()
 }

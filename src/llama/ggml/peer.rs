@@ -1,15 +1,15 @@
-//! Whose ggml this is, and what keeps it from its best.
+//! Describes a build for the record: its version, its features, and warnings about what may slow it.
 
 use super::engine::Engine;
 use super::library::text;
 use super::{release, replays};
 use crate::record::Peer;
 
-/// What runs have shown of a CUDA build.
+/// What qgemv has observed of a CUDA build while running it.
 #[derive(Clone, Copy, Default)]
 pub struct Seen {
     pub computed: bool,
-    /// A gate's y was written, so it had a launch of its own.
+    /// Whether a gate's own result was written, which shows that the gate was not fused.
     pub unfused: bool,
 }
 
@@ -46,7 +46,7 @@ pub fn describe(label: &str, engine: &Engine, seen: Seen) -> Peer {
     }
 }
 
-/// Whether a CUDA build uses graphs, and what to warn of, from the launches that were `seen`.
+/// Whether a CUDA build uses graphs, and any warning. `seen` says whether it launched a graph.
 fn graphs(seen: Option<bool>, features: Option<&[String]>) -> (Option<bool>, Option<&'static str>) {
     let has_them = features.map(|all| all.iter().any(|feature| feature == "USE_GRAPHS"));
     let (used, warning) = match (seen, has_them) {
@@ -98,7 +98,7 @@ fn lacking(instructions: &[&str], features: &[String]) -> Option<String> {
     })
 }
 
-/// Those of this CPU that ggml's dot products use, by ggml's names.
+/// The vector instructions of this CPU that ggml's dot products use, under ggml's names.
 fn vector_instructions() -> Vec<&'static str> {
     #[cfg(target_arch = "x86_64")]
     let known = [

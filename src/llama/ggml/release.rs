@@ -14,11 +14,11 @@ impl Release {
     pub const V0_26: Self = Self(0, 26);
     pub const V1_0: Self = Self(1, 0);
 
-    /// Whether the build says that it is older. A version that is not a number is taken for a new
-    /// one, since age is an excuse.
+    /// Whether this release is later than the build's version. A version that is not a number
+    /// counts as new, since an old build is excused for what it lacks.
     pub fn is_after(self, api: &Api) -> bool {
         let Some(version) = version(api) else {
-            // Versions came long before this function did.
+            // ggml had versions long before it had `ggml_prec_set_acc`.
             return api.prec_set_acc.is_none();
         };
         let mut numbers = version.split('.').map(str::parse);
@@ -39,7 +39,7 @@ impl Release {
     }
 }
 
-/// `None` in a build from before ggml had versions.
+/// The build's version, or `None` if it is from before ggml had versions.
 pub fn version(api: &Api) -> Option<String> {
     // SAFETY: it takes nothing and returns a static C string.
     unsafe { text(api.version?()) }

@@ -1,7 +1,7 @@
 //! Whether a build replays CUDA graphs, from the calls that it makes to the CUDA runtime.
 //!
 //! ggml has no function that says so, and what it logs changes between versions. So the back end's
-//! imports of two functions are pointed at one that counts the call and passes it on.
+//! imports of two runtime functions are redirected to a wrapper that counts each call and passes it on.
 
 use std::ffi::{c_int, c_void};
 use std::path::Path;
@@ -17,13 +17,13 @@ const FUNCTIONS: [&str; 2] = ["GraphLaunch", "StreamBeginCapture"];
 const LAUNCH: usize = 0;
 const CAPTURE: usize = 1;
 
-/// Each takes two arguments that fit a register, and returns a status.
+/// The type of both functions: each takes two arguments that fit a register, and returns a status.
 type Function = unsafe extern "C" fn(usize, usize) -> c_int;
 
 static ORIGINALS: [OnceLock<Function>; 2] = [const { OnceLock::new() }; 2];
 static CALLS: [AtomicUsize; 2] = [const { AtomicUsize::new(0) }; 2];
 
-/// Starts to watch the back end at `path`, which is loaded and has not computed yet.
+/// Starts to count the calls of the back end at `path`, which must be loaded and not have computed yet.
 pub fn watch(path: &Path) {
     if let Ok(library) = ObjectFile::open_file(path) {
         divert::<LAUNCH>(&library);
@@ -37,7 +37,7 @@ pub fn seen() -> Option<bool> {
     (ORIGINALS[LAUNCH].get()).map(|_| CALLS[LAUNCH].load(Ordering::Relaxed) > 0)
 }
 
-/// How often it has been seen to capture a graph.
+/// How many graph captures the back end has begun so far.
 pub fn captures() -> usize {
     CALLS[CAPTURE].load(Ordering::Relaxed)
 }

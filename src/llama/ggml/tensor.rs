@@ -18,7 +18,7 @@ use crate::system::{HUGE_PAGE, advise_huge_pages};
 /// Bytes that every tensor is aligned to: a multiple of what any back end asks.
 pub const ALIGNMENT: usize = 256;
 
-/// The x of a product: for each token one vector, or one for each expert.
+/// The lengths of a product's x, which for each token has one vector, or one for each expert.
 pub fn x_lengths(shape: Shape) -> [usize; 3] {
     let vectors = shape.x_len() / shape.cols / shape.batch;
     match shape.is_routed() {
@@ -31,12 +31,12 @@ pub fn x_lengths(shape: Shape) -> [usize; 3] {
 pub struct Context {
     api: &'static Api,
     pub raw: Handle,
-    /// A `ggml_gallocr_t` that holds the memory of its nodes, and is freed with it.
+    /// The `ggml_gallocr_t` that holds the nodes' memory, if any. It is freed with the context.
     pub allocator: Cell<Option<Handle>>,
 }
 
 impl Context {
-    /// With room for this many tensors, and for a graph of `graph_size`.
+    /// Makes a context with room for this many tensors, and for a graph of `graph_size` nodes.
     pub fn new(api: &'static Api, tensors: usize, graph_size: usize) -> Result<Self> {
         // SAFETY: ggml allocates the pool itself, and a context is only asked if there is one.
         unsafe {
@@ -100,7 +100,7 @@ impl Context {
         operands: [Tensor; 2],
         earlier: Tensor,
     ) -> Result<()> {
-        /// After the weights, x and the experts' numbers.
+        /// The index of the first source after the weights, x and the expert ids.
         const UNUSED_SOURCE: usize = 3;
         // The sources have moved within the struct, so they are found by the first two.
         // SAFETY: the context holds a struct of pointers' alignment there, and the search ends
@@ -158,7 +158,7 @@ impl Storage {
         unsafe { (api.backend_buft_get_alloc_size)(self.raw, tensor.0) }
     }
 
-    /// The most that a buffer should hold, unless one tensor is larger. For Vulkan it is a GiB.
+    /// The most bytes that a buffer should hold, unless one tensor is larger. For Vulkan it is a GiB.
     pub fn most_bytes(self, api: &Api) -> usize {
         let most = api.backend_buft_get_max_size.filter(|_| !self.on_host);
         // SAFETY: buffer types are never freed.
@@ -181,7 +181,7 @@ impl Buffer {
         Self::aligned(api, storage, len, ALIGNMENT)
     }
 
-    /// On the host, the weights get huge pages, as those of qgemv's kernels and roof do.
+    /// Makes a buffer marked as weights. On the host it gets huge pages, as qgemv's kernels and roof do.
     pub fn for_weights(api: &'static Api, storage: Storage, len: usize) -> Result<Self> {
         let page = if storage.on_host {
             HUGE_PAGE
@@ -224,7 +224,7 @@ impl Buffer {
         tensor
     }
 
-    /// Fills a tensor of this buffer, which repacks weights where the storage does.
+    /// Fills a tensor of this buffer. ggml repacks the weights if the buffer type does that.
     pub fn upload(&self, tensor: Tensor, bytes: &[u8]) {
         // SAFETY: the tensor is live, and ggml reads no more than the length given.
         unsafe { (self.api.backend_tensor_set)(tensor.0, bytes.as_ptr(), 0, bytes.len()) };
@@ -260,8 +260,8 @@ impl Buffer {
         unsafe { (self.api.backend_tensor_copy)(from.0, to.0) };
     }
 
-    /// On the host: repeats the first `stride` bytes to make `copies` of them. Untouched pages cost
-    /// nothing, so only the `needed` parts are written.
+    /// Repeats the first `stride` bytes of a host buffer to make `copies` copies. Untouched pages
+    /// cost nothing, so only the `needed` parts are written.
     pub fn replicate(&self, stride: usize, copies: usize, needed: &[Range<usize>]) {
         assert!(self.on_host && stride * copies <= self.len);
         // SAFETY: the memory is the host's and ours, and no graph is running.

@@ -1,4 +1,4 @@
-//! ggml's CPU threads: on the processors of qgemv's own, and asleep between runs.
+//! ggml's CPU thread pool. It uses the same processors as qgemv's own threads, and sleeps between runs.
 
 use std::ffi::c_int;
 
@@ -36,12 +36,12 @@ functions! {
     fn ggml_backend_cpu_set_threadpool(Handle, Handle);
     fn ggml_backend_cpu_set_n_threads(Handle, c_int);
     optional:
-    // In a build with OpenMP, whose threads ggml's own pause leaves spinning.
+    // Present in a build with OpenMP, whose threads keep spinning after ggml's own pause.
     fn omp_pause_resource_all(c_int) -> c_int;
 }
 
 impl Params {
-    /// The build's defaults for `count` threads, once they have been seen to lie where they should.
+    /// The build's defaults for `count` threads. Fails unless the fields lie where `Params` has them.
     fn defaults(api: &Api, count: c_int) -> Result<Self> {
         const UNWRITTEN: u8 = 0xaa;
         let (init, alike) = (
@@ -54,10 +54,10 @@ impl Params {
             init(&mut params, count);
             let is_as_expected = params.cpumask == [0; MASK_LEN]
                 && (params.n_threads, params.strict_cpu, params.paused) == (count, 0, 0);
-            // With zeros, a field that a later build adds and does not set is off.
+            // Start from zeros, so that a field that a later build adds and does not set is off.
             params = std::mem::zeroed();
             init(&mut params, count);
-            // ggml compares what places the threads, and not whether they are paused.
+            // `ggml_threadpool_params_match` compares `strict_cpu`, and ignores `paused`.
             let (mut strict, mut paused) = (params, params);
             (strict.strict_cpu, paused.paused) = (1, 1);
             ensure!(
@@ -75,12 +75,12 @@ pub struct Threads {
     pub pool: Handle,
     pub count: c_int,
     api: &'static Api,
-    /// Of the calling thread, which ggml pins as one of its workers.
+    /// The calling thread's original affinity. ggml pins that thread as one of its workers.
     affinity: Affinity,
 }
 
 impl Threads {
-    /// Takes the processors of qgemv's pool, so that both sides work on the same cores and caches.
+    /// Starts a pool on the processors of qgemv's own pool, so both work on the same cores and caches.
     pub fn start(cpu: Library, count: usize) -> Result<Self> {
         ensure!(count <= MASK_LEN, "ggml runs at most {MASK_LEN} threads");
         let (mut processors, affinity) = (Processors::allowed()?.pin_order(), Affinity::current()?);
@@ -126,7 +126,7 @@ impl Threads {
                 pause(SOFT_PAUSE);
             }
         }
-        // Threads that are started later would inherit a single processor.
+        // Unpin this thread, or threads that it starts later would inherit a single processor.
         self.affinity.apply();
     }
 }

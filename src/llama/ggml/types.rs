@@ -14,13 +14,13 @@ use crate::quant::foreign::TypeEntry;
 use crate::system::functions;
 use crate::system::process::SharedFile;
 
-/// More than any fork's ids.
+/// A bound above the type ids of any fork.
 const MOST_TYPES: u32 = 1024;
 
 type Decode = unsafe extern "C" fn(*const u8, *mut f32, i64);
 
-/// The start of `ggml_type_traits`. No function gives `decode`, so the fields before it are held
-/// against the functions that give them.
+/// The start of `ggml_type_traits`. No function returns `decode`, so the layout is confirmed by
+/// comparing the fields before it with the functions that return them.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Traits {
@@ -57,7 +57,7 @@ pub struct TypeTable {
 }
 
 impl TypeTable {
-    /// Also starts to listen to the build's log.
+    /// Reads the build's types, and starts to listen to its log.
     pub fn read(base: Library) -> Result<Self> {
         let api = Api::bind(base)?;
         let ids = log::listen_after(base, || readable_ids(api))??;
@@ -97,7 +97,7 @@ impl TypeTable {
         Ok(weights)
     }
 
-    /// A type that needs an importance matrix gets one in which all columns count alike.
+    /// Quantizes rows of `cols` weights. A type that needs an importance matrix gets a uniform one.
     pub fn quantize(&self, id: u32, cols: usize, weights: &[f32]) -> Result<Vec<u8>> {
         let (listed, _) = self.entry(id)?;
         let quantize = self.api.ggml_quantize_chunk;
@@ -126,8 +126,8 @@ impl TypeTable {
     }
 }
 
-/// No function says how many types there are, and asking about one more is undefined. But the
-/// build's GGUF reader checks a tensor's type, so it is shown a header with each id in turn.
+/// The type ids that the build has. No function says how many there are, and asking about one past the
+/// last is undefined. But the GGUF reader checks a tensor's type, so it is shown a header with each id.
 fn readable_ids(api: &Api) -> Result<Vec<u32>> {
     let SharedFile { path, file, .. } = &SharedFile::new()?;
     let path = CString::new(path.clone().into_os_string().into_vec())?;
@@ -148,7 +148,7 @@ fn readable_ids(api: &Api) -> Result<Vec<u32>> {
             Ok(!opened.is_null())
         }
     };
-    // An empty tensor is whole blocks of any type, but the oldest builds refuse it.
+    // A length of 0 is a whole number of blocks in any type, but the oldest builds refuse it.
     let length = if reads(TYPE_F32, 0)? { 0 } else { 256 };
     ensure!(
         reads(TYPE_F32, length)? && !reads(MOST_TYPES, length)?,

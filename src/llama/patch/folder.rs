@@ -13,8 +13,8 @@ use crate::record::Origin;
 use crate::step::{ADDRESS_WORDS, Kind};
 use crate::support::read_text;
 
-/// The types that llama.cpp's mixes give q, k and v of one layer, the commoner first. Each pair
-/// costs a compilation. Others take a launch for each type.
+/// The pairs of types that llama.cpp's mixes give q, k and v of one layer, the commoner type first.
+/// Each pair costs a compilation. Any other pair takes a launch for each type.
 pub const MIXES: [[&str; 2]; 11] = [
     ["q2_K", "q3_K"],
     ["q2_K", "q4_K"],
@@ -29,10 +29,10 @@ pub const MIXES: [[&str; 2]; 11] = [
     ["iq4_xs", "q5_K"],
 ];
 
-/// The sizes of key and value that attention is compiled for. llama.cpp keeps any others.
+/// The head sizes of keys and values that attention is compiled for. Others are left to llama.cpp.
 const HEADS: [[usize; 2]; 5] = [[64, 64], [128, 128], [256, 256], [512, 512], [576, 512]];
 
-/// The rungs for all but products. The first that does not refuse a step gets it.
+/// The rungs for steps other than products, with their sizes. A step goes to the first that accepts it.
 const MIXERS: [(&str, &[[usize; 2]]); 5] = [
     ("attend-wide", &HEADS),
     ("attend-packed", HEADS.split_at(4).0),
@@ -41,16 +41,16 @@ const MIXERS: [(&str, &[[usize; 2]]); 5] = [
     ("vectors", &[[0, 0]]),
 ];
 
-/// The types that llama.cpp never multiplies on CUDA. A user's kernel takes all that it declares.
+/// Types left out because llama.cpp never multiplies them on CUDA. A user's kernel takes all it declares.
 const LEFT: [&str; 2] = ["tq1_0", "tq2_0"];
 
-/// The type of routers, in which a small batch gains nothing.
+/// The routers' type, which is left out of the batch kernel since a small batch gains nothing in it.
 const LEFT_IN_BATCHES: &str = "f32";
 
 /// Every instance is compiled against these, so a user's copy cannot take their place.
 const INTERFACES: [&str; 2] = ["qgemv.cuh", "fused.cuh"];
 
-/// Texts by their paths within the folder.
+/// The text of each file, by its path within the added folder.
 type Files = BTreeMap<String, String>;
 
 pub fn files(kernels: &[KernelFile]) -> Result<Files> {
@@ -74,7 +74,7 @@ pub fn files(kernels: &[KernelFile]) -> Result<Files> {
     Ok(files)
 }
 
-/// Returns the names of its instances.
+/// Adds a kernel file, its headers and a source for each instance. Returns the instances as `X(name)`.
 fn add_kernel(files: &mut Files, kernel: &KernelFile, prefix: &str) -> Result<Vec<String>> {
     ensure!(
         !kernel.features.planar,
@@ -119,7 +119,7 @@ fn taken(kernel: &KernelFile) -> impl Iterator<Item = &'static Format> {
     (kernel.formats()).filter(move |format| is_users || !is_left(format.name))
 }
 
-/// The formats of each compilation.
+/// The formats of each instance, which is one compilation of the kernel.
 fn instances(kernel: &KernelFile) -> Vec<Vec<&'static Format>> {
     let mut instances = crate::support::distinct(taken(kernel).map(|format| vec![format]));
     // A batch takes a launch for each type.
@@ -151,7 +151,7 @@ fn config(kernels: &[KernelFile], instances: &[String]) -> String {
     ])
 }
 
-/// The start of a generated file, from each `NAME` or `NAME=VALUE`.
+/// The start of a generated file, with a `#define` for each `NAME` or `NAME=VALUE` in `macros`.
 fn defining(macros: &[String]) -> String {
     let define = |each: &String| {
         let (name, value) = each.split_once('=').unwrap_or((each, "1"));
@@ -161,8 +161,8 @@ fn defining(macros: &[String]) -> String {
     format!("// Written by `qgemv patch`.\n{defines}")
 }
 
-/// Adds the header that `name` means, to `kernel` or else to the host's code. One that is neither
-/// qgemv's nor the user's is ggml's or CUDA's.
+/// Adds the header `name`, as included by `kernel` or, with `None`, by the host code. A header that
+/// is neither qgemv's nor the user's is ggml's or CUDA's, and is skipped.
 fn add_header(files: &mut Files, name: &str, kernel: Option<&KernelFile>) -> Result<()> {
     let folder = kernel.and_then(|kernel| kernel.folder.as_ref());
     let is_fixed = INTERFACES.contains(&name) || FIXED.contains(&name);
@@ -192,7 +192,7 @@ fn add_text(
     text: &str,
     kernel: Option<&KernelFile>,
 ) -> Result<()> {
-    // To a compiler a carriage return ends a line, alone or not.
+    // A compiler takes a carriage return for the end of a line, with or without a line feed.
     let text = text.replace("\r\n", "\n").replace('\r', "\n");
     let lines = text.lines().flat_map(|line| [line, "\n"]).collect();
     if files.insert(path.clone(), lines).is_some() {

@@ -4,7 +4,7 @@ const BACK_END: &str = "ggml/src/ggml-cuda/ggml-cuda.cu";
 const BUILD: &str = "ggml/src/ggml-cuda/CMakeLists.txt";
 const SCHEDULER: &str = "ggml/src/ggml-backend.cpp";
 
-/// The files that must take their hooks.
+/// The files whose hooks are required. The patch is refused if one of those hooks has no place.
 pub const FILES: [&str; 3] = [BUILD, BACK_END, SCHEDULER];
 
 /// A line to put into `file`, before the one line that holds `anchor` within `function`.
@@ -83,7 +83,7 @@ pub const HOOKS: [Hook; 10] = [
     },
 ];
 
-/// Without this, a kernel that is promised 256 bytes would get about half of a model's weights.
+/// Raises ggml's alignment, or a kernel that is promised 256 bytes would get about half of the weights.
 pub const ALIGNMENT: Hook = Hook {
     file: BACK_END,
     function: Some("ggml_backend_cuda_buffer_type_get_alignment("),
@@ -91,9 +91,9 @@ pub const ALIGNMENT: Hook = Hook {
     line: "if (buft) return 256;  // the alignment that qgemv promises a kernel",
 };
 
-/// In a cache that sequences share, libllama expects every mask to come with `kv_rows`. MLA's has
-/// none, so it builds the graph anew for each step, and the host then takes longer than the GPU.
-/// A mask without rows covers the whole cache, so its size alone decides whether it can stay.
+/// Lets libllama reuse an MLA model's graph in a shared cache. It expects every mask to have `kv_rows`,
+/// and MLA's has none, so it rebuilds the graph for each step and the host takes longer than the GPU. A
+/// mask without rows covers the whole cache, so its size alone decides whether it can be reused.
 pub const GRAPH_REUSE: Hook = Hook {
     file: "src/llama-graph.cpp",
     function: Some("can_reuse_attn_mask("),

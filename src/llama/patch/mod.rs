@@ -17,8 +17,8 @@ pub use folder::MIXES;
 /// The folder that the diff adds, within llama.cpp's tree.
 const FOLDER: &str = "ggml/src/ggml-cuda/qgemv";
 
-/// The diff for the source tree at `tree`, which is only read. The first of `kernels` says what
-/// is fused, and each gets the products that those before it refuse.
+/// The diff for the source tree at `tree`, which is only read. The first of `kernels` decides what
+/// is fused, and each later kernel gets the products that the earlier kernels refuse.
 pub fn diff(tree: &Path, kernels: &[KernelFile]) -> Result<Vec<u8>> {
     let mut diff = Vec::new();
     let aligns = kernels[0].interface == 1 && !kernels[0].features.batch;
@@ -36,8 +36,8 @@ pub fn diff(tree: &Path, kernels: &[KernelFile]) -> Result<Vec<u8>> {
     Ok(diff)
 }
 
-/// Adds a file's part, with no `diff --git` line. With one, git takes paths from the top of its
-/// repository, and in a tree that is a folder of another repository it skips them without a word.
+/// Appends one file's part of the diff, with no `diff --git` line. With that line git takes paths from
+/// the top of the repository, and silently skips them if the tree is a subfolder of another repository.
 fn add(diff: &mut Vec<u8>, path: &str, before: Option<&[u8]>, after: &[u8]) -> Result<()> {
     let old = before.map_or("/dev/null".into(), |_| format!("a/{path}"));
     writeln!(diff, "--- {old}\n+++ b/{path}")?;

@@ -49,8 +49,8 @@ impl Edit {
     }
 }
 
-/// Fails with all that the tree lacks, or if it has `folder` or a hook already. With `aligns`,
-/// ggml is made to align tensors to 256 bytes.
+/// Returns the tree's files with their hooks added. With `aligns`, ggml is made to align tensors to
+/// 256 bytes. Fails with a list of all that the tree lacks, or if it already has `folder` or a hook.
 pub fn edits(tree: &Path, folder: &str, aligns: bool) -> Result<Vec<Edit>> {
     let shown = tree.display();
     let read = |path: &str| {
@@ -87,7 +87,7 @@ pub fn edits(tree: &Path, folder: &str, aligns: bool) -> Result<Vec<Edit>> {
         }
         edits.push(edit);
     }
-    // This one mends a fault of libllama's, which a later tree may not have.
+    // This hook is optional: it mends a fault in libllama that a later tree may not have.
     if tree.join(GRAPH_REUSE.file).exists() {
         let mut edit = Edit::new(GRAPH_REUSE.file, read(GRAPH_REUSE.file)?);
         edits.extend(edit.add(&GRAPH_REUSE).is_ok().then_some(edit));
@@ -122,7 +122,7 @@ fn major_version(cmake: &str) -> Option<String> {
     Some(rest.split_once(')')?.0.trim().into())
 }
 
-/// The names of ggml's in C++ source, outside its comments and strings.
+/// The `ggml_` and `GGML_` names in C++ source, outside its comments and strings.
 fn ggml_names(source: &str) -> BTreeSet<&str> {
     let lines = source.lines().flat_map(|line| line.split("//").next());
     let code = lines.flat_map(|line| line.split('"').step_by(2));

@@ -77,7 +77,7 @@ impl Nodes<'_> {
         self.finish_rows(&own.y, y, tokens)
     }
 
-    /// Writes the `new` heads, if there are any, and returns the view that attention reads.
+    /// Adds the write of any `new` heads to `cache`, and returns the view that attention reads.
     fn cache(
         &mut self,
         own: &Attention,
@@ -107,7 +107,7 @@ impl Nodes<'_> {
         self.cells(own, cache, all, size, 4 * first)
     }
 
-    /// The first `size` values of each head, in each cell that a sequence may attend to.
+    /// A view of the first `size` values of each head, in each cell that a sequence may attend to.
     fn cells(
         &mut self,
         own: &Attention,
@@ -131,7 +131,7 @@ impl Nodes<'_> {
         )
     }
 
-    /// The node itself, which has no memory yet. A sequence has `each` tokens.
+    /// Makes the FLASH_ATTN_EXT node, with no memory yet. Each sequence has `each` tokens.
     fn flash_attention(
         &mut self,
         own: &Attention,

@@ -13,20 +13,20 @@ use crate::step::{Heads, Operand, Rope, hadamard_matrix};
 /// The size of a head, the heads, the tokens of a sequence, and the sequences.
 pub type Lengths = [usize; 4];
 
-/// In bytes, of the last three dimensions.
+/// The byte strides of the last three dimensions of a contiguous f32 tensor.
 pub fn packed(lengths: Lengths) -> [usize; 3] {
     [1, 2, 3].map(|count| 4 * lengths[..count].iter().product::<usize>())
 }
 
 impl Nodes<'_> {
-    /// Heads as their product left them, and their strides.
+    /// Returns a view of the heads as their product stored them, and the view's strides.
     pub(super) fn gather(&mut self, own: &Heads, lengths: Lengths) -> Result<(Tensor, [usize; 3])> {
         let (head, token) = (4 * own.head_stride as usize, 4 * own.token_stride as usize);
         let strides = [head, token, token * lengths[2]];
         Ok((self.floats(&own.values, lengths, strides)?, strides))
     }
 
-    /// An operand in this shape: a reshape if that is all of it, or else a view.
+    /// Returns the operand in this shape: a reshape if the shape covers all of it, or else a view.
     pub(super) fn floats(
         &mut self,
         of: &Operand,
@@ -41,7 +41,8 @@ impl Nodes<'_> {
         }
     }
 
-    /// Heads after all that `own` asks, and their strides. A tail comes with its first value's number.
+    /// Adds the norm, rope, scale and transform that `own` asks for, and returns the heads and
+    /// their strides. `tail` is MLA's second part of each head, with the index at which it starts.
     pub(super) fn prepare(
         &mut self,
         (given, strides): (Tensor, [usize; 3]),
@@ -88,7 +89,7 @@ impl Nodes<'_> {
         ))
     }
 
-    /// The product of `llama_mul_mat_hadamard` for a tensor of `len` values. It has no memory yet.
+    /// Makes the product of `llama_mul_mat_hadamard` for a tensor of `len` values, with no memory yet.
     pub(super) fn hadamard(&mut self, x: Tensor, run: i32, len: usize) -> Result<Tensor> {
         let run = run as usize;
         let runs = match call!(self, is_contiguous(x)) {
@@ -106,13 +107,13 @@ impl Nodes<'_> {
         let at = self.tensor(&rope.position, TYPE_I32, [rope.position.len(), 1, 1]);
         let divisors = self.tensor(&rope.divisors, TYPE_F32, [rope.divisors.len(), 1, 1]);
         let (dims, base, scale, blend) = (rope.dims, rope.base, rope.scale, rope.blend);
-        // ggml is told the ends of YaRN's ramp as the turns of those pairs in a context. By default it
-        // rounds them outwards, which shows only if it is given ends that are not whole.
+        // ggml takes each end of YaRN's ramp as the number of turns that its pair makes in a context.
+        // By default it rounds the ends outwards, which matters only if they are not whole numbers.
         let truncates = rope.low.fract() == 0.0 && rope.high.fract() == 0.0;
         let inwards = if truncates { 0.5 } else { 0.0 };
         let turns = |pair: f32| CONTEXT as f32 / (TAU * base.powf(2.0 * pair / dims as f32));
         let (fast, slow) = (turns(rope.low + inwards), turns(rope.high - inwards));
-        // With YaRN it makes the values larger by itself.
+        // With YaRN, ggml scales the values up by itself, so divide that factor out.
         let factor = rope.magnitude / (1.0 - f32::from(blend != 0.0) * 0.1 * scale.ln());
         let mut sections = rope.sections;
         #[rustfmt::skip]
@@ -132,7 +133,7 @@ impl Nodes<'_> {
         self.keep(turned)
     }
 
-    /// The strides and the offset are in bytes.
+    /// A 4-D view of `of`. The strides and the offset are in bytes.
     pub(super) fn view(
         &mut self,
         of: Tensor,

@@ -12,7 +12,7 @@ use crate::llama::ggml::tensor::{Buffer, Context, Storage};
 use crate::step::Node;
 use crate::support::{UNBUILT, Unsupported};
 
-/// Words on each side of the result. On a GPU ggml also reads a few rows past a source.
+/// Guard words on each side of the result, and after each source, which a GPU may read a few rows past.
 const GUARD: usize = 4096;
 
 /// Makes nodes that have no memory yet.
@@ -21,7 +21,7 @@ pub struct Maker<'a> {
     context: &'a Context,
 }
 
-/// `weights` is where the first source goes, if it is among a model's.
+/// Has the build compute `node` alone. If its first source is weights, `weights` is their buffer type.
 pub fn compute(shared: &Shared, node: &Node, weights: Option<Storage>) -> Result<Output> {
     let (api, plain) = (shared.engine.api, shared.engine.plain);
     let context = &Context::new(api, 16, 16)?;
@@ -106,7 +106,7 @@ impl<'a> Maker<'a> {
         Ok(y)
     }
 
-    /// Earlier builds have a `ggml_gated_delta_net` with other arguments.
+    /// Refuses a build from before 0.26, whose `ggml_gated_delta_net` takes other arguments.
     pub fn require_kept_states(&self) -> Result<()> {
         match Release::V0_26.is_after(self.api) {
             true => Err(Release::V0_26.lacks(self.api, "a gated delta net that keeps states")),

@@ -1,5 +1,5 @@
-//! A job's steps as ggml's nodes, in the form and order that llama.cpp's `llama-graph.cpp` gives
-//! them. A back end fuses only what it knows in that form.
+//! Builds a job's steps as ggml nodes, in the form and order that llama.cpp's `llama-graph.cpp`
+//! gives them. A back end fuses only the patterns that it knows in that form.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -15,7 +15,8 @@ use crate::llama::ggml::tensor::{Context, x_lengths};
 use crate::step::{Kind, Op, Operand, Operation, Shape, Step};
 use crate::support::{LACKING, UNCONFIRMED, Unsupported};
 
-/// Calls a function that a build may lack if it is from before 0.26, or the release that is named.
+/// Calls an optional ggml function, or returns an error if the build lacks it. Builds from before
+/// 0.26, or before the release after `since`, are excused as too old.
 macro_rules! call {
     ($nodes:expr, $name:ident($($argument:expr),*)) => {
         call!($nodes, since V0_26, $name($($argument),*))
@@ -36,7 +37,7 @@ macro_rules! node {
     };
 }
 
-/// Makes a node that only passes values on to another.
+/// Makes an intermediate node, and gives it memory with `keep`.
 macro_rules! kept {
     ($nodes:expr, $name:ident($($argument:expr),*)) => {{
         let node = node!($nodes, $name($($argument),*));
@@ -56,26 +57,26 @@ pub struct Nodes<'a> {
     api: &'static Api,
     context: &'a Context,
     prepared: &'a PreparedJob,
-    /// Each comes next in the graph, after whatever it needs that is not there yet.
+    /// The nodes to add to the graph, in order. Each comes after any of its sources not yet added.
     order: Vec<Tensor>,
-    /// For each y that a node cannot be stored in, the copy of its last value. These end the graph, so
-    /// that they cost a timed graph one launch, and not one for each pass.
+    /// For each y that cannot hold its node directly, the CPY of the node's last value. These copies
+    /// end the graph, so that each costs a timed graph one launch, and not one for each pass.
     copies: HashMap<Operand, Tensor>,
-    /// Each product with its weights and x, and the last node of the step before it.
+    /// Each product, its weights and x, and the last node of the previous step, which it must wait for.
     waits: Vec<(Tensor, [Tensor; 2], Tensor)>,
-    /// ggml fuses only products whose inputs are the very same tensors.
+    /// Leaves by offset and shape, reused since ggml fuses only products whose input is the same tensor.
     leaves: HashMap<(usize, [usize; 3]), Tensor>,
-    /// Each list of experts as the result of a sort, with the scores that it sorts.
+    /// For each given list of experts: an ARGSORT node that stands for it, and that node's scores.
     sorts: HashMap<Operand, [Tensor; 2]>,
-    /// Of the present pass: each result, each input's norm, and each router's choice of experts.
+    /// The current pass's nodes for each result, each input's norm, and each router's choice of experts.
     results: HashMap<usize, Tensor>,
     norms: HashMap<Operand, Tensor>,
     routes: HashMap<Operand, Route>,
-    /// The present step, and how many temporaries it has had.
+    /// The index of the current step, and how many temporaries it has taken so far.
     temporary: (usize, usize),
-    /// If the present step is one of the job's mixers: the pass, and its number.
+    /// If the current step is one of the job's mixers: the pass, and the mixer's index.
     mixer: Option<(usize, usize)>,
-    /// The leaves in its caches and states.
+    /// The leaves in the current mixer's caches and states.
     carried: HashMap<(Operand, [usize; 3]), Tensor>,
 }
 
@@ -99,7 +100,8 @@ impl<'a> Nodes<'a> {
         }
     }
 
-    /// Nodes and leaves. Timed graphs hold thousands of steps, all of the smaller kind.
+    /// An upper bound on a step's nodes and leaves. It is tighter for bare products, of which a
+    /// timed graph holds thousands.
     pub fn most_tensors(step: &Step) -> usize {
         let is_bare = step.before.is_empty() && step.after.iter().all(|op| op.kind == Op::Silu);
         match step.kind == Kind::Products && is_bare && !step.experts.logits.is_some() {
@@ -108,8 +110,8 @@ impl<'a> Nodes<'a> {
         }
     }
 
-    /// CUDA's stream and the CPU's threads finish a node before they start the next. Vulkan and
-    /// others wait only for a node's sources, and would run independent steps side by side.
+    /// Builds the graph. CUDA and the CPU finish a node before they start the next. Vulkan and others
+    /// wait only for a node's sources, so independent steps get extra edges that keep them in order.
     pub fn into_graph(self, size: usize) -> Result<Handle> {
         let (sorts, engine) = (self.sorts.values(), &self.prepared.shared.engine);
         let order = sorts.clone().map(|[sorted, _]| sorted).chain(&self.order);
@@ -121,8 +123,8 @@ impl<'a> Nodes<'a> {
             let is_placed = call!(self, gallocr_alloc_graph(allocator, graph));
             ensure!(is_placed, "ggml could not allocate the graph");
         }
-        // The lists are in memory already. So each sort gives its place in the graph to its scores,
-        // which are no operation, as if an earlier split of the graph had computed it.
+        // The lists of experts are in memory already, so the sorts must not run. Replace each sort in
+        // the graph by its scores, which are no operation, as if an earlier split had computed it.
         for (index, &[sorted, scores]) in sorts.enumerate() {
             let nodes = call!(self, graph_nodes(graph));
             // SAFETY: the graph has at least so many nodes, and is ours.
@@ -142,7 +144,7 @@ impl<'a> Nodes<'a> {
         Ok(graph)
     }
 
-    /// These steps, on the weights of this place in the ring.
+    /// Adds one pass of `steps`, on the copy of the weights that `pass` selects in the ring.
     pub fn add_pass(&mut self, pass: usize, steps: Range<usize>) -> Result<()> {
         self.results.clear();
         self.norms.clear();
@@ -151,14 +153,14 @@ impl<'a> Nodes<'a> {
             let (step, mixer) = &self.prepared.steps[index];
             self.mixer = mixer.map(|number| (pass, number));
             self.carried.clear();
-            // Layers of one shape have their temporaries in one place, as ggml's allocator has them.
+            // Mixers of one shape share their temporaries' memory, as they do under ggml's allocator.
             let is_alike = |(other, _): &(Step, _)| {
                 other.kind == step.kind && other.results()[0].operand == step.results()[0].operand
             };
             let first = mixer.and_then(|_| self.prepared.steps.iter().position(is_alike));
             self.temporary = (first.unwrap_or(index), 0);
-            // Independent steps share the memory of x, but not its tensor. Or a build could join
-            // products that in decode must wait for each other.
+            // Independent steps share the memory of x, but each gets its own tensor. Otherwise a
+            // build could merge products that in decode must wait for each other.
             if !self.prepared.vectors.starts_afresh {
                 self.leaves.clear();
             }
@@ -235,7 +237,7 @@ impl<'a> Nodes<'a> {
         stored.try_for_each(|(matrix, y)| self.finish(&matrix.y, y))
     }
 
-    /// The gate and `up` in the result of one matrix that has both.
+    /// Views of the gate and up halves of `y`, the result of one matrix that holds both.
     fn halves(&mut self, y: Tensor, shape: Shape) -> Result<(Tensor, Tensor)> {
         let [a, b] = if shape.is_routed() {
             [shape.used(), shape.batch]
@@ -276,7 +278,7 @@ impl<'a> Nodes<'a> {
         require(&self.prepared.shared.engine, node)?;
         self.results.extend(y.result().map(|index| (index, node)));
         let words = vectors.layout.at(y);
-        // The allocator may give the node's memory to a later one, so a copy is what is judged.
+        // The allocator may give the node's memory to a later node, so the check reads a copy.
         let stored = if self.prepared.reuses_memory {
             let to = vectors.place(self.context.tensor(TYPE_F32, [y.len(), 1, 1]), &words);
             node!(self, cpy(node, to))
@@ -329,7 +331,7 @@ impl<'a> Nodes<'a> {
         Ok(Some(self.routes[logits]))
     }
 
-    /// An operand: the node of an earlier result, or else a leaf with this type and shape.
+    /// The tensor for `operand`: the node of an earlier result, or else a leaf of this type and shape.
     fn tensor(&mut self, operand: &Operand, type_id: u32, lengths: [usize; 3]) -> Tensor {
         if let Some(&node) = operand.result().and_then(|index| self.results.get(&index)) {
             return node;
@@ -359,7 +361,7 @@ impl<'a> Nodes<'a> {
             })
     }
 
-    /// Gives a node the memory that it is a view of, or else some of its own.
+    /// Points a view at its source's memory, or gives any other node memory of its own.
     fn keep(&mut self, node: Tensor) -> Result<Tensor> {
         if self.prepared.reuses_memory {
             // The allocator does both, once it has the whole graph.
@@ -380,7 +382,7 @@ impl<'a> Nodes<'a> {
     }
 }
 
-/// ggml would abort on a node that the device lacks.
+/// Refuses a node that the device does not support, since ggml would abort on it.
 fn require(engine: &Engine, node: Tensor) -> Result<()> {
     if engine.supports(node) {
         return Ok(());

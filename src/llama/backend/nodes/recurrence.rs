@@ -49,7 +49,7 @@ impl Nodes<'_> {
         let (q, k, v, slots) = (inputs[0], inputs[1], inputs[2], slots(&own.state) as i64);
         let both = kept!(self, gated_delta_net(q, k, v, decay, beta, state, slots));
 
-        // The node holds y and then the states. CUDA fuses the copy of those, if it comes first.
+        // The node holds y and then the states. CUDA fuses the states' copy if that comes first.
         let kept = [len, sequences, own.kept as usize, 1];
         let from = if own.state.kept_stride == 0 {
             [size, size, heads, sequences]
@@ -102,7 +102,7 @@ impl Nodes<'_> {
         let all = kept!(self, concat(past, new, 0));
         let strides = packed([taps - 1 + each, channels, sequences, 1]);
 
-        // Before 1.0 each window is copied by itself.
+        // Before ggml 1.0 each window has a CPY of its own.
         if own.past.kept_stride == 0 || Release::V1_0.is_after(self.api) {
             for back in 0..kept {
                 let window = self.view(
@@ -138,7 +138,7 @@ impl Nodes<'_> {
         Ok(kept!(self, silu(sums)))
     }
 
-    /// All rows of a memory, and the offset in bytes at which the step writes.
+    /// Returns all rows of `memory` as one tensor, and the byte offset at which the step writes.
     fn rows(&mut self, memory: &Memory) -> (Tensor, usize) {
         let ((whole, first), len) = (memory.after.whole(), memory.row_stride as usize);
         (
@@ -147,8 +147,8 @@ impl Nodes<'_> {
         )
     }
 
-    /// Each sequence's row before the step. With `row` this is `build_rs`, in which the clearing of
-    /// a new sequence's row and the moving of other sequences' rows are empty.
+    /// Returns each sequence's row of `memory` from before the step. If `own.row` is set, these are the
+    /// nodes of `build_rs`, with empty nodes where it clears a new row and moves other sequences' rows.
     fn recall(&mut self, own: &Recurrence, memory: &Memory, len: usize) -> Result<Tensor> {
         let (rows, first) = self.rows(memory);
         let view = |nodes: &mut Self, of, count, offset| {
@@ -177,7 +177,7 @@ impl Nodes<'_> {
         Ok(state)
     }
 
-    /// Copies `from` to a memory's rows for the token that is `back` before the last, and those before it.
+    /// Copies `from` into `memory`, starting at the slot of the token that is `back` before the last.
     fn remember(
         &mut self,
         from: Tensor,
@@ -199,7 +199,7 @@ impl Nodes<'_> {
     }
 }
 
-/// The tokens whose rows a memory has room for.
+/// The number of tokens for which `memory` can keep rows.
 fn slots(memory: &Memory) -> usize {
     match memory.kept_stride as usize {
         0 => 1,

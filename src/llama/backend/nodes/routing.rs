@@ -15,8 +15,8 @@ pub struct Route {
 }
 
 impl Nodes<'_> {
-    /// Experts that are given in a list. In decode they come from a sort, which shows that none is
-    /// -1, and qgemv's patch takes no others. So on CUDA the list is the result of a sort too.
+    /// Returns the ids for a given list of experts. In decode they come from a sort, which shows that
+    /// none is -1, and qgemv's patch takes no others. So on CUDA the list poses as a sort's result.
     pub(super) fn listed(&mut self, chosen: &Operand, shape: Shape) -> Result<Tensor> {
         let (lengths, prepared) = ([shape.used(), shape.batch, 1], self.prepared);
         if prepared.has_unused_slots || !prepared.shared.engine.is_cuda() {
@@ -74,14 +74,14 @@ impl Nodes<'_> {
         Ok(Route { ids, weights })
     }
 
-    /// The places of the `count` largest in each row. The view keeps the stride of them all, from
-    /// which CUDA's fused top-k learns how many there are.
+    /// The indices of the `count` largest keys in each row. The view keeps the whole row's stride,
+    /// from which CUDA's fused top-k learns how many keys there are.
     fn top(&mut self, keys: Tensor, [len, a, b]: [usize; 3], count: usize) -> Result<Tensor> {
         let sorted = kept!(self, argsort(keys, SORT_ORDER_DESC));
         self.view(sorted, [count, a, b, 1], packed([len, a, b, 1]), 0)
     }
 
-    /// The keys with -inf for the experts of all but the best groups.
+    /// Returns `keys` with -inf for every expert outside the best groups.
     fn best_groups(&mut self, keys: Tensor, routing: &Experts, tokens: usize) -> Result<Tensor> {
         let [stored, count, used] =
             [routing.stored, routing.groups, routing.groups_used].map(|n| n as usize);
@@ -99,7 +99,7 @@ impl Nodes<'_> {
         self.reshape(masked, [stored, tokens, 1])
     }
 
-    /// Returns the last addition, with no memory yet.
+    /// Weights the experts' results and adds them up. Returns the last ADD, with no memory yet.
     pub(super) fn weighted_sum(
         &mut self,
         y: Tensor,

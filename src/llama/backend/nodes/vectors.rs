@@ -35,7 +35,7 @@ impl Nodes<'_> {
                 Verb::Multiply => node!(self, mul(row, operand)),
                 Verb::Scale => node!(self, scale_bias(row, a, b)),
                 Verb::Clamp => node!(self, clamp(row, a, b)),
-                // One node has both steps of a layer norm.
+                // ggml's NORM is both `Center` and `RmsNorm`.
                 Verb::RmsNorm if all.actions[number - 1].verb == Verb::Center => {
                     node!(self, norm(row, a))
                 }

@@ -1,8 +1,8 @@
-//! Timing ggml where a compute only queues its work, as on CUDA: replays of one captured graph,
-//! behind an untimed lead-in.
+//! Times ggml where a compute only queues its work, as on CUDA. A sample replays one captured
+//! graph, the body, after an untimed graph, the lead-in.
 //!
-//! The lead-in takes the context switch, and keeps the device busy while ggml does its host work
-//! for the first timed replay. The host's clock runs from the lead-in's end to the last replay's.
+//! The lead-in absorbs the context switch, and keeps the device busy while ggml does its host work
+//! for the first timed replay. The host's clock runs from the lead-in's end to the last replay's end.
 
 #[cfg(test)]
 mod tests;
@@ -18,41 +18,41 @@ use crate::backend::{Job, Sustained, Timed, Unsupported};
 const LONG_PRODUCTS: usize = 200;
 const LONG_BYTES: usize = 2 << 30;
 
-/// ggml drops a captured graph that has been idle for ten seconds.
+/// A graph idle for longer than this is captured again, since ggml drops it after ten seconds.
 const KEPT_FOR: Duration = Duration::from_secs(8);
 
-/// A build may capture later than ggml 1.0 does, or drop its graph sooner. A sample in which it
-/// was seen to capture is taken again.
+/// How often a sample is taken again if the build was seen to capture during it. A build may
+/// capture later than ggml 1.0 does, or drop its graph sooner.
 const MOST_RETAKES: usize = 2;
 
 /// A wait that is shorter than this may have been for an event that had already passed.
 const REAL_WAIT: Duration = Duration::from_micros(20);
 
-/// So may one that is this many times shorter than the host's work before it.
+/// A wait is also in doubt if the host's work before it took this many times as long.
 const HOST_OVER_WAIT: u32 = 8;
 
 /// What the timing needs of ggml and of the host.
 pub trait AsyncDevice {
     type Graph;
 
-    /// A graph with a pass over each of these places in the ring.
+    /// Builds a graph with one pass over each of these copies of the weights.
     fn graph(&self, copies: Vec<usize>) -> Result<Self::Graph>;
 
     /// Queues the graph.
     fn compute(&self, graph: &Self::Graph) -> Result<()>;
 
-    /// Waits until all of its queued computes are done.
+    /// Waits until all queued computes of `graph` are done.
     fn finish(&self, graph: &Self::Graph);
 
-    /// Marks the end of what is queued of `first`, and has `second` wait for that. `false` if it
-    /// cannot.
+    /// Records an event after the queued computes of `first`, and makes `second` wait for that
+    /// event. Returns `false` if no event can be used.
     fn mark(&self, first: &Self::Graph, second: &Self::Graph) -> bool;
 
     fn wait_for_mark(&self);
 
     fn evict(&self) -> Result<()>;
 
-    /// Comes before a sample that has no lead-in, and whose time so includes the host's work.
+    /// Called before a sample that has no lead-in, and whose time therefore includes the host's work.
     fn start_from_idle(&self) -> Result<()>;
 
     /// How many graphs have been seen to be captured so far.
@@ -63,14 +63,14 @@ pub trait AsyncDevice {
 
 pub struct Queued<D: AsyncDevice> {
     body: D::Graph,
-    /// Where the ring is short the body cannot be its own lead-in, as it would then be cached.
+    /// A separate lead-in for a short ring, where running the body first would leave its weights cached.
     lead_in: Option<D::Graph>,
     /// When the graphs were last computed.
     used: Option<Instant>,
     /// Passes in the body, and its replays in a sample.
     passes: usize,
     replays: usize,
-    /// The passes that make a long graph.
+    /// The number of passes at which a graph reaches `LONG_PRODUCTS` or `LONG_BYTES`.
     long: usize,
     ring: Ring,
     device: D,
@@ -118,8 +118,8 @@ impl<D: AsyncDevice> Queued<D> {
         self.time_from_idle(self.replays)
     }
 
-    /// `None` if the moment at which the lead-in ended was missed, as it is when the host cannot
-    /// keep ahead of the device.
+    /// Times the body from the end of the lead-in. Returns `None` if the host missed that moment,
+    /// as it does when it cannot keep ahead of the device.
     fn time_behind_lead_in(&self) -> Result<Option<Duration>> {
         let (device, lead_in) = (&self.device, self.lead_in.as_ref().unwrap_or(&self.body));
         self.evict_if_short()?;
@@ -168,7 +168,7 @@ impl<D: AsyncDevice> Timed for Queued<D> {
         let (passes, replays) = if short {
             (wanted.min(copies - 1).max(1), 1)
         } else {
-            // Each replay starts at the first copy, so only a graph of whole laps stays cold.
+            // Each replay starts at the first copy, so only whole laps of the ring stay cold.
             let passes = self.long.min(wanted).max(1).next_multiple_of(copies);
             (passes, ((wanted + passes / 2) / passes).max(1))
         };
@@ -202,7 +202,7 @@ impl<D: AsyncDevice> Timed for Queued<D> {
     }
 }
 
-/// The body, and any lead-in of its own: that reads the first copy, which the body leaves out.
+/// Builds the body, and for a short ring a lead-in. Only the lead-in then reads the first copy.
 fn graphs<D: AsyncDevice>(
     device: &D,
     ring: Ring,

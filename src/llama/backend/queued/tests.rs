@@ -7,7 +7,7 @@ use crate::quant::Q8_0;
 use crate::record::Clock;
 use crate::step::{Product, Shape};
 
-/// Microseconds: of a cold pass, of a cached one, of waking an idle GPU, and of a capture.
+/// In microseconds: a cold pass, a cached pass, waking an idle GPU, and a capture.
 const PASS: u64 = 10;
 const CACHED_PASS: u64 = 1;
 const WAKING: u64 = 300;
@@ -22,7 +22,7 @@ const SHORT: Ring = Ring {
     short: true,
 };
 
-/// Runs its queued work in order. A copy stays cached until 55 others have been read.
+/// A fake GPU that runs its queued work in order. A copy stays cached until 55 others have been read.
 #[derive(Default)]
 struct Gpu {
     /// What the host spends on queueing a graph.
@@ -36,7 +36,7 @@ struct Gpu {
     read: RefCell<Vec<usize>>,
     idle_starts: Cell<u32>,
     captures: Cell<usize>,
-    /// The computes by which it captures later than ggml 1.0.
+    /// How many computes later than ggml 1.0 the build finishes capturing.
     late_by: u32,
 }
 
@@ -123,7 +123,7 @@ fn timer(ring: Ring, host_us: u64) -> Queued<Gpu> {
     Queued::new(gpu, ring, &Job::cold(vec![product], Clock::Host)).unwrap()
 }
 
-/// How much longer a sample of about `wanted` passes takes than so many cold ones do.
+/// How much longer a sample of about `wanted` passes takes than its cold passes alone would.
 fn excess_us(timer: &mut Queued<Gpu>, wanted: usize) -> i64 {
     let passes = timer.set_passes(wanted).unwrap() as u64;
     timer.run().unwrap().as_micros() as i64 - (passes * PASS) as i64
