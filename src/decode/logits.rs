@@ -20,18 +20,18 @@ const LEEWAY: f64 = 8.0;
 /// An NMSE at which one token's logits have little to do with the right ones.
 pub const UNRELATED: f64 = 0.5;
 
-/// A build's logits for some positions, one after another, and for each those of every sequence.
+/// A build's logits. Each list is ordered by position, and within a position by sequence.
 #[derive(Clone)]
 pub struct Logits {
-    /// The positions in a step.
+    /// The number of tokens that each sequence has in a step.
     pub draft: usize,
-    /// After an empty cache.
+    /// The first tokens after an empty cache.
     pub first: Vec<f32>,
-    /// The same tokens, in steps that also had others which were then rejected. It may be empty.
+    /// The first tokens again, in steps that also had tokens which were then rejected. It may be empty.
     pub rolled_back: Vec<f32>,
-    /// At the end of the generation.
+    /// The last tokens of the generation.
     pub last: Vec<f32>,
-    /// The same when the graph is run node by node, and those are vetted.
+    /// The last tokens again, from the run in which the graph was computed and vetted node by node.
     pub vetted: Vec<f32>,
     /// The first sequence's first tokens again, for each way in which a server treats a sequence.
     pub served: Vec<(String, Vec<f32>)>,
@@ -42,7 +42,7 @@ pub struct Verdict {
     pub check: LogitsCheck,
     /// What shows that the build is wrong.
     pub fault: Option<String>,
-    /// How it differs from the first build, which does not show which of them is wrong.
+    /// How the build differs from the first build, which does not show which of them is wrong.
     pub dispute: Option<String>,
 }
 
@@ -52,12 +52,13 @@ pub struct Expected {
     vocabulary: usize,
     batch: usize,
     control: f64,
-    /// The control for logits that a batch has had a part in. It is larger only for f8_e4m3.
+    /// The control for logits that any batch has contributed to. It is larger only for f8_e4m3.
     of_batches: f64,
 }
 
 impl Expected {
-    /// From the logits as computed, and those with noise: two for one token, and any more for batches.
+    /// Computes the controls. The first two of `noisy` set the control for a lone token, and all of
+    /// them set the control for batches.
     pub fn new(logits: Vec<f32>, noisy: &[Vec<f32>], batch: usize) -> Result<Self, String> {
         let vocabulary = noisy[0].len() / CHECKED_TOKENS / batch;
         let errors = (noisy.iter())
@@ -78,7 +79,7 @@ impl Expected {
         })
     }
 
-    /// `first` is the first build that was found right.
+    /// Judges the logits `own`. `first` has the label and logits of the first build that passed.
     pub fn judge(&self, own: &Logits, first: Option<(&str, &Logits)>) -> Verdict {
         let vocabulary = self.vocabulary;
         let of = |got: &[f32], wanted| Errors::of(got, wanted, vocabulary);
@@ -100,7 +101,7 @@ impl Expected {
             .map(|(_, errors)| errors.mean())
             .max_by(f64::total_cmp);
         let finite = |errors: &Errors| Some(errors.mean()).filter(|nmse| nmse.is_finite());
-        // By the end of the generation, the cache may have been filled by a prompt.
+        // A draft is a batch. The last tokens always use `of_batches`, as they may follow a prompt.
         let control = if own.draft > 1 {
             self.of_batches
         } else {
@@ -153,7 +154,7 @@ impl Expected {
         }
     }
 
-    /// Names every use in which the logits are off.
+    /// A message that names every use of the shared cache in which the logits are off, if there is any.
     fn fault_in_serving(&self, served: &[(&String, Errors)]) -> Option<String> {
         let off = (served.iter()).filter(|(_, errors)| !errors.are_within(self.of_batches, 1, 1));
         let off = off.map(|(name, errors)| format!("{name} (NMSE {:.1e})", errors.mean()));
@@ -168,7 +169,7 @@ impl Expected {
     }
 }
 
-/// The NMSE of each token's logits. One that is not a number is infinite.
+/// The NMSE of each token's logits, with infinity in place of NaN.
 #[derive(Default)]
 struct Errors(Vec<f64>);
 
@@ -186,8 +187,8 @@ impl Errors {
         self.0.iter().sum::<f64>() / self.0.len() as f64
     }
 
-    /// Each sequence is judged by itself. A token that meets a near tie between experts may stray
-    /// further than the others, but not the token at one place of a draft in every step.
+    /// Whether the errors pass. Each sequence's median must be within the limit. A token that meets a
+    /// near tie between experts may exceed it, but the same place of a draft may not do so in every step.
     fn are_within(&self, control: f64, batch: usize, draft: usize) -> bool {
         let limit = LEEWAY * control;
         let of_sequence = |first| Vec::from_iter(self.0.iter().copied().skip(first).step_by(batch));
@@ -231,7 +232,7 @@ fn agreement(got: &[f32], wanted: &[f32], vocabulary: usize) -> Option<Agreement
 mod tests {
     use super::*;
 
-    /// Logits of two words, each token's too large by its share.
+    /// Logits for a vocabulary of two, with each token's too large by its entry in `shares`.
     fn off_by(shares: [f32; CHECKED_TOKENS]) -> Vec<f32> {
         shares.iter().flat_map(|share| [1.0 + share; 2]).collect()
     }

@@ -13,23 +13,23 @@ use crate::record::{
 use crate::stats::{self, median};
 use crate::support::{distinct, grouped};
 
-/// A part's samples, each from a stretch of the traced tokens.
+/// The most samples of a part. Each sample comes from a run of consecutive traced tokens.
 const SAMPLES: usize = 8;
 
 /// The clocks' resolution, and so the least time that a part is given.
 const NANOSECOND_IN_US: f64 = 1e-3;
 
-/// What will be a row.
+/// A part of a token's time, which becomes one row of the results.
 struct Part {
     subject: Subject,
     type_name: String,
     bytes: u64,
     note: String,
-    /// Its samples.
+    /// The part's time in each sample.
     us: Vec<f64>,
 }
 
-/// The parts of `token`, a row with a time, which add up to it.
+/// Divides the time of the row `token` into rows for its parts, which add up to that time.
 pub fn divide(model: &Model, token: &Row, timing: &Timing, trace: &Trace) -> (Vec<Row>, Profile) {
     let (graph, works) = (&trace.graph, tie(trace));
     let passes = trace.tokens.len().div_ceil(SAMPLES);
@@ -104,7 +104,7 @@ impl Part {
     }
 }
 
-/// The GEMVs in order, then each kind of overhead. Only the GEMVs have their bytes.
+/// The parts for the GEMVs in order, then for each kind of overhead. Only the GEMVs have `bytes` set.
 fn parts(model: &Model, trace: &Trace, works: &[Work], charged: &[Charges]) -> Vec<Part> {
     let subjects: Vec<_> = (works.iter())
         .map(|work| subject(model, &trace.graph, work))
@@ -171,7 +171,7 @@ fn operations(
     all
 }
 
-/// The microseconds charged to each step, and those in which none ran.
+/// The microseconds charged to each step, and the microseconds in which no step ran.
 type Charges = (Vec<f64>, f64);
 
 /// Each step's median over some tokens. A stall may hit every token, but seldom one step twice.
@@ -181,8 +181,8 @@ fn typical(tokens: &[Vec<[u64; 2]>]) -> Charges {
     ((0..steps[0].len()).map(of_step).collect(), median(&idle))
 }
 
-/// Launches overlap. Each is charged from the end of the one that ended before it, or from its own
-/// start if that is later, up to its own end. So no moment is charged twice.
+/// Divides one token's time among launches that may overlap. Each is charged up to its end, from the
+/// previous end of any launch or from its own start, whichever is later. So no moment is charged twice.
 fn charge(spans: &[[u64; 2]]) -> Charges {
     let mut by_end: Vec<usize> = (0..spans.len()).collect();
     by_end.sort_by_key(|&step| spans[step][1]);
@@ -220,7 +220,7 @@ fn kernel(trace: &Trace, step: usize) -> Option<&str> {
     }
 }
 
-/// A fused launch has its tensors' names and roles joined by `+`, and the rows of them all.
+/// The subject of a step. A fused launch joins its tensors' names and roles by `+`, and sums their rows.
 fn subject(model: &Model, graph: &Graph, work: &Work) -> Subject {
     if let Work::Overhead(overhead, _) = work {
         return Subject::Overhead(*overhead);

@@ -1,4 +1,4 @@
-//! The parent's side: one build with the model loaded, in a worker.
+//! The parent process's handle on a worker that has one build's libllama with the model loaded.
 
 use std::time::Duration;
 
@@ -29,15 +29,15 @@ pub struct Setting<'a> {
     pub batch: usize,
 }
 
-/// The first request loads the model, and so does the next after an error or [`Self::close`]. A
-/// request ends with `Interrupted` as soon as the observer asks for that.
+/// One build in a worker. The first request loads the model, and so does the next after an error or
+/// [`Self::close`]. A request ends with `Interrupted` as soon as the observer asks for that.
 pub struct Session<'a> {
     worker: Worker<'a, DecodeService>,
     observer: &'a dyn Observer,
     setting: Setting<'a>,
-    /// The state of the filled cache, which the first worker computes for all.
+    /// The state of the filled cache. The first worker computes it, and later workers restore it.
     saved: SharedFile,
-    /// Of the latest generation.
+    /// The tokens that each sequence has in a step of the latest generation.
     draft: usize,
     served: Option<(Served, Vec<Vec<f32>>)>,
 }
@@ -47,8 +47,8 @@ impl<'a> Session<'a> {
         Self::with_layout(build, setting, true, observer)
     }
 
-    /// The logits of the build's CPU back end for the first `tokens` tokens, on the file's own
-    /// layout. The inner error says why that back end is wrong.
+    /// The logits of the build's CPU back end for the first `tokens` tokens, with no repacked
+    /// weights. The inner error says why that back end is wrong.
     pub fn reference(
         build: &Build,
         setting: Setting<'a>,
@@ -113,7 +113,7 @@ impl<'a> Session<'a> {
         })
     }
 
-    /// Whether it holds memory on the device.
+    /// Whether the worker is running, and so holds memory on the device.
     pub fn is_open(&self) -> bool {
         self.worker.child().is_some()
     }
@@ -128,7 +128,7 @@ impl<'a> Session<'a> {
         self.worker.stop();
     }
 
-    /// In a generation.
+    /// The number of steps in a generation.
     pub fn steps(&self) -> usize {
         steps_of(self.draft, self.setting.steps)
     }
@@ -177,7 +177,7 @@ impl<'a> Session<'a> {
         self.call(Request::WarmUp { draft }).map(|((), _)| ())
     }
 
-    /// Close the session before it is timed again, since a process is slower once it has been traced.
+    /// Traces a generation. Close the session before timing it again, since tracing slows the process.
     pub fn trace(&mut self, draft: usize) -> Result<Trace> {
         self.draft = draft;
         Ok(self.call(Request::Trace { draft })?.0)
@@ -191,7 +191,7 @@ impl<'a> Session<'a> {
             batch,
             ..
         } = self.setting;
-        // No request decodes more than the cache, and as many tokens again as a trace or a server takes.
+        // No request decodes more than this: the cache, the steps, and what a trace or a server adds.
         let tokens = (kv.depth + (steps + 50 * CHECKED_TOKENS) * self.draft) * batch;
         let bytes = model.token_bytes() as f64 * tokens as f64;
         let deadline = self.worker.timeouts.reading(bytes);
@@ -200,7 +200,7 @@ impl<'a> Session<'a> {
     }
 }
 
-/// A pass is a step, and a run the whole generation, which shows as progress.
+/// A pass is one step. A run is the whole generation, and counts as one item of progress.
 impl Timed for Session<'_> {
     fn set_passes(&mut self, _wanted: usize) -> Result<usize> {
         Ok(self.steps())

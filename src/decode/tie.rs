@@ -1,4 +1,4 @@
-//! Says what each launch does, from the addresses in its arguments. Kernels' names have no say.
+//! Ties each launch to the graph's nodes by the addresses in its arguments, never by a kernel's name.
 
 use std::collections::{HashMap, HashSet};
 
@@ -12,7 +12,7 @@ use crate::support::distinct;
 pub enum Work {
     /// The products of these nodes, with whatever is fused into them.
     Gemvs(Vec<usize>),
-    /// With the node that it was tied to.
+    /// Any other work, with the node that it was tied to, if there is one.
     Overhead(Overhead, Option<usize>),
 }
 
@@ -51,12 +51,12 @@ fn tie_launches(nodes: &[Node], launches: &[Launch]) -> Vec<Work> {
         let end = next.map_or(nodes.len(), |&next| next.max(start));
         let holds = |address: &u64| launch.addresses.contains(address);
         let matches = |&node: &usize| addresses(&nodes[node]).into_iter().filter(holds).count();
-        // A launch that has only a cache's address does not write to it: it converts it for attention.
+        // A launch that has only a cache's address is not a write: it converts the cache for attention.
         let may_be =
             |node: &usize| nodes[*node].overhead() != Overhead::CacheWrite || matches(node) > 1;
         let candidates = (start..end).filter(|node| nodes[*node].gemv().is_none() && may_be(node));
-        // Among equals: the next node to run, or where the launch has a single address and so is
-        // a second pass, the node of the launch before.
+        // Among equal scores, prefer the next node to run. A launch that matches a single address
+        // is a second pass, so there prefer the node of the previous launch.
         let best = candidates.rev().max_by_key(|node| {
             let follows = match matches(node) {
                 1 => Some(*node) == previous,
@@ -86,7 +86,7 @@ fn tie_launches(nodes: &[Node], launches: &[Launch]) -> Vec<Work> {
             Some((node, _)) => (nodes[node].overhead(), Some(node)),
         };
         previous = node.or(previous);
-        // Whatever is fused into it, a launch that is given a recurrent state works on that.
+        // A launch that is given a recurrent state counts as work on it, whatever else is fused in.
         let recurs = launch
             .addresses
             .iter()
@@ -101,7 +101,7 @@ fn tie_launches(nodes: &[Node], launches: &[Launch]) -> Vec<Work> {
 
 /// For each launch, the nodes whose weights it is given, in the graph's order.
 fn products(nodes: &[Node], launches: &[Launch]) -> Vec<Vec<usize>> {
-    // Weights that a token multiplies several times have as many nodes, to be taken in turn.
+    // Weights that a token multiplies several times have a node for each time, taken in turn.
     let mut users: HashMap<u64, Vec<usize>> = HashMap::new();
     for (index, node) in nodes.iter().enumerate().rev() {
         if let Some(gemv) = node.gemv() {
@@ -121,7 +121,7 @@ fn products(nodes: &[Node], launches: &[Launch]) -> Vec<Vec<usize>> {
     launches.iter().map(of_launch).collect()
 }
 
-/// Of a node's result and operands.
+/// The distinct addresses of a node's result and operands.
 fn addresses(node: &Node) -> Vec<u64> {
     let operands = node.operands.iter().map(|operand| operand.address);
     distinct(operands.chain([node.address]))
@@ -132,8 +132,8 @@ mod tests {
     use super::*;
     use crate::llama::decode::graph::{Kind, Operand, Place};
 
-    /// A layer as ggml 0.26 lays it out, and then part of a delta net: the operation, then the addresses of its result and its
-    /// operands. Weights are from 100 up, and caches from 200.
+    /// A layer as ggml 0.26 lays it out, and then part of a delta net. Each entry has the operation,
+    /// then the addresses of its result and operands. Weights are from 100 up, and caches from 200.
     const LAYER: [(&str, &[u64]); 21] = [
         ("RMS_NORM", &[1, 2]),
         ("MUL", &[1, 1, 100]),

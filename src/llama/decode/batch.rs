@@ -46,9 +46,9 @@ functions! {
     fn decode(Handle, Batch) -> i32;
 }
 
-/// A context's way to take tokens: the one that the build's own llama-bench uses.
+/// How a context is given tokens: through the same interface that the build's own llama-bench uses.
 pub enum Submitter {
-    /// A batch that only functions touch, so that it has no layout to guess.
+    /// A `llama_batch_ext`, which is set only through functions, so no layout has to be guessed.
     Opaque(&'static Opaque, Handle),
     Plain(&'static Plain),
 }
@@ -69,7 +69,7 @@ impl Submitter {
     /// # Safety
     /// `context` must be the one that this was made for.
     pub unsafe fn submit(&self, context: Handle, tokens: &[Token]) -> Result<i32> {
-        /// Of `enum llama_process_type`.
+        /// A value of `enum llama_process_type`.
         const DECODE: c_int = 1;
         match *self {
             // SAFETY: the batch is live, and a text token has one position.

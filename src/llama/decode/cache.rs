@@ -1,8 +1,8 @@
 //! Filling a context's cache, and taking it back to that depth after a generation.
 //!
-//! A deep cache takes long to compute and has gigabytes. So a build computes it once, into a file in
-//! the parent's memory, and each of its contexts reads that once. After that only what a generation
-//! overwrites is copied again: sliding windows and recurrent states.
+//! A deep cache takes long to compute and has gigabytes. So each build computes it once, into a
+//! file in the parent process's memory, and each of its contexts reads that file once. After that
+//! only what a generation overwrites is restored: sliding windows and recurrent states.
 
 use std::fs::File;
 use std::path::Path;
@@ -20,8 +20,8 @@ const WHOLE: u32 = 0;
 const PARTIAL: u32 = 1;
 
 impl Context<'_> {
-    /// Gives each sequence a prompt of `depth` tokens. `saved` holds its state, or is empty and will.
-    /// A watched context that computes the prompt has its last batch vetted.
+    /// Gives each sequence a prompt of `depth` tokens, restored from the file `saved`. If that is empty,
+    /// computes the prompt and saves it there first, and in a watched context vets the last batch.
     pub fn fill(&mut self, depth: usize, saved: &Path, vet: &mut Vet) -> Result<()> {
         self.filled = None;
         self.rewind()?;
@@ -51,7 +51,7 @@ impl Context<'_> {
         for sequence in usize::from(is_new)..self.layout.sequences {
             self.restore(&whole, sequence, WHOLE)?;
         }
-        // Where nothing is partial, older builds answer with the whole.
+        // If the cache has no partial state, older builds return the size of the whole state.
         let size = self.state_size(PARTIAL);
         let mut partial = Vec::new();
         if size < whole.len() || self.model.window() > 0 {
@@ -67,7 +67,7 @@ impl Context<'_> {
         Ok(())
     }
 
-    /// Takes the cache back to where [`Self::fill`] left it, or else empties it.
+    /// Takes the cache back to where [`Self::fill`] left it, or empties it if it was never filled.
     pub fn rewind(&self) -> Result<()> {
         let Some(filled) = &self.filled else {
             // SAFETY: the memory lives as long as its context.
@@ -87,14 +87,14 @@ impl Context<'_> {
         Ok(())
     }
 
-    /// Rewinds, with one step in between that is thrown away. A prompt is long enough without.
+    /// Rewinds, decodes one throwaway step, and rewinds again. A prompt is long enough to skip that step.
     pub fn warm_up(&self) -> Result<()> {
         self.rewind()?;
         self.generate(usize::from(!self.is_prompt()))?;
         self.rewind()
     }
 
-    /// Leaves a sequence its first `length` tokens, if llama.cpp can.
+    /// Cuts a sequence back to its first `length` tokens. Returns false if llama.cpp cannot.
     pub fn truncate(&self, sequence: usize, length: usize) -> bool {
         let (sequence, length) = (sequence as i32, length as i32);
         // SAFETY: the memory lives as long as its context.
@@ -108,7 +108,7 @@ impl Context<'_> {
         unsafe { (self.model.api.llama_state_seq_get_size_ext)(self.raw, 0, flags) }
     }
 
-    /// Of the first sequence.
+    /// Saves the state of the first sequence into `state`.
     fn save(&self, state: &mut [u8], flags: u32) -> Result<()> {
         let get = self.model.api.llama_state_seq_get_data_ext;
         // SAFETY: the context is live, and llama.cpp writes no more than the length given.

@@ -17,15 +17,15 @@ use crate::backend::Unsupported;
 use crate::llama::ggml::Handle;
 use crate::record::Scenario;
 
-/// Told of each node before it is computed, with `false`. If it returns true, the graph is computed
-/// up to there and it is told again, with `true`.
+/// A callback that gets each node with `false` before the node is computed. If it returns true, the
+/// graph is computed up to that node, and the callback gets the node again with `true`.
 pub type Watcher<'a> = &'a mut dyn FnMut(&Tensor, bool) -> bool;
 
 /// Passes the eval callback on to the watcher that `data` points to, if there is one.
 unsafe extern "C" fn relay(node: *const c_void, ask: bool, data: *mut c_void) -> bool {
-    // SAFETY: `data` is a context's cell, which `Context::watch` fills while its watcher is live.
+    // SAFETY: `data` is a context's cell, which `Context::watching` fills while its watcher is live.
     let (node, watcher) = unsafe { (&*node.cast(), (*data.cast::<*mut Watcher>()).as_mut()) };
-    // After a node, false would end the graph.
+    // Once a node has been computed, returning false would abort the graph.
     watcher.is_some_and(|watcher| watcher(node, !ask)) || !ask
 }
 
@@ -33,7 +33,7 @@ unsafe extern "C" fn relay(node: *const c_void, ask: bool, data: *mut c_void) ->
 pub struct Filled {
     pub depth: usize,
     pub whole: memmap2::MmapMut,
-    /// What a generation overwrites. It is empty if removing the later cells is enough.
+    /// The part of the state that a generation overwrites. Empty if removing the later cells is enough.
     pub partial: Vec<u8>,
 }
 
@@ -64,7 +64,7 @@ impl Model {
 }
 
 impl<'a> Context<'a> {
-    /// Only a context that is `watched` has an eval callback.
+    /// Makes a context. Only a `watched` context has an eval callback, and so can take a watcher.
     pub fn new(model: &'a Model, layout: CacheLayout, watched: bool) -> Result<Self> {
         let api = model.api;
         let watcher = Box::new(Cell::new(null_mut::<c_void>()));
@@ -116,7 +116,7 @@ impl<'a> Context<'a> {
                 "kv_unified",
                 sequences == 1 || (own == all) == wanted.unified,
             ),
-            // libllama rounds it up.
+            // libllama rounds n_ctx up.
             (
                 "n_ctx",
                 (wanted.cells..2 * wanted.cells + 512).contains(&own),
@@ -137,10 +137,10 @@ impl<'a> Context<'a> {
         unsafe { get(self.raw) as usize }
     }
 
-    /// Decodes a step in which each sequence's first `accepted` tokens go on with its text. The
-    /// others are a draft that is rejected and rolled back. Returns false if they had to stay.
+    /// Decodes a step in which each sequence's first `accepted` tokens continue its text. The rest are
+    /// a rejected draft, and are rolled back. Returns false if llama.cpp could not roll them back.
     pub fn decode(&self, accepted: usize) -> Result<bool> {
-        /// Added to a sequence's number, it chooses a text that no sequence has.
+        /// Added to a sequence's number to pick rejected tokens from a text that no sequence has.
         const REJECTED: usize = 64;
         let (start, sequences, draft) = (self.next.get(), self.layout.sequences, self.layout.draft);
         let token = |(sequence, index): (usize, usize)| {
@@ -161,7 +161,7 @@ impl<'a> Context<'a> {
         Ok(is_back)
     }
 
-    /// One step of [`Self::generate`] in a watched context.
+    /// Decodes one step of [`Self::generate`] in a watched context, and shows its nodes to `watcher`.
     pub fn watch(&self, watcher: Watcher) -> Result<()> {
         self.watching(watcher, || self.generate(1))
     }
@@ -177,12 +177,12 @@ impl<'a> Context<'a> {
         self.layout.draft > Scenario::LONGEST_DRAFT
     }
 
-    /// The first token of a step that has logits. A prompt has them for only a few.
+    /// The index of the first token in a step that has logits. A prompt has them only for its last few.
     fn first_output(&self) -> usize {
         usize::from(self.is_prompt()) * self.layout.draft.saturating_sub(CHECKED_TOKENS)
     }
 
-    /// Each step keeps one token of its draft, so that the cache grows as it does without drafts.
+    /// Decodes `steps` steps. Each keeps one token of its draft, so the cache grows as without drafts.
     pub fn generate(&self, steps: usize) -> Result<()> {
         let kept = if self.is_prompt() {
             self.layout.draft
@@ -213,7 +213,7 @@ impl<'a> Context<'a> {
         Ok(())
     }
 
-    /// -1 for an empty sequence.
+    /// The position of a sequence's last token, or -1 if the sequence is empty.
     pub fn last_position(&self, sequence: i32) -> i32 {
         // SAFETY: the memory lives as long as its context.
         unsafe { (self.model.api.llama_memory_seq_pos_max)(self.memory, sequence) }
@@ -230,7 +230,7 @@ impl<'a> Context<'a> {
         }
     }
 
-    /// The logits of the last step's first `tokens` tokens, and for each of those of every sequence.
+    /// The logits of the last step's first `tokens` tokens, ordered by token and then by sequence.
     pub fn logits(&self, tokens: usize) -> Result<Vec<f32>> {
         let each = iproduct!(self.first_output()..tokens, 0..self.layout.sequences);
         let each =

@@ -11,17 +11,17 @@ use crate::record::Overhead;
 pub struct Node {
     /// As ggml describes it: `MUL_MAT`, `SILU`.
     pub op: String,
-    /// Of the result, on its device.
+    /// The address of the result on its device.
     pub address: u64,
     pub operands: Vec<Operand>,
-    /// For experts in a batch: how many distinct ones its tokens choose, as a mean over the steps.
+    /// For experts in a batch: how many distinct experts the tokens choose, as a mean over the steps.
     pub experts_read: Option<f64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Operand {
     pub address: u64,
-    /// K first.
+    /// ggml's `ne`. For weights, K comes first.
     pub lengths: [u64; 4],
     pub bytes: u64,
     pub kind: Kind,
@@ -44,7 +44,7 @@ pub enum Kind {
 /// Where libllama has put some weights.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Place {
-    /// In the host's memory, as the file has them.
+    /// In host memory, in the file's own layout.
     Host,
     /// In one of the CPU back end's own layouts.
     Repacked,
@@ -67,9 +67,9 @@ pub struct Gemv<'a> {
     pub place: Place,
     pub weights: &'a Operand,
     pub x: &'a Operand,
-    /// The matrices that a token multiplies: its chosen experts, or all.
+    /// The number of matrices that a token multiplies: its chosen experts, or all of them.
     pub matrices: u64,
-    /// Those that the batch reads.
+    /// The number of matrices that the whole batch reads.
     read: f64,
 }
 
@@ -106,8 +106,8 @@ impl Node {
         })
     }
 
-    /// The memory in which the node reads or writes a recurrent state. Such a state is f32. Keys and
-    /// values may be too, but they are only stored by SET_ROWS, with indices of 64 bits.
+    /// The operand in which the node reads or writes a recurrent state, if any. Such a state is
+    /// f32. Keys and values may be f32 too, but only SET_ROWS with 64-bit indices stores them.
     pub fn state(&self) -> Option<&Operand> {
         let is_32_bits = |own: &Operand| own.bytes == 4 * own.lengths.iter().product::<u64>();
         let moves = matches!(
@@ -118,7 +118,7 @@ impl Node {
         state.filter(|_| moves && self.operands.iter().all(is_32_bits))
     }
 
-    /// The work that a node counts as if it is no GEMV.
+    /// The kind of overhead that this node counts as, if it is not a GEMV.
     pub fn overhead(&self) -> Overhead {
         let is_norm = |operand: &Operand| matches!(&operand.kind, Kind::Weights { name, .. } if name.contains("norm"));
         let has_cache = self
@@ -163,7 +163,7 @@ impl Graph {
         self.nodes.iter().filter_map(Node::gemv)
     }
 
-    /// The recurrent states that a step reads: a slot of each for every index in a node's last operand.
+    /// The bytes of recurrent state that a step reads: one slot for each index in a node's last operand.
     pub fn state_bytes(&self) -> u64 {
         let read = |node: &Node| {
             let axis = [("GET_ROWS", 1), ("SSM_SCAN", 3)]

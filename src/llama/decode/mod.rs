@@ -33,18 +33,18 @@ use crate::record::Peer;
 use crate::support::UNCONFIRMED;
 use crate::worker::{Answer, Blobs, Service};
 
-/// `what` went wrong, with the cause from llama.cpp's log.
+/// A message that says `what` went wrong, with the cause from llama.cpp's log.
 fn failure(what: &str) -> String {
     let cause = log::first_error().unwrap_or("it gives no reason".into());
     format!("{what}: {cause}")
 }
 
-/// The refusal of a build that does not behave as qgemv guessed.
+/// The error for a build that does not behave as qgemv guessed.
 fn unconfirmed(what: impl Display) -> Unsupported {
     Unsupported(format!("{UNCONFIRMED} {what}"))
 }
 
-/// Makes sure from the graph that the model's parameters put the weights where they were to go.
+/// Checks in the graph that the guessed fields of `llama_model_params` put the weights where intended.
 fn confirm_places(model: &Model, graph: &Graph, repack: bool) -> Result<()> {
     let any_in = |place| graph.gemvs().any(|gemv| gemv.place == place);
     ensure!(
@@ -64,7 +64,7 @@ pub struct DecodeService {
     /// The context that is checked and then timed. It has no callback.
     timed: Option<Context<'static>>,
     tracer: Option<Tracer>,
-    /// By the size of the draft.
+    /// The experts that the survey saw being read, by the size of the draft.
     experts: HashMap<usize, ExpertsRead>,
 }
 
@@ -108,7 +108,7 @@ impl Service for DecodeService {
 }
 
 impl DecodeService {
-    /// With an empty cache. There is room for every draft to stay in it.
+    /// Makes a context with an empty cache, large enough even if no draft is rolled back.
     fn context(&self, draft: usize, watched: bool) -> Result<Context<'static>> {
         let generated = self.load.kv.depth + self.steps(draft) * draft;
         let cells = generated.max(steps_of(draft, checked_steps(draft) + 1) * draft);
@@ -119,7 +119,7 @@ impl DecodeService {
         steps_of(draft, self.load.steps)
     }
 
-    /// After the survey, this only reads the saved cache.
+    /// Fills the context's cache. The survey has computed and saved it, so this only restores it.
     fn fill(&self, mut context: Context<'static>) -> Result<Context<'static>> {
         context.fill(
             self.load.kv.depth,
@@ -148,7 +148,7 @@ impl DecodeService {
     fn check(&mut self, draft: usize) -> Result<(Peer, Vec<Vec<f32>>)> {
         let (context, checked) = (self.context(draft, false)?, checked_steps(draft));
         let (mut first, mut rolled_back, mut last) = (Vec::new(), Vec::new(), Vec::new());
-        // The CPU's reference is too short for a prompt.
+        // A prompt skips this check, since the CPU reference covers fewer tokens than a prompt has.
         if !context.is_prompt() {
             for _ in 0..checked {
                 first.extend(context.decode(draft).and(context.logits(draft))?);
@@ -156,7 +156,7 @@ impl DecodeService {
             rolled_back = between_rejections(&context)?;
         }
         let (context, steps) = (self.fill(context)?, self.steps(draft));
-        // So that the logits are those of a cache that has been rewound, as the samples' is.
+        // Rewind first, so that the checked logits come from a rewound cache, as in the timed samples.
         context.warm_up()?;
         context.generate(steps.saturating_sub(checked))?;
         for _ in 0..checked.min(steps) {
@@ -198,8 +198,8 @@ impl DecodeService {
     }
 }
 
-/// The logits of the first tokens, when each step also has some that are rejected: by turns all but
-/// one, only one, and half. Empty for single tokens, and where llama.cpp cannot roll a draft back.
+/// The logits of the first tokens, decoded in steps that also have rejected tokens: in turn all but
+/// one, only one, and half. Empty if there is no draft, or if llama.cpp cannot roll a draft back.
 fn between_rejections(context: &Context) -> Result<Vec<f32>> {
     let (draft, mut logits) = (context.layout.draft, Vec::new());
     context.rewind()?;

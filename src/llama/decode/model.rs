@@ -15,7 +15,7 @@ use crate::llama::decode::protocol::{Load, Tensors};
 use crate::llama::ggml::{Engine, Handle, Libraries, Library, Threads, log};
 use crate::record::CacheType;
 
-/// Lasts as long as the process.
+/// A loaded model, which lasts as long as the process.
 pub struct Model {
     pub library: Library,
     pub api: &'static Api,
@@ -28,7 +28,7 @@ pub struct Model {
     /// Sequences that are decoded side by side.
     pub batch: usize,
     pub cache_type: CacheType,
-    /// On the CPU.
+    /// ggml's thread pool, if the model runs on the CPU.
     pub threads: Option<Threads>,
 }
 
@@ -51,7 +51,7 @@ impl Model {
         // SAFETY: registries are never freed, and what the parameters point to outlives the call.
         let raw = unsafe {
             (api.llama_log_set)(log::hear, null_mut());
-            // Back ends that are built to be loaded would be sought beside qgemv.
+            // Register loadable back ends by hand, or libllama would look for them beside qgemv.
             if (api.ggml_backend_reg_count)() == 0 {
                 if !device.is_null() {
                     (api.ggml_backend_register)(engine.libraries.registry()?);
@@ -59,7 +59,7 @@ impl Model {
                 (api.ggml_backend_register)(cpu.registry()?);
             }
             (api.llama_backend_init)();
-            // Such as that of a GPU back end which is linked in, and finds no device.
+            // Drop harmless errors, such as that of a linked-in GPU back end that finds no device.
             log::clear_errors();
             let params = (api.llama_model_default_params)();
             let params = params.for_model(&devices, overrides.as_ref(), load.repack)?;
@@ -97,7 +97,7 @@ impl Model {
         })
     }
 
-    /// The tokens that it was trained to take.
+    /// The context length that the model was trained with.
     pub fn longest_text(&self) -> usize {
         // SAFETY: the model is live.
         unsafe { (self.api.llama_model_n_ctx_train)(self.raw) }.max(0) as usize
@@ -114,7 +114,8 @@ impl Model {
         self.threads.iter().for_each(Threads::rest);
     }
 
-    /// Any token will do, as in llama-bench, but every build must get the same.
+    /// The token at `position` in a sequence's text. Any token will do, as in llama-bench, but
+    /// every build must get the same tokens.
     pub fn token(&self, position: usize, sequence: usize) -> Token {
         Token {
             id: ((position * 7919 + sequence * 104_729 + 1) % self.vocabulary) as i32,

@@ -14,7 +14,7 @@ use crate::llama::ggml::{TYPE_F32, USAGE_WEIGHTS, text};
 use crate::quant::{F32, FORMATS, Format};
 use crate::step::Source;
 
-/// Of `enum ggml_backend_buffer_usage`: a buffer that holds neither weights nor a graph's results.
+/// The `ggml_backend_buffer_usage` of a buffer that holds neither weights nor a graph's results.
 const USAGE_ANY: c_int = 0;
 
 /// Decodes a step, and returns its graph. No node is waited for, so the back end
@@ -62,7 +62,7 @@ impl Tensor {
         self.ne.map(|length| length as usize)
     }
 
-    /// The indices of the row with this number.
+    /// The indices along axes 1 to 3 of the row with this number.
     pub fn place(&self, row: usize) -> [usize; 3] {
         let [_, first, second, _] = self.lengths();
         [row % first, row / first % second, row / first / second]
@@ -87,7 +87,7 @@ impl Api {
         unsafe { CStr::from_ptr((self.ggml_op_name)(tensor.op)) }.to_bytes()
     }
 
-    /// The same, but `SILU` for `UNARY` and `SWIGLU` for `GLU`.
+    /// The name of the operation as ggml describes it, such as `SILU` for `UNARY` and `SWIGLU` for `GLU`.
     pub fn op_name(&self, tensor: &Tensor) -> String {
         // SAFETY: the tensor is live, and the names are static.
         unsafe { text((self.ggml_op_desc)(tensor)) }.unwrap_or_default()
@@ -104,7 +104,7 @@ impl Api {
         )
     }
 
-    /// If qgemv can decode the tensor's type, and its rows have no gaps.
+    /// The tensor's format, if qgemv can decode its type and its rows have no gaps.
     pub fn format(&self, tensor: &Tensor) -> Option<&'static Format> {
         let is_own = |own: &&Format| (own.id, own.block_bytes) == (tensor.type_id, tensor.nb[0]);
         FORMATS.iter().copied().find(is_own)
@@ -119,14 +119,14 @@ impl Api {
         !is_view && !tensor.ne.contains(&0)
     }
 
-    /// The size of its elements, without the gaps of a view.
+    /// The bytes of the tensor's elements, not counting the gaps in a view.
     pub fn bytes(&self, tensor: &Tensor) -> u64 {
         // SAFETY: the tensor is live.
         unsafe { (self.ggml_row_size)(tensor.type_id, (self.ggml_nelements)(tensor)) as u64 }
     }
 
-    /// A copy of a computed tensor's rows at `places`, from any device, as a tensor with these further
-    /// lengths. As in ggml, a shorter axis is repeated. `None` if a row has gaps.
+    /// Copies the rows at `places` of a computed tensor, from any device, into a source of `a` by
+    /// `b` by `c` rows. As in ggml, a shorter axis is repeated. Returns `None` if a row has gaps.
     pub fn gathered(
         &self,
         tensor: &Tensor,
@@ -159,7 +159,7 @@ impl Api {
         })
     }
 
-    /// The same as values, if they are rows of `T`.
+    /// Copies the rows at `places` as values of `T`. Returns `None` if the elements have another size.
     pub fn rows<T: bytemuck::Pod>(&self, tensor: &Tensor, places: &[[usize; 3]]) -> Option<Vec<T>> {
         let rows = self.gathered(tensor, places, [places.len(), 1, 1])?;
         (tensor.nb[0] == size_of::<T>()).then(|| bytemuck::pod_collect_to_vec(&rows.bytes))
@@ -170,7 +170,7 @@ impl Api {
             .filter(|_| tensor.type_id == TYPE_F32)
     }
 
-    /// A tensor's values, if they are f32 and lie together.
+    /// A tensor's values, if they are f32 and contiguous.
     ///
     /// # Safety
     /// The tensor must be computed and in the host's memory, with the graph waiting for the caller.
@@ -200,7 +200,7 @@ impl Model {
         }
     }
 
-    /// Of a tensor that is no view.
+    /// Whether `tensor` is weights, a cache or activations. It must not be a view.
     pub fn kind(&self, tensor: &Tensor) -> Kind {
         let api = self.api;
         // SAFETY: the tensor and its buffer are live, and both names are C strings.

@@ -1,8 +1,8 @@
 //! libllama's two parameter structs, whose layouts change from month to month.
 //!
-//! Each is taken as the bytes of the build's defaults, and a field is found by the default values
-//! of itself and its neighbours. That is only a guess, so whoever sets a field must also see that it
-//! had its effect. A field is not set if its default will do, or if a function can set it.
+//! Each struct is handled as the bytes of the build's defaults, and a field is found by its own and
+//! its neighbours' default values. That is only a guess, so code that sets a field must also check
+//! that it had its effect. A field is not set if its default will do, or if a function can set it.
 
 use std::ffi::c_void;
 
@@ -15,8 +15,8 @@ use crate::record::CacheType;
 /// `ggml_backend_sched_eval_callback`.
 pub type EvalCallback = unsafe extern "C" fn(*const c_void, bool, *mut c_void) -> bool;
 
-/// Larger than either struct. The C calling conventions pass such a struct in memory, where the
-/// callee does not mind what follows its own.
+/// Room for either struct. The C calling conventions pass a struct this large in memory, so the
+/// callee ignores the bytes after the end of the real struct.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Params([u64; 64]);
@@ -30,7 +30,7 @@ pub struct Override {
 }
 
 impl Override {
-    /// What lets a file without a tokenizer load, and the empty key that ends a list.
+    /// The overrides that let a file without a tokenizer load, and the empty key that ends the list.
     pub fn no_tokenizer(architecture: &str, vocabulary: usize) -> [Self; 3] {
         const INTEGER: u32 = 0;
         const TEXT: u32 = 3;
@@ -65,8 +65,8 @@ pub struct CacheLayout {
 }
 
 impl Params {
-    /// Sets `llama_model_params` to use `devices`, a list that ends with null. By default, every
-    /// layer goes there.
+    /// Sets `llama_model_params` to use `devices`, a list that ends with null. libllama's defaults
+    /// then put every layer on those devices.
     pub fn for_model(
         mut self,
         devices: &[Handle],
@@ -145,7 +145,7 @@ impl Params {
 mod tests {
     use super::*;
 
-    /// Defaults as words, followed by whatever was on the stack.
+    /// Default parameters that start with `words`, followed by junk that stands for the stack's contents.
     fn defaults(words: &[u64]) -> Params {
         Params(std::array::from_fn(|index| {
             words.get(index).copied().unwrap_or(0xdead)

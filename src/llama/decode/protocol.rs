@@ -11,15 +11,15 @@ use crate::backend::Target;
 use crate::llama::Build;
 use crate::record::{KvCache, Scenario};
 
-/// Tokens whose logits are compared. Enough that most of them replay a CUDA graph.
+/// The number of tokens whose logits are compared. It is enough that most of them replay a CUDA graph.
 pub const CHECKED_TOKENS: usize = 8;
 
-/// The steps whose logits are compared, if each has `draft` tokens of a sequence.
+/// The number of steps whose logits are compared, if each step has `draft` tokens of a sequence.
 pub fn checked_steps(draft: usize) -> usize {
     CHECKED_TOKENS.div_ceil(draft).max(3)
 }
 
-/// The steps of a generation, which for a prompt is the one.
+/// The number of steps in a generation: `planned`, or 1 if `draft` is so long that it is a prompt.
 pub fn steps_of(draft: usize, planned: usize) -> usize {
     if draft > Scenario::LONGEST_DRAFT {
         1
@@ -28,10 +28,10 @@ pub fn steps_of(draft: usize, planned: usize) -> usize {
     }
 }
 
-/// The file's tensors by name, each with its file and its start there if qgemv can decode it.
+/// The model's tensors by name. Each has its file and its offset there, if qgemv can decode its type.
 pub type Tensors = HashMap<String, Option<(OsString, usize)>>;
 
-/// The first message.
+/// The worker's setup, which is the first message that it gets.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Load {
     pub build: Build,
@@ -41,7 +41,7 @@ pub struct Load {
     /// For a file that names no tokenizer: its architecture and the size of its vocabulary.
     pub vocabulary: Option<(String, usize)>,
     pub tensors: Tensors,
-    /// In a generation.
+    /// The number of steps in a generation.
     pub steps: usize,
     pub kv: KvCache,
     /// A file for the state of the filled cache, which outlasts the worker.
@@ -55,25 +55,26 @@ pub struct Load {
 /// A `draft` is the number of tokens that each sequence has in a step.
 #[derive(Serialize, Deserialize)]
 pub enum Request {
-    /// On the CPU. Answered with [`Vetted`], and three blobs of logits for the first tokens:
-    /// `tokens` as computed, then a few with noise added to every GEMV, then with it subtracted.
-    /// A model with f8_e4m3 weights has two more, with the noise of an x in 8-bit floats on those.
+    /// Computes the reference on the CPU. Answered with [`Vetted`], and three blobs of logits: the
+    /// first `tokens` tokens, then a few with noise added to every GEMV, then with that noise
+    /// subtracted. A model with f8_e4m3 weights has two more blobs, with the noise of an 8-bit
+    /// float x on those weights.
     Reference { tokens: usize },
     /// Fills the cache, and watches one generation. Answered with a [`Survey`], and the logits of
     /// its last steps.
     Survey { draft: usize },
     /// Decodes the first tokens in a cache that several sequences share. Answered with [`Served`],
-    /// and a blob of logits for each use.
+    /// and a blob of logits for each of its `uses`.
     Serve,
-    /// Makes the context to be timed, and generates once. Answered with the peer, and three blobs of
-    /// logits: for the first tokens after an empty cache, for the same between rejected drafts, and
-    /// for the last ones generated.
+    /// Makes the context to be timed, and generates once. Answered with the build's `Peer`, and
+    /// three blobs of logits: the first tokens after an empty cache, those tokens again between
+    /// rejected drafts, and the last tokens generated.
     Check { draft: usize },
-    /// The same without the logits.
+    /// Makes the context to be timed and generates once, without returning logits.
     WarmUp { draft: usize },
-    /// After either of those. Answered with the time that all the steps took.
+    /// Times one generation, and answers with its duration. `Check` or `WarmUp` must come first.
     Generate,
-    /// Nothing is timed after it, since it slows the process. Answered with a [`Trace`].
+    /// Answered with a [`Trace`]. Tracing slows the process, so nothing is timed afterwards.
     Trace { draft: usize },
 }
 
@@ -81,10 +82,10 @@ pub enum Request {
 #[derive(Serialize, Deserialize)]
 pub struct Survey {
     pub graph: Graph,
-    /// The keys and values that attention's masks let through, as a mean over the steps. Kernels
-    /// also read masked cells, and that counts as a loss.
+    /// The bytes of keys and values that attention's masks let through, as a mean over the steps.
+    /// Kernels also read masked cells, and that counts as a loss.
     pub cache_bytes: u64,
-    /// Of the first and the last steps, and of the end of the prompt.
+    /// The result of vetting the end of the prompt, the first step and the last steps.
     pub vetted: Vetted,
 }
 
@@ -99,20 +100,21 @@ pub struct Served {
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum KvRows {
     Reached,
-    /// The build has that form of flash attention, and the graph has only the other.
+    /// The build has `ggml_flash_attn_ext_rows`, but the graph uses flash attention without `kv_rows`.
     Missed,
-    /// The build has no such form, or the graph no flash attention.
+    /// The build has no `ggml_flash_attn_ext_rows`, or the graph has no flash attention.
     Absent,
 }
 
-/// What came of holding a graph's nodes against f64.
+/// The result of vetting a graph: how many nodes were checked against f64, and the first fault.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Vetted {
     pub nodes: usize,
     pub fault: Option<String>,
 }
 
-/// Some tokens from the middle of the generation, which all took the same steps.
+/// The timings of some tokens from the middle of a generation. Here a step is one launch on a GPU,
+/// or one node on the CPU, and all the tokens have the same steps.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Trace {
     pub graph: Graph,
@@ -130,8 +132,8 @@ pub enum Steps {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Launch {
-    /// For people only.
+    /// The kernel's name. It plays no part in tying the launch to a node.
     pub kernel: String,
-    /// Every word of its arguments that could be an address.
+    /// Every word of the launch's arguments that could be an address.
     pub addresses: Vec<u64>,
 }

@@ -11,11 +11,11 @@ use super::protocol::{CHECKED_TOKENS, Vetted};
 use super::vet::Vet;
 use crate::quant::F8_E4M3;
 
-/// The share by which the control moves each result of each GEMV. Rounding a normal x to int8
-/// blocks moves them by as much.
+/// The relative noise that the control adds to each result of each GEMV. Rounding a normally
+/// distributed x to int8 blocks moves the results by as much.
 const NOISE: f32 = 0.005;
 
-/// The same for an x in 8-bit floats, which is what a GPU makes of a batch for f8_e4m3 weights.
+/// The noise for an x in 8-bit floats, to which a GPU rounds a batch for f8_e4m3 weights.
 const FP8_NOISE: f32 = 0.027;
 
 /// The answer to [`Request::Reference`](super::protocol::Request::Reference).
@@ -31,7 +31,7 @@ pub fn compute(model: &Model, tokens: usize) -> Result<(Vetted, Vec<Vec<f32>>)> 
         logits[0].extend(context.logits(1)?);
     }
     let has_f8 = graph.gemvs().any(|gemv| gemv.type_name == F8_E4M3.name);
-    // With both signs, one of the two crosses any near tie between experts that a kernel may cross.
+    // Run with both signs, so that one run flips any near tie between experts that a kernel may flip.
     for (in_f8, sign) in iproduct!(chain([NOISE], has_f8.then_some(FP8_NOISE)), [1.0, -1.0]) {
         let (mut rng, mut noisy) = (Rng::with_seed(0), Vec::new());
         context.rewind()?;
@@ -45,7 +45,7 @@ pub fn compute(model: &Model, tokens: usize) -> Result<(Vetted, Vec<Vec<f32>>)> 
                 for y in ys.into_iter().flatten() {
                     *y *= 1.0 + if rng.bool() { noise } else { -noise };
                 }
-                // Node by node, as above, or a fault in a fusion would widen the control.
+                // Stop after every node, as above, or a bug in a fusion would widen the control.
                 api.computes(node)
             })?;
             noisy.extend(context.logits(1)?);

@@ -1,8 +1,8 @@
 //! Uses the model as llama-server does: several sequences come and go in one unified cache.
 //!
-//! In each use, one sequence, the probe, decodes the tokens that the CPU reference decoded by itself
-//! in a fresh cache. So the reference and its control hold for every use, at no further cost. The
-//! other sequences have other tokens, and the probe is so short that any cell of theirs would show.
+//! A use is one way in which a server treats a sequence. In each use one sequence, the probe, decodes the
+//! tokens that the CPU reference decoded alone in a fresh cache, so that reference and its control apply.
+//! The others have other tokens, and the probe is so short that reading any of their cells would show.
 
 use anyhow::{Result, ensure};
 
@@ -21,14 +21,14 @@ const LAYOUT: CacheLayout = CacheLayout {
     draft: 1,
 };
 
-/// The sequences. In a batch the probe stands between two others, and so is neither first nor last.
+/// The sequence ids. In a batch the probe stands between two others, and so is neither first nor last.
 const BEFORE: usize = 0;
 const PROBE: usize = 1;
 const AFTER: usize = 2;
 const LONG: usize = 3;
 
-/// Pushes the others past the first 256 cells, so that a sequence's list of cells is shorter than
-/// the part of the cache that is in use.
+/// The prompt length of `LONG`. It pushes the other sequences past the first 256 cells, so that a
+/// sequence's list of cells is shorter than the part of the cache that is in use.
 const LONG_PROMPT: usize = 256;
 
 /// The answer to [`Request::Serve`](crate::llama::decode::protocol::Request::Serve).
@@ -39,7 +39,7 @@ pub fn serve(model: &Model) -> Result<(Served, Vec<Vec<f32>>)> {
         lengths: [0; LAYOUT.sequences],
         logits: Vec::new(),
     };
-    // A table of learned positions ends with the longest text.
+    // A table of learned positions ends at the trained context length.
     let long = LONG_PROMPT.min(model.longest_text().max(CHECKED_TOKENS));
     for (sequence, length) in [(LONG, long), (BEFORE, 9), (AFTER, 5)] {
         server.step(&vec![sequence; length])?;
@@ -72,7 +72,7 @@ struct Server<'a> {
     context: Context<'a>,
     /// The tokens that each sequence has in the cache.
     lengths: [usize; LAYOUT.sequences],
-    /// The probe's, in the present use.
+    /// The probe's logits in the current use.
     logits: Vec<f32>,
 }
 
@@ -85,7 +85,7 @@ impl Server<'_> {
             Token {
                 sequence: sequence as i32,
                 wants_logits: sequence == PROBE || sequences.get(index + 1) != Some(&sequence),
-                // The probe has the text of the reference's first sequence, and no other has.
+                // Only the probe gets text 0, which is that of the reference's first sequence.
                 ..model.token(self.lengths[sequence] - 1, sequence ^ PROBE)
             }
         };

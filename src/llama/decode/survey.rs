@@ -17,13 +17,14 @@ use crate::support::distinct;
 /// Means over the steps of a generation.
 pub struct Counts {
     pub cache_bytes: u64,
-    /// Empty for a single token, which reads as many experts as it uses.
+    /// Empty for steps of a single token, which reads exactly as many experts as it uses.
     pub experts: ExpertsRead,
-    /// Of the last steps.
+    /// The logits of the last steps.
     pub logits: Vec<f32>,
 }
 
-/// Generates in a watched context, and vets the first step and those whose logits are compared.
+/// Generates in a watched context, and counts what the steps read. Also vets the first step, and
+/// the last steps, whose logits are compared.
 pub fn count(context: &Context, steps: usize, vet: &mut Vet) -> Result<Counts> {
     let (model, api) = (context.model, context.model.api);
     let (sequences, draft) = (context.layout.sequences, context.layout.draft);
@@ -34,7 +35,7 @@ pub fn count(context: &Context, steps: usize, vet: &mut Vet) -> Result<Counts> {
         let is_last = step + checked_steps(draft) >= steps;
         vet.begin_step();
         let (length, mut counted) = (context.next.get() + draft, HashMap::new());
-        // By the time that the values are multiplied, the softmax's mask may be overwritten.
+        // Keep the count, since the softmax's mask may be overwritten before the values are multiplied.
         let mut cells = 0.0;
         context.watch(&mut |node, computed| {
             let (mask, chosen) = (
@@ -110,7 +111,7 @@ impl Api {
         mask.filter(|_| self.computes(node))
     }
 
-    /// What attention reads under the latest mask, each with the axis that runs over the cells.
+    /// The keys and values that `node` reads under the latest mask, each with its axis of cells.
     fn keys_and_values<'a>(&self, node: &'a Tensor) -> Vec<(&'a Tensor, usize)> {
         let (keys, values) = match self.op(node) {
             b"FLASH_ATTN_EXT" if self.mask(node).is_some() => {
@@ -143,8 +144,8 @@ impl Api {
         copied.map_or(base, |copied| self.origin(copied))
     }
 
-    /// The cells that any token attends to, summed over the sequences. Where each head has a mask of
-    /// its own, it is the mean over the heads.
+    /// The number of cells that any token attends to, summed over the sequences. If each head has
+    /// its own mask, this is the mean over the heads.
     fn cells_let_through(&self, mask: &Tensor) -> f64 {
         let [cells, tokens, heads, _] = mask.lengths();
         let halves = self.rows(mask, &mask.places());

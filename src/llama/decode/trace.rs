@@ -15,13 +15,13 @@ use crate::llama::decode::graph::Graph;
 use crate::llama::decode::protocol::{Launch, Steps, Trace};
 use crate::llama::ggml::text;
 
-/// Tokens to trace, about the middle of the generation, where attention takes its mean time.
+/// Tokens to trace, from the middle of the generation, where attention takes its mean time.
 const TOKENS: usize = 32;
 
-/// Enough for ggml to capture a CUDA graph.
+/// Steps that run first and whose traces are discarded, enough for ggml to capture a CUDA graph.
 const WARM_UP: usize = 3;
 
-/// Times the next step.
+/// Decodes and traces the next step. Returns `None` if the step's records do not match its launches.
 pub type Tracer = Box<dyn FnMut(&Context) -> Result<Option<Trace>>>;
 
 pub fn tracer(target: Target) -> Result<Tracer> {
@@ -76,7 +76,7 @@ fn by_callback(context: &Context) -> Result<Trace> {
                 end_step(None);
             }
             nodes.push(std::ptr::from_ref(tensor));
-            // A stop here would keep the norm from being fused with its weights.
+            // Stopping after the norm would keep it from being fused with the MUL by its weights.
             return api.op(tensor) != b"RMS_NORM";
         }
         false
@@ -95,8 +95,8 @@ fn by_callback(context: &Context) -> Result<Trace> {
     })
 }
 
-/// `calls` are the launches of the last token that made any: one that replays a CUDA graph makes
-/// none, and runs those that were captured. `None` if the kernels that ran are not those.
+/// Traces one step on a GPU. A step that replays a CUDA graph makes no launch calls, so `calls` keeps
+/// those of the last step that made any. Returns `None` if the kernels that ran do not match `calls`.
 fn by_cupti(cupti: &Cupti, calls: &mut Vec<Call>, context: &Context) -> Result<Option<Trace>> {
     cupti.take()?;
     let graph = describe(context)?;

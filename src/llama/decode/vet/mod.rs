@@ -1,4 +1,4 @@
-//! Holds the nodes of a real graph against qgemv's f64 references, so that no build is its own judge.
+//! Vetting: checks a real graph's nodes against qgemv's f64 results, so no build is its own judge.
 //!
 //! The graph is stopped after every node. A product, a gated activation, attention or a gated delta
 //! net is then computed again from the inputs that the build really gave it. A node in a form that
@@ -15,31 +15,31 @@ use super::model::Model;
 use super::protocol::Vetted;
 use crate::stats::median;
 
-/// The multiplications to spend on a node, on average. A dearer one is vetted now and then.
+/// The multiplications to spend on a node, on average. A costlier node is vetted only now and then.
 const EFFORT: f64 = 4e4;
 
-/// How many times its allowance one result may be off, when most of its kind are within theirs.
+/// One result may reach this many times its allowance, if the median of its kind is within one.
 const STRAY: f64 = 8.0;
 
-/// What the allowances grow by on a GPU, whose kernels round more: they add in f16, for example.
+/// The factor on allowances on a GPU, whose kernels round more: they add in f16, for example.
 const ON_A_GPU: f64 = 4.0;
 
 /// Some values that a node has computed, and what they should be.
 struct Sample {
     got: Vec<f32>,
     wanted: Vec<f64>,
-    /// The NMSE that rounding may give them.
+    /// The NMSE that rounding can explain.
     allowance: f64,
-    /// Where in the node they are, as words to follow its name.
+    /// Which part of the node the values are, as words that go into the fault's message.
     place: String,
 }
 
 pub struct Vet<'a> {
     model: &'a Model,
     rng: Rng,
-    /// The forms of node that have been vetted in this step. Each is, whatever it costs.
+    /// The forms of node seen in this step. The first node of each form is vetted, whatever it costs.
     forms: HashSet<(i32, [u32; 2], [i64; 4])>,
-    /// By kind of node: each result's NMSE in allowances.
+    /// For each kind of node: each result's NMSE divided by its allowance.
     errors: BTreeMap<String, Vec<f64>>,
     found: Vetted,
 }
@@ -59,7 +59,7 @@ impl<'a> Vet<'a> {
         self.forms.clear();
     }
 
-    /// As a watcher. It stops after every node, or else a node's inputs might be fused away.
+    /// A `Watcher` that vets nodes. It stops after every node, or a node's inputs might be fused away.
     pub fn watch(&mut self, node: &Tensor, computed: bool) -> bool {
         if computed {
             let samples = self.samples(node).unwrap_or_default();
@@ -69,7 +69,7 @@ impl<'a> Vet<'a> {
         self.model.api.computes(node)
     }
 
-    /// Whether to vet a node, if that takes so many multiplications.
+    /// Decides whether to vet `node`, which would take `cost` multiplications. `None` means no.
     fn chooses(&mut self, node: &Tensor, cost: usize) -> Option<()> {
         let types = [0, 1].map(|index| node.source(index).map_or(0, |own| own.type_id));
         let is_new = self.forms.insert((node.op, types, node.ne));

@@ -20,7 +20,7 @@ const TOKENS: usize = 8;
 /// The NMSE allowed for sums and tables in f16.
 const HALF_NMSE: f64 = 1e-4;
 
-/// A gated delta net of more multiplications is a prompt's, and would take seconds.
+/// A gated delta net with more multiplications than this is a prompt's, and would take seconds to vet.
 const LONGEST_RECURRENCE: usize = 1 << 26;
 
 impl Vet<'_> {
@@ -37,7 +37,7 @@ impl Vet<'_> {
         }
     }
 
-    /// Up to `most` numbers below `count`, with the first and the last.
+    /// Picks up to `most` random numbers below `count`, always including the first and the last.
     fn some(&mut self, count: usize, most: usize) -> Vec<usize> {
         let between = self.rng.choose_multiple(1..count.max(2) - 1, most - 2);
         let all = between.into_iter().chain([0, count - 1]);
@@ -81,7 +81,7 @@ impl Vet<'_> {
             let rounded = x.chunks(format.block_len.max(32)).flat_map(|block| {
                 let step =
                     (block.iter()).fold(f32::MIN_POSITIVE, |peak, x| x.abs().max(peak)) / 127.0;
-                // The scale is stored in f16, which has few digits for a small one.
+                // The scale is stored in f16, which has few digits for a small scale.
                 let stored = half::f16::from_f32(step).to_f32();
                 block.iter().map(move |x| (x / step).round() * stored)
             });
@@ -161,9 +161,9 @@ impl Vet<'_> {
         self.against(node, source, &node.places(), (size * heads, HALF_NMSE))
     }
 
-    /// Holds a node's rows at `places` against its reference for the parts of its sources that
-    /// `source` reads. There is a sample for each `width` values of its first result, and one for
-    /// each other result. None is allowed an NMSE under `least`.
+    /// Pairs the node's rows at `places` with the f64 reference, computed from the parts of its
+    /// sources that `source` reads. Returns a sample for each `width` values of the first result,
+    /// and one for each other result. Every sample's allowance is at least `least`.
     fn against(
         &self,
         node: &Tensor,
