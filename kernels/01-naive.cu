@@ -1,7 +1,8 @@
 // naive: a thread per row, on ggml's blocks, with f32 x in global memory.
 //
-// The lanes of a warp read different rows, so every load touches 32 sectors for 32 bytes, and a
-// layer has too few rows to fill the device with threads.
+// Each numbered file is a *rung*: a kernel for y = W x that adds one idea on the way to the *roof*, the
+// rate at which memory can be read. On this first rung the lanes of a warp read different rows, so every
+// load touches 32 sectors for 32 bytes, and a layer has too few rows to fill the device with threads.
 //
 // qgemv-interface: 1
 // qgemv-types: all
@@ -16,7 +17,7 @@ extern "C" __global__ void gemv(const Gemv all) {
   if (row >= g.rows) return;
   const uint8_t* blocks = g.w + row * g.row_bytes();
   float sum = 0;
-  // By 32 weights at least: one chain of additions along a float row would round too much.
+  // Sum at least 32 weights at a time: one chain of additions along a float row would round too much.
   constexpr int STEP = BLOCK_LEN < 32 ? 32 : 1;
   for (int first = 0, count = g.cols / BLOCK_LEN; first < count; first += STEP) {
     float part = 0;

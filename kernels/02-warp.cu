@@ -1,7 +1,7 @@
 // warp: a warp per row; lane l takes blocks l, l + 32, ... and shuffles add them up.
 //
-// Now the weights of one load lie close together. But where all lanes read the same x, each now
-// reads its own, a cache line from its neighbour's.
+// Now the weights of one load lie close together. But in `naive` all lanes read the same value of
+// x, and here each lane reads a different value, a cache line away from its neighbour's.
 //
 // qgemv-interface: 1
 // qgemv-types: all

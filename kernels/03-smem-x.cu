@@ -1,6 +1,6 @@
 // smem-x: warp with x staged in shared memory.
 //
-// Each block copies x once, with coalesced loads, and its eight rows read it from there.
+// Each thread block copies x to shared memory once, with coalesced loads, for all of its eight rows.
 //
 // qgemv-interface: 1
 // qgemv-types: q8_0 q4_0

@@ -1,6 +1,6 @@
 // soa: warp on weights repacked into planes of quants and scales, with 16-byte loads.
 //
-// ggml's blocks are only 2-byte aligned. With the scales moved out, a warp reads 512 bytes of
+// ggml's quant blocks are only 2-byte aligned. With the scales moved out, a warp reads 512 bytes of
 // quants in one coalesced load. x is back in global memory.
 //
 // qgemv-interface: 1

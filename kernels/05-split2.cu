@@ -1,6 +1,6 @@
 // split2: soa (repacked) with two warps to a row.
 //
-// Twice the threads put more loads in flight, which helps only if latency is what binds.
+// Twice the threads put more loads in flight, which helps only if latency is the bottleneck.
 //
 // qgemv-interface: 1
 // qgemv-types: q8_0 q4_0

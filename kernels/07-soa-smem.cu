@@ -1,6 +1,6 @@
 // soa-smem: soa (repacked) with x in shared memory, unpadded.
 //
-// With warp, smem-x and soa it makes a 2x2 of weight layout by where x is kept.
+// `warp`, `smem-x`, `soa` and this rung cover both weight layouts with both places to keep x.
 //
 // qgemv-interface: 1
 // qgemv-types: q8_0 q4_0

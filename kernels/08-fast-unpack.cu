@@ -1,7 +1,7 @@
 // fast-unpack: soa-smem (repacked) with word-wide nibble masks, and the -8 taken out of the sum.
 //
-// One mask unpacks four nibbles. Since sum((q - 8) x) = sum(q x) - 8 sum(x), a sum of x for each
-// block replaces a subtraction for each weight. If unpacking is what binds q4_0, this shows it.
+// One mask unpacks four nibbles. Since sum((q - 8) x) = sum(q x) - 8 sum(x), one sum of x for each
+// quant block replaces a subtraction for each weight. This rung shows whether unpacking limits q4_0.
 //
 // qgemv-interface: 1
 // qgemv-types: q4_0
@@ -15,7 +15,7 @@ extern "C" __global__ void gemv(Gemv g) {
   float* x_sums = x + g.cols;
   for (int block = threadIdx.x; block < g.cols / 32; block += blockDim.x) {
     float sum = 0;
-    // Each lane starts at a float of its own, and so in a bank of its own.
+    // Each lane starts at a different float of its quant block, to avoid bank conflicts.
     for (int j = 0; j < 32; j++) sum += x[32 * block + (j + block) % 32];
     x_sums[block] = sum;
   }

@@ -1,7 +1,8 @@
 // padded: soa-smem (repacked) with x spread across the banks.
 //
-// Lanes read x a run apart, 128 bytes for q4_0 and 64 for q8_0, so they crowd into the same banks.
-// Four floats of padding after each run give eight neighbouring 16-byte reads all 32 banks.
+// A lane takes a *run* of weights, 16 bytes of quants. So lanes read x 128 bytes apart for q4_0 and
+// 64 for q8_0, and crowd into the same banks. With four floats of padding after each run of x,
+// eight neighbouring 16-byte reads cover all 32 banks.
 //
 // qgemv-interface: 1
 // qgemv-types: q8_0 q4_0

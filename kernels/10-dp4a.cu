@@ -1,9 +1,9 @@
 // dp4a: ggml's own blocks, x quantized to int8 in the kernel, and integer dot products.
 //
-// x takes a quarter of the bytes and four products take one instruction. One block on each SM
-// quantizes x once, then its warps work through the rows. A warp reads a stretch of its row with
-// aligned 16-byte loads, and passes it through shared memory so that each lane gets whole blocks.
-// The next stretch is on its way while this one is multiplied.
+// As int8, x takes a quarter of the bytes, and four products take one instruction. One thread block
+// on each SM quantizes x once, then its warps work through the rows. A warp reads a stretch of its
+// row with aligned 16-byte loads, and passes it through shared memory so that each lane gets whole
+// *units* of 64 weights. The next stretch is loaded while the current one is multiplied.
 //
 // qgemv-interface: 1
 // qgemv-types: q8_0 q4_0
@@ -14,7 +14,7 @@
 #define WARPS 32
 #endif
 
-// The bytes of one load: 16, or 4. With 4 the registers spill, which costs more than the width.
+// The bytes of one load: 16 or 4. With 4 the registers spill, which costs more than the narrow loads do.
 #ifndef LOAD_BYTES
 #define LOAD_BYTES 16
 #endif
@@ -53,7 +53,7 @@ struct Stretch {
       if (at < count) loads[i] = load_weights((const Load*)(start - skew) + at);
   }
 
-  // Returns where the stretch begins in the buffer.
+  // Copies the stretch to the warp's buffer in shared memory, and returns where it begins there.
   __device__ const uint8_t* spill(uint8_t* buffer) const {
     __syncwarp();
 #pragma unroll

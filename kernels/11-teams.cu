@@ -1,8 +1,9 @@
 // teams: warps share a row, so that each lane keeps its part of x in registers.
 //
-// dp4a reads more bytes of x than of weights from shared memory. Here a lane meets the same columns
-// in every row, and reads x once. Each team copies its own next rows to shared memory: by cp.async
-// from sm_80, and through registers before that. This is the fast path up to sm_89.
+// `dp4a` reads more bytes of x than of weights from shared memory. Here a *team* of warps has a
+// lane for each unit of a row, so a lane meets the same columns in every row, and reads x once.
+// Each team copies its next *stage*, a few rows, to shared memory: by cp.async from sm_80, and
+// through registers before that. This is the fast path up to sm_89.
 //
 // qgemv-interface: 1
 // qgemv-types: all

@@ -1,7 +1,8 @@
 // bulk: teams fed by Hopper's copy engine, through a ring in shared memory.
 //
-// One thread asks for whole stages, as far ahead as the ring allows. The warps that multiply issue
-// no loads of weights and compute no addresses for them.
+// The copy engine is the TMA, driven by cp.async.bulk. One thread asks it for whole stages, as far
+// ahead as the ring of buffers allows. The warps that multiply neither load weights nor compute
+// their addresses.
 //
 // qgemv-interface: 1
 // qgemv-types: q8_0 q4_0

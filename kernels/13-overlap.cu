@@ -1,8 +1,8 @@
 // overlap: bulk, started while the previous launch still runs.
 //
-// Weights do not depend on the previous launch; x and y do. So a block takes its place beside that
-// launch's and fills its ring, and only the teams wait. Which experts to read is a result too, and
-// for them everything waits.
+// Weights do not depend on the previous launch; x and y do. So with programmatic dependent launch, a
+// thread block starts beside the previous launch's block and fills its ring, and only the teams wait.
+// The choice of experts is also an earlier launch's result, so with experts the whole block waits.
 //
 // qgemv-interface: 1
 // qgemv-types: q8_0 q4_0

@@ -1,7 +1,7 @@
 // paced: overlap with a limit on the bytes in flight.
 //
-// overlap asks for a whole ring at once, just as the launch before it asks for x, which then waits
-// behind all those weights. Here a stage is requested only when an earlier one has landed.
+// `overlap` requests a whole ring at once, just as the previous launch loads its x, which then
+// queues behind all those weights. Here a stage is requested only when an earlier stage has landed.
 //
 // qgemv-interface: 1
 // qgemv-types: q8_0 q4_0

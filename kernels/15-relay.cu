@@ -1,18 +1,20 @@
 // relay: paced, with launches taking turns at the memory.
 //
-// A launch's ring is all that keeps memory busy while it waits for its x. Filled as soon as the
-// block arrives, it takes bandwidth from the launch before, and is full when the gap comes. So the
-// two blocks on an SM pass a baton: the later one starts as the earlier one's last stages land.
+// In the *hand-off* between two launches, y is stored and the next x is loaded and quantized. Only
+// the later launch's ring can keep memory busy meanwhile. If that ring fills as soon as its thread
+// block starts, it takes bandwidth from the earlier launch, and is already full at the hand-off. So
+// the two blocks on an SM pass a flag, the *baton*: the later block starts as the earlier block's
+// last stages land.
 //
 // The baton is only a hint. A block that finds it taken goes ahead anyway once the previous launch
-// has ended, so no result depends on it, and any kernel may come before or after.
+// has ended, so no result depends on the baton, and any kernel may come before or after.
 //
 // qgemv-interface: 1
 // qgemv-types: all
 // qgemv-features: int8 experts
 // qgemv-needs: sm_90
 
-// With long stages the registers of more warps suffice only on Hopper, and only with no fusion.
+// Slow formats get 12 warps even with long stages. The registers suffice only on Hopper, without fusion.
 #if !defined WARPS && ARCH == 900
 #define WARPS (Format::SLOW ? 12 : 8)
 #endif
@@ -28,7 +30,7 @@
 
 __device__ Launch plan(Gemv g, Gpu gpu) {
   Launch launch = Pace::plan(g, gpu);
-  // With more blocks than SMs the next launch cannot start early anyway, and nor can experts.
+  // No baton with more blocks than SMs or with experts, since then nothing can start early anyway.
   if (launch.grid <= gpu.sms && g.used == 1) Baton::plan(Tiling::of(launch));
   if (g.used == 1) launch.grid = max(launch.grid, gpu.sms);  // see parts/even.cuh
   launch.scratch_bytes = Baton::BYTES;

@@ -1,7 +1,7 @@
 // grouped: the top rung, with the projections that share an input in one launch.
 //
-// q, k and v read the same x, and so do gate and up. Each takes a share of the blocks, so a layer
-// has four hand-offs in place of seven.
+// q, k and v read the same x, and so do gate and up. Each matrix takes a share of the thread
+// blocks, so a layer has four hand-offs between launches in place of seven.
 //
 // qgemv-interface: 1
 // qgemv-types: all

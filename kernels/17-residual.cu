@@ -1,8 +1,8 @@
 // residual: grouped, with the scale, the bias and the residual applied as y is stored.
 //
 // In decode every small kernel between two products is one more hand-off, in which memory idles.
-// From here on each rung takes one such kernel into the launch, through interface 2. This file is
-// the kernel of them all, and the later ones turn its parts on.
+// From here on each rung fuses one such kernel into the product, through interface 2 (fused.cuh).
+// Those rungs all include this file, and turn its parts on with the macros of fusion/options.cuh.
 //
 // qgemv-interface: 2
 // qgemv-types: all
@@ -11,8 +11,8 @@
 #include "fusion/epilogue.cuh"
 #include "fusion/feeder.cuh"
 
-// Each token reads a dense matrix for itself, from L2. The tensor cores are faster once that comes
-// to more than this, unless x is floats and the rows are too few to fill them.
+// In `parts` each token of a batch rereads a dense matrix from L2. Beyond this many MB of rereads
+// the tensor cores are faster, unless the weights are floats and the rows are too few to fill them.
 #ifndef REREAD_MB
 #define REREAD_MB 8
 #endif
@@ -47,7 +47,7 @@ __device__ Launch plan(Fused& f, Gpu gpu) {
   return Ring::fit(gpu, [&](const Gpu& gpu) { return Segments::plan(f, gpu); });
 }
 
-// A block has one matrix, so all its warps take the same branch.
+// Branches on the weights' type. A thread block has one type, so all its warps take the same branch.
 template <class F, class... Others>
 __device__ inline bool sum_stages(int type, const Team<Segments, TOKENS>& team,
                                   Ring::Stages& stages) {
@@ -79,7 +79,7 @@ RING_KERNEL gemv(const __grid_constant__ Fused f) {
   if (!is_normed(f)) start(), team.stage_x([] {});
   else if (f.cols <= USUAL_NORM_COLS) stage_normed_x<USUAL_NORM_COLS>(f, input.x, team.xs, start);
   else stage_normed_x<MOST_NORM_COLS>(f, input.x, team.xs, start);
-  // The residual is on its way during the products, unless they need its register.
+  // The residual is loaded during the products. If they need its register, it is loaded again below.
   float residual = Epilogue(f, share).residual_of(0);
   bool drops = sum_stages<QGEMV_FORMATS>(f.matrices[share.matrix].type, team, stages);
   const Epilogue epilogue(f, notes().rows);

@@ -1,7 +1,7 @@
 // gated: residual, with gate, up and their activation in one block.
 //
-// grouped gives gate and up blocks of their own, so a third kernel must combine them. Here a block
-// takes the same rows of both (fusion/segments.cuh), and stores only the product.
+// `grouped` gives gate and up separate thread blocks, so another kernel must combine them. Here a
+// block takes the same rows of both (fusion/segments.cuh), and stores only activation(gate) * up.
 //
 // qgemv-interface: 2
 // qgemv-types: all

@@ -1,7 +1,7 @@
 // experts: mixed, with every chosen expert's rows in each block.
 //
-// relay gives each expert blocks of its own, which seldom divides the SMs, and leaves the weighted
-// sum to another kernel. Here every SM has a block, and that block can add its rows up.
+// `relay` gives each expert separate thread blocks, which seldom divide the SMs evenly, and leaves the
+// weighted sum to another kernel. Here every SM has a block, which can sum its rows over the experts.
 //
 // qgemv-interface: 2
 // qgemv-types: all

@@ -1,7 +1,7 @@
 // routed: experts, choosing them from the router's logits in the launch.
 //
-// That takes the top-k kernel out (fusion/choice.cuh). It also lets the down projection know its
-// experts a whole launch ahead, so that it fetches weights early, as a dense one does.
+// This removes the top-k kernel (fusion/choice.cuh). The down projection also knows its experts a
+// whole launch ahead, so it can fetch weights early, as a dense product does.
 //
 // qgemv-interface: 2
 // qgemv-types: all

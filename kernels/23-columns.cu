@@ -1,6 +1,6 @@
 // columns: warp for a batch; each weight is unpacked once, and meets every token's x.
 //
-// Tokens that have chosen the same expert each read it for themselves.
+// If several tokens have chosen the same expert, that expert is read once for each of them.
 //
 // qgemv-interface: 1
 // qgemv-types: all
@@ -8,7 +8,7 @@
 #include "parts/format.cuh"
 #include "parts/rows.cuh"
 
-// The neighbouring slots that are sure to have the same matrix.
+// How many neighbouring slots (see qgemv.cuh) are sure to have the same matrix.
 __device__ int together(const Gemv& g) { return g.choices ? 1 : g.batch; }
 
 __device__ Launch plan(Gemv g, Gpu) {

@@ -1,8 +1,8 @@
 // mma: relay for a batch, on the tensor cores.
 //
-// One instruction multiplies 32 quants of 16 rows by 8 columns of x, so a batch of 8 takes no more
-// arithmetic than one of 2. The weights pass through relay's ring, as ggml lays them out. An expert
-// is read once, however many tokens have chosen it.
+// One instruction multiplies 32 quants of 16 rows by 8 columns of x, one for each token, so a batch of 8
+// takes no more arithmetic than a batch of 2. The weights pass through `relay`'s ring in ggml's layout.
+// An expert is read once, however many tokens have chosen it. batch/layout.cuh divides the work.
 //
 // qgemv-interface: 2
 // qgemv-types: all
@@ -25,7 +25,7 @@ __device__ Launch plan(Fused& f, Gpu gpu) {
     return refuse("x and y must go matrix by matrix");
   for (const Matrix& each : f.matrices)
     if (each.rows && each.type != Format::ID) return refuse("the matrices differ in their type");
-  // Even with fewer rows, so that each SM has room for just one block of the next launch.
+  // Every SM gets a thread block even if rows are few, so it has room for just one of the next launch's.
   int blocks = gpu.sms, other = Ring::BARRIER_BYTES + Matrices::bytes(f);
   return Ring::fit(gpu, [&](const Gpu& gpu) {
     const Layout l = Layout::plan(f, gpu, blocks, other + FUSE_VECTORS * sizeof(Norms));
@@ -39,7 +39,7 @@ __device__ Launch plan(Fused& f, Gpu gpu) {
 }
 
 #if BLOCK_LEN > 1
-// As many as leave each thread 32 registers, on a GPU whose SMs can have that many threads.
+// Enough thread blocks on an SM to cap a thread at 32 registers, if the SM can hold that many threads.
 constexpr int PREPARE_BLOCKS = ARCH < 1100 ? 64 / PREPARE_WARPS : 1;
 
 extern "C" __global__ void __launch_bounds__(32 * PREPARE_WARPS, PREPARE_BLOCKS)
@@ -49,8 +49,8 @@ extern "C" __global__ void __launch_bounds__(32 * PREPARE_WARPS, PREPARE_BLOCKS)
 }
 #endif
 
-// Requests all of the block's stages, and counts them. A team with nothing to multiply gets an empty
-// one. Run by one thread, whose every cycle for a stage counts.
+// Requests all of the thread block's stages, and returns their number. A team with nothing to multiply
+// gets an empty stage. One thread runs this, so every cycle that it spends on a stage counts.
 __device__ inline int request_stages(const Fused& f, const Layout& l, const Matrices& matrices,
                                      Band band, Ring& ring) {
   int stage = 0, window = l.windows.early;
@@ -75,7 +75,7 @@ __device__ inline int request_stages(const Fused& f, const Layout& l, const Matr
   return stage;
 }
 
-// Run by the last warp.
+// Fills the ring. Run by the thread block's last warp.
 __device__ inline void feed(const Fused& f, const Layout& l, const Matrices& matrices, Ring& ring) {
   const Band band(f, l, matrices.count);
   struct {
@@ -90,7 +90,7 @@ __device__ inline void feed(const Fused& f, const Layout& l, const Matrices& mat
   baton.pass(__reduce_max_sync(~0u, stages));
 }
 
-// Run by all other warps.
+// Multiplies the stages in the ring, and stores y. Run by all warps but the last.
 template <int PAIRS>
 __device__ inline void drain(const Fused& f, const Layout& l, const Matrices& matrices,
                              const Ring& ring) {
@@ -99,7 +99,7 @@ __device__ inline void drain(const Fused& f, const Layout& l, const Matrices& ma
   Inputs inputs(f, l, ring.end() + l.sum_bytes, member, Tile<PAIRS>::column());
   Band band(f, l, matrices.count);
   inputs.aim(matrices, band);
-  // After Hopper, x as floats leaves no registers for this.
+  // After Hopper, float weights leave no registers in which to hold these values ahead of time.
   if (QUANTIZED || ARCH < 1000) settle(team, member, band.matrix, band.row, band.rows);
 
   if (QUANTIZED && l.local) {
@@ -136,7 +136,7 @@ __device__ inline void drain(const Fused& f, const Layout& l, const Matrices& ma
 }
 
 RING_KERNEL gemv(const __grid_constant__ Fused f) {
-  // Otherwise the end of the block does it.
+  // With `release_late`, the next launch is released only when the thread blocks exit.
   if (!f.release_late) release_next_launch();
   Layout l = *(const Layout*)f.settings;
   copy_codebook();

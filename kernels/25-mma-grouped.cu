@@ -1,9 +1,10 @@
 // mma-grouped: mma with q, k and v in one launch, and gate and up in another.
 //
-// A batch's hand-off is longer than a token's, since x is quantized in a launch between. Products
-// that share x need only one.
+// A batch's hand-off is longer than a single token's, since an extra launch quantizes x. Products
+// that share x need only one such hand-off.
 //
-// Eight warps cannot unpack a batch as fast as memory brings it, so a block takes a whole SM, with twice as many.
+// Eight warps cannot unpack a batch as fast as memory delivers it, so a thread block has sixteen
+// warps and takes a whole SM.
 //
 // qgemv-interface: 2
 // qgemv-types: all
@@ -15,7 +16,7 @@
 #define RESIDENT 1
 #endif
 
-// On sm_120 q2_K would spill with the registers of so many.
+// On sm_120, q2_K would spill with the registers that sixteen warps leave each thread.
 #if !defined WARPS && ARCH >= 1200 && defined TYPE_Q2_K && RESIDENT == 1
 #define WARPS 12
 #elif !defined WARPS

@@ -1,16 +1,16 @@
 // narrow: relay for a batch in which few tokens share a matrix.
 //
-// With most of their columns empty, the tensor cores do not make up for mma's longer hand-off. So at
-// batch 2 a lane holds both tokens' x, and unpacks each weight once. With routed experts, or an x
-// too large for that, each slot has blocks of its own. Those that read the same matrix do so at the
-// same time, and can meet in L2.
+// With most of their columns empty, the tensor cores do not make up for `mma`'s longer hand-off. So
+// at batch 2 a lane holds both tokens' x, and unpacks each weight once. With routed experts, or an
+// x too large for the registers, each slot (one token's product with one matrix) has its own thread
+// blocks. Blocks that read the same matrix do so at the same time, so L2 can serve the repeats.
 //
 // qgemv-interface: 1
 // qgemv-types: all
 // qgemv-features: int8 experts batch
 // qgemv-needs: sm_90
 
-// More of either would leave too few registers for a second x.
+// More warps, or more rows at a time, would leave too few registers for a second token's x.
 #if !defined WARPS && ARCH == 900
 #define WARPS 8
 #endif
@@ -31,13 +31,13 @@ __device__ Launch plan(const Gemv all, Gpu gpu) {
     return refuse("only for a batch of 2, or of routed experts");
   int columns = holds_both(g) ? 2 : 1;
   g.used *= g.batch / columns;
-  // Slots have equally many blocks. Two blocks to an SM are better than many SMs with none.
+  // All slots get equally many thread blocks. If that would leave many SMs idle, plan two for each SM.
   int sms = gpu.sms;
   if (sms % g.used > sms / 5) gpu.sms *= RESIDENT;
   Launch launch = Pace::plan(g, gpu, columns);
   launch.grid *= g.used, launch.scratch_bytes = Baton::BYTES;
   if (launch.grid <= sms && !g.choices) Baton::plan(Tiling::of(launch));
-  // Spare blocks hold the other SMs' places, or the next launch's blocks would pair up there.
+  // Idle thread blocks occupy the remaining SMs, or the next launch's blocks would pair up there.
   if (!holds_both(all)) launch.grid = max(launch.grid, gpu.sms);
   return launch;
 }

@@ -1,7 +1,7 @@
 // general: routed, with the other forms that one token's products take in today's models.
 //
-// Up to eight matrices share x, and a gate may take the halves of one. A norm may have a factor, a
-// router may have sigmoids, and a shared expert may have a gate of one value.
+// Up to eight matrices share x, and gate and up may be halves of one matrix. A norm may have a
+// factor, a router may use sigmoids, and a shared expert may be gated by one value for each token.
 //
 // qgemv-interface: 2
 // qgemv-types: all

@@ -1,7 +1,7 @@
 // pair: general for two tokens on a dense matrix, both of which a lane holds as it does in narrow.
 //
-// Each weight is unpacked once, and the launches overlap as they do for one token. So a draft of two
-// costs little more than a token.
+// Each weight is unpacked once, and the launches overlap as they do for one token. So a speculative
+// draft of two tokens costs little more than one token.
 //
 // qgemv-interface: 2
 // qgemv-types: q4_0 q4_1 q5_0 q5_1 q8_0 q2_K q3_K q4_K q5_K q6_K iq4_nl iq4_xs mxfp4 nvfp4
@@ -9,7 +9,7 @@
 // qgemv-features: int8 groups addends scales gate norm general batch
 // qgemv-needs: sm_90
 
-// More of either would leave too few registers for a second x.
+// More warps, or more rows at a time, would leave too few registers for a second token's x.
 #if !defined WARPS && ARCH == 900
 #define WARPS 8
 #endif

@@ -1,8 +1,8 @@
 // parts: general, with blocks of its own for each token of a batch and each matrix of a stack.
 //
-// That suits a batch that shares few weights, as one on experts does, and MLA's matrix for each head.
-// It also takes routers with a bias, with groups, or with over 256 experts. All this code would slow
-// the launches that have no use for it, so it is a rung of its own.
+// That suits a batch whose tokens share few weights, as with experts, and a *stack* such as MLA's, which
+// has a matrix for each head. This rung also takes routers with a bias, with groups, or with over 256
+// experts. It is a separate kernel because all this code would slow the launches that do not need it.
 //
 // qgemv-interface: 2
 // qgemv-types: all

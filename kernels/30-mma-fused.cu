@@ -1,7 +1,7 @@
 // mma-fused: mma-grouped with the norm, the gate and the residual, as `general` has them.
 //
-// The launch that quantizes x also does the norm, and the rest is done as y is stored. So a dense
-// layer takes the same steps for eight tokens as for one.
+// The launch that quantizes x also does the norm, and the epilogue does the rest as y is stored. So
+// a dense layer is fused into the same steps for eight tokens as for one.
 //
 // qgemv-interface: 2
 // qgemv-types: all

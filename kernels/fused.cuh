@@ -1,4 +1,4 @@
-// Interface 2: a launch that also does what decode has before and after its products.
+// Interface 2: a launch that also fuses the operations that decode has before and after its products.
 //
 // A file defines `Launch plan(Fused& f, Gpu gpu)` and `gemv(Fused f)`, and is given only what its
 // features name. Without any, a launch is one dense y = W x. `Launch` and `Gpu` are interface 1's.
@@ -18,11 +18,11 @@ struct Matrix {
   float* y;
   int rows;  // 0 if there is no such matrix
   int row_bytes;
-  int type;  // its number in ggml. Without `mixed`, all have the type that the file is compiled for
+  int type;  // a ggml_type. Without `mixed`, all have the type that the file is compiled for
   int unused;
 };
 
-// With `gate`: matrices[0] is `up` and matrices[1] is `gate`, and one y is stored, the first's.
+// With `gate`: matrices[0] is `up` and matrices[1] is `gate`, and only matrices[0].y is stored.
 struct Gate {
   enum Kind : int {
     NONE,
@@ -36,27 +36,27 @@ struct Gate {
 // With `experts`: each matrix is `stored` matrices, one after another, of which `used` are
 // multiplied. Their results follow one another in y. The grid has one dimension.
 struct Experts {
-  const int* chosen;     // which ones; null if `logits` says
-  const float* weights;  // for `sum`, one for each; null if `logits` says
+  const int* chosen;     // the experts' numbers; null if they are chosen from `logits`
+  const float* weights;  // for `sum`, a weight for each used expert; null if `logits` gives them
 
-  // With `router`: the experts with the `used` largest of these are chosen, largest first and the
+  // With `router`: the `used` experts with the largest logits are chosen, largest first and the
   // lower number on a tie. Their weights are `scale` times the softmax of all logits or, with
-  // `normalize`, of the chosen ones.
+  // `normalize`, of the chosen logits.
   const float* logits;
   float scale;
   int normalize;
 
   int stored, used;  // 0 for a dense launch
-  int own_x;         // x holds an input for each, one after another
-  int sum;           // y is the weighted sum of their results
-  int early;         // `logits` may be read before the wait
+  int own_x;         // x holds an input for each used expert, one after another
+  int sum;           // y is the weighted sum of the experts' results
+  int early;         // `logits` may be read before the wait for the previous launch
   int stride;        // with `batch`: from one token's list in `chosen` to the next token's
 
   // With `general`, the experts are chosen by their scores: the softmax of the logits, or their
   // sigmoids. With `normalize` the weights are those scores over max(their sum + epsilon, least_sum).
   const float* bias;  // is added to the scores for the choice alone, and may be read early; or null
   int sigmoid;
-  int groups, groups_used;  // only the groups whose two best scores have the largest sums; or 0
+  int groups, groups_used;  // choose only in the groups whose two best scores sum highest; or 0
   float epsilon, least_sum;
   int unused;
 };
@@ -67,7 +67,7 @@ struct Stack {
   int x_strides[2], y_strides[2];  // in floats: from matrix to matrix, and from token to token
 };
 
-// `plan` sees sizes, and of addresses only whether they are null.
+// `plan` sees the true sizes, but can only tell of an address whether it is null.
 struct Fused {
   int settings[80];  // yours: `plan` writes them, and `gemv` gets them
   void* scratch;     // Launch::scratch_bytes, as in interface 1
@@ -78,35 +78,36 @@ struct Fused {
   // With `addends`: added last, to a launch with one y of `rows` values. It may be y itself.
   const float* residual;
 
-  // With `norm`: x / sqrt(mean(x^2) + epsilon) * norm takes the place of x. Like weights, `norm` may
-  // be read before the wait.
+  // With `norm`: x / sqrt(mean(x^2) + epsilon) * norm takes the place of x. Like weights, `norm`
+  // may be read before the wait for the previous launch.
   const float* norm;
   float epsilon;
 
   int cols;
 
-  // The next launch reads earlier results before its own wait. So it must not be released until
-  // this launch has waited.
+  // Set if the next launch reads earlier results before its wait. This launch must then finish its
+  // own wait before it lets the next launch start.
   int release_late;
 
   Gate gate;
   Experts experts;
 
-  // With `scales`: for each of `matrices`, null or the factor of its W x, which comes before the bias
-  // and the gate. Experts have one for each that is stored. They may be read before the wait.
+  // With `scales`: for each of `matrices`, null or a factor for W x, applied before the bias and the
+  // gate. Experts have a factor for each stored expert. The factors may be read before the wait.
   const float* scales[8];
 
   // With `batch`: from 1 to 8. Each vector is followed by the next token's.
   int tokens;
   Stack stack;
 
-  // The rest are for `general`. This one multiplies the norm's result.
+  // The remaining fields are for `general`. `norm_scale` multiplies the norm's result.
   float norm_scale;
 
-  // The gate's two matrices have the same w, bias and scales. Each matrix that is stored there has
-  // the rows of `gate`, and then those of `up`.
+  // If set, `gate` and `up` are halves of one tensor, so both matrices have the same w, bias and
+  // scales. Each matrix that is stored in the tensor has the rows of `gate`, and then those of `up`.
   int halves;
 
-  // A launch's one y is multiplied by the sigmoid of sigmoid[token], before the residual; or null.
+  // If not null, the launch's only y is multiplied by the sigmoid of sigmoid[token], before the
+  // residual is added.
   const float* sigmoid;
 };

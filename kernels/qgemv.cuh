@@ -1,4 +1,4 @@
-// Interface 1: what a kernel file and qgemv agree on. The rungs and your own kernels use it alike.
+// Interface 1: what a kernel file and qgemv agree on. qgemv's own kernels and yours use it alike.
 //
 // A file defines `plan`, which qgemv runs once for each shape, and `gemv`, which it times. It is
 // compiled once for each type, with TYPE_Q4_0 (say), BLOCK_LEN and BLOCK_BYTES defined.
@@ -38,7 +38,7 @@ struct Gemv {
   int rows, cols;
   void* scratch;  // Launch::scratch_bytes, at first zeros; all launches of a token share it
 
-  // With the `experts` feature. Block row blockIdx.y multiplies matrix number experts[blockIdx.y].
+  // With the `experts` feature. The thread blocks of a blockIdx.y multiply matrix experts[blockIdx.y].
   const int* experts;  // null for a dense matrix
   int used;            // gridDim.y
   int x_stride;        // floats between the experts' inputs; 0 if they share one
@@ -48,9 +48,10 @@ struct Gemv {
   int settings[16];  // from Launch::settings
 
 #ifdef QGEMV_BATCH
-  // With the `batch` feature, under which `w` is 128-byte aligned. The grid has one dimension, and there are batch * used slots, each a
-  // product with `rows` of y. Routed slots go token by token, and no token has an expert twice.
-  // Any others go matrix by matrix, and `experts` is null. A sibling's y holds a slot for each token.
+  // With the `batch` feature, `w` is only 128-byte aligned and the grid has one dimension. A *slot*
+  // is one product of a matrix with an input, and fills `rows` values of y. There are batch * used
+  // slots. With a router they are ordered token by token, and no token has an expert twice. Otherwise
+  // they go matrix by matrix, and `experts` is null. A sibling's y holds a slot for each token.
   int batch;           // tokens, from 1 to 8
   int choices;         // the experts that a router chooses from; 0 without one
   int experts_stride;  // from one token's list in `experts` to the next's
@@ -67,7 +68,7 @@ struct Gemv {
 
   __device__ uint64_t row_bytes() const { return (uint64_t)(cols / BLOCK_LEN) * BLOCK_BYTES; }
 
-  // Points w, x and y at the expert of this block row.
+  // Points w, x and y at the expert that blockIdx.y selects.
   __device__ void select_expert() {
     if (!experts) return;
     w += __ldcg(experts + blockIdx.y) * (rows * row_bytes());
@@ -75,8 +76,8 @@ struct Gemv {
     y += blockIdx.y * rows;
   }
 
-  // The same in a copy. From sm_100 on, NVRTC 13.5 moves a parameter that the kernel changes to
-  // every thread's stack. `wait` is called before `experts` is read, if it is.
+  // `select_expert` on a copy, because from sm_100 on NVRTC 13.5 moves a parameter that the kernel
+  // changes to every thread's stack. If there are experts, `wait` is called before their list is read.
   template <class Wait> __device__ Gemv of_expert(Wait wait) const {
     Gemv own = *this;
     if (own.experts) wait();
@@ -95,23 +96,23 @@ struct Gpu {
   int shared_per_block;  // the most dynamic shared memory that `gemv` can have
 };
 
-// How to launch `gemv`. Only the first two are needed.
+// How to launch `gemv`. Only `grid` and `block` are required.
 struct Launch {
   int grid, block;
-  int shared_bytes = 0;  // more than the device has makes the row `skipped`
+  int shared_bytes = 0;  // with more than the device has, qgemv reports the kernel as `skipped`
   int carveout = -1;     // percent of L1 to keep as shared memory; -1 leaves it to the driver
-  int cluster = 1;       // blocks in a cluster
-  int overlap = 0;       // 1 lets it start before the previous launch has ended (sm_90)
+  int cluster = 1;       // thread blocks in a cluster
+  int overlap = 0;       // 1 lets `gemv` start before the previous launch has ended (sm_90)
                          // With the `batch` feature, 2 lets `prepare` do so too
 
-  // With a grid, the file's `prepare` kernel runs before each `gemv`, and is timed with it.
+  // If `prepare_grid` is set, the file's `prepare` kernel runs before each `gemv`, and is timed with it.
   int prepare_grid = 0, prepare_block = 0;
   int scratch_bytes = 0;
 
   int settings[16] = {};  // yours, handed on to `gemv`
   char refusal[92] = {};
 
-  // With a grid, the file's `finish` kernel runs after each `gemv`, and is launched as that is.
+  // If set, the file's `finish` kernel runs on this grid after each `gemv`, otherwise launched like it.
   int finish_grid = 0;
 };
 

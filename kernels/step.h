@@ -1,8 +1,9 @@
-// One launch of decode, whole: what it reads, what it computes, and where it stores the results.
+// A *step* is one kernel launch of decode: what it reads, computes and stores.
 //
-// This is the only description of that. The patch fills one in from llama.cpp's graph, and qgemv from
-// a model's tensors or a case of `check`. The f64 reference evaluates it, the ggml back end makes
-// nodes of it, and a kernel is planned from it (support/plan.cuh).
+// This header is the only definition of a step. The patch fills in a step from llama.cpp's graph,
+// and qgemv from a model's tensors or a case of `check`. The f64 reference evaluates a step, the
+// ggml back end turns it into nodes, and a kernel's launch is planned from it (support/plan.cuh).
+// "The wait" below is a kernel's wait for the previous launch, under programmatic dependent launch.
 //
 // build.rs makes the Rust types from this text, so keep to the forms of declaration that are here,
 // and leave no padding.
@@ -26,14 +27,14 @@ enum class Kind : int { Products, Attention, Recurrence, Vectors };
 // A matrix that multiplies the step's x, or a tensor of experts.
 struct Matrix {
   const uint8_t* w;
-  float* y;  // null if its result only passes on to another's
+  float* y;  // null if the result is not stored, but only feeds another matrix's result
   int rows, row_bytes;
-  int type_id;  // its number in ggml
+  int type_id;  // the ggml_type of the weights
   int unused;
 };
 
-// A gate multiplies a result, u, by an activation of the result of the matrix before it, g. On the
-// step's first matrix it takes the first half of the result as g, and the second half as u.
+// Silu, Gelu and Clamped are gates: they multiply a matrix's result, u, by an activation of g, the
+// result of the matrix before. On the step's first matrix, g and u are the halves of its own result.
 enum class Op : int {
   RmsNorm,  // x / sqrt(mean(x^2) + epsilon) * alpha * operand
   Scale,    // times operand[expert], or operand[0] for a dense matrix
@@ -41,9 +42,9 @@ enum class Op : int {
   Silu,     // silu(g) * u
   Gelu,     // gelu(g) * u, in its tanh form
   Clamped,  // g * sigmoid(alpha * g) * (1 + u), with g at most `limit` and u within it
-  Sum,      // of a token's experts, weighted by the operand or else by the router
+  Sum,      // the sum of a token's experts, weighted by the operand or else by the router
   Sigmoid,  // times the sigmoid of operand[token]
-  Add,      // plus the operand, which may lie where y does
+  Add,      // plus the operand, which may be the same memory as y
 };
 
 // Cheap work on x, or on the result of one of the matrices.
@@ -55,47 +56,47 @@ struct Operation {
   int unused;
 };
 
-// The weights of the experts that a router chooses.
+// How a router weights the experts that it chooses.
 enum class Softmax : int {
   OfAll,       // their scores
   Normalized,  // their scores, divided by max(their sum + epsilon, least_sum)
   OfChosen,    // the softmax of their logits alone
 };
 
-// Each matrix is `stored` matrices, one after another, of which a token multiplies `used`.
+// With experts, each Matrix holds `stored` matrices in a row, of which a token multiplies `used`.
 struct Experts {
-  const int* chosen;    // which ones, or null if `logits` says
+  const int* chosen;    // the experts' numbers, or null if they are chosen from `logits`
   const float* logits;  // the largest scores are chosen, and the lower number on a tie
   const float* bias;    // is added to the scores for the choice, but not for the weights; or null
   int stored, used;     // 0 for dense matrices
-  int routed;           // if not, all are used, as the heads of MLA are
-  int own_x;            // x holds an input for each
+  int routed;           // if 0, every stored matrix is used, as the heads of MLA are
+  int own_x;            // x holds a separate input for each used matrix
   int stride;           // from one token's list in `chosen` to the next token's
   int early;            // `logits` may be read before the wait for the previous launch
   int sigmoid;          // the scores are the logits' sigmoids, and not their softmax
 
-  // With groups, only the `groups_used` whose two best scores have the largest sums are chosen from.
+  // With groups, experts come only from the `groups_used` groups whose two best scores sum highest.
   int groups, groups_used;
 
   Softmax softmax;
   float epsilon, least_sum;
-  float scale;  // of every weight
+  float scale;  // multiplies every expert's weight
 
-  // Unless it is routed: the floats from matrix to matrix, and from token to token.
+  // Only if not `routed`: the strides in floats from matrix to matrix, and from token to token.
   int x_strides[2], y_strides[2];
   int unused;
 };
 
-// Floats as a product left them, and what is done to each head of them, in this order.
+// The f32 result of a product, and the operations on each of its heads, in the order of the fields.
 struct Heads {
   const float* values;
   const float* norm;              // the weights of the RMS norm, or null
   int head_stride, token_stride;  // in floats
-  int normed;                     // by its RMS, with or without weights
+  int normed;                     // whether a head takes an RMS norm, with or without weights
   float epsilon;
-  int rotated;   // by rope
-  float factor;  // of every value
-  int hadamard;  // each run of so many values takes the orthonormal Walsh-Hadamard transform; or 0
+  int rotated;   // whether a head takes rope
+  float factor;  // multiplies every value
+  int hadamard;  // the size of an orthonormal Walsh-Hadamard transform of each run of values; or 0
   int unused;
 };
 
@@ -104,7 +105,7 @@ struct Heads {
 struct Rope {
   const int* position;    // of each token; with sections, four such lists
   const float* divisors;  // or null
-  int first, dims;        // the values of a head that turn
+  int first, dims;        // the first value of a head that is rotated, and how many are
   int neox;               // a pair's values are half of `dims` apart, and not neighbours
 
   // How many pairs take their position from each list, as in ggml_rope_multi; or all 0.
@@ -113,7 +114,7 @@ struct Rope {
   float base, scale, blend, low, high, magnitude;
 };
 
-// Keys or values, a row for each cell. Token t's own is row number cell[t] - first_cell.
+// A key or value cache, with a row for each cell. Token t writes row cell[t] - first_cell.
 struct Cache {
   uint8_t* rows;
   const int64_t* cell;  // null if the step writes nothing here
@@ -126,8 +127,8 @@ struct Attention {
   Heads q, k, v;  // k or v has no values if its cache is not written
   Rope rope;
 
-  // In MLA the values of q and k from number `value_size` on come from these, and take no norm.
-  Heads q_tail, k_tail;  // only values, or null, and strides
+  // In MLA these supply the values of q and k from index `value_size` on, which take no norm.
+  Heads q_tail, k_tail;  // only `values`, which may be null, and the strides are used
 
   // In MLA `values` has the rows of `keys`, and a value is the start of its key.
   Cache keys, values;
@@ -137,10 +138,10 @@ struct Attention {
   // A list's padding is negative and masked. Sequence s counts its cells from s * sequence_cells.
   const int* cells;
   const uint16_t* mask;  // f16, a row of `columns` for each token, added to the scores; or null
-  const float* sinks;    // for each head one more score, which has no value; or null
+  const float* sinks;    // for each head one more score in the softmax, with no value; or null
 
-  // The result takes the transform `hadamard`, and is then multiplied by the gate's sigmoid.
-  Heads gate;  // only values, or null, and strides
+  // The result takes a Hadamard transform of size `hadamard`, and is multiplied by the gate's sigmoid.
+  Heads gate;  // only `values`, which may be null, and the strides are used
   float* y;
   int hadamard;
 
@@ -159,7 +160,7 @@ struct Attention {
 // What a sequence carries from one step to the next.
 struct Memory {
   const float* before;  // a row for each sequence; or rows of which `Recurrence::row` picks one
-  float* after;         // after the last `kept` tokens, the latest first; it may lie in `before`
+  float* after;         // after each of the last `kept` tokens, latest first; may alias `before`
   int row_stride;       // from one sequence or row to the next, in floats
   int kept_stride;      // from one token's rows in `after` to those of the token before
 };
@@ -167,16 +168,16 @@ struct Memory {
 // The gated delta net. Each head has a square state S, and for each token in turn:
 //   S = S * exp(decay);  S += beta * (v - S k) k^T;  y = S q / sqrt(head_size)
 struct Recurrence {
-  // With `taps`, each value of q, k and v is first convolved with its past, and takes SiLU. These
-  // channels are those of all q, then k, then v. Each has `taps` weights, and in `past` its latest
-  // taps - 1 inputs, both with the oldest first.
-  Heads q, k, v;  // none is rotated or transformed
+  // With `taps`, each channel of q, k and v is first convolved with its past inputs, and takes
+  // SiLU. The channels are numbered through all of q, then k, then v. A channel has `taps` weights,
+  // and its latest taps - 1 inputs are in `past`. Both are stored oldest first.
+  Heads q, k, v;  // none takes rope or a Hadamard transform
   const float* weights;
   Memory past, state;
-  const int* row;  // or null; only for one sequence
+  const int* row;  // picks the row of `Memory::before`; or null. Only for a single sequence
 
   // With a bias, decay is factor * softplus(decay + bias), with a bias and a factor for each head.
-  Heads decay, beta;  // only values and strides
+  Heads decay, beta;  // only `values` and the strides are used
   const float *decay_bias, *decay_factor;
 
   // With a gate, each head of y takes an RMS norm with these weights, times the gate's SiLU.
@@ -185,10 +186,10 @@ struct Recurrence {
 
   int head_size, heads;
   int key_heads;  // head h takes the q and k of h % key_heads
-  int decays;     // of each head: 1, or one for each column of S
+  int decays;     // decay values for each head: 1, or one for each column of S
   int taps, beta_sigmoid;
   int sequences;  // the tokens are divided among them as in attention
-  int kept;       // at most a sequence's tokens
+  int kept;       // the last tokens whose memory is stored; at most a sequence's tokens
 };
 
 // What is done to a row of floats, v. The first three have an operand.
@@ -218,7 +219,7 @@ struct Action {
   float a, b;
 };
 
-// Cheap work on a row for each token. All of a row's operands are read before any of it is stored.
+// Cheap work on one row for each token. All of a row's operands are read before its first Store.
 struct Vectors {
   List<Action, 20> actions;
   const int* picks;  // or null; it may be read before the wait
@@ -230,7 +231,7 @@ struct Step {
   Kind kind;
   int tokens;
 
-  // For products, the operations `before` change x in turn, and those `after` the results.
+  // For products, the operations in `before` change x in turn, and those in `after` change the results.
   const float* x;
   List<Operation, 4> before;
   List<Matrix, 8> matrices;
@@ -238,8 +239,8 @@ struct Step {
   Experts experts;
   int cols;
 
-  // The next launch reads earlier results before its own wait. So it must not be released until
-  // this launch has waited.
+  // Set if the next launch reads earlier results before its wait. This launch must then finish its
+  // own wait before it lets the next launch start.
   int release_late;
 
   Attention attention;
@@ -247,12 +248,12 @@ struct Step {
   Vectors vectors;
 };
 
-// A host asks a kernel how to launch a step once for all steps that differ only in their addresses.
-// So in the step that it shows, an address in word number n is QGEMV_ADDRESS + n, unless it is null. In the
-// arguments that come back it puts the true address in place of each such word.
+// The host plans a launch once for all steps that differ only in their addresses. In the step that
+// `plan` sees, a non-null address in word number n is replaced by QGEMV_ADDRESS + n. The host then
+// puts the true address in place of each such placeholder in the arguments that `plan` returns.
 constexpr uint64_t QGEMV_ADDRESS = 0xffffa5a5ffff0000;
 
-// Stands in the same way for the launch's scratch memory.
+// The placeholder for the address of the launch's scratch memory.
 constexpr uint64_t QGEMV_SCRATCH = 0xffffa5a5ffffffff;
 
 // What a kernel may take of the GPU.
@@ -262,19 +263,19 @@ struct Limits {
 };
 
 struct Grid {
-  int blocks, rows;  // its two dimensions
+  int blocks, rows;  // gridDim.x and gridDim.y
   int threads, shared_bytes, cluster;
-  int overlap;   // it may start before the previous launch has ended
+  int overlap;   // the launch may start before the previous launch has ended
   int carveout;  // percent of L1 to keep as shared memory, or -1
 };
 
 // How to launch a step.
 struct Plan {
-  uint64_t arguments[128];  // the one parameter of both kernels
+  uint64_t arguments[128];  // the single parameter that `prepare`, `gemv` and `finish` all get
   Grid prepare_grid, gemv_grid, finish_grid;
   int unused;
   int scratch_bytes;    // zeros at first, and shared by all launches of one kind of step
-  int alignment;        // that the kernel is promised of each matrix
+  int alignment;        // in bytes, that the kernel may assume of each matrix
   uint8_t refusal[96];  // why the kernel cannot take the step, or empty
 };
 

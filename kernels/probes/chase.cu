@@ -5,7 +5,7 @@
 
 constexpr uint64_t LINE = 128, SECTOR = 32, PAGE = 2 << 20, PAGE_LINES = PAGE / LINE;
 
-// A prime above PAGE_LINES, so that multiplying by it permutes the lines of a page, or of a part.
+// A prime above PAGE_LINES, so that multiplying by it permutes the lines of a whole or partial page.
 constexpr uint64_t SCRAMBLE = 2654435761;
 
 enum Order : uint64_t {
@@ -42,8 +42,9 @@ template <bool L1> __device__ inline uint64_t follow(uint64_t p) {
   return p;
 }
 
-// The block reads every sector of the chain's lines `warmups` times, in the chain's order. That
-// leaves the caches as one thread's laps would, far sooner. Then one thread takes `steps` steps.
+// The thread block reads every sector of the chain's lines `warmups` times, in the chain's order.
+// That leaves the caches as one thread's laps of the chain would, but far sooner. Then one thread
+// takes `steps` timed steps.
 template <bool L1>
 __device__ inline void chase(Chain chain, uint32_t warmups, uint32_t steps, Lap* lap) {
   constexpr uint32_t SECTORS = LINE / SECTOR, UNROLL = 16;

@@ -11,7 +11,7 @@
   "fma.rn.f32 %2, %2, %6, %2; fma.rn.f32 %3, %3, %6, %3;\n" \
   "fma.rn.f32 %4, %4, %6, %4; fma.rn.f32 %5, %5, %6, %5;\n"
 
-// 62 instructions, a comparison and a branch.
+// One KiB of code: 62 FMAs, a comparison and a branch.
 #define KIB                                                                                    \
   asm volatile(TIMES_8(SIX) TWICE(SIX) "fma.rn.f32 %0, %0, %6, %0; fma.rn.f32 %1, %1, %6, %1;" \
                : "+f"(x[0]), "+f"(x[1]), "+f"(x[2]), "+f"(x[3]), "+f"(x[4]), "+f"(x[5])        \

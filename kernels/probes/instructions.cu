@@ -11,7 +11,7 @@
 // Long enough that the loop's own instructions hardly count.
 constexpr int UNROLL = 512;
 
-// An instruction works on x.x alone, but for the mma. The compiler does not know `a`.
+// Each instruction but the mma works on x.x alone. The compiler does not know the value of `a`.
 #define INSTRUCTION(Name, ptx)                                                                   \
   struct Name {                                                                                  \
     __device__ static void run(uint4& x, uint32_t a) { asm volatile(ptx : "+r"(x.x) : "r"(a)); } \

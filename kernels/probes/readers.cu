@@ -26,8 +26,8 @@ POLICY(Nc, "ld.global.nc")
 POLICY(NoAllocate, "ld.global.nc.L1::no_allocate")
 
 // A tile is what a warp has in flight: LOADS coalesced loads. Warp w starts at tile w % tiles, and
-// reads `rounds` of them, a grid apart. The loads matter to the compiler because it does not know
-// `rare`, the one result that is stored.
+// reads `rounds` tiles, a grid apart. The compiler cannot remove the loads, because it does not
+// know `rare`, the only result that is stored.
 template <class Policy, int WIDTH, int LOADS>
 __device__ inline void read(const uint8_t* data, uint32_t tiles, uint32_t rounds, uint32_t rare,
                             uint32_t* sink) {

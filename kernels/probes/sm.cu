@@ -7,7 +7,7 @@
 constexpr uint32_t UNROLL = 16, VECTORS = 1024;
 
 // One warp chases words that point at themselves. The first `ways` lanes have different words of
-// bank 0, and each of the others a bank to itself.
+// bank 0, and each other lane has a bank to itself.
 extern "C" __global__ void banks(uint32_t count, uint32_t ways, const uint4*, Lap* laps) {
   __shared__ uint32_t words[32 * 32];
   uint32_t* word = words + threadIdx.x * (threadIdx.x < ways ? 32 : 1);
@@ -23,8 +23,8 @@ extern "C" __global__ void banks(uint32_t count, uint32_t ways, const uint4*, La
   });
 }
 
-// Independent 16-byte loads, round and round VECTORS of them. The compiler does not know `step`,
-// so it cannot tell that they repeat.
+// Independent 16-byte loads that cycle through VECTORS addresses. The compiler does not know
+// `step`, so it cannot tell that the loads repeat.
 template <class Load>
 __device__ inline void reread(uint32_t count, uint32_t step, Lap* laps, Load load) {
   uint32_t at = threadIdx.x, folded = 0;

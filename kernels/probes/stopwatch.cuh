@@ -2,8 +2,8 @@
 #pragma once
 #include "parts/ptx.cuh"
 
-// What one warp saw. Each reads the clock for itself, so one that is held up at the start cannot
-// shorten the block's time.
+// One warp's timing. Each warp reads the clock for itself, so a warp that is held up at the start
+// cannot shorten the thread block's time.
 struct Lap {
   int64_t start, end;
   uint64_t result;  // stored so that the work is not dead code

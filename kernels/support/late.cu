@@ -1,7 +1,8 @@
-// Kernels that go before a launch, and hand it its operands long after it may start.
+// Kernels that expose a missing wait for the previous launch. `hide` zeroes the operands of the
+// kernel under test, and `reveal` restores them long after it has let that kernel start.
 #include "parts/ptx.cuh"
 
-// Stretches of a buffer, in words. They may overlap.
+// Ranges of a buffer, in words. They may overlap.
 struct Spans {
   struct {
     uint64_t start, end;
@@ -16,14 +17,14 @@ template <class F> __device__ inline void each_word(const Spans& spans, F action
     for (uint64_t i = span.start + threadIdx.x; i < span.end; i += blockDim.x) action(i);
 }
 
-// One block. Zeros are a valid x, list of experts and set of logits alike.
+// Launched as one thread block. Zeros are a valid x, list of experts and set of logits alike.
 extern "C" __global__ void hide(uint32_t* words, uint32_t* saved, Spans spans) {
   each_word(spans, [&](uint64_t i) { saved[i] = words[i]; });
   __syncthreads();
   each_word(spans, [&](uint64_t i) { words[i] = 0; });
 }
 
-// One block, which leaves the other SMs to the launch that it releases.
+// Launched as one thread block, which leaves the other SMs to the launch that it releases.
 extern "C" __global__ void reveal(uint32_t* words, uint32_t* saved, Spans spans) {
   release_next_launch();
   for (long long start = clock64(); clock64() - start < DELAY_CYCLES;) __nanosleep(1000);

@@ -19,7 +19,8 @@ extern "C" __global__ void evict(const uint4* data, uint64_t count, float* sink)
   keep(v.x ^ v.y ^ v.z ^ v.w, sink);
 }
 
-// From blocks that open with an f16 scale to a plane of quants and one of scales, 2 bytes a thread.
+// Repacks quant blocks that begin with an f16 scale into a plane of quants and a plane of scales.
+// Each thread moves 2 bytes.
 extern "C" __global__ void split_planes(const uint16_t* from, uint16_t* to, uint64_t blocks,
                                         uint64_t block_halves) {
   uint64_t i = (uint64_t)blockIdx.x * blockDim.x + threadIdx.x;
@@ -27,7 +28,7 @@ extern "C" __global__ void split_planes(const uint16_t* from, uint16_t* to, uint
   if (block < blocks) to[at ? block * quants + at - 1 : blocks * quants + block] = from[i];
 }
 
-// Launched with overlap, a reader starts while the last one drains. It ends after it, all the same.
+// With overlap, a reader starts while the previous reader finishes, but still ends after it.
 template <int LOADS> __device__ inline void reader(const uint4* data, uint64_t count, float* sink) {
 #if ARCH >= 900
   release_next_launch();

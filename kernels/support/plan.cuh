@@ -1,7 +1,8 @@
-// Appended to every kernel file: the kernel by which a host learns how to launch a step.
+// Appended to every kernel file. The host runs the kernel `qgemv_plan` to learn how to launch a step.
 //
-// All that depends on a file's interface, or holds its answer against the GPU, is here. So qgemv and
-// the patch plan a kernel with the same arguments, and need only do as the answer says.
+// Everything that depends on a file's interface, or checks its plan against the GPU's limits, is
+// here. So qgemv and the patch plan a kernel with the same arguments, and only have to follow the
+// resulting Plan.
 #include "support/views.cuh"
 
 namespace qgemv_views {
@@ -25,7 +26,7 @@ struct Words {
   }
 };
 
-// `out` holds zeros.
+// `out` must be zeroed by the caller.
 __device__ inline void answer(const Step& step, const Limits& limits, Plan& out) {
   static_assert(sizeof(Step) == QGEMV_STEP_BYTES, "the host has the same structure");
   static_assert(sizeof(Arguments) <= sizeof out.arguments, "a kernel's arguments may have 1 KiB");

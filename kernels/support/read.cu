@@ -1,6 +1,6 @@
 // read: reads the weights and computes nothing.
 //
-// Launched plainly, it shows what a tensor's size costs without overlap.
+// It is launched without overlap, so it shows what merely reading a tensor of this size costs.
 //
 // qgemv-interface: 1
 // qgemv-types: all

@@ -2,7 +2,7 @@
 #pragma once
 #include "parts/ptx.cuh"
 
-// Reads `count` vectors over the whole grid, LOADS at a time in each thread, and folds them.
+// Reads `count` vectors over the whole grid, LOADS at a time in each thread. Returns the thread's XOR.
 template <int LOADS> __device__ inline uint32_t stream(const uint4* data, uint64_t count) {
   uint32_t folded = 0;
   uint64_t tile = LOADS * blockDim.x;
@@ -18,7 +18,7 @@ template <int LOADS> __device__ inline uint32_t stream(const uint4* data, uint64
   return folded;
 }
 
-// Makes the loads matter to the compiler, by a store that all but never happens.
+// Stops the compiler from removing the loads, by a store that almost never happens.
 __device__ inline void keep(uint32_t folded, float* sink) {
   if (folded == 0x9e3779b9) *sink = 0;
 }

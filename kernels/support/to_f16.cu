@@ -9,7 +9,7 @@
 
 constexpr int COPY_WARPS = 4;
 
-// Twice what rounding takes from a weight within the range.
+// Twice the relative error of rounding a weight that lies within f16's range.
 constexpr float MOST_LOST = 1e-3f;
 
 __device__ Launch plan(Gemv g, Gpu) { return {ceil_div(g.rows, COPY_WARPS), 32 * COPY_WARPS}; }

@@ -1,4 +1,5 @@
-// Interfaces 1 and 2 as views of a step. Each gives a file the `plan` that interface 3 has.
+// Adapts interfaces 1 and 2 to interface 3, whose `plan` takes a whole step. `show` fills in a Gemv
+// or a Fused from the step, and `plan_view` calls the file's own `plan` with it.
 #pragma once
 #include "qgemv.cuh"
 #include "step.h"
@@ -8,7 +9,7 @@
 
 namespace qgemv_views {
 
-// By name, so that they hide any of the kernel file's own.
+// Declared one by one, so that they hide any equal names in the kernel file.
 using qgemv::step::Limits, qgemv::step::Plan, qgemv::step::QGEMV_SCRATCH;
 using qgemv::step::Op, qgemv::step::Operation, qgemv::step::Softmax, qgemv::step::Step;
 
@@ -18,7 +19,8 @@ constexpr int most_tokens = 8;
 constexpr int most_tokens = 1;
 #endif
 
-// An address as the kernel gets it, or with `hidden` as `plan` sees it.
+// Returns an address as the kernel gets it. With `hidden` it returns what `plan` sees in its place:
+// always null in interface 1, and in interface 2 the dummy address 1 unless it is null.
 struct Shown {
   bool hidden;
 
@@ -67,7 +69,7 @@ constexpr bool is_general = true;
 constexpr bool is_general = false;
 #endif
 
-// False unless the step's operations are among those of a Fused, and in its order.
+// Returns false unless a Fused can express all of the step's operations, in their order.
 __device__ inline bool show(Fused& f, const Step& step, Shown shown) {
   const Operation *next = step.before.items, *end = next + step.before.count;
   auto take = [&](Op kind, int matrix) {
@@ -110,7 +112,7 @@ __device__ inline bool show(Fused& f, const Step& step, Shown shown) {
   own.own_x = e.own_x, own.sum = sum != nullptr, own.early = e.early, own.stride = e.stride;
   own.bias = shown(e.bias), own.sigmoid = e.sigmoid, own.epsilon = e.epsilon;
   own.groups = e.groups, own.groups_used = e.groups_used, own.least_sum = e.least_sum;
-  // Any other kernel gets such matrices as experts, if the step has a list of them.
+  // A kernel with neither `general` nor `batch` gets a stack as experts, if the step has a list of them.
   bool is_stack = e.used && !e.routed;
   if (is_stack && (is_general || most_tokens > 1))
     own = {},
