@@ -1,14 +1,15 @@
-// How x reaches a warp's registers.
+// How a batch's x reaches a warp's registers. A *record* is one tile's width of one vector of x.
 //
-// Eight f32 columns are too much for every SM to read. So a small launch before quantizes them into
-// scratch memory, and each warp copies the records of its next chunk while it multiplies this one.
-// A small x is quicker quantized by every block for itself, and float weights meet x as it is.
+// Eight f32 columns are too much for every SM to read. So a small `prepare` launch first quantizes
+// them into scratch memory, and each warp copies the records of its next chunk while it multiplies
+// the current chunk. If x is small, it is quicker for every thread block to quantize x for itself
+// (`Layout::local`). For float weights x is not quantized at all.
 //
 // With a norm, x is multiplied by the norm's weights as it is quantized, and y by 1 / rms as it is stored.
 #pragma once
 #include "batch/matrices.cuh"
 
-// The records that a warp quantizes at once: in the launch before, and in a block with all of x.
+// The records that a warp quantizes at once: in `prepare`, and in a block that quantizes all of x.
 #ifndef PREPARE_LOADS
 #define PREPARE_LOADS 1
 #endif
@@ -16,15 +17,15 @@
 #define LOCAL_LOADS (4 - FUSE_VECTORS)
 #endif
 
-// Blocks of the launch before must fit in the registers that two of `gemv` leave.
+// A thread block of `prepare` must fit in the registers that two blocks of `gemv` leave.
 #ifndef PREPARE_WARPS
 #define PREPARE_WARPS 4
 #endif
 
-// What a block works out about a norm.
+// What a thread block works out for the RMS norm.
 struct alignas(128) Norms {
-  float squares[SMALL_LOCAL_RECORDS];  // the sum of x^2 in each record that it makes itself
-  float factors[8];                    // for each token
+  float squares[SMALL_LOCAL_RECORDS];  // the sum of x^2 in each record that the block quantizes
+  float factors[8];                    // 1 / rms for each token, times `norm_scale`
 };
 
 __device__ inline Norms& norms() {
@@ -33,7 +34,7 @@ __device__ inline Norms& norms() {
 }
 
 class Inputs {
-  // L2 serves whole lines far better than parts of them.
+  // A record in scratch memory. It is padded because L2 serves whole lines far better than parts.
   struct alignas(128) Lines : Record {
     float squares;
   };
@@ -44,20 +45,20 @@ class Inputs {
   Scales* tables;  // one for each warp; then come the records
   int warp, member;
   int own;         // the record of this lane's column
-  int sources[2];  // of its copies for columns lane / 8 and 4 more, in 16 bytes; negative if none
+  int sources[2];  // where this lane copies columns lane / 8 and 4 more from, in uint4s; or -1
 
  public:
   __device__ static void plan(Launch& launch, const Layout& l, const Gpu& gpu) {
     launch.scratch_bytes = Baton::BYTES;
     if (!QUANTIZED || l.local) return;
     launch.scratch_bytes += l.inputs * l.units * sizeof(Lines);
-    // Those of two launches wait at once, and an SM has registers left for one block.
+    // Two launches' `prepare` blocks wait at once, and an SM has the registers left for only one block.
     launch.prepare_grid =
         min(ceil_div(gpu.sms, 2), ceil_div(l.inputs * l.units, PREPARE_WARPS * PREPARE_LOADS));
     launch.prepare_block = 32 * PREPARE_WARPS;
   }
 
-  // All that the launch before does.
+  // The body of the `prepare` kernel.
   __device__ static void prepare(const Fused& f, const Layout& l) {
     int first = blockIdx.x * PREPARE_WARPS + warp_index();
     quantize<PREPARE_LOADS>(f, l, prepared(f), l.units, first, gridDim.x * PREPARE_WARPS,
@@ -69,7 +70,7 @@ class Inputs {
       : f(f), l(l), tables((Scales*)memory), warp(warp_index()), member(member) {
     column = min(column, f.tokens - 1);
     own = l.local ? column * (l.units | 1) + member : warp * f.tokens + column;
-    if (QUANTIZED && !BY_EIGHTS) settle(own);  // the others have no register to spare for it
+    if (QUANTIZED && !BY_EIGHTS) settle(own);  // other formats cannot spare the register
   }
 
   // Run by all WARPS warps. `wait` waits for the previous launch.
@@ -93,9 +94,9 @@ class Inputs {
     }
   }
 
-  // Makes later requests those for `band`.
+  // Points later calls of `request` at the inputs of `band`.
   __device__ void aim(const Matrices& matrices, const Band& band) {
-    // x as floats leaves no registers to keep part of this for every band.
+    // With float weights, no registers are left to hold precomputed parts of this across bands.
     unsigned lane = (QUANTIZED ? threadIdx.x : opaque(threadIdx.x)) % 32;
     int stride = QUANTIZED ? l.units * PIECES : f.cols / 4, first = member * PIECES + lane % 8;
     for (int i = 0, column = lane / 8; i < 2; i++, column += 4) {
@@ -104,7 +105,7 @@ class Inputs {
     }
   }
 
-  // Starts to bring this warp's part of the chunk that begins with tile number `chunk`.
+  // Starts to copy this warp's records for the chunk that begins with tile number `chunk`.
   template <int PAIRS> __device__ void request(int chunk) const {
     int cols = f.cols - (chunk + member) * TILE_COLS, thread = fresh_thread_index(),
         piece = thread & 7;
@@ -121,7 +122,7 @@ class Inputs {
     close_copy_group();
   }
 
-  // Takes that part, once it is there.
+  // Waits for the records of `request`, and loads them into registers.
   template <int PAIRS> __device__ Tile<PAIRS> take(int chunk) const {
     const Record& record = records()[l.local ? (chunk + member < l.units ? own + chunk : 0) : own];
     wait_copy_groups<0>();
@@ -138,8 +139,8 @@ class Inputs {
   __device__ static float& squares_of(Lines* records, int index) { return records[index].squares; }
   __device__ static float& squares_of(Record*, int index) { return norms().squares[index]; }
 
-  // This warp makes records `first`, `first + step` and so on, N at a time. Those of neighbouring
-  // inputs lie `stride` apart.
+  // This warp quantizes records `first`, `first + step` and so on, N at a time. The records of
+  // neighbouring inputs lie `stride` apart.
   template <int N, class R, class F>
   __device__ static void quantize(const Fused& f, const Layout& l, R* records, int stride,
                                   int first, int step, F before_x) {
@@ -178,7 +179,7 @@ class Inputs {
     } while ((first += N * step) < count);
   }
 
-  // Eight lanes have slice `lane / 8`, and the one four after it.
+  // Each eight lanes hold two slices of the record: numbers `lane / 8` and `lane / 8 + 4`.
   __device__ static void store(Record& record, const Int8X::Quantized& done, bool wanted) {
     unsigned lane = threadIdx.x % 32, slice = lane / 8;
     unsigned reader = BY_EIGHTS ? lane / 2 % 4 : lane % 4,

@@ -1,20 +1,21 @@
 // How a batched launch divides its work.
 //
-// A block takes a stretch of rows, in *bands* of a few tiles. Its warps stand side by side on a
-// *chunk* of K, each with its part of x in registers, and go down the band before they take the
-// next chunk. Where rows are too short for that, teams stand one below another.
+// A thread block takes a stretch of rows, in *bands* that are a few tiles high (batch/tile.cuh).
+// Its warps stand side by side on a *chunk* of K, each with its part of x in registers, and go down
+// the band before they take the next chunk. Where rows are too short to occupy all warps, several
+// teams of warps stand one below another.
 #pragma once
 
 #ifndef WARPS
 #define WARPS 8
 #endif
 
-// x makes two trips through L2, and weights in flight delay both.
+// A narrow early window: x makes two trips through L2, and weights in flight delay both.
 #ifndef EARLY_KB
 #define EARLY_KB 18
 #endif
 
-// Whether the work on vectors before and after the products is compiled in.
+// Whether the norm before the products, and the epilogue's operations after them, are compiled in.
 #ifndef FUSE_VECTORS
 #define FUSE_VECTORS 0
 #endif
@@ -23,27 +24,28 @@
 #include "fusion/gate.cuh"
 #include "parts/baton.cuh"
 
-// A stage is a tile's rows for a whole chunk, or half of them if that would be more than this.
+// A stage is a tile's 16 rows for a whole chunk, or 8 rows if 16 would take more KB than this.
 #ifndef WHOLE_STAGE_KB
 #define WHOLE_STAGE_KB (WARPS * 7 / 2)
 #endif
 
-// x is read once for each band, so the ring leaves room for the sums of so many tiles at least.
+// x is read once for each band, so the ring leaves room for the sums of bands at least so many
+// tiles high.
 #ifndef BAND_TILES
 #define BAND_TILES (WARPS * 3 / 8)
 #endif
 
-// Shared memory that a block leaves to the launches that quantize x.
+// Shared memory that a thread block leaves free for the `prepare` launches, which quantize x.
 #ifndef SPARE_BYTES
 #define SPARE_BYTES 1536
 #endif
 
-// Each block quantizes all of x for itself if there are no more records than this,
+// Each thread block quantizes all of x for itself if x has no more records than this.
 #ifndef LOCAL_RECORDS
 #define LOCAL_RECORDS (WARPS > 8 ? 64 : 48)
 #endif
 
-// or than this if it has just one tile of rows, whose weights have landed before x is there.
+// The limit on records for a block with just one tile of rows, whose weights land before x is ready.
 #ifndef SMALL_LOCAL_RECORDS
 #define SMALL_LOCAL_RECORDS 64
 #endif
@@ -53,8 +55,8 @@ constexpr int MOST_CHOICES = 1024, MOST_ROUTED_SLOTS = 256;
 __device__ inline bool is_gated(const Fused& f) { return FUSE_VECTORS && f.gate.kind; }
 __device__ inline bool is_normed(const Fused& f) { return FUSE_VECTORS && QUANTIZED && f.norm; }
 
-// Whether all that it reads lies in matrices[0], as experts and stacks do. Otherwise each of
-// `matrices` is read once.
+// Whether all the weights of a launch lie in matrices[0], as experts and stacks do. Otherwise each
+// of `matrices` is read once.
 #ifdef GROUPS
 constexpr bool STACKED = false;
 #else
@@ -72,17 +74,17 @@ __device__ inline const Matrix& matrix_of(const Fused& f, int index) {
 
 struct Layout {
   int row_bytes;
-  int rows;    // that the blocks share out, or of one stacked matrix; with a gate, of `up` alone
+  int rows;    // of all matrices together, or of one stacked matrix; with a gate, of `up` alone
   int units;   // tiles along a row
   int inputs;  // vectors in x
-  int pitch;   // of the rows of a stage; `row_bytes` if one copy brings them all
+  int pitch;   // between the rows of a stage in its slot; `row_bytes` if one copy brings them all
   int slot_bytes, sum_bytes, x_bytes;
-  int wide, deep;  // the warps side by side, and one below another
+  int wide, deep;  // the warps side by side in a team, and the teams one below another
   int halved;
   int slots;
   int band_rows;
   int pair_bits;  // 2^pair_bits pairs of columns are in use
-  int local;      // whether each block has all of x
+  int local;      // whether each thread block quantizes all of x for itself
   decltype(Tiling::windows) windows;
 
   // `other_bytes` is the shared memory for all but the ring, the sums and x.
@@ -92,7 +94,7 @@ struct Layout {
     for (const Matrix& each : f.matrices) l.rows += each.rows;
     l.rows >>= is_gated(f);
     l.inputs = f.experts.own_x || f.stack.count ? products(f) : f.tokens;
-    // A last chunk of a few tiles would keep too few bytes in flight, so the chunks are made alike.
+    // A last chunk of a few tiles would keep too few bytes in flight, so the chunks get equal widths.
     l.wide = STACKED ? min(l.units, WARPS) : ceil_div(l.units, ceil_div(l.units, WARPS));
     // The copy engine needs each chunk to begin at a multiple of 16 bytes within its row.
     while (l.wide < l.units && l.wide * TILE_BYTES % 16) l.wide++;
@@ -116,7 +118,7 @@ struct Layout {
     int matrices = products(f) / (choices(f) ? 1 : f.tokens);
     int most_rows = min(l.rows, ceil_div(l.rows * matrices, blocks));
     int steps = ceil_div(most_rows, step_rows);
-    // The sums are read as if all warps stood side by side, so a gap keeps them from the gate's results.
+    // `store_band` reads WARPS sums even if `wide` is less, so a gap comes before the gate's results.
     int gap = is_gated(f) * WARPS * sizeof(float4);
     int room =
         Ring::room(gpu, other_bytes + l.x_bytes + gap + CODEBOOK_BYTES<Format> + SPARE_BYTES);
@@ -140,7 +142,7 @@ struct Layout {
   // The stages that give every team a tile.
   __device__ int step_stages() const { return deep << is_halved(); }
 
-  // As much as the ring, the pace and the baton need to know.
+  // A Tiling with just the fields that the ring, the pace and the baton read.
   __device__ Tiling tiling() const {
     Tiling t{};
     t.team_warps = wide, t.teams = deep, t.slot_bytes = slot_bytes, t.slots = slots;
@@ -148,7 +150,8 @@ struct Layout {
     return t;
   }
 
-  // The sums of a tile, in float4s: for each lane in use, those of each warp and perhaps a gap.
+  // The size of a tile's sums, in float4s. Each lane in use has a float4 for each warp of the team,
+  // padded to an odd count.
   __device__ int lane_sums() const { return wide | 1; }
   __device__ int tile_sums() const { return lane_sums() * 8 << pair_bits; }
 };
@@ -156,8 +159,8 @@ struct Layout {
 static_assert(sizeof(Layout) <= sizeof(Fused::settings));
 static_assert(WARPS * TILE_BYTES % 16 == 0);
 
-// One of this block's bands. The blocks share out the rows of all matrices that are read. With a
-// gate, each band of `up` follows the same rows of `gate`.
+// One of this thread block's bands. The blocks share out the rows of all matrices that are read.
+// With a gate, each band of `up` comes right after the band with the same rows of `gate`.
 struct Band {
   int matrix, row;
   int rows;  // 0 after the last
@@ -184,7 +187,7 @@ struct Band {
     return band;
   }
 
-  // Its first row in the tensor, which may hold both halves of a gate.
+  // The band's first row in the stored tensor, which may hold both `gate` and `up`.
   __device__ int stored_row(const Fused& f) const {
     return row + (FUSE_VECTORS && f.halves && matrix == 0 ? f.matrices[0].rows : 0);
   }

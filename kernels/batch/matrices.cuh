@@ -1,4 +1,5 @@
-// The matrices that a launch reads, each with the slots that multiply it: its columns.
+// The matrices that a batched launch reads. A matrix's *columns* are the vectors of x that multiply
+// it, one for each of its slots (see qgemv.cuh).
 #pragma once
 #include "batch/layout.cuh"
 
@@ -10,7 +11,7 @@ class Matrices {
 
   const Fused& f;
   uint32_t* chosen;  // a bit for each expert
-  Expert* experts;   // those, in order
+  Expert* experts;   // the chosen experts, in order of their numbers
 
  public:
   int count;  // of stacked matrices
@@ -19,7 +20,7 @@ class Matrices {
     return choices(f) ? MOST_CHOICES / 8 + products(f) * sizeof(Expert) : 0;
   }
 
-  // Run by the whole block. With a router it waits for the previous launch.
+  // Run by the whole thread block. With a router, this waits for the previous launch.
   __device__ Matrices(const Fused& f, uint8_t* memory)
       : f(f),
         chosen((uint32_t*)memory),
@@ -51,7 +52,7 @@ class Matrices {
     __syncthreads();
   }
 
-  // The first row of a band.
+  // The address of a band's first row.
   __device__ const uint8_t* weights(const Band& band, const Layout& l) const {
     int number = choices(f) ? experts[band.matrix].number : STACKED ? band.matrix : 0;
     int64_t row = number * l.rows + band.stored_row(f);
@@ -62,7 +63,7 @@ class Matrices {
     return choices(f) ? min(experts[matrix].columns, f.tokens) : f.tokens;
   }
 
-  // Where in y a column of the band's first row goes.
+  // The index in y of the result for the band's first row and this column.
   __device__ int place(const Band& band, int column) const {
     int slot = choices(f) ? experts[band.matrix].slots[column] : own_slot(band.matrix, column);
     return slot * matrix_of(f, band.matrix).rows + band.row;

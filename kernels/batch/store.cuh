@@ -1,9 +1,9 @@
-// From the sums that the warps of each tile have left to y: the norm's factor, scales, biases, the
-// gate and the residual.
+// The batched epilogue, from the sums that the warps have left to y: the norm's factor, scales,
+// biases, the gate and the residual.
 #pragma once
 #include "batch/inputs.cuh"
 
-// The block's first band should not have to wait for memory when it is stored. Run by a warp.
+// Prefetches the first band's biases, so that storing it does not wait for memory. Run by a warp.
 __device__ inline void prefetch_biases(const Fused& f, const Band& band) {
   const float* bias = FUSE_VECTORS ? f.matrices[band.matrix].bias : nullptr;
   int row = threadIdx.x % 32 * 8;
@@ -11,7 +11,8 @@ __device__ inline void prefetch_biases(const Fused& f, const Band& band) {
 }
 
 // Run by all WARPS warps. A thread has the same column in every tile, and the same rows in the band
-// of a gate as in that of `up`. So it keeps the gate's results for itself, after the sums.
+// of `gate` as in the band of `up`. So it reads back only its own results of `gate`, which it keeps
+// in shared memory after the sums.
 __device__ inline void store_band(const Fused& f, const Layout& l, const Matrices& matrices,
                                   const Band& band, float* sums) {
   unsigned thread = opaque(threadIdx.x), lane = thread / 4 & ((8 << l.pair_bits) - 1);
@@ -23,7 +24,7 @@ __device__ inline void store_band(const Fused& f, const Layout& l, const Matrice
   int from = (tile * l.tile_sums() + lane * l.lane_sums()) * 4 + thread % 4;
   const Matrix& matrix = matrix_of(f, band.matrix);
 
-  // These are on their way while the warps meet, and then while the row before is stored.
+  // These loads overlap the barrier below. Later rows' loads overlap the store of the row before.
   auto load = [&](const float* all, int at) {
     return FUSE_VECTORS ? load_fresh_if(all && row < end, all + at) : 0.f;
   };

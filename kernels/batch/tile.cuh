@@ -1,29 +1,30 @@
-// What one warp multiplies at a time: 16 rows of TILE_COLS weights, by 8 columns of x.
+// A *tile* is what one warp multiplies at a time: 16 rows of TILE_COLS weights, by 8 columns of x.
 //
-// As `mma` has it, lane 4 g + t reads rows g and g + 8 and column g, and ends up with those rows'
-// sums for columns 2 t and 2 t + 1.
+// In the fragment layout of `mma`, lane 4g + t reads rows g and g + 8 and column g, and ends up
+// with those rows' sums for columns 2t and 2t + 1.
 #pragma once
 #include "parts/format.cuh"
 #include "parts/int8_x.cuh"
 
+// BY_EIGHTS marks the codebook formats, where a lane has eight neighbouring weights (parts/slices.cuh).
 constexpr bool QUANTIZED = BLOCK_LEN > 1, BY_EIGHTS = CODEBOOK_BYTES<Format> > 0;
 constexpr int TILE_ROWS = 16, TILE_COLS = QUANTIZED ? 256 : 64;
 constexpr int TILE_BYTES = TILE_COLS / BLOCK_LEN * BLOCK_BYTES;  // of one row
 
-// Whether a tile with `cols` weights left in its rows takes the short way.
+// Whether a tile with `cols` weights left in its rows is full and aligned, and so takes the fast path.
 __device__ inline bool is_whole(int cols, int row_bytes) {
   return BLOCK_LEN == TILE_COLS || (cols >= TILE_COLS && row_bytes % 4 == 0);
 }
 
-// TILE_COLS values of one x. Records in a row lie in different banks.
+// TILE_COLS values of one vector of x. Its size puts neighbouring records in different banks.
 struct Record {
-  // Lane t reads every fourth from number t. Each is four floats, or its quants of two slices.
+  // Lane t of four reads entries t, t + 4 and so on. Each is four floats, or its quants of two slices.
   uint4 values[16];
   float scales[8];
   int16_t sums[16];  // of each 16 quants
 };
 
-// Two floats that tf32 holds, whose sum is within 2^-22 of `value`.
+// Splits `value` into two floats whose sum, even after both are cut to tf32, is within 2^-22 of it.
 __device__ inline float2 split_tf32(float value) {
   float high = __uint_as_float((__float_as_uint(value) + 0x1000) & ~0x1fff);
   return {high, value - high};
@@ -34,7 +35,7 @@ __device__ inline void add_scaled(float4& sums, float4 values, float upper, floa
   sums.z += values.z * lower, sums.w += values.w * lower;
 }
 
-// Rows must lie an odd multiple of this apart, or their loads meet in the same banks.
+// Rows must lie an odd multiple of this many bytes apart, or their loads have bank conflicts.
 constexpr int PITCH = QUANTIZED ? 16 : 16 * BLOCK_BYTES;
 
 // A warp's scales of x, by slice and column.
@@ -56,8 +57,9 @@ template <class F = Format> __device__ inline void copy_codebook() {
 #if BLOCK_LEN > 1
 constexpr int MINIMA = decltype(Format::minima(RowBytes<4>{}, 0))::COUNT;
 
-// Most of the work is to scale each slice's sums. So with fewer than 4 PAIRS of columns, the spare
-// ones take the next slices: each meets zeros but for its own, and one round of scaling serves all.
+// Most of the work is scaling each slice's sums. So with fewer than 4 PAIRS of columns in use, the
+// spare columns take the next slices. A column's x is zeros for all slices but its own, so several
+// slices accumulate in one fragment, and one round of scaling serves them all.
 template <int PAIRS> class Tile {
   static constexpr int TOGETHER = 4 / PAIRS;
   static constexpr bool HOLDS_SCALES = PAIRS < 4 && !BY_EIGHTS;
@@ -67,17 +69,17 @@ template <int PAIRS> class Tile {
   static constexpr float MAGIC = 12582912;
 
   alignas(16) uint2 quants[8];
-  const float* scales;                 // of this lane's two columns
-  float2 own_scales[8 / TOGETHER];     // the same in registers, if there is room
-  float2 x_sums[MINIMA ? MINIMA : 1];  // of the runs that this lane has the minima of, split
+  const float* scales;                 // x's scales for this lane's two columns
+  float2 own_scales[8 / TOGETHER];     // those scales in registers, with HOLDS_SCALES
+  float2 x_sums[MINIMA ? MINIMA : 1];  // x's sums for this lane's minima, split for tf32
 
-  // Which of the slices that go together this lane scales.
+  // Which of the TOGETHER slices in a fragment this lane scales.
   __device__ static int turn() { return threadIdx.x % 4 / PAIRS; }
 
  public:
   __device__ static int column() { return threadIdx.x / 4 % (2 * PAIRS); }
 
-  // Run by a whole warp, which has read `record`, that of `column()`, when this returns.
+  // Run by a whole warp. `record` is the record of `column()`, and may be overwritten afterwards.
   __device__ Tile(const Record& record, Scales& table) {
     unsigned thread = fresh_thread_index(), t = thread % 4, g = thread % 32 / 4;
     float2 own = ((const float2*)record.scales)[t];
@@ -105,7 +107,7 @@ template <int PAIRS> class Tile {
         own_scales[b / TOGETHER] = *(const float2*)(scales + 8 * b);
   }
 
-  // The products of the first `cols` weights of two rows. What follows may read as NaN.
+  // Multiplies the first `cols` weights of two rows. The bytes after those weights may read as NaN.
   template <bool WHOLE>
   __device__ float4 multiply(const uint8_t* upper, const uint8_t* lower, int cols) const {
     constexpr int BYTES = WHOLE ? TILE_BYTES : BLOCK_BYTES;
@@ -174,7 +176,8 @@ template <int PAIRS> class Tile {
     return sums;
   }
 
-  // The same times this lane's scales of W. MAGIC times a scale is exact, so one rounding does both.
+  // `dots` times this lane's scales of W. MAGIC times a scale is exact, so one FMA both removes
+  // MAGIC and applies the scale, with a single rounding.
   template <int BITS>
   __device__ float4 scaled(const uint4* w, int b, Slice<BITS> u, Slice<BITS> l) const {
     int4 d = dots(w, b, MAGIC_BITS);
@@ -203,7 +206,7 @@ template <int PAIRS> class Tile {
       }
     }
     auto of = [](int first, int second, S scales) {
-      // By eights, `low` is of all 32 weights.
+      // With BY_EIGHTS, `low` is the sum over all 32 weights, and not just the first 16.
       return float(first * scales.x + second * (BY_EIGHTS ? scales.y - scales.x : scales.y));
     };
     return {of(low.x, high.x, u.scales), of(low.y, high.y, u.scales), of(low.z, high.z, l.scales),
@@ -213,7 +216,8 @@ template <int PAIRS> class Tile {
 #else
 constexpr int MINIMA = 0;
 
-// tf32 holds a weight of 8 or 16 bits. x, and an f32 weight, are split in two.
+// The tile for float weights. tf32 holds a weight of 8 or 16 bits exactly. x, and an f32 weight,
+// are each split into two tf32 values.
 template <int> class Tile {
   float2 values[16];
 

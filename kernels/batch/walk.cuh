@@ -2,8 +2,8 @@
 #pragma once
 #include "batch/layout.cuh"
 
-// How much of a warp's tiles lies within the rows. With two warps to a scheduler every branch
-// between two tiles shows, so each has a loop of its own.
+// How much of a warp's tiles lies within the rows. With only two warps to a scheduler, every branch
+// between two tiles costs time, so each Width is compiled as a separate loop.
 enum class Width { NONE, PART, WHOLE };
 
 class Walk {
@@ -21,21 +21,22 @@ class Walk {
     first_sum = team * l.tile_sums() + lane * l.lane_sums() + member;
   }
 
-  // For the band whose first row is at `w`. A copy lands as far past a multiple of 16 bytes as it
-  // lies in memory.
+  // Prepares for the band whose first row is at `w`. A row lands in its slot with the same offset
+  // from a 16-byte boundary as its copy has in memory.
   __device__ void aim(const uint8_t* w, int member) {
     auto place = [&](int row) {
       int in_stage = row & (l.stage_rows() - 1);
       int copied = l.pitch == l.row_bytes ? row - in_stage : row;
       return in_stage * l.pitch + ((uint32_t)(uint64_t)w + copied * l.row_bytes) % 16;
     };
-    // With a codebook, and after Hopper, no registers are left to keep part of this for every band.
+    // With a codebook, or after Hopper, no registers are left to hold precomputed parts of this.
     int row = (BY_EIGHTS || ARCH >= 1000 ? opaque(threadIdx.x) : threadIdx.x) % 32 / 4;
     upper = place(row) + member * TILE_BYTES;
     lower = place(row + 8) + member * TILE_BYTES;
   }
 
-  // One chunk of the band. Rows past its end are whatever the slot held, and their sums are dropped.
+  // Multiplies one chunk of the band. Rows past its end are whatever the slot held, and their sums
+  // are dropped.
   template <Width WIDTH, int PAIRS>
   __device__ void descend(const Tile<PAIRS>& tile, int rows, int cols, bool resumes) {
     bool keeps = WIDTH != Width::NONE && quad_lane() < (QUANTIZED ? PAIRS : 1 << l.pair_bits);

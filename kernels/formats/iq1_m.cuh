@@ -1,5 +1,6 @@
-// iq1_m: 32 low bytes of indices, and for each a nibble: three high bits, and whether it is moved
-// down. Then four times 16 bits, each with four three-bit sub-scales and a nibble of the f16 scale.
+// iq1_m: 32 low bytes of indices, then a nibble for each index: its three high bits, and whether
+// its weights are shifted down or up by an eighth. Then four times 16 bits, each with four
+// three-bit sub-scales and a nibble of the f16 scale.
 #pragma once
 #include "parts/codebook.cuh"
 
@@ -31,7 +32,7 @@ struct IQ1_M : Coded<IQ1_M, 56, iq1_codebook, 2048> {
       uint32_t tops = nibbles & each_byte(7), offsets = (nibbles & each_byte(8)) + each_byte(28);
       int dot = 0;
       for (int half = 0; half < 2; half++) {
-        // In 32nds, a weight is 32 times its level, less 28, and less 8 more if it is moved down.
+        // In 32nds, a weight is 32 times its level, less 28, and less 8 more if it is shifted down.
         int x_sums = two_sums<2>(xs, 4 * half);
         int2 sums{};
         for (int i = 2 * half; i < 2 * half + 2; i++)

@@ -1,5 +1,5 @@
 // iq1_s: an f16 scale, then 32 low bytes of indices. Then 16 bits for each 32 weights: their four
-// indices' high three bits, a three-bit sub-scale, and whether they are moved down.
+// indices' high three bits, a three-bit sub-scale, and whether they are shifted down or up by an eighth.
 #pragma once
 #include "parts/codebook.cuh"
 

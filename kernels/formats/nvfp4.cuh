@@ -32,7 +32,7 @@ struct NVFP4 : Int8Format {
       uint32_t flips[2] = {opaque(words[0] ^ each_byte(0x88)), opaque(words[1] ^ each_byte(0x88))};
       int positive = 0, negative = 0;
       for (int i = 0; i < 4; i++) {
-        // As in `table_dot`.
+        // x is reordered to match the nibbles, as in `table_dot`.
         int xs = __byte_perm(q[i / 2], q[i / 2 + 2], i % 2 ? 0x7362 : 0x5140);
         positive = dot4(look_up(table, words[i / 2] >> i % 2 * 16), xs, positive);
         negative = dot4(look_up(table, flips[i / 2] >> i % 2 * 16), xs, negative);

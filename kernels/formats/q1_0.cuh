@@ -1,4 +1,4 @@
-// q1_0: an f16 scale, then 128 bits: 1 where one is set, else -1.
+// q1_0: an f16 scale, then 128 bits. A set bit stands for 1, and a clear bit for -1.
 #pragma once
 #include "parts/fields.cuh"
 

@@ -22,7 +22,7 @@ struct Q2_K : Int8Format {
     uint32_t scales = opaque(packed & each_byte(0x0f)), minima = packed & each_byte(0xf0);
     float scaled = 0, offset = 0;
     for (int b = 0; b < 2; b++) {
-      // Quants and minima are multiplied where they lie, and x's scale makes up for it.
+      // Quants and minima are multiplied in place, unshifted, and x's scale makes up for that.
       const XBlock& xs = x.blocks[b];
       int shift = part % 2 * 4 + 2 * b, dots[2] = {};
       for (int i = 0; i < 8; i++)

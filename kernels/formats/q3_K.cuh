@@ -1,5 +1,6 @@
-// q3_K: 32 bytes whose bit b is the third of weights 32 b and on, 256 pairs of low bits, the low 4
-// and top 2 bits of 16 scales, then their f16 factor. Quants are offset by 4, and scales by 32.
+// q3_K: 32 bytes of third bits, where bit b of byte j belongs to weight 32b + j; 256 pairs of low
+// bits; the low 4 and top 2 bits of 16 scales; then their f16 factor. Quants are offset by 4, and
+// scales by 32.
 #pragma once
 #include "parts/k_quarters.cuh"
 
@@ -18,7 +19,7 @@ struct Q3_K : Quarters {
     int part = unit % 4, half = part / 2;
     const EvenWords w(block), thirds = w.from(part % 2 * 4, 4 * half), low = w.from(8 + 4 * part);
 
-    // Each quant gets its three bits side by side, and is multiplied where it lies.
+    // Each quant's three bits are brought side by side, and multiplied there, at bit PLACES[r].
     constexpr int PLACES[] = {0, 1, 4, 5};
     int dots[4];
     for (int r = 0; r < 4; r++) dots[r] = (-4 << PLACES[r]) * x.runs[r].sum;

@@ -1,5 +1,5 @@
-// q5_K: 16 bytes of scales and minima, 32 bytes whose bit b is the fifth of weights 32 b and on,
-// then 256 nibbles.
+// q5_K: 16 bytes of scales and minima; 32 bytes of fifth bits, where bit b of byte j belongs to
+// weight 32b + j; then 256 nibbles.
 #pragma once
 #include "parts/k_scales.cuh"
 

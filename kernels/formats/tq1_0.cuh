@@ -1,6 +1,6 @@
 // tq1_0: runs of 32, 16 and 4 bytes, then an f16 scale. A byte is a fraction of 256 whose digits in
-// base 3 are quants, offset by 1: five, or four in the last run. A run gives all its first digits,
-// then the next.
+// base 3 are quants, offset by 1. A byte has five digits, or four in the last run. A run's weights
+// are the first digits of all its bytes, then the second digits, and so on.
 #pragma once
 #include "parts/int8_x.cuh"
 
@@ -11,10 +11,10 @@ struct TQ1_0 : Int8Format {
   static constexpr bool SLOW = false;
   static constexpr uint32_t EVEN = 0x00ff00ff;
 
-  // A unit is all the digits of every fourth word of the first two runs, and one of the last run's.
-  // So it meets one or two words in each of the eight blocks of x.
+  // A unit is all the digits of every fourth word of the first two runs, and one digit of each byte
+  // of the last run. So it multiplies two words in each of the eight quant blocks of x.
   struct X {
-    int q[16];  // for each digit its three words, then the one for the last run
+    int q[16];  // for each digit its three words of x, then the word for the last run
     float scales[8], sum;
   };
 
@@ -26,7 +26,7 @@ struct TQ1_0 : Int8Format {
     return half_at(block + 52) * (((block[byte] * power_of_3(digit) & 0xff) * 3 >> 8) - 1);
   }
 
-  // The block of x that word i of a unit meets.
+  // The quant block of x that word i of a unit multiplies.
   __device__ static int x_block(int i) { return i == 15 ? 7 : i % 3 < 2 ? i / 3 : 5 + i / 6; }
 
   __device__ static X unit_x(const Activations& xs, int unit, int first_unit = 0) {

@@ -1,12 +1,13 @@
 // Which experts a launch multiplies: those of a list, or those with the router's largest scores.
 //
-// Run by the warp that feeds the ring. It finds one expert at a time, so that the first ones'
-// weights are on their way while it looks for the rest.
+// Run by the warp that feeds the ring. The warp finds one expert at a time, so that the first
+// experts' weights are on their way while it looks for the rest. An expert's *key* is its logit or
+// score as a sortable integer, and its *place* is its position among the experts that are used.
 #pragma once
 #include "fusion/segments.cuh"
 
-// A PLAIN one has no more experts than registers, no bias and no groups. The wait for it is the
-// longest in a layer, so it has code of its own.
+// A PLAIN router has no bias, no groups, and no more experts than a warp holds keys in registers.
+// The wait for the choice is the longest in a layer, so this case is compiled separately.
 template <bool PLAIN> class Choice {
   static constexpr int HELD = HELD_KEYS / 32;
 
@@ -14,10 +15,10 @@ template <bool PLAIN> class Choice {
   const Experts& e;
   int token, lane = threadIdx.x % 32;
   unsigned keys[HELD];            // of experts lane, lane + 32, ...; 0 once chosen
-  unsigned* more_keys;            // those that follow, in shared memory
+  unsigned* more_keys;            // the keys of the experts from HELD_KEYS on, in shared memory
   float largest = 0, factor = 1;  // under a softmax, a score is factor * exp(logit - largest)
 
-  // Lane j has the expert in place j, with its logit or its listed weight, and its scale.
+  // Lane j has the expert in place j, that expert's logit or listed weight, and its scale.
   int own = 0;
   float own_value = 0, own_scale = 1;
 
@@ -37,7 +38,8 @@ template <bool PLAIN> class Choice {
       use(more_keys[expert - HELD_KEYS], expert);
   }
 
-  // Calls `use(key, expert)` for each of this lane's. Those in registers may lie past the last.
+  // Calls `use(key, expert)` for each of this lane's keys. For the keys in registers, `expert` may
+  // be past the last expert.
   template <class Use> __device__ void each_key(Use use) {
 #pragma unroll
     for (int i = 0; i < HELD; i++) use(keys[i], lane + 32 * i);
@@ -57,7 +59,7 @@ template <bool PLAIN> class Choice {
     return is_sigmoid() ? fast_sigmoid(logit) : factor * fast_exp(logit - largest);
   }
 
-  // Leaves the experts of all but the best groups with the least key.
+  // Gives the lowest key to every expert outside the best groups.
   __device__ void narrow_to_groups() {
     unsigned size = small_quotient(e.stored, e.groups), best = 0;
 #pragma unroll 1
@@ -83,7 +85,8 @@ template <bool PLAIN> class Choice {
     });
   }
 
-  // The barrier of the expert's first stage makes this visible to the teams.
+  // Records an expert in `notes()`. The teams see the record once they have passed the barrier of
+  // that expert's first stage.
   __device__ void note(bool is_own, int expert) {
     if (is_own) own = notes().experts[lane] = expert;
     __syncwarp();
@@ -101,7 +104,7 @@ template <bool PLAIN> class Choice {
     if (!PLAIN && e.bias && 32 * lane < e.stored) prefetch_line(e.bias + 32 * lane);
   }
 
-  // Reads the list or the logits.
+  // Reads the list of experts, or the router's logits.
   __device__ void begin() {
     if (!is_routed(f)) {
       known = e.used;
@@ -111,7 +114,7 @@ template <bool PLAIN> class Choice {
 #pragma unroll
     for (int i = 0; i < HELD; i++)
       keys[i] = __float_as_uint(load_fresh(logits() + min(lane + 32 * i, e.stored - 1)));
-    // A copy is quicker, but passes through L1, which only the wait clears.
+    // cp.async is quicker, but passes through L1, which only the wait for the previous launch clears.
     each_later_key([&](unsigned& key, int expert) {
       if (e.early) key = __float_as_uint(load_fresh(logits() + expert));
       else copy_async((float*)&key, logits() + expert);
@@ -121,7 +124,8 @@ template <bool PLAIN> class Choice {
       key = expert < e.stored ? key_of(__uint_as_float(key)) : 0;
     });
 
-    // Logits rank as their scores do, and a sum that divides the weights cancels the softmax's.
+    // Logits rank as their scores do, so the ranking needs scores only with a bias or groups. The
+    // softmax's denominator is skipped where normalizing the weights would cancel it.
     bool needs_scores = !PLAIN && (e.bias || e.groups);
     if (!is_sigmoid() && (e.sum || needs_scores)) {
       largest = value_of(largest_key());
@@ -148,10 +152,10 @@ template <bool PLAIN> class Choice {
     note(lane == known++, first);
   }
 
-  // Each lane may ask for another place.
+  // The expert in `place`. Each lane may ask for a different place.
   __device__ int expert(int place) const { return __shfl_sync(~0u, own, place); }
 
-  // Notes what each expert's result is multiplied by, once all are known.
+  // Records in `notes()` what each expert's result is multiplied by. All experts must be known by now.
   __device__ void weigh() const {
     float weight = !FUSE_GENERAL || is_summed(f) ? own_value : 1;
     if (is_routed(f)) {

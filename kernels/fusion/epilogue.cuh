@@ -1,12 +1,12 @@
-// From a block's sums to y: the norm's factor, scales, biases, the gate, the sum over experts, and
-// the residual.
+// The epilogue, from a thread block's sums to y: the norm's factor, scales, biases, the gate, the
+// sum over experts, and the residual.
 #pragma once
 #include "fusion/gate.cuh"
 #include "fusion/norm.cuh"
 #include "fusion/segments.cuh"
 
-// A thread has one row of one expert, and neighbouring lanes have a row's other experts. The two tokens
-// of a pair take the places of experts.
+// A thread has one row of one expert, and neighbouring lanes have that row of the other experts. In
+// the `pair` rung, the two tokens take the places of experts.
 class Epilogue {
   const Fused& f;
   const Rows share;
@@ -21,14 +21,14 @@ class Epilogue {
     place = thread & ((1 << expert_bits) - 1), own_row = thread >> expert_bits;
   }
 
-  // That of this thread's row, in the round that begins with row `first`.
+  // The residual of this thread's row, in the round of `store` that begins with row `first`.
   __device__ float residual_of(int first) const {
     bool wanted = f.residual && place < TOKENS && first + own_row < share.rows;
     return load_fresh_if(
         wanted, f.residual + token() * f.matrices[0].rows + share.first_y + first + own_row);
   }
 
-  // Run by all WARPS warps, once they have left their sums. `residual` is that of the first round.
+  // Run by all WARPS warps, once they have left their sums. `residual` is `residual_of(0)`.
   __device__ void store(const Team<Segments, TOKENS>& team, float residual) const {
     const Matrix& matrix = f.matrices[share.matrix];
     float factor = is_normed(f) ? norm_factor(f, token()) : 1.f;

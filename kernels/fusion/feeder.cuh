@@ -1,8 +1,8 @@
 // The warp that fills a fused launch's ring, with relay's pace and baton.
 //
-// One thread needs nearly as long to make a request as memory needs to serve it, so it could never
-// make up for a hand-off. Here each lane works out one of the next 32 stages, and all lanes whose
-// turn has come request theirs together.
+// A single thread needs nearly as long to make a request as memory needs to serve it, so it could
+// never catch up after a hand-off. Here each lane prepares one of the next 32 stages, and all lanes
+// whose stages are due request them together.
 #pragma once
 #include "fusion/choice.cuh"
 #include "fusion/segments.cuh"
@@ -18,7 +18,7 @@ __device__ inline void feed(const Fused& f, const Ring& ring, const Segments& sh
   bool chooses_late = has_experts(f) && !f.experts.early;
   Source source = share.source(f, lane, t);
 
-  // While it would only wait, a first round on stale logits brings the code into the caches.
+  // Where the warp would only wait, a dry run on stale logits first warms the instruction caches.
 #pragma unroll 1
   for (int is_real = !PLAIN || !chooses_late || !is_routed(f); is_real < 2; is_real++) {
     if (chooses_late && is_real) baton.take(), __syncwarp(), wait_for_previous_launch();
@@ -31,7 +31,7 @@ __device__ inline void feed(const Fused& f, const Ring& ring, const Segments& sh
       if (first) source = share.source(f, stage, t);
 #pragma unroll 1
       for (int next = 0; next < count;) {
-        // Two more experts are found at a time, or all if there is time for that.
+        // Find two more experts at a time, or all of them if the logits could be read early.
 #pragma unroll 1
         for (int i = 0; i < 2 && has_experts(f) && choice.known < used(f); i += chooses_late)
           choice.find_next();
@@ -45,11 +45,11 @@ __device__ inline void feed(const Fused& f, const Ring& ring, const Segments& sh
         bool is_due = lane >= next && lane < min(count, next + TOGETHER) &&
                       (!has_experts(f) || source.place < choice.known);
         if (is_due) is_due = ring.has_landed(stage - window) & ring.is_freed(stage - t.slots);
-        // Stages are requested in order, so the first that must wait ends the run.
+        // Stages are requested in order, so none goes ahead of the first stage that is not due.
         next += __ffs(~(__ballot_sync(~0u, is_due) >> next)) - 1;
         if (!is_due || lane >= next || !is_real) continue;
         ring.copy(source.span.from + skipped_rows * t.row_bytes, source.span.bytes, stage, slot);
-        // The epilogue should not have to wait for memory.
+        // Prefetch the bias, so that the epilogue does not wait for memory.
         if (source.bias) prefetch_line(source.bias + skipped_rows);
       }
     }
@@ -57,7 +57,8 @@ __device__ inline void feed(const Fused& f, const Ring& ring, const Segments& sh
   }
   if (Segments::is_weighed(f)) choice.weigh(), arrive_with_warps(SUMS_BARRIER, WARPS + 1);
   baton.pass(share.stages);
-  // Nor for the scales. Even lanes take the lines of the block's matrix, and odd ones the gate's.
+  // Prefetch the scales for the epilogue. Even lanes take those of the block's matrix, odd lanes
+  // the gate's.
   const float* scales = FUSE_SCALES ? f.scales[share.matrix + (lane & is_gated(f))] : nullptr;
   int first_scale = lane / 2 * 32;
   if (scales && first_scale < max(f.experts.stored, 1)) prefetch_line(scales + first_scale);

@@ -1,4 +1,4 @@
-// The RMS norm of x, done by the launch that multiplies it.
+// The RMS norm of x, fused into the launch that multiplies x.
 //
 // W (x / rms * norm) is W (x * norm) / rms. So x is multiplied by the norm's weights on its way into
 // shared memory, and no warp waits for the sum of squares until y is stored.
@@ -30,7 +30,7 @@ __device__ inline void stage_normed_x(const Fused& f, const float* x, Activation
   xs.stage_from<(16 + WARPS - 1) / WARPS>(WARPS, values);
 }
 
-// The usual K has a shorter path of its own.
+// A K of up to USUAL_NORM_COLS has a shorter code path.
 constexpr int USUAL_NORM_COLS = 4096, MOST_NORM_COLS = TOKENS > 1 ? 6144 : 8192;
 
 // 1 / rms, once x is staged.

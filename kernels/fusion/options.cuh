@@ -3,7 +3,8 @@
 #include "fused.cuh"
 #include "parts/baton.cuh"
 
-// Only files of these types have scales, and the code for them slows every launch a little.
+// The epilogue applies scales only for these types, whose tensors come with them, because that code
+// slows every launch a little. Other types have only `folds_scales`.
 #if !defined FUSE_SCALES && (defined TYPE_F8_E4M3 || defined TYPE_NVFP4)
 #define FUSE_SCALES 1
 #elif !defined FUSE_SCALES
@@ -38,7 +39,7 @@
 #define FUSE_PAIR 0
 #endif
 
-// The tokens that a block has.
+// The tokens that one thread block multiplies.
 constexpr int TOKENS = 1 + FUSE_PAIR;
 constexpr int MATRICES = FUSE_GENERAL ? 8 : 3;
 
@@ -63,13 +64,14 @@ __device__ inline bool has_sigmoid(const Fused& f) {
   return FUSE_GENERAL && FUSE_EXPERTS && f.sigmoid;
 }
 
-// Whether the experts' scales can join their weights in the sum, which costs the epilogue nothing.
+// Whether the experts' scales can be folded into their weights in the sum, at no cost to the epilogue.
 __device__ inline bool folds_scales(const Fused& f) {
   return FUSE_GENERAL && !FUSE_SCALES && is_summed(f) && f.scales[0] && !f.matrices[0].bias &&
          !is_gated(f);
 }
 
-// The rows from one stored matrix to the next, and those that come before its own in each.
+// The rows from one stored matrix to the next, and the rows that precede `matrix` within a stored
+// matrix. With `halves`, a stored matrix has the rows of `gate` and then those of `up`.
 __device__ inline int stored_rows(const Fused& f) {
   return f.matrices[0].rows << (FUSE_GENERAL && f.halves);
 }
@@ -77,7 +79,7 @@ __device__ inline int rows_before(const Fused& f, int matrix) {
   return FUSE_GENERAL && f.halves && matrix == 0 ? f.matrices[0].rows : 0;
 }
 
-// The experts that are multiplied, counting a dense matrix as one, and the vectors in x.
+// `used` counts the multiplied experts, or 1 for a dense matrix. `inputs` counts a token's vectors in x.
 __device__ inline int used(const Fused& f) { return has_experts(f) ? f.experts.used : 1; }
 __device__ inline int inputs(const Fused& f) {
   return FUSE_EXPERTS && f.experts.own_x ? used(f) : 1;
@@ -85,7 +87,7 @@ __device__ inline int inputs(const Fused& f) {
 
 constexpr int MOST_USED = 16;
 
-// The experts whose scores a warp ranks in its registers.
+// The number of experts whose scores a warp can rank in its registers.
 constexpr int HELD_KEYS = 256;
 constexpr int MOST_ROUTED = FUSE_PARTS ? 1024 : HELD_KEYS, MOST_GROUPS = 32;
 
@@ -93,19 +95,19 @@ __device__ inline bool has_plain_router(const Fused& f) {
   return f.experts.stored <= HELD_KEYS && !f.experts.bias && !f.experts.groups;
 }
 
-// The teams meet here before the epilogue. The feeder joins them if it has weights for the results.
+// The teams meet at this barrier before the epilogue. The feeder joins them if it weights the results.
 constexpr int SUMS_BARRIER = 14;
 
-// The rows that a block has of each segment.
+// The rows that a thread block has of each segment (see fusion/segments.cuh).
 struct alignas(16) Rows {
   int matrix, first_row;
   int rows;
-  int first_y;  // where the first goes, and has its residual
+  int first_y;  // the index of the first row in y, and in the residual
 };
 
-// What a block works out on the way, for its epilogue.
+// What a thread block records in shared memory along the way, for its epilogue.
 struct alignas(128) Notes {
-  Rows rows;          // which would take registers from the products
+  Rows rows;          // kept here to leave the registers to the products
   float squares[16];  // each warp's sum of x^2
   int experts[MOST_USED];
   float weights[MOST_USED];

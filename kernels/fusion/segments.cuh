@@ -1,21 +1,22 @@
-// How a fused launch is divided among blocks.
+// How a fused launch is divided among thread blocks.
 //
-// Whatever is combined into one value of y must meet in one block. So a block takes the same rows
-// of up and gate, and of every chosen expert. Each such stretch of rows is a segment, and the
-// segments pass through the ring one after another.
+// Everything that is combined into one value of y must meet in one block. So a block takes the same
+// rows of up and gate, and of every chosen expert. Each such stretch of rows is a *segment*, and
+// the segments pass through the ring one after another.
 //
-// Each token, and each matrix of a stack, is a *part* of the launch with blocks of its own. There
-// the segments take turns, a stage at a time. So all tokens that have chosen an expert ask for the same
-// rows of it at about the same time, and those come from memory once.
+// In the `parts` rung each token, and each matrix of a stack, is a *part* of the launch with its own
+// blocks. There the segments take turns, a stage at a time. So all tokens that have chosen an expert
+// request the same rows of it at about the same time, and those rows come from memory only once.
 #pragma once
 #include "fusion/options.cuh"
 
-// What a dense launch still has in flight when it passes the baton: more than relay, by measurement.
+// The KB that a dense launch still has in flight when it passes the baton. It measured faster with
+// more than `relay`'s TAIL_KB.
 #ifndef DENSE_TAIL_KB
 #define DENSE_TAIL_KB 70
 #endif
 
-// Where a stage comes from, if its expert were the first that is stored.
+// Where a stage comes from, as if its expert were number 0. The feeder adds the expert's offset.
 struct Source {
   Span span;
   const float* bias;  // of its first row, or null
@@ -24,9 +25,9 @@ struct Source {
 
 class Segments : public Rows {
   struct Settings {
-    Divisor by_blocks, by_tokens;  // to find a block's part of the launch, and its number there
+    Divisor by_blocks, by_tokens;  // to find a block's part of the launch, and its index there
     int parts, is_weighed;
-    int keys_at;              // in shared memory
+    int keys_at;              // the offset of `more_keys` in shared memory
     Blocks<MATRICES> blocks;  // of one part
     uint8_t tiling_of[MATRICES];
     Tiling tilings[3];  // one for each type, since types differ in their row bytes
@@ -39,7 +40,7 @@ class Segments : public Rows {
 
   int period;        // the stages of a segment, or the segments if they take turns
   unsigned inverse;  // a little over 2^31 / period, to divide by multiplying
-  int skew;          // of each segment's first row
+  int skew;          // the bytes by which each segment's first row is past a 16-byte boundary
   int input_units;   // between the inputs of neighbouring experts
   int gated;
   int stacked = 0;  // which matrix of a stack
@@ -86,7 +87,7 @@ class Segments : public Rows {
         if (row_bytes[j] == t.row_bytes)
           each =
               max(each, ceil_div(rows[j], own.blocks.ends[j] - (j ? own.blocks.ends[j - 1] : 0)));
-      // An expert's segment is a stage or two, so a step that divides it badly wastes much.
+      // An expert's segment is only a stage or two, so a pass that divides it badly wastes much work.
       int half_step = t.step_rows() / 2;
       if (has_experts(f) && t.lane_rows == 4 && ceil_div(each, half_step) % 2) t.lane_rows = 2;
       t.fit_stages(min(each, ceil_div(each * segments, t.teams)), STAGE_KB, room, LEAST_DEPTH);
@@ -111,8 +112,8 @@ class Segments : public Rows {
     return FUSE_EXPERTS && settings(f).is_weighed;
   }
 
-  // A spare block holds its SM's place for as long as the others. It repeats the first one's work, and
-  // stores nothing.
+  // A spare thread block pads the grid (parts/even.cuh). To occupy its SM for as long as the other
+  // blocks do, it repeats block 0's work, but stores nothing.
   __device__ static bool is_spare(const Fused& f) {
     return blockIdx.x >= settings(f).parts * settings(f).blocks.count();
   }
@@ -133,7 +134,7 @@ class Segments : public Rows {
                                 : token * inputs(f) * f.cols);
   }
 
-  // For the experts that a warp's registers cannot hold.
+  // Shared memory for the router's keys that a warp's registers cannot hold (fusion/choice.cuh).
   __device__ unsigned* more_keys(const Fused& f) const {
     return (unsigned*)(shared_memory() + settings(f).keys_at);
   }

@@ -1,14 +1,15 @@
-// A flag in global memory by which the two blocks on an SM take turns at requesting weights.
+// The *baton* is a flag in global memory by which the two thread blocks on an SM take turns at
+// requesting weights. 15-relay.cu says why.
 //
 // The flags lie in the launch's scratch memory, so kernels for different formats share them.
 #pragma once
 
-// With the memory to itself, a block needs a wider window than paced's early one.
+// Once it holds the baton a block has memory to itself, so it needs a wider early window than `paced`.
 #ifndef EARLY_KB
 #define EARLY_KB 27
 #endif
 
-// What is still in flight when the baton is passed, to cover the time that takes.
+// The KB still in flight when the baton is passed, which keep memory busy until the next block starts.
 #ifndef TAIL_KB
 #define TAIL_KB 36
 #endif
@@ -29,21 +30,21 @@ class Baton {
     t.windows.tail = Pace::stages(t, tail_kb);
   }
 
-  // A block with no more stages than the tail would pass it on at once, so it does not take it.
+  // A block with no more stages than the tail would pass the baton on at once, so it never takes it.
   template <class Rows>
   __device__ Baton(const Ring& ring, const Rows& share, void* scratch)
       : ring(ring),
         flag((int*)scratch + sm_index() % SMS * (LINE / 4)),
         held(Ring::feeds() && ring.t.windows.tail && share.has(ring.t.windows.tail, ring.t)) {}
 
-  // Returns when the block before has passed the baton, or its launch has ended.
+  // Returns when the previous launch's block has passed the baton, or that launch has ended.
   __device__ void take() const {
     if (!held) return;
     while (*flag && !ring.started()) __nanosleep(30);
     *flag = 1;
   }
 
-  // Passes it on once all but the last few of the block's `stages` have landed.
+  // Passes the baton on once all but the last few of the block's `stages` have landed.
   __device__ void pass(int stages) const {
     if (!held) return;
     ring.wait_landed(stages - 1 - ring.t.windows.tail);
@@ -51,7 +52,7 @@ class Baton {
   }
 };
 
-// Run by the thread that feeds the ring: it takes the baton, requests every stage, and passes it on.
+// Takes the baton, requests every stage, and passes the baton on. Run by the thread that feeds the ring.
 __device__ inline void feed_in_turn(Ring& ring, const Share& share, void* scratch) {
   const Baton baton(ring, share, scratch);
   baton.take();

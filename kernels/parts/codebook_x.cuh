@@ -1,4 +1,4 @@
-// x in shared memory, after the codebooks of those formats of a launch that have one.
+// Keeps the codebooks of a launch's formats, if they have any, in shared memory in front of x.
 #pragma once
 #include "parts/ptx.cuh"
 
@@ -22,7 +22,7 @@ template <class Xs, class... F> class WithCodebooks : public Xs {
     (copy<F>((uint4*)(shared + offset<F>())), ...);
   }
 
-  // The address in shared memory of format G's.
+  // The shared-memory address of format G's codebook.
   template <class G> __device__ uint32_t codebook() const { return first + offset<G>(); }
 
  private:
@@ -30,7 +30,7 @@ template <class Xs, class... F> class WithCodebooks : public Xs {
     return ((F::ID < G::ID ? CODEBOOK_BYTES<F> : 0) + ...);
   }
 
-  // The block's last warp may be the ring's feeder, which is not here.
+  // The thread block's last warp is left out, because it may be feeding the ring and never get here.
   template <class G> __device__ static void copy(uint4* to) {
     if constexpr (CODEBOOK_BYTES<G> > 0) {
       unsigned threads = max(32u, blockDim.x - 32);
@@ -42,7 +42,7 @@ template <class Xs, class... F> class WithCodebooks : public Xs {
   }
 };
 
-// What a block holds for a launch of these formats.
+// How a thread block holds x for a launch of these formats: with codebooks or without.
 template <bool CODEBOOKS, class First, class... Others> struct Held {
   using Type = typename First::Activations;
 };

@@ -1,14 +1,14 @@
-// Launches that overlap must each have one block on every SM.
+// Launches that overlap must be *even*: each must have one thread block on every SM.
 //
-// An SM has room for two. If it gets two blocks of one launch, another SM gets none, the launch takes
-// longer, and each later launch inherits that. So a short launch is padded with idle blocks, and one
-// of several waves does not let the next one start early.
+// An SM has room for two blocks. If it gets two of one launch, another SM gets none, the launch
+// takes longer, and each later launch inherits the imbalance. So a small grid is padded with idle
+// blocks, and a launch of several waves does not let the next launch start early.
 #pragma once
 #include "parts/ptx.cuh"
 
 constexpr int RESERVED_SHARED_BYTES = 1024;  // by the driver, for each block
 
-// A kernel of eight warps, with the registers that are left beside a block of a product.
+// Declares a kernel of eight warps that fits in the registers left beside a GEMV's thread block.
 #if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1204
 #define HALF_SM_KERNEL extern "C" __global__ void __maxnreg__(112)
 #else
@@ -18,7 +18,7 @@ constexpr int RESERVED_SHARED_BYTES = 1024;  // by the driver, for each block
 __device__ inline void take_half_of_each_sm(Launch& launch, const Gpu& gpu) {
   launch.grid = max(launch.grid, gpu.sms);
   launch.shared_bytes = max(launch.shared_bytes, gpu.shared_per_sm / 2 - RESERVED_SHARED_BYTES);
-  // The same for every launch, because an SM must drain before it changes its split.
+  // The same for every launch, because an SM must drain before it changes its carveout.
   launch.carveout = 100;
   launch.overlap = 1;
 }

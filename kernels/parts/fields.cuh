@@ -4,7 +4,7 @@
 
 // Four times the dot product of x with the 32 fields of BITS bits from word `first` of `w`.
 //
-// A mask takes the same field of four bytes, where it lies: `sums[k]` is 2^k times too large.
+// A mask picks one field from each of four bytes, in place, so `sums[k]` is 2^k times too large.
 template <int BITS, class W>
 __device__ inline int packed_dot(const W& w, int first, const XBlock& x) {
   constexpr int PER_BYTE = 8 / BITS;

@@ -1,4 +1,4 @@
-// The unit of a float format F, from its `word_weight`. x stays f32.
+// Builds a float format from F's `word_weight` (see parts/format.cuh). x stays f32.
 //
 // A unit is 32 weights in pieces of PIECE_BYTES that lie evenly over the row, so that neighbouring
 // lanes read neighbouring pieces.
@@ -35,7 +35,7 @@ class FloatX {
     sync_warps(15, warps);
   }
 
-  // Values 4 * index and on.
+  // Four values of x, from number 4 * index.
   __device__ float4 vector(int index) const { return copied ? copy[index] : load_fresh(x + index); }
 };
 

@@ -1,21 +1,22 @@
-// The format that is being compiled for. Its header under `formats` defines a struct with:
+// The weight format that is being compiled for. A *unit* is the weights of a row that one lane of a
+// fast rung multiplies at a time. The format's header under `formats` defines a struct with:
 //
 //   ID                 the type's number in ggml.
-//   weight(block, i)   weight i of a block, plainly: all that the f32 rungs need.
-//   UNIT               the weights of a row that one lane of a fast rung takes at a time.
-//   Activations, X     x as a block holds it, and the part of it that goes with one unit.
+//   weight(block, i)   weight i of a quant block, decoded simply. The f32 rungs need nothing else.
+//   UNIT               the number of weights in a unit.
+//   Activations, X     x as a thread block holds it, and the part of x that one unit multiplies.
 //   unit_x(xs, unit, first_unit)
-//                      that part. With several inputs, `first_unit` is where the wanted one begins.
+//                      reads that X. If x has several inputs, the wanted one begins at `first_unit`.
 //   unit_dot<WHOLE>(row, unit, x, cols)
 //                      the unit's share of a row's dot product, from shared memory. WHOLE says
 //                      that the row is a whole number of units, and aligned to match.
 //   warp_bytes(row_bytes, units)
-//                      how much further on in such a row a unit lies than the one 32 before it.
-//   SLOW               whether that takes so many instructions that more warps pay.
+//                      the bytes from a unit to the unit 32 later, in a row of whole units.
+//   SLOW               whether `unit_dot` takes so many instructions that more warps pay off.
 //   TIGHT              whether a lane that holds two units of x has no registers to spare.
-//   LONG_STAGE_KB      the size of a stage, if longer ones pay: they have fewer barriers. Else 0.
+//   LONG_STAGE_KB      the size of a stage, if long stages pay off by having fewer barriers. Else 0.
 //   ENTRIES, codebook()
-//                      only if it has a codebook, which `Activations` below keeps beside x.
+//                      only for a format with a codebook, which `Activations` below keeps beside x.
 #pragma once
 #include FORMAT_HEADER
 #include "parts/codebook_x.cuh"
@@ -29,7 +30,7 @@ using Activations = ActivationsOf<QGEMV_FORMATS>;
 using Activations = ActivationsOf<Format>;
 #endif
 
-// The same under plain names, for the rungs that have one format in a launch.
+// Shorthands for the members of `Format`, for the rungs that have one format in a launch.
 using X = Format::X;
 constexpr int UNIT = Format::UNIT;
 
@@ -41,7 +42,7 @@ __device__ inline float unit_dot(const uint8_t* row, int unit, const X& x, int c
   return Format::unit_dot<WHOLE>(row, unit, x, cols);
 }
 
-// The dot product of one block with its stretch of x, a weight at a time.
+// The dot product of one quant block with its stretch of x, a weight at a time.
 __device__ inline float block_dot(const uint8_t* block, const float* x) {
   float sum = 0;
 #pragma unroll 32
@@ -49,7 +50,7 @@ __device__ inline float block_dot(const uint8_t* block, const float* x) {
   return sum;
 }
 
-// One lane's share of a row when a warp's lanes take its blocks in turn.
+// One lane's share of a row's dot product, when a warp's lanes take the row's quant blocks in turn.
 __device__ inline float lane_dot(const Gemv& g, int row, const float* x) {
   const uint8_t* blocks = g.w + row * g.row_bytes();
   float sum = 0;

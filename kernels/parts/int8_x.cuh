@@ -1,15 +1,15 @@
-// x quantized to int8 in shared memory, in blocks of 32 with an f32 scale, as each launch begins.
+// x as each launch quantizes it into shared memory: int8, in quant blocks of 32 with an f32 scale.
 #pragma once
 #include "parts/load_x.cuh"
 #include "parts/slices.cuh"
 
-// Bytes left unused after each 64 values and their scales. With 8 the stride is five 16-byte words,
-// and being odd it takes neighbouring lanes to different banks; 56 puts them all on the same ones.
+// The padding after each 64 values and their scales. With 8 bytes the stride is five 16-byte words,
+// an odd number, so neighbouring lanes read different banks. With 56 they all read the same banks.
 #ifndef X_PAD
 #define X_PAD 8
 #endif
 
-// WORDS * 4 neighbouring values.
+// WORDS * 4 neighbouring values of x, in registers.
 template <int WORDS> struct XRun {
   int q[WORDS];
   float scale;
@@ -28,7 +28,7 @@ template <int WORDS> struct XRun {
 
 using XBlock = XRun<8>;
 
-// The sums of x's words `first` and on, WORDS for each, as two 16-bit values.
+// The sums of two neighbouring runs of WORDS words of x, from word `first`, as two 16-bit values.
 template <int WORDS> __device__ inline int two_sums(const XBlock& x, int first = 0) {
   int sums[2] = {};
   for (int i = 0; i < 2 * WORDS; i++)
@@ -36,25 +36,25 @@ template <int WORDS> __device__ inline int two_sums(const XBlock& x, int first =
   return __byte_perm(sums[0], sums[1], 0x5410);
 }
 
-// Two neighbouring blocks.
+// Two neighbouring quant blocks of x.
 struct XPair {
   XBlock blocks[2];
 };
 
-// 16 values from each of four neighbouring blocks: what q2_K, q3_K and q6_K pack into 16 bytes.
+// 16 values from each of four neighbouring quant blocks of x, as parts/k_quarters.cuh needs them.
 struct XQuarters {
   XRun<4> runs[4];
 };
 
-// x is loaded as `load_pairs` does it, so eight lanes share a block, and each lane has part of two.
+// x is loaded by `load_pairs`, so eight lanes share a quant block, and each lane has part of two blocks.
 class Int8X {
   static constexpr int QUANT_BYTES = 64, STRIDE = QUANT_BYTES + 2 * sizeof(float) + X_PAD;
 
   const uint8_t* shared;
   const float4* x;
   unsigned vectors;
-  unsigned vector, to_word;         // this lane's first, and where its quants go
-  unsigned scale_vector, to_scale;  // one of the block whose scale it stores, and where that goes
+  unsigned vector, to_word;         // this lane's first vector, and where its quants go
+  unsigned scale_vector, to_scale;  // a vector of the block whose scale this lane stores, and where
 
  public:
   __device__ static int bytes(int values, bool = false) { return ceil_div(values, 64) * STRIDE; }
@@ -71,9 +71,10 @@ class Int8X {
     settle(vectors, vector, to_word, scale_vector, to_scale);
   }
 
-  // Run by the block's first `warps` warps, which may read all of x when it returns. A lane loads
-  // BATCH pairs of vectors at once, so that a usual x takes one trip to L2, and quantizes TOGETHER
-  // at once, so that their shuffles overlap. `meanwhile` is called once the first are on their way.
+  // Quantizes x. Run by the thread block's first `warps` warps, which may read all of x afterwards.
+  // A lane loads BATCH pairs of vectors at once, so that a usual x takes one trip to L2, and
+  // quantizes TOGETHER pairs at once, so that their shuffles overlap. `meanwhile` is called after
+  // the first loads are issued.
   template <int BATCH, int TOGETHER, class F> __device__ void stage(int warps, F meanwhile) const {
     unsigned step = 64 * warps * CLUSTER, start = 0;
 #pragma unroll 1
@@ -91,7 +92,7 @@ class Int8X {
 #endif
   }
 
-  // The same for an x that is in registers already, all of it.
+  // Like `stage`, for an x that is already wholly in registers.
   template <int TOGETHER, int INPUTS, int PAIRS>
   __device__ void stage_from(int warps, const float4 (&values)[INPUTS][PAIRS][2]) const {
     Int8X part = *this;
@@ -101,7 +102,7 @@ class Int8X {
     sync_warps(15, warps);
   }
 
-  // Values 64 * unit and on.
+  // The 64 values from number 64 * unit.
   __device__ XPair pair(int unit) const {
     XPair pair;
     pair.blocks[0].read(quants(unit), scales(unit).x);
@@ -109,7 +110,7 @@ class Int8X {
     return pair;
   }
 
-  // Of values 128 * (unit / 2) and on, the first or second half of each block.
+  // The first or second half, by unit % 2, of each of the four quant blocks from value 128 * (unit / 2).
   __device__ XQuarters quarters(int unit) const {
     XQuarters quarters;
     for (int i = 0; i < 2; i++) {
@@ -120,7 +121,7 @@ class Int8X {
     return quarters;
   }
 
-  // Values 4 * i and on of block `block`, and its scale.
+  // Values 4i to 4i + 3 of a quant block, and that block's scale.
   __device__ int word(unsigned block, int i) const {
     return ((const int*)quants(block / 2))[block % 2 * 8 + i];
   }
@@ -135,8 +136,8 @@ class Int8X {
 
   __device__ static bool upper() { return threadIdx.x & 4; }
 
-  // Run by a whole warp: lanes past the end take part in the shuffles. Every launch waits for
-  // this, so each block has shuffles of its own, which keeps their chain short.
+  // Run by a whole warp, since lanes past the end of x take part in the shuffles. This is on every
+  // launch's critical path, so the two quant blocks get separate shuffles, which keeps each chain short.
   __device__ static Quantized quantize(float4 a, float4 b) {
     float scales[] = {peak(a), peak(b)};
 #pragma unroll
@@ -187,7 +188,7 @@ class Int8X {
   }
 };
 
-// What the quantized formats share: a unit is 64 weights, and by default meets 64 neighbours in x.
+// Defaults for the quantized formats: a unit is 64 weights, and multiplies 64 neighbouring values of x.
 struct Int8Format {
   static constexpr int UNIT = 64;
   static constexpr bool SLOW = false, TIGHT = false;

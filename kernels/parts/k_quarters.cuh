@@ -1,5 +1,6 @@
-// What q2_K, q3_K and q6_K share. Each 16 weights have a scale, and in each half of a block of 256
-// one byte holds two bits of weights j, j + 32, j + 64 and j + 96. So 16 such bytes make a unit.
+// What q2_K, q3_K, q6_K and tq2_0 share. In each half of a quant block of 256, one byte holds two
+// bits of weights j, j + 32, j + 64 and j + 96. For the formats that derive from `Quarters`, which
+// q2_K does not, 16 such bytes make a unit. In the K types each 16 weights have a scale.
 #pragma once
 #include "parts/int8_x.cuh"
 
@@ -16,17 +17,17 @@ __device__ inline int crumb(const uint8_t* crumbs, int i) {
   return crumbs[i / 128 * 32 + i % 32] >> i / 32 % 4 * 2 & 3;
 }
 
-// Of a block's 16 scales, the one for run `run` of unit `part`.
+// Which of a quant block's 16 scales belongs to run `run` of unit `part`.
 __device__ inline int scale_index(int part, int run) { return part / 2 * 8 + 2 * run + part % 2; }
 
-// Byte i of four that are each under 128. On Hopper, picking them in two ways shares the work
-// between two of the SM's pipelines. On sm_120 that would spill in a mixed launch.
+// Byte i of four bytes that are each under 128. On Hopper, using both dp4a and prmt shares the work
+// between two of the SM's pipelines. On sm_120 that would spill in a launch of mixed types.
 __device__ inline int pick_byte(uint32_t bytes, int i) {
   return ARCH == 900 && i >= 2 ? dot4(bytes, 1 << 8 * i, 0) : __byte_perm(bytes, 0, 0x4440 + i);
 }
 
 // The dot product of x with the field of `bits` bits from bit `shift` of each of 16 bytes. The
-// field is multiplied where it lies, and the sum shifted once.
+// fields are multiplied in place, and only their sum is shifted.
 template <class W>
 __device__ inline int field_dot(const W& w, int shift, int bits, const XRun<4>& x) {
   uint32_t mask = each_byte((1 << bits) - 1) << shift;

@@ -40,7 +40,8 @@ __device__ inline float k_scaled(const uint8_t* block, int part, int2 dots, cons
   return head.half(0) * scaled - head.half(2) * offset;
 }
 
-// Slice `b`. Read as an f16, a scale is 2^24 times too small, and is quickest converted so.
+// Slice `b` (parts/slices.cuh). A 6-bit scale is converted fastest by reading it as a subnormal
+// f16. That makes it 2^24 times too small, which the slice's factor undoes.
 template <class R> __device__ inline Slice<> k_slice(const R& row, int b, uint2 quants) {
   uint32_t a = row.word(4), c = row.word(12);
   uint32_t four = b < 4 ? a & each_byte(0x3f) : (c & each_byte(0x0f)) | (a >> 2 & each_byte(0x30));

@@ -1,8 +1,8 @@
-// How a block's warps load x, in vectors of four floats.
+// How a thread block's warps load x, in *vectors* of four floats.
 //
-// Every SM reads the same x at the same moment, so L2 serves it at a fraction of its usual rate, and
-// at half of that again unless each request is for whole lines. So a warp loads 32 neighbouring
-// vectors, and then the next 32: a pair for each lane.
+// Every SM reads the same x at the same moment, so L2 serves x at a fraction of its usual rate, and
+// at half of that again unless each request is for whole cache lines. So a warp loads 32
+// neighbouring vectors, and then the next 32, which gives each lane a *pair* of vectors.
 #pragma once
 #include "parts/ptx.cuh"
 
@@ -11,13 +11,13 @@ __device__ inline unsigned first_vector() {
   return (threadIdx.x / 32 * CLUSTER + blockIdx.x % CLUSTER) * 64 + threadIdx.x % 32;
 }
 
-// Multiplies values by a norm's weights, and returns the sum of their squares from before.
+// Multiplies `v` by a norm's weights, and returns the sum of the squares of the original `v`.
 __device__ inline float weigh(float4& v, float4 w) {
   float squares = v.x * v.x + v.y * v.y + (v.z * v.z + v.w * v.w);
   return v = {v.x * w.x, v.y * w.y, v.z * w.z, v.w * w.w}, squares;
 }
 
-// This lane's pairs from vector `first` on, `step` apart. Past the last of `vectors` they are zeros.
+// Loads this lane's pairs from vector `first` on, `step` apart. Vectors past the end of x are zeros.
 template <int PAIRS>
 __device__ inline void load_pairs(float4 (&values)[PAIRS][2], const float4* x, unsigned first,
                                   unsigned step, unsigned vectors) {

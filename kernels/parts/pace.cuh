@@ -1,21 +1,21 @@
-// A limit on the bytes that a block has in flight.
+// A limit on the bytes that a thread block has in flight. Counted in stages, it is called the *window*.
 //
-// Memory is busy with about 30 KB in flight for each SM. More only queues, and all else queues
-// behind it: the x of the launch that is running, and the weights that it still needs.
+// About 30 KB in flight for each SM keep memory busy. Further requests only queue, and they delay
+// the running launch's loads of its x and of the weights that it still needs.
 #pragma once
 #include "parts/ring.cuh"
 
-// The limit while the previous launch runs,
+// The limit while the previous launch still runs.
 #ifndef EARLY_KB
 #define EARLY_KB 18
 #endif
 
-// and once it has ended, when this launch's weights come first.
+// The limit once the previous launch has ended, when this launch's weights come first.
 #ifndef LATE_KB
 #define LATE_KB 72
 #endif
 
-// Experts start from an empty ring, and stages that are requested together land together, and late.
+// The limit for experts. Their ring starts empty, and stages requested together land together, and late.
 #ifndef EXPERT_KB
 #define EXPERT_KB 54
 #endif
@@ -38,7 +38,7 @@ class Pace {
     t.windows.early = starts_late ? t.windows.late : stages(t, EARLY_KB);
   }
 
-  // The stages nearest to a size; at least one, and no more than the ring has.
+  // The number of stages nearest to `kb`: at least one, and no more than the ring holds.
   __device__ static int stages(const Tiling& t, int kb) {
     return max(1, min(t.slots, (kb * 1024 + t.slot_bytes / 2) / max(t.slot_bytes, 1)));
   }

@@ -1,7 +1,7 @@
-// The unit of a format F with blocks of 32, from its `int8_dot`: two neighbouring blocks.
+// Builds a format with quant blocks of 32 from F's `int8_dot`. A unit is two neighbouring quant blocks.
 //
-// One block of 18 or 34 bytes is not aligned to a word, but two are. They are an odd number of
-// words long, so a lane for each pair reads shared memory without bank conflicts.
+// One block of 18 or 34 bytes is not aligned to a word, but a pair is. Such a pair is an odd number
+// of words long, so lanes that each read a pair from shared memory have no bank conflicts.
 #pragma once
 #include "parts/int8_x.cuh"
 
@@ -10,7 +10,7 @@ template <class F, int BYTES> struct Pairs : Int8Format {
   __device__ static float unit_dot(const uint8_t* row, int unit, const X& x, int cols) {
     Words<2 * BYTES, WHOLE ? 2 * BYTES : BYTES> w(row + unit * 2 * BYTES);
     float first = F::int8_dot(w, 0, x.blocks[0]), second = F::int8_dot(w, BYTES, x.blocks[1]);
-    // After an odd block come other bytes, which may read as NaN.
+    // If a row has an odd number of blocks, its last unit ends in other bytes, which may read as NaN.
     return WHOLE || unit < cols / UNIT ? first + second : first;
   }
 };

@@ -2,7 +2,7 @@
 #pragma once
 #include "parts/rows.cuh"
 
-// The weights in 16 bytes of quants: half a q8_0 block, or a whole q4_0 one.
+// A *run* is the weights in 16 bytes of quants: half a q8_0 block, or a whole q4_0 block.
 constexpr int RUN = 32 * 16 / (BLOCK_BYTES - 2);
 
 struct PlanarRow {
@@ -17,7 +17,8 @@ struct PlanarRow {
 
   __device__ float scale(int run) const { return half_to_float(scales[run * RUN / 32]); }
 
-  // The share of one of `lanes` lanes that take the runs in turn. x has `pad` floats after each run.
+  // This lane's partial sum, when `lanes` lanes take the runs in turn. x has `pad` floats after
+  // each run.
   __device__ float dot(const float* x, int lanes = 32, int pad = 0) const {
     float sum = 0;
     for (int run = threadIdx.x % lanes; run < runs; run += lanes)
@@ -40,7 +41,7 @@ struct PlanarRow {
   }
 };
 
-// `soa` with WARPS warps to a row, whose sums meet in shared memory.
+// The `soa` kernel with WARPS warps to a row, which add up their sums in shared memory.
 template <int WARPS> __device__ inline void split_row(const Gemv& g) {
   __shared__ float sums[BLOCK_WARPS];
   int row = my_row(WARPS), warp = threadIdx.x / 32;

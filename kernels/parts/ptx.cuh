@@ -1,13 +1,13 @@
-// Every piece of inline PTX, each in a function that says what it is for.
+// The rungs' inline PTX, each piece in a function that says what it is for.
 #pragma once
 #include "qgemv.cuh"
 
-// Cache policy for weights: 1 marks them as read once, so that they leave x and y in the caches.
+// Cache policy for weights: 1 marks them as read once, so that they do not evict x and y.
 #ifndef STREAMING
 #define STREAMING 1
 #endif
 
-// Blocks that share the work of quantizing x, each writing its part to all (sm_90).
+// The thread blocks of a cluster share the quantizing of x, and each writes its part to all (sm_90).
 #ifndef CLUSTER
 #define CLUSTER 1
 #endif
@@ -25,8 +25,8 @@ template <class T> __device__ inline T opaque(T value) {
   return value;
 }
 
-// Makes the compiler work `values` out here, and not where they are first used, by asserting what
-// it cannot know: that none is negative. Run by a whole warp.
+// Makes the compiler compute `values` here, and not where they are first used, by asserting
+// something that it cannot know: that none is negative. Run by a whole warp.
 template <class... T> __device__ inline void settle(T&... values) {
   int all = ((values = opaque(values)) | ...);
   if (__any_sync(~0u, all < 0)) __trap();
@@ -48,7 +48,7 @@ __device__ inline unsigned sm_count() {
 // This thread's warp. The shuffle tells the compiler that all its lanes agree.
 __device__ inline int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
 
-// threadIdx.x, such that nothing is worked out from it ahead of time. Run by a whole warp.
+// threadIdx.x, in a form from which the compiler precomputes nothing. Run by a whole warp.
 __device__ inline unsigned fresh_thread_index() {
   return __shfl_sync(~0u, threadIdx.x, threadIdx.x);
 }
@@ -59,8 +59,8 @@ __device__ inline uint8_t* shared_memory() {
   return dynamic_shared;
 }
 
-// The same, run by a whole warp. The shuffle makes the compiler hold the address in a register,
-// where it would read a slow special register at each use.
+// Like `shared_memory`, but run by a whole warp. The shuffle makes the compiler hold the address in
+// a register. Otherwise it would read a slow special register at each use.
 __device__ inline uint8_t* held_shared_memory() {
   return (uint8_t*)__cvta_shared_to_generic(__shfl_sync(~0u, shared_address(shared_memory()), 0));
 }
@@ -81,7 +81,7 @@ __device__ inline float fast_exp(float value) {
 
 __device__ inline float fast_sigmoid(float value) { return reciprocal(1 + fast_exp(-value)); }
 
-// sm_60 has no DP4A. Its video instruction multiplies one pair of bytes where they lie, whereas
+// sm_60 has no DP4A. Its video instruction vmad multiplies one pair of bytes in place, whereas
 // unpacked bytes would not fit the registers.
 #define QGEMV_VMAD(types, i) \
   asm("vmad.s32." types " %0, %1.b" #i ", %2.b" #i ", %0;" : "+r"(sum) : "r"(w), "r"(x));
@@ -98,7 +98,7 @@ __device__ inline int dot4(int w, int x, int sum) {
 #endif
 }
 
-// The same for unsigned weights, which lets high nibbles be multiplied where they lie.
+// `dot4` for unsigned weights, which lets high nibbles be multiplied without a shift.
 __device__ inline int dot4_unsigned(uint32_t w, int x, int sum) {
 #if ARCH >= 610
   asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(w), "r"(x));
@@ -121,7 +121,7 @@ __device__ inline int dot2(int halves, uint32_t bytes, bool high, int sum) {
 }
 
 // Looks four nibbles up in a table of eight bytes below 128. A nibble from 8 up gives 0, because
-// it selects the sign of a byte: __byte_perm would mask that bit off.
+// prmt then replicates the byte's sign bit. __byte_perm would mask off the nibble's top bit.
 __device__ inline uint32_t look_up(uint2 table, uint32_t nibbles) {
   uint32_t bytes;
   asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(table.x), "r"(table.y), "r"(nibbles));
@@ -134,7 +134,7 @@ __device__ inline uint32_t mask_and_flip(uint32_t word, uint32_t mask, uint32_t 
   return word;
 }
 
-// Likewise the bits of `ones` where `mask` is set, and else those of `zeros`.
+// The bits of `ones` where `mask` is set, and of `zeros` elsewhere, in one instruction.
 __device__ inline uint32_t merge_bits(uint32_t mask, uint32_t ones, uint32_t zeros) {
   asm("lop3.b32 %0, %0, %1, %2, 0xe2;" : "+r"(ones) : "r"(mask), "r"(zeros));
   return ones;
@@ -163,8 +163,8 @@ __device__ inline uint8_t float_to_e4m3(float value) {
   return pair;
 }
 
-// Byte i of a word as an f8_e4m3, divided by E4M3_FACTOR. Either way two bytes become f16 at once.
-// Moved bits make the two NaN codes finite, and ggml's check of a tensor refuses those.
+// Byte i of a word as an f8_e4m3, divided by E4M3_FACTOR. Both paths widen two bytes to f16 at once.
+// Without F8_CONVERT the two NaN codes become finite, but ggml's check of a tensor refuses those codes.
 __device__ inline float e4m3_to_float(uint32_t word, int i) {
 #if F8_CONVERT
   return half_to_float(e4m3_to_halves(word, i / 2) >> i % 2 * 16);
@@ -189,8 +189,8 @@ __device__ inline uint4 load_weights(const uint4* p) {
 #endif
 }
 
-// Four floats that the previous launch may have just written: not from L1, and never moved above
-// the wait for that launch.
+// Loads four floats that the previous launch may have just written. The load bypasses L1, and the
+// compiler never moves it above the wait for that launch.
 __device__ inline float4 load_fresh(const float4* p) {
   float4 v;
   asm volatile("ld.global.cg.v4.f32 {%0, %1, %2, %3}, [%4];"
@@ -200,7 +200,7 @@ __device__ inline float4 load_fresh(const float4* p) {
   return v;
 }
 
-// The same, or zeros. It takes a predicate, so that the compiler works out addresses only once.
+// `load_fresh` if `wanted`, or else zeros. With a predicate, the compiler computes addresses only once.
 __device__ inline float4 load_fresh_if(bool wanted, const float4* p) {
   float4 v{};
   asm volatile(
@@ -211,7 +211,7 @@ __device__ inline float4 load_fresh_if(bool wanted, const float4* p) {
   return v;
 }
 
-// The same for one word.
+// `load_fresh` for one 32-bit word.
 template <class T> __device__ inline T load_fresh(const T* p) {
   static_assert(sizeof(T) == 4);
   union {
@@ -222,7 +222,7 @@ template <class T> __device__ inline T load_fresh(const T* p) {
   return word.value;
 }
 
-// The same, or zero.
+// `load_fresh` for one float if `wanted`, or else zero.
 __device__ inline float load_fresh_if(bool wanted, const float* p) {
   float value = 0;
   asm volatile("{ .reg .pred p; setp.ne.s32 p, %2, 0; @p ld.global.cg.f32 %0, [%1]; }"
@@ -232,8 +232,8 @@ __device__ inline float load_fresh_if(bool wanted, const float* p) {
   return value;
 }
 
-// Two words of shared memory, or zeros. Given a choice between values, the compiler would make it
-// again at each use.
+// Two words of shared memory if `wanted`, or else zeros. If this were written as a choice between
+// two values, the compiler would repeat the choice at each use.
 __device__ inline uint2 load_shared_if(bool wanted, const uint2* p) {
   uint2 v{};
   asm volatile("{ .reg .pred p; setp.ne.s32 p, %3, 0; @p ld.shared.v2.b32 {%0, %1}, [%2]; }"
@@ -248,8 +248,8 @@ __device__ inline void prefetch_line(const void* p) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(p));
 }
 
-// Stores a word to shared memory, that of every block in the cluster if there is one. It takes a
-// predicate, where an `if` would have the compiler branch.
+// Stores a word to shared memory if `wanted`. In a cluster it goes to every thread block. The store
+// is predicated, because an `if` would make the compiler branch.
 __device__ inline void store_shared_if(bool wanted, uint32_t address, int word) {
 #if CLUSTER > 1
   for (int rank = 0; rank < CLUSTER; rank++)
@@ -265,7 +265,7 @@ __device__ inline void store_shared_if(bool wanted, uint32_t address, int word) 
 #endif
 }
 
-// The same for a float in global memory.
+// A predicated store of a float to global memory.
 __device__ inline void store_if(bool wanted, float* to, float value) {
   asm volatile("{ .reg .pred p; setp.ne.s32 p, %0, 0; @p st.global.f32 [%1], %2; }" ::"r"(+wanted),
                "l"(to), "f"(value));
@@ -276,7 +276,7 @@ __device__ inline void sync_warps(int barrier, int warps) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(32 * warps) : "memory");
 }
 
-// Counts a warp at such a barrier, without waiting there.
+// Counts this warp in at a `sync_warps` barrier, without waiting there.
 __device__ inline void arrive_with_warps(int barrier, int warps) {
   asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(32 * warps) : "memory");
 }
@@ -288,13 +288,13 @@ __device__ inline void copy_async(uint4* to, const uint4* from) {
                : "memory");
 }
 
-// The same for one float.
+// Starts a copy of one float from global to shared memory.
 __device__ inline void copy_async(float* to, const float* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from)
                : "memory");
 }
 
-// A copy of 16 bytes or nothing, by a predicate.
+// Starts a copy of 16 bytes if `wanted`, by a predicate.
 __device__ inline void copy_async_if(bool wanted, uint4* to, const uint4* from) {
   asm volatile(
       "{ .reg .pred p; setp.ne.s32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16; }" ::"r"(
@@ -303,7 +303,7 @@ __device__ inline void copy_async_if(bool wanted, uint4* to, const uint4* from) 
       : "memory");
 }
 
-// The same to an address in shared memory, which gets zeros instead if `clears` is negative.
+// Like `copy_async_if`, with `to` as a shared-memory address. Writes zeros if `clears` is negative.
 __device__ inline void copy_or_clear_if(bool wanted, int clears, uint32_t to, const void* from) {
   asm volatile(
       "{ .reg .pred p, q; setp.ne.s32 p, %2, 0; setp.lt.s32 q, %3, 0;\n"
@@ -312,7 +312,7 @@ __device__ inline void copy_or_clear_if(bool wanted, int clears, uint32_t to, co
       : "memory");
 }
 
-// Makes a group of this thread's copies since the last group.
+// Commits this thread's copies since the last commit as one group.
 __device__ inline void close_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits for all of this thread's groups but the newest PENDING.
@@ -331,14 +331,14 @@ __device__ inline uint32_t pack_halves(float low, float high) {
   return packed;
 }
 
-// The same as bf16.
+// Two floats as bf16 ("brain" floats), the first in the low half.
 __device__ inline uint32_t pack_brains(float low, float high) {
   uint32_t packed;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(high), "f"(low));
   return packed;
 }
 
-// Of pairs of f16.
+// Arithmetic on pairs of f16.
 __device__ inline uint32_t subtract_pairs(uint32_t a, uint32_t b) {
   asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   return a;
@@ -349,7 +349,7 @@ __device__ inline uint32_t multiply_pairs(uint32_t a, uint32_t b) {
   return a;
 }
 
-// An 8x8 matrix of 16-bit values, of which lane 4g + c has columns 2c and 2c + 1 of row g.
+// Transposes an 8x8 matrix of 16-bit values, of which lane 4g + c has columns 2c and 2c + 1 of row g.
 __device__ inline uint32_t transpose_matrix(uint32_t pair) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
   return pair;
@@ -371,7 +371,7 @@ template <bool TRANSPOSED> __device__ inline uint4 load_matrices(const void* row
   return m;
 }
 
-// The same for two, whose rows the first 16 lanes give.
+// Two 8x8 matrices of f16, not transposed. The first 16 lanes give the addresses of the rows.
 __device__ inline uint2 load_two_matrices(const void* row) {
   uint2 m;
   asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
@@ -394,7 +394,7 @@ template <bool BRAIN> __device__ inline void multiply_floats(float4& sums, uint4
   else QGEMV_MMA("f16.f16");
 }
 
-// The same for a (16x8) and b (8x8) in tf32: floats whose low 13 bits are ignored.
+// sums (16x8, f32) += a (16x8) times b (8x8), in tf32: floats whose low 13 bits are ignored.
 __device__ inline void multiply_tf32(float4& sums, float4 a, float2 b) {
   auto bits = [](float value) { return __float_as_uint(value); };
   asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7},"
@@ -404,7 +404,7 @@ __device__ inline void multiply_tf32(float4& sums, float4 a, float2 b) {
         "r"(bits(b.y)));
 }
 
-// The same for a (16x32) and b (32x8) in signed bytes,
+// sums (16x8, int32) += a (16x32) times b (32x8), in signed bytes.
 __device__ inline void multiply_bytes(int4& sums, uint4 a, uint2 b) {
   asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7},"
       " {%8, %9}, {%0, %1, %2, %3};"
@@ -412,7 +412,7 @@ __device__ inline void multiply_bytes(int4& sums, uint4 a, uint2 b) {
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
 }
 
-// and for a (16x16) and b (16x8).
+// sums (16x8, int32) += a (16x16) times b (16x8), in signed bytes.
 __device__ inline void multiply_bytes(int4& sums, uint2 a, uint32_t b) {
   asm("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5}, {%6},"
       " {%0, %1, %2, %3};"
@@ -424,7 +424,7 @@ __device__ inline void multiply_bytes(int4& sums, uint2 a, uint32_t b) {
 #if ARCH >= 900
 // ---- Barriers in shared memory, which the copy engine can signal
 
-// A barrier whose phase ends on so many arrivals.
+// Sets up an mbarrier whose phase ends after `arrivals` arrivals.
 __device__ inline void barrier_init(uint64_t* barrier, int arrivals = 1) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)),
                "r"(arrivals)
@@ -451,7 +451,7 @@ __device__ inline void barrier_wait(uint64_t* barrier, int phase) {
       : "memory");
 }
 
-// The same for a barrier's first phase, when its bytes come from another block of the cluster.
+// Waits for the end of a barrier's first phase, when its bytes come from another block of the cluster.
 __device__ inline void barrier_wait_for_cluster(uint64_t* barrier) {
   asm volatile(
       "{ .reg .pred done;\n"
@@ -473,7 +473,7 @@ __device__ inline bool barrier_passed(uint64_t* barrier, int phase = 0) {
   return passed;
 }
 
-// ---- The copy engine. Addresses and sizes are multiples of 16.
+// ---- The copy engine (TMA). Addresses and sizes are multiples of 16.
 
 __device__ inline uint64_t weight_policy() {
   uint64_t policy;
@@ -485,7 +485,7 @@ __device__ inline uint64_t weight_policy() {
   return policy;
 }
 
-// From sm_120 a copy to the cluster's shared memory is a system call. CUDA 12.8 has the other form.
+// From sm_120 a copy to shared::cluster compiles to a system call. CUDA 12.8 has the shared::cta form.
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 1200
 #define BULK_TARGET "shared::cta"
 #else
@@ -503,7 +503,7 @@ __device__ inline void copy_bulk(void* to, const void* from, int bytes, uint64_t
       : "memory");
 }
 
-// The same in two steps, for several copies: each is started, and then their bytes are announced.
+// Starts one of several copies that share a barrier. `expect_pieces` must follow the last of them.
 __device__ inline void copy_piece(uint32_t to, const void* from, int bytes, uint64_t* barrier) {
   asm volatile(
       "cp.async.bulk." BULK_TARGET
@@ -512,7 +512,7 @@ __device__ inline void copy_piece(uint32_t to, const void* from, int bytes, uint
       : "memory");
 }
 
-// Announces those bytes, and arrives at the barrier. Some of them may have landed already.
+// Tells the barrier how many bytes to expect, and arrives at it. Some may have landed already.
 __device__ inline void expect_pieces(int bytes, uint64_t* barrier) {
   asm volatile(
       "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)),
@@ -520,7 +520,7 @@ __device__ inline void expect_pieces(int bytes, uint64_t* barrier) {
       : "memory");
 }
 
-// Whether this is the one lane that is picked from a whole warp. The compiler knows that it is alone.
+// True in exactly one lane of a whole warp. With elect.sync, the compiler knows that the lane is alone.
 __device__ inline bool is_elected() {
   // CUDA 12.9 crashes on a copy under `elect` for sm_120.
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 1200 && __CUDACC_VER_MAJOR__ < 13
@@ -541,7 +541,7 @@ __device__ inline void prefetch_bulk(const void* from, int bytes) {
 
 // ---- Programmatic dependent launch
 
-// Lets the next launch start, once every block of this one has said so.
+// Lets the next launch start, once every thread block of this launch has called this or exited.
 __device__ inline void release_next_launch() { asm volatile("griddepcontrol.launch_dependents;"); }
 
 // Returns when the previous launch has ended and its writes can be seen. Until then only weights
@@ -555,7 +555,7 @@ __device__ inline void wait_for_previous_launch() {
 __device__ inline void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
 __device__ inline void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
-// Stores a float where `to` is in another block of the cluster, and counts its bytes at the barrier there.
+// Stores a float at `to` in the cluster's block `rank`, and counts its bytes at that block's `barrier`.
 __device__ inline void send_to_block(int rank, float* to, float value, uint64_t* barrier) {
   asm volatile(
       "{ .reg .b32 to, barrier; mapa.shared::cluster.u32 to, %1, %0;\n"

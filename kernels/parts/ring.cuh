@@ -1,11 +1,11 @@
-// A ring of stages in shared memory, filled by Hopper's copy engine. One thread of an extra warp
-// feeds it, and the teams drain it.
+// A ring of *slots* in shared memory, each of which holds one stage. One thread of an extra warp *feeds*
+// the ring by requesting copies from Hopper's copy engine, and the teams *drain* it by multiplying.
 #pragma once
 #include "parts/even.cuh"
 #include "parts/team.cuh"
 
-// Blocks that must fit on an SM, which caps their registers and shared memory. Two leave room for
-// the next launch beside this one.
+// The thread blocks that must fit on an SM, which caps their registers and shared memory. With two,
+// the next launch has room beside this launch.
 #ifndef RESIDENT
 #define RESIDENT 2
 #endif
@@ -15,7 +15,7 @@
 #define DEPTH 32
 #endif
 
-// Long rows are taken fewer to a stage, until the ring has this many.
+// With long rows, a stage gets fewer rows until the ring holds at least this many stages.
 #ifndef LEAST_DEPTH
 #define LEAST_DEPTH 5
 #endif
@@ -23,8 +23,8 @@
 #define RING_KERNEL extern "C" __global__ void __launch_bounds__(32 * (WARPS + 1), RESIDENT)
 
 class Ring {
-  // Stage s uses barrier s % TURNS, whatever its slot. A barrier tells only odd phases from even
-  // ones, so no team may wait two phases ahead: there are as many as slots and teams together.
+  // Stage s uses barrier s % TURNS, whatever its slot. A barrier tells only odd phases from even ones,
+  // so no team may wait two phases ahead. `limit_slots` therefore keeps slots + teams within TURNS.
   static constexpr unsigned TURNS = 32;
 
   // The barriers of each kind that one warp sets up. At least one is left over, for `start`.
@@ -58,8 +58,8 @@ class Ring {
            other_bytes;
   }
 
-  // Calls `plan`. If x and two stages exceed the room, no other block can join this one on its SM,
-  // so it is planned again with all of the SM. Launches then overlap only as their blocks end.
+  // Calls `plan`. If x and two stages exceed the room, no other thread block fits on the SM anyway,
+  // so the launch is planned again with the whole SM. Launches then overlap only as their blocks end.
   template <class Plan> __device__ static Launch fit(Gpu gpu, Plan plan) {
 #pragma unroll 1
     for (bool alone = false;; alone = true) {
@@ -77,7 +77,7 @@ class Ring {
 
   __device__ static bool feeds() { return threadIdx.x == 32 * WARPS; }
 
-  // Run by the whole block. A warp sets barriers up one at a time, so all warps share the work.
+  // Run by the whole block. A warp can only set up one barrier at a time, so all warps share the work.
   __device__ explicit Ring(const Tiling& tiling)
       : barriers((Barriers*)held_shared_memory()), t(tiling) {
     int warp = warp_index();
@@ -92,7 +92,7 @@ class Ring {
 #if CLUSTER > 1
     cluster_arrive();
     cluster_wait();
-    if (!drains()) cluster_arrive();  // for x, in which this warp has no part
+    if (!drains()) cluster_arrive();  // this warp skips the staging of x, but its barrier counts it
 #else
     __syncthreads();
 #endif
@@ -108,8 +108,8 @@ class Ring {
     if (++next_slot == t.slots) next_slot = 0;
   }
 
-  // The same for a stage of `count` pieces, which lie `stride` apart and land `pitch` apart. Each is
-  // widened to 16-byte boundaries.
+  // Requests a stage of `count` pieces, which lie `stride` bytes apart in memory and land `pitch`
+  // bytes apart in the slot. Each piece is widened to 16-byte boundaries.
   __device__ void request(const uint8_t* from, int bytes, int count, int stride, int pitch,
                           int stage) {
     if (stage >= t.slots) wait_freed(stage - t.slots);
@@ -119,7 +119,7 @@ class Ring {
     if (stride % 16 == 0) {
       int skew = (uint64_t)from % 16, widened = (skew + bytes + 15) & ~15;
       from -= skew, total = count * widened;
-      // A branch after a copy waits for it to be taken up, so they go in runs.
+      // A branch after a copy stalls until the engine has taken the copy, so the copies are unrolled.
       auto run = [&](int copies) {
 #pragma unroll
         for (int i = 0; i < copies; i++, from += stride, to += pitch)
@@ -149,7 +149,7 @@ class Ring {
   __device__ void wait_landed(int stage) const { barrier_wait(landed(stage), stage / TURNS); }
   __device__ void wait_freed(int stage) const { barrier_wait(freed(stage), stage / TURNS); }
 
-  // The same questions, without waiting.
+  // Like `wait_landed` and `wait_freed`, but these only ask, and do not wait.
   __device__ bool has_landed(int stage) const {
     return barrier_passed(landed(stage), stage / TURNS);
   }
@@ -165,7 +165,7 @@ class Ring {
   // The shared memory after the last slot.
   __device__ uint8_t* end() const { return slot(t.slots); }
 
-  // One team's way round the ring.
+  // One team's position in the ring, as it acquires and releases its stages in order.
   class Stages {
     const Ring& ring;
     int at, step;
@@ -191,7 +191,8 @@ class Ring {
     }
   };
 
-  // Run by the teams. `before_x` is called after all that needs only the shape.
+  // Run by the teams. `before_x` is called after all the setup that needs only the shape, and
+  // before x is read, so that it can wait for the previous launch.
   template <int COLUMNS = 1, class F>
   __device__ void drain(const Gemv& g, const Share& share, F before_x) const {
     const Team<Share, COLUMNS> team(g, t, share, end());

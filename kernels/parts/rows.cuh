@@ -1,4 +1,4 @@
-// The geometry of the f32 rungs: blocks of eight warps, with one or more warps to a row.
+// The launch geometry of the rungs with f32 x: thread blocks of eight warps, one or more to a row.
 #pragma once
 #include "qgemv.cuh"
 
@@ -8,7 +8,7 @@ __device__ inline Launch warps_per_row(const Gemv& g, int warps, int shared_floa
   return {ceil_div(g.rows, BLOCK_WARPS / warps), 32 * BLOCK_WARPS, 4 * shared_floats};
 }
 
-// This thread's row. In the last block it may lie past the matrix.
+// This thread's row. In the last thread block it may lie past the matrix.
 __device__ inline int my_row(int warps = 1) {
   return (blockIdx.x * BLOCK_WARPS + threadIdx.x / 32) / warps;
 }

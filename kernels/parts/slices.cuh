@@ -1,37 +1,37 @@
 // What a quantized format gives the tensor cores, which take a row 256 weights at a time.
 //
-//   slice(row, b)      weights 32 b and on. Four lanes share them: lane t of the four has the quants
-//                      from 4 t in one word, and those from 16 + 4 t in another. With a codebook it
-//                      has the eight from 8 t.
-//   minima(row, part)  what is added to the weights from 64 part on, if anything is.
+//   slice(row, b)      a *slice*: the 32 weights from number 32b. Four lanes share a slice. Lane t of
+//                      the four has the quants from 4t in one word, and those from 16 + 4t in another.
+//                      With a codebook, lane t has the eight quants from 8t.
+//   minima(row, part)  the offsets, if any, that are added to the 64 weights from number 64 * part.
 #pragma once
 #include "parts/words.cuh"
 
 // Quants are signed, and take the top BITS bits of their bytes.
 template <int BITS = 8> struct Slice {
   uint2 quants;
-  float scale;       // of no more than 22 bits
-  float factor = 1;  // the same for all 256
+  float scale;       // has at most 22 significant bits
+  float factor = 1;  // the same for all 256 weights
 };
 
-// The scale may be any power of two.
+// A slice whose scale may be any power of two.
 struct WideSlice : Slice<> {};
 
-// Each 16 weights have a signed scale, and all 256 a factor.
+// A slice in which each 16 weights have a signed scale. All 256 weights share the factor.
 template <int BITS, class Scales = int2> struct SplitSlice {
   uint2 quants;
   Scales scales;
   float factor;
 };
 
-// For N runs of 64 / N weights. All 256 have the same factor.
+// The offsets of N runs of 64 / N weights. All 256 weights share the factor.
 template <int N> struct Minima {
   static constexpr int COUNT = N;
-  float of[N ? N : 1];  // of no more than 11 bits
+  float of[N ? N : 1];  // each has at most 11 significant bits
   float factor;
 };
 
-// Which of the four lanes this is.
+// Which of the four lanes that share a slice this lane is.
 __device__ inline unsigned quad_lane() { return threadIdx.x % 4; }
 
 // 256 weights of a row in shared memory, at a multiple of ALIGN. Offsets count bytes.
@@ -51,17 +51,17 @@ template <int ALIGN> struct RowBytes {
     return ALIGN % 4 || at % 4 ? __funnelshift_r(words[0], words[1], 8 * skew) : words[0];
   }
 
-  // Of the four words from `at`, the one for this lane; and that with the one 16 bytes on.
+  // `own` is this lane's word of the four from `at`. `own_pair` adds the word 16 bytes later.
   __device__ uint32_t own(int at) const { return word(at, quad_lane()); }
   __device__ uint2 own_pair(int at) const { return {own(at), own(at + 16)}; }
 };
 
-// The low four bits, one at the foot of each byte. The product holds copies of them 7 apart.
+// Spreads the low four bits to the lowest bit of each byte. The product holds copies of them 7 apart.
 __device__ inline uint32_t spread_bits(uint32_t bits) {
   return (bits & 15) * 0x00204081 & each_byte(1);
 }
 
-// Four bytes under 128, each less `offset`.
+// Subtracts `offset` from each of four bytes under 128, which gives signed bytes.
 __device__ inline uint32_t bytes_less(uint32_t bytes, uint32_t offset) {
   return (bytes + each_byte(128 - offset)) ^ each_byte(128);
 }
@@ -75,7 +75,7 @@ __device__ inline uint2 field(uint2 words, int from, int bits, int to = 0) {
   return {of(words.x), of(words.y)};
 }
 
-// The same moved to the top, with its first bit flipped. That takes an offset of half the range out.
+// Moves a field to the top of each byte and flips its top bit, which subtracts half the field's range.
 __device__ inline uint32_t top_field(uint32_t word, int from, int bits) {
   return mask_and_flip(word << (8 - bits - from), each_byte(0xff00 >> bits & 0xff),
                        each_byte(0x80));

@@ -1,7 +1,7 @@
-// The warps that multiply a stage together.
+// A *team* is the warps that multiply a stage together.
 //
-// A lane has the same unit of every row, so its part of x stays in registers and shared memory is
-// read for weights alone. Each warp leaves its sums in shared memory, to be added up at the end.
+// A lane has the same unit of every row, so its part of x stays in registers, and only weights are read
+// from shared memory. Each warp leaves its partial sums in shared memory, to be added up at the end.
 #pragma once
 #include "parts/tiling.cuh"
 
@@ -31,19 +31,19 @@ template <int N> __device__ inline float sum_rows(float (&values)[N], int lanes)
   return values[0];
 }
 
-// A launch's time above the roof is the work between x becoming ready and y being stored. So the
-// constructor works out all that it can, and `multiply` has little left but the dot products.
-// `Rows` is the block's work: a Share, or a fused rung's Segments. Each row meets COLUMNS vectors of
-// x. If they are several, a row must be whole units, and no more than the team has lanes.
+// A launch loses time against the roof in the work between x becoming ready and y being stored. So the
+// constructor precomputes all that it can, and `multiply` has little left but the dot products. `Rows`
+// is the thread block's work: a Share, or a fused rung's Segments. Each row multiplies COLUMNS vectors
+// of x. With several, a row must be whole units, and have no more units than the team has lanes.
 template <class Rows, int COLUMNS = 1> class Team {
   const Tiling& t;
   const Rows& share;
   int cols, units;
   float* sums;
-  int unit;        // this lane's first
-  int row_offset;  // of this lane's first row in a step
-  int summed_row;  // the row of a step whose sum this lane ends up with; far beyond it if none
-  int sum_place;   // where that goes, for the block's first step
+  int unit;        // this lane's first unit
+  int row_offset;  // the byte offset of this lane's first row in a pass
+  int summed_row;  // the row of a pass whose sum this lane ends up with; huge if there is none
+  int sum_place;   // the index of that sum in `sums`, for the block's first pass
   int y_row;       // the first row of y that this thread stores
 
  public:
@@ -73,7 +73,7 @@ template <class Rows, int COLUMNS = 1> class Team {
     settle(index, unit, row_offset, summed_row, sum_place, y_row);
   }
 
-  // Warps that are left over when the block is divided into teams only help with x and y.
+  // False for warps left over when the block is divided into teams. They only help with x and y.
   __device__ bool exists() const { return index < t.teams; }
 
   // Run by all WARPS warps, as is `multiply`. `meanwhile` is called while x is on its way.
@@ -96,10 +96,10 @@ template <class Rows, int COLUMNS = 1> class Team {
     store_y(first_row);
   }
 
-  // The first half of that, for weights in format F: it leaves each warp's sums in shared memory.
-  // Returns true after two units of x that leave no registers for what the caller has prepared, so
-  // that it works that out again. Merely compiling that path in slows a fused q4_0 launch by 1%, so
-  // the formats that have the registers go without.
+  // The first half of `multiply`, for weights in format F: leaves each warp's sums in shared
+  // memory. Returns true if two units of x left no registers for values that the caller prepared,
+  // so the caller must compute those again. Merely compiling that recomputation in slows a fused
+  // q4_0 launch by 1%, so the formats that have enough registers always return false.
   template <class F, class Stages> __device__ bool sum_stages(Stages& stages) const {
     int lanes = 32 * t.team_warps;
     if (!exists()) return false;
@@ -113,7 +113,8 @@ template <class Rows, int COLUMNS = 1> class Team {
     return false;
   }
 
-  // A row's dot product, once all warps have left their sums. A column's follow the one before's.
+  // A row's dot product, once all warps have left their sums. With several COLUMNS, the rows of
+  // each column are numbered after those of the column before.
   __device__ float total(int row) const {
     const float* parts = sums + row * t.team_warps;
     auto two = [&](int warp) {
@@ -126,7 +127,8 @@ template <class Rows, int COLUMNS = 1> class Team {
   }
 
  private:
-  // A lane takes its unit of N rows at a time, or of as many fewer as the tiling says.
+  // The usual path, with x in registers. A lane takes its unit of N rows at once, or of
+  // `t.lane_rows` if fewer.
   template <class F, int N, class Stages> __device__ void with_x_held(Stages& stages) const {
     if constexpr (N > 1)
       if (t.lane_rows < N) return with_x_held<F, N / 2>(stages);
@@ -143,11 +145,12 @@ template <class Rows, int COLUMNS = 1> class Team {
     });
   }
 
-  // For a row with more units than the block has lanes. The rest need only a few warps, which would
-  // hold the others up, so crews of that many take turns at them, row by row. A lane reads its second
-  // unit as the first of a row that begins further on, so that both have the same offsets and masks.
+  // For a row with more units than the thread block has lanes. The extra units need only a few
+  // warps, which would hold the others up, so *crews* of that many warps take turns at them, row by
+  // row. A lane reads its second unit as if it were its first unit in a row that begins further on,
+  // so that both units use the same offsets and masks.
   template <class F, class Stages> __device__ void with_two_units(Stages& stages) const {
-    // After Hopper, what is worked out from the index ahead of time would be spilled.
+    // After Hopper, values precomputed from the thread index would be spilled.
     unsigned own = ARCH >= 1000 ? opaque(threadIdx.x) : threadIdx.x;
     int crew = (units - 1) / 32 + 1 - WARPS, turns = small_quotient(WARPS, crew);
     int wait = small_quotient(member, crew), warps_apart = WARPS - wait * crew;
@@ -168,7 +171,8 @@ template <class Rows, int COLUMNS = 1> class Team {
     });
   }
 
-  // For odd block counts, and rows too long for the registers.
+  // Rereads x from shared memory for every row. This serves rows that end in part of a unit, and
+  // rows whose x is too long for the registers.
   template <class F, class Stages> __device__ void with_x_reread(Stages& stages) const {
     int first;
     auto note = [&](int first_unit) { first = first_unit; };
@@ -181,9 +185,9 @@ template <class Rows, int COLUMNS = 1> class Team {
     });
   }
 
-  // `use_x(first_unit)` is called for each input, before the stages that multiply it. In a short
-  // stage, rows past its end are whatever the slot held, and their sums are dropped. A LONG row has
-  // every lane of the block's only team, and saying so here frees registers.
+  // `use_x(first_unit)` is called for each input, before the stages that multiply it. In a short stage,
+  // rows past the end are whatever the slot held, and their sums are dropped. LONG says that a row
+  // takes every lane of the thread block's only team. Knowing that at compile time frees registers.
   template <int N, bool LONG = false, class Stages, class UseX, class Dot>
   __device__ void each_stage(Stages& stages, UseX use_x, Dot dot) const {
     int stride = t.warp_rows() * t.row_bytes, stage = LONG ? 0 : index;

@@ -1,12 +1,13 @@
-// How the top rungs divide a matrix. Each block takes one stretch of neighbouring rows, and reads
-// it in stages of a few rows. A team of warps, with a lane for each unit of a row, takes a stage.
+// How the rungs from `teams` on divide a matrix. Each thread block takes a *share* of neighbouring
+// rows, and reads it in *stages* of a few rows. A team of warps, with a lane for each unit of a
+// row, multiplies a stage in one or more *passes* of `step_rows()` rows.
 #pragma once
 #include "parts/divisor.cuh"
 #include "parts/format.cuh"
 
-// The warps of a block that multiply. More hide a slow unit's latency, but have fewer registers.
-// After Hopper the same code takes more registers, and would spill with more than eight warps, or
-// than seven if a unit's x is over 24 words.
+// The warps of a thread block that multiply. More warps hide a slow format's latency, but each has
+// fewer registers. After Hopper the same code takes more registers, and would spill with more than
+// eight warps, or with more than seven if a unit's x is over 24 words.
 #if !defined WARPS && ARCH >= 1000
 #define WARPS (sizeof(X) > 24 * 4 ? 7 : 8)
 #elif !defined WARPS
@@ -24,17 +25,18 @@
 #define STAGE_KB (Format::LONG_STAGE_KB ? Format::LONG_STAGE_KB : 9)
 #endif
 
-// Experts are fetched only after the wait, and the teams idle until a first stage has landed. So a
-// short share has smaller ones. In a long share the thread that requests them would fall behind.
+// Experts are fetched only after the wait for the previous launch, and the teams idle until a first
+// stage has landed. So a short share of an expert gets smaller stages. In a long share, the thread
+// that requests the stages would fall behind with such small ones.
 #ifndef SHORT_STAGE_KB
 #define SHORT_STAGE_KB 5
 #endif
 constexpr int SHORT_SHARE_BYTES = 160 * 1024;
 
-// Which blocks each of a launch's N matrices has.
+// How a launch's thread blocks are divided among its N matrices.
 template <int N> struct Blocks {
-  int ends[N];  // the blocks up to a matrix's last
-  int rows[N];  // of each of them, rounded down
+  int ends[N];  // for each matrix, the index after its last block
+  int rows[N];  // for each matrix, the rows of one block, rounded down
 
   __device__ int count() const { return ends[N - 1]; }
 
@@ -57,18 +59,18 @@ template <int N> struct Blocks {
   }
 };
 
-// Worked out by `plan`, and handed to the kernel as its settings, so that it divides nothing.
+// Computed by `plan` and handed to the kernel as its settings, so that the kernel needs no division.
 struct Tiling {
   int row_bytes;
   int lane_bits;  // 2^lane_bits lanes of a warp share a row: 32, or fewer when rows are short
-  int lane_rows;  // the rows that a lane multiplies in a step
+  int lane_rows;  // the rows that a lane multiplies in a pass
   int team_warps, teams;
-  int stage_rows;         // a whole number of steps
+  int stage_rows;         // a whole number of passes
   int slot_bytes, slots;  // the stages that shared memory holds
   int sum_bytes;          // a float for each row of the block and warp of a team
   Blocks<3> blocks;       // of the matrix, and of each sibling
 
-  // In stages, for the rungs that pace their requests.
+  // The limits on stages in flight, for the rungs that use parts/pace.cuh and parts/baton.cuh.
   struct {
     uint8_t early, late, tail;
   } windows;
@@ -78,9 +80,10 @@ struct Tiling {
                                 int columns = 1) {
     Tiling t = for_rows(g.cols, g.row_bytes());
 
-    // One block for each SM, unless its sums would crowd out the stages. More would even out the
-    // SMs' speeds, but they end in any order, so that some SMs get two blocks of the next launch and
-    // others none. Each overlapped launch then passes that imbalance on, to the end of the token.
+    // One thread block for each SM, unless its sums would crowd out the stages. More blocks would
+    // even out the SMs' speeds, but they end in any order, so some SMs would get two blocks of the
+    // next launch and others none. Each overlapped launch then passes that imbalance on, to the end
+    // of the token.
     const int matrix_rows[] = {g.rows, g.siblings[0].rows, g.siblings[1].rows};
     const int row_bytes[] = {t.row_bytes, t.row_bytes, t.row_bytes};
     int rows, waves = 0;
@@ -115,8 +118,8 @@ struct Tiling {
     return sum_bytes <= max(room / 6, 128);
   }
 
-  // Sizes the stages: about `kb`, no more rows than `most_rows` needs, and small enough for
-  // `least_slots` of them to fit beside the sums.
+  // Sizes the stages: about `kb` KB each, with no more rows than `most_rows` needs, and small
+  // enough for `least_slots` of them to fit beside the sums.
   __device__ void fit_stages(int most_rows, int kb, int room, int least_slots) {
     room -= sum_bytes;
     auto crowded = [&](int rows) { return least_slots * slot_for(rows) > room; };
@@ -132,7 +135,7 @@ struct Tiling {
     slots = room / slot_bytes;
   }
 
-  // The rows that a warp has side by side, and that it multiplies in a step.
+  // The rows that a warp's lanes take side by side, and the rows that the warp multiplies in a pass.
   __device__ int warp_rows() const { return 32 >> lane_bits; }
   __device__ int step_rows() const { return lane_rows * warp_rows(); }
 
@@ -143,7 +146,7 @@ struct Tiling {
   __device__ Launch launch(int warps, int other_bytes) const {
     int grid = ceil_div(blocks.count(), CLUSTER) * CLUSTER;
     Launch launch{grid, 32 * warps, other_bytes + slots * slot_bytes + sum_bytes};
-    // The same for every shape, because an SM must drain before it changes its split.
+    // The same for every shape, because an SM must drain before it changes its carveout.
     launch.carveout = 100;
     launch.cluster = CLUSTER;
     of(launch) = *this;
@@ -161,7 +164,7 @@ struct Span {
   const uint8_t* from;
   int skew, bytes;
 
-  // Of the stage that begins with `row`, of the `rows` rows at `w`.
+  // The span of the stage that begins with `row`, among the `rows` rows at `w`.
   __device__ static Span of(const uint8_t* w, int row, int rows, const Tiling& t) {
     const uint8_t* start = w + (int64_t)row * t.row_bytes;
     int skew = ((uint32_t)(uint64_t)w + (uint32_t)row * t.row_bytes) % 16;
@@ -172,18 +175,18 @@ struct Span {
 // What a team needs to know of a stage.
 struct Stage {
   int row, end;    // its rows, as numbered among the block's sums
-  int skew;        // the bytes in its slot before the first
+  int skew;        // the bytes in its slot before its first row
   int first_unit;  // where its input begins in x
 };
 
-// The rows of this block.
+// The rows that this thread block multiplies.
 struct Share {
   static constexpr bool MANY_INPUTS = false;
 
-  const uint8_t* w;  // the first of them
-  float* y;          // the whole matrix's
+  const uint8_t* w;  // the share's first row
+  float* y;          // the y of the whole matrix
   int first_row, rows;
-  int y_rows;  // the whole matrix's too
+  int y_rows;  // the rows of the whole matrix
 
   __device__ Share(const Gemv& g, const Tiling& t, unsigned index = blockIdx.x) {
     Sibling matrix{g.w, g.y, g.rows};

@@ -30,7 +30,7 @@ template <int BYTES, int ALIGN> struct Words {
     }
   }
 
-  // The four bytes from offset `at`, which must be known at compile time, as for the next two.
+  // The four bytes from offset `at`. Here and in `byte` and `half`, `at` must be known at compile time.
   __device__ uint32_t word(int at) const {
     return at % 4 ? __funnelshift_r(words[at / 4], words[at / 4 + 1], 8 * at) : words[at / 4];
   }
@@ -45,7 +45,7 @@ __device__ inline uint32_t shared_word(uint32_t address) {
   return *(const uint32_t*)__cvta_shared_to_generic(address);
 }
 
-// The words from an even address in shared memory.
+// Reads 32-bit words from an address in shared memory that is only 2-byte aligned.
 class EvenWords {
   uint32_t aligned, shift;
 
@@ -53,7 +53,7 @@ class EvenWords {
   __device__ explicit EvenWords(const uint8_t* p)
       : aligned(shared_address(p) & ~3), shift(opaque(8 * shared_address(p))) {}
 
-  // Those that begin so many words and up to 15 bits later, which costs nothing for each.
+  // A view that begins `words` words and up to 15 `bits` later. Its reads cost nothing extra.
   __device__ EvenWords from(int words, int bits = 0) const {
     EvenWords later = *this;
     later.aligned += 4 * words, later.shift += bits;
