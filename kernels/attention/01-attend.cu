@@ -1,8 +1,8 @@
 // attend: all that lies between the products q, k and v and the output projection, in one launch.
 //
-// A block has one head of one token. Its warps take the cells in turn, each with a softmax of its
-// own, and these are joined at the end. This file is the kernel of every rung of attention, and the
-// later ones turn its parts on.
+// A thread block has one head of one token. Its warps take the KV cache's cells in turn, each warp
+// with its own partial softmax, and the parts are joined at the end. Every rung of attention includes
+// this file, and the later rungs turn its options on. attention/work.cuh defines the words used here.
 //
 // qgemv-interface: 3
 // qgemv-step: attention
@@ -53,20 +53,21 @@ using Walk = Cells;
 
 constexpr int WALK_BYTES = Walk::TEAMS * Walk::TEAM_BYTES;
 
-// In one *round*, each team of a block's warps takes one tile of cells. A step's work is counted in the
-// rounds of all its sequences and KV heads, so many short caches weigh as much as a long one.
+// In one *round*, each team of a block's warps takes one tile of cells. A step's work is counted in
+// the rounds of all its sequences and KV heads, so many short caches count as much as one long cache.
 
-// Joining splits takes a second launch, which is as long as a few more rounds of tiles.
+// Up to this many rounds a cache is not split: joining splits takes a second launch, which lasts as
+// long as a few more rounds.
 #ifndef UNSPLIT_ROUNDS
 #define UNSPLIT_ROUNDS 2
 #endif
 
-// On a long cache a block takes more KV heads, until its part of a cell's keys has this many bytes.
+// On a long cache a block stacks more KV heads, until its part of a cell's keys has this many bytes.
 #ifndef PIECE_BYTES
 #define PIECE_BYTES (cache::PIECE_VALUES == 1 ? 512 : 256)
 #endif
 
-// It then has more heads to make, which pays from this many rounds of tiles on.
+// Stacking gives a block more heads to make, so it pays only from this many rounds for each SM.
 #ifndef STACKED_ROUNDS
 #define STACKED_ROUNDS 4
 #endif
@@ -82,7 +83,7 @@ constexpr int WALK_BYTES = Walk::TEAMS * Walk::TEAM_BYTES;
 #define MEMORY_ROUNDS 6
 #endif
 
-// The values of the cache that must be saved from being read again, for more than eight rows to pay.
+// More than eight rows in a block pay off only if they save rereading this many values of the cache.
 #ifndef WIDE_VALUES
 #define WIDE_VALUES 3e7f
 #endif
@@ -113,8 +114,8 @@ __device__ Launch plan(const qgemv::step::Step& step, Gpu gpu, Arguments& all) {
   if (rounds * groups < PACKED_ROUNDS * gpu.sms) return refuse("only for a large cache");
   if (cache::PIECE_VALUES == 2 && rounds * groups > MEMORY_ROUNDS * gpu.sms)
     return refuse("memory binds so large a cache of q8_0, and attend-early reads it faster");
-  // A block takes at most a quarter of the KV heads. Several blocks then read each cell at about the
-  // same time, which suits the memory, as each warp copies only its own short slice.
+  // A block takes at most a quarter of the KV heads. Several blocks then read each cell at about
+  // the same time, which suits the memory, since each warp copies only its own short slice.
   int most_stack = min(Walk::MOST_STACK, a.kv_heads / 4);
 #else
   int most_stack = Walk::MOST_STACK;
@@ -129,7 +130,7 @@ __device__ Launch plan(const qgemv::step::Step& step, Gpu gpu, Arguments& all) {
   if (!Walk::lay_out(all)) return refuse("the cache's rows are not aligned");
   groups >>= all.stack_bits, rounds <<= all.stack_bits;
   all.splits = is_long ? max(1, min(gpu.sms / (groups * shares), rounds)) : 1;
-  // SMs that would idle take rows from the others, which then have fewer heads to make and to store.
+  // SMs that would idle take over some rows, so that each block has fewer heads to make and to store.
   if (!is_long || all.splits == rounds)
     shares = max(shares, min(rows, gpu.sms / (groups * all.splits)));
   all.rows = ceil_div(rows, shares), shares = ceil_div(rows, all.rows), all.group_rows = rows;
@@ -175,7 +176,8 @@ ATTENTION_KERNEL gemv(const __grid_constant__ Arguments all) {
 
   int index = warp_index();
   Result result;
-  // Unpacking a cache leaves no registers in which to hold the gate meanwhile, nor does MLA after Hopper.
+  // The gate is loaded early only if registers can hold it during the walk. They cannot when the
+  // cache must be unpacked, with over eight rows, or for MLA after Hopper.
   constexpr bool HOLDS_GATE =
       cache::PIECE_VALUES == 1 && Walk::ROWS <= 8 && !(TAILS && ARCH >= 1000);
   Walk(all, work, shared).attend(maker, [&] {
@@ -198,7 +200,7 @@ ATTENTION_KERNEL gemv(const __grid_constant__ Arguments all) {
   }
 }
 
-// Joins the splits. The warps that share a slice each take some of them, so all are read at once.
+// Joins the splits. The warps that share a slice of y divide its splits, so that all are read at once.
 ATTENTION_KERNEL finish(const __grid_constant__ Arguments all) {
   constexpr int TOGETHER = 72 / WARPS;
   const Attention& a = all.a;
@@ -206,7 +208,7 @@ ATTENTION_KERNEL finish(const __grid_constant__ Arguments all) {
   unsigned warp = warp_index(), ways = all.ways, way = warp % ways, each = WARPS / ways;
   unsigned slices = all.tokens * a.heads * SLICES;
   Split* posted = (Split*)shared_memory() + warp;
-  // While it would only wait, a first round on stale parts brings the code into the caches.
+  // Where the block would only wait, a dry run on stale parts first warms the instruction caches.
   bool is_real = !OVERLAP || all.alone;
 #pragma unroll 1
   for (unsigned first = blockIdx.x * each; first < slices;

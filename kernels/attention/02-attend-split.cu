@@ -1,7 +1,7 @@
 // attend-split: attend, with the cells of a long cache divided among blocks.
 //
-// One token has fewer heads than a GPU has SMs. So each block takes a split of the cells, and leaves
-// its part of the softmax in scratch memory. A second launch joins the parts.
+// One token has fewer heads than a GPU has SMs. So each thread block takes a *split*, a share of the
+// cells, and leaves its partial softmax in scratch memory. A second launch, `finish`, joins the parts.
 //
 // qgemv-interface: 3
 // qgemv-step: attention

@@ -1,7 +1,7 @@
 // attend-mma: attend-split, with the cache read once for the query heads that share it.
 //
-// A block takes up to eight of them, as the columns of the tensor cores' products. Tiles of the
-// cache are copied to shared memory some way ahead, and unpacked from there (attention/tiles.cuh).
+// A thread block takes up to eight query heads, as the columns of the tensor cores' products. Tiles of
+// the cache are copied to shared memory ahead of time, and unpacked from there (attention/tiles.cuh).
 //
 // qgemv-interface: 3
 // qgemv-step: attention

@@ -1,7 +1,8 @@
 // attend-early: attend-mma, started while the previous launch still runs.
 //
-// Before its wait a block works out rope's angles, reads the mask and fills its rings. The step's own
-// cells are not in the cache at that time, so a tile that has one is pointed at the block's own copy.
+// Before it waits for that launch, a thread block works out rope's angles, reads the mask and fills
+// its rings. The step's own keys and values are not in the cache at that time, so a tile that
+// contains such a cell reads it from the block's own copy.
 //
 // qgemv-interface: 3
 // qgemv-step: attention

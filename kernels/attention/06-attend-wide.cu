@@ -1,7 +1,7 @@
 // attend-wide: attend-early with 32 rows of q in a block, for a draft or a large group on a long cache.
 //
-// With eight rows, several blocks would each fetch and unpack the same cells. Four times the rows take
-// all of an SM's registers, so that no other launch overlaps this one, and it refuses a short cache.
+// With eight rows, several thread blocks would each fetch and unpack the same cells. But 32 rows take
+// all of an SM's registers, so no other launch can overlap this one, and the rung refuses a short cache.
 //
 // qgemv-interface: 3
 // qgemv-step: attention

@@ -1,9 +1,9 @@
 // The type of the cache that is being compiled for: how its rows are written, and how they are read.
 //
-// The tensor cores take 16-bit floats in pairs. A row is read two bytes at a time, which is all the
-// alignment that ggml's blocks have, and `unpack` makes pairs of the values in two such pieces. That
-// shuffles each run of 32 values. A dot product does not mind as long as q is shuffled alike, and
-// the result is put in order as it is stored.
+// The tensor cores take 16-bit floats in pairs. A row is read in *pieces* of two bytes, which is
+// all the alignment that ggml's quant blocks have, and `unpack` pairs up the values of two pieces.
+// That permutes each run of 32 values. A dot product does not mind as long as q is permuted alike,
+// and the result is put back in order as it is stored.
 #pragma once
 #include "parts/ptx.cuh"
 
@@ -23,14 +23,14 @@ constexpr bool BRAIN = true;
 constexpr bool BRAIN = false;
 #endif
 
-// A row is read in units: a block with its scale, or 16 floats. Each eight pieces are a chunk.
+// A row is read in *units*: a quant block with its scale, or 16 floats. Eight pieces are a *chunk*.
 constexpr bool SCALED = BLOCK_LEN > 1;
 constexpr int UNIT = SCALED ? BLOCK_LEN : 16, UNIT_BYTES = UNIT / BLOCK_LEN * BLOCK_BYTES;
 constexpr int CHUNKS = UNIT / PIECE_VALUES / 8;
 
 __device__ constexpr int bytes(int values) { return values / UNIT * UNIT_BYTES; }
 
-// Where value number `index` of a head comes to lie.
+// The position of a head's value number `index` in the permuted order that `unpack` gives.
 __device__ inline int place(unsigned index) {
   if (PIECE_VALUES == 4)
     return index / 32 * 32 + index % 2 * 16 + (index & 16) / 2 + index % 16 / 2;
@@ -38,13 +38,13 @@ __device__ inline int place(unsigned index) {
   return index;
 }
 
-// The place in a unit of what is `by` pieces later, counting round.
+// Moves a permuted position `by` pieces further on, wrapping round within its unit.
 __device__ inline int rotate(unsigned place, int by) {
   unsigned piece = (place / 8 / PIECE_VALUES * 8 + place % 8 + by) % (8 * CHUNKS);
   return (piece / 8 * PIECE_VALUES + place / 8 % PIECE_VALUES) * 8 + piece % 8;
 }
 
-// Two floats as the tensor cores take them beside this type.
+// Two floats as the tensor cores' operand: bf16 for a bf16 cache, and otherwise f16.
 __device__ inline uint32_t pack(float low, float high) {
   return BRAIN ? pack_brains(low, high) : pack_halves(low, high);
 }
@@ -53,9 +53,9 @@ __device__ inline float widen(uint32_t bits) {
   return BRAIN ? __uint_as_float(bits << 16) : half_to_float(bits);
 }
 
-// Value number i of each of two pieces, whose blocks have these scales.
+// Value number i of each of two pieces, as a pair of 16-bit floats. `scales` has their blocks' scales.
 __device__ inline uint32_t unpack(uint32_t pieces, uint32_t scales, int i) {
-  // A quant becomes the low bits of an f16 whose last place is its own, so one subtraction converts it.
+  // A quant is set into the mantissa of an f16 so that it counts in ones, and a subtraction converts it.
   [[maybe_unused]] auto scaled = [&](uint32_t word, uint32_t mask, uint32_t bits, uint32_t zero) {
     uint32_t raised = mask_and_flip(word, mask * 0x10001, bits * 0x10001);
     return multiply_pairs(subtract_pairs(raised, zero * 0x10001), scales);
@@ -72,8 +72,9 @@ __device__ inline uint32_t unpack(uint32_t pieces, uint32_t scales, int i) {
 #endif
 }
 
-// The same with no scale, as subnormal f16: 2^-24 times a quant that is RAW_EVEN or RAW_ODD too large. Of q4_0, an odd
-// i gives a whole byte, which is 16 times its own quant plus the one before.
+// Like `unpack`, but with no scale. The results are subnormal f16, worth 2^-24 times (the quant +
+// RAW_EVEN or RAW_ODD, for even or odd i). In q4_0 an odd i gives a whole byte, which is 16 times
+// its own nibble plus the nibble of i - 1.
 __device__ inline uint32_t unpack_raw(uint32_t pieces, int i) {
   if (PIECE_VALUES == 2) return mask_and_flip(pieces >> i * 8, 0x00ff00ff, 0x00800080);
   uint32_t bytes = i < 2 ? pieces : __byte_perm(pieces, 0, 0x4341);
@@ -82,15 +83,15 @@ __device__ inline uint32_t unpack_raw(uint32_t pieces, int i) {
 
 constexpr uint32_t RAW_EVEN = PIECE_VALUES == 2 ? 128 : 8, RAW_ODD = PIECE_VALUES == 2 ? 128 : 136;
 
-// What to multiply those raw quants by, in place of a warp's 32 values. With a byte of q4_0 whose nibbles
-// meet the values a and b, low * a + high * b = low * (a - b / 16) + byte * (b / 16).
+// Adjusts a warp's 32 values of q for multiplying with the results of `unpack_raw`. If the nibbles of a
+// q4_0 byte multiply the values a and b, then low * a + high * b = low * (a - b / 16) + byte * (b / 16).
 __device__ inline float for_raw(float value) {
   if (PIECE_VALUES == 2) return value;
   float high = __shfl_sync(~0u, value, threadIdx.x | 16) / 16;
   return threadIdx.x & 16 ? high : value - high;
 }
 
-// Value number `index` of a row, plainly.
+// Decodes the single value number `index` of a row.
 __device__ inline float value(const uint8_t* row, unsigned index) {
   const uint16_t* unit = (const uint16_t*)(row + bytes(index));
   unsigned at = place(index % UNIT), piece = at / 8 / PIECE_VALUES * 8 + at % 8;

@@ -1,4 +1,5 @@
-// A warp's plain way through the cache: a cell at a time, for one row, in f32.
+// The simplest *walk*, a warp's way through the cache: a cell at a time, for one row of q, in f32.
+// `Tiles` and `Packed` are the other walks, and have the same public members.
 #pragma once
 #include "attention/softmax.cuh"
 
@@ -8,16 +9,17 @@ class Cells {
   const Shared& shared;
 
  public:
-  // The most rows of a block, its parts of one row's softmax, and the columns that each takes at a time.
+  // The most rows of a block; its teams, each with a part of a row's softmax; and the columns that
+  // a team takes at a time.
   static constexpr int ROWS = 1, TEAMS = WARPS, COLUMNS = 1;
 
-  // Of shared memory: from one team's parts to the next team's, and what scores take.
+  // Bytes of shared memory: from one team's parts to the next team's, and for exchanging scores.
   static constexpr int TEAM_BYTES = SLICES * sizeof(Part), SCORE_BYTES = 0;
 
-  // The most KV heads of a block.
+  // The most KV heads that a block can stack.
   static constexpr int MOST_STACK = 1;
 
-  // False if the caches do not lie as it needs them.
+  // Returns false if this walk cannot read caches with these strides.
   __device__ static bool lay_out(Arguments&) { return true; }
 
   __device__ static Part* parts(const Shared& shared, int team, int, int slice) {
@@ -27,7 +29,7 @@ class Cells {
   __device__ Cells(const Arguments& all, const Work& work, const Shared& shared)
       : all(all), work(work), shared(shared) {}
 
-  // It has the heads made, and then calls `once_made`.
+  // Makes the heads, calls `once_made`, walks the cache, and leaves this warp's parts in shared memory.
   template <class F> __device__ void attend(const Maker& maker, F once_made) const {
     maker.prepare_heads(), maker.make_all([] {}), once_made();
     const Attention& a = all.a;

@@ -1,4 +1,4 @@
-// The tiles of the mask's columns that one crew takes in turn, less those that the mask hides.
+// Iterates over the tiles of columns that one crew of warps takes, and skips those that the mask hides.
 #pragma once
 #include "attention/work.cuh"
 
@@ -10,19 +10,19 @@ constexpr int TILE = 16;
 
 class Columns {
   static constexpr unsigned HALF_HIDDEN = 0xfc00, BOTH_HIDDEN = HALF_HIDDEN * 0x10001;
-  static constexpr int LOADS = TILE / 8;  // of a token's mask for a tile
+  static constexpr int LOADS = TILE / 8;  // the 16-byte loads of one token's mask for a tile
 
   const Attention& a;
   const Work& work;
   int step, own_column = TILE < 32 ? opaque(lane() % TILE) : lane();
   int ahead;  // the first column of the 32 tiles that were last looked at
 
-  // A bit for each of them: whether it is still to come, and whether its mask is not all zeros.
+  // A bit for each of those 32 tiles: whether it is still to come, and whether its mask has a nonzero.
   unsigned upcoming, masked;
 
   __device__ const uint16_t* masks(int token) const { return a.mask + (int64_t)token * a.columns; }
 
-  // Each lane looks at one tile.
+  // Reads the masks of the next 32 tiles, one tile in each lane.
   __device__ void look_ahead() {
     int first = ahead + lane() * step;
     unsigned shown = first < a.columns, nonzero = a.mask || first + TILE > a.columns;
@@ -52,11 +52,11 @@ class Columns {
   }
 
  public:
-  // The next tile: the cell of its column lane % TILE, or -1 if none of the block's tokens sees that.
+  // For the next tile, the cell of column lane % TILE, or -1 if none of the block's tokens sees it.
   int cell;
 
-  // Nearly always all tokens see the same columns, and the mask adds nothing to their scores. Only if
-  // not is this the tile's first column, where the mask is read again. Otherwise it is -1.
+  // Nearly always all tokens see the same columns, and the mask adds nothing to their scores. Then
+  // this is -1. Otherwise it is the tile's first column, from which the mask must be read again.
   int uneven;
 
   // For crew number `index` of `count`. There is no tile before the first `advance`.
@@ -67,7 +67,8 @@ class Columns {
 
   __device__ bool has_more() const { return upcoming || ahead + 32 * step < a.columns; }
 
-  // The tile may be empty, with more to come. Without LOOKS it is one of the first 32.
+  // Moves to the next tile, which may be empty even with more to come. Without LOOKS, only the
+  // first 32 tiles are reached.
   template <bool LOOKS> __device__ void advance() {
     if (__builtin_expect(LOOKS && !upcoming && has_more(), 0)) ahead += 32 * step, look_ahead();
     unsigned own = upcoming & -upcoming;

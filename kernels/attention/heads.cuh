@@ -1,5 +1,6 @@
-// From the products q, k and v to what attention reads: their norms, rope, the rotation that a
-// quantized cache wants, and the rounding to the cache's type. llama.cpp has a launch for each.
+// To *make* a head is to turn a product q, k or v into what attention reads: the norm, rope, the
+// Hadamard rotation for a quantized cache, and the rounding to the cache's type. llama.cpp has a
+// launch for each.
 #pragma once
 #include "attention/work.cuh"
 
@@ -29,7 +30,7 @@ __device__ inline bool can_transform(int size, int length) {
   return !size || (size >= 32 && size <= 512 && !(size & (size - 1)) && length % size == 0);
 }
 
-// The list of positions that turns this pair.
+// Which of multi-section rope's four lists of positions applies to this pair.
 __device__ inline int section_of(const qgemv::step::Rope& rope, unsigned pair) {
   const int* sizes = rope.sections;
   unsigned all = sizes[0] + sizes[1] + sizes[2] + sizes[3];
@@ -39,7 +40,8 @@ __device__ inline int section_of(const qgemv::step::Rope& rope, unsigned pair) {
   return (at >= sizes[0]) + (at >= sizes[0] + sizes[1]) + (at >= all - sizes[3]);
 }
 
-// Whether the end of a key, from VALUE_SIZE on, can come from elsewhere; and whether this run is there.
+// A *tail* is the end of q or k, from VALUE_SIZE on, which in MLA comes from a separate tensor.
+// TAILS says whether heads can have one, and `is_tail` whether a run of 32 values lies in it.
 constexpr bool TAILS = HEAD_SIZE > VALUE_SIZE&& VALUE_SIZE % 32 == 0;
 __device__ constexpr bool is_tail(int run) { return TAILS && 32 * run >= VALUE_SIZE; }
 
@@ -86,7 +88,7 @@ class Maker {
                                      (is_tail(i) ? head.tail - VALUE_SIZE : head.from) + 32 * i);
   }
 
-  // A value's partner is in another lane, or another of its registers, so they meet in shared memory.
+  // Applies rope. A value's partner is in another lane or register, so they meet in shared memory.
   __device__ void turn(Head& head) const {
     const auto& rope = a.rope;
     float* others = shared.spare + threadIdx.x / 32 * SPARE_FLOATS;
@@ -108,7 +110,7 @@ class Maker {
         head.values[i] = turns ? turned : head.values[i];
       }
     };
-    // Of a large head, often only one end turns.
+    // In a large head rope often rotates only one end, so the other end is skipped.
     constexpr int BORDER = RUNS <= 4 ? RUNS : TAILS ? VALUE_SIZE / 32 : RUNS / 4;
     if (BORDER == RUNS || rope.first < 32 * BORDER) turn_runs(0, BORDER);
     if (BORDER < RUNS && rope.first + rope.dims > 32 * BORDER) turn_runs(BORDER, RUNS);
@@ -121,7 +123,7 @@ class Maker {
       int at = cache::place(lane());
       float value = head.values[i];
 #ifdef PACKED
-      // attention/packed.cuh reads each block of a key rotated.
+      // attention/packed.cuh reads each quant block of a key in a rotated order, so q must match.
       int kv_head = work.kv_head + head.stacked;
       at = cache::rotate(at, (kv_head * a.keys.head_bytes / 2 + i & 7) + 1);
       value = cache::for_raw(value);
@@ -162,7 +164,8 @@ class Maker {
     count = work.rows + all.tokens * (!!a.keys.cell + !!a.values.cell) << all.stack_bits;
   }
 
-  // Weights that are read once a token come from memory, which is slow to answer while it is busy.
+  // Prefetches the norms' weights, the sinks and rope's divisors. They are read only once for each
+  // token, so they come from memory, which is slow to answer while it is busy.
   __device__ static void prefetch(const Attention& a) {
     int warp = threadIdx.x / 32, at = 32 * lane();
     const float* weights = warp <= V ? (&a.q)[warp].norm : warp == 3 ? a.sinks : a.rope.divisors;
@@ -170,7 +173,7 @@ class Maker {
     if (weights && warp <= 4 && at < length) prefetch_line(weights + at);
   }
 
-  // Does all that needs no product. Run by the whole block.
+  // Does all the work that does not depend on the products q, k and v. Run by the whole block.
   __device__ void prepare_heads() const {
     if (threadIdx.x < sizeof shared.fixed.zeros / 4) ((int*)shared.fixed.zeros)[threadIdx.x] = 0;
     if (int token = threadIdx.x - 32 * (WARPS / 2);
@@ -190,12 +193,13 @@ class Maker {
     for (unsigned i = threadIdx.x, pairs = rope.dims / 2; i < all.tokens * pairs; i += 32 * WARPS) {
       int token = i / pairs, pair = i % pairs;
       float angle = rope.position[section_of(rope, pair) * all.tokens + token];
-      // As ggml rounds it. It turned the prompt's keys, and any difference would grow with the position.
+      // Round the angle as ggml does. ggml rotated the prompt's keys, and any difference between
+      // the two would grow with the position.
       angle *= __powf(all.ratio, pair);
       if (rope.divisors) angle *= reciprocal(rope.divisors[pair]);
       float ramp = __saturatef((pair - rope.low) * reciprocal(fmaxf(0.001f, rope.high - rope.low)));
       angle *= rope.scale + (1 - rope.scale) * (1 - ramp) * rope.blend;
-      // The fast sine is poor at thousands of radians, and this one has no fast form.
+      // __sincosf is poor at thousands of radians, and fast math does not replace sincospif.
       float sin, cos;
       sincospif(angle * 0.318309886f, &sin, &cos);
       shared.tokens[token].turns[pair] = {cos * rope.magnitude, sin * rope.magnitude};
@@ -203,11 +207,12 @@ class Maker {
     __syncthreads();
   }
 
-  // Run by the whole block. It waits for the products, and calls `meanwhile` as the first are on their
-  // way. A warp's next head is on its way while it makes one.
+  // Run by the whole block. Waits for the products, and calls `meanwhile` after issuing the first
+  // loads. A warp loads its next head while it makes the current head.
   //
-  // With HURRIES the warps meet as soon as q is made, and the last of them then go on with any k and v
-  // that are left. Those are not made at all unless the block writes or `reads` them.
+  // With HURRIES the warps synchronize as soon as q is made, and the last warps then make any k and
+  // v that are left. k and v are not made at all unless the block writes them to the cache or
+  // `reads` them.
   template <bool HURRIES = false, class F>
   __device__ void make_all(F meanwhile, bool reads = true) const {
     int index = HURRIES ? WARPS - 1 - warp_index() : warp_index();
@@ -227,7 +232,8 @@ class Maker {
     if (!HURRIES) __syncthreads();
   }
 
-  // The last warps have the fewest results to store, so they do this.
+  // Writes the step's keys and values to the caches. The last warps go first, as they have the
+  // least y to store.
   __device__ void write_caches() const {
     if (!work.writes) return;
 #pragma unroll 1

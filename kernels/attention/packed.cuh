@@ -1,10 +1,10 @@
-// A warp's way through a cache in q4_0 or q8_0: tiles of 32 cells, with few instructions for each.
+// The walk through a cache in q4_0 or q8_0: tiles of 32 cells, with few instructions for each.
 //
-// A warp copies its own slice of the keys and the values into a ring of its own, so it meets its team
-// only to add up the scores. The copies take whole *chunks* of 16 bytes, and `ldmatrix` reads those.
+// A warp copies its own slice of the keys and the values into its own ring, so it synchronizes with its
+// team only to add up the scores. The copies take whole *chunks* of 16 bytes, which `ldmatrix` reads.
 //
-// A block is a scale and then 8 or 16 two-byte pieces of quants, so each block begins one piece later in
-// its chunk than the block before. Here are the first two blocks, A and B, of a row in q4_0:
+// A quant block is a scale and then 8 or 16 two-byte pieces of quants, so each block begins one piece
+// later in its chunk than the block before. Here are the first two blocks, A and B, of a row in q4_0:
 //
 //   | sA A0 A1 A2 A3 A4 A5 A6 | A7 sB B0 B1 B2 B3 B4 B5 | B6 B7 ...
 //
@@ -38,7 +38,7 @@ class Packed {
     int cell, uneven;  // as in `Columns`
   };
 
-  // A lane's part of one block of eight cells.
+  // A lane's part of one quant block of eight cells.
   struct Eight {
     uint32_t scales, words[2];
 
@@ -58,7 +58,7 @@ class Packed {
   int ring = shared_address((Ring*)shared.start + warp);
   Columns columns;
 
-  int skew;       // the pieces of its first chunk that come before the slice
+  int skew;       // the pieces in the slice's first chunk that come before the slice
   int64_t first;  // where this lane's chunk of the sequence's first key or value lies
   Rows rows;
 
@@ -73,6 +73,7 @@ class Packed {
     return work.split * TEAMS + warp / TEAM >> work.all.stack_bits;
   }
 
+  // Whether this block's split may contain one of the cells that the step itself writes.
   __device__ bool may_have_own() const {
     int column =
         shared.tokens[min(own_lane, work.all.tokens - 1)].cell - work.sequence * a.sequence_cells;
@@ -96,7 +97,8 @@ class Packed {
 
   __device__ static void wait_for_oldest() { wait_copy_groups<2 * DEPTH - 1>(), __syncwarp(); }
 
-  // The step's own cells were not in the cache when it was copied.
+  // Patches the step's own keys and values into a slot, since they were not in the cache when it
+  // was copied.
   __device__ void insert_own(int slot, int cell) const {
     constexpr int WORDS = cache::bytes(SLICE) / 4;
 #pragma unroll 1
@@ -117,12 +119,13 @@ class Packed {
     }
   }
 
-  // Calls `use(block, half, low, high)` for each block of each half of the tile, with the half's two eights
-  // of cells. Of keys, lane 4g + c has the positions 2c and 2c + 1 of cell g, and its scale in the half of
-  // the word that `block` picks. Of values, it has position g of the cells 2c and 2c + 1, and their scales.
+  // Calls `use(block, half, low, high)` for each quant block and each half of the tile. `low` and
+  // `high` are the half's two groups of eight cells. For keys, lane 4g + c has positions 2c and 2c
+  // + 1 of cell g, and the cell's scale in the half of `scales` that `block` picks. For values, the
+  // lane has position g of the cells 2c and 2c + 1, and both their scales.
   template <bool VALUES, class Use> __device__ void read(int slot, Use use) const {
     const uint8_t* row = shared_at(slot + VALUES * HALF_BYTES + own_lane * PITCH);
-    int own_lane = opaque(this->own_lane);  // no registers are left to keep what comes of it
+    int own_lane = opaque(this->own_lane);  // no registers are left for precomputed values
     uint4 chunk = load_matrices<VALUES>(row);
 #pragma unroll
     for (int block = 0; block < BLOCKS; block++) {
@@ -151,7 +154,8 @@ class Packed {
     __syncwarp();
   }
 
-  // A warp's spare memory: in a team, its parts of two tiles' scores, and after them its `offsets`.
+  // A warp's spare memory holds its parts of two tiles' scores, if it is in a team, and then its
+  // `offsets`.
   __device__ float4* spare_of(int warp) const {
     return (float4*)(shared.spare + warp * SPARE_FLOATS);
   }
@@ -195,7 +199,7 @@ class Packed {
     });
   }
 
-  // Adds the team's parts of the scores up. They take two places in turn, so that one barrier will do.
+  // Adds up the team's parts of the scores. Tiles alternate between two buffers, so one barrier will do.
   template <class F> __device__ void join(float4 (&scores)[2], int turn, F meanwhile) const {
     auto posted = [&](int warp, int half) -> float4& {
       return spare_of(warp)[(turn * 2 + half) * 32 + own_lane];
@@ -220,7 +224,7 @@ class Packed {
   }
 
  public:
-  // As in attention/cells.cuh.
+  // The members of every walk, which attention/cells.cuh explains.
   static constexpr int ROWS = 8, TEAMS = WARPS / TEAM, COLUMNS = TILE;
   static constexpr int TEAM_BYTES = TEAM * sizeof(Ring), MOST_STACK = 4 / TEAM;
   static constexpr int SCORE_BYTES = WARPS * SPARE_FLOATS * sizeof(float);
@@ -235,8 +239,9 @@ class Packed {
     return ((Ring*)shared.start)[team * TEAM + slice].parts + row;
   }
 
-  // Asks L2 for the team's first tile, before it is known whether the mask shows that. Memory is slow in
-  // pieces as short as a slice, so each of the warps that read the tile takes a stretch of whole rows.
+  // Prefetches the team's first tile into L2, before it is known whether the mask hides it. Memory
+  // is slow in pieces as short as a slice, so each warp that reads the tile prefetches a stretch of
+  // whole rows.
   __device__ static void prefetch(const Work& work) {
     constexpr int BYTES = TILE * cache::bytes(SLICE);
     const Attention& a = work.all.a;
@@ -264,7 +269,8 @@ class Packed {
   }
 
   template <class F> __device__ void attend(const Maker& maker, F once_made) {
-    // `pending` has a bit for each tile in the ring and for that of `columns`, unless it is past the last.
+    // `pending` has a bit for each tile in the ring, and one for the next tile in `columns`. A bit
+    // is clear if that tile is past the last.
     Tile tiles[DEPTH] = {};
     unsigned pending = 0;
     auto queue = [&] {
@@ -284,7 +290,7 @@ class Packed {
       }
     };
     pending = columns.has_more() << DEPTH, columns.advance<false>();
-    // Copies that began sooner would hold up the loads and the end of the launch before.
+    // Copies that began sooner would delay the loads of q, k and v, and the end of the previous launch.
     maker.make_all<true>([&] { fill(1); }, may_have_own());
     barrier_arrive(shared.fixed.meetings), once_made();
     if (DEPTH > 1) fill(DEPTH);

@@ -1,13 +1,14 @@
-// A warp's softmax for eight rows of q, from the scores that the tensor cores leave to their next operand.
+// A warp's online softmax for eight rows of q. It turns the scores that one `mma` leaves into the
+// weights that the next `mma` multiplies with the values.
 //
-// Lane 4g + c has four of the scores of each 16 cells: x and y are cell g's with rows 2c and 2c + 1,
-// and z and w are cell g + 8's. It has the results of those two rows in the same way.
+// Of the scores of each 16 cells, lane 4g + c has four: x and y are those of cell g with rows 2c and 2c
+// + 1, and z and w those of cell g + 8. The lane holds the results of those two rows in the same layout.
 #pragma once
 #include "attention/columns.cuh"
 #include "attention/softmax.cuh"
 
-// A large head is shared by a team of warps. Each has one slice of the keys and of the values, and they
-// add their parts of the scores up in shared memory.
+// A large head is shared by a *team* of warps. Each warp has one slice of the keys and of the
+// values, and the warps add up their parts of the scores in shared memory.
 constexpr int TEAM = SLICES > 2 ? 4 : SLICES;
 
 __device__ inline float4 operator+(float4 a, float4 b) {
@@ -18,8 +19,8 @@ __device__ inline float4 operator*(float4 a, float b) {
   return {a.x * b, a.y * b, a.z * b, a.w * b};
 }
 
-// Applies the cap, and the mask from the lane's `column` on, unless that is negative. `row` is the first
-// of the lane's two. Bits 0 and 8 of `seen` are those of its cells.
+// Applies the softcap, and adds the mask at the lane's `column`, unless that is negative. `row` is the
+// first of the lane's two rows. Bits 0 and 8 of `seen` say whether the lane's two cells are visible.
 __device__ inline void adjust(float4& s, const Work& work, int row, int column, unsigned seen) {
   const Attention& a = work.all.a;
   if (a.cap) s = {capped(s.x, a), capped(s.y, a), capped(s.z, a), capped(s.w, a)};
@@ -49,7 +50,8 @@ class Rows {
     for (float4& result : results) result = {};
   }
 
-  // A base is raised only when a score is well above it, which is rare after the first few tiles.
+  // Raises the bases for a tile whose scores reach `largest`. That is done only when a score is
+  // well above its base, which is rare after the first few tiles.
   __device__ void admit(float2 largest) {
     constexpr float HEADROOM = 5;
     if (!__any_sync(~0u, largest.x > base.x + HEADROOM || largest.y > base.y + HEADROOM)) return;
@@ -64,7 +66,7 @@ class Rows {
     for (float4& r : results) r = {r.x * x, r.y * y, r.z * x, r.w * y};
   }
 
-  // The weights of scores that have been admitted, as the right operand of `mma`.
+  // The softmax weights of scores that have been through `admit`, as the right operand of `mma`.
   __device__ uint2 weigh(float4 s) {
     s = {fast_exp(s.x - base.x), fast_exp(s.y - base.y), fast_exp(s.z - base.x),
          fast_exp(s.w - base.y)};
@@ -72,7 +74,7 @@ class Rows {
     return {transpose_matrix(cache::pack(s.x, s.y)), transpose_matrix(cache::pack(s.z, s.w))};
   }
 
-  // Into the parts of the eight rows. `place(n)` is where this lane's value number n belongs.
+  // Stores the results in the eight rows' `parts`. `place(n)` is where this lane's nth value belongs.
   template <class Place> __device__ void leave(Part* parts, Place place) {
     parts += lane() % 4 * 2;
 #pragma unroll

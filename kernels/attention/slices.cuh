@@ -1,11 +1,11 @@
 // A warp's slice of the keys or the values of 16 cells, read from shared memory as the tensor cores
-// take it. Addresses in shared memory are numbers here, which keeps them short.
+// take it. Addresses in shared memory are 32-bit integers here, half the size of pointers.
 #pragma once
 #include "attention/scores.cuh"
 
 constexpr int KEY_SLICE = (HEAD_SIZE / cache::UNIT + TEAM - 1) / TEAM * cache::UNIT;
 
-// Lanes 0 to 15 each know where one cell's key lies, and the next 16 where its value does.
+// In lanes 0 to 15, `at` is the address of one cell's key, and in lanes 16 to 31 that of its value.
 template <bool VALUES> class Slices {
   static constexpr int SIZE = VALUES ? VALUE_SIZE : HEAD_SIZE, WIDTH = VALUES ? SLICE : KEY_SLICE;
   static constexpr int OWNERS = VALUES * TILE;
@@ -21,8 +21,8 @@ template <bool VALUES> class Slices {
     constexpr bool PLAIN = cache::PIECE_VALUES == 1;
     auto cell = [&](int index) { return shared_at(__shfl_sync(~0u, at, OWNERS + index)); };
 
-    // Lane 4g + c has four pieces of each chunk. Of keys they are pieces 2c and 2c + 1 of the cells g
-    // and g + 8. Of values they are piece g of the cells 2c, 2c + 1, 2c + 8 and 2c + 9.
+    // Lane 4g + c has four pieces of each chunk. For keys they are pieces 2c and 2c + 1 of the
+    // cells g and g + 8. For values they are piece g of the cells 2c, 2c + 1, 2c + 8 and 2c + 9.
     const uint8_t *cells[4], *pieces[4];
     if constexpr (PLAIN) {
       cells[0] = VALUES ? cell(lane % 8u + (lane & 16) / 2) + (lane & 8) * 2

@@ -5,14 +5,14 @@
 constexpr float LEAST_SCORE = -1e30f;
 constexpr int SLICE_RUNS = (SLICE + 31) / 32;
 
-// One slice of one row, over some of the cells: the sum of exp(score - base), and the values so
-// weighted, in the order of `cache::place`. The base is near the largest score.
+// One slice of one row's result, over some of the cells: the sum of exp(score - base), and the sum of
+// the values with those weights, in the order of `cache::place`. The base is near the largest score.
 struct alignas(16) Part {
   float values[32 * SLICE_RUNS];
   float base, sum;
 };
 
-// The same as a warp holds it, on its way from one to another.
+// A Part in the layout of a warp's registers, for passing it to another warp or to `finish`.
 struct Split {
   float4 lanes[32];
   float4 totals;  // the base and the sum
@@ -38,7 +38,7 @@ struct Softmax {
     return own;
   }
 
-  // Takes in up to N parts or splits that lie `stride` bytes apart. All are requested before any is used.
+  // Merges up to N Parts or Splits that lie `stride` bytes apart. All are loaded before any is used.
   template <int N, bool GLOBAL, class P>
   __device__ void add(const P* first, int stride, int count) {
     Softmax parts[N];
@@ -80,7 +80,7 @@ struct Softmax {
   }
 };
 
-// One slice of y. It is made some time before it is stored, so that the gate is there by then.
+// One slice of y. It is constructed well before `store`, so that the gate has been loaded by then.
 struct Result {
   int index;  // among all slices of y
   int width;

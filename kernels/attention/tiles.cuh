@@ -1,35 +1,37 @@
-// A warp's way through the cache on the tensor cores: tiles of 16 cells, each read once for all rows.
+// The walk through the cache on the tensor cores: tiles of 16 cells, each read once for all rows of q.
 //
 // The cells are the rows of an `mma` and the rows of q its eight columns, so no part of the cache
 // is multiplied by padding.
 //
-// The copy engine brings tiles into a ring, with a copy for each cell. Short copies waste both its time
-// and the memory's, so a block may take neighbouring KV heads. Their teams are a crew, with one ring.
+// The copy engine brings tiles into a ring, with one copy for each cell. Short copies waste both
+// its time and the memory's, so a block may stack neighbouring KV heads. The teams of those heads
+// form a *crew*, which shares one ring.
 #pragma once
 #include "attention/slices.cuh"
 
-// A block takes eight rows for each of these.
+// A block takes 8 * ROW_TILES rows of q.
 #ifndef ROW_TILES
 #define ROW_TILES 1
 #endif
 
+// Whether L2 prefetches one tile beyond the ring while the heads are made.
 #ifndef PREVIEWS
 #define PREVIEWS OVERLAP
 #endif
 
-// What the rings of all warps may take.
+// The shared memory that the rings of all warps may take together.
 #ifndef RING_KB
 #define RING_KB 80
 #endif
 
-// From cell to cell in a slot. Copies are widened to 16-byte boundaries, and an odd multiple of 16
-// spreads a column over the banks.
+// The bytes from cell to cell in a slot. Copies are widened to 16-byte boundaries, and an odd
+// multiple of 16 spreads a column over the banks.
 __device__ constexpr int pitch_of(int bytes) {
   return 16 * ((bytes + 31 - ((bytes | 16) & -(bytes | 16))) / 16 | 1);
 }
 
-// With two warps to a scheduler, each instruction between two tiles costs several cycles. So all
-// that is the same for every tile is worked out first, and made opaque so that it stays worked out.
+// With two warps to a scheduler, each instruction between two tiles costs several cycles. So all that is
+// the same for every tile is precomputed, and made `opaque` so that the compiler does not recompute it.
 class Tiles {
   static constexpr int MOST_CREW = 4, MOST_DEPTH = 3;
 
@@ -43,7 +45,7 @@ class Tiles {
   static constexpr int FITTING = RING_KB * 1024 / (WARPS / TEAM) / SLOT_BYTES;
   static constexpr int DEPTH = FITTING < 1 ? 1 : FITTING > MOST_DEPTH ? MOST_DEPTH : FITTING;
 
-  // With one slot, its next keys are on their way while its values are used, and the other way round.
+  // With only one slot, the next keys are copied while the values are used, and the other way round.
   static constexpr bool IN_HALVES = DEPTH == 1;
 
   union Team {
@@ -55,7 +57,7 @@ class Tiles {
 
   // A tile in the ring.
   struct Tile {
-    int at;  // this lane's key or value: in the slot, in one of the step's own tokens, or in zeros
+    int at;  // this lane's key or value lies here: in the slot, in `shared.tokens`, or in zeros
     int uneven;
   };
 
@@ -71,13 +73,14 @@ class Tiles {
   int meetings = 0;
   Columns columns;
 
-  // Of this lane's key or value: where the block's lie in the cache's first row, and its own in a slot.
+  // For this lane's key or value: the offset of the block's heads in the sequence's first cell, the
+  // stride between cells, and the lane's offset in a slot.
   uint64_t first;
   unsigned row_bytes;
   int in_slot;
 
   int copy_bytes[2], first_row = (warp & crew_warps - 1) * (TILE / MOST_CREW);
-  int lowest_own, highest_own;  // of the step's own cells that the sequence may see
+  int lowest_own, highest_own;  // the range of the step's own cells that the sequence may see
   int query_at[ROW_TILES];
   Rows rows[ROW_TILES];
 
@@ -90,13 +93,14 @@ class Tiles {
   __device__ int pitch(int of_values) const { return work.all.pitches[of_values]; }
   __device__ int slot_at(int slot) const { return ring + slot * TILE * (pitch(0) + pitch(1)); }
 
-  // That of this lane's token, or of the last, as the block's sequence counts its cells.
+  // The cell that token number lane() writes, or else the last token, counted from the sequence's
+  // first cell.
   __device__ int own_cell() const {
     return own_cell_of(a, min(lane(), work.all.tokens - 1)) - work.sequence * a.sequence_cells;
   }
 
-  // Finds the next tile's rows for this slot. `source` is where this lane's begins, in units of 16
-  // bytes. A hidden cell is copied from the first, and never read.
+  // Finds the next tile's rows for this slot. `source` gets the offset of this lane's row in the cache,
+  // in units of 16 bytes. A hidden cell is copied from the sequence's first cell, and never read.
   __device__ Tile find(int slot, unsigned& source) const {
     int cell = columns.cell;
     uint64_t offset = first + (uint64_t)(unsigned)max(cell, 0) * row_bytes;
@@ -116,8 +120,8 @@ class Tiles {
     return tile;
   }
 
-  // Starts to copy keys (0), values (1) or both. The crew's warps share the copies, and since a branch
-  // after a copy waits for it, they go in runs.
+  // Starts to copy keys (0), values (1) or both. The crew's warps share the copies. A branch after
+  // a copy stalls until the engine has taken the copy, so the copies are unrolled in runs.
   template <int FIRST, int LAST>
   __device__ void request(int slot, unsigned source, Tile tile) const {
     constexpr int RUN = TILE / MOST_CREW;
@@ -183,7 +187,7 @@ class Tiles {
   }
 
  public:
-  // As in attention/cells.cuh.
+  // The members of every walk, which attention/cells.cuh explains.
   static constexpr int ROWS = 8 * ROW_TILES, TEAMS = WARPS / TEAM, COLUMNS = TILE;
   static constexpr int TEAM_BYTES = sizeof(Team), MOST_STACK = MOST_CREW / TEAM;
   static constexpr int SCORE_BYTES = TEAM > 1 ? WARPS * 32 * sizeof(Scores) : 0;
@@ -196,7 +200,7 @@ class Tiles {
       alignment &= -alignment;
       all.pitches[i] = 16 * ((all_bytes + 31 - alignment) / 16 | 1);
       all.most_skews[i] = cache.row_bytes % 16 ? 16 - alignment : 0;
-      // A copy may not pass the 16 bytes in which the cache ends.
+      // A copy must not read beyond the aligned 16 bytes in which the cache ends.
       bool overshoots =
           all.most_skews[i] && bytes == cache.head_bytes && all_bytes % 16 != alignment;
       if (overshoots || alignment < (cache::PIECE_VALUES == 1 ? 16 : 2)) return false;

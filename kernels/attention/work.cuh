@@ -1,7 +1,9 @@
-// How attention is divided among blocks, and what a block keeps in shared memory.
+// How attention is divided among thread blocks, and what a block keeps in shared memory.
 //
-// A *row* is one head of one token's q. The rows of a sequence that share a head of the cache are a
-// *group*. A block takes some rows of one group, and one *split* of the sequence's columns.
+// A *row* is one head of one token's q. The rows of a sequence that share a KV head are a *group*.
+// A *column* is a position in the mask, and stands for one cell of the cache. A block takes a
+// *share* of one group's rows, and one *split* of the sequence's columns. It may *stack* several
+// neighbouring KV heads, and then takes the same rows of each.
 #pragma once
 #include "attention/cache.cuh"
 #include "parts/divisor.cuh"
@@ -10,13 +12,13 @@
 
 using qgemv::step::Attention, qgemv::step::Heads;
 
-// A head's result is worked out in slices, each by one warp.
+// A head's result is worked out in *slices* of up to 128 values, each by one warp.
 constexpr int SLICE = VALUE_SIZE < 128 ? VALUE_SIZE : 128, SLICES = (VALUE_SIZE - 1) / SLICE + 1;
 
-// A warp holds a head in runs of 32 values, one for each lane.
+// A warp holds a head in *runs* of 32 values, with one value of each run in each lane.
 constexpr int RUNS = ((HEAD_SIZE > VALUE_SIZE ? HEAD_SIZE : VALUE_SIZE) + 31) / 32;
 
-// What each warp has of `Shared::spare` while it makes heads. attention/packed.cuh keeps scores there.
+// Each warp's floats in `Shared::spare` while it makes heads. attention/packed.cuh keeps scores there.
 #ifdef PACKED
 constexpr int SPARE_FLOATS = 32 * (RUNS > 4 ? 18 : RUNS);
 #else
@@ -25,7 +27,7 @@ constexpr int SPARE_FLOATS = 32 * RUNS;
 
 __device__ inline int lane() { return threadIdx.x % 32; }
 
-// NVRTC has no INFINITY.
+// Minus infinity, the mask of a hidden cell. NVRTC has no INFINITY.
 #define HIDDEN __int_as_float(0xff800000)
 
 struct Split;
@@ -34,18 +36,18 @@ struct Arguments {
   Attention a;
   Split* parts;  // what the splits leave for `finish`
   int tokens, splits;
-  int group_rows, rows;  // those of a group, and the most of a block
+  int group_rows, rows;  // the rows of a group, and the most rows of a block
 
-  // The query heads of a KV head, and what blocks are numbered by. Shares are of a group's rows.
+  // `by_sharing` divides by the query heads of a KV head. The others take a block's index apart.
   Divisor by_sharing, by_kv_heads, by_splits, by_shares;
 
-  int stack_bits;  // a block has 2^stack_bits neighbouring KV heads, with the same rows of each
+  int stack_bits;                 // a block stacks 2^stack_bits KV heads
   int pitches[2], most_skews[2];  // of keys and of values, in attention/tiles.cuh
 
-  int alone;                // it leaves no room on an SM for another launch
+  int alone;                // the launch leaves no room on an SM for another launch
   int ways;                 // the warps of `finish` that share a slice
-  int tokens_at, spare_at;  // in shared memory
-  float ratio;              // of the angle, from one of rope's pairs to the next
+  int tokens_at, spare_at;  // offsets in shared memory
+  float ratio;              // between the angles of neighbouring pairs in rope
 };
 
 // This block's work.
@@ -66,7 +68,7 @@ struct Work {
 
   __device__ int stack() const { return 1 << all.stack_bits; }
 
-  // Of one of this block's rows. Those past the last repeat it.
+  // The token, head and overall number of one of this block's rows. Rows past the last repeat the last.
   __device__ int token(int row) const { return all.by_sharing.quotient(number(row)); }
   __device__ int head(int stacked, int row) const {
     return (kv_head + stacked - token(row)) * all.by_sharing.value + number(row);
@@ -74,12 +76,12 @@ struct Work {
   __device__ int number(int row) const { return first_row + min(row, rows - 1); }
 };
 
-// The block's shared memory, but for what its warps keep of the cache, which comes first.
+// The block's shared memory. The walk's rings and parts come first, at `start`, and these fields follow.
 class Shared {
   struct alignas(16) Fixed {
     float weights[3][32 * RUNS];  // of the norms of q, k and v
     uint64_t landed[WARPS][6];    // the barriers of the rings
-    uint64_t meetings[WARPS];     // and those at which the warps that share one wait for each other
+    uint64_t meetings[WARPS];     // the barriers at which a crew's warps wait for each other
     uint8_t zeros[512];           // takes the place of a hidden cell, which may hold NaN
   };
 
@@ -99,7 +101,7 @@ class Shared {
   Fixed& fixed;
   Query* queries;
   Token* tokens;
-  float* spare;  // a head for each warp while they are made, and then for the scores
+  float* spare;  // a head for each warp while heads are made, and afterwards the scores
 
   __device__ Shared(const Arguments& all, int warps_bytes)
       : start(held_shared_memory()),
@@ -108,7 +110,7 @@ class Shared {
         tokens((Token*)(start + all.tokens_at)),
         spare((float*)(start + all.spare_at)) {}
 
-  // Returns the bytes in all.
+  // Lays out the shared memory, and returns its total size in bytes.
   __device__ static int plan(Arguments& all, int warps_bytes, int score_bytes) {
     all.tokens_at = warps_bytes + sizeof(Fixed) + (all.rows << all.stack_bits) * sizeof(Query);
     all.spare_at = all.tokens_at + (all.tokens << all.stack_bits) * sizeof(Token);
@@ -117,7 +119,7 @@ class Shared {
   }
 };
 
-// Only for a step that writes its caches.
+// The cell that a token writes. Only for a step that writes its caches.
 __device__ inline int own_cell_of(const Attention& a, int token) {
   return a.keys.cell[token] - a.keys.first_cell;
 }

@@ -1,9 +1,11 @@
 // delta: a step of the gated delta net in one launch, from the convolution to the output gate.
 //
-// llama.cpp takes about a dozen launches for this, and passes over the state three times. Here a block
-// has one head of one sequence, and holds its state in registers through all of the step's tokens.
-// It reads the state while the previous launch still runs, and writes it back where it was.
-// For a draft, two blocks of a cluster share the rows of a head, if there are SMs enough.
+// llama.cpp takes about a dozen launches for this, and passes over the state three times. Here a thread
+// block has one head of one sequence, and holds its state in registers through all of the step's
+// tokens. The block reads the state while the previous launch still runs, and writes it back in place.
+// For a speculative draft, two blocks of a cluster share the rows of a head, if there are enough SMs.
+//
+// A channel's *past* is its latest inputs, which the convolution needs.
 //
 // qgemv-interface: 3
 // qgemv-step: state
@@ -28,13 +30,13 @@ constexpr int RUNS = SIZE >= 32 && SIZE <= 128 ? SIZE / 32 : 1;
 struct Arguments {
   Recurrence r;
   int tokens;  // of each sequence
-  int parts;   // the blocks of a head
+  int parts;   // the thread blocks that share a head
 
-  // For each sequence and head of q and k, the blocks that have read its past.
+  // For each sequence and head of q and k, a count of the blocks that have read that head's past.
   unsigned* readers;
 };
 
-// What a pair of warps makes of the products. The last pair has the decay, the gate and beta.
+// Which input a pair of warps prepares. REST is the decay, the gate and beta.
 enum Kind { Q, K, V, REST };
 
 struct alignas(16) Shared {
@@ -46,7 +48,7 @@ struct alignas(16) Shared {
     Head y, gate;
     float beta, unused[3];
   } tokens[MOST_TOKENS];
-  uint64_t landed;  // the other block's rows of y
+  uint64_t landed;  // the barrier for the other block's rows of y
   int is_last;
 };
 
@@ -66,7 +68,7 @@ __device__ Launch plan(const qgemv::step::Step& step, Gpu gpu, Arguments& all) {
   return launch;
 }
 
-// Where a sequence's state or past is kept once it has taken this token, or null.
+// Where to store a sequence's state or past as it is after this token. Null if that is not kept.
 __device__ inline float* kept_in(const Arguments& all, const qgemv::step::Memory& memory,
                                  int sequence, int token) {
   int later = all.tokens - 1 - token;
@@ -74,7 +76,8 @@ __device__ inline float* kept_in(const Arguments& all, const qgemv::step::Memory
   return later < all.r.kept ? rows + (int64_t)sequence * memory.row_stride : nullptr;
 }
 
-// A warp's work on the products: one kind, for every other token. A lane has every 32nd value.
+// A warp prepares one Kind of input from the products q, k, v and the rest, for every other token.
+// A lane has every 32nd value.
 class Maker {
   const Arguments& all;
   const Recurrence& r;
@@ -83,7 +86,8 @@ class Maker {
   int lane = threadIdx.x % 32, warp = warp_index(), kind = warp % 4;
   int first_channel;
 
-  // Of the convolution; a shorter one has the last. For REST they are the gate's, the bias and the rate.
+  // The convolution's weights; with fewer than MOST_TAPS, the first are zeros. For REST, [i][0] is
+  // the weight of y's norm, [0][1] the decay's bias and [0][2] the decay's factor.
   float weights[RUNS][MOST_TAPS];
 
   __device__ const float* start_of(const Heads& of, int head) const {
@@ -134,7 +138,7 @@ class Maker {
   }
 
  public:
-  // Reads the weights, and the past from this row.
+  // Reads the weights, and the past from row `row` of its cache.
   __device__ Maker(const Arguments& all, Shared& shared, int sequence, int value_head, int row)
       : all(all), r(all.r), shared(shared), sequence(sequence), head(value_head) {
     if (kind == REST) {
@@ -185,7 +189,8 @@ class Maker {
     __syncthreads();
   }
 
-  // Several blocks share the past of q and k, so the last of them to have read it writes it.
+  // Stores the new past. Several blocks share the past of q and k, so the last to have read it
+  // writes it.
   __device__ void keep_past(int part) const {
     if (kind == REST || r.taps < 2 || (kind == V ? part : !shared.is_last)) return;
     each_token([&](int token, Shared::Token&) {
@@ -214,8 +219,8 @@ template <int ROWS> __device__ inline void sum_over_rows(float (&sums)[ROWS]) {
     for (float& sum : sums) sum += __shfl_xor_sync(~0u, sum, offset);
 }
 
-// This thread's rows of the state, every 32nd from `row`, take one token. Returns y for the row whose
-// number among those is threadIdx.x % 8.
+// Applies one token to this thread's rows of the state, which are every 32nd from `row`. Returns y
+// for the row whose number among those is threadIdx.x % 8.
 template <int ROWS>
 __device__ inline float update(float4 (&state)[ROWS][RUNS], const Shared::Token& token, int row) {
   auto own = [](const float* values, int run) {
@@ -260,7 +265,7 @@ template <int PARTS> __device__ inline void step(const Arguments& all) {
   unsigned part = blockIdx.x % PARTS, number = blockIdx.x / PARTS;
   int head = number % (unsigned)r.heads, sequence = number / (unsigned)r.heads;
   if (sequence >= r.sequences) return release_next_launch(), wait_for_previous_launch();
-  // A state that is not picked straight from the cache may come from the launch before.
+  // Unless `row` picks the state straight from the cache, the previous launch may have written it.
   if (!r.row) wait_for_previous_launch();
   int cell = r.row ? load_fresh(r.row) : sequence, first_row = 32 * ROWS * part;
 
@@ -285,7 +290,7 @@ template <int PARTS> __device__ inline void step(const Arguments& all) {
 #pragma unroll
   for (int i = 0; i < ROWS * RUNS; i++)
     state[i / RUNS][i % RUNS] = load_fresh((const float4*)(before + place(i)));
-  // The next such launch counts its readers in the same memory.
+  // The next launch of this kernel counts its readers in the same memory, so count before releasing it.
   __syncthreads();
   release_if_even();
 
@@ -307,7 +312,7 @@ template <int PARTS> __device__ inline void step(const Arguments& all) {
   __syncthreads();
   if (PARTS > 1) barrier_wait_for_cluster(&shared.landed);
 
-  // The first warps have the most of the past to keep.
+  // The last warps store y, because the first warps have the most of the past to store.
   if (int token = THREADS / 32 - 1 - threadIdx.x / 32, lane = threadIdx.x % 32;
       token < all.tokens) {
     const Shared::Token& done = shared.tokens[token];

@@ -1,8 +1,9 @@
 // vectors: any run of cheap operations on a token's vector, in one launch.
 //
-// What a product's own launch cannot take in comes here, such as the norm that Gemma has after each
-// block. A block has one row, or a piece of one if nothing adds the row up. It brings all operands into
-// shared memory at once, and then works through the actions with the row in registers.
+// This kernel takes what cannot be fused into a product's launch, such as the norms that Gemma has
+// after attention and the FFN. A thread block has one row, or a piece of a row if no action sums
+// over the row. It copies all operands into *slots* in shared memory at once, and then works
+// through the actions with the row in registers.
 //
 // qgemv-interface: 3
 // qgemv-step: vectors
@@ -16,16 +17,16 @@
 
 using qgemv::step::Action, qgemv::step::Vectors, qgemv::step::Verb;
 
-// A thread has four values of each run, and a block up to so many runs.
+// A *run* is four values for each thread of the block. A block holds up to MOST_RUNS runs.
 constexpr int WARPS = 8, RUN = 128 * WARPS, MOST_RUNS = 8;
 constexpr int MOST_ACTIONS = sizeof(Vectors::actions.items) / sizeof(Action);
 
-// An action, in the form that takes the fewest instructions to follow.
+// An Action, in the form that takes the fewest instructions to execute.
 struct alignas(16) Order {
   Verb verb;
   float a, b;
   int8_t is_scalar;
-  int8_t reads, leaves;  // its Place or slot, and where it leaves the row for a later action; or -1
+  int8_t reads, leaves;  // its Place or slot; and the slot where it saves the row for later, or -1
 };
 
 // Where an operand comes from, or where the row is stored.
@@ -38,10 +39,10 @@ struct alignas(16) Place {
 struct Arguments {
   int count, cols, tokens;
   int runs, pieces;    // the runs of a piece, and the pieces of a row
-  int early, fetched;  // the operands that are weights, and all that come from memory
+  int early, fetched;  // how many operands are weights, and how many come from memory in all
   const int* picks;
   Order orders[MOST_ACTIONS + 1];
-  Place places[MOST_ACTIONS];  // first those operands, each of which has the slot of its number
+  Place places[MOST_ACTIONS];  // the `fetched` operands, in slot order; then the stores
 };
 
 __device__ Launch plan(const qgemv::step::Step& step, Gpu gpu, Arguments& own) {
@@ -81,8 +82,8 @@ __device__ Launch plan(const qgemv::step::Step& step, Gpu gpu, Arguments& own) {
   return launch;
 }
 
-// With RUNS of them in registers. What lies past the row's end is worked on too, since a branch would
-// take longer, but it is left out of sums and never stored.
+// A thread's part of a row, with RUNS runs in registers. Values past the row's end are worked on
+// too, since a branch would take longer, but they are left out of sums and never stored.
 template <int RUNS> class Row {
   const Arguments& own;
   int token = small_quotient(blockIdx.x, own.pieces);
@@ -114,7 +115,7 @@ template <int RUNS> class Row {
     });
   }
 
-  // Of the row's values, or of their squares. Two places in turn make one barrier enough.
+  // The mean of the row's values, or of their squares. Two alternating buffers make one barrier enough.
   template <bool OF_SQUARES> __device__ float mean() {
     float sum = 0;
     each_run([&](float4 v, int, bool exists) {
@@ -181,7 +182,8 @@ template <int RUNS> class Row {
  public:
   __device__ explicit Row(const Arguments& own) : own(own) {}
 
-  // The first round, on whatever shared memory holds, only brings the code into the caches.
+  // The first round is a dry run on whatever shared memory holds, which warms the instruction
+  // caches. It also fetches the operands that are weights.
   __device__ void work() {
 #pragma unroll 1
     for (int is_real = 0; is_real < 2; is_real++) {
