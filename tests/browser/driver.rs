@@ -96,8 +96,9 @@ impl Browser {
     }
 
     pub fn eval(&self, expression: &str) -> Value {
-        // After a frame, the page has handled the events of the last action.
-        let script = format!("return new Promise(requestAnimationFrame).then(() => {expression})");
+        // A frame can come before an event that a click has queued, such as `hashchange`. A timer cannot.
+        let settled = "new Promise(done => requestAnimationFrame(() => setTimeout(done)))";
+        let script = format!("return {settled}.then(() => {expression})");
         self.post("/execute/sync", json!({"script": script, "args": []}))
     }
 
