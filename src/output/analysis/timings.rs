@@ -214,7 +214,7 @@ impl<'a> ByKernel<'a> {
     /// The speed of `entry` as a multiple of each build's speed. `None` against the kernel's own build.
     pub fn versus(&self, entry: &KernelTimings, builds: &[&str]) -> Vec<Option<f64>> {
         let ratio = |label: &&str| {
-            let baselines = self.timings(|kernel| entry.kernel.compares_with(kernel, label));
+            let baselines = self.if_right(|kernel| entry.kernel.compares_with(kernel, label));
             entry.timings.speedup_over(&baselines)
         };
         builds.iter().map(ratio).collect()
@@ -222,7 +222,14 @@ impl<'a> ByKernel<'a> {
 
     /// A ggml build at its strongest: for each tensor, the faster of plain and repacked.
     pub fn build(&self, label: &str) -> Timings<'a> {
-        self.timings(|kernel| kernel.is_in(label))
+        self.if_right(|kernel| kernel.is_in(label) && !kernel.fuses())
+    }
+
+    /// [`Self::timings`], but empty if an admitted kernel has a fault. Without that kernel's rows a
+    /// build would look slower than it is.
+    fn if_right(&self, admit: impl Fn(&Kernel) -> bool) -> Timings<'a> {
+        let is_right = !(self.0.iter()).any(|entry| entry.faulty && admit(entry.kernel));
+        self.timings(|kernel| is_right && admit(kernel))
     }
 
     /// For each tensor, the fastest row of the kernels that are admitted.

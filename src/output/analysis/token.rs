@@ -108,9 +108,13 @@ fn results<'a>(
     let mut entries: Vec<_> = run.kernels.iter().flat_map(of_kernel).collect();
     entries.sort_by_key(|(kernel, _)| kernel.fuses());
     let ratio = |kernel: &Kernel, row: &Row, label: &str| {
-        let baselines = entries.iter().filter(|(baseline, theirs)| {
-            kernel.compares_with(baseline, label) && theirs.bytes == row.bytes
-        });
+        let is_baseline = |other: &Kernel| kernel.compares_with(other, label);
+        // Without its faulty kernel, a build would look slower than it is.
+        if (run.kernels.iter()).any(|other| is_baseline(other) && is_faulty(run, other)) {
+            return None;
+        }
+        let baselines = (entries.iter())
+            .filter(|(other, theirs)| is_baseline(other) && theirs.bytes == row.bytes);
         let times = baselines.filter_map(|(_, theirs)| Some(theirs.timing()?.us));
         Some(times.min_by(f64::total_cmp)? / row.timing()?.us)
     };

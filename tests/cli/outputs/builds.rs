@@ -26,6 +26,25 @@ fn our_kernel_is_set_against_the_faster_variant_of_a_build() {
     assert_says(&summary(&run), &["ours 1800 60.0 1.00x 1.50x 1.38x best"]);
 }
 
+#[test]
+fn no_kernel_gains_on_a_build_because_its_faster_variant_is_wrong() {
+    let kernels = [
+        ("ours", "ladder"),
+        ("master", "ggml"),
+        ("master-repacked", "ggml"),
+    ];
+    let mut run = Saved::new(&kernels);
+    for tensor in ["a", "token"] {
+        run.timed(tensor, 30, "ours", 20.0);
+        run.timed(tensor, 30, "master", 50.0);
+    }
+    assert_says(&summary(&run), &["2.50x"]);
+    run.untimed("a", 30, "master-repacked", "wrong", "row 7 is NaN");
+    for text in [summary(&run), page(&run)] {
+        assert!(!text.contains("2.50x"), "{text}");
+    }
+}
+
 fn two_builds() -> Saved {
     let names = ["master", "master-repacked", "branch", "branch-repacked"];
     let mut run = Saved::new(&names.map(|name| (name, "ggml")));
@@ -132,7 +151,9 @@ fn the_headline_takes_a_build_at_its_strongest_on_each_tensor() {
 
 #[test]
 fn a_label_that_ends_like_a_variant_is_one_build() {
-    let text = summary(&Saved(fixture("cpu.json").parse().unwrap()));
+    // Nothing is compared with a faulty build.
+    let sound = fixture("cpu.json").replace("\"wrong\"", "\"skipped\"");
+    let text = summary(&Saved(sound.parse().unwrap()));
     assert_says(&text, &["gain vs pr-repacked"]);
     assert!(!text.contains("Builds against"), "{text}");
 }
