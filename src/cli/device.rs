@@ -199,7 +199,10 @@ pub(super) fn target_flags(target: Target) -> Vec<String> {
             let device = ["--device".into(), format!("cuda:{ordinal}")];
             device.into_iter().chain(arch).collect()
         }
-        Target::Ggml { name, .. } => vec!["--device".into(), name.to_string()],
+        Target::Ggml { name, roof_gbps } => {
+            let roof = (roof_gbps.iter()).flat_map(|gbps| ["--roof".into(), gbps.to_string()]);
+            chain!(["--device".into(), name.to_string()], roof).collect()
+        }
     }
 }
 

@@ -7,6 +7,9 @@ use super::Scenario;
 /// Begins the note of a build that is skipped because it could not be checked.
 pub const UNTOLD: &str = "cannot tell";
 
+/// The note of builds that were timed one after the other, and so cannot be compared.
+pub const APART: &str = "the builds do not fit in memory together, so not all took turns";
+
 /// Begins the note of builds whose logits differ, when nothing shows which of them is right.
 pub const DISPUTED: &str = "cannot tell which build is right";
 

@@ -18,8 +18,8 @@ use serde::{Deserialize, Serialize};
 use strum::{IntoStaticStr, VariantArray};
 
 pub use decode::{
-    Agreement, DISPUTED, DISTURBED, Decode, Event, Generation, LogitsCheck, OperationTime, Profile,
-    UNTOLD,
+    APART, Agreement, DISPUTED, DISTURBED, Decode, Event, Generation, LogitsCheck, OperationTime,
+    Profile, UNTOLD,
 };
 pub use device::{DeviceInfo, DeviceKind, DeviceState, Rate, Roof, RoofBasis};
 pub use kernel::{Kernel, Origin, Variant};

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use strum::{IntoStaticStr, VariantArray};
 
-use super::{KvCache, Outcome, Scenario, Variant};
+use super::{APART, KvCache, Outcome, Scenario, Variant};
 
 /// All of a run's paired comparisons.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -143,7 +143,7 @@ impl Exclusion {
 
     /// Whether the cause is the machine's memory, and neither kernel.
     pub fn lacks_memory(&self) -> bool {
-        let signs = [" are free", "out of memory", "no room", "SIGKILL"];
+        let signs = [" are free", "out of memory", "no room", APART, "SIGKILL"];
         signs.iter().any(|sign| self.note.contains(sign))
     }
 }

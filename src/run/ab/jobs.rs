@@ -26,6 +26,10 @@ const MOST_CASE_WEIGHTS: usize = 5 << 20;
 /// together, and `--depth` checks what it times.
 const DEEP_CASES: &str = "attention-32k";
 
+/// Some extreme cases fail by a race, so two copies of one build can differ in them. Such a case
+/// counts only if the base passes it and the new build fails it in this many more trials.
+const EXTREME_TRIALS: usize = 4;
+
 /// Builds the jobs, and keeps what the batches of a type share.
 pub(super) struct JobBuilder<'a> {
     harness: &'a Harness,
@@ -125,16 +129,35 @@ impl<'a> JobBuilder<'a> {
         all.splice(..0, at_batches(&others, &self.plan.tokens()));
         let [base, new] = self.builds;
         let mut results = run(&all, new);
-        results.retain(|result| result.is_fatal() || result.is_unbuilt() || result.is_lacking());
+        results.retain(|result| result.is_fault() || result.is_unbuilt() || result.is_lacking());
 
         all.retain(|case| results.iter().any(|own| own.case == case.name));
         let of_base = run(&all, base);
         let mut faults = Vec::new();
         for result in results {
             let key = |own: &CaseResult| (own.case.clone(), own.kernel.variant, own.batch);
-            let same = of_base.iter().find(|other| key(other) == key(&result));
-            let in_base = same.and_then(|other| other.outcome.clone());
+            let outcome_in = |results: &[CaseResult]| {
+                let same = results.iter().find(|other| key(other) == key(&result));
+                same.map(|other| other.outcome.clone())
+            };
+            let differs_again = |_| {
+                let case = all.iter().filter(|case| case.name == result.case).cloned();
+                let case = Vec::from_iter(case);
+                matches!(outcome_in(&run(&case, base)), Some(None))
+                    && outcome_in(&run(&case, new))
+                        .flatten()
+                        .as_ref()
+                        .is_some_and(is_sure)
+            };
+            let base_passes = matches!(outcome_in(&of_base), Some(None));
+            let in_base = outcome_in(&of_base).flatten();
             match &result.outcome {
+                // An extreme case is excused, unless the base shows that it can be passed here.
+                Some(own) if result.extreme && own.is_fault() => {
+                    if base_passes && (0..EXTREME_TRIALS).all(differs_again) {
+                        faults.push(result);
+                    }
+                }
                 // A case whose feature the new build lacks is left out only if the base does not pass it.
                 Some(why) if result.is_lacking() && in_base.is_some() => {
                     self.left_out.push((result.case, why.note().to_owned()));

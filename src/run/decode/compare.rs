@@ -4,9 +4,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 
-use super::{APART, Decoder, unless_killed};
+use super::{Decoder, unless_killed};
 use crate::decode::Session;
-use crate::record::{Outcome, Pairing, Row, Scenario, UNTOLD, Variant};
+use crate::record::{APART, Outcome, Pairing, Row, Scenario, UNTOLD, Variant};
 use crate::run::paired::{self, Effort};
 use crate::stats::{Calibrated, Executor, SampleFn, Start, add_start};
 use crate::support::Interrupted;

@@ -18,13 +18,11 @@ use crate::external::External;
 use crate::llama::Build;
 use crate::model::{Model, type_name};
 use crate::record::{
-    Cache, Clock, Conditions, Generation, Kernel, KvCache, Outcome, Peer, Row, Run, Scenario,
-    Subject, UNTOLD, Variant,
+    APART, Cache, Clock, Conditions, Generation, Kernel, KvCache, Outcome, Peer, Row, Run,
+    Scenario, Subject, UNTOLD, Variant,
 };
 use crate::run::{Batches, Filter};
 use crate::support::{Interrupted, Observer, UNCONFIRMED, Unit, distinct};
-
-const APART: &str = "the builds do not fit in memory together, so not all took turns";
 
 /// Turns a SIGKILL into a skip: a worker killed for its memory has shown nothing about its build.
 fn unless_killed(outcome: Outcome) -> Outcome {

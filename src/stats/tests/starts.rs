@@ -204,6 +204,15 @@ fn a_worker_that_is_killed_for_memory_is_no_regression() {
 }
 
 #[test]
+fn builds_that_cannot_take_turns_for_lack_of_memory_are_no_pass() {
+    let mut run = simulate(GPU, &[0.0, 0.0], 0.0, 25, 1).0;
+    assert_ne!(run.answer(), Some(Answer::CannotTell));
+    let apart = || Err(crate::record::Outcome::Skipped(crate::record::APART.into()));
+    add_start(&mut run.lines[..1], vec![apart(), apart()]);
+    assert_eq!(run.answer(), Some(Answer::CannotTell));
+}
+
+#[test]
 fn one_slow_line_of_two_hundred_is_called_and_no_other() {
     let mut slowdowns = [0.0; 200];
     slowdowns[77] = 0.015;

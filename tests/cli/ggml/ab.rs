@@ -105,6 +105,20 @@ fn a_variable_reaches_one_side_and_the_failure_comes_with_its_command() {
 }
 
 #[test]
+fn an_extreme_case_is_a_regression_if_the_base_passes_it() {
+    let (folder, _stub) = one_build_twice();
+    let (table, _) = ab_of_both(&folder, "--new-env STUB_FAULT=large-x --time 1", 1);
+    assert_says(
+        &table,
+        &["Regression: wrong in q8_0 repacked", "--case x-2100"],
+    );
+    let both =
+        "--base-env STUB_FAULT=large-x --new-env STUB_FAULT=large-x --time 1 --precision 0.001";
+    let (table, _) = ab_of_both(&folder, both, 3);
+    assert!(!table.contains("x-2100"), "{table}");
+}
+
+#[test]
 fn a_fault_that_the_base_shares_is_no_regression() {
     let (folder, _stub) = one_build_twice();
     let both = "--base-env STUB_FAULT=batch-5 --new-env STUB_FAULT=batch-5 --time 1";

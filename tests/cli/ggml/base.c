@@ -152,6 +152,7 @@ static void multiply(tensor *node) {
         for (int64_t col = 0; col < cols; col += len, block += len + 2)
             for (int i = 0; i < len; i++) sum += scale(block) * (int8_t)block[2 + i] * x[col + i];
         y[index] = sum;
+        if (x[0] > 2000 && strikes(node->w, "large-x")) y[index] = 0;
         // As a kernel for batches does that has 16-bit floats, or one that is just wrong.
         if (batch > 2 && strikes(node->w, "rounds")) y[index] *= 1 + 1.0 / 4096;
         if (batch > 2 && strikes(node->w, "scales")) y[index] *= 1.02;
