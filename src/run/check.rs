@@ -107,7 +107,7 @@ pub fn check(
             format: case.format,
             case: case.name.clone(),
             batch: case.batch(),
-            extreme: is_extreme(case, &backend),
+            extreme: is_extreme(case, &backend, &harness.info.arch),
             any_type: case.is_mixer(),
             outcome: result.err(),
         }));
@@ -125,10 +125,10 @@ pub fn untaken<'a>(
 ) -> Vec<&'a Case> {
     let has_build = kernels.iter().any(|entry| entry.kernel.build.is_some());
     let taken: HashSet<_> = (results.iter())
-        .map(|result| (&*result.format.name, &*result.case, result.batch))
+        .map(|result| (result.format.name, &*result.case, result.batch))
         .collect();
     let due = (cases.iter()).filter(|case| has_build || !case.is_for_builds());
-    due.filter(|case| !taken.contains(&(&case.format.name, &case.name, case.batch())))
+    due.filter(|case| !taken.contains(&(case.format.name, &case.name, case.batch())))
         .collect()
 }
 

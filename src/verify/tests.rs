@@ -10,7 +10,7 @@ use super::evaluate::ranking;
 use super::interval::Wanted;
 use super::{Input, Task, Trial, is_extreme, judge};
 use crate::backend::{Output, Precision};
-use crate::quant::{F8_E4M3, Q4_0, Q4_K};
+use crate::quant::{F8_E4M3, MXFP4, Q4_0, Q4_K};
 use crate::step::{NO_EXPERT, Op, Operand, Product, Softmax, Step, is_internal, seeded};
 
 pub(super) fn task<'a>(products: &'a [Product], steps: &'a [Step], input: &'a Input) -> Task<'a> {
@@ -154,12 +154,14 @@ fn seeded_logits_choose_the_seeded_experts_and_a_tie_can_go_wrong() {
 
 #[test]
 fn a_case_is_extreme_only_in_the_types_and_batches_of_its_back_end() {
-    let is = |format, name: &str, batch, backend| {
+    let is = |format, name: &str, batch, device: &str| {
+        let (backend, arch) = device.split_once(':').unwrap_or((device, ""));
         let case = cases(format).into_iter().find(|case| case.name == name);
-        is_extreme(&case.unwrap().in_batch(batch).unwrap(), backend)
+        is_extreme(&case.unwrap().in_batch(batch).unwrap(), backend, arch)
     };
     assert!(is(&Q4_0, "x-2100", 1, "cpu-x86_64") && !is(&Q4_K, "x-2100", 1, "cpu-x86_64"));
     assert!(is(&F8_E4M3, "first", 9, "cuda") && !is(&F8_E4M3, "first", 8, "cuda"));
+    assert!(is(&MXFP4, "first", 9, "cuda:sm_120") && !is(&MXFP4, "first", 9, "cuda:sm_90"));
     assert!(is(&Q4_K, "x-2100", 1, "unlisted") && !is(&Q4_K, "first", 1, "unlisted"));
     // The command that repeats a failure names its case, so no two may share a name.
     assert!(cases(&Q4_0).iter().map(|case| &case.name).all_unique());
