@@ -169,17 +169,19 @@ fn stand_apart(rows: &[Row], levels: Levels) -> Vec<bool> {
     apart
 }
 
-/// Picks the measurement that stands for a row: a fault if there was one, or else the upper median
-/// of the trusted ones by share of the roof. Taking the fastest would flatter every repeated row.
+/// Picks the measurement that stands for a row: a fault if there was one, or else the median of
+/// the trusted ones by share of the roof. Taking the fastest would flatter every repeated row, so of
+/// two in the middle it takes the later one.
 fn typical(visits: &[Row], levels: Levels) -> &Row {
     if let Some(fault) = visits.iter().find(|row| row.outcome.is_fault()) {
         return fault;
     }
-    let mut known = trusted(visits.iter(), levels);
+    let known = trusted(visits.iter(), levels);
     // A token's kernels are ranked against each other, so they must all come from one visit.
     if visits[0].is_token() {
         return known[known.len() - 1].1;
     }
-    known.sort_by(|a, b| a.0.total_cmp(&b.0));
-    known[known.len() / 2].1
+    let mut order = Vec::from_iter(0..known.len());
+    order.sort_by(|&a, &b| known[a].0.total_cmp(&known[b].0));
+    known[order[known.len() / 2].max(order[(known.len() - 1) / 2])].1
 }
