@@ -30,7 +30,7 @@ pub fn count(context: &Context, steps: usize, vet: &mut Vet) -> Result<Counts> {
     let (sequences, draft) = (context.layout.sequences, context.layout.draft);
     let (mut bytes, mut experts) = (0.0, ExpertsRead::new());
     let (mut slides, mut smallest_cache) = (false, usize::MAX);
-    let mut logits = Vec::new();
+    let (mut logits, mut has_cache_type) = (Vec::new(), false);
     for step in 0..steps {
         let is_last = step + checked_steps(draft) >= steps;
         vet.begin_step();
@@ -60,6 +60,7 @@ pub fn count(context: &Context, steps: usize, vet: &mut Vet) -> Result<Counts> {
                 let origin = api.origin(operand);
                 if model.kind(origin) == Kind::Cache {
                     smallest_cache = smallest_cache.min(origin.ne[1] as usize);
+                    has_cache_type |= origin.type_id == model.cache_type.format().id;
                 }
             }
             if let Some((chosen, gemv)) = chosen.zip(model.node(node).gemv()) {
@@ -78,6 +79,10 @@ pub fn count(context: &Context, steps: usize, vet: &mut Vet) -> Result<Counts> {
             logits.extend(context.logits(draft)?);
         }
     }
+    ensure!(
+        has_cache_type || smallest_cache == usize::MAX,
+        unconfirmed("that setting `type_k` has its effect: attention reads no cache of that type")
+    );
     // In a context that is little larger than a window and a batch, `swa_full` changes nothing.
     let cells = context.size(api.llama_n_ctx_seq);
     let needed = (model.window() + context.size(api.llama_n_ubatch)).next_multiple_of(256);

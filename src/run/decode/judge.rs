@@ -96,12 +96,17 @@ impl<'a> Decoder<'a> {
             let drafts = Vec::from_iter(plan.drafts.iter());
             match self.references.of(build, (setting, &drafts), observer)? {
                 Ok(expected) => verdict = Some(judge(expected)),
+                // On a CPU the reference ran on the timed device, so its fault is the build's.
+                Err(wrong @ Outcome::Wrong(_)) if plan.target.threads().is_some() => {
+                    let wrong = wrong.clone();
+                    self.set_token(build, at, None, wrong);
+                    return None;
+                }
                 Err(flaw) if verdict.is_some() => {
                     self.log.warn(format!("{}: {}", build.label, flaw.note()))
                 }
                 Err(flaw) => {
                     let outcome = match flaw.clone() {
-                        wrong @ Outcome::Wrong(_) if plan.target.threads().is_some() => wrong,
                         refusal @ Outcome::Skipped(_) => refusal,
                         why => Outcome::Failed(format!("it cannot be checked: {}", why.note())),
                     };
