@@ -6,13 +6,14 @@
 struct Spans {
   struct {
     uint64_t start, end;
-  } of[8];
+  } of[32];
 };
 
 // Far longer than a released launch needs to start and to read its x.
 constexpr long long DELAY_CYCLES = 200000;
 
 template <class F> __device__ inline void each_word(const Spans& spans, F action) {
+#pragma unroll
   for (const auto& span : spans.of)
     for (uint64_t i = span.start + threadIdx.x; i < span.end; i += blockDim.x) action(i);
 }

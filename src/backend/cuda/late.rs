@@ -11,9 +11,10 @@ use super::driver::{Buffer, Context, Function, Grid, Module};
 use crate::backend::guards::Words;
 
 /// The word ranges that a launch must not touch until it has waited for the previous launch.
+/// There is room for the most that a step can have.
 #[derive(Clone, Copy, Default, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
-pub struct Spans([[u64; 2]; 8]);
+pub struct Spans([[u64; 2]; 32]);
 
 impl Spans {
     pub fn of(stretches: impl Iterator<Item = Words>) -> Self {

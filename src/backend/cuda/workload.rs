@@ -89,7 +89,10 @@ impl CudaWorkload {
         let launch = |(step, mixer): (&Step, Option<usize>)| {
             let (launcher, weights) = prepare(step)?;
             // Leave out results in caches and states, which a kernel may read before it waits.
-            let count = step.matrices.len().max(1);
+            let count = match step.kind {
+                Kind::Attention | Kind::Recurrence => 1,
+                Kind::Products | Kind::Vectors => usize::MAX,
+            };
             let results = step.results().into_iter().take(count);
             let awaited = results.map(|result| result.operand).chain(step.awaited());
             anyhow::Ok(Launch {
