@@ -1,4 +1,4 @@
-// grouped: the top rung, with the projections that share an input in one launch.
+// grouped: relay, with the projections that share an input in one launch.
 //
 // q, k and v read the same x, and so do gate and up. Each matrix takes a share of the thread
 // blocks, so a layer has four hand-offs between launches in place of seven.

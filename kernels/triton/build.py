@@ -30,8 +30,8 @@ def build(arch: int, folder: Path, type_name: str, rows: int, warps: int) -> dic
     """Writes one variant's CUBIN, and returns its entry in variants.json."""
     constants = {"BLOCK_WORDS": BLOCK_WORDS[type_name], "ROWS": rows, "WORDS": 32 * warps}
     signature = PARAMETERS | dict.fromkeys(constants, "constexpr")
-    # Only x. Told that w is aligned too, Triton loads four words a thread and then deals them out
-    # again through shared memory.
+    # Declare only x as aligned. If w is too, Triton loads four words for each thread, and then
+    # deals them out again through shared memory.
     aligned = {(1,): [["tt.divisibility", 16]]}
     kernel = triton.compile(
         ASTSource(gemv, signature, constants, aligned),
