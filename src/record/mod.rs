@@ -25,7 +25,9 @@ pub use device::{DeviceInfo, DeviceKind, DeviceState, Rate, Roof, RoofBasis};
 pub use kernel::{Kernel, Origin, Variant};
 pub use pairing::{Answer, Change, Exclusion, Pairing, Pairings, Part, Thresholds, Verdict};
 pub use probe::{Finding, Probe, Series};
-pub use row::{Cache, Conditions, Diagnosis, Energy, Limit, Outcome, Resources, Row, Timing};
+pub use row::{
+    Cache, Conditions, Diagnosis, Energy, Limit, Outcome, Resources, Row, SLOW_MOMENT, Timing,
+};
 pub use scenario::{CacheType, KvCache, Scenario};
 pub use subject::{Dimensions, Overhead, Subject, SubjectKind, TensorInfo};
 

@@ -9,6 +9,9 @@ use super::kernel::Kernel;
 use super::scenario::{CacheType, KvCache, Scenario};
 use super::subject::{Dimensions, Subject, SubjectKind, TensorInfo};
 
+/// The note of a row that could not be timed undisturbed.
+pub const SLOW_MOMENT: &str = "timed while the machine was slow";
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(into = "Columns", try_from = "Columns")]
 pub struct Row {

@@ -6,13 +6,13 @@ use std::iter::zip;
 use anyhow::Result;
 
 use super::Log;
-use super::roof::Levels;
+use super::roof::{Levels, alike};
 use super::tensors::Scheduler;
 use super::work::Work;
 use crate::model::Model;
 use crate::record::Row;
 use crate::stats::median;
-use crate::support::{Unit, grouped};
+use crate::support::Unit;
 
 /// A row is measured again if its share of the roof is further than this from the median of its shape.
 /// The kernel does the same work on every tensor of a shape, so a real difference will show again.
@@ -100,7 +100,11 @@ pub(super) fn what_was_disturbed<'a>(
         if open.is_empty() {
             break;
         }
-        observer.stage("again", open.len() as u64, Unit::Items);
+        observer.stage(
+            "measuring disturbed rows again",
+            open.len() as u64,
+            Unit::Items,
+        );
         for own in open.into_iter().take_while(|_| !observer.interrupted()) {
             observer.advance(1);
             let (may_pass, sampler) = match own.work {
@@ -147,18 +151,7 @@ fn trusted<'a>(rows: impl Iterator<Item = &'a Row>, levels: Levels) -> Vec<(f64,
 /// For each row, whether it differs from the others of its shape, type, kernel and conditions.
 fn stand_apart(rows: &[Row], levels: Levels) -> Vec<bool> {
     let mut apart = vec![false; rows.len()];
-    let timed = (0..rows.len()).filter(|&at| rows[at].is_tensor() && rows[at].gbps().is_some());
-    let shapes = grouped(timed, |&at| {
-        let row = &rows[at];
-        (
-            row.subject.dimensions(),
-            row.bytes,
-            &row.type_name,
-            &row.kernel,
-            row.conditions,
-        )
-    });
-    for (_, alike) in shapes {
+    for alike in alike(rows) {
         let known = trusted(alike.iter().map(|&at| &rows[at]), levels);
         let usual = median(&Vec::from_iter(known.iter().map(|own| own.0)));
         for at in alike {

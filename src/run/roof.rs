@@ -8,9 +8,11 @@ use anyhow::{Context, Result};
 use super::{Harness, Log};
 use crate::backend::Stream;
 use crate::backend::cold::given_cache_bytes;
-use crate::record::{Cache, DeviceKind, Outcome, Rate, Roof, RoofBasis, Run, Timing};
+use crate::record::{
+    Cache, DeviceKind, Outcome, Rate, Roof, RoofBasis, Row, Run, SLOW_MOMENT, Timing,
+};
 use crate::stats::{Calibrated, Estimate, MIN_ROUNDS, Sampler, Samples, Timed, median};
-use crate::support::Unit;
+use crate::support::{Unit, grouped};
 
 /// How many readers get full samples, after all have had a few short ones.
 const FULLY_SAMPLED: usize = 3;
@@ -26,9 +28,6 @@ const WELL_ABOVE: f64 = 1.01;
 
 /// The note of a cold row that is [`WELL_ABOVE`] the roof, or above it beyond the noise of both.
 pub const ABOVE_ROOF: &str = "faster than the roof";
-
-/// The note of a row that could not be timed undisturbed.
-pub const SLOW_MOMENT: &str = "timed while the machine was slow";
 
 /// The roof, and on a device where it drifts, the reader that follows it.
 pub struct RoofMonitor {
@@ -217,7 +216,9 @@ impl RoofMonitor {
             return;
         };
         roof.read_gbps = levels.roof_gbps;
-        for row in &mut run.rows {
+        let fastest = fastest_of_each_kind(&run.rows);
+        for (row, fastest_gbps) in zip(&mut run.rows, fastest) {
+            let gbps = row.gbps().unwrap_or(fastest_gbps);
             if let Outcome::Ok(timing) = &mut row.outcome
                 && row.conditions.threads == roof.threads
             {
@@ -227,6 +228,10 @@ impl RoofMonitor {
                 }
                 if levels.is_disturbed(timing) {
                     timing.add_note(SLOW_MOMENT);
+                    // A stall can slow the reader more than the kernel. So a row never gets a
+                    // higher share than its kernel was seen to reach of the run's own roof.
+                    let least = levels.roof_gbps * (gbps / fastest_gbps).min(1.0);
+                    timing.roof_gbps = timing.roof_gbps.max(least);
                 }
                 let share = |us: f64| row.bytes.unwrap_or(0) as f64 / us / 1e3 / timing.roof_gbps;
                 let noise = self.surveyed.gbps_high / self.surveyed.gbps;
@@ -245,6 +250,35 @@ impl RoofMonitor {
             line.roof_gbps = roof.read_gbps;
         }
     }
+}
+
+/// The indices of the timed rows of single tensors, in groups that do the same work.
+pub(super) fn alike(rows: &[Row]) -> Vec<Vec<usize>> {
+    let timed = (0..rows.len()).filter(|&at| rows[at].is_tensor() && rows[at].gbps().is_some());
+    let groups = grouped(timed, |&at| {
+        let row = &rows[at];
+        (
+            row.subject.dimensions(),
+            row.bytes,
+            &row.type_name,
+            &row.kernel,
+            row.conditions,
+        )
+    });
+    groups.into_iter().map(|(_, group)| group).collect()
+}
+
+/// For each row, the highest rate of any row that does the same work. A token or a part of one has
+/// only its own rate, and a row without bytes has zero.
+fn fastest_of_each_kind(rows: &[Row]) -> Vec<f64> {
+    let mut rates = Vec::from_iter(rows.iter().map(|row| row.gbps().unwrap_or(0.0)));
+    for group in alike(rows) {
+        if rows[group[0]].conditions.cache != Cache::Decode {
+            let fastest = group.iter().fold(0.0, |most, &at| rates[at].max(most));
+            group.iter().for_each(|&at| rates[at] = fastest);
+        }
+    }
+    rates
 }
 
 /// The undisturbed roof of a run.

@@ -2,9 +2,8 @@
 
 use crate::model::Model;
 use crate::quant::Q4_0;
-use crate::record::Run;
+use crate::record::{Run, SLOW_MOMENT};
 use crate::run::fake::{Drift, ROOF_GBPS, Slowness, drifting};
-use crate::run::roof::SLOW_MOMENT;
 use crate::run::{Plan, measure_on};
 use crate::support::Silent;
 
@@ -74,8 +73,11 @@ fn a_disturbance_that_the_roof_misses_shows_against_the_other_layers() {
 #[test]
 fn rows_of_a_spell_that_never_ends_are_held_to_their_own_roof_and_say_so() {
     let (run, _) = measure(Some(|run| [if run < 300 { 1.0 } else { 2.0 }; 2]));
-    assert_all_at_half_of_the_roof(&run);
     for row in &run.rows {
+        // Only the first batch's tensors show what the kernel reaches on a quiet machine.
+        let is_shown = row.is_tensor() && row.conditions.batch == 1;
+        let wanted = if is_shown { 50.0 } else { 25.0 };
+        assert!((row.pct_roof().unwrap() - wanted).abs() < 0.1, "{row:?}");
         let (timing, usual_us) = (row.timing().unwrap(), row.bytes.unwrap() as f64 / 500e3);
         match timing.note.as_str() {
             SLOW_MOMENT => assert!(timing.us_high > 1.9 * usual_us, "{row:?}"),
@@ -89,6 +91,12 @@ fn rows_of_a_spell_that_never_ends_are_held_to_their_own_roof_and_say_so() {
             .map(|row| row.outcome.note().is_empty()),
     );
     assert!(!is_quiet.iter().rev().is_sorted());
+}
+
+#[test]
+fn a_spell_that_slows_the_reader_more_than_the_kernel_flatters_no_row() {
+    let (run, _) = measure(Some(|run| if run < 300 { [1.0; 2] } else { [3.0, 1.0] }));
+    assert_all_at_half_of_the_roof(&run);
 }
 
 #[test]
