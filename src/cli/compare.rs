@@ -22,7 +22,8 @@ Examples:
 
 The exit code is 1 if a row of the new run is wrong or failed, or is slower by
 more than --fail-slower. Otherwise it is 2 if a run was interrupted, or if
---fail-slower cannot judge a token because the runs measured different work.";
+--fail-slower cannot judge a token because the runs measured different work.
+It is 3 if a line is above --fail-slower, but too noisy for a verdict.";
 
 /// Say which kernels got faster or slower between two saved runs
 #[derive(clap::Args)]
@@ -68,7 +69,8 @@ pub(super) fn run(args: Args, ui: &Ui) -> Result<Status> {
         sink.write(markdown::render(&sections).as_bytes(), ui)?;
     }
     let regressions = comparison.regressions(args.fail_slower);
-    if let unclear @ 1.. = comparison.above(args.fail_slower, Verdict::Unclear) {
+    let unclear = comparison.above(args.fail_slower, Verdict::Unclear);
+    if unclear > 0 {
         let lines = counted(unclear, "line");
         ui.warn(&format!(
             "noise hides whether {lines} above --fail-slower got slower"
@@ -103,5 +105,9 @@ pub(super) fn run(args: Args, ui: &Ui) -> Result<Status> {
             at(key.conditions.scenario())
         );
     }
-    Ok(Status::Fine)
+    Ok(if unclear > 0 {
+        Status::Unclear
+    } else {
+        Status::Fine
+    })
 }

@@ -37,7 +37,7 @@ enum Status {
     Fault = 1,
     /// Bad input or usage, or nothing could be measured. Every error but an interruption gives this code.
     BadInput = 2,
-    /// `ab` could not tell whether there is a regression, or `decode` whether a build is right.
+    /// `ab` or `compare` could not tell whether there is a regression, or `decode` whether a build is right.
     Unclear = 3,
     Interrupted = 130,
 }
@@ -59,7 +59,7 @@ Exit codes:
   0    all is well
   1    a kernel was wrong or failed, or ab or compare found a regression
   2    the input was bad, or nothing could be measured
-  3    ab or decode could not tell
+  3    ab, compare or decode could not tell
   130  the run was interrupted")]
 struct Cli {
     #[command(subcommand)]

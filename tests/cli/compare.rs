@@ -209,7 +209,8 @@ fn a_stall_in_the_old_run_is_no_gain() {
 fn a_machine_that_slowed_the_read_only_kernel_too_leaves_it_unclear() {
     let (old, mut new) = (on_cpu(&[], 60.0), on_cpu(&[], 90.0));
     new.0["rows"][0]["read_us"] = json!(47.0);
-    let (text, errors) = compare(&old, &new, "--fail-slower 5", 0);
+    compare(&old, &new, "", 0);
+    let (text, errors) = compare(&old, &new, "--fail-slower 5", 3);
     assert_says(
         &(text + &errors),
         &["1 unclear", "1 line above --fail-slower"],
