@@ -126,7 +126,7 @@ fn other_device(externals: &[External]) -> String {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Kernels")]
 pub struct KernelArgs {
-    /// Run only the kernels whose name matches; repeatable. Those of a --ggml, --cu or --triton all run if none of them matches
+    /// Run only the kernels whose name matches; repeatable. Kernels that you add with --ggml, --cu or --triton still run, unless a pattern picks some of them
     #[arg(long, value_name = "GLOB")]
     kernel: Vec<String>,
     /// Also run llama.cpp's kernels, from a build with shared libraries; repeatable

@@ -12,7 +12,8 @@ use crate::quant::Types;
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
-  qgemv patch llama.cpp | git -C llama.cpp apply
+  qgemv patch llama.cpp | tee qgemv.diff | git -C llama.cpp apply
+  git -C llama.cpp apply -R < qgemv.diff      takes it out again
   qgemv patch llama.cpp --cu mine.cu -D WARPS=8 > mine.diff
 
 Then build llama.cpp as usual. GGML_CUDA_QGEMV=0 turns the patch off at run time.")]
@@ -43,7 +44,7 @@ pub(super) fn run(args: Args, ui: &Ui) -> Result<Status> {
     ui.print(crate::llama::patch::diff(&args.tree, &kernels)?)?;
     if args.cu.is_some() {
         ui.tell(
-            "The diff also has qgemv's attention, delta net and operations on vectors. To measure your kernel alone, run with \
+            "Your kernel was not compiled or checked; `qgemv check --cu` does that. The diff also has qgemv's attention, delta net and operations on vectors. To measure your kernel alone, run with \
              GGML_CUDA_QGEMV_WITHOUT=attention,state,vectors",
         );
     }

@@ -73,7 +73,7 @@ pub struct Args {
     /// Set an environment variable for the new build alone; repeatable
     #[arg(long, value_name = "NAME=VALUE", value_parser = variable)]
     new_env: Vec<(String, String)>,
-    /// Count a line as a regression only if it is slower by more than this
+    /// Count a slowdown as a regression only if it is more than this
     #[arg(long, value_name = "PCT", default_value = "0", value_parser = percentage)]
     fail_slower: f64,
     /// The seed for x and for generated weights

@@ -79,8 +79,9 @@ pub fn edits(tree: &Path, folder: &str, aligns: bool) -> Result<Vec<Edit>> {
         for hook in hooks.filter(|hook| hook.file == path) {
             ensure!(
                 !String::from_utf8_lossy(&edit.before).contains(hook.line),
-                "{shown} is patched already: {path} has `{}`. Take that diff out first, \
-                 with `git apply -R`",
+                "{shown} is patched already: {path} has `{}`. Take that patch out first, with \
+                 `git apply -R` on the diff that you saved. Without the diff, let git restore the \
+                 changed files, and delete {folder}",
                 hook.line
             );
             missing.extend(edit.add(hook).err());

@@ -56,7 +56,7 @@ pub fn render(run: &Run, pairings: &Pairings) -> String {
         commands(Answer::CannotTell),
     );
     add(
-        "To settle the lines that have no verdict, give them more time, on a quiet machine. A larger \
+        "To settle the comparisons that have no verdict, give them more time, on a quiet machine. A larger \
          --precision needs less:",
         pairings.next.iter().collect(),
     );
@@ -189,7 +189,13 @@ fn setting(run: &Run) -> String {
     let (device, builds) = (&run.device.name, run.peers.iter().map(build).join(", "));
     let model = run.model.as_ref().map_or(String::new(), |model| {
         let whose = units::whose_weights(model.weights);
-        format!(" Shapes of {}, {whose} weights.", model.name)
+        let is_dense =
+            |line: &Pairing| matches!(line.part(), Part::Dense | Part::Decode | Part::Prompt);
+        let others = units::when(
+            !run.paired_lines().all(is_dense),
+            " A part that it lacks is timed on another model's shapes.",
+        );
+        format!(" Shapes of {}, {whose} weights.{others}", model.name)
     });
     format!("{device}{threads}{gbps}. Builds: {builds}.{model}")
 }

@@ -29,7 +29,7 @@ pub(super) fn first_line(pairings: &Pairings) -> String {
     found.extend(aside);
     let (open, all) = (
         compared.iter().filter(is_open).count(),
-        counted(compared.len(), "line"),
+        counted(compared.len(), "comparison"),
     );
     found.extend((open > 0).then(|| format!("no verdict on {open} of {all}")));
     if found.is_empty() {

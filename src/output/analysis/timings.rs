@@ -6,7 +6,9 @@ use std::collections::{BTreeMap, HashMap};
 use std::hash::Hash;
 
 use super::grouped;
-use crate::record::{Cache, Conditions, Dimensions, Kernel, Row, Run, Timing};
+use crate::record::{
+    Cache, Conditions, DISTURBED, Dimensions, Kernel, Row, Run, SLOW_MOMENT, Timing,
+};
 use crate::stats::median;
 
 const NOISY_PERCENT: f64 = 3.0;
@@ -24,6 +26,8 @@ pub struct Total {
     pub roof_us: f64,
     /// The time to only read the weights. `None` unless every row has such a time.
     pub read_us: Option<f64>,
+    /// The part of `us` that comes from shapes with at least half of their rows timed on a busy machine.
+    pub busy_us: f64,
 }
 
 impl Total {
@@ -39,6 +43,7 @@ impl Total {
             us: a.us + b.us,
             margin_us: a.margin_us + b.margin_us,
             roof_us: a.roof_us + b.roof_us,
+            busy_us: a.busy_us + b.busy_us,
             read_us: a.read_us.zip(b.read_us).map(|(a, b)| a + b),
         })
     }
@@ -59,11 +64,15 @@ impl Total {
         let weights = (first.subject.dimensions()).map_or(0.0, |size| {
             size.experts as f64 * size.rows as f64 * size.cols as f64
         });
+        let us = sum(|_, timing| Some(timing.us)).unwrap_or_default();
+        let is_busy = |note: &str| note.contains(SLOW_MOMENT) || note.contains(DISTURBED);
+        let busy = rows.iter().filter(|row| is_busy(&row.1.note)).count();
         Self {
             count: rows.len(),
             bytes: rows.iter().map(|row| row.2).fold(0, u64::saturating_add),
             flop: 2.0 * weights * first.conditions.batch as f64 * rows.len() as f64,
-            us: sum(|_, timing| Some(timing.us)).unwrap_or_default(),
+            us,
+            busy_us: if 2 * busy >= rows.len() { us } else { 0.0 },
             margin_us: sum(|_, t| Some((t.us_high - t.us_low) / 2.0)).unwrap_or_default(),
             roof_us: sum(|row, _| row.roof_us()).unwrap_or_default(),
             read_us: sum(|_, timing| timing.read_us),
@@ -88,6 +97,11 @@ impl Total {
     /// The margin as a percentage of the time, where it is wide enough to change a conclusion.
     pub fn noise(&self) -> Option<f64> {
         Some(100.0 * self.margin_us / self.us).filter(|&percent| percent >= NOISY_PERCENT)
+    }
+
+    /// Whether a busy machine has stretched enough of the time to change a conclusion.
+    pub fn is_busy(&self) -> bool {
+        100.0 * self.busy_us / self.us >= NOISY_PERCENT
     }
 
     /// The time taken beyond what reading at the roof would take.

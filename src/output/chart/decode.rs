@@ -144,7 +144,8 @@ pub fn timeline(analysis: &Analysis) -> Option<Chart> {
             strong: false,
         }
     };
-    let groups = analysis.decodes.iter().filter_map(|token| {
+    let quiet = analysis.decodes.iter().filter(|own| !own.is_disturbed());
+    let groups = quiet.filter_map(|token| {
         let events = &token.record?.profile.as_ref()?.timeline;
         Some((token.build().into(), events.iter().map(bar).collect()))
     });

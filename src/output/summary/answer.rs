@@ -1,6 +1,6 @@
 //! The lines that open every summary: how far from the roof, and where the most time is lost.
 
-use super::{LOSSES_SHOWN, cell, decode, device, doubt};
+use super::{BUSY, LOSSES_SHOWN, cell, decode, device, doubt};
 use crate::output::Table;
 use crate::output::analysis::{Analysis, Headline, KernelTotal, ShapeResult, distinct, is_faulty};
 use crate::output::document::Section;
@@ -50,14 +50,17 @@ pub fn roof(analysis: &Analysis) -> String {
     });
     match &*analysis.run.command {
         "roof" | "probe" => roof,
-        _ => format!("No kernel was both right and timed. {roof}"),
+        _ if (analysis.run.rows.iter()).any(|row| row.outcome.is_fault()) => {
+            format!("No kernel was both right and timed. {roof}")
+        }
+        _ => format!("No kernel was timed. {roof}"),
     }
 }
 
 /// How far the leading kernel is from the roof, and how the others compare with it.
 pub fn sentence(analysis: &Analysis, headline: &Headline) -> String {
     let name = |kernel: &Kernel| match kernel.origin.is_ours() {
-        true => format!("qgemv's {}", kernel.name),
+        true => format!("qgemv's \"{}\"", kernel.name),
         false => kernel.name.clone(),
     };
     let KernelTotal { kernel, total } = headline.leader();
@@ -101,7 +104,7 @@ pub fn sentence(analysis: &Analysis, headline: &Headline) -> String {
     text += &cell(headline.fused, |ratio| {
         format!(" ({ratio:.2} if both fuse their launches)")
     });
-    text + "."
+    text + "." + when(headline.entries.iter().any(|own| own.total.is_busy()), BUSY)
 }
 
 /// The shapes that lose the most time, and what the run did not measure.

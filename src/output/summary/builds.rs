@@ -51,7 +51,7 @@ pub fn pairings(analysis: &Analysis, detail: Detail) -> Option<Section> {
     if hidden > 0 {
         section.text(format!(
             "Not shown: {} with no change.",
-            counted(hidden, "line")
+            counted(hidden, "comparison")
         ));
     }
     section.filled()

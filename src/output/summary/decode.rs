@@ -17,6 +17,13 @@ const LARGE: f64 = 0.03;
 pub fn sections(analysis: &Analysis, detail: Detail) -> Vec<Option<Section>> {
     let full = detail == Detail::Full;
     let mut sections = vec![logits(analysis).filter(|_| detail > Detail::Short)];
+    sections.extend(
+        analysis
+            .each_scenario()
+            .skip(1)
+            .filter(|_| full)
+            .map(logits),
+    );
     let last = (analysis.decodes.iter()).rposition(|own| own.total.is_some());
     for (index, token) in analysis.decodes.iter().enumerate() {
         sections.push(parts(analysis, token).filter(|_| full || Some(index) == last));
@@ -41,7 +48,7 @@ pub fn answers(analysis: &Analysis) -> Vec<String> {
             text += &format!(" Against the roof it loses {losses}. With every GEMV at the roof");
             text += &format!(" it would take {}.", speed(analysis, us));
         }
-        Some(text)
+        Some(text + when(total.is_busy(), super::BUSY))
     };
     analysis.decodes.iter().rev().filter_map(answer).collect()
 }
@@ -103,7 +110,7 @@ pub fn tokens(analysis: &Analysis) -> Option<Section> {
     ));
     if (all.clone()).any(|(_, own)| cost(own).is_some()) {
         section.text(
-            "\"In tokens\" is what a step costs in single tokens of the same build. Speculation \
+            "\"In tokens\" is what a step costs in steps without a draft, of the same build and batch. Speculation \
              pays if a step yields more tokens than that. tok/s counts every token of a draft.",
         );
     }
@@ -134,7 +141,7 @@ pub fn logits(analysis: &Analysis) -> Option<Section> {
         }),
         ("same top token as CPU", |own| own.with_cpu.map(top1)),
         ("same top token as first", |own| own.with_first.map(top1)),
-        ("nodes held against f64", |own| {
+        ("nodes compared with f64", |own| {
             own.vetted.map(|_| own.vetted_nodes.to_string())
         }),
     ];
@@ -149,7 +156,7 @@ pub fn logits(analysis: &Analysis) -> Option<Section> {
     let checks = checks.filter(|record| record.logits.kv_rows);
     let builds = checks.map(|record| &record.build).join(", ");
     if !builds.is_empty() {
-        section.text(format!("As a server, attention used kv_rows in: {builds}."));
+        section.text(format!("In the check as a server, attention read the shared cache through kv_rows in: {builds}."));
     }
     Some(section)
 }

@@ -42,7 +42,7 @@ pub fn setup(analysis: &Analysis, detail: Detail) -> Section {
     if let Some((low, high)) = analysis.roof_range() {
         let range = span(figure(low), " to ", figure(high));
         section.text(format!(
-            "The roof moved, so each row has the roof measured beside it: {range} GB/s."
+            "The machine's speed moved, so the rows are held to roofs of {range} GB/s."
         ));
     }
     for peer in &run.peers {

@@ -120,8 +120,15 @@ pub fn cell<T>(value: Option<T>, show: impl FnOnce(T) -> String) -> String {
     value.map(show).unwrap_or_default()
 }
 
+/// Follows a figure that was taken on a busy machine.
+const BUSY: &str =
+    " The machine was busy, so the true speed may be higher: measure again when it is idle.";
+
 /// Why a share of the roof is not to be trusted closely, such as `noise 12%`.
 pub fn doubt(total: Option<Total>) -> Option<String> {
+    if total?.is_busy() {
+        return Some("busy".into());
+    }
     total?.noise().map(|noise| match noise {
         100.0.. => "very noisy".to_owned(),
         percent => format!("noise {percent:.0}%"),

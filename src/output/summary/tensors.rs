@@ -4,7 +4,7 @@ use super::{doubt, titled, versus};
 use crate::output::Table;
 use crate::output::analysis::{Analysis, ShapeResult, Total, distinct, grouped};
 use crate::output::document::Section;
-use crate::output::units::{figure, percent, ratio};
+use crate::output::units::{figure, percent, ratio, when};
 use crate::record::Row;
 
 /// The most columns that the grid has. With more layers than this, neighbouring layers share a column.
@@ -52,9 +52,13 @@ pub fn shapes(analysis: &Analysis, whose: &str, shapes: &[ShapeResult]) -> Optio
         .across(versus(analysis), |shape, n| shape.versus[n].map(ratio))
         .left("", |shape| doubt(Some(shape.total)));
     let mut section = titled(analysis, &format!("Shapes, {whose}")).with_table(table)?;
-    section.text(
-        "The times are in us for the median of the n tensors: as measured, at the roof, and for a \
-         kernel that only reads the weights.",
-    );
+    let has_read = shapes.iter().any(|shape| shape.total.read_us.is_some());
+    section.text(format!(
+        "The times are in us, for the median of the n tensors.{}",
+        when(
+            has_read,
+            " \"Read\" is the time of a kernel that only reads the weights."
+        )
+    ));
     Some(section)
 }

@@ -146,7 +146,7 @@ fn the_headline_takes_a_build_at_its_strongest_on_each_tensor() {
         run.timed(tensor, 30, "ggml", 40.0);
     }
     run.timed("a", 30, "ggml-repacked", 20.0);
-    assert!(page(&run).contains("ours reaches 50.0%, 1.50 times as fast"));
+    assert!(page(&run).contains("ours&quot; reaches 50.0%, 1.50 times as fast"));
 }
 
 #[test]

@@ -54,7 +54,7 @@ fn the_summary_leads_with_the_losses() {
             "tg128 at depth 512, generated weights",
             "NMSE vs CPU 1.00e-3 4.00e-1",
             "NMSE as a server 9.00e-1",
-            "attention used kv_rows in: mine.",
+            "through kv_rows in: mine.",
             "9 kernel launches, which read 75.0% of the weight bytes",
             "98.0% of the token's time",
             "mine: wrong on decode",

@@ -39,7 +39,7 @@ fn the_default_answers_for_the_build_within_a_screen() {
     let (opening, rest) = text.split_once("\n\n").unwrap();
     let answer = [
         "ggml reads a q4_0 token's weights at 67.0% of the roof",
-        "qgemv's overlap reaches 92.8%, 1.38 times as fast (1.34 if both fuse their launches)",
+        "qgemv's \"overlap\" reaches 92.8%, 1.38 times as fast (1.34 if both fuse their launches)",
         "Where ggml loses the most time against the roof: tensors type shape take lose limit output q4_0 236400x4096",
     ];
     assert_says(opening, &answer);
@@ -48,6 +48,22 @@ fn the_default_answers_for_the_build_within_a_screen() {
     assert!(!rest.contains("== Shapes") && summary(&run).contains("== Shapes"));
     run.untimed("output", 591, "ggml", "wrong", "row 7 is NaN");
     assert_says(&brief(&run), &["left out of this answer: ggml. mine reads"]);
+}
+
+#[test]
+fn a_figure_from_a_busy_machine_says_so() {
+    let mut run = two_rungs();
+    assert!(!summary(&run).contains("busy"));
+    run.0["rows"][3]["note"] = json!("timed while the machine was slow");
+    assert_says(
+        &summary(&run),
+        &[
+            "of the roof (busy), in",
+            "The machine was busy",
+            "best, busy",
+        ],
+    );
+    assert!(page(&run).contains("The machine was busy"));
 }
 
 #[test]
@@ -72,7 +88,7 @@ fn the_answer_names_best_only_when_it_is_clearly_faster() {
         let mut run = Saved::new(&[("tuned", "ladder"), ("best", "best")]);
         run.timed("token", 100, "tuned", 40.0);
         run.timed("token", 100, "best", us);
-        assert_says(&summary(&run), &[&format!("qgemv's {name} reads")]);
+        assert_says(&summary(&run), &[&format!("qgemv's \"{name}\" reads")]);
     }
 }
 
@@ -126,10 +142,7 @@ fn a_roof_that_drifted_is_not_given_as_one_figure() {
     run.0["rows"][2]["roof_gbps"] = json!(2000.0);
     assert_says(
         &summary(&run),
-        &[
-            "the roof measured beside it: 2000 to 3000 GB/s",
-            "tuned 2000 77.8",
-        ],
+        &["held to roofs of 2000 to 3000 GB/s", "tuned 2000 77.8"],
     );
 }
 
