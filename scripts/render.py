@@ -32,17 +32,23 @@ def report(qgemv: str, run: str, *flags: str) -> str:
     return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
 
 
-def session(qgemv: str, name: str) -> str:
-    """The command that makes a saved run of Llama-2-7B q4_0, and the summary that it prints."""
+def session(qgemv: str, name: str, file: str = "llama-2-7b.q4_0.gguf") -> str:
+    """The command that makes a saved run of the model in `file`, and the summary that it prints."""
     run = load(name)
-    words = ["qgemv", run["command"], "llama-2-7b.q4_0.gguf"]
+    words = ["qgemv", run["command"], file]
     if layers := run["settings"]["layers"]:
         words += ["--layers", layers]
-    if run["command"] == "model" and all(row["tensor"] != "token" for row in run["rows"]):
+    if tensors := run["settings"]["tensors"]:
+        words += [f"--tensor {tensor}" for tensor in tensors]
+        for flag, field in (("--depth", "depth"), ("--cache-type", "cache_type")):
+            words += [flag, ",".join(dict.fromkeys(str(row[field]) for row in run["rows"]))]
+    elif run["command"] == "model" and all(row["tensor"] != "token" for row in run["rows"]):
         words += ["--no-token"]
     for label in (peer["label"] for peer in run["peers"]):
         words += ["--ggml", "llama.cpp/build" if label == "ggml" else f"{label}={label}/build"]
     rungs = [kernel["name"] for kernel in run["kernels"] if kernel["origin"] == "ladder"]
+    if tensors:
+        rungs += [peer["label"] for peer in run["peers"]]
     if rungs and "naive" not in rungs:
         words += [f"--kernel={rungs[0]}" if len(rungs) == 1 else f"--kernel={{{','.join(rungs)}}}"]
     return f"```console\n$ {' '.join(words)}\n{report(qgemv, name)}```\n"
@@ -55,6 +61,7 @@ def render(qgemv: str) -> dict[Path, str]:
     parts["model"] = session(qgemv, model)
     parts["output"] = session(qgemv, "h100/token.llama-2-7b.q4_0")
     parts["decode_output"] = session(qgemv, "h100/decode.llama-2-7b.q4_0")
+    parts["depth_output"] = session(qgemv, "h100/attention.qwen3.6-27b", "qwen3.6-27b.q4_0.gguf")
     parts["example"] = f"```cuda\n{(ROOT / 'examples/mine.cu').read_text()}```\n"
     files = {
         page: PART.sub(lambda part: part[1] + parts[part[2]] + part[3], page.read_text())
