@@ -55,6 +55,8 @@ pub type Slowness = fn(usize) -> [f64; 2];
 #[derive(Clone, Default)]
 pub struct Drift {
     pub slowness: Option<Slowness>,
+    /// Whether another program takes turns on the core, which triples a reader's longer samples.
+    pub shares_core: bool,
     pub runs: Rc<Cell<usize>>,
 }
 
@@ -186,7 +188,12 @@ impl Timed for Milliseconds {
     }
 
     fn run(&mut self) -> Result<Duration> {
-        Ok(Duration::from_millis(self.0 as u64).mul_f64(self.1.next()[0]))
+        let turns = if self.1.shares_core && self.0 > 1 {
+            3
+        } else {
+            1
+        };
+        Ok(Duration::from_millis(turns * self.0 as u64).mul_f64(self.1.next()[0]))
     }
 }
 

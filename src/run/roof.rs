@@ -2,6 +2,7 @@
 //! device whose speed drifts. A *reader* is a kernel that does nothing but read memory.
 
 use std::iter::zip;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 
@@ -19,6 +20,10 @@ const FULLY_SAMPLED: usize = 3;
 
 /// A roof below this share of the undisturbed roof was disturbed, and not merely noisy.
 const SAGGED: f64 = 0.88;
+
+/// A reader below this share of the run's roof was interrupted by other programs. Its rate among the
+/// rows' samples can be a little below that of its own comparison, so [`SAGGED`] would be too strict.
+const INTERRUPTED: f64 = 0.7;
 
 /// A roof above this multiple of an earlier figure has really risen.
 const RISEN: f64 = 1.04;
@@ -72,17 +77,24 @@ impl RoofMonitor {
         let copy = rates(&mut [harness.device.copier(harness.clock)?], brief(1))?.remove(0);
         log.observer.advance(1);
         let mut readers = harness.device.readers(harness.clock)?;
-        let mut slower = Vec::new();
+        let mut others = Vec::new();
         if is_brief {
             let trial = rates(&mut readers, harness.sampler.with_rounds(5))?;
-            (slower, readers) = ranked(trial, readers);
+            (others, readers) = ranked(trial, readers);
             readers.truncate(FULLY_SAMPLED);
-            slower.drain(..readers.len());
+            others.drain(..readers.len());
         }
         let rates = rates(&mut readers, brief(9)).context("cannot measure the roof")?;
         log.note_device_state(harness);
 
-        let (best, readers) = ranked(rates.clone(), readers);
+        let (best, mut readers) = ranked(rates.clone(), readers);
+        if harness.info.kind == DeviceKind::Cpu {
+            others.extend(between_interruptions(
+                &mut readers[..1],
+                &best[0],
+                harness.sampler,
+            )?);
+        }
         let (rate, basis) = with_basis(best[0].clone(), harness, log);
         if harness.info.pin_gbps.is_some_and(|pin| rate.gbps > pin) {
             log.warn(format!(
@@ -92,11 +104,11 @@ impl RoofMonitor {
         }
         log.run.roofs.push(Roof {
             threads: harness.threads,
-            read_gbps: slower
+            read_gbps: others
                 .iter()
                 .fold(rate.gbps, |most, own| own.gbps.max(most)),
             copy_gbps: copy.gbps,
-            readers: [rates, slower].concat(),
+            readers: [rates, others].concat(),
             basis,
         });
         Ok(Self {
@@ -226,7 +238,9 @@ impl RoofMonitor {
                     timing.roof_then_gbps.get_or_insert(timing.roof_gbps);
                     timing.roof_gbps = levels.roof_of(timing);
                 }
-                if levels.is_disturbed(timing) {
+                let was_interrupted = |then: f64| then < INTERRUPTED * levels.roof_gbps;
+                if levels.is_disturbed(timing) || timing.roof_then_gbps.is_some_and(was_interrupted)
+                {
                     timing.add_note(SLOW_MOMENT);
                     // A stall can slow the reader more than the kernel. So a row never gets a
                     // higher share than its kernel was seen to reach of the run's own roof.
@@ -334,6 +348,19 @@ fn with_basis(best: Rate, harness: &Harness, log: &mut Log) -> (Rate, Option<Roo
             .into(),
     );
     (best, Some(RoofBasis::LowerBound))
+}
+
+/// The rate of the `best` reader in samples of one pass, if other programs interrupted its long ones.
+/// A kernel's short samples escape them too, and would be flattered by a roof that did not.
+fn between_interruptions(
+    reader: &mut [Stream],
+    best: &Rate,
+    mut sampler: Sampler,
+) -> Result<Option<Rate>> {
+    sampler.sample = Duration::from_micros(1);
+    let mut brief = rates(reader, sampler.with_rounds(15))?.remove(0);
+    brief.name += ", in short samples";
+    Ok((best.gbps < SAGGED * brief.gbps).then_some(brief))
 }
 
 /// Sorts the rates and their readers together, the fastest first.

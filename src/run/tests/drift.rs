@@ -10,6 +10,13 @@ use crate::support::Silent;
 /// Measures twenty layers of one shape and their token, at two batches, with a kernel that takes
 /// half of the roof. Returns the run, and how often the device ran.
 fn measure(slowness: Option<Slowness>) -> (Run, usize) {
+    measure_with(Drift {
+        slowness,
+        ..Drift::default()
+    })
+}
+
+fn measure_with(drift: Drift) -> (Run, usize) {
     let mut model = Model::generated(&[(32, 64); 1], &[&Q4_0]).unwrap();
     for layer in 1..20 {
         let mut tensor = Model::generated(&[(32, 64)], &[&Q4_0]).unwrap().tensors;
@@ -23,8 +30,6 @@ fn measure(slowness: Option<Slowness>) -> (Run, usize) {
         batches: "1,2".parse().unwrap(),
         ..Plan::default()
     };
-    let runs = Default::default();
-    let drift = Drift { slowness, runs };
     let harness = drifting(&["half-roof"], 1 << 30, drift.clone());
     let run = measure_on(&plan, [Ok(harness)], &Silent).unwrap();
     (run, drift.runs.get())
@@ -97,6 +102,24 @@ fn rows_of_a_spell_that_never_ends_are_held_to_their_own_roof_and_say_so() {
 fn a_spell_that_slows_the_reader_more_than_the_kernel_flatters_no_row() {
     let (run, _) = measure(Some(|run| if run < 300 { [1.0; 2] } else { [3.0, 1.0] }));
     assert_all_at_half_of_the_roof(&run);
+}
+
+#[test]
+fn a_core_that_is_shared_for_the_whole_run_does_not_lower_the_roof() {
+    let (run, _) = measure_with(Drift {
+        slowness: Some(|_| [1.0; 2]),
+        shares_core: true,
+        ..Drift::default()
+    });
+    assert_all_at_half_of_the_roof(&run);
+    assert!(
+        run.rows
+            .last()
+            .unwrap()
+            .outcome
+            .note()
+            .contains(SLOW_MOMENT)
+    );
 }
 
 #[test]
