@@ -53,6 +53,15 @@ fn roof_us(timing: &Timing, bytes: u64) -> f64 {
     bytes as f64 / timing.roof_gbps / 1e3
 }
 
+/// The diagnosis of a row whose first one rested on a roof that a disturbance had lowered.
+pub fn withdrawn(timing: &Timing, bytes: u64) -> Diagnosis {
+    Diagnosis {
+        limit: Limit::Unclear,
+        evidence: format!("{:.1} us, roof {:.1}", timing.us, roof_us(timing, bytes)),
+        advice: REPEAT.into(),
+    }
+}
+
 /// Diagnoses a cold pass of `products` GEMVs that read `bytes`. `hot` comes from [`hot_share`].
 pub fn diagnose(timing: &Timing, bytes: u64, products: usize, hot: Option<f64>) -> Diagnosis {
     let (us, roof) = (timing.us, roof_us(timing, bytes));

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use super::{Harness, Log};
+use super::{Harness, Log, diagnosis};
 use crate::backend::Stream;
 use crate::backend::cold::given_cache_bytes;
 use crate::record::{
@@ -125,10 +125,10 @@ impl RoofMonitor {
     pub(super) fn survey_again(&mut self, harness: &Harness, log: &mut Log) -> Result<()> {
         if self.quiet_gbps() > RISEN * self.surveyed.gbps && self.await_quiet(harness.sampler) {
             let again = Self::measure(harness, log)?;
-            let is_better = again.surveyed.gbps > self.surveyed.gbps;
-            let roofs = &mut log.run.roofs;
-            roofs.remove(roofs.len() - 1 - usize::from(is_better));
-            if is_better {
+            let (last, roofs) = (log.run.roofs.len() - 1, &mut log.run.roofs);
+            let is_higher = roofs[last].read_gbps > roofs[last - 1].read_gbps;
+            roofs.remove(last - usize::from(is_higher));
+            if again.surveyed.gbps > self.surveyed.gbps {
                 (self.surveyed, self.reader) = (again.surveyed, again.reader);
             }
         }
@@ -234,6 +234,7 @@ impl RoofMonitor {
             if let Outcome::Ok(timing) = &mut row.outcome
                 && row.conditions.threads == roof.threads
             {
+                let diagnosed_gbps = timing.roof_gbps;
                 if self.reader.is_some() {
                     timing.roof_then_gbps.get_or_insert(timing.roof_gbps);
                     timing.roof_gbps = levels.roof_of(timing);
@@ -246,6 +247,9 @@ impl RoofMonitor {
                     // higher share than its kernel was seen to reach of the run's own roof.
                     let least = levels.roof_gbps * (gbps / fastest_gbps).min(1.0);
                     timing.roof_gbps = timing.roof_gbps.max(least);
+                }
+                if timing.diagnosis.is_some() && diagnosed_gbps < INTERRUPTED * timing.roof_gbps {
+                    timing.diagnosis = Some(diagnosis::withdrawn(timing, row.bytes.unwrap_or(0)));
                 }
                 let share = |us: f64| row.bytes.unwrap_or(0) as f64 / us / 1e3 / timing.roof_gbps;
                 let noise = self.surveyed.gbps_high / self.surveyed.gbps;
@@ -350,14 +354,14 @@ fn with_basis(best: Rate, harness: &Harness, log: &mut Log) -> (Rate, Option<Roo
     (best, Some(RoofBasis::LowerBound))
 }
 
-/// The rate of the `best` reader in samples of one pass, if other programs interrupted its long ones.
+/// The rate of the `best` reader in very short samples, if other programs interrupted its long ones.
 /// A kernel's short samples escape them too, and would be flattered by a roof that did not.
 fn between_interruptions(
     reader: &mut [Stream],
     best: &Rate,
     mut sampler: Sampler,
 ) -> Result<Option<Rate>> {
-    sampler.sample = Duration::from_micros(1);
+    sampler.sample = Duration::from_micros(300);
     let mut brief = rates(reader, sampler.with_rounds(15))?.remove(0);
     brief.name += ", in short samples";
     Ok((best.gbps < SAGGED * brief.gbps).then_some(brief))

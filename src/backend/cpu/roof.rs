@@ -11,12 +11,13 @@ use super::machine::Machine;
 use super::rungs::read::{self, Reader};
 use crate::backend::{Stream, Timed};
 
-/// What a thread reads in a pass: about a millisecond's worth, like a kernel's sample.
-const THREAD_BYTES: usize = 16 << 20;
+/// What all threads read in a pass, which is the shortest sample. A sample of several passes reads
+/// them as one stretch, with no barrier between.
+const PASS_BYTES: usize = 8 << 20;
 
 pub fn readers(machine: &Rc<Machine>) -> Result<Vec<Stream>> {
     let buffer_bytes = machine.roof_buffer()?.pages.len();
-    let bytes = (machine.pool().size() * THREAD_BYTES).min(buffer_bytes / 2);
+    let bytes = PASS_BYTES.min(buffer_bytes / 2);
     let stream = |(name, reader): (&str, Reader)| Stream {
         name: name.to_owned(),
         bytes,

@@ -68,7 +68,11 @@ impl<'a> JobBuilder<'a> {
         if sides[1].is_ok()
             && let Some(result) = self.fault(line)
         {
-            let note = |what: &str| format!("case {}: {what}", result.case);
+            let excused = match result.extreme && result.is_fault() {
+                true => ", which `check` lists as excused but the base passes",
+                false => "",
+            };
+            let note = |what: &str| format!("case {}{excused}: {what}", result.case);
             sides[1] = Err(match result.outcome.as_ref().expect("it did not pass") {
                 Outcome::Wrong(what) => Outcome::Wrong(note(what)),
                 Outcome::Skipped(why) => Outcome::Skipped(note(why)),

@@ -2,7 +2,7 @@
 
 use crate::model::Model;
 use crate::quant::Q4_0;
-use crate::record::{Run, SLOW_MOMENT};
+use crate::record::{Limit, Run, SLOW_MOMENT};
 use crate::run::fake::{Drift, ROOF_GBPS, Slowness, drifting};
 use crate::run::{Plan, measure_on};
 use crate::support::Silent;
@@ -102,6 +102,10 @@ fn rows_of_a_spell_that_never_ends_are_held_to_their_own_roof_and_say_so() {
 fn a_spell_that_slows_the_reader_more_than_the_kernel_flatters_no_row() {
     let (run, _) = measure(Some(|run| if run < 300 { [1.0; 2] } else { [3.0, 1.0] }));
     assert_all_at_half_of_the_roof(&run);
+    for row in &run.rows {
+        let diagnosis = row.timing().unwrap().diagnosis.as_ref();
+        assert_ne!(diagnosis.unwrap().limit, Limit::Memory, "{row:?}");
+    }
 }
 
 #[test]

@@ -110,7 +110,11 @@ fn an_extreme_case_is_a_regression_if_the_base_passes_it() {
     let (table, _) = ab_of_both(&folder, "--new-env STUB_FAULT=large-x --time 1", 1);
     assert_says(
         &table,
-        &["Regression: wrong in q8_0 repacked", "--case x-2100"],
+        &[
+            "Regression: wrong in q8_0 repacked",
+            "lists as excused",
+            "--case x-2100",
+        ],
     );
     let both =
         "--base-env STUB_FAULT=large-x --new-env STUB_FAULT=large-x --time 1 --precision 0.001";
