@@ -43,7 +43,7 @@ pub struct Args {
     /// Use the tensors of this GGUF file as the cases
     #[arg(long, value_name = "FILE")]
     model: Option<PathBuf>,
-    /// Leave out the cases that take gigabytes, and caches of 128k cells
+    /// Leave out the cases that take gigabytes, and the largest caches, such as those of 128k cells
     #[arg(long)]
     quick: bool,
     /// Write every result as JSON; - for standard output

@@ -218,7 +218,7 @@ pub fn all(format: &'static Format) -> Vec<(String, Piece)> {
         .chain(long("128k", 1 << 17));
     let attention = layers.map(|(name, layer)| {
         let mut piece = Piece::mixing(format, layer);
-        piece.large = name.starts_with("128k");
+        piece.large = name.starts_with("128k") || name.starts_with("crowded");
         (format!("attention-{name}"), piece)
     });
     let delta_net = |(name, layer)| (format!("delta-net-{name}"), Piece::mixing(format, layer));
