@@ -87,6 +87,7 @@ impl<'a> Decoder<'a> {
             .iter()
             .find_map(|(_, own)| own.as_ref().ok());
         let mut verdict = shared.map(judge);
+        let (is_cpu, mut reference_fault) = (plan.target.threads().is_some(), None);
         let is_flawed = self.references.known(build).is_some_and(Result::is_err);
         if is_flawed
             || verdict
@@ -97,16 +98,15 @@ impl<'a> Decoder<'a> {
             match self.references.of(build, (setting, &drafts), observer)? {
                 Ok(expected) => verdict = Some(judge(expected)),
                 // On a CPU the reference ran on the timed device, so its fault is the build's.
-                Err(wrong @ Outcome::Wrong(_)) if plan.target.threads().is_some() => {
-                    let wrong = wrong.clone();
-                    self.set_token(build, at, None, wrong);
-                    return None;
+                Err(Outcome::Wrong(fault)) if is_cpu && verdict.is_some() => {
+                    reference_fault = Some(fault.clone());
                 }
                 Err(flaw) if verdict.is_some() => {
                     self.log.warn(format!("{}: {}", build.label, flaw.note()))
                 }
                 Err(flaw) => {
                     let outcome = match flaw.clone() {
+                        wrong @ Outcome::Wrong(_) if is_cpu => wrong,
                         refusal @ Outcome::Skipped(_) => refusal,
                         why => Outcome::Failed(format!("it cannot be checked: {}", why.note())),
                     };
@@ -128,7 +128,13 @@ impl<'a> Decoder<'a> {
             logits: verdict.check,
             profile: None,
         });
-        if let Some(fault) = own.survey.vetted.fault.or(verdict.fault) {
+        if let Some(fault) = own
+            .survey
+            .vetted
+            .fault
+            .or(verdict.fault)
+            .or(reference_fault)
+        {
             self.set_token(build, at, None, Outcome::Wrong(fault));
             return None;
         }
