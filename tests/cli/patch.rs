@@ -220,7 +220,11 @@ fn a_user_s_kernel_brings_its_headers_and_macros() {
         added(&workspace, "user/parts/ptx.cuh"),
         "// an edited copy\n"
     );
-    assert!(added(&workspace, "parts/ptx.cuh").contains("griddepcontrol"));
+    assert_eq!(
+        added(&workspace, "parts/ptx.cuh"),
+        include_str!("../../kernels/parts/ptx.cuh")
+    );
+    assert!(added(&workspace, "parts/ptx_async.cuh").contains("griddepcontrol"));
     assert!(added(&workspace, "instances/q8_0.cu").contains("#define WARPS 8\n"));
     let config = added(&workspace, "llama/config.h");
     assert!(
