@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use super::Harness;
 use super::benchmark::FROM_IDLE;
 use super::energy::{Meter, NO_ENERGY};
-use super::roof::ABOVE_ROOF;
+use super::levels::ABOVE_ROOF;
 use crate::record::Run;
 use crate::step::Shape;
 use crate::support::{Observer, Unit};

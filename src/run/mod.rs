@@ -10,6 +10,7 @@ mod energy;
 #[cfg(test)]
 mod fake;
 mod harness;
+mod levels;
 mod log;
 mod mixers;
 mod once;

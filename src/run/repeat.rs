@@ -6,7 +6,7 @@ use std::iter::zip;
 use anyhow::Result;
 
 use super::Log;
-use super::roof::{Levels, alike};
+use super::levels::{Levels, alike};
 use super::tensors::Scheduler;
 use super::work::Work;
 use crate::model::Model;
