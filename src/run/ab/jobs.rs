@@ -68,7 +68,8 @@ impl<'a> JobBuilder<'a> {
         if sides[1].is_ok()
             && let Some(result) = self.fault(line)
         {
-            let excused = match result.extreme && result.is_fault() {
+            let is_excused = result.extreme && result.is_fault();
+            let excused = match is_excused {
                 true => ", which `check` lists as excused but the base passes",
                 false => "",
             };
@@ -78,7 +79,8 @@ impl<'a> JobBuilder<'a> {
                 Outcome::Skipped(why) => Outcome::Skipped(note(why)),
                 other => Outcome::Failed(note(other.note())),
             });
-            command = Some(command_of(result, plan));
+            // `check` would exit with 0 on such a case, so the line is repeated by `ab`.
+            command = (!is_excused).then(|| command_of(result, plan));
         }
         let mut paired = PairedJob {
             job: Job::cold(Vec::new(), harness.clock),

@@ -113,9 +113,10 @@ fn an_extreme_case_is_a_regression_if_the_base_passes_it() {
         &[
             "Regression: wrong in q8_0 repacked",
             "lists as excused",
-            "--case x-2100",
+            "case x-2100",
         ],
     );
+    assert_says(&follow_advice(&folder, &table, 1), &["case x-2100"]);
     let both =
         "--base-env STUB_FAULT=large-x --new-env STUB_FAULT=large-x --time 1 --precision 0.001";
     let (table, _) = ab_of_both(&folder, both, 3);
