@@ -122,9 +122,7 @@ pub fn at_any_batch(scenario: Scenario) -> String {
 
 /// Describes a scenario, and states the depth of its cache even if that is 0.
 pub fn with_depth(scenario: Scenario) -> String {
-    let is_empty = scenario.kv.is_some_and(|kv| kv.depth == 0);
-    let parts = [when(is_empty, "depth 0").to_owned(), scenario.to_string()];
-    Vec::from_iter(parts.into_iter().filter(|part| !part.is_empty())).join(", ")
+    format!("{scenario:#}")
 }
 
 /// The words of a reason without its numbers, so that reasons which differ only in a size are equal.

@@ -106,7 +106,8 @@ impl Scenario {
     }
 }
 
-/// What differs from llama-bench's defaults, such as `batch 4, depth 4096, q8_0 cache`.
+/// What differs from llama-bench's defaults, such as `batch 4, depth 4096, q8_0 cache`. `{:#}` also
+/// states a depth of 0.
 impl fmt::Display for Scenario {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let KvCache { cache_type, depth } = self.kv.unwrap_or_default();
@@ -119,7 +120,7 @@ impl fmt::Display for Scenario {
                     self.draft
                 )
             }),
-            (depth > 0).then(|| format!("depth {depth}")),
+            (depth > 0 || f.alternate() && self.kv.is_some()).then(|| format!("depth {depth}")),
             (cache_type != CacheType::F16).then(|| format!("{} cache", cache_type.name())),
         ];
         f.write_str(&Vec::from_iter(parts.into_iter().flatten()).join(", "))
@@ -129,6 +130,21 @@ impl fmt::Display for Scenario {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_depth_of_zero_stands_where_any_depth_does() {
+        let at = |depth| Scenario {
+            draft: 4,
+            ..Scenario::at_depth(KvCache {
+                depth,
+                ..KvCache::default()
+            })
+        };
+        assert_eq!(
+            format!("{0}; {0:#}; {1}", at(0), at(9)),
+            "draft 4; draft 4, depth 0; draft 4, depth 9"
+        );
+    }
 
     #[test]
     fn a_cache_type_has_ggml_s_name_everywhere() {

@@ -132,18 +132,25 @@ impl<'a> Plot<'a> {
                 curve.style.marker(canvas, point, tip);
             }
         }
-        let mut taken: Vec<(f64, f64, f64)> = Vec::new();
+        // A label stands right or left of its point, where it covers no dot and no earlier label.
+        let dots = self
+            .curves
+            .iter()
+            .filter(is_dots)
+            .flat_map(|own| &own.points);
+        let mut taken = Vec::from_iter(
+            dots.map(|own| place(own.0))
+                .map(|(x, y)| (x - 4.0, x + 4.0, y)),
+        );
         for (point, label) in &self.labels {
-            let ((x, y), width) = (place(*point), text_width(label) + 9.0);
-            let start = if x + width < canvas.width {
-                x + 9.0
-            } else {
-                x - width
+            let ((x, y), width) = (place(*point), text_width(label));
+            let is_clear = |&start: &f64| {
+                let misses = |&(from, to, at): &(f64, f64, f64)| {
+                    to < start || start + width < from || (at - y).abs() > 14.0
+                };
+                start > left && start + width < canvas.width && taken.iter().all(misses)
             };
-            let is_clear = |&(from, to, at): &(f64, f64, f64)| {
-                to < start || start + width < from || (at - y).abs() > 14.0
-            };
-            if taken.iter().all(is_clear) {
+            if let Some(start) = [x + 9.0, x - 9.0 - width].into_iter().find(is_clear) {
                 canvas.text("halo", (start, y), Anchor::Start, label);
                 taken.push((start, start + width, y));
             }
