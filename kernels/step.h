@@ -159,7 +159,7 @@ struct Attention {
 
 // What a sequence carries from one step to the next.
 struct Memory {
-  const float* before;  // a row for each sequence; or rows of which `Recurrence::row` picks one
+  const float* before;  // a row for each sequence; or rows from which `Recurrence::row` picks
   float* after;         // after each of the last `kept` tokens, latest first; may alias `before`
   int row_stride;       // from one sequence or row to the next, in floats
   int kept_stride;      // from one token's rows in `after` to those of the token before
@@ -174,7 +174,7 @@ struct Recurrence {
   Heads q, k, v;  // none takes rope or a Hadamard transform
   const float* weights;
   Memory past, state;
-  const int* row;  // picks the row of `Memory::before`; or null. Only for a single sequence
+  const int* row;  // for each sequence, its row of `Memory::before`, which any may write; or null
 
   // With a bias, decay is factor * softplus(decay + bias), with a bias and a factor for each head.
   Heads decay, beta;  // only `values` and the strides are used

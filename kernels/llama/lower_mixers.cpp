@@ -161,8 +161,10 @@ class Lowering {
     Node before = own.before;
     if (own.gather) {
       link(*before, own.gather), before = own.gather->src[0];
-      fits &= r.sequences == 1 && is_floats(before) && before->ne[0] == length;
-      r.row = data<int32_t>(own.gather->src[1]);
+      Node rows = own.gather->src[1];
+      fits &= is_floats(before) && before->ne[0] == length && ggml_is_contiguous(rows) &&
+              has_sizes(rows, {r.sequences, 1, 1, 1});
+      r.row = data<int32_t>(rows);
     } else {
       fits &= !overlap(before, &after) || before->data == after.data;
     }

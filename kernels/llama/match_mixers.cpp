@@ -182,7 +182,7 @@ class Matcher {
     own.past = {window->src[0], nullptr, store};
   }
 
-  // Matches the GET_ROWS that copies one sequence's state from the cache. The kernel reads it in place.
+  // Matches the GET_ROWS that copies the sequences' states from the cache. The kernel reads them in place.
   bool match_gather(Carried& carried) {
     Node gather = source(carried.before);
     if (gather->op != GGML_OP_GET_ROWS || !is_known(gather) || graph.position(gather) < first ||

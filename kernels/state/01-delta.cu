@@ -3,7 +3,10 @@
 // llama.cpp takes about a dozen launches for this, and passes over the state three times. Here a thread
 // block has one head of one sequence, and holds its state in registers through all of the step's
 // tokens. The block reads the state while the previous launch still runs, and writes it back in place.
-// For a speculative draft, two blocks of a cluster share the rows of a head, if there are enough SMs.
+//
+// The blocks of one head form a cluster. With several sequences, one may read the row of the cache that
+// another writes, so the cluster meets between reading and writing. For a speculative draft of one
+// sequence, two blocks share the rows of the head, if there are enough SMs.
 //
 // A channel's *past* is its latest inputs, which the convolution needs.
 //
@@ -22,7 +25,7 @@ constexpr int SIZE = HEAD_SIZE, THREADS = 256, MOST_TOKENS = 8, MOST_TAPS = 4;
 // Eight lanes share a row of the state, and a thread has RUNS times four columns of each of its rows.
 constexpr int RUNS = SIZE >= 32 && SIZE <= 128 ? SIZE / 32 : 1;
 
-// From this many tokens of a sequence on, two blocks share a head of 64 or 128, if each gets an SM.
+// From this many tokens of a lone sequence on, two blocks share a head of 64 or 128, if each gets an SM.
 #ifndef SHARED_TOKENS
 #define SHARED_TOKENS 3
 #endif
@@ -32,7 +35,7 @@ struct Arguments {
   int tokens;  // of each sequence
   int parts;   // the thread blocks that share a head
 
-  // For each sequence and head of q and k, a count of the blocks that have read that head's past.
+  // For each sequence and head of q and k, a count of the blocks whose clusters have read that head's past.
   unsigned* readers;
 };
 
@@ -59,12 +62,13 @@ __device__ Launch plan(const qgemv::step::Step& step, Gpu gpu, Arguments& all) {
   if (r.q.norm || r.k.norm || r.v.norm) return refuse("q, k or v has a norm with weights");
   if ((r.state.row_stride | r.state.kept_stride) % 4) return refuse("the state is not aligned");
   all.tokens = step.tokens / r.sequences, all.readers = (unsigned*)qgemv::step::QGEMV_SCRATCH;
-  int heads = r.sequences * r.heads;
-  all.parts = RUNS % 2 == 0 && all.tokens >= SHARED_TOKENS && 2 * heads <= gpu.sms ? 2 : 1;
-  Launch launch{heads * all.parts, THREADS, sizeof(Shared)};
+  bool is_draft = r.sequences == 1 && all.tokens >= SHARED_TOKENS;
+  all.parts = RUNS % 2 == 0 && is_draft && 2 * r.heads <= gpu.sms ? 2 : 1;
+  int cluster = r.sequences * all.parts;
+  Launch launch{r.heads * cluster, THREADS, sizeof(Shared)};
   launch.scratch_bytes = r.sequences * r.key_heads * sizeof(unsigned);
   take_half_of_each_sm(launch, gpu);
-  launch.cluster = all.parts, launch.grid -= launch.grid % all.parts;
+  launch.cluster = cluster, launch.grid -= launch.grid % cluster;
   return launch;
 }
 
@@ -258,16 +262,22 @@ __device__ inline float update(float4 (&state)[ROWS][RUNS], const Shared::Token&
   return ys[0];
 }
 
+// Waits for all threads of the cluster, or only for those of the block.
+__device__ inline void meet(bool whole_cluster) {
+  if (whole_cluster) cluster_arrive(), cluster_wait();
+  else __syncthreads();
+}
+
 template <int PARTS> __device__ inline void step(const Arguments& all) {
   constexpr int ROWS = RUNS / PARTS;
   const Recurrence& r = all.r;
   Shared& shared = *(Shared*)held_shared_memory();
   unsigned part = blockIdx.x % PARTS, number = blockIdx.x / PARTS;
-  int head = number % (unsigned)r.heads, sequence = number / (unsigned)r.heads;
-  if (sequence >= r.sequences) return release_next_launch(), wait_for_previous_launch();
+  int sequence = number % (unsigned)r.sequences, head = number / (unsigned)r.sequences;
+  if (head >= r.heads) return release_next_launch(), wait_for_previous_launch();
   // Unless `row` picks the state straight from the cache, the previous launch may have written it.
   if (!r.row) wait_for_previous_launch();
-  int cell = r.row ? load_fresh(r.row) : sequence, first_row = 32 * ROWS * part;
+  int cell = r.row ? load_fresh(r.row + sequence) : sequence, first_row = 32 * ROWS * part;
 
   const float* before = r.state.before + (int64_t)cell * r.state.row_stride;
   for (int at = 32 * threadIdx.x; at < 32 * ROWS * SIZE; at += 32 * THREADS)
@@ -275,8 +285,7 @@ template <int PARTS> __device__ inline void step(const Arguments& all) {
   const Maker maker(all, shared, sequence, head, cell);
   if (PARTS > 1 && threadIdx.x == 0) barrier_init(&shared.landed);
   __threadfence();
-  if (PARTS > 1) cluster_arrive(), cluster_wait();
-  else __syncthreads();
+  meet(PARTS > 1 || r.sequences > 1);
   if (threadIdx.x == 0) {
     // The other block's bytes may land first. The barrier's phase cannot end before this arrival.
     if (PARTS > 1) expect_pieces(all.tokens * 32 * ROWS * sizeof(float), &shared.landed);
@@ -291,7 +300,7 @@ template <int PARTS> __device__ inline void step(const Arguments& all) {
   for (int i = 0; i < ROWS * RUNS; i++)
     state[i / RUNS][i % RUNS] = load_fresh((const float4*)(before + place(i)));
   // The next launch of this kernel counts its readers in the same memory, so count before releasing it.
-  __syncthreads();
+  meet(PARTS == 1 && r.sequences > 1);
   release_if_even();
 
   wait_for_previous_launch();

@@ -103,14 +103,14 @@ impl Form {
     pub fn step(&self, at: Scenario) -> Step {
         let (tokens, sequences, kv) = (at.tokens(), at.batch, at.kv.unwrap_or_default());
         if self.taps > 0 {
-            let (taps, row) = (self.taps, (sequences == 1).then_some(0));
+            // The step writes rows 1 to `sequences`, and reads as many others.
+            let later = (1 + sequences..2 * sequences).map(|row| row as i32);
             let net = DeltaLayer::new(self.heads, self.kv_heads, self.head_size);
             return DeltaLayer {
                 tokens,
                 sequences,
-                taps,
-                row,
-                apart: row.is_none(),
+                taps: self.taps,
+                rows: [0].into_iter().chain(later).collect(),
                 ..net
             }
             .alone(0);

@@ -20,12 +20,10 @@ pub struct DeltaLayer {
     pub column_decays: bool,
     /// How many states are kept for rolling a draft back, counting the latest; or 0.
     pub slots: usize,
-    /// The state row that a single sequence reads. Sequences write from row 1 on, so row 1 updates
-    /// in place, as `None` does. With a row that the step does not write, every run starts from the
-    /// same state.
-    pub row: Option<usize>,
-    /// If `row` is `None`: whether the sequences read rows that lie after all the rows that they write.
-    pub apart: bool,
+    /// The row of the cache that each sequence reads. They write from row 1 on, so 1, 2 and so on
+    /// update in place, as an empty list does. With rows that the step does not write, every run
+    /// starts from the same states.
+    pub rows: Vec<i32>,
 }
 
 impl DeltaLayer {
@@ -34,7 +32,7 @@ impl DeltaLayer {
     pub fn new(heads: usize, key_heads: usize, head_size: usize) -> Self {
         Self {
             heads, key_heads, head_size, tokens: 1, sequences: 1, taps: 4, bare: false,
-            column_decays: false, slots: 0, row: Some(1), apart: false,
+            column_decays: false, slots: 0, rows: vec![1],
         }
     }
 
@@ -42,16 +40,12 @@ impl DeltaLayer {
     /// the step's.
     fn memory(&self, len: usize, seed: u64) -> Memory {
         let slot = (1 + self.sequences) * len;
-        let written = slot * self.slots.max(1);
-        let mut bytes = vec![0; 4 * (written + usize::from(self.apart) * self.sequences * len)];
+        let read = self.rows.iter().max().map_or(0, |&last| last as usize + 1);
+        let mut bytes = vec![0; 4 * (slot * self.slots.max(1)).max(read * len)];
         F32.fill(&mut bytes, 1.0, seed);
         let all = Operand::new(bytes, None);
         Memory {
-            before: all.skip(match self.row {
-                Some(_) => 0,
-                None if self.apart => written,
-                None => len,
-            }),
+            before: all.skip(if self.rows.is_empty() { len } else { 0 }),
             after: all.skip(len),
             row_stride: len as i32,
             kept_stride: if self.slots > 0 { slot as i32 } else { 0 },
@@ -90,7 +84,7 @@ impl Mixer for DeltaLayer {
         let mut own = Recurrence {
             q, k, v,
             state: self.memory(heads * size * size, 0),
-            row: self.row.map_or(Operand::None, |row| Operand::of(&[row as i32])),
+            row: if self.rows.is_empty() { Operand::None } else { Operand::of(&self.rows) },
             y: Operand::Y { index: inputs.len(), len: tokens * heads * size },
             head_size: size as i32, heads: heads as i32, key_heads: self.key_heads as i32,
             decays: decays as i32, taps: self.taps as i32, sequences: self.sequences as i32,

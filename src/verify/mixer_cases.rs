@@ -107,14 +107,16 @@ fn long(name: &str, cells: usize) -> Vec<(String, A)> {
     all.into_iter().map(|(own, layer)| (format!("{name}-{own}"), layer)).collect()
 }
 
-/// Cases of eight sequences, whose quantized caches are each short but together as large as a long one.
+/// Cases whose caches are short, but over all sequences and KV heads as large as a long one.
 #[rustfmt::skip]
 fn crowded() -> Vec<(&'static str, A)> {
-    let [llama, _, gpt_oss, ..] = families().map(|(_, layer)| A { sequences: 8, tokens: 8, rotates: true, cells: Cells::Split, ..layer });
+    let [llama, _, gpt_oss, qwen36, ..] = families().map(|(_, layer)| A { sequences: 8, tokens: 8, rotates: true, cells: Cells::Split, ..layer });
     vec![
         ("crowded-window", A { formats: [&Q8_0; 2], heads: 8, kv_heads: 4, depth: 1700, window: 1200, padding: 1, ..gpt_oss.clone() }),
         ("crowded-heads", A { formats: [&Q8_0; 2], heads: 8, kv_heads: 8, depth: 2200, ..gpt_oss }),
-        ("crowded-rows", A { formats: [&Q4_0; 2], heads: 16, kv_heads: 16, depth: 300, cap: 1.5, cells: Cells::Listed, ..llama }),
+        ("crowded-rows", A { formats: [&Q4_0; 2], heads: 16, kv_heads: 16, depth: 300, cap: 1.5, cells: Cells::Listed, ..llama.clone() }),
+        ("crowded-drafts", A { sequences: 2, heads: 32, kv_heads: 8, depth: 7500, rotates: false, ..llama }),
+        ("crowded-gated-drafts", A { sequences: 2, heads: 12, kv_heads: 2, depth: 7500, rotates: false, ..qwen36 }),
     ]
 }
 
@@ -183,7 +185,7 @@ fn forms() -> Vec<(&'static str, A)> {
 #[rustfmt::skip]
 fn delta_nets() -> Vec<(&'static str, D)> {
     let layer = D::new(6, 2, 128);
-    let bare = |heads, key_heads, size| D { bare: true, taps: 0, row: None, ..D::new(heads, key_heads, size) };
+    let bare = |heads, key_heads, size| D { bare: true, taps: 0, rows: vec![], ..D::new(heads, key_heads, size) };
     vec![
         ("token", bare(6, 2, 128)),
         ("decays", D { column_decays: true, ..bare(3, 3, 128) }),
@@ -192,17 +194,20 @@ fn delta_nets() -> Vec<(&'static str, D)> {
         ("size-16", D { tokens: 2, ..bare(4, 4, 16) }),
         ("layer", layer.clone()),
         ("layer-48-heads", D::new(48, 16, 128)),
-        ("layer-no-row", D { row: None, ..layer.clone() }),
-        ("layer-moved", D { row: Some(0), ..layer.clone() }),
+        ("layer-no-row", D { rows: vec![], ..layer.clone() }),
+        ("layer-moved", D { rows: vec![0], ..layer.clone() }),
         ("layer-no-taps", D { taps: 0, tokens: 2, ..layer.clone() }),
         ("layer-3", D { tokens: 3, ..layer.clone() }),
         ("layer-8", D { tokens: 8, ..layer.clone() }),
         ("layer-kept-1", D { slots: 4, ..layer.clone() }),
         // After a rollback of two tokens, the step reads a row that it also writes.
-        ("layer-kept-3", D { tokens: 3, slots: 4, row: Some(5), ..layer.clone() }),
+        ("layer-kept-3", D { tokens: 3, slots: 4, rows: vec![5], ..layer.clone() }),
         ("layer-kept-8", D { tokens: 8, slots: 8, ..layer.clone() }),
-        ("layer-sequences", D { tokens: 3, sequences: 3, row: None, ..layer.clone() }),
-        ("layer-sequences-kept", D { tokens: 6, sequences: 2, slots: 3, row: None, ..layer }),
+        ("layer-sequences", D { tokens: 3, sequences: 3, rows: vec![], ..layer.clone() }),
+        ("layer-sequences-kept", D { tokens: 6, sequences: 2, slots: 3, rows: vec![], ..layer.clone() }),
+        // As a server's sequences change places in the cache, each reads a row that another writes.
+        ("layer-swapped", D { tokens: 8, sequences: 8, rows: vec![8, 1, 2, 3, 4, 4, 0, 7], ..D::new(24, 8, 128) }),
+        ("layer-swapped-kept", D { tokens: 6, sequences: 3, slots: 3, rows: vec![6, 3, 1], ..layer }),
     ]
 }
 

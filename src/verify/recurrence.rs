@@ -17,9 +17,10 @@ pub fn recur(step: &Step, value: Values) -> Vec<Wanted> {
     let (own, tokens) = (&step.recurrence, step.tokens as usize);
     let [size, heads, key_heads, decays, taps, sequences] = own.sizes();
     let [states, pasts] = own.memories().map(|(memory, len)| {
-        let (all, row) = (memory.before.bytes(), own.row.given::<i32>().pop());
-        let first =
-            |sequence: usize| row.map_or(sequence, |row| row as usize) * memory.row_stride as usize;
+        let (all, rows) = (memory.before.bytes(), own.row.given::<i32>());
+        let first = |sequence: usize| {
+            rows.get(sequence).map_or(sequence, |&row| row as usize) * memory.row_stride as usize
+        };
         let floats = |first: usize| bytemuck::pod_collect_to_vec(&all[4 * first..][..4 * len]);
         Vec::from_iter(
             (0..sequences).map(|sequence| Wanted::exactly(&floats(first(sequence))).rows),

@@ -289,13 +289,18 @@ inline void recur(const Recurrence& r, int token, Floats& past, Floats& state) {
 inline void recur(const Step& step) {
   const Recurrence& r = step.recurrence;
   int tokens = step.tokens / r.sequences, channels = (2 * r.key_heads + r.heads) * r.head_size;
+  // One sequence may read the row that another writes.
+  std::vector<std::pair<Floats, Floats>> all;
   for (int sequence = 0; sequence < r.sequences; sequence++) {
     auto before = [&](const Memory& memory, int length) {
-      const float* first = memory.before + (r.row ? *r.row : sequence) * memory.row_stride;
+      const float* first = memory.before + (r.row ? r.row[sequence] : sequence) * memory.row_stride;
       return Floats(first, first + length);
     };
-    Floats past = before(r.past, std::max(0, r.taps - 1) * channels);
-    Floats state = before(r.state, r.heads * r.head_size * r.head_size);
+    all.emplace_back(before(r.past, std::max(0, r.taps - 1) * channels),
+                     before(r.state, r.heads * r.head_size * r.head_size));
+  }
+  for (int sequence = 0; sequence < r.sequences; sequence++) {
+    auto& [past, state] = all[sequence];
     for (int later = tokens - 1; later >= 0; later--) {
       recur(r, (sequence + 1) * tokens - 1 - later, past, state);
       for (auto [memory, values] : {std::pair(r.past, &past), {r.state, &state}})

@@ -154,23 +154,19 @@ impl Nodes<'_> {
         let view = |nodes: &mut Self, of, count, offset| {
             nodes.view(of, [len, count, 1, 1], packed([len, count, 1, 1]), offset)
         };
+        let sequences = own.sequences as usize;
         if !own.row.is_some() {
-            return view(
-                self,
-                rows,
-                own.sequences as usize,
-                4 * memory.before.whole().1,
-            );
+            return view(self, rows, sequences, 4 * memory.before.whole().1);
         }
         let states = self.reshape(rows, [len, memory.before.len() / len, 1])?;
         let none = self.view(states, [0, 1, 1, 1], [0; 3], 0)?;
         let cleared = kept!(self, fill_inplace(none, 0.0));
-        let row = self.tensor(&own.row, TYPE_I32, [1, 1, 1]);
+        let row = self.tensor(&own.row, TYPE_I32, [sequences, 1, 1]);
         let gathered = kept!(self, get_rows(states, row));
-        let state = view(self, gathered, 1, 0)?;
+        let state = view(self, gathered, sequences, 0)?;
         let (from, to) = (
-            view(self, gathered, 0, 4 * len)?,
-            view(self, rows, 0, first + 4 * len)?,
+            view(self, gathered, 0, 4 * len * sequences)?,
+            view(self, rows, 0, first + 4 * len * sequences)?,
         );
         let moved = kept!(self, cpy(from, to));
         self.order.extend([cleared, state, moved]);
