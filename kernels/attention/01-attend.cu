@@ -162,7 +162,10 @@ ATTENTION_KERNEL gemv(const __grid_constant__ Arguments all) {
   if (OVERLAP && !a.keys.cell) wait_for_previous_launch();
   const Work work(all);
   if (!work.rows) return wait_for_previous_launch();
-  Walk::prefetch(work), Maker::prefetch(a);
+#ifdef PACKED
+  Packed::prefetch(work);
+#endif
+  Maker::prefetch(a);
   const Shared shared(all, WALK_BYTES);
   const Maker maker(all, work, shared);
   auto result_of = [&](int index) {

@@ -239,8 +239,22 @@ class Packed {
     return ((Ring*)shared.start)[team * TEAM + slice].parts + row;
   }
 
+  // Prefetches the team's first tile into L2, before it is known whether the mask hides it. Memory
+  // is slow in pieces as short as a slice, so each warp that reads the tile prefetches a stretch of
+  // whole rows.
   __device__ static void prefetch(const Work& work) {
-    prefetch_tile(work, crew_of(work, warp_index()), stacked_of(work, warp_index()));
+    constexpr int BYTES = TILE * cache::bytes(SLICE);
+    const Attention& a = work.all.a;
+    int warp = warp_index(), head = work.kv_head + stacked_of(work, warp);
+    int column = crew_of(work, warp) * TILE;
+    if (a.cells || column + TILE > a.columns ||
+        work.first_row != work.sequence * work.all.group_rows ||
+        a.keys.row_bytes != a.kv_heads * cache::bytes(HEAD_SIZE))
+      return;
+    int64_t at = (int64_t)(work.sequence * a.sequence_cells + column) * a.keys.row_bytes +
+                 (head * TEAM + warp % TEAM) * BYTES;
+    if (is_elected())
+      prefetch_bulk(a.keys.rows + at, BYTES), prefetch_bulk(a.values.rows + at, BYTES);
   }
 
   __device__ Packed(const Arguments& all, const Work& work, const Shared& shared)

@@ -19,11 +19,6 @@
 #define PREVIEWS OVERLAP
 #endif
 
-// On a long cache, the tiles of each crew that L2 prefetches as soon as a block starts.
-#ifndef EARLY_TILES
-#define EARLY_TILES OVERLAP
-#endif
-
 // The shared memory that the rings of all warps may take together.
 #ifndef RING_KB
 #define RING_KB 80
@@ -215,16 +210,6 @@ class Tiles {
 
   __device__ static Part* parts(const Shared& shared, int team, int row, int slice) {
     return ((Team*)shared.start)[team].parts[slice] + row;
-  }
-
-  __device__ static void prefetch(const Work& work) {
-    const Arguments& all = work.all;
-    int team = warp_index() / TEAM, round = all.splits * (TEAMS >> all.stack_bits) * TILE;
-    if (all.splits == 1 || all.a.columns < 2 * round) return;
-#pragma unroll 1
-    for (int i = 0; i < EARLY_TILES; i++)
-      prefetch_tile(work, ((i * TEAMS + team) >> all.stack_bits) * all.splits + work.split,
-                    team & work.stack() - 1);
   }
 
   __device__ Tiles(const Arguments& all, const Work& work, const Shared& shared)
