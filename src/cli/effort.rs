@@ -14,7 +14,7 @@ pub struct EffortArgs {
     /// Call two times the same once they are known to differ by less than this [default: 1 on a GPU, 4 on a CPU]
     #[arg(long, value_name = "PCT", value_parser = positive)]
     precision: Option<f64>,
-    /// Stop sampling after this long [default: 16 s with CUDA and 38 s elsewhere, plus 0.5 s or 3 s for each further comparison]
+    /// Stop sampling after this long [default: 17.5 s with CUDA and 38 s elsewhere, plus 0.5 s or 3 s for each further comparison]
     #[arg(long, value_name = "SECONDS", value_parser = positive)]
     time: Option<f64>,
 }

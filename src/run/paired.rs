@@ -119,7 +119,7 @@ pub(super) fn compare(
     let kind = log.run.device.kind;
     let criteria = Criteria::new(kind.drifts(), effort.precision_pct, effort.fail_slower_pct);
     let (first_job, further_job) = match kind {
-        DeviceKind::Cuda => (16.0, 0.49),
+        DeviceKind::Cuda => (17.5, 0.49),
         _ => (38.0, 3.0),
     };
     let seconds = first_job + further_job * jobs.len().saturating_sub(1) as f64;
