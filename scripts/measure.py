@@ -3,7 +3,7 @@
 
     scripts/measure.py results/h100 --ggml STOCK --patched PATCHED
 
-That takes about twenty minutes on an H100 with 16 cores.
+That takes about half an hour on an H100 with 16 cores.
 STOCK and PATCHED are CUDA builds of llama.cpp with libllama, before and after `qgemv patch`.
 Model files are generated in $TMPDIR, which needs 24 GB and saves time with 65. Each run is saved as
 it ends, and one that fails does not stop the others. Name sections after the folder to run only

@@ -61,6 +61,8 @@ def render(qgemv: str) -> dict[Path, str]:
     parts["model"] = session(qgemv, model)
     parts["output"] = session(qgemv, "h100/token.llama-2-7b.q4_0")
     parts["decode_output"] = session(qgemv, "h100/decode.llama-2-7b.q4_0")
+    patched = "gemma-4-26b-a4b.q4_k_m"
+    parts["patch_output"] = session(qgemv, f"h100/decode.{patched}", f"{patched}.gguf")
     parts["depth_output"] = session(qgemv, "h100/attention.qwen3.6-27b", "qwen3.6-27b.q4_0.gguf")
     parts["example"] = f"```cuda\n{(ROOT / 'examples/mine.cu').read_text()}```\n"
     files = {

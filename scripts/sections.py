@@ -98,7 +98,7 @@ def depth(r: Runner) -> Iterator[Step]:
     """Real decode with a long cache."""
     for file, cells in LONG_CACHES.items():
         caches = [f"--depth={cells}", "--cache-type=f16,q8_0", BRIEFLY]
-        yield saving(r, f"depth.{file}", 70, file, "decode", *caches, *r.builds)
+        yield saving(r, f"depth.{file}", 120, file, "decode", *caches, *r.builds)
 
 
 def attention(r: Runner) -> Iterator[Step]:

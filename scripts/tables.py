@@ -61,8 +61,9 @@ def labelled(files: Iterable[Synth]) -> dict[str, str]:
 
 
 def decodes(name: str, **wanted: Any) -> list[Json]:
-    """The rows of the whole token, stock and patched."""
+    """The rows of the whole step, stock and patched. By default that is one without a draft."""
     every = ({"draft": 1} | row for row in load(name)["rows"] if row["tensor"] == "decode")
+    wanted = {"draft": 1} | wanted
     found = {row["kernel"]: row for row in every if wanted.items() <= row.items()}
     return [found["stock"], found["patched"]]
 
