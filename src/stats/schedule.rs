@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::starts::MIN_STARTS;
 use super::{Calibrated, Criteria, Sampler, Samples};
-use crate::record::{Exclusion, Outcome, Pairing};
+use crate::record::{Change, Exclusion, Outcome, Pairing, Verdict};
 use crate::support::{Observer, Unit};
 
 /// The share of the time that is planned. The rest is for ending the workers and writing results.
@@ -51,7 +51,7 @@ struct Cost {
 /// Samples the lines of each job and estimates their changes. Lines may already have samples.
 ///
 /// A job is begun only if the time left covers the minimum number of starts for it and for the jobs
-/// already begun. The first job always gets one start.
+/// already begun. The first job always gets one start, and a change that one start cannot show gets a second.
 pub fn compare(
     executor: &mut dyn Executor,
     jobs: &mut [Vec<Pairing>],
@@ -100,7 +100,8 @@ pub fn compare(
                 _ => cost.total + restart_time * u32::from(must_restart),
             };
             let is_first = is_new && start == 1 && !any_ran;
-            if executor.elapsed() + needed.mul_f64(OVERRUN) > time.mul_f64(PLANNED) && !is_first {
+            let is_due = is_first || jobs[job].iter().any(awaits_confirmation);
+            if executor.elapsed() + needed.mul_f64(OVERRUN) > time.mul_f64(PLANNED) && !is_due {
                 continue;
             }
             if must_restart {
@@ -133,6 +134,13 @@ pub fn compare(
             break;
         }
     }
+}
+
+/// Whether a line's only start gave an interval without zero, and yet no verdict.
+fn awaits_confirmation(line: &Pairing) -> bool {
+    let seems_changed = |own: Change| own.pct_low > 0.0 || own.pct_high < 0.0;
+    let open = line.change.filter(|own| own.verdict == Verdict::Unclear);
+    line.starts_us.len() == 1 && line.exclusion.is_none() && open.is_some_and(seems_changed)
 }
 
 /// Adds a start to the lines of a job. Returns whether any of them gained samples.

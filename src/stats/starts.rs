@@ -82,7 +82,15 @@ impl Criteria {
             let (starts, [all_freedom, all_squares]) = (line.starts_us.len(), totals[&line.part()]);
             if starts < MIN_STARTS {
                 let allowance = placement.max(own.squares.sqrt());
-                return Ratio::unrepeated(own.centre, [4.0 * own.within.sqrt(); 2], allowance);
+                let mut ratio =
+                    Ratio::unrepeated(own.centre, [4.0 * own.within.sqrt(); 2], allowance);
+                // On a CPU a rare start doubles one kernel's time, so a single start shows no change
+                // in a kernel. A whole token has too many kernels for that.
+                if self.drifts && starts == 1 && !matches!(line.part(), Part::Decode | Part::Prompt)
+                {
+                    ratio.for_many_lines = f64::INFINITY;
+                }
+                return ratio;
             }
             let others = all_freedom - own.freedom;
             let borrowed = others.min(MOST_BORROWED);

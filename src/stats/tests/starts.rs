@@ -170,6 +170,25 @@ fn a_line_whose_starts_fall_into_two_modes_is_not_called_changed() {
 }
 
 #[test]
+fn one_start_that_doubles_a_time_on_a_cpu_is_no_change() {
+    let verdict = |ratios: &[f64]| {
+        let mut jobs = [simulate(GPU, &[0.0], 0.0, 1, 1).0.lines];
+        jobs[0][0].starts_us = ratios.iter().map(|&new| vec![[1.0, new]; 9]).collect();
+        Criteria::new(true, None, 0.0).estimate(&mut jobs);
+        jobs[0][0].change.unwrap().verdict
+    };
+    for ratios in [&[2.0][..], &[0.5], &[2.0, 1.0], &[2.0, 1.0, 1.0]] {
+        assert_eq!(verdict(ratios), Verdict::Unclear, "{ratios:?}");
+    }
+    assert_eq!(verdict(&[2.0, 2.0]), Verdict::Slower);
+
+    // A real change gets its second start even if the time is up.
+    let (run, _) = simulate(BUSY_CPU, &[1.0], 0.0, 0, 1);
+    assert_eq!(called(&run, &[Verdict::Slower]), [0]);
+    assert_eq!(run.lines[0].starts_us.len(), 2);
+}
+
+#[test]
 fn a_small_slowdown_is_found_and_lies_in_its_interval() {
     for (noise, slowdown, limit) in [(BUSY_CPU, 0.05, 3.0), (GPU, 0.01, 0.0)] {
         let is_found = |&seed: &u64| {
@@ -234,7 +253,7 @@ fn too_little_time_goes_to_some_lines_and_leaves_no_verdict_on_the_others() {
 }
 
 #[test]
-fn a_change_far_beyond_any_placement_needs_one_start() {
+fn on_a_gpu_a_change_far_beyond_any_placement_needs_one_start() {
     let (run, _) = simulate(GPU, &[-0.5], 0.0, 25, 1);
     assert_eq!(called(&run, &[Verdict::Faster]), [0]);
     assert_eq!(run.lines[0].starts_us.len(), 1);
