@@ -151,7 +151,10 @@ impl<'a> Plot<'a> {
                 start > left && start + width < canvas.width && taken.iter().all(misses)
             };
             if let Some(start) = [x + 9.0, x - 9.0 - width].into_iter().find(is_clear) {
-                canvas.text("halo", (start, y), Anchor::Start, label);
+                match start > x {
+                    true => canvas.text("halo", (start, y), Anchor::Start, label),
+                    false => canvas.text("halo", (start + width, y), Anchor::End, label),
+                }
                 taken.push((start, start + width, y));
             }
         }
