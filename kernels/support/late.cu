@@ -16,21 +16,21 @@ constexpr long long DELAY_CYCLES = 200000;
 #define LATE_KERNEL extern "C" __global__ void __launch_bounds__(1024)
 
 template <class F> __device__ inline void each_word(const Spans& spans, F action) {
-#pragma unroll
+#pragma unroll 1
   for (const auto& span : spans.of)
 #pragma unroll 1
     for (uint64_t i = span.start + threadIdx.x; i < span.end; i += blockDim.x) action(i);
 }
 
 // Launched as one thread block. Zeros are a valid x, list of experts and set of logits alike.
-LATE_KERNEL hide(uint32_t* words, uint32_t* saved, Spans spans) {
+LATE_KERNEL hide(uint32_t* words, uint32_t* saved, const __grid_constant__ Spans spans) {
   each_word(spans, [&](uint64_t i) { saved[i] = words[i]; });
   __syncthreads();
   each_word(spans, [&](uint64_t i) { words[i] = 0; });
 }
 
 // Launched as one thread block, which leaves the other SMs to the launch that it releases.
-LATE_KERNEL reveal(uint32_t* words, uint32_t* saved, Spans spans) {
+LATE_KERNEL reveal(uint32_t* words, uint32_t* saved, const __grid_constant__ Spans spans) {
   release_next_launch();
   for (long long start = clock64(); clock64() - start < DELAY_CYCLES;) __nanosleep(1000);
   __syncthreads();
