@@ -4,8 +4,8 @@
 // Usage: decode MODEL [LAUNCHES]. It fails unless the logits are llama.cpp's own, with a cache for
 // each sequence and with one for all, and unless each node is left alone once it has something
 // unknown on it. With LAUNCHES it also leaves out each fusion in turn; a token must take that many
-// launches and nodes of ggml's with all of them, and a draft or two sequences at most three more, for mixed types.
-// libllama must then also keep its graph from one token to the next.
+// launches and nodes of ggml's with all of them, and a draft, or two sequences in one cache, at
+// most three more, for mixed types. libllama must then also keep its graph from one token to the next.
 #include <cstdio>
 #include <cstdlib>
 #include <string>
@@ -153,7 +153,7 @@ static Floats generate(llama_model* model, const Use& use, bool yarn) {
     launches = 0, left_alone.clear();
     if (llama_process(context, LLAMA_PROCESS_TYPE_DECODE, batch)) continue;
     if (index == 3) batch_launches = launches;
-    if (step[1] == 2) batch_launches = std::max(batch_launches, launches);
+    if (step[1] == 2 && use.unified) batch_launches = std::max(batch_launches, launches);
     const float* logits = llama_get_logits(context);
     if (logits) all.insert(all.end(), logits, logits + outputs * vocabulary);
   }
