@@ -51,7 +51,8 @@ struct Cost {
 /// Samples the lines of each job and estimates their changes. Lines may already have samples.
 ///
 /// A job is begun only if the time left covers the minimum number of starts for it and for the jobs
-/// already begun. The first job always gets one start, and a change that one start cannot show gets a second.
+/// already begun. Even when the time is up, the first job gets one start, and a line whose only start
+/// suggests a change gets a second to confirm it.
 pub fn compare(
     executor: &mut dyn Executor,
     jobs: &mut [Vec<Pairing>],
