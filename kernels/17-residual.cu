@@ -14,7 +14,7 @@
 // In `parts` each token of a batch rereads a dense matrix from L2. Beyond this many MB of rereads
 // the tensor cores are faster, unless the weights are floats and the rows are too few to fill them.
 #ifndef REREAD_MB
-#define REREAD_MB 8
+#define REREAD_MB 12
 #endif
 
 __device__ inline bool rereads_much(const Fused& f) {
