@@ -87,6 +87,10 @@ struct Layout {
   int local;      // whether each thread block quantizes all of x for itself
   decltype(Tiling::windows) windows;
 
+  // Each matrix of a group has thread blocks of its own. A block that went from one matrix on to the next
+  // would have an extra band, and all others would wait for it.
+  Blocks<8> blocks;
+
   // `other_bytes` is the shared memory for all but the ring, the sums and x.
   __device__ static Layout plan(const Fused& f, const Gpu& gpu, int blocks, int other_bytes) {
     Layout l{};
@@ -117,6 +121,12 @@ struct Layout {
     if (is_gated(f)) step_bytes += step_rows * (2 << l.pair_bits) * sizeof(float);
     int matrices = products(f) / (choices(f) ? 1 : f.tokens);
     int most_rows = min(l.rows, ceil_div(l.rows * matrices, blocks));
+    if (!STACKED) {
+      int rows[8], row_bytes[8];
+      for (int i = 0; i < 8; i++)
+        rows[i] = i && is_gated(f) ? 0 : f.matrices[i].rows, row_bytes[i] = l.row_bytes;
+      most_rows = l.blocks.share(rows, row_bytes, blocks);
+    }
     int steps = ceil_div(most_rows, step_rows);
     // `store_band` reads WARPS sums even if `wide` is less, so a gap comes before the gate's results.
     int gap = is_gated(f) * WARPS * sizeof(float4);
@@ -167,11 +177,22 @@ struct Band {
   int left;  // the block's rows from this band on
 
   __device__ Band(const Fused& f, const Layout& l, int stacked) {
-    unsigned all = l.rows * stacked, each = all / gridDim.x, extra = all - each * gridDim.x;
-    row = blockIdx.x * each + min(blockIdx.x, extra), left = each + (blockIdx.x < extra);
-    matrix = STACKED ? row / (unsigned)l.rows : 0, row -= matrix * l.rows;
+    unsigned block = blockIdx.x, blocks = gridDim.x, all = l.rows * stacked, each;
+    if (STACKED) {
+      each = all / blocks;
+    } else {
+      // An index into `l`, which is in registers, would move it to local memory.
+      const auto& [ends, shares] = ((const Layout*)f.settings)->blocks;
+      bool is_spare = block >= ends[7];
 #pragma unroll 1
-    while (!STACKED && left && row >= f.matrices[matrix].rows) row -= f.matrices[matrix++].rows;
+      for (matrix = 0; !is_spare && block >= ends[matrix];) matrix++;
+      int begin = matrix ? ends[matrix - 1] : 0;
+      block -= begin, blocks = ends[matrix] - begin;
+      each = is_spare ? 0 : shares[matrix], all = is_spare ? 0 : f.matrices[matrix].rows;
+    }
+    unsigned extra = all - each * blocks;
+    row = block * each + min(block, extra), left = each + (block < extra);
+    if (STACKED) matrix = row / (unsigned)l.rows, row -= matrix * l.rows;
     matrix += is_gated(f);
     rows = left ? min(min(left, l.band_rows), matrix_of(f, matrix).rows - row) : 0;
   }
@@ -182,7 +203,7 @@ struct Band {
     Band band = *this;
     if (is_gated(f) && (band.matrix ^= 1) == 0) return band;
     band.row += rows, band.left -= rows;
-    if (band.left && band.row == matrix_of(f, matrix).rows) band.matrix++, band.row = 0;
+    if (STACKED && band.left && band.row == l.rows) band.matrix++, band.row = 0;
     band.rows = min(min(band.left, l.band_rows), matrix_of(f, band.matrix).rows - band.row);
     return band;
   }
