@@ -69,6 +69,9 @@ __device__ Launch plan(const qgemv::step::Step& step, Gpu gpu, Arguments& all) {
   launch.scratch_bytes = r.sequences * r.key_heads * sizeof(unsigned);
   take_half_of_each_sm(launch, gpu);
   launch.cluster = cluster, launch.grid -= launch.grid % cluster;
+  // A draft's states are stored as fast as one SM can store. Its products take whole SMs, and both blocks
+  // of a head would land on the first SM that falls empty. So they take too much room to share one.
+  if (all.parts > 1) launch.grid = 2 * r.heads, launch.shared_bytes += 2 * RESERVED_SHARED_BYTES;
   return launch;
 }
 
