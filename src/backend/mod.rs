@@ -130,6 +130,13 @@ impl Job {
         .sum()
     }
 
+    /// The bytes that a pass stores for rolling a draft back. They displace older bytes from the
+    /// caches as those that it reads do, so a [cold] ring needs fewer copies.
+    pub fn rollback_bytes(&self) -> usize {
+        let older = |mixer: &TimedMixer| mixer.step.recurrence.kept.max(1) as usize - 1;
+        (self.mixers.iter().map(|own| older(own) * own.read_bytes)).sum()
+    }
+
     pub fn x_len(&self) -> usize {
         self.shapes().map(|shape| shape.x_len()).max().unwrap_or(0)
     }

@@ -103,14 +103,17 @@ impl Form {
     pub fn step(&self, at: Scenario) -> Step {
         let (tokens, sequences, kv) = (at.tokens(), at.batch, at.kv.unwrap_or_default());
         if self.taps > 0 {
-            // The step writes rows 1 to `sequences`, and reads as many others.
-            let later = (1 + sequences..2 * sequences).map(|row| row as i32);
+            // A draft keeps the state after each of its tokens, so that it can be rolled back.
+            let slots = if at.draft > 1 { at.draft } else { 0 };
+            // The step reads rows that it does not write: the first, and those after the slots.
+            let later = (at.draft * (1 + sequences)..).take(sequences - 1);
             let net = DeltaLayer::new(self.heads, self.kv_heads, self.head_size);
             return DeltaLayer {
                 tokens,
                 sequences,
+                slots,
                 taps: self.taps,
-                rows: [0].into_iter().chain(later).collect(),
+                rows: [0].into_iter().chain(later).map(|row| row as i32).collect(),
                 ..net
             }
             .alone(0);

@@ -238,17 +238,13 @@ fn size_ring(memory: &Shared, job: &Job, banks: &[Bank], is_flushed: bool) -> Re
     );
     let in_a_graph = (most_products / size).max(FEWEST_LAUNCHES);
     let mut most = cold::room(free, copy_bytes).min(in_a_graph);
+    let pass_bytes = job.read_bytes() + job.rollback_bytes();
     if let Some(threads) = memory.threads.as_ref().filter(|_| is_flushed) {
         let bytes = (threads.count as usize).max(FLUSHED_THREADS) * FLUSHED_BYTES;
-        most = most.min(1 + bytes.div_ceil(job.read_bytes().max(1)));
+        most = most.min(1 + bytes.div_ceil(pass_bytes.max(1)));
     }
-    let mut ring = Ring::of_pass(
-        job.cache,
-        (job.launches(), job.read_bytes()),
-        cache_bytes,
-        most,
-    );
-    if ring.short && job.read_bytes() < cold::cold_bytes(cache_bytes) {
+    let mut ring = Ring::of_pass(job.cache, (job.launches(), pass_bytes), cache_bytes, most);
+    if ring.short && pass_bytes < cold::cold_bytes(cache_bytes) {
         // The untimed lead-in would leave a lone copy in the cache.
         ring.copies = ring.copies.max(2);
     }
