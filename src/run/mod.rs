@@ -15,6 +15,7 @@ mod log;
 mod mixers;
 mod once;
 mod paired;
+mod question;
 mod repeat;
 mod roof;
 mod select;
