@@ -15,7 +15,7 @@ from pathlib import Path
 from runs import ROOT, Table, exists, load
 from tables import TABLES
 
-RESULTS_BYTES = 2_000_000
+RESULTS_BYTES = 2_500_000
 PART = re.compile(r"(<!-- begin (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 NUMBER = re.compile(r"[-+]?[\d.]+%?( \([-\d.]+\)| / [\d.]+)?|as shipped|")
 

@@ -404,3 +404,25 @@ impl Layer<'_> {
         size.with_context(|| format!("the file has no {} from 1 to {MOST}", self.key(key)))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_timed_draft_keeps_a_state_for_each_token_and_reads_none_that_it_writes() {
+        #[rustfmt::skip]
+        let form = Form { heads: 2, kv_heads: 1, head_size: 32, taps: 4, ..Form::default() };
+        for (batch, draft) in itertools::iproduct!([1, 3], [1, 2]) {
+            let kv = None;
+            let own = form.step(Scenario { kv, batch, draft }).recurrence;
+            assert_eq!(own.kept as usize, draft);
+            let slot = own.state.kept_stride / own.state.row_stride;
+            let written = itertools::iproduct!(0..own.kept, 1..=own.sequences);
+            let written = Vec::from_iter(written.map(|(back, row)| back * slot + row));
+            let read: Vec<i32> = bytemuck::pod_collect_to_vec(own.row.bytes());
+            assert_eq!(read.len(), batch);
+            assert!(!read.iter().any(|row| written.contains(row)), "{read:?}");
+        }
+    }
+}
