@@ -20,6 +20,12 @@
 #define LEAST_DEPTH 5
 #endif
 
+// A warp frees a slot through its first lane, after __syncwarp. compute-sanitizer's racecheck does not
+// follow that order from the other lanes to the next copy, so set this to 32 for it.
+#ifndef FREEING_LANES
+#define FREEING_LANES 1
+#endif
+
 #define RING_KERNEL extern "C" __global__ void __launch_bounds__(32 * (WARPS + 1), RESIDENT)
 
 class Ring {
@@ -85,7 +91,7 @@ class Ring {
 #pragma unroll
       for (int i = 0; i < SET_UP; i++) {
         barrier_init(barriers->landed + warp * SET_UP + i);
-        barrier_init(barriers->freed + warp * SET_UP + i, t.team_warps);
+        barrier_init(barriers->freed + warp * SET_UP + i, t.team_warps * FREEING_LANES);
       }
       fence_for_copy_engine();
     }
@@ -187,7 +193,7 @@ class Ring {
 
     __device__ void release(int stage) const {
       __syncwarp();
-      if (threadIdx.x % 32 == 0) barrier_arrive(ring.freed(stage));
+      if (threadIdx.x % 32 < FREEING_LANES) barrier_arrive(ring.freed(stage));
     }
   };
 
