@@ -162,10 +162,7 @@ ATTENTION_KERNEL gemv(const __grid_constant__ Arguments all) {
   if (OVERLAP && !a.keys.cell) wait_for_previous_launch();
   const Work work(all);
   if (!work.rows) return wait_for_previous_launch();
-#ifdef PACKED
-  Packed::prefetch(work);
-#endif
-  Maker::prefetch(a);
+  Walk::prefetch(work), Maker::prefetch(a);
   const Shared shared(all, WALK_BYTES);
   const Maker maker(all, work, shared);
   auto result_of = [&](int index) {
@@ -183,17 +180,38 @@ ATTENTION_KERNEL gemv(const __grid_constant__ Arguments all) {
   Walk(all, work, shared).attend(maker, [&] {
     if (HOLDS_GATE) result = result_of(index);
   });
+#ifdef PACKED
+  if (TEAM > 2) index = fresh_thread_index() / 32u;  // nor can they hold this
+#endif
   if (!HOLDS_GATE) result = result_of(index);
   __syncthreads();
   maker.write_caches();
   int count = work.rows * SLICES << all.stack_bits;
-#pragma unroll 1
-  while (index < count) {
-    Softmax joined;
+  auto join = [&](Softmax& joined) {
     unsigned own = index >> all.stack_bits;
     const Part* parts = Walk::parts(shared, index & work.stack() - 1, own / SLICES, own % SLICES);
     joined.add<Walk::TEAMS, false>(parts, Walk::TEAM_BYTES << all.stack_bits,
                                    Walk::TEAMS >> all.stack_bits);
+  };
+  // A warp that leaves two slices for `finish` joins both at once, so that their latencies overlap.
+  if (all.splits > 1 && count == 2 * WARPS) {
+    Softmax joined[2];
+    int places[2];
+#pragma unroll
+    for (int i = 0; i < 2; i++, index += WARPS) {
+      unsigned own = index >> all.stack_bits, row = own / SLICES;
+      int head = work.head(index & work.stack() - 1, row);
+      places[i] = (work.token(row) * a.heads + head) * SLICES + own % SLICES;
+      join(joined[i]);
+    }
+#pragma unroll
+    for (int i = 0; i < 2; i++) joined[i].leave(all.parts[places[i] * all.splits + work.split]);
+    return;
+  }
+#pragma unroll 1
+  while (index < count) {
+    Softmax joined;
+    join(joined);
     if (all.splits == 1) result.store(a, joined);
     else joined.leave(all.parts[result.index * all.splits + work.split]);
     if ((index += WARPS) < count) result = result_of(index);

@@ -26,6 +26,9 @@ class Cells {
     return (Part*)shared.start + team * SLICES + slice;
   }
 
+  // What a block does first, so that memory has work while the mask is read.
+  __device__ static void prefetch(const Work&) {}
+
   __device__ Cells(const Arguments& all, const Work& work, const Shared& shared)
       : all(all), work(work), shared(shared) {}
 

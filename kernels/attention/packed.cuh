@@ -206,7 +206,12 @@ class Packed {
     };
     if (TEAM > 1) posted(warp, 0) = scores[0], posted(warp, 1) = scores[1];
     meanwhile();
-    if (TEAM > 1) sync_warps(1 + warp / TEAM, TEAM);
+    // Two warps meet sooner at a numbered barrier. With four, racecheck misjudges what follows one.
+    if (TEAM == 2) sync_warps(1 + warp / TEAM, TEAM);
+    if (TEAM > 2) {
+      uint64_t* meeting = shared.fixed.meetings + 1 + opaque(warp) / unsigned(TEAM);
+      barrier_arrive(meeting), barrier_wait(meeting, turn);
+    }
 #pragma unroll
     for (int i = 2; i < 2 * TEAM; i++) scores[i % 2] = scores[i % 2] + posted(warp ^ i / 2, i % 2);
   }
@@ -239,22 +244,8 @@ class Packed {
     return ((Ring*)shared.start)[team * TEAM + slice].parts + row;
   }
 
-  // Prefetches the team's first tile into L2, before it is known whether the mask hides it. Memory
-  // is slow in pieces as short as a slice, so each warp that reads the tile prefetches a stretch of
-  // whole rows.
   __device__ static void prefetch(const Work& work) {
-    constexpr int BYTES = TILE * cache::bytes(SLICE);
-    const Attention& a = work.all.a;
-    int warp = warp_index(), head = work.kv_head + stacked_of(work, warp);
-    int column = crew_of(work, warp) * TILE;
-    if (a.cells || column + TILE > a.columns ||
-        work.first_row != work.sequence * work.all.group_rows ||
-        a.keys.row_bytes != a.kv_heads * cache::bytes(HEAD_SIZE))
-      return;
-    int64_t at = (int64_t)(work.sequence * a.sequence_cells + column) * a.keys.row_bytes +
-                 (head * TEAM + warp % TEAM) * BYTES;
-    if (is_elected())
-      prefetch_bulk(a.keys.rows + at, BYTES), prefetch_bulk(a.values.rows + at, BYTES);
+    prefetch_tile(work, crew_of(work, warp_index()), stacked_of(work, warp_index()));
   }
 
   __device__ Packed(const Arguments& all, const Work& work, const Shared& shared)
@@ -262,7 +253,11 @@ class Packed {
         work(work),
         shared(shared),
         columns(a, work, crew_of(work, warp), all.splits * (TEAMS >> all.stack_bits)) {
-    if (threadIdx.x == 0) barrier_init(shared.fixed.meetings, 32 * WARPS);
+    if (threadIdx.x == 0) {
+      barrier_init(shared.fixed.meetings, 32 * WARPS);
+      for (int team = 0; TEAM > 2 && team < TEAMS; team++)
+        barrier_init(shared.fixed.meetings + 1 + team, 32 * TEAM);
+    }
     first = (int64_t)work.sequence * a.sequence_cells * a.keys.row_bytes +
             (int64_t)(work.kv_head + stacked) * a.keys.head_bytes + member * cache::bytes(SLICE);
     skew = (first & 15) / 2, first = (first & ~15) + own_lane % (unsigned)CHUNKS * 16;

@@ -11,6 +11,22 @@
 // values, and the warps add up their parts of the scores in shared memory.
 constexpr int TEAM = SLICES > 2 ? 4 : SLICES;
 
+// Prefetches a team's tile into L2, before it is known whether the mask hides it. Memory is slow in
+// pieces as short as a slice, so each warp that reads the tile prefetches a stretch of whole rows.
+__device__ inline void prefetch_tile(const Work& work, int tile, int stacked) {
+  constexpr int BYTES = TILE * cache::bytes(SLICE);
+  const Attention& a = work.all.a;
+  int head = work.kv_head + stacked, column = tile * TILE;
+  if (HEAD_SIZE != VALUE_SIZE || HEAD_SIZE != TEAM * SLICE || a.cells ||
+      column + TILE > a.columns || work.first_row != work.sequence * work.all.group_rows ||
+      a.keys.row_bytes != a.kv_heads * cache::bytes(HEAD_SIZE))
+    return;
+  int64_t at = (int64_t)(work.sequence * a.sequence_cells + column) * a.keys.row_bytes +
+               (head * TEAM + warp_index() % TEAM) * BYTES;
+  if (is_elected())
+    prefetch_bulk(a.keys.rows + at, BYTES), prefetch_bulk(a.values.rows + at, BYTES);
+}
+
 __device__ inline float4 operator+(float4 a, float4 b) {
   return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
 }

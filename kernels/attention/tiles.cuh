@@ -19,6 +19,12 @@
 #define PREVIEWS OVERLAP
 #endif
 
+// A ring of one slot leaves memory idle while it works off that head start. So it goes on prefetching
+// for this many tiles. Doing so to the end measured slower.
+#ifndef PREVIEWED_TILES
+#define PREVIEWED_TILES (4 * PREVIEWS)
+#endif
+
 // The shared memory that the rings of all warps may take together.
 #ifndef RING_KB
 #define RING_KB 80
@@ -90,6 +96,20 @@ class Tiles {
       if (i == 0 || 8 * i < work.rows) use(i);
   }
 
+  // Whether every crew has several tiles.
+  __device__ static bool is_long(const Arguments& all) {
+    return all.a.columns >= 3 * all.splits * (TEAMS >> all.stack_bits) * TILE;
+  }
+
+  // A short cache is spread over the blocks, since most of it may be hidden. In a long cache a block's
+  // crews take neighbouring tiles. The blocks that have none in the last round then end early, and the
+  // next launch's first requests keep memory busy while the other blocks finish.
+  __device__ static int first_tile(const Work& work, int crew) {
+    const Arguments& all = work.all;
+    return is_long(all) ? work.split * (TEAMS >> all.stack_bits) + crew
+                        : crew * all.splits + work.split;
+  }
+
   __device__ int pitch(int of_values) const { return work.all.pitches[of_values]; }
   __device__ int slot_at(int slot) const { return ring + slot * TILE * (pitch(0) + pitch(1)); }
 
@@ -146,6 +166,14 @@ class Tiles {
           }
       }
     if (is_elected()) expect_pieces(bytes, barrier);
+  }
+
+  // Prefetches the next tile into L2.
+  __device__ void preview() const {
+    if (columns.cell < 0 || (own_lane ^ warp) & crew_warps - 1) return;
+    uint64_t offset = first + (uint64_t)columns.cell * row_bytes & ~15;
+    prefetch_bulk((&a.keys)[own_lane >= TILE].rows + offset,
+                  own_lane >= TILE ? copy_bytes[1] : copy_bytes[0]);
   }
 
   __device__ void meet_crew() {
@@ -212,11 +240,18 @@ class Tiles {
     return ((Team*)shared.start)[team].parts[slice] + row;
   }
 
+  __device__ static void prefetch(const Work& work) {
+    const Arguments& all = work.all;
+    if (PREVIEWS && IN_HALVES && cache::PIECE_VALUES == 1 && !all.stack_bits && all.splits > 1 &&
+        is_long(all) && all.a.values.row_bytes == all.a.keys.row_bytes)
+      prefetch_tile(work, first_tile(work, warp_index() / TEAM), 0);
+  }
+
   __device__ Tiles(const Arguments& all, const Work& work, const Shared& shared)
       : a(all.a),
         work(work),
         shared(shared),
-        columns(a, work, crew * all.splits + work.split, all.splits * (TEAMS >> all.stack_bits)) {
+        columns(a, work, first_tile(work, crew), all.splits * (TEAMS >> all.stack_bits)) {
     if (warp == crew * crew_warps && lane() <= 2 * DEPTH) {
       if (lane() < 2 * DEPTH) barrier_init(barriers + lane(), crew_warps);
       else barrier_init(shared.fixed.meetings + crew, 32 * crew_warps);
@@ -267,11 +302,7 @@ class Tiles {
     }
     maker.prepare_heads();
     // Memory would idle while the heads are made, so L2 fetches the next tile.
-    if (PREVIEWS && columns.cell >= 0 && ((own_lane ^ warp) & crew_warps - 1) == 0) {
-      uint64_t offset = first + (uint64_t)columns.cell * row_bytes & ~15;
-      prefetch_bulk((&a.keys)[own_lane >= TILE].rows + offset,
-                    own_lane >= TILE ? copy_bytes[1] : copy_bytes[0]);
-    }
+    if (PREVIEWS) preview();
     maker.make_all([] {}), once_made();
 #pragma unroll
     for (Rows& each : rows) each.clear();
@@ -295,6 +326,7 @@ class Tiles {
         next = find(slot, source);
         if (IN_HALVES) request<0, 0>(slot, source, next);
         columns.advance<true>();
+        if (IN_HALVES && lap < PREVIEWED_TILES) preview();
       }
       queue(next);
       if (seen) {
