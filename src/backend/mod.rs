@@ -130,11 +130,11 @@ impl Job {
         .sum()
     }
 
-    /// The bytes that a pass stores for rolling a draft back. They displace older bytes from the
-    /// caches as those that it reads do, so a [cold] ring needs fewer copies.
-    pub fn rollback_bytes(&self) -> usize {
-        let older = |mixer: &TimedMixer| mixer.step.recurrence.kept.max(1) as usize - 1;
-        (self.mixers.iter().map(|own| older(own) * own.read_bytes)).sum()
+    /// The bytes of recurrent states that a pass stores. They displace older bytes from the caches
+    /// as those that it reads do, so a [cold] ring needs fewer copies.
+    pub fn stored_state_bytes(&self) -> usize {
+        let stored = |mixer: &TimedMixer| mixer.step.recurrence.kept as usize * mixer.read_bytes;
+        self.mixers.iter().map(stored).sum()
     }
 
     pub fn x_len(&self) -> usize {

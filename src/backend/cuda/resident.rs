@@ -81,7 +81,7 @@ impl Resident {
         let most = cold::room(free, all).min(in_a_graph);
         let of_mixers = job.mixers.iter().map(|mixer| mixer.read_bytes);
         let read: usize = shapes.iter().map(Shape::read_bytes).chain(of_mixers).sum();
-        let pass = (job.launches(), read + job.rollback_bytes());
+        let pass = (job.launches(), read + job.stored_state_bytes());
         let ring = Ring::of_pass(job.cache, pass, gpu.info.cache_bytes, most);
         let buffer = Buffer::new(&gpu.context, ring.copies * len)?;
         if len > 0 {

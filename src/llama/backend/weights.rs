@@ -238,7 +238,7 @@ fn size_ring(memory: &Shared, job: &Job, banks: &[Bank], is_flushed: bool) -> Re
     );
     let in_a_graph = (most_products / size).max(FEWEST_LAUNCHES);
     let mut most = cold::room(free, copy_bytes).min(in_a_graph);
-    let pass_bytes = job.read_bytes() + job.rollback_bytes();
+    let pass_bytes = job.read_bytes() + job.stored_state_bytes();
     if let Some(threads) = memory.threads.as_ref().filter(|_| is_flushed) {
         let bytes = (threads.count as usize).max(FLUSHED_THREADS) * FLUSHED_BYTES;
         most = most.min(1 + bytes.div_ceil(pass_bytes.max(1)));
