@@ -10,6 +10,7 @@ from functools import partial
 from itertools import count, product
 
 from runner import Runner, Step, only
+from runs import ROOT
 from scratch import Synth
 
 # A check takes turns at compiling on every core and at running on one, so a few overlap well.
@@ -93,6 +94,10 @@ def sanitize(r: Runner) -> Iterator[Step]:
         rungs = dict.fromkeys(one["kernel"] for one in first["results"] if one["status"] == "ok")
         check_each("racecheck", [["--type=q4_0,q6_K", *only(rung)] for rung in rungs])
 
+    def reused_slots(_: str) -> None:
+        rung = ["--cu", str(ROOT / "kernels/30-mma-fused.cu"), "-DFREEING_LANES=32", *only("30-*")]
+        sanitized("racecheck", ["check", "--type=q4_K", "--case=fused-batch-wide-g*", *rung])
+
     def mixers(_: str) -> None:
         def check(tool: str, rung: str) -> None:
             cases = (f"--case={case}" for case in MIXER_CASES[rung])
@@ -106,6 +111,7 @@ def sanitize(r: Runner) -> Iterator[Step]:
 
     yield Step("memcheck", 0, memcheck)
     yield Step("racecheck", 0, racecheck)
+    yield Step("racecheck of a ring whose slots are used again", 0, reused_slots)
     yield Step("both on attention, the delta net and vectors", 0, mixers)
     for file in (Synth("qwen3-8b", "q4_k_m", 2), Synth("gpt-oss-20b", "mxfp4", 2)):
         yield Step(f"memcheck of the decode of {file}", 0, decode, file)
