@@ -13,10 +13,10 @@ use crate::verify::{Input, Reference, Task, first_format, judge, judge_node};
 
 pub(super) enum Question {
     Node(Box<Node>),
-    Trial(Trial),
+    Trial(MadeTrial),
 }
 
-pub(super) struct Trial {
+pub(super) struct MadeTrial {
     job: Job,
     inputs: Vec<Input>,
     /// For each product, its reference under each input; none unless its step is direct.
@@ -41,7 +41,7 @@ impl Question {
         for product in direct.flat_map(|step| step.own_products()) {
             references[product] = Reference::of(&job.products[product], &xs);
         }
-        Self::Trial(Trial {
+        Self::Trial(MadeTrial {
             job,
             inputs,
             references,
@@ -74,7 +74,7 @@ fn compute<'a>(harness: &Harness, entry: &KernelRef, node: &'a Node) -> Answer<'
     }))
 }
 
-impl Trial {
+impl MadeTrial {
     fn ask(&self, harness: &Harness, entries: &[&KernelRef]) -> Vec<Answer<'_>> {
         let job = Job {
             cache: Cache::Hot,
