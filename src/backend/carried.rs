@@ -18,6 +18,18 @@ pub trait Store {
     fn put(&self, offset: usize, bytes: &[u8]) -> Result<()>;
 
     fn get(&self, bytes: Range<usize>) -> Result<Vec<u8>>;
+
+    /// Copies the first `len` bytes to `offset`, which lies past them.
+    fn repeat(&self, len: usize, offset: usize) -> Result<()>;
+
+    /// Repeats the first `filled` bytes up to `len`, doubling the filled part each time.
+    fn spread(&self, mut filled: usize, len: usize) -> Result<()> {
+        while filled < len {
+            self.repeat(filled.min(len - filled), filled)?;
+            filled *= 2;
+        }
+        Ok(())
+    }
 }
 
 /// All the copies of one operand of one mixer.
@@ -85,8 +97,8 @@ impl<S: Store> Carried<S> {
             }
             for operand in carried {
                 let store = allocate(copies * stride(operand))?;
-                (0..copies)
-                    .try_for_each(|copy| store.put(copy * stride(operand), operand.bytes()))?;
+                store.put(0, operand.bytes())?;
+                store.spread(stride(operand), copies * stride(operand))?;
                 let operand = operand.clone();
                 regions.push(Region {
                     mixer,
@@ -178,6 +190,10 @@ mod tests {
 
         fn get(&self, bytes: Range<usize>) -> Result<Vec<u8>> {
             Ok(self.borrow()[bytes].to_vec())
+        }
+
+        fn repeat(&self, len: usize, offset: usize) -> Result<()> {
+            self.put(offset, &self.get(0..len)?)
         }
     }
 

@@ -171,6 +171,9 @@ pub fn require_one_token(shape: Shape) -> Result<()> {
     Ok(())
 }
 
+/// Waits for the workloads of [`Backend::begin`].
+pub type Preparing<'a> = Box<dyn FnOnce() -> Vec<Result<Box<dyn Workload>>> + 'a>;
+
 /// A set of kernels on one device.
 pub trait Backend {
     fn kernels(&self) -> Vec<Kernel>;
@@ -201,6 +204,18 @@ pub trait Backend {
     /// Prepares a workload for each assignment. Every assigned kernel must support its product. The
     /// workloads may share their weights, and hold no device memory once all are dropped.
     fn prepare(&self, job: &Job, assignments: &[Assignment]) -> Vec<Result<Box<dyn Workload>>>;
+
+    /// Like `prepare`, but a back end in a worker returns at once, so that several can work side by side.
+    /// With `passes` it also rehearses a run of so many, which leaves less for the first real run to
+    /// set up. Call the result before any other use of this back end.
+    fn begin<'a>(
+        &'a self,
+        job: &'a Job,
+        assignments: Vec<Assignment>,
+        _passes: Option<usize>,
+    ) -> Preparing<'a> {
+        Box::new(move || self.prepare(job, &assignments))
+    }
 
     /// Computes a lone node of a ggml graph.
     fn compute(&self, _kernel: usize, _node: &Node) -> Result<Output> {

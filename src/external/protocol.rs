@@ -29,7 +29,8 @@ pub enum Request {
     Repacks(usize),
     Peer,
     /// Sent with blobs for the data that no file holds. Answered with a [`Prepared`] for each assignment.
-    Prepare(PackedJob, Vec<(Id, Assignment)>),
+    /// The last field is the passes to rehearse, as in `Backend::begin`.
+    Prepare(PackedJob, Vec<(Id, Assignment)>, Option<usize>),
     Workload(Id, Action),
     /// Sent with a blob for each of the node's sources. Answered as [`Action::Output`] is.
     Compute(usize, Box<Node>),

@@ -10,7 +10,9 @@ use serde::de::DeserializeOwned;
 
 use super::protocol::{Action, Id, PackedJob, Prepared, Request};
 use super::server::BackendService;
-use crate::backend::{Assignment, Backend, Job, Output, Precision, Sustained, Timed, Workload};
+use crate::backend::{
+    Assignment, Backend, Job, Output, Precision, Preparing, Sustained, Timed, Workload,
+};
 use crate::quant::Format;
 use crate::record::{Kernel, Peer, Resources};
 use crate::step::{Fusion, Node, Shape};
@@ -67,20 +69,32 @@ impl Backend for Rc<Proxy> {
     }
 
     fn prepare(&self, job: &Job, assignments: &[Assignment]) -> Vec<Result<Box<dyn Workload>>> {
+        self.begin(job, assignments.to_vec(), None)()
+    }
+
+    fn begin(
+        &self,
+        job: &Job,
+        assignments: Vec<Assignment>,
+        passes: Option<usize>,
+    ) -> Preparing<'static> {
         let mut group = Group {
             proxy: Rc::clone(self),
             job: job.clone(),
             members: BTreeMap::new(),
         };
         let ids = Vec::from_iter(assignments.iter().map(|assignment| group.add(assignment)));
-        group.prepare();
-        let group = Rc::new(RefCell::new(group));
-        let workload = |id| {
-            let remote = Remote(Rc::clone(&group), id);
-            group.borrow().members[&id].state.clone()?;
-            Ok(Box::new(remote) as Box<dyn Workload>)
-        };
-        ids.into_iter().map(workload).collect()
+        let posted = group.post(&group.alive(), passes);
+        Box::new(move || {
+            group.prepare(posted);
+            let group = Rc::new(RefCell::new(group));
+            let workload = |id| {
+                let remote = Remote(Rc::clone(&group), id);
+                group.borrow().members[&id].state.clone()?;
+                Ok(Box::new(remote) as Box<dyn Workload>)
+            };
+            ids.into_iter().map(workload).collect()
+        })
     }
 
     fn compute(&self, kernel: usize, node: &Node) -> Result<Output> {
@@ -174,10 +188,11 @@ impl Group {
         child.is_some() && child == self.proxy.worker.child()
     }
 
-    /// Prepares the live members. Afterwards each is either held by the current child or has failed.
-    fn prepare(&mut self) {
+    /// Prepares the live members, for which `post` has been called. Afterwards each is either held by
+    /// the current child or has failed.
+    fn prepare(&mut self, posted: Reply<()>) {
         let alive = self.alive();
-        let mut prepared = self.prepare_together(&alive);
+        let mut prepared = posted.and_then(|()| self.collect(&alive));
         if prepared.is_err() && alive.len() > 1 {
             // A fault does not say which workload caused it, so try each alone.
             for id in alive {
@@ -194,6 +209,12 @@ impl Group {
     }
 
     fn prepare_together(&mut self, ids: &[Id]) -> Reply<()> {
+        self.post(ids, None)?;
+        self.collect(ids)
+    }
+
+    /// Asks the child to prepare these members.
+    fn post(&self, ids: &[Id], passes: Option<usize>) -> Reply<()> {
         if ids.is_empty() {
             return Ok(());
         }
@@ -201,12 +222,18 @@ impl Group {
         let members = ids
             .iter()
             .map(|id| (*id, self.members[id].assignment.clone()));
-        let (request, deadline) = (
-            Request::Prepare(job, members.collect()),
-            worker.timeouts.preparing(&self.job),
-        );
+        let request = Request::Prepare(job, members.collect(), passes);
         let blobs = Vec::from_iter(blobs.iter().map(|blob| &**blob));
-        let (states, _) = worker.call::<Vec<Prepared>>(&request, &blobs, deadline)?;
+        worker.post(&request, &blobs, worker.timeouts.preparing(&self.job))
+    }
+
+    /// Waits for the answer to `post`.
+    fn collect(&mut self, ids: &[Id]) -> Reply<()> {
+        if ids.is_empty() {
+            return Ok(());
+        }
+        let worker = &self.proxy.worker;
+        let (states, _) = worker.answer::<Vec<Prepared>>(worker.timeouts.preparing(&self.job))?;
         let child = worker.child();
         for (&id, state) in ids.iter().zip(states) {
             let member = self.member(id);
@@ -246,7 +273,7 @@ impl Group {
         x: &[f32],
     ) -> Reply<(T, Blobs)> {
         if self.member(id).state.is_ok() && !self.is_held(id) {
-            self.prepare();
+            self.prepare(self.post(&self.alive(), None));
         }
         self.member(id).state.clone()?;
         let reply = self.restore(id).and_then(|()| self.send(id, action, x));

@@ -48,8 +48,8 @@ impl Service for BackendService {
             Request::Fusions(kernel) => Answer::of(self.backend.fusions(kernel)?),
             Request::Repacks(kernel) => Answer::of(self.backend.repacks(kernel)),
             Request::Peer => Answer::of(self.backend.peer()),
-            Request::Prepare(job, members) => {
-                Answer::of(self.prepare(&job.unpack(blobs)?, members)?)
+            Request::Prepare(job, members, passes) => {
+                Answer::of(self.prepare(&job.unpack(blobs)?, members, passes)?)
             }
             Request::Workload(id, action) => {
                 let work = self.workloads.get_mut(&id).context("no such workload")?;
@@ -78,9 +78,27 @@ impl Service for BackendService {
 
 impl BackendService {
     /// A fault in one workload fails the whole request, since it may have spoiled this process.
-    fn prepare(&mut self, job: &Job, members: Vec<(Id, Assignment)>) -> Result<Vec<Prepared>> {
+    fn prepare(
+        &mut self,
+        job: &Job,
+        members: Vec<(Id, Assignment)>,
+        passes: Option<usize>,
+    ) -> Result<Vec<Prepared>> {
         let (ids, assignments): (Vec<Id>, Vec<Assignment>) = members.into_iter().unzip();
-        let workloads = self.backend.prepare(job, &assignments);
+        let rehearsed = |workload: Result<Box<dyn Workload>>| {
+            let mut workload = workload?;
+            if let Some(passes) = passes {
+                workload.load(&vec![1.0; job.x_len()])?;
+                workload.set_passes(passes)?;
+                workload.compute()?;
+            }
+            Ok(workload)
+        };
+        let workloads = self
+            .backend
+            .prepare(job, &assignments)
+            .into_iter()
+            .map(rehearsed);
         let keep = |(id, workload): (Id, Result<Box<dyn Workload>>)| match workload {
             Ok(workload) => Ok(Ok(self
                 .workloads

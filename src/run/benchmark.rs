@@ -73,8 +73,7 @@ impl Benchmark<'_> {
         passes: usize,
         sample: SampleFn,
     ) -> Vec<Result<Ready, Outcome>> {
-        // Which side takes its memory first is left to chance too.
-        let prepared = prepare(harness, self.job, sides, true);
+        let prepared = prepare(harness, self.job, sides, Some(passes));
         let ready = |prepared: Prepared| {
             self.calibrate_and_check(harness, prepared?, |timed| timed.set_passes(passes), true)
         };
@@ -110,7 +109,7 @@ impl Benchmark<'_> {
         }
         let count = candidates.len();
         candidates.extend(self.readers(harness, &candidates).into_iter().map(Ok));
-        let prepared = prepare(harness, self.job, candidates, false);
+        let prepared = prepare(harness, self.job, candidates, None);
         let calibrate_and_check = |(index, prepared): (usize, Prepared)| {
             let (candidate, workload) = prepared?;
             let like = candidate

@@ -5,7 +5,7 @@ use itertools::Itertools;
 
 use super::harness::{Harness, Identity, KernelRef};
 use crate::backend::{Assignment, Job, Precision, Unsupported, Workload};
-use crate::record::Outcome;
+use crate::record::{DeviceKind, Outcome};
 use crate::step::{Fusion, Shape};
 
 /// The note of a kernel that is right in a normal run, but wrong in [`Workload::run_late`].
@@ -99,25 +99,33 @@ impl From<Error> for Outcome {
 /// A candidate with its workload, or the outcome that rules it out.
 pub type Prepared = Result<(Candidate, Box<dyn Workload>), Outcome>;
 
-/// Prepares the candidates of each back end together, so that they share their weights. The back
-/// ends take their memory in random order if `shuffled`.
+/// Prepares the candidates of each back end together, so that they share their weights.
+///
+/// `paired` has the passes in a sample of a paired comparison, which prepares each job many times.
+/// There the back ends take their memory in random order, and with CUDA they work side by side.
 pub fn prepare(
     harness: &Harness,
     job: &Job,
     candidates: Vec<Result<Candidate, Outcome>>,
-    shuffled: bool,
+    paired: Option<usize>,
 ) -> Vec<Prepared> {
     let mut batches = Vec::from_iter(harness.backends.iter().map(|_| Vec::new().into_iter()));
     let mut order = Vec::from_iter(harness.backends.iter().enumerate());
-    if shuffled {
+    if paired.is_some() {
         fastrand::shuffle(&mut order);
     }
+    let (mut begun, together) = (Vec::new(), harness.info.kind == DeviceKind::Cuda);
     for (index, backend) in order {
         let own = candidates.iter().flatten().filter(|e| e.backend == index);
         let assignments = Vec::from_iter(own.map(|candidate| candidate.assignment.clone()));
-        if !assignments.is_empty() {
-            batches[index] = backend.prepare(job, &assignments).into_iter();
+        match paired {
+            _ if assignments.is_empty() => {}
+            Some(_) if together => begun.push((index, backend.begin(job, assignments, paired))),
+            _ => batches[index] = backend.prepare(job, &assignments).into_iter(),
         }
+    }
+    for (index, finish) in begun {
+        batches[index] = finish().into_iter();
     }
     let claim = |candidate: Result<Candidate, Outcome>| {
         let candidate = candidate?;

@@ -24,7 +24,7 @@ pub fn launch_each<'a>(harness: &'a Harness, plan: &Plan) -> Result<Vec<(Shape, 
         for entry in harness.competing().filter(|entry| !entry.kernel.fuses()) {
             let candidate = Candidate::uniform(harness, entry, &job);
             // Prepare one kernel at a time, because a profiler saves and restores all memory in use.
-            let prepared = prepare(harness, &job, vec![candidate], false).remove(0);
+            let prepared = prepare(harness, &job, vec![candidate], None).remove(0);
             let launched = prepared.and_then(|(_, mut workload)| {
                 workload.load(&x)?;
                 workload.set_passes(1)?;

@@ -98,7 +98,7 @@ impl MadeTrial {
                 self.judge(&steps, &precisions, &outputs).and(ran)
             }))
         };
-        zip(prepare(harness, &job, candidates.collect(), false), entries)
+        zip(prepare(harness, &job, candidates.collect(), None), entries)
             .map(answer)
             .collect()
     }

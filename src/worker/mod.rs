@@ -106,10 +106,24 @@ impl<'a, S: Service> Worker<'a, S> {
         blobs: &[&[u8]],
         deadline: Duration,
     ) -> Reply<(T, Blobs)> {
+        self.post(request, blobs, deadline)?;
+        self.answer(deadline)
+    }
+
+    /// Sends a request without waiting. The next use of this worker must be [`Self::answer`].
+    pub fn post(&self, request: &S::Request, blobs: &[&[u8]], deadline: Duration) -> Reply<()> {
         self.open()?;
+        self.talk(|process| process.send(request, blobs, deadline))
+    }
+
+    /// Waits for the answer to the request that was posted.
+    pub fn answer<T: DeserializeOwned>(&self, deadline: Duration) -> Reply<(T, Blobs)> {
+        self.talk(|process| process.receive(deadline, self.observer))
+    }
+
+    fn talk<T>(&self, exchange: impl FnOnce(&mut Process) -> Reply<T>) -> Reply<T> {
         let mut process = self.serving.take().expect("it has been opened");
-        let sent = process.send(request, blobs, deadline);
-        let reply = sent.and_then(|()| process.receive(deadline, self.observer));
+        let reply = exchange(&mut process);
         if !reply.as_ref().is_err_and(WorkerError::is_fault) {
             self.serving.replace(Some(process));
         }

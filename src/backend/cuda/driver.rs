@@ -176,14 +176,6 @@ impl Buffer {
         self.context.synchronize()?;
         Ok(values)
     }
-
-    /// Copies the first `len` bytes to `offset`.
-    pub fn repeat(&self, len: usize, offset: usize) -> Result<()> {
-        assert!(len <= offset);
-        let (to, stream) = (self.span(offset, len), self.context.raw_stream());
-        // SAFETY: both spans lie within the buffer, and do not overlap.
-        unsafe { result::memcpy_dtod_async(to, self.address, len, stream) }.map_err(explain)
-    }
 }
 
 impl Store for Buffer {
@@ -193,6 +185,13 @@ impl Store for Buffer {
 
     fn get(&self, bytes: Range<usize>) -> Result<Vec<u8>> {
         self.read_from(bytes.start, bytes.len())
+    }
+
+    fn repeat(&self, len: usize, offset: usize) -> Result<()> {
+        assert!(len <= offset);
+        let (to, stream) = (self.span(offset, len), self.context.raw_stream());
+        // SAFETY: both spans lie within the buffer, and do not overlap.
+        unsafe { result::memcpy_dtod_async(to, self.address, len, stream) }.map_err(explain)
     }
 }
 

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 
 use super::driver::{Buffer, Grid};
 use super::gpu::{Gpu, THREADS};
-use crate::backend::carried::{self, Carried};
+use crate::backend::carried::{self, Carried, Store};
 use crate::backend::cold::{self, Ring};
 use crate::backend::{Job, Unsupported};
 use crate::step::Shape;
@@ -96,14 +96,9 @@ impl Resident {
         })
     }
 
-    /// Fills the ring from its first copy, doubling the filled part each time.
+    /// Fills the ring from its first copy.
     fn replicate(self) -> Result<Self> {
-        let mut filled = self.copy_bytes();
-        while filled < self.buffer.len() {
-            let len = filled.min(self.buffer.len() - filled);
-            self.buffer.repeat(len, filled)?;
-            filled += len;
-        }
+        self.buffer.spread(self.copy_bytes(), self.buffer.len())?;
         Ok(self)
     }
 

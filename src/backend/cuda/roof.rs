@@ -7,6 +7,7 @@ use anyhow::{Result, ensure};
 
 use super::driver::{Buffer, Graph, Grid};
 use super::gpu::{Gpu, THREADS};
+use crate::backend::carried::Store;
 use crate::backend::{Stream, Timed};
 use crate::record::Clock;
 

@@ -238,14 +238,7 @@ impl Buffer {
     /// Fills a buffer whose length is a multiple of the pattern's.
     pub fn fill(&self, pattern: &[u32]) -> Result<()> {
         self.write(pattern)?;
-        let mut filled = size_of_val(pattern);
-        while filled < self.len {
-            let (context, more) = (Context::new(self.api, 2, 0)?, filled.min(self.len - filled));
-            let [from, to] = [0, filled].map(|offset| self.window(&context, offset, more));
-            self.copy(from, to);
-            filled += more;
-        }
-        Ok(())
+        self.spread(size_of_val(pattern), self.len)
     }
 
     pub fn read(&self) -> Result<Vec<u32>> {
@@ -302,6 +295,13 @@ impl Store for Buffer {
         // SAFETY: the tensor is live, and ggml writes no more than the length given.
         unsafe { (self.api.backend_tensor_get)(window.0, bytes.as_mut_ptr(), 0, bytes.len()) };
         Ok(bytes)
+    }
+
+    fn repeat(&self, len: usize, offset: usize) -> Result<()> {
+        let context = Context::new(self.api, 2, 0)?;
+        let [from, to] = [0, offset].map(|offset| self.window(&context, offset, len));
+        self.copy(from, to);
+        Ok(())
     }
 }
 
