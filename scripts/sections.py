@@ -102,7 +102,7 @@ def depth(r: Runner) -> Iterator[Step]:
 
 
 def attention(r: Runner) -> Iterator[Step]:
-    """One layer's attention in four models, and every rung of attention and of the delta net."""
+    """One layer's attention in four models, and every rung that multiplies no weights."""
 
     def rows(name: str, seconds: float, model: str, *words: str) -> Step:
         file = Synth(model, "q4_0", ATTENDING[model] + 1)
@@ -114,6 +114,7 @@ def attention(r: Runner) -> Iterator[Step]:
         yield rows(f"attention.{model}", 9, model, *words)
     words = ["--tensor=blk.3.attention", "--tensor=blk.0.state", "--depth=32768", "--draft=1,4"]
     yield rows("attention.ladder", 9, "qwen3.6-27b", *words)
+    yield rows("vectors", 3, "gemma-4-31b", "--tensor=blk.0.vectors", "--depth=0", "--draft=1,4")
 
 
 def ladder(r: Runner) -> Iterator[Step]:

@@ -30,6 +30,7 @@ impl Model {
             bare_vocabulary: None,
             guess: None,
             mixers: Vec::new(),
+            vector_runs: Vec::new(),
             tensors,
         })
     }

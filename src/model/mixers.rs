@@ -8,7 +8,9 @@ use super::{Tensor, role};
 use crate::llama::architectures::{CONFIRMED, lists};
 use crate::llama::attention as table;
 use crate::record::{Dimensions, Scenario};
-use crate::step::{AttentionLayer, DeltaLayer, Inputs, Kind, Mixer, Operand, Rope, Step};
+use crate::step::{
+    AttentionLayer, DeltaLayer, Inputs, Kind, Mixer, Operand, Rope, Step, VectorRun,
+};
 use crate::support::grouped;
 
 /// The limit on a number of heads or the size of a head, which no model exceeds.
@@ -52,12 +54,14 @@ pub struct Form {
     pub rope_neox: bool,
     pub rope_sections: [i32; 4],
     pub rope_factors: bool,
+    /// For a run of vector operations, which uses no other field, the values of a token; otherwise 0.
+    pub width: usize,
 }
 
 impl Form {
     /// The type of the cache or state that the step reads.
     pub fn type_name(&self, at: Scenario) -> &'static str {
-        match self.taps {
+        match self.taps + self.width {
             0 => at.kv.unwrap_or_default().cache_type.name(),
             _ => "f32",
         }
@@ -70,6 +74,7 @@ impl Form {
         let cells = (at.kv.unwrap_or_default().depth + 1).min(window) + at.draft - 1;
         let values = if self.latent { 0 } else { self.value_size };
         let (rows, cols) = match self.taps {
+            _ if self.width > 0 => (1, self.width),
             0 => (cells, self.kv_heads * (self.head_size + values)),
             _ => (self.heads * self.head_size, self.head_size),
         };
@@ -83,6 +88,9 @@ impl Form {
     /// The bytes that a step reads, or why llama.cpp keeps no such cache.
     pub fn read_bytes(&self, at: Scenario) -> Result<u64, String> {
         let Dimensions { rows, cols, .. } = self.dimensions(at);
+        if self.width > 0 {
+            return Ok(4 * cols as u64);
+        }
         if self.taps > 0 {
             let past = (self.taps - 1) * (self.heads + 2 * self.kv_heads) * self.head_size;
             return Ok((4 * at.batch * (rows * cols + past)) as u64);
@@ -102,6 +110,9 @@ impl Form {
     /// The step, on a generated cache or state. Every run of it gives the same results.
     pub fn step(&self, at: Scenario) -> Step {
         let (tokens, sequences, kv) = (at.tokens(), at.batch, at.kv.unwrap_or_default());
+        if self.width > 0 {
+            return VectorRun::after_block(self.width, tokens).alone(0);
+        }
         if self.taps > 0 {
             // A draft keeps the state after each of its tokens, so that it can be rolled back.
             let slots = if at.draft > 1 { at.draft } else { 0 };
@@ -246,6 +257,31 @@ pub(super) fn all(metadata: &Metadata, architecture: &str, tensors: &[Tensor]) -
     all
 }
 
+/// A run of vector operations for each layer that has a norm after its feed-forward block.
+pub(super) fn vector_runs(tensors: &[Tensor]) -> Vec<MixerLayer> {
+    let run = |norm: &Tensor| {
+        let down = tensors
+            .iter()
+            .find(|own| own.layer == norm.layer && own.role == "ffn_down")?;
+        let (layer, width) = (norm.layer?, down.shape().map(|shape| shape.rows));
+        (down.uses() > 0).then(|| MixerLayer {
+            name: format!("blk.{layer}.{}", Kind::Vectors.role()),
+            layer,
+            kind: Kind::Vectors,
+            form: width.map(|width| Form {
+                width,
+                ..Form::default()
+            }),
+            passes: down.passes.clone(),
+        })
+    };
+    let norms = tensors.iter().filter(|own| own.role == "post_ffw_norm");
+    norms
+        .filter_map(run)
+        .sorted_by_key(|own| own.layer)
+        .collect()
+}
+
 struct Layer<'a> {
     metadata: &'a Metadata,
     architecture: &'a str,
@@ -312,6 +348,7 @@ impl Layer<'_> {
             head_size,
             value_size: sized("attention.value_length", usual)?,
             taps: 0,
+            width: 0,
             window,
             sinks: self.has("attn_sinks"),
             capped: is(table::CAPPED),

@@ -52,6 +52,8 @@ pub struct Model {
     pub tensors: Vec<Tensor>,
     /// Each layer's attention and recurrent update, in the order of the layers.
     pub mixers: Vec<MixerLayer>,
+    /// The norm and the sum that end a layer, in each layer that has a norm after its last block.
+    pub vector_runs: Vec<MixerLayer>,
     /// For a file that names no tokenizer, what llama.cpp needs in its place: the architecture, and
     /// the size of the vocabulary.
     pub bare_vocabulary: Option<(String, usize)>,

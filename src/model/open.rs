@@ -60,6 +60,7 @@ fn open(path: &Path, types: &Types) -> Result<Model> {
     let architecture = metadata.text("general.architecture")?;
     Ok(Model {
         mixers: mixers::all(metadata, architecture.as_deref().unwrap_or(""), &tensors),
+        vector_runs: mixers::vector_runs(&tensors),
         bare_vocabulary: architecture.zip(vocabulary),
         name: title(first, metadata)?,
         weights,

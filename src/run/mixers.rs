@@ -1,4 +1,4 @@
-//! The rows of each layer's attention and recurrent update.
+//! The rows of each layer's attention, recurrent update or run of vector operations.
 
 use super::benchmark::Benchmark;
 use super::candidate::Candidate;

@@ -11,6 +11,7 @@ use glob::Pattern;
 
 use super::Plan;
 use crate::model::{HEAD, MixerLayer, Model, Tensor};
+use crate::step::Kind;
 use crate::support::nearest;
 
 /// Glob patterns, of which a name must match one. With none, every name passes.
@@ -140,9 +141,8 @@ pub(super) fn tensors<'a>(model: &'a Model, plan: &Plan) -> Result<Vec<&'a Tenso
         "{name} has no weights that decoding multiplies"
     );
 
-    let all_mixers = model.mixers.iter().filter(|_| !plan.caches.is_empty());
     let names = tensors.iter().flat_map(|tensor| names_of(tensor));
-    let names = names.chain(all_mixers.flat_map(|own| [&own.name, own.kind.role()]));
+    let names = names.chain(offered(model, plan).flat_map(|own| [&own.name, own.kind.role()]));
     plan.tensors
         .require_matches("tensor", &names.collect::<Vec<_>>())?;
     if let Some(Layers(ranges)) = &plan.layers {
@@ -173,7 +173,25 @@ pub(super) fn tensors<'a>(model: &'a Model, plan: &Plan) -> Result<Vec<&'a Tenso
     Ok(tensors)
 }
 
-/// The attention and recurrent layers that the plan asks for. A plan without a depth asks for none.
+/// The mixers that a plan may choose among, which are none without a depth. Runs of vector operations
+/// read next to nothing, so they have no place among the shares of the roof unless they are named.
+fn offered<'a>(model: &'a Model, plan: &Plan) -> impl Iterator<Item = &'a MixerLayer> {
+    let role = Kind::Vectors.role();
+    let is_named = plan.each_tensor
+        && plan
+            .tensors
+            .patterns()
+            .iter()
+            .any(|own| own.ends_with(role));
+    let runs = model.vector_runs.iter().filter(move |_| is_named);
+    model
+        .mixers
+        .iter()
+        .chain(runs)
+        .filter(|_| !plan.caches.is_empty())
+}
+
+/// The mixers that the plan asks for.
 pub(super) fn mixers<'a>(model: &'a Model, plan: &Plan) -> Vec<&'a MixerLayer> {
     let is_chosen = |own: &&MixerLayer| {
         let within =
@@ -181,8 +199,7 @@ pub(super) fn mixers<'a>(model: &'a Model, plan: &Plan) -> Vec<&'a MixerLayer> {
         plan.layers.as_ref().is_none_or(within)
             && (plan.tensors.passes(&own.name) || plan.tensors.passes(own.kind.role()))
     };
-    let all = model.mixers.iter().filter(|_| !plan.caches.is_empty());
-    all.filter(is_chosen).collect()
+    offered(model, plan).filter(is_chosen).collect()
 }
 
 /// The names that select a tensor. A tied head is stored as the embedding, but is `output.weight` too.

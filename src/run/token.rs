@@ -15,7 +15,7 @@ use crate::model::{MixerLayer, Tensor, in_token_order, type_name};
 use crate::record::{
     Cache, Conditions, Kernel, ModelInfo, Origin, Outcome, Row, Scenario, Subject, Variant,
 };
-use crate::step::{Fusion, Link, Product, Shape};
+use crate::step::{Fusion, Kind, Link, Product, Shape};
 use crate::support::Unit;
 
 /// A kernel that supports less than this share of the token's bytes is left out, because every
@@ -40,6 +40,7 @@ pub(super) fn replay(
     let left_out = keep_common(scheduler, &mut members);
     let (layers, at) = depth.unwrap_or((&[], scheduler.scenario()));
     let mut layers = layers.to_vec();
+    layers.retain(|own| own.kind != Kind::Vectors);
     let mut limits = Vec::from_iter(keep_what_fits(scheduler, &mut members, (&mut layers, at)));
 
     log.observer

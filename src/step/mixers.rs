@@ -9,8 +9,8 @@ use super::{Attention, Cache, Heads, Kind, Memory, Operand, Recurrence, Step, St
 use crate::quant::{F32, FORMATS, Format};
 use crate::support::normal;
 
-/// A *mixer* is the part of a layer that is not a product: attention, the gated delta net, or in
-/// `check` a run of vector operations. Its step gets generated values for everything but its inputs.
+/// A *mixer* is the part of a layer that is not a product: attention, the gated delta net, or a
+/// run of vector operations. Its step gets generated values for everything but its inputs.
 pub trait Mixer: Send + Sync {
     fn kind(&self) -> Kind;
 

@@ -68,17 +68,27 @@ impl Kind {
 }
 
 impl Step {
-    /// The whole caches or states that the step carries from token to token.
+    /// The whole caches or states that the step carries from token to token, and the weights of its
+    /// operations on vectors, which must be as cold.
     pub fn carried(&self) -> Vec<&Operand> {
         let (a, r) = (&self.attention, &self.recurrence);
         let all = [&a.keys.rows, &a.values.rows, &r.state.after, &r.past.after];
-        let used = all.into_iter().filter(|operand| operand.is_some());
+        let used =
+            (all.into_iter().chain(self.vectors.weights())).filter(|operand| operand.is_some());
         distinct(used.map(|operand| operand.whole().0))
     }
 
-    /// The same attention or recurrent update, with a y that is the job's result number `index`.
+    /// The same mixer, with a y that is the job's result number `index`.
     pub fn numbered(mut self, index: usize) -> Self {
-        for y in [&mut self.attention.y, &mut self.recurrence.y] {
+        let last = self
+            .vectors
+            .actions
+            .last_mut()
+            .map(|store| &mut store.values);
+        for y in [&mut self.attention.y, &mut self.recurrence.y]
+            .into_iter()
+            .chain(last)
+        {
             if let Operand::Y { len, .. } = *y {
                 *y = Operand::Y { index, len };
             }
@@ -158,7 +168,7 @@ impl Step {
             }
             Kind::Attention => self.attention.read_bytes(self.tokens as usize),
             Kind::Recurrence => self.recurrence.read_bytes(),
-            Kind::Vectors => 0,
+            Kind::Vectors => self.vectors.weights().map(|own| own.bytes().len()).sum(),
         }
     }
 }

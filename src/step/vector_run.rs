@@ -25,6 +25,31 @@ pub struct VectorRun {
     pub actions: Vec<(Verb, With)>,
 }
 
+impl VectorRun {
+    /// The RMS norm of a block's result and its sum with the residual, as Gemma has after each block.
+    pub fn after_block(cols: usize, tokens: usize) -> Self {
+        let actions = vec![
+            (Verb::Load, With::Input),
+            (Verb::RmsNorm, With::Numbers(0.125, 0.0)),
+            (Verb::Multiply, With::Weights(cols)),
+            (Verb::Add, With::Input),
+            (Verb::Store, With::Input),
+        ];
+        Self {
+            cols,
+            tokens,
+            actions,
+        }
+    }
+}
+
+impl Vectors {
+    pub(super) fn weights(&self) -> impl Iterator<Item = &Operand> {
+        let weighted = self.actions.iter().filter(|own| own.is_weights != 0);
+        weighted.map(|own| &own.values)
+    }
+}
+
 impl Mixer for VectorRun {
     fn kind(&self) -> Kind {
         Kind::Vectors

@@ -124,12 +124,30 @@ fn every_form_is_right(folder: Workspace, flags: &str, [attends, updates, replay
     }
 }
 
+/// Gemma's norm and residual get a right row of `kernel` in each layer, but only when they are named.
+fn vector_runs_are_right(folder: Workspace, flags: &str, kernel: &str) {
+    let folder = with_models(folder, &["gemma4"]);
+    let line = format!("model gemma4.gguf {flags} --layers 1-2 --depth 0 --draft 1,3");
+    let run = folder.measure(&format!("{line} --tensor vectors"));
+    let is_right = |row: &&Value| row["kernel"] == kernel && row["status"] == "ok";
+    assert_eq!(
+        of_role(&run, "vectors")
+            .into_iter()
+            .filter(is_right)
+            .count(),
+        4
+    );
+    let run = folder.measure(&format!("{line} --tensor blk.1.* --no-token"));
+    assert!(of_role(&run, "vectors").is_empty() && !of_role(&run, "attention").is_empty());
+}
+
 #[test]
 #[ignore = "needs a build of llama.cpp in QGEMV_GGML"]
 fn real_llama_cpp_is_right_on_every_form() {
     let build = std::env::var("QGEMV_GGML").unwrap();
     let flags = format!("--device cpu --threads 1 --kernel ggml --ggml {build}");
     every_form_is_right(Workspace::new(), &flags, ["ggml"; 3]);
+    vector_runs_are_right(Workspace::new(), &flags, "ggml");
 }
 
 mod gpu {
@@ -140,5 +158,7 @@ mod gpu {
     fn the_rungs_are_right_on_every_form() {
         let flags = "--device cuda --kernel attend-early --kernel delta --kernel mma";
         every_form_is_right(Workspace::on_gpu(), flags, ["attend-early", "delta", "mma"]);
+        let flags = "--device cuda --kernel attend-early --kernel vectors";
+        vector_runs_are_right(Workspace::on_gpu(), flags, "vectors");
     }
 }

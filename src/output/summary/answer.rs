@@ -66,14 +66,14 @@ pub fn sentence(analysis: &Analysis, headline: &Headline) -> String {
     let KernelTotal { kernel, total } = headline.leader();
     let is_part = headline.share != Some(1.0);
     let part = when(is_part, "part of ");
-    let is_state = |own: &ShapeResult| {
-        (own.type_name, own.typical.subject.role()) == (headline.type_name, "state")
+    let has = |role| {
+        let mut shapes = analysis.shapes.iter();
+        shapes.any(|own| (own.type_name, own.typical.subject.role()) == (headline.type_name, role))
     };
     let (read, each) = match analysis.conditions.kv {
         None => ("weights", "tensors"),
-        Some(_) if analysis.shapes.iter().any(is_state) => {
-            ("weights and cache", "recurrent states")
-        }
+        Some(_) if has("state") => ("weights and cache", "recurrent states"),
+        Some(_) if has("vectors") => ("weights and cache", "weights of norms"),
         Some(_) => ("weights and cache", "KV caches"),
     };
     let what = match (headline.of_token, headline.type_name) {
