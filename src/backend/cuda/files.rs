@@ -7,8 +7,15 @@ use include_dir::{Dir, include_dir};
 /// A path within `kernels`, and that file's text.
 pub type File = (&'static str, &'static str);
 
-/// Headers that must match the Rust code, so a user's copy may not replace them.
-pub const FIXED: [&str; 3] = ["step.h", "support/plan.cuh", "support/views.cuh"];
+/// Headers that must match the Rust code and each other, so a user's copy may not replace them. The
+/// interfaces only grow, so a kernel that was written for an older copy of them compiles with these.
+pub const FIXED: [&str; 5] = [
+    "qgemv.cuh",
+    "fused.cuh",
+    "step.h",
+    "support/plan.cuh",
+    "support/views.cuh",
+];
 
 static FOLDER: Dir = include_dir!("$CARGO_MANIFEST_DIR/kernels");
 

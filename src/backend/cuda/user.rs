@@ -150,6 +150,23 @@ mod tests {
     }
 
     #[test]
+    fn an_older_copy_of_the_kernels_keeps_its_parts_but_not_its_interfaces() {
+        let copy = tempfile::tempdir().unwrap();
+        std::fs::create_dir(copy.path().join("parts")).unwrap();
+        for name in ["mine.cu", "qgemv.cuh", "fused.cuh", "parts/ring.cuh"] {
+            let text = "// qgemv-interface: 1\n// qgemv-types: q8_0\n";
+            std::fs::write(copy.path().join(name), text).unwrap();
+        }
+        let own = UserKernels::from_file(&copy.path().join("mine.cu"), &[], &Types::default());
+        assert!(
+            own.unwrap().sources[0]
+                .overrides
+                .keys()
+                .eq(["parts/ring.cuh"])
+        );
+    }
+
+    #[test]
     fn a_malformed_sweep_is_refused() {
         for text in ["=1", "1A=2", "A B=1", "A=", "A=1,,2"] {
             assert!(text.parse::<Sweep>().is_err(), "{text}");

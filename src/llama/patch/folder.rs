@@ -47,9 +47,6 @@ const LEFT: [&str; 2] = ["tq1_0", "tq2_0"];
 /// The routers' type, which is left out of the batch kernel since a small batch gains nothing in it.
 const LEFT_IN_BATCHES: &str = "f32";
 
-/// Every instance is compiled against these, so a user's copy cannot take their place.
-const INTERFACES: [&str; 2] = ["qgemv.cuh", "fused.cuh"];
-
 /// The text of each file, by its path within the added folder.
 type Files = BTreeMap<String, String>;
 
@@ -165,9 +162,8 @@ fn defining(macros: &[String]) -> String {
 /// is neither qgemv's nor the user's is ggml's or CUDA's, and is skipped.
 fn add_header(files: &mut Files, name: &str, kernel: Option<&KernelFile>) -> Result<()> {
     let folder = kernel.and_then(|kernel| kernel.folder.as_ref());
-    let is_fixed = INTERFACES.contains(&name) || FIXED.contains(&name);
     let own = folder.map(|folder| folder.join(name));
-    if let Some(path) = own.filter(|path| path.is_file() && !is_fixed) {
+    if let Some(path) = own.filter(|path| path.is_file() && !FIXED.contains(&name)) {
         let parts = Path::new(name).components();
         let plain = PathBuf::from_iter(parts.filter(|part| *part != Component::CurDir));
         let is_below = |part| matches!(part, Component::Normal(_));
