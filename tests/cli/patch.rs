@@ -140,6 +140,17 @@ fn libllama_is_mended_only_where_it_has_the_fault() {
 }
 
 #[test]
+fn a_mask_with_other_rules_is_left_to_libllama() {
+    let (workspace, cache) = (with_tree("\n"), "tree/src/llama-kv-cache.cpp");
+    let text = "#include \"llama-impl.h\"\nstatic void fill() {\n    \
+        for (uint32_t jj = 0; jj < n_kv; ++jj) hide(jj);\n}\n";
+    fs::create_dir(workspace.path("tree/src")).unwrap();
+    workspace.write(cache, text);
+    patch(&workspace, "patch tree");
+    assert_eq!(workspace.read(cache), text.as_bytes());
+}
+
+#[test]
 fn a_tree_that_does_not_fit_is_refused_with_all_that_it_lacks() {
     let workspace = with_tree("\n");
     workspace.refuses("patch tree/ggml", "is not llama.cpp's source");

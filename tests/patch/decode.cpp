@@ -126,7 +126,8 @@ static Floats generate(llama_model* model, const Use& use, bool yarn) {
   parameters.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_ENABLED;
   if (yarn)
     parameters.rope_scaling_type = LLAMA_ROPE_SCALING_TYPE_YARN, parameters.rope_freq_scale = 0.25;
-  // The logits that are wanted come from a new graph for each step.
+  // The logits that are wanted come from a new graph for each step, with libllama's own mask.
+  setenv("GGML_CUDA_QGEMV", abilities ? "1" : "0", true);
   setenv("LLAMA_GRAPH_REUSE_DISABLE", abilities ? "0" : "1", true);
   llama_context* context = llama_init_from_model(model, parameters);
   if (!context) return {};

@@ -1,8 +1,13 @@
 //! The lines that go into llama.cpp's own files, and where in them they go.
 
+use std::hash::Hasher;
+
+use fnv::FnvHasher;
+
 const BACK_END: &str = "ggml/src/ggml-cuda/ggml-cuda.cu";
 const BUILD: &str = "ggml/src/ggml-cuda/CMakeLists.txt";
 const SCHEDULER: &str = "ggml/src/ggml-backend.cpp";
+const CACHE: &str = "src/llama-kv-cache.cpp";
 
 /// The files whose hooks are required. The patch is refused if one of those hooks has no place.
 pub const FILES: [&str; 3] = [BUILD, BACK_END, SCHEDULER];
@@ -100,6 +105,38 @@ pub const GRAPH_REUSE: Hook = Hook {
     anchor: "if (use_rows != (attn_mask.rows != nullptr))",
     line: "if (!attn_mask.rows) return can_reuse_kq_mask(attn_mask.raw, mctx, ubatch, cparams);",
 };
+
+/// Fills most of a token's row of the attention mask at once, as `kernels/llama/mask.h` describes.
+pub const MASK: [Hook; 2] = [
+    Hook {
+        file: CACHE,
+        function: None,
+        anchor: "#include \"llama-impl.h\"",
+        line: "#include \"../ggml/src/ggml-cuda/qgemv/llama/mask.h\"",
+    },
+    Hook {
+        file: CACHE,
+        function: None,
+        anchor: "for (uint32_t jj = 0; jj < n_kv; ++jj)",
+        line: "prev = prev || (!alibi && !swa && qgemv::fill_mask(cells, seq_id, seq_pos_min[seq_id], \
+               rows, data + idst, n_kv, mask_keep, mask_drop, idxs));",
+    },
+];
+
+/// Whether the function that fills the mask is ggml 1.0's, but for comments and spacing. [`MASK`]
+/// passes most cells by that function's rules, so it would be wrong beside any rule that was added.
+pub fn knows_mask_rules(source: &str) -> bool {
+    let Some((before, after)) = source.split_once(MASK[1].anchor) else {
+        return false;
+    };
+    let start = before.rsplit("\nstatic").next().unwrap_or_default();
+    let end = after.split("\n}").next().unwrap_or_default();
+    let function = ["static", start, MASK[1].anchor, end].concat();
+    let code = function.lines().flat_map(|line| line.split("//").next());
+    let mut hasher = FnvHasher::default();
+    (code.flat_map(str::split_whitespace)).for_each(|word| hasher.write(word.as_bytes()));
+    hasher.finish() == 0x3bb8_2098_5552_b8ba
+}
 
 impl Hook {
     /// Puts the hook among a file's `lines`, or says why it has no place there.

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
-use super::hooks::{ALIGNMENT, FILES, GRAPH_REUSE, HOOKS, Hook};
+use super::hooks::{ALIGNMENT, FILES, GRAPH_REUSE, HOOKS, Hook, MASK, knows_mask_rules};
 use crate::backend::cuda::files;
 
 /// Within a major version ggml only adds to what a node can mean, and the patch leaves a node with
@@ -88,11 +88,14 @@ pub fn edits(tree: &Path, folder: &str, aligns: bool) -> Result<Vec<Edit>> {
         }
         edits.push(edit);
     }
-    // This hook is optional: it mends a fault in libllama that a later tree may not have.
-    if tree.join(GRAPH_REUSE.file).exists() {
-        let mut edit = Edit::new(GRAPH_REUSE.file, read(GRAPH_REUSE.file)?);
-        edits.extend(edit.add(&GRAPH_REUSE).is_ok().then_some(edit));
-    }
+    // The hooks in libllama only save time, so they are left out of a tree that has moved on.
+    let optional = |hooks: &[Hook], fits: fn(&str) -> bool| {
+        let mut edit = Edit::new(hooks[0].file, read(hooks[0].file).ok()?);
+        let fits = fits(&String::from_utf8_lossy(&edit.before));
+        (fits && hooks.iter().all(|hook| edit.add(hook).is_ok())).then_some(edit)
+    };
+    edits.extend(optional(&[GRAPH_REUSE], |_| true));
+    edits.extend(optional(&MASK, knows_mask_rules));
     ensure!(
         !tree.join(folder).exists(),
         "{shown} is patched already, in part: it has {folder}. Remove that first"
