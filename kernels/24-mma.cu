@@ -26,13 +26,18 @@ __device__ Launch plan(Fused& f, Gpu gpu) {
   for (const Matrix& each : f.matrices)
     if (each.rows && each.type != Format::ID) return refuse("the matrices differ in their type");
   // Every SM gets a thread block even if rows are few, so it has room for just one of the next launch's.
-  int blocks = gpu.sms, other = Ring::BARRIER_BYTES + Matrices::bytes(f);
+  int blocks = gpu.sms, could_hand = Handover::block_rows(f, blocks);
+  int handed_rows = hands_over(f) ? could_hand : 0;
+  int other = Ring::BARRIER_BYTES + Matrices::bytes(f) + Handover::bytes(f, handed_rows);
   return Ring::fit(gpu, [&](const Gpu& gpu) {
-    const Layout l = Layout::plan(f, gpu, blocks, other + FUSE_VECTORS * sizeof(Norms));
+    const Layout l =
+        Layout::plan(f, gpu, blocks, handed_rows, other + FUSE_VECTORS * sizeof(Norms));
     Launch launch{blocks, 32 * (WARPS + 1),
                   other + l.slots * l.slot_bytes + l.sum_bytes + l.x_bytes};
     launch.carveout = 100, launch.overlap = 2;
-    Inputs::plan(launch, l, gpu);
+    launch.x_form = Handover::FORM, launch.y_form = could_hand ? Handover::FORM : 0;
+    launch.cluster = handed_rows % 32 ? 2 : 1;
+    Inputs::plan(launch, f, l, gpu);
     *(Layout*)f.settings = l;
     return launch;
   });
@@ -93,7 +98,7 @@ __device__ inline void feed(const Fused& f, const Layout& l, const Matrices& mat
 // Multiplies the stages in the ring, and stores y. Run by all warps but the last.
 template <int PAIRS>
 __device__ inline void drain(const Fused& f, const Layout& l, const Matrices& matrices,
-                             const Ring& ring) {
+                             const Handover& handover, const Ring& ring) {
   int warp = warp_index(), team = warp / l.wide, member = warp - team * l.wide;
   Walk walk(l, ring, team, member);
   Inputs inputs(f, l, ring.end() + l.sum_bytes, member, Tile<PAIRS>::column());
@@ -129,7 +134,7 @@ __device__ inline void drain(const Fused& f, const Layout& l, const Matrices& ma
         walk.descend<Width::WHOLE>(tile, band.rows, cols, resumes);
       else walk.descend<Width::PART>(tile, band.rows, cols, resumes);
     }
-    store_band(f, l, matrices, band, (float*)ring.end());
+    store_band(f, l, matrices, handover, band, (float*)ring.end());
     band = band.next(f, l);
     if (band.rows) sync_warps(15, WARPS);
   }
@@ -141,9 +146,13 @@ RING_KERNEL gemv(const __grid_constant__ Fused f) {
   Layout l = *(const Layout*)f.settings;
   copy_codebook();
   Ring ring(l.tiling());
-  const Matrices matrices(f, ring.end() + l.sum_bytes + l.x_bytes);
-  if (!Ring::drains()) feed(f, l, matrices, ring);
-  else if (QUANTIZED && l.pair_bits == 0) l.pair_bits = 0, drain<1>(f, l, matrices, ring);
-  else if (QUANTIZED && l.pair_bits == 1) l.pair_bits = 1, drain<2>(f, l, matrices, ring);
-  else drain<4>(f, l, matrices, ring);
+  // A launch that hands its y over has no experts, so only one of these two uses the memory.
+  uint8_t* rest = ring.end() + l.sum_bytes + l.x_bytes;
+  const Matrices matrices(f, rest);
+  const Handover handover(f, l, rest);
+  if (!Ring::drains()) return feed(f, l, matrices, ring);
+  if (QUANTIZED && l.pair_bits == 0) l.pair_bits = 0, drain<1>(f, l, matrices, handover, ring);
+  else if (QUANTIZED && l.pair_bits == 1) l.pair_bits = 1, drain<2>(f, l, matrices, handover, ring);
+  else drain<4>(f, l, matrices, handover, ring);
+  if (hands_over(f)) handover.finish();
 }

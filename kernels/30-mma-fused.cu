@@ -1,7 +1,8 @@
 // mma-fused: mma-grouped with the norm, the gate and the residual, as `general` has them.
 //
 // The launch that quantizes x also does the norm, and the epilogue does the rest as y is stored. So
-// a dense layer is fused into the same steps for eight tokens as for one.
+// a dense layer is fused into the same steps for eight tokens as for one. Where y is the next
+// launch's x, the epilogue quantizes it as well (batch/handover.cuh).
 //
 // qgemv-interface: 2
 // qgemv-types: all

@@ -110,4 +110,9 @@ struct Fused {
   // If not null, the launch's only y is multiplied by the sigmoid of sigmoid[token], before the
   // residual is added.
   const float* sigmoid;
+
+  // The fields of step.h's Handover. They are null unless `plan` has named an `x_form` or a `y_form`.
+  const uint8_t* quantized_x;
+  uint8_t* quantized_y;
+  const float* next_norm;
 };

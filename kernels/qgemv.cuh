@@ -114,6 +114,10 @@ struct Launch {
 
   // If set, the file's `finish` kernel runs on this grid after each `gemv`, otherwise launched like it.
   int finish_grid = 0;
+
+  // If not 0, the forms in which a batched kernel of interface 2 can take x and leave y quantized.
+  // step.h says more, at Handover.
+  int x_form = 0, y_form = 0;
 };
 
 // What `plan` returns for a shape that the kernel cannot take.

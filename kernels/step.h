@@ -226,6 +226,15 @@ struct Vectors {
   int cols, unused;
 };
 
+// A kernel for batches quantizes x before it multiplies. If a step's only y is the next step's x, the
+// first kernel can store y a second time, already quantized. The host asks for that if the `y_form` of
+// the one step's plan equals the `x_form` of the other's and is not 0, and then plans both again.
+struct Handover {
+  const uint8_t* x;   // what the previous launch has stored; or null
+  uint8_t* y;         // two bytes for each value of y, on a 128-byte boundary; or null
+  const float* norm;  // the weights of the next step's RmsNorm; or null
+};
+
 // With several tokens, each vector is followed by the next token's.
 struct Step {
   Kind kind;
@@ -243,6 +252,7 @@ struct Step {
   // own wait before it lets the next launch start.
   int release_late;
 
+  Handover handover;
   Attention attention;
   Recurrence recurrence;
   Vectors vectors;
@@ -275,6 +285,7 @@ struct Plan {
   Grid prepare_grid, gemv_grid, finish_grid;
   int unused;
   int scratch_bytes;    // zeros at first, and shared by all launches of one kind of step
+  int x_form, y_form;   // see Handover
   int alignment;        // in bytes, that the kernel may assume of each matrix
   uint8_t refusal[96];  // why the kernel cannot take the step, or empty
 };

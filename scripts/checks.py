@@ -18,8 +18,8 @@ PROCESSES = 4
 
 # compute-sanitizer is too slow for the large cases.
 SANITIZED_CASES = {
-    "memcheck": ["33x*", "1025x*", "3x28672", "experts*", "siblings"],
-    "racecheck": ["33x*", "experts-odd-rows"],
+    "memcheck": ["33x*", "1025x*", "3x28672", "experts*", "siblings", "fused-handed-over"],
+    "racecheck": ["33x*", "experts-odd-rows", "fused-batch-chain"],
 }
 
 # The kernels of the patch that multiply no weights, each with its cases.

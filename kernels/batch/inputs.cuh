@@ -3,7 +3,8 @@
 // Eight f32 columns are too much for every SM to read. So a small `prepare` launch first quantizes
 // them into scratch memory, and each warp copies the records of its next chunk while it multiplies
 // the current chunk. If x is small, it is quicker for every thread block to quantize x for itself
-// (`Layout::local`). For float weights x is not quantized at all.
+// (`Layout::local`). Neither is needed if the previous launch hands x over (handover.cuh). For float
+// weights x is not quantized at all.
 //
 // With a norm, x is multiplied by the norm's weights as it is quantized, and y by 1 / rms as it is stored.
 #pragma once
@@ -33,11 +34,12 @@ __device__ inline Norms& norms() {
   return norms;
 }
 
+// A record in global memory. It is padded because L2 serves whole lines far better than parts.
+struct alignas(128) Lines : Record {
+  alignas(16) float squares[8];  // these add up to the record's sum of x^2
+};
+
 class Inputs {
-  // A record in scratch memory. It is padded because L2 serves whole lines far better than parts.
-  struct alignas(128) Lines : Record {
-    float squares;
-  };
   static constexpr int PIECES = (QUANTIZED ? sizeof(Lines) : sizeof(Record::values)) / 16;
 
   const Fused& f;
@@ -48,9 +50,9 @@ class Inputs {
   int sources[2];  // where this lane copies columns lane / 8 and 4 more from, in uint4s; or -1
 
  public:
-  __device__ static void plan(Launch& launch, const Layout& l, const Gpu& gpu) {
+  __device__ static void plan(Launch& launch, const Fused& f, const Layout& l, const Gpu& gpu) {
     launch.scratch_bytes = Baton::BYTES;
-    if (!QUANTIZED || l.local) return;
+    if (!QUANTIZED || l.local || is_handed(f)) return;
     launch.scratch_bytes += l.inputs * l.units * sizeof(Lines);
     // Two launches' `prepare` blocks wait at once, and an SM has the registers left for only one block.
     launch.prepare_grid =
@@ -87,7 +89,10 @@ class Inputs {
 #pragma unroll 1
       for (int unit = threadIdx.x % 32; unit < l.units; unit += 32) {
         int index = token * l.units + unit;
-        sum += l.local ? norms().squares[index] : load_fresh(&prepared(f)[index].squares);
+        const float4* parts = (const float4*)prepared(f)[index].squares;
+        float4 a = load_fresh_if(!l.local, parts), b = load_fresh_if(!l.local, parts + 1);
+        sum +=
+            l.local ? norms().squares[index] : a.x + a.y + (a.z + a.w) + (b.x + b.y + (b.z + b.w));
       }
       float mean = warp_sum(sum) * reciprocal(f.cols);
       if (threadIdx.x % 32 == 0) norms().factors[token] = rsqrtf(mean + f.epsilon) * f.norm_scale;
@@ -133,11 +138,16 @@ class Inputs {
  private:
   __device__ Record* records() const { return (Record*)(tables + WARPS); }
   __device__ static Lines* prepared(const Fused& f) {
-    return (Lines*)((uint8_t*)f.scratch + Baton::BYTES);
+    return (Lines*)(is_handed(f) ? f.quantized_x : (uint8_t*)f.scratch + Baton::BYTES);
   }
 
-  __device__ static float& squares_of(Lines* records, int index) { return records[index].squares; }
-  __device__ static float& squares_of(Record*, int index) { return norms().squares[index]; }
+  // Run by a whole warp, all of whose lanes have the record's sum.
+  __device__ static void store_squares(Lines* records, int index, int lane, float sum) {
+    if (lane < 8) records[index].squares[lane] = lane ? 0 : sum;
+  }
+  __device__ static void store_squares(Record*, int index, int lane, float sum) {
+    if (lane == 0) norms().squares[index] = sum;
+  }
 
   // This warp quantizes records `first`, `first + step` and so on, N at a time. The records of
   // neighbouring inputs lie `stride` apart.
@@ -169,7 +179,7 @@ class Inputs {
         for (int i = 0, index = first; i < N; i++, index += step) {
           float squares =
               warp_sum(weigh(values[i][0], weights[i][0]) + weigh(values[i][1], weights[i][1]));
-          if (lane == 0 && index < count) squares_of(records, index) = squares;
+          if (index < count) store_squares(records, index, lane, squares);
         }
       Int8X::Quantized done[N];
 #pragma unroll
@@ -182,9 +192,7 @@ class Inputs {
   // Each eight lanes hold two slices of the record: numbers `lane / 8` and `lane / 8 + 4`.
   __device__ static void store(Record& record, const Int8X::Quantized& done, bool wanted) {
     unsigned lane = threadIdx.x % 32, slice = lane / 8;
-    unsigned reader = BY_EIGHTS ? lane / 2 % 4 : lane % 4,
-             word = BY_EIGHTS ? lane % 2 : lane / 4 % 2;
-    int* words = (int*)(record.values + slice / 2 * 4 + reader) + slice % 2 * 2 + word;
+    int* words = record.word(slice, lane % 8);
     if (wanted) words[0] = done.words[0], words[32] = done.words[1];
     if (wanted && lane % 4 == 0) record.scales[slice + lane % 8] = done.scale;
     if constexpr (MINIMA > 0) {

@@ -55,6 +55,11 @@ constexpr int MOST_CHOICES = 1024, MOST_ROUTED_SLOTS = 256;
 __device__ inline bool is_gated(const Fused& f) { return FUSE_VECTORS && f.gate.kind; }
 __device__ inline bool is_normed(const Fused& f) { return FUSE_VECTORS && QUANTIZED && f.norm; }
 
+// Whether x comes quantized from the previous launch, and whether y goes so to the next (handover.cuh).
+constexpr bool CAN_HAND_OVER = FUSE_VECTORS && QUANTIZED;
+__device__ inline bool is_handed(const Fused& f) { return CAN_HAND_OVER && f.quantized_x; }
+__device__ inline bool hands_over(const Fused& f) { return CAN_HAND_OVER && f.quantized_y; }
+
 // Whether all the weights of a launch lie in matrices[0], as experts and stacks do. Otherwise each
 // of `matrices` is read once.
 #ifdef GROUPS
@@ -83,8 +88,9 @@ struct Layout {
   int halved;
   int slots;
   int band_rows;
-  int pair_bits;  // 2^pair_bits pairs of columns are in use
-  int local;      // whether each thread block quantizes all of x for itself
+  int pair_bits;    // 2^pair_bits pairs of columns are in use
+  int local;        // whether each thread block quantizes all of x for itself
+  int handed_rows;  // of each thread block, if the launch hands its y over
   decltype(Tiling::windows) windows;
 
   // Each matrix of a group has thread blocks of its own. A block that went from one matrix on to the next
@@ -92,8 +98,10 @@ struct Layout {
   Blocks<8> blocks;
 
   // `other_bytes` is the shared memory for all but the ring, the sums and x.
-  __device__ static Layout plan(const Fused& f, const Gpu& gpu, int blocks, int other_bytes) {
+  __device__ static Layout plan(const Fused& f, const Gpu& gpu, int blocks, int handed_rows,
+                                int other_bytes) {
     Layout l{};
+    l.handed_rows = handed_rows;
     l.row_bytes = f.matrices[0].row_bytes, l.units = ceil_div(f.cols, TILE_COLS);
     for (const Matrix& each : f.matrices) l.rows += each.rows;
     l.rows >>= is_gated(f);
@@ -105,7 +113,8 @@ struct Layout {
     l.deep = WARPS / l.wide;
     while (2 << l.pair_bits < f.tokens) l.pair_bits++;
     int records = l.rows <= blocks * TILE_ROWS ? SMALL_LOCAL_RECORDS : LOCAL_RECORDS;
-    l.local = QUANTIZED && products(f) == f.tokens && !choices(f) && l.inputs * l.units <= records;
+    l.local = QUANTIZED && products(f) == f.tokens && !choices(f) && !is_handed(f) &&
+              l.inputs * l.units <= records;
     l.x_bytes = WARPS * sizeof(Scales) +
                 sizeof(Record) * (l.local ? l.inputs * (l.units | 1) : WARPS * f.tokens);
 
@@ -125,7 +134,9 @@ struct Layout {
       int rows[8], row_bytes[8];
       for (int i = 0; i < 8; i++)
         rows[i] = i && is_gated(f) ? 0 : f.matrices[i].rows, row_bytes[i] = l.row_bytes;
-      most_rows = l.blocks.share(rows, row_bytes, blocks);
+      most_rows =
+          l.blocks.share(rows, row_bytes, handed_rows ? ceil_div(l.rows, handed_rows) : blocks);
+      if (handed_rows) most_rows = l.blocks.rows[0] = handed_rows;
     }
     int steps = ceil_div(most_rows, step_rows);
     // `store_band` reads WARPS sums even if `wide` is less, so a gap comes before the gate's results.
@@ -190,8 +201,9 @@ struct Band {
       block -= begin, blocks = ends[matrix] - begin;
       each = is_spare ? 0 : shares[matrix], all = is_spare ? 0 : f.matrices[matrix].rows;
     }
-    unsigned extra = all - each * blocks;
+    unsigned extra = hands_over(f) ? 0 : all - each * blocks;
     row = block * each + min(block, extra), left = each + (block < extra);
+    if (CAN_HAND_OVER) left = min(left, (int)all - row);
     if (STACKED) matrix = row / (unsigned)l.rows, row -= matrix * l.rows;
     matrix += is_gated(f);
     rows = left ? min(min(left, l.band_rows), matrix_of(f, matrix).rows - row) : 0;

@@ -1,7 +1,7 @@
 // The batched epilogue, from the sums that the warps have left to y: the norm's factor, scales,
 // biases, the gate and the residual.
 #pragma once
-#include "batch/inputs.cuh"
+#include "batch/handover.cuh"
 
 // Prefetches the first band's biases, so that storing it does not wait for memory. Run by a warp.
 __device__ inline void prefetch_biases(const Fused& f, const Band& band) {
@@ -14,7 +14,7 @@ __device__ inline void prefetch_biases(const Fused& f, const Band& band) {
 // of `gate` as in the band of `up`. So it reads back only its own results of `gate`, which it keeps
 // in shared memory after the sums.
 __device__ inline void store_band(const Fused& f, const Layout& l, const Matrices& matrices,
-                                  const Band& band, float* sums) {
+                                  const Handover& handover, const Band& band, float* sums) {
   unsigned thread = opaque(threadIdx.x), lane = thread / 4 & ((8 << l.pair_bits) - 1);
   int tile = thread / 32 >> l.pair_bits, tiles = WARPS >> l.pair_bits;
   int column = (lane & ((1 << l.pair_bits) - 1)) * 2 + thread % 2;
@@ -54,6 +54,8 @@ __device__ inline void store_band(const Fused& f, const Layout& l, const Matrice
       }
       sum = apply_gate(f.gate, gate, sum);
     }
-    matrix.y[place + own_row] = FUSE_VECTORS ? fmaf(sum, sigmoid, own_residual) : sum;
+    if (FUSE_VECTORS) sum = fmaf(sum, sigmoid, own_residual);
+    if (hands_over(f)) handover.kept(column)[band.row + own_row] = sum;
+    matrix.y[place + own_row] = sum;
   }
 }

@@ -22,6 +22,12 @@ struct Record {
   uint4 values[16];
   float scales[8];
   int16_t sums[16];  // of each 16 quants
+
+  // Where quants 4i to 4i + 3 of a slice lie.
+  __device__ int* word(unsigned slice, unsigned i) {
+    unsigned reader = BY_EIGHTS ? i / 2 : i % 4;
+    return (int*)(values + slice / 2 * 4 + reader) + slice % 2 * 2 + (BY_EIGHTS ? i % 2 : i / 4);
+  }
 };
 
 // Splits `value` into two floats whose sum, even after both are cut to tf32, is within 2^-22 of it.

@@ -118,7 +118,9 @@ Pass::Pass(ggml_backend_cuda_context& context, ggml_cgraph* nodes)
   state.ran_last = true;
 }
 
-Pass::~Pass() = default;
+Pass::~Pass() {
+  if (state.launcher) state.launcher->flush(context.stream());
+}
 
 bool Pass::goes_on() const { return state.abilities && state.ran_last; }
 
@@ -136,6 +138,7 @@ bool Pass::compute(int& position) {
   int span = take(graph_of, nodes, nodes->nodes[position], position, *state.abilities, follows_own,
                   launch);
   if (span) position += span - 1;
+  else if (state.launcher) state.launcher->flush(context.stream());
   return state.ran_last = span;
 }
 

@@ -104,27 +104,52 @@ bool Launcher::launch(const Steps& steps, bool follows_own, cudaStream_t stream)
     for (const step::Matrix& matrix : step.matrices.items)
       if ((uintptr_t)matrix.w % answer.alignment) return false;
   }
-  for (const Step& step : steps) {
-    auto [instance, answer] = *planned[&step - steps.data()];
-    // Widen only products and steps with a `finish` kernel. In other steps idle blocks exit early,
-    // and so reserve no room on their SM.
-    Grid& grid = answer.gemv_grid;
-    int half = gpu.shared_per_sm / 2, missing = half - grid.shared_bytes;
-    was_widened = !was_widened && (step.kind == Kind::Products || answer.finish_grid.blocks) &&
-                  grid.blocks == gpu.sms && missing > 0 && missing < 2048;
-    if (was_widened) grid.shared_bytes += 2 * SLACK_BYTES;
-    const Words words = words_of(step);
-    void* scratch = reserve(scratches[step.kind], answer.scratch_bytes);
-    for (uint64_t& word : answer.arguments)
-      if (word == QGEMV_SCRATCH) word = (uintptr_t)scratch;
-      else if (word - QGEMV_ADDRESS < words.size()) word = words[word - QGEMV_ADDRESS];
-    if (answer.prepare_grid.blocks)
-      start(instance->prepare, answer.prepare_grid, answer.arguments, stream);
-    start(instance->gemv, answer.gemv_grid, answer.arguments, stream);
-    if (answer.finish_grid.blocks)
-      start(instance->finish, answer.finish_grid, answer.arguments, stream), was_widened = false;
+  for (size_t i = 0; i < steps.size(); i++) {
+    Step step = steps[i];
+    if (held && held->second->plan.y_form == planned[i]->plan.x_form) join(held->first, step);
+    flush(stream);
+    held = {step, planned[i]};
+    if (!planned[i]->plan.y_form) flush(stream);
   }
   return true;
+}
+
+// Has `before` hand its only y over to `after`, if that y is its x.
+void Launcher::join(Step& before, Step& after) {
+  const step::Matrix& last = before.matrices.items[before.matrices.count - 1];
+  bool has_halves = false;
+  for (const Operation& each : before.after.items)
+    has_halves |= before.matrices.count == 1 && each.kind >= Op::Silu && each.kind <= Op::Clamped;
+  if (after.x != last.y || after.tokens != before.tokens || after.cols != last.rows >> has_halves)
+    return;
+  std::swap(handed[0], handed[1]);
+  after.handover.x = before.handover.y =
+      (uint8_t*)reserve(handed[0], 2 * after.tokens * after.cols);
+  before.handover.norm = after.before.items[0].operand;
+}
+
+void Launcher::flush(cudaStream_t stream) {
+  if (!held) return;
+  const auto [step, planned] = *std::exchange(held, {});
+  auto [instance, answer] = step.handover.x || step.handover.y ? plan(step) : *planned;
+  GGML_ASSERT(instance == planned->instance);
+  // Widen only products and steps with a `finish` kernel. In other steps idle blocks exit early,
+  // and so reserve no room on their SM.
+  Grid& grid = answer.gemv_grid;
+  int half = gpu.shared_per_sm / 2, missing = half - grid.shared_bytes;
+  was_widened = !was_widened && (step.kind == Kind::Products || answer.finish_grid.blocks) &&
+                grid.blocks == gpu.sms && missing > 0 && missing < 2048;
+  if (was_widened) grid.shared_bytes += 2 * SLACK_BYTES;
+  const Words words = words_of(step);
+  void* scratch = reserve(scratches[step.kind], answer.scratch_bytes);
+  for (uint64_t& word : answer.arguments)
+    if (word == QGEMV_SCRATCH) word = (uintptr_t)scratch;
+    else if (word - QGEMV_ADDRESS < words.size()) word = words[word - QGEMV_ADDRESS];
+  if (answer.prepare_grid.blocks)
+    start(instance->prepare, answer.prepare_grid, answer.arguments, stream);
+  start(instance->gemv, answer.gemv_grid, answer.arguments, stream);
+  if (answer.finish_grid.blocks)
+    start(instance->finish, answer.finish_grid, answer.arguments, stream), was_widened = false;
 }
 
 const Launcher::Planned& Launcher::plan(const Step& step) {

@@ -3,6 +3,7 @@
 #include <map>
 #include <string>
 #include <unordered_map>
+#include <utility>
 
 #include "ggml-cuda/common.cuh"
 #include "llama/instance.h"
@@ -25,8 +26,12 @@ class Launcher {
   ~Launcher();
 
   // Queues all of `steps`, or returns false and queues none if the kernels refuse any of them.
-  // `follows_own` is false if the previous launch was llama.cpp's.
+  // `follows_own` is false if the previous launch was llama.cpp's. A last step that could hand its y
+  // over is held back until the next step is known.
   bool launch(const Steps& steps, bool follows_own, cudaStream_t stream);
+
+  // Queues the step that is held back, if any. Call this before anything else is queued on the stream.
+  void flush(cudaStream_t stream);
 
  private:
   // The kernel chosen for a step, and its launch plan. `instance` is null if the step was refused.
@@ -50,13 +55,16 @@ class Launcher {
   const Planned& plan(const step::Step& step);
   Planned ask(const Instance* instance, const step::Step& shown);
   void* reserve(Scratch& scratch, size_t bytes);
+  void join(step::Step& before, step::Step& after);
 
+  std::optional<std::pair<step::Step, const Planned*>> held;  // a step that is not yet queued
   bool was_widened = false;  // whether the latest launch took over half of each SM's shared memory
   step::Limits gpu;
   cudaStream_t own_stream;  // for `plan` kernels, since ggml's stream may be capturing a graph
   Question* question;       // on the device
   std::unordered_map<std::string, Planned> plans;
   std::map<step::Kind, Scratch> scratches;
+  Scratch handed[2];  // used in turn, since a launch may read the one while it writes the other
 
   // The preferred instance for one-token products of each type. A launch is faster if the previous
   // one left the same code in the SM's cache. So once a product needs a fallback instance or one

@@ -53,6 +53,7 @@ __device__ inline void answer(const Step& step, const Limits& limits, Plan& out)
   out.prepare_grid = {
       l.prepare_grid, rows, l.prepare_block, 0, 1, overlaps, overlaps ? l.carveout : -1};
   out.scratch_bytes = l.scratch_bytes;
+  out.x_form = l.x_form, out.y_form = l.y_form;
   out.alignment = is_plain ? 256 : 128;
 }
 

@@ -80,6 +80,8 @@ __device__ inline bool show(Fused& f, const Step& step, Shown shown) {
   f.scratch = shown.hidden ? nullptr : (void*)QGEMV_SCRATCH;
   f.x = shown(step.x), f.cols = step.cols, f.tokens = step.tokens;
   f.release_late = step.release_late;
+  f.quantized_x = shown(step.handover.x), f.quantized_y = shown(step.handover.y);
+  f.next_norm = shown(step.handover.norm);
   f.norm = operand(norm), f.epsilon = norm ? norm->epsilon : 0;
   f.norm_scale = norm ? norm->alpha : 1;
   if (next < end) return false;

@@ -107,7 +107,9 @@ impl VectorLayout {
         let at = match *operand {
             Operand::None | Operand::Weights(_) => return,
             Operand::X { len } => self.x.start..self.x.start + len,
-            Operand::Unnormed { len, .. } | Operand::Y { len, .. } => self.reserve(product, len),
+            Operand::Unnormed { len, .. }
+            | Operand::Y { len, .. }
+            | Operand::Quantized { len, .. } => self.reserve(product, len),
             Operand::Chosen(of) => self.share(product, &job.products[of].chosen),
             Operand::Logits { product: of, tied } => self.share(
                 product,

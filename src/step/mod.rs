@@ -132,7 +132,7 @@ impl Step {
     /// waited for the previous launch.
     pub fn awaited(&self) -> Vec<&Operand> {
         let (a, r) = (&self.attention, &self.recurrence);
-        let mut all = vec![&self.x, &self.experts.chosen];
+        let mut all = vec![&self.x, &self.handover.x, &self.experts.chosen];
         let heads = [
             &a.q, &a.k, &a.v, &a.gate, &a.q_tail, &a.k_tail, &r.q, &r.k, &r.v, &r.decay, &r.beta,
             &r.gate,

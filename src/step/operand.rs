@@ -30,6 +30,11 @@ pub enum Operand {
         index: usize,
         len: usize,
     },
+    /// The result with this number, as its launch quantizes it for the next launch.
+    Quantized {
+        index: usize,
+        len: usize,
+    },
     /// A product's list of experts.
     Chosen(usize),
     /// Logits that choose a product's experts. With `tied`, the lower number must win some ties.

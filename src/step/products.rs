@@ -166,6 +166,21 @@ impl Step {
         self
     }
 
+    /// Has this step hand its y over to `next` in quantized form, if that y is the x of `next`.
+    pub fn hand_over(&mut self, next: &mut Self) {
+        let len = next.x.len();
+        if *self.y() == next.x
+            && self.tokens == next.tokens
+            && len == (next.tokens * next.cols) as usize
+        {
+            let (index, len) = (self.own_products().end - 1, len / 2);
+            self.handover.y = Operand::Quantized { index, len };
+            next.handover.x = self.handover.y.clone();
+            self.handover.norm =
+                (next.before.first()).map_or(Operand::None, |norm| norm.operand.clone());
+        }
+    }
+
     /// Adds an operation, in llama.cpp's order: each matrix's scale and bias, and then the rest.
     fn with(mut self, kind: Op, place: usize, operand: Operand) -> Self {
         let matrix = place as i32;

@@ -124,6 +124,7 @@ fn dense(format: &'static Format) -> Named {
         ("norm-silu", Piece::new(&[matrix(1411, 4096); 2], normed_silu)),
         ("over-x", Piece::new(&[matrix(2304, 2304); 2], |step| normed_silu(step).in_place())),
         ("chain", chain(matrix(1024, 1024))),
+        ("handed-over", handed_over(format)),
         ("halves", Piece::new(&[matrix(1040, 576)], |step| step.normed_and_scaled(0.25).biased(&[0]).gated(Op::Silu))),
         ("shared-gate", Piece::new(&[matrix(515, 512)], |step| step.weighed().plus(None))),
     ];
@@ -136,6 +137,23 @@ fn chain(link: Shape) -> Piece {
         let before = chain.y();
         chain.then(&[link], |step| {
             step.reading(before.clone()).normed().plus(Some(before))
+        })
+    })
+}
+
+/// A batch through two feed-forward blocks, whose launches can each quantize the next one's x. On 132
+/// SMs, a thread block has three tiles of rows in the first launch, and then one, two and one.
+fn handed_over(format: &'static Format) -> Piece {
+    let matrix = |rows, cols| matrix(format, rows, cols).in_batch(3);
+    let gate = Piece::new(&[matrix(4352, 256); 2], |step| {
+        step.normed().gated(Op::Clamped)
+    });
+    let links = [(256, 4352), (4096, 256), (256, 4096)];
+    links.into_iter().fold(gate, |piece, (rows, cols)| {
+        let x = piece.y();
+        piece.then(&[matrix(rows, cols)], |step| match rows < cols {
+            true => step.reading(x).plus(None),
+            false => step.reading(x).normed(),
         })
     })
 }

@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use anyhow::{Error, Result, bail, ensure};
-use itertools::iproduct;
+use itertools::{Itertools, iproduct};
 
 use super::gpu::Gpu;
 use super::once;
@@ -116,6 +116,21 @@ impl CudaBackend {
         answer
     }
 
+    /// Has each step hand its y over to the next, where the plans of both allow it.
+    fn hand_over(&self, job: &Job, assignment: &Assignment, steps: &mut [Step]) -> Result<()> {
+        let plan = |step| self.plan(self.choices(job, assignment, step), step);
+        let plans: Vec<_> = steps.iter().map(plan).try_collect()?;
+        for (index, (own, next)) in plans.iter().map(|own| own.plan).tuple_windows().enumerate() {
+            if let [step, after, ..] = &mut steps[index..]
+                && own.y_form != 0
+                && own.y_form == next.x_form
+            {
+                step.hand_over(after);
+            }
+        }
+        Ok(())
+    }
+
     /// Returns `program` and, for a mixer, its versions for the other cache types. The next cases
     /// of `check` will need those.
     fn with_other_caches(&self, program: ProgramKey) -> Vec<ProgramKey> {
@@ -191,7 +206,9 @@ impl Backend for CudaBackend {
                     "a kernel for batches is promised that no token has an expert twice".into()
                 )
             );
-            let workload = CudaWorkload::new(&self.gpu, job, &steps?, |step| {
+            let mut steps = steps?;
+            self.hand_over(job, assignment, &mut steps)?;
+            let workload = CudaWorkload::new(&self.gpu, job, &steps, |step| {
                 let plan = self.plan(self.choices(job, assignment, step), step)?;
                 let is_planar = step.kind == Kind::Products
                     && self.repacks(assignment[step.own_products().start]);

@@ -57,7 +57,7 @@ fn allow_shared_memory(gpu: &Gpu, kernel: &Function, carveout: i32) -> Result<()
 
 /// A kernel's grids and arguments, which serve all steps that differ only in their addresses.
 pub struct LaunchPlan {
-    plan: Plan,
+    pub plan: Plan,
     gemv: Function,
     prepare: Option<Function>,
     finish: Option<Function>,
