@@ -25,6 +25,7 @@ pub fn all(format: &'static Format) -> impl Iterator<Item = (String, Piece)> {
         add("fused", waves(format));
     }
     if format.block_len > 1 {
+        add("fused", vec![("handed-over", handed_over(format))]);
         add("fused-mixed", mixed(format));
     }
     add("routed", routed(format));
@@ -124,7 +125,6 @@ fn dense(format: &'static Format) -> Named {
         ("norm-silu", Piece::new(&[matrix(1411, 4096); 2], normed_silu)),
         ("over-x", Piece::new(&[matrix(2304, 2304); 2], |step| normed_silu(step).in_place())),
         ("chain", chain(matrix(1024, 1024))),
-        ("handed-over", handed_over(format)),
         ("halves", Piece::new(&[matrix(1040, 576)], |step| step.normed_and_scaled(0.25).biased(&[0]).gated(Op::Silu))),
         ("shared-gate", Piece::new(&[matrix(515, 512)], |step| step.weighed().plus(None))),
     ];
