@@ -140,13 +140,14 @@ def attention() -> Table:
 
 @table
 def attention_ladder() -> Table:
-    name = "h100/attention.ladder"
     yield ["Step", "Kernel", "One token, us", "A draft of four"]
-    for role, kernel in product(("attention", "state"), kernels(name)):
-        own = rows(name, role=role, kernel=kernel)
-        found = [[row for row in own if row.get("draft", 1) == draft] for draft in (1, 4)]
-        if any(found):
-            yield [role, code(kernel), *(f"{row[0]['us']:.1f}" if row else "" for row in found)]
+    for role in ("attention", "state", "vectors"):
+        name = "h100/vectors" if role == "vectors" else "h100/attention.ladder"
+        for kernel in kernels(name):
+            own = rows(name, role=role, kernel=kernel)
+            found = [[row for row in own if row.get("draft", 1) == draft] for draft in (1, 4)]
+            if any(found):
+                yield [role, code(kernel), *(f"{row[0]['us']:.1f}" if row else "" for row in found)]
 
 
 @table
