@@ -1,4 +1,5 @@
-//! Each layer's attention or recurrent update, as a model's keys and tensors describe it.
+//! Each layer's attention, recurrent update or closing run of vector operations, as a model's keys
+//! and tensors describe it.
 
 use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;

@@ -124,7 +124,7 @@ pub const MASK: [Hook; 2] = [
 ];
 
 /// Whether the function that fills the mask is ggml 1.0's, but for comments and spacing. [`MASK`]
-/// passes most cells by that function's rules, so it would be wrong beside any rule that was added.
+/// keeps most cells from that function's loop, so it would ignore any rule that was added there.
 pub fn knows_mask_rules(source: &str) -> bool {
     let Some((before, after)) = source.split_once(MASK[1].anchor) else {
         return false;
