@@ -5,7 +5,7 @@ use crate::output::Table;
 use crate::output::analysis::{Analysis, Headline, KernelTotal, ShapeResult, distinct, is_faulty};
 use crate::output::document::Section;
 use crate::output::units::{basis, duration, figure, percent, some_of, stored_name, when};
-use crate::record::Kernel;
+use crate::record::{Kernel, Origin};
 
 /// The opening has a sentence for at most this many types. The table of the ladder has them all.
 pub const TYPES_SHOWN: usize = 3;
@@ -59,9 +59,13 @@ pub fn roof(analysis: &Analysis) -> String {
 
 /// How far the leading kernel is from the roof, and how the others compare with it.
 pub fn sentence(analysis: &Analysis, headline: &Headline) -> String {
-    let name = |kernel: &Kernel| match kernel.origin.is_ours() {
-        true => format!("qgemv's \"{}\"", kernel.name),
-        false => kernel.name.clone(),
+    let name = |kernel: &Kernel| match kernel.origin {
+        Origin::Best => format!(
+            "qgemv's \"{}\", its fastest kernel for each shape,",
+            kernel.name
+        ),
+        origin if origin.is_ours() => format!("qgemv's \"{}\"", kernel.name),
+        _ => kernel.name.clone(),
     };
     let KernelTotal { kernel, total } = headline.leader();
     let is_part = headline.share != Some(1.0);

@@ -84,11 +84,12 @@ fn a_stalled_tensor_moves_nothing() {
 
 #[test]
 fn the_answer_names_best_only_when_it_is_clearly_faster() {
-    for (us, name) in [(40.0, "tuned"), (39.9, "tuned"), (39.0, "best")] {
+    let (tuned, best) = ("\"tuned\"", "\"best\", its fastest kernel for each shape,");
+    for (us, name) in [(40.0, tuned), (39.9, tuned), (39.0, best)] {
         let mut run = Saved::new(&[("tuned", "ladder"), ("best", "best")]);
         run.timed("token", 100, "tuned", 40.0);
         run.timed("token", 100, "best", us);
-        assert_says(&summary(&run), &[&format!("qgemv's \"{name}\" reads")]);
+        assert_says(&summary(&run), &[&format!("qgemv's {name} reads")]);
     }
 }
 
