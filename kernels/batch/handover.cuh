@@ -49,7 +49,10 @@ class Handover {
       : f(f), l(l), memory(memory) {
     if (!hands_over(f)) return;
     int row = 4 * threadIdx.x;
-    if (threadIdx.x == 0) barrier_init(landed()), expect_pieces(TILE_ROWS * f.tokens * 4, landed());
+    if (threadIdx.x == 0) barrier_init(landed());
+    // Without this, racecheck warns of a race between the two accesses of one thread.
+    __syncwarp();
+    if (threadIdx.x == 0) expect_pieces(TILE_ROWS * f.tokens * 4, landed());
     if (is_paired()) cluster_arrive();
     // The first warps wait for this copy together with their first records of x.
     copy_async_if(f.next_norm && row < l.handed_rows + TILE_ROWS && row < l.rows - first_row(),
