@@ -28,6 +28,10 @@ from runs import ROOT
 # The patched build may have this NMSE, or so many times the stock build's.
 NEGLIGIBLE, FACTOR = 2e-5, 3
 
+# With a quantized cache, the CPU and the stock build round q to eight bits in the same way, and the
+# patch does not round it. So such a use has a second reference: the same tokens with an f16 cache.
+UNROUNDED = {"q8_0-cache": "plain"}
+
 Logits = list[Sequence[float]]
 
 
@@ -84,6 +88,13 @@ def judge(cpu: Logits, stock: Logits, patched: Logits) -> tuple[str, str]:
     return "as near" if own <= max(NEGLIGIBLE, FACTOR * base) else "worse", figures
 
 
+def judge_unrounded(cpu: Logits, stock: Logits, patched: Logits) -> tuple[str, str]:
+    """This reference is further from both builds, so the patched one gets no allowance."""
+    (base, _), (own, own_worst) = errors(stock, cpu), errors(patched, cpu)
+    figures = f"; against an f16 cache, stock {base:.1e}, patched {own:.1e}"
+    return "nearer an f16 cache" if own <= base and own_worst < math.inf else "worse", figures
+
+
 def compile_worker(source: Path, build: Path, program: Path) -> None:
     command = ["g++", "-std=c++20", "-O1", "-pthread", str(ROOT / "tests/patch/uses.cpp")]
     command += [f"-I{source}/include", f"-I{source}/ggml/include", f"-o{program}"]
@@ -128,7 +139,12 @@ def compare_all(args: argparse.Namespace, scratch: Path) -> Counter[str]:
         own.workers = getattr(own, "workers", None) or [Worker(program, *side) for side in sides]
         verdicts = []
         for use in uses:
-            verdict, figures = judge(*(worker.logits(use, model) for worker in own.workers))
+            cpu, *builds = (worker.logits(use, model) for worker in own.workers)
+            verdict, figures = judge(cpu, *builds)
+            retry = verdict == "worse" and use in UNROUNDED
+            if retry and (unrounded := own.workers[0].logits(UNROUNDED[use], model)):
+                verdict, more = judge_unrounded(unrounded, *builds)
+                figures += more
             verdicts.append(verdict)
             if args.verbose or verdict != "as near":
                 print(f"{model.stem}, {use}: {verdict}. {figures}\n", end="", flush=True)
